@@ -1,0 +1,8 @@
+name: hub
+dataset: null # OWNER/NAME, or a local folder
+configuration: null
+revision: null
+column: null
+split: [0.9, 0.1] # only for a data set with no validation split
+split_by: contiguous
+separator: null

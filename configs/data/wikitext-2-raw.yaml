@@ -1,0 +1,1 @@
+name: wikitext-2-raw

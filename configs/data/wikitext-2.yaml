@@ -1,0 +1,4 @@
+defaults:
+  - override /tokenizer: word
+
+name: wikitext-2

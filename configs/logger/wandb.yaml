@@ -1,0 +1,5 @@
+_target_: lightning.pytorch.loggers.WandbLogger
+save_dir: null # the run folder
+project: heldout
+name: null
+offline: false

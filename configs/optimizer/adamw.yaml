@@ -1,0 +1,5 @@
+defaults:
+  - muon
+
+kind: adamw
+lr: 0.003

@@ -1,0 +1,64 @@
+defaults:
+  - _self_
+  - tokenizer: char
+  - data: tinyshakespeare
+  - optimizer: muon
+  - model: transformer
+  - trainer: default
+  - logger: null
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+out: null # a new folder under runs/
+resume: false
+init_from: null
+trust_code: false # lets init_from load a net from outside heldout
+
+batch_size: 16 # sequences, over all ranks
+
+# Training ends at whichever comes first. trainer.max_epochs or trainer.max_steps replaces both.
+budget:
+  epochs: 10
+  steps: 4000
+
+validation:
+  window: null # the model's own
+  stride: null
+  max_tokens: 1000000 # during training; the final figure always covers the whole split
+
+early_stopping:
+  patience: null # validations without a gain
+  min_delta: 0.0
+
+checkpoint_seconds: 60
+sample_tokens: 300
+compile: false
+
+hydra:
+  # heldout writes the run folder itself, after the settings have been checked.
+  run:
+    dir: .
+  output_subdir: null
+  sweep:
+    dir: ${first:${out},runs/${now:%Y%m%d-%H%M%S}-sweep}
+  callbacks:
+    sweep:
+      _target_: heldout.cli.sweeps.ReportFailures
+  job:
+    name: heldout
+  help:
+    template: |
+      usage: heldout train|demo|data [KEY=VALUE ...] [--cfg job] [--multirun] [--config-dir DIR]
+
+        heldout train data=wikitext-2 model=lstm
+        heldout train data=custom data.path=my.txt trainer.max_epochs=3
+        heldout train --multirun seed=0,1,2 model.dropout=0,0.1
+
+      Groups (choose with GROUP=OPTION):
+
+      $APP_CONFIG_GROUPS
+      Settings (change with KEY=VALUE; docs/configuration.md explains them):
+
+      $CONFIG

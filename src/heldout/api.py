@@ -1,0 +1,50 @@
+"""Scoring and generation from Python."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from heldout.data.text import normalise
+from heldout.loading import load_model
+from heldout.sampling import Sampler, Sampling
+from heldout.scoring.items import score_items
+from heldout.scoring.model import LanguageModel
+from heldout.scoring.scorer import Window, score_text
+
+
+class Model:
+    """Any kind of model. Get one from `load`, or as `Model(module.model)` after training."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+
+    def evaluate(
+        self, text: str, *, window: Window = None, stride: int | None = None
+    ) -> dict[str, Any]:
+        """The figures that `heldout eval --json` gives for this text."""
+        return score_text(self._model, normalise(text), window, stride).summary()
+
+    def score(self, texts: Iterable[str]) -> list[dict[str, Any]]:
+        """A row like `heldout score`'s for each string, scored alone and with a final newline."""
+        texts = [texts] if isinstance(texts, str) else texts
+        items = score_items(self._model, [normalise(text) or "\n" for text in texts])
+        return [item.row() for item in items]
+
+    def score_tokens(self, text: str) -> list[dict[str, Any]]:
+        """A row for each token of one string."""
+        return list(score_items(self._model, [normalise(text) or "\n"])[0].token_rows())
+
+    def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
+        """The continuation, piece by piece. Takes tokens, temperature, top_k, top_p and seed."""
+        sampler = Sampler(self._model, Sampling(**sampling))
+        sampler.read(normalise(prompt, final_newline=False))
+        return sampler.write()
+
+    def generate(self, prompt: str = "", **sampling: Any) -> str:
+        """The continuation of `prompt`, without the prompt. Takes what `stream` takes."""
+        return "".join(self.stream(prompt, **sampling))
+
+
+def load(model: str | Path, *, device: str = "auto", trust_code: bool = False) -> Model:
+    """Load a run folder, or `hf:NAME_OR_FOLDER`."""
+    return Model(load_model(model, device, trust_code))

@@ -1,0 +1,1 @@
+"""The command line: arguments and printing. Hydra is imported here and nowhere else."""

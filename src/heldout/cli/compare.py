@@ -1,0 +1,99 @@
+"""`heldout compare` and `heldout report`."""
+
+import argparse
+import csv
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from heldout.cli import printing
+from heldout.comparison import compare, load_entries
+from heldout.errors import log, require
+from heldout.files import to_json
+from heldout.formatting import comparison_header, comparison_rows, settings_text
+from heldout.terminal import printable
+
+
+def run(options: argparse.Namespace) -> None:
+    entries = load_entries(options.runs, options.split)
+    require(len(entries) > 1, "There is only one run here. Name two or more, or a sweep's folder.")
+    comparison = compare(entries)
+    if options.format == "json":
+        print(to_json(comparison, indent=2))
+    else:
+        {None: _table, "csv": _csv, "markdown": _markdown}[options.format](comparison)
+
+
+def report(options: argparse.Namespace) -> None:
+    from heldout.report.page import write_report
+
+    path = Path(options.out or "report.html").expanduser()
+    require(not path.is_dir(), f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
+    write_report(load_entries(options.runs, options.split), path)
+    printing.say(str(path))
+
+
+def _table(comparison: dict[str, Any]) -> None:
+    # Settings go below the name, to leave the figures room in a narrow terminal.
+    header = comparison_header(comparison)
+    rows = [
+        [
+            name + (f"\n  {settings}" if settings else ""),
+            value,
+            perplexity,
+            gap.replace(" [", "\n["),
+            verdict,
+        ]
+        for name, settings, value, perplexity, gap, verdict in comparison_rows(comparison)
+    ]
+    printing.table([header[0], header[2].replace(" per ", "/"), *header[3:]], rows, right=(1, 2, 3))
+    for note in comparison["notes"]:
+        printing.say(note)
+
+
+def _markdown(comparison: dict[str, Any]) -> None:
+    def escaped(cell: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable(cell).replace("\n", " "))
+
+    header = comparison_header(comparison)
+    rows = [[*map(escaped, row[:2]), *row[2:]] for row in comparison_rows(comparison)]
+    for row in [header, ["---", "---", "---:", "---:", "---:", "---"], *rows]:
+        print(f"| {' | '.join(row)} |")
+    for note in comparison["notes"]:
+        print(f"\n{note}")
+
+
+def _csv(comparison: dict[str, Any]) -> None:
+    def inert(cell: Any) -> Any:  # a spreadsheet would run text that looks like a formula
+        is_text = isinstance(cell, str)
+        return re.sub(r"^(?=\s*[-=+@])", "'", printable(cell)) if is_text else cell
+
+    figures = ["value", "spread", "loss", "perplexity", "bits_per_byte"]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(
+        [
+            "name",
+            "runs",
+            "settings",
+            "unit",
+            *figures,
+            "difference",
+            "ci95_low",
+            "ci95_high",
+            "significant",
+            "verdict",
+        ]
+    )
+    for run, gap in zip(comparison["runs"], [{}, *comparison["differences"]], strict=True):
+        row = [run["name"], len(run["members"]), settings_text(run["settings"]), comparison["unit"]]
+        row += [
+            *(run[key] for key in figures),
+            gap.get("difference"),
+            *(gap.get("ci95") or [None] * 2),
+        ]
+        writer.writerow(
+            map(inert, [*row, gap.get("significant"), gap.get("verdict", "lowest loss")])
+        )
+    for note in comparison["notes"]:
+        log.info("%s", note)

@@ -1,0 +1,46 @@
+"""`heldout generate` and `heldout chat`."""
+
+import argparse
+import sys
+from contextlib import suppress
+
+from heldout.data.text import normalise
+from heldout.errors import log
+from heldout.loading import load_model
+from heldout.sampling import Sampler, Sampling
+from heldout.terminal import printable
+
+
+def generate(options: argparse.Namespace) -> None:
+    _continue(_sampler(options), options.prompt)
+
+
+def chat(options: argparse.Namespace) -> None:
+    sampler, typing = _sampler(options), sys.stdin.isatty() and sys.stdout.isatty()
+    if typing:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() its line editing)
+        log.info("The model continues your text; it was not taught to answer. Ctrl-D ends.")
+    while True:
+        try:
+            line = input("> " if typing else "")
+        except EOFError:
+            return
+        _continue(sampler, line)
+        sampler.read("\n")
+
+
+def _sampler(options: argparse.Namespace) -> Sampler:
+    settings = Sampling(
+        options.tokens, options.temperature, options.top_k, options.top_p, options.seed
+    )
+    return Sampler(load_model(options.model, options.device, options.trust_code), settings)
+
+
+def _continue(sampler: Sampler, prompt: str) -> None:
+    prompt = normalise(prompt, final_newline=False)
+    sampler.read(prompt)
+    print(printable(prompt), end="", flush=True)
+    for piece in sampler.write():
+        print(printable(piece), end="", flush=True)
+    print(flush=True)

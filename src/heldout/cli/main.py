@@ -1,0 +1,55 @@
+"""The `heldout` command. It imports a command's code only once that command is chosen."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from heldout.cli.arguments import HYDRA_COMMANDS, make_parser
+from heldout.errors import HeldoutError, Stopped, log
+from heldout.terminal import set_up_logging
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    set_up_logging()
+    for stream in (sys.stdout, sys.stderr):  # a narrow locale must not crash the last line
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        _dispatch(arguments)
+        sys.stdout.flush()
+    except HeldoutError as error:
+        log.error("%s", error)
+        return 2
+    except Stopped as stop:
+        name = signal.Signals(stop.signal_number).name
+        log.warning("Stopped by %s, with a checkpoint at step %d.", name, stop.step)
+        return 128 + stop.signal_number
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        if error.strerror is None:
+            raise
+        log.error(
+            "%s: %s.\nCheck the path, its permissions and the free space. What was saved is intact.",
+            *(error.filename or "A file could not be read or written", error.strerror),
+        )
+        return 2
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if arguments and arguments[0] in HYDRA_COMMANDS:
+        import_module("heldout.cli.hydra_app").run(arguments[0], arguments[1:])
+        return
+    options = make_parser().parse_args(arguments or ["--help"])
+    module, function = options.handler.split(":")
+    getattr(import_module(f"heldout.cli.{module}"), function)(options)

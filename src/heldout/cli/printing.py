@@ -1,0 +1,78 @@
+"""Results for people to read, on standard output. Nothing printed here is taken as markup."""
+
+import os
+import shlex
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from heldout.formatting import number
+from heldout.terminal import printable
+
+
+def console() -> Console:
+    # In a file or a pipe there is no edge to wrap at.
+    return Console(width=None if sys.stdout.isatty() else 10_000)
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def heading(text: str) -> None:
+    console().print(Text("\n" + printable(text), "bold"))
+
+
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[int] = ()
+) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, title in enumerate(header):
+        numeric = index in right
+        grid.add_column(
+            title, justify="right" if numeric else "left", overflow="fold", no_wrap=numeric
+        )
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    console().print(grid)
+
+
+def command(*words: str | Path) -> str:
+    """A command to copy, spelled the way that this one was started."""
+    return " ".join(
+        [os.environ.get("HELDOUT_COMMAND", "heldout"), *map(shlex.quote, map(str, words))]
+    )
+
+
+def figures(title: str, summary: Mapping[str, Any]) -> None:
+    protocol, interval = summary["protocol"], summary["perplexity_ci95"]
+    if interval:
+        remark = f"95% interval {number(interval[0])} to {number(interval[1])}"
+    elif zeros := summary["zero_probability_tokens"]:
+        remark = f"{zeros:,} tokens have probability zero"
+    else:
+        remark = "too little text for an interval"
+    window = (
+        f", window {protocol['window']}, stride {protocol['stride']}" if protocol["window"] else ""
+    )
+    recipe = ", Hugging Face recipe" if protocol["name"] == "hf" else ""
+    rows = {
+        "loss": f"{number(summary['loss'], 4)} nats per token ({number(summary['bits_per_token'], 4)} bits)",
+        "perplexity": f"{number(summary['perplexity'])} ({remark})",
+        "bits per byte": number(summary["bits_per_byte"], 4),
+        "word perplexity": number(summary["word_perplexity"]),
+        "unknown": summary["unknown_tokens"]
+        and f"{summary['unknown_tokens']:,} tokens ({summary['unknown_rate']:.2%}) were <unk>",
+        "text": "{tokens:,} tokens, {words:,} words, {bytes:,} bytes".format(**summary),
+        "protocol": f"{protocol['tokenizer']} tokens{window}, {protocol['precision']}{recipe}",
+    }
+    heading(title)
+    for label, value in rows.items():
+        if value:
+            say(f"  {label:<16} {value}")

@@ -1,0 +1,104 @@
+"""What `train`, `demo` and `data` do with checked settings, and what they print."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from heldout.cli import printing
+from heldout.cli.printing import command, say
+from heldout.data import named
+from heldout.data.settings import DataSettings
+from heldout.errors import log
+from heldout.formatting import number
+from heldout.runs import Run, model_label
+from heldout.training import job
+from heldout.training.baselines import train_baselines
+from heldout.training.settings import Settings
+
+
+def train(settings: Settings) -> float | None:
+    run = job.train(settings)
+    if run is None:
+        return None
+    loss = _print_result(run)["loss"]
+    say(f"  {'saved in':<16} {run.folder}")
+    return float(loss)
+
+
+def _print_result(run: Run) -> dict[str, float]:
+    summary, rows = run.scores("validation").summary(), run.metrics()
+    title = f"Validation on {run.meta()['data']}"
+    if rows[0]["step"]:
+        best = min(rows, key=lambda row: row["val_loss"])
+        title += f": the best model, from epoch {round(best['epoch'], 2):g} (step {best['step']})"
+    printing.figures(title, summary)
+    return summary
+
+
+def demo(settings: Settings) -> float | None:
+    checked = job.make_job(settings)
+    if settings.data.name == "tinyshakespeare":
+        try:
+            named.locate("tinyshakespeare", "all")
+        except named.Unavailable as error:
+            settings = dataclasses.replace(settings, data=DataSettings("python-docs"))
+            log.warning("%s\nSo this demo runs on %s instead.", error, settings.data.label)
+    run = job.train(settings, checked)
+    if run is None:
+        return None
+    log.info("Counting n-gram baselines and writing the report.")
+    baselines = train_baselines(settings, run)
+
+    from heldout.comparison import load_entries
+    from heldout.report.page import write_report
+
+    write_report(
+        load_entries([str(each.folder) for each in (run, *baselines.values())]), run.report
+    )
+    printing.heading(f"A sample, learned from {settings.data.label}")
+    say(run.samples().strip("\n"))
+    printing.heading("Beside n-gram baselines on the same tokens (lower is better)")
+    models = {**baselines, model_label(settings.model["_target_"]): run}
+    results = {name: each.summary()["validation"] for name, each in models.items()}
+    rows = [[name, number(r["loss"], 4), number(r["perplexity"])] for name, r in results.items()]
+    printing.table(["model", "loss", "perplexity"], rows, right=(1, 2))
+
+    summary = _print_result(run)
+    unit = {"char": "character", "word": "word", "bpe": "token"}[settings.tokenizer.kind]
+    say(
+        f"\nOn text it never trained on, the model is as unsure of each next {unit} as if it\n"
+        f"were choosing among {number(summary['perplexity'], 1)} equally likely ones."
+    )
+    say(f"\nReport: {run.report}")
+    printing.heading("Try next")
+    say("  " + command("generate", run.folder, "--tokens", "500"))
+    say("  " + command("compare", run.folder, run.baselines))
+    say("  " + command("score", run.folder, "my.txt", "--per", "token"))
+    say("  " + command("train", "data=custom", "data.path=my.txt"))
+    return summary["loss"]
+
+
+def data(settings: Settings) -> None:
+    corpus = job.load_corpus(settings)
+    tokenizer, overlaps, rows = corpus.tokenizer, corpus.overlaps(), []
+    for name, split in corpus.splits.items():
+        tokens = split.tokens(tokenizer)
+        parts = np.array_split(tokens, math.ceil(len(tokens) / 1e7) or 1)
+        unknown = 0
+        if tokenizer.unknown_id is not None:
+            unknown = sum(int(np.count_nonzero(part == tokenizer.unknown_id)) for part in parts)
+        share = f"{unknown:,} ({unknown / max(1, len(tokens)):.2%})"
+        overlap = f"{overlaps[name]:.1%}" if name in overlaps else ""
+        rows.append([name, f"{split.bytes:,}", f"{len(tokens):,}", share, overlap])
+    printing.heading(corpus.label)
+    header = ["split", "bytes", "tokens", "unknown", "also in training"]
+    printing.table(header, rows, right=(1, 2, 3, 4))
+    vocabulary = f"Vocabulary: {tokenizer.size:,} {tokenizer.kind} tokens"
+    if tokenizer.kind == "char":
+        seen = sum(len(piece) == 1 for piece in tokenizer.pieces)
+        vocabulary += (
+            f" ({seen:,} characters, and {tokenizer.size - seen} bytes to spell any other)"
+        )
+    say(vocabulary)
+    corpus.warn_of_flaws()

@@ -1,0 +1,1 @@
+"""Reading text, named corpora, splits, tokenizers and the token cache."""

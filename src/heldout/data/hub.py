@@ -1,0 +1,78 @@
+"""Data sets from the Hugging Face Hub, through `datasets`."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from heldout.data import network, tables
+from heldout.errors import HeldoutError, require
+
+_HUB_SPLIT_NAMES = {
+    "train": ("train",),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test",),
+}
+
+
+@dataclass(frozen=True)
+class HubSplit:
+    dataset: Any = field(repr=False)
+    name: str
+    column: str | None
+    is_one_text: bool = False
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(Path(entry["filename"]) for entry in self.dataset.cache_files)
+
+    def parts(self) -> Iterator[Iterable[str]]:
+        rows = (
+            dict(zip(batch, values, strict=True))
+            for batch in self.dataset.iter(batch_size=256)
+            for values in zip(*batch.values(), strict=True)
+        )
+        return zip(tables.column_texts(rows, self.column, self.name))
+
+
+def is_reachable() -> bool:
+    """With no network `load_dataset` retries for minutes, so ask once, briefly, first."""
+    offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+    return not offline and network.answers(os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
+
+
+def load(name: str, configuration: str | None, revision: str | None = None) -> Any:
+    """All splits of a data set: from a folder, the Hub, or offline from an earlier download."""
+    offline = not Path(name).exists() and not is_reachable()
+
+    import datasets
+    from huggingface_hub import constants
+
+    before = datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE
+    if offline:
+        datasets.config.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE = True
+    try:
+        return datasets.load_dataset(name, configuration, revision=revision)
+    except Exception as error:  # datasets has no common base class for its errors
+        cause = "the Hub cannot be reached and there is no cached copy" if offline else error
+        raise HeldoutError(
+            f"Could not load the data set {name}: {cause}\nCheck data.dataset, "
+            "data.configuration and data.revision, or download its files and use data=custom."
+        ) from None
+    finally:
+        datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE = before
+
+
+def hub_splits(
+    name: str, configuration: str | None, revision: str | None, column: str | None
+) -> dict[str, HubSplit]:
+    loaded = load(name, configuration, revision)
+    found = {
+        ours: HubSplit(loaded[theirs], f"{name} ({theirs})", column)
+        for ours, synonyms in _HUB_SPLIT_NAMES.items()
+        for theirs in reversed(synonyms)
+        if theirs in loaded
+    }
+    require("train" in found, f"{name} has no train split, only {', '.join(loaded)}.")
+    return found

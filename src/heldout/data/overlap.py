@@ -1,0 +1,58 @@
+"""Measures how much of a held-out text also stands in the training text.
+
+The training text is hashed in 64-byte spans that start every 16 bytes, and the held-out text in
+spans that start at every byte. So any shared passage of 79 bytes or more is found.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+SPAN_BYTES, _STEP_BYTES = 64, 16
+HIGH_SHARE = 0.10
+_SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES = 2_000_000, 20_000
+_FILTER_BITS = 25
+
+
+def shared_share(train: Path, held_out: Path) -> float:
+    sample = b"".join(_sample(held_out))
+    wanted, first = np.unique(_span_hashes(sample, 1), return_inverse=True)
+    if not len(wanted):
+        return 0.0
+    # A table of the hashes' top bits turns away most training spans before the slower search.
+    shift = np.uint64(64 - _FILTER_BITS)
+    maybe = np.zeros(1 << _FILTER_BITS, bool)
+    maybe[wanted >> shift] = True
+    found = np.zeros(len(wanted), bool)
+    with train.open("rb") as file:
+        tail = b""
+        while block := file.read(1 << 20):
+            hashes = _span_hashes(tail + block, _STEP_BYTES)
+            hashes = np.sort(hashes[maybe[hashes >> shift]])
+            places = np.minimum(np.searchsorted(wanted, hashes), len(wanted) - 1)
+            found[places[wanted[places] == hashes]] = True
+            tail = block[_STEP_BYTES - SPAN_BYTES :]
+    starts = np.flatnonzero(found[first])
+    covered = np.minimum(np.diff(starts, append=len(sample)), SPAN_BYTES).sum()
+    return float(covered / len(sample))
+
+
+def _sample(path: Path) -> Iterator[bytes]:
+    size = path.stat().st_size
+    step = max(_SAMPLE_BLOCK_BYTES, size * _SAMPLE_BLOCK_BYTES // _SAMPLE_BYTES)
+    with path.open("rb") as file:
+        for start in range(0, size, step):
+            file.seek(start)
+            yield file.read(_SAMPLE_BLOCK_BYTES)
+
+
+def _span_hashes(content: bytes, step: int) -> NDArray[np.uint64]:
+    count = max(0, (len(content) - SPAN_BYTES) // step + 1)
+    hashes = np.zeros(count, np.uint64)
+    for offset in range(0, SPAN_BYTES if count else 0, 8):
+        hashes ^= np.ndarray(count, "<u8", content, offset, (step,))
+        hashes *= np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(29)
+    return hashes

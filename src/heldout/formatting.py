@@ -1,0 +1,51 @@
+"""Figures and comparisons as text, the same in the terminal and in the report."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+def number(value: float | None, decimals: int | None = None) -> str:
+    if value is None:
+        return ""
+    if not math.isfinite(value):
+        return "infinite"
+    if decimals is None:
+        decimals = 3 if value < 100 else 2
+    return f"{value:,.{decimals}f}" if abs(value) < 1e9 else f"{value:.3e}"
+
+
+def comparison_header(comparison: Mapping[str, Any]) -> list[str]:
+    return ["run", "settings", comparison["unit"], "perplexity", "difference [95%]", "verdict"]
+
+
+def comparison_rows(comparison: Mapping[str, Any]) -> Iterator[list[str]]:
+    for run, difference in zip(comparison["runs"], [None, *comparison["differences"]], strict=True):
+        seeds = len(run["members"])
+        gap = ""
+        if difference and math.isfinite(difference["difference"]):
+            gap = f"{difference['difference']:+.4f}"
+            gap += " [{:+.4f}, {:+.4f}]".format(*difference["ci95"]) if difference["ci95"] else ""
+        yield [
+            run["name"] + (f" ({seeds} seeds)" if seeds > 1 else ""),
+            settings_text(run["settings"]),
+            number(run["value"], 4) + ("" if run["spread"] is None else f" ± {run['spread']:.4f}"),
+            number(run["perplexity"]),
+            gap,
+            difference["verdict"] if difference else "lowest loss",
+        ]
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    def typed(value: Any) -> str:  # as it would be typed in an override
+        if isinstance(value, list):
+            return f"[{','.join(map(typed, value))}]"
+        return (
+            "null"
+            if value is None
+            else str(value).lower()
+            if isinstance(value, bool)
+            else str(value)
+        )
+
+    return " ".join(f"{key}={typed(value)}" for key, value in settings.items())

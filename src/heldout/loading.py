@@ -1,0 +1,40 @@
+"""Turns a MODEL argument into a model, importing only what that kind needs."""
+
+from pathlib import Path
+from typing import Any
+
+from heldout.data.tokenizer import Tokenizer
+from heldout.errors import log, require
+from heldout.runs import Run
+from heldout.scoring.model import LanguageModel
+
+PRETRAINED_PREFIX = "hf:"
+
+
+def run_of(name: str | Path) -> Run | None:
+    """The run folder that MODEL names, or None for a pretrained model."""
+    return None if str(name).startswith(PRETRAINED_PREFIX) else Run.open(name)
+
+
+def load_model(name: str | Path, device: str = "auto", trust_code: bool = False) -> LanguageModel:
+    run = run_of(name)
+    if run is None:
+        from heldout.models.pretrained import PretrainedModel
+
+        return PretrainedModel(str(name).removeprefix(PRETRAINED_PREFIX), device, trust_code)
+    require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
+    tokenizer = run.tokenizer(Tokenizer.from_json)
+
+    def load(description: dict[str, Any], weights: bytes) -> LanguageModel:
+        if description["kind"] == "ngram":
+            from heldout.models.ngram import NgramModel
+
+            return NgramModel.load(description, weights, tokenizer)
+        from heldout.models.neural import NeuralModel
+
+        return NeuralModel.load(description, weights, tokenizer, device, trust_code)
+
+    model = run.model(load)
+    if not run.finished:
+        log.warning("%s is unfinished. This is its best model so far.", name)
+    return model

@@ -1,0 +1,1 @@
+"""Implementations of `LanguageModel`: neural, n-gram and pretrained."""

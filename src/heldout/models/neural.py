@@ -1,0 +1,122 @@
+"""A trained network as a `LanguageModel`."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from heldout.data.tokenizer import Tokenizer
+from heldout.errors import HeldoutError, require
+from heldout.models.devices import choose_device, exact_float32
+from heldout.nets.base import Net
+from heldout.nets.lstm import LSTM
+from heldout.nets.network import Network
+from heldout.nets.transformer import Transformer
+from heldout.scoring.model import Ids, LogProbs, Mask
+
+_RECURRENT_WINDOW, _RECURRENT_WARM_UP = 2048, 256
+# On CPU, batches and logits that fit the cache are faster than larger ones.
+_BATCH_TOKENS = {"cpu": 4096, "recurrent cpu": 1 << 16, "gpu": 1 << 16, "recurrent gpu": 1 << 18}
+_LOGITS_AT_ONCE = 1 << 26
+
+
+def class_path(net: type) -> str:
+    return f"{net.__module__}.{net.__qualname__}"
+
+
+def import_net(path: str, trust_code: bool) -> type[Net]:
+    require(
+        trust_code or path in map(class_path, (Transformer, LSTM)),
+        f"This model's net is {path}, from outside heldout, and loading it runs that code. "
+        "If you trust it, pass --trust-code (trust_code=true when training).",
+    )
+    module, _, name = path.rpartition(".")
+    try:
+        net = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise HeldoutError(
+            f"Cannot import the net {path}: {error}. Put its folder on PYTHONPATH."
+        ) from None
+    if not (isinstance(net, type) and issubclass(net, Net)):
+        raise HeldoutError(f"{path} is not a net: it must be a subclass of heldout.Net.")
+    return net
+
+
+class NeuralModel:
+    ignores_window = False
+    precision = "float32"
+
+    def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
+        self.network, self.tokenizer = network, tokenizer
+        net = network.net
+        self.max_window = None if net.recurrent else net.context
+        self.window = _RECURRENT_WINDOW if net.recurrent else net.context
+        self.stride = (
+            self.window - _RECURRENT_WARM_UP if net.recurrent else max(1, net.context // 2)
+        )
+
+    @staticmethod
+    def load(
+        description: Mapping[str, Any],
+        weights: bytes,
+        tokenizer: Tokenizer,
+        device: str = "auto",
+        trust_code: bool = False,
+    ) -> "NeuralModel":
+        net = import_net(description["class"], trust_code)
+        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
+            network = Network(
+                net, description["vocab_size"], description["head"], **description["arguments"]
+            )
+        network.load_weights(safetensors.torch.load(weights))
+        model = NeuralModel(network.to(choose_device(device)), tokenizer)
+        model.window, model.stride = description["window"], description["stride"]
+        return model
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "kind": "neural",
+            "class": class_path(type(self.network.net)),
+            **self.network.description(),
+            "window": self.window,
+            "stride": self.stride,
+        }
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.head.bias.device
+
+    @property
+    def batch_tokens(self) -> int:
+        kind = "cpu" if self.device.type == "cpu" else "gpu"
+        return _BATCH_TOKENS[f"recurrent {kind}" if self.network.net.recurrent else kind]
+
+    def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+        net, head = self.network.eval().net, self.network.head
+        tokens, wanted, mask = (
+            torch.from_numpy(a).to(self.device) for a in (inputs, targets, scored)
+        )
+        rows = max(1, _LOGITS_AT_ONCE // max(head.sizes) // (1 if tokens.is_cuda else 8))
+        # A recurrent net reads a long window in slices, so that memory does not grow with it.
+        length = 256 if net.recurrent else tokens.shape[1]
+        result, state = torch.zeros(tokens.shape, device=self.device), None
+        with exact_float32(self.device):
+            for start in range(0, tokens.shape[1], length):
+                part = slice(start, start + length)
+                hidden, state = net(tokens[:, part], state)
+                # Only scored positions pass through the head.
+                chosen = mask[:, part]
+                pairs = zip(
+                    hidden[chosen].split(rows), wanted[:, part][chosen].split(rows), strict=True
+                )
+                result[:, part][chosen] = torch.cat([head(*pair) for pair in pairs])
+        return result[mask].cpu().numpy()
+
+    def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
+        with exact_float32(self.device):
+            hidden, state = self.network.eval().net(
+                torch.tensor([tokens], device=self.device), state
+            )
+            return self.network.head.distribution(hidden[:, -1])[0].cpu().numpy(), state

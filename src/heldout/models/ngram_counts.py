@@ -1,0 +1,130 @@
+"""Counts n-grams into sorted arrays and smooths them.
+
+The n-grams of one order are numbered by their sorted keys, and an n-gram's key is
+`number of its first n - 1 tokens * vocab_size + last token`. So any order fits in 64 bits.
+Every smoothing comes out in one form: P(token | context) = weight + backoff * P(lower), where the
+weight belongs to the n-gram and the backoff to its context.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heldout.errors import log, require, require_positive
+from heldout.machine import require_memory
+from heldout.scoring.model import Ids
+
+MAX_ORDER = 32
+_FIXED_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
+
+
+@dataclass(frozen=True)
+class NgramSettings:
+    order: int = 5
+    smoothing: Literal["kneser-ney", "add-k", "mle"] = "kneser-ney"
+    k: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(
+            1 <= self.order <= MAX_ORDER,
+            f"model.order must be from 1 to {MAX_ORDER}, not {self.order}.",
+        )
+        require_positive("model.", k=self.k)
+
+
+@dataclass(frozen=True)
+class Table:
+    keys: NDArray[np.int64]  # [n-grams], sorted
+    weights: NDArray[np.float32]  # [n-grams]
+    backoffs: NDArray[np.float32]  # [n-grams of the order below]
+
+
+@dataclass(frozen=True)
+class _Counted:
+    keys: NDArray[np.int64]
+    counts: Ids
+    # For each position of the stream, the number of the n-gram that ends there, or -1.
+    numbers: Ids
+
+
+def build_tables(
+    tokens: Ids, vocab_size: int, start_id: int, sentences: bool, settings: NgramSettings
+) -> list[Table]:
+    """With `sentences`, a line end is both </s> and the next <s>, and no n-gram reaches past it."""
+    require_memory(
+        len(tokens) * (80 + 8 * settings.order),
+        f"Counting the {settings.order}-grams of {len(tokens):,} tokens",
+        "Use less text, a lower model.order, or tokenizer=bpe for fewer tokens.",
+    )
+    stream = np.insert(tokens.astype(np.int64), 0, start_id)
+    orders = _count(stream, vocab_size, start_id if sentences else None, settings.order)
+    tables, fixed, contexts = [], [], 1
+    current: _Counted | None = next(orders)
+    while current is not None:
+        longer = next(orders, None)
+        counts, kept = current.counts, current.counts.astype(np.float64)
+        if settings.smoothing == "kneser-ney":
+            counts = counts if longer is None else _continuation_counts(current, longer)
+            discounts = _discounts(counts)
+            if discounts is None:
+                discounts = _FIXED_DISCOUNTS
+                fixed.append(len(tables) + 1)
+            kept = counts - discounts[np.minimum(counts, 3)]
+        context = current.keys // vocab_size
+        totals = np.bincount(context, counts, contexts).astype(np.float64)
+        if settings.smoothing == "add-k":
+            totals += settings.k * vocab_size
+        freed = totals - np.bincount(context, kept, contexts)
+        unseen = np.full(contexts, float(settings.smoothing != "mle"))
+        backoffs = np.divide(freed, totals, out=unseen, where=totals > 0)
+        weights = kept / totals[context]
+        tables.append(Table(current.keys, weights.astype(np.float32), backoffs.astype(np.float32)))
+        current, contexts = longer, len(current.keys)
+    if fixed:
+        log.info(
+            "Kneser-Ney uses fixed discounts (0.5, 1, 1.5) for order %s: the text has too few "
+            "rare n-grams to estimate them.",
+            ", ".join(map(str, fixed)),
+        )
+    return tables
+
+
+def _count(stream: Ids, vocab_size: int, line_end: int | None, order: int) -> Iterator[_Counted]:
+    # Unigrams are numbered by token id, seen or not. stream[0] is context only.
+    numbers = stream
+    yield _Counted(np.arange(vocab_size), np.bincount(stream[1:], minlength=vocab_size), numbers)
+    for length in range(2, order + 1):
+        extends = numbers[:-1] >= 0
+        if line_end is not None and length > 2:
+            extends &= stream[:-1] != line_end
+        keys, found, counts = np.unique(
+            (numbers[:-1] * vocab_size + stream[1:])[extends],
+            return_inverse=True,
+            return_counts=True,
+        )
+        numbers = np.full(len(stream), -1)
+        numbers[1:][extends] = found
+        yield _Counted(keys, counts, numbers)
+
+
+def _continuation_counts(current: _Counted, longer: _Counted) -> Ids:
+    """How many different tokens precede each n-gram. Where none can, each occurrence counts."""
+    extended = longer.numbers[1:] >= 0
+    numbers = current.numbers[1:]
+    suffixes = np.empty(len(longer.keys), np.int64)
+    suffixes[longer.numbers[1:][extended]] = numbers[extended]
+    at_start = numbers[~extended & (numbers >= 0)]
+    return np.bincount(np.concatenate([suffixes, at_start]), minlength=len(current.keys))
+
+
+def _discounts(counts: Ids) -> NDArray[np.float64] | None:
+    """Chen and Goodman's discounts for counts of 0, 1, 2 and more, if the text allows them."""
+    n = np.bincount(np.minimum(counts, 5), minlength=6)  # n[c] n-grams were seen c times
+    if not n[1:4].all():
+        return None
+    y = n[1] / (n[1] + 2 * n[2])
+    discounts = np.array([0, *(c - (c + 1) * y * n[c + 1] / n[c] for c in (1, 2, 3))])
+    return discounts if (discounts[1:] > 0).all() else None

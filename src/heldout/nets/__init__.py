@@ -1,0 +1,1 @@
+"""Networks and output heads. They need torch and nothing else."""

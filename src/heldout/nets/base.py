@@ -1,0 +1,25 @@
+"""The contract that every net keeps."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Net(nn.Module):
+    """Maps token ids [batch, time] and a state to hidden vectors [batch, time, width] and a state.
+
+    The state is None at the start of a text. Given back, it must continue the text as though it
+    had come in one piece. The constructor takes `vocab_size` and then the keys of its YAML file.
+    """
+
+    width: int
+    # The length of a training sequence, and the longest window of a net that is not recurrent.
+    context: int
+    # The input table [vocab_size, width], which a tied head shares.
+    embedding: nn.Embedding
+    # A recurrent net's state is a tuple of [batch, ...] tensors of fixed size. It is carried from
+    # one training batch to the next, and there is no limit to the window.
+    recurrent: bool = False
+
+    def forward(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        raise NotImplementedError

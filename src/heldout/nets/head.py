@@ -1,0 +1,103 @@
+"""Turns any net's hidden vectors into an exactly normalised distribution over the vocabulary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from heldout.errors import require, require_share
+
+
+@dataclass(frozen=True)
+class HeadSettings:
+    tied: bool = False
+    cutoffs: Sequence[int] = ()
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_share("model.head.", dropout=self.dropout)
+        require(
+            all(low < high for low, high in pairwise([0, *self.cutoffs])),
+            f"model.head.cutoffs must rise from above 0, as [500,2000] does: {self.cutoffs}.",
+        )
+
+
+class Head(nn.Module):
+    """A softmax, adaptive if there are cutoffs below the size of the vocabulary.
+
+    Ids run from frequent to rare, and the cutoffs divide them into clusters. The first softmax
+    chooses among the first cluster's tokens and the other clusters; a second chooses within the
+    cluster. Most targets need only the first, so a large vocabulary costs little. Every token keeps
+    a full-width vector, which lets the head be tied to the embedding.
+    """
+
+    def __init__(self, embedding: nn.Embedding, width: int, settings: HeadSettings) -> None:
+        super().__init__()
+        vocab_size = embedding.num_embeddings
+        require(
+            not settings.tied or embedding.embedding_dim == width,
+            "model.head.tied needs a net whose output is as wide as its embedding.",
+        )
+        self.edges = [0, *(edge for edge in settings.cutoffs if edge < vocab_size), vocab_size]
+        self.sizes = [high - low for low, high in pairwise(self.edges)]
+        tails = len(self.sizes) - 1
+        self.weight = (
+            embedding.weight if settings.tied else nn.Parameter(torch.zeros(vocab_size, width))
+        )
+        self.bias = nn.Parameter(torch.zeros(vocab_size))
+        self.gate_weight = nn.Parameter(torch.zeros(tails, width)) if tails else None
+        self.gate_bias = nn.Parameter(torch.zeros(tails)) if tails else None
+
+    @torch.no_grad()
+    def start_from_counts(self, counts: Tensor) -> None:
+        """Begin as the unigram model, which would otherwise take hundreds of steps to learn."""
+        shares = (counts + 1.0) / (counts + 1.0).sum()
+        self.bias.copy_(shares.log())
+        if self.gate_bias is not None:
+            self.gate_bias.copy_(torch.stack([s.sum() for s in shares.split(self.sizes)[1:]]).log())
+
+    def distribution(self, hidden: Tensor) -> Tensor:
+        """Log-probabilities [n, vocab_size] from hidden vectors [n, width]."""
+        weights, biases = self.weight.split(self.sizes), self.bias.split(self.sizes)
+        first = self._first_logits(hidden, weights[0], biases[0]).float().log_softmax(-1)
+        parts = [first[:, : self.sizes[0]]]
+        for tail, gate in enumerate(first[:, self.sizes[0] :].unbind(1), 1):
+            logits = F.linear(hidden, weights[tail], biases[tail])
+            parts.append(gate[:, None] + logits.float().log_softmax(-1))
+        return torch.cat(parts, 1)
+
+    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The log-probabilities [n] of targets [n], from hidden vectors [n, width]."""
+        if self.gate_weight is None:
+            return _log_probs(F.linear(hidden, self.weight, self.bias), targets)
+        weights, biases = self.weight.split(self.sizes), self.bias.split(self.sizes)
+        clusters = torch.stack([targets >= edge for edge in self.edges[1:-1]]).sum(0)
+        choices = torch.where(clusters == 0, targets, self.sizes[0] + clusters - 1)
+        result = _log_probs(self._first_logits(hidden, weights[0], biases[0]), choices)
+        if hidden.is_cuda:
+            # Picking rows would make the host wait for their number. A GPU does all rows sooner.
+            for tail, size in enumerate(self.sizes[1:], 1):
+                within = (targets - self.edges[tail]).clamp(0, size - 1)
+                logits = F.linear(hidden, weights[tail], biases[tail])
+                result = result + _log_probs(logits, within) * (clusters == tail)
+            return result
+        counts = torch.bincount(clusters, minlength=len(self.sizes)).tolist()
+        rows = clusters.argsort(stable=True)[counts[0] :]
+        groups = zip(hidden[rows].split(counts[1:]), targets[rows].split(counts[1:]), strict=True)
+        tails = [
+            _log_probs(F.linear(vectors, weights[tail], biases[tail]), ids - self.edges[tail])
+            for tail, (vectors, ids) in enumerate(groups, 1)
+        ]
+        return result.index_add(0, rows, torch.cat(tails))
+
+    def _first_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        if self.gate_weight is not None and self.gate_bias is not None:
+            weight, bias = torch.cat([weight, self.gate_weight]), torch.cat([bias, self.gate_bias])
+        return F.linear(hidden, weight, bias)
+
+
+def _log_probs(logits: Tensor, targets: Tensor) -> Tensor:
+    return -F.cross_entropy(logits.float(), targets, reduction="none")

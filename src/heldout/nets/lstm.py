@@ -1,0 +1,93 @@
+"""An LSTM with the regularisers of AWD-LSTM (Merity, Keskar and Socher, 2017)."""
+
+import warnings
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from heldout.errors import require_not_negative, require_positive, require_share
+from heldout.nets.base import Net
+from heldout.nets.dropout import locked_dropout
+from heldout.nets.embedding import TokenEmbedding
+
+# The last two tokens [batch, 2], then outputs and cells, each [batch, layers, hidden].
+State = tuple[Tensor, Tensor, Tensor]
+
+# Dropped weights are new at every step, so cuDNN has to copy them whatever their layout.
+warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+
+
+class Layer(nn.Module):
+    """One layer, with its own weights: nn.LSTM has no way to drop the recurrent ones."""
+
+    def __init__(self, inputs: int, hidden: int, weight_dropout: float) -> None:
+        super().__init__()
+        self.weight_dropout = weight_dropout
+        self.input = nn.Linear(inputs, 4 * hidden)
+        self.recurrent = nn.Linear(hidden, 4 * hidden, bias=False)
+
+    def forward(self, x: Tensor, output: Tensor, cell: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        recurrent = F.dropout(self.recurrent.weight, self.weight_dropout, self.training)
+        weights = [self.input.weight, recurrent, self.input.bias, torch.zeros_like(self.input.bias)]
+        # Cast by hand: autocast would give cuDNN float16 even when bfloat16 was asked for.
+        device = x.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        with torch.autocast(device, enabled=False):
+            x, output, cell = torch.lstm(
+                x.to(dtype),
+                [each.to(dtype).unsqueeze(0).contiguous() for each in (output, cell)],
+                [weight.to(dtype) for weight in weights],
+                has_biases=True,
+                num_layers=1,
+                dropout=0.0,
+                train=torch.is_grad_enabled(),
+                bidirectional=False,
+                batch_first=True,
+            )
+        return x, output[0], cell[0]
+
+
+class LSTM(Net):
+    recurrent = True
+    embedding: TokenEmbedding
+
+    def __init__(
+        self,
+        vocab_size: int,
+        layers: int = 1,
+        width: int = 128,
+        hidden: int = 320,
+        context: int = 64,
+        ngram_rows: int = 0,
+        dropout: float = 0.0,
+        input_dropout: float = 0.0,
+        embedding_dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        require_positive("model.", layers=layers, width=width, hidden=hidden, context=context)
+        require_not_negative("model.", ngram_rows=ngram_rows)
+        require_share("model.", dropout=dropout, input_dropout=input_dropout)
+        require_share("model.", embedding_dropout=embedding_dropout, weight_dropout=weight_dropout)
+        self.width, self.hidden, self.context = width, hidden, context
+        self.dropout, self.input_dropout = dropout, input_dropout
+        self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)
+        self.layers = nn.ModuleList(
+            Layer(hidden if index else width, hidden, weight_dropout) for index in range(layers)
+        )
+        self.projection = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+        embedded, recent = self.embedding.read(tokens, state[0] if state else None)
+        zeros = embedded.new_zeros(len(tokens), len(self.layers), self.hidden)
+        outputs, cells = state[1:] if state else (zeros, zeros)
+        x = embedded = locked_dropout(embedded, self.input_dropout, self.training)
+        new_outputs, new_cells = [], []
+        for index, layer in enumerate(self.layers):
+            x, output, cell = layer(x, outputs[:, index], cells[:, index])
+            x = locked_dropout(x, self.dropout, self.training)
+            new_outputs.append(output)
+            new_cells.append(cell)
+        x = F.layer_norm(self.projection(x), (self.width,))
+        return x, (recent, torch.stack(new_outputs, 1), torch.stack(new_cells, 1))

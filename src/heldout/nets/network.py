@@ -1,0 +1,82 @@
+"""A net with its head, and the arguments that rebuild them."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from heldout import schema
+from heldout.errors import require
+from heldout.nets.base import Net
+from heldout.nets.head import Head, HeadSettings
+
+
+class Network(nn.Module):
+    def __init__(
+        self,
+        net: type[Net],
+        vocab_size: int,
+        head: Mapping[str, Any] | None = None,
+        **arguments: Any,
+    ) -> None:
+        super().__init__()
+        self.vocab_size = vocab_size
+        self.arguments = schema.checked(net, arguments, "model.", supplied={"vocab_size"})
+        self.head_settings = schema.build(HeadSettings, head or {}, "model.head.")
+        self.net = net(vocab_size, **self.arguments)
+        self.head = Head(self.net.embedding, self.net.width, self.head_settings)
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "vocab_size": self.vocab_size,
+            "arguments": self.arguments,
+            "head": dataclasses.asdict(self.head_settings),
+        }
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """A copy on the CPU, with a tied matrix stored once."""
+        everything = self.state_dict()
+        if self.head_settings.tied:
+            del everything["head.weight"]
+        return {name: t.to("cpu", copy=True).contiguous() for name, t in everything.items()}
+
+    def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
+        wanted = self.state_dict()
+        if self.head_settings.tied:
+            del wanted["head.weight"]
+        for name in wanted.keys() | weights.keys():
+            shapes = [
+                tuple(side[name].shape) if name in side else None for side in (weights, wanted)
+            ]
+            require(
+                shapes[0] == shapes[1],
+                f"The saved weights do not fit this model: {name} is {shapes[0] or 'absent'} there "
+                f"and {shapes[1] or 'absent'} here. Leave the model's sizes as they were.",
+            )
+        self.load_state_dict(weights, strict=False)
+
+    def require_causal(self) -> None:
+        """Refuse a net whose output at one position depends on a later token, or on another row."""
+        # On a shaken copy: projections that start at zero would hide a leak until training began.
+        net = copy.deepcopy(self.net).cpu()
+        length = max(2, min(net.context, 32))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            for parameter in net.parameters():
+                parameter.add_(torch.randn_like(parameter), alpha=0.05)
+            tokens = torch.randint(self.vocab_size, (2, length))[:, : net.context]
+            for training, cut in [(True, 1), (False, length // 2), (False, length - 1)]:
+                changed = (tokens + 1) % self.vocab_size
+                changed[0, :cut] = tokens[0, :cut]
+                outputs = []
+                for version in (tokens, changed):
+                    torch.default_generator.manual_seed(1)  # the same dropout masks
+                    outputs.append(net.train(training)(version, None)[0][0, :cut])
+                require(
+                    torch.allclose(outputs[0], outputs[1], atol=1e-5, rtol=1e-4),
+                    f"{type(net).__name__} sees the future: changing later tokens changed its "
+                    "output at earlier ones, so its perplexity would mean nothing. Make it causal.",
+                )

@@ -1,0 +1,1 @@
+"""One HTML page from saved files. It loads no model."""

@@ -1,0 +1,234 @@
+"""The run folder. No other code knows its file names; docs/run-folder.md describes them."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from heldout import files
+from heldout.errors import HeldoutError, require
+from heldout.scoring.scores import Scores
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+_META, _LOCK = "meta.json", ".lock"
+
+
+class Run:
+    """A training run, or the scores that `eval --out` saved."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.checkpoint = self.folder / "checkpoints" / "last.ckpt"
+        self.report = self.folder / "report.html"
+        self.baselines = self.folder / "baselines"
+
+    @staticmethod
+    def new(parent: Path, label: str) -> "Run":
+        stem = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
+        parent.mkdir(parents=True, exist_ok=True)
+        attempts = count(1)
+        while True:  # mkdir decides between jobs that start in the same second
+            attempt = next(attempts)
+            folder = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            return Run(folder)
+
+    @staticmethod
+    def open(folder: str | Path) -> "Run":
+        run = Run(Path(folder).expanduser())
+        require(run.folder.exists(), f"There is no run folder {folder}.")
+        require(run.exists, f"{folder} is not a run folder: it has no {_META}.")
+        run.meta()
+        return run
+
+    @staticmethod
+    def under(folder: Path) -> list["Run"]:
+        """The runs of a sweep, in the order of their numbers."""
+        children = (meta.parent for meta in folder.glob(f"*/{_META}"))
+        return [Run(child) for child in sorted(children, key=lambda c: (len(c.name), c.name))]
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / _META).exists()
+
+    @property
+    def finished(self) -> bool:
+        return self.exists and self.meta()["status"] == "finished"
+
+    @property
+    def is_evaluation(self) -> bool:
+        return bool(self.meta()["kind"] == "evaluation")
+
+    def require_finished(self) -> None:
+        require(
+            self.finished,
+            f"{self.folder} is unfinished (status: {self.meta()['status']}). Wait for it, or "
+            "continue it with its own train command and resume=true.",
+        )
+
+    def require_unused(self) -> None:
+        """Refuse a folder that holds anything but the leavings of a job that never began."""
+        require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")
+        if self.exists:
+            raise HeldoutError(
+                f"{self.folder} holds a finished run, which is never overwritten. Name a new folder."
+                if self.finished
+                else f"{self.folder} holds an unfinished run. Continue it with resume=true, or "
+                "name a new folder."
+            )
+        names = [p.name for p in self.folder.glob("*") if not p.name.startswith(".")]
+        require(not names, f"{self.folder} is not empty (it holds {names[:3]}). Name a new folder.")
+
+    @contextmanager
+    def locked(self, wait_seconds: float = 0) -> Iterator[None]:
+        """The system drops the lock when its holder dies, so a killed job leaves none behind."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.folder / _LOCK)
+        try:
+            lock.acquire(timeout=wait_seconds)
+        except Timeout:
+            raise HeldoutError(
+                f"Another job is writing {self.folder}. Wait for it, or name another folder."
+            ) from None
+        try:
+            for leftover in self.folder.rglob(f".*{files.PARTIAL_SUFFIX}"):
+                leftover.unlink(missing_ok=True)
+            yield
+        finally:
+            lock.release()
+
+    def meta(self) -> dict[str, Any]:
+        def parse(content: bytes) -> dict[str, Any]:
+            meta: dict[str, Any] = json.loads(content)
+            require(
+                meta["format_version"] <= FORMAT_VERSION,
+                f"{self.folder} has format version {meta['format_version']}, and this heldout "
+                f"reads up to {FORMAT_VERSION}. Upgrade heldout.",
+            )
+            return meta | {"status": meta["status"], "kind": meta["kind"]}
+
+        return self._read(_META, parse)
+
+    def update_meta(self, **facts: Any) -> None:
+        before = self.meta() if self.exists else {"format_version": FORMAT_VERSION}
+        self._write_json(_META, before | facts)
+
+    def config(self) -> dict[str, Any]:
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+        return self._read("config.yaml", lambda content: dict(yaml.load(content, loader)))
+
+    @property
+    def has_config(self) -> bool:
+        return (self.folder / "config.yaml").exists()
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        plain = json.loads(json.dumps(config))
+        content = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+        files.write(self.folder / "config.yaml", content)
+
+    def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:
+        """Call `load` with the model's description and its weights."""
+        description = self._read("model.json", json.loads)
+        return self._read("model.safetensors", lambda weights: load(description, weights))
+
+    def write_model(self, description: Mapping[str, Any], weights: bytes) -> None:
+        self._write_json("model.json", description)
+        files.write(self.folder / "model.safetensors", weights)
+
+    def tokenizer(self, load: Callable[[str], T]) -> T:
+        return self._read("tokenizer.json", lambda content: load(content.decode()))
+
+    def write_tokenizer(self, content: str) -> None:
+        files.write(self.folder / "tokenizer.json", content)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        if not (self.folder / "metrics.jsonl").exists():
+            return []
+        return self._read("metrics.jsonl", lambda text: list(map(json.loads, text.splitlines())))
+
+    def write_metrics(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        files.write(self.folder / "metrics.jsonl", "".join(files.to_json(r) + "\n" for r in rows))
+
+    def summary(self) -> dict[str, Any]:
+        return self._read("summary.json", lambda content: dict(json.loads(content)))
+
+    def has_scores(self, split: str) -> bool:
+        return (self.folder / "scores" / f"{split}.safetensors").exists()
+
+    def scores(self, split: str) -> Scores:
+        return self._read(f"scores/{split}.safetensors", Scores.from_bytes)
+
+    def write_scores(self, split: str, scores: Scores) -> dict[str, Any]:
+        figures = scores.summary()
+        before = self.summary() if (self.folder / "summary.json").exists() else {}
+        self._write_json("summary.json", before | {split: figures})
+        files.write(self.folder / "scores" / f"{split}.safetensors", scores.to_bytes())
+        return figures
+
+    def samples(self) -> str:
+        exists = (self.folder / "samples.txt").exists()
+        return self._read("samples.txt", bytes.decode) if exists else ""
+
+    def write_samples(self, text: str) -> None:
+        files.write(self.folder / "samples.txt", text)
+
+    def _write_json(self, name: str, value: Mapping[str, Any]) -> None:
+        files.write(self.folder / name, files.to_json(value, indent=2) + "\n")
+
+    def _read(self, name: str, parse: Callable[[bytes], T]) -> T:
+        path = self.folder / name
+        try:
+            return parse(path.read_bytes())
+        except FileNotFoundError:
+            problem = "is missing"
+        except (ValueError, KeyError, TypeError, SafetensorError, yaml.YAMLError) as error:
+            problem = f"is damaged ({type(error).__name__}: {str(error)[:100]})"
+        raise HeldoutError(
+            f"{path} {problem}. The run is unfinished or was not copied whole: finish it with "
+            "resume=true, or copy it again."
+        )
+
+
+def model_label(target: str) -> str:
+    """transformer, lstm, ngram or hf:NAME, from a configuration's `model._target_`."""
+    name = target.rpartition(".")[2].lower()
+    return target if target.startswith("hf:") else name.removesuffix("model") or name
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A nested configuration with dotted keys, as they are typed on the command line."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+# Settings that say where and how a job runs, and leave what it learns the same.
+_INCIDENTAL = (
+    *("out", "resume", "trust_code", "checkpoint_seconds", "sample_tokens", "logger", "compile"),
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
+    *("trainer.enable_progress_bar", "trainer.profiler", "trainer.detect_anomaly"),
+)
+
+
+def substantive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in flatten(config).items()
+        if key not in _INCIDENTAL and key.partition(".")[0] not in _INCIDENTAL
+    }

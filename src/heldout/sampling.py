@@ -1,0 +1,94 @@
+"""Draws text from any `LanguageModel`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from heldout.errors import log, require, require_not_negative, require_positive
+from heldout.scoring.model import LanguageModel, LogProbs, TextCodec
+
+
+@dataclass(frozen=True)
+class Sampling:
+    tokens: int = 200
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require_not_negative("", tokens=self.tokens, temperature=self.temperature)
+        require_not_negative("", seed=self.seed or 0)
+        require_positive("", top_k=self.top_k)
+        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
+
+
+class Sampler:
+    """A text that grows by reading and by drawing. The model's state is kept between calls."""
+
+    def __init__(self, model: LanguageModel, settings: Sampling) -> None:
+        self.model, self.settings = model, settings
+        self.random = np.random.default_rng(settings.seed)
+        self.history = [model.tokenizer.start_id]
+        self._state = None
+        self._window_start = self._read = 0  # the state covers history[_window_start:_read]
+
+    def read(self, text: str) -> None:
+        ids = self.model.tokenizer.encode(text).tolist()
+        if unknown := ids.count(self.model.tokenizer.unknown_id):
+            log.info("%d of the prompt's words are unknown to this model.", unknown)
+        self.history += ids
+
+    def write(self) -> Iterator[str]:
+        before = self.history[-1:]
+        return decode_stream(
+            self.model.tokenizer, before, islice(self._draws(), self.settings.tokens)
+        )
+
+    def _draws(self) -> Iterator[int]:
+        while True:
+            log_probs = self._next_log_probs()
+            if np.isneginf(log_probs).all():
+                log.warning("Stopped: this maximum-likelihood model never saw that context.")
+                return
+            self.history.append(draw(log_probs, self.settings, self.random))
+            yield self.history[-1]
+
+    def _next_log_probs(self) -> LogProbs:
+        limit, length = self.model.max_window, len(self.history)
+        if limit and length - self._window_start > limit:
+            # Start again from half a window, as the scorer does: two tokens read for each drawn.
+            self._window_start = self._read = length - max(1, limit // 2)
+            self._state = None
+        log_probs, self._state = self.model.next_log_probs(self.history[self._read :], self._state)
+        self._read = length
+        return log_probs
+
+
+def draw(log_probs: LogProbs, settings: Sampling, random: np.random.Generator) -> int:
+    if settings.temperature == 0:
+        return int(log_probs.argmax())
+    candidates = np.arange(len(log_probs))
+    if settings.top_k or settings.top_p < 1:
+        candidates = np.argsort(-log_probs, kind="stable")[: settings.top_k]
+    gaps = log_probs[candidates].astype(np.float64) - log_probs.max()
+    mass = np.cumsum(np.exp(gaps / settings.temperature))
+    mass = mass[: np.searchsorted(mass, settings.top_p * mass[-1]) + 1]
+    return int(candidates[np.searchsorted(mass, random.random() * mass[-1], side="right")])
+
+
+def decode_stream(tokenizer: TextCodec, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
+    """Text for `ids` as they come. A token that ends inside a character waits for the rest."""
+    # Decoding after the tokens `before` puts the right space between words.
+    context = [] if "\ufffd" in tokenizer.decode(before) else list(before)
+    pending: list[int] = []
+    for token in ids:
+        pending.append(token)
+        text = tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]
+        if not text.endswith("\ufffd"):
+            yield text
+            context, pending = pending, []
+    if pending:  # the text ends before its last character does
+        yield tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :].rstrip("\ufffd")

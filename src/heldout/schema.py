@@ -1,0 +1,88 @@
+"""Checks plain settings against the signature of whatever will receive them."""
+
+import dataclasses
+import difflib
+import inspect
+import math
+import types
+import typing
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+from heldout.errors import HeldoutError, require
+
+T = TypeVar("T")
+
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    type(None): "null",
+}
+
+
+def build(target: type[T], values: Mapping[str, Any], section: str) -> T:
+    return target(**checked(target, values, section))
+
+
+def checked(
+    target: type, values: Mapping[str, Any], section: str, supplied: Collection[str] = ()
+) -> dict[str, Any]:
+    """Every constructor argument of `target` but the `supplied` ones, with defaults filled in."""
+    parameters = {
+        name: parameter
+        for name, parameter in inspect.signature(target, eval_str=True).parameters.items()
+        if name not in supplied
+    }
+    for key in values:
+        if key not in parameters:
+            raise HeldoutError(unknown_key(key, parameters, section))
+    arguments = {}
+    for name, parameter in parameters.items():
+        if name in values:
+            arguments[name] = _convert(values[name], parameter.annotation, section + name)
+        else:
+            require(parameter.default is not parameter.empty, f"{section}{name} needs a value.")
+            arguments[name] = parameter.default
+    return arguments
+
+
+def unknown_key(key: str, known: Collection[str], section: str) -> str:
+    close = difflib.get_close_matches(str(key), known, n=1)
+    guess = f" Did you mean {section}{close[0]}?" if close else ""
+    return f"There is no setting {section}{key}.{guess}\nThe settings here: {', '.join(known)}."
+
+
+def _convert(value: Any, annotation: Any, key: str) -> Any:
+    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+        require(isinstance(value, Mapping), f"{key} is a group of settings, not {value!r}.")
+        return build(annotation, value, f"{key}.")
+    require(_fits(value, annotation), f"{key} must be {_describe(annotation)}, not {value!r}.")
+    return value
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (types.UnionType, typing.Union):
+        return any(_fits(value, option) for option in arguments)
+    if origin is Literal:
+        return value in arguments
+    if origin in (list, Sequence):
+        return isinstance(value, list | tuple) and all(_fits(item, arguments[0]) for item in value)
+    if annotation is float:
+        return type(value) in (int, float) and math.isfinite(value)
+    if annotation in _TYPE_NAMES:
+        return type(value) is annotation  # not isinstance: true is no whole number
+    return isinstance(value, Mapping) if origin is dict else True
+
+
+def _describe(annotation: Any) -> str:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (types.UnionType, typing.Union):
+        return " or ".join(map(_describe, arguments))
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin in (list, Sequence):
+        return f"a list like [1,2] with each item {_describe(arguments[0])}"
+    return _TYPE_NAMES.get(annotation, "a group of settings")

@@ -1,0 +1,1 @@
+"""Windows, the scorer, scores and statistics. NumPy only."""

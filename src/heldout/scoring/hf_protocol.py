@@ -1,0 +1,41 @@
+"""The Hugging Face perplexity recipe, for checking a model against published figures.
+
+It differs from heldout's own protocol in having no start token. So a window of W tokens makes
+W - 1 predictions, and the first token goes unscored: that of every window, if they are disjoint.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from heldout.errors import require
+from heldout.scoring.model import LanguageModel
+from heldout.scoring.scorer import Window, choose_window, make_scores, score_sequences
+from heldout.scoring.scores import Scores
+
+
+def score_as_hf(
+    model: LanguageModel,
+    text: str,
+    window: Window = None,
+    stride: int | None = None,
+    batch_size: int | None = None,
+) -> Scores:
+    require(not model.ignores_window, "--protocol hf is about windows, and n-grams have none.")
+    tokens = model.tokenizer.encode(text)
+    window, checked_stride = choose_window(model, window, stride, len(tokens))
+    stride = checked_stride if stride else window
+    require(
+        min(len(tokens), window) > 1, "--protocol hf needs a text and window of 2 tokens or more."
+    )
+    [rest] = score_sequences(model, [tokens[1:]], window - 1, stride, batch_size, int(tokens[0]))
+    scores = make_scores(model, text, tokens, np.insert(rest, 0, np.nan), window, stride)
+    scored = ~np.isnan(scores.log_probs)
+    return dataclasses.replace(
+        scores,
+        log_probs=scores.log_probs[scored],
+        # An unscored token's bytes go to the next scored one, so that offsets stay true.
+        byte_lengths=np.diff(scores.byte_ends()[scored], prepend=0),
+        lossless=False,
+        protocol=dataclasses.replace(scores.protocol, name="hf"),
+    )

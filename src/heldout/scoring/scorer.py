@@ -1,0 +1,121 @@
+"""The one scorer, behind validation, `eval` and `score`."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Literal
+
+import numpy as np
+
+from heldout.errors import require, require_positive
+from heldout.files import sha256
+from heldout.scoring.model import Ids, LanguageModel, LogProbs
+from heldout.scoring.scores import Protocol, Scores
+from heldout.scoring.windows import END, FIRST, START, Spans, batch_spans, plan_spans, scored_count
+from heldout.terminal import Meter
+
+Window = int | Literal["all"] | None
+
+
+def choose_window(
+    model: LanguageModel, window: Window = None, stride: int | None = None, tokens: int = 1
+) -> tuple[int, int]:
+    """The window and stride to use: the model's own, unless others are asked for."""
+    if window == "all":
+        window, stride = tokens, tokens
+    require_positive("The ", window=window, stride=stride)
+    if model.ignores_window:
+        return model.window, model.stride
+    if window is None or window == model.window:
+        window, stride = model.window, stride or model.stride
+    stride = stride or max(1, window // 2)
+    require(
+        model.max_window is None or window <= model.max_window,
+        f"This model sees at most {model.max_window} tokens, so the window cannot be {window}.",
+    )
+    require(
+        stride <= window,
+        f"A stride of {stride} would skip tokens. It can be at most the window, {window}.",
+    )
+    return window, stride
+
+
+def score_spans(
+    model: LanguageModel, tokens: Ids, spans: Spans, start_id: int, text_starts: Ids | None = None
+) -> tuple[Ids, LogProbs]:
+    """The positions that one batch of spans scores, and their log-probabilities.
+
+    Each token is predicted from the one before it, but from `start_id` where a text starts.
+    """
+    longest = (spans[:, END] - spans[:, START]).max()
+    positions = spans[:, START, None] + np.arange(longest)  # [batch, time]
+    scored = (positions >= spans[:, FIRST, None]) & (positions < spans[:, END, None])
+    positions = np.minimum(positions, spans[:, END, None] - 1)
+    targets = tokens[positions].astype(np.int64)
+    inputs = tokens[positions - 1].astype(np.int64)
+    inputs[np.isin(spans[:, START], 0 if text_starts is None else text_starts), 0] = start_id
+    return positions[scored], model.log_probs(inputs, targets, scored)
+
+
+def score_sequences(
+    model: LanguageModel,
+    sequences: Sequence[Ids],
+    window: int,
+    stride: int,
+    batch_size: int | None = None,
+    start_id: int | None = None,
+) -> list[LogProbs]:
+    """The log-probability of every token of every sequence, each sequence scored alone."""
+    require_positive("The ", batch_size=batch_size)
+    lengths = [len(sequence) for sequence in sequences]
+    tokens = sequences[0] if len(sequences) == 1 else np.concatenate(sequences)
+    starts = np.cumsum(lengths) - lengths
+    start_id = model.tokenizer.start_id if start_id is None else start_id
+    log_probs = np.full(len(tokens), np.nan, np.float32)
+    batches = batch_spans(plan_spans(lengths, window, stride), model.batch_tokens, batch_size)
+    with closing(Meter("Scoring", len(tokens))) as meter:
+        for spans in batches:
+            positions, values = score_spans(model, tokens, spans, start_id, starts)
+            require(
+                not np.isnan(values).any(),
+                "The model gives NaN: its weights are broken. Train again with a lower rate.",
+            )
+            log_probs[positions] = values
+            meter.advance(scored_count(spans))
+    return [log_probs[start : start + size] for start, size in zip(starts, lengths, strict=True)]
+
+
+def score_text(
+    model: LanguageModel,
+    text: str,
+    window: Window = None,
+    stride: int | None = None,
+    batch_size: int | None = None,
+    tokens: Ids | None = None,
+) -> Scores:
+    tokens = model.tokenizer.encode(text) if tokens is None else tokens
+    require(len(tokens), "The text is empty, so there is nothing to score.")
+    window, stride = choose_window(model, window, stride, len(tokens))
+    [log_probs] = score_sequences(model, [tokens], window, stride, batch_size)
+    return make_scores(model, text, tokens, log_probs, window, stride)
+
+
+def make_scores(
+    model: LanguageModel, text: str, tokens: Ids, log_probs: LogProbs, window: int, stride: int
+) -> Scores:
+    tokenizer, content = model.tokenizer, text.encode()
+    unknown = tokenizer.unknown_id
+    return Scores(
+        text=content,
+        log_probs=log_probs,
+        byte_lengths=tokenizer.byte_lengths(text, tokens),
+        unknown_tokens=0 if unknown is None else int(np.count_nonzero(tokens == unknown)),
+        lossless=tokenizer.is_lossless(text, tokens),
+        protocol=Protocol(
+            text_sha256=sha256(content),
+            tokenizer_sha256=tokenizer.sha256,
+            tokenizer=tokenizer.kind,
+            window=None if model.ignores_window else window,
+            stride=None if model.ignores_window else stride,
+            precision=model.precision,
+        ),
+    )

@@ -1,0 +1,122 @@
+"""Per-token log-probabilities with their text. Every figure and picture is computed from these."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from heldout.scoring import statistics
+from heldout.scoring.model import Ids, LogProbs
+
+_SLICE = 1 << 22  # tokens or characters handled at once, to bound the temporary arrays
+
+
+@dataclass(frozen=True)
+class Protocol:
+    text_sha256: str
+    tokenizer_sha256: str
+    tokenizer: str
+    window: int | None
+    stride: int | None
+    precision: str
+    name: str = "heldout"
+
+
+@dataclass(frozen=True)
+class Scores:
+    text: bytes  # UTF-8
+    log_probs: LogProbs  # [tokens], natural logarithms
+    byte_lengths: Ids  # [tokens], the bytes of the text that each token stands for
+    unknown_tokens: int
+    lossless: bool  # whether the tokens spell out the text exactly
+    protocol: Protocol
+
+    @property
+    def nats(self) -> float:
+        return 0.0 - float(self.log_probs.sum(dtype=np.float64))
+
+    def byte_ends(self) -> NDArray[np.int64]:
+        return np.cumsum(self.byte_lengths, dtype=np.int64)
+
+    def blocks(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
+        """Nats, tokens and bytes of each block. Blocks are cut by bytes, the same for any model."""
+        count = statistics.block_count(len(self.text))
+        edges = np.arange(count + 1) * len(self.text) // count
+        nats, tokens, offset = np.zeros(count), np.zeros(count), 0
+        for start in range(0, len(self.log_probs), _SLICE):
+            ends = offset + np.cumsum(self.byte_lengths[start : start + _SLICE], dtype=np.int64)
+            block = np.searchsorted(edges[1:-1], ends)
+            nats -= np.bincount(block, self.log_probs[start : start + _SLICE], count)
+            tokens += np.bincount(block, minlength=count)
+            offset = int(ends[-1])
+        return nats, tokens, np.diff(edges).astype(np.float64)
+
+    def summary(self) -> dict[str, Any]:
+        nats, tokens, words = self.nats, len(self.log_probs), count_words(self.text.decode())
+        interval = statistics.loss_interval(*self.blocks()[:2])
+        return {
+            "tokens": tokens,
+            "bytes": len(self.text),
+            "words": words,
+            "nats": nats,
+            "loss": nats / tokens,
+            "perplexity": exp(nats / tokens),
+            "bits_per_token": nats / tokens / math.log(2),
+            "bits_per_byte": nats / len(self.text) / math.log(2) if self.lossless else None,
+            "word_perplexity": exp(nats / words) if self.lossless and words else None,
+            "unknown_tokens": self.unknown_tokens,
+            "unknown_rate": self.unknown_tokens / tokens,
+            "zero_probability_tokens": int(np.isneginf(self.log_probs).sum()),
+            "perplexity_ci95": interval and [exp(bound) for bound in interval],
+            "protocol": dataclasses.asdict(self.protocol),
+        }
+
+    def to_bytes(self) -> bytes:
+        facts = {
+            "unknown_tokens": self.unknown_tokens,
+            "lossless": self.lossless,
+            "protocol": dataclasses.asdict(self.protocol),
+        }
+        narrow = np.min_scalar_type(int(self.byte_lengths.max()))
+        return safetensors.numpy.save(
+            {
+                "log_probs": np.ascontiguousarray(self.log_probs, np.float32),
+                "byte_lengths": self.byte_lengths.astype(narrow),
+                "text": np.frombuffer(self.text, np.uint8),
+                "facts": np.frombuffer(json.dumps(facts).encode(), np.uint8),
+            }
+        )
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "Scores":
+        arrays = safetensors.numpy.load(content)
+        facts = json.loads(arrays["facts"].tobytes())
+        return Scores(
+            text=arrays["text"].tobytes(),
+            log_probs=arrays["log_probs"],
+            byte_lengths=arrays["byte_lengths"],
+            unknown_tokens=facts["unknown_tokens"],
+            lossless=facts["lossless"],
+            protocol=Protocol(**facts["protocol"]),
+        )
+
+
+def exp(value: float) -> float:
+    """An exponential that overflows to infinity."""
+    try:
+        return math.exp(value)
+    except OverflowError:
+        return math.inf
+
+
+def count_words(text: str) -> int:
+    count = 0
+    for start in range(0, len(text), _SLICE):
+        straddles = start and not text[start - 1].isspace() and not text[start].isspace()
+        count += len(text[start : start + _SLICE].split()) - bool(straddles)
+    return count

@@ -1,0 +1,100 @@
+"""Progress on standard error, and text that is safe to print."""
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import closing
+from typing import TYPE_CHECKING, TypeVar
+
+from heldout.errors import log
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+SizedT = TypeVar("SizedT", bound=Sized)
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BEFORE_BAR = 0.5
+_SECONDS_BETWEEN_LINES = 15
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would steer a terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class Meter:
+    """A bar on a terminal and an occasional line in a log. Short jobs show nothing."""
+
+    def __init__(self, label: str, total: int | None, done: int = 0) -> None:
+        self.label, self.total, self.done = label, total, done
+        self.note = ""
+        self._on_terminal = sys.stderr.isatty()
+        self._bar: Progress | None = None
+        wait = _SECONDS_BEFORE_BAR if self._on_terminal else _SECONDS_BETWEEN_LINES
+        self._due = time.monotonic() + wait
+
+    def advance(self, amount: int = 1) -> None:
+        self.done += amount
+        now = time.monotonic()
+        if now < self._due or not log.isEnabledFor(logging.INFO):
+            return
+        if self._on_terminal:
+            self._due = now + 0.25
+            self._draw()
+        else:
+            self._due = now + _SECONDS_BETWEEN_LINES
+            share = f"{min(1, self.done / self.total):.0%}" if self.total else f"{self.done:,}"
+            log.info("%s", f"{self.label}: {share} {self.note}".rstrip())
+
+    def _draw(self) -> None:
+        from rich import console, progress
+
+        if self._bar is None:
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(),
+                progress.TaskProgressColumn(),
+                progress.TimeRemainingColumn(),
+                progress.TextColumn("{task.fields[note]}", markup=False),
+                console=console.Console(file=sys.stderr),
+                auto_refresh=False,  # a drawing thread would take time from the work
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._bar.add_task("", total=self.total, completed=self.done, note="")
+            self._bar.start()
+        self._bar.update(
+            self._bar.task_ids[0],
+            description=printable(self.label),
+            completed=self.done,
+            note=self.note,
+            refresh=True,
+        )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+
+def metered(items: Iterable[SizedT], label: str, total: int | None) -> Iterator[SizedT]:
+    """Pass `items` through, counting their lengths toward `total`."""
+    with closing(Meter(label, total)) as meter:
+        for item in items:
+            yield item
+            meter.advance(len(item))
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        # sys.stderr is looked up each time, since a progress bar replaces it while it is drawn.
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def set_up_logging() -> None:
+    log.handlers, log.propagate = [_StandardError()], False
+    log.setLevel(logging.INFO)

@@ -1,0 +1,1 @@
+"""Training. Lightning is imported here and nowhere else, and only when a net is trained."""

@@ -1,0 +1,49 @@
+"""N-gram baselines for a finished run, on the same tokens."""
+
+import dataclasses
+import logging
+import shutil
+
+from heldout.errors import log
+from heldout.runs import Run
+from heldout.training import job
+from heldout.training.settings import Settings
+
+_NAMES = {1: "unigram", 2: "bigram", 3: "trigram"}
+_HIGHEST_ORDER = 10
+
+
+def train_baselines(settings: Settings, run: Run) -> dict[str, Run]:
+    """Unigram, bigram, trigram and the best Kneser-Ney order, as runs inside `run`'s folder."""
+    kept: dict[int, Run] = {}
+    lowest, level = float("inf"), log.level
+    log.setLevel(logging.ERROR)  # each would repeat what the main run said of the data
+    try:
+        for order in range(1, _HIGHEST_ORDER + 1):
+            baseline = _train(settings, run, order)
+            loss = baseline.summary()["validation"]["loss"]
+            if order > 3 and loss >= lowest:
+                shutil.rmtree(baseline.folder)
+                break
+            if order > 4:
+                shutil.rmtree(kept.pop(order - 1).folder)
+            kept[order], lowest = baseline, min(lowest, loss)
+    finally:
+        log.setLevel(level)
+    return {
+        _NAMES.get(order, f"{order}-gram (the best order)"): each for order, each in kept.items()
+    }
+
+
+def _train(settings: Settings, run: Run, order: int) -> Run:
+    baseline = job.train(
+        dataclasses.replace(
+            settings,
+            model={"_target_": "heldout.models.ngram.NgramModel", "order": order},
+            out=str(run.baselines / f"{order}-gram"),
+            resume=True,
+            sample_tokens=min(200, settings.sample_tokens),
+        )
+    )
+    assert baseline is not None
+    return baseline

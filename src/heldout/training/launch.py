@@ -1,0 +1,99 @@
+"""Works out how this process was launched, and refuses a launch that would hang or miscount."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from heldout.errors import require
+from heldout.training.settings import TrainerSettings
+
+Launcher = Literal["torchrun", "slurm", "local"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    launcher: Launcher
+    nodes: int
+    ranks_per_node: int
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+def launcher() -> Launcher:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return "torchrun"
+    # An interactive shell from salloc or `srun --pty bash` starts ranks as a plain machine does.
+    interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    return "slurm" if "SLURM_NTASKS" in os.environ and not interactive else "local"
+
+
+def global_rank() -> int:
+    name = {"torchrun": "RANK", "slurm": "SLURM_PROCID", "local": "LOCAL_RANK"}[launcher()]
+    return int(os.environ.get(name, 0))
+
+
+def is_child() -> bool:
+    """Whether Lightning started this process from rank 0."""
+    return launcher() == "local" and global_rank() > 0
+
+
+def plan_layout(trainer: TrainerSettings, gpus: int) -> Layout:
+    """`gpus` is the number that this node would train on: 0 for CPU ranks."""
+    devices = len(trainer.devices) if isinstance(trainer.devices, list) else trainer.devices
+    if launcher() == "local":
+        require(
+            trainer.num_nodes in (1, "auto"),
+            f"trainer.num_nodes={trainer.num_nodes} needs a launcher on every node. "
+            "Start it with torchrun, or with sbatch scripts/train.sbatch.",
+        )
+        layout = Layout("local", 1, max(1, gpus) if devices == "auto" else devices)
+    else:
+        layout = _torchrun_layout() if launcher() == "torchrun" else _slurm_layout(devices)
+        require(
+            devices in ("auto", layout.ranks_per_node)
+            and trainer.num_nodes in ("auto", layout.nodes),
+            f"{layout.launcher} started {layout.ranks_per_node} task(s) on each of {layout.nodes} "
+            f"node(s), but trainer.devices={devices} and trainer.num_nodes={trainer.num_nodes}.\n"
+            f"Pass trainer=ddp trainer.devices={layout.ranks_per_node} "
+            f"trainer.num_nodes={layout.nodes}, or start one task for each device "
+            "(--ntasks-per-node for SLURM, --nproc-per-node for torchrun).",
+        )
+    highest = (
+        max(trainer.devices) + 1 if isinstance(trainer.devices, list) else layout.ranks_per_node
+    )
+    require(
+        not gpus or highest <= gpus,
+        f"This needs {highest} GPUs on each node, and this task sees {gpus}. Lower "
+        "trainer.devices, or give every task all of the node's GPUs (--gpus-per-node).",
+    )
+    require(
+        gpus or not isinstance(trainer.devices, list),
+        "A list in trainer.devices names GPUs. For CPU ranks give their number.",
+    )
+    return layout
+
+
+def _torchrun_layout() -> Layout:
+    ranks, per_node = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE", ranks // per_node))
+    require(ranks == nodes * per_node, "Give torchrun the same --nproc-per-node on every node.")
+    return Layout("torchrun", nodes, per_node)
+
+
+def _slurm_layout(devices: int | str) -> Layout:
+    tasks, nodes = int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", 1))
+    if "SLURM_STEP_ID" not in os.environ:  # in a batch script, but not below srun
+        require(
+            tasks == 1 or devices == 1,
+            f"SLURM granted {tasks} tasks, but only this one was started, and it would wait for "
+            "the others forever. Put srun before the command, as scripts/train.sbatch does.",
+        )
+        return Layout("slurm", 1, 1)
+    require(
+        tasks == 1 or tasks == nodes * int(os.environ.get("SLURM_NTASKS_PER_NODE", 0)),
+        f"SLURM started {tasks} tasks on {nodes} node(s) with no fixed number on each. "
+        "Ask with --nodes and --ntasks-per-node, not --ntasks.",
+    )
+    return Layout("slurm", nodes, tasks // nodes)

@@ -1,0 +1,100 @@
+import csv
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import prose
+
+from heldout.runs import Run
+
+
+def loss(folder, key="loss"):
+    return Run(folder).summary()["validation"][key]
+
+
+def test_a_real_gain_is_found_and_a_copy_is_no_different(train, cli):
+    train("model.order=2", "out=bigram", model="ngram")
+    train("model.order=3", "out=trigram", model="ngram")
+    shutil.copytree("trigram", "copy")
+    result = cli("compare", "bigram", "trigram", "copy", "--json").json()
+    assert [run["name"] for run in result["runs"]] == ["trigram", "copy", "bigram"]
+    same, worse = result["differences"]
+    assert (same["difference"], same["significant"]) == (0, False)
+    assert (worse["a"], worse["b"], worse["verdict"]) == ("bigram", "trigram", "worse")
+    assert worse["difference"] == pytest.approx(loss("bigram") - loss("trigram"))
+    assert 0 < worse["ci95"][0] < worse["difference"] < worse["ci95"][1]
+
+
+def test_seeds_are_grouped_and_one_seed_is_pointed_out(train, cli):
+    train("--multirun", "optimizer.lr=0.02,0.0201", "seed=0,1,2", "out=sweep")
+    result = cli("compare", "sweep", "--json").json()
+    for run in result["runs"]:
+        found = [loss(member) for member in run["members"]]
+        assert (run["seeds"], list(run["settings"])) == ([0, 1, 2], ["optimizer.lr"])
+        assert (run["loss"], run["spread"]) == pytest.approx(
+            (np.mean(found), np.std(found, ddof=1))
+        )
+    [gap] = result["differences"]
+    assert gap["counts_seeds"]
+    assert not gap["significant"]
+    assert "one seed" not in cli("compare", "sweep").out
+    assert "one seed" in cli("compare", "sweep/0", "sweep/3").out
+
+
+def test_tokenizers_meet_in_bits_per_byte_unless_one_loses_words(train, cli):
+    for out, *overrides in [
+        ("char",),
+        ("bpe", "tokenizer=bpe"),
+        ("few", "tokenizer=word", "tokenizer.vocab_size=3"),
+    ]:
+        train(*overrides, f"out={out}", model="ngram")
+    result = cli("compare", "char", "bpe", "--json").json()
+    assert result["unit"] == "bits per byte"
+    gap = abs(loss("char", "bits_per_byte") - loss("bpe", "bits_per_byte"))
+    assert result["differences"][0]["difference"] == pytest.approx(gap)
+    assert cli("compare", "char", "few").refused("<unk>", "different vocabularies")
+
+
+def test_saved_evaluations_compare_like_runs(cli, trained, gpt2_folder):
+    Path("new.txt").write_text(prose(200, seed=3))
+    Path("short.txt").write_text(prose(9, seed=3))
+    for out, model, *options in [
+        ("net", trained["transformer"], "--text", "new.txt"),
+        ("narrow", trained["transformer"], "--text", "new.txt", "--window", 2),
+        ("gpt2", f"hf:{gpt2_folder}", "--text", "new.txt"),
+        ("short-1", trained["lstm"], "--text", "short.txt"),
+        ("short-2", trained["ngram"], "--text", "short.txt"),
+    ]:
+        assert cli("eval", model, *options, "--out", out).code == 0
+    result = cli("compare", "gpt2", "narrow", "net", "--json").json()
+    assert [run["name"] for run in result["runs"]] == ["net", "narrow", "gpt2"]
+    assert any("Windows or strides differ" in note for note in result["notes"])
+    assert cli("report", "gpt2", "net").code == 0
+    assert cli("compare", "net", trained["lstm"]).refused("different texts")
+    [gap] = cli("compare", "short-1", "short-2", "--json").json()["differences"]
+    assert (gap["ci95"], gap["significant"], gap["verdict"]) == (
+        None,
+        False,
+        "too little text to say",
+    )
+    assert cli("eval", trained["ngram"], "--out", "net").refused("never overwritten")
+
+
+def test_an_infinite_loss_ranks_last(train, cli):
+    train("model.order=30", "model.smoothing=mle", "out=mle", model="ngram")
+    train("out=kn", model="ngram")
+    [gap] = cli("compare", "mle", "kn", "--json").json()["differences"]
+    assert (gap["a"], gap["difference"], gap["verdict"]) == ("mle", None, "infinite loss")
+    assert cli("report", "mle").code == 0
+
+
+def test_names_stay_text_in_every_format(cli, trained):
+    names = ["=1+1", "[red]a|<b>\x1b[2J"]
+    for name, kind in zip(names, ["ngram", "lstm"], strict=True):
+        shutil.copytree(trained[kind], name)
+    assert "[red]a|<b>\\x1b[2J" in cli("compare", *names).out
+    rows = list(csv.DictReader(io.StringIO(cli("compare", *names, "--csv").out)))
+    assert {row["name"] for row in rows} == {"'=1+1", "[red]a|<b>\\x1b[2J"}
+    assert r"\[red\]a\|\<b\>" in cli("compare", *names, "--markdown").out

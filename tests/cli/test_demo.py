@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+from support import TINY, metrics
+
+from heldout.runs import Run
+
+
+def test_the_demo_alone_falls_back_and_names_its_text(cli, own_cache):
+    assert cli("train").refused("tinyshakespeare/input.txt", "HELDOUT_DATA")
+    result = cli("demo", *TINY["transformer"], "out=run")
+    assert result.code == 0
+    assert "runs on Python's documentation" in result.err
+    page = Path("run/report.html").read_text("utf-8")
+    for output in (result.out, page):
+        assert "pydoc_data.topics" in output
+        assert "shakespeare" not in output.lower()
+    for phrase in [
+        "unigram",
+        "bigram",
+        "trigram",
+        "the best order",
+        "transformer",
+        "equally likely",
+    ]:
+        assert phrase in result.out
+    assert f"{Run('run').summary()['validation']['loss']:.4f} nats" in result.out
+    assert len(cli("compare", "run", "run/baselines", "--json").json()["runs"]) == 5
+
+
+@pytest.mark.corpora
+@pytest.mark.parametrize("kind", ["transformer", "lstm"])
+def test_both_nets_train_on_wikitext(cli, kind):
+    assert (
+        cli(
+            "train",
+            "data=wikitext-2",
+            *TINY[kind],
+            "validation.stride=16" if kind == "transformer" else "seed=0",
+            "batch_size=32",
+            "trainer.max_steps=40",
+            "out=run",
+        ).code
+        == 0
+    )
+    [row] = metrics("run")
+    assert row["val_tokens"] == 217_646
+    assert row["val_perplexity"] < 965.086, "the unigram model's"

@@ -1,0 +1,68 @@
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import chunked
+
+from heldout.data import sources
+from heldout.data.splits import write_splits
+
+METHODS = ["contiguous", "document", "line", "sentence"]
+
+
+def split(text, ratios, method):
+    Path("whole.txt").write_bytes(text.encode())
+    outputs = [Path(f"{index}.txt") for index in range(len(ratios))]
+    write_splits(sources.Files((Path("whole.txt"),)), outputs, ratios, method)
+    return [path.read_bytes().decode() for path in outputs]
+
+
+@given(
+    st.lists(
+        st.sampled_from([" ", ". ", "\n", "\n\n", "。", "! ", " é😀 "]), min_size=3, max_size=80
+    ),
+    st.sampled_from([(0.9, 0.1), (0.8, 0.1, 0.1), (0.98, 0.01, 0.01), (0.1, 0.45, 0.45)]),
+    st.sampled_from(METHODS),
+)
+def test_splits_partition_the_text(glue, ratios, method):
+    text = "".join(f"w{i}x{each}" for i, each in enumerate([*glue, ".\n\n", ".\n\n", ".\n"]))
+    parts = split(text, ratios, method)
+    assert Counter("".join(parts)) == Counter(text)
+    if method == "contiguous":
+        assert "".join(parts) == text
+        return
+    numbers = [[int(n) for n in re.findall(r"w(\d+)x", part)] for part in parts]
+    assert all(each and each == sorted(each) for each in numbers)
+    assert sorted(n for each in numbers for n in each) == list(range(len(glue) + 3))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_ratios_are_met_and_units_stay_whole(method):
+    parts = split(
+        "".join(f"Line {i:04}.\n" + "\n" * (method != "line") for i in range(1000)),
+        (0.8, 0.1, 0.1),
+        method,
+    )
+    counts = [len(re.findall(r"Line \d{4}\.\n", part)) for part in parts]
+    assert counts == [800, 100, 100]
+    assert ("0999" in parts[2] and "0900" in parts[2]) == (method == "contiguous")
+
+
+@given(st.text("ab-\n ", min_size=1), st.lists(st.integers(0)), st.sampled_from([r"\n\n+", "^-+$"]))
+def test_chunks_do_not_move_the_ends_of_units(text, cuts, pattern):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sources, "_LONGEST_SEPARATOR", 4)
+        pieces = list(sources.cut(chunked(text, cuts), pattern))
+    assert "".join(piece for piece, _ in pieces) == text
+    ends = [sum(len(p) for p, _ in pieces[: i + 1]) for i, (_, end) in enumerate(pieces) if end]
+    assert ends == sorted({m.end() for m in re.finditer(pattern, text, re.M)} | {len(text)})
+
+
+def test_documents_of_wikitext_are_its_articles():
+    article = " \n = Title {0} = \n \n Text . \n \n = = Part = = \n \n More . \n"
+    Path("wiki.tokens").write_text(article.format(1) + article.format(2))
+    found = list(sources.documents(sources.Files((Path("wiki.tokens"),))))
+    assert found == [article.format(1), article.format(2)]

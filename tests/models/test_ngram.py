@@ -1,0 +1,137 @@
+import math
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import prose, tokenizer_for
+
+from heldout import HeldoutError, machine
+from heldout.data.corpus import prepare
+from heldout.data.settings import DataSettings
+from heldout.data.vocabulary import TokenizerSettings
+from heldout.models.ngram import NgramModel
+from heldout.models.ngram_counts import NgramSettings
+from heldout.scoring.scorer import score_text
+
+TEXTS = st.text("ab c\n", min_size=1, max_size=60).map(lambda text: text + "\n")
+
+
+def fit(text, kind="word", **settings):
+    tokenizer = tokenizer_for(text, kind)
+    return NgramModel.train(tokenizer.encode(text), tokenizer, NgramSettings(**settings))
+
+
+def probabilities(model, text):
+    return np.exp(score_text(model, text).log_probs).tolist()
+
+
+def test_bigrams_by_hand():
+    text = "the cat sat\nthe cat ran\nthe dog sat\n"  # the worked example in the docs; 7 types
+    assert probabilities(fit(text, order=2, smoothing="mle"), "the cat sat\n") == pytest.approx(
+        [1, 2 / 3, 1 / 2, 1]
+    )
+    add_one = fit(text, order=2, smoothing="add-k")
+    assert probabilities(add_one, "the dog ran\n") == pytest.approx([4 / 10, 2 / 10, 1 / 8, 2 / 8])
+
+
+def reference_kneser_ney(train, test, order, size):
+    """The textbook recursion over dictionaries, with a sentence for each line."""
+
+    def ngrams(text):
+        for line in text.splitlines():
+            words = ["<s>", *line.split(), "</s>"]
+            yield from (tuple(words[max(0, i - order + 1) : i + 1]) for i in range(1, len(words)))
+
+    counts = Counter(ngrams(train))
+    for length in range(order, 1, -1):
+        counts.update([gram[1:] for gram in counts if len(gram) == length])
+
+    def discount(length, count):
+        n = Counter(c for gram, c in counts.items() if len(gram) == length)
+        if n[1] and n[2] and n[3]:
+            y = n[1] / (n[1] + 2 * n[2])
+            found = [c - (c + 1) * y * n[c + 1] / n[c] for c in (1, 2, 3)]
+            if min(found) > 0:
+                return found[min(count, 3) - 1]
+        return min(count, 3) / 2
+
+    def probability(gram):
+        lower = probability(gram[1:]) if len(gram) > 1 else 1 / size
+        siblings = [c for other, c in counts.items() if other[:-1] == gram[:-1]]
+        if not siblings:
+            return lower
+        own = counts[gram] and counts[gram] - discount(len(gram), counts[gram])
+        return (own + lower * sum(discount(len(gram), c) for c in siblings)) / sum(siblings)
+
+    return [probability(gram) for gram in ngrams(test)]
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 5])
+def test_kneser_ney_equals_the_textbook_recursion(order):
+    train, test = prose(40), prose(5, seed=1)
+    model = fit(train, order=order)
+    expected = reference_kneser_ney(train, test, order, model.tokenizer.size)
+    assert probabilities(model, test) == pytest.approx(expected, rel=1e-5)
+
+
+@given(
+    TEXTS,
+    TEXTS,
+    st.sampled_from(["char", "word"]),
+    st.integers(1, 8),
+    st.sampled_from(["kneser-ney", "add-k", "mle"]),
+)
+def test_distributions_sum_to_one_and_agree_with_the_scorer(train, test, kind, order, smoothing):
+    model = fit(train, kind, order=order, smoothing=smoothing, k=0.3)
+    model.window, model.stride = order + 2, 3  # many spans, as in a long text
+    state, previous = None, model.tokenizer.start_id
+    for token, scored in zip(
+        model.tokenizer.encode(test).tolist(), probabilities(model, test), strict=True
+    ):
+        log_probs, state = model.next_log_probs([previous], state)
+        total = np.exp(log_probs).sum()
+        assert total == pytest.approx(1, abs=1e-6) or (smoothing == "mle" and total == 0)
+        assert math.exp(log_probs[token]) == pytest.approx(scored, rel=1e-5)
+        previous = token
+
+
+def test_tiny_text_falls_back_and_says_so(cli):
+    Path("ab.txt").write_text("abababab")
+    result = cli("train", "data=custom", "data.path=ab.txt", "model=ngram", "model.order=5")
+    assert result.code == 0
+    assert "fixed discounts" in result.err
+
+
+def test_maximum_likelihood_reports_infinity(train, cli):
+    result = train(
+        "model.smoothing=mle", "tokenizer=word", "model.order=7", "out=run", model="ngram"
+    )
+    assert "infinite" in result.out
+    summary = cli("eval", "run", "--json").json()
+    assert summary["perplexity"] is None
+    assert f"{summary['zero_probability_tokens']:,} tokens have probability zero" in result.out
+
+
+def test_tables_larger_than_memory_are_refused(monkeypatch):
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 1000)
+    with pytest.raises(HeldoutError, match=r"model\.order"):
+        fit(prose(10))
+
+
+@pytest.mark.corpora
+@pytest.mark.parametrize(
+    ("name", "kind", "tolerance", "kenlm"),
+    [
+        ("wikitext-2", "word", 0.001, {2: 284.731, 3: 242.325, 4: 236.148, 5: 234.862}),
+        ("tinyshakespeare", "char", 0.005, {2: 11.983, 3: 7.677, 5: 4.765, 6: 4.585}),
+    ],
+)
+def test_kneser_ney_matches_kenlm(name, kind, tolerance, kenlm):
+    corpus = prepare(DataSettings(name), TokenizerSettings(kind))
+    for order, expected in kenlm.items():
+        model = NgramModel.train(corpus.train, corpus.tokenizer, NgramSettings(order))
+        found = score_text(model, corpus.splits["validation"].read()).summary()["perplexity"]
+        assert found == pytest.approx(expected, rel=tolerance)

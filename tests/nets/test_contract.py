@@ -1,0 +1,103 @@
+"""What every net in configs/model must do. A new YAML file there is tested without a change here."""
+
+import pytest
+import safetensors.torch
+import torch
+import yaml
+from support import ROOT, shaken, tokenizer_for
+
+from heldout import HeldoutError, Net, Network, Transformer
+from heldout.models.neural import NeuralModel, import_net
+from heldout.training.optimizer import MuonAdamW
+from heldout.training.settings import OptimizerSettings
+
+TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(38)), "word")
+CONFIGS = {p.stem: yaml.safe_load(p.read_text()) for p in sorted(ROOT.glob("configs/model/*.yaml"))}
+HEADS = {"full": {}, "tied": {"tied": True}, "adaptive": {"tied": True, "cutoffs": [5, 20, 99]}}
+
+
+@pytest.fixture(
+    params=[(name, head) for name in CONFIGS if name != "ngram" for head in HEADS], ids=str
+)
+def network(request):
+    name, head = request.param
+    arguments = CONFIGS[name] | {"head": HEADS[head]}
+    torch.manual_seed(0)
+    return Network(import_net(arguments.pop("_target_"), True), TOKENIZER.size, **arguments).eval()
+
+
+@pytest.fixture
+def tokens():
+    return torch.randint(TOKENIZER.size, (2, 13), generator=torch.Generator().manual_seed(1))
+
+
+def test_causal(network, tokens):
+    net, changed = shaken(network, 0.05).net, tokens.clone()
+    changed[:, 7:] = (changed[:, 7:] + 1) % TOKENIZER.size
+    before, after = net(tokens)[0], net(changed)[0]
+    torch.testing.assert_close(before[:, :7], after[:, :7])
+    assert not torch.allclose(before[:, 7], after[:, 7])
+    network.require_causal()
+
+
+def test_a_state_continues_the_text(network, tokens):
+    net, state, parts = shaken(network, 0.05).net, None, []
+    for part in tokens.split([5, 1, 4, 3], dim=1):
+        hidden, state = net(part, state)
+        parts.append(hidden)
+    torch.testing.assert_close(torch.cat(parts, 1), net(tokens)[0], atol=1e-4, rtol=1e-4)
+
+
+def test_normalised(network, tokens):
+    hidden = shaken(network, 0.05).net(tokens)[0][0, -1:].expand(TOKENIZER.size, -1)
+    one_by_one = network.head(hidden, torch.arange(TOKENIZER.size))
+    assert one_by_one.exp().sum().item() == pytest.approx(1, abs=1e-5)
+    torch.testing.assert_close(one_by_one, network.head.distribution(hidden)[0])
+
+
+def test_saves_and_loads(network):
+    model = NeuralModel(shaken(network, 0.05), TOKENIZER)
+    weights = safetensors.torch.save(network.weights())
+    loaded = NeuralModel.load(model.description(), weights, TOKENIZER, "cpu", trust_code=True)
+    assert (
+        loaded.next_log_probs([1, 2, 3], None)[0] == model.next_log_probs([1, 2, 3], None)[0]
+    ).all()
+
+
+def test_overfits_one_batch(network, tokens):
+    optimizer = MuonAdamW(network, OptimizerSettings())
+    for _ in range(25):
+        optimizer.zero_grad()
+        hidden = network.net(tokens[:, :-1])[0]
+        loss = -network.head(hidden.flatten(0, 1), tokens[:, 1:].flatten()).mean()
+        loss.backward()
+        optimizer.step()
+    assert loss.item() < 0.1
+    assert all(p.grad is not None for p in network.parameters()), "DDP needs every gradient"
+
+
+class Peeking(Net):
+    """Leaks the next token through a projection that starts at zero."""
+
+    def __init__(self, vocab_size: int):
+        super().__init__()
+        self.width, self.context = 8, 16
+        self.embedding = torch.nn.Embedding(vocab_size, 8)
+        self.leak = torch.nn.Parameter(torch.zeros(8))
+
+    def forward(self, tokens, state=None):
+        x = self.embedding(tokens)
+        return x + self.leak * x.roll(-1, 1), None
+
+
+def test_the_probe_finds_a_leak_that_initialisation_hides(monkeypatch):
+    with pytest.raises(HeldoutError, match="sees the future"):
+        Network(Peeking, 40).require_causal()
+    attend = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda q, k, v, *_, **__: attend(q, k, v),
+    )
+    with pytest.raises(HeldoutError, match="sees the future"):
+        Network(Transformer, 40).require_causal()

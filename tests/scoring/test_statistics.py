@@ -1,0 +1,90 @@
+"""Seeded simulations, on losses in which neighbouring tokens are strongly correlated."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from heldout.scoring.statistics import (
+    Group,
+    block_count,
+    difference_interval,
+    loss_interval,
+    t_quantile,
+)
+
+TRIALS = 500
+
+
+def correlated(random, tokens):
+    """Skewed noise of mean zero, in which a token's influence fades over about 20 others."""
+    shocks = random.exponential(size=tokens + 199) - 1
+    return np.convolve(shocks, 0.3 * 0.95 ** np.arange(200), "valid")
+
+
+def blocks(losses):
+    count = block_count(len(losses))
+    return losses.reshape(count, -1).sum(1), np.full(count, len(losses) / count)
+
+
+def group(random, text, seeds=1, seed_spread=0.0, offset=0.0):
+    """The text's difficulty, this model's own strengths on it, and each seed's luck."""
+    own = text + offset + 0.3 * correlated(random, len(text))
+    luck = [
+        random.normal(0, seed_spread) + 0.2 * correlated(random, len(text)) for _ in range(seeds)
+    ]
+    return Group.of([blocks(own + each) for each in luck])
+
+
+@pytest.mark.parametrize(
+    ("confidence", "degrees", "printed"),
+    [(0.95, 1, 12.706), (0.95, 2, 4.303), (0.95, 9, 2.262), (0.95, 40, 2.021), (0.999, 30, 3.646)],
+)
+def test_t_quantiles_match_the_printed_table(confidence, degrees, printed):
+    assert t_quantile(confidence, degrees) == pytest.approx(printed, abs=2e-3)
+
+
+@pytest.mark.parametrize("tokens", [5000, 20_000])
+def test_an_interval_covers_the_true_loss(tokens):
+    random = np.random.default_rng(0)
+    found = [loss_interval(*blocks(3 + correlated(random, tokens))) for _ in range(TRIALS)]
+    assert 0.92 <= np.mean([low < 3 < high for low, high in found]) <= 0.98
+
+
+@pytest.mark.parametrize(("seeds", "spread"), [(1, 0.0), (3, 0.0), (3, 0.05), (5, 0.02)])
+def test_a_paired_interval_covers_the_true_difference(seeds, spread):
+    """Its misses are also how often two equal models would be called different."""
+    random, covered = np.random.default_rng(1), []
+    for _ in range(TRIALS):
+        text = 3 + 5 * correlated(random, 10_000)
+        a, b = (group(random, text, seeds, spread, offset) for offset in (0.1, 0.0))
+        low, high = difference_interval(a, b)
+        covered.append(low < 0.1 < high)
+    assert 0.92 <= np.mean(covered) <= 0.98
+
+
+def test_pairing_finds_a_gap_that_separate_intervals_would_miss():
+    random = np.random.default_rng(2)
+    text = 3 + 10 * correlated(random, 20_000)
+    low, high = loss_interval(*blocks(text))
+    assert high - low > 1
+    assert difference_interval(group(random, text, offset=0.2), group(random, text))[0] > 0
+
+
+def test_many_equal_runs_rarely_yield_a_winner():
+    random, corrected, naive = np.random.default_rng(3), [], []
+    for _ in range(150):
+        text = 3 + correlated(random, 10_000)
+        best, *rest = sorted((group(random, text) for _ in range(10)), key=lambda g: g.losses[0])
+        for found, pairs in (
+            (corrected, len(list(itertools.combinations(range(10), 2)))),
+            (naive, 1),
+        ):
+            found.append(any(difference_interval(each, best, pairs)[0] > 0 for each in rest))
+    assert np.mean(corrected) <= 0.07 < 0.4 < np.mean(naive)
+
+
+def test_too_little_text_gives_no_interval():
+    short = blocks(np.ones(4500))
+    assert loss_interval(*short) is None
+    assert difference_interval(Group.of([short]), Group.of([short])) is None

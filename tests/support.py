@@ -1,0 +1,117 @@
+"""Text, tiny models and process handling that the tests share."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from heldout.data.tokenizer import Tokenizer
+from heldout.data.vocabulary import TokenizerSettings, learn
+
+ROOT = Path(__file__).parents[1]
+HELDOUT = [sys.executable, "-m", "heldout"]
+
+_NET = ["trainer.accelerator=cpu", "batch_size=6", "budget.steps=12", "sample_tokens=5"]
+_NET += ["model.width=16", "model.context=16", "model.layers=1", "model.ngram_rows=64"]
+_NET += ["model.dropout=0", "model.embedding_dropout=0"]
+TINY = {
+    "transformer": ["model=transformer", "model.heads=2", *_NET],
+    "lstm": ["model=lstm", "model.hidden=24", *_NET],
+    "ngram": ["model=ngram", "model.order=4", "sample_tokens=5"],
+}
+
+
+def prose(sentences, seed=0):
+    """Lines from a small grammar, with a blank line after every fifth."""
+    pick = random.Random(seed).choice
+    nouns = ["cat", "dog", "king", "queen", "river", "miller", "sparrow", "child", "baker", "fox"]
+    verbs = ["sees", "follows", "fears", "greets", "paints", "finds"]
+    adjectives = ["old", "small", "quiet", "red", "clever", "tired", "proud"]
+    return "".join(
+        f"the {pick(adjectives)} {pick(nouns)} {pick(verbs)} a {pick(adjectives)} {pick(nouns)} .\n"
+        + "\n" * (index % 5 == 4)
+        for index in range(sentences)
+    )
+
+
+def tokenizer_for(text, kind="char", **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "train.txt")
+        path.write_bytes(text.encode())
+        return Tokenizer.from_json(learn(path, TokenizerSettings(kind, **settings)).to_str())
+
+
+def chunked(text, cuts):
+    edges = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
+    return [text[edges[i] : edges[i + 1]] for i in range(len(edges) - 1)]
+
+
+def shaken(network, scale=0.2):
+    """Random weights throughout: those that start at zero would make any test pass."""
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in network.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=scale)
+    return network
+
+
+def metrics(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(folder):
+    return [(row["step"], row["train_loss"], row["val_loss"]) for row in metrics(folder)]
+
+
+def weight_gap(first, second):
+    a, b = (load_file(Path(folder, "model.safetensors")) for folder in (first, second))
+    assert a.keys() == b.keys()
+    return max(float(np.abs(a[name] - b[name]).max()) for name in a)
+
+
+def snapshot(folder):
+    return {p: p.read_bytes() for p in Path(folder).rglob("[!.]*") if p.is_file()}
+
+
+@contextmanager
+def started(command, **options):
+    """A process in a group of its own, all of which is gone afterwards."""
+    process = subprocess.Popen(
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+def finish(command, code=0, **options):
+    with started(command, **options) as process:
+        output = process.communicate(timeout=300)[0]
+    assert process.returncode == code, output
+    return output
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)

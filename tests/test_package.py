@@ -1,0 +1,117 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, TINY, finish
+
+import heldout
+
+HEAVY = {"torch", "lightning", "hydra", "datasets", "transformers", "matplotlib", "numpy"}
+# Imports may only point down this list.
+LAYERS = [
+    *("cli", "api", "training", "report", "comparison", "evaluation", "looks", "loading", "runs"),
+    *("sampling", "models", "scoring", "nets", "data"),
+    *("formatting", "terminal", "schema", "machine", "files", "errors"),
+]
+
+
+def heavy_imports(*arguments):
+    output = finish([sys.executable, "-X", "importtime", "-m", "heldout", *arguments])
+    return HEAVY & set(re.findall(r"\| +(\w+)$", output, re.MULTILINE))
+
+
+def test_commands_import_only_what_they_need(trained, text_file):
+    assert heavy_imports("--help") == set()
+    assert heavy_imports("compare", *trained.values()) == {"numpy"}
+    assert heavy_imports("train", "model=ngram", "data=custom", f"data.path={text_file}") == {
+        "numpy",
+        "hydra",
+    }
+    assert heavy_imports("eval", trained["transformer"]) == {"numpy", "torch"}
+
+
+def test_imports_run_one_way():
+    for path in (ROOT / "src/heldout").rglob("[!_]*.py"):
+        layer, source = (
+            path.relative_to(ROOT / "src/heldout").parts[0].removesuffix(".py"),
+            path.read_text("utf-8"),
+        )
+        for imported in re.findall(r"from heldout(?:\.| import )(\w+)", source):
+            assert LAYERS.index(imported) >= LAYERS.index(layer), f"{path} imports {imported}"
+        for library, home in [("hydra", "cli"), ("omegaconf", "cli"), ("lightning", "training")]:
+            assert layer == home or not re.search(rf"^\s*(import|from) {library}\b", source, re.M)
+
+
+def test_every_public_name_exists_and_is_documented():
+    guide = (ROOT / "docs/python.md").read_text("utf-8")
+    for name in heldout.__all__:
+        assert getattr(heldout, name).__name__ == name
+        assert f"heldout.{name}" in guide
+
+
+def test_the_python_guides_examples_run(trained, text_file):
+    shutil.copytree(trained["lstm"], "runs/my-run")
+    shutil.copy(text_file, "my.txt")
+    examples = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.S
+    )
+    assert len(examples) == 2
+    for example in examples:
+        exec(example, {})
+
+
+def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout(text_file, tmp_path):
+    pytest.importorskip("hatchling")
+    finish([sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT])
+    [wheel] = Path("dist").glob("*.whl")
+    zipfile.ZipFile(wheel).extractall("site")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    where = [sys.executable, "-c", "from heldout.cli.hydra_app import *; print(config_folder())"]
+    assert str(tmp_path / "site") in finish(where, env=environment)
+    data = ["data=custom", f"data.path={text_file}", "out=run"]
+    finish([sys.executable, "-m", "heldout", "train", *data, *TINY["ngram"]], env=environment)
+    assert Path("site/heldout/report/page.html").exists()
+
+
+def test_run_sh_sets_up_once_and_recovers_from_an_interrupted_install(tmp_path):
+    """With a stand-in for pip, which fails while the file `broken` exists."""
+    checkout = tmp_path / "a checkout"
+    shutil.copytree(ROOT / "scripts", checkout / "scripts")
+    for name in ("run.sh", "pyproject.toml"):
+        shutil.copy(ROOT / name, checkout)
+    stand_ins = tmp_path / "stand-ins"
+    stand_ins.mkdir()
+    (stand_ins / "venv.py").write_text(
+        "import os, sys\n"
+        "os.makedirs(sys.argv[1] + '/bin')\n"
+        "os.symlink(sys.executable, sys.argv[1] + '/bin/python')\n"
+    )
+    (stand_ins / "pip.py").write_text(
+        "import os, pathlib, sys\n"
+        "print('installing', sys.argv[-1])\n"
+        "program = pathlib.Path('.venv/bin/heldout')\n"
+        "program.write_text('#!/bin/sh\\necho \"$PWD: $*\"')\n"
+        "program.chmod(0o755)\n"
+        "sys.exit(os.path.exists('broken'))\n"
+    )
+    Path("link").symlink_to("a checkout/run.sh")
+
+    def run(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(stand_ins), "PYTHON": sys.executable}
+        return subprocess.run(
+            ["./link", *arguments], env=environment, capture_output=True, text=True
+        )
+
+    (checkout / "broken").touch()
+    assert run("demo").returncode == 2
+    (checkout / "broken").unlink()
+    assert "installing .\n" in run("demo").stderr
+    again = run("eval", "a b")
+    assert (again.stdout, again.stderr) == (f"{tmp_path}: eval a b\n", "")
+    assert "installing .[hf]" in run("eval", "hf:gpt2").stderr
+    assert run("eval", "hf:gpt2").stderr == ""

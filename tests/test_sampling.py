@@ -1,0 +1,77 @@
+import io
+import sys
+
+import numpy as np
+import pytest
+from support import prose, tokenizer_for
+
+import heldout
+from heldout.loading import load_model
+from heldout.sampling import Sampler, Sampling, decode_stream, draw
+
+KINDS = ["transformer", "lstm", "ngram"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.2, 0.5, 0.0, 0.3]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+        ({"temperature": 0.5}, [4 / 38, 25 / 38, 0, 9 / 38]),
+        ({"top_k": 2}, [0, 5 / 8, 0, 3 / 8]),
+        ({"top_p": 0.75}, [0, 5 / 8, 0, 3 / 8]),
+        ({"top_p": 0.01}, [0, 1, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution(settings, expected):
+    log_probs, random = (
+        np.array([*np.log([0.2, 0.5]), -np.inf, np.log(0.3)]),
+        np.random.default_rng(0),
+    )
+    draws = [draw(log_probs, Sampling(**settings), random) for _ in range(4000)]
+    assert (np.bincount(draws, minlength=4) / 4000).tolist() == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.parametrize("kind", ["char", "bpe"])
+def test_a_stream_never_splits_a_character(kind):
+    tokenizer = tokenizer_for(prose(5), kind)
+    ids = tokenizer.encode("a😀中é").tolist()
+    assert list(decode_stream(tokenizer, ids[:1], ids)) == ["a", "😀", "中", "é"]
+    assert "".join(decode_stream(tokenizer, ids[1:5], ids[:-1])) == "a😀中"
+
+
+def test_words_are_spaced():
+    tokenizer = tokenizer_for("a b\n", "word")
+    ids = tokenizer.encode("a b\n\nb a\n").tolist()
+    assert "".join(decode_stream(tokenizer, ids[:1], ids[1:])) == " b\n\nb a\n"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("prompt", ["", "the old", prose(9), "Ω中😀 ${x} --, =1"], ids=range(4))
+def test_any_prompt_continues_and_a_seed_repeats(cli, trained, kind, prompt):
+    outputs = [
+        cli("generate", trained[kind], "--prompt", prompt, "--tokens", 40, "--seed", seed).out
+        for seed in (1, 1, 2)
+    ]
+    assert outputs[0] == outputs[1] != outputs[2]
+    assert outputs[0].startswith(prompt)
+
+
+def test_state_is_reused_beyond_the_window(trained):
+    model, read = load_model(trained["transformer"]), []
+    original = model.next_log_probs
+    model.next_log_probs = lambda tokens, state: read.append(len(tokens)) or original(tokens, state)
+    list(Sampler(model, Sampling(tokens=200, seed=0)).write())
+    assert len(read) == 200 < sum(read) <= 400
+
+
+def test_chat_answers_each_line(cli, trained, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("the cl\n\nthe qui\n"))
+    lines = cli("chat", trained["ngram"], "--tokens", 2, "--temperature", 0).out.splitlines()
+    assert (lines[0], lines[-1]) == ("the clev", "the quiet")
+
+
+def test_impossible_settings_are_refused(cli, trained):
+    assert cli("generate", trained["ngram"], "--top-p", 0).refused("top_p")
+    with pytest.raises(heldout.HeldoutError, match="temperature"):
+        heldout.load(trained["ngram"]).generate(temperature=-1)

@@ -1,0 +1,73 @@
+from pathlib import Path
+
+import pytest
+import torch
+from support import losses, metrics, prose
+
+from heldout.models.neural import NeuralModel
+from heldout.runs import Run
+from heldout.training.module import LanguageModule
+
+pytestmark = pytest.mark.gpu
+GPU = ["trainer.accelerator=gpu", "out=run", "model.width=64", "model.dropout=0.1"]
+ADAPTIVE = ["tokenizer=word", "model.head.tied=true", "model.head.cutoffs=[4,12]"]
+NETS = ["transformer", "lstm"]
+
+
+@pytest.mark.parametrize("kind", NETS)
+@pytest.mark.parametrize("options", [[], ["trainer.precision=16-mixed"], ADAPTIVE], ids=str)
+def test_each_epoch_validates_on_the_gpu_and_the_cpu_agrees(train, cli, monkeypatch, kind, options):
+    devices, log_probs = set(), NeuralModel.log_probs
+
+    def spy(self, *arrays):
+        devices.add(self.device.type)
+        return log_probs(self, *arrays)
+
+    monkeypatch.setattr(NeuralModel, "log_probs", spy)
+    Path("short.txt").write_text(prose(300))
+    train(
+        *GPU, *options, "data.path=short.txt", "trainer.max_epochs=2", "batch_size=16", model=kind
+    )
+    assert devices == {"cuda"}
+    assert [row["epoch"] for row in metrics("run")] == [1, 2]
+    assert "16-mixed" in Run("run").meta()["training"]["precision"]
+    best = min(loss for *_, loss in losses("run"))
+    assert best < 2.2
+    for device in ("cuda", "cpu"):
+        found = cli("eval", "run", "--json", "--device", device).json()["loss"]
+        assert found == pytest.approx(best, abs=1e-5 if device == "cuda" else 1e-4)
+
+
+@pytest.mark.parametrize("kind", NETS)
+def test_a_training_step_never_waits_for_the_gpu(train, monkeypatch, kind):
+    watched = []
+
+    def watch(self, batch, index):  # from step 3's start to step 10's, with all that lies between
+        torch.cuda.set_sync_debug_mode("error" if 3 <= batch.step < 10 else "default")
+        watched.append(torch.cuda.get_sync_debug_mode())
+
+    monkeypatch.setattr(LanguageModule, "on_train_batch_start", watch)
+    try:
+        train(*GPU, *ADAPTIVE, "trainer.gradient_clip_val=1", "optimizer.average=0.9", model=kind)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert watched.count(2) == 7
+
+
+def test_a_compiled_model_saves_and_loads(train, cli):
+    train(*GPU, "compile=true")
+    assert cli("eval", "run", "--json").json()["loss"] == pytest.approx(
+        losses("run")[0][2], abs=1e-5
+    )
+
+
+def test_running_out_of_memory_is_explained(train):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(
+        2e8 / torch.cuda.get_device_properties(0).total_memory
+    )
+    try:
+        result = train(*GPU, "model.width=512", "batch_size=4096", ok=False)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert result.refused("ran out of memory", "accumulate_grad_batches")

@@ -1,0 +1,121 @@
+"""Real CPU processes, over gloo on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import HELDOUT, TINY, finish, losses, metrics, prose, started, wait_for, weight_gap
+
+from heldout.runs import Run
+from heldout.training.module import LanguageModule
+
+
+def job(kind, text, *overrides):
+    return ["train", "data=custom", f"data.path={text}", *TINY[kind], "trainer=ddp", *overrides]
+
+
+def assert_same_course(first, second):
+    assert [row["val_tokens"] for row in metrics(first)] == [
+        row["val_tokens"] for row in metrics(second)
+    ]
+    for ours, theirs in zip(losses(first), losses(second), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_three_ranks_with_uneven_shares_and_one_validation_span(train, cli):
+    Path("short.txt").write_text(prose(30))
+    train("data.path=short.txt", "batch_size=7", "out=one", model="lstm")
+    output = finish([*HELDOUT, *job("lstm", "short.txt", "trainer.devices=3", "batch_size=7")])
+    [run] = Path("runs").iterdir()
+    assert output.count("Validation on") == 1
+    assert_same_course("one", run)
+    best = min(row["val_loss"] for row in metrics(run))
+    assert cli("eval", run, "--json").json()["loss"] == pytest.approx(best, abs=1e-5)
+
+
+def test_two_torchrun_nodes_follow_one_process(train, cli, text_file, own_cache):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def node(rank):
+        launch = [
+            "--nnodes=2",
+            f"--node-rank={rank}",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+        ]
+        arguments = job("transformer", text_file, "out=two")
+        return [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "heldout", *arguments]
+
+    with started(node(1)) as second:
+        finish(node(0))
+        assert second.wait(60) == 0
+    assert len(list(own_cache.glob("tokenizers/[!.]*"))) == 1
+    train("out=one")
+    assert_same_course("one", "two")
+    assert Run("two").meta()["training"]["ranks"] == 2
+    assert cli("eval", "two", "--json").json()["loss"] == pytest.approx(
+        losses("two")[0][2], abs=1e-5
+    )
+
+
+def test_a_signal_to_one_rank_stops_all_and_resumes_exactly(train, text_file):
+    import shutil
+
+    settings = ["trainer.max_steps=120", "trainer.val_check_interval=25", "model.dropout=0.2"]
+    settings += ["trainer.accumulate_grad_batches=2", "resume=true"]
+    command = [*HELDOUT, *job("lstm", text_file, "trainer.devices=2", *settings)]
+    finish([*command, "out=straight"])
+    with started([*command, "out=run"]) as process:
+        wait_for(lambda: Path("run/metrics.jsonl").exists() or process.poll() is not None)
+        [child] = subprocess.check_output(["pgrep", "-P", str(process.pid)]).split()
+        os.kill(int(child), signal.SIGUSR1)
+        assert process.wait(30) == 128 + signal.SIGUSR1
+        with pytest.raises(ProcessLookupError):
+            os.killpg(process.pid, 0)
+    shutil.copytree("run", "on-one-rank")
+    assert "Resuming" in finish([*command, "out=run"])
+    assert weight_gap("run", "straight") == 0
+    assert losses("run") == losses("straight")
+    train(*settings, "out=on-one-rank", model="lstm")
+    assert losses("on-one-rank")[-1] == pytest.approx(losses("straight")[-1], abs=0.05)
+
+
+def test_ranks_and_steps_draw_different_dropout_masks():
+    def mask(rank, step):
+        module = SimpleNamespace(seed=0, global_rank=rank, device=torch.device("cpu"))
+        LanguageModule._seed_dropout(module, SimpleNamespace(step=step, part=0))
+        return tuple(torch.nn.functional.dropout(torch.ones(64)).tolist())
+
+    assert len({mask(0, 0), mask(0, 0), mask(1, 0), mask(0, 1)}) == 3
+
+
+SRUN = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_NNODES": "1"}
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "overrides", "fix"),
+    [
+        (SRUN | {"SLURM_NTASKS": "1"}, ["trainer=ddp", "trainer.devices=2"], "--ntasks-per-node"),
+        (SRUN | {"SLURM_NTASKS": "2"}, ["trainer=ddp"], "not --ntasks"),
+        (SRUN | {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2"}, [], "trainer.devices=2"),
+        ({"SLURM_NTASKS": "2"}, ["trainer=ddp"], "Put srun before"),
+        (TORCHRUN, ["trainer=ddp", "trainer.num_nodes=1"], "trainer.num_nodes=2"),
+        ({}, ["trainer=ddp", "trainer.num_nodes=2"], "torchrun"),
+        ({}, ["trainer=ddp", "trainer.devices=8"], "batch_size=6"),
+    ],
+)
+def test_a_launch_that_disagrees_is_refused_with_the_fix(
+    train, monkeypatch, environment, overrides, fix
+):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert train(*overrides, ok=False).refused(fix)
+    assert not Path("runs").exists()

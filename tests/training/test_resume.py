@@ -1,0 +1,95 @@
+import errno
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from support import losses, prose, weight_gap
+
+from heldout.runs import Run
+from heldout.training.module import LanguageModule
+
+# Four steps to an epoch, and a last validation that falls in mid-epoch.
+JOB = ["data.path=short.txt", "trainer.max_steps=10", "model.dropout=0.2", "optimizer.average=0.8"]
+JOB += ["batch_size=3", "trainer.accumulate_grad_batches=2", "resume=true"]
+
+
+@pytest.fixture(autouse=True)
+def short_text():
+    Path("short.txt").write_text(prose(12))
+
+
+@pytest.fixture
+def train_until(train, monkeypatch):
+    """Trains until `act` is called in the given hook, when that many steps are done."""
+
+    def run(hook, steps_done, act, *overrides, **options):
+        original = getattr(LanguageModule, hook)
+
+        def interrupted(self, batch):
+            if self.steps_done == steps_done:
+                act()
+            return original(self, batch)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(LanguageModule, hook, interrupted)
+            return train(*JOB, "out=run", *overrides, ok=False, **options)
+
+    return run
+
+
+@pytest.mark.parametrize("kind", ["transformer", "lstm"])
+def test_a_run_stopped_again_and_again_ends_bit_identical(train, train_until, kind):
+    train(*JOB, "out=straight", model=kind)
+    stops = [
+        ("training_step", 1, signal.SIGTERM),  # in mid-epoch
+        ("training_step", 3, signal.SIGUSR1),  # with a validation due
+        ("training_step", 4, signal.SIGINT),
+        ("validation_step", 8, signal.SIGTERM),  # inside a validation
+        ("training_step", 9, signal.SIGTERM),  # on the very last step
+    ]
+    for hook, step, number in stops:
+        result = train_until(hook, step, lambda n=number: signal.raise_signal(n), model=kind)
+        assert result.code == 128 + number
+        assert f"checkpoint at step {step + (hook == 'training_step')}" in result.err
+        assert Run("run").meta()["status"] == "interrupted"
+    train(*JOB, "out=run", model=kind)
+    assert weight_gap("run", "straight") == 0
+    assert losses("run") == losses("straight")
+    assert Run("run").summary() == Run("straight").summary()
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(train, train_until, monkeypatch):
+    def no_space(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    train(*JOB, "out=straight")
+    with monkeypatch.context() as patch:
+        result = train_until(
+            "training_step", 6, lambda: patch.setattr(os, "fsync", no_space), "checkpoint_seconds=0"
+        )
+    assert result.refused("last.ckpt", "No space left")
+    assert "from step 6" in train(*JOB, "out=run").err
+    assert weight_gap("run", "straight") == 0
+
+
+def test_rows_written_after_the_checkpoint_are_not_repeated(train, train_until):
+    train(*JOB, "out=straight")
+    train_until("training_step", 1, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(ZeroDivisionError):
+        train_until("training_step", 9, lambda: 1 / 0)
+    assert len(losses("run")) == 2
+    assert "from step 2" in train(*JOB, "out=run").err
+    assert losses("run") == losses("straight")
+
+
+def test_another_job_is_refused_by_its_difference(train, train_until):
+    train_until("training_step", 1, lambda: signal.raise_signal(signal.SIGTERM))
+    assert train(*JOB, "out=run", "resume=false", ok=False).refused("resume=true")
+    assert train(*JOB, "out=run", "model.width=32", ok=False).refused("model.width: 16 -> 32")
+    with Run("run").locked():
+        assert train(*JOB, "out=run", ok=False).refused("Another job is writing")
+    Path("run/checkpoints/last.ckpt").write_bytes(b"PK half")
+    assert train(*JOB, "out=run", ok=False).refused("damaged")
+    Path("short.txt").write_text(prose(12, seed=1))
+    assert train(*JOB, "out=run", ok=False).refused("the train text differs")
