@@ -1,4 +1,6 @@
+# @package _global_
 defaults:
   - override /tokenizer: word
 
-name: wikitext-2
+data:
+  name: wikitext-2

@@ -83,7 +83,7 @@ class Run:
         require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")
         if self.exists:
             raise HeldoutError(
-                f"{self.folder} holds a finished run, which is never overwritten. Name a new folder."
+                f"{self.folder} holds a finished run, which is never overwritten. Name another."
                 if self.finished
                 else f"{self.folder} holds an unfinished run. Continue it with resume=true, or "
                 "name a new folder."
@@ -126,8 +126,11 @@ class Run:
         self._write_json(_META, before | facts)
 
     def config(self) -> dict[str, Any]:
-        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-        return self._read("config.yaml", lambda content: dict(yaml.load(content, loader)))
+        def parse(content: bytes) -> dict[str, Any]:
+            config = dict(yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+            return config | {"model": dict(config["model"])}
+
+        return self._read("config.yaml", parse)
 
     @property
     def has_config(self) -> bool:

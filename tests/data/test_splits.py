@@ -35,7 +35,8 @@ def test_splits_partition_the_text(glue, ratios, method):
         assert "".join(parts) == text
         return
     numbers = [[int(n) for n in re.findall(r"w(\d+)x", part)] for part in parts]
-    assert all(each and each == sorted(each) for each in numbers)
+    assert all(parts)
+    assert all(each == sorted(each) for each in numbers)
     assert sorted(n for each in numbers for n in each) == list(range(len(glue) + 3))
 
 

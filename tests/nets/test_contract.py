@@ -1,4 +1,4 @@
-"""What every net in configs/model must do. A new YAML file there is tested without a change here."""
+"""What every net in configs/model must do. A new YAML file there is tested with no change here."""
 
 import pytest
 import safetensors.torch

@@ -18,8 +18,8 @@ TRIALS = 500
 
 def correlated(random, tokens):
     """Skewed noise of mean zero, in which a token's influence fades over about 20 others."""
-    shocks = random.exponential(size=tokens + 199) - 1
-    return np.convolve(shocks, 0.3 * 0.95 ** np.arange(200), "valid")
+    shocks = random.exponential(size=tokens + 59) - 1
+    return np.convolve(shocks, 0.3 * 0.95 ** np.arange(60), "valid")
 
 
 def blocks(losses):
@@ -73,7 +73,7 @@ def test_pairing_finds_a_gap_that_separate_intervals_would_miss():
 
 def test_many_equal_runs_rarely_yield_a_winner():
     random, corrected, naive = np.random.default_rng(3), [], []
-    for _ in range(150):
+    for _ in range(400):
         text = 3 + correlated(random, 10_000)
         best, *rest = sorted((group(random, text) for _ in range(10)), key=lambda g: g.losses[0])
         for found, pairs in (

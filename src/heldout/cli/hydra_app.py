@@ -14,7 +14,7 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -28,6 +28,12 @@ from heldout.terminal import set_up_logging
 from heldout.training import launch
 from heldout.training.settings import Settings
 
+# What train.yaml sets, for a configuration that comes from elsewhere, such as a run's config.yaml.
+_WITHOUT_HYDRAS_FILES = [
+    *("hydra.run.dir=.", "hydra.output_subdir=null"),
+    *("hydra/job_logging=none", "hydra/hydra_logging=none"),
+]
+
 OmegaConf.register_new_resolver("first", lambda *each: next(filter(None, each)), replace=True)
 
 
@@ -40,6 +46,8 @@ def config_folder() -> Path:
 def run(command: str, arguments: list[str]) -> None:
     if command == "demo" and not any(each.startswith("experiment=") for each in arguments):
         arguments = ["experiment=demo", *arguments]
+    if any(each.startswith(("--config-path", "-cp")) for each in arguments):
+        arguments = [*_WITHOUT_HYDRAS_FILES, *arguments]
     task = update_wrapper(partial(_task, command, sys.argv), _task)
     application = hydra.main(str(config_folder()), "train", version_base="1.3")(task)
     try:
@@ -73,7 +81,8 @@ def _task(command: str, argv: list[str], config: DictConfig) -> float | None:
     context = HydraConfig.get()
     plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     if plain.get("init_from"):
-        _inherit(plain, [each.lstrip("+~").partition("=")[0] for each in context.overrides.task])
+        typed = [each.lstrip("+~").partition("=")[0] for each in context.overrides.task]
+        _inherit(plain, typed if context.job.config_name == "train" else list(flatten(plain)))
     handler = getattr(import_module("heldout.cli.train"), command)
     if context.mode == RunMode.MULTIRUN:
         require(command != "data", "`heldout data` takes one corpus at a time, not --multirun.")
@@ -116,6 +125,8 @@ def _inherit(config: dict[str, Any], overridden: list[str]) -> None:
 
 def _explain(error: Exception, arguments: list[str]) -> str:
     message = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0].strip()
+    if isinstance(error, OverrideParseException):
+        return f"{error.override} is not an override. Write KEY=VALUE, as in data.path=my.txt."
     if not (match := re.match(r"Could not override '([\w.]+)'", message)):
         return message or f"The configuration cannot be read: {error.__cause__}"
     key = match[1]

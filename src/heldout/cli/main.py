@@ -39,7 +39,7 @@ def run(arguments: list[str]) -> int:
         if error.strerror is None:
             raise
         log.error(
-            "%s: %s.\nCheck the path, its permissions and the free space. What was saved is intact.",
+            "%s: %s.\nCheck the path, its permissions and the free space. Nothing saved is lost.",
             *(error.filename or "A file could not be read or written", error.strerror),
         )
         return 2

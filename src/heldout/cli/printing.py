@@ -62,8 +62,9 @@ def figures(title: str, summary: Mapping[str, Any]) -> None:
         f", window {protocol['window']}, stride {protocol['stride']}" if protocol["window"] else ""
     )
     recipe = ", Hugging Face recipe" if protocol["name"] == "hf" else ""
+    loss, bits = number(summary["loss"], 4), number(summary["bits_per_token"], 4)
     rows = {
-        "loss": f"{number(summary['loss'], 4)} nats per token ({number(summary['bits_per_token'], 4)} bits)",
+        "loss": f"{loss} nats per token ({bits} bits)",
         "perplexity": f"{number(summary['perplexity'])} ({remark})",
         "bits per byte": number(summary["bits_per_byte"], 4),
         "word perplexity": number(summary["word_perplexity"]),

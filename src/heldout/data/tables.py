@@ -149,7 +149,7 @@ def _csv_rows(
     sample = list(islice(lines, _SAMPLE_ROWS))
     layouts = {
         delimiter: _find_header(
-            list(csv.reader(sample, delimiter=delimiter, quoting=quoting)), column or "text"
+            list(csv.reader(sample, delimiter=delimiter, quoting=quoting)), column
         )
         for delimiter in delimiters
     }
@@ -180,7 +180,7 @@ def _filled(row: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
-def _find_header(rows: list[list[str]], wanted: str) -> tuple[tuple[float, int], int]:
+def _find_header(rows: list[list[str]], wanted: str | None) -> tuple[tuple[float, int], int]:
     """How well `rows` read as a table (higher is better), and the index of the header."""
     top = rows[:_MOST_TITLE_ROWS]
     widths = Counter(len(row) for row in rows if _filled(row))
@@ -191,7 +191,10 @@ def _find_header(rows: list[list[str]], wanted: str) -> tuple[tuple[float, int],
     full = (i for i, row in enumerate(top) if len(row) == width and _filled(row) >= min(2, width))
     header = next(full, 0)
     # A cell with the column's name settles it, unless it stands below a header of several cells.
-    for index, row in enumerate(top if width == 1 else top[: header + 1]):
-        if _fold(wanted) in map(_fold, row):
+    # In a single column, a mere "text" is believed only just below the first row.
+    filled = [index for index, row in enumerate(top) if _filled(row)]
+    last = header if width > 1 else len(top) if wanted else max(filled[:2], default=0)
+    for index, row in enumerate(top[: last + 1]):
+        if _fold(wanted or "text") in map(_fold, row):
             return (2, len(row)), index
     return (count / widths.total() if width > 1 else 0, width), header

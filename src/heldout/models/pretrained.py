@@ -66,13 +66,15 @@ class PretrainedModel:
     def __init__(self, name: str, device: str = "auto", trust_code: bool = False) -> None:
         self.device = choose_device(device)
         backend, model = _load(name, trust_code)
-        self.model = model.to(self.device).eval()
+        self.model = model.to(self.device).eval().requires_grad_(False)
         self.tokenizer = PretrainedTokenizer(backend)
         self.max_window: int | None = getattr(model.config, "max_position_embeddings", None)
         self.window = min(self.max_window or _LONGEST_DEFAULT_WINDOW, _LONGEST_DEFAULT_WINDOW)
         self.stride = max(1, self.window // 2)
         self.batch_tokens = 512 if self.device.type == "cpu" else 4096
-        self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        accepted = inspect.signature(model.forward).parameters
+        self._keeps_logits = "logits_to_keep" in accepted
+        self._cache_name = "cache" if "cache" in accepted else "past_key_values"
         _fuse_gelu(model)
         self._require_causal(name)
 
@@ -93,9 +95,9 @@ class PretrainedModel:
         with exact_float32(self.device):
             # A model that keeps no key-value cache reads everything again.
             unread = torch.tensor([seen if cache is None else tokens])
-            output = self._logits(unread, 1, past_key_values=cache, use_cache=True)
+            output = self._logits(unread, 1, use_cache=True, **{self._cache_name: cache})
             log_probs = output.logits[0, -1].log_softmax(-1).cpu().numpy()
-        return log_probs, (seen, output.get("past_key_values"))
+        return log_probs, (seen, output.get("cache", output.get("past_key_values")))
 
     def _logits(self, tokens: torch.Tensor, keep: int, **options: Any) -> Any:
         if self._keeps_logits:
@@ -103,9 +105,13 @@ class PretrainedModel:
         return self.model(input_ids=tokens.to(self.device), **options)
 
     def _require_causal(self, name: str) -> None:
-        tokens = np.array([[5, 6, 7, 8], [5, 6, 9, 10]])
-        first, second = self.log_probs(tokens, tokens, np.ones((2, 4), bool)).reshape(2, 4)
-        require(np.allclose(first[:2], second[:2], atol=1e-4), _not_causal(name))
+        """In a causal model the first position's gradient is exactly zero at every later one."""
+        tokens = torch.arange(5, 9, device=self.device)[None]
+        with torch.enable_grad():
+            inputs = self.model.get_input_embeddings()(tokens).requires_grad_()
+            logit = self.model(inputs_embeds=inputs.clone(), use_cache=False).logits[0, 0, 5]
+            [gradient] = torch.autograd.grad(logit, inputs)
+        require(not gradient[0, 1:].any(), _not_causal(name))
 
 
 def _not_causal(name: str) -> str:
@@ -144,7 +150,7 @@ def _load(name: str, trust_code: bool) -> tuple[Any, Any]:
             f"Cannot load hf:{name}: {str(error).strip().splitlines()[0]}\nGive a model's name on "
             "the Hub or a folder that holds one. A model with its own code needs --trust-code."
         ) from None
-    # transformers fills missing weights with random ones, and a missing tokenizer with an empty one.
+    # transformers makes up random weights, or an empty tokenizer, for any that are missing.
     require(not report["missing_keys"], f"{_not_causal(name)} (Some weights are missing.)")
     require(len(tokenizer) > 16, f"hf:{name} has no tokenizer. Save one into the same folder.")
     return tokenizer, model

@@ -7,6 +7,7 @@ docs/comparing.md gives the method and its limits.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,13 @@ def t_quantile(confidence: float, degrees: float) -> float:
     return math.sqrt(degrees) * math.tan(np.interp(confidence * mass[-1], mass, edges))
 
 
+@cache
+def _copies(count: int) -> Floats:
+    """[draws, count]: how often each draw takes each block."""
+    # RandomState, because its stream is frozen: a saved run keeps its interval.
+    return np.random.RandomState(0).multinomial(count, [1 / count] * count, _DRAWS).astype(float)
+
+
 def resample(nats: Floats, sizes: Floats) -> Floats | None:
     """[draws] losses of resampled texts. The draws are the same for every model, which pairs them.
 
@@ -37,9 +45,8 @@ def resample(nats: Floats, sizes: Floats) -> Floats | None:
     count = len(nats)
     if np.count_nonzero(sizes) < MIN_BLOCKS or not np.isfinite(nats).all():
         return None
-    # RandomState, because its stream is frozen: a saved run keeps its interval.
-    picks = np.random.RandomState(0).randint(count, size=(_DRAWS, count))
-    losses: Floats = nats[picks].sum(1) / np.maximum(sizes[picks].sum(1), 1)
+    copies = _copies(count)
+    losses: Floats = copies @ nats / np.maximum(copies @ sizes, 1)
     # The bootstrap's variance is (n - 1) / n of the unbiased one.
     return losses * math.sqrt(count / (count - 1))
 
@@ -78,7 +85,7 @@ def difference_interval(a: Group, b: Group, comparisons: int = 1) -> tuple[float
     if a.draws is None or b.draws is None:
         return None
     text = float((a.draws.mean(0) - b.draws.mean(0)).var())
-    variance, unsureness = text, text**2 / (a.blocks - 1)
+    variance, seeds_alone, unsureness = text, 0.0, text**2 / (a.blocks - 1)
     seeded = [(group.losses, group.draws) for group in (a, b) if len(group.losses) > 1]
     for losses, draws in seeded:
         assert draws is not None
@@ -88,8 +95,9 @@ def difference_interval(a: Group, b: Group, comparisons: int = 1) -> tuple[float
         # Seeds also differ block by block. `text` holds that part already, so it is taken out.
         within = float((draws - draws.mean(0)).var(1).sum()) / (len(losses) - 1)
         variance += weight * (between - within)
+        seeds_alone += weight * between
         unsureness += (weight * max(0.0, between - within)) ** 2 / (len(losses) - 1)
-    variance = max(variance, text)
+    variance = max(variance, text, seeds_alone)
     # Satterthwaite's degrees of freedom: a spread known from few seeds widens the interval.
     degrees = min(a.blocks - 1, max(1.0, variance**2 / unsureness)) if unsureness else 1.0
     half = t_quantile(1 - 0.05 / comparisons, degrees) * math.sqrt(variance)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import lightning
+import torch
 
 from heldout import schema
 from heldout.data import corpus as corpora
@@ -13,7 +14,7 @@ from heldout.data.tokenizer import Ids
 from heldout.data.vocabulary import TokenizerSettings
 from heldout.errors import require
 from heldout.scoring.windows import Spans, batch_spans, plan_spans, thin_spans
-from heldout.training.batches import Order, TrainingBatches
+from heldout.training.batches import Batch, Order, TrainingBatches
 
 
 @dataclass
@@ -58,11 +59,20 @@ class TextDataModule(lightning.LightningDataModule):
         assert self.trainer is not None
         return self.trainer.lightning_module
 
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        if isinstance(batch, Batch):
+            pinned = device.type == "cuda"  # only a pinned copy lets the host run ahead
+            batch.tokens = batch.tokens.pin_memory() if pinned else batch.tokens
+            batch.tokens = batch.tokens.to(device, non_blocking=pinned)
+        return batch
+
     def train_dataloader(self) -> TrainingBatches:
         trainer, module = self._module.trainer, self._module
         require(
             self.batch_size >= trainer.world_size,
-            f"batch_size={self.batch_size} counts all ranks, so it must be {trainer.world_size} or more.",
+            f"batch_size={self.batch_size} is less than the number of ranks.",
         )
         net, parts = module.network.net, trainer.accumulate_grad_batches
         order = Order(

@@ -50,9 +50,9 @@ def make_job(settings: Settings) -> Job:
     """Checks the model's and trainer's settings, and does no work."""
     if settings.is_ngram:
         return NgramJob(settings)
-    from heldout.training.imports import quickly
+    from heldout.training.startup import quick_imports
 
-    with quickly():
+    with quick_imports():
         from heldout.training.neural import NeuralJob
     return NeuralJob(settings)
 

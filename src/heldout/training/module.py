@@ -96,15 +96,6 @@ class LanguageModule(lightning.LightningModule):
     def on_train_epoch_start(self) -> None:
         self._clock = time.perf_counter()
 
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        if isinstance(batch, Batch):
-            pinned = device.type == "cuda"  # only a pinned copy lets the host run ahead
-            batch.tokens = batch.tokens.pin_memory() if pinned else batch.tokens
-            batch.tokens = batch.tokens.to(device, non_blocking=pinned)
-        return batch
-
     def training_step(self, batch: Batch) -> Tensor:
         self._seed_dropout(batch)
         state = None

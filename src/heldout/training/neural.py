@@ -104,7 +104,7 @@ class NeuralJob:
         """The best model, and its validation log-probabilities if they are at hand."""
         settings, module = self.settings, self.module
         log.info(
-            "Training {name} of {parameters:,} parameters for {steps:,} steps ({epochs:.3g} epochs) "
+            "Training {name} ({parameters:,} parameters) for {steps:,} steps, {epochs:.3g} epochs, "
             "on {ranks} x {device}, {precision}.".format(
                 name=self.net.__name__,
                 epochs=(module.total_steps or 0) / self.steps_per_epoch,

@@ -79,7 +79,7 @@ def require_same_job(run: Run, settings: Settings, corpus: Corpus) -> None:
         f"Cannot resume {run.folder}, because this is another job:\n  "
         + "\n  ".join(refused)
         + "\n"
-        "Repeat its settings (see its config.yaml), or start from it with init_from= and a new out=.",
+        "Repeat its settings (see its config.yaml), or use init_from= with a new out=.",
     )
     if changed:
         outcome = "is finished, and ignores" if run.finished else "goes on with"
