@@ -85,7 +85,8 @@ def _csv(comparison: dict[str, Any]) -> None:
             "verdict",
         ]
     )
-    for run, gap in zip(comparison["runs"], [{}, *comparison["differences"]], strict=True):
+    gaps: list[dict[str, Any]] = [{}, *comparison["differences"]]
+    for run, gap in zip(comparison["runs"], gaps, strict=True):
         row = [run["name"], len(run["members"]), settings_text(run["settings"]), comparison["unit"]]
         row += [
             *(run[key] for key in figures),

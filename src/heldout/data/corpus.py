@@ -87,8 +87,8 @@ class Corpus:
             self._warn_of_unfit_words()
 
     def _warn_of_unfit_words(self) -> None:
-        words = max(1, np.count_nonzero(self.train[:1_000_000] != self.tokenizer.start_id))
-        words *= max(1, len(self.train) / 1_000_000)
+        share_of_words = float(np.mean(self.train[:1_000_000] != self.tokenizer.start_id))
+        words = max(1.0, share_of_words * len(self.train))
         if self.splits["train"].bytes / words > _BYTES_OF_A_SUSPICIOUS_WORD:
             log.warning(
                 "This text has few spaces, so the word tokenizer takes whole phrases for words. "
@@ -128,7 +128,7 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
     elif "test" in given:
         require(len(data.split) == 2, "There is a ready-made test split: give data.split 2 ratios.")
         log.info("There is no ready-made validation split, so one is cut from the training text.")
-    splits = {}
+    splits: dict[str, Split] = {}
     for name, source in given.items():
         to_cut = name == "train" and "validation" not in given
         names = SPLIT_NAMES[: len(data.split)] if to_cut else (name,)

@@ -13,7 +13,7 @@ from heldout.data.text import CHUNK_SIZE
 from heldout.errors import require
 from heldout.terminal import metered
 
-SPLIT_NAMES = ("train", "validation", "test")
+SPLIT_NAMES: tuple[str, ...] = ("train", "validation", "test")
 
 
 def write_splits(

@@ -61,7 +61,8 @@ def build_tables(
     )
     stream = np.insert(tokens.astype(np.int64), 0, start_id)
     orders = _count(stream, vocab_size, start_id if sentences else None, settings.order)
-    tables, fixed, contexts = [], [], 1
+    tables: list[Table] = []
+    fixed, contexts = [], 1
     current: _Counted | None = next(orders)
     while current is not None:
         longer = next(orders, None)
@@ -82,7 +83,7 @@ def build_tables(
         backoffs = np.divide(freed, totals, out=unseen, where=totals > 0)
         weights = kept / totals[context]
         tables.append(Table(current.keys, weights.astype(np.float32), backoffs.astype(np.float32)))
-        current, contexts = longer, len(current.keys)
+        contexts, current = len(current.keys), longer
     if fixed:
         log.info(
             "Kneser-Ney uses fixed discounts (0.5, 1, 1.5) for order %s: the text has too few "

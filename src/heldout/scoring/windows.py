@@ -22,7 +22,7 @@ def plan_spans(lengths: Sequence[int], window: int, stride: int) -> Spans:
     first = np.where(start == 0, 0, start + max(0, window - stride))
     end = np.minimum(start + window, sizes[text])
     spans = np.stack([start, first, end], axis=1) + (np.cumsum(sizes) - sizes)[text, None]
-    return spans[first < end]
+    return np.asarray(spans[first < end])
 
 
 def batch_spans(spans: Spans, batch_tokens: int, batch_size: int | None = None) -> list[Spans]:

@@ -39,10 +39,10 @@ def rate_factor(step: int, total_steps: int, settings: OptimizerSettings) -> flo
 
 class MuonAdamW(torch.optim.Optimizer):
     def __init__(self, network: Network, settings: OptimizerSettings) -> None:
-        tables = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
+        tables: set[Tensor] = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
         tables.add(network.head.weight)
-        matrices = {p for p in network.net.parameters() if p.ndim == 2} - tables
-        others = set(network.parameters()) - tables - matrices
+        matrices: set[Tensor] = {p for p in network.net.parameters() if p.ndim == 2} - tables
+        others: set[Tensor] = {p for p in network.parameters() if p not in tables | matrices}
         groups = [
             {
                 "params": [p for p in network.parameters() if p in members],  # in a stable order

@@ -59,7 +59,8 @@ def _git_commit() -> str | None:
 
 
 def require_same_job(run: Run, settings: Settings, corpus: Corpus) -> None:
-    refused, changed = [], []
+    refused: list[str] = []
+    changed: list[str] = []
     for name in ("train", "validation"):  # by content, so the files may have moved
         if run.meta()["splits"][name] != corpus.splits[name].sha256:
             refused.append(f"data: the {name} text differs (it was from {run.meta()['data']})")

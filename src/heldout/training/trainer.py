@@ -11,7 +11,7 @@ from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.plugins import environments
+from lightning.fabric.plugins import environments
 
 from heldout.errors import HeldoutError, require
 from heldout.training import launch

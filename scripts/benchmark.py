@@ -1,0 +1,147 @@
+"""Reruns heldout's side of docs/benchmarks.md. Run it with .venv/bin/python on an idle machine.
+
+Each row is one whole process, started with an empty token cache.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from heldout.data import named
+from heldout.data.cache import cache_root
+from heldout.runs import Run
+
+ON_CPU = ["shakespeare-sprint", "shakespeare-cpu", "shakespeare-lstm"]
+ON_CPU += ["wikitext2-sprint", "wikitext2-cpu"]
+TRAINING = {name: f"train experiment={name} trainer=cpu" for name in ON_CPU} | {
+    "demo": "demo trainer=cpu",
+    "kneser-ney": "train data=wikitext-2 model=ngram model.order=5",
+    "shakespeare-gpu": "train experiment=shakespeare-gpu trainer=gpu",
+    "wikitext2-gpu": "train experiment=wikitext2-gpu trainer=gpu",
+    "wikitext2-gpu-lstm": "train experiment=wikitext2-gpu model=lstm trainer=gpu",
+}
+GROUPS = {
+    "cpu": ["help", "kneser-ney", "distilgpt2", "demo", *ON_CPU],
+    "gpu": [name for name in TRAINING if "gpu" in name],
+    "data": ["data-10", "data-100", "data-1000"],  # megabytes
+}
+# Enough text for about 20 windows of distilgpt2.
+PRETRAINED_CHARACTERS = 50_000
+
+
+@dataclass
+class Result:
+    name: str
+    seconds: float
+    peak_mb: float
+    tokens_per_second: float | None = None
+    loss: float | None = None
+    perplexity: float | None = None
+    curve: list[tuple[float, float]] = field(default_factory=list)  # seconds, validation loss
+
+    def row(self) -> str:
+        speed = f"{self.tokens_per_second:,.0f}" if self.tokens_per_second else ""
+        figures = f"{self.loss:9.4f}{self.perplexity:12.3f}" if self.loss else ""
+        return f"{self.name:32}{self.seconds:9.2f}{speed:>11}{self.peak_mb:9.0f}{figures}"
+
+
+def measure(name: str, arguments: list[str], scratch: Path) -> tuple[Result, str]:
+    environment = os.environ | {"HELDOUT_CACHE": str(scratch / "cache")}
+    command, start = [sys.executable, "-m", "heldout", *arguments], time.perf_counter()
+    curve, lines = [], []
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        assert process.stdout is not None
+        for line in process.stdout:
+            lines.append(line)
+            if match := re.search(r"validation loss (\S+)", line):
+                curve.append((round(time.perf_counter() - start, 2), float(match[1])))
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{name} failed:\n{''.join(lines[-20:])}")
+    peak_mb = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return Result(name, time.perf_counter() - start, peak_mb, curve=curve), "".join(lines)
+
+
+def train(name: str, seed: int, scratch: Path, keep: Path | None) -> Result:
+    run = Run((keep or scratch) / name / str(seed))
+    arguments = [*TRAINING[name].split(), f"seed={seed}", f"out={run.folder}"]
+    result, _ = measure(f"{name} seed={seed}", arguments, scratch)
+    summary = run.summary()["validation"]
+    result.loss, result.perplexity = summary["loss"], summary["perplexity"]
+    if speeds := [row["tokens_per_second"] for row in run.metrics() if row["tokens_per_second"]]:
+        result.tokens_per_second = len(speeds) / sum(1 / speed for speed in speeds)
+    return result
+
+
+def pretrained(scratch: Path) -> Result:
+    text = named.read_split("wikitext-2-raw", "test").decode()[:PRETRAINED_CHARACTERS]
+    (scratch / "text.txt").write_bytes(text.encode())
+    arguments = ["eval", "hf:distilbert/distilgpt2", "--text", str(scratch / "text.txt"), "--json"]
+    result, output = measure("distilgpt2", [*arguments, "--device", "cpu"], scratch)
+    summary = json.loads(output[output.index("{\n") :])
+    result.loss, result.perplexity = summary["loss"], summary["perplexity"]
+    result.tokens_per_second = summary["tokens"] / result.seconds
+    return result
+
+
+def prepare_data(megabytes: int, scratch: Path) -> list[Result]:
+    """On WikiText-2's words in random order, so that no passage repeats."""
+    words, draw = named.read_split("wikitext-2", "train").split(), random.Random(0)
+    with (scratch / "text.txt").open("wb") as file:
+        while file.tell() < megabytes * 1e6:
+            file.write(b" ".join(draw.choices(words, k=40)) + b"\n")
+    del words
+    arguments, results = ["data", "data=custom", f"data.path={file.name}"], []
+    for index, tokenizer in enumerate(["char", "word", "bpe"]):
+        for note in ("", " again"):
+            name = f"data {megabytes} MB {tokenizer}{note}"
+            command = [*arguments, f"tokenizer={tokenizer}"]
+            results.append(measure(name, command, scratch / str(index))[0])
+    return results
+
+
+def run_one(name: str, seed: int, keep: Path | None) -> list[Result]:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        if name in TRAINING:
+            return [train(name, seed, scratch, keep)]
+        if name.startswith("data-"):
+            return prepare_data(int(name.removeprefix("data-")), scratch)
+        return [pretrained(scratch) if name == "distilgpt2" else measure(name, ["-h"], scratch)[0]]
+
+
+def main() -> None:
+    known = [name for names in GROUPS.values() for name in names]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=[*GROUPS, *known])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--keep", type=Path, help="a folder for the runs and for results.jsonl")
+    options = parser.parse_args()
+    if "HELDOUT_DATA" not in os.environ:  # downloads are not part of the time
+        for corpus in ("tinyshakespeare", "wikitext-2"):
+            for split in named.CORPORA[corpus]:
+                named.locate(corpus, split)
+        os.environ["HELDOUT_DATA"] = str(cache_root() / "corpora")
+    print(f"{'':32}{'seconds':>9}{'tokens/s':>11}{'peak MB':>9}{'loss':>9}{'perplexity':>12}")
+    for name in (name for each in options.names for name in GROUPS.get(each, [each])):
+        for seed in options.seeds if name in TRAINING else [0]:
+            for result in run_one(name, seed, options.keep):
+                print(result.row(), flush=True)
+                if options.keep:
+                    options.keep.mkdir(parents=True, exist_ok=True)
+                    with (options.keep / "results.jsonl").open("a") as file:
+                        file.write(json.dumps(asdict(result)) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Trains under SLURM, and carries on by itself after preemption or the time limit.
+#
+#   ./run.sh data data=wikitext-2      # once, where there is a network
+#   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 scripts/train.sbatch data=wikitext-2
+#
+# Submit it from the checkout, or name the program in HELDOUT. The arguments are overrides.
+# It asks for no GPUs itself, since clusters differ in how they name them.
+#SBATCH --job-name=heldout
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
+
+# On preemption SLURM signals this shell too. It has to outlive the tasks while they save.
+trap : TERM
+
+# A requeued job keeps its number, and so finds its own folder again.
+srun --kill-on-bad-exit=1 "${HELDOUT:-./run.sh}" train \
+  trainer=ddp "out=runs/slurm-$SLURM_JOB_ID" resume=true "$@"
+status=$?
+
+# Stopped by USR1, ahead of the time limit. After a preemption SLURM requeues the job itself.
+if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
