@@ -7,6 +7,7 @@ defaults:
   - trainer: default
   - logger: null
   - experiment: null
+  - optional experiment/for_model@_global_: ${experiment}-${model}
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -16,12 +17,12 @@ resume: false
 init_from: null
 trust_code: false # lets init_from load a net from outside heldout
 
-batch_size: 16 # sequences, over all ranks
+batch_size: 32 # sequences, over all ranks
 
 # Training ends at whichever comes first. trainer.max_epochs or trainer.max_steps replaces both.
 budget:
-  epochs: 10
-  steps: 4000
+  epochs: 4
+  steps: 4500
 
 validation:
   window: null # the model's own

@@ -86,6 +86,7 @@ class Result:
     def refused(self, *phrases):
         assert self.code == 2, self.out + self.err
         assert "Traceback" not in self.err
+        assert "Error executing job" not in self.err
         for phrase in phrases:
             assert phrase in self.err
         return True

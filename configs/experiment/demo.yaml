@@ -1,9 +1,8 @@
 # @package _global_
-model:
-  layers: 2
-  width: 96
-  heads: 3
-  context: 64
+# The default transformer, for two epochs.
+batch_size: 24
 budget:
-  epochs: 3
-  steps: null
+  epochs: 2
+  steps: 2000
+trainer:
+  val_check_interval: 0.5

@@ -1,13 +1,13 @@
 _target_: heldout.nets.transformer.Transformer
-layers: 3
-width: 128
-heads: 4
+layers: 2
+width: 96
+heads: 3
 mlp_ratio: 3
-context: 128
-ngram_rows: 0
+context: 64
+ngram_rows: auto
 dropout: 0.0
 embedding_dropout: 0.0
 head:
   tied: false
-  cutoffs: [1000, 2000, 4000, 8000, 16000]
+  cutoffs: [512, 1000, 2000, 4000, 8000, 16000, 24000]
   dropout: 0.0

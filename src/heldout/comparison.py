@@ -59,6 +59,8 @@ def _entry(run: Run, split: str | None) -> Entry:
         settings = {
             k: v for k, v in settings.items() if k.startswith(("data.", "tokenizer.", "model."))
         }
+    elif code := run.meta().get("training", {}).get("code"):
+        settings["code"] = code
     return Entry(run, split, run.scores(split), {"model": kind} | settings, seed)
 
 

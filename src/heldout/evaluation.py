@@ -141,6 +141,7 @@ def _save(out: Run, run: Run | None, request: Request, scores: Scores, command: 
             command=command,
             split=request.split_name,
             data=request.data or request.text or (run and run.meta()["data"]),
+            training=run.meta()["training"] if run else {},
             splits={"train": run.meta()["splits"]["train"]} if run else {},
         )
         out.write_config(run.config() if run else {"model": {"_target_": request.model}})

@@ -98,3 +98,11 @@ def test_names_stay_text_in_every_format(cli, trained):
     rows = list(csv.DictReader(io.StringIO(cli("compare", *names, "--csv").out)))
     assert {row["name"] for row in rows} == {"'=1+1", "[red]a|<b>\\x1b[2J"}
     assert r"\[red\]a\|\<b\>" in cli("compare", *names, "--markdown").out
+
+
+def test_runs_of_edited_code_are_not_seeds_of_one_model(train, cli):
+    for seed in (0, 1):
+        train(f"seed={seed}", f"out=all/{seed}")
+    assert len(cli("compare", "all", "--json").json()["runs"]) == 1
+    Run("all/1").update_meta(training={"code": "edited"})
+    assert "code=edited" in cli("compare", "all").out

@@ -18,6 +18,7 @@ RECIPES = sorted(path.stem for path in ROOT.glob("configs/experiment/*.yaml"))
     [
         ("model.widht=64", "Did you mean model.width?"),
         ("+model.widht=64", "Did you mean model.width?"),
+        ("+model.vocab_size=9", "tokenizer.vocab_size"),
         ("+typo=1", "no setting typo"),
         ("sead=1", "Did you mean seed?"),
         ("model=lstn", "lstm"),

@@ -124,3 +124,37 @@ def test_tinyshakespeare_has_its_published_counts():
     assert (len(corpus.train), len(corpus.validation)) == (1_003_854, 111_540)
     assert sum(len(piece) == 1 for piece in corpus.tokenizer.pieces) == 65
     assert corpus.overlaps()["validation"] < overlap.HIGH_SHARE / 5
+
+
+def test_duplicates_are_found_after_lines_are_shuffled(cli):
+    write({"twice.txt": prose(300) * 2})
+    assert (
+        "also stands" in cli("data", "data=custom", "data.path=twice.txt", "data.split_by=line").err
+    )
+
+
+def test_text_that_is_left_out_or_misplaced_is_reported_every_time(cli):
+    write({"a.jsonl": '{"text": "a b"}\n' * 9 + '{"content": "lost"}'})
+    for _ in range(2):
+        assert cli("data", "data=custom", "data.path=a.jsonl").err.count("no key 'text'") == 1
+    write({f"d/{name}.txt": name for name in ("train", "valid", "test")})
+    assert (
+        "named like held-out"
+        in cli("data", "data=custom", "data.path=d", "data.validation=d/valid.txt").err
+    )
+
+
+def test_a_piped_table_trains_and_its_test_split_can_be_read_again(cli, monkeypatch):
+    records = "".join(json.dumps({"a": "x", "b": line}) + "\n" for line in prose(50).splitlines())
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(records.encode())))
+    data = ["data=custom", "data.path=-", "data.column=b", "data.split=[0.8,0.1,0.1]"]
+    assert (
+        cli("train", "--multirun", *data, "model=ngram", "model.order=1,2", "out=sweep").code == 0
+    )
+    assert cli("eval", "sweep/1", "--split", "test").code == 0
+
+
+def test_a_folder_leaves_out_the_runs_made_from_it(cli):
+    write({"a.txt": prose(50)})
+    assert cli("train", "data=custom", "data.path=.", "model=ngram", "logger=null").code == 0
+    assert find_files(".") == (Path("a.txt"),)

@@ -67,3 +67,10 @@ def test_documents_of_wikitext_are_its_articles():
     Path("wiki.tokens").write_text(article.format(1) + article.format(2))
     found = list(sources.documents(sources.Files((Path("wiki.tokens"),))))
     assert found == [article.format(1), article.format(2)]
+
+
+def test_an_end_of_text_marker_is_not_a_regular_expression():
+    assert list(sources.cut(["a<b<|endoftext|>c"], "<|endoftext|>")) == [
+        ("a<b<|endoftext|>", True),
+        ("c", True),
+    ]

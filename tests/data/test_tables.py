@@ -21,6 +21,7 @@ def read(name, content, column=None):
     ("name", "content"),
     [
         ("a.csv", CSV),
+        ("a.tsv", CSV),
         ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("a.csv", 'id;Body\n1,5;"one, two; three"\n2;"say ""hi""\nagain"\n3;a\u2028b'),
         ("a.csv", "My export\n\n" + CSV),
@@ -33,10 +34,28 @@ def read(name, content, column=None):
             '{"body": null}\n{"body": "a\u2028b"}',
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_tables_as_people_save_them(name, content, column):
     assert read(name, content, column) == RECORDS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "expected"),
+    [
+        ("a.csv", ",review\n0,first one\n1,second\n", None, ["first one", "second"]),
+        ("a.csv", "id,review,note\n1,first one\n2,second\n", None, ["first one", "second"]),
+        ("a.csv", "review\nGood, 5\nBad, 1\nplain\n", None, ["Good, 5", "Bad, 1", "plain"]),
+        ("a.csv", "Reviews, 2024\nid,text\n1,first\n", None, ["first"]),
+        ("a.csv", "My reviews\n\nreview\nfirst\nsecond\n", None, ["first", "second"]),
+        ("a.csv", "Title,,\nreview,,\nfirst,,\n", "review", ["first"]),
+        ("a.csv", "n,review\n1,first\n2,second\nTotal,\n", None, ["first", "second"]),
+        ("a.tsv", 'id\ttext\n1\t"I went.\n2\tI slept."\n', None, ['"I went.', 'I slept."']),
+    ],
+    ids=range(8),
+)
+def test_no_record_is_taken_for_a_header_or_merged(name, content, column, expected):
+    assert read(name, content, column) == [each + "\n" for each in expected]
 
 
 def test_parquet():
@@ -69,8 +88,11 @@ def test_a_cell_that_says_text_is_not_taken_for_the_header():
         ("a.jsonl", '{"text": ["a"]}\n', None, "holds list"),
         ("a.jsonl", '{"text": "\\ud800"}\n', None, "surrogate"),
         ("a.parquet", "PAR1 and no more", None, "not a whole Parquet"),
+        ("a.tsv", "1\tfirst\n2\tsecond\n", None, "no header"),
+        ("a.csv", "1,first\n2,second\n", None, "no header"),
+        ("a.jsonl", '{"id": "a1", "messages": [{"content": "hi"}]}', None, "'id', 'messages'"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_what_would_lose_text_is_refused(name, content, column, message):
     with pytest.raises(HeldoutError, match=message):

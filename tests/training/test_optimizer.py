@@ -31,7 +31,7 @@ def test_adamw_equals_torchs():
                 "adamw", **rates, weight_decay=0, embedding_weight_decay=0, momentum=0.9
             ),
         ),
-        theirs: torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.99), 1e-10, 0),
+        theirs: torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.99), 1e-5, 0),
     }
     for network, optimizer in optimizers.items():
         for _ in range(3):

@@ -108,7 +108,7 @@ def test_init_from_continues_a_model_on_other_text(cli, trained):
     assert cli(*common, "trainer.max_steps=2", "model.dropout=0.1", "out=run").code == 0
     assert losses("run")[0][2] < 1.1
     assert Run("run").config()["model"] == Run(trained["lstm"]).config()["model"] | {"dropout": 0.1}
-    assert cli(*common, "model.width=32").refused("do not fit")
+    assert cli(*common, "model.width=32").refused("model.width is 16, not 32")
     assert cli(*common, "tokenizer=bpe").refused("keeps its run's")
 
 

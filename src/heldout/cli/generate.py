@@ -17,6 +17,8 @@ def generate(options: argparse.Namespace) -> None:
 
 def chat(options: argparse.Namespace) -> None:
     sampler, typing = _sampler(options), sys.stdin.isatty() and sys.stdout.isatty()
+    if hasattr(sys.stdin, "reconfigure"):  # so that `normalise` explains a stray byte
+        sys.stdin.reconfigure(errors="surrogateescape")
     if typing:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives input() its line editing)

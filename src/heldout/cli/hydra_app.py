@@ -5,10 +5,9 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from heldout import schema
-from heldout.cli import sweeps
+from heldout.cli import sweeps, train
 from heldout.cli.overrides import for_hydra
 from heldout.errors import Diverged, HeldoutError, Stopped, log, require
 from heldout.runs import Run, flatten
@@ -66,10 +65,16 @@ def _hydra_reading(arguments: list[str]) -> Iterator[None]:
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     try:
         yield
+    except _Escape as escape:
+        raise escape.args[0] from None
     finally:
         sys.argv = argv
         if check_help:
             argparse.ArgumentParser._check_help = check_help  # type: ignore[attr-defined]
+
+
+class _Escape(BaseException):
+    """Carries an error past Hydra, which would print every override above it."""
 
 
 def _task(command: str, argv: list[str], config: DictConfig) -> float | None:
@@ -78,22 +83,26 @@ def _task(command: str, argv: list[str], config: DictConfig) -> float | None:
     if launch.global_rank() > 0:
         log.setLevel(logging.ERROR)
     sys.argv = argv  # Lightning starts the other ranks with it, so it needs the command back
+    try:
+        return _run_job(command, config)
+    except (Stopped, HeldoutError, OSError, OmegaConfBaseException) as error:
+        # Rank 0 reports what all ranks share, and Lightning would kill it if a child failed.
+        if launch.is_child() and isinstance(error, Stopped | Diverged):
+            return None
+        raise _Escape(error) from None
+
+
+def _run_job(command: str, config: DictConfig) -> float | None:
     context = HydraConfig.get()
     plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     if plain.get("init_from"):
         typed = [each.lstrip("+~").partition("=")[0] for each in context.overrides.task]
         _inherit(plain, typed if context.job.config_name == "train" else list(flatten(plain)))
-    handler = getattr(import_module("heldout.cli.train"), command)
-    if context.mode == RunMode.MULTIRUN:
-        require(command != "data", "`heldout data` takes one corpus at a time, not --multirun.")
-        return sweeps.run_job(handler, plain)
-    try:
-        loss: float | None = handler(schema.build(Settings, plain, ""))
-    except (Stopped, Diverged):
-        if launch.is_child():  # rank 0 reports it, and Lightning would kill it for our failing
-            return None
-        raise
-    return loss
+    handler: Callable[[Settings], float | None] = getattr(train, command)
+    if context.mode != RunMode.MULTIRUN:
+        return handler(schema.build(Settings, plain, ""))
+    require(command != "data", "`heldout data` takes one corpus at a time, not --multirun.")
+    return sweeps.run_job(handler, plain)
 
 
 def _inherit(config: dict[str, Any], overridden: list[str]) -> None:
@@ -108,18 +117,19 @@ def _inherit(config: dict[str, Any], overridden: list[str]) -> None:
         **description["arguments"],
         "head": description["head"],
     }
-    fixed = flatten({"tokenizer": saved_tokenizer, "model": {"_target_": saved["_target_"]}})
+    kept = flatten({"tokenizer": saved_tokenizer, "model": saved})
     for key in overridden:
         key = {"tokenizer": "tokenizer.kind", "model": "model._target_"}.get(key, key)
-        if key in fixed:
-            require(
-                chosen[key] == fixed[key],
-                f"init_from keeps its run's net and tokenizer, where {key} is {fixed[key]}, "
-                f"not {chosen[key]}. Leave that override out.",
-            )
-        elif key.startswith("model.") and key in chosen:
-            section = saved["head"] if key.startswith("model.head.") else saved
-            section[key.rpartition(".")[2]] = chosen[key]
+        if key not in kept or chosen.get(key, kept[key]) == kept[key]:
+            continue
+        # Even a setting that keeps the shapes, such as heads, can change what the weights mean.
+        require(
+            key.endswith(("dropout", ".context")),
+            f"init_from keeps its run's net and tokenizer, where {key} is {kept[key]}, not "
+            f"{chosen[key]}. Only dropout and context can change: leave that override out.",
+        )
+        section = saved["head"] if key.startswith("model.head.") else saved
+        section[key.rpartition(".")[2]] = chosen[key]
     config["model"], config["tokenizer"] = saved, saved_tokenizer
 
 
@@ -140,4 +150,6 @@ def _explain(error: Exception, arguments: list[str]) -> str:
     if not isinstance(known, DictConfig):
         return f"There is no setting {key}. `heldout train --help` lists them."
     advice = "\nFor your own text, add data=custom." if list(known) == ["name"] else ""
+    if section == "model":
+        advice = "\nFor another net's settings, choose it too, as in model=lstm."
     return schema.unknown_key(name, list(map(str, known)), section and f"{section}.") + advice

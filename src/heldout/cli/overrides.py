@@ -20,6 +20,8 @@ def for_hydra(arguments: list[str]) -> list[str]:
     """Overrides first, quoted where they need it, then flags: Hydra cannot take them mixed."""
     sweeping = "--multirun" in arguments or "-m" in arguments
     overrides = [_protect(each, sweeping) for each in arguments if _OVERRIDE.fullmatch(each)]
+    # Hydra cannot set a group to null, which these two are by default.
+    overrides = [each for each in overrides if each not in ("logger=null", "experiment=null")]
     return overrides + [each for each in arguments if not _OVERRIDE.fullmatch(each)]
 
 
@@ -28,6 +30,8 @@ def _protect(override: str, sweeping: bool) -> str:
     name = key.lstrip("+")
     if not equals or name not in _PATH_KEYS | _TEXT_KEYS:
         return override
+    if name == "out" and value.startswith("~/"):  # Hydra makes a sweep's folder itself
+        value = os.path.expanduser(value)
     if name in _PATH_KEYS and os.path.exists(os.path.expanduser(value)):
         return f"{key}={_quoted(value)}"
     hydra_syntax = value == "null" or "${" in value or re.fullmatch(r"(['\"]).*\1", value)

@@ -2,9 +2,8 @@
 
 import dataclasses
 import json
-import shutil
+import logging.handlers
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -118,7 +117,7 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
         return _store_contents({name: named.read_split(data.name, name) for name in names})
     if data.name == "python-docs":
         return _store_contents(_python_docs())
-    given = _given_sources(data)
+    given = _given_sources(data.settled())
     if "validation" in given:
         require(
             tuple(data.split) == DataSettings.split and data.split_by == DataSettings.split_by,
@@ -149,22 +148,10 @@ def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
         held_out = {f.resolve() for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
         found["train"] = tuple(f for f in found["train"] if f.resolve() not in held_out)
         require(found["train"], "data.path names only held-out files. Give a separate one.")
-    return {
-        name: sources.Files(tuple(map(_rereadable, files)), data.column, data.encoding)
-        for name, files in found.items()
-    }
-
-
-def _rereadable(path: Path) -> Path:
-    """A pipe can be read only once, and a source is read twice: to hash it and to split it."""
-    if path != text.STDIN and path.is_file():
-        return path
-    with tempfile.NamedTemporaryFile() as copy:
-        with sys.stdin.buffer if path == text.STDIN else path.open("rb") as pipe:
-            shutil.copyfileobj(pipe, copy)
-        copy.flush()
-        key = fingerprint([Path(copy.name)])
-        return cached("piped", key, lambda to: shutil.copyfile(copy.name, to / "input")) / "input"
+        for file in found["train"] if len(found) > 1 else ():
+            if sources.split_named_by(file.stem) in SPLIT_NAMES[1:]:
+                log.warning("%s is named like held-out text, but data.path trains on it.", file)
+    return {name: sources.Files(files, data.column, data.encoding) for name, files in found.items()}
 
 
 def _store_source(
@@ -197,13 +184,24 @@ def _store_contents(contents: Mapping[str, bytes]) -> dict[str, Split]:
 def _store(
     names: Iterable[str], key: object, write: Callable[[list[Path]], None]
 ) -> dict[str, Split]:
+    built = []
+
     def build(folder: Path) -> None:
-        write([folder / f"{name}.txt" for name in names])
+        notices = logging.handlers.BufferingHandler(sys.maxsize)
+        log.addHandler(notices)
+        try:
+            write([folder / f"{name}.txt" for name in names])
+        finally:
+            log.removeHandler(notices)
         hashes = {name: sha256(folder / f"{name}.txt") for name in names}
-        (folder / "hashes.json").write_text(json.dumps(hashes))
+        warnings = [each.getMessage() for each in notices.buffer if each.levelno >= logging.WARNING]
+        (folder / "facts.json").write_text(json.dumps([hashes, warnings]))
+        built.append(folder)
 
     folder = cached("texts", [names, key], build)
-    hashes = json.loads((folder / "hashes.json").read_text())
+    hashes, warnings = json.loads((folder / "facts.json").read_text())
+    for warning in () if built else warnings:  # text that was left out is still left out
+        log.warning("%s", warning)
     return {name: Split(folder / f"{name}.txt", digest) for name, digest in hashes.items()}
 
 

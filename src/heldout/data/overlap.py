@@ -1,7 +1,8 @@
 """Measures how much of a held-out text also stands in the training text.
 
 The training text is hashed in 64-byte spans that start every 16 bytes, and the held-out text in
-spans that start at every byte. So any shared passage of 79 bytes or more is found.
+spans that start at every byte. So any shared passage of 79 bytes or more is found. Whole lines
+are looked up too, since shuffling lines or records breaks up the longer passages.
 """
 
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 SPAN_BYTES, _STEP_BYTES = 64, 16
+_SHORTEST_LINE_BYTES = 30
 HIGH_SHARE = 0.10
 _SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES = 2_000_000, 20_000
 _FILTER_BITS = 25
@@ -18,6 +20,19 @@ _FILTER_BITS = 25
 
 def shared_share(train: Path, held_out: Path) -> float:
     sample = b"".join(_sample(held_out))
+    return max(_share_in_spans(train, sample), _share_in_lines(train, sample))
+
+
+def _share_in_lines(train: Path, sample: bytes) -> float:
+    lines = [line for line in sample.split(b"\n") if len(line.strip()) >= _SHORTEST_LINE_BYTES]
+    unseen = set(lines)
+    with train.open("rb") as file:
+        while unseen and (block := file.read(1 << 20) + file.readline(1 << 20)):
+            unseen.difference_update(block.split(b"\n"))
+    return sum(len(line) + 1 for line in lines if line not in unseen) / max(1, len(sample))
+
+
+def _share_in_spans(train: Path, sample: bytes) -> float:
     wanted, first = np.unique(_span_hashes(sample, 1), return_inverse=True)
     if not len(wanted):
         return 0.0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from heldout.data.pipes import lasting_copy
 from heldout.data.sources import compile_separator, expand_home
 from heldout.errors import require
 
@@ -59,11 +60,15 @@ class DataSettings:
             return "Python's documentation (pydoc_data.topics)"
         return self.dataset or (Path(self.path).name if self.path else self.name)
 
-    def with_absolute_paths(self) -> "DataSettings":
-        """The same settings, good from any working directory."""
+    def settled(self) -> "DataSettings":
+        """The same settings, good at any time and from any working directory."""
 
         def absolute(location: str | None) -> str | None:
-            return location if location in (None, "-") else str(expand_home(location).absolute())
+            if location is None:
+                return None
+            if location == "-" or Path(location).is_fifo():
+                return str(lasting_copy(location, self.column is not None).absolute())
+            return str(expand_home(location).absolute())
 
         local = self.dataset is not None and expand_home(self.dataset).exists()
         return dataclasses.replace(

@@ -103,8 +103,20 @@ def _files_under(path: Path) -> Iterator[Path]:
         return
     for child in path.iterdir():
         loops = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
-        if not child.name.startswith(".") and child.name != "__pycache__" and not loops:
+        if not child.name.startswith(".") and not _is_generated(child) and not loops:
             yield from _files_under(child)
+
+
+def _is_generated(path: Path) -> bool:
+    """Python's bytecode and heldout's own runs, which appear below data.path=. by themselves."""
+    is_run = path.is_dir() and (path / "meta.json").exists() and (path / "config.yaml").exists()
+    return is_run or path.name in ("__pycache__", "multirun.yaml")
+
+
+def split_named_by(name: str) -> str | None:
+    words = set(re.split(r"[^a-z]+", name.lower()))
+    splits = [split for split, synonyms in _SPLIT_WORDS.items() if words & synonyms]
+    return splits[0] if len(splits) == 1 else None
 
 
 def ready_made_splits(location: str) -> dict[str, tuple[Path, ...]]:
@@ -116,10 +128,8 @@ def ready_made_splits(location: str) -> dict[str, tuple[Path, ...]]:
     others = []
     for file in find_files(location):
         top = file.relative_to(folder).parts[0].lower()
-        words = set(re.split(r"[^a-z]+", top))
-        names = [name for name, synonyms in _SPLIT_WORDS.items() if words & synonyms]
-        if len(names) == 1:
-            found.setdefault(names[0], []).append(file)
+        if split := split_named_by(top):
+            found.setdefault(split, []).append(file)
         elif not top.startswith(("readme", "license", "licence", "sha256sums")):
             others.append(file)
     if "train" not in found or len(found) < 2:
@@ -161,6 +171,8 @@ def documents(source: Source, separator: str | None = None) -> Iterator[str]:
 
 
 def compile_separator(pattern: str) -> re.Pattern[str]:
+    # A marker such as <|endoftext|> stands for itself, not for three alternatives.
+    pattern = re.sub(r"<\|\w+\|>", lambda marker: re.escape(marker[0]), pattern)
     try:
         return re.compile(pattern, re.MULTILINE)
     except re.error as error:

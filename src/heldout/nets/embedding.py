@@ -1,8 +1,14 @@
 """The input layer that both nets share."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from heldout.errors import require_not_negative
+
+NgramRows = int | Literal["auto"]
 
 # Tables are stored small, at the scale that a tied head needs, and enlarged on the way in.
 _TABLE_STD, _INPUT_SCALE = 0.05, 10.0
@@ -15,9 +21,12 @@ class TokenEmbedding(nn.Embedding):
     layers above from learning spelling.
     """
 
-    def __init__(self, vocab_size: int, width: int, dropout: float, ngram_rows: int) -> None:
+    def __init__(self, vocab_size: int, width: int, dropout: float, ngram_rows: NgramRows) -> None:
         super().__init__(vocab_size, width, _weight=torch.randn(vocab_size, width) * _TABLE_STD)
         self.dropout = dropout
+        if ngram_rows == "auto":  # among words, n-grams are too rare to learn and only add noise
+            ngram_rows = 8192 if vocab_size <= 512 else 0
+        require_not_negative("model.", ngram_rows=ngram_rows)
         self.ngrams = None
         if ngram_rows:
             self.ngrams = nn.Embedding(ngram_rows, width, _weight=torch.zeros(ngram_rows, width))

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heldout.errors import require_not_negative, require_positive, require_share
+from heldout.errors import require_positive, require_share
 from heldout.nets.base import Net
 from heldout.nets.dropout import locked_dropout
-from heldout.nets.embedding import TokenEmbedding
+from heldout.nets.embedding import NgramRows, TokenEmbedding
 
 # The last two tokens [batch, 2], then outputs and cells, each [batch, layers, hidden].
 State = tuple[Tensor, Tensor, Tensor]
@@ -56,10 +56,10 @@ class LSTM(Net):
         self,
         vocab_size: int,
         layers: int = 1,
-        width: int = 128,
-        hidden: int = 320,
+        width: int = 96,
+        hidden: int = 256,
         context: int = 64,
-        ngram_rows: int = 0,
+        ngram_rows: NgramRows = "auto",
         dropout: float = 0.0,
         input_dropout: float = 0.0,
         embedding_dropout: float = 0.0,
@@ -67,7 +67,6 @@ class LSTM(Net):
     ) -> None:
         super().__init__()
         require_positive("model.", layers=layers, width=width, hidden=hidden, context=context)
-        require_not_negative("model.", ngram_rows=ngram_rows)
         require_share("model.", dropout=dropout, input_dropout=input_dropout)
         require_share("model.", embedding_dropout=embedding_dropout, weight_dropout=weight_dropout)
         self.width, self.hidden, self.context = width, hidden, context

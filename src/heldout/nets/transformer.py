@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heldout.errors import require, require_not_negative, require_positive, require_share
+from heldout.errors import require, require_positive, require_share
 from heldout.nets.base import Net
-from heldout.nets.embedding import TokenEmbedding
+from heldout.nets.embedding import NgramRows, TokenEmbedding
 
 
 class Past(NamedTuple):
@@ -97,12 +97,12 @@ class Transformer(Net):
     def __init__(
         self,
         vocab_size: int,
-        layers: int = 3,
-        width: int = 128,
-        heads: int = 4,
+        layers: int = 2,
+        width: int = 96,
+        heads: int = 3,
         mlp_ratio: int = 3,
-        context: int = 128,
-        ngram_rows: int = 0,
+        context: int = 64,
+        ngram_rows: NgramRows = "auto",
         dropout: float = 0.0,
         embedding_dropout: float = 0.0,
     ) -> None:
@@ -110,7 +110,6 @@ class Transformer(Net):
         require_positive(
             "model.", layers=layers, width=width, heads=heads, mlp_ratio=mlp_ratio, context=context
         )
-        require_not_negative("model.", ngram_rows=ngram_rows)
         require_share("model.", dropout=dropout, embedding_dropout=embedding_dropout)
         require(
             width % (2 * heads) == 0,

@@ -59,7 +59,6 @@ def make_job(settings: Settings) -> Job:
 
 def train(settings: Settings, job: Job | None = None) -> Run | None:
     """The finished run; None on every rank but the first, which alone writes."""
-    settings = dataclasses.replace(settings, data=settings.data.with_absolute_paths())
     leads = launch.global_rank() == 0
     run = Run(Path(settings.out).expanduser()) if settings.out else None
     require(run or not settings.resume, "resume=true needs out=DIR, the run to continue.")
@@ -68,6 +67,7 @@ def train(settings: Settings, job: Job | None = None) -> Run | None:
         run.require_unused()
     job = job or make_job(settings)
     require(job.ranks == 1 or settings.data.path != "-", "Ranks cannot share standard input.")
+    settings = dataclasses.replace(settings, data=settings.data.settled())
 
     corpus = load_corpus(settings)
     if run and settings.resume and run.exists:

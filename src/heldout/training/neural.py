@@ -1,6 +1,7 @@
 """Trains a net, from checked settings to its best model."""
 
 import dataclasses
+import inspect
 import platform
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from heldout.data.corpus import Corpus
 from heldout.errors import HeldoutError, log
+from heldout.files import sha256
 from heldout.models.neural import NeuralModel, import_net
 from heldout.nets.network import Network
 from heldout.runs import Run
@@ -22,6 +24,7 @@ from heldout.training.batches import Order
 from heldout.training.checkpoints import Checkpoints
 from heldout.training.datamodule import TextDataModule
 from heldout.training.module import LanguageModule
+from heldout.training.optimizer import MuonAdamW
 from heldout.training.progress import ProgressBar
 from heldout.training.recorder import Recorder
 from heldout.training.settings import Settings
@@ -55,7 +58,7 @@ class NeuralJob:
         context, batch_size = sizing.fit_to_text(
             len(corpus.train), self.context, settings.batch_size, parts, self.ranks
         )
-        if "context" in self.arguments and not settings.init_from:
+        if context != self.context:
             self.arguments["context"] = context
         size = corpus.tokenizer.size
         sizing.require_room(self._outline(size), batch_size // self.ranks, self.accelerator)
@@ -94,11 +97,22 @@ class NeuralJob:
             if on_gpu
             else f"{self.accelerator} ({platform.machine()})",
             "precision": str(trainers.choose_precision(self.settings.trainer)),
+            "code": self._code_hash(),
             "ranks": self.ranks,
             "steps": self.module.total_steps,
             "steps_per_epoch": self.steps_per_epoch,
             "batch_size": self.data.batch_size,
         }
+
+    def _code_hash(self) -> str:
+        """Of the files that decide what is learned: `compare` must tell an edit from a seed."""
+        classes = {type(each) for each in self.module.modules()} | {MuonAdamW, Order}
+        files = {
+            inspect.getsourcefile(c)
+            for c in classes
+            if not c.__module__.startswith(("torch.", "__main__"))
+        }
+        return sha256(b"".join(sorted(Path(file).read_bytes() for file in files if file)))[:8]
 
     def fit(self, run: Run | None, checkpoint: Path | None) -> tuple[NeuralModel, LogProbs | None]:
         """The best model, and its validation log-probabilities if they are at hand."""

@@ -41,7 +41,8 @@ class MuonAdamW(torch.optim.Optimizer):
     def __init__(self, network: Network, settings: OptimizerSettings) -> None:
         tables: set[Tensor] = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
         tables.add(network.head.weight)
-        matrices: set[Tensor] = {p for p in network.net.parameters() if p.ndim == 2} - tables
+        matrices: set[Tensor] = {p for p in network.net.parameters() if p.ndim == 2}
+        matrices -= tables
         others: set[Tensor] = {p for p in network.parameters() if p not in tables | matrices}
         groups = [
             {
@@ -57,7 +58,9 @@ class MuonAdamW(torch.optim.Optimizer):
                 (others, settings.other_lr, 0.0, False),
             ]
         ]
-        super().__init__(groups, {"momentum": settings.momentum})
+        super().__init__(
+            groups, {name: getattr(settings, name) for name in ("momentum", "beta2", "epsilon")}
+        )
 
     def scale_rates(self, factor: float) -> None:
         for group in self.param_groups:
@@ -96,10 +99,10 @@ class MuonAdamW(torch.optim.Optimizer):
             fused=True,
             amsgrad=False,
             beta1=group["momentum"],
-            beta2=0.99,
+            beta2=group["beta2"],
             lr=group["lr"],
             weight_decay=group["weight_decay"],
-            eps=1e-10,
+            eps=group["epsilon"],
             maximize=False,
         )
 

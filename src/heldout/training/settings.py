@@ -14,11 +14,13 @@ class OptimizerSettings:
 
     kind: Literal["muon", "adamw"] = "muon"
     lr: float = 0.02
-    embedding_lr: float = 0.01
-    other_lr: float = 0.01
+    embedding_lr: float = 0.015
+    other_lr: float = 0.02
     momentum: float = 0.9
-    weight_decay: float = 0.0
-    embedding_weight_decay: float = 0.0
+    beta2: float = 0.99
+    epsilon: float = 1e-5
+    weight_decay: float = 0.05
+    embedding_weight_decay: float = 0.3
     warmup_steps: int = 10
     decay_share: float = 0.7
     average: float = 0.0
@@ -27,7 +29,8 @@ class OptimizerSettings:
 
     def __post_init__(self) -> None:
         require_not_negative("optimizer.", **{k: v for k, v in vars(self).items() if k != "kind"})
-        require_share("optimizer.", momentum=self.momentum, average=self.average)
+        require_share("optimizer.", momentum=self.momentum, beta2=self.beta2, average=self.average)
+        require_positive("optimizer.", epsilon=self.epsilon)
         require(self.decay_share <= 1, "optimizer.decay_share is a share of training: at most 1.")
 
 
@@ -118,6 +121,7 @@ class Settings:
         )
         require(self.seed < 2**32, "seed must be below 2^32.")
         require("_target_" in self.model, "model._target_ must name a class. See configs/model.")
+        require("vocab_size" not in self.model, "The vocabulary's size is tokenizer.vocab_size.")
         require(any(self._limits()), "Training needs an end: set trainer.max_steps or max_epochs.")
 
     @property

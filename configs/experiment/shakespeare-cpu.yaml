@@ -1,0 +1,10 @@
+# @package _global_
+# The best transformer that trains in the time of nanoGPT's CPU recipe.
+defaults:
+  - override /data: tinyshakespeare
+  - override /model: transformer
+
+batch_size: 32
+budget:
+  epochs: null
+  steps: 1300

@@ -1,0 +1,26 @@
+# @package _global_
+# The best model that trains within one epoch of PyTorch's word_language_model example.
+defaults:
+  - override /data: wikitext-2
+  - override /model: lstm
+
+model:
+  width: 160
+  hidden: 320
+  context: 48
+  input_dropout: 0.15
+  embedding_dropout: 0.03
+  head:
+    tied: true
+    dropout: 0.15
+optimizer:
+  lr: 0.02
+  embedding_lr: 0.02
+  other_lr: 0.01
+  epsilon: 3.0e-5
+  weight_decay: 0.03
+  embedding_weight_decay: 0.06
+batch_size: 96
+budget:
+  epochs: null
+  steps: 2718

@@ -1,0 +1,21 @@
+# @package _global_
+# For model=transformer and model=lstm, whose own parts are in for_model/.
+# Overfitting is the limit here, not speed.
+defaults:
+  - override /data: wikitext-2
+
+model:
+  ngram_rows: 0
+  embedding_dropout: 0.1
+  head:
+    tied: true
+    cutoffs: []
+optimizer:
+  epsilon: 1.0e-6
+  embedding_lr: 0.006
+  other_lr: 0.004
+  momentum: 0.95
+  warmup_steps: 100
+  average: 0.999
+trainer:
+  gradient_clip_val: 1.0
