@@ -5,8 +5,8 @@ defaults:
   - override /model: lstm
 
 model:
-  width: 160
-  hidden: 320
+  width: 128
+  hidden: 256
   context: 48
   input_dropout: 0.15
   embedding_dropout: 0.03

@@ -17,7 +17,7 @@ from heldout.scoring.scores import Scores
 TOKENIZER = tokenizer_for(prose(50))
 MODELS = {
     net: NeuralModel(
-        shaken(Network(net, TOKENIZER.size, width=16, context=12, ngram_rows=32)), TOKENIZER
+        shaken(Network(net, TOKENIZER.size, width=18, context=12, ngram_rows=32)), TOKENIZER
     )
     for net in (Transformer, LSTM)
 }
@@ -43,7 +43,7 @@ def test_a_hundred_tokens_of_known_probability(total, perplexity):
 
 
 def test_a_uniform_models_perplexity_is_its_vocabulary_size():
-    untrained = NeuralModel(Network(Transformer, TOKENIZER.size, width=16), TOKENIZER)
+    untrained = NeuralModel(Network(Transformer, TOKENIZER.size), TOKENIZER)
     summary = score_text(untrained, prose(200)).summary()
     assert summary["perplexity"] == pytest.approx(TOKENIZER.size, rel=1e-6)
     assert summary["bits_per_byte"] == pytest.approx(8)

@@ -21,7 +21,7 @@ def test_orthogonalise_keeps_singular_vectors_and_evens_out_the_values(shape):
 
 
 def test_adamw_equals_torchs():
-    ours = shaken(Network(Transformer, 20, width=8, layers=1))
+    ours = shaken(Network(Transformer, 20, width=6, layers=1))
     theirs = copy.deepcopy(ours)
     rates = dict.fromkeys(["lr", "embedding_lr", "other_lr"], 0.01)
     optimizers = {

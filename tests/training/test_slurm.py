@@ -69,13 +69,14 @@ def slurm(monkeypatch):
         wait_for(lambda: output("sinfo", "-h", "-o", "%t") == "idle", 60)
         yield
         output("scancel", "--user=root")
+        wait_for(lambda: not output("squeue", "-h"), 60)
 
 
 def test_a_job_survives_preemption_and_its_time_limit(slurm, text_file, monkeypatch):
     monkeypatch.setenv("HELDOUT", str(Path(sys.executable).with_name("heldout")))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     settings = ["data=custom", f"data.path={text_file}", *TINY["lstm"], "model.dropout=0.2"]
-    settings += ["trainer.max_steps=1500", "trainer.val_check_interval=100"]
+    settings += ["trainer.max_steps=800", "trainer.val_check_interval=100"]
     job = output(
         "sbatch", "--parsable", "--ntasks-per-node=2", ROOT / "scripts/train.sbatch", *settings
     )
@@ -87,10 +88,10 @@ def test_a_job_survives_preemption_and_its_time_limit(slurm, text_file, monkeypa
     rows = len(run.metrics())
     wait_for(lambda: len(run.metrics()) > rows + 1, 300)
     output("scancel", f"--signal={signal.SIGUSR1.name}", job)  # as sent ahead of the time limit
-    wait_for(lambda: run.finished, 300)
+    wait_for(lambda: run.finished and not output("squeue", "-h"), 300)
 
     log = Path(f"slurm-{job}.out").read_text()
-    assert re.findall(r"Stopped by (\w+)", log) == ["SIGTERM"] * 2 + ["SIGUSR1"] * 2, log
+    assert re.findall(r"Stopped by (\w+)", log) == ["SIGTERM", "SIGUSR1"], log
     assert "Restarts=2" in output("scontrol", "show", "job", job)
     finish([*HELDOUT, "train", *settings, "trainer=ddp", "trainer.devices=2", "out=straight"])
     assert weight_gap(run.folder, "straight") == 0

@@ -163,7 +163,7 @@ def test_tensorboard_gets_every_validation(train):
 def test_the_modules_work_with_a_users_own_trainer(text_file):
     data = heldout.TextDataModule({"path": str(text_file)}, "word", batch_size=32)
     network = heldout.Network(
-        heldout.Transformer, data.tokenizer.size, width=16, layers=1, context=32
+        heldout.Transformer, data.tokenizer.size, width=18, layers=1, context=32
     )
     module = heldout.LanguageModule(network, data.tokenizer)
     trainer = lightning.Trainer(
