@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Prepares .venv when needed, then runs `heldout "$@"`, or `test` or `check`. Works in bash 3.2.
-set -eu
+set -e
 
 self=$0
 while [ -L "$self" ]; do

@@ -7,4 +7,4 @@ defaults:
 batch_size: 32
 budget:
   epochs: null
-  steps: 1300
+  steps: 1470

@@ -7,4 +7,4 @@ defaults:
 batch_size: 32
 budget:
   epochs: null
-  steps: 1050
+  steps: 1100

@@ -1,4 +1,4 @@
-"""A small causal transformer: pre-norm, rotary positions, normalised queries and keys."""
+"""A small causal transformer: pre-norm, rotary positions, squared ReLU."""
 
 from typing import NamedTuple
 
@@ -28,13 +28,6 @@ def norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:])
 
 
-def zero_linear(inputs: int, outputs: int) -> nn.Linear:
-    """A projection that starts at zero, so that each block starts as the identity."""
-    linear = nn.Linear(inputs, outputs, bias=False)
-    nn.init.zeros_(linear.weight)
-    return linear
-
-
 def rotate(x: Tensor, turns: Tensor) -> Tensor:
     """Turn each pair of channels of [batch, time, heads, head_width] by its position's angle."""
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
@@ -60,9 +53,9 @@ class Block(nn.Module):
         self.attention_mix, self.mlp_mix = MixPrevious(width), MixPrevious(width)
         self.query_key = nn.Linear(width, 2 * width, bias=False)
         self.value = nn.Linear(width, width, bias=False)
-        self.attention_out = zero_linear(width, width)
+        self.attention_out = nn.Linear(width, width, bias=False)
         self.mlp_in = nn.Linear(width, mlp_width, bias=False)
-        self.mlp_out = zero_linear(mlp_width, width)
+        self.mlp_out = nn.Linear(mlp_width, width, bias=False)
 
     def forward(self, x: Tensor, turns: Tensor, past: Past | None) -> tuple[Tensor, Past]:
         attention_input = norm(x)
@@ -77,7 +70,7 @@ class Block(nn.Module):
 
     def attend(self, x: Tensor, turns: Tensor, past: Past | None) -> tuple[Tensor, Tensor, Tensor]:
         values = self.value(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-        both = rotate(norm(self.query_key(x).unflatten(-1, (2 * self.heads, -1))), turns)
+        both = rotate(self.query_key(x).unflatten(-1, (2 * self.heads, -1)), turns)
         queries, keys = both.to(values.dtype).transpose(1, 2).chunk(2, dim=1)
         mask = None
         if past:
