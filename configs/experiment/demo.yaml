@@ -1,5 +1,5 @@
 # @package _global_
-# The default transformer, for two epochs.
+# Two epochs of a narrow transformer (see for_model/), in about a minute.
 batch_size: 24
 budget:
   epochs: 2

@@ -1,5 +1,6 @@
 # @package _global_
 # nanoGPT's GPU recipe, scored as it is: on disjoint blocks of 256 characters.
+# Not measured: it has not been run or tuned on a GPU.
 defaults:
   - override /data: tinyshakespeare
   - override /model: transformer

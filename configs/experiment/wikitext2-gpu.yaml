@@ -1,6 +1,7 @@
 # @package _global_
 # For model=transformer and model=lstm, whose own parts are in for_model/.
 # Overfitting is the limit here, not speed.
+# Not measured: it has not been run or tuned on a GPU.
 defaults:
   - override /data: wikitext-2
 

@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -125,8 +126,6 @@ def test_a_sweep_with_local_ranks_is_refused_at_once(train):
 
 def test_submitit_runs_a_sweep_and_gets_the_losses_back(train):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
-    import pickle
-
     train(
         "--multirun", "hydra/launcher=submitit_local", "model.order=2,3", "out=sweep", model="ngram"
     )

@@ -31,18 +31,8 @@ def test_the_demo_alone_falls_back_and_names_its_text(cli, own_cache):
 @pytest.mark.corpora
 @pytest.mark.parametrize("kind", ["transformer", "lstm"])
 def test_both_nets_train_on_wikitext(cli, kind):
-    assert (
-        cli(
-            "train",
-            "data=wikitext-2",
-            *TINY[kind],
-            "validation.stride=16" if kind == "transformer" else "seed=0",
-            "batch_size=32",
-            "trainer.max_steps=40",
-            "out=run",
-        ).code
-        == 0
-    )
+    quick = [*TINY[kind], "batch_size=32", "trainer.max_steps=40", "model.ngram_rows=0"]
+    assert cli("train", "data=wikitext-2", *quick, "out=run").code == 0
     [row] = metrics("run")
     assert row["val_tokens"] == 217_646
     assert row["val_perplexity"] < 965.086, "the unigram model's"

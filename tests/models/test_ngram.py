@@ -70,7 +70,9 @@ def reference_kneser_ney(train, test, order, size):
 
 
 @pytest.mark.parametrize("order", [1, 2, 3, 5])
-def test_kneser_ney_equals_the_textbook_recursion(order):
+@pytest.mark.parametrize("packed_bits", [63, 0], ids=["small text", "as for a huge one"])
+def test_kneser_ney_equals_the_textbook_recursion(order, packed_bits, monkeypatch):
+    monkeypatch.setattr("heldout.models.ngram_counts._PACKED_BITS", packed_bits)
     train, test = prose(40), prose(5, seed=1)
     model = fit(train, order=order)
     expected = reference_kneser_ney(train, test, order, model.tokenizer.size)

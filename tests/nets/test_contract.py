@@ -8,6 +8,7 @@ from support import ROOT, shaken, tokenizer_for
 
 from heldout import HeldoutError, Net, Network, Transformer
 from heldout.models.neural import NeuralModel, import_net
+from heldout.nets import head
 from heldout.training.optimizer import MuonAdamW
 from heldout.training.settings import OptimizerSettings
 
@@ -20,8 +21,8 @@ HEADS = {"full": {}, "tied": {"tied": True}, "adaptive": {"tied": True, "cutoffs
     params=[(name, head) for name in CONFIGS if name != "ngram" for head in HEADS], ids=str
 )
 def network(request):
-    name, head = request.param
-    arguments = CONFIGS[name] | {"head": HEADS[head]}
+    name, kind = request.param
+    arguments = CONFIGS[name] | {"head": HEADS[kind]}
     torch.manual_seed(0)
     return Network(import_net(arguments.pop("_target_"), True), TOKENIZER.size, **arguments).eval()
 
@@ -53,6 +54,13 @@ def test_normalised(network, tokens):
     one_by_one = network.head(hidden, torch.arange(TOKENIZER.size))
     assert one_by_one.exp().sum().item() == pytest.approx(1, abs=1e-5)
     torch.testing.assert_close(one_by_one, network.head.distribution(hidden)[0])
+
+
+def test_the_gpus_way_through_the_head_agrees(network, tokens, monkeypatch):
+    hidden = shaken(network, 0.05).net(tokens)[0].flatten(0, 1)
+    expected = network.head(hidden, tokens.flatten())
+    monkeypatch.setattr(head, "_on_own_rows", head._on_all_rows)
+    torch.testing.assert_close(network.head(hidden, tokens.flatten()), expected)
 
 
 def test_saves_and_loads(network):

@@ -1,6 +1,7 @@
 """Real CPU processes, over gloo on loopback."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -66,9 +67,7 @@ def test_two_torchrun_nodes_follow_one_process(train, cli, text_file, own_cache)
 
 
 def test_a_signal_to_one_rank_stops_all_and_resumes_exactly(train, text_file):
-    import shutil
-
-    settings = ["trainer.max_steps=120", "trainer.val_check_interval=25", "model.dropout=0.2"]
+    settings = ["trainer.max_steps=80", "trainer.val_check_interval=20", "model.dropout=0.2"]
     settings += ["trainer.accumulate_grad_batches=2", "resume=true"]
     command = [*HELDOUT, *job("lstm", text_file, "trainer.devices=2", *settings)]
     finish([*command, "out=straight"])

@@ -4,7 +4,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from support import losses, metrics, prose, snapshot, weight_gap
+from support import ROOT, losses, metrics, prose, snapshot, weight_gap
 
 import heldout
 from heldout.runs import Run
@@ -94,6 +94,17 @@ def test_an_average_is_what_is_scored_and_saved(train, cli):
     )
 
 
+@pytest.mark.parametrize("kind", NETS)
+def test_mixed_precision_trains_and_still_validates_in_float32(train, cli, kind):
+    adaptive = ["tokenizer=word", "model.head.cutoffs=[4,12]", "trainer.gradient_clip_val=1"]
+    train(*adaptive, "trainer.precision=bf16-mixed", "out=mixed", model=kind)
+    train(*adaptive, "out=full", model=kind)
+    assert weight_gap("mixed", "full") > 0
+    found = cli("eval", "mixed", "--json", "--device", "cpu").json()["loss"]
+    assert found == pytest.approx(losses("mixed")[0][2], abs=1e-7)
+    assert found == pytest.approx(losses("full")[0][2], abs=0.05)
+
+
 def test_capped_validation_is_recorded_and_the_final_figure_is_whole(train, cli):
     train("validation.max_tokens=500", "out=run")
     [row], final = metrics("run"), Run("run").summary()["validation"]
@@ -177,8 +188,6 @@ def test_the_modules_work_with_a_users_own_trainer(text_file):
 
 
 def test_a_net_from_outside_trains_and_loads_only_on_trust(cli, text_file, monkeypatch):
-    from support import ROOT
-
     guide = (ROOT / "docs/architectures.md").read_text()
     code, config = (guide.split(f"```{kind}\n")[1].split("```")[0] for kind in ("python", "yaml"))
     Path("my_configs/model").mkdir(parents=True)

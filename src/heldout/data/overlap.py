@@ -15,7 +15,23 @@ SPAN_BYTES, _STEP_BYTES = 64, 16
 _SHORTEST_LINE_BYTES = 30
 HIGH_SHARE = 0.10
 _SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES = 2_000_000, 20_000
-_FILTER_BITS = 25
+_FILTER_BITS = 24
+
+
+class _HashSet:
+    """A table of the hashes' top bits turns away most strangers before the slower search."""
+
+    _SHIFT = np.uint64(64 - _FILTER_BITS)
+
+    def __init__(self, hashes: NDArray[np.uint64]) -> None:
+        self.sorted, self.maybe = np.sort(hashes), np.zeros(1 << _FILTER_BITS, bool)
+        self.maybe[self.sorted >> self._SHIFT] = True
+
+    def find(self, hashes: NDArray[np.uint64]) -> NDArray[np.intp]:
+        """The indices of those `hashes` that are in the set."""
+        candidates = np.flatnonzero(self.maybe[hashes >> self._SHIFT])
+        places = np.minimum(np.searchsorted(self.sorted, hashes[candidates]), len(self.sorted) - 1)
+        return np.asarray(candidates[self.sorted[places] == hashes[candidates]])
 
 
 def shared_share(train: Path, held_out: Path) -> float:
@@ -33,25 +49,17 @@ def _share_in_lines(train: Path, sample: bytes) -> float:
 
 
 def _share_in_spans(train: Path, sample: bytes) -> float:
-    wanted, first = np.unique(_span_hashes(sample, 1), return_inverse=True)
-    if not len(wanted):
-        return 0.0
-    # A table of the hashes' top bits turns away most training spans before the slower search.
-    shift = np.uint64(64 - _FILTER_BITS)
-    maybe = np.zeros(1 << _FILTER_BITS, bool)
-    maybe[wanted >> shift] = True
-    found = np.zeros(len(wanted), bool)
+    held_out = _span_hashes(sample, 1)
+    wanted, shared = _HashSet(held_out), [held_out[:0]]
     with train.open("rb") as file:
         tail = b""
         while block := file.read(1 << 20):
             hashes = _span_hashes(tail + block, _STEP_BYTES)
-            hashes = np.sort(hashes[maybe[hashes >> shift]])
-            places = np.minimum(np.searchsorted(wanted, hashes), len(wanted) - 1)
-            found[places[wanted[places] == hashes]] = True
+            shared.append(np.unique(hashes[wanted.find(hashes)]))
             tail = block[_STEP_BYTES - SPAN_BYTES :]
-    starts = np.flatnonzero(found[first])
+    starts = _HashSet(np.concatenate(shared)).find(held_out)
     covered = np.minimum(np.diff(starts, append=len(sample)), SPAN_BYTES).sum()
-    return float(covered / len(sample))
+    return float(covered / max(1, len(sample)))
 
 
 def _sample(path: Path) -> Iterator[bytes]:

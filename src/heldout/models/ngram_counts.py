@@ -18,6 +18,7 @@ from heldout.machine import require_memory
 from heldout.scoring.model import Ids
 
 MAX_ORDER = 32
+_PACKED_BITS = 63
 _FIXED_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
 
 
@@ -37,17 +38,18 @@ class NgramSettings:
 
 @dataclass(frozen=True)
 class Table:
-    keys: NDArray[np.int64]  # [n-grams], sorted
+    keys: Ids  # [n-grams], sorted
     weights: NDArray[np.float32]  # [n-grams]
     backoffs: NDArray[np.float32]  # [n-grams of the order below]
 
 
 @dataclass(frozen=True)
 class _Counted:
-    keys: NDArray[np.int64]
+    keys: Ids
     counts: Ids
     # For each position of the stream, the number of the n-gram that ends there, or -1.
     numbers: Ids
+    examples: Ids  # for each n-gram longer than one token, a position where it ends
 
 
 def build_tables(
@@ -96,28 +98,36 @@ def build_tables(
 def _count(stream: Ids, vocab_size: int, line_end: int | None, order: int) -> Iterator[_Counted]:
     # Unigrams are numbered by token id, seen or not. stream[0] is context only.
     numbers = stream
-    yield _Counted(np.arange(vocab_size), np.bincount(stream[1:], minlength=vocab_size), numbers)
+    yield _Counted(
+        np.arange(vocab_size), np.bincount(stream[1:], minlength=vocab_size), numbers, stream[:0]
+    )
     for length in range(2, order + 1):
         extends = numbers[:-1] >= 0
         if line_end is not None and length > 2:
             extends &= stream[:-1] != line_end
-        keys, found, counts = np.unique(
-            (numbers[:-1] * vocab_size + stream[1:])[extends],
-            return_inverse=True,
-            return_counts=True,
-        )
+        ends = np.flatnonzero(extends) + 1
+        keys, ends = _sort_together((numbers[:-1] * vocab_size + stream[1:])[extends], ends)
+        is_new = np.diff(keys, prepend=-1) != 0
+        firsts = np.flatnonzero(is_new)
         numbers = np.full(len(stream), -1)
-        numbers[1:][extends] = found
-        yield _Counted(keys, counts, numbers)
+        numbers[ends] = np.cumsum(is_new) - 1
+        yield _Counted(keys[firsts], np.diff(firsts, append=len(keys)), numbers, ends[firsts])
+
+
+def _sort_together(keys: Ids, positions: Ids) -> tuple[Ids, Ids]:
+    """Both by key. Packed into one number they sort several times faster than by argsort."""
+    bits = int(positions.max(initial=0)).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > _PACKED_BITS:
+        order = np.argsort(keys)
+        return keys[order], positions[order]
+    packed = np.sort(keys << bits | positions)
+    return packed >> bits, packed & ((1 << bits) - 1)
 
 
 def _continuation_counts(current: _Counted, longer: _Counted) -> Ids:
     """How many different tokens precede each n-gram. Where none can, each occurrence counts."""
-    extended = longer.numbers[1:] >= 0
-    numbers = current.numbers[1:]
-    suffixes = np.empty(len(longer.keys), np.int64)
-    suffixes[longer.numbers[1:][extended]] = numbers[extended]
-    at_start = numbers[~extended & (numbers >= 0)]
+    suffixes, numbers = current.numbers[longer.examples], current.numbers[1:]
+    at_start = numbers[(longer.numbers[1:] < 0) & (numbers >= 0)]
     return np.bincount(np.concatenate([suffixes, at_start]), minlength=len(current.keys))
 
 

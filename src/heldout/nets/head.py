@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,16 @@ class HeadSettings:
             all(low < high for low, high in pairwise([0, *self.cutoffs])),
             f"model.head.cutoffs must rise from above 0, as [500,2000] does: {self.cutoffs}.",
         )
+
+
+class Cluster(NamedTuple):
+    first_id: int
+    weight: Tensor  # [size, width]
+    bias: Tensor
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        within = (targets - self.first_id).clamp(0, len(self.bias) - 1)
+        return _log_probs(F.linear(hidden, self.weight, self.bias), within)
 
 
 class Head(nn.Module):
@@ -77,21 +88,12 @@ class Head(nn.Module):
         clusters = torch.stack([targets >= edge for edge in self.edges[1:-1]]).sum(0)
         choices = torch.where(clusters == 0, targets, self.sizes[0] + clusters - 1)
         result = _log_probs(self._first_logits(hidden, weights[0], biases[0]), choices)
-        if hidden.is_cuda:
-            # Picking rows would make the host wait for their number. A GPU does all rows sooner.
-            for tail, size in enumerate(self.sizes[1:], 1):
-                within = (targets - self.edges[tail]).clamp(0, size - 1)
-                logits = F.linear(hidden, weights[tail], biases[tail])
-                result = result + _log_probs(logits, within) * (clusters == tail)
-            return result
-        counts = torch.bincount(clusters, minlength=len(self.sizes)).tolist()
-        rows = clusters.argsort(stable=True)[counts[0] :]
-        groups = zip(hidden[rows].split(counts[1:]), targets[rows].split(counts[1:]), strict=True)
         tails = [
-            _log_probs(F.linear(vectors, weights[tail], biases[tail]), ids - self.edges[tail])
-            for tail, (vectors, ids) in enumerate(groups, 1)
+            Cluster(*each) for each in zip(self.edges[1:-1], weights[1:], biases[1:], strict=True)
         ]
-        return result.index_add(0, rows, torch.cat(tails))
+        # Picking rows would make the host wait for their number. A GPU does all rows sooner.
+        within = _on_all_rows if hidden.is_cuda else _on_own_rows
+        return result + within(tails, hidden, targets, clusters)
 
     def _first_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if self.gate_weight is not None and self.gate_bias is not None:
@@ -101,3 +103,20 @@ class Head(nn.Module):
 
 def _log_probs(logits: Tensor, targets: Tensor) -> Tensor:
     return -F.cross_entropy(logits.float(), targets, reduction="none")
+
+
+def _on_own_rows(tails: list[Cluster], hidden: Tensor, targets: Tensor, clusters: Tensor) -> Tensor:
+    """Each target's log-probability within its cluster, and 0 in the first cluster."""
+    counts = torch.bincount(clusters, minlength=len(tails) + 1).tolist()
+    rows = clusters.argsort(stable=True)[counts[0] :]
+    groups = zip(
+        tails, hidden[rows].split(counts[1:]), targets[rows].split(counts[1:]), strict=True
+    )
+    found = torch.cat([tail.log_probs(vectors, ids) for tail, vectors, ids in groups])
+    return found.new_zeros(len(targets)).index_add(0, rows, found)
+
+
+def _on_all_rows(tails: list[Cluster], hidden: Tensor, targets: Tensor, clusters: Tensor) -> Tensor:
+    """The same result with shapes that do not depend on the targets."""
+    found = [tail.log_probs(hidden, targets) * (clusters == n) for n, tail in enumerate(tails, 1)]
+    return torch.stack(found).sum(0)

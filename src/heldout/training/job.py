@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any, Protocol
 
-from heldout import schema
+from heldout import machine, schema
 from heldout.data.corpus import Corpus, prepare
 from heldout.data.tokenizer import Tokenizer
 from heldout.errors import Stopped, log, require
@@ -48,6 +48,7 @@ class NgramJob:
 
 def make_job(settings: Settings) -> Job:
     """Checks the model's and trainer's settings, and does no work."""
+    machine.keep_freed_memory()
     if settings.is_ngram:
         return NgramJob(settings)
     from heldout.training.startup import quick_imports

@@ -17,7 +17,6 @@ def quick_imports() -> Iterator[None]:
     """For the first import of torch and Lightning."""
     from lightning_utilities.core.imports import RequirementCache
 
-    machine.keep_freed_memory()
     if machine.is_busy():
         # Threads that spin while they wait are 10 to 25% faster on an idle machine, and several
         # times slower on a busy one. OpenMP reads this when torch is imported.

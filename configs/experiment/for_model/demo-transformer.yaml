@@ -1,0 +1,3 @@
+model:
+  width: 64
+  heads: 2
