@@ -22,8 +22,9 @@ def set_up(version: str, part: str) -> None:
     if not (base.exists() and PYTHON.exists()):
         # pip cannot tell a half-written package from a whole one, so nothing unstamped is reused.
         print(f"==> Setting up {VENV}. This happens once, and takes a few minutes.", flush=True)
+        creator = Path(sys.executable).resolve()  # with .venv active, that link is about to go
         shutil.rmtree(VENV, ignore_errors=True)
-        if subprocess.call([sys.executable, "-m", "venv", VENV]):
+        if subprocess.call([creator, "-m", "venv", VENV]):
             fail("Python could not make a virtual environment. On Debian, install python3-venv.")
         if pip_install("."):
             fail("The install failed (see above). Check the network, and run this again.")

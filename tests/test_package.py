@@ -101,8 +101,8 @@ def test_run_sh_sets_up_once_and_recovers_from_an_interrupted_install(tmp_path):
     )
     Path("link").symlink_to("a checkout/run.sh")
 
-    def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(stand_ins), "PYTHON": sys.executable}
+    def run(*arguments, python=sys.executable):
+        environment = os.environ | {"PYTHONPATH": str(stand_ins), "PYTHON": str(python)}
         return subprocess.run(
             ["./link", *arguments], env=environment, capture_output=True, text=True
         )
@@ -115,3 +115,5 @@ def test_run_sh_sets_up_once_and_recovers_from_an_interrupted_install(tmp_path):
     assert (again.stdout, again.stderr) == (f"{tmp_path}: eval a b\n", "")
     assert "installing .[hf]" in run("eval", "hf:gpt2").stderr
     assert run("eval", "hf:gpt2").stderr == ""
+    (checkout / "scripts/constraints.txt").write_text("other pins")
+    assert run("demo", python=checkout / ".venv/bin/python").returncode == 0

@@ -1,5 +1,5 @@
 # @package _global_
-# The best transformer that trains in the time of nanoGPT's CPU recipe.
+# A transformer that trains within the time of nanoGPT's CPU recipe.
 defaults:
   - override /data: tinyshakespeare
   - override /model: transformer

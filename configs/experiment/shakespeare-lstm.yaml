@@ -1,10 +1,15 @@
 # @package _global_
-# The best LSTM that trains in the time of nanoGPT's CPU recipe.
+# An LSTM that trains well within the time of nanoGPT's CPU recipe.
 defaults:
   - override /data: tinyshakespeare
   - override /model: lstm
 
+optimizer:
+  embedding_lr: 0.01
+  other_lr: 0.01
+  epsilon: 1.0e-10
+  embedding_weight_decay: 0.5
 batch_size: 32
 budget:
   epochs: null
-  steps: 1100
+  steps: 980 # two whole epochs: a part of one would reread some text soon after its last turn

@@ -1,5 +1,5 @@
 # @package _global_
-# The best model that trains within one epoch of PyTorch's word_language_model example.
+# An LSTM that trains in half of one epoch of PyTorch's word_language_model example.
 defaults:
   - override /data: wikitext-2
   - override /model: lstm
