@@ -25,7 +25,9 @@ version=$({ echo "$root"; cat "$root/pyproject.toml" "$root/scripts/constraints.
 version=${version%% *}
 
 find_python() {
-  for name in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11 python}; do
+  set -- python3 python3.14 python3.13 python3.12 python3.11 python
+  [ -z "${PYTHON-}" ] || set -- "$PYTHON"
+  for name in "$@"; do
     if "$name" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' 2>/dev/null; then
       echo "$name"
       return

@@ -105,8 +105,9 @@ def _count(stream: Ids, vocab_size: int, line_end: int | None, order: int) -> It
         extends = numbers[:-1] >= 0
         if line_end is not None and length > 2:
             extends &= stream[:-1] != line_end
-        ends = np.flatnonzero(extends) + 1
-        keys, ends = _sort_together((numbers[:-1] * vocab_size + stream[1:])[extends], ends)
+        keys, ends = _sort_together(
+            (numbers[:-1] * vocab_size + stream[1:])[extends], np.flatnonzero(extends) + 1
+        )
         is_new = np.diff(keys, prepend=-1) != 0
         firsts = np.flatnonzero(is_new)
         numbers = np.full(len(stream), -1)
