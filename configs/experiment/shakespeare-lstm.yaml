@@ -12,4 +12,4 @@ optimizer:
 batch_size: 32
 budget:
   epochs: null
-  steps: 980 # two whole epochs: a part of one would reread some text soon after its last turn
+  steps: 980 # two epochs
