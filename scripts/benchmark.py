@@ -17,7 +17,7 @@ from pathlib import Path
 
 from heldout.data import named
 from heldout.data.cache import cache_root
-from heldout.runs import Run
+from heldout.runs.folder import Run
 
 ON_CPU = ["shakespeare-sprint", "shakespeare-cpu", "shakespeare-lstm"]
 ON_CPU += ["wikitext2-sprint", "wikitext2-cpu"]

@@ -14,9 +14,7 @@ import heldout
 HEAVY = {"torch", "lightning", "hydra", "datasets", "transformers", "matplotlib", "numpy"}
 # Imports may only point down this list.
 LAYERS = [
-    *("cli", "api", "training", "report", "comparison", "evaluation", "looks", "loading", "runs"),
-    *("sampling", "models", "scoring", "nets", "data"),
-    *("formatting", "terminal", "schema", "machine", "files", "errors"),
+    *("api", "cli", "training", "analysis", "runs", "models", "scoring", "nets", "data", "support"),
 ]
 
 
@@ -75,7 +73,7 @@ def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout(text_file, tmp
     assert str(tmp_path / "site") in finish(where, env=environment)
     data = ["data=custom", f"data.path={text_file}", "out=run"]
     finish([sys.executable, "-m", "heldout", "train", *data, *TINY["ngram"]], env=environment)
-    assert Path("site/heldout/report/page.html").exists()
+    assert Path("site/heldout/analysis/report/page.html").exists()
 
 
 def test_run_sh_sets_up_once_and_recovers_from_an_interrupted_install(tmp_path):

@@ -6,8 +6,8 @@ import pytest
 from support import prose, tokenizer_for
 
 import heldout
-from heldout.loading import load_model
-from heldout.sampling import Sampler, Sampling, decode_stream, draw
+from heldout.models.sampling import Sampler, Sampling, decode_stream, draw
+from heldout.runs.loading import load_model
 
 KINDS = ["transformer", "lstm", "ngram"]
 

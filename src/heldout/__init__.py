@@ -6,7 +6,7 @@ These names are the public API (docs/python.md). Everything else is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from heldout.errors import HeldoutError
+from heldout.support.errors import HeldoutError
 
 if TYPE_CHECKING:
     from heldout.api import Model, load

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from heldout.data.text import normalise
-from heldout.loading import load_model
-from heldout.sampling import Sampler, Sampling
+from heldout.models.sampling import Sampler, Sampling
+from heldout.runs.loading import load_model
 from heldout.scoring.items import score_items
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, score_text

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import prose
 
-from heldout.runs import Run
+from heldout.runs.folder import Run
 
 
 def loss(folder, key="loss"):

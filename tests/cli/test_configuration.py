@@ -7,9 +7,9 @@ import torch
 import yaml
 from support import ROOT, prose
 
-from heldout import schema
-from heldout.runs import Run
-from heldout.training.settings import OptimizerSettings
+from heldout.runs.folder import Run
+from heldout.support import schema
+from heldout.training.config import OptimizerSettings
 
 RECIPES = sorted(path.stem for path in ROOT.glob("configs/experiment/*.yaml"))
 

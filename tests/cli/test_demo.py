@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from support import TINY, metrics
 
-from heldout.runs import Run
+from heldout.runs.folder import Run
 
 
 def test_the_demo_alone_falls_back_and_names_its_text(cli, own_cache):

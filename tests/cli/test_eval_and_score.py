@@ -9,7 +9,7 @@ import pytest
 from support import HELDOUT, prose, snapshot
 
 import heldout
-from heldout.runs import Run
+from heldout.runs.folder import Run
 
 KINDS = ["transformer", "lstm", "ngram"]
 

@@ -9,8 +9,8 @@ import pytest
 from pyarrow import parquet
 
 from heldout import HeldoutError
-from heldout.data import hub, named, network
-from heldout.files import sha256
+from heldout.data import hub, named, web
+from heldout.support.files import sha256
 
 CONTENT = b" \n = Title = \n \n Some words . \n"
 
@@ -50,7 +50,7 @@ def test_a_download_is_checked_cached_and_repaired(served, declare):
 
 
 def test_a_server_that_never_answers_is_given_up_on(declare, monkeypatch):
-    monkeypatch.setattr(network, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(web, "PATIENCE_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         declare(f"http://127.0.0.1:{silent.getsockname()[1]}/file")
         with pytest.raises(named.Unavailable, match="HELDOUT_DATA"):

@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import prose, tokenizer_for
 
-from heldout import HeldoutError, machine
+from heldout import HeldoutError
 from heldout.data.corpus import prepare
 from heldout.data.settings import DataSettings
 from heldout.data.vocabulary import TokenizerSettings
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
 from heldout.scoring.scorer import score_text
+from heldout.support import machine
 
 TEXTS = st.text("ab c\n", min_size=1, max_size=60).map(lambda text: text + "\n")
 

@@ -7,7 +7,7 @@ import torch
 from support import prose
 
 import heldout
-from heldout.loading import load_model
+from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_text
 
 transformers = pytest.importorskip("transformers")

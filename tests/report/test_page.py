@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from support import prose
 
-from heldout.report import charts, passages
-from heldout.runs import Run
+from heldout.analysis.report import charts, passages
+from heldout.runs.folder import Run
 from heldout.scoring.scores import Protocol, Scores
 
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from support import prose, shaken, tokenizer_for
 
 from heldout import LSTM, HeldoutError, Network, Transformer
-from heldout.files import to_json
 from heldout.models.neural import NeuralModel
 from heldout.scoring import scores as scores_module
 from heldout.scoring.scorer import score_sequences, score_text
 from heldout.scoring.scores import Scores
+from heldout.support.files import to_json
 
 TOKENIZER = tokenizer_for(prose(50))
 MODELS = {

@@ -5,7 +5,7 @@ import torch
 from support import losses, metrics, prose
 
 from heldout.models.neural import NeuralModel
-from heldout.runs import Run
+from heldout.runs.folder import Run
 from heldout.training.module import LanguageModule
 
 pytestmark = pytest.mark.gpu

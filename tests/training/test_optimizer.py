@@ -7,8 +7,8 @@ from support import shaken
 
 from heldout import Network, Transformer
 from heldout.training.batches import Order
+from heldout.training.config import OptimizerSettings
 from heldout.training.optimizer import MuonAdamW, orthogonalise, rate_factor
-from heldout.training.settings import OptimizerSettings
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])

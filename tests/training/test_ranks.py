@@ -13,7 +13,7 @@ import pytest
 import torch
 from support import HELDOUT, TINY, finish, losses, metrics, prose, started, wait_for, weight_gap
 
-from heldout.runs import Run
+from heldout.runs.folder import Run
 from heldout.training.module import LanguageModule
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import losses, prose, weight_gap
 
-from heldout.runs import Run
+from heldout.runs.folder import Run
 from heldout.training.module import LanguageModule
 
 # Four steps to an epoch, and a last validation that falls in mid-epoch.

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from support import HELDOUT, ROOT, TINY, finish, losses, started, wait_for, weight_gap
 
-from heldout.runs import Run
+from heldout.runs.folder import Run
 
 pytestmark = pytest.mark.slurm
 

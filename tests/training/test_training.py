@@ -7,7 +7,7 @@ import torch
 from support import ROOT, losses, metrics, prose, snapshot, weight_gap
 
 import heldout
-from heldout.runs import Run
+from heldout.runs.folder import Run
 from heldout.training.module import LanguageModule
 
 NETS = ["transformer", "lstm"]

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from heldout.analysis.comparison import compare, load_entries
+from heldout.analysis.formatting import comparison_header, comparison_rows, settings_text
 from heldout.cli import printing
-from heldout.comparison import compare, load_entries
-from heldout.errors import log, require
-from heldout.files import to_json
-from heldout.formatting import comparison_header, comparison_rows, settings_text
-from heldout.terminal import printable
+from heldout.support.errors import log, require
+from heldout.support.files import to_json
+from heldout.support.terminal import printable
 
 
 def run(options: argparse.Namespace) -> None:
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def report(options: argparse.Namespace) -> None:
-    from heldout.report.page import write_report
+    from heldout.analysis.report.page import write_report
 
     path = Path(options.out or "report.html").expanduser()
     require(not path.is_dir(), f"{path} is a folder. Name a file, such as {path / 'report.html'}.")

@@ -5,9 +5,9 @@ import dataclasses
 import shlex
 import sys
 
+from heldout.analysis.evaluation import Request, evaluate
 from heldout.cli import printing
-from heldout.evaluation import Request, evaluate
-from heldout.files import to_json
+from heldout.support.files import to_json
 
 
 def run(options: argparse.Namespace) -> None:

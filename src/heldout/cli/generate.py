@@ -5,10 +5,10 @@ import sys
 from contextlib import suppress
 
 from heldout.data.text import normalise
-from heldout.errors import log
-from heldout.loading import load_model
-from heldout.sampling import Sampler, Sampling
-from heldout.terminal import printable
+from heldout.models.sampling import Sampler, Sampling
+from heldout.runs.loading import load_model
+from heldout.support.errors import log
+from heldout.support.terminal import printable
 
 
 def generate(options: argparse.Namespace) -> None:

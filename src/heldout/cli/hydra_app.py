@@ -18,14 +18,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from heldout import schema
 from heldout.cli import sweeps, train
 from heldout.cli.overrides import for_hydra
-from heldout.errors import Diverged, HeldoutError, Stopped, log, require
-from heldout.runs import Run, flatten
-from heldout.terminal import set_up_logging
+from heldout.runs.folder import Run, flatten
+from heldout.support import schema
+from heldout.support.errors import Diverged, HeldoutError, Stopped, log, require
+from heldout.support.terminal import set_up_logging
 from heldout.training import launch
-from heldout.training.settings import Settings
+from heldout.training.config import Settings
 
 # What train.yaml sets, for a configuration that comes from elsewhere, such as a run's config.yaml.
 _WITHOUT_HYDRAS_FILES = [

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from heldout.cli.arguments import HYDRA_COMMANDS, make_parser
-from heldout.errors import HeldoutError, Stopped, log
-from heldout.terminal import set_up_logging
+from heldout.support.errors import HeldoutError, Stopped, log
+from heldout.support.terminal import set_up_logging
 
 
 def main() -> NoReturn:

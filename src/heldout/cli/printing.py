@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from heldout.formatting import number
-from heldout.terminal import printable
+from heldout.analysis.formatting import number
+from heldout.support.terminal import printable
 
 
 def console() -> Console:

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from heldout.data import sources, text
-from heldout.errors import log, require
-from heldout.files import to_json
-from heldout.loading import load_model
+from heldout.runs.loading import load_model
 from heldout.scoring.items import Item, score_items
 from heldout.scoring.scorer import choose_window
-from heldout.terminal import printable
+from heldout.support.errors import log, require
+from heldout.support.files import to_json
+from heldout.support.terminal import printable
 
 # Enough lines to batch by length, and few enough that the first rows come soon.
 _GROUP_CHARACTERS = 1 << 16

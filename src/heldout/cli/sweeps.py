@@ -9,10 +9,10 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 
-from heldout import schema
-from heldout.errors import HeldoutError, log, require
-from heldout.runs import Run
-from heldout.training.settings import Settings
+from heldout.runs.folder import Run
+from heldout.support import schema
+from heldout.support.errors import HeldoutError, log, require
+from heldout.training.config import Settings
 
 _failed_here: set[Path] = set()
 

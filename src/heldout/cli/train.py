@@ -5,16 +5,16 @@ import math
 
 import numpy as np
 
+from heldout.analysis.formatting import number
 from heldout.cli import printing
 from heldout.cli.printing import command, say
 from heldout.data import named
 from heldout.data.settings import DataSettings
-from heldout.errors import log
-from heldout.formatting import number
-from heldout.runs import Run, model_label
+from heldout.runs.folder import Run, model_label
+from heldout.support.errors import log
 from heldout.training import job
 from heldout.training.baselines import train_baselines
-from heldout.training.settings import Settings
+from heldout.training.config import Settings
 
 
 def train(settings: Settings) -> float | None:
@@ -50,8 +50,8 @@ def demo(settings: Settings) -> float | None:
     log.info("Counting n-gram baselines and writing the report.")
     baselines = train_baselines(settings, run)
 
-    from heldout.comparison import load_entries
-    from heldout.report.page import write_report
+    from heldout.analysis.comparison import load_entries
+    from heldout.analysis.report.page import write_report
 
     write_report(
         load_entries([str(each.folder) for each in (run, *baselines.values())]), run.report

@@ -10,8 +10,8 @@ import platformdirs
 import xxhash
 from filelock import FileLock, Timeout
 
-from heldout.errors import log
-from heldout.files import PARTIAL_SUFFIX, sha256
+from heldout.support.errors import log
+from heldout.support.files import PARTIAL_SUFFIX, sha256
 
 # Raise this whenever the same input and settings would be cached as different bytes.
 _VERSION = 1

@@ -16,9 +16,9 @@ from heldout.data.cache import cached, fingerprint
 from heldout.data.settings import DataSettings
 from heldout.data.splits import SPLIT_NAMES, write_splits
 from heldout.data.tokenizer import Ids, Tokenizer
-from heldout.errors import log, require
-from heldout.files import sha256
-from heldout.terminal import metered
+from heldout.support.errors import log, require
+from heldout.support.files import sha256
+from heldout.support.terminal import metered
 
 _BYTES_OF_A_SUSPICIOUS_WORD = 30
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from heldout.data import network, tables
-from heldout.errors import HeldoutError, require
+from heldout.data import tables, web
+from heldout.support.errors import HeldoutError, require
 
 _HUB_SPLIT_NAMES = {
     "train": ("train",),
@@ -39,7 +39,7 @@ class HubSplit:
 def is_reachable() -> bool:
     """With no network `load_dataset` retries for minutes, so ask once, briefly, first."""
     offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-    return not offline and network.answers(os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
+    return not offline and web.answers(os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
 
 
 def load(name: str, configuration: str | None, revision: str | None = None) -> Any:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from heldout import files
-from heldout.data import hub, network
+from heldout.data import hub, web
 from heldout.data.cache import cache_root, lock_beside
-from heldout.errors import HeldoutError, log, require
+from heldout.support import files
+from heldout.support.errors import HeldoutError, log, require
 
 TINYSHAKESPEARE_CUT = 1_003_854
 _LARGEST_FILE_BYTES = 1 << 25
@@ -142,5 +142,5 @@ def _from_hub(official: Official, split: str) -> bytes:
 
 
 def _from_url(url: str) -> bytes:
-    with network.open_url(url) as response:
+    with web.open_url(url) as response:
         return bytes(response.read(_LARGEST_FILE_BYTES))

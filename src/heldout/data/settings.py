@@ -9,7 +9,7 @@ from typing import Literal
 
 from heldout.data.pipes import lasting_copy
 from heldout.data.sources import compile_separator, expand_home
-from heldout.errors import require
+from heldout.support.errors import require
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from heldout.data import tables, text
-from heldout.errors import HeldoutError, require
+from heldout.support.errors import HeldoutError, require
 
 # A stretch of text, and whether a document, line or sentence ends with it.
 Piece = tuple[str, bool]

@@ -10,8 +10,8 @@ from typing import IO
 
 from heldout.data import sources
 from heldout.data.text import CHUNK_SIZE
-from heldout.errors import require
-from heldout.terminal import metered
+from heldout.support.errors import require
+from heldout.support.terminal import metered
 
 SPLIT_NAMES: tuple[str, ...] = ("train", "validation", "test")
 

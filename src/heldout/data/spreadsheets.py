@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from heldout.data import text
-from heldout.errors import HeldoutError, log, require
+from heldout.support.errors import HeldoutError, log, require
 
 _SAMPLE_LINES, _MOST_TITLE_ROWS = 200, 20
 _DELIMITERS = ",;\t|"

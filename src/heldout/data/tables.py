@@ -9,7 +9,7 @@ from typing import Any
 
 from heldout.data import spreadsheets, text
 from heldout.data.spreadsheets import fold, is_figure
-from heldout.errors import HeldoutError, log, require
+from heldout.support.errors import HeldoutError, log, require
 
 Row = Mapping[str, Any]
 

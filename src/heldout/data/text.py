@@ -19,7 +19,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from heldout.errors import HeldoutError, require
+from heldout.support.errors import HeldoutError, require
 
 STDIN = Path("-")
 CHUNK_SIZE = 1 << 20

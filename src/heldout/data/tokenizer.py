@@ -17,7 +17,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from heldout.data.text import require_record_fits
-from heldout.files import sha256
+from heldout.support.files import sha256
 
 Ids = NDArray[np.integer]
 

@@ -14,8 +14,8 @@ from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 
 from heldout.data import tokenizer as kinds
 from heldout.data.text import read_verbatim
-from heldout.errors import require, require_positive
-from heldout.terminal import metered
+from heldout.support.errors import require, require_positive
+from heldout.support.terminal import metered
 
 MAX_WORD_TYPES = 5_000_000
 BPE_SAMPLE_BYTES = 16_000_000

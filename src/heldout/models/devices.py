@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from heldout.errors import HeldoutError
+from heldout.support.errors import HeldoutError
 
 
 def choose_device(name: str = "auto") -> torch.device:

@@ -8,13 +8,13 @@ import safetensors.torch
 import torch
 
 from heldout.data.tokenizer import Tokenizer
-from heldout.errors import HeldoutError, require
 from heldout.models.devices import choose_device, exact_float32
 from heldout.nets.base import Net
 from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network
 from heldout.nets.transformer import Transformer
 from heldout.scoring.model import Ids, LogProbs, Mask
+from heldout.support.errors import HeldoutError, require
 
 _RECURRENT_WINDOW, _RECURRENT_WARM_UP = 2048, 256
 # On CPU, batches and logits that fit the cache are faster than larger ones.

@@ -13,9 +13,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.errors import log, require, require_positive
-from heldout.machine import require_memory
 from heldout.scoring.model import Ids
+from heldout.support.errors import log, require, require_positive
+from heldout.support.machine import require_memory
 
 MAX_ORDER = 32
 _PACKED_BITS = 63

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heldout.errors import require_not_negative
+from heldout.support.errors import require_not_negative
 
 NgramRows = int | Literal["auto"]
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heldout.errors import require, require_share
+from heldout.support.errors import require, require_share
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heldout.errors import require_positive, require_share
 from heldout.nets.base import Net
 from heldout.nets.dropout import locked_dropout
 from heldout.nets.embedding import NgramRows, TokenEmbedding
+from heldout.support.errors import require_positive, require_share
 
 # The last two tokens [batch, 2], then outputs and cells, each [batch, layers, hidden].
 State = tuple[Tensor, Tensor, Tensor]

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from heldout import schema
-from heldout.errors import require
 from heldout.nets.base import Net
 from heldout.nets.head import Head, HeadSettings
+from heldout.support import schema
+from heldout.support.errors import require
 
 
 class Network(nn.Module):

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heldout.errors import require, require_positive, require_share
 from heldout.nets.base import Net
 from heldout.nets.embedding import NgramRows, TokenEmbedding
+from heldout.support.errors import require, require_positive, require_share
 
 
 class Past(NamedTuple):

@@ -8,10 +8,10 @@ import dataclasses
 
 import numpy as np
 
-from heldout.errors import require
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, choose_window, make_scores, score_sequences
 from heldout.scoring.scores import Scores
+from heldout.support.errors import require
 
 
 def score_as_hf(

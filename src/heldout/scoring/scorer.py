@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from heldout.errors import require, require_positive
-from heldout.files import sha256
 from heldout.scoring.model import Ids, LanguageModel, LogProbs
 from heldout.scoring.scores import Protocol, Scores
 from heldout.scoring.windows import END, FIRST, START, Spans, batch_spans, plan_spans, scored_count
-from heldout.terminal import Meter
+from heldout.support.errors import require, require_positive
+from heldout.support.files import sha256
+from heldout.support.terminal import Meter
 
 Window = int | Literal["all"] | None
 

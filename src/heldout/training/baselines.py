@@ -4,10 +4,10 @@ import dataclasses
 import logging
 import shutil
 
-from heldout.errors import log
-from heldout.runs import Run
+from heldout.runs.folder import Run
+from heldout.support.errors import log
 from heldout.training import job
-from heldout.training.settings import Settings
+from heldout.training.config import Settings
 
 _NAMES = {1: "unigram", 2: "bigram", 3: "trigram"}
 _HIGHEST_ORDER = 10

@@ -14,8 +14,8 @@ from typing import Any
 import lightning
 import torch
 
-from heldout import files
-from heldout.errors import HeldoutError, Stopped, require
+from heldout.support import files
+from heldout.support.errors import HeldoutError, Stopped, require
 from heldout.training.batches import Batch
 from heldout.training.recorder import Recorder
 

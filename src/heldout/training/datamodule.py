@@ -7,13 +7,13 @@ from typing import Any
 import lightning
 import torch
 
-from heldout import schema
 from heldout.data import corpus as corpora
 from heldout.data.settings import DataSettings
 from heldout.data.tokenizer import Ids
 from heldout.data.vocabulary import TokenizerSettings
-from heldout.errors import require
 from heldout.scoring.windows import Spans, batch_spans, plan_spans, thin_spans
+from heldout.support import schema
+from heldout.support.errors import require
 from heldout.training.batches import Batch, Order, TrainingBatches
 
 

@@ -4,18 +4,18 @@ import dataclasses
 from pathlib import Path
 from typing import Any, Protocol
 
-from heldout import machine, schema
 from heldout.data.corpus import Corpus, prepare
 from heldout.data.tokenizer import Tokenizer
-from heldout.errors import Stopped, log, require
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
-from heldout.runs import Run, model_label
-from heldout.sampling import Sampler, Sampling
+from heldout.models.sampling import Sampler, Sampling
+from heldout.runs.folder import Run, model_label
 from heldout.scoring.model import LanguageModel, LogProbs
 from heldout.scoring.scorer import make_scores, score_text
+from heldout.support import machine, schema
+from heldout.support.errors import Stopped, log, require
 from heldout.training import launch, provenance
-from heldout.training.settings import Settings
+from heldout.training.config import Settings
 
 
 class Job(Protocol):
@@ -54,7 +54,7 @@ def make_job(settings: Settings) -> Job:
     from heldout.training.startup import quick_imports
 
     with quick_imports():
-        from heldout.training.neural import NeuralJob
+        from heldout.training.fit import NeuralJob
     return NeuralJob(settings)
 
 

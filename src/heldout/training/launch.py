@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from heldout.errors import require
-from heldout.training.settings import TrainerSettings
+from heldout.support.errors import require
+from heldout.training.config import TrainerSettings
 
 Launcher = Literal["torchrun", "slurm", "local"]
 

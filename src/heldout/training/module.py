@@ -13,20 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heldout import schema
 from heldout.data.tokenizer import Ids, Tokenizer
-from heldout.errors import Diverged
 from heldout.models.neural import NeuralModel
 from heldout.nets.dropout import locked_dropout
 from heldout.nets.network import Network
 from heldout.scoring.model import LogProbs
 from heldout.scoring.scorer import score_spans
 from heldout.scoring.scores import exp
+from heldout.support import schema
+from heldout.support.errors import Diverged
 from heldout.training.batches import Batch
+from heldout.training.config import OptimizerSettings
 from heldout.training.datamodule import ValidationBatch
 from heldout.training.optimizer import MuonAdamW, rate_factor
 from heldout.training.ranks import Ranks
-from heldout.training.settings import OptimizerSettings
 
 # Reading a loss makes the host wait for the GPU, so losses are read in bunches, between steps.
 _STEPS_BETWEEN_READS = 50

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from heldout.nets.network import Network
-from heldout.training.settings import OptimizerSettings
+from heldout.training.config import OptimizerSettings
 
 # The polynomial from Jordan et al.'s Muon (2024), which pushes singular values toward 1.
 _A, _B, _C = 3.4445, -4.7750, 2.0315

@@ -4,7 +4,7 @@ from typing import Any
 
 import lightning
 
-from heldout.terminal import Meter
+from heldout.support.terminal import Meter
 from heldout.training.batches import Batch
 from heldout.training.module import LanguageModule
 

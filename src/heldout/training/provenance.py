@@ -10,11 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from heldout import machine
 from heldout.data.corpus import Corpus
-from heldout.errors import log, require
-from heldout.runs import Run, substantive_settings
-from heldout.training.settings import Settings
+from heldout.runs.folder import Run, substantive_settings
+from heldout.support import machine
+from heldout.support.errors import log, require
+from heldout.training.config import Settings
 
 _PACKAGES = ("heldout", "torch", "lightning", "tokenizers", "numpy")
 # These may change on resume, as when a diverged run goes on at a lower rate.

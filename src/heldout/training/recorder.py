@@ -5,11 +5,11 @@ from typing import Any
 import lightning
 import safetensors.torch
 
-from heldout.errors import log
-from heldout.runs import Run
+from heldout.runs.folder import Run
 from heldout.scoring.model import LogProbs
+from heldout.support.errors import log
+from heldout.training.config import EarlyStopping
 from heldout.training.module import LanguageModule
-from heldout.training.settings import EarlyStopping
 
 
 class Recorder(lightning.Callback):

@@ -2,9 +2,9 @@
 
 import torch
 
-from heldout.errors import log, require
-from heldout.machine import require_memory
 from heldout.nets.network import Network
+from heldout.support.errors import log, require
+from heldout.support.machine import require_memory
 
 MIN_TRAINING_TOKENS = 32
 _SHORTEST_CONTEXT = 8

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from heldout import machine
+from heldout.support import machine
 
 # Lightning imports torchmetrics, which imports each of these if it is installed. heldout uses
 # none of them in training, and together they cost 2 s or more.

@@ -13,9 +13,9 @@ import lightning
 import torch
 from lightning.fabric.plugins import environments
 
-from heldout.errors import HeldoutError, require
+from heldout.support.errors import HeldoutError, require
 from heldout.training import launch
-from heldout.training.settings import Settings, TrainerSettings
+from heldout.training.config import Settings, TrainerSettings
 
 
 def choose_accelerator(trainer: TrainerSettings) -> str:

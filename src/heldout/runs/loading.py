@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from heldout.data.tokenizer import Tokenizer
-from heldout.errors import log, require
-from heldout.runs import Run
+from heldout.runs.folder import Run
 from heldout.scoring.model import LanguageModel
+from heldout.support.errors import log, require
 
 PRETRAINED_PREFIX = "hf:"
 

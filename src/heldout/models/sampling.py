@@ -6,8 +6,8 @@ from itertools import islice
 
 import numpy as np
 
-from heldout.errors import log, require, require_not_negative, require_positive
 from heldout.scoring.model import LanguageModel, LogProbs, TextCodec
+from heldout.support.errors import log, require, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)

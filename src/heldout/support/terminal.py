@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sized
 from contextlib import closing
 from typing import TYPE_CHECKING, TypeVar
 
-from heldout.errors import log
+from heldout.support.errors import log
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -6,15 +6,15 @@ from typing import Any
 
 from heldout.data import corpus, named, sources
 from heldout.data.settings import DataSettings
-from heldout.errors import HeldoutError, log, require
-from heldout.files import sha256
-from heldout.loading import load_model, run_of
-from heldout.looks import record_look
-from heldout.machine import require_memory
-from heldout.runs import Run
+from heldout.runs.folder import Run
+from heldout.runs.loading import load_model, run_of
+from heldout.runs.looks import record_look
 from heldout.scoring.hf_protocol import score_as_hf
 from heldout.scoring.scorer import Window, score_text
 from heldout.scoring.scores import Scores
+from heldout.support.errors import HeldoutError, log, require
+from heldout.support.files import sha256
+from heldout.support.machine import require_memory
 
 _MEMORY_PER_TEXT_BYTE = 30
 

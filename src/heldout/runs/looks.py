@@ -3,9 +3,9 @@
 import json
 from datetime import UTC, datetime
 
-from heldout import files
 from heldout.data.cache import cache_root, lock_beside
-from heldout.errors import log
+from heldout.support import files
+from heldout.support.errors import log
 
 
 def record_look(text_sha256: str, model_name: str, model_id: str) -> None:

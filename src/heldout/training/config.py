@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from heldout.data.settings import DataSettings
 from heldout.data.vocabulary import TokenizerSettings
-from heldout.errors import require, require_not_negative, require_positive, require_share
+from heldout.support.errors import require, require_not_negative, require_positive, require_share
 
 
 @dataclass(frozen=True)

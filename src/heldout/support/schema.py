@@ -9,7 +9,7 @@ import typing
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from heldout.errors import HeldoutError, require
+from heldout.support.errors import HeldoutError, require
 
 T = TypeVar("T")
 

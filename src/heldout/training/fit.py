@@ -11,23 +11,23 @@ import safetensors.torch
 import torch
 
 from heldout.data.corpus import Corpus
-from heldout.errors import HeldoutError, log
-from heldout.files import sha256
 from heldout.models.neural import NeuralModel, import_net
 from heldout.nets.network import Network
-from heldout.runs import Run
+from heldout.runs.folder import Run
 from heldout.scoring.model import LogProbs
 from heldout.scoring.scorer import choose_window
+from heldout.support.errors import HeldoutError, log
+from heldout.support.files import sha256
 from heldout.training import sizing
 from heldout.training import trainer as trainers
 from heldout.training.batches import Order
 from heldout.training.checkpoints import Checkpoints
+from heldout.training.config import Settings
 from heldout.training.datamodule import TextDataModule
 from heldout.training.module import LanguageModule
 from heldout.training.optimizer import MuonAdamW
 from heldout.training.progress import ProgressBar
 from heldout.training.recorder import Recorder
-from heldout.training.settings import Settings
 
 _TOKENS_FOR_UNIGRAMS = 10_000_000
 

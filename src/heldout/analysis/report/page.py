@@ -7,11 +7,11 @@ from typing import Any
 
 import jinja2
 
-from heldout import files
-from heldout.comparison import Entry, compare
-from heldout.formatting import comparison_header, comparison_rows, number
-from heldout.report import charts, passages
-from heldout.terminal import printable
+from heldout.analysis.comparison import Entry, compare
+from heldout.analysis.formatting import comparison_header, comparison_rows, number
+from heldout.analysis.report import charts, passages
+from heldout.support import files
+from heldout.support.terminal import printable
 
 
 def write_report(entries: Sequence[Entry], path: Path) -> None:

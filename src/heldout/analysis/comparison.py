@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from heldout.errors import log, require
-from heldout.runs import Run, model_label, substantive_settings
+from heldout.runs.folder import Run, model_label, substantive_settings
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores, exp
+from heldout.support.errors import log, require
 
 NATS_PER_TOKEN, BITS_PER_BYTE = "nats per token", "bits per byte"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from heldout.scoring.items import token_texts
 from heldout.scoring.scores import Scores
-from heldout.terminal import printable
+from heldout.support.terminal import printable
 
 _OPENING_BYTES, _PASSAGE_BYTES, _PASSAGES = 700, 120, 5
 

@@ -12,9 +12,9 @@ import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from heldout import files
-from heldout.errors import HeldoutError, require
 from heldout.scoring.scores import Scores
+from heldout.support import files
+from heldout.support.errors import HeldoutError, require
 
 T = TypeVar("T")
 

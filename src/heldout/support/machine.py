@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from heldout.errors import require
+from heldout.support.errors import require
 
 
 def cores() -> int:

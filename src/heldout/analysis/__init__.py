@@ -1,0 +1,1 @@
+"""What is made of saved runs: evaluations, comparisons and reports."""

@@ -1,0 +1,1 @@
+"""The run folder, and the record of how its model came about."""

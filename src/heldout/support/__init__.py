@@ -1,0 +1,1 @@
+"""What every layer needs: errors, files, the terminal, the machine, the settings check."""
