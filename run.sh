@@ -15,7 +15,10 @@ case ${1-} in test | check) parts="$parts dev" ;; esac
 for argument in "$@"; do
   case $argument in
     hf:*) parts="$parts hf" ;;
-    logger=tensorboard | logger=wandb) parts="$parts ${argument#logger=}" ;;
+    logger=*)
+      case $argument in *tensorboard*) parts="$parts tensorboard" ;; esac
+      case $argument in *wandb*) parts="$parts wandb" ;; esac
+      ;;
     hydra/launcher=submitit*) parts="$parts submitit" ;;
   esac
 done

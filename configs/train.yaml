@@ -3,6 +3,7 @@ defaults:
   - tokenizer: char
   - data: tinyshakespeare
   - optimizer: muon
+  - scheduler: linear
   - model: transformer
   - trainer: default
   - logger: null
@@ -23,6 +24,16 @@ batch_size: 32 # sequences, over all ranks
 budget:
   epochs: 4
   steps: 4500
+
+# These hold whichever optimizer is chosen.
+optimizer:
+  warmup_steps: 10
+  decay_share: 0.7 # scheduler=linear falls to zero over this last share of training
+  average: 0.0 # score and save a running average of the weights, such as 0.999
+  activation_penalty: 0.0
+  temporal_penalty: 0.0
+
+callbacks: {} # add one with +callbacks.NAME._target_=CLASS
 
 validation:
   window: null # the model's own
@@ -55,6 +66,7 @@ hydra:
 
         heldout train data=wikitext-2 model=lstm
         heldout train data=custom data.path=my.txt trainer.max_epochs=3
+        heldout train logger=csv scheduler=cosine ++trainer.min_epochs=2
         heldout train --multirun seed=0,1,2 model.dropout=0,0.1
 
       Groups (choose with GROUP=OPTION):

@@ -42,7 +42,8 @@ def test_imports_run_one_way():
         for imported in re.findall(r"from heldout(?:\.| import )(\w+)", source):
             assert LAYERS.index(imported) >= LAYERS.index(layer), f"{path} imports {imported}"
         for library, home in [("hydra", "cli"), ("omegaconf", "cli"), ("lightning", "training")]:
-            assert layer == home or not re.search(rf"^\s*(import|from) {library}\b", source, re.M)
+            at_home = layer == home or (library, path.name) == ("hydra", "building.py")
+            assert at_home or not re.search(rf"^\s*(import|from) {library}\b", source, re.M)
 
 
 def test_every_public_name_exists_and_is_documented():

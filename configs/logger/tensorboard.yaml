@@ -1,5 +1,6 @@
-_target_: lightning.pytorch.loggers.TensorBoardLogger
-save_dir: null # the run folder
-name: tensorboard
-version: ""
-default_hp_metric: false
+tensorboard:
+  _target_: lightning.pytorch.loggers.TensorBoardLogger
+  save_dir: null # the run folder
+  name: tensorboard
+  version: ""
+  default_hp_metric: false

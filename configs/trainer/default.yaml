@@ -11,3 +11,11 @@ gradient_clip_val: null
 enable_progress_bar: true
 detect_anomaly: false
 profiler: null
+# null is Lightning's default. ++trainer.NAME=VALUE reaches any other argument of its Trainer.
+max_time: null # DD:HH:MM:SS
+limit_train_batches: null
+limit_val_batches: null
+check_val_every_n_epoch: null
+log_every_n_steps: null
+deterministic: null
+fast_dev_run: null

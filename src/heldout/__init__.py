@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from heldout.support.errors import HeldoutError
 
 if TYPE_CHECKING:
-    from heldout.api import Model, load
+    from heldout.api import Model, compare, load, train
     from heldout.nets.base import Net
     from heldout.nets.lstm import LSTM
     from heldout.nets.network import Network
     from heldout.nets.transformer import Transformer
+    from heldout.training.callbacks.run_writer import RunWriter
     from heldout.training.datamodule import TextDataModule
     from heldout.training.module import LanguageModule
 
@@ -24,14 +25,19 @@ __all__ = [
     "Model",
     "Net",
     "Network",
+    "RunWriter",
     "TextDataModule",
     "Transformer",
+    "compare",
     "load",
+    "train",
 ]
 
 # Imported on first use, since most of them bring in torch or Lightning.
 _MODULES = {
     "load": "api",
+    "train": "api",
+    "compare": "api",
     "Model": "api",
     "Net": "nets.base",
     "Network": "nets.network",
@@ -39,6 +45,7 @@ _MODULES = {
     "Transformer": "nets.transformer",
     "TextDataModule": "training.datamodule",
     "LanguageModule": "training.module",
+    "RunWriter": "training.callbacks.run_writer",
 }
 
 

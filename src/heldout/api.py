@@ -1,15 +1,19 @@
-"""Scoring and generation from Python."""
+"""The public functions."""
 
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from heldout.analysis import comparison
 from heldout.data.text import normalise
 from heldout.models.sampling import Sampler, Sampling
 from heldout.runs.loading import load_model
 from heldout.scoring.items import score_items
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, score_text
+from heldout.support.errors import require
+from heldout.support.files import to_json
 
 
 class Model:
@@ -48,3 +52,20 @@ class Model:
 def load(model: str | Path, *, device: str = "auto", trust_code: bool = False) -> Model:
     """Load a run folder, or `hf:NAME_OR_FOLDER`."""
     return Model(load_model(model, device, trust_code))
+
+
+def train(*overrides: str) -> Path | None:
+    """`heldout train` in this process. Returns the folder of the run, or of the sweep.
+
+    There is none after a fast_dev_run, and on every rank but the first.
+    """
+    from heldout.cli import embedded
+
+    return embedded.train([str(each) for each in overrides])
+
+
+def compare(*runs: str | Path, split: str | None = None) -> dict[str, Any]:
+    """What `heldout compare --json` prints."""
+    require(split in (None, "validation", "test"), f"split is validation or test, not {split!r}.")
+    result: dict[str, Any] = json.loads(to_json(comparison.compare_runs(runs, split)))
+    return result

@@ -8,7 +8,7 @@ from support import shaken
 from heldout import Network, Transformer
 from heldout.training.batches import Order
 from heldout.training.config import OptimizerSettings
-from heldout.training.optimizer import MuonAdamW, orthogonalise, rate_factor
+from heldout.training.muon import MuonAdamW, orthogonalise
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
@@ -41,24 +41,10 @@ def test_adamw_equals_torchs():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_the_schedule_by_hand():
-    settings = OptimizerSettings(warmup_steps=1, decay_share=0.5)
-    assert [rate_factor(step, 8, settings) for step in range(8)] == [
-        0.5,
-        1,
-        1,
-        1,
-        1,
-        0.75,
-        0.5,
-        0.25,
-    ]
-
-
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_an_epoch_takes_each_token_once(recurrent):
-    order = Order(tokens=120, context=5, sequences=4, recurrent=recurrent, seed=0)
-    first, second = (np.array([order.starts(6 * epoch + i) for i in range(6)]) for epoch in (0, 1))
+    order = Order(tokens=120, context=5, sequences=4, recurrent=recurrent, seed=[0])
+    first, second = order.starts(0), order.starts(1)
     assert sorted(((first[..., None] + np.arange(5)) % 120).ravel()) == list(range(120))
     assert (first != second).any()
     assert (np.diff(first, axis=0) == 5).all() == recurrent

@@ -82,13 +82,15 @@ def test_a_signal_to_one_rank_stops_all_and_resumes_exactly(train, text_file):
     assert "Resuming" in finish([*command, "out=run"])
     assert weight_gap("run", "straight") == 0
     assert losses("run") == losses("straight")
-    train(*settings, "out=on-one-rank", model="lstm")
+    train(*settings, "trainer.devices=1", "out=on-one-rank", model="lstm")
     assert losses("on-one-rank")[-1] == pytest.approx(losses("straight")[-1], abs=0.05)
 
 
 def test_ranks_and_steps_draw_different_dropout_masks():
     def mask(rank, step):
-        module = SimpleNamespace(seed=0, global_rank=rank, device=torch.device("cpu"))
+        module = SimpleNamespace(
+            seed=0, earlier_steps=0, global_rank=rank, device=torch.device("cpu")
+        )
         LanguageModule._seed_dropout(module, SimpleNamespace(step=step, part=0))
         return tuple(torch.nn.functional.dropout(torch.ones(64)).tolist())
 

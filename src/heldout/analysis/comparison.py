@@ -1,5 +1,6 @@
 """Ranks saved runs, and says which differences the evidence supports."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from heldout.runs.folder import Run, model_label, substantive_settings
+from heldout.runs.folder import Run, model_label
+from heldout.runs.record import substantive_settings, training_of
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores, exp
 from heldout.support.errors import log, require
@@ -59,9 +61,16 @@ def _entry(run: Run, split: str | None) -> Entry:
         settings = {
             k: v for k, v in settings.items() if k.startswith(("data.", "tokenizer.", "model."))
         }
-    elif code := run.meta().get("training", {}).get("code"):
-        settings["code"] = code
+    else:
+        settings |= training_of(run)
     return Entry(run, split, run.scores(split), {"model": kind} | settings, seed)
+
+
+def compare_runs(paths: Sequence[str | Path], split: str | None) -> dict[str, Any]:
+    require(paths, "Name the runs to compare, or a sweep's folder.")
+    entries = load_entries([str(path) for path in paths], split)
+    require(len(entries) > 1, "There is only one run here. Name two or more, or a sweep's folder.")
+    return compare(entries)
 
 
 def compare(entries: Sequence[Entry]) -> dict[str, Any]:
@@ -144,8 +153,21 @@ def _measure(group: Sequence[Entry], unit: str) -> statistics.Group:
 
 
 def _differing_keys(settings: Sequence[dict[str, Any]]) -> set[str]:
-    keys = {key for each in settings for key in each}
-    return {key for key in keys if len({repr(each[key]) for each in settings if key in each}) > 1}
+    return {
+        key
+        for own, other in itertools.permutations(settings, 2)
+        for key, value in own.items()
+        if (repr(value) != repr(other[key]) if key in other else _is_extra(key, own, other))
+    }
+
+
+def _is_extra(key: str, own: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether it is worth naming that `other` lacks this key. An LSTM's lack of heads is not."""
+    section = key.partition(".")[0]
+    if own[key] is None or section == "code" or "batch_size" not in other:
+        return False
+    choice = "model" if section == "model" else f"{section}._target_"
+    return key == choice or own.get(choice) == other.get(choice)
 
 
 def _row(group: Sequence[Entry], measured: statistics.Group, differing: set[str]) -> dict[str, Any]:

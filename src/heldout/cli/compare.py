@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from heldout.analysis.comparison import compare, load_entries
+from heldout.analysis.comparison import compare_runs, load_entries
 from heldout.analysis.formatting import comparison_header, comparison_rows, settings_text
 from heldout.cli import printing
 from heldout.support.errors import log, require
@@ -16,9 +16,7 @@ from heldout.support.terminal import printable
 
 
 def run(options: argparse.Namespace) -> None:
-    entries = load_entries(options.runs, options.split)
-    require(len(entries) > 1, "There is only one run here. Name two or more, or a sweep's folder.")
-    comparison = compare(entries)
+    comparison = compare_runs(options.runs, options.split)
     if options.format == "json":
         print(to_json(comparison, indent=2))
     else:

@@ -5,8 +5,9 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
@@ -20,20 +21,19 @@ from omegaconf.errors import OmegaConfBaseException
 
 from heldout.cli import sweeps, train
 from heldout.cli.overrides import for_hydra
-from heldout.runs.folder import Run, flatten
+from heldout.runs.folder import Run
+from heldout.runs.record import flatten
 from heldout.support import schema
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log, require
 from heldout.support.terminal import set_up_logging
-from heldout.training import launch
-from heldout.training.config import Settings
+from heldout.training import inheritance, launch
+from heldout.training.config import Invocation, Settings
 
 # What train.yaml sets, for a configuration that comes from elsewhere, such as a run's config.yaml.
 _WITHOUT_HYDRAS_FILES = [
     *("hydra.run.dir=.", "hydra.output_subdir=null"),
     *("hydra/job_logging=none", "hydra/hydra_logging=none"),
 ]
-
-OmegaConf.register_new_resolver("first", lambda *each: next(filter(None, each)), replace=True)
 
 
 def config_folder() -> Path:
@@ -42,18 +42,23 @@ def config_folder() -> Path:
     return package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
 
 
-def run(command: str, arguments: list[str]) -> None:
+def run(command: str, arguments: list[str], embedded: bool = False) -> Path | None:
+    """The folder of the run or the sweep, if there is one."""
+    OmegaConf.register_new_resolver("first", lambda *each: next(filter(None, each)), replace=True)
     if command == "demo" and not any(each.startswith("experiment=") for each in arguments):
         arguments = ["experiment=demo", *arguments]
     if any(each.startswith(("--config-path", "-cp")) for each in arguments):
         arguments = [*_WITHOUT_HYDRAS_FILES, *arguments]
-    task = update_wrapper(partial(_task, command, sys.argv), _task)
-    application = hydra.main(str(config_folder()), "train", version_base="1.3")(task)
+    task = _Task(command, sys.argv, embedded)
+    application = hydra.main(str(config_folder()), "train", version_base="1.3")(
+        update_wrapper(partial(task), _Task.__call__)
+    )
     try:
         with _hydra_reading(for_hydra(arguments)):
             application()
     except (HydraException, OmegaConfBaseException) as error:
         raise HeldoutError(_explain(error, arguments)) from None
+    return sweeps.take_folder() or task.folder
 
 
 @contextmanager
@@ -77,60 +82,51 @@ class _Escape(BaseException):
     """Carries an error past Hydra, which would print every override above it."""
 
 
-def _task(command: str, argv: list[str], config: DictConfig) -> float | None:
-    """One job. It returns the validation loss, for Hydra's sweepers to minimise."""
-    set_up_logging()  # again, since a launcher may run this in another process
-    if launch.global_rank() > 0:
-        log.setLevel(logging.ERROR)
-    sys.argv = argv  # Lightning starts the other ranks with it, so it needs the command back
-    try:
-        return _run_job(command, config)
-    except (Stopped, HeldoutError, OSError, OmegaConfBaseException) as error:
-        # Rank 0 reports what all ranks share, and Lightning would kill it if a child failed.
-        if launch.is_child() and isinstance(error, Stopped | Diverged):
+@dataclass
+class _Task:
+    command: str
+    argv: list[str]
+    embedded: bool
+    folder: Path | None = None
+
+    def __call__(self, config: DictConfig) -> float | None:
+        """One job. It returns the validation loss, for Hydra's sweepers to minimise."""
+        set_up_logging()  # again, since a launcher may run this in another process
+        if launch.global_rank() > 0:
+            log.setLevel(logging.ERROR)
+        sys.argv = self.argv  # Lightning starts the other ranks with it, so it needs the command
+        try:
+            plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+            if HydraConfig.get().mode != RunMode.MULTIRUN:
+                return self._run_job(plain)
+            require(self.command != "data", "`heldout data` takes one corpus, not --multirun.")
+            return sweeps.run_job(self._run_job, plain)
+        except (Stopped, HeldoutError, OSError, OmegaConfBaseException) as error:
+            # Rank 0 reports what all ranks share, and Lightning would kill it if a child failed.
+            if launch.is_child() and isinstance(error, Stopped | Diverged):
+                return None
+            raise _Escape(error) from None
+
+    def _run_job(self, config: dict[str, Any]) -> float | None:
+        settings = self._settings(config)
+        run: Run | None = getattr(train, self.command)(settings)
+        if run is None:
             return None
-        raise _Escape(error) from None
+        self.folder = run.folder
+        return float(run.scores("validation").summary()["loss"])
 
-
-def _run_job(command: str, config: DictConfig) -> float | None:
-    context = HydraConfig.get()
-    plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    if plain.get("init_from"):
+    def _settings(self, config: dict[str, Any]) -> Settings:
+        context = HydraConfig.get()
         typed = [each.lstrip("+~").partition("=")[0] for each in context.overrides.task]
-        _inherit(plain, typed if context.job.config_name == "train" else list(flatten(plain)))
-    handler: Callable[[Settings], float | None] = getattr(train, command)
-    if context.mode != RunMode.MULTIRUN:
-        return handler(schema.build(Settings, plain, ""))
-    require(command != "data", "`heldout data` takes one corpus at a time, not --multirun.")
-    return sweeps.run_job(handler, plain)
-
-
-def _inherit(config: dict[str, Any], overridden: list[str]) -> None:
-    """`init_from` brings its run's tokenizer and model. Overrides such as dropout go on top."""
-    start = Run.open(config["init_from"])
-    description = start.model(lambda description, _: description)
-    require(description["kind"] == "neural", "init_from needs a net. N-grams are counted anew.")
-    config["init_from"] = str(start.folder.absolute())
-    chosen, saved_tokenizer = flatten(config), start.config()["tokenizer"]
-    saved = {
-        "_target_": description["class"],
-        **description["arguments"],
-        "head": description["head"],
-    }
-    kept = flatten({"tokenizer": saved_tokenizer, "model": saved})
-    for key in overridden:
-        key = {"tokenizer": "tokenizer.kind", "model": "model._target_"}.get(key, key)
-        if key not in kept or chosen.get(key, kept[key]) == kept[key]:
-            continue
-        # Even a setting that keeps the shapes, such as heads, can change what the weights mean.
-        require(
-            key.endswith(("dropout", ".context")),
-            f"init_from keeps its run's net and tokenizer, where {key} is {kept[key]}, not "
-            f"{chosen[key]}. Only dropout and context can change: leave that override out.",
-        )
-        section = saved["head"] if key.startswith("model.head.") else saved
-        section[key.rpartition(".")[2]] = chosen[key]
-    config["model"], config["tokenizer"] = saved, saved_tokenizer
+        typed = [key for key in typed if not key.startswith(("hydra.", "hydra/"))]
+        choices = {k: v for k, v in context.runtime.choices.items() if "/" not in k}
+        if run := inheritance.resumed_run(config.get("out"), config.get("resume")):
+            config, choices = inheritance.from_resumed(run, config, typed, choices)
+        elif config.get("init_from"):
+            is_ours = context.job.config_name == "train"
+            config = inheritance.from_start(config, typed if is_ours else list(flatten(config)))
+        config["logger"] = inheritance.by_name(config.get("logger"))
+        return Settings.of(config, Invocation(choices, self.embedded))
 
 
 def _explain(error: Exception, arguments: list[str]) -> str:
@@ -148,8 +144,12 @@ def _explain(error: Exception, arguments: list[str]) -> str:
     except HydraException:  # the groups come from --config-dir
         known = None
     if not isinstance(known, DictConfig):
+        if section.startswith("callbacks"):
+            return f"There is no setting {key} yet. To add it, write +{key}=VALUE."
         return f"There is no setting {key}. `heldout train --help` lists them."
     advice = "\nFor your own text, add data=custom." if list(known) == ["name"] else ""
+    if section == "trainer":
+        advice = f"\nFor any other argument of Lightning's Trainer, write ++{key}=VALUE."
     if section == "model":
         advice = "\nFor another net's settings, choose it too, as in model=lstm."
     return schema.unknown_key(name, list(map(str, known)), section and f"{section}.") + advice

@@ -1,9 +1,12 @@
-"""Protects paths and other free text from Hydra's override grammar."""
+"""Readies overrides for Hydra: protects free text, and lets keys through that it would not know."""
 
 import os
 import re
 
 from hydra.core.override_parser.types import Quote, QuotedString
+
+from heldout.runs.record import flatten
+from heldout.training.inheritance import by_name, resumed_run
 
 _PATH_KEYS = {"data.path", "data.validation", "data.test", "data.dataset", "out", "init_from"}
 _TEXT_KEYS = {
@@ -19,10 +22,33 @@ _OVERRIDE = re.compile(r"~[\w./@]+|[+~]*[\w./@]+=.*", re.DOTALL)
 def for_hydra(arguments: list[str]) -> list[str]:
     """Overrides first, quoted where they need it, then flags: Hydra cannot take them mixed."""
     sweeping = "--multirun" in arguments or "-m" in arguments
-    overrides = [_protect(each, sweeping) for each in arguments if _OVERRIDE.fullmatch(each)]
+    overrides = [each for each in arguments if _OVERRIDE.fullmatch(each)]
+    saved = _keys_of_resumed_run(overrides)
     # Hydra cannot set a group to null, which these two are by default.
-    overrides = [each for each in overrides if each not in ("logger=null", "experiment=null")]
+    overrides = [each for each in overrides if each != "experiment=null"]
+    overrides = ["logger=[]" if each == "logger=null" else each for each in overrides]
+    overrides = [_protect(_admit(each, saved), sweeping) for each in overrides]
     return overrides + [each for each in arguments if not _OVERRIDE.fullmatch(each)]
+
+
+def _keys_of_resumed_run(overrides: list[str]) -> set[str]:
+    values = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
+    run = resumed_run(
+        values.get("out", "").strip("'\""), values.get("resume", "").lower() == "true"
+    )
+    if run is None:
+        return set()
+    config = run.config()
+    return {
+        key for key in flatten(config | {"logger": by_name(config.get("logger"))}) if "." in key
+    }
+
+
+def _admit(override: str, saved: set[str]) -> str:
+    """A resumed run's keys exist, whatever today's defaults are. So do those of the one logger."""
+    key = override.partition("=")[0]
+    known = key in saved or re.fullmatch(r"logger\.\w+", key)
+    return f"++{override}" if known else override
 
 
 def _protect(override: str, sweeping: bool) -> str:

@@ -10,14 +10,18 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 
 from heldout.runs.folder import Run
-from heldout.support import schema
 from heldout.support.errors import HeldoutError, log, require
-from heldout.training.config import Settings
 
 _failed_here: set[Path] = set()
+_ended: list[Path] = []
 
 
-def run_job(handler: Callable[[Settings], float | None], config: dict[str, Any]) -> float | None:
+def take_folder() -> Path | None:
+    """That of the sweep that has just ended. Hydra hands nothing back to its caller."""
+    return _ended.pop() if _ended else None
+
+
+def run_job(job: Callable[[dict[str, Any]], float | None], config: dict[str, Any]) -> float | None:
     context, devices = HydraConfig.get(), config["trainer"]["devices"]
     folder = Path(context.runtime.output_dir)
     # Each rank that Lightning or torchrun starts would run the whole sweep over again.
@@ -31,7 +35,7 @@ def run_job(handler: Callable[[Settings], float | None], config: dict[str, Any])
     )
     log.info("Job %s: %s", context.job.num, " ".join(context.overrides.task))
     try:
-        return handler(schema.build(Settings, config | {"out": str(folder)}, ""))
+        return job(config | {"out": str(folder)})
     except Exception as error:  # some sweepers would stop at the first one
         expected = isinstance(error, HeldoutError)
         log.error("Job %s failed: %s", context.job.num, error if expected else repr(error))
@@ -44,11 +48,17 @@ class ReportFailures(Callback):
         parent = Path(config.hydra.sweep.dir)
         jobs = [job for job in sorted(parent.glob("[!.]*")) if job.is_dir()]
         # Jobs that a launcher ran elsewhere show their failure only in their folders.
-        failed = [job for job in jobs if job.resolve() in _failed_here or not Run(job).finished]
+        unfinished = [] if config.trainer.get("fast_dev_run") else _unfinished(jobs)
+        failed = [job for job in jobs if job.resolve() in _failed_here or job in unfinished]
         _failed_here.clear()
-        if len(failed) < len(jobs):
+        if len(_unfinished(jobs)) < len(jobs):
             log.info("To rank the jobs: heldout compare %s", shlex.quote(str(parent)))
         if failed:
             names = ", ".join(job.name for job in failed)
             log.error("%d of %d jobs in %s failed: %s", len(failed), len(jobs), parent, names)
             raise SystemExit(1)
+        _ended.append(parent)
+
+
+def _unfinished(jobs: list[Path]) -> list[Path]:
+    return [job for job in jobs if not Run(job).finished]

@@ -17,13 +17,12 @@ from heldout.training.baselines import train_baselines
 from heldout.training.config import Settings
 
 
-def train(settings: Settings) -> float | None:
+def train(settings: Settings) -> Run | None:
     run = job.train(settings)
-    if run is None:
-        return None
-    loss = _print_result(run)["loss"]
-    say(f"  {'saved in':<16} {run.folder}")
-    return float(loss)
+    if run is not None:
+        _print_result(run)
+        say(f"  {'saved in':<16} {run.folder}")
+    return run
 
 
 def _print_result(run: Run) -> dict[str, float]:
@@ -36,15 +35,15 @@ def _print_result(run: Run) -> dict[str, float]:
     return summary
 
 
-def demo(settings: Settings) -> float | None:
-    checked = job.make_job(settings)
-    if settings.data.name == "tinyshakespeare":
-        try:
-            named.locate("tinyshakespeare", "all")
-        except named.Unavailable as error:
-            settings = dataclasses.replace(settings, data=DataSettings("python-docs"))
-            log.warning("%s\nSo this demo runs on %s instead.", error, settings.data.label)
-    run = job.train(settings, checked)
+def demo(settings: Settings) -> Run | None:
+    with job.checked_job(settings) as checked:
+        if settings.data.name == "tinyshakespeare":
+            try:
+                named.locate("tinyshakespeare", "all")
+            except named.Unavailable as error:
+                settings = dataclasses.replace(settings, data=DataSettings("python-docs"))
+                log.warning("%s\nSo this demo runs on %s instead.", error, settings.data.label)
+        run = job.train(settings, checked)
     if run is None:
         return None
     log.info("Counting n-gram baselines and writing the report.")
@@ -76,7 +75,7 @@ def demo(settings: Settings) -> float | None:
     say("  " + command("compare", run.folder, run.baselines))
     say("  " + command("score", run.folder, "my.txt", "--per", "token"))
     say("  " + command("train", "data=custom", "data.path=my.txt"))
-    return summary["loss"]
+    return run
 
 
 def data(settings: Settings) -> None:

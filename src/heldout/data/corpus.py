@@ -52,11 +52,16 @@ class Split:
 
 @dataclass(frozen=True)
 class Corpus:
-    label: str
+    data_settings: DataSettings
+    tokenizer_settings: vocabulary.TokenizerSettings  # only its kind, if it was learned elsewhere
     splits: Mapping[str, Split]
     tokenizer: Tokenizer
     train: Ids
     validation: Ids
+
+    @property
+    def label(self) -> str:
+        return self.data_settings.label
 
     def overlaps(self) -> dict[str, float]:
         """For each held-out split, the share of it that also stands in the training split."""
@@ -97,10 +102,12 @@ class Corpus:
 
 def prepare(data: DataSettings, tokenizer: vocabulary.TokenizerSettings | Tokenizer) -> Corpus:
     splits = split_texts(data)
-    if not isinstance(tokenizer, Tokenizer):
-        tokenizer = _learn(splits["train"], tokenizer)
+    if isinstance(tokenizer, Tokenizer):
+        settings = vocabulary.TokenizerSettings(tokenizer.kind)  # type: ignore[arg-type]
+    else:
+        settings, tokenizer = tokenizer, _learn(splits["train"], tokenizer)
     tokens = (splits[name].tokens(tokenizer) for name in ("train", "validation"))
-    return Corpus(data.label, splits, tokenizer, *tokens)
+    return Corpus(data, settings, splits, tokenizer, *tokens)
 
 
 def _learn(train: Split, settings: vocabulary.TokenizerSettings) -> Tokenizer:

@@ -1,7 +1,8 @@
 """A trained network as a `LanguageModel`."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import safetensors.torch
@@ -44,6 +45,14 @@ def import_net(path: str, trust_code: bool) -> type[Net]:
     return net
 
 
+def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
+    net = import_net(description["class"], trust_code)
+    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
+        return Network(
+            net, description["vocab_size"], description["head"], **description["arguments"]
+        )
+
+
 class NeuralModel:
     ignores_window = False
     precision = "float32"
@@ -65,11 +74,7 @@ class NeuralModel:
         device: str = "auto",
         trust_code: bool = False,
     ) -> "NeuralModel":
-        net = import_net(description["class"], trust_code)
-        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
-            network = Network(
-                net, description["vocab_size"], description["head"], **description["arguments"]
-            )
+        network = build_network(description, trust_code).eval()
         network.load_weights(safetensors.torch.load(weights))
         model = NeuralModel(network.to(choose_device(device)), tokenizer)
         model.window, model.stride = description["window"], description["stride"]
@@ -93,8 +98,21 @@ class NeuralModel:
         kind = "cpu" if self.device.type == "cpu" else "gpu"
         return _BATCH_TOKENS[f"recurrent {kind}" if self.network.net.recurrent else kind]
 
+    @contextmanager
+    def _scoring(self) -> Iterator[None]:
+        """With no dropout meanwhile. A callback may score or sample in the middle of training."""
+        training = [module for module in self.network.modules() if module.training]
+        if training:
+            self.network.eval()
+        try:
+            with exact_float32(self.device):
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        net, head = self.network.eval().net, self.network.head
+        net, head = self.network.net, self.network.head
         tokens, wanted, mask = (
             torch.from_numpy(a).to(self.device) for a in (inputs, targets, scored)
         )
@@ -102,7 +120,7 @@ class NeuralModel:
         # A recurrent net reads a long window in slices, so that memory does not grow with it.
         length = 256 if net.recurrent else tokens.shape[1]
         result, state = torch.zeros(tokens.shape, device=self.device), None
-        with exact_float32(self.device):
+        with self._scoring():
             for start in range(0, tokens.shape[1], length):
                 part = slice(start, start + length)
                 hidden, state = net(tokens[:, part], state)
@@ -115,8 +133,6 @@ class NeuralModel:
         return result[mask].cpu().numpy()
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        with exact_float32(self.device):
-            hidden, state = self.network.eval().net(
-                torch.tensor([tokens], device=self.device), state
-            )
+        with self._scoring():
+            hidden, state = self.network.net(torch.tensor([tokens], device=self.device), state)
             return self.network.head.distribution(hidden[:, -1])[0].cpu().numpy(), state

@@ -18,8 +18,12 @@ from heldout.support.errors import HeldoutError, require
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _META, _LOCK = "meta.json", ".lock"
+_FILES = (
+    *("config.yaml", "model.json", "model.safetensors", "tokenizer.json", "metrics.jsonl"),
+    *("summary.json", "samples.txt", "scores"),
+)
 
 
 class Run:
@@ -90,6 +94,11 @@ class Run:
             )
         names = [p.name for p in self.folder.glob("*") if not p.name.startswith(".")]
         require(not names, f"{self.folder} is not empty (it holds {names[:3]}). Name a new folder.")
+
+    def require_no_run_files(self) -> None:
+        """Refuse a folder where a run would replace a file. Other files may stay."""
+        taken = [name for name in _FILES if (self.folder / name).exists()]
+        require(not taken, f"{self.folder} already holds {taken}. Name a new folder.")
 
     @contextmanager
     def locked(self, wait_seconds: float = 0) -> Iterator[None]:
@@ -208,30 +217,3 @@ def model_label(target: str) -> str:
     """transformer, lstm, ngram or hf:NAME, from a configuration's `model._target_`."""
     name = target.rpartition(".")[2].lower()
     return target if target.startswith("hf:") else name.removesuffix("model") or name
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A nested configuration with dotted keys, as they are typed on the command line."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = list(value) if isinstance(value, tuple) else value
-    return flat
-
-
-# Settings that say where and how a job runs, and leave what it learns the same.
-_INCIDENTAL = (
-    *("out", "resume", "trust_code", "checkpoint_seconds", "sample_tokens", "logger", "compile"),
-    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
-    *("trainer.enable_progress_bar", "trainer.profiler", "trainer.detect_anomaly"),
-)
-
-
-def substantive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in flatten(config).items()
-        if key not in _INCIDENTAL and key.partition(".")[0] not in _INCIDENTAL
-    }

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from heldout.support.errors import log
@@ -98,3 +98,14 @@ class _StandardError(logging.Handler):
 def set_up_logging() -> None:
     log.handlers, log.propagate = [_StandardError()], False
     log.setLevel(logging.INFO)
+
+
+@contextmanager
+def kept_as_it_is(logger: logging.Logger) -> Iterator[logging.Logger]:
+    """Undoes what is done to the logger meanwhile."""
+    handlers, propagate, level = logger.handlers[:], logger.propagate, logger.level
+    try:
+        yield logger
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)

@@ -1,11 +1,25 @@
 """Every training setting with its type and its limits. The defaults live in configs/."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from heldout.data.settings import DataSettings
 from heldout.data.vocabulary import TokenizerSettings
-from heldout.support.errors import require, require_not_negative, require_positive, require_share
+from heldout.support import schema
+from heldout.support.errors import (
+    log,
+    require,
+    require_not_negative,
+    require_positive,
+    require_share,
+)
+
+# These hold for every optimizer. The other keys belong to heldout's own, or go to a `_target_`.
+SHARED_OPTIMIZER_KEYS = (
+    *("warmup_steps", "decay_share", "average", "activation_penalty", "temporal_penalty"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,32 +47,94 @@ class OptimizerSettings:
         require_positive("optimizer.", epsilon=self.epsilon)
         require(self.decay_share <= 1, "optimizer.decay_share is a share of training: at most 1.")
 
+    @staticmethod
+    def of(section: Mapping[str, Any]) -> "OptimizerSettings":
+        if "_target_" in section:
+            section = {key: section[key] for key in SHARED_OPTIMIZER_KEYS if key in section}
+        return schema.build(OptimizerSettings, section, "optimizer.")
+
+
+@dataclass(frozen=True)
+class SchedulerSettings:
+    kind: Literal["linear", "cosine", "constant"]
+
+    @staticmethod
+    def of(section: Mapping[str, Any]) -> "SchedulerSettings":
+        return schema.build(SchedulerSettings, section, "scheduler.")
+
+
+def require_float32_weights(precision: object) -> None:
+    require(
+        not str(precision).startswith(("16-true", "bf16-true", "64", "transformer-engine")),
+        f"precision={precision} changes the type of the weights, and a figure is exact only for "
+        "float32 weights, scored in float32. Use 32-true, bf16-mixed or 16-mixed.",
+    )
+
+
+# Arguments of Lightning's Trainer that are not to be set, each with its reason.
+_REFUSED = {
+    "callbacks": "Add each with +callbacks.NAME._target_=CLASS, beside heldout's own.",
+    "logger": "Choose them with logger=csv or logger=[csv,tensorboard].",
+    "use_distributed_sampler": "Lightning's sampler repeats validation text to even out the "
+    "ranks, which makes the figure wrong. heldout shares the text out itself.",
+}
+
 
 @dataclass(frozen=True)
 class TrainerSettings:
+    """The arguments that heldout reads. `others` go to Lightning's Trainer as they are."""
+
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
     devices: int | list[int] | Literal["auto"]
     num_nodes: int | Literal["auto"]
-    strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true"]
+    strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true"] | dict[str, Any]
     precision: Literal["auto", "32-true", 32, "bf16-mixed", "16-mixed"]
     max_epochs: int | None
     max_steps: int | None
-    val_check_interval: int | float | None
+    val_check_interval: int | float | str | dict[str, int] | None
     accumulate_grad_batches: int
     gradient_clip_val: float | None
     enable_progress_bar: bool
     detect_anomaly: bool
-    profiler: Literal["simple", "advanced", "pytorch"] | None
+    profiler: Literal["simple", "advanced", "pytorch"] | dict[str, Any] | None
+    max_time: str | dict[str, int] | None = None
+    limit_train_batches: int | float | None = None
+    limit_val_batches: int | float | None = None
+    check_val_every_n_epoch: int | None = None
+    log_every_n_steps: int | None = None
+    deterministic: bool | Literal["warn"] | None = None
+    fast_dev_run: bool | int | None = None
+    others: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         numbers = {k: v for k, v in vars(self).items() if type(v) in (int, float)}
-        require_not_negative("trainer.", gradient_clip_val=numbers.pop("gradient_clip_val", 0))
+        may_be_zero = ("gradient_clip_val", "limit_val_batches", "fast_dev_run")
+        require_not_negative("trainer.", **{key: numbers.pop(key, 0) for key in may_be_zero})
+        for key in ("max_epochs", "max_steps", "devices"):  # Lightning's "no limit" and "all"
+            if numbers.get(key) == -1:
+                del numbers[key]
         require_positive("trainer.", **numbers)
         require(self.devices != [], "trainer.devices is an empty list. Give a number or [0,1].")
         require(
             not isinstance(self.val_check_interval, float) or self.val_check_interval <= 1,
             "trainer.val_check_interval is a whole number of steps or a share of an epoch up to 1.",
         )
+        for key, reason in _REFUSED.items():
+            require(not self.others.get(key), f"trainer.{key} cannot be set. {reason}")
+
+    @staticmethod
+    def grouped(section: Mapping[str, Any]) -> dict[str, Any]:
+        """The section, with the keys that are not fields moved into `others`."""
+        require_float32_weights(section.get("precision"))
+        # YAML reads an unquoted 10:00 as 600, and Lightning takes no number.
+        require(
+            type(section.get("max_time")) not in (int, float),
+            "trainer.max_time is written DD:HH:MM:SS, as in trainer.max_time=00:00:10:00 for ten "
+            "minutes. In a YAML file, put it in quotes.",
+        )
+        names = {field.name for field in dataclasses.fields(TrainerSettings)} - {"others"}
+        others = {key: value for key, value in section.items() if key not in names}
+        return {key: section[key] for key in section if key in names} | {"others": others}
 
 
 @dataclass(frozen=True)
@@ -91,11 +167,21 @@ class EarlyStopping:
 
 
 @dataclass(frozen=True)
+class Invocation:
+    """How the job was asked for. It is no part of its configuration."""
+
+    choices: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # an option for each group
+    embedded: bool = False  # in a user's own process, by `heldout.train`
+
+
+@dataclass(frozen=True)
 class Settings:
+    """A key that older runs lack has a default here, which does what they did."""
+
     data: DataSettings
     tokenizer: TokenizerSettings
     model: dict[str, Any]  # checked against the constructor that its _target_ names
-    optimizer: OptimizerSettings
+    optimizer: dict[str, Any]
     trainer: TrainerSettings
     budget: Budget
     validation: ValidationSettings
@@ -109,7 +195,10 @@ class Settings:
     compile: bool
     checkpoint_seconds: float
     sample_tokens: int
-    logger: dict[str, Any] | None = None
+    scheduler: dict[str, Any] = dataclasses.field(default_factory=lambda: {"kind": "linear"})
+    callbacks: dict[str, Any] | None = None
+    logger: dict[str, Any] | None = None  # by name
+    invocation: Invocation = Invocation()
 
     def __post_init__(self) -> None:
         require_positive("", batch_size=self.batch_size)
@@ -122,7 +211,41 @@ class Settings:
         require(self.seed < 2**32, "seed must be below 2^32.")
         require("_target_" in self.model, "model._target_ must name a class. See configs/model.")
         require("vocab_size" not in self.model, "The vocabulary's size is tokenizer.vocab_size.")
-        require(any(self._limits()), "Training needs an end: set trainer.max_steps or max_epochs.")
+        require(
+            self.limits() != (None, None) or self.trainer.max_time,
+            "Training needs an end: set trainer.max_steps, max_epochs or max_time.",
+        )
+
+    @staticmethod
+    def of(config: Mapping[str, Any], invocation: Invocation) -> "Settings":
+        require("invocation" not in config, "There is no setting invocation.")
+        config = dict(config)
+        if isinstance(config.get("trainer"), Mapping):
+            config["trainer"] = TrainerSettings.grouped(config["trainer"])
+        values = schema.checked(Settings, config, "", supplied={"invocation"})
+        given = {key: value for key, value in values.items() if key in config}
+        settings = Settings(**given, invocation=invocation)
+        settings._check_rates()
+        return settings
+
+    def _check_rates(self) -> None:
+        rates = OptimizerSettings.of(self.optimizer)
+        if "_target_" in self.scheduler:
+            return
+        kind = SchedulerSettings.of(self.scheduler).kind
+        if kind != "linear" and rates.decay_share != OptimizerSettings.decay_share:
+            log.warning("optimizer.decay_share shapes scheduler=linear, and not %s.", kind)
+
+    def to_config(self) -> dict[str, Any]:
+        """What config.yaml holds."""
+        config = dataclasses.asdict(self)
+        del config["invocation"]
+        config["trainer"] |= config["trainer"].pop("others")
+        if "_target_" not in self.optimizer:
+            config["optimizer"] = dataclasses.asdict(OptimizerSettings.of(self.optimizer))
+        if self.logger and len(self.logger) == 1:
+            [config["logger"]] = config["logger"].values()
+        return config
 
     @property
     def is_ngram(self) -> bool:
@@ -132,10 +255,9 @@ class Settings:
     def model_arguments(self) -> dict[str, Any]:
         return {key: value for key, value in self.model.items() if key != "_target_"}
 
-    def total_steps(self, steps_per_epoch: int) -> int:
-        epochs, steps = self._limits()
-        return min(limit for limit in (epochs and epochs * steps_per_epoch, steps) if limit)
-
-    def _limits(self) -> tuple[int | None, int | None]:
-        explicit = self.trainer.max_epochs, self.trainer.max_steps
-        return explicit if any(explicit) else (self.budget.epochs, self.budget.steps)
+    def limits(self) -> tuple[int | None, int | None]:
+        """The most epochs, and the most steps."""
+        epochs, steps = self.trainer.max_epochs, self.trainer.max_steps
+        if not (epochs or steps):
+            return self.budget.epochs, self.budget.steps
+        return None if epochs == -1 else epochs, None if steps == -1 else steps

@@ -9,18 +9,26 @@ import torch
 
 from heldout.data import corpus as corpora
 from heldout.data.settings import DataSettings
-from heldout.data.tokenizer import Ids
+from heldout.data.tokenizer import Ids, Tokenizer
 from heldout.data.vocabulary import TokenizerSettings
-from heldout.scoring.windows import Spans, batch_spans, plan_spans, thin_spans
+from heldout.scoring.windows import batch_spans, plan_spans, thin_spans
 from heldout.support import schema
-from heldout.support.errors import require
+from heldout.support.errors import HeldoutError, require, require_not_negative, require_positive
 from heldout.training.batches import Batch, Order, TrainingBatches
+from heldout.training.tally import ScoringBatch, ScoringBatches
 
 
-@dataclass
-class ValidationBatch:
-    tokens: Ids  # the whole split
-    spans: Spans
+@dataclass(frozen=True)
+class Reading:
+    """How a module wants its text. This is all that the DataModule knows of it."""
+
+    tokenizer_sha256: str
+    context: int
+    recurrent: bool
+    window: int
+    stride: int
+    batch_tokens: int
+    earlier_steps: int  # under other Trainers, whose batches are not to be repeated
 
 
 class TextDataModule(lightning.LightningDataModule):
@@ -28,36 +36,64 @@ class TextDataModule(lightning.LightningDataModule):
 
     `data` and `tokenizer` are a name, or the keys of that config group:
     `TextDataModule({"path": "my.txt"}, {"kind": "bpe", "vocab_size": 1000})`.
-    `batch_size` counts sequences over all ranks.
+    `tokenizer` can also be a module's own. `batch_size` counts sequences over all ranks.
     """
 
     def __init__(
         self,
         data: str | Mapping[str, Any] | corpora.Corpus = "tinyshakespeare",
-        tokenizer: str | Mapping[str, Any] = "char",
+        tokenizer: str | Mapping[str, Any] | Tokenizer = "char",
         batch_size: int = 16,
         seed: int = 0,
         max_validation_tokens: int | None = None,
     ) -> None:
         super().__init__()
+        require_positive("", batch_size=batch_size, max_validation_tokens=max_validation_tokens)
+        require_not_negative("", seed=seed)
         if not isinstance(data, corpora.Corpus):
-            data = {"name": data} if isinstance(data, str) else data
+            keys = {"name": data} if isinstance(data, str) else data
             tokenizer = {"kind": tokenizer} if isinstance(tokenizer, str) else tokenizer
             # Here and not in prepare_data: the net needs the vocabulary, and the cache has a lock.
             data = corpora.prepare(
-                schema.build(DataSettings, data, "data."),
-                schema.build(TokenizerSettings, tokenizer, "tokenizer."),
+                schema.build(DataSettings, keys, "data.").settled(),
+                tokenizer
+                if isinstance(tokenizer, Tokenizer)
+                else schema.build(TokenizerSettings, tokenizer, "tokenizer."),
             )
         self.corpus, self.tokenizer = data, data.tokenizer
         self.batch_size, self.seed = batch_size, seed
         self.max_validation_tokens = max_validation_tokens
-        # A Lightning epoch runs to the next validation: by default, to the end of a real epoch.
-        self.validation_steps: list[int] = []
 
-    @property
-    def _module(self) -> Any:
-        assert self.trainer is not None
-        return self.trainer.lightning_module
+    def train_dataloader(self) -> TrainingBatches:
+        trainer, reading = self._attached()
+        require(
+            self.batch_size >= trainer.world_size,
+            f"batch_size={self.batch_size} is less than the number of ranks.",
+        )
+        tokens, parts = self.corpus.train, trainer.accumulate_grad_batches
+        seed = [self.seed, reading.earlier_steps] if reading.earlier_steps else [self.seed]
+        order = Order(
+            len(tokens), reading.context, self.batch_size * parts, reading.recurrent, seed
+        )
+
+        def remaining() -> tuple[int, range]:
+            epoch = 0 if trainer.overfit_batches else trainer.current_epoch
+            return epoch, range(trainer.fit_loop.batch_idx + 1, order.steps_per_epoch * parts)
+
+        return TrainingBatches(
+            tokens, order, parts, trainer.global_rank, trainer.world_size, remaining
+        )
+
+    def val_dataloader(self) -> ScoringBatches:
+        return self._scoring("validation", self.corpus.validation, self.max_validation_tokens)
+
+    def test_dataloader(self) -> ScoringBatches:
+        require(
+            "test" in self.corpus.splits,
+            f'{self.corpus.label} has no test split. For your own text, give the data "split": '
+            '[0.8, 0.1, 0.1] or "test": FILE.',
+        )
+        return self._scoring("test", self.corpus.splits["test"].tokens(self.tokenizer), None)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -68,48 +104,25 @@ class TextDataModule(lightning.LightningDataModule):
             batch.tokens = batch.tokens.to(device, non_blocking=pinned)
         return batch
 
-    def train_dataloader(self) -> TrainingBatches:
-        trainer, module = self._module.trainer, self._module
+    def _scoring(self, split: str, tokens: Ids, max_tokens: int | None) -> ScoringBatches:
+        trainer, reading = self._attached()
+        require(len(tokens), f"The {split} split is empty. Give more text.")
+        spans = thin_spans(plan_spans([len(tokens)], reading.window, reading.stride), max_tokens)
+        ranks = trainer.world_size
+        shares = [batch_spans(spans[rank::ranks], reading.batch_tokens) for rank in range(ranks)]
+        # Empty batches even the ranks out, where Lightning's sampler would repeat spans.
+        own = shares[trainer.global_rank]
+        own += [spans[:0]] * (max(map(len, shares)) - len(own))
+        text_sha256 = self.corpus.splits[split].sha256
+        return ScoringBatches([ScoringBatch(tokens, text_sha256, each) for each in own])
+
+    def _attached(self) -> tuple[Any, Reading]:
+        if self.trainer is None:
+            raise HeldoutError("Pass the DataModule itself, as in trainer.fit(module, data).")
+        reading: Reading = self.trainer.lightning_module.reading()  # type: ignore[operator]
         require(
-            self.batch_size >= trainer.world_size,
-            f"batch_size={self.batch_size} is less than the number of ranks.",
+            reading.tokenizer_sha256 == self.tokenizer.sha256,
+            "The module and the DataModule have different tokenizers, so their ids mean different "
+            "things. Build it with the module's: TextDataModule(data, module.tokenizer).",
         )
-        net, parts = module.network.net, trainer.accumulate_grad_batches
-        order = Order(
-            len(self.corpus.train), net.context, self.batch_size * parts, net.recurrent, self.seed
-        )
-
-        def next_validation(step: int) -> int:
-            end_of_epoch = (step // order.steps_per_epoch + 1) * order.steps_per_epoch
-            return next((due for due in self.validation_steps if due > step), end_of_epoch)
-
-        return TrainingBatches(
-            self.corpus.train,
-            order,
-            parts,
-            trainer.global_rank,
-            trainer.world_size,
-            lambda: module.steps_done,
-            next_validation,
-        )
-
-    def val_dataloader(self) -> Any:
-        trainer, model, tokens = self._module.trainer, self._module.model, self.corpus.validation
-        spans = plan_spans([len(tokens)], model.window, model.stride)
-        spans = thin_spans(spans, self.max_validation_tokens)
-        batches = batch_spans(spans[trainer.global_rank :: trainer.world_size], model.batch_tokens)
-        # Lightning hangs on a rank with no batch, so such a rank gets one with no spans.
-        return _OneLoader([ValidationBatch(tokens, each) for each in batches or [spans[:0]]])
-
-
-@dataclass
-class _OneLoader:
-    """Lightning would take a plain list for a list of loaders."""
-
-    batches: list[ValidationBatch]
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __iter__(self) -> Any:
-        return iter(self.batches)
+        return self.trainer, reading

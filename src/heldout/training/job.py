@@ -1,31 +1,30 @@
 """One training job of any kind: check, prepare the data, claim a folder, train, and finish it."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from heldout.data.corpus import Corpus, prepare
 from heldout.data.tokenizer import Tokenizer
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
-from heldout.models.sampling import Sampler, Sampling
+from heldout.runs import record
 from heldout.runs.folder import Run, model_label
 from heldout.scoring.model import LanguageModel, LogProbs
-from heldout.scoring.scorer import make_scores, score_text
 from heldout.support import machine, schema
 from heldout.support.errors import Stopped, log, require
-from heldout.training import launch, provenance
+from heldout.training import launch, process, writing
 from heldout.training.config import Settings
+from heldout.training.inheritance import resumed_run
 
 
 class Job(Protocol):
     ranks: int
 
     def prepare(self, corpus: Corpus) -> None: ...
-    def facts(self) -> dict[str, Any]: ...
-    def fit(
-        self, run: Run | None, checkpoint: Path | None
-    ) -> tuple[LanguageModel, LogProbs | None]: ...
+    def fit(self, run: Run | None) -> tuple[LanguageModel, LogProbs | None]: ...
 
 
 class NgramJob:
@@ -33,67 +32,76 @@ class NgramJob:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = schema.build(NgramSettings, settings.model_arguments, "model.")
+        if settings.trainer.others:  # they have no effect here, but a misspelt one is still wrong
+            from heldout.training.trainer import check_names
+
+            check_names(settings.trainer)
 
     def prepare(self, corpus: Corpus) -> None:
         self.model = NgramModel.train(corpus.train, corpus.tokenizer, self.settings)
 
-    def facts(self) -> dict[str, Any]:
-        return {"ngrams": [len(table.keys) for table in self.model.tables], "device": "cpu"}
-
-    def fit(self, run: Run | None, checkpoint: Path | None) -> tuple[LanguageModel, None]:
+    def fit(self, run: Run | None) -> tuple[LanguageModel, None]:
         if run is not None:
+            sizes = [len(table.keys) for table in self.model.tables]
+            run.update_meta(training={"ngrams": sizes, "device": "cpu"})
             run.write_model(self.model.description(), self.model.weights())
         return self.model, None
 
 
-def make_job(settings: Settings) -> Job:
+@contextmanager
+def checked_job(settings: Settings) -> Iterator[Job]:
     """Checks the model's and trainer's settings, and does no work."""
-    machine.keep_freed_memory()
+    embedded = settings.invocation.embedded
+    if not embedded:
+        machine.keep_freed_memory()
     if settings.is_ngram:
-        return NgramJob(settings)
-    from heldout.training.startup import quick_imports
-
-    with quick_imports():
+        yield NgramJob(settings)
+        return
+    with nullcontext() if embedded else process.quick_imports():
         from heldout.training.fit import NeuralJob
-    return NeuralJob(settings)
+        from heldout.training.scope import training_scope
+    with training_scope():
+        yield NeuralJob(settings)
 
 
 def train(settings: Settings, job: Job | None = None) -> Run | None:
-    """The finished run; None on every rank but the first, which alone writes."""
-    leads = launch.global_rank() == 0
+    """The finished run. None after a fast_dev_run, and on every rank but the first."""
+    leads, trial = launch.global_rank() == 0, settings.trainer.fast_dev_run
     run = Run(Path(settings.out).expanduser()) if settings.out else None
     require(run or not settings.resume, "resume=true needs out=DIR, the run to continue.")
     # The other ranks may find the folder that the first has just begun.
-    if run and (leads or run.finished) and not (settings.resume and run.exists):
+    if run and not trial and (leads or run.finished) and not (settings.resume and run.exists):
         run.require_unused()
-    job = job or make_job(settings)
-    require(job.ranks == 1 or settings.data.path != "-", "Ranks cannot share standard input.")
-    settings = dataclasses.replace(settings, data=settings.data.settled())
+    with nullcontext(job) if job else checked_job(settings) as job:
+        require(job.ranks == 1 or settings.data.path != "-", "Ranks cannot share standard input.")
+        settings = dataclasses.replace(settings, data=settings.data.settled())
+        corpus = load_corpus(settings)
+        if run and not trial and settings.resume and run.exists:
+            record.require_same_job(run, settings.to_config(), corpus)
+            if run.finished:
+                log.info("%s is already finished.", run.folder)
+                return run if leads else None
+        job.prepare(corpus)
+        if trial or not leads:
+            job.fit(None)
+            log.info("The fast_dev_run went through. It saves nothing.")
+            return None
 
-    corpus = load_corpus(settings)
-    if run and settings.resume and run.exists:
-        provenance.require_same_job(run, settings, corpus)
-        if run.finished:
-            log.info("%s is already finished.", run.folder)
-            return run if leads else None
-    job.prepare(corpus)
-    if not leads:
-        job.fit(None, _checkpoint(run, settings))
-        return None
-
-    corpus.warn_of_flaws()
-    run = run or Run.new(Path("runs"), model_label(settings.model["_target_"]))
-    with run.locked():
-        if run.finished or not (settings.resume and run.exists):  # another job may have been first
-            run.require_unused()
-        _train_in(run, job, dataclasses.replace(settings, out=str(run.folder)), corpus)
+        corpus.warn_of_flaws()
+        run = run or Run.new(Path("runs"), model_label(settings.model["_target_"]))
+        with run.locked():
+            if run.finished or not (settings.resume and run.exists):  # another job may be first
+                run.require_unused()
+            _train_in(run, job, dataclasses.replace(settings, out=str(run.folder)), corpus)
     return run
 
 
 def load_corpus(settings: Settings) -> Corpus:
-    start = Run.open(settings.init_from) if settings.init_from else None
+    source = resumed_run(settings.out, settings.resume) if settings.init_from else None
+    if settings.init_from and source is None:
+        source = Run.open(settings.init_from)
     corpus = prepare(
-        settings.data, start.tokenizer(Tokenizer.from_json) if start else settings.tokenizer
+        settings.data, source.tokenizer(Tokenizer.from_json) if source else settings.tokenizer
     )
     sizes = len(corpus.train), len(corpus.validation)
     require(
@@ -104,41 +112,23 @@ def load_corpus(settings: Settings) -> Corpus:
     return corpus
 
 
-def _checkpoint(run: Run | None, settings: Settings) -> Path | None:
-    return run.checkpoint if run and settings.resume and run.checkpoint.exists() else None
-
-
 def _train_in(run: Run, job: Job, settings: Settings, corpus: Corpus) -> None:
     log.info(
         "%s: %s training and %s validation tokens (%s, vocabulary %s). Writing to %s",
         *(corpus.label, f"{len(corpus.train):,}", f"{len(corpus.validation):,}"),
         *(corpus.tokenizer.kind, f"{corpus.tokenizer.size:,}", run.folder),
     )
-    run.update_meta(status="running", **provenance.describe(corpus), training=job.facts())
-    run.write_config(dataclasses.asdict(settings))
-    run.write_tokenizer(corpus.tokenizer.to_json())
+    writing.begin(run, corpus, settings.to_config(), choices=dict(settings.invocation.choices))
     try:
-        model, log_probs = job.fit(run, _checkpoint(run, settings))
-    except (Stopped, KeyboardInterrupt):
-        run.update_meta(status="interrupted")
-        log.info("To continue, repeat the command with: out=%s resume=true", run.folder)
+        model, log_probs = job.fit(run)
+    except BaseException as error:
+        writing.mark_stopped(run, error)
+        if isinstance(error, Stopped | KeyboardInterrupt):
+            log.info("To continue: heldout train out=%s resume=true", run.folder)
         raise
-    except OSError:  # a full disk would refuse the status too
-        raise
-    except Exception:
-        run.update_meta(status="failed")
-        raise
-
-    text, tokens = corpus.splits["validation"].read(), corpus.validation
-    if log_probs is None:
-        scores = score_text(model, text, tokens=tokens)
-    else:
-        scores = make_scores(model, text, tokens, log_probs, model.window, model.stride)
-    figures = run.write_scores("validation", scores)
+    figures = writing.write_validation(run, corpus, model, log_probs)
     if settings.is_ngram:
         row = {"epoch": 1, "step": 0, "train_loss": None, "val_loss": figures["loss"]}
         row |= {"val_perplexity": figures["perplexity"], "val_tokens": figures["tokens"]}
         run.write_metrics([row | {"val_capped": False, "tokens_per_second": None}])
-    sampler = Sampler(model, Sampling(settings.sample_tokens, seed=settings.seed))
-    run.write_samples("".join(sampler.write()))
-    run.update_meta(status="finished")
+    writing.finish(run, model, settings.sample_tokens, settings.seed)

@@ -1,6 +1,8 @@
 """Works out how this process was launched, and refuses a launch that would hang or miscount."""
 
 import os
+import threading
+import time
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,9 +41,22 @@ def is_child() -> bool:
     return launcher() == "local" and global_rank() > 0
 
 
+def exit_with_parent() -> None:
+    """If rank 0 is killed before the rendezvous, nothing else would end its children."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    if is_child():
+        threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
+
+
 def plan_layout(trainer: TrainerSettings, gpus: int) -> Layout:
     """`gpus` is the number that this node would train on: 0 for CPU ranks."""
     devices = len(trainer.devices) if isinstance(trainer.devices, list) else trainer.devices
+    devices = "auto" if devices == -1 else devices
     if launcher() == "local":
         require(
             trainer.num_nodes in (1, "auto"),

@@ -2,118 +2,152 @@
 
 import copy
 import dataclasses
-import math
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import lightning
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from heldout.data.tokenizer import Ids, Tokenizer
-from heldout.models.neural import NeuralModel
+from heldout.data.tokenizer import Tokenizer
+from heldout.models.neural import NeuralModel, build_network
 from heldout.nets.dropout import locked_dropout
 from heldout.nets.network import Network
+from heldout.runs.looks import record_look
 from heldout.scoring.model import LogProbs
-from heldout.scoring.scorer import score_spans
+from heldout.scoring.scorer import choose_window
 from heldout.scoring.scores import exp
-from heldout.support import schema
-from heldout.support.errors import Diverged
+from heldout.support.errors import log, require
+from heldout.support.files import sha256
+from heldout.training import migrations, optim, restoring, schedules
 from heldout.training.batches import Batch
-from heldout.training.config import OptimizerSettings
-from heldout.training.datamodule import ValidationBatch
-from heldout.training.optimizer import MuonAdamW, rate_factor
+from heldout.training.carry import Carry
+from heldout.training.config import OptimizerSettings, require_float32_weights
+from heldout.training.curves import Curves, require_finite
+from heldout.training.datamodule import Reading
+from heldout.training.position import Position
 from heldout.training.ranks import Ranks
-
-# Reading a loss makes the host wait for the GPU, so losses are read in bunches, between steps.
-_STEPS_BETWEEN_READS = 50
+from heldout.training.tally import ScoringBatch, Tally
 
 
-@dataclass
-class Stretch:
-    """Training since the last validation."""
-
-    losses: list[float] = dataclasses.field(default_factory=list)  # one for each step
-    tokens: int = 0
-    seconds: float = 0.0
+@dataclass(frozen=True)
+class Validation:
+    metrics: dict[str, Any]  # a line of metrics.jsonl, but for its epoch
+    log_probs: LogProbs | None  # if it covered the whole split
 
 
 class LanguageModule(lightning.LightningModule):
     """Trains a `Network`, and logs its exact `val_loss` and `val_perplexity`.
 
-    `optimizer` takes the keys of that config group. `model` is what gets scored and saved: the
-    network itself, or its running average.
+    `optimizer` and `scheduler` take the keys of those config groups. `model` is what gets scored
+    and saved: the network itself, or its running average.
     """
 
     def __init__(
         self,
-        network: Network,
-        tokenizer: Tokenizer,
+        network: Network | Mapping[str, Any],
+        tokenizer: Tokenizer | str,
         optimizer: Mapping[str, Any] | None = None,
         seed: int = 0,
+        *,
+        scheduler: str | Mapping[str, Any] = "linear",
+        window: int | None = None,
+        stride: int | None = None,
+        compile: bool = False,
+        trust_code: bool = False,
     ) -> None:
         super().__init__()
+        scheduler = {"kind": scheduler} if isinstance(scheduler, str) else scheduler
+        sections = restoring.plain({"optimizer": optimizer or {}, "scheduler": scheduler})
+        if not isinstance(network, Network):  # as `load_from_checkpoint` gives it
+            restoring.require_trusted(network["class"], sections, trust_code)
+            network = build_network(network, trust_code=True)
         self.network, self.seed = network, seed
-        self.settings = schema.build(OptimizerSettings, optimizer or {}, "optimizer.")
+        self.tokenizer = Tokenizer.from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        require(
+            network.vocab_size >= self.tokenizer.size,
+            f"The network has {network.vocab_size} tokens. Give it all {self.tokenizer.size}.",
+        )
+        self.settings = OptimizerSettings.of(sections["optimizer"])
         self.average = (
             copy.deepcopy(network).requires_grad_(False) if self.settings.average else None
         )
-        self.model = NeuralModel(self.average or network, tokenizer)
-        self.loss: Callable[[Tensor, Any], tuple[Tensor, Tensor, Any]] = self._loss
-        self.total_steps: int | None = None  # by default, the Trainer's
-        self.steps_done = 0
-        self.stretch = Stretch()
-        # A recurrent net's state for every sequence of a step. Other ranks' rows stay zero.
-        self.carry: list[Tensor] = []
-        self.stop_signal = 0
-        # The last validation: its metrics, and log-probabilities if it covered the whole split.
-        self.metrics: dict[str, Any] | None = None
-        self.log_probs: LogProbs | None = None
-        self._unread: list[Tensor] = []
-        self._scored: list[tuple[Ids, LogProbs]] = []
-        self._validation_size = 0
-        self._clock = time.perf_counter()
+        self.model = NeuralModel(self.average or network, self.tokenizer)
+        self.model.window, self.model.stride = choose_window(self.model, window, stride)
+        self.save_hyperparameters(sections | {"seed": seed, "window": window, "stride": stride})
+        # The function and not the module, whose weights would be renamed.
+        self._compiled: Callable[..., Any] | None = (
+            torch.compile(type(self)._loss, dynamic=False) if compile else None
+        )
+        # Over all fits, and in those of other Trainers. This Trainer's are its `global_step`.
+        self.steps_done = self.earlier_steps = 0
+        self.validation: Validation | None = None  # the last one in a fit
+        self.curves, self._carry, self._tally = Curves(), Carry(), Tally()
+        # All that the rates depend on, unless `configure_optimizers` was replaced.
+        self._recipe: dict[str, Any] | None = None
+        self._plateau: Any = None
+        self._resuming: dict[str, Any] | None = None
+        self._validated_at = -1
+        self._parts = 1
+
+    def reading(self) -> Reading:
+        net, model = self.network.net, self.model
+        sizes = net.context, net.recurrent, model.window, model.stride, model.batch_tokens
+        return Reading(self.tokenizer.sha256, *sizes, self.earlier_steps)
+
+    @property
+    def follows_its_settings(self) -> bool:
+        """Whether this fit's optimizer came from them, and not from a replaced method."""
+        return self._recipe is not None
+
+    @property
+    def _ranks(self) -> Ranks:
+        return Ranks(self.trainer.world_size)
 
     def setup(self, stage: str) -> None:
-        self.ranks = Ranks()
+        require_float32_weights(self.trainer.precision)
         if stage == "fit":
             self.network.require_causal()
+            self.earlier_steps = max(0, self.steps_done - self.trainer.global_step)
+            self.curves, self._carry, self._validated_at = Curves(), Carry(), -1
+            self._recipe = self._plateau = self._resuming = None
+            self._parts = self.trainer.accumulate_grad_batches
 
-    def configure_optimizers(self) -> MuonAdamW:
-        self.optimizer = MuonAdamW(self.network, self.settings)
-        return self.optimizer
+    def configure_optimizers(self) -> Any:
+        trainer = self.trainer
+        optimizer = optim.make_optimizer(self.network, self.hparams["optimizer"])
+        length = schedules.total_steps_of(trainer), schedules.clock_of(trainer)
+        schedule = schedules.make_schedule(
+            optimizer, self.hparams["scheduler"], self.settings, *length
+        )
+        rates = dataclasses.asdict(self.settings) | self.hparams["optimizer"]
+        self._recipe = {"optimizer": rates, "scheduler": schedule.recipe}
+        self._plateau = schedule.scheduler if schedule.follows_validation else None
+        if self._resuming is None:
+            schedule.wind_to(trainer.global_step, trainer.current_epoch)
+        elif self._resuming["heldout"]["recipe"] != self._recipe:
+            restoring.take_new_rates(self._resuming, optimizer, schedule)
+        return {"optimizer": optimizer, "lr_scheduler": schedule.for_lightning()}
 
     def on_train_start(self) -> None:
-        self.total_steps = self.total_steps or int(self.trainer.estimated_stepping_batches)
-        for index, loaded in enumerate(self.carry):  # a checkpoint holds every rank's rows
-            by_part = loaded.unflatten(0, (self.trainer.accumulate_grad_batches, -1))
-            by_part[:, torch.arange(by_part.shape[1]) % self.ranks.count != self.global_rank] = 0
-            self.carry[index] = loaded.to(self.device)
+        self._resuming = None
+        self.curves.start_clock()
 
-    def on_train_epoch_start(self) -> None:
-        self._clock = time.perf_counter()
-
-    def training_step(self, batch: Batch) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int | None = None) -> Tensor:
         self._seed_dropout(batch)
-        state = None
-        if self.carry and not batch.starts_epoch:
-            state = tuple(tensor[batch.rows].clone() for tensor in self.carry)
-        loss, penalty, state = self.loss(batch.tokens, state)
+        compute = self._compiled or type(self)._loss
+        loss, penalty, state = compute(self, batch.tokens, self._carry.state_for(batch))
         if self.network.net.recurrent:
-            self.carry = self.carry or [t.new_zeros(batch.sequences, *t.shape[1:]) for t in state]
-            for kept, tensor in zip(self.carry, state, strict=True):
-                kept[batch.rows] = tensor.detach()
-        # Ranks may hold unequal shares of a step, and Lightning averages as though they did not.
-        share = len(batch.tokens) / batch.sequences
-        if batch.part == 0:
-            self._unread.append(loss.detach() * share)
-            self.stretch.tokens += batch.sequences * (batch.tokens.shape[1] - 1)
-        else:
-            self._unread[-1] += loss.detach() * share
-        return (loss + penalty) * (share * self.ranks.count * self.trainer.accumulate_grad_batches)
+            self._carry.keep(batch, state)
+        share, tokens = len(batch.tokens) / batch.size, batch.size * (batch.tokens.shape[1] - 1)
+        self.curves.note_batch(self.trainer.fit_loop.batch_idx, loss.detach() * share, tokens)
+        self.log("train_loss", loss, logger=False, batch_size=1)  # for callbacks that monitor it
+        # Ranks may hold unequal shares of a batch, and Lightning averages as though they did not.
+        weighted: Tensor = (loss + penalty) * (share * self.trainer.world_size)
+        return weighted
 
     def _loss(self, tokens: Tensor, state: Any) -> tuple[Tensor, Any, Any]:
         hidden, state = self.network.net(tokens[:, :-1], state)  # [rows, context, width]
@@ -128,17 +162,21 @@ class LanguageModule(lightning.LightningModule):
 
     def _seed_dropout(self, batch: Batch) -> None:
         """Masks depend only on where training stands, so a checkpoint needs no random state."""
-        place = [self.seed, batch.step, batch.part, self.global_rank]
+        place = [self.seed, self.earlier_steps + batch.step, batch.part, self.global_rank]
         seed = int(np.random.SeedSequence(place).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.trainer.loggers:
+            self.curves.note_gradients([p.grad for p in self.parameters() if p.grad is not None])
+
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        assert self.total_steps is not None
-        self.optimizer.scale_rates(rate_factor(self.steps_done, self.total_steps, self.settings))
+        # Not in on_train_batch_end: callbacks that save come before it.
         super().optimizer_step(*args, **kwargs)
         self.steps_done += 1
+        self._carry.end_step()
         if self.average is not None:
             # A short memory at first, so that the untrained weights soon fade from the average.
             rate = max(1 - self.settings.average, min(1.0, 5 / self.steps_done))
@@ -146,77 +184,100 @@ class LanguageModule(lightning.LightningModule):
                 torch._foreach_lerp_(
                     [*self.average.parameters()], [*self.network.parameters()], rate
                 )
+        self.curves.end_step(self.trainer, self.trainer.optimizers[0].param_groups[0]["lr"])
 
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        if self.steps_done > batch.step and self.steps_done % _STEPS_BETWEEN_READS == 0:
-            self.read_losses()
-
-    def read_losses(self) -> None:
-        """Move the losses of the last steps into `stretch`. All ranks must call this together."""
-        if not self._unread:
-            return
-        losses = self.ranks.sum(torch.stack(self._unread).cpu().double()).tolist()
-        self._unread = []
-        for step, loss in enumerate(losses, self.steps_done - len(losses) + 1):
-            self.require_finite(loss, f"The training loss at step {step}")
-        now = time.perf_counter()
-        self.stretch.losses += losses
-        self.stretch.seconds += now - self._clock
-        self._clock = now
-
-    def require_finite(self, value: float, what: str) -> None:
-        if not math.isfinite(value):
-            raise Diverged(
-                f"{what} is {'NaN' if math.isnan(value) else 'infinite'}: training diverged. "
-                "The best model and the last checkpoint, if any, are kept.\nLower optimizer.lr, "
-                "embedding_lr and other_lr, or set trainer.gradient_clip_val=1."
-            )
+    def on_train_end(self) -> None:
+        self.curves.read(self.trainer)
 
     def on_validation_epoch_start(self) -> None:
-        self.read_losses()
-        self._scored, self.metrics, self.log_probs = [], None, None
+        self.curves.read(self.trainer)
+        self._tally = Tally()
 
-    def validation_step(self, batch: ValidationBatch) -> None:
-        self._validation_size = len(batch.tokens)
-        if len(batch.spans) and not self.stop_signal:
-            start_id = self.model.tokenizer.start_id
-            self._scored.append(score_spans(self.model, batch.tokens, batch.spans, start_id))
+    def validation_step(self, batch: ScoringBatch, batch_idx: int | None = None) -> None:
+        self._tally.add(self.model, batch)
 
     def on_validation_epoch_end(self) -> None:
-        nats = -sum(values.sum(dtype=np.float64) for _, values in self._scored)
-        tokens = sum(len(values) for _, values in self._scored)
-        totals = torch.tensor([nats, tokens, self.stop_signal], dtype=torch.float64)
-        nats, tokens, stopped = self.ranks.sum(totals).tolist()
-        if stopped or self.trainer.sanity_checking:
+        if self.trainer.sanity_checking:
             return
-        self.require_finite(nats, f"The validation loss at step {self.steps_done}")
-        if tokens == self._validation_size:
-            log_probs = np.zeros(self._validation_size, np.float32)
-            for positions, values in self._scored:
-                log_probs[positions] = values
-            self.log_probs = self.ranks.sum(torch.from_numpy(log_probs)).numpy()
-        stretch, self.stretch = self.stretch, Stretch()
-        self.metrics = {
-            "step": self.steps_done,
-            "train_loss": float(np.mean(stretch.losses)) if stretch.losses else None,
-            "val_loss": nats / tokens,
-            "val_perplexity": exp(nats / tokens),
-            "val_tokens": int(tokens),
-            "val_capped": tokens < self._validation_size,
-            "tokens_per_second": stretch.tokens / stretch.seconds if stretch.seconds else None,
+        metrics = self.conclude(self._tally).metrics
+        if self._plateau and self.trainer.state.fn == "fit":
+            self._plateau.step(metrics["val_loss"])
+        # Loggers put "step" on their axis, in place of Lightning's count from 0.
+        self._log_figures({k: v for k, v in metrics.items() if k.startswith(("val_", "step"))})
+
+    def conclude(self, tally: Tally) -> Validation:
+        """Turns the scored validation batches into figures. All ranks must call this together."""
+        figure, step = tally.total(self._ranks), self.trainer.global_step
+        require_finite(figure.loss, f"The validation loss at step {step}")
+        means = self.curves.close_stretch(self.trainer)
+        metrics = {
+            "step": step,
+            "train_loss": means["train_loss"],
+            "val_loss": figure.loss,
+            "val_perplexity": exp(figure.loss),
+            "val_tokens": figure.tokens,
+            "val_capped": figure.log_probs is None,
+            "tokens_per_second": means["tokens_per_second"],
         }
-        # Loggers put "step" on their axis. It is the same on every rank already, as all these are.
-        self.log_dict({k: float(v) for k, v in self.metrics.items() if v is not None})
+        self.validation, self._validated_at = Validation(metrics, figure.log_probs), step
+        return self.validation
+
+    def on_validation_end(self) -> None:
+        # Left there, it would stand for {step} in the name of every later checkpoint.
+        self.trainer.callback_metrics.pop("step", None)
+        self.curves.start_clock()
+
+    def on_test_epoch_start(self) -> None:
+        self._tally = Tally()
+
+    def test_step(self, batch: ScoringBatch, batch_idx: int | None = None) -> None:
+        self._tally.add(self.model, batch)
+
+    def on_test_epoch_end(self) -> None:
+        figure = self._tally.total(self._ranks)
+        self._log_figures({"test_loss": figure.loss, "test_perplexity": exp(figure.loss)})
+        if self.trainer.is_global_zero:
+            if figure.log_probs is None:
+                log.warning("The Trainer limits these figures to %d test tokens.", figure.tokens)
+            weights = safetensors.torch.save(self.model.network.weights())
+            record_look(figure.text_sha256, "trainer.test", sha256(weights))
+
+    def _log_figures(self, figures: Mapping[str, float]) -> None:
+        # They are the same on every rank already, so their maximum leaves them as they are.
+        self.log_dict({k: float(v) for k, v in figures.items()}, sync_dist=True, reduce_fx="max")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.read_losses()
+        trainer = self.trainer
+        self.curves.read(trainer)
+        checkpoint["hyper_parameters"] = checkpoint.get("hyper_parameters", {}) | {
+            "network": self.model.description(),
+            "tokenizer": self.tokenizer.to_json(),
+        }
+        position = Position.of(
+            checkpoint["loops"]["fit_loop"],
+            self.curves.open_batches,
+            parts=self._parts,
+            validated=self._validated_at == trainer.global_step,
+            validate_every=getattr(trainer, "val_check_batch", None),
+        )
         checkpoint["heldout"] = {
             "steps_done": self.steps_done,
-            "stretch": dataclasses.asdict(self.stretch),
-            "carry": [self.ranks.sum(tensor.to("cpu", copy=True)) for tensor in self.carry],
+            "position": dataclasses.asdict(position),
+            "recipe": self._recipe,
+            "curves": self.curves.state_dict(),
+            "carry": self._carry.gathered(self._ranks),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint["heldout"]
-        self.steps_done, self.stretch = saved["steps_done"], Stretch(**saved["stretch"])
-        self.carry = saved["carry"]
+        saved = checkpoint["heldout"] = migrations.module_state(checkpoint, self._parts)
+        restoring.require_same_tokenizer(checkpoint, self.tokenizer)
+        self.steps_done = saved["steps_done"]
+        if self._trainer is None or self.trainer.state.fn != "fit":
+            return
+        step, position = checkpoint["global_step"], Position(**saved["position"])
+        self.earlier_steps = self.steps_done - step
+        self.curves, self._carry = Curves(saved["curves"]), Carry(saved["carry"])
+        self._validated_at, self._resuming = step if position.validated else -1, checkpoint
+        checkpoint["loops"]["fit_loop"] |= position.in_parts(self._parts).loop_state(
+            step, self.trainer.check_val_every_n_epoch
+        )

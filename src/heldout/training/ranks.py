@@ -1,25 +1,32 @@
-"""Sums over ranks, on the host."""
+"""Sums over ranks, on the host. All ranks must make the same calls in the same order."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 
-class Ranks:
-    """Has its own gloo group: one code path for CPUs and GPUs, float64, and no wait for a GPU."""
+@cache
+def _host_group(world: Any) -> Any:
+    """By gloo: one code path for CPUs and GPUs, float64, and no wait for a GPU."""
+    return dist.new_group(backend="gloo")
 
-    def __init__(self) -> None:
-        self.count = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-        self._group = dist.new_group(backend="gloo") if self.count > 1 else None
+
+@dataclass(frozen=True)
+class Ranks:
+    count: int
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         values = values.cpu()
-        if self._group is not None:
-            dist.all_reduce(values, group=self._group)
+        if self.count > 1:
+            dist.all_reduce(values, group=_host_group(dist.group.WORLD))
         return values
 
     def highest(self, *values: int) -> list[int]:
-        if self._group is None:
+        if self.count == 1:
             return list(values)
         tensor = torch.tensor(values)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group(dist.group.WORLD))
         return tensor.tolist()

@@ -1,21 +1,28 @@
 """Builds Lightning's Trainer for this machine and launcher."""
 
-import importlib
-import logging
-import os
-import threading
+import inspect
 import time
-import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
 from lightning.fabric.plugins import environments
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch.strategies import DDPStrategy
 
+from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
-from heldout.training import launch
+from heldout.training import building, launch
 from heldout.training.config import Settings, TrainerSettings
+
+_PASSED_ON = (
+    *("accumulate_grad_batches", "gradient_clip_val", "detect_anomaly", "profiler", "max_time"),
+    *("limit_train_batches", "limit_val_batches", "check_val_every_n_epoch", "log_every_n_steps"),
+    *("deterministic", "fast_dev_run"),
+)
 
 
 def choose_accelerator(trainer: TrainerSettings) -> str:
@@ -46,70 +53,100 @@ def choose_precision(trainer: TrainerSettings) -> Any:
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
 
 
-def logger_class(settings: Settings) -> Any:
-    if not settings.logger:
-        return None
-    module, _, name = str(settings.logger.get("_target_")).rpartition(".")
-    try:
-        return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise HeldoutError(f"Cannot import logger._target_: {error}") from None
+def check_names(trainer: TrainerSettings) -> None:
+    known = inspect.signature(lightning.Trainer).parameters
+    for key in trainer.others:
+        require(key in known, schema.unknown_key(key, known, "trainer."))
+    given = {key: value for key, value in trainer.others.items() if value is not None}
+    schema.checked(lightning.Trainer, given, "trainer.")
 
 
-def make_logger(settings: Settings, folder: Path) -> Any:
-    if not settings.logger:
-        return False
-    arguments = {key: value for key, value in settings.logger.items() if key != "_target_"}
-    if arguments.get("save_dir", "") is None:
-        arguments["save_dir"] = str(folder)
-    try:
-        return logger_class(settings)(**arguments)
-    except (ImportError, TypeError) as error:
-        raise HeldoutError(
-            f"Cannot start the logger: {error}\nInstall heldout's tensorboard or wandb extra, and "
-            "check the logger's keys."
-        ) from None
+def make_callbacks(settings: Settings) -> list[lightning.Callback]:
+    """The user's own. One that is set to null is left out."""
+    callbacks = [
+        building.build(section, f"callbacks.{name}", lightning.Callback)
+        for name, section in (settings.callbacks or {}).items()
+        if section is not None
+    ]
+    for each in callbacks:
+        require(
+            not (isinstance(each, ModelCheckpoint) and each.save_last and each.save_weights_only)
+            or getattr(each, "dirpath", None),
+            "With save_last and save_weights_only, ModelCheckpoint would replace the last.ckpt "
+            "from which this run resumes. Give it a dirpath of its own.",
+        )
+    return callbacks
+
+
+def has_bar(callbacks: Sequence[lightning.Callback]) -> bool:
+    return any(isinstance(each, ProgressBar) for each in callbacks)
 
 
 def make_trainer(
-    settings: Settings, callbacks: list[lightning.Callback], logger: Any, folder: Path
+    settings: Settings,
+    callbacks: Sequence[lightning.Callback],
+    loggers: Sequence[Any],
+    folder: Path,
+    checkpoint_io: Any,
 ) -> lightning.Trainer:
-    _quiet_lightning()
     chosen, layout = settings.trainer, plan_layout(settings.trainer)
-    accelerator = choose_accelerator(chosen)
+    check_names(chosen)
+    accelerator, (epochs, steps) = choose_accelerator(chosen), settings.limits()
     if accelerator == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32; scoring turns it off again
-    if launch.is_child():
-        threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
-    strategy = "ddp" if chosen.strategy == "auto" else chosen.strategy
-    trainer = lightning.Trainer(
-        accelerator=accelerator,
-        devices=chosen.devices if isinstance(chosen.devices, list) else layout.ranks_per_node,
-        num_nodes=layout.nodes,
-        strategy=strategy if layout.ranks > 1 else "auto",
-        plugins=[_environment(layout)],
-        precision=choose_precision(chosen),
-        accumulate_grad_batches=chosen.accumulate_grad_batches,
-        gradient_clip_val=chosen.gradient_clip_val,
-        detect_anomaly=chosen.detect_anomaly,
-        profiler=chosen.profiler,
-        callbacks=callbacks,
-        logger=logger,
-        default_root_dir=folder,
-        max_epochs=-1,
-        # A Lightning epoch runs from one validation to the next, so their lengths differ.
-        reload_dataloaders_every_n_epochs=1,
-        num_sanity_val_steps=0,
-        use_distributed_sampler=False,  # it would repeat validation spans to even out the ranks
-        inference_mode=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    # Under DDP Lightning reads a SIGTERM flag back from the GPU before every step, which stalls
-    # it. `Checkpoints` handles signals on the host instead.
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-    return trainer
+    given = {key: getattr(chosen, key) for key in _PASSED_ON} | chosen.others
+    given = {k: _built(v, f"trainer.{k}") for k, v in given.items() if v is not None}
+    plugins = given.pop("plugins", [])
+    plugins = [*(plugins if isinstance(plugins, list) else [plugins]), checkpoint_io]
+    defaults = {
+        "default_root_dir": folder,
+        "num_sanity_val_steps": 0,
+        "enable_checkpointing": any(isinstance(each, ModelCheckpoint) for each in callbacks),
+        "enable_model_summary": False,
+        **_validation(chosen),
+    }
+    fixed = {
+        "accelerator": accelerator,
+        "devices": chosen.devices if isinstance(chosen.devices, list) else layout.ranks_per_node,
+        "num_nodes": layout.nodes,
+        "strategy": _strategy(chosen, layout),
+        "plugins": [*plugins, _environment(layout)],
+        "precision": choose_precision(chosen),
+        "max_epochs": epochs or -1,
+        "max_steps": steps or -1,
+        "callbacks": list(callbacks),
+        "logger": list(loggers) or False,
+        "enable_progress_bar": has_bar(callbacks),
+        "use_distributed_sampler": False,
+    }
+    try:
+        return lightning.Trainer(**(defaults | given | fixed))
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+        raise HeldoutError(f"Lightning's Trainer refuses these settings: {error}") from None
+
+
+def _validation(chosen: TrainerSettings) -> dict[str, Any]:
+    interval = chosen.val_check_interval
+    if interval is None:
+        return {}
+    # A time is Lightning's to keep. For steps, `ValidationSchedule` picks among all the batches.
+    by_time = isinstance(interval, str | dict)
+    return {"val_check_interval": interval if by_time else 1, "check_val_every_n_epoch": None}
+
+
+def _strategy(chosen: TrainerSettings, layout: launch.Layout) -> Any:
+    if isinstance(chosen.strategy, dict):
+        return building.build(chosen.strategy, "trainer.strategy", DDPStrategy)
+    if layout.ranks == 1:
+        return "auto"
+    return "ddp" if chosen.strategy == "auto" else chosen.strategy
+
+
+def _built(value: Any, name: str) -> Any:
+    if isinstance(value, list):
+        return [_built(item, name) for item in value]
+    is_object = isinstance(value, Mapping) and "_target_" in value
+    return building.build(value, name, object) if is_object else value
 
 
 def wait_for_children(trainer: lightning.Trainer) -> None:
@@ -128,24 +165,3 @@ def _environment(layout: launch.Layout) -> Any:
     if layout.launcher == "torchrun":
         return environments.TorchElasticEnvironment()
     return environments.SLURMEnvironment(auto_requeue=False)  # its handler saves in mid-step
-
-
-def _exit_with_parent(parent: int) -> None:
-    """If rank 0 is killed before the rendezvous, nothing else would end this process."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
-def _quiet_lightning() -> None:
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for message in (
-        ".*sync_dist=True",  # the logged figures are already summed over ranks
-        ".*smaller than the logging interval",
-        ".*`srun` command is available",
-        ".*but have no logger configured",
-        ".*isinstance.treespec, LeafSpec",
-        "GPU available but not used",
-    ):
-        warnings.filterwarnings("ignore", message)

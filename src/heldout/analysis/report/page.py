@@ -72,8 +72,9 @@ def _details(rank: int, entry: Entry) -> dict[str, Any]:
                     *(window if protocol.window else []),
                 ]
             ),
-            shlex.join(["heldout", "train", *again, "out=null", "resume=false"]),
         ]
+        if not meta.get("own_trainer"):
+            commands.append(shlex.join(["heldout", "train", *again, "out=null", "resume=false"]))
     return {
         "rank": rank,
         "name": entry.name,

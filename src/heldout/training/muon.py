@@ -30,44 +30,37 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return (x.mT if tall else x).to(matrices.dtype).contiguous()
 
 
-def rate_factor(step: int, total_steps: int, settings: OptimizerSettings) -> float:
-    """A linear warm-up, a plateau, and a linear decay to zero."""
-    warming = (step + 1) / (settings.warmup_steps + 1)
-    decaying = (total_steps - step) / max(1.0, settings.decay_share * total_steps)
-    return max(0.0, min(1.0, warming, decaying))
+def parameter_groups(network: Network) -> dict[str, list[nn.Parameter]]:
+    """The matrices inside the net, the embedding tables, and the rest, each in a stable order."""
+    tables: set[Tensor] = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
+    tables.add(network.head.weight)
+    inside = set(network.net.parameters())
+    groups: dict[str, list[nn.Parameter]] = {"matrices": [], "embeddings": [], "other": []}
+    for p in network.parameters():
+        is_matrix = p.ndim == 2 and p in inside
+        groups["embeddings" if p in tables else "matrices" if is_matrix else "other"].append(p)
+    return groups
 
 
 class MuonAdamW(torch.optim.Optimizer):
     def __init__(self, network: Network, settings: OptimizerSettings) -> None:
-        tables: set[Tensor] = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
-        tables.add(network.head.weight)
-        matrices: set[Tensor] = {p for p in network.net.parameters() if p.ndim == 2}
-        matrices -= tables
-        others: set[Tensor] = {p for p in network.parameters() if p not in tables | matrices}
+        rules = {
+            "matrices": (settings.lr, settings.weight_decay, settings.kind == "muon"),
+            "embeddings": (settings.embedding_lr, settings.embedding_weight_decay, False),
+            "other": (settings.other_lr, 0.0, False),
+        }
+        members = parameter_groups(network)
         groups = [
-            {
-                "params": [p for p in network.parameters() if p in members],  # in a stable order
-                "lr": lr,
-                "peak_lr": lr,
-                "weight_decay": decay,
-                "muon": muon,
-            }
-            for members, lr, decay, muon in [
-                (matrices, settings.lr, settings.weight_decay, settings.kind == "muon"),
-                (tables, settings.embedding_lr, settings.embedding_weight_decay, False),
-                (others, settings.other_lr, 0.0, False),
-            ]
+            {"name": name, "params": members[name], "lr": lr, "weight_decay": decay, "muon": muon}
+            for name, (lr, decay, muon) in rules.items()
         ]
         super().__init__(
             groups, {name: getattr(settings, name) for name in ("momentum", "beta2", "epsilon")}
         )
 
-    def scale_rates(self, factor: float) -> None:
-        for group in self.param_groups:
-            group["lr"] = factor * group["peak_lr"]
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
+        with torch.enable_grad():
+            loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
                 if parameters := [p for p in group["params"] if p.grad is not None]:

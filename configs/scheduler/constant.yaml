@@ -1,0 +1,1 @@
+kind: constant # the peak, from the end of the warm-up on

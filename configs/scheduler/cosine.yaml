@@ -1,0 +1,1 @@
+kind: cosine # half a cosine wave, from the peak at the first step to zero at the last

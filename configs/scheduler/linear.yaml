@@ -1,0 +1,1 @@
+kind: linear # after the warm-up a plateau, then a straight fall to zero over optimizer.decay_share

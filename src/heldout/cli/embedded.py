@@ -1,0 +1,57 @@
+"""`heldout train` inside a user's own process, which it leaves as it found it."""
+
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.singleton import Singleton
+
+from heldout.cli import hydra_app
+from heldout.support.errors import HeldoutError, Stopped, log
+from heldout.support.terminal import kept_as_it_is
+
+
+def train(arguments: list[str]) -> Path | None:
+    try:
+        with kept_as_it_is(log), warnings.catch_warnings(), _own_hydra(), _process_kept():
+            return hydra_app.run("train", arguments, embedded=True)
+    except Stopped as stop:  # the checkpoint is saved, and the signal now does what it would have
+        signal.raise_signal(stop.signal_number)
+        raise KeyboardInterrupt from None
+    except SystemExit as end:  # Hydra's way to end: after --help, a wrong flag or a failed sweep
+        if end.code:
+            raise HeldoutError("Training failed, for the reason printed above.") from None
+        return None
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """The caller may be a Hydra application too."""
+    state = Singleton.get_state()
+    shared = {kind: each for kind, each in state["instances"].items() if kind is ConfigStore}
+    Singleton.set_state(state | {"instances": shared})
+    try:
+        yield
+    finally:
+        Singleton.set_state(state)
+
+
+@contextmanager
+def _process_kept() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(_restore_environment, dict(os.environ))
+        if threading.current_thread() is threading.main_thread():
+            # Lightning leaves it ignored after a Ctrl-C. It puts the other handlers back itself.
+            stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+        yield
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)

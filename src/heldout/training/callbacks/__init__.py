@@ -1,0 +1,1 @@
+"""heldout's own callbacks. `RunWriter` is public, and the rest belong to `heldout train`."""

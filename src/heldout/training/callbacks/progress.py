@@ -1,0 +1,81 @@
+"""What `heldout train` says while it trains, on standard error."""
+
+from typing import Any
+
+import lightning
+
+from heldout.support.errors import log
+from heldout.support.terminal import Meter
+from heldout.training import schedules
+from heldout.training.callbacks.recorder import Recorder
+
+
+class Announcer(lightning.Callback):
+    """A line at the start, and one for each validation."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._told = recorder, 0
+
+    def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        facts, self._told = self._recorder.facts, len(self._recorder.history)
+        length = "until its time is up"
+        if steps := facts["steps"]:
+            length = f"for {steps:,} steps, {steps / facts['steps_per_epoch']:.3g} epochs"
+        log.info(
+            "Training %s (%s parameters) %s, on %d x %s, %s.",
+            *(type(pl_module.network.net).__name__, f"{facts['parameters']:,}", length),
+            *(facts["ranks"], facts["device"], facts["precision"]),
+        )
+
+    def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        for row in self._recorder.history[self._told :]:
+            log.info("%s", _describe(row, row is self._recorder.best))
+            self._told += 1
+
+    def on_fit_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self.on_validation_end(trainer, pl_module)
+        timer, steps = schedules.timer_of(trainer), self._recorder.facts["steps"]
+        if timer and (timer.time_remaining() or 0) <= 0 and trainer.global_step < (steps or 0):
+            log.warning(
+                "trainer.max_time ended training at step %d of %d, before the rates had decayed. "
+                "With trainer.max_steps=-1 they decay by the clock, which gives a better model.",
+                *(trainer.global_step, steps),
+            )
+
+
+def _describe(row: dict[str, Any], best: bool) -> str:
+    parts = [
+        f"epoch {round(row['epoch'], 2):<5g} step {row['step']:<6}",
+        f"train loss {row['train_loss']:.4f}" if row["train_loss"] is not None else "",
+        f"validation loss {row['val_loss']:.4f}",
+        f"perplexity {row['val_perplexity']:.5g}",
+        f"(on {row['val_tokens']:,} tokens)" if row["val_capped"] else "",
+        "best" if best else "",
+    ]
+    return "  ".join(filter(None, parts))
+
+
+class ProgressBar(lightning.Callback):
+    """One bar for the whole run, where Lightning's starts anew in each epoch."""
+
+    def __init__(self) -> None:
+        self._meter = Meter("Training", None)
+
+    def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self._meter = Meter("Training", schedules.total_steps_of(trainer), trainer.global_step)
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, pl_module: Any, *_: Any) -> None:
+        meter, loss = self._meter, pl_module.curves.recent_loss
+        meter.note = f"step {trainer.global_step}" + (f"/{meter.total}" if meter.total else "")
+        meter.note += "" if loss is None else f"  loss {loss:.3f}"
+        meter.advance(trainer.global_step - meter.done)
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._meter.note = "validating"
+        self._meter.advance(0)
+
+    def on_train_end(self, *args: Any) -> None:
+        self._meter.close()
+
+    def on_exception(self, *args: Any) -> None:
+        self._meter.close()

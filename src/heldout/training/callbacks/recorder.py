@@ -1,0 +1,125 @@
+"""Keeps what a run must remember: each validation, the best model, and how it was trained."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import lightning
+import safetensors.torch
+import torch
+
+from heldout.models.neural import NeuralModel
+from heldout.runs import code, record
+from heldout.runs.folder import Run
+from heldout.scoring.model import LogProbs
+from heldout.support.files import sha256
+from heldout.training import describe
+from heldout.training.curves import log_point
+from heldout.training.module import LanguageModule, Validation
+from heldout.training.tally import Tally
+
+
+class Recorder(lightning.Callback):
+    """Every rank keeps the record. Only the one that has a `run` writes."""
+
+    state_key = "RunWriter"  # so that either goes on from the other's checkpoint
+
+    def __init__(self, run: Run | None, config: Mapping[str, Any]) -> None:
+        self.run, self.config = run, config
+        self.facts: dict[str, Any] = {}
+        self.load_state_dict({"history": [], "best_weights": {}})
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._record | {"history": self.history, "best_weights": self._best_weights}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._record = dict(state_dict)
+        self.history: list[dict[str, Any]] = list(self._record.pop("history"))
+        self._best_weights = self._record.pop("best_weights")
+        # Kept so that the final figure needs no second pass over the validation text.
+        self.best_log_probs: LogProbs | None = None
+        self._validated_weights: dict[str, torch.Tensor] = {}
+
+    @property
+    def best(self) -> dict[str, Any]:
+        return min(self.history, key=lambda row: row["val_loss"])
+
+    def best_model(self, module: LanguageModule, trainer: lightning.Trainer) -> NeuralModel:
+        """A copy: the module keeps its last weights."""
+        model = copy.copy(module.model)
+        model.network = copy.deepcopy(model.network).to(trainer.strategy.root_device).eval()
+        model.network.load_weights(self._best_weights)
+        return model
+
+    def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        files = code.hashes(describe.deciding_code(trainer, pl_module))
+        course, before = record.course(self.config, files), self._record
+        step = pl_module.steps_done - pl_module.earlier_steps
+        kept: dict[str, Any] = {
+            "resumes": list(before.get("resumes", [])),
+            "start": before.get("start"),
+        }
+        if "course" not in before:
+            if pl_module.steps_done or self.config.get("init_from"):
+                kept["start"] = sha256(safetensors.torch.save(pl_module.network.weights()))[:12]
+        elif changes := record.changes(before["course"], course):
+            kept["resumes"].append({"step": step, "changes": changes})
+        self._record = kept | {"course": course}
+        self.facts = describe.facts(trainer, pl_module)
+        if self.run is not None:
+            training = self.facts | {"code": course["code"], "code_files": files} | kept
+            self.run.update_meta(training=training)
+        # A killed job may have written rows and a model that are newer than its checkpoint.
+        self._write(pl_module, with_model=bool(self._best_weights))
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        # Now, because a callback that averages weights swaps them in for the batches alone.
+        if batch_idx == 0 and is_fitting(trainer):
+            self._validated_weights = pl_module.model.network.weights()
+
+    def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        # With accumulation, Lightning may validate twice between two optimizer steps.
+        if is_fitting(trainer) and not self._has_row_for(trainer.global_step):
+            self._add(pl_module, pl_module.validation)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning validates the last step only if it happens to end an interval."""
+        weights, seen = pl_module.model.network.weights(), self._validated_weights
+        changed = any(not torch.equal(weights[name], seen[name]) for name in seen)
+        if trainer.fast_dev_run or (self._has_row_for(trainer.global_step) and not changed):
+            return
+        tally, self._validated_weights, home = Tally(), weights, pl_module.device
+        pl_module.to(trainer.strategy.root_device)
+        for batch in trainer.datamodule.val_dataloader():
+            tally.add(pl_module.model, batch)
+        pl_module.to(home)
+        validation = pl_module.conclude(tally)
+        figures = {k: v for k, v in validation.metrics.items() if k.startswith("val_")}
+        log_point(trainer, trainer.global_step, figures)
+        self._add(pl_module, validation)
+
+    def _has_row_for(self, step: int) -> bool:
+        return bool(self.history and self.history[-1]["step"] == step)
+
+    def _add(self, module: LanguageModule, validation: Validation) -> None:
+        epochs = validation.metrics["step"] / self.facts["steps_per_epoch"]
+        row = {"epoch": int(epochs) if epochs.is_integer() else round(epochs, 4)}
+        self.history.append(row | validation.metrics)
+        if improved := self.best is self.history[-1]:
+            self._best_weights, self.best_log_probs = self._validated_weights, validation.log_probs
+        self._write(module, with_model=improved)
+
+    def _write(self, module: LanguageModule, with_model: bool) -> None:
+        if self.run is None:
+            return
+        if with_model:
+            weights = safetensors.torch.save(self._best_weights)
+            self.run.write_model(module.model.description(), weights)
+        if self.history or self.run.metrics():
+            self.run.write_metrics(self.history)
+
+
+def is_fitting(trainer: lightning.Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.sanity_checking

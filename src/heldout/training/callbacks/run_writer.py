@@ -1,0 +1,88 @@
+"""The callback with which any Trainer writes a run folder."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import lightning
+
+from heldout.runs import record
+from heldout.runs.folder import Run
+from heldout.support.errors import require
+from heldout.training import describe, writing
+from heldout.training.callbacks.recorder import Recorder
+from heldout.training.datamodule import TextDataModule
+from heldout.training.module import LanguageModule
+
+_SAMPLE_TOKENS = 300
+
+
+class RunWriter(Recorder):
+    """Writes the run that `heldout train` would: for `compare`, `report`, `eval` and `load`."""
+
+    def __init__(self, folder: str | Path) -> None:
+        super().__init__(None, {})
+        self.folder = Path(folder).expanduser()
+        self._lock = ExitStack()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        require(
+            isinstance(pl_module, LanguageModule)
+            and isinstance(trainer.datamodule, TextDataModule),
+            "RunWriter needs trainer.fit(module, data), with a LanguageModule and TextDataModule.",
+        )
+        self.load_state_dict({"history": [], "best_weights": {}})
+        # Now, before a checkpoint mixes their state in with their settings.
+        self._callbacks = describe.callback_settings(trainer)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        data, run = trainer.datamodule, Run(self.folder)
+        self.config = describe.config(trainer, pl_module, data) | {"callbacks": self._callbacks}
+        if not trainer.fast_dev_run:
+            self._require_free(run, trainer)  # on every rank, so that all of them stop
+            trainer.strategy.barrier()
+        if trainer.is_global_zero and not trainer.fast_dev_run:
+            self._lock.enter_context(run.locked())
+            self._require_free(run, trainer)  # another job may have been first
+            writing.begin(run, data.corpus, self.config, own_trainer=True)
+            self.run = run
+        super().on_fit_start(trainer, pl_module)
+
+    def _require_free(self, run: Run, trainer: Any) -> None:
+        """Other files may be there: by now loggers have put theirs, if they were told to."""
+        require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")
+        if not run.exists:
+            run.require_no_run_files()
+            return
+        require(
+            not run.finished,
+            f"{self.folder} holds a finished run, which is never overwritten. Give each fit a "
+            "RunWriter with a folder of its own.",
+        )
+        require(
+            trainer.ckpt_path and run.meta().get("own_trainer"),
+            f"{self.folder} holds an unfinished run. Continue it as it was begun, as with "
+            "fit(ckpt_path=...), or name a new folder.",
+        )
+        record.require_same_text(run, trainer.datamodule.corpus)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        super().on_fit_end(trainer, pl_module)
+        if self.run is not None:
+            model, corpus = self.best_model(pl_module, trainer), trainer.datamodule.corpus
+            writing.write_validation(self.run, corpus, model, self.best_log_probs)
+            writing.finish(self.run, model, _SAMPLE_TOKENS, pl_module.seed)
+        self._let_go()
+
+    def on_exception(
+        self, trainer: lightning.Trainer, pl_module: Any, exception: BaseException
+    ) -> None:
+        if self.run is not None:
+            writing.mark_stopped(self.run, exception)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        self.run = None
+        self._lock.close()
