@@ -1,14 +1,18 @@
 import gc
 import json
 import os
+import signal
 import socket
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from support import TINY, prose
 
+from heldout import LanguageModule
 from heldout.cli import main
 
 settings.register_profile(
@@ -25,8 +29,6 @@ CORPORA = os.environ.get("HELDOUT_DATA")
 
 
 def pytest_collection_modifyitems(items):
-    import torch
-
     missing = {
         "corpora": not CORPORA and "HELDOUT_DATA is not set",
         "gpu": not torch.cuda.is_available() and "no CUDA GPU",
@@ -126,6 +128,26 @@ def train(cli, text_file):
     return run
 
 
+@pytest.fixture
+def signal_at(monkeypatch):
+    """Sends a signal once that many steps are done, or with None crashes there."""
+
+    @contextmanager
+    def sending(steps_done, number=signal.SIGTERM):
+        original = LanguageModule.training_step
+
+        def interrupted(self, batch):
+            if self.steps_done == steps_done:
+                signal.raise_signal(number or 1 / 0)
+            return original(self, batch)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(LanguageModule, "training_step", interrupted)
+            yield
+
+    return sending
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, text_file, isolated_environment):
     """A finished run of each kind, with a test split. Tests must not change them."""
@@ -142,7 +164,6 @@ def gpt2_folder(tmp_path_factory, text_file, isolated_environment):
     """A tiny random GPT-2 with its own byte-level tokenizer."""
     transformers = pytest.importorskip("transformers")
     import tokenizers
-    import torch
 
     backend = tokenizers.ByteLevelBPETokenizer()
     backend.train([str(text_file)], 300, special_tokens=["<|endoftext|>"], show_progress=False)

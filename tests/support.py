@@ -11,9 +11,12 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import lightning
 import numpy as np
+import torch
 from safetensors.numpy import load_file
 
+import heldout
 from heldout.data.tokenizer import Tokenizer
 from heldout.data.vocabulary import TokenizerSettings, learn
 
@@ -57,8 +60,6 @@ def chunked(text, cuts):
 
 def shaken(network, scale=0.2):
     """Random weights throughout: those that start at zero would make any test pass."""
-    import torch
-
     torch.manual_seed(0)
     with torch.no_grad():
         for parameter in network.parameters():
@@ -115,3 +116,55 @@ def wait_for(condition, seconds=180):
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.01)
+
+
+def parts(net=None, batch_size=6, seed=0, dropout=0.2, **options):
+    """A tiny module and its data, from short.txt."""
+    net = net or heldout.Transformer
+    data = heldout.TextDataModule(
+        {"path": "short.txt", "split": [0.8, 0.1, 0.1]}, "char", batch_size, seed
+    )
+    torch.manual_seed(seed)
+    sizes = {"width": 12, "layers": 1, "context": 16, "ngram_rows": 16, "dropout": dropout}
+    network = heldout.Network(net, data.tokenizer.size, **sizes)
+    return heldout.LanguageModule(network, data.tokenizer, seed=seed, **options), data
+
+
+def own_trainer(*callbacks, **options):
+    saves = any(isinstance(each, lightning.pytorch.callbacks.Checkpoint) for each in callbacks)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(
+        accelerator="cpu", callbacks=list(callbacks), enable_checkpointing=saves, **quiet | options
+    )
+
+
+def same_weights(first, second):
+    ours, theirs = first.state_dict(), second.state_dict()
+    return all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+class Hooks(lightning.Callback):
+    """Notes what it sees. `Hooks.last` is the newest, for one that a configuration builds."""
+
+    def __init__(self):
+        self.calls, self.rates, self.batches = [], [], []
+        Hooks.last = self
+
+    def state_dict(self):
+        return {"calls": list(self.calls)}
+
+    def on_train_epoch_start(self, trainer, module):
+        self.calls.append(("start", trainer.current_epoch))
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.batches.append(batch.tokens)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.rates.append(optimizer.param_groups[0]["lr"])
+
+    def on_validation_end(self, trainer, module):
+        if not trainer.sanity_checking:
+            self.calls.append(("validated", trainer.global_step))
+
+    def on_train_epoch_end(self, trainer, module):
+        self.calls.append(("end", trainer.global_step))

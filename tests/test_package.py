@@ -59,7 +59,7 @@ def test_the_python_guides_examples_run(trained, text_file):
     examples = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.S
     )
-    assert len(examples) == 2
+    assert len(examples) == 3
     for example in examples:
         exec(example, {})
 

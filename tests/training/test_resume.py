@@ -1,11 +1,13 @@
 import errno
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
-from support import losses, prose, weight_gap
+from support import HELDOUT, ROOT, TINY, Hooks, losses, prose, started, wait_for, weight_gap
 
+from heldout.cli import hydra_app
 from heldout.runs.folder import Run
 from heldout.training.module import LanguageModule
 
@@ -93,3 +95,62 @@ def test_another_job_is_refused_by_its_difference(train, train_until):
     assert train(*JOB, "out=run", ok=False).refused("damaged")
     Path("short.txt").write_text(prose(12, seed=1))
     assert train(*JOB, "out=run", ok=False).refused("the train text differs")
+
+
+def test_a_killed_job_resumes_bit_identical(train, cli):
+    job = [*JOB, "trainer.max_steps=120", "checkpoint_seconds=0"]
+    command = [*HELDOUT, "train", "data=custom", *TINY["lstm"], *job, "out=run"]
+    with started(command) as process:
+        wait_for(lambda: Path("run/metrics.jsonl").exists() or process.poll() is not None)
+        process.kill()
+    assert Run("run").meta()["status"] == "running"
+    assert "Resuming" in cli("train", "out=run", "resume=true", "checkpoint_seconds=60").err
+    train(*job, "checkpoint_seconds=60", "out=straight", model="lstm")
+    assert weight_gap("run", "straight") == 0
+    assert losses("run") == losses("straight")
+
+
+def test_a_change_of_defaults_does_not_reach_a_resumed_run(train, cli, signal_at, monkeypatch):
+    train(*JOB, "out=straight", model="lstm")
+    with signal_at(4):
+        train(*JOB, "out=run", model="lstm", ok=False)
+    shutil.copytree(ROOT / "configs", "later")
+    for name, old, new in [
+        ("model/lstm", "input_dropout: 0.0", "input_dropout: 0.3"),
+        ("optimizer/muon", "lr: 0.02", "lr: 0.5"),
+        ("train", "scheduler: linear", "scheduler: cosine"),
+        ("train", "seed: 0", "seed: 7"),
+    ]:
+        path = Path("later", f"{name}.yaml")
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+    monkeypatch.setattr(hydra_app, "config_folder", Path("later").absolute)
+    shutil.copytree("run", "bare")
+    assert "model.input_dropout=0.0" in train(*JOB, "out=run", model="lstm").err
+    Path("short.txt").rename("moved.txt")
+    assert cli("train", "out=bare", "resume=true", "data.path=moved.txt").code == 0
+    assert weight_gap("run", "straight") == weight_gap("bare", "straight") == 0
+
+
+def test_what_is_typed_on_resuming_takes_effect(train, cli, signal_at):
+    with signal_at(4):
+        train(*JOB, "out=run", ok=False)
+    again = ["train", "out=run", "resume=true"]
+    assert cli(*again, "optimizer=sgd").refused("optimizer._target_: None -> torch.optim.SGD")
+    assert cli(*again, "model=lstm").refused("model._target_")
+    changes = ["scheduler=constant", "optimizer.lr=0.5", "optimizer.warmup_steps=0"]
+    changes += ["batch_size=6", "trainer.accumulate_grad_batches=1", "trainer.max_steps=7"]
+    assert cli(*again, *changes, "+callbacks.hooks._target_=support.Hooks").code == 0
+    assert Hooks.last.rates == [0.5, 0.5]
+    assert [step for step, *_ in losses("run")] == [4, 7]
+
+
+def test_a_run_from_init_from_resumes_when_its_start_is_gone(train, cli, signal_at):
+    train(*JOB, "out=start")
+    train(*JOB, "init_from=start", "out=straight")
+    with signal_at(4):
+        train(*JOB, "init_from=start", "out=run", ok=False)
+    shutil.rmtree("start")
+    train(*JOB, "init_from=start", "out=run")
+    assert weight_gap("run", "straight") == 0
+    assert Run("run").meta()["training"] == Run("straight").meta()["training"]

@@ -73,6 +73,8 @@ def from_resumed(
     ]:
         log.info("Keeping these from the run's config.yaml: %s", " ".join(differing))
     config |= {"out": composed["out"], "resume": True}
+    if isinstance(config.get("init_from"), str):  # as `from_start` saved it
+        config["init_from"] = str(Path(config["init_from"]).expanduser().absolute())
     return config, chosen | {group: choices[group] for group in groups}
 
 

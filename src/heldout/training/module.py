@@ -262,6 +262,7 @@ class LanguageModule(lightning.LightningModule):
         )
         checkpoint["heldout"] = {
             "steps_done": self.steps_done,
+            "tokenizer_sha256": self.tokenizer.sha256,
             "position": dataclasses.asdict(position),
             "recipe": self._recipe,
             "curves": self.curves.state_dict(),
@@ -270,7 +271,7 @@ class LanguageModule(lightning.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint["heldout"] = migrations.module_state(checkpoint, self._parts)
-        restoring.require_same_tokenizer(checkpoint, self.tokenizer)
+        restoring.require_same_tokenizer(saved.get("tokenizer_sha256"), self.tokenizer)
         self.steps_done = saved["steps_done"]
         if self._trainer is None or self.trainer.state.fn != "fit":
             return

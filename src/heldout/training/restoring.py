@@ -46,10 +46,9 @@ def _targets(value: Any) -> Iterator[str]:
             yield from _targets(item)
 
 
-def require_same_tokenizer(checkpoint: Mapping[str, Any], tokenizer: Tokenizer) -> None:
-    saved = checkpoint.get("hyper_parameters", {}).get("tokenizer")
+def require_same_tokenizer(saved_sha256: str | None, tokenizer: Tokenizer) -> None:
     require(
-        saved is None or Tokenizer.from_json(saved).sha256 == tokenizer.sha256,
+        saved_sha256 in (None, tokenizer.sha256),
         "This checkpoint was trained with another tokenizer, so its ids mean other things. Use "
         "LanguageModule.load_from_checkpoint(path), and give the DataModule module.tokenizer.",
     )

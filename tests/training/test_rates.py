@@ -1,0 +1,111 @@
+"""Optimizers and schedulers, shipped and from a user's YAML file."""
+
+import math
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, Hooks, losses, own_trainer, parts, prose, weight_gap
+
+from heldout.runs.folder import Run
+
+JOB = ["data.path=short.txt", "+callbacks.hooks._target_=support.Hooks", "trainer.max_steps=8"]
+SCHEDULERS = "torch.optim.lr_scheduler"
+
+
+@pytest.fixture(autouse=True)
+def short_text():
+    Path("short.txt").write_text(prose(12))  # 4 steps to an epoch
+
+
+def mine(group, content):
+    Path("mine", group).mkdir(parents=True, exist_ok=True)
+    Path("mine", group, "mine.yaml").write_text(content)
+    return ["--config-dir", "mine", f"{group}=mine"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "factors"),
+    [
+        ("linear", [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]),
+        ("constant", [0.5, 1, 1, 1, 1, 1, 1, 1]),
+        ("cosine", [0.5, *(math.cos(math.pi * step / 16) ** 2 for step in range(1, 8))]),
+    ],
+)
+def test_the_shipped_schedules_by_hand(train, kind, factors):
+    shape = ["optimizer.warmup_steps=1", "optimizer.decay_share=0.5", "optimizer.lr=0.1"]
+    result = train(*JOB, f"scheduler={kind}", *shape)
+    assert Hooks.last.rates == pytest.approx([0.1 * factor for factor in factors])
+    assert ("decay_share shapes" in result.err) == (kind != "linear")
+
+
+@pytest.mark.parametrize(
+    ("content", "factors"),
+    [
+        ("_target_: {}.StepLR\nstep_size: 3\ngamma: 0.5\n", [1, 1, 1, 0.5, 0.5, 0.5, 0.25, 0.25]),
+        ("_target_: {}.ExponentialLR\ngamma: 0.5\ninterval: epoch\n", [1] * 4 + [0.5] * 4),
+        (
+            "_target_: {}.PolynomialLR\n_partial_: true\ntotal_iters: total_steps\n",
+            [1 - step / 8 for step in range(8)],
+        ),
+        (
+            "_target_: {0}.SequentialLR\nmilestones: [2]\nschedulers:\n"
+            "- {{_target_: {0}.ConstantLR, factor: 0.1}}\n"
+            "- {{_target_: {0}.ExponentialLR, gamma: 0.5}}\n",
+            [0.1, 0.1, *(0.5**step for step in range(6))],
+        ),
+    ],
+)
+def test_any_scheduler_comes_from_one_file(train, content, factors):
+    train(*JOB, *mine("scheduler", content.format(SCHEDULERS)))
+    assert Hooks.last.rates == pytest.approx([0.02 * factor for factor in factors])
+
+
+@pytest.mark.parametrize(
+    ("group", "content"),
+    [
+        ("scheduler", f"_target_: {SCHEDULERS}.OneCycleLR\nmax_lr: 0.03\n"),
+        ("scheduler", f"_target_: {SCHEDULERS}.ReduceLROnPlateau\npatience: 0\nthreshold: 0.5\n"),
+        ("optimizer", "_target_: torch.optim.RMSprop\nlr: 0.003\nembedding_lr: 0.01\n"),
+        ("optimizer", "_target_: torch.optim.LBFGS\nlr: 0.5\nmax_iter: 2\n"),
+    ],
+)
+def test_any_class_learns_and_resumes_exactly(train, cli, signal_at, group, content):
+    job = [*JOB, *mine(group, content), "trainer.val_check_interval=2"]
+    train(*job, "out=straight", model="lstm")
+    rates = Hooks.last.rates
+    with signal_at(4):
+        assert train(*job, "out=run", model="lstm", ok=False).code == 128 + signal.SIGTERM
+    assert cli("train", "out=run", "resume=true").code == 0
+    assert weight_gap("run", "straight") == 0
+    assert Hooks.last.rates[-1] == rates[-1] != rates[0]
+    assert losses("run")[-1][2] < losses("run")[0][2]
+
+
+def test_sgd_takes_the_step_of_the_textbook():
+    section = {"_target_": "torch.optim.SGD", "lr": 0.1, "other_lr": 0.3, "warmup_steps": 0}
+    module, data = parts(batch_size=4, dropout=0.0, optimizer=section, scheduler="constant")
+    before, hooks = parts(dropout=0.0)[0], Hooks()
+    own_trainer(hooks, max_steps=1).fit(module, data)
+    before._loss(hooks.batches[0], None)[0].backward()
+    for old, new in zip(before.parameters(), module.parameters(), strict=True):
+        torch.testing.assert_close(new, old - (0.1 if old.ndim == 2 else 0.3) * old.grad)
+
+
+def test_the_contributors_examples_train(train, monkeypatch):
+    guide = (ROOT / "docs/contributing.md").read_text("utf-8")
+    for block in guide.split("```")[1::2]:
+        _, first, content = block.split("\n", 2)
+        if first.startswith("# ") and first.endswith((".py", ".yaml")):
+            Path(first[2:]).parent.mkdir(parents=True, exist_ok=True)
+            Path(first[2:]).write_text(content)
+    monkeypatch.syspath_prepend(Path.cwd())
+    commands = [line.split()[3:] for line in guide.splitlines() if "./run.sh train" in line]
+    frozen, signed = (
+        train(*command, "data.path=short.txt", f"out={out}")
+        for out, command in zip("ab", commands, strict=True)
+    )
+    assert "Froze the embedding at step 8" in frozen.out
+    assert "sign_descent" in Run("b").meta()["training"]["code_files"]
+    assert losses("b")[-1][2] < losses("b")[0][2], signed.err
