@@ -1,6 +1,6 @@
 # Any torch.optim class is named like this, with its constructor's arguments.
 _target_: torch.optim.SGD
-lr: 0.3
+lr: 0.1
 momentum: 0.9
 nesterov: false
 weight_decay: 0.0
