@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 # Prepares .venv when needed, then runs `heldout "$@"`, or `test` or `check`. Works in bash 3.2.
+# HELDOUT_PYTHON names the interpreter of an environment of your own, which is then used as it is.
+# HELDOUT_TORCH_INDEX names a package index from which .venv takes another build of torch.
 set -e
 
 self=$0
@@ -11,6 +13,10 @@ root=$(CDPATH='' cd -P "$(dirname "$self")" && pwd)
 bin=$root/.venv/bin
 
 parts=base
+if [ -n "${HELDOUT_TORCH_INDEX-}" ]; then
+  index=$(echo "$HELDOUT_TORCH_INDEX" | cksum)
+  parts="torch-${index%% *} $parts"
+fi
 case ${1-} in test | check) parts="$parts dev" ;; esac
 for argument in "$@"; do
   case $argument in
@@ -40,6 +46,19 @@ find_python() {
   return 2
 }
 
+interpreter=$bin/python
+program=("$bin/heldout")
+if [ -n "${HELDOUT_PYTHON-}" ]; then
+  if ! interpreter=$(command -v "$HELDOUT_PYTHON"); then
+    echo "error: HELDOUT_PYTHON=$HELDOUT_PYTHON is not a program. Name a Python interpreter." >&2
+    exit 2
+  fi
+  case $interpreter in /*) ;; *) interpreter=$PWD/$interpreter ;; esac
+  export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}
+  program=("$interpreter" -m heldout)
+  parts=
+fi
+
 for part in $parts; do
   if [ ! -e "$root/.venv/ready-$version-$part" ] || [ ! -x "$bin/python" ]; then
     python=$(find_python)
@@ -53,16 +72,16 @@ case ${1-} in
     # The tests run from the checkout, so a relative folder has to be settled first.
     case ${HELDOUT_DATA:-/} in /*) ;; *) export HELDOUT_DATA=$PWD/$HELDOUT_DATA ;; esac
     cd "$root"
-    exec "$bin/python" -m pytest "$@"
+    exec "$interpreter" -m pytest "$@"
     ;;
   check)
     cd "$root"
-    "$bin/ruff" check .
-    "$bin/ruff" format --check .
-    exec "$bin/python" -m mypy
+    "$interpreter" -m ruff check .
+    "$interpreter" -m ruff format --check .
+    exec "$interpreter" -m mypy
     ;;
   *)
     export HELDOUT_COMMAND=$0
-    exec "$bin/heldout" "$@"
+    exec "${program[@]}" "$@"
     ;;
 esac

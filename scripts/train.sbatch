@@ -23,8 +23,8 @@ srun --kill-on-bad-exit=1 "${HELDOUT:-./run.sh}" train \
   trainer=ddp "out=runs/slurm-$SLURM_JOB_ID" resume=true "$@"
 status=$?
 
-# Stopped by USR1, ahead of the time limit. After a preemption SLURM requeues the job itself.
-if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
+# Stopped ahead of the time limit. After a preemption SLURM requeues the job itself.
+if [ "$status" -eq $((128 + $(kill -l USR1))) ] || [ "$status" -eq $((128 + $(kill -l USR2))) ]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

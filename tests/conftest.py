@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import TINY, prose
+from support import REHEARSAL, TINY, prose
 
 from heldout import LanguageModule
 from heldout.cli import main
@@ -31,7 +31,7 @@ CORPORA = os.environ.get("HELDOUT_DATA")
 def pytest_collection_modifyitems(items):
     missing = {
         "corpora": not CORPORA and "HELDOUT_DATA is not set",
-        "gpu": not torch.cuda.is_available() and "no CUDA GPU",
+        "gpu": not (torch.cuda.is_available() or REHEARSAL) and "no CUDA GPU",
         "slurm": not os.environ.get("HELDOUT_TEST_SLURM") and "HELDOUT_TEST_SLURM is not set",
     }
     for item in items:
@@ -53,7 +53,9 @@ def isolated_environment(tmp_path_factory):
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hf")))
         patch.setenv("HELDOUT_CACHE", str(tmp_path_factory.mktemp("cache")))
         for name in list(os.environ):
-            if name.startswith(("SLURM_", "HELDOUT_DATA", "HELDOUT_COMMAND")):
+            if name.startswith(
+                ("SLURM_", "HELDOUT_DATA", "HELDOUT_COMMAND", "HELDOUT_PYTHON", "HELDOUT_TORCH")
+            ):
                 patch.delenv(name)
         yield
 

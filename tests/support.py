@@ -22,6 +22,8 @@ from heldout.data.vocabulary import TokenizerSettings, learn
 
 ROOT = Path(__file__).parents[1]
 HELDOUT = [sys.executable, "-m", "heldout"]
+# scripts/gpu_check.sh --rehearse runs the GPU tests on the CPU, to find their own mistakes.
+REHEARSAL = bool(os.environ.get("HELDOUT_TEST_REHEARSAL"))
 
 _NET = ["trainer.accelerator=cpu", "batch_size=6", "budget.steps=12", "sample_tokens=5"]
 _NET += ["model.width=16", "model.context=16", "model.layers=1", "model.ngram_rows=64"]

@@ -100,8 +100,8 @@ def test_run_sh_sets_up_once_and_recovers_from_an_interrupted_install(tmp_path):
     )
     Path("link").symlink_to("a checkout/run.sh")
 
-    def run(*arguments, python=sys.executable):
-        environment = os.environ | {"PYTHONPATH": str(stand_ins), "PYTHON": str(python)}
+    def run(*arguments, python=sys.executable, **variables):
+        environment = os.environ | variables | {"PYTHONPATH": str(stand_ins), "PYTHON": str(python)}
         return subprocess.run(
             ["./link", *arguments], env=environment, capture_output=True, text=True
         )
@@ -114,5 +114,19 @@ def test_run_sh_sets_up_once_and_recovers_from_an_interrupted_install(tmp_path):
     assert (again.stdout, again.stderr) == (f"{tmp_path}: eval a b\n", "")
     assert "installing .[hf]" in run("eval", "hf:gpt2").stderr
     assert run("eval", "hf:gpt2").stderr == ""
+    assert run("demo", HELDOUT_TORCH_INDEX="builds/a").stderr.count("installing torch==") == 2
+    assert run("demo", HELDOUT_TORCH_INDEX="builds/a").stderr == run("demo").stderr == ""
+    assert "installing torch==" in run("demo", HELDOUT_TORCH_INDEX="builds/b").stderr
     (checkout / "scripts/constraints.txt").write_text("other pins")
     assert run("demo", python=checkout / ".venv/bin/python").returncode == 0
+
+
+def test_run_sh_leaves_an_environment_of_the_users_own_as_it_is(tmp_path):
+    for name in ("src", "scripts"):
+        shutil.copytree(ROOT / name, name)
+    for name in ("run.sh", "pyproject.toml"):
+        shutil.copy(ROOT / name, name)
+    Path("src/heldout/__main__.py").write_text("print('from the checkout')")
+    environment = os.environ | {"HELDOUT_PYTHON": sys.executable}
+    assert finish(["./run.sh", "eval", "hf:gpt2"], env=environment) == "from the checkout\n"
+    assert not Path(".venv").exists()

@@ -11,6 +11,7 @@ model:
   heads: 4
   context: 256
   dropout: 0.1
+  attention_dropout: 0.1
   ngram_rows: 8192
 optimizer:
   weight_decay: 0.2

@@ -7,6 +7,7 @@ context: 64
 ngram_rows: auto
 dropout: 0.0
 embedding_dropout: 0.0
+attention_dropout: 0.0 # on a CPU it turns off the fused kernel
 head:
   tied: false
   cutoffs: [512, 1000, 2000, 4000, 8000, 16000, 24000]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from support import ROOT, prose
+from support import ROOT, prose, weight_gap
 
 from heldout.runs.folder import Run
 from heldout.support import schema
@@ -158,3 +158,24 @@ def test_submitit_runs_a_sweep_and_gets_the_losses_back(train):
     ]
     assert sorted(result.return_value for result in results) == sorted(saved)
     assert len(saved) == 2
+
+
+def test_a_submitit_job_saves_on_its_signal_and_is_requeued_and_resumes(train, monkeypatch):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    Path("warned.py").write_text(
+        "import lightning, signal\n"
+        "class Warned(lightning.Callback):\n"
+        "    def on_train_batch_end(self, trainer, *_):\n"
+        "        if trainer.global_step == 5:\n"
+        "            signal.raise_signal(signal.SIGUSR2)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=":")
+    launcher = [
+        "--multirun",
+        "hydra/launcher=submitit_local",
+        "+callbacks.a._target_=warned.Warned",
+    ]
+    train(*launcher, "out=sweep")
+    train("out=straight")
+    assert "Resuming from step 5" in next(Path("sweep/.submitit").glob("*/*.err")).read_text()
+    assert weight_gap("sweep/0", "straight") == 0

@@ -2,14 +2,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import losses, metrics, prose
+from support import REHEARSAL, losses, metrics, prose
 
 from heldout.models.neural import NeuralModel
 from heldout.runs.folder import Run
 from heldout.training.module import LanguageModule
 
 pytestmark = pytest.mark.gpu
-GPU = ["trainer.accelerator=gpu", "out=run", "model.width=64", "model.dropout=0.1"]
+DEVICE = "cpu" if REHEARSAL else "cuda"
+only_on_a_card = pytest.mark.skipif(REHEARSAL, reason="the CPU has nothing like it")
+GPU = [f"trainer.accelerator={DEVICE}", "out=run", "model.width=64", "model.dropout=0.1"]
+GPU += ["trainer.precision=bf16-mixed"] * REHEARSAL
 ADAPTIVE = ["tokenizer=word", "model.head.tied=true", "model.head.cutoffs=[4,12]"]
 NETS = ["transformer", "lstm"]
 
@@ -28,16 +31,17 @@ def test_each_epoch_validates_on_the_gpu_and_the_cpu_agrees(train, cli, monkeypa
     train(
         *GPU, *options, "data.path=short.txt", "trainer.max_epochs=2", "batch_size=16", model=kind
     )
-    assert devices == {"cuda"}
+    assert devices == {DEVICE}
     assert [row["epoch"] for row in metrics("run")] == [1, 2]
     assert "16-mixed" in Run("run").meta()["training"]["precision"]
     best = min(loss for *_, loss in losses("run"))
     assert best < 2.2
-    for device in ("cuda", "cpu"):
+    for device in (DEVICE, "cpu"):
         found = cli("eval", "run", "--json", "--device", device).json()["loss"]
-        assert found == pytest.approx(best, abs=1e-5 if device == "cuda" else 1e-4)
+        assert found == pytest.approx(best, abs=1e-5 if device == DEVICE else 1e-4)
 
 
+@only_on_a_card
 @pytest.mark.parametrize("kind", NETS)
 def test_a_training_step_never_waits_for_the_gpu(train, monkeypatch, kind):
     watched = []
@@ -48,19 +52,22 @@ def test_a_training_step_never_waits_for_the_gpu(train, monkeypatch, kind):
 
     monkeypatch.setattr(LanguageModule, "on_train_batch_start", watch)
     try:
-        train(*GPU, *ADAPTIVE, "trainer.gradient_clip_val=1", "optimizer.average=0.9", model=kind)
+        extras = ["trainer.gradient_clip_val=1", "optimizer.average=0.9", "logger=csv"]
+        train(*GPU, *ADAPTIVE, *extras, model=kind)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert watched.count(2) == 7
 
 
-def test_a_compiled_model_saves_and_loads(train, cli):
-    train(*GPU, "compile=true")
+@pytest.mark.parametrize(("kind", "mode"), [("transformer", "reduce-overhead"), ("lstm", "true")])
+def test_a_compiled_model_saves_and_loads(train, cli, kind, mode):
+    train(*GPU, *ADAPTIVE, f"compile={mode}", model=kind)
     assert cli("eval", "run", "--json").json()["loss"] == pytest.approx(
         losses("run")[0][2], abs=1e-5
     )
 
 
+@only_on_a_card
 def test_running_out_of_memory_is_explained(train):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(

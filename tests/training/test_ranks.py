@@ -29,11 +29,16 @@ def assert_same_course(first, second):
         assert ours == pytest.approx(theirs, abs=1e-4)
 
 
-def test_three_ranks_with_uneven_shares_and_one_validation_span(train, cli):
+def test_three_ranks_with_uneven_shares_and_one_validation_span(train, cli, as_nccl):
     Path("short.txt").write_text(prose(30))
     train("data.path=short.txt", "batch_size=7", "out=one", model="lstm")
-    output = finish([*HELDOUT, *job("lstm", "short.txt", "trainer.devices=3", "batch_size=7")])
+    output = finish(
+        [*HELDOUT, *job("lstm", "short.txt", "trainer.devices=3", "batch_size=7", as_nccl)]
+    )
     [run] = Path("runs").iterdir()
+    left = [path.stat().st_mtime for path in Path().glob("left-*")]
+    assert len(left) == 3
+    assert max(left) <= (run / "summary.json").stat().st_mtime
     assert output.count("Validation on") == 1
     assert_same_course("one", run)
     best = min(row["val_loss"] for row in metrics(run))
@@ -97,26 +102,59 @@ def test_ranks_and_steps_draw_different_dropout_masks():
     assert len({mask(0, 0), mask(0, 0), mask(1, 0), mask(0, 1)}) == 3
 
 
-SRUN = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_NNODES": "1"}
-TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
+# In place of NCCL, whose ranks wait for each other when they end the group, at exit if not before.
+AS_NCCL = """
+import atexit, os, pathlib, time
+import lightning, torch.distributed as dist
+
+def destroy(destroy=dist.destroy_process_group):
+    if dist.is_initialized():
+        pathlib.Path(f"left-{dist.get_rank()}").touch()
+        while len(list(pathlib.Path().glob("left-*"))) < dist.get_world_size():
+            time.sleep(0.01)
+        destroy()
+
+dist.destroy_process_group = destroy
+
+class AsNccl(lightning.Callback):
+    def __init__(self, failing_rank=None):
+        self.failing_rank = failing_rank
+
+    def setup(self, trainer, module, stage):
+        atexit.register(destroy)
+
+    def on_train_batch_end(self, trainer, *_):
+        assert (trainer.global_rank, trainer.global_step) != (self.failing_rank, 3), "on purpose"
+"""
 
 
-@pytest.mark.parametrize(
-    ("environment", "overrides", "fix"),
-    [
-        (SRUN | {"SLURM_NTASKS": "1"}, ["trainer=ddp", "trainer.devices=2"], "--ntasks-per-node"),
-        (SRUN | {"SLURM_NTASKS": "2"}, ["trainer=ddp"], "not --ntasks"),
-        (SRUN | {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2"}, [], "trainer.devices=2"),
-        ({"SLURM_NTASKS": "2"}, ["trainer=ddp"], "Put srun before"),
-        (TORCHRUN, ["trainer=ddp", "trainer.num_nodes=1"], "trainer.num_nodes=2"),
-        ({}, ["trainer=ddp", "trainer.num_nodes=2"], "torchrun"),
-        ({}, ["trainer=ddp", "trainer.devices=8"], "batch_size=6"),
-    ],
-)
-def test_a_launch_that_disagrees_is_refused_with_the_fix(
-    train, monkeypatch, environment, overrides, fix
-):
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    assert train(*overrides, ok=False).refused(fix)
-    assert not Path("runs").exists()
+@pytest.fixture
+def as_nccl(monkeypatch):
+    Path("as_nccl.py").write_text(AS_NCCL)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([".", os.environ.get("PYTHONPATH", "")]))
+    return "+callbacks.nccl._target_=as_nccl.AsNccl"
+
+
+def test_a_failure_on_rank_0_alone_ends_every_rank(text_file, as_nccl):
+    settings = [as_nccl, "+callbacks.nccl.failing_rank=0", "trainer.devices=2", "out=run"]
+    assert "on purpose" in finish([*HELDOUT, *job("lstm", text_file, *settings)], code=1)
+    assert Run("run").meta()["status"] == "failed"
+
+
+def test_tasks_of_srun_inside_salloc_train_one_run_or_all_end(train, text_file):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        step = {"MASTER_PORT": str(probe.getsockname()[1]), "SLURM_STEP_NODELIST": "127.0.0.1"}
+    step |= {"SLURM_JOB_NAME": "interactive", "SLURM_STEP_ID": "0", "SLURM_NODEID": "0"}
+    step |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2"}
+    first, second = (
+        os.environ | step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"
+    )
+    command = [*HELDOUT, *job("transformer", text_file, "out=two")]
+    with Run("two").locked(), started(command, env=second) as other:
+        assert "Another job" in finish(command, code=2, env=first)
+        assert other.wait(60) == 2
+    with started(command, env=second) as other:
+        finish(command, env=first)
+        assert other.wait(60) == 0
+    train("out=one")
+    assert_same_course("one", "two")

@@ -47,6 +47,7 @@ def test_a_run_stopped_again_and_again_ends_bit_identical(train, train_until, ki
         ("training_step", 1, signal.SIGTERM),  # in mid-epoch
         ("training_step", 3, signal.SIGUSR1),  # with a validation due
         ("training_step", 4, signal.SIGINT),
+        ("training_step", 6, signal.SIGUSR2),
         ("validation_step", 8, signal.SIGTERM),  # inside a validation
         ("training_step", 9, signal.SIGTERM),  # on the very last step
     ]

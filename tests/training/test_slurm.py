@@ -96,3 +96,43 @@ def test_a_job_survives_preemption_and_its_time_limit(slurm, text_file, monkeypa
     finish([*HELDOUT, "train", *settings, "trainer=ddp", "trainer.devices=2", "out=straight"])
     assert weight_gap(run.folder, "straight") == 0
     assert losses(run.folder) == losses("straight")
+
+
+# What a user types, with HELDOUT in the place of the command. `script` gives it a terminal.
+IN_A_SHELL = "echo '{}; exit' | script -qec 'srun -n2 --pty sh' /dev/null"
+WAYS = {
+    "salloc srun": "salloc -n2 srun HELDOUT",
+    "salloc": "salloc -n2 HELDOUT trainer.devices=2",
+    "srun --pty": "script -qec 'srun -n2 --pty HELDOUT' /dev/null",
+    "srun --pty shell": IN_A_SHELL.format("HELDOUT trainer.devices=2"),
+    "srun in that shell": IN_A_SHELL.format("srun --overlap HELDOUT"),
+    "sbatch": "sbatch --wait -n2 --job-name=bash --wrap 'srun HELDOUT'",
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_to_start_two_ranks_trains_one_run(slurm, text_file, way):
+    settings = ["data=custom", f"data.path={text_file}", *TINY["lstm"], "trainer=ddp", "out=run"]
+    # With no exec, so that the task is not heldout itself; but `srun --pty` needs it to be.
+    command = ["exec"] * (way == "srun --pty") + [*HELDOUT, "train", *settings, '"$@"']
+    Path("job.sh").write_text(f"#!/bin/bash\n{' '.join(command)}\nexit $?\n")
+    Path("job.sh").chmod(0o755)
+    finish(["sh", "-c", WAYS[way].replace("HELDOUT", "./job.sh")], stdin=subprocess.PIPE)
+    assert Run("run").finished
+    assert Run("run").meta()["training"]["ranks"] == 2
+
+
+def test_a_submitit_job_of_two_ranks_is_requeued_and_resumes(slurm, text_file, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    settings = ["data=custom", f"data.path={text_file}", *TINY["lstm"], "model.dropout=0.2"]
+    settings += ["trainer=ddp", "trainer.max_steps=500", "trainer.val_check_interval=100"]
+    launcher = ["hydra/launcher=submitit_slurm", "hydra.launcher.tasks_per_node=2"]
+    launcher += ["hydra.launcher.timeout_min=10"]  # so short that any signal counts as a time-out
+    run = Run("sweep/0")
+    with started([*HELDOUT, "train", "--multirun", *settings, *launcher, "out=sweep"]) as sweep:
+        wait_for(lambda: run.metrics() or sweep.poll() is not None)
+        output("scancel", "--signal=USR2", run.meta()["job"])
+        wait_for(lambda: run.meta()["status"] == "interrupted", 60)
+        assert sweep.wait(400) == 0
+    finish([*HELDOUT, "train", *settings, "trainer.devices=2", "out=straight"])
+    assert weight_gap(run.folder, "straight") == 0

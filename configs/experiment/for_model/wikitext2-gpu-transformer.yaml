@@ -5,6 +5,7 @@ model:
   mlp_ratio: 4
   context: 512
   dropout: 0.2
+  attention_dropout: 0.2
   head:
     dropout: 0.2
 optimizer:

@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,6 +50,8 @@ def run(command: str, arguments: list[str], embedded: bool = False) -> Path | No
         arguments = ["experiment=demo", *arguments]
     if any(each.startswith(("--config-path", "-cp")) for each in arguments):
         arguments = [*_WITHOUT_HYDRAS_FILES, *arguments]
+    if "hydra/launcher=submitit_slurm" in arguments:  # Hydra's default is never to requeue
+        arguments = ["hydra.launcher.max_num_timeout=20", *arguments]
     task = _Task(command, sys.argv, embedded)
     application = hydra.main(str(config_folder()), "train", version_base="1.3")(
         update_wrapper(partial(task), _Task.__call__)
@@ -105,6 +108,10 @@ class _Task:
             # Rank 0 reports what all ranks share, and Lightning would kill it if a child failed.
             if launch.is_child() and isinstance(error, Stopped | Diverged):
                 return None
+            if isinstance(error, Stopped) and _submitit_job():
+                # The checkpoint is saved. submitit's own handler now requeues the job.
+                signal.raise_signal(error.signal_number)
+                raise SystemExit(128 + error.signal_number) from None
             raise _Escape(error) from None
 
     def _run_job(self, config: dict[str, Any]) -> float | None:
@@ -120,13 +127,21 @@ class _Task:
         typed = [each.lstrip("+~").partition("=")[0] for each in context.overrides.task]
         typed = [key for key in typed if not key.startswith(("hydra.", "hydra/"))]
         choices = {k: v for k, v in context.runtime.choices.items() if "/" not in k}
+        if (job := _submitit_job()) and (begun := Run(config["out"])).exists:
+            config["resume"] = config["resume"] or begun.meta().get("job") == job
         if run := inheritance.resumed_run(config.get("out"), config.get("resume")):
             config, choices = inheritance.from_resumed(run, config, typed, choices)
         elif config.get("init_from"):
             is_ours = context.job.config_name == "train"
             config = inheritance.from_start(config, typed if is_ours else list(flatten(config)))
         config["logger"] = inheritance.by_name(config.get("logger"))
-        return Settings.of(config, Invocation(choices, self.embedded))
+        return Settings.of(config, Invocation(choices, self.embedded, job))
+
+
+def _submitit_job() -> str | None:
+    context = HydraConfig.get()
+    submitted = context.mode == RunMode.MULTIRUN and "submitit" in context.launcher._target_
+    return str(context.job.id) if submitted else None
 
 
 def _explain(error: Exception, arguments: list[str]) -> str:

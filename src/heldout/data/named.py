@@ -101,6 +101,15 @@ def locate(name: str, split: str) -> Path:
     return target
 
 
+def is_at_hand(name: str) -> bool:
+    """Whether the whole corpus is there with no download."""
+    folders = [Path(each).expanduser() for each in [os.environ.get("HELDOUT_DATA")] if each]
+    return all(
+        any(_is_intact(folder / each.path, each) for folder in (*folders, cache_root() / "corpora"))
+        for each in CORPORA[name].values()
+    )
+
+
 def hub_rows(text: str) -> list[str]:
     """A WikiText file as the Hub serves it: rows keep their newline, and blank lines are empty."""
     return ["" if line == " " else line + "\n" for line in text.removesuffix("\n").split("\n")]

@@ -9,7 +9,8 @@ import safetensors.torch
 import torch
 
 from heldout.data.tokenizer import Tokenizer
-from heldout.models.devices import choose_device, exact_float32
+from heldout.models.devices import choose_device
+from heldout.models.precision import exact_float32
 from heldout.nets.base import Net
 from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 
 from heldout.data import hub
 from heldout.data.tokenizer import code_points
-from heldout.models.devices import choose_device, exact_float32
+from heldout.models.devices import choose_device
+from heldout.models.precision import exact_float32
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support.errors import HeldoutError, require
 from heldout.support.files import sha256

@@ -8,8 +8,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from heldout.support.errors import require, require_share
+
+# In training: half a gigabyte in float32, and about three times that with their gradients.
+LOGITS_AT_ONCE = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,21 @@ class Head(nn.Module):
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The log-probabilities [n] of targets [n], from hidden vectors [n, width]."""
+        # Picking each cluster's rows makes the host wait for their number, and splits a graph.
+        all_rows = hidden.is_cuda or torch.compiler.is_compiling()
+        rows = max(1, LOGITS_AT_ONCE // (self.edges[-1] if all_rows else max(self.sizes)))
+        if len(hidden) <= rows or not torch.is_grad_enabled():
+            return self._of_targets(hidden, targets, all_rows)
+        # A chunk's logits are dropped, and computed again in the backward pass.
+        chunks = [
+            checkpoint(
+                self._of_targets, *pair, all_rows, use_reentrant=False, preserve_rng_state=False
+            )
+            for pair in zip(hidden.split(rows), targets.split(rows), strict=True)
+        ]
+        return torch.cat(chunks)
+
+    def _of_targets(self, hidden: Tensor, targets: Tensor, all_rows: bool) -> Tensor:
         if self.gate_weight is None:
             return _log_probs(F.linear(hidden, self.weight, self.bias), targets)
         weights, biases = self.weight.split(self.sizes), self.bias.split(self.sizes)
@@ -91,8 +110,7 @@ class Head(nn.Module):
         tails = [
             Cluster(*each) for each in zip(self.edges[1:-1], weights[1:], biases[1:], strict=True)
         ]
-        # Picking rows would make the host wait for their number. A GPU does all rows sooner.
-        within = _on_all_rows if hidden.is_cuda else _on_own_rows
+        within = _on_all_rows if all_rows else _on_own_rows
         return result + within(tails, hidden, targets, clusters)
 
     def _first_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -30,8 +30,13 @@ def norm(x: Tensor) -> Tensor:
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:
     """Turn each pair of channels of [batch, time, heads, head_width] by its position's angle."""
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2)
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # it fuses these, and makes no code for complex numbers
+        (real, imaginary), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = [real * cos - imaginary * sin, real * sin + imaginary * cos]
+        return torch.stack(turned, -1).flatten(-2)
+    product = torch.view_as_complex(pairs) * torch.view_as_complex(turns)  # the same in one kernel
+    return torch.view_as_real(product).flatten(-2)
 
 
 class MixPrevious(nn.Module):
@@ -47,9 +52,11 @@ class MixPrevious(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, mlp_width: int, dropout: float) -> None:
+    def __init__(
+        self, width: int, heads: int, mlp_width: int, dropout: float, attention_dropout: float
+    ) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
+        self.heads, self.dropout, self.attention_dropout = heads, dropout, attention_dropout
         self.attention_mix, self.mlp_mix = MixPrevious(width), MixPrevious(width)
         self.query_key = nn.Linear(width, 2 * width, bias=False)
         self.value = nn.Linear(width, width, bias=False)
@@ -76,8 +83,7 @@ class Block(nn.Module):
         if past:
             keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
             mask = x.new_ones(x.shape[1], keys.shape[2], dtype=torch.bool).tril(past.keys.shape[2])
-        # On CPU, dropping attention weights would turn off the fused kernel.
-        dropout = self.dropout if self.training and x.is_cuda else 0.0
+        dropout = self.attention_dropout if self.training else 0.0
         attended = F.scaled_dot_product_attention(
             queries, keys, values, mask, dropout, is_causal=mask is None
         )
@@ -98,12 +104,14 @@ class Transformer(Net):
         ngram_rows: NgramRows = "auto",
         dropout: float = 0.0,
         embedding_dropout: float = 0.0,
+        attention_dropout: float = 0.0,
     ) -> None:
         super().__init__()
         require_positive(
             "model.", layers=layers, width=width, heads=heads, mlp_ratio=mlp_ratio, context=context
         )
         require_share("model.", dropout=dropout, embedding_dropout=embedding_dropout)
+        require_share("model.", attention_dropout=attention_dropout)
         require(
             width % (2 * heads) == 0,
             f"model.heads={heads} must divide model.width={width} into even parts. Try "
@@ -113,7 +121,8 @@ class Transformer(Net):
         self.head_width = width // heads
         self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)
         self.blocks = nn.ModuleList(
-            Block(width, heads, mlp_ratio * width, dropout) for _ in range(layers)
+            Block(width, heads, mlp_ratio * width, dropout, attention_dropout)
+            for _ in range(layers)
         )
 
     def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
@@ -127,10 +136,10 @@ class Transformer(Net):
         return norm(x), (recent, pasts)
 
     def turns(self, offset: int, tokens: Tensor) -> Tensor:
-        """Unit complex numbers [time, 1, head_width / 2], from fast-turning pairs to slow."""
+        """Cosines and sines [time, 1, head_width / 2, 2], from fast-turning pairs to slow."""
         positions = torch.arange(offset, offset + tokens.shape[1], device=tokens.device)
         speeds = 1000 ** (
             torch.arange(0, self.head_width, 2, device=tokens.device) / -self.head_width
         )
         angles = positions[:, None, None] * speeds
-        return torch.complex(angles.cos(), angles.sin())
+        return torch.stack([angles.cos(), angles.sin()], -1)

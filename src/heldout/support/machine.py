@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,12 +36,26 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 1 << 30)
 
 
-def memory_bytes() -> int:
-    """Physical memory, or the container's limit where that is lower."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
+def memory_bytes(root: Path = Path("/")) -> int:
+    """Physical memory, or the limit of this job or container where that is lower."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for file in _limit_files(root):
+        with suppress(OSError, ValueError):  # absent at this level, or "max"
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def _limit_files(root: Path) -> Iterator[Path]:
+    """Of this process's cgroup and all above it: SLURM limits the job, and puts tasks below."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            group = Path(path.lstrip("/"))
+            for each in (group, *group.parents):
+                if not controllers:  # version 2
+                    yield root / "sys/fs/cgroup" / each / "memory.max"
+                elif "memory" in controllers.split(","):
+                    yield root / "sys/fs/cgroup/memory" / each / "memory.limit_in_bytes"
 
 
 def require_memory(needed: float, what: str, fix: str, available: int | None = None) -> None:

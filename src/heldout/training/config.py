@@ -172,6 +172,7 @@ class Invocation:
 
     choices: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # an option for each group
     embedded: bool = False  # in a user's own process, by `heldout.train`
+    job: str | None = None  # submitit's name for it, which it keeps when it is requeued
 
 
 @dataclass(frozen=True)
@@ -192,7 +193,7 @@ class Settings:
     resume: bool
     init_from: str | None
     trust_code: bool
-    compile: bool
+    compile: bool | Literal["reduce-overhead"]
     checkpoint_seconds: float
     sample_tokens: int
     scheduler: dict[str, Any] = dataclasses.field(default_factory=lambda: {"kind": "linear"})
@@ -211,6 +212,11 @@ class Settings:
         require(self.seed < 2**32, "seed must be below 2^32.")
         require("_target_" in self.model, "model._target_ must name a class. See configs/model.")
         require("vocab_size" not in self.model, "The vocabulary's size is tokenizer.vocab_size.")
+        require(
+            self.compile != "reduce-overhead" or self.trainer.accumulate_grad_batches == 1,
+            "compile=reduce-overhead replays CUDA graphs, which overwrite accumulated gradients. "
+            "Use compile=true, or trainer.accumulate_grad_batches=1.",
+        )
         require(
             self.limits() != (None, None) or self.trainer.max_time,
             "Training needs an end: set trainer.max_steps, max_epochs or max_time.",

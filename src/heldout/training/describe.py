@@ -10,7 +10,7 @@ import torch
 
 from heldout.models.neural import class_path
 from heldout.runs import record
-from heldout.training import carry, muon, optim, schedules
+from heldout.training import carry, loss, muon, optim, schedules
 from heldout.training.batches import Order
 from heldout.training.config import SHARED_OPTIMIZER_KEYS
 from heldout.training.datamodule import TextDataModule
@@ -52,7 +52,7 @@ def deciding_code(trainer: Any, module: LanguageModule) -> list[object]:
     held = [value for each in objects for value in vars(each).values()]
     held += [item for value in held if type(value) in (list, tuple) for item in value]
     functions = [each for each in held if callable(each) and not isinstance(each, torch.nn.Module)]
-    return [*map(type, objects), *functions, Order, carry.Carry, muon, optim, schedules]
+    return [*map(type, objects), *functions, Order, carry.Carry, loss, muon, optim, schedules]
 
 
 def acting_callbacks(trainer: Any) -> list[lightning.Callback]:

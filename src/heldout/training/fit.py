@@ -1,5 +1,6 @@
 """Trains a net, from checked settings to its best model."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,14 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from heldout.data.corpus import Corpus
 from heldout.models.neural import NeuralModel, import_net
+from heldout.models.precision import matmul_precision
 from heldout.nets.network import Network
 from heldout.runs import record
 from heldout.runs.folder import Run
 from heldout.scoring.model import LogProbs
 from heldout.scoring.scorer import choose_window
 from heldout.support.errors import HeldoutError, log, require
-from heldout.training import launch, loggers, migrations, optim, schedules, sizing
+from heldout.training import loggers, migrations, optim, schedules, sizing
 from heldout.training import trainer as trainers
 from heldout.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpoints, read_checkpoint
 from heldout.training.callbacks.progress import Announcer, ProgressBar
@@ -25,6 +27,7 @@ from heldout.training.callbacks.recorder import Recorder
 from heldout.training.callbacks.validation import Patience, ValidationSchedule
 from heldout.training.config import OptimizerSettings, Settings
 from heldout.training.datamodule import TextDataModule
+from heldout.training.distributed import Meeting
 from heldout.training.inheritance import resumed_run
 from heldout.training.module import LanguageModule
 
@@ -36,11 +39,11 @@ class NeuralJob:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.arguments = settings, settings.model_arguments
-        self.accelerator = trainers.choose_accelerator(settings.trainer)
-        layout = trainers.plan_layout(settings.trainer)
+        self.hardware = trainers.choose_hardware(settings.trainer)
+        layout, embedded = self.hardware.layout, settings.invocation.embedded
         self.ranks = layout.ranks
         require(
-            not (settings.invocation.embedded and layout.launcher == "local" and self.ranks > 1),
+            not (embedded and layout.launcher == "local" and self.ranks > 1),
             "heldout.train cannot start other ranks, which would run your whole program again. "
             "Use the command `heldout train`, or start your script with torchrun.",
         )
@@ -53,7 +56,10 @@ class NeuralJob:
         choose_window(NeuralModel(outline, no_tokenizer), validation.window, validation.stride)  # type: ignore[arg-type]
         loggers.check(settings.logger)
         self.callbacks = trainers.make_callbacks(settings)
-        trainers.make_trainer(settings, self.callbacks, [], Path(), AtomicCheckpointIO())  # a trial
+        trial = trainers.make_trainer(
+            settings, self.hardware, self.callbacks, [], Path(), AtomicCheckpointIO()
+        )
+        self._meeting = Meeting(layout, trial, embedded)
         if "_target_" in settings.optimizer or "_target_" in settings.scheduler:
             self._make_schedule(outline)
 
@@ -77,7 +83,9 @@ class NeuralJob:
         if context != self.context:
             self.arguments["context"] = context
         size, validation = corpus.tokenizer.size, settings.validation
-        sizing.require_room(self._outline(size), batch_size // self.ranks, self.accelerator)
+        sizing.require_room(
+            self._outline(size), batch_size // self.ranks, self.hardware.accelerator
+        )
         resumed = (
             None if settings.trainer.fast_dev_run else resumed_run(settings.out, settings.resume)
         )
@@ -106,6 +114,9 @@ class NeuralJob:
             compile=settings.compile,
         )
 
+    def together(self) -> AbstractContextManager[None]:
+        return self._meeting.held()
+
     def fit(self, run: Run | None) -> tuple[NeuralModel, LogProbs | None]:
         """The best model, and its validation log-probabilities if they are at hand."""
         settings, files = self.settings, AtomicCheckpointIO(self._read_checkpoint)
@@ -115,11 +126,16 @@ class NeuralJob:
         recorder = Recorder(run, settings.to_config())
         callbacks = [*self._own_callbacks(run, recorder), *self.callbacks]
         folder = run.folder if run else Path(settings.out or "").expanduser()
-        with loggers.opened(settings, run, self.callbacks, step) as opened:
-            trainer = trainers.make_trainer(settings, callbacks, opened, folder, files)
+        with self._meeting.fitting(), loggers.opened(settings, run, self.callbacks, step) as opened:
+            trainer = trainers.make_trainer(
+                settings, self.hardware, callbacks, opened, folder, files
+            )
+            self._meeting.trainer = trainer
             self._fit(trainer)
         if run is None:
             return self.module.model, None
+        if self.hardware.accelerator == "cuda":
+            run.update_meta(peak_gpu_bytes=torch.cuda.max_memory_allocated())
         return recorder.best_model(self.module, trainer), recorder.best_log_probs
 
     def _own_callbacks(self, run: Run | None, recorder: Recorder) -> list[lightning.Callback]:
@@ -141,9 +157,10 @@ class NeuralJob:
         return migrations.lightning_checkpoint(read_checkpoint(path), steps_per_epoch, self._course)
 
     def _fit(self, trainer: lightning.Trainer) -> None:
-        launch.exit_with_parent()
+        on_gpu = self.hardware.accelerator == "cuda"
         try:
-            trainer.fit(self.module, datamodule=self.data, ckpt_path=self.checkpoint)
+            with matmul_precision("high" if on_gpu else "highest"):  # scoring turns TF32 off again
+                trainer.fit(self.module, datamodule=self.data, ckpt_path=self.checkpoint)
         except MisconfigurationException as error:
             raise HeldoutError(f"Lightning refuses these settings: {error}") from None
         except torch.OutOfMemoryError:
@@ -156,5 +173,3 @@ class NeuralJob:
             raise (
                 error.__context__ if isinstance(error.__context__, KeyboardInterrupt) else error
             ) from None
-        finally:
-            trainers.wait_for_children(trainer)

@@ -119,12 +119,16 @@ def from_start(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any]:
     kept = flatten({"tokenizer": tokenizer, "model": model})
     for key in typed:
         key = {"tokenizer": "tokenizer.kind", "model": "model._target_"}.get(key, key)
-        if key not in kept or chosen.get(key, kept[key]) == kept[key]:
+        # A run that is older than a kind of dropout was trained without it.
+        saved = kept.get(
+            key, 0 if key.startswith("model.") and key.endswith("dropout") else _ABSENT
+        )
+        if saved is _ABSENT or chosen.get(key, saved) == saved:
             continue
         # Even a setting that keeps the shapes, such as heads, can change what the weights mean.
         require(
             key.endswith(("dropout", ".context")),
-            f"init_from keeps its run's net and tokenizer, where {key} is {kept[key]}, not "
+            f"init_from keeps its run's net and tokenizer, where {key} is {saved}, not "
             f"{chosen[key]}. Only dropout and context can change: leave that override out.",
         )
         section = model["head"] if key.startswith("model.head.") else model

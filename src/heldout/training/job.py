@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -24,6 +24,7 @@ class Job(Protocol):
     ranks: int
 
     def prepare(self, corpus: Corpus) -> None: ...
+    def together(self) -> AbstractContextManager[None]: ...
     def fit(self, run: Run | None) -> tuple[LanguageModel, LogProbs | None]: ...
 
 
@@ -39,6 +40,9 @@ class NgramJob:
 
     def prepare(self, corpus: Corpus) -> None:
         self.model = NgramModel.train(corpus.train, corpus.tokenizer, self.settings)
+
+    def together(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def fit(self, run: Run | None) -> tuple[LanguageModel, None]:
         if run is not None:
@@ -69,8 +73,8 @@ def train(settings: Settings, job: Job | None = None) -> Run | None:
     leads, trial = launch.global_rank() == 0, settings.trainer.fast_dev_run
     run = Run(Path(settings.out).expanduser()) if settings.out else None
     require(run or not settings.resume, "resume=true needs out=DIR, the run to continue.")
-    # The other ranks may find the folder that the first has just begun.
-    if run and not trial and (leads or run.finished) and not (settings.resume and run.exists):
+    # A child starts after rank 0 has begun the folder. Other ranks meet before it does.
+    if run and not (trial or launch.is_child() or (settings.resume and run.exists)):
         run.require_unused()
     with nullcontext(job) if job else checked_job(settings) as job:
         require(job.ranks == 1 or settings.data.path != "-", "Ranks cannot share standard input.")
@@ -82,17 +86,21 @@ def train(settings: Settings, job: Job | None = None) -> Run | None:
                 log.info("%s is already finished.", run.folder)
                 return run if leads else None
         job.prepare(corpus)
-        if trial or not leads:
+        with job.together():
+            if leads and not trial:
+                return _claim_and_train(run, job, settings, corpus)
             job.fit(None)
-            log.info("The fast_dev_run went through. It saves nothing.")
-            return None
+    log.info("The fast_dev_run went through. It saves nothing.")
+    return None
 
-        corpus.warn_of_flaws()
-        run = run or Run.new(Path("runs"), model_label(settings.model["_target_"]))
-        with run.locked():
-            if run.finished or not (settings.resume and run.exists):  # another job may be first
-                run.require_unused()
-            _train_in(run, job, dataclasses.replace(settings, out=str(run.folder)), corpus)
+
+def _claim_and_train(run: Run | None, job: Job, settings: Settings, corpus: Corpus) -> Run:
+    corpus.warn_of_flaws()
+    run = run or Run.new(Path("runs"), model_label(settings.model["_target_"]))
+    with run.locked():
+        if run.finished or not (settings.resume and run.exists):  # another job may have been first
+            run.require_unused()
+        _train_in(run, job, dataclasses.replace(settings, out=str(run.folder)), corpus)
     return run
 
 
@@ -118,7 +126,8 @@ def _train_in(run: Run, job: Job, settings: Settings, corpus: Corpus) -> None:
         *(corpus.label, f"{len(corpus.train):,}", f"{len(corpus.validation):,}"),
         *(corpus.tokenizer.kind, f"{corpus.tokenizer.size:,}", run.folder),
     )
-    writing.begin(run, corpus, settings.to_config(), choices=dict(settings.invocation.choices))
+    asked = settings.invocation
+    writing.begin(run, corpus, settings.to_config(), choices=dict(asked.choices), job=asked.job)
     try:
         model, log_probs = job.fit(run)
     except BaseException as error:

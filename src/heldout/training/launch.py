@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from heldout.support.errors import require
+from heldout.training import slurm
 from heldout.training.config import TrainerSettings
 
 Launcher = Literal["torchrun", "slurm", "local"]
@@ -26,9 +27,7 @@ class Layout:
 def launcher() -> Launcher:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return "torchrun"
-    # An interactive shell from salloc or `srun --pty bash` starts ranks as a plain machine does.
-    interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
-    return "slurm" if "SLURM_NTASKS" in os.environ and not interactive else "local"
+    return "slurm" if slurm.is_task() else "local"
 
 
 def global_rank() -> int:
@@ -64,8 +63,14 @@ def plan_layout(trainer: TrainerSettings, gpus: int) -> Layout:
             "Start it with torchrun, or with sbatch scripts/train.sbatch.",
         )
         layout = Layout("local", 1, max(1, gpus) if devices == "auto" else devices)
+        granted, nodes = slurm.granted_tasks(), int(os.environ.get("SLURM_NNODES", 1))
+        require(
+            devices != "auto" or granted == 1 or (layout.ranks > 1 and nodes == 1),
+            f"SLURM granted {granted} tasks, but only this one was started. Put srun before the "
+            "command, as scripts/train.sbatch does, or set trainer.devices to use this node alone.",
+        )
     else:
-        layout = _torchrun_layout() if launcher() == "torchrun" else _slurm_layout(devices)
+        layout = _torchrun_layout() if launcher() == "torchrun" else _slurm_layout()
         require(
             devices in ("auto", layout.ranks_per_node)
             and trainer.num_nodes in ("auto", layout.nodes),
@@ -97,18 +102,6 @@ def _torchrun_layout() -> Layout:
     return Layout("torchrun", nodes, per_node)
 
 
-def _slurm_layout(devices: int | str) -> Layout:
-    tasks, nodes = int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", 1))
-    if "SLURM_STEP_ID" not in os.environ:  # in a batch script, but not below srun
-        require(
-            tasks == 1 or devices == 1,
-            f"SLURM granted {tasks} tasks, but only this one was started, and it would wait for "
-            "the others forever. Put srun before the command, as scripts/train.sbatch does.",
-        )
-        return Layout("slurm", 1, 1)
-    require(
-        tasks == 1 or tasks == nodes * int(os.environ.get("SLURM_NTASKS_PER_NODE", 0)),
-        f"SLURM started {tasks} tasks on {nodes} node(s) with no fixed number on each. "
-        "Ask with --nodes and --ntasks-per-node, not --ntasks.",
-    )
-    return Layout("slurm", nodes, tasks // nodes)
+def _slurm_layout() -> Layout:
+    step = slurm.step()
+    return Layout("slurm", step.nodes, step.tasks_per_node)

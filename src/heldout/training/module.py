@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from heldout.data.tokenizer import Tokenizer
 from heldout.models.neural import NeuralModel, build_network
-from heldout.nets.dropout import locked_dropout
 from heldout.nets.network import Network
 from heldout.runs.looks import record_look
 from heldout.scoring.model import LogProbs
@@ -28,6 +27,7 @@ from heldout.training.carry import Carry
 from heldout.training.config import OptimizerSettings, require_float32_weights
 from heldout.training.curves import Curves, require_finite
 from heldout.training.datamodule import Reading
+from heldout.training.loss import loss_function
 from heldout.training.position import Position
 from heldout.training.ranks import Ranks
 from heldout.training.tally import ScoringBatch, Tally
@@ -56,7 +56,7 @@ class LanguageModule(lightning.LightningModule):
         scheduler: str | Mapping[str, Any] = "linear",
         window: int | None = None,
         stride: int | None = None,
-        compile: bool = False,
+        compile: bool | str = False,
         trust_code: bool = False,
     ) -> None:
         super().__init__()
@@ -78,10 +78,7 @@ class LanguageModule(lightning.LightningModule):
         self.model = NeuralModel(self.average or network, self.tokenizer)
         self.model.window, self.model.stride = choose_window(self.model, window, stride)
         self.save_hyperparameters(sections | {"seed": seed, "window": window, "stride": stride})
-        # The function and not the module, whose weights would be renamed.
-        self._compiled: Callable[..., Any] | None = (
-            torch.compile(type(self)._loss, dynamic=False) if compile else None
-        )
+        self._loss_of = loss_function(network, compile)
         # Over all fits, and in those of other Trainers. This Trainer's are its `global_step`.
         self.steps_done = self.earlier_steps = 0
         self.validation: Validation | None = None  # the last one in a fit
@@ -138,8 +135,7 @@ class LanguageModule(lightning.LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int | None = None) -> Tensor:
         self._seed_dropout(batch)
-        compute = self._compiled or type(self)._loss
-        loss, penalty, state = compute(self, batch.tokens, self._carry.state_for(batch))
+        loss, penalty, state = self._loss(batch.tokens, self._carry.state_for(batch))
         if self.network.net.recurrent:
             self._carry.keep(batch, state)
         share, tokens = len(batch.tokens) / batch.size, batch.size * (batch.tokens.shape[1] - 1)
@@ -150,15 +146,7 @@ class LanguageModule(lightning.LightningModule):
         return weighted
 
     def _loss(self, tokens: Tensor, state: Any) -> tuple[Tensor, Any, Any]:
-        hidden, state = self.network.net(tokens[:, :-1], state)  # [rows, context, width]
-        dropped = locked_dropout(hidden, self.network.head_settings.dropout, training=True)
-        loss = -self.network.head(dropped.flatten(0, 1), tokens[:, 1:].flatten()).mean()
-        penalty: Tensor | float = 0.0
-        if self.settings.activation_penalty:
-            penalty += self.settings.activation_penalty * dropped.square().mean()
-        if self.settings.temporal_penalty and hidden.shape[1] > 1:
-            penalty += self.settings.temporal_penalty * hidden.diff(dim=1).square().mean()
-        return loss, penalty, state
+        return self._loss_of(self.network, self.settings, tokens, state)
 
     def _seed_dropout(self, batch: Batch) -> None:
         """Masks depend only on where training stands, so a checkpoint needs no random state."""

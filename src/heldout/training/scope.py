@@ -35,7 +35,6 @@ def training_scope() -> Iterator[None]:
             torch.are_deterministic_algorithms_enabled(),
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         yield
 

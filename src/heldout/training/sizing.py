@@ -2,6 +2,7 @@
 
 import torch
 
+from heldout.nets.head import LOGITS_AT_ONCE
 from heldout.nets.network import Network
 from heldout.support.errors import log, require
 from heldout.support.machine import require_memory
@@ -44,7 +45,8 @@ def require_room(outline: Network, sequences: int, accelerator: str) -> None:
     matrix_rows = sum(
         len(m.weight) for m in outline.net.modules() if isinstance(m, torch.nn.Linear)
     )
-    activations = sequences * outline.net.context * (matrix_rows + outline.head.sizes[0])
+    tokens = sequences * outline.net.context
+    activations = tokens * matrix_rows + min(LOGITS_AT_ONCE, tokens * outline.head.sizes[0])
     on_gpu = accelerator == "cuda"
     require_memory(
         parameters * (12 if on_gpu else _BYTES_PER_PARAMETER) + activations * (2 if on_gpu else 8),

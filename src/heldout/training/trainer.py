@@ -1,21 +1,21 @@
 """Builds Lightning's Trainer for this machine and launcher."""
 
 import inspect
-import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
-from lightning.fabric.plugins import environments
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.strategies import DDPStrategy
 
+from heldout.models.devices import use_cuda
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
-from heldout.training import building, launch
+from heldout.training import building, distributed, launch
 from heldout.training.config import Settings, TrainerSettings
 
 _PASSED_ON = (
@@ -25,32 +25,36 @@ _PASSED_ON = (
 )
 
 
-def choose_accelerator(trainer: TrainerSettings) -> str:
-    if trainer.accelerator == "cpu":
+@dataclass(frozen=True)
+class Hardware:
+    accelerator: str
+    precision: Any
+    layout: launch.Layout
+
+
+def choose_hardware(trainer: TrainerSettings) -> Hardware:
+    accelerator = _accelerator(trainer.accelerator)
+    gpus = torch.cuda.device_count() if accelerator == "cuda" else int(accelerator == "mps")
+    precision = "32-true" if trainer.precision == "auto" else trainer.precision
+    if trainer.precision == "auto" and accelerator == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "bf16-mixed" if native else "16-mixed"
+    return Hardware(accelerator, precision, launch.plan_layout(trainer, gpus))
+
+
+def _accelerator(asked: str) -> str:
+    if asked == "cpu":
         return "cpu"
-    if trainer.accelerator != "mps" and torch.cuda.is_available():
+    if asked != "mps" and use_cuda(required=asked != "auto"):
         return "cuda"
-    if trainer.accelerator in ("gpu", "mps") and torch.backends.mps.is_available():
+    if asked in ("gpu", "mps") and torch.backends.mps.is_available():
         return "mps"
     require(
-        trainer.accelerator == "auto",
+        asked == "auto",
         f"A GPU was asked for, and torch {torch.__version__} finds none. Check the driver and "
         "CUDA_VISIBLE_DEVICES, or use trainer=cpu.",
     )
     return "cpu"
-
-
-def plan_layout(trainer: TrainerSettings) -> launch.Layout:
-    gpus = {"cpu": 0, "mps": 1, "cuda": torch.cuda.device_count()}[choose_accelerator(trainer)]
-    return launch.plan_layout(trainer, gpus)
-
-
-def choose_precision(trainer: TrainerSettings) -> Any:
-    if trainer.precision != "auto":
-        return trainer.precision
-    if choose_accelerator(trainer) != "cuda":
-        return "32-true"
-    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
 
 
 def check_names(trainer: TrainerSettings) -> None:
@@ -84,16 +88,15 @@ def has_bar(callbacks: Sequence[lightning.Callback]) -> bool:
 
 def make_trainer(
     settings: Settings,
+    hardware: Hardware,
     callbacks: Sequence[lightning.Callback],
     loggers: Sequence[Any],
     folder: Path,
     checkpoint_io: Any,
 ) -> lightning.Trainer:
-    chosen, layout = settings.trainer, plan_layout(settings.trainer)
+    chosen, layout = settings.trainer, hardware.layout
     check_names(chosen)
-    accelerator, (epochs, steps) = choose_accelerator(chosen), settings.limits()
-    if accelerator == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32; scoring turns it off again
+    accelerator, (epochs, steps) = hardware.accelerator, settings.limits()
     given = {key: getattr(chosen, key) for key in _PASSED_ON} | chosen.others
     given = {k: _built(v, f"trainer.{k}") for k, v in given.items() if v is not None}
     plugins = given.pop("plugins", [])
@@ -110,8 +113,8 @@ def make_trainer(
         "devices": chosen.devices if isinstance(chosen.devices, list) else layout.ranks_per_node,
         "num_nodes": layout.nodes,
         "strategy": _strategy(chosen, layout),
-        "plugins": [*plugins, _environment(layout)],
-        "precision": choose_precision(chosen),
+        "plugins": [*plugins, distributed.environment(layout)],
+        "precision": hardware.precision,
         "max_epochs": epochs or -1,
         "max_steps": steps or -1,
         "callbacks": list(callbacks),
@@ -147,21 +150,3 @@ def _built(value: Any, name: str) -> Any:
         return [_built(item, name) for item in value]
     is_object = isinstance(value, Mapping) and "_target_" in value
     return building.build(value, name, object) if is_object else value
-
-
-def wait_for_children(trainer: lightning.Trainer) -> None:
-    """End the ranks that Lightning started from this one, if they do not end by themselves."""
-    children = getattr(trainer.strategy.launcher, "procs", [])
-    deadline = time.monotonic() + 10
-    while any(child.poll() is None for child in children) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    for child in children:
-        child.kill()
-
-
-def _environment(layout: launch.Layout) -> Any:
-    if layout.ranks == 1 or layout.launcher == "local":
-        return environments.LightningEnvironment()
-    if layout.launcher == "torchrun":
-        return environments.TorchElasticEnvironment()
-    return environments.SLURMEnvironment(auto_requeue=False)  # its handler saves in mid-step

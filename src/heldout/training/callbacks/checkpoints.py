@@ -19,7 +19,11 @@ from heldout.training.batches import Batch
 from heldout.training.curves import require_finite
 from heldout.training.ranks import Ranks
 
-_STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+_STOP_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+]
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -83,7 +87,7 @@ class Checkpoints(lightning.Callback):
 
     def _note_signal(self, number: int, frame: Any) -> None:
         """Only sets a flag: saving in mid-step would store a mixture of two steps."""
-        self._signal = number
+        self._signal = self._signal or number
 
     def on_train_batch_start(
         self, trainer: lightning.Trainer, pl_module: Any, batch: Batch, batch_idx: int

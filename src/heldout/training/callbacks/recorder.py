@@ -13,7 +13,7 @@ from heldout.runs import code, record
 from heldout.runs.folder import Run
 from heldout.scoring.model import LogProbs
 from heldout.support.files import sha256
-from heldout.training import describe
+from heldout.training import describe, writing
 from heldout.training.curves import log_point
 from heldout.training.module import LanguageModule, Validation
 from heldout.training.tally import Tally
@@ -99,6 +99,10 @@ class Recorder(lightning.Callback):
         figures = {k: v for k, v in validation.metrics.items() if k.startswith("val_")}
         log_point(trainer, trainer.global_step, figures)
         self._add(pl_module, validation)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self.run is not None:
+            writing.mark_stopped(self.run, exception)
 
     def _has_row_for(self, step: int) -> bool:
         return bool(self.history and self.history[-1]["step"] == step)

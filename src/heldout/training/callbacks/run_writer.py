@@ -79,8 +79,7 @@ class RunWriter(Recorder):
     def on_exception(
         self, trainer: lightning.Trainer, pl_module: Any, exception: BaseException
     ) -> None:
-        if self.run is not None:
-            writing.mark_stopped(self.run, exception)
+        super().on_exception(trainer, pl_module, exception)
         self._let_go()
 
     def _let_go(self) -> None:
