@@ -33,6 +33,24 @@ def test_commands_import_only_what_they_need(trained, text_file):
     assert heavy_imports("eval", trained["transformer"]) == {"numpy", "torch"}
 
 
+def test_the_patch_that_spares_lightning_unused_imports_still_works_and_is_still_needed():
+    """When this fails, torchmetrics has changed: mend or drop training/process.py's patch."""
+    pytest.importorskip("transformers")
+    loaded = "import sys; print({'transformers', 'matplotlib'} & set(sys.modules) or 'neither')"
+    patched = "from heldout.training.process import *\nwith quick_imports(): import lightning"
+    assert "neither" in finish([sys.executable, "-c", f"{patched}\n{loaded}"])
+    assert {"transformers", "matplotlib"} & set(
+        finish([sys.executable, "-c", f"import lightning\n{loaded}"]).split("'")
+    )
+
+
+def test_hydras_help_text_still_needs_the_patch_for_python_3_14():
+    """When this fails, drop the patch of argparse in cli/hydra_app.py."""
+    from hydra._internal.utils import get_args_parser
+
+    assert any(not isinstance(each.help, str | None) for each in get_args_parser()._actions)
+
+
 def test_imports_run_one_way():
     for path in (ROOT / "src/heldout").rglob("[!_]*.py"):
         layer, source = (

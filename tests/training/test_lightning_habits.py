@@ -1,13 +1,16 @@
 """Lightning's Trainer arguments and callbacks, from the command line."""
 
 import csv
+import signal
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import Hooks, losses, metrics, prose
+from support import Hooks, losses, metrics, prose, weight_gap
 
+from heldout import LanguageModule
+from heldout.models import neural
 from heldout.runs.folder import Run
 
 SHORT = ["data.path=short.txt", "out=run"]  # 4 steps to an epoch
@@ -41,14 +44,29 @@ def test_a_callback_sees_real_epochs_however_often_validation_runs(train):
         ("++trainer.limit_train_batches=0.5 trainer.max_epochs=2", [2, 4]),
         ("++trainer.check_val_every_n_epoch=2 trainer.max_epochs=3", [8, 12]),
         ("++trainer.limit_val_batches=0 trainer.max_epochs=2", [8]),
-        ("++trainer.num_sanity_val_steps=2 ++trainer.deterministic=true", [4, 8, 12]),
-        ("trainer.val_check_interval=00:01:00:00", [12]),
     ],
 )
 def test_trainer_arguments_take_effect(train, overrides, steps):
     train(*SHORT, *overrides.split())
     assert [row["step"] for row in metrics("run")] == steps
+
+
+def test_deterministic_and_sanity_steps_hold_during_the_job_alone(train, monkeypatch):
+    def note(self, trainer, *_):
+        seen.append((trainer.sanity_checking, torch.are_deterministic_algorithms_enabled()))
+
+    seen = []
+    monkeypatch.setattr(Hooks, "on_validation_end", note)
+    train(*SHORT, HOOKS, "++trainer.num_sanity_val_steps=2", "++trainer.deterministic=true")
+    assert seen == [(True, True), *[(False, True)] * len(metrics("run"))]
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_time_between_validations_ends_with_the_last_step(train, monkeypatch):
+    Hooks()
+    monkeypatch.setattr(time, "monotonic", lambda: float(len(Hooks.last.rates)))
+    train(*SHORT, HOOKS, "trainer.val_check_interval=00:00:00:05")
+    assert [step for kind, step in Hooks.last.calls if kind == "validated"] == [5, 10, 12]
 
 
 def test_overfit_batches_repeats_its_batches(train):
@@ -121,5 +139,43 @@ def test_checkpoints_between_validations_are_named_by_their_step(train):
 
 def test_a_users_progress_bar_and_summary_are_shown(train):
     result = train(*SHORT, *callback("TQDMProgressBar"), *callback("ModelSummary"))
-    assert "Epoch 2" in result.out + result.err
+    assert "Epoch 2" in result.out
     assert "Trainable params" in result.err
+
+
+def test_a_misspelt_monitor_is_a_users_mistake(train):
+    result = train(*SHORT, *callback("EarlyStopping", monitor="val_los"), ok=False)
+    assert result.refused("`val_los`", "`val_loss`")
+
+
+def test_a_pruned_net_is_saved_as_it_was_validated(train, cli):
+    train(*SHORT, *callback("ModelPruning", pruning_fn="l1_unstructured", amount=0.3))
+    best = min(loss for *_, loss in losses("run"))
+    assert cli("eval", "run", "--json").json()["loss"] == pytest.approx(best, abs=1e-6)
+
+
+def test_callbacks_can_be_changed_and_removed_on_resuming(train, cli, signal_at):
+    stopping = callback("EarlyStopping", monitor="val_loss", patience=1, min_delta=9)
+    accumulating = callback("GradientAccumulationScheduler", scheduling="{9:2}")
+    with signal_at(5):
+        train(*SHORT, HOOKS, "trainer.max_epochs=8", *stopping, *accumulating, ok=False)
+    before = Hooks.last
+    changes = ["callbacks.EarlyStopping.patience=3", "callbacks.hooks=null"]
+    assert cli("train", "out=run", "resume=true", *changes).code == 0
+    assert [row["epoch"] for row in metrics("run")] == [1, 2, 3, 4]
+    assert Hooks.last is before
+
+
+def test_a_signal_while_averaged_weights_are_swapped_in_resumes_exactly(train, monkeypatch):
+    def interrupted(self, batch, step=LanguageModule.validation_step):
+        signal.raise_signal(signal.SIGTERM)
+        step(self, batch)
+
+    job = [*SHORT, *callback("WeightAveraging"), "validation.window=4", "resume=true"]
+    train(*job, "out=straight")
+    with monkeypatch.context() as patch:
+        patch.setattr(neural, "_BATCH_TOKENS", {"cpu": 16})  # several batches to stop between
+        patch.setattr(LanguageModule, "validation_step", interrupted)
+        assert train(*job, ok=False).code == 128 + signal.SIGTERM
+    train(*job)
+    assert weight_gap("run", "straight") == 0

@@ -6,9 +6,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import (
+    EarlyStopping,
     GradientAccumulationScheduler,
     ModelCheckpoint,
     WeightAveraging,
@@ -258,3 +260,74 @@ def test_a_written_run_resumes_after_a_crash():
     fit("runs/straight")
     assert losses("runs/broken") == losses("runs/straight")
     assert Run("runs/broken").meta()["training"]["resumes"] == []
+
+
+class OnPlateau(heldout.LanguageModule):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+        return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "val_loss"}
+
+
+class AddsNoise(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        batch.tokens[torch.rand(batch.tokens.shape) < 0.2] = 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "callback"),
+    [
+        (OnPlateau, lightning.Callback),
+        (heldout.LanguageModule, AddsNoise),
+        (heldout.LanguageModule, lambda: GradientAccumulationScheduler({1: 2})),
+        (heldout.LanguageModule, lambda: EarlyStopping("train_loss", patience=9)),
+    ],
+)
+def test_what_lightning_forgets_on_resuming_is_remembered(kind, callback):
+    class Saver(SavesEverywhere):
+        on_train_epoch_start = on_train_batch_start = on_validation_start = lambda *_: None
+        on_validation_end = on_train_epoch_start
+
+    def fit(*callbacks, path=None):
+        plain, data = parts()
+        module = kind(plain.network, data.tokenizer)
+        torch.manual_seed(len(path or ""))
+        options = {"max_epochs": 4, "limit_train_batches": 2}
+        own_trainer(callback(), *callbacks, **options).fit(module, data, ckpt_path=path)
+        return module
+
+    saver = Saver()
+    unbroken = fit(saver)
+    assert [path for path in saver.paths if not same_weights(fit(path=path), unbroken)] == []
+
+
+def test_a_subclass_may_have_its_own_step_and_hyperparameters():
+    class Own(heldout.LanguageModule):
+        def __init__(self, network, tokenizer, optimizer=None, scale=1):
+            super().__init__(network, tokenizer, {"lr": np.float64(0.02) * scale}, np.int64(1))
+            self.save_hyperparameters("optimizer")
+
+        def training_step(self, batch):
+            hidden, _ = self.network.net(batch.tokens[:, :-1])
+            return -self.network.head(hidden.flatten(0, 1), batch.tokens[:, 1:].flatten()).mean()
+
+    plain, data = parts()
+    trainer = own_trainer(heldout.RunWriter("run"), max_epochs=3)
+    trainer.fit(Own(plain.network, data.tokenizer), data)
+    trainer.save_checkpoint("own.ckpt")
+    assert losses("run")[-1][2] < losses("run")[0][2]
+    assert Own.load_from_checkpoint("own.ckpt").steps_done == 12
+
+
+def test_going_on_with_other_text_chooses_the_best_model_anew():
+    module, data = parts()
+    trainer = own_trainer(heldout.RunWriter("first"), max_epochs=6)
+    trainer.fit(module, data)
+    trainer.save_checkpoint("first.ckpt")
+    Path("other.txt").write_text(prose(15).upper())
+    other = heldout.TextDataModule({"path": "other.txt"}, module.tokenizer, batch_size=6)
+    writer = heldout.RunWriter("second")
+    own_trainer(writer, max_epochs=8).fit(module, other, ckpt_path="first.ckpt")
+    assert losses("second")[0][0] > 24
+    assert Run("second").summary()["validation"]["loss"] == min(row[2] for row in losses("second"))
+    assert "text.train" in Run("second").meta()["training"]["resumes"][0]["changes"]

@@ -46,6 +46,10 @@ def test_the_shipped_schedules_by_hand(train, kind, factors):
         ("_target_: {}.StepLR\nstep_size: 3\ngamma: 0.5\n", [1, 1, 1, 0.5, 0.5, 0.5, 0.25, 0.25]),
         ("_target_: {}.ExponentialLR\ngamma: 0.5\ninterval: epoch\n", [1] * 4 + [0.5] * 4),
         (
+            "_target_: {}.PolynomialLR\ntotal_iters: total_steps\ninterval: epoch\n",
+            [1] * 4 + [0.5] * 4,
+        ),
+        (
             "_target_: {}.PolynomialLR\n_partial_: true\ntotal_iters: total_steps\n",
             [1 - step / 8 for step in range(8)],
         ),
@@ -109,3 +113,10 @@ def test_the_contributors_examples_train(train, monkeypatch):
     assert "Froze the embedding at step 8" in frozen.out
     assert "sign_descent" in Run("b").meta()["training"]["code_files"]
     assert losses("b")[-1][2] < losses("b")[0][2], signed.err
+
+
+def test_regrouping_on_resuming_is_refused_before_it_is_saved(train, cli, signal_at):
+    with signal_at(2):
+        train(*JOB, "optimizer=sgd", "out=run", ok=False)
+    assert cli("train", "out=run", "resume=true", "optimizer.other_lr=0.01").refused("is set")
+    assert cli("train", "out=run", "resume=true").code == 0

@@ -1,11 +1,17 @@
 """`compare` pools as seeds only runs that were trained alike, and names what differs."""
 
+import importlib
 import shutil
 import sys
+from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import lightning
+import numpy as np
 import pytest
+import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from support import own_trainer, parts, prose
 
 import heldout
@@ -111,16 +117,47 @@ def test_runs_from_other_starting_weights_are_told_apart(train, cli):
     }
 
 
-def test_under_ones_own_trainer_a_callbacks_settings_count():
-    class Shrinks(lightning.Callback):
-        def __init__(self, factor):
-            self.factor = factor
+class Holds(lightning.Callback):
+    def __init__(self, value):
+        self.value = value
 
-    for seed, (name, factor) in enumerate([("a", 1), ("b", 1), ("c", 2)]):
-        writer = heldout.RunWriter(f"runs/{name}")
-        own_trainer(Shrinks(factor), writer, max_steps=2).fit(*parts(seed=seed))
-    key = "callbacks.Shrinks.factor"
-    assert groups() == {"ab": {key: 1}, "c": {key: 2}}
+
+def with_nested_scheduler(module, gamma):
+    def configure_optimizers():
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+        inner = [torch.optim.lr_scheduler.ExponentialLR(optimizer, each) for each in (1, gamma)]
+        return [optimizer], [torch.optim.lr_scheduler.SequentialLR(optimizer, inner, [1])]
+
+    module.configure_optimizers = configure_optimizers
+
+
+# Each changes a module, or returns a callback, in a way that depends on `x`.
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        (lambda module, x: Holds(x), "callbacks.Holds.value"),
+        (
+            lambda module, x: Holds(Namespace(rate=np.float32(x), seed=module.seed)),
+            "callbacks.Holds.value",
+        ),
+        (lambda module, x: Holds(partial(max, x)), "callbacks.Holds.value"),
+        (lambda module, x: EMAWeightAveraging(decay=x), "callbacks.EMAWeightAveraging._kwargs"),
+        (with_nested_scheduler, "scheduler._schedulers"),
+        (lambda module, x: setattr(module, "_rate", x), "module._rate"),
+        (lambda module, x: module.network.net.requires_grad_(x < 0.5), "frozen"),
+        (
+            lambda module, x: x > 0.5 and module.load_state_dict(parts(seed=9)[0].state_dict()),
+            "start",
+        ),
+    ],
+)
+def test_under_ones_own_trainer_what_was_set_in_code_counts(change, key):
+    for seed, (name, x) in enumerate([("a", 0.1), ("b", 0.1), ("c", 0.9)]):
+        module, data = parts(seed=seed)
+        added = [each for each in [change(module, x)] if isinstance(each, lightning.Callback)]
+        own_trainer(*added, heldout.RunWriter(f"runs/{name}"), max_steps=1).fit(module, data)
+    assert groups().keys() == {"ab", "c"}
+    assert key in groups()["c"]
 
 
 def test_code_in_a_notebook_counts_by_what_it_does():
@@ -134,3 +171,13 @@ def test_code_in_a_notebook_counts_by_what_it_does():
     assert hashes(cell) == hashes("\n# moved\n" + cell.replace("seed = 0", "seed = 1"))
     for old, new in [("RATE = 1", "RATE = 2"), ("x + RATE", "x - RATE"), ("f(3)", "f(4)")]:
         assert hashes(cell) != hashes(cell.replace(old, new))
+
+
+def test_a_packages_init_and_each_of_several_lambdas_count(write_code):
+    def hashes(constant, second):
+        write_code(__init__=f"K = {constant}", leaf="class Own: pass")
+        exec(f"both = [lambda: 1, lambda: {second}]", namespace := {"__name__": "__main__"})
+        return code.hashes([importlib.import_module("mine.leaf").Own, *namespace["both"]])
+
+    assert hashes(1, 2) == hashes(1, 2)
+    assert hashes(1, 2) not in (hashes(2, 2), hashes(1, 3))

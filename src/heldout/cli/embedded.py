@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -45,6 +46,7 @@ def _own_hydra() -> Iterator[None]:
 def _process_kept() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_restore_environment, dict(os.environ))
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)  # W&B sets its own
         if threading.current_thread() is threading.main_thread():
             # Lightning leaves it ignored after a Ctrl-C. It puts the other handlers back itself.
             stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))

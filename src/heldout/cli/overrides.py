@@ -39,7 +39,8 @@ def _keys_of_resumed_run(overrides: list[str]) -> set[str]:
     if run is None:
         return set()
     config = run.config()
-    return {
+    callbacks = {f"callbacks.{name}" for name in config.get("callbacks") or ()}
+    return callbacks | {
         key for key in flatten(config | {"logger": by_name(config.get("logger"))}) if "." in key
     }
 
@@ -47,6 +48,8 @@ def _keys_of_resumed_run(overrides: list[str]) -> set[str]:
 def _admit(override: str, saved: set[str]) -> str:
     """A resumed run's keys exist, whatever today's defaults are. So do those of the one logger."""
     key = override.partition("=")[0]
+    if key.startswith("~callbacks.") and key[1:] in saved:
+        return f"++{key[1:]}=null"
     known = key in saved or re.fullmatch(r"logger\.\w+", key)
     return f"++{override}" if known else override
 

@@ -28,6 +28,16 @@ class Network(nn.Module):
         self.head_settings = schema.build(HeadSettings, head or {}, "model.head.")
         self.net = net(vocab_size, **self.arguments)
         self.head = Head(self.net.embedding, self.net.width, self.head_settings)
+        self._as_built = self._glimpse()
+
+    def is_as_built(self) -> bool:
+        """Whether nothing has trained, loaded or set its weights."""
+        now = self._glimpse()
+        return len(now) == len(self._as_built) and all(map(torch.equal, now, self._as_built))
+
+    def _glimpse(self) -> list[torch.Tensor]:
+        real = (p.detach().flatten() for p in self.parameters() if not p.is_meta)
+        return [values[:: max(1, len(values) // 64)].to("cpu", copy=True) for values in real]
 
     def description(self) -> dict[str, Any]:
         return {

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from heldout.scoring.scores import Scores
-from heldout.support import files
+from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
 
 T = TypeVar("T")
@@ -146,8 +146,7 @@ class Run:
         return (self.folder / "config.yaml").exists()
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        plain = json.loads(json.dumps(config))
-        content = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+        content = yaml.safe_dump(schema.plain(config), sort_keys=False, allow_unicode=True)
         files.write(self.folder / "config.yaml", content)
 
     def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:

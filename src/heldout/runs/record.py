@@ -18,6 +18,7 @@ _INCIDENTAL = {
     *(f"trainer.{key}" for key in ("profiler", "detect_anomaly", "log_every_n_steps", "benchmark")),
     *(f"trainer.{key}" for key in ("default_root_dir", "num_sanity_val_steps", "deterministic")),
     *(f"trainer.{key}" for key in ("fast_dev_run", "inference_mode", "limit_test_batches")),
+    "trainer.barebones",
 }
 _WATCHERS = ("Checkpoint", "Monitor", "ProgressBar", "ModelSummary")
 # These may change on resume, as when a diverged run goes on at a lower rate.
@@ -63,18 +64,22 @@ def substantive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def course(config: Mapping[str, Any], code_files: Mapping[str, str]) -> dict[str, Any]:
-    """The settings and the code with which a stretch of a run is trained."""
+def course(
+    config: Mapping[str, Any], code_files: Mapping[str, str], splits: Mapping[str, str]
+) -> dict[str, Any]:
+    """The settings, the code and the text with which a stretch of a run is trained."""
     settings = substantive_settings(json.loads(json.dumps(config)))
     settings = {key: value for key, value in settings.items() if not key.startswith("data.")}
     whole = sha256(json.dumps(code_files, sort_keys=True).encode())[:8]
-    return settings | {"code": whole} | flatten(code_files, "code.")
+    texts = {f"text.{name}": splits[name][:8] for name in ("train", "validation") if name in splits}
+    return settings | {"code": whole} | flatten(code_files, "code.") | texts
 
 
 def course_of(run: Run) -> dict[str, Any]:
     """What a checkpoint holds of the record, as the run's folder has it."""
     training = run.meta().get("training", {})
-    stated = course(run.config(), training.get("code_files", {})) | {"code": training.get("code")}
+    stated = course(run.config(), training.get("code_files", {}), run.meta()["splits"])
+    stated["code"] = training.get("code")
     return {"course": stated, "resumes": training.get("resumes", [])}
 
 
@@ -87,6 +92,17 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list
     }
 
 
+def moves_validation(changed: Mapping[str, Any]) -> bool:
+    """Whether validation losses from before these changes cannot stand beside later ones."""
+    keys = (
+        "text.validation",
+        "validation.",
+        "trainer.limit_val_batches",
+        "trainer.overfit_batches",
+    )
+    return any(key.startswith(keys) for key in changed)
+
+
 def describe_changes(changed: Mapping[str, list[Any]]) -> list[str]:
     return [f"{key}: {before} -> {now}" for key, (before, now) in changed.items()]
 
@@ -97,7 +113,9 @@ def training_of(run: Run) -> dict[str, Any]:
     facts = {key: training[key] for key in ("code", "start") if training.get(key)}
     facts |= flatten(training.get("code_files", {}), "code.")
     if "precision" in training:  # what "auto" came to
-        facts["trainer.precision"] = {"32": "32-true"}.get(*[training["precision"]] * 2)
+        facts["trainer.precision"] = (
+            "32-true" if training["precision"] == "32" else training["precision"]
+        )
     if resumes := training.get("resumes"):
         facts["resumed"] = "; ".join(
             f"(step {each['step']}, {', '.join(describe_changes(each['changes']))})"
@@ -113,10 +131,13 @@ def require_same_text(run: Run, corpus: Corpus) -> None:
 def require_same_job(run: Run, config: Mapping[str, Any], corpus: Corpus) -> None:
     changed = {}
     if run.has_config:
-        sides = [course(each, {}) for each in (run.config(), config)]
+        sides = [course(each, {}, {}) for each in (run.config(), config)]
         for side in sides:
             parts = side["trainer.accumulate_grad_batches"]
             side["sequences in a step"] = side["batch_size"] * parts
+            keys = ("embedding_lr", "embedding_weight_decay", "other_lr")
+            grouped = any(side.get(f"optimizer.{key}") is not None for key in keys)
+            side[f"any of optimizer.{', '.join(keys)} is set"] = grouped
         changed = changes(*sides)
     fixed = {k: v for k, v in changed.items() if k in _FIXED or not k.startswith(_ADJUSTABLE)}
     _refuse(run, _text_changes(run, corpus) + describe_changes(fixed))

@@ -48,6 +48,15 @@ def checked(
     return arguments
 
 
+def plain(value: Any) -> Any:
+    """As Python's own types. A checkpoint with a DictConfig or a NumPy number would not load."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [plain(item) for item in value]
+    return value.tolist() if type(value).__module__ == "numpy" else value
+
+
 def unknown_key(key: str, known: Collection[str], section: str) -> str:
     close = difflib.get_close_matches(str(key), known, n=1)
     guess = f" Did you mean {section}{close[0]}?" if close else ""

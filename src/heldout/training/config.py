@@ -1,6 +1,7 @@
 """Every training setting with its type and its limits. The defaults live in configs/."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -119,6 +120,15 @@ class TrainerSettings:
             not isinstance(self.val_check_interval, float) or self.val_check_interval <= 1,
             "trainer.val_check_interval is a whole number of steps or a share of an epoch up to 1.",
         )
+        for key in ("max_time", "val_check_interval"):
+            value = getattr(self, key)
+            units = {"weeks", "days", "hours", "minutes", "seconds", "milliseconds"}
+            require(
+                re.fullmatch(r"\d+(:\d+){3}", value)
+                if isinstance(value, str)
+                else not isinstance(value, dict) or value.keys() <= units,
+                f"As a time, trainer.{key} is written DD:HH:MM:SS or {{minutes:10}}, not {value}.",
+            )
         for key, reason in _REFUSED.items():
             require(not self.others.get(key), f"trainer.{key} cannot be set. {reason}")
 

@@ -82,11 +82,6 @@ class Curves:
             "last": dict(self._last),
         }
 
-    @property
-    def open_batches(self) -> int:
-        """Those that were trained on since the last optimizer step."""
-        return len(self._open)
-
     def start_clock(self) -> None:
         self._clock = time.perf_counter()
 
@@ -97,6 +92,8 @@ class Curves:
         self._grad_norm = torch.nn.utils.get_total_norm(gradients)
 
     def end_step(self, trainer: lightning.Trainer, lr: float) -> None:
+        if not self._open:  # a subclass has a training_step of its own
+            return
         losses, tokens = zip(*self._open.values(), strict=True)
         loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
         number, epoch = trainer.global_step + 1, trainer.current_epoch

@@ -61,8 +61,13 @@ class TextDataModule(lightning.LightningDataModule):
                 else schema.build(TokenizerSettings, tokenizer, "tokenizer."),
             )
         self.corpus, self.tokenizer = data, data.tokenizer
-        self.batch_size, self.seed = batch_size, seed
+        self.batch_size, self.seed = schema.plain([batch_size, seed])
         self.max_validation_tokens = max_validation_tokens
+
+    def order(self, reading: Reading, parts: int) -> Order:
+        seed = [self.seed, reading.earlier_steps] if reading.earlier_steps else [self.seed]
+        sequences = self.batch_size * parts
+        return Order(len(self.corpus.train), reading.context, sequences, reading.recurrent, seed)
 
     def train_dataloader(self) -> TrainingBatches:
         trainer, reading = self._attached()
@@ -71,10 +76,7 @@ class TextDataModule(lightning.LightningDataModule):
             f"batch_size={self.batch_size} is less than the number of ranks.",
         )
         tokens, parts = self.corpus.train, trainer.accumulate_grad_batches
-        seed = [self.seed, reading.earlier_steps] if reading.earlier_steps else [self.seed]
-        order = Order(
-            len(tokens), reading.context, self.batch_size * parts, reading.recurrent, seed
-        )
+        order = self.order(reading, parts)
 
         def remaining() -> tuple[int, range]:
             epoch = 0 if trainer.overfit_batches else trainer.current_epoch

@@ -1,15 +1,17 @@
 """Describes a live Trainer: its facts, its code, and its settings in the terms of config.yaml."""
 
 import dataclasses
+import inspect
 import platform
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import lightning
 import torch
 
 from heldout.models.neural import class_path
-from heldout.runs import record
+from heldout.runs import code, record
 from heldout.training import carry, loss, muon, optim, schedules
 from heldout.training.batches import Order
 from heldout.training.config import SHARED_OPTIMIZER_KEYS
@@ -23,13 +25,8 @@ _TRAINER_KEYS = (
 )
 
 
-def steps_per_epoch(trainer: lightning.Trainer) -> int:
-    trainer.fit_loop.setup_data()
-    return max(1, -(-int(trainer.num_training_batches) // trainer.accumulate_grad_batches))
-
-
 def facts(trainer: Any, module: LanguageModule) -> dict[str, Any]:
-    device = trainer.strategy.root_device
+    device, length = trainer.strategy.root_device, schedules.length_of(trainer)
     return {
         "parameters": sum(p.numel() for p in module.network.parameters()),
         "device": torch.cuda.get_device_name(device)
@@ -37,8 +34,8 @@ def facts(trainer: Any, module: LanguageModule) -> dict[str, Any]:
         else f"{device.type} ({platform.machine()})",
         "precision": str(trainer.precision),
         "ranks": trainer.world_size,
-        "steps": schedules.total_steps_of(trainer),
-        "steps_per_epoch": steps_per_epoch(trainer),
+        "steps": length.steps,
+        "steps_per_epoch": length.steps_per_epoch,
         "batch_size": trainer.datamodule.batch_size,
     }
 
@@ -48,11 +45,15 @@ def deciding_code(trainer: Any, module: LanguageModule) -> list[object]:
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     objects = [*module.modules(), trainer.datamodule, *trainer.optimizers, *schedulers]
     objects += [*acting_callbacks(trainer), trainer.precision_plugin]
-    # A method that was replaced on an object, or a function that was given to one.
+    # What they were given: a method replaced on an object, a function, further schedulers.
     held = [value for each in objects for value in vars(each).values()]
     held += [item for value in held if type(value) in (list, tuple) for item in value]
-    functions = [each for each in held if callable(each) and not isinstance(each, torch.nn.Module)]
-    return [*map(type, objects), *functions, Order, carry.Carry, loss, muon, optim, schedules]
+    held += [item for value in held if type(value) is dict for item in value.values()]
+    given = [
+        each if inspect.isroutine(each) or isinstance(each, partial) else type(each)
+        for each in held
+    ]
+    return [*map(type, objects), *given, Order, carry, loss, muon, optim, schedules]
 
 
 def acting_callbacks(trainer: Any) -> list[lightning.Callback]:
@@ -70,40 +71,42 @@ def callback_settings(trainer: Any) -> dict[str, Any]:
 
 def config(trainer: Any, module: LanguageModule, data: TextDataModule) -> dict[str, Any]:
     description = module.model.description()
-    sections = {
+    sections: dict[str, Any] = {
         "data": dataclasses.asdict(data.corpus.data_settings),
         "tokenizer": dataclasses.asdict(data.corpus.tokenizer_settings),
         "model": {"_target_": description["class"], **description["arguments"]}
         | {"head": description["head"]},
         **_rates(trainer, module),
-        "trainer": {key: getattr(trainer, key) for key in _TRAINER_KEYS},
-        "validation": {key: module.hparams[key] for key in ("window", "stride")}
+        "trainer": {key: getattr(trainer, key, None) for key in _TRAINER_KEYS},
+        "validation": {key: module.given[key] for key in ("window", "stride")}
         | {"max_tokens": data.max_validation_tokens},
         "batch_size": data.batch_size,
         "seed": module.seed,
     }
-    for name, each, base in [
-        ("module", module, LanguageModule),
-        ("datamodule", data, TextDataModule),
-    ]:
-        if type(each) is not base:
-            own = _settings_of(each) | _simple(each.hparams)  # type: ignore[attr-defined]
-            sections[name] = {k: v for k, v in own.items() if k not in _NO_SETTINGS}
+    sections |= _additions("module", module, LanguageModule(module.network, module.tokenizer))
+    sections |= _additions("datamodule", data, TextDataModule(data.corpus))
+    if frozen := [name for name, p in module.network.named_parameters() if not p.requires_grad]:
+        sections["frozen"] = frozen
     return sections
 
 
-# What our own classes keep that differs between seeds, or as training goes on.
-_NO_SETTINGS = ("seed", "steps_done", "earlier_steps", "optimizer", "scheduler", "validation")
+def _additions(name: str, given: Any, plain: Any) -> dict[str, Any]:
+    """A section for what a user has added to one of our classes, if anything."""
+    ours = {*vars(plain), *plain.hparams, "_hparams", "_hparams_initial", "_hparams_name"}
+    added = {k: v for k, v in (vars(given) | dict(given.hparams)).items() if k not in ours}
+    if not (added := _as_settings(added)) and type(given) is type(plain):
+        return {}
+    return {name: {"_target_": class_path(type(given))} | added}
 
 
 def _rates(trainer: Any, module: LanguageModule) -> dict[str, Any]:
-    settings, given = dataclasses.asdict(module.settings), module.hparams["optimizer"]
+    settings, given = dataclasses.asdict(module.settings), module.given["optimizer"]
     shared = {key: settings[key] for key in SHARED_OPTIMIZER_KEYS}
     if module.follows_its_settings:
         optimizer = shared | given if "_target_" in given else settings
-        return {"optimizer": optimizer, "scheduler": module.hparams["scheduler"]}
+        return {"optimizer": optimizer, "scheduler": module.given["scheduler"]}
     [first, *_], configs = trainer.optimizers, trainer.lr_scheduler_configs
-    groups = [_simple(group) for group in first.param_groups]
+    groups = [_as_settings(group) for group in first.param_groups]
     optimizer = {"_target_": class_path(type(first))} | shared
     optimizer |= groups[0] if len(groups) == 1 else {"groups": dict(enumerate(groups))}
     scheduler: dict[str, Any] = {"_target_": None}
@@ -113,19 +116,18 @@ def _rates(trainer: Any, module: LanguageModule) -> dict[str, Any]:
 
 
 def _settings_of(instance: object) -> dict[str, Any]:
-    """Its constructor's arguments are gone, so its plain attributes stand for them."""
-    attributes = vars(instance).items()
-    if isinstance(instance, lightning.LightningModule | lightning.LightningDataModule):
-        attributes = {k: v for k, v in attributes if not k.startswith("_")}.items()
-    return {"_target_": class_path(type(instance))} | _simple(dict(attributes))
+    """Its constructor's arguments are gone, so its attributes stand for them."""
+    return {"_target_": class_path(type(instance))} | _as_settings(vars(instance))
 
 
-def _simple(values: Mapping[str, Any]) -> dict[str, Any]:
-    def is_simple(value: Any) -> bool:
-        if isinstance(value, dict):
-            return all(map(is_simple, value.items()))
-        if isinstance(value, list | tuple):
-            return all(map(is_simple, value))
+def _as_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    def is_plain(value: Any) -> bool:
+        if type(value) in (dict, list, tuple):
+            return all(map(is_plain, value.items() if type(value) is dict else value))
         return value is None or type(value) in (bool, int, float, str)
 
-    return {key: value for key, value in values.items() if is_simple(value)}
+    return {
+        key: value if is_plain(value) else code.fingerprint(value)
+        for key, value in values.items()
+        if key not in ("seed", "params", "log", "log_dict")  # Lightning sets the last two
+    }

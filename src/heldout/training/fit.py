@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import EarlyStopping
 
 from heldout.data.corpus import Corpus
 from heldout.models.neural import NeuralModel, import_net
@@ -47,7 +48,7 @@ class NeuralJob:
             "heldout.train cannot start other ranks, which would run your whole program again. "
             "Use the command `heldout train`, or start your script with torchrun.",
         )
-        # A class named by the user is the user's own code. One named by a saved run may not be.
+        # A job's classes are the user's own code. The net of the run in init_from may not be.
         trusted = settings.trust_code or not settings.init_from
         self.net = import_net(settings.model["_target_"], trusted)
         outline = self._outline(vocab_size=256)
@@ -73,7 +74,8 @@ class NeuralJob:
         optimizer = optim.make_optimizer(outline, settings.optimizer)
         steps = 1000 if any(settings.limits()) else None  # any length shows whether it builds
         rates = OptimizerSettings.of(settings.optimizer)
-        schedules.make_schedule(optimizer, settings.scheduler, rates, steps, lambda: (0, 1))
+        length = schedules.Length(steps, 10, lambda: (0, 1))
+        schedules.make_schedule(optimizer, settings.scheduler, rates, length)
 
     def prepare(self, corpus: Corpus) -> None:
         settings, parts = self.settings, self.settings.trainer.accumulate_grad_batches
@@ -93,7 +95,7 @@ class NeuralJob:
         # A version 1 checkpoint holds no record, and the folder's is about to be replaced.
         self._course = record.course_of(resumed) if resumed else {}
 
-        torch.manual_seed(settings.seed)
+        torch.default_generator.manual_seed(settings.seed)
         network = Network(self.net, size, **self.arguments)
         if not settings.init_from:
             sample = corpus.train[:_TOKENS_FOR_UNIGRAMS]
@@ -141,8 +143,7 @@ class NeuralJob:
     def _own_callbacks(self, run: Run | None, recorder: Recorder) -> list[lightning.Callback]:
         settings = self.settings
         callbacks = [recorder, Announcer(recorder), Patience(settings.early_stopping, recorder)]
-        if not isinstance(interval := settings.trainer.val_check_interval, str | dict):
-            callbacks.append(ValidationSchedule(interval or 1.0))
+        callbacks.append(ValidationSchedule(settings.trainer.val_check_interval or 1.0))
         if not settings.trainer.fast_dev_run:
             # First: no other callback has then begun the step before which it saves.
             callbacks.insert(0, Checkpoints(run, settings.checkpoint_seconds))
@@ -151,15 +152,22 @@ class NeuralJob:
         return callbacks
 
     def _read_checkpoint(self, path: Path) -> dict[str, Any]:
-        tokens = self.module.network.net.context * self.data.batch_size
-        tokens *= self.settings.trainer.accumulate_grad_batches
-        steps_per_epoch = max(1, len(self.data.corpus.train) // tokens)
-        return migrations.lightning_checkpoint(read_checkpoint(path), steps_per_epoch, self._course)
+        order = self.data.order(
+            self.module.reading(), self.settings.trainer.accumulate_grad_batches
+        )
+        saved = migrations.lightning_checkpoint(
+            read_checkpoint(path), order.steps_per_epoch, self._course
+        )
+        for each in self.callbacks:  # it keeps this setting in its state, which would undo a change
+            if isinstance(each, EarlyStopping) and each.state_key in saved["callbacks"]:
+                saved["callbacks"][each.state_key]["patience"] = each.patience
+        return saved
 
     def _fit(self, trainer: lightning.Trainer) -> None:
         on_gpu = self.hardware.accelerator == "cuda"
-        try:
-            with matmul_precision("high" if on_gpu else "highest"):  # scoring turns TF32 off again
+        cards = [trainer.strategy.root_device] if on_gpu else []
+        try:  # scoring turns TF32 off again
+            with matmul_precision("high" if on_gpu else "highest"), torch.random.fork_rng(cards):
                 trainer.fit(self.module, datamodule=self.data, ckpt_path=self.checkpoint)
         except MisconfigurationException as error:
             raise HeldoutError(f"Lightning refuses these settings: {error}") from None
@@ -169,6 +177,9 @@ class NeuralJob:
                 "trainer.accumulate_grad_batches, which trains the same model; or lower "
                 "model.context or model.width. resume=true continues from the last checkpoint."
             ) from None
+        except RuntimeError as error:
+            require(not str(error).startswith("Early stopping conditioned"), str(error))
+            raise
         except SystemExit as error:  # Lightning's answer to Ctrl-C before the first step
             raise (
                 error.__context__ if isinstance(error.__context__, KeyboardInterrupt) else error

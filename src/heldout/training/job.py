@@ -76,15 +76,16 @@ def train(settings: Settings, job: Job | None = None) -> Run | None:
     # A child starts after rank 0 has begun the folder. Other ranks meet before it does.
     if run and not (trial or launch.is_child() or (settings.resume and run.exists)):
         run.require_unused()
+    if run and run.finished and settings.resume and not trial:
+        record.require_same_job(run, settings.to_config(), load_corpus(settings))
+        log.info("%s is already finished.", run.folder)
+        return run if leads else None
     with nullcontext(job) if job else checked_job(settings) as job:
         require(job.ranks == 1 or settings.data.path != "-", "Ranks cannot share standard input.")
         settings = dataclasses.replace(settings, data=settings.data.settled())
         corpus = load_corpus(settings)
         if run and not trial and settings.resume and run.exists:
             record.require_same_job(run, settings.to_config(), corpus)
-            if run.finished:
-                log.info("%s is already finished.", run.folder)
-                return run if leads else None
         job.prepare(corpus)
         with job.together():
             if leads and not trial:

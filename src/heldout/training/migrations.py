@@ -13,9 +13,8 @@ def module_state(checkpoint: Mapping[str, Any], parts: int) -> dict[str, Any]:
     if "position" in saved:
         return saved
     loop = checkpoint["loops"]["fit_loop"]
-    batches = loop["epoch_loop.batch_progress"]["current"]["processed"]
     validated = not saved["stretch"]["losses"]
-    return _with(saved, Position.of(loop, batches % parts, parts=parts, validated=validated))
+    return _with(saved, Position.of(loop, parts, parts=parts, validated=validated))
 
 
 def lightning_checkpoint(

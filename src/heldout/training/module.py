@@ -19,16 +19,17 @@ from heldout.runs.looks import record_look
 from heldout.scoring.model import LogProbs
 from heldout.scoring.scorer import choose_window
 from heldout.scoring.scores import exp
+from heldout.support import schema
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
 from heldout.training import migrations, optim, restoring, schedules
 from heldout.training.batches import Batch
+from heldout.training.bookmark import Bookmark
 from heldout.training.carry import Carry
 from heldout.training.config import OptimizerSettings, require_float32_weights
 from heldout.training.curves import Curves, require_finite
 from heldout.training.datamodule import Reading
 from heldout.training.loss import loss_function
-from heldout.training.position import Position
 from heldout.training.ranks import Ranks
 from heldout.training.tally import ScoringBatch, Tally
 
@@ -61,34 +62,37 @@ class LanguageModule(lightning.LightningModule):
     ) -> None:
         super().__init__()
         scheduler = {"kind": scheduler} if isinstance(scheduler, str) else scheduler
-        sections = restoring.plain({"optimizer": optimizer or {}, "scheduler": scheduler})
+        given = {"optimizer": optimizer or {}, "scheduler": scheduler, "seed": seed}
+        # Beside `hparams`, which a subclass may overwrite.
+        self.given = given = schema.plain(given | {"window": window, "stride": stride})
         if not isinstance(network, Network):  # as `load_from_checkpoint` gives it
-            restoring.require_trusted(network["class"], sections, trust_code)
+            restoring.require_trusted(network["class"], given, trust_code)
             network = build_network(network, trust_code=True)
-        self.network, self.seed = network, seed
+        self.network, self.seed = network, given["seed"]
         self.tokenizer = Tokenizer.from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer
         require(
             network.vocab_size >= self.tokenizer.size,
             f"The network has {network.vocab_size} tokens. Give it all {self.tokenizer.size}.",
         )
-        self.settings = OptimizerSettings.of(sections["optimizer"])
+        self.settings = OptimizerSettings.of(given["optimizer"])
         self.average = (
             copy.deepcopy(network).requires_grad_(False) if self.settings.average else None
         )
         self.model = NeuralModel(self.average or network, self.tokenizer)
-        self.model.window, self.model.stride = choose_window(self.model, window, stride)
-        self.save_hyperparameters(sections | {"seed": seed, "window": window, "stride": stride})
+        self.model.window, self.model.stride = choose_window(
+            self.model, given["window"], given["stride"]
+        )
+        self.save_hyperparameters(dict(given))
         self._loss_of = loss_function(network, compile)
         # Over all fits, and in those of other Trainers. This Trainer's are its `global_step`.
         self.steps_done = self.earlier_steps = 0
         self.validation: Validation | None = None  # the last one in a fit
         self.curves, self._carry, self._tally = Curves(), Carry(), Tally()
+        self._bookmark = Bookmark()
         # All that the rates depend on, unless `configure_optimizers` was replaced.
         self._recipe: dict[str, Any] | None = None
         self._plateau: Any = None
         self._resuming: dict[str, Any] | None = None
-        self._validated_at = -1
-        self._parts = 1
 
     def reading(self) -> Reading:
         net, model = self.network.net, self.model
@@ -109,18 +113,18 @@ class LanguageModule(lightning.LightningModule):
         if stage == "fit":
             self.network.require_causal()
             self.earlier_steps = max(0, self.steps_done - self.trainer.global_step)
-            self.curves, self._carry, self._validated_at = Curves(), Carry(), -1
+            self.curves, self._carry = Curves(), Carry()
             self._recipe = self._plateau = self._resuming = None
-            self._parts = self.trainer.accumulate_grad_batches
+            self._bookmark = Bookmark(self.trainer.accumulate_grad_batches)
 
     def configure_optimizers(self) -> Any:
         trainer = self.trainer
-        optimizer = optim.make_optimizer(self.network, self.hparams["optimizer"])
-        length = schedules.total_steps_of(trainer), schedules.clock_of(trainer)
+        optimizer = optim.make_optimizer(self.network, self.given["optimizer"])
+        length = schedules.length_of(trainer)
         schedule = schedules.make_schedule(
-            optimizer, self.hparams["scheduler"], self.settings, *length
+            optimizer, self.given["scheduler"], self.settings, length
         )
-        rates = dataclasses.asdict(self.settings) | self.hparams["optimizer"]
+        rates = dataclasses.asdict(self.settings) | self.given["optimizer"]
         self._recipe = {"optimizer": rates, "scheduler": schedule.recipe}
         self._plateau = schedule.scheduler if schedule.follows_validation else None
         if self._resuming is None:
@@ -130,8 +134,25 @@ class LanguageModule(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": schedule.for_lightning()}
 
     def on_train_start(self) -> None:
+        require(
+            self.trainer.val_check_batch is not None or self.trainer.world_size == 1,
+            "With val_check_interval as a time, each rank goes by its own clock, and they would "
+            "wait for each other forever. Give a number of batches.",
+        )
         self._resuming = None
+        self._bookmark.start_training(self.trainer)
         self.curves.start_clock()
+
+    def on_train_epoch_start(self) -> None:
+        self._bookmark.start_epoch(self.trainer)
+
+    def on_train_epoch_end(self) -> None:
+        self._bookmark.end_epoch(self.trainer)
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if isinstance(batch, Batch):
+            self._seed_dropout(batch, stream=1)  # for the callbacks that come before the step
+        return batch
 
     def training_step(self, batch: Batch, batch_idx: int | None = None) -> Tensor:
         self._seed_dropout(batch)
@@ -148,10 +169,10 @@ class LanguageModule(lightning.LightningModule):
     def _loss(self, tokens: Tensor, state: Any) -> tuple[Tensor, Any, Any]:
         return self._loss_of(self.network, self.settings, tokens, state)
 
-    def _seed_dropout(self, batch: Batch) -> None:
+    def _seed_dropout(self, batch: Batch, stream: int = 0) -> None:
         """Masks depend only on where training stands, so a checkpoint needs no random state."""
         place = [self.seed, self.earlier_steps + batch.step, batch.part, self.global_rank]
-        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
+        seed = int(np.random.SeedSequence(place).generate_state(2)[stream])
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -207,7 +228,7 @@ class LanguageModule(lightning.LightningModule):
             "val_capped": figure.log_probs is None,
             "tokens_per_second": means["tokens_per_second"],
         }
-        self.validation, self._validated_at = Validation(metrics, figure.log_probs), step
+        self.validation, self._bookmark.validated_at = Validation(metrics, figure.log_probs), step
         return self.validation
 
     def on_validation_end(self) -> None:
@@ -241,32 +262,22 @@ class LanguageModule(lightning.LightningModule):
             "network": self.model.description(),
             "tokenizer": self.tokenizer.to_json(),
         }
-        position = Position.of(
-            checkpoint["loops"]["fit_loop"],
-            self.curves.open_batches,
-            parts=self._parts,
-            validated=self._validated_at == trainer.global_step,
-            validate_every=getattr(trainer, "val_check_batch", None),
-        )
         checkpoint["heldout"] = {
             "steps_done": self.steps_done,
             "tokenizer_sha256": self.tokenizer.sha256,
-            "position": dataclasses.asdict(position),
+            **self._bookmark.state(trainer, checkpoint["loops"]["fit_loop"]),
             "recipe": self._recipe,
             "curves": self.curves.state_dict(),
             "carry": self._carry.gathered(self._ranks),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint["heldout"] = migrations.module_state(checkpoint, self._parts)
+        saved = checkpoint["heldout"] = migrations.module_state(checkpoint, self._bookmark.parts)
         restoring.require_same_tokenizer(saved.get("tokenizer_sha256"), self.tokenizer)
         self.steps_done = saved["steps_done"]
         if self._trainer is None or self.trainer.state.fn != "fit":
             return
-        step, position = checkpoint["global_step"], Position(**saved["position"])
-        self.earlier_steps = self.steps_done - step
+        self.earlier_steps = self.steps_done - checkpoint["global_step"]
         self.curves, self._carry = Curves(saved["curves"]), Carry(saved["carry"])
-        self._validated_at, self._resuming = step if position.validated else -1, checkpoint
-        checkpoint["loops"]["fit_loop"] |= position.in_parts(self._parts).loop_state(
-            step, self.trainer.check_val_every_n_epoch
-        )
+        self._resuming = checkpoint
+        self._bookmark.load(self.trainer, checkpoint)

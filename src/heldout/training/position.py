@@ -25,11 +25,13 @@ class Position:
     validate_every: int | None = None  # batches
 
     @staticmethod
-    def of(loop: Mapping[str, Any], open_batches: int, **facts: Any) -> "Position":
-        """From the fit loop's state, in which `open_batches` still await their optimizer step."""
+    def of(loop: Mapping[str, Any], accumulating: int, **facts: Any) -> "Position":
+        """From the state of a fit loop that takes a step every `accumulating` batches."""
         epochs, batches = loop["epoch_progress"]["total"], loop[_BATCHES]
-        current, total = batches["current"], batches["total"]["processed"] - open_batches
+        current = batches["current"]
         exhausted = batches["is_last_batch"] and current["processed"] == current["ready"]
+        open_batches = 0 if exhausted else current["processed"] % accumulating
+        total = batches["total"]["processed"] - open_batches
         if not epochs["started"] or (exhausted and epochs["processed"] == epochs["started"]):
             return Position(epochs["started"], 0, total, begun=False, **facts)
         done = current["processed"] - open_batches

@@ -1,7 +1,7 @@
 """What a `LanguageModule` checks and adjusts when it comes back from a checkpoint."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -14,15 +14,6 @@ from heldout.training.schedules import Schedule
 
 # Importing these runs no code but heldout's own.
 _SHIPPED = ("heldout.nets.transformer.Transformer", "heldout.nets.lstm.LSTM")
-
-
-def plain(value: Any) -> Any:
-    """As dictionaries and lists: a checkpoint that held a DictConfig would save, and not load."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return [plain(item) for item in value]
-    return value
 
 
 def require_trusted(net: str, sections: Mapping[str, Any], trust_code: bool) -> None:

@@ -24,6 +24,15 @@ _NEEDS_AN_END = (
 
 
 @dataclass(frozen=True)
+class Length:
+    """Of training."""
+
+    steps: int | None
+    steps_per_epoch: int
+    clock: Callable[[], tuple[float, float]] | None  # the time used, and the time allowed
+
+
+@dataclass(frozen=True)
 class Schedule:
     scheduler: LRScheduler
     interval: str
@@ -60,14 +69,15 @@ def make_schedule(
     optimizer: Optimizer,
     section: Mapping[str, Any],
     rates: OptimizerSettings,
-    total_steps: int | None,
-    clock: Callable[[], tuple[float, float]] | None = None,
+    length: Length,
 ) -> Schedule:
-    """`clock` gives the time used and the time allowed, for training with no last step."""
+    total_steps, clock = length.steps, length.clock
     if "_target_" in section:
         arguments = dict(section)
         interval = arguments.pop("interval", "step")
         require(interval in ("step", "epoch"), "scheduler.interval must be step or epoch.")
+        if interval == "epoch" and total_steps:  # in the scheduler's own steps
+            total_steps = math.ceil(total_steps / length.steps_per_epoch)
         arguments = _completed(arguments, rates, total_steps)
         return Schedule(_build(optimizer, arguments), interval, arguments | {"interval": interval})
     kind = SchedulerSettings.of(section).kind
@@ -80,9 +90,13 @@ def make_schedule(
     return Schedule(LambdaLR(optimizer, factor), "step", {"kind": kind, "steps": total_steps})
 
 
-def total_steps_of(trainer: lightning.Trainer) -> int | None:
+def length_of(trainer: lightning.Trainer) -> Length:
+    trainer.fit_loop.setup_data()
+    steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
     steps = trainer.estimated_stepping_batches
-    return int(steps) if 0 < steps < math.inf else None
+    return Length(
+        int(steps) if 0 < steps < math.inf else None, max(1, steps_per_epoch), _clock(trainer)
+    )
 
 
 def timer_of(trainer: lightning.Trainer) -> Timer | None:
@@ -90,7 +104,7 @@ def timer_of(trainer: lightning.Trainer) -> Timer | None:
     return next((each for each in timers if each.time_remaining() is not None), None)
 
 
-def clock_of(trainer: lightning.Trainer) -> Callable[[], tuple[float, float]] | None:
+def _clock(trainer: lightning.Trainer) -> Callable[[], tuple[float, float]] | None:
     if (timer := timer_of(trainer)) is None:
         return None
 

@@ -29,7 +29,7 @@ _NEEDLESS_WARNINGS = (
 def training_scope() -> Iterator[None]:
     with ExitStack() as stack:
         _quiet_lightning(stack)
-        stack.enter_context(torch.random.fork_rng(devices=_cards_in_use()))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(
             torch.use_deterministic_algorithms,
             torch.are_deterministic_algorithms_enabled(),
@@ -37,11 +37,6 @@ def training_scope() -> Iterator[None]:
         )
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         yield
-
-
-def _cards_in_use() -> range:
-    """Asking for a card's random state would start CUDA on it."""
-    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
 
 def _quiet_lightning(stack: ExitStack) -> None:

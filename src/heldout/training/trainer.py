@@ -129,12 +129,10 @@ def make_trainer(
 
 
 def _validation(chosen: TrainerSettings) -> dict[str, Any]:
-    interval = chosen.val_check_interval
-    if interval is None:
+    if chosen.val_check_interval is None:
         return {}
-    # A time is Lightning's to keep. For steps, `ValidationSchedule` picks among all the batches.
-    by_time = isinstance(interval, str | dict)
-    return {"val_check_interval": interval if by_time else 1, "check_val_every_n_epoch": None}
+    # `ValidationSchedule` picks among all the batches.
+    return {"val_check_interval": 1, "check_val_every_n_epoch": None}
 
 
 def _strategy(chosen: TrainerSettings, layout: launch.Layout) -> Any:

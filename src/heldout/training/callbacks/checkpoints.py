@@ -15,6 +15,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from heldout.runs.folder import Run
 from heldout.support import files
 from heldout.support.errors import HeldoutError, Stopped, require
+from heldout.training import describe
 from heldout.training.batches import Batch
 from heldout.training.curves import require_finite
 from heldout.training.ranks import Ranks
@@ -64,7 +65,7 @@ class Checkpoints(lightning.Callback):
     def __init__(self, run: Run | None, interval_seconds: float) -> None:
         self._path = run.checkpoint if run else Path()
         self._interval_seconds = interval_seconds
-        self._signal, self._stopped = 0, False
+        self._signal, self._stopped, self._within_validation = 0, False, False
 
     def state_dict(self) -> dict[str, Any]:
         return {"stopped": self._stopped}
@@ -80,6 +81,8 @@ class Checkpoints(lightning.Callback):
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self._saved_at = time.monotonic()
+        # Another callback may swap the weights for the length of a validation.
+        self._within_validation = not describe.acting_callbacks(trainer)
         # Not earlier: Lightning installs its own handlers just before this hook.
         if threading.current_thread() is threading.main_thread():
             for number in _STOP_SIGNALS:
@@ -95,8 +98,13 @@ class Checkpoints(lightning.Callback):
         if batch.part == 0:
             self._save_if(time.monotonic() - self._saved_at >= self._interval_seconds, trainer)
 
+    def on_validation_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._save_if(False, trainer)
+
     def on_validation_batch_start(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
-        self._save_if(False, trainer)
+        if self._within_validation:
+            self._save_if(False, trainer)
 
     def on_train_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self._save_if(True, trainer)

@@ -62,7 +62,7 @@ class ProgressBar(lightning.Callback):
         self._meter = Meter("Training", None)
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        self._meter = Meter("Training", schedules.total_steps_of(trainer), trainer.global_step)
+        self._meter = Meter("Training", schedules.length_of(trainer).steps, trainer.global_step)
 
     def on_train_batch_end(self, trainer: lightning.Trainer, pl_module: Any, *_: Any) -> None:
         meter, loss = self._meter, pl_module.curves.recent_loss

@@ -12,6 +12,7 @@ from heldout.models.neural import NeuralModel
 from heldout.runs import code, record
 from heldout.runs.folder import Run
 from heldout.scoring.model import LogProbs
+from heldout.support.errors import log
 from heldout.support.files import sha256
 from heldout.training import describe, writing
 from heldout.training.curves import log_point
@@ -51,19 +52,21 @@ class Recorder(lightning.Callback):
         model.network.load_weights(self._best_weights)
         return model
 
-    def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         files = code.hashes(describe.deciding_code(trainer, pl_module))
-        course, before = record.course(self.config, files), self._record
-        step = pl_module.steps_done - pl_module.earlier_steps
+        splits = {name: each.sha256 for name, each in trainer.datamodule.corpus.splits.items()}
+        course, before = record.course(self.config, files, splits), self._record
         kept: dict[str, Any] = {
-            "resumes": list(before.get("resumes", [])),
+            "resumes": [*before.get("resumes", [])],
             "start": before.get("start"),
         }
         if "course" not in before:
-            if pl_module.steps_done or self.config.get("init_from"):
+            if self._starts_from_other_weights(pl_module):
                 kept["start"] = sha256(safetensors.torch.save(pl_module.network.weights()))[:12]
         elif changes := record.changes(before["course"], course):
+            step = pl_module.steps_done - pl_module.earlier_steps
             kept["resumes"].append({"step": step, "changes": changes})
+            self._go_on_with(changes, pl_module)
         self._record = kept | {"course": course}
         self.facts = describe.facts(trainer, pl_module)
         if self.run is not None:
@@ -72,21 +75,36 @@ class Recorder(lightning.Callback):
         # A killed job may have written rows and a model that are newer than its checkpoint.
         self._write(pl_module, with_model=bool(self._best_weights))
 
+    def _starts_from_other_weights(self, module: LanguageModule) -> bool:
+        return bool(self.config.get("init_from"))
+
+    def _go_on_with(self, changes: Mapping[str, Any], module: LanguageModule) -> None:
+        if record.moves_validation(changes):
+            log.warning("Validation has changed, so the best model is chosen anew from here on.")
+            self.history, self._best_weights = [], {}
+        rates = [key for key in changes if key.startswith(("optimizer.", "scheduler."))]
+        if rates and not module.follows_its_settings:
+            log.warning(
+                "%s changed, but Lightning restores your own optimizer and scheduler as they were "
+                "saved. For new rates, start a new fit from load_from_checkpoint.",
+                ", ".join(rates),
+            )
+
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         # Now, because a callback that averages weights swaps them in for the batches alone.
         if batch_idx == 0 and is_fitting(trainer):
-            self._validated_weights = pl_module.model.network.weights()
+            self._validated_weights = _weights_of(pl_module)
 
     def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         # With accumulation, Lightning may validate twice between two optimizer steps.
         if is_fitting(trainer) and not self._has_row_for(trainer.global_step):
-            self._add(pl_module, pl_module.validation)
+            self._add(trainer, pl_module, pl_module.validation)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         """Lightning validates the last step only if it happens to end an interval."""
-        weights, seen = pl_module.model.network.weights(), self._validated_weights
+        weights, seen = _weights_of(pl_module), self._validated_weights
         changed = any(not torch.equal(weights[name], seen[name]) for name in seen)
         if trainer.fast_dev_run or (self._has_row_for(trainer.global_step) and not changed):
             return
@@ -98,7 +116,7 @@ class Recorder(lightning.Callback):
         validation = pl_module.conclude(tally)
         figures = {k: v for k, v in validation.metrics.items() if k.startswith("val_")}
         log_point(trainer, trainer.global_step, figures)
-        self._add(pl_module, validation)
+        self._add(trainer, pl_module, validation)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self.run is not None:
@@ -107,8 +125,10 @@ class Recorder(lightning.Callback):
     def _has_row_for(self, step: int) -> bool:
         return bool(self.history and self.history[-1]["step"] == step)
 
-    def _add(self, module: LanguageModule, validation: Validation) -> None:
-        epochs = validation.metrics["step"] / self.facts["steps_per_epoch"]
+    def _add(
+        self, trainer: lightning.Trainer, module: LanguageModule, validation: Validation
+    ) -> None:
+        epochs = (trainer.fit_loop.total_batch_idx + 1) / trainer.num_training_batches
         row = {"epoch": int(epochs) if epochs.is_integer() else round(epochs, 4)}
         self.history.append(row | validation.metrics)
         if improved := self.best is self.history[-1]:
@@ -123,6 +143,14 @@ class Recorder(lightning.Callback):
             self.run.write_model(module.model.description(), weights)
         if self.history or self.run.metrics():
             self.run.write_metrics(self.history)
+
+
+def _weights_of(module: LanguageModule) -> dict[str, torch.Tensor]:
+    weights = module.model.network.weights()
+    for mask in [name for name in weights if name.endswith("_mask")]:  # as torch's pruning has them
+        if (original := mask.removesuffix("_mask") + "_orig") in weights:
+            weights[mask.removesuffix("_mask")] = weights.pop(original) * weights.pop(mask)
+    return weights
 
 
 def is_fitting(trainer: lightning.Trainer) -> bool:

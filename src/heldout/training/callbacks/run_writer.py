@@ -50,6 +50,9 @@ class RunWriter(Recorder):
             self.run = run
         super().on_fit_start(trainer, pl_module)
 
+    def _starts_from_other_weights(self, module: LanguageModule) -> bool:
+        return not module.network.is_as_built()
+
     def _require_free(self, run: Run, trainer: Any) -> None:
         """Other files may be there: by now loggers have put theirs, if they were told to."""
         require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")

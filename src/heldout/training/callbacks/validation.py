@@ -1,37 +1,52 @@
 """When `heldout train` validates, and when it stops for lack of gain."""
 
 import sys
+import time
 from typing import Any
 
 import lightning
+from lightning.pytorch.callbacks import Timer
 
 from heldout.support.errors import log
-from heldout.training import describe, schedules
+from heldout.training import schedules
 from heldout.training.callbacks.recorder import Recorder, is_fitting
 from heldout.training.config import EarlyStopping
+from heldout.training.ranks import Ranks
 
 
 class ValidationSchedule(lightning.Callback):
-    """Validates every `interval` optimizer steps, or that share of an epoch, and the last step.
+    """Validates after some optimizer steps, a share of an epoch or a time; and the last step.
 
-    Lightning counts batches, rounds a share down so that it misses the end of the epoch, and
-    leaves the last step out.
+    Lightning counts batches, rounds a share down so that it misses the end of the epoch, lets
+    each rank go by its own clock, and leaves the last step out.
     """
 
-    def __init__(self, interval: int | float) -> None:
+    def __init__(self, interval: int | float | str | dict[str, int]) -> None:
         self._interval = interval
+        self._seconds = (
+            Timer(interval).time_remaining() if isinstance(interval, str | dict) else None
+        )
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        unit = describe.steps_per_epoch(trainer) if isinstance(self._interval, float) else 1
-        self._steps, self._last = max(1, self._interval * unit), schedules.total_steps_of(trainer)
-        self._step = -1
+        self._length, self._step = schedules.length_of(trainer), -1
+        self.on_validation_end()
         self.on_train_batch_end(trainer)  # a run may resume with one due
+
+    def on_validation_end(self, *_: Any) -> None:
+        self._validated_at = time.monotonic()
 
     def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
         step, stepped = trainer.global_step, trainer.global_step != self._step
-        due = step in (round(round(step / self._steps) * self._steps), self._last)
-        trainer.val_check_batch = 1 if step and stepped and due else sys.maxsize
-        self._step = step
+        due = step and stepped and (step == self._length.steps or self._ends_interval(trainer))
+        trainer.val_check_batch, self._step = 1 if due else sys.maxsize, step
+
+    def _ends_interval(self, trainer: lightning.Trainer) -> bool:
+        if isinstance(self._interval, str | dict):
+            late = time.monotonic() - self._validated_at >= (self._seconds or 0)
+            return bool(Ranks(trainer.world_size).highest(late)[0])
+        unit = self._length.steps_per_epoch if isinstance(self._interval, float) else 1
+        steps = max(1, self._interval * unit)
+        return trainer.global_step == round(round(trainer.global_step / steps) * steps)
 
 
 class Patience(lightning.Callback):
