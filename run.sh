@@ -72,6 +72,10 @@ case ${1-} in
     # The tests run from the checkout, so a relative folder has to be settled first.
     case ${HELDOUT_DATA:-/} in /*) ;; *) export HELDOUT_DATA=$PWD/$HELDOUT_DATA ;; esac
     cd "$root"
+    if [ $# -eq 0 ] && [ -z "${HELDOUT_PYTHON-}" ]; then  # the whole suite: one process a core
+      export OMP_NUM_THREADS=1
+      set -- --numprocesses=logical --maxprocesses=4 --dist=worksteal
+    fi
     exec "$interpreter" -m pytest "$@"
     ;;
   check)

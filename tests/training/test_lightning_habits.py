@@ -167,7 +167,7 @@ def test_callbacks_can_be_changed_and_removed_on_resuming(train, cli, signal_at)
 
 
 def test_a_signal_while_averaged_weights_are_swapped_in_resumes_exactly(train, monkeypatch):
-    def interrupted(self, batch, step=LanguageModule.validation_step):
+    def interrupted(self, batch, batch_idx=None, *, step=LanguageModule.validation_step):
         signal.raise_signal(signal.SIGTERM)
         step(self, batch)
 
