@@ -67,6 +67,12 @@ def test_a_checkpoint_from_any_hook_resumes_to_the_same_end(options):
             assert earlier + later[repeated:] == calls, path
 
 
+def test_lightning_has_no_complaint_about_the_module_or_the_data(recwarn):
+    own_trainer(max_epochs=1).fit(*parts())
+    said = [str(each.message) for each in recwarn if issubclass(each.category, UserWarning)]
+    assert [each for each in said if "`srun` command" not in each] == []  # where SLURM is installed
+
+
 def test_training_that_a_callback_stopped_in_mid_epoch_resumes_there():
     class Stop(lightning.Callback):
         def on_train_batch_end(self, trainer, *_):

@@ -7,14 +7,13 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from support import HELDOUT, TINY, finish, losses, metrics, prose, started, wait_for, weight_gap
 
 from heldout.runs.folder import Run
-from heldout.training.module import LanguageModule
+from heldout.training.batches import Batch
 
 
 def job(kind, text, *overrides):
@@ -22,6 +21,7 @@ def job(kind, text, *overrides):
 
 
 def assert_same_course(first, second):
+    assert Run(first).meta()["training"]["code"] == Run(second).meta()["training"]["code"]
     assert [row["val_tokens"] for row in metrics(first)] == [
         row["val_tokens"] for row in metrics(second)
     ]
@@ -93,10 +93,8 @@ def test_a_signal_to_one_rank_stops_all_and_resumes_exactly(train, text_file):
 
 def test_ranks_and_steps_draw_different_dropout_masks():
     def mask(rank, step):
-        module = SimpleNamespace(
-            seed=0, earlier_steps=0, global_rank=rank, device=torch.device("cpu")
-        )
-        LanguageModule._seed_dropout(module, SimpleNamespace(step=step, part=0))
+        batch = Batch(torch.zeros(1, 2), slice(1), 1, 1, 0, step, starts_epoch=False)
+        batch.seed_torch(seed=0, earlier_steps=0, rank=rank, stream=0)
         return tuple(torch.nn.functional.dropout(torch.ones(64)).tolist())
 
     assert len({mask(0, 0), mask(0, 0), mask(1, 0), mask(0, 1)}) == 3

@@ -28,6 +28,14 @@ class Batch:
         """Its sequences on all ranks together."""
         return self.sequences // self.parts
 
+    def seed_torch(self, seed: int, earlier_steps: int, rank: int, stream: int) -> None:
+        """Draws depend only on where training stands, so a checkpoint needs no random state."""
+        place = [seed, earlier_steps + self.step, self.part, rank]
+        seed = int(np.random.SeedSequence(place).generate_state(2)[stream])
+        torch.default_generator.manual_seed(seed)
+        if self.tokens.is_cuda:
+            torch.cuda.manual_seed(seed)
+
 
 class Order:
     """Where each step's sequences start. The text is a ring, entered anew in each epoch."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import lightning
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -149,13 +148,8 @@ class LanguageModule(lightning.LightningModule):
     def on_train_epoch_end(self) -> None:
         self._bookmark.end_epoch(self.trainer)
 
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if isinstance(batch, Batch):
-            self._seed_dropout(batch, stream=1)  # for the callbacks that come before the step
-        return batch
-
     def training_step(self, batch: Batch, batch_idx: int | None = None) -> Tensor:
-        self._seed_dropout(batch)
+        batch.seed_torch(self.seed, self.earlier_steps, self.global_rank, stream=0)
         loss, penalty, state = self._loss(batch.tokens, self._carry.state_for(batch))
         if self.network.net.recurrent:
             self._carry.keep(batch, state)
@@ -168,14 +162,6 @@ class LanguageModule(lightning.LightningModule):
 
     def _loss(self, tokens: Tensor, state: Any) -> tuple[Tensor, Any, Any]:
         return self._loss_of(self.network, self.settings, tokens, state)
-
-    def _seed_dropout(self, batch: Batch, stream: int = 0) -> None:
-        """Masks depend only on where training stands, so a checkpoint needs no random state."""
-        place = [self.seed, self.earlier_steps + batch.step, batch.part, self.global_rank]
-        seed = int(np.random.SeedSequence(place).generate_state(2)[stream])
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.trainer.loggers:
