@@ -164,7 +164,9 @@ class Checks:
 
     def call(self, command: list[str], stop_when: Callable[[], object] | None = None) -> str:
         """The command's output. With `stop_when`, it is sent SIGUSR1 then, and has to obey."""
-        environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+        # Under srun, heldout would take each command for that step's one task, and start no ranks.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_")}
+        environment |= {"HF_HUB_OFFLINE": "1"}
         environment |= {"HELDOUT_TEST_REHEARSAL": "1" if self.rehearsal else ""}
         log, expected = self.scratch / "output.txt", 128 + signal.SIGUSR1 if stop_when else 0
         with log.open("w") as file:
@@ -212,9 +214,10 @@ def describe_machine() -> Facts:
     with suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         versions["driver"] = subprocess.check_output(query, text=True).partition("\n")[0]
+    count = torch.cuda.device_count() * torch.cuda.is_available()  # it counts unusable cards too
     cards = [
         {"name": card.name, "capability": f"{card.major}.{card.minor}", "bytes": card.total_memory}
-        for card in map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        for card in map(torch.cuda.get_device_properties, range(count))
     ]
     return {"cards": cards, "versions": versions}
 

@@ -61,6 +61,14 @@ def test_a_card_that_works_is_used(machine, capability):
     assert use_cuda(required=True)
 
 
+def test_one_old_card_beside_a_good_one_is_to_be_hidden(cli, machine, monkeypatch):
+    machine("GT 1030", 580, "6.1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(6, 1), (12, 0)].__getitem__)
+    assert cli("train", "trainer=gpu").refused("GT 1030", "CUDA_VISIBLE_DEVICES=5.")
+
+
 def test_a_hidden_card_is_nobodys_fault(machine, monkeypatch):
     machine("A100", 535, "8.0")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

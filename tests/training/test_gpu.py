@@ -68,6 +68,20 @@ def test_a_compiled_model_saves_and_loads(train, cli, kind, mode):
 
 
 @only_on_a_card
+@pytest.mark.parametrize(
+    ("kind", "mode", "call"),
+    [
+        ("lstm", "false", "_cudnn_rnn_backward"),
+        ("transformer", "reduce-overhead", "cudaGraphLaunch"),
+    ],
+)
+def test_the_fast_way_is_really_taken(train, kind, mode, call):
+    with torch.profiler.profile() as profile:
+        train(*GPU, f"compile={mode}", model=kind)
+    assert any(call in event.key for event in profile.key_averages())
+
+
+@only_on_a_card
 def test_running_out_of_memory_is_explained(train):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,6 +37,15 @@ def test_a_step_is_told_from_a_shell(monkeypatch, variables, has_terminal, expec
     monkeypatch.setattr(slurm, "_has_terminal", lambda: has_terminal)
     assert launch.launcher() == expected
     assert launch.global_rank() == int(variables.get("SLURM_PROCID", 0))
+
+
+def test_gpus_that_no_task_would_use_are_named(monkeypatch):
+    for name, value in (STEP | ONE_TASK).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(launch.log, "warning", lambda *parts: said.append(parts[0] % parts[1:]))
+    said, trainer = [], SimpleNamespace(devices="auto", num_nodes="auto")
+    assert [launch.plan_layout(trainer, gpus).ranks for gpus in (1, 4)] == [1, 1]
+    assert ["4 GPUs, so the others stay idle" in each for each in said] == [True]
 
 
 def test_a_step_on_part_of_an_allocation_has_its_own_size_and_first_node(monkeypatch):

@@ -52,6 +52,8 @@ def run(command: str, arguments: list[str], embedded: bool = False) -> Path | No
         arguments = [*_WITHOUT_HYDRAS_FILES, *arguments]
     if "hydra/launcher=submitit_slurm" in arguments:  # Hydra's default is never to requeue
         arguments = ["hydra.launcher.max_num_timeout=20", *arguments]
+        # Under NCCL the other ranks would wait half an hour for one that has failed.
+        os.environ.setdefault("SLURM_KILL_BAD_EXIT", "1")
     task = _Task(command, sys.argv, embedded)
     application = hydra.main(str(config_folder()), "train", version_base="1.3")(
         update_wrapper(partial(task), _Task.__call__)
@@ -111,7 +113,8 @@ class _Task:
             if isinstance(error, Stopped) and _submitit_job():
                 # The checkpoint is saved. submitit's own handler now requeues the job.
                 signal.raise_signal(error.signal_number)
-                raise SystemExit(128 + error.signal_number) from None
+                # Another rank's failure would have SLURM kill rank 0 before it has done that.
+                raise SystemExit(0 if launch.global_rank() else 128 + error.signal_number) from None
             raise _Escape(error) from None
 
     def _run_job(self, config: dict[str, Any]) -> float | None:

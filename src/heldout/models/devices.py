@@ -40,21 +40,26 @@ def use_cuda(required: bool) -> bool:
 
 def _old_card() -> str | None:
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    for index in range(torch.cuda.device_count()):
-        major, minor = torch.cuda.get_device_capability(index)
-        capability = 10 * major + minor
+
+    def fits(major: int, minor: int) -> bool:
         # Binary code runs on later cards of its own generation, and PTX on all later cards.
-        fits = (
-            int(n) <= capability and (kind == "compute" or int(n) // 10 == major)
+        return not built or any(
+            int(n) <= 10 * major + minor and (kind == "compute" or int(n) // 10 == major)
             for kind, n in built
         )
-        if built and not any(fits):
-            return (
-                f"torch {torch.__version__} has no kernels for the "
-                f"{torch.cuda.get_device_name(index)} (compute capability {major}.{minor}). "
-                + _fix(next(iter(_listed_cards()), ("", None, None))[1], capability)
-            )
-    return None
+
+    cards = [torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())]
+    if not (unfit := [index for index, card in enumerate(cards) if not fits(*card)]):
+        return None
+    major, minor = cards[unfit[0]]
+    fix = _fix(next(iter(_listed_cards()), ("", None, None))[1], 10 * major + minor)
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(cards))))).split(",")
+    if others := [name for name, card in zip(names, cards, strict=False) if fits(*card)]:
+        fix = f"Use only the other cards, with CUDA_VISIBLE_DEVICES={','.join(others)}."
+    return (
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(unfit[0])} "
+        f"(compute capability {major}.{minor}). {fix}"
+    )
 
 
 def _unseen_card() -> str | None:

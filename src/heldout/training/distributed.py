@@ -12,6 +12,7 @@ import lightning
 import torch.distributed as dist
 from lightning.fabric.plugins import environments
 
+from heldout.models.precision import matmul_precision
 from heldout.support.errors import Diverged, HeldoutError, Stopped
 from heldout.training import launch, slurm
 from heldout.training.ranks import Ranks
@@ -57,7 +58,8 @@ class Meeting:
         """Around all that rank 0 does alone, so that its failure there ends the others too."""
         launch.exit_with_parent()
         if self._layout.ranks > 1 and self._layout.launcher != "local":
-            self.trainer.strategy.setup_environment()  # local ranks start only with the fit
+            with matmul_precision("high"):  # Lightning reads it here, and it is so in the fit
+                self.trainer.strategy.setup_environment()  # local ranks start only with the fit
             self._ranks.highest(0)
         try:
             yield

@@ -166,6 +166,10 @@ class NeuralJob:
     def _fit(self, trainer: lightning.Trainer) -> None:
         on_gpu = self.hardware.accelerator == "cuda"
         cards = [trainer.strategy.root_device] if on_gpu else []
+        if on_gpu and torch.cuda.is_initialized():  # by an earlier job of a sweep, perhaps
+            torch.cuda.reset_peak_memory_stats(cards[0])
+        if self.settings.compile and not self.settings.invocation.embedded:
+            torch.compiler.reset()  # or it gives up compiling at a sweep's ninth model
         try:  # scoring turns TF32 off again
             with matmul_precision("high" if on_gpu else "highest"), torch.random.fork_rng(cards):
                 trainer.fit(self.module, datamodule=self.data, ckpt_path=self.checkpoint)
@@ -179,6 +183,11 @@ class NeuralJob:
             ) from None
         except RuntimeError as error:
             require(not str(error).startswith("Early stopping conditioned"), str(error))
+            require(
+                not type(error).__module__.startswith(("torch._inductor", "torch._dynamo")),
+                "torch cannot compile here. It needs a C++ compiler, and on a GPU one that Triton "
+                f"supports. Use compile=false. torch says: {str(error).strip()[:300]}",
+            )
             raise
         except SystemExit as error:  # Lightning's answer to Ctrl-C before the first step
             raise (

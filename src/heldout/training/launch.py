@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from heldout.support.errors import require
+from heldout.support.errors import log, require
 from heldout.training import slurm
 from heldout.training.config import TrainerSettings
 
@@ -92,6 +92,12 @@ def plan_layout(trainer: TrainerSettings, gpus: int) -> Layout:
         gpus or not isinstance(trainer.devices, list),
         "A list in trainer.devices names GPUs. For CPU ranks give their number.",
     )
+    if devices == "auto" and layout.ranks_per_node < gpus:
+        log.warning(
+            "%s started %d task(s) on a node with %d GPUs, so the others stay idle. Start one for "
+            "each (--ntasks-per-node for SLURM, --nproc-per-node for torchrun).",
+            *(layout.launcher, layout.ranks_per_node, gpus),
+        )
     return layout
 
 

@@ -22,6 +22,7 @@ _NEEDLESS_WARNINGS = (
     ".*`srun` command is available",
     ".*isinstance.treespec, LeafSpec",
     "GPU available but not used",
+    "The AccumulateGrad node's stream does not match",  # Lightning builds DDP on a side stream
 )
 
 
