@@ -24,6 +24,7 @@ batch_size: 32 # sequences, over all ranks
 budget:
   epochs: 4
   steps: 4500
+  minutes: null # in their place: the whole command's time, from which sizes and steps follow
 
 # These hold whichever optimizer is chosen.
 optimizer:

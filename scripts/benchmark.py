@@ -23,6 +23,8 @@ ON_CPU = ["shakespeare-sprint", "shakespeare-cpu", "shakespeare-lstm"]
 ON_CPU += ["wikitext2-sprint", "wikitext2-cpu"]
 TRAINING = {name: f"train experiment={name} trainer=cpu" for name in ON_CPU} | {
     "demo": "demo trainer=cpu",
+    "shakespeare-mixture": "train model=mixture budget.minutes=2 trainer=cpu",
+    "wikitext2-mixture": "train data=wikitext-2 model=mixture budget.minutes=25 trainer=cpu",
     "kneser-ney": "train data=wikitext-2 model=ngram model.order=5",
     "shakespeare-gpu": "train experiment=shakespeare-gpu trainer=gpu",
     "wikitext2-gpu": "train experiment=wikitext2-gpu trainer=gpu",
@@ -30,6 +32,7 @@ TRAINING = {name: f"train experiment={name} trainer=cpu" for name in ON_CPU} | {
 }
 GROUPS = {
     "cpu": ["help", "kneser-ney", "distilgpt2", "demo", *ON_CPU],
+    "mixtures": ["shakespeare-mixture", "wikitext2-mixture"],
     "gpu": [name for name in TRAINING if "gpu" in name],
     "data": ["data-10", "data-100", "data-1000"],  # megabytes
 }
@@ -50,7 +53,7 @@ class Result:
     def row(self) -> str:
         speed = f"{self.tokens_per_second:,.0f}" if self.tokens_per_second else ""
         figures = f"{self.loss:9.4f}{self.perplexity:12.3f}" if self.loss else ""
-        return f"{self.name:32}{self.seconds:9.2f}{speed:>11}{self.peak_mb:9.0f}{figures}"
+        return f"{self.name:36}{self.seconds:9.2f}{speed:>11}{self.peak_mb:9.0f}{figures}"
 
 
 def measure(name: str, arguments: list[str], scratch: Path) -> tuple[Result, str]:
@@ -72,7 +75,7 @@ def measure(name: str, arguments: list[str], scratch: Path) -> tuple[Result, str
     return Result(name, time.perf_counter() - start, peak_mb, curve=curve), "".join(lines)
 
 
-def train(name: str, seed: int, scratch: Path, keep: Path | None) -> Result:
+def train(name: str, seed: int, scratch: Path, keep: Path | None) -> list[Result]:
     run = Run((keep or scratch) / name / str(seed))
     arguments = [*TRAINING[name].split(), f"seed={seed}", f"out={run.folder}"]
     result, _ = measure(f"{name} seed={seed}", arguments, scratch)
@@ -80,18 +83,26 @@ def train(name: str, seed: int, scratch: Path, keep: Path | None) -> Result:
     result.loss, result.perplexity = summary["loss"], summary["perplexity"]
     if speeds := [row["tokens_per_second"] for row in run.metrics() if row["tokens_per_second"]]:
         result.tokens_per_second = len(speeds) / sum(1 / speed for speed in speeds)
+    if name not in GROUPS["mixtures"]:
+        return [result]
+    result.curve = []  # its lines are those of the members
+    arguments = ["eval", str(run.folder), "--adapt", "--device", "cpu"]
+    return [result, evaluate(f"{result.name} --adapt", arguments, scratch)]
+
+
+def evaluate(name: str, arguments: list[str], scratch: Path) -> Result:
+    result, output = measure(name, [*arguments, "--json"], scratch)
+    summary = json.loads(output[output.index("{\n") :])
+    result.loss, result.perplexity = summary["loss"], summary["perplexity"]
+    result.tokens_per_second = summary["tokens"] / result.seconds
     return result
 
 
 def pretrained(scratch: Path) -> Result:
     text = named.read_split("wikitext-2-raw", "test").decode()[:PRETRAINED_CHARACTERS]
     (scratch / "text.txt").write_bytes(text.encode())
-    arguments = ["eval", "hf:distilbert/distilgpt2", "--text", str(scratch / "text.txt"), "--json"]
-    result, output = measure("distilgpt2", [*arguments, "--device", "cpu"], scratch)
-    summary = json.loads(output[output.index("{\n") :])
-    result.loss, result.perplexity = summary["loss"], summary["perplexity"]
-    result.tokens_per_second = summary["tokens"] / result.seconds
-    return result
+    arguments = ["eval", "hf:distilbert/distilgpt2", "--text", str(scratch / "text.txt")]
+    return evaluate("distilgpt2", [*arguments, "--device", "cpu"], scratch)
 
 
 def prepare_data(megabytes: int, scratch: Path) -> list[Result]:
@@ -114,7 +125,7 @@ def run_one(name: str, seed: int, keep: Path | None) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         if name in TRAINING:
-            return [train(name, seed, scratch, keep)]
+            return train(name, seed, scratch, keep)
         if name.startswith("data-"):
             return prepare_data(int(name.removeprefix("data-")), scratch)
         return [pretrained(scratch) if name == "distilgpt2" else measure(name, ["-h"], scratch)[0]]
@@ -132,7 +143,7 @@ def main() -> None:
             for split in named.CORPORA[corpus]:
                 named.locate(corpus, split)
         os.environ["HELDOUT_DATA"] = str(cache_root() / "corpora")
-    print(f"{'':32}{'seconds':>9}{'tokens/s':>11}{'peak MB':>9}{'loss':>9}{'perplexity':>12}")
+    print(f"{'':36}{'seconds':>9}{'tokens/s':>11}{'peak MB':>9}{'loss':>9}{'perplexity':>12}")
     for name in (name for each in options.names for name in GROUPS.get(each, [each])):
         for seed in options.seeds if name in TRAINING else [0]:
             for result in run_one(name, seed, options.keep):

@@ -162,6 +162,14 @@ def trained(tmp_path_factory, text_file, isolated_environment):
 
 
 @pytest.fixture(scope="session")
+def mixed(tmp_path_factory, trained):
+    """The mixture of those runs. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("mixed") / "run"
+    assert main.run(["mix", *map(str, trained.values()), "--out", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
 def gpt2_folder(tmp_path_factory, text_file, isolated_environment):
     """A tiny random GPT-2 with its own byte-level tokenizer."""
     transformers = pytest.importorskip("transformers")

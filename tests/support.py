@@ -33,6 +33,8 @@ TINY = {
     "lstm": ["model=lstm", "model.hidden=24", *_NET],
     "ngram": ["model=ngram", "model.order=4", "sample_tokens=5"],
 }
+TINY_MIXTURE = ["model=mixture", "trainer.accelerator=cpu", "batch_size=6", "sample_tokens=5"]
+TINY_MIXTURE += ["+model.net={width:12,hidden:16,context:16,layers:1,ngram_rows:64}"]
 
 
 def prose(sentences, seed=0):

@@ -7,6 +7,7 @@ from typing import Any
 
 from heldout.analysis import comparison
 from heldout.data.text import normalise
+from heldout.models.adapting import AdaptingModel
 from heldout.models.sampling import Sampler, Sampling
 from heldout.runs.loading import load_model
 from heldout.scoring.items import score_items
@@ -21,6 +22,11 @@ class Model:
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
+
+    def adapting(self) -> "Model":
+        """The same model under `--adapt`: it learns from each text as it scores it."""
+        adapts = isinstance(self._model, AdaptingModel)
+        return self if adapts else Model(AdaptingModel(self._model))
 
     def evaluate(
         self, text: str, *, window: Window = None, stride: int | None = None

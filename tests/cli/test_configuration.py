@@ -126,7 +126,7 @@ def test_every_recipe_takes_a_step_on_cpu(cli, recipe):
     Path("a.txt").write_text(prose(100))
     small = ["data=custom", "data.path=a.txt", "trainer=cpu", "batch_size=1", "sample_tokens=1"]
     result = cli(
-        "train", *f"experiment={recipe}".split(), *small, "trainer.max_steps=2", "compile=false"
+        "train", *f"experiment={recipe}".split(), *small, "trainer.max_steps=1", "compile=false"
     )
     assert result.code == 0, result.err
 

@@ -14,12 +14,11 @@ from heldout.training.muon import MuonAdamW
 
 TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(38)), "word")
 CONFIGS = {p.stem: yaml.safe_load(p.read_text()) for p in sorted(ROOT.glob("configs/model/*.yaml"))}
+NETS = sorted(CONFIGS.keys() - {"ngram", "mixture"})
 HEADS = {"full": {}, "tied": {"tied": True}, "adaptive": {"tied": True, "cutoffs": [5, 20, 99]}}
 
 
-@pytest.fixture(
-    params=[(name, head) for name in CONFIGS if name != "ngram" for head in HEADS], ids=str
-)
+@pytest.fixture(params=[(name, head) for name in NETS for head in HEADS], ids=str)
 def network(request):
     name, kind = request.param
     arguments = CONFIGS[name] | {"head": HEADS[kind]}

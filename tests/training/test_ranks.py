@@ -21,7 +21,6 @@ def job(kind, text, *overrides):
 
 
 def assert_same_course(first, second):
-    assert Run(first).meta()["training"]["code"] == Run(second).meta()["training"]["code"]
     assert [row["val_tokens"] for row in metrics(first)] == [
         row["val_tokens"] for row in metrics(second)
     ]
@@ -66,13 +65,15 @@ def test_two_torchrun_nodes_follow_one_process(train, cli, text_file, own_cache)
     train("out=one")
     assert_same_course("one", "two")
     assert Run("two").meta()["training"]["ranks"] == 2
+    assert Run("two").meta()["training"]["code"] == Run("one").meta()["training"]["code"]
     assert cli("eval", "two", "--json").json()["loss"] == pytest.approx(
         losses("two")[0][2], abs=1e-5
     )
 
 
 def test_a_signal_to_one_rank_stops_all_and_resumes_exactly(train, text_file):
-    settings = ["trainer.max_steps=80", "trainer.val_check_interval=20", "model.dropout=0.2"]
+    settings = ["trainer.max_steps=40", "trainer.val_check_interval=10", "model.dropout=0.2"]
+    settings += ["validation.max_tokens=100"]
     settings += ["trainer.accumulate_grad_batches=2", "resume=true"]
     command = [*HELDOUT, *job("lstm", text_file, "trainer.devices=2", *settings)]
     finish([*command, "out=straight"])

@@ -155,3 +155,12 @@ def test_a_run_from_init_from_resumes_when_its_start_is_gone(train, cli, signal_
     train(*JOB, "init_from=start", "out=run")
     assert weight_gap("run", "straight") == 0
     assert Run("run").meta()["training"] == Run("straight").meta()["training"]
+
+
+def test_a_signal_after_the_last_step_marks_the_run_too(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "write_samples", lambda *_: signal.raise_signal(signal.SIGUSR2))
+        assert train("out=run", ok=False).code == 140
+    assert Run("run").meta()["status"] == "interrupted"
+    train("out=run", "resume=true")
+    assert Run("run").finished

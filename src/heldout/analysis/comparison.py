@@ -63,7 +63,9 @@ def _entry(run: Run, split: str | None) -> Entry:
         }
     else:
         settings |= training_of(run)
-    return Entry(run, split, run.scores(split), {"model": kind} | settings, seed)
+    scores = run.scores(split)
+    settings |= {"adapt": True} if scores.protocol.adapt else {}
+    return Entry(run, split, scores, {"model": kind} | settings, seed)
 
 
 def compare_runs(paths: Sequence[str | Path], split: str | None) -> dict[str, Any]:
@@ -164,6 +166,8 @@ def _differing_keys(settings: Sequence[dict[str, Any]]) -> set[str]:
 def _is_extra(key: str, own: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether it is worth naming that `other` lacks this key. An LSTM's lack of heads is not."""
     section = key.partition(".")[0]
+    if key == "adapt":
+        return True
     if own[key] is None or section == "code" or "batch_size" not in other:
         return False
     choice = "model" if section == "model" else f"{section}._target_"
@@ -216,6 +220,11 @@ def _notes(entries: Sequence[Entry], measured: Sequence[statistics.Group], unit:
     if unit == BITS_PER_BYTE:
         notes.append("The tokenizers differ, so runs are ranked in bits per byte, not perplexity.")
     protocols = [entry.scores.protocol for entry in entries]
+    if len({bool(each.adapt) for each in protocols}) > 1:
+        notes.append(
+            "The rows with adapt=true learned from this text as they scored it, and the others did "
+            "not. That alone lowers a loss, so it is no ranking of the models."
+        )
     windows = sorted({(each.window, each.stride) for each in protocols if each.window})
     if len(windows) > 1:
         listed = ", ".join(f"{window}/{stride}" for window, stride in windows)

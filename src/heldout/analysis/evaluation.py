@@ -6,6 +6,7 @@ from typing import Any
 
 from heldout.data import corpus, named, sources
 from heldout.data.settings import DataSettings
+from heldout.models.adapting import AdaptingModel
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model, run_of
 from heldout.runs.looks import record_look
@@ -34,6 +35,7 @@ class Request:
     device: str
     trust_code: bool
     out: str | None
+    adapt: bool = False
 
     @property
     def split_name(self) -> str:
@@ -46,6 +48,7 @@ def evaluate(request: Request, command: str) -> dict[str, Any]:
         out.require_unused()
     text = _find_text(request, run)
     model = load_model(request.model, request.device, request.trust_code)
+    model = AdaptingModel(model) if request.adapt else model
     scorer = score_as_hf if request.protocol == "hf" else score_text
     scores = scorer(model, text, request.window, request.stride, request.batch_size)
     if request.split == "test":
@@ -55,7 +58,7 @@ def evaluate(request: Request, command: str) -> dict[str, Any]:
             str(run.folder.absolute()) if run else request.model,
             model_id,
         )
-        if run:
+        if run and not request.adapt:
             _keep_test_scores(run, scores)
     if out:
         _save(out, run, request, scores, command)

@@ -1,8 +1,10 @@
 """Figures and comparisons as text, the same in the terminal and in the report."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+MEMBER_HEADER = ["member", "loss alone", "mean weight", "rise in loss without it"]
 
 
 def number(value: float | None, decimals: int | None = None) -> str:
@@ -13,6 +15,19 @@ def number(value: float | None, decimals: int | None = None) -> str:
     if decimals is None:
         decimals = 3 if value < 100 else 2
     return f"{value:,.{decimals}f}" if abs(value) < 1e9 else f"{value:.3e}"
+
+
+def conditions_text(protocol: Mapping[str, Any]) -> str:
+    """What a protocol says of mixing and adapting, to follow its other parts."""
+    parts = {"mixing": ", weights {}", "adapt": ", adapting by {}"}
+    return "".join(text.format(protocol[key]) for key, text in parts.items() if protocol.get(key))
+
+
+def member_rows(members: Sequence[Mapping[str, Any]], loss: float) -> list[list[str]]:
+    return [
+        [e["name"], number(e["loss"], 4), f"{e['weight']:.0%}", f"{e['loss_without'] - loss:+.4f}"]
+        for e in members
+    ]
 
 
 def comparison_header(comparison: Mapping[str, Any]) -> list[str]:

@@ -41,6 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
     _score(command("score", "score:run", "score each line, document or token, as JSON lines"))
     _compare(command("compare", "compare:run", "rank runs, with paired 95%% intervals"))
     _report(command("report", "compare:report", "write one self-contained HTML page about runs"))
+    _mix(command("mix", "mix:run", "make one better model of saved runs"))
     generate = command("generate", "generate:generate", "continue a prompt")
     generate.add_argument("--prompt", default="", metavar="TEXT", help="default: a line's start")
     _sampling(generate)
@@ -50,6 +51,10 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _model(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("model", metavar="MODEL", help="a run folder, or hf:NAME_OR_FOLDER")
+    _loading(sub)
+
+
+def _loading(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--device", default="auto", help="cpu, cuda, ... (default: a GPU if any)")
     sub.add_argument("--trust-code", action="store_true", help="let the model import its own code")
 
@@ -64,6 +69,7 @@ def _scoring(sub: argparse.ArgumentParser) -> None:
     add("--window", type=window, metavar="N|all", help="the most tokens that the model sees")
     add("--stride", type=int, metavar="N", help="how far the window moves")
     add("--batch-size", type=int, metavar="N", help="windows at once; changes only the speed")
+    add("--adapt", action="store_true", help="let the model learn from the text that it has scored")
     add("--column", metavar="NAME", help="the text column of a table")
     add("--encoding", metavar="NAME", help="of a file that is not UTF-8 or UTF-16")
 
@@ -108,6 +114,12 @@ def _compare(sub: argparse.ArgumentParser) -> None:
 def _report(sub: argparse.ArgumentParser) -> None:
     _runs(sub)
     sub.add_argument("--out", metavar="FILE", help="default: report.html")
+
+
+def _mix(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("runs", nargs="+", metavar="RUN", help="a run or a sweep")
+    sub.add_argument("--out", metavar="DIR", required=True, help="a new folder for the mixture")
+    _loading(sub)
 
 
 def _sampling(sub: argparse.ArgumentParser) -> None:

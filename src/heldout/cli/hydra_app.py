@@ -132,13 +132,19 @@ class _Task:
         choices = {k: v for k, v in context.runtime.choices.items() if "/" not in k}
         if (job := _submitit_job()) and (begun := Run(config["out"])).exists:
             config["resume"] = config["resume"] or begun.meta().get("job") == job
+        is_ours, kept = context.job.config_name == "train", set(typed)
         if run := inheritance.resumed_run(config.get("out"), config.get("resume")):
             config, choices = inheritance.from_resumed(run, config, typed, choices)
-        elif config.get("init_from"):
-            is_ours = context.job.config_name == "train"
-            config = inheritance.from_start(config, typed if is_ours else list(flatten(config)))
+            kept.update(run.meta().get("kept", []))
+        else:
+            if config.get("init_from"):
+                config = inheritance.from_start(config, typed if is_ours else list(flatten(config)))
+            if config.get("init_from") or not is_ours:
+                kept.update(key for key in flatten(config) if not key.startswith("budget."))
+            if "budget.minutes" in typed:
+                config = inheritance.timed_anew(config)
         config["logger"] = inheritance.by_name(config.get("logger"))
-        return Settings.of(config, Invocation(choices, self.embedded, job))
+        return Settings.of(config, Invocation(choices, self.embedded, job, frozenset(kept)))
 
 
 def _submitit_job() -> str | None:

@@ -28,7 +28,8 @@ def run(arguments: list[str]) -> int:
         return 2
     except Stopped as stop:
         name = signal.Signals(stop.signal_number).name
-        log.warning("Stopped by %s, with a checkpoint at step %d.", name, stop.step)
+        where = "after the last step" if stop.step is None else f"at step {stop.step}"
+        log.warning("Stopped by %s, with a checkpoint %s.", name, where)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from heldout.analysis.formatting import number
+from heldout.analysis.formatting import MEMBER_HEADER, conditions_text, member_rows, number
+from heldout.runs.folder import Run
 from heldout.support.terminal import printable
 
 
@@ -50,6 +51,20 @@ def command(*words: str | Path) -> str:
     )
 
 
+def result(run: Run) -> dict[str, Any]:
+    """Of a finished run. Returns its validation figures."""
+    summary, rows, meta = run.scores("validation").summary(), run.metrics(), run.meta()
+    if "members" in meta:
+        heading("What each member adds")
+        table(MEMBER_HEADER, member_rows(meta["members"], summary["loss"]), right=(1, 2, 3))
+    title = f"Validation on {meta['data']}"
+    if rows[0]["step"]:
+        best = min(rows, key=lambda row: row["val_loss"])
+        title += f": the best model, from epoch {round(best['epoch'], 2):g} (step {best['step']})"
+    figures(title, summary)
+    return summary
+
+
 def figures(title: str, summary: Mapping[str, Any]) -> None:
     protocol, interval = summary["protocol"], summary["perplexity_ci95"]
     if interval:
@@ -62,6 +77,7 @@ def figures(title: str, summary: Mapping[str, Any]) -> None:
         f", window {protocol['window']}, stride {protocol['stride']}" if protocol["window"] else ""
     )
     recipe = ", Hugging Face recipe" if protocol["name"] == "hf" else ""
+    recipe += conditions_text(protocol)
     loss, bits = number(summary["loss"], 4), number(summary["bits_per_token"], 4)
     rows = {
         "loss": f"{loss} nats per token ({bits} bits)",

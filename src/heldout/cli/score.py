@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from heldout.data import sources, text
+from heldout.models.adapting import AdaptingModel
 from heldout.runs.loading import load_model
 from heldout.scoring.items import Item, score_items
 from heldout.scoring.scorer import choose_window
@@ -23,6 +24,7 @@ def run(options: argparse.Namespace) -> None:
     require(options.per == "document" or not options.separator, "--separator needs --per document.")
     source = sources.Files(sources.find_files(options.file), options.column, options.encoding)
     model = load_model(options.model, options.device, options.trust_code)
+    model = AdaptingModel(model) if options.adapt else model
     choose_window(model, options.window, options.stride)
     coloured = options.per == "token" and sys.stdout.isatty() and not options.json
     if coloured:

@@ -2,6 +2,9 @@
 
 import dataclasses
 import math
+import shlex
+import shutil
+import sys
 
 import numpy as np
 
@@ -12,27 +15,21 @@ from heldout.data import named
 from heldout.data.settings import DataSettings
 from heldout.runs.folder import Run, model_label
 from heldout.support.errors import log
-from heldout.training import job
+from heldout.training import advice, job
 from heldout.training.baselines import train_baselines
 from heldout.training.config import Settings
+from heldout.training.mixing import mix
 
 
 def train(settings: Settings) -> Run | None:
     run = job.train(settings)
     if run is not None:
-        _print_result(run)
+        printing.result(run)
         say(f"  {'saved in':<16} {run.folder}")
+        sys.stdout.flush()
+        for line in advice.on(run):
+            log.info("%s", line)
     return run
-
-
-def _print_result(run: Run) -> dict[str, float]:
-    summary, rows = run.scores("validation").summary(), run.metrics()
-    title = f"Validation on {run.meta()['data']}"
-    if rows[0]["step"]:
-        best = min(rows, key=lambda row: row["val_loss"])
-        title += f": the best model, from epoch {round(best['epoch'], 2):g} (step {best['step']})"
-    printing.figures(title, summary)
-    return summary
 
 
 def demo(settings: Settings) -> Run | None:
@@ -48,22 +45,22 @@ def demo(settings: Settings) -> Run | None:
         return None
     log.info("Counting n-gram baselines and writing the report.")
     baselines = train_baselines(settings, run)
+    models = {**baselines, model_label(settings.model["_target_"]): run}
+    if not (settings.is_ngram or settings.is_mixture):
+        models["the last two, mixed"] = _mixed(run, [*baselines.values()][-1])
 
     from heldout.analysis.comparison import load_entries
     from heldout.analysis.report.page import write_report
 
-    write_report(
-        load_entries([str(each.folder) for each in (run, *baselines.values())]), run.report
-    )
+    write_report(load_entries([str(each.folder) for each in models.values()]), run.report)
     printing.heading(f"A sample, learned from {settings.data.label}")
     say(run.samples().strip("\n"))
     printing.heading("Beside n-gram baselines on the same tokens (lower is better)")
-    models = {**baselines, model_label(settings.model["_target_"]): run}
     results = {name: each.summary()["validation"] for name, each in models.items()}
     rows = [[name, number(r["loss"], 4), number(r["perplexity"])] for name, r in results.items()]
     printing.table(["model", "loss", "perplexity"], rows, right=(1, 2))
 
-    summary = _print_result(run)
+    summary = printing.result(run)
     unit = {"char": "character", "word": "word", "bpe": "token"}[settings.tokenizer.kind]
     say(
         f"\nOn text it never trained on, the model is as unsure of each next {unit} as if it\n"
@@ -74,8 +71,19 @@ def demo(settings: Settings) -> Run | None:
     say("  " + command("generate", run.folder, "--tokens", "500"))
     say("  " + command("compare", run.folder, run.baselines))
     say("  " + command("score", run.folder, "my.txt", "--per", "token"))
-    say("  " + command("train", "data=custom", "data.path=my.txt"))
+    own_text = ["data=custom", "data.path=my.txt", "model=mixture", "budget.minutes=3"]
+    say("  " + command("train", *own_text))
     return run
+
+
+def _mixed(net: Run, ngram: Run) -> Run:
+    result, paths = Run(net.mixture), [str(net.folder), str(ngram.folder)]
+    if not result.finished:
+        shutil.rmtree(result.folder, ignore_errors=True)  # what a stopped demo left
+        typed = shlex.join(["heldout", "mix", *paths, "--out", str(result.folder)])
+        device = "cpu" if net.meta()["training"]["device"].startswith("cpu") else "auto"
+        mix(paths, str(result.folder), device, trust_code=True, command=typed)
+    return result
 
 
 def data(settings: Settings) -> None:

@@ -9,13 +9,16 @@ import safetensors.torch
 import torch
 
 from heldout.data.tokenizer import Tokenizer
+from heldout.models import dynamic
 from heldout.models.devices import choose_device
 from heldout.models.precision import exact_float32
 from heldout.nets.base import Net
+from heldout.nets.head import CUES, Head, confidence_of
 from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network
 from heldout.nets.transformer import Transformer
 from heldout.scoring.model import Ids, LogProbs, Mask
+from heldout.scoring.scorer import score_by_spans
 from heldout.support.errors import HeldoutError, require
 
 _RECURRENT_WINDOW, _RECURRENT_WARM_UP = 2048, 256
@@ -113,6 +116,12 @@ class NeuralModel:
                 module.training = True
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+        return self._read(inputs, targets, scored, cued=False)[:, 0]
+
+    def cued_log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+        return self._read(inputs, targets, scored, cued=True)
+
+    def _read(self, inputs: Ids, targets: Ids, scored: Mask, cued: bool) -> LogProbs:
         net, head = self.network.net, self.network.head
         tokens, wanted, mask = (
             torch.from_numpy(a).to(self.device) for a in (inputs, targets, scored)
@@ -120,7 +129,8 @@ class NeuralModel:
         rows = max(1, _LOGITS_AT_ONCE // max(head.sizes) // (1 if tokens.is_cuda else 8))
         # A recurrent net reads a long window in slices, so that memory does not grow with it.
         length = 256 if net.recurrent else tokens.shape[1]
-        result, state = torch.zeros(tokens.shape, device=self.device), None
+        result = torch.zeros((*tokens.shape, 1 + CUES * cued), device=self.device)
+        state = None
         with self._scoring():
             for start in range(0, tokens.shape[1], length):
                 part = slice(start, start + length)
@@ -130,10 +140,33 @@ class NeuralModel:
                 pairs = zip(
                     hidden[chosen].split(rows), wanted[:, part][chosen].split(rows), strict=True
                 )
-                result[:, part][chosen] = torch.cat([head(*pair) for pair in pairs])
+                result[:, part][chosen] = torch.cat([_columns(head, *p, cued) for p in pairs])
         return result[mask].cpu().numpy()
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         with self._scoring():
             hidden, state = self.network.net(torch.tensor([tokens], device=self.device), state)
             return self.network.head.distribution(hidden[:, -1])[0].cpu().numpy(), state
+
+    def next_cues(self, log_probs: LogProbs, state: Any) -> LogProbs:
+        first, *clusters = torch.from_numpy(log_probs).exp().split(self.network.head.sizes)
+        probs = torch.cat([first, *(each.sum(0, keepdim=True) for each in clusters)])
+        return confidence_of(probs[None], len(first))[0].numpy()
+
+    def read_and_learn(self, sequences: Sequence[Ids], window: int, stride: int) -> list[LogProbs]:
+        """What `cued_log_probs` gives over the same spans, if the net learns from each in turn."""
+        # Those that end before the first gradient step share batches.
+        limit = min(window, dynamic.STEP_TOKENS)
+        short = [each for each in sequences if len(each) <= limit]
+        static = iter(score_by_spans(self, short, window, stride, cued=True) if short else [])
+        return [
+            next(static)
+            if len(each) <= limit
+            else dynamic.read_and_learn(self.network, each, self.tokenizer.start_id, window, stride)
+            for each in sequences
+        ]
+
+
+def _columns(head: Head, hidden: torch.Tensor, targets: torch.Tensor, cued: bool) -> torch.Tensor:
+    log_probs: torch.Tensor = head(hidden, targets)[:, None]
+    return torch.cat([log_probs, head.confidence(hidden)], 1) if cued else log_probs

@@ -26,6 +26,7 @@ class NgramModel:
     @staticmethod
     def train(tokens: Ids, tokenizer: Tokenizer, settings: NgramSettings) -> "NgramModel":
         sentences = tokenizer.kind == "word"
+        tokens = tokens[-(settings.max_tokens or len(tokens)) :]
         tables = build_tables(tokens, tokenizer.size, tokenizer.start_id, sentences, settings)
         return NgramModel(tables, tokenizer, settings)
 
@@ -54,6 +55,22 @@ class NgramModel:
         )
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+        return self._read(inputs, targets, scored, None)
+
+    def cued_log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+        """The cues are what each order leaves to the one below: all, after an unseen context."""
+        left: list[LogProbs] = []
+        log_probs = self._read(inputs, targets, scored, left)
+        known = sum((each < 1 for each in left), np.zeros(len(log_probs))) / self.settings.order
+        return np.stack([log_probs, known, *(np.log(each + 1e-3) / -2 for each in left)], axis=1)
+
+    def next_cues(self, log_probs: LogProbs, state: Any) -> LogProbs:
+        inputs, targets = np.array([state]), np.array([[*state[1:], 0]])
+        return self.cued_log_probs(inputs, targets, np.ones(inputs.shape, bool))[-1, 1:]
+
+    def _read(
+        self, inputs: Ids, targets: Ids, scored: Mask, left: list[LogProbs] | None
+    ) -> LogProbs:
         size, unigrams = self.tokenizer.size, self.tables[0]
         probs = unigrams.weights[targets] + np.float64(unigrams.backoffs[0]) / size
         contexts = inputs  # the number of each position's context, or -1 if it was never seen
@@ -67,6 +84,8 @@ class NgramModel:
             backoffs = _take(table.backoffs, contexts, float(self.settings.smoothing != "mle"))
             lower = probs if self.settings.smoothing == "kneser-ney" else 1 / size
             probs = np.where(fits, weights + backoffs * lower, probs)
+            if left is not None:
+                left.append(np.where(fits, backoffs, 1)[scored])
             # The n-gram that ends in one target is the context of the next.
             contexts = np.pad(numbers[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
             fits = np.pad(fits[:, :-1], ((0, 0), (1, 0)))

@@ -27,13 +27,14 @@ class NgramSettings:
     order: int = 5
     smoothing: Literal["kneser-ney", "add-k", "mle"] = "kneser-ney"
     k: float = 1.0
+    max_tokens: int | None = None
 
     def __post_init__(self) -> None:
         require(
             1 <= self.order <= MAX_ORDER,
             f"model.order must be from 1 to {MAX_ORDER}, not {self.order}.",
         )
-        require_positive("model.", k=self.k)
+        require_positive("model.", k=self.k, max_tokens=self.max_tokens)
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,12 @@ class PretrainedModel:
             nats = torch.cat([F.cross_entropy(*pair, reduction="none") for pair in pairs])
         return np.asarray(-nats.cpu().numpy()[scored[:, -keep:].ravel()])
 
+    def cued_log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+        return self.log_probs(inputs, targets, scored)[:, None]
+
+    def next_cues(self, log_probs: LogProbs, state: Any) -> LogProbs:
+        return log_probs[:0]
+
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         seen, cache = state or ([], None)
         seen = [*seen, *tokens]

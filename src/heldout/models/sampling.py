@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from heldout.scoring.model import LanguageModel, LogProbs, TextCodec
+from heldout.scoring.model import Composite, LanguageModel, LogProbs, TextCodec
 from heldout.support.errors import log, require, require_not_negative, require_positive
 
 
@@ -25,6 +26,26 @@ class Sampling:
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
 
 
+class Reader:
+    """Gives the next distribution as a text grows, past the end of the model's window too."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.tokens: list[int] = []
+        self.state: Any = None
+        self._model, self._window_start = model, 0
+        # A composite's members each have a reader of their own.
+        self._limit = None if isinstance(model, Composite) else model.max_window
+
+    def after(self, more: Sequence[int]) -> LogProbs:
+        self.tokens += more
+        if self._limit and len(self.tokens) - self._window_start > self._limit:
+            # Start again from half a window, as the scorer does: two tokens read for each drawn.
+            self._window_start = len(self.tokens) - max(1, self._limit // 2)
+            more, self.state = self.tokens[self._window_start :], None
+        log_probs, self.state = self._model.next_log_probs(more, self.state)
+        return log_probs
+
+
 class Sampler:
     """A text that grows by reading and by drawing. The model's state is kept between calls."""
 
@@ -32,8 +53,7 @@ class Sampler:
         self.model, self.settings = model, settings
         self.random = np.random.default_rng(settings.seed)
         self.history = [model.tokenizer.start_id]
-        self._state = None
-        self._window_start = self._read = 0  # the state covers history[_window_start:_read]
+        self._reader = Reader(model)
 
     def read(self, text: str) -> None:
         ids = self.model.tokenizer.encode(text).tolist()
@@ -49,22 +69,12 @@ class Sampler:
 
     def _draws(self) -> Iterator[int]:
         while True:
-            log_probs = self._next_log_probs()
+            log_probs = self._reader.after(self.history[len(self._reader.tokens) :])
             if np.isneginf(log_probs).all():
                 log.warning("Stopped: this maximum-likelihood model never saw that context.")
                 return
             self.history.append(draw(log_probs, self.settings, self.random))
             yield self.history[-1]
-
-    def _next_log_probs(self) -> LogProbs:
-        limit, length = self.model.max_window, len(self.history)
-        if limit and length - self._window_start > limit:
-            # Start again from half a window, as the scorer does: two tokens read for each drawn.
-            self._window_start = self._read = length - max(1, limit // 2)
-            self._state = None
-        log_probs, self._state = self.model.next_log_probs(self.history[self._read :], self._state)
-        self._read = length
-        return log_probs
 
 
 def draw(log_probs: LogProbs, settings: Sampling, random: np.random.Generator) -> int:

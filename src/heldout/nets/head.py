@@ -14,6 +14,7 @@ from heldout.support.errors import require, require_share
 
 # In training: half a gigabyte in float32, and about three times that with their gradients.
 LOGITS_AT_ONCE = 1 << 27
+CUES = 3  # the columns of `confidence_of`
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,13 @@ class Head(nn.Module):
             parts.append(gate[:, None] + logits.float().log_softmax(-1))
         return torch.cat(parts, 1)
 
+    @torch.no_grad()
+    def confidence(self, hidden: Tensor) -> Tensor:
+        """`confidence_of` the first softmax, which costs little however large the vocabulary."""
+        size = self.sizes[0]
+        logits = self._first_logits(hidden, self.weight[:size], self.bias[:size])
+        return confidence_of(logits.float().softmax(-1), size)
+
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The log-probabilities [n] of targets [n], from hidden vectors [n, width]."""
         # Picking each cluster's rows makes the host wait for their number, and splits a graph.
@@ -117,6 +125,12 @@ class Head(nn.Module):
         if self.gate_weight is not None and self.gate_bias is not None:
             weight, bias = torch.cat([weight, self.gate_weight]), torch.cat([bias, self.gate_bias])
         return F.linear(hidden, weight, bias)
+
+
+def confidence_of(probs: Tensor, tokens: int) -> Tensor:
+    """[n, 3], from probabilities [n, tokens + clusters]: the highest, entropy and the clusters'."""
+    entropy = torch.special.entr(probs).sum(-1)
+    return torch.stack([probs.amax(-1), entropy.sqrt(), probs[:, tokens:].sum(-1)], -1)
 
 
 def _log_probs(logits: Tensor, targets: Tensor) -> Tensor:

@@ -34,6 +34,8 @@ class Run:
         self.checkpoint = self.folder / "checkpoints" / "last.ckpt"
         self.report = self.folder / "report.html"
         self.baselines = self.folder / "baselines"
+        self.members = self.folder / "members"  # of model=mixture
+        self.mixture = self.folder / "mixture"  # of the demo
 
     @staticmethod
     def new(parent: Path, label: str) -> "Run":

@@ -1,11 +1,13 @@
 """Turns a MODEL argument into a model, importing only what that kind needs."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from heldout.data.tokenizer import Tokenizer
+from heldout.models.mixture import MixtureModel
 from heldout.runs.folder import Run
-from heldout.scoring.model import LanguageModel
+from heldout.scoring.model import LanguageModel, SpanModel
 from heldout.support.errors import log, require
 
 PRETRAINED_PREFIX = "hf:"
@@ -25,7 +27,7 @@ def load_model(name: str | Path, device: str = "auto", trust_code: bool = False)
     require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
     tokenizer = run.tokenizer(Tokenizer.from_json)
 
-    def load(description: dict[str, Any], weights: bytes) -> LanguageModel:
+    def load_member(description: Mapping[str, Any], weights: bytes) -> SpanModel:
         if description["kind"] == "ngram":
             from heldout.models.ngram import NgramModel
 
@@ -33,6 +35,11 @@ def load_model(name: str | Path, device: str = "auto", trust_code: bool = False)
         from heldout.models.neural import NeuralModel
 
         return NeuralModel.load(description, weights, tokenizer, device, trust_code)
+
+    def load(description: Mapping[str, Any], weights: bytes) -> LanguageModel:
+        if description["kind"] == "mixture":
+            return MixtureModel.load(description, weights, load_member)
+        return load_member(description, weights)
 
     model = run.model(load)
     if not run.finished:

@@ -16,6 +16,11 @@ _PACKAGES = ("heldout", "torch", "lightning", "tokenizers", "numpy")
 
 
 def describe(corpus: Corpus) -> dict[str, Any]:
+    splits = {name: split.sha256 for name, split in corpus.splits.items()}
+    return of_this_job() | {"data": corpus.label, "splits": splits}
+
+
+def of_this_job() -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
@@ -23,8 +28,6 @@ def describe(corpus: Corpus) -> dict[str, Any]:
     return {
         "kind": "training",
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "data": corpus.label,
-        "splits": {name: split.sha256 for name, split in corpus.splits.items()},
         "versions": versions,
         "hardware": {
             "system": f"{platform.system()} {platform.machine()}",

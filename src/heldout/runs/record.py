@@ -19,6 +19,7 @@ _INCIDENTAL = {
     *(f"trainer.{key}" for key in ("default_root_dir", "num_sanity_val_steps", "deterministic")),
     *(f"trainer.{key}" for key in ("fast_dev_run", "inference_mode", "limit_test_batches")),
     "trainer.barebones",
+    *("budget.ends", "budget.by_steps"),  # how one budget.minutes came out on the clock
 }
 _WATCHERS = ("Checkpoint", "Monitor", "ProgressBar", "ModelSummary")
 # These may change on resume, as when a diverged run goes on at a lower rate.
@@ -41,8 +42,10 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Format version 1 had one schedule, and no key for it."""
-    return ({"scheduler": {"kind": "linear"}} if "optimizer" in config else {}) | dict(config)
+    """Format version 1 had no key for its one schedule, and no budget in minutes."""
+    added = {"scheduler": {"kind": "linear"}} if "optimizer" in config else {}
+    budget = {"budget": {"minutes": None} | config["budget"]} if "budget" in config else {}
+    return added | dict(config) | budget
 
 
 def only_watches(callback: str) -> bool:
@@ -57,9 +60,12 @@ def substantive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         for name, keys in (config.get("callbacks") or {}).items()
         if keys and not only_watches(keys["_target_"])
     }
+    model = {key: value for key, value in config["model"].items() if key != "members"}
     return {
         key: value
-        for key, value in flatten(upgraded(config) | {"callbacks": callbacks}).items()
+        for key, value in flatten(
+            upgraded(config) | {"callbacks": callbacks, "model": model}
+        ).items()
         if not {key.partition(".")[0], ".".join(key.split(".")[:2])} & _INCIDENTAL
     }
 
@@ -110,7 +116,7 @@ def describe_changes(changed: Mapping[str, list[Any]]) -> list[str]:
 def training_of(run: Run) -> dict[str, Any]:
     """All that sets a trained net apart from another seed of itself, beside its settings."""
     training = run.meta().get("training", {})
-    facts = {key: training[key] for key in ("code", "start") if training.get(key)}
+    facts = {key: training[key] for key in ("code", "start", "members") if training.get(key)}
     facts |= flatten(training.get("code_files", {}), "code.")
     if "precision" in training:  # what "auto" came to
         facts["trainer.precision"] = (
@@ -135,6 +141,7 @@ def require_same_job(run: Run, config: Mapping[str, Any], corpus: Corpus) -> Non
         for side in sides:
             parts = side["trainer.accumulate_grad_batches"]
             side["sequences in a step"] = side["batch_size"] * parts
+            side["whether budget.minutes is set"] = side.get("budget.minutes") is not None
             keys = ("embedding_lr", "embedding_weight_decay", "other_lr")
             grouped = any(side.get(f"optimizer.{key}") is not None for key in keys)
             side[f"any of optimizer.{', '.join(keys)} is set"] = grouped

@@ -8,10 +8,10 @@ import dataclasses
 
 import numpy as np
 
-from heldout.scoring.model import LanguageModel
-from heldout.scoring.scorer import Window, choose_window, make_scores, score_sequences
+from heldout.scoring.model import Composite, LanguageModel
+from heldout.scoring.scorer import Window, choose_window, make_scores, score_by_spans
 from heldout.scoring.scores import Scores
-from heldout.support.errors import require
+from heldout.support.errors import HeldoutError, require, require_positive
 
 
 def score_as_hf(
@@ -21,6 +21,9 @@ def score_as_hf(
     stride: int | None = None,
     batch_size: int | None = None,
 ) -> Scores:
+    if isinstance(model, Composite):
+        raise HeldoutError("--protocol hf is for one net, with no mixture and no --adapt.")
+    require_positive("The ", batch_size=batch_size)
     require(not model.ignores_window, "--protocol hf is about windows, and n-grams have none.")
     tokens = model.tokenizer.encode(text)
     window, checked_stride = choose_window(model, window, stride, len(tokens))
@@ -28,7 +31,7 @@ def score_as_hf(
     require(
         min(len(tokens), window) > 1, "--protocol hf needs a text and window of 2 tokens or more."
     )
-    [rest] = score_sequences(model, [tokens[1:]], window - 1, stride, batch_size, int(tokens[0]))
+    [rest] = score_by_spans(model, [tokens[1:]], window - 1, stride, batch_size, int(tokens[0]))
     scores = make_scores(model, text, tokens, np.insert(rest, 0, np.nan), window, stride)
     scored = ~np.isnan(scores.log_probs)
     return dataclasses.replace(

@@ -1,7 +1,7 @@
 """What scoring and sampling need of a model, whatever its kind."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ class TextCodec(Protocol):
     def is_lossless(self, text: str, ids: Ids) -> bool: ...
 
 
-class LanguageModel(Protocol):
+class _Model(Protocol):
     window: int
     stride: int
     # The most tokens that it can attend to; None where a state or a table stands in for them.
@@ -38,6 +38,13 @@ class LanguageModel(Protocol):
     @property
     def tokenizer(self) -> TextCodec: ...
 
+    def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
+        """Read `tokens` after those behind `state` (None at first); give the next distribution."""
+
+
+class SpanModel(_Model, Protocol):
+    """It scores each span of a text apart from the others."""
+
     @property
     def batch_tokens(self) -> int:
         """About how many tokens to score at once."""
@@ -48,5 +55,23 @@ class LanguageModel(Protocol):
         The three arguments are [batch, time]. Rows are independent, and padded on the right.
         """
 
-    def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        """Read `tokens` after those behind `state` (None at first); give the next distribution."""
+    def cued_log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+        """[scored, 1 + cues]: the same, and signs of how sure it was before it saw the target."""
+
+    def next_cues(self, log_probs: LogProbs, state: Any) -> LogProbs:
+        """The cues that go with a result of `next_log_probs`."""
+
+
+@runtime_checkable
+class Composite(_Model, Protocol):
+    """It is made of other models, and takes each sequence as a whole."""
+
+    def score_sequences(
+        self, sequences: Sequence[Ids], window: int, stride: int, batch_size: int | None
+    ) -> list[LogProbs]: ...
+
+    def conditions(self, tokens: Ids) -> dict[str, Any]:
+        """Its entries in the protocol of a figure for these tokens."""
+
+
+LanguageModel = SpanModel | Composite

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from heldout.scoring.model import Ids, LanguageModel, LogProbs
+from heldout.scoring.model import Composite, Ids, LanguageModel, LogProbs, Mask, SpanModel
 from heldout.scoring.scores import Protocol, Scores
 from heldout.scoring.windows import END, FIRST, START, Spans, batch_spans, plan_spans, scored_count
 from heldout.support.errors import require, require_positive
@@ -39,10 +39,10 @@ def choose_window(
     return window, stride
 
 
-def score_spans(
-    model: LanguageModel, tokens: Ids, spans: Spans, start_id: int, text_starts: Ids | None = None
-) -> tuple[Ids, LogProbs]:
-    """The positions that one batch of spans scores, and their log-probabilities.
+def span_arrays(
+    tokens: Ids, spans: Spans, start_id: int, text_starts: Ids | None = None
+) -> tuple[Ids, Ids, Ids, Mask]:
+    """The positions that a batch of spans scores, and the arguments of `log_probs` for it.
 
     Each token is predicted from the one before it, but from `start_id` where a text starts.
     """
@@ -53,7 +53,12 @@ def score_spans(
     targets = tokens[positions].astype(np.int64)
     inputs = tokens[positions - 1].astype(np.int64)
     inputs[np.isin(spans[:, START], 0 if text_starts is None else text_starts), 0] = start_id
-    return positions[scored], model.log_probs(inputs, targets, scored)
+    return positions[scored], inputs, targets, scored
+
+
+def score_spans(model: SpanModel, tokens: Ids, spans: Spans, start_id: int) -> tuple[Ids, LogProbs]:
+    positions, inputs, targets, scored = span_arrays(tokens, spans, start_id)
+    return positions, model.log_probs(inputs, targets, scored)
 
 
 def score_sequences(
@@ -62,26 +67,47 @@ def score_sequences(
     window: int,
     stride: int,
     batch_size: int | None = None,
-    start_id: int | None = None,
 ) -> list[LogProbs]:
     """The log-probability of every token of every sequence, each sequence scored alone."""
     require_positive("The ", batch_size=batch_size)
+    if isinstance(model, Composite):
+        return model.score_sequences(sequences, window, stride, batch_size)
+    return score_by_spans(model, sequences, window, stride, batch_size)
+
+
+def score_by_spans(
+    model: SpanModel,
+    sequences: Sequence[Ids],
+    window: int,
+    stride: int,
+    batch_size: int | None = None,
+    start_id: int | None = None,
+    cued: bool = False,
+) -> list[LogProbs]:
     lengths = [len(sequence) for sequence in sequences]
     tokens = sequences[0] if len(sequences) == 1 else np.concatenate(sequences)
     starts = np.cumsum(lengths) - lengths
     start_id = model.tokenizer.start_id if start_id is None else start_id
-    log_probs = np.full(len(tokens), np.nan, np.float32)
+    read = model.cued_log_probs if cued else model.log_probs
+    result = np.zeros((0, 1) if cued else 0, np.float32)
     batches = batch_spans(plan_spans(lengths, window, stride), model.batch_tokens, batch_size)
     with closing(Meter("Scoring", len(tokens))) as meter:
         for spans in batches:
-            positions, values = score_spans(model, tokens, spans, start_id, starts)
-            require(
-                not np.isnan(values).any(),
-                "The model gives NaN: its weights are broken. Train again with a lower rate.",
-            )
-            log_probs[positions] = values
+            positions, inputs, targets, scored = span_arrays(tokens, spans, start_id, starts)
+            values = require_numbers(read(inputs, targets, scored))
+            if not len(result):
+                result = np.full((len(tokens), *values.shape[1:]), np.nan, np.float32)
+            result[positions] = values
             meter.advance(scored_count(spans))
-    return [log_probs[start : start + size] for start, size in zip(starts, lengths, strict=True)]
+    return [result[start : start + size] for start, size in zip(starts, lengths, strict=True)]
+
+
+def require_numbers(log_probs: LogProbs) -> LogProbs:
+    require(
+        not np.isnan(log_probs).any(),
+        "The model gives NaN: its weights are broken. Train again with a lower rate.",
+    )
+    return log_probs
 
 
 def score_text(
@@ -117,5 +143,6 @@ def make_scores(
             window=None if model.ignores_window else window,
             stride=None if model.ignores_window else stride,
             precision=model.precision,
+            **(model.conditions(tokens) if isinstance(model, Composite) else {}),
         ),
     )

@@ -1,6 +1,5 @@
 """Per-token log-probabilities with their text. Every figure and picture is computed from these."""
 
-import dataclasses
 import json
 import math
 from dataclasses import dataclass
@@ -25,6 +24,12 @@ class Protocol:
     stride: int | None
     precision: str
     name: str = "heldout"
+    mixing: str | None = None  # where a mixture's weights come from
+    adapt: str | None = None  # how the model learned from the text that it had scored
+
+    def to_dict(self) -> dict[str, Any]:
+        optional = ("mixing", "adapt")
+        return {k: v for k, v in vars(self).items() if v is not None or k not in optional}
 
 
 @dataclass(frozen=True)
@@ -73,14 +78,14 @@ class Scores:
             "unknown_rate": self.unknown_tokens / tokens,
             "zero_probability_tokens": int(np.isneginf(self.log_probs).sum()),
             "perplexity_ci95": interval and [exp(bound) for bound in interval],
-            "protocol": dataclasses.asdict(self.protocol),
+            "protocol": self.protocol.to_dict(),
         }
 
     def to_bytes(self) -> bytes:
         facts = {
             "unknown_tokens": self.unknown_tokens,
             "lossless": self.lossless,
-            "protocol": dataclasses.asdict(self.protocol),
+            "protocol": self.protocol.to_dict(),
         }
         narrow = np.min_scalar_type(int(self.byte_lengths.max()))
         return safetensors.numpy.save(

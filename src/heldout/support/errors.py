@@ -36,6 +36,6 @@ def require_share(section: str, **values: float) -> None:
 class Stopped(BaseException):
     """A signal ended training, after a checkpoint. Like KeyboardInterrupt, it ends a sweep too."""
 
-    def __init__(self, signal_number: int, step: int) -> None:
+    def __init__(self, signal_number: int, step: int | None = None) -> None:
         super().__init__(signal_number, step)
         self.signal_number, self.step = signal_number, step

@@ -69,6 +69,7 @@ class Meter:
         self._bar.update(
             self._bar.task_ids[0],
             description=printable(self.label),
+            total=self.total,
             completed=self.done,
             note=self.note,
             refresh=True,

@@ -7,7 +7,7 @@ import shutil
 from heldout.runs.folder import Run
 from heldout.support.errors import log
 from heldout.training import job
-from heldout.training.config import Settings
+from heldout.training.config import NGRAM_PATH, Settings
 
 _NAMES = {1: "unigram", 2: "bigram", 3: "trigram"}
 _HIGHEST_ORDER = 10
@@ -39,7 +39,7 @@ def _train(settings: Settings, run: Run, order: int) -> Run:
     baseline = job.train(
         dataclasses.replace(
             settings,
-            model={"_target_": "heldout.models.ngram.NgramModel", "order": order},
+            model={"_target_": NGRAM_PATH, "order": order},
             out=str(run.baselines / f"{order}-gram"),
             resume=True,
             sample_tokens=min(200, settings.sample_tokens),

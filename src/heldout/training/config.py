@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ from heldout.support.errors import (
     require_share,
 )
 
+NGRAM_PATH = "heldout.models.ngram.NgramModel"
+MIXTURE_PATH = "heldout.models.mixture.MixtureModel"
 # These hold for every optimizer. The other keys belong to heldout's own, or go to a `_target_`.
 SHARED_OPTIMIZER_KEYS = (
     *("warmup_steps", "decay_share", "average", "activation_penalty", "temporal_penalty"),
@@ -151,9 +154,17 @@ class TrainerSettings:
 class Budget:
     epochs: int | None
     steps: int | None
+    minutes: float | None = None
+    # heldout writes these two, so that the config.yaml of a timed run repeats it exactly.
+    ends: list[list[int]] | None = None  # pairs: from this step on, training was to end at that one
+    by_steps: bool = False  # follow the record, and not the clock
 
     def __post_init__(self) -> None:
-        require_positive("budget.", epochs=self.epochs, steps=self.steps)
+        require_positive("budget.", epochs=self.epochs, steps=self.steps, minutes=self.minutes)
+
+    @property
+    def follows_clock(self) -> bool:
+        return bool(self.minutes) and not self.by_steps
 
 
 @dataclass(frozen=True)
@@ -183,6 +194,8 @@ class Invocation:
     choices: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # an option for each group
     embedded: bool = False  # in a user's own process, by `heldout.train`
     job: str | None = None  # submitit's name for it, which it keeps when it is requeued
+    kept: frozenset[str] = frozenset()  # keys that the user set, which heldout must not choose
+    started: float = dataclasses.field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True)
@@ -228,8 +241,8 @@ class Settings:
             "Use compile=true, or trainer.accumulate_grad_batches=1.",
         )
         require(
-            self.limits() != (None, None) or self.trainer.max_time,
-            "Training needs an end: set trainer.max_steps, max_epochs or max_time.",
+            self.limits() != (None, None) or self.trainer.max_time or self.budget.minutes,
+            "Training needs an end: set budget.minutes, trainer.max_steps, max_epochs or max_time.",
         )
 
     @staticmethod
@@ -263,9 +276,20 @@ class Settings:
             [config["logger"]] = config["logger"].values()
         return config
 
+    def with_choices(self, choices: Mapping[str, Any]) -> "Settings":
+        """With values for dotted keys, which heldout has chosen and so need no check."""
+        settings = self
+        for key, value in choices.items():
+            settings = _replaced(settings, key.split("."), value)
+        return settings
+
     @property
     def is_ngram(self) -> bool:
-        return bool(self.model["_target_"] == "heldout.models.ngram.NgramModel")
+        return bool(self.model["_target_"] == NGRAM_PATH)
+
+    @property
+    def is_mixture(self) -> bool:
+        return bool(self.model["_target_"] == MIXTURE_PATH)
 
     @property
     def model_arguments(self) -> dict[str, Any]:
@@ -277,3 +301,12 @@ class Settings:
         if not (epochs or steps):
             return self.budget.epochs, self.budget.steps
         return None if epochs == -1 else epochs, None if steps == -1 else steps
+
+
+def _replaced(section: Any, path: Sequence[str], value: Any) -> Any:
+    if not path:
+        return value
+    name, *rest = path
+    if isinstance(section, dict):
+        return section | {name: _replaced(section.get(name, {}), rest, value)}
+    return dataclasses.replace(section, **{name: _replaced(getattr(section, name), rest, value)})

@@ -51,15 +51,21 @@ class Meeting:
 
     def __init__(self, layout: launch.Layout, trial: lightning.Trainer, embedded: bool) -> None:
         self.trainer, self._layout, self._embedded = trial, layout, embedded
-        self._ranks = Ranks(layout.ranks)
+        self._ranks, self._trial = Ranks(layout.ranks), trial
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Around all that rank 0 does alone, so that its failure there ends the others too."""
+    def held(self, early: bool = False) -> Iterator[None]:
+        """Around all that rank 0 does alone, so that its failure there ends the others too.
+
+        Local ranks start with the fit, unless they are needed `early`.
+        """
         launch.exit_with_parent()
-        if self._layout.ranks > 1 and self._layout.launcher != "local":
+        if self._layout.ranks > 1 and (early or self._layout.launcher != "local"):
+            strategy: Any = self.trainer.strategy
+            if strategy.launcher:
+                strategy.launcher.launch(lambda: None)
             with matmul_precision("high"):  # Lightning reads it here, and it is so in the fit
-                self.trainer.strategy.setup_environment()  # local ranks start only with the fit
+                strategy.setup_environment()
             self._ranks.highest(0)
         try:
             yield
@@ -73,18 +79,19 @@ class Meeting:
                     child.wait(_SECONDS_TO_EXIT)
 
     @contextmanager
-    def fitting(self) -> Iterator[None]:
+    def fitting(self, last: bool = True) -> Iterator[None]:
         """All ranks leave this together, unless one has an error that the others do not."""
         if dist.is_initialized():
             self._ranks.highest(0)  # on the host, where a rank that has gone is noticed at once
         try:
             yield
         except (Stopped, Diverged):
-            self._part()
+            self.part()
             raise
-        self._part()
+        if last:
+            self.part()
 
-    def _part(self) -> None:
+    def part(self) -> None:
         if self._layout.ranks > 1:
             # A launcher may kill every rank when one exits, so rank 0 must have written by then.
             self._ranks.highest(0)
@@ -103,4 +110,5 @@ class Meeting:
         atexit.register(leave)
 
     def _children(self) -> list[subprocess.Popen[bytes]]:
-        return getattr(self.trainer.strategy.launcher, "procs", [])
+        launchers = (each.strategy.launcher for each in (self._trial, self.trainer))
+        return [child for each in launchers for child in getattr(each, "procs", [])]

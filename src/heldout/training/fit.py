@@ -23,6 +23,7 @@ from heldout.support.errors import HeldoutError, log, require
 from heldout.training import loggers, migrations, optim, schedules, sizing
 from heldout.training import trainer as trainers
 from heldout.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpoints, read_checkpoint
+from heldout.training.callbacks.pace import Pace
 from heldout.training.callbacks.progress import Announcer, ProgressBar
 from heldout.training.callbacks.recorder import Recorder
 from heldout.training.callbacks.validation import Patience, ValidationSchedule
@@ -38,8 +39,10 @@ _TOKENS_FOR_UNIGRAMS = 10_000_000
 class NeuralJob:
     """Construction checks the settings, `prepare` checks the data, and only `fit` writes."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, meeting: Meeting | None = None) -> None:
+        """With a `meeting` it is part of a larger job, whose ranks stay together after it."""
         self.settings, self.arguments = settings, settings.model_arguments
+        self.pace = Pace(settings.budget.ends) if settings.budget.ends else None
         self.hardware = trainers.choose_hardware(settings.trainer)
         layout, embedded = self.hardware.layout, settings.invocation.embedded
         self.ranks = layout.ranks
@@ -60,9 +63,15 @@ class NeuralJob:
         trial = trainers.make_trainer(
             settings, self.hardware, self.callbacks, [], Path(), AtomicCheckpointIO()
         )
-        self._meeting = Meeting(layout, trial, embedded)
+        self.meeting, self._is_last = meeting or Meeting(layout, trial, embedded), not meeting
+        self._trial = trial
         if "_target_" in settings.optimizer or "_target_" in settings.scheduler:
             self._make_schedule(outline)
+
+    @property
+    def device(self) -> torch.device:
+        """This rank's, once the ranks have met."""
+        return self._trial.strategy.root_device
 
     def _outline(self, vocab_size: int) -> Network:
         """The network's shapes, with no memory behind them."""
@@ -117,7 +126,7 @@ class NeuralJob:
         )
 
     def together(self) -> AbstractContextManager[None]:
-        return self._meeting.held()
+        return self.meeting.held()
 
     def fit(self, run: Run | None) -> tuple[NeuralModel, LogProbs | None]:
         """The best model, and its validation log-probabilities if they are at hand."""
@@ -128,14 +137,20 @@ class NeuralJob:
         recorder = Recorder(run, settings.to_config())
         callbacks = [*self._own_callbacks(run, recorder), *self.callbacks]
         folder = run.folder if run else Path(settings.out or "").expanduser()
-        with self._meeting.fitting(), loggers.opened(settings, run, self.callbacks, step) as opened:
+        with (
+            self.meeting.fitting(self._is_last),
+            loggers.opened(settings, run, self.callbacks, step) as opened,
+        ):
             trainer = trainers.make_trainer(
                 settings, self.hardware, callbacks, opened, folder, files
             )
-            self._meeting.trainer = trainer
+            self.meeting.trainer = trainer
             self._fit(trainer)
         if run is None:
             return self.module.model, None
+        if self.pace:
+            steps = {"budget.ends": self.pace.ends, "budget.by_steps": True}
+            run.write_config(settings.with_choices(steps | {"out": str(run.folder)}).to_config())
         if self.hardware.accelerator == "cuda":
             run.update_meta(peak_gpu_bytes=torch.cuda.max_memory_allocated())
         return recorder.best_model(self.module, trainer), recorder.best_log_probs
@@ -145,6 +160,7 @@ class NeuralJob:
         callbacks = [recorder, Announcer(recorder), Patience(settings.early_stopping, recorder)]
         callbacks.append(ValidationSchedule(settings.trainer.val_check_interval or 1.0))
         if not settings.trainer.fast_dev_run:
+            callbacks[:0] = [self.pace] if self.pace else []  # the others read the end that it sets
             # First: no other callback has then begun the step before which it saves.
             callbacks.insert(0, Checkpoints(run, settings.checkpoint_seconds))
         if settings.trainer.enable_progress_bar and not trainers.has_bar(self.callbacks):

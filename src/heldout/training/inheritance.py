@@ -48,6 +48,7 @@ def from_resumed(
         not run.meta().get("own_trainer"),
         f"{run.folder} was trained by a Trainer of your own. Resume it there, with ckpt_path.",
     )
+    require("command" not in run.meta(), f"{run.folder} is from `heldout mix`. Mix its runs again.")
     config, chosen = upgraded(run.config()), dict(run.meta().get("choices", {}))
     config["logger"] = by_name(config.get("logger"))
     groups = [key for key in typed if key in choices]
@@ -105,11 +106,21 @@ def _copy(path: Sequence[str], source: Any, target: dict[str, Any]) -> None:
         target[path[0]] = value
 
 
+def timed_anew(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the steps that a timed run's config.yaml has recorded."""
+    budget = {k: v for k, v in config["budget"].items() if k not in ("ends", "by_steps")}
+    model = {key: value for key, value in config["model"].items() if key != "members"}
+    return config | {"budget": budget, "model": model}
+
+
 def from_start(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any]:
     """`init_from` brings its run's tokenizer and model. Overrides such as dropout go on top."""
     start = Run.open(config["init_from"])
     description = start.model(lambda description, _: description)
-    require(description["kind"] == "neural", "init_from needs a net. N-grams are counted anew.")
+    require(
+        description["kind"] == "neural",
+        "init_from needs a net. N-grams are counted anew, and a mixture's nets are in members/.",
+    )
     chosen, tokenizer = flatten(config), start.config()["tokenizer"]
     model = {
         "_target_": description["class"],

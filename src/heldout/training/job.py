@@ -8,48 +8,24 @@ from typing import Protocol
 
 from heldout.data.corpus import Corpus, prepare
 from heldout.data.tokenizer import Tokenizer
-from heldout.models.ngram import NgramModel
-from heldout.models.ngram_counts import NgramSettings
 from heldout.runs import record
 from heldout.runs.folder import Run, model_label
 from heldout.scoring.model import LanguageModel, LogProbs
-from heldout.support import machine, schema
+from heldout.support import machine
 from heldout.support.errors import Stopped, log, require
 from heldout.training import launch, process, writing
 from heldout.training.config import Settings
 from heldout.training.inheritance import resumed_run
+from heldout.training.ngram_job import NgramJob
 
 
 class Job(Protocol):
     ranks: int
+    settings: Settings  # with what `prepare` has chosen
 
     def prepare(self, corpus: Corpus) -> None: ...
     def together(self) -> AbstractContextManager[None]: ...
-    def fit(self, run: Run | None) -> tuple[LanguageModel, LogProbs | None]: ...
-
-
-class NgramJob:
-    ranks = 1
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = schema.build(NgramSettings, settings.model_arguments, "model.")
-        if settings.trainer.others:  # they have no effect here, but a misspelt one is still wrong
-            from heldout.training.trainer import check_names
-
-            check_names(settings.trainer)
-
-    def prepare(self, corpus: Corpus) -> None:
-        self.model = NgramModel.train(corpus.train, corpus.tokenizer, self.settings)
-
-    def together(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def fit(self, run: Run | None) -> tuple[LanguageModel, None]:
-        if run is not None:
-            sizes = [len(table.keys) for table in self.model.tables]
-            run.update_meta(training={"ngrams": sizes, "device": "cpu"})
-            run.write_model(self.model.description(), self.model.weights())
-        return self.model, None
+    def fit(self, run: Run | None) -> tuple[LanguageModel | None, LogProbs | None]: ...
 
 
 @contextmanager
@@ -62,10 +38,11 @@ def checked_job(settings: Settings) -> Iterator[Job]:
         yield NgramJob(settings)
         return
     with nullcontext() if embedded else process.quick_imports():
-        from heldout.training.fit import NeuralJob
+        from heldout.training.mixture_job import MixtureJob
+        from heldout.training.net_job import NetJob
         from heldout.training.scope import training_scope
     with training_scope():
-        yield NeuralJob(settings)
+        yield MixtureJob(settings) if settings.is_mixture else NetJob(settings)
 
 
 def train(settings: Settings, job: Job | None = None) -> Run | None:
@@ -82,14 +59,14 @@ def train(settings: Settings, job: Job | None = None) -> Run | None:
         return run if leads else None
     with nullcontext(job) if job else checked_job(settings) as job:
         require(job.ranks == 1 or settings.data.path != "-", "Ranks cannot share standard input.")
-        settings = dataclasses.replace(settings, data=settings.data.settled())
+        settings = job.settings = dataclasses.replace(settings, data=settings.data.settled())
         corpus = load_corpus(settings)
         if run and not trial and settings.resume and run.exists:
             record.require_same_job(run, settings.to_config(), corpus)
         job.prepare(corpus)
         with job.together():
             if leads and not trial:
-                return _claim_and_train(run, job, settings, corpus)
+                return _claim_and_train(run, job, job.settings, corpus)
             job.fit(None)
     log.info("The fast_dev_run went through. It saves nothing.")
     return None
@@ -127,18 +104,8 @@ def _train_in(run: Run, job: Job, settings: Settings, corpus: Corpus) -> None:
         *(corpus.label, f"{len(corpus.train):,}", f"{len(corpus.validation):,}"),
         *(corpus.tokenizer.kind, f"{corpus.tokenizer.size:,}", run.folder),
     )
-    asked = settings.invocation
-    writing.begin(run, corpus, settings.to_config(), choices=dict(asked.choices), job=asked.job)
     try:
-        model, log_probs = job.fit(run)
-    except BaseException as error:
-        writing.mark_stopped(run, error)
-        if isinstance(error, Stopped | KeyboardInterrupt):
-            log.info("To continue: heldout train out=%s resume=true", run.folder)
+        writing.write_whole(run, corpus, settings, job.fit)
+    except (Stopped, KeyboardInterrupt):
+        log.info("To continue: heldout train out=%s resume=true", run.folder)
         raise
-    figures = writing.write_validation(run, corpus, model, log_probs)
-    if settings.is_ngram:
-        row = {"epoch": 1, "step": 0, "train_loss": None, "val_loss": figures["loss"]}
-        row |= {"val_perplexity": figures["perplexity"], "val_tokens": figures["tokens"]}
-        run.write_metrics([row | {"val_capped": False, "tokens_per_second": None}])
-    writing.finish(run, model, settings.sample_tokens, settings.seed)

@@ -23,6 +23,15 @@ _NEEDS_AN_END = (
 )
 
 
+class MovingEnd(lightning.Callback):
+    """A callback that moves the Trainer's last step. The shipped schedules follow it."""
+
+    ends: list[list[int]]  # pairs: from this step on, training is to end at that one
+
+    def end_at(self, step: int) -> int:
+        return next(end for since, end in reversed(self.ends) if since <= step)
+
+
 @dataclass(frozen=True)
 class Length:
     """Of training."""
@@ -30,6 +39,7 @@ class Length:
     steps: int | None
     steps_per_epoch: int
     clock: Callable[[], tuple[float, float]] | None  # the time used, and the time allowed
+    moving: MovingEnd | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +94,8 @@ def make_schedule(
     require(total_steps or clock or kind == "constant", f"{_NEEDS_AN_END}, or max_time.")
 
     def factor(step: int) -> float:
-        done, end = clock() if clock and not total_steps else (step, total_steps or 1)
+        steps = length.moving.end_at(step) if length.moving else total_steps
+        done, end = clock() if clock and not steps else (step, steps or 1)
         return rate_factor(kind, step, done, end, rates)
 
     return Schedule(LambdaLR(optimizer, factor), "step", {"kind": kind, "steps": total_steps})
@@ -94,9 +105,9 @@ def length_of(trainer: lightning.Trainer) -> Length:
     trainer.fit_loop.setup_data()
     steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
     steps = trainer.estimated_stepping_batches
-    return Length(
-        int(steps) if 0 < steps < math.inf else None, max(1, steps_per_epoch), _clock(trainer)
-    )
+    moving = (each for each in trainer.callbacks if isinstance(each, MovingEnd))  # type: ignore[attr-defined]
+    known = int(steps) if 0 < steps < math.inf else None
+    return Length(known, max(1, steps_per_epoch), _clock(trainer), next(moving, None))
 
 
 def timer_of(trainer: lightning.Trainer) -> Timer | None:

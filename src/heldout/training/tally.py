@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from heldout.data.tokenizer import Ids
-from heldout.scoring.model import LanguageModel, LogProbs
+from heldout.scoring.model import LogProbs, SpanModel
 from heldout.scoring.scorer import score_spans
 from heldout.scoring.windows import Spans
 from heldout.training.ranks import Ranks
@@ -46,7 +46,7 @@ class Tally:
         self._scored: list[tuple[Ids, LogProbs]] = []
         self._size, self._text_sha256 = 0, ""
 
-    def add(self, model: LanguageModel, batch: ScoringBatch) -> None:
+    def add(self, model: SpanModel, batch: ScoringBatch) -> None:
         self._size, self._text_sha256 = len(batch.tokens), batch.text_sha256
         if len(batch.spans):
             start_id = model.tokenizer.start_id

@@ -1,7 +1,8 @@
 """Begins and finishes a run folder, for `heldout train` and `RunWriter` alike."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from heldout.data.corpus import Corpus
@@ -11,6 +12,30 @@ from heldout.runs.folder import FORMAT_VERSION, Run
 from heldout.scoring.model import LanguageModel, LogProbs
 from heldout.scoring.scorer import make_scores, score_text
 from heldout.support.errors import Stopped
+from heldout.training.config import Settings
+from heldout.training.signals import stopping_at_once
+
+
+def write_whole(
+    run: Run,
+    corpus: Corpus,
+    settings: Settings,
+    fit: Callable[[Run], tuple[LanguageModel | None, LogProbs | None]],
+) -> None:
+    asked = settings.invocation
+    facts = {"choices": dict(asked.choices), "kept": sorted(asked.kept), "job": asked.job}
+    begin(run, corpus, settings.to_config(), **facts)
+    try:
+        model, log_probs = fit(run)
+        assert model is not None
+        with nullcontext() if settings.is_ngram else stopping_at_once():
+            figures = write_validation(run, corpus, model, log_probs)
+            if settings.is_ngram or settings.is_mixture:
+                write_only_row(run, figures)
+            finish(run, model, settings.sample_tokens, settings.seed)
+    except BaseException as error:
+        mark_stopped(run, error)
+        raise
 
 
 def begin(run: Run, corpus: Corpus, config: Mapping[str, Any], **facts: Any) -> None:
@@ -43,6 +68,13 @@ def write_validation(
     else:
         scores = make_scores(model, text, tokens, log_probs, model.window, model.stride)
     return run.write_scores("validation", scores)
+
+
+def write_only_row(run: Run, figures: Mapping[str, Any]) -> None:
+    """The metrics of a model that takes no steps."""
+    row = {"epoch": 1, "step": 0, "train_loss": None, "val_loss": figures["loss"]}
+    row |= {"val_perplexity": figures["perplexity"], "val_tokens": figures["tokens"]}
+    run.write_metrics([row | {"val_capped": False, "tokens_per_second": None}])
 
 
 def finish(run: Run, model: LanguageModel, sample_tokens: int, seed: int) -> None:

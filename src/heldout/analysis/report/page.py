@@ -8,7 +8,14 @@ from typing import Any
 import jinja2
 
 from heldout.analysis.comparison import Entry, compare
-from heldout.analysis.formatting import comparison_header, comparison_rows, number
+from heldout.analysis.formatting import (
+    MEMBER_HEADER,
+    comparison_header,
+    comparison_rows,
+    conditions_text,
+    member_rows,
+    number,
+)
 from heldout.analysis.report import charts, passages
 from heldout.support import files
 from heldout.support.terminal import printable
@@ -39,6 +46,7 @@ def write_report(entries: Sequence[Entry], path: Path) -> None:
         best=best,
         summary=best.scores.summary(),
         header=comparison_header(comparison),
+        member_header=MEMBER_HEADER,
         rows=list(comparison_rows(comparison)),
         notes=comparison["notes"],
         compare_command=len(entries) > 1 and shlex.join(["heldout", "compare", *by_name, *split]),
@@ -73,12 +81,17 @@ def _details(rank: int, entry: Entry) -> dict[str, Any]:
                 ]
             ),
         ]
-        if not meta.get("own_trainer"):
+        if "command" in meta:
+            commands.append(meta["command"])
+        elif not meta.get("own_trainer"):
             commands.append(shlex.join(["heldout", "train", *again, "out=null", "resume=false"]))
     return {
         "rank": rank,
         "name": entry.name,
         "sample": run.samples().strip("\n"),
         "protocol": protocol,
+        "conditions": conditions_text(protocol.to_dict()),
         "commands": commands,
+        "members": "members" in meta
+        and member_rows(meta["members"], run.summary()["validation"]["loss"]),
     }

@@ -2,7 +2,6 @@
 
 import io
 import signal
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,12 +18,7 @@ from heldout.training import describe
 from heldout.training.batches import Batch
 from heldout.training.curves import require_finite
 from heldout.training.ranks import Ranks
-
-_STOP_SIGNALS = [
-    getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
-    if hasattr(signal, name)
-]
+from heldout.training.signals import stop_signals
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -84,9 +78,8 @@ class Checkpoints(lightning.Callback):
         # Another callback may swap the weights for the length of a validation.
         self._within_validation = not describe.acting_callbacks(trainer)
         # Not earlier: Lightning installs its own handlers just before this hook.
-        if threading.current_thread() is threading.main_thread():
-            for number in _STOP_SIGNALS:
-                signal.signal(number, self._note_signal)
+        for number in stop_signals():
+            signal.signal(number, self._note_signal)
 
     def _note_signal(self, number: int, frame: Any) -> None:
         """Only sets a flag: saving in mid-step would store a mixture of two steps."""

@@ -62,10 +62,12 @@ class ProgressBar(lightning.Callback):
         self._meter = Meter("Training", None)
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        self._meter = Meter("Training", schedules.length_of(trainer).steps, trainer.global_step)
+        self._length = schedules.length_of(trainer)
+        self._meter = Meter("Training", self._length.steps, trainer.global_step)
 
     def on_train_batch_end(self, trainer: lightning.Trainer, pl_module: Any, *_: Any) -> None:
         meter, loss = self._meter, pl_module.curves.recent_loss
+        meter.total = trainer.max_steps if self._length.moving else meter.total
         meter.note = f"step {trainer.global_step}" + (f"/{meter.total}" if meter.total else "")
         meter.note += "" if loss is None else f"  loss {loss:.3f}"
         meter.advance(trainer.global_step - meter.done)

@@ -37,7 +37,8 @@ class ValidationSchedule(lightning.Callback):
 
     def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
         step, stepped = trainer.global_step, trainer.global_step != self._step
-        due = step and stepped and (step == self._length.steps or self._ends_interval(trainer))
+        end = trainer.max_steps if self._length.moving else self._length.steps
+        due = step and stepped and (step == end or self._ends_interval(trainer))
         trainer.val_check_batch, self._step = 1 if due else sys.maxsize, step
 
     def _ends_interval(self, trainer: lightning.Trainer) -> bool:
@@ -45,8 +46,14 @@ class ValidationSchedule(lightning.Callback):
             late = time.monotonic() - self._validated_at >= (self._seconds or 0)
             return bool(Ranks(trainer.world_size).highest(late)[0])
         unit = self._length.steps_per_epoch if isinstance(self._interval, float) else 1
-        steps = max(1, self._interval * unit)
-        return trainer.global_step == round(round(trainer.global_step / steps) * steps)
+        steps, step, moving = (
+            max(1, self._interval * unit),
+            trainer.global_step,
+            self._length.moving,
+        )
+        if moving and moving.end_at(step) - step < steps / 2:  # the last one is about to follow
+            return False
+        return step == round(round(step / steps) * steps)
 
 
 class Patience(lightning.Callback):

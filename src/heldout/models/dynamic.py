@@ -1,0 +1,72 @@
+"""Dynamic evaluation (Krause et al., 2018): a net takes a gradient step on what it has scored."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from heldout.models.precision import exact_float32
+from heldout.nets.network import Network
+from heldout.scoring.model import Ids, LogProbs
+from heldout.scoring.scorer import require_numbers, span_arrays
+from heldout.scoring.windows import Spans, plan_spans
+from heldout.support.terminal import Meter
+
+STEP_TOKENS = 128
+_RATE, _TABLE_RATE = 0.005, 0.02  # as shares of a tensor's root mean square
+
+
+def read_and_learn(
+    saved: Network, tokens: Ids, start_id: int, window: int, stride: int
+) -> LogProbs:
+    """[tokens, 1 + cues], from a copy of the network that learns as it goes."""
+    spans, results = plan_spans([len(tokens)], window, stride), []
+    with (
+        exact_float32(saved.head.bias.device),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        closing(Meter("Adapting", len(tokens))) as meter,
+    ):
+        network = copy.deepcopy(saved).eval().requires_grad_()
+        optimizer = _optimizer(network)
+        # A stretch is scored before the net has learned from it, and read again only as context.
+        for hidden, targets in _stretches(network, tokens, spans, start_id, stride):
+            log_probs = network.head(hidden, targets)
+            cues = network.head.confidence(hidden.detach())
+            results.append(torch.cat([log_probs.detach()[:, None], cues], 1).cpu().numpy())
+            (log_probs.sum() / -STEP_TOKENS).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            meter.advance(len(targets))
+    return require_numbers(np.concatenate(results))
+
+
+def _optimizer(network: Network) -> torch.optim.Optimizer:
+    """Each tensor's rate follows its size, so that one setting suits nets of any scale."""
+    tables = {m.weight for m in network.modules() if isinstance(m, torch.nn.Embedding)}
+    groups = []
+    for each in network.parameters():
+        size = min(1.0, each.detach().square().mean().sqrt().item())
+        groups.append({"params": [each], "lr": size * (_TABLE_RATE if each in tables else _RATE)})
+    return torch.optim.Adam(groups, betas=(0.0, 0.999), fused=True)
+
+
+def _stretches(
+    network: Network, tokens: Ids, spans: Spans, start_id: int, stride: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Hidden vectors and their targets, in the order of the text, by the weights of the moment."""
+    net, device = network.net, network.head.bias.device
+    together = 1 if net.recurrent else max(1, STEP_TOKENS // stride)
+    for index in range(0, len(spans), together):
+        arrays = span_arrays(tokens, spans[index : index + together], start_id)[1:]
+        inputs, targets, scored = (torch.from_numpy(each).to(device) for each in arrays)
+        length, state = STEP_TOKENS if net.recurrent else inputs.shape[1], None
+        for start in range(0, inputs.shape[1], length):
+            part = slice(start, start + length)
+            hidden, state = net(inputs[:, part], state)
+            state = tuple(each.detach() for each in state) if net.recurrent else None
+            if (chosen := scored[:, part]).any():
+                yield hidden[chosen], targets[:, part][chosen]
