@@ -86,3 +86,17 @@ def test_adapting_learns_a_new_text_and_leaves_the_run_alone(cli, trained, kind)
     comparison = cli("compare", "static", "adapted", "--json").json()
     assert [row["settings"] for row in comparison["runs"]] == [{"adapt": True}, {}]
     assert any("no ranking of the models" in note for note in comparison["notes"])
+
+
+def test_an_adapting_model_samples_as_the_saved_one_does(trained):
+    model = heldout.load(trained["transformer"])
+    assert model.adapting().generate(tokens=80, seed=0) == model.generate(tokens=80, seed=0)
+
+
+def test_members_may_have_trained_on_different_texts(cli, train):
+    for seed in range(3):
+        Path(f"{seed}.txt").write_text(prose(50, seed))
+    train("data.path=1.txt", "data.validation=0.txt", "out=1")
+    train("data.path=2.txt", "data.validation=0.txt", "init_from=1", "out=2")
+    assert cli("mix", "1", "2", "--out", "both").code == 0
+    assert cli("eval", "both", "--out", "scores").code == 0

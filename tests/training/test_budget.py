@@ -1,5 +1,6 @@
 """`budget.minutes` and `model=mixture`. A made-up clock stands in for the machine's speed."""
 
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,8 +25,8 @@ def machine(monkeypatch):
         machine.used += machine.step_seconds
         return training_step(self, batch)
 
-    def new_clock(self, allowed, started):
-        self.allowed, self.started, self.run = allowed, machine.used, None
+    def new_clock(self, allowed, started, run=None):
+        self.allowed, self.started, self.run = allowed, machine.used, run
 
     monkeypatch.setattr(LanguageModule, "training_step", step)
     monkeypatch.setattr(speed, "seconds_per_step", lambda *_: machine.tested_seconds)
@@ -48,7 +49,7 @@ def timed(cli, text_file, monkeypatch):
 
 
 NET = [each for each in TINY["lstm"] if not each.startswith("budget.")]
-NET += ["validation.max_tokens=100"]
+NET += ["data.split=[0.99,0.01]"]
 
 
 def repeat(cli, folder, *overrides):
@@ -61,12 +62,15 @@ def repeat(cli, folder, *overrides):
 def test_it_ends_on_time_though_the_speed_test_was_wrong(cli, timed, machine, tested_seconds):
     machine.tested_seconds = tested_seconds
     timed(*NET, "budget.minutes=2", "out=run")
-    assert 0.8 * 120 < machine.used < 120  # scoring takes none of this clock's time
+    assert 0.85 * 120 < machine.used < 120  # scoring takes none of this clock's time
     assert len(Run("run").config()["budget"]["ends"]) > 1
     machine.step_seconds = 7
     repeat(cli, "run")
     assert weight_gap("run", "again") == 0
     assert losses("run") == losses("again")
+    shutil.rmtree("again")
+    repeat(cli, "run", "budget.minutes=1")
+    assert Run("again").metrics()[-1]["step"] < 10
 
 
 def test_resuming_counts_the_time_already_used(timed, machine, signal_at):
@@ -75,7 +79,7 @@ def test_resuming_counts_the_time_already_used(timed, machine, signal_at):
     machine.used += 1000  # while it waits in a queue
     assert timed("out=run", "resume=true", "budget.minutes=null", code=2).refused("budget.minutes")
     timed("out=run", "resume=true")
-    assert 0.8 * 120 < machine.used - 1000 < 120
+    assert 0.85 * 120 < machine.used - 1000 < 120
     assert Run("run").meta()["seconds"] == machine.used - 1000
     assert Run("run").meta()["training"]["resumes"] == []
 
@@ -94,7 +98,7 @@ def test_a_faster_machine_gets_a_larger_net_and_typed_settings_stay(timed, machi
 
 def test_a_short_text_ends_sooner_and_says_so(timed, machine):
     Path("short.txt").write_text(prose(8))
-    result = timed(*NET, "data.path=short.txt", "budget.minutes=600", "out=run")
+    result = timed(*NET, "data.path=short.txt", "data.split=[0.9,0.1]", "budget.minutes=600", "out=run")
     assert "ended before budget.minutes=600" in result.err
 
 
@@ -104,6 +108,9 @@ def test_a_short_text_gets_more_epochs_unless_a_length_is_typed(timed):
     timed("trainer=cpu", "data.path=short.txt", "sample_tokens=1", "budget.epochs=4", "out=typed")
     assert Run("open").config()["budget"]["epochs"] > 4
     assert Run("open").config()["model"]["dropout"] > 0
+    timed("trainer=cpu", "data.path=short.txt", "budget.epochs=8", "out=8")
+    assert Run("8").config()["model"]["dropout"] > 0
+    assert Run("8").metrics()[-1]["epoch"] == 8
     assert Run("typed").config()["model"]["dropout"] == 0
     assert Run("typed").metrics()[-1]["epoch"] == 4
 
@@ -116,7 +123,7 @@ def test_a_mixture_resumes_to_the_unbroken_result(cli, timed, signal_at):
         for _ in range(2):  # in each net
             timed(*job, "out=run", "resume=true", code=143)
             assert Run("run").meta()["status"] == "interrupted"
-    timed("out=run", "resume=true")
+    assert cli("train", "out=run", "resume=true").code == 0
     assert weight_gap("run", "straight") == 0
     names = [each["name"] for each in Run("run").meta()["members"]]
     assert names == ["0-ngram", "1-lstm", "2-transformer"]
@@ -148,6 +155,8 @@ def test_wrong_settings_of_a_mixture_are_refused_before_any_work(timed):
         ("budget.minutes=0", "budget.minutes"),
     ]:
         assert timed("model=mixture", setting, "out=run", code=2).refused(cause)
+    both = ["budget.minutes=1", "trainer.max_time=00:00:01:00"]
+    assert timed("model=mixture", *both, "out=run", code=2).refused("Leave trainer.max_time out")
     assert not Path("run").exists()
 
 

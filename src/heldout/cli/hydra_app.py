@@ -28,7 +28,7 @@ from heldout.support import schema
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log, require
 from heldout.support.terminal import set_up_logging
 from heldout.training import inheritance, launch
-from heldout.training.config import Invocation, Settings
+from heldout.training.config import MIXTURE_PATH, Invocation, Settings
 
 # What train.yaml sets, for a configuration that comes from elsewhere, such as a run's config.yaml.
 _WITHOUT_HYDRAS_FILES = [
@@ -139,9 +139,11 @@ class _Task:
         else:
             if config.get("init_from"):
                 config = inheritance.from_start(config, typed if is_ours else list(flatten(config)))
-            if config.get("init_from") or not is_ours:
+            # A mixture's file holds defaults, and each net's own settings are in its members.
+            is_mixture = flatten(config).get("model._target_") == MIXTURE_PATH
+            if config.get("init_from") or not (is_ours or is_mixture):
                 kept.update(key for key in flatten(config) if not key.startswith("budget."))
-            if "budget.minutes" in typed:
+            if any(key.startswith(("budget.", "trainer.max_", "model.nets")) for key in typed):
                 config = inheritance.timed_anew(config)
         config["logger"] = inheritance.by_name(config.get("logger"))
         return Settings.of(config, Invocation(choices, self.embedded, job, frozenset(kept)))

@@ -13,6 +13,7 @@ from heldout.models.mixture import (
     require_whole_distribution,
 )
 from heldout.models.recall import recall
+from heldout.models.sampling import Reader
 from heldout.scoring.model import Composite, Ids, LanguageModel, LogProbs, SpanModel
 from heldout.scoring.scorer import score_by_spans
 
@@ -31,7 +32,12 @@ class AdaptingModel:
             self._models = [model]
         self.tokenizer, self.precision = model.tokenizer, model.precision
         self.window, self.stride, self.max_window = model.window, model.stride, model.max_window
-        self.ignores_window, self.next_log_probs = model.ignores_window, model.next_log_probs
+        self.ignores_window, self._saved = model.ignores_window, model
+
+    def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
+        """Sampling learns nothing."""
+        reader = state or Reader(self._saved)
+        return reader.after(tokens), reader
 
     def conditions(self, tokens: Ids) -> dict[str, Any]:
         learns = any(hasattr(model, "read_and_learn") for model in self._models)

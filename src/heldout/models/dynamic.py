@@ -31,6 +31,9 @@ def read_and_learn(
         closing(Meter("Adapting", len(tokens))) as meter,
     ):
         network = copy.deepcopy(saved).eval().requires_grad_()
+        for module in network.modules():
+            if isinstance(module, torch.nn.RNNBase):  # cuDNN has no backward pass in eval mode
+                module.train().dropout = 0.0
         optimizer = _optimizer(network)
         # A stretch is scored before the net has learned from it, and read again only as context.
         for hidden, targets in _stretches(network, tokens, spans, start_id, stride):

@@ -114,15 +114,15 @@ class MixtureModel:
         return {"mixing": "cross-fitted" if crossed else "fitted on validation"}
 
     def windows(self, window: int, stride: int) -> list[tuple[int, int]]:
-        """For each member. Any but the mixture's own is a limit on them all."""
-        own, result = (window, stride) == (self.window, self.stride), []
-        for model in self.models:
-            limit = min(window, model.max_window or window)
-            kept = own or model.ignores_window
-            result.append(
-                (model.window, model.stride) if kept else (limit, max(1, stride * limit // window))
-            )
-        return result
+        """For each member. Any but the mixture's own holds for all that can see so far."""
+        if (window, stride) == (self.window, self.stride):
+            return [(model.window, model.stride) for model in self.models]
+        return [
+            (model.window, model.stride)
+            if model.ignores_window or window > (model.max_window or window)
+            else (window, stride)
+            for model in self.models
+        ]
 
     def log_weights(self, evidence: Evidence, tokens: Ids) -> Floats:
         if fingerprint(tokens) == self.fitted_on:

@@ -10,36 +10,40 @@ _FEW_EPOCHS = 8  # beyond them, the last fall of the loss comes from the decay o
 
 
 def on(run: Run) -> Iterator[str]:
-    config, nets = run.config(), [e for e in Run.under(run.members) or [run] if _takes_steps(e)]
-    minutes, seconds = config.get("budget", {}).get("minutes"), run.meta().get("seconds")
-    ends_sooner = minutes and (seconds or 0) < 60 * minutes * (1 - _TOLERANCE)
-    if ends_sooner and (seconds or not nets):
+    nets = [each for each in Run.under(run.members) or [run] if each.metrics()[-1]["step"]]
+    minutes = run.config().get("budget", {}).get("minutes")
+    # A run that repeats another by its steps has not looked at the clock.
+    used = run.meta().get("seconds", 60 * minutes) / 60 / minutes if minutes else 1
+    if used < 1 - _TOLERANCE:
         reason = "this text has no more to give, or it met a limit of yours"
         reason = reason if nets else "counting is quick"
         yield f"It ended before budget.minutes={minutes:g}: {reason}."
-    if minutes and (seconds or 0) > 60 * minutes * (1 + _TOLERANCE):
+    if used > 1 + _TOLERANCE:
         yield (
             f"It took longer than budget.minutes={minutes:g}. Starting, reading the text and "
-            "scoring its validation split need their time: give more, or a smaller data.split."
+            "scoring its validation split need their time: give more, or less text."
         )
-    if not nets:
-        return
-    rows = nets[0].metrics()
+    if nets:
+        yield from _on_curve(nets[0], nets[0] is not run, minutes if used >= 1 - _TOLERANCE else 0)
+
+
+def _on_curve(net: Run, is_member: bool, minutes: float | None) -> Iterator[str]:
+    rows, config = net.metrics(), net.config()
     best, last = min(rows, key=lambda row: row["val_loss"]), rows[-1]
+    subject = "The first net" if is_member else "The net"
     is_falling = len(rows) == 1 or rows[-2]["val_loss"] > last["val_loss"] + _CLEAR
-    subject = "The first net" if nets[0] is not run else "The net"
     if best["step"] <= 0.75 * last["step"] and last["val_loss"] > best["val_loss"] + _CLEAR:
-        key = "model.dropout" if nets[0] is run else "++model.net.dropout"
-        more = min(0.6, nets[0].config()["model"].get("dropout", 0) + 0.2)
+        key = "++model.net.dropout" if is_member else "model.dropout"
+        more = min(0.9, config["model"].get("dropout", 0) + 0.2)
         yield (
             f"{subject} overfitted after step {best['step']} of {last['step']}. Try "
-            f"{key}={more:.2g} or trainer.max_steps={best['step']}, or give it more text."
+            f"{key}={more:.2g}, or give it more text."
         )
     elif best is last and is_falling and last["epoch"] < _FEW_EPOCHS:
-        longer = f"trainer.max_steps={2 * last['step']}"
-        longer = f"budget.minutes={2 * minutes:g}" if minutes and not ends_sooner else longer
+        longer, budget = f"trainer.max_steps={2 * last['step']}", config.get("budget", {})
+        if minutes:
+            longer = f"budget.minutes={2 * minutes:g}"
+        elif budget.get("epochs") == last["epoch"] and 2 * last["step"] <= (budget["steps"] or 0):
+            by_trainer = config["trainer"]["max_epochs"] or config["trainer"]["max_steps"]
+            longer = longer if by_trainer else f"budget.epochs={2 * budget['epochs']}"
         yield f"{subject} was still improving. For a better model, train with {longer}."
-
-
-def _takes_steps(run: Run) -> bool:
-    return bool(run.metrics()[-1]["step"])

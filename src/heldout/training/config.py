@@ -241,6 +241,10 @@ class Settings:
             "Use compile=true, or trainer.accumulate_grad_batches=1.",
         )
         require(
+            not (self.budget.minutes and self.trainer.max_time),
+            "budget.minutes and trainer.max_time both set the time. Leave trainer.max_time out.",
+        )
+        require(
             self.limits() != (None, None) or self.trainer.max_time or self.budget.minutes,
             "Training needs an end: set budget.minutes, trainer.max_steps, max_epochs or max_time.",
         )

@@ -108,6 +108,8 @@ def _copy(path: Sequence[str], source: Any, target: dict[str, Any]) -> None:
 
 def timed_anew(config: dict[str, Any]) -> dict[str, Any]:
     """Without the steps that a timed run's config.yaml has recorded."""
+    if not config["budget"].get("by_steps"):
+        return config
     budget = {k: v for k, v in config["budget"].items() if k not in ("ends", "by_steps")}
     model = {key: value for key, value in config["model"].items() if key != "members"}
     return config | {"budget": budget, "model": model}

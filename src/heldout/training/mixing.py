@@ -122,7 +122,10 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
     readings = [reading_of(member, tokens) for member in members]
     model, log_probs, shares = fit_mixture(members, readings, tokens)
     metas, config = [run.meta() for run in runs], runs[0].config()
-    splits = metas[0]["splits"].items()
+    texts = {name: {each["splits"].get(name) for each in metas} for name in metas[0]["splits"]}
+    # The members may have trained on different texts.
+    splits = {"train": sha256(json.dumps(sorted(texts["train"])).encode())}
+    splits |= {name: hashes.pop() for name, hashes in texts.items() if len(hashes) == 1}
     seeds = [run.config().get("seed") for run in runs if "precision" in run.meta()["training"]]
     with result.locked():
         result.require_unused()
@@ -131,7 +134,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
             id=uuid.uuid4().hex[:12],
             **provenance.of_this_job(),
             data=metas[0]["data"],
-            splits={k: v for k, v in splits if all(e["splits"].get(k) == v for e in metas)},
+            splits=splits,
             command=command,
             training=training_record(runs),
             members=shares,

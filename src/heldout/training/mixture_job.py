@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from heldout.data.corpus import Corpus
@@ -156,10 +157,11 @@ class MixtureJob:
         choices = {
             key: value
             for key, value in self._chosen[index].items()
-            if key != "until" and (key not in settings.invocation.kept or settings.budget.by_steps)
+            if key != "until" and key not in settings.invocation.kept
         }
         name = f"{index + 1}-{model_label(settings.model['_target_'])}"
-        member = Run(Run(self.settings.out).members / name) if self.settings.out else None
+        out = self.settings.out
+        member = Run(Run(Path(out).expanduser()).members / name) if out else None
         if member and not settings.trainer.fast_dev_run:
             settings = settings.with_choices({"out": str(member.folder), "resume": True})
         if not (member and member.finished and settings.resume):

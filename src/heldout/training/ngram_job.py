@@ -8,6 +8,7 @@ from heldout.models.ngram_counts import NgramSettings
 from heldout.runs.folder import Run
 from heldout.scoring.model import LanguageModel
 from heldout.support import schema
+from heldout.training.clock import Clock
 from heldout.training.config import Settings
 
 
@@ -33,4 +34,6 @@ class NgramJob:
             sizes = [len(table.keys) for table in self.model.tables]
             run.update_meta(training={"ngrams": sizes, "device": "cpu"})
             run.write_model(self.model.description(), self.model.weights())
+            if self.settings.budget.minutes:
+                Clock(0, self.settings.invocation.started, run).save()
         return self.model, None

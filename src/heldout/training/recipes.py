@@ -170,16 +170,23 @@ def regularised(settings: Settings, text: Text, epochs: float, steps_per_epoch: 
 
 
 def for_short_text(settings: Settings, text: Text) -> Choices:
-    """More steps and more regularisation than the defaults', unless the user set a length."""
-    trainer, epochs = settings.trainer, min(MOST_EPOCHS, _DEFAULT_TOKENS // text.tokens)
-    kept = settings.invocation.kept & {"budget.steps", "model._target_"}  # or a saved run's net
-    is_set = kept or trainer.max_steps or trainer.max_epochs or trainer.max_time
-    is_ours = settings.model["_target_"] in FAMILIES
-    if is_set or not is_ours or not is_open(settings, "budget.epochs") or epochs <= _DEFAULT_EPOCHS:
+    """More steps and more regularisation than the defaults'. `budget.epochs` may say how many."""
+    trainer, kept = settings.trainer, settings.invocation.kept
+    epochs = min(MOST_EPOCHS, _DEFAULT_TOKENS // text.tokens)
+    is_short = epochs > _DEFAULT_EPOCHS and settings.model["_target_"] in FAMILIES
+    if "budget.epochs" in kept:
+        epochs = settings.budget.epochs or 0
+    elif not is_open(settings, "budget.epochs"):  # a recipe's
+        return {}
+    has_length = trainer.max_steps or trainer.max_epochs or trainer.max_time
+    is_set = has_length or kept & {"budget.steps", "model._target_"}  # or it is a saved run's net
+    if is_set or not is_short or epochs <= _DEFAULT_EPOCHS:
         return {}
     sizes: Choices = {"batch_size": 16} | ({"model.head.tied": True} if text.has_words else {})
     if text.tokens < _TINY_TEXT:
-        sizes |= {"model.width": 64, "model.context": 32}
+        sizes["model.width"] = 64
+        if not (settings.validation.window or settings.validation.stride):
+            sizes["model.context"] = 32
     sizes = _with_heads(settings, left_open(settings, sizes))
     sized = settings.with_choices(sizes)
     steps_per_epoch = max(1, text.tokens // (sized.batch_size * sized.model.get("context", 64)))
