@@ -16,6 +16,7 @@ from heldout.scoring.windows import Spans, plan_spans
 from heldout.support.terminal import Meter
 
 STEP_TOKENS = 128
+_FEW_TOKENS = 512
 _RATE, _TABLE_RATE = 0.005, 0.02  # as shares of a tensor's root mean square
 
 
@@ -54,7 +55,9 @@ def _optimizer(network: Network) -> torch.optim.Optimizer:
     for each in network.parameters():
         size = min(1.0, each.detach().square().mean().sqrt().item())
         groups.append({"params": [each], "lr": size * (_TABLE_RATE if each in tables else _RATE)})
-    return torch.optim.Adam(groups, betas=(0.0, 0.999), fused=True)
+    # Among words most rows have next to no gradient, which Adam would blow up to a full step.
+    epsilon = 1e-3 if network.vocab_size > _FEW_TOKENS else 1e-8
+    return torch.optim.Adam(groups, betas=(0.0, 0.999), eps=epsilon, fused=True)
 
 
 def _stretches(
