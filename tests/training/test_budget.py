@@ -98,7 +98,9 @@ def test_a_faster_machine_gets_a_larger_net_and_typed_settings_stay(timed, machi
 
 def test_a_short_text_ends_sooner_and_says_so(timed, machine):
     Path("short.txt").write_text(prose(8))
-    result = timed(*NET, "data.path=short.txt", "data.split=[0.9,0.1]", "budget.minutes=600", "out=run")
+    result = timed(
+        *NET, "data.path=short.txt", "data.split=[0.9,0.1]", "budget.minutes=600", "out=run"
+    )
     assert "ended before budget.minutes=600" in result.err
 
 
