@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prepares .venv when needed, then runs `heldout "$@"`, or `test` or `check`. Works in bash 3.2.
 # HELDOUT_PYTHON names the interpreter of an environment of your own, which is then used as it is.
-# HELDOUT_TORCH_INDEX names a package index from which .venv takes another build of torch.
+# .venv gets the build of torch that fits the GPU, or the one on the index in HELDOUT_TORCH_INDEX.
 set -e
 
 self=$0
@@ -11,6 +11,7 @@ while [ -L "$self" ]; do
 done
 root=$(CDPATH='' cd -P "$(dirname "$self")" && pwd)
 bin=$root/.venv/bin
+export HELDOUT_COMMAND=$0 # for the commands that messages suggest
 
 parts=base
 if [ -n "${HELDOUT_TORCH_INDEX-}" ]; then
@@ -29,7 +30,8 @@ for argument in "$@"; do
   esac
 done
 
-# A part is ready once its stamp exists. Other pins, or a moved checkout, call for other stamps.
+# A part is ready once its stamp exists. Other pins, or a moved checkout, change the stamps' names,
+# and .venv is then updated in place.
 version=$({ echo "$root"; cat "$root/pyproject.toml" "$root/scripts/constraints.txt"; } | cksum)
 version=${version%% *}
 
@@ -88,7 +90,6 @@ case ${1-} in
     exec "$interpreter" -m mypy
     ;;
   *)
-    export HELDOUT_COMMAND=$0
     exec "${program[@]}" "$@"
     ;;
 esac

@@ -1,42 +1,139 @@
-"""Installs one part of .venv (base, an extra, or a build of torch) and stamps it, for run.sh."""
+"""Installs one part of .venv for run.sh, and writes a stamp file to say that the part is ready.
 
+A part is `base`, an extra such as `hf`, or `torch-N` for the index in HELDOUT_TORCH_INDEX. The
+stamp of `base` is absent while pip runs, so the run after an interruption checks every package.
+"""
+
+import csv
 import fcntl
+import functools
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any, NoReturn
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "src"))
+
+from heldout.support import torch_builds  # noqa: E402
+
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 PINS = "scripts/constraints.txt"
+SECONDS_TO_REACH_TORCHS_INDEX = 12
+SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
-def pip(*arguments: str) -> int:
-    command = [PYTHON, "-m", "pip", "--disable-pip-version-check", *arguments]
-    return subprocess.call(command, cwd=ROOT)
+def set_up(version: str, part: str) -> None:
+    base, stamp = (VENV / f"ready-{version}-{name}" for name in ("base", part))
+    if stamp.exists() and PYTHON.exists():  # another process did it while this one waited
+        return
+    if part == "base":
+        set_up_base()
+    elif part.startswith("torch-"):
+        set_up_chosen_torch(part, base)
+    else:
+        set_up(version, "base")
+        say(f"Adding the {part} extra to {VENV}.")
+        base.unlink()
+        added = pip("install", "-c", PINS, "-e", f".[{part}]")
+        base.touch()
+        if not added:
+            fail(f"The {part} extra could not be installed (see above). Check the network.")
+    stamp.touch()
 
 
-def pip_install(target: str) -> int:
-    return pip("install", "-c", PINS, "-e", target)
+def set_up_base() -> None:
+    """Installs heldout and its dependencies, and keeps every package that is already right."""
+    prepare_venv()
+    for stamp in VENV.glob("ready-*"):
+        if "-torch-" not in stamp.name:
+            stamp.unlink()
+    index, wanted = os.environ.get("HELDOUT_TORCH_INDEX"), None
+    if not has_pinned_torch():
+        if index:
+            if not (install_torch_from(index) and install_torchs_dependencies(index)):
+                fail(f"torch could not be installed from {index} (see above).")
+        else:
+            remove_torch_stamps()
+            wanted = choose_build()
+            install_build(wanted)
+    if not pip("install", "-c", PINS, "-e", "."):
+        fail("The install failed (see above). Check the network, and run this again.")
+    build = installed_build()
+    say(f"Ready, with the {build} build of torch {pinned_torch()}.")
+    if wanted and wanted != build:
+        command = torch_builds.install_command(wanted, pinned_torch())
+        say(f"The {wanted} build suits this machine better. This installs it:\n  {command}")
 
 
-def install_torch_from(index: str) -> int:
-    """Only its own pin applies: such an index has few versions of what torch needs."""
-    [pin] = [line for line in (ROOT / PINS).read_text().split() if line.startswith("torch==")]
-    # One build satisfies the pin as well as another, so pip would keep the one that is there.
-    status = pip("download", "--no-deps", "--dest", str(VENV / "wheels"), "--index-url", index, pin)
-    status = status or pip("uninstall", "--yes", "torch")
-    links = ["--find-links", str(VENV / "wheels")]
-    status = status or pip("install", *links, "--index-url", index, pin)
-    shutil.rmtree(VENV / "wheels", ignore_errors=True)
-    return status
+def set_up_chosen_torch(part: str, base: Path) -> None:
+    """Installs torch from HELDOUT_TORCH_INDEX, unless .venv already has that build."""
+    index = os.environ["HELDOUT_TORCH_INDEX"]
+    was_ready = base.exists() and PYTHON.exists()
+    if not was_ready:
+        prepare_venv()
+    base.unlink(missing_ok=True)  # run.sh sets up the base next, which checks the dependencies
+    same_build = any(VENV.glob(f"ready-*-{part}")) or installed_build() == Path(index).name
+    if not (has_pinned_torch() and same_build):
+        say(f"Installing torch from {index}, as HELDOUT_TORCH_INDEX asks.")
+        if not install_torch_from(index):
+            if was_ready:
+                base.touch()
+            fail(f"torch could not be installed from {index} (see above).")
+    remove_torch_stamps()
+    if not install_torchs_dependencies(index):
+        fail("torch's dependencies could not be installed (see above). Check the network.")
+
+
+def prepare_venv() -> None:
+    """Makes .venv, or readies the existing one for an update in place."""
+    if PYTHON.exists() and pip("install", "--help", **SILENT):
+        say(f"Bringing {VENV} up to date.")
+        forget_half_written_packages()
+        follow_moved_checkout()
+        return
+    if not os.environ.get("HELDOUT_TORCH_INDEX") and (system := unsupported_system()):
+        fail(
+            f"The pinned torch has no wheel for {system}. Make an environment with torch 2.11 "
+            "or newer, run `pip install .` in it, and name its interpreter in HELDOUT_PYTHON."
+        )
+    say(f"Setting up {VENV}. This happens once, and takes a few minutes.")
+    creator = Path(sys.executable).resolve()  # with .venv active, that link is about to go
+    shutil.rmtree(VENV, ignore_errors=True)
+    if subprocess.call([creator, "-m", "venv", VENV]):
+        fail("Python could not make a virtual environment. On Debian, install python3-venv.")
+
+
+def forget_half_written_packages() -> None:
+    """Removes the metadata of each incomplete package, which pip would take for installed."""
+    for info in installed("*"):
+        # pip writes INSTALLER after the package's files, and RECORD lists them.
+        whole = (info / "INSTALLER").exists() and (info / "RECORD").exists()
+        if whole:
+            rows = csv.reader((info / "RECORD").read_text("utf-8").splitlines())
+            files = [row[0] for row in rows if row and not row[0].endswith(".pyc")]
+            whole = all((info.parent / file).exists() for file in files)
+        if not whole:
+            shutil.rmtree(info)
+
+
+def follow_moved_checkout() -> None:
+    """Rewrites the absolute path in .venv's scripts, if the checkout was moved or copied."""
+    settings = VENV / "pyvenv.cfg"
+    made_at = settings.exists() and re.search(rb" -m venv (/.+)", settings.read_bytes())
+    if made_at and made_at[1] != bytes(VENV):
+        for file in [*(VENV / "bin").iterdir(), settings]:
+            if file.is_file() and not file.is_symlink() and b"\0" not in file.read_bytes():
+                file.write_bytes(file.read_bytes().replace(made_at[1], bytes(VENV)))
 
 
 def unsupported_system() -> str | None:
-    """Where the pinned torch has no wheel."""
+    """Returns a description of this system if the pinned torch has no wheel for it."""
 
     def below(version: str, oldest: tuple[int, ...]) -> bool:
         return tuple(map(int, version.split("."))) < oldest
@@ -50,47 +147,160 @@ def unsupported_system() -> str | None:
     return f"glibc {version} (it needs 2.28)" if old else None
 
 
-def set_up(version: str, part: str) -> None:
-    base, stamp = (VENV / f"ready-{version}-{name}" for name in ("base", part))
-    index = os.environ.get("HELDOUT_TORCH_INDEX")
-    if not (base.exists() and PYTHON.exists()):
-        if not index and (system := unsupported_system()):
-            fail(
-                f"The pinned torch has no wheel for {system}. Make an environment with torch 2.11 "
-                "or newer, run `pip install .` in it, and name its interpreter in HELDOUT_PYTHON."
-            )
-        # pip cannot tell a half-written package from a whole one, so nothing unstamped is reused.
-        print(f"==> Setting up {VENV}. This happens once, and takes a few minutes.", flush=True)
-        creator = Path(sys.executable).resolve()  # with .venv active, that link is about to go
-        shutil.rmtree(VENV, ignore_errors=True)
-        if subprocess.call([creator, "-m", "venv", VENV]):
-            fail("Python could not make a virtual environment. On Debian, install python3-venv.")
-        if (index and install_torch_from(index)) or pip_install("."):
-            fail("The install failed (see above). Check the network, and run this again.")
-        base.touch()
-        if part.startswith("torch-"):
-            stamp.touch()
-    if not stamp.exists() and part.startswith("torch-") and index:
-        base.unlink()
-        for other in VENV.glob("ready-*-torch-*"):
-            other.unlink()
-        if install_torch_from(index):
-            fail(f"torch could not be installed from {index} (see above).")
-        base.touch()
-        stamp.touch()
-    if not stamp.exists():
-        print(f"==> Adding the {part} extra to {VENV}.", flush=True)
-        base.unlink()
-        status = pip_install(f".[{part}]")
-        if status >= 0:  # pip was not killed, so what worked before still works
-            base.touch()
-        if status:
-            fail(f"The {part} extra could not be installed (see above). Check the network.")
-        stamp.touch()
-    print("==> Ready.", flush=True)
+def choose_build() -> str:
+    """Returns the name of the build of torch that fits this machine, and prints the reason."""
+    if platform.mac_ver()[0]:
+        say("Choosing the macOS build of torch, which serves both the CPU and Apple's GPU.")
+        return "macOS"
+    gpus = torch_builds.list_gpus()
+    build = torch_builds.best_build(gpus)
+    if gpus:
+        names = " and ".join(dict.fromkeys(gpu.name for gpu in gpus))
+        found = f"Found {names}, with driver {gpus[0].driver}."
+        if build == "cpu":
+            found += " " + torch_builds.why_no_build_fits(gpus[0])
+    elif cluster_has_gpus():
+        # A login node cannot see the driver of the other nodes, so assume an old one.
+        build = min(torch_builds.CUDA_BUILDS.items(), key=lambda each: each[1].oldest_driver)[0]
+        found = "Found no NVIDIA GPU here, but SLURM has nodes with GPUs."
+    else:
+        found = "Found no NVIDIA GPU."
+    say(f"{found} Choosing the {build} build of torch.")
+    return build
 
 
-def fail(message: str) -> None:
+def cluster_has_gpus() -> bool:
+    """Returns whether this machine belongs to a SLURM cluster that has GPUs."""
+    command = ["sinfo", "--noheader", "--format=%G"]
+    try:
+        return b"gpu" in subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return False
+
+
+def install_build(build: str) -> None:
+    """Installs that build of torch if it can be had. If not, pip later takes whichever it finds."""
+    if build == "macOS":
+        return
+    exact = f"torch=={pinned_torch()}+{build}"
+    on_pypi = f"torch==={pinned_torch()}"  # with two equals signs, a +cpu build would match too
+    if has_own_index():
+        say("pip is set to a package index of your own, so no other is contacted.")
+        for requirement in [exact, on_pypi] if build == torch_builds.PYPI_BUILD else [exact]:
+            if pip("install", "--no-deps", requirement, stderr=subprocess.DEVNULL):
+                return
+    elif build == torch_builds.PYPI_BUILD:
+        pip("install", "--no-deps", on_pypi)
+    else:
+        index, impatient = torch_builds.index_of(build), ["--timeout=10", "--retries=1"]
+        if not (is_reachable(index) and install_torch_from(index, *impatient)):
+            say(f"Could not get torch from {index}, so it comes from PyPI.")
+        elif build != "cpu":
+            install_torchs_dependencies(index, *impatient)
+
+
+def has_own_index() -> bool:
+    """Returns whether pip is set to look for packages anywhere but PyPI."""
+    return has_pip_setting(r"(extra-)?index-url='[^']") or uses_no_index()
+
+
+def uses_no_index() -> bool:
+    return has_pip_setting(r"no-index='(1|y|yes|t|true|on)'")
+
+
+def has_pip_setting(pattern: str) -> bool:
+    """Returns whether one of pip's settings, from its variables or its files, matches a regex."""
+    return bool(re.search(rf"^[^=]+\.{pattern}", pip_settings(), re.MULTILINE | re.IGNORECASE))
+
+
+@functools.cache
+def pip_settings() -> str:
+    # With PIP_QUIET set, pip would list nothing.
+    command, environment = [PYTHON, "-m", "pip", "config", "list"], os.environ | {"PIP_QUIET": "0"}
+    listing = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    if listing.returncode:
+        fail("pip cannot read its settings (see above). Correct them, and run this again.")
+    return listing.stdout
+
+
+def is_reachable(index: str) -> bool:
+    """Returns whether the index lists torch. pip asks, so its proxy and TLS settings apply."""
+    query = ["index", "versions", "torch", "--index-url", index, "--timeout=5", "--retries=0"]
+    try:
+        return pip(*query, env=only(index), timeout=SECONDS_TO_REACH_TORCHS_INDEX, **SILENT)
+    except subprocess.TimeoutExpired:
+        return False
+
+
+def install_torch_from(index: str, *options: str) -> bool:
+    """Replaces torch by the build on that index. The old one stays if the download fails."""
+    # Every build satisfies the pin, so without being forced pip would keep the one that is there.
+    replace = ["install", "--force-reinstall", "--no-deps", "--index-url", index, *options]
+    if not pip(*replace, f"torch=={pinned_torch()}", env=only(index)):
+        return False
+    # NVIDIA's packages for CUDA 12 and for CUDA 13 overwrite each other's files.
+    leftovers = [info.name.partition("-")[0] for info in installed("nvidia_*")]
+    return not leftovers or pip("uninstall", "--yes", *leftovers)
+
+
+def install_torchs_dependencies(index: str, *options: str) -> bool:
+    """Installs what torch needs, some of which may be only on the index that it came from."""
+    pin = f"torch=={pinned_torch()}"
+    environment = os.environ | {"PIP_NO_INDEX": "0"}
+    source = "--index-url" if uses_no_index() else "--extra-index-url"
+    return pip("install", "-c", PINS, source, index, *options, pin, env=environment)
+
+
+def only(index: str) -> dict[str, str]:
+    """Returns an environment in which pip's own settings cannot supply another build of torch."""
+    # pip ignores an empty variable, so each of these gets a harmless value instead.
+    harmless = {"PIP_NO_INDEX": "0", "PIP_EXTRA_INDEX_URL": index, "PIP_FIND_LINKS": ".venv"}
+    return os.environ | harmless
+
+
+def remove_torch_stamps() -> None:
+    for stamp in VENV.glob("ready-*-torch-*"):
+        stamp.unlink()
+
+
+def pinned_torch() -> str:
+    [version] = re.findall(r"^torch==(\S+)", (ROOT / PINS).read_text("utf-8"), re.MULTILINE)
+    return version
+
+
+def installed(name: str) -> list[Path]:
+    """Returns the metadata folders of the packages in .venv whose names match a glob pattern."""
+    return list(VENV.glob(f"lib/python*/site-packages/{name}-*.dist-info"))
+
+
+def installed_torch() -> str:
+    """Returns the version of torch in .venv, such as 2.13.0+cpu, or an empty string."""
+    return next((info.stem.partition("-")[2] for info in installed("torch")), "")
+
+
+def has_pinned_torch() -> bool:
+    return installed_torch().partition("+")[0] == pinned_torch()
+
+
+def installed_build() -> str:
+    on_pypi = "macOS" if platform.mac_ver()[0] else torch_builds.PYPI_BUILD
+    return installed_torch().partition("+")[2] or on_pypi
+
+
+def pip(*arguments: str, **options: Any) -> bool:
+    """Runs .venv's pip, and returns whether it succeeded."""
+    command = [PYTHON, "-m", "pip", "--disable-pip-version-check", *arguments]
+    status = subprocess.run(command, cwd=ROOT, **options).returncode
+    if status < 0:
+        fail("pip was killed, perhaps for lack of memory. Run this again to carry on.")
+    return status == 0
+
+
+def say(message: str) -> None:
+    print(f"==> {message}", flush=True)
+
+
+def fail(message: str) -> NoReturn:
     print(f"error: {message}", file=sys.stderr)
     sys.exit(2)
 
@@ -101,4 +311,4 @@ if __name__ == "__main__":
         try:
             set_up(*sys.argv[1:])
         except KeyboardInterrupt:
-            fail("Interrupted. The next run sets up afresh.")
+            fail("Interrupted. Run this again to carry on.")

@@ -1,7 +1,6 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -95,58 +94,3 @@ def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout(text_file, tmp
     data = ["data=custom", f"data.path={text_file}", "out=run"]
     finish([sys.executable, "-m", "heldout", "train", *data, *TINY["ngram"]], env=environment)
     assert Path("site/heldout/analysis/report/page.html").exists()
-
-
-def test_run_sh_sets_up_once_and_recovers_from_an_interrupted_install(tmp_path):
-    """With a stand-in for pip, which fails while the file `broken` exists."""
-    checkout = tmp_path / "a checkout"
-    shutil.copytree(ROOT / "scripts", checkout / "scripts")
-    for name in ("run.sh", "pyproject.toml"):
-        shutil.copy(ROOT / name, checkout)
-    stand_ins = tmp_path / "stand-ins"
-    stand_ins.mkdir()
-    (stand_ins / "venv.py").write_text(
-        "import os, sys\n"
-        "os.makedirs(sys.argv[1] + '/bin')\n"
-        "os.symlink(sys.executable, sys.argv[1] + '/bin/python')\n"
-    )
-    (stand_ins / "pip.py").write_text(
-        "import os, pathlib, sys\n"
-        "print('installing', sys.argv[-1])\n"
-        "program = pathlib.Path('.venv/bin/heldout')\n"
-        "program.write_text('#!/bin/sh\\necho \"$PWD: $*\"')\n"
-        "program.chmod(0o755)\n"
-        "sys.exit(os.path.exists('broken'))\n"
-    )
-    Path("link").symlink_to("a checkout/run.sh")
-
-    def run(*arguments, python=sys.executable, **variables):
-        environment = os.environ | variables | {"PYTHONPATH": str(stand_ins), "PYTHON": str(python)}
-        return subprocess.run(
-            ["./link", *arguments], env=environment, capture_output=True, text=True
-        )
-
-    (checkout / "broken").touch()
-    assert run("demo").returncode == 2
-    (checkout / "broken").unlink()
-    assert "installing .\n" in run("demo").stderr
-    again = run("eval", "a b")
-    assert (again.stdout, again.stderr) == (f"{tmp_path}: eval a b\n", "")
-    assert "installing .[hf]" in run("eval", "hf:gpt2").stderr
-    assert run("eval", "hf:gpt2").stderr == ""
-    assert run("demo", HELDOUT_TORCH_INDEX="builds/a").stderr.count("installing torch==") == 2
-    assert run("demo", HELDOUT_TORCH_INDEX="builds/a").stderr == run("demo").stderr == ""
-    assert "installing torch==" in run("demo", HELDOUT_TORCH_INDEX="builds/b").stderr
-    (checkout / "scripts/constraints.txt").write_text("other pins")
-    assert run("demo", python=checkout / ".venv/bin/python").returncode == 0
-
-
-def test_run_sh_leaves_an_environment_of_the_users_own_as_it_is(tmp_path):
-    for name in ("src", "scripts"):
-        shutil.copytree(ROOT / name, name)
-    for name in ("run.sh", "pyproject.toml"):
-        shutil.copy(ROOT / name, name)
-    Path("src/heldout/__main__.py").write_text("print('from the checkout')")
-    environment = os.environ | {"HELDOUT_PYTHON": sys.executable}
-    assert finish(["./run.sh", "eval", "hf:gpt2"], env=environment) == "from the checkout\n"
-    assert not Path(".venv").exists()

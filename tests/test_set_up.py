@@ -1,0 +1,358 @@
+"""run.sh's set-up of .venv, with real pip, tiny stand-in wheels and package indexes on loopback."""
+
+import io
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from support import ROOT, finish, started, wait_for
+
+from heldout.support.torch_builds import best_build, list_gpus
+
+A100_ON_AN_OLD_DRIVER = "NVIDIA A100, 550.54.15, 8.0"
+H100 = "NVIDIA H100, 580.65.06, 9.0"
+PACKAGES = {
+    "pypi": ["torch-2.13.0", "nvidia_cu130-1", "small-1", "transformers-1"],
+    "mirror": ["torch-2.13.0", "nvidia_cu130-1"],
+    "rich-mirror": ["torch-2.13.0", "torch-2.13.0+cpu", "nvidia_cu130-1"],
+    "whl/cpu": ["torch-2.13.0+cpu"],
+    "whl/cu126": ["torch-2.13.0+cu126", "nvidia_cu126-1"],
+}
+NEEDS = {"torch-2.13.0": "nvidia_cu130", "torch-2.13.0+cu126": "nvidia_cu126"}
+PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+BACKEND = """
+import shutil
+def build_editable(folder, *_, **__):
+    shutil.copy("heldout-1-py3-none-any.whl", folder)
+    return "heldout-1-py3-none-any.whl"
+"""
+PROGRAM = """
+import os, sys, torch
+def main():
+    print(torch.version, os.getcwd(), *sys.argv[1:], sep="|")
+"""
+# Moves pip's default index to loopback without any setting, which would count as the user's own.
+SITECUSTOMIZE = """
+import os, platform, sys
+if "pip" in sys.orig_argv:
+    from pip._internal.models.index import PyPI
+    PyPI.simple_url = os.environ["STAND_IN_FOR_PYPI"]
+elif "STAND_IN_FOR_MACOS" in os.environ:
+    platform.mac_ver = lambda: (os.environ["STAND_IN_FOR_MACOS"], "", "")
+    platform.machine = lambda: "arm64"
+"""
+
+
+def wheel(package, needs=(), source=None):
+    """Returns the bytes of a wheel with one module. `package` is NAME-VERSION."""
+    name, version = package.split("-")
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    metadata += ["Provides-Extra: hf", *(f"Requires-Dist: {each}" for each in needs if each)]
+    info = f"{package}.dist-info"
+    files = {
+        f"{name}.py": source or f"version = {version!r}",
+        f"{info}/METADATA": "\n".join(metadata),
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any",
+        f"{info}/entry_points.txt": "[console_scripts]\nheldout = heldout:main" if source else "",
+    }
+    files[f"{info}/RECORD"] = "".join(f"{file},,\n" for file in [*files, f"{info}/RECORD"])
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for file, text in files.items():
+            archive.writestr(file, text)
+    return content.getvalue()
+
+
+class Index(BaseHTTPRequestHandler):
+    """Serves PACKAGES, and never answers a request whose path contains `server.hangs_on`."""
+
+    def do_GET(self):
+        path = self.path.replace("%2B", "+")
+        self.server.requests.append(path)
+        if self.server.hangs_on and self.server.hangs_on in path:
+            self.server.closing.wait()
+            return
+        index, _, name = path.strip("/").rpartition("/")
+        if name.endswith(".whl"):
+            package = name.removesuffix("-py3-none-any.whl")
+            body = wheel(package, [NEEDS.get(package)])
+        else:
+            prefix = name.replace("-", "_") + "-"
+            found = [each for each in PACKAGES.get(index, []) if each.startswith(prefix)]
+            body = "".join(f'<a href="../{each}-py3-none-any.whl">.</a>' for each in found).encode()
+        self.send_response(200 if body else 404)
+        self.send_header("Content-Type", "text/html")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def script(name, body):
+    Path("bin").mkdir(exist_ok=True)
+    Path("bin", name).write_text(f"#!/bin/sh\n{body}\n")
+    Path("bin", name).chmod(0o755)
+
+
+class Machine:
+    """A checkout whose `heldout` prints the version of torch, on a machine without a GPU."""
+
+    def __init__(self, server):
+        self.server, self.url = server, f"http://127.0.0.1:{server.server_port}"
+        self.checkout = Path("a checkout").absolute()
+        for name in ("scripts", "src/heldout/support"):
+            shutil.copytree(ROOT / name, self.checkout / name)
+        for name in ("run.sh", "src/heldout/__init__.py"):
+            shutil.copy(ROOT / name, self.checkout / name)
+        (self.checkout / "pyproject.toml").write_text(PYPROJECT)
+        (self.checkout / "backend.py").write_text(BACKEND)
+        self.depend_on()
+        Path("link").symlink_to("a checkout/run.sh")
+        script("nvidia-smi", "exit 9")
+        script("sinfo", "exit 1")
+        Path("bin/sitecustomize.py").write_text(SITECUSTOMIZE)
+        self.environment = {k: v for k, v in os.environ.items() if not k.startswith("PIP_")} | {
+            "PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}",
+            "PYTHON": str(Path(sys.executable).resolve()),  # outside the tests' own environment
+            "PYTHONPATH": str(Path("bin").absolute()),
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_NO_CACHE_DIR": "1",
+            "STAND_IN_FOR_PYPI": f"{self.url}/pypi",
+            "HELDOUT_TORCH_MIRROR": f"{self.url}/whl",
+        }
+
+    def depend_on(self, *names):
+        needs = ["torch", "transformers; extra == 'hf'", *names]
+        built = wheel("heldout-1", needs, PROGRAM)
+        (self.checkout / "heldout-1-py3-none-any.whl").write_bytes(built)
+        pins = ["torch==2.13.0", *(f"{name}==1" for name in names)]
+        (self.checkout / "scripts/constraints.txt").write_text("\n".join(pins))
+
+    def run(self, *arguments, code=0, **variables):
+        """Runs run.sh, and notes the version of torch, the indexes asked and the wheels fetched."""
+        self.server.requests.clear()
+        result = subprocess.run(
+            ["./link", *arguments],
+            env=self.environment | variables,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert result.returncode == code, result.stderr
+        paths = [path.strip("/").rpartition("/") for path in self.server.requests]
+        self.torch = result.stdout.partition("|")[0]
+        self.indexes = {index for index, _, _ in paths}
+        self.downloads = {name.partition("-")[0] for *_, name in paths if name.endswith(".whl")}
+        return result
+
+    def installed(self, pattern):
+        return list(self.checkout.glob(f".venv/lib/*/site-packages/{pattern}"))
+
+
+@pytest.fixture
+def bare_machine():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
+        server.requests, server.hangs_on, server.closing = [], None, threading.Event()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield Machine(server)
+        server.closing.set()
+        server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def empty_venv(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("empty") / "venv"
+    finish([Path(sys.executable).resolve(), "-m", "venv", folder])
+    return folder
+
+
+@pytest.fixture
+def machine(bare_machine, empty_venv):
+    """A machine whose .venv exists and holds only pip, which saves each test a few seconds."""
+    shutil.copytree(empty_venv, bare_machine.checkout / ".venv", symlinks=True)
+    return bare_machine
+
+
+@pytest.mark.parametrize(
+    ("listing", "build"),
+    [
+        (H100, "cu130"),
+        ("Tesla T4, 580.65.06, 7.5", "cu130"),
+        ("RTX 5090, 590.44, 12.0", "cu130"),
+        (A100_ON_AN_OLD_DRIVER, "cu126"),
+        ("NVIDIA H100, 525.60.13, 9.0", "cu126"),
+        ("Tesla V100, 580.65.06, 7.0", "cu126"),
+        (f"{H100}\nGTX 1080, 580.65.06, 6.1", "cu126"),
+        ("GRID A100, 535.54.03, [N/A]", "cu126"),
+        ("RTX 5090, 570.86, 12.0", "cpu"),
+        ("NVIDIA A100, 520.61.05, 8.0", "cpu"),
+        ("Tesla K80, 580.65.06, 3.7", "cpu"),
+        ("No devices were found", "cpu"),
+    ],
+)
+def test_the_build_follows_the_driver_and_the_compute_capability(monkeypatch, listing, build):
+    script("nvidia-smi", f"echo '{listing}'")
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+    assert best_build(list_gpus()) == build
+
+
+def test_a_driver_that_cannot_tell_the_compute_capability_still_lists_its_gpu(monkeypatch):
+    script("nvidia-smi", "case $1 in *compute_cap*) exit 2 ;; esac; echo 'Tesla T4, 470.82.01'")
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+    assert [(gpu.name, gpu.driver) for gpu in list_gpus()] == [("Tesla T4", 470)]
+
+
+@pytest.mark.slow
+def test_without_a_gpu_the_cpu_build_is_installed_once_and_then_updated_in_place(bare_machine):
+    machine = bare_machine
+    assert "Ready, with the cpu build of torch 2.13.0" in machine.run("demo").stderr
+    assert (machine.torch, machine.downloads) == ("2.13.0+cpu", {"torch"})
+    again = machine.run("eval", "a b")
+    assert (again.stdout, again.stderr) == (f"2.13.0+cpu|{Path.cwd()}|eval|a b\n", "")
+
+    script("nvidia-smi", f"echo '{H100}'")
+    machine.depend_on("small")
+    machine.run("demo", PYTHON=str(machine.checkout / ".venv/bin/python"))
+    assert (machine.torch, machine.downloads) == ("2.13.0+cpu", {"small"})
+
+    machine.checkout.rename("moved")
+    Path("link").unlink()
+    Path("link").symlink_to("moved/run.sh")
+    machine.run("demo")
+    assert (machine.torch, machine.downloads) == ("2.13.0+cpu", set())
+    assert "a checkout" not in Path("moved/.venv/bin/activate").read_text()
+    assert "/moved/" in finish(["moved/.venv/bin/pip", "--version"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("program", "output", "version", "phrase"),
+    [
+        ("nvidia-smi", H100, "2.13.0", "with the cu130 build"),
+        ("nvidia-smi", A100_ON_AN_OLD_DRIVER, "2.13.0+cu126", "NVIDIA A100, with driver 550"),
+        ("nvidia-smi", "RTX 5090, 570.86, 12.0", "2.13.0+cpu", "upgrade the driver to 580"),
+        ("sinfo", "(null)\ngpu:a100:4", "2.13.0+cu126", "SLURM has nodes with GPUs"),
+    ],
+    ids=["new driver", "old driver", "no build fits", "login node"],
+)
+def test_the_build_that_fits_is_installed_and_named(machine, program, output, version, phrase):
+    script(program, f"echo '{output}'")
+    messages = machine.run("demo").stderr
+    assert machine.torch == version
+    assert machine.downloads == {"torch", NEEDS.get(f"torch-{version}", "torch")}
+    assert phrase in messages
+    assert "HELDOUT_TORCH_INDEX" not in messages
+
+
+@pytest.mark.slow
+def test_macos_takes_pypis_build_unless_it_is_too_old_for_it(bare_machine, empty_venv):
+    machine = bare_machine
+    assert "macOS 13.6 (it needs 14)" in machine.run(code=2, STAND_IN_FOR_MACOS="13.6").stderr
+    shutil.copytree(empty_venv, machine.checkout / ".venv", symlinks=True)
+    messages = machine.run("demo", STAND_IN_FOR_MACOS="15.1").stderr
+    assert (machine.torch, machine.indexes) == ("2.13.0", {"pypi"})
+    assert "Ready, with the macOS build" in messages
+    assert "HELDOUT_TORCH_INDEX" not in messages
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variables", "file", "indexes"),
+    [
+        ({"PIP_EXTRA_INDEX_URL": "{url}/mirror"}, "", {"mirror", "pypi"}),
+        ({}, "[install]\nindex-url = {url}/mirror", {"mirror"}),
+        (
+            {"PIP_FIND_LINKS": "{url}/mirror/torch/ {url}/mirror/nvidia-cu130/"},
+            "[global]\nno-index = yes",
+            {"mirror"},
+        ),
+    ],
+    ids=["extra-index-url", "index-url", "no-index"],
+)
+def test_an_index_of_the_users_own_is_the_only_one_until_they_name_another(
+    machine, variables, file, indexes
+):
+    script("nvidia-smi", f"echo '{A100_ON_AN_OLD_DRIVER}'")
+    machine.environment |= {k: v.format(url=machine.url) for k, v in variables.items()}
+    if file:
+        Path("pip.conf").write_text(file.format(url=machine.url))
+        machine.environment["PIP_CONFIG_FILE"] = str(Path("pip.conf").absolute())
+    messages = machine.run("demo").stderr
+    assert (machine.torch, machine.indexes) == ("2.13.0", indexes)
+    [command] = re.findall(r"HELDOUT_TORCH_INDEX=.*", messages)
+    assert "2.13.0+cu126|" in finish(["sh", "-c", command], env=machine.environment)
+    assert [file.name for file in machine.installed("nvidia*.py")] == ["nvidia_cu126.py"]
+
+
+@pytest.mark.slow
+def test_a_mirror_that_has_several_builds_gives_the_one_that_fits(machine):
+    script("nvidia-smi", f"echo '{H100}'")
+    messages = machine.run("demo", PIP_INDEX_URL=f"{machine.url}/rich-mirror").stderr
+    assert (machine.torch, machine.indexes) == ("2.13.0", {"rich-mirror"})
+    assert "HELDOUT_TORCH_INDEX" not in messages
+
+
+@pytest.mark.slow
+def test_pypi_serves_when_torchs_index_never_answers(machine):
+    machine.server.hangs_on = "/whl/"
+    messages = machine.run("demo", PIP_DEFAULT_TIMEOUT="1000", PIP_NO_INDEX="false").stderr
+    assert machine.torch == "2.13.0"
+    assert sum("/whl/" in path for path in machine.server.requests) == 1
+    assert "Ready, with the cu130 build" in messages
+    assert f"HELDOUT_TORCH_INDEX={machine.url}/whl/cpu ./link" in messages
+
+
+@pytest.mark.slow
+def test_heldout_torch_index_wins_and_a_wrong_one_costs_nothing(machine):
+    script("nvidia-smi", f"echo '{H100}'")
+    chosen = {"HELDOUT_TORCH_INDEX": f"{machine.url}/mirror"}
+    machine.run("demo", PIP_EXTRA_INDEX_URL=f"{machine.url}/whl/cpu", **chosen)
+    assert machine.torch == "2.13.0"
+    assert machine.run("demo", **chosen).stderr == machine.run("demo").stderr == ""
+    wrong = machine.run("demo", code=2, HELDOUT_TORCH_INDEX=f"{machine.url}/typo")
+    assert "torch could not be installed from" in wrong.stderr
+    assert machine.run("demo").stderr == machine.run("demo", **chosen).stderr == ""
+    machine.depend_on("small")
+    machine.run("demo", **chosen)
+    assert machine.downloads == {"small"}
+
+
+@pytest.mark.slow
+def test_an_interrupted_install_is_repaired_and_keeps_torch(machine):
+    machine.depend_on("small", "nvidia_cu130")
+    machine.run("demo")
+    offline = {"STAND_IN_FOR_PYPI": f"{machine.url}/nothing"}
+    assert "The hf extra could not" in machine.run("eval", "hf:gpt2", code=2, **offline).stderr
+    assert machine.run("demo").stderr == ""
+
+    machine.server.hangs_on = "transformers-1"
+    with started(["./link", "eval", "hf:gpt2"], env=machine.environment) as process:
+        wait_for(lambda: any("transformers-1" in path for path in machine.server.requests))
+        os.killpg(process.pid, signal.SIGKILL)
+    machine.server.hangs_on = None
+    # These are the two states in which a killed pip can leave a package.
+    for file in [*machine.installed("small.py"), *machine.installed("nvidia*/INSTALLER")]:
+        file.unlink()
+    machine.run("eval", "hf:gpt2")
+    assert machine.downloads == {"small", "nvidia_cu130", "transformers"}
+    assert machine.run("eval", "hf:gpt2").stderr == ""
+
+
+def test_heldout_python_is_used_as_it_is():
+    for name in ("src", "scripts"):
+        shutil.copytree(ROOT / name, name)
+    for name in ("run.sh", "pyproject.toml"):
+        shutil.copy(ROOT / name, name)
+    Path("src/heldout/__main__.py").write_text("print('from the checkout')")
+    environment = os.environ | {"HELDOUT_PYTHON": sys.executable}
+    assert finish(["./run.sh", "eval", "hf:gpt2"], env=environment) == "from the checkout\n"
+    assert not Path(".venv").exists()
