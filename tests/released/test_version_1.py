@@ -1,4 +1,4 @@
-"""What earlier releases saved and documented. The files in released/ never change."""
+"""What format version 1 saved and documented. The files in v1/ never change."""
 
 import json
 import re
