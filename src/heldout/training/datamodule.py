@@ -105,8 +105,8 @@ class TextDataModule(lightning.LightningDataModule):
             batch.tokens = batch.tokens.pin_memory() if pinned else batch.tokens
             batch.tokens = batch.tokens.to(device, non_blocking=pinned)
             # For the callbacks that come before the step. Dropout has a stream of its own.
-            trainer, reading = self._attached()
-            batch.seed_torch(self.seed, reading.earlier_steps, trainer.global_rank, stream=1)
+            module: Any = self.trainer and self.trainer.lightning_module
+            batch.seed_torch(self.seed, module.earlier_steps, module.global_rank, stream=1)
         return batch
 
     def _scoring(self, split: str, tokens: Ids, max_tokens: int | None) -> ScoringBatches:

@@ -11,9 +11,8 @@ import lightning
 import torch
 
 from heldout.models.neural import class_path
-from heldout.runs import code, record
-from heldout.training import carry, loss, muon, optim, schedules
-from heldout.training.batches import Order
+from heldout.runs import code_hashes, record
+from heldout.training import schedules
 from heldout.training.datamodule import TextDataModule
 from heldout.training.module import LanguageModule
 from heldout.training.optimizer_settings import SHARED_OPTIMIZER_KEYS
@@ -53,7 +52,7 @@ def deciding_code(trainer: Any, module: LanguageModule) -> list[object]:
         each if inspect.isroutine(each) or isinstance(each, partial) else type(each)
         for each in held
     ]
-    return [*map(type, objects), *given, Order, carry, loss, muon, optim, schedules]
+    return [*map(type, objects), *given]
 
 
 def acting_callbacks(trainer: Any) -> list[lightning.Callback]:
@@ -127,7 +126,7 @@ def _as_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         return value is None or type(value) in (bool, int, float, str)
 
     return {
-        key: value if is_plain(value) else code.fingerprint(value)
+        key: value if is_plain(value) else code_hashes.name_with_hash(value)
         for key, value in values.items()
         if key not in ("seed", "params", "log", "log_dict")  # Lightning sets the last two
     }

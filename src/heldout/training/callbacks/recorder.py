@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from heldout.models.neural import NeuralModel
-from heldout.runs import code, record
+from heldout.runs import code_hashes, record
 from heldout.runs.folder import Run
 from heldout.scoring.model import LogProbs
 from heldout.support.errors import log
@@ -56,7 +56,7 @@ class Recorder(lightning.Callback):
         return model
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        files = code.hashes(describe.deciding_code(trainer, pl_module))
+        files = code_hashes.hash_code(describe.deciding_code(trainer, pl_module))
         splits = {name: each.sha256 for name, each in trainer.datamodule.corpus.splits.items()}
         course, before = record.course(self.config, files, splits), self._record
         kept: dict[str, Any] = {

@@ -1,9 +1,12 @@
-"""Hashes of the code and values that decide what is learned, so that an edit is no seed.
+"""Hashes of the code that decides what is learned, so that `compare` never takes runs of edited
+code for seeds of one another.
 
-Code from a file counts with that file (see sources.py). Code in a script or a notebook counts by
-its own definitions and what they refer to, since the rest of it sets seeds and folders.
+Code from a module counts with that whole module (see module_hashes.py). Code in a script or a
+notebook counts by its own definitions and the values that they refer to, because the rest of a
+script sets seeds and folders.
 """
 
+import dis
 import functools
 import inspect
 import re
@@ -13,56 +16,57 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from heldout.runs import sources
+from heldout.runs.module_hashes import add_with_imports
 from heldout.support.files import sha256
 
-_DEEPEST = 8
-_TRAINING_STEP = (
-    "heldout.nets.",
-    *(f"heldout.training.{name}" for name in ("module", "datamodule", "batches", "carry", "loss")),
-    *(f"heldout.training.{name}" for name in ("optim", "muon", "schedules")),
-)
+_MAX_DEPTH = 8
 # Objects of these classes hold the state of a run, and not its settings.
-_OPAQUE = {"Trainer", "LightningModule", "LightningDataModule", "Optimizer", "Logger", "Recorder"}
+_STATEFUL = {"Trainer", "LightningModule", "LightningDataModule", "Optimizer", "Logger", "Recorder"}
 
 
-def hashes(things: Iterable[object]) -> dict[str, str]:
-    """By module, or by name for what a script defines."""
-    walk = _Walk()
+def hash_code(things: Iterable[object]) -> dict[str, str]:
+    """Return a hash for each module that `things` depend on, and each definition in a script."""
+    hasher = _Hasher()
     for thing in things:
-        walk.describe(thing)
-    own = {name: _short(repr(sorted(each))) for name, each in walk.definitions.items()}
-    return dict(sorted((walk.files | own).items()))
+        hasher.describe(thing)
+    own = {name: _short_hash(repr(sorted(each))) for name, each in hasher.definitions.items()}
+    return dict(sorted((hasher.files | own).items()))
 
 
-def fingerprint(value: object) -> str:
-    """For a setting that is no plain value, such as a dataclass, an array or a closure."""
-    return f"{getattr(value, '__name__', type(value).__name__)}#{_short(_Walk().describe(value))}"
+def name_with_hash(value: object) -> str:
+    """Return NAME#HASH for a setting that YAML cannot hold, such as an array or a closure."""
+    name = getattr(value, "__name__", type(value).__name__)
+    return f"{name}#{_short_hash(_Hasher().describe(value))}"
 
 
-def _short(text: str) -> str:
+def _short_hash(text: str) -> str:
     return sha256(text.encode(errors="replace"))[:8]
 
 
-class _Walk:
+class _Hasher:
+    """Follows values to the code that defines them, and collects the hashes of that code."""
+
     def __init__(self) -> None:
         self.files: dict[str, str] = {}
         self.definitions: dict[str, set[str]] = {}  # lambdas share a name
         self._defined: set[object] = set()
 
     def describe(self, value: Any, depth: int = 0, mentioned: Iterable[str] = ()) -> str:
-        """`mentioned` are the attribute names in the function that refers to `value`."""
+        """Return a text that changes whenever `value` does.
+
+        `mentioned` holds the attribute names used by the function that refers to `value`.
+        """
         if value is None or isinstance(value, bool | int | float | str | bytes):
             return repr(value)
         if isinstance(value, ModuleType):
-            self._add_module(value.__name__)
+            add_with_imports(value.__name__, self.files)
             return value.__name__
         for each in value.__mro__ if isinstance(value, type) else type(value).__mro__:
             self._add(each)
         if isinstance(value, type):
             return value.__qualname__
         kinds = {each.__name__ for each in type(value).__mro__}
-        if kinds & _OPAQUE or depth > _DEEPEST:
+        if kinds & _STATEFUL or depth > _MAX_DEPTH:
             return type(value).__name__
         if (parts := self._parts(value, kinds, set(mentioned))) is None:
             return re.sub(r" at 0x\w+", "", repr(value))
@@ -81,7 +85,7 @@ class _Walk:
             self._add(function)
             return function.__qualname__, function.__defaults__, _closure(function)
         if kinds & {"Tensor", "ndarray", "generic"}:
-            return [_short(repr(value.tolist()))]
+            return [_short_hash(repr(value.tolist()))]
         if isinstance(value, list | tuple | set | frozenset):
             return value
         if "Module" in kinds or not (isinstance(value, Mapping) or hasattr(value, "__dict__")):
@@ -96,7 +100,7 @@ class _Walk:
         self._defined.add(defined)
         module = defined.__module__
         if module != "__main__" and getattr(sys.modules.get(module), "__spec__", None):
-            self._add_module(module)
+            add_with_imports(module, self.files)
             return
         if isinstance(defined, type):
             members = vars(defined).items()
@@ -105,19 +109,23 @@ class _Walk:
             text = self._body(defined)
         self.definitions.setdefault(f"{module}.{defined.__qualname__}", set()).add(text)
 
-    def _add_module(self, name: str) -> None:
-        # The rest of heldout reads, scores and writes.
-        if name.partition(".")[0] != "heldout" or name.startswith(_TRAINING_STEP):
-            sources.add(name, self.files)
-
     def _body(self, function: FunctionType) -> str:
-        codes = list(_codes(function.__code__))
+        codes = list(_nested_code(function.__code__))
         names = [name for code in codes for name in code.co_names]
-        constants = [c for code in codes for c in code.co_consts if not isinstance(c, CodeType)]
+        # A docstring is a constant too, and shifts the numbers by which others are loaded.
+        instructions = [each for code in codes for each in dis.get_instructions(code)]
+        operations = [
+            (each.opname, None if each.opcode in dis.hasconst else each.arg)
+            for each in instructions
+        ]
+        loaded = [each.argval for each in instructions if each.opcode in dis.hasconst]
+        # Python 3.11 names a call's keywords by a constant that `dis` does not look up.
+        loaded += [c for code in codes for c in code.co_consts if isinstance(c, tuple)]
+        constants = [each for each in loaded if not isinstance(each, CodeType)]
         used = [function.__globals__.get(name) for name in names if name.lower() != "seed"]
         used += [*_closure(function).values(), function.__defaults__, function.__kwdefaults__]
         values = [self.describe(each, 1, names) for each in (*constants, *used)]
-        return repr([[code.co_code for code in codes], names, values])
+        return repr([operations, names, values])
 
 
 def _closure(function: Any) -> dict[str, Any]:
@@ -130,8 +138,8 @@ def _closure(function: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if name != "seed"}
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from _nested_code(constant)
