@@ -17,8 +17,8 @@ import torch
 from safetensors.numpy import load_file
 
 import heldout
-from heldout.data.tokenizer import Tokenizer
-from heldout.data.vocabulary import TokenizerSettings, learn
+from heldout.data.tokenizers.loading import tokenizer_from_json
+from heldout.data.tokenizers.vocabulary import TokenizerSettings, learn
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests/cases"
@@ -55,7 +55,7 @@ def tokenizer_for(text, kind="char", **settings):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "train.txt")
         path.write_bytes(text.encode())
-        return Tokenizer.from_json(learn(path, TokenizerSettings(kind, **settings)).to_str())
+        return tokenizer_from_json(learn(path, TokenizerSettings(kind, **settings)).to_str())
 
 
 def chunked(text, cuts):

@@ -34,10 +34,10 @@ def test_commands_import_only_what_they_need(trained, text_file):
 
 @pytest.mark.slow
 def test_the_patch_that_spares_lightning_unused_imports_still_works_and_is_still_needed():
-    """When this fails, torchmetrics has changed: mend or drop training/process.py's patch."""
+    """When this fails, torchmetrics has changed: mend or drop training/runtime.py's patch."""
     pytest.importorskip("transformers")
     loaded = "import sys; print({'transformers', 'matplotlib'} & set(sys.modules) or 'neither')"
-    patched = "from heldout.training.process import *\nwith quick_imports(): import lightning"
+    patched = "from heldout.training.runtime import *\nwith quick_imports(): import lightning"
     assert "neither" in finish([sys.executable, "-c", f"{patched}\n{loaded}"])
     assert {"transformers", "matplotlib"} & set(
         finish([sys.executable, "-c", f"import lightning\n{loaded}"]).split("'")

@@ -8,11 +8,11 @@ from typing import Any, Literal
 from heldout.analysis import comparison
 from heldout.analysis.pooling import pool
 from heldout.analysis.rows import Per, Scorer, Scoring, score_inputs
-from heldout.data.entries import Cutting, Entry, of_text
-from heldout.data.inputs import Inputs
-from heldout.data.reading import ReadOptions
-from heldout.data.text import normalise
-from heldout.models.adapting import AdaptingModel
+from heldout.data.files.options import ReadOptions
+from heldout.data.files.text import normalise
+from heldout.data.reading.inputs import Inputs
+from heldout.data.reading.segments import Segment, Segmentation, of_text
+from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.sampling import Sampler, Sampling, next_tokens
 from heldout.runs.loading import load_model
 from heldout.scoring.model import LanguageModel
@@ -31,8 +31,8 @@ class Model:
 
     def adapting(self) -> "Model":
         """The same model under `--adapt`: it learns from each text as it scores it."""
-        adapts = isinstance(self._model, AdaptingModel)
-        return self if adapts else Model(AdaptingModel(self._model))
+        adapts = isinstance(self._model, AdaptiveModel)
+        return self if adapts else Model(AdaptiveModel(self._model))
 
     def evaluate(
         self,
@@ -48,7 +48,7 @@ class Model:
         text = normalise(text)
         if per is None:
             return score_text(self._model, text, window, stride).summary()
-        items = [e.text or "" for batch in of_text([text], Cutting(per), {}) for e in batch]
+        items = [e.text or "" for batch in of_text([text], Segmentation(per), {}) for e in batch]
         return pool(self._model, items, per, window, stride, whole=text).summary()
 
     def score(
@@ -75,7 +75,7 @@ class Model:
     def _rows(self, texts: list[str], prefixes: list[str], how: Scoring) -> list[dict[str, Any]]:
         scorer = Scorer(self._model, how, self._said)
         entries = [
-            Entry({}, normalise(text) or "\n", normalise(prefix, final_newline=False))
+            Segment({}, normalise(text) or "\n", normalise(prefix, final_newline=False))
             for text, prefix in zip(texts, prefixes, strict=True)
         ]
         return list(scorer.rows(scorer.score(entries)))
@@ -95,11 +95,11 @@ class Model:
         """The rows of `heldout score`, as they come. `reading` takes `column` and the like."""
         require(files, "Name a file to score.")
         require(not (prefix and prefix_column), "Give prefix or prefix_column, and not both.")
-        cutting = Cutting.of(
+        segmentation = Segmentation.of(
             per, separator, [keep] if isinstance(keep, str) else keep, prefix_column
         )
         options = schema.build(ReadOptions, reading, "")
-        inputs = Inputs.of([str(file) for file in files], options, cutting, shard)
+        inputs = Inputs.of([str(file) for file in files], options, segmentation, shard)
         scorer = Scorer(self._model, Scoring(per, newline, prefix), self._said)
         return (row for scored in score_inputs(scorer, inputs) for row in scorer.rows(scored))
 

@@ -22,7 +22,7 @@ from heldout.cli import arguments, hydra_app, main
 from heldout.runs.record import flatten
 from heldout.support import limits
 from heldout.support.errors import HeldoutError
-from heldout.training.config import Invocation, Settings
+from heldout.training.config.settings import Invocation, Settings
 
 run, text = sys.argv[1:]
 draw, tried = random.Random(0), 0

@@ -7,7 +7,7 @@ from support import prose, snapshot
 
 import heldout
 from heldout.models.gate import log_sum
-from heldout.models.mixture import Gates, evidence_of
+from heldout.models.mixture import Gates, expert_outputs_of
 from heldout.runs.folder import Run
 
 
@@ -41,7 +41,7 @@ def test_a_mixture_is_an_ordinary_run_that_needs_no_other(cli, trained):
 def test_each_half_of_validation_is_weighed_by_the_other():
     """One expert is right in the first half, and the other in the second."""
     good, bad = np.full((500, 1), -0.1, np.float32), np.full((500, 1), -5, np.float32)
-    evidence = evidence_of([np.r_[good, bad], np.r_[bad, good]])
+    evidence = expert_outputs_of([np.r_[good, bad], np.r_[bad, good]])
     crossed = log_sum(Gates.fit(evidence).crossed(evidence) + evidence.log_probs)
     assert crossed.mean() < -3  # equal weights would give -0.79
 

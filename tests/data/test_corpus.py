@@ -13,9 +13,9 @@ from support import ROOT, prose
 from heldout import HeldoutError
 from heldout.data import cache, overlap
 from heldout.data.corpus import prepare, split_texts
-from heldout.data.finding import find_files
+from heldout.data.files.finding import find_files
 from heldout.data.settings import DataSettings
-from heldout.data.vocabulary import TokenizerSettings
+from heldout.data.tokenizers.vocabulary import TokenizerSettings
 
 
 def write(files):

@@ -13,7 +13,7 @@ from heldout import HeldoutError
 from heldout.data import hub, named, web
 from heldout.data.corpus import prepare
 from heldout.data.settings import DataSettings
-from heldout.data.vocabulary import TokenizerSettings
+from heldout.data.tokenizers.vocabulary import TokenizerSettings
 from heldout.support.files import sha256
 
 CONTENT = b" \n = Title = \n \n Some words . \n"

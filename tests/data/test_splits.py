@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import chunked
 
-from heldout.data import sources
+from heldout.data.reading import sources
 from heldout.data.splits import write_splits
 
 METHODS = ["contiguous", "document", "line", "sentence"]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import chunked, losses, metrics, prose, weight_gap
 
 import heldout
-from heldout.data import foreign
+from heldout.data.tokenizers import pretrained
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_text
@@ -40,7 +40,7 @@ def folders(tmp_path_factory, text_file):
     for family, (_, extra) in FAMILIES.items():
         folder = result[family] = tmp_path_factory.mktemp(family)
         own = tokenizers.Tokenizer.from_str(backend.to_str())
-        own.post_processor = foreign.starting_with(own, 1 if family == "llama" else None)
+        own.post_processor = pretrained.starting_with(own, 1 if family == "llama" else None)
         names = dict(zip(["unk_token", "bos_token", "eos_token"], special, strict=True))
         transformers.PreTrainedTokenizerFast(tokenizer_object=own, **names).save_pretrained(folder)
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -89,10 +89,10 @@ def test_generation_past_the_window_begins_again_with_the_start_token(folders):
 def test_a_long_text_gets_the_ids_of_the_library(folders, gpt2_folder, text, cuts):
     for folder in (folders["llama"], gpt2_folder):
         theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        ours = foreign.load_tokenizer(str(folder / "tokenizer.json"))
+        ours = pretrained.load_tokenizer(str(folder / "tokenizer.json"))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(foreign, "_STRETCH", 64)
-            patch.setattr(foreign, "_MARGIN", 16)
+            patch.setattr(pretrained, "_STRETCH", 64)
+            patch.setattr(pretrained, "_MARGIN", 16)
             ids = np.concatenate(list(ours.encode_stream(chunked(text, cuts))))
             assert ours.byte_lengths(text, ids).sum() == len(text.encode())
         assert ids.tolist() == theirs.encode(text, add_special_tokens=False).ids

@@ -11,7 +11,7 @@ from support import prose, tokenizer_for
 from heldout import HeldoutError
 from heldout.data.corpus import prepare
 from heldout.data.settings import DataSettings
-from heldout.data.vocabulary import TokenizerSettings
+from heldout.data.tokenizers.vocabulary import TokenizerSettings
 from heldout.models import ngram
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings

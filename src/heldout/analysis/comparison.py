@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from heldout.analysis.entries import Entry, load_entries, window_notes
+from heldout.analysis.scored_runs import ScoredRun, load_scored_runs, window_notes
 from heldout.scoring import statistics
 from heldout.scoring.scores import exp
 from heldout.support.errors import require
@@ -18,12 +18,12 @@ NATS_PER_TOKEN, BITS_PER_BYTE = "nats per token", "bits per byte"
 
 def compare_runs(paths: Sequence[str | Path], split: str | None) -> dict[str, Any]:
     require(paths, "Name the runs to compare, or a sweep's folder.")
-    entries = load_entries([str(path) for path in paths], split)
+    entries = load_scored_runs([str(path) for path in paths], split)
     require(len(entries) > 1, "There is only one run here. Name two or more, or a sweep's folder.")
     return compare(entries)
 
 
-def compare(entries: Sequence[Entry]) -> dict[str, Any]:
+def compare(entries: Sequence[ScoredRun]) -> dict[str, Any]:
     unit = _common_unit(entries)
     groups = _group_by_seed(entries)
     measured = [_measure(group, unit) for group in groups]
@@ -45,7 +45,7 @@ def compare(entries: Sequence[Entry]) -> dict[str, Any]:
     }
 
 
-def _common_unit(entries: Sequence[Entry]) -> str:
+def _common_unit(entries: Sequence[ScoredRun]) -> str:
     first = entries[0]
     for other in entries:
         require(
@@ -81,11 +81,11 @@ def _common_unit(entries: Sequence[Entry]) -> str:
     return BITS_PER_BYTE
 
 
-def _group_by_seed(entries: Sequence[Entry]) -> list[list[Entry]]:
-    def identity(entry: Entry) -> object:
+def _group_by_seed(entries: Sequence[ScoredRun]) -> list[list[ScoredRun]]:
+    def identity(entry: ScoredRun) -> object:
         return entry.settings, entry.scores.protocol, entry.run.meta()["splits"].get("train")
 
-    groups: list[tuple[object, list[Entry]]] = []
+    groups: list[tuple[object, list[ScoredRun]]] = []
     for entry in entries:
         own = identity(entry)
         # A second run with the same seed is a copy, and says nothing about the spread.
@@ -97,7 +97,7 @@ def _group_by_seed(entries: Sequence[Entry]) -> list[list[Entry]]:
     return [group for _, group in groups]
 
 
-def _measure(group: Sequence[Entry], unit: str) -> statistics.Group:
+def _measure(group: Sequence[ScoredRun], unit: str) -> statistics.Group:
     blocks = [entry.scores.blocks() for entry in group]
     return statistics.Group.of(
         [
@@ -128,7 +128,9 @@ def _is_extra(key: str, own: dict[str, Any], other: dict[str, Any]) -> bool:
     return key == choice or own.get(choice) == other.get(choice)
 
 
-def _row(group: Sequence[Entry], measured: statistics.Group, differing: set[str]) -> dict[str, Any]:
+def _row(
+    group: Sequence[ScoredRun], measured: statistics.Group, differing: set[str]
+) -> dict[str, Any]:
     first = group[0].scores
     nats = float(np.mean([entry.scores.nats for entry in group]))
     has_spread = len(group) > 1 and math.isfinite(nats)
@@ -169,7 +171,9 @@ def _difference(
     }
 
 
-def _notes(entries: Sequence[Entry], measured: Sequence[statistics.Group], unit: str) -> list[str]:
+def _notes(
+    entries: Sequence[ScoredRun], measured: Sequence[statistics.Group], unit: str
+) -> list[str]:
     notes = []
     if unit == BITS_PER_BYTE:
         notes.append("The tokenizers differ, so runs are ranked in bits per byte, not perplexity.")

@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from heldout.analysis.pooling import pool
-from heldout.data import corpus, entries, named, sources
-from heldout.data.finding import find_files
-from heldout.data.reading import ReadOptions
+from heldout.data import corpus, named
+from heldout.data.files.finding import find_files
+from heldout.data.files.options import ReadOptions
+from heldout.data.files.text import normalise
+from heldout.data.reading import segments, sources
 from heldout.data.settings import DataSettings
-from heldout.data.text import normalise
-from heldout.models.adapting import AdaptingModel
+from heldout.models.adaptive.model import AdaptiveModel
+from heldout.runs.evaluation_log import record_test_evaluation
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model, run_of
-from heldout.runs.looks import record_look
-from heldout.runs.record import older_reading
+from heldout.runs.record import older_reader_hint
 from heldout.scoring.hf_protocol import score_as_hf
 from heldout.scoring.scorer import Window, score_text
-from heldout.scoring.scores import Protocol, Scores
+from heldout.scoring.scores import Scores, ScoringProtocol
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import sha256
 from heldout.support.machine import require_memory
@@ -61,7 +62,7 @@ def evaluate(request: Request, command: str) -> dict[str, Any]:
     require(not is_hf or request.start_token != "every", "--protocol hf has no start token.")
     start_token = "first" if is_hf else request.start_token
     model = load_model(request.model, request.device, request.trust_code, start_token)
-    model = AdaptingModel(model) if request.adapt else model
+    model = AdaptiveModel(model) if request.adapt else model
     spans = request.window, request.stride, request.batch_size
     if request.per:
         scores = pool(model, items, request.per, *spans, whole=text)
@@ -69,7 +70,7 @@ def evaluate(request: Request, command: str) -> dict[str, Any]:
         scores = (score_as_hf if is_hf else score_text)(model, text, *spans)
     if request.split == "test":
         model_id = run.model(lambda _, weights: sha256(weights)) if run else request.model
-        record_look(
+        record_test_evaluation(
             sha256(text.encode()),
             str(run.folder.absolute()) if run else request.model,
             model_id,
@@ -83,12 +84,14 @@ def evaluate(request: Request, command: str) -> dict[str, Any]:
 
 def _find_items(request: Request, run: Run | None) -> tuple[str, list[str]]:
     """The text, and under --per its items."""
-    cutting = request.per and entries.Cutting(request.per, request.separator)
+    segmentation = request.per and segments.Segmentation(request.per, request.separator)
     if request.text:
         source = sources.Files(find_files(request.text), request.reading)
         source.require_tables()
-        is_cut_here = cutting is None or source.is_one_text
-        batches = [] if is_cut_here or not cutting else entries.entry_batches(source, cutting)
+        is_cut_here = segmentation is None or source.is_one_text
+        batches = (
+            [] if is_cut_here or not segmentation else segments.segment_groups(source, segmentation)
+        )
         parts = _gathered(sources.chunks_of(source) if is_cut_here else _texts(batches))
         require(parts, f"{request.text} holds no text, so there is nothing to score.")
         text = "".join(parts)
@@ -97,10 +100,12 @@ def _find_items(request: Request, run: Run | None) -> tuple[str, list[str]]:
     else:
         require(request.reading == ReadOptions(), "--column and the like go with --text.")
         text = _split_text(request, run)
-    return text, list(_texts(entries.of_text([normalise(text)], cutting, {}))) if cutting else []
+    return text, list(
+        _texts(segments.of_text([normalise(text)], segmentation, {}))
+    ) if segmentation else []
 
 
-def _texts(batches: Iterable[list[entries.Entry]]) -> Iterable[str]:
+def _texts(batches: Iterable[list[segments.Segment]]) -> Iterable[str]:
     return (entry.text for batch in batches for entry in batch if entry.text)
 
 
@@ -142,7 +147,7 @@ def _own_text(run: Run, split: str) -> str:
         "data.split=[0.8,0.1,0.1] or data.test=FILE.\nFor any other file, use --text FILE.",
     )
     fix = "Put the original back, or score the file as it is now with --text FILE."
-    fix += older_reading(run)
+    fix += older_reader_hint(run)
     try:
         found = corpus.split_texts(DataSettings(**run.config()["data"])).get(split)
     except HeldoutError as error:
@@ -158,7 +163,7 @@ def _keep_scores(run: Run, split: str, scores: Scores) -> None:
     """Into the run folder, if this is its own text. Each protocol has a file of its own."""
     if not run.finished or run.meta()["splits"].get(split) != scores.protocol.text_sha256:
         return
-    own = Protocol(**run.summary()["validation"]["protocol"])
+    own = ScoringProtocol(**run.summary()["validation"]["protocol"])
     is_own = own.label == scores.protocol.label
     name = split if is_own else f"{split}.{scores.protocol.label}"
     try:

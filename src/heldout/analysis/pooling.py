@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from heldout.models.adapting import AdaptingModel
+from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
 from heldout.scoring.model import Ids, LanguageModel
 from heldout.scoring.scorer import Window, choose_window, protocol_of, score_sequences
@@ -63,7 +63,7 @@ def _ink(content: bytes) -> Ids:
 
 
 def _halves(model: LanguageModel) -> Sequence[LanguageModel]:
-    if isinstance(model, AdaptingModel):
-        return [AdaptingModel(each) for each in _halves(model.saved)]
+    if isinstance(model, AdaptiveModel):
+        return [AdaptiveModel(each) for each in _halves(model.saved)]
     assert isinstance(model, MixtureModel)
     return model.for_halves()

@@ -6,19 +6,19 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
-from heldout.data.entries import Entry
-from heldout.data.inputs import Inputs
-from heldout.data.text import normalise
-from heldout.scoring.items import FIGURES, Item, Row, score_items
+from heldout.data.files.text import normalise
+from heldout.data.reading.inputs import Inputs
+from heldout.data.reading.segments import Segment
+from heldout.scoring.items import METRICS, Item, Row, score_items
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, choose_window
 from heldout.support.errors import log, require
-from heldout.support.terminal import Meter
+from heldout.support.terminal import ProgressMeter
 
 Per = Literal["line", "document", "word", "token"]
-Scored = tuple[Entry, Item | None]
+Scored = tuple[Segment, Item | None]
 
-_OUR_KEY = re.compile(f"(input_)*(file|document|part|line|word|text|{'|'.join(FIGURES)})")
+_OUR_KEY = re.compile(f"(input_)*(file|document|part|line|word|text|{'|'.join(METRICS)})")
 # Enough lines to batch by length, and few enough that the first rows come soon.
 _GROUP_CHARACTERS, _NGRAM_GROUP_CHARACTERS = 1 << 16, 1 << 20
 _MANY_UNKNOWN = 0.02
@@ -47,7 +47,7 @@ class Scorer:
         self._tokens = self._unknown = self._mostly_unknown = 0
         self._said = said
 
-    def score(self, group: Sequence[Entry]) -> list[Scored]:
+    def score(self, group: Sequence[Segment]) -> list[Scored]:
         settings, full = self.settings, [each for each in group if each.text is not None]
         texts = [each.text or "" for each in full]
         texts = texts if settings.newline else [each.removesuffix("\n") for each in texts]
@@ -93,7 +93,7 @@ class Scorer:
                 yield from (entry.place | row for row in own)
                 continue
             kept = {kept_name(key): value for key, value in entry.kept.items()}
-            nothing = dict.fromkeys([*["word"] * (per == "word"), *FIGURES, "text"])
+            nothing = dict.fromkeys([*["word"] * (per == "word"), *METRICS, "text"])
             yield from (entry.place | kept | row for row in own or [nothing])
 
     def count_unknown_words(self) -> None:
@@ -129,7 +129,7 @@ def kept_name(key: str) -> str:
 def score_inputs(scorer: Scorer, inputs: Inputs, metered: bool = True) -> Iterator[list[Scored]]:
     characters = _NGRAM_GROUP_CHARACTERS if scorer.model.ignores_window else _GROUP_CHARACTERS
     done, size = 0, inputs.size
-    with closing(Meter(f"{inputs.cutting.unit.capitalize()}s scored", size)) as meter:
+    with closing(ProgressMeter(f"{inputs.segmentation.unit.capitalize()}s scored", size)) as meter:
         for group in inputs.groups(characters):
             yield scorer.score(group)
             done += len(group)

@@ -57,7 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     generate.add_argument("--samples", type=int, default=1, metavar="N", help="how many texts")
     generate.add_argument("--json", action="store_true", help="print a JSON line for each text")
     _sampling(generate)
-    _next(command("next", "guess:run", "show the likeliest next tokens"))
+    _next(command("next", "next_token:run", "show the likeliest next tokens"))
     _sampling(command("chat", "generate:chat", "continue each line that you type"))
     return parser
 

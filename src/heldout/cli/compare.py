@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from heldout.analysis.comparison import compare_runs
-from heldout.analysis.entries import load_entries
 from heldout.analysis.formatting import comparison_header, comparison_rows, settings_text
+from heldout.analysis.scored_runs import load_scored_runs
 from heldout.cli import printing
 from heldout.cli.spreadsheet import inert
 from heldout.support.errors import log, require
@@ -30,7 +30,7 @@ def report(options: argparse.Namespace) -> None:
 
     path = Path(options.out or "report.html").expanduser()
     require(not path.is_dir(), f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
-    write_report(load_entries(options.runs, options.split), path)
+    write_report(load_scored_runs(options.runs, options.split), path)
     printing.say(str(path))
 
 

@@ -14,12 +14,12 @@ from hydra.core.singleton import Singleton
 
 from heldout.cli import hydra_app
 from heldout.support.errors import HeldoutError, Stopped, log
-from heldout.support.terminal import kept_as_it_is
+from heldout.support.terminal import logger_restored
 
 
 def train(arguments: list[str]) -> Path | None:
     try:
-        with kept_as_it_is(log), warnings.catch_warnings(), _own_hydra(), _process_kept():
+        with logger_restored(log), warnings.catch_warnings(), _own_hydra(), _process_kept():
             return hydra_app.run("train", arguments, embedded=True)
     except Stopped as stop:  # the checkpoint is saved, and the signal now does what it would have
         signal.raise_signal(stop.signal_number)

@@ -7,7 +7,7 @@ import sys
 
 from heldout.analysis.evaluation import Request, evaluate
 from heldout.cli import printing
-from heldout.data.reading import ReadOptions
+from heldout.data.files.options import ReadOptions
 from heldout.support.files import to_json
 
 
@@ -21,4 +21,4 @@ def run(options: argparse.Namespace) -> None:
     text = request.text or f"the {request.split_name} split" + (
         f" of {request.data}" if request.data else ""
     )
-    printing.figures(f"{request.model} on {text}", summary)
+    printing.metrics(f"{request.model} on {text}", summary)

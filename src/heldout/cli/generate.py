@@ -4,7 +4,7 @@ import argparse
 import sys
 from contextlib import suppress
 
-from heldout.data.text import normalise
+from heldout.data.files.text import normalise
 from heldout.models.sampling import Sampler, Sampling
 from heldout.runs.loading import load_model
 from heldout.support.errors import log, require_positive

@@ -27,8 +27,9 @@ from heldout.runs.record import flatten
 from heldout.support import schema
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log, require
 from heldout.support.terminal import set_up_logging
-from heldout.training import inheritance, launch
-from heldout.training.config import MIXTURE_PATH, Invocation, Settings
+from heldout.training.config import saved
+from heldout.training.config.settings import MIXTURE_PATH, Invocation, Settings
+from heldout.training.distributed import launch
 
 # What train.yaml sets, for a configuration that comes from elsewhere, such as a run's config.yaml.
 _WITHOUT_HYDRAS_FILES = [
@@ -133,12 +134,12 @@ class _Task:
         if (job := _submitit_job()) and (begun := Run(config["out"])).exists:
             config["resume"] = config["resume"] or begun.meta().get("job") == job
         is_ours, kept = context.job.config_name == "train", set(typed)
-        if run := inheritance.resumed_run(config.get("out"), config.get("resume")):
-            config, choices = inheritance.from_resumed(run, config, typed, choices)
+        if run := saved.resumed_run(config.get("out"), config.get("resume")):
+            config, choices = saved.from_resumed(run, config, typed, choices)
             kept.update(run.meta().get("kept", []))
         else:
             if config.get("init_from"):
-                config = inheritance.from_start(config, typed if is_ours else list(flatten(config)))
+                config = saved.from_start(config, typed if is_ours else list(flatten(config)))
                 if choices.get("optimizer") == "muon":  # fine-tuning takes another by default
                     choices["optimizer"] = config["optimizer"]["kind"]
             # A mixture's file holds defaults, and each net's own settings are in its members.
@@ -146,8 +147,8 @@ class _Task:
             if config.get("init_from") or not (is_ours or is_mixture):
                 kept.update(key for key in flatten(config) if not key.startswith("budget."))
             if any(key.startswith(("budget.", "trainer.max_", "model.nets")) for key in typed):
-                config = inheritance.timed_anew(config)
-        config["logger"] = inheritance.by_name(config.get("logger"))
+                config = saved.timed_anew(config)
+        config["logger"] = saved.by_name(config.get("logger"))
         return Settings.of(config, Invocation(choices, self.embedded, job, frozenset(kept)))
 
 

@@ -6,7 +6,7 @@ import re
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from heldout.runs.record import flatten
-from heldout.training.inheritance import by_name, resumed_run
+from heldout.training.config.saved import by_name, resumed_run
 
 _PATH_KEYS = {
     *("data.path", "data.validation", "data.test", "data.dataset"),

@@ -52,7 +52,7 @@ def command(*words: str | Path) -> str:
 
 
 def result(run: Run) -> dict[str, Any]:
-    """Of a finished run. Returns its validation figures."""
+    """Of a finished run. Returns its validation metrics."""
     summary, rows, meta = run.scores("validation").summary(), run.metrics(), run.meta()
     if "members" in meta:
         heading("What each member adds")
@@ -61,11 +61,11 @@ def result(run: Run) -> dict[str, Any]:
     if rows[-1]["step"]:
         best = min(rows, key=lambda row: row["val_loss"])
         title += f": the best model, from epoch {round(best['epoch'], 2):g} (step {best['step']})"
-    figures(title, summary)
+    metrics(title, summary)
     return summary
 
 
-def figures(title: str, summary: Mapping[str, Any]) -> None:
+def metrics(title: str, summary: Mapping[str, Any]) -> None:
     protocol, interval = summary["protocol"], summary["perplexity_ci95"]
     if interval:
         remark = f"95% interval {number(interval[0])} to {number(interval[1])}"

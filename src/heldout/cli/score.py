@@ -10,13 +10,13 @@ from itertools import islice
 
 from heldout.analysis.rows import Scorer, Scoring, kept_name, score_inputs
 from heldout.cli.spreadsheet import CsvRows
-from heldout.data import tables
-from heldout.data.entries import Cutting
-from heldout.data.inputs import Inputs
-from heldout.data.reading import ReadOptions
-from heldout.models.adapting import AdaptingModel
+from heldout.data.files.options import ReadOptions
+from heldout.data.reading.inputs import Inputs
+from heldout.data.reading.segments import Segmentation
+from heldout.data.tables import formats
+from heldout.models.adaptive.model import AdaptiveModel
 from heldout.runs.loading import load_model
-from heldout.scoring.items import FIGURES, Item, Row
+from heldout.scoring.items import METRICS, Item, Row
 from heldout.support import machine
 from heldout.support.errors import HeldoutError, require
 from heldout.support.files import to_json_lines
@@ -29,12 +29,14 @@ _COLOURS = [(2, 229), (4, 215), (8, 203)]
 
 def run(options: argparse.Namespace) -> None:
     machine.keep_freed_memory()
-    cutting = Cutting.of(options.per, options.separator, options.keep, options.prefix_column)
-    inputs = Inputs.of(options.files, ReadOptions.of(options), cutting, options.shard)
+    segmentation = Segmentation.of(
+        options.per, options.separator, options.keep, options.prefix_column
+    )
+    inputs = Inputs.of(options.files, ReadOptions.of(options), segmentation, options.shard)
     model = load_model(options.model, options.device, options.trust_code, options.start_token)
     spans = options.window, options.stride, options.batch_size
     settings = Scoring(options.per, not options.no_newline, options.prefix, *spans)
-    scorer = Scorer(AdaptingModel(model) if options.adapt else model, settings, said=set())
+    scorer = Scorer(AdaptiveModel(model) if options.adapt else model, settings, said=set())
     gc.set_threshold(100_000)  # rows are many, and hold no cycles
     on_terminal = sys.stdout.isatty()
     wants_rows = options.json or options.csv or options.keep
@@ -57,19 +59,19 @@ def _write_json(rows: Iterator[Row]) -> None:
 
 
 def _header(inputs: Inputs, per: str) -> list[str]:
-    kept = dict.fromkeys(inputs.cutting.keep)
-    if inputs.cutting.keeps_all:  # any record of JSON may bring a new key
+    kept = dict.fromkeys(inputs.segmentation.keep)
+    if inputs.segmentation.keeps_all:  # any record of JSON may bring a new key
         kept = {}
         for source in inputs.sources:
             for path in filter(source.is_table, source.files):
                 require(path.is_file(), "From a pipe, --csv needs names, as in --keep id,url.")
                 with suppress(HeldoutError):  # a bad record is reported when its turn comes
-                    for _, row in tables.looking_ahead(path, source.options):
+                    for _, row in formats.looking_ahead(path, source.options):
                         kept |= dict.fromkeys(row)
     place = ["file", *["document"] * (per == "document" or inputs.has_tables)]
-    place += ["part"] * bool(inputs.cutting.separator and inputs.has_tables)
+    place += ["part"] * bool(inputs.segmentation.separator and inputs.has_tables)
     place += ["line"] * (per != "document")
-    own = [*["word"] * (per == "word"), *FIGURES, "text"]
+    own = [*["word"] * (per == "word"), *METRICS, "text"]
     return [*place, *(kept_name(key) for key in kept), *own]
 
 

@@ -9,20 +9,20 @@ import sys
 import numpy as np
 
 from heldout.analysis.formatting import number
-from heldout.cli import printing
+from heldout.cli import advice, printing
 from heldout.cli.printing import command, say
 from heldout.data import named
 from heldout.data.settings import DataSettings
 from heldout.runs.folder import Run, model_label
 from heldout.support.errors import log
-from heldout.training import advice, job
+from heldout.training import train as training
 from heldout.training.baselines import train_baselines
-from heldout.training.config import Settings
-from heldout.training.mixing import mix
+from heldout.training.config.settings import Settings
+from heldout.training.jobs.mix import mix
 
 
 def train(settings: Settings) -> Run | None:
-    run = job.train(settings)
+    run = training.train(settings)
     if run is not None:
         printing.result(run)
         say(f"  {'saved in':<16} {run.folder}")
@@ -33,14 +33,14 @@ def train(settings: Settings) -> Run | None:
 
 
 def demo(settings: Settings) -> Run | None:
-    with job.checked_job(settings) as checked:
+    with training.checked_job(settings) as checked:
         if settings.data.name == "tinyshakespeare":
             try:
                 named.locate("tinyshakespeare", "all")
             except named.Unavailable as error:
                 settings = dataclasses.replace(settings, data=DataSettings("python-docs"))
                 log.warning("%s\nSo this demo runs on %s instead.", error, settings.data.label)
-        run = job.train(settings, checked)
+        run = training.train(settings, checked)
     if run is None:
         return None
     log.info("Counting n-gram baselines and writing the report.")
@@ -49,10 +49,10 @@ def demo(settings: Settings) -> Run | None:
     if not (settings.is_ngram or settings.is_mixture):
         models["the last two, mixed"] = _mixed(run, [*baselines.values()][-1])
 
-    from heldout.analysis.entries import load_entries
     from heldout.analysis.report.page import write_report
+    from heldout.analysis.scored_runs import load_scored_runs
 
-    write_report(load_entries([str(each.folder) for each in models.values()]), run.report)
+    write_report(load_scored_runs([str(each.folder) for each in models.values()]), run.report)
     printing.heading(f"A sample, learned from {settings.data.label}")
     say(run.samples().strip("\n"))
     printing.heading("Beside n-gram baselines on the same tokens (lower is better)")
@@ -87,7 +87,7 @@ def _mixed(net: Run, ngram: Run) -> Run:
 
 
 def data(settings: Settings) -> None:
-    corpus = job.load_corpus(settings)
+    corpus = training.load_corpus(settings)
     tokenizer, overlaps, rows = corpus.tokenizer, corpus.overlaps(), []
     for name, split in corpus.splits.items():
         tokens = split.tokens(tokenizer)

@@ -45,7 +45,7 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
                 for path in paths:
                     with path.open("rb+") as file:
                         os.fsync(file.fileno())
-                listed = {path.name: [_stamp(path), *fingerprint([path])] for path in paths}
+                listed = {path.name: [_stamp(path), *content_hashes([path])] for path in paths}
                 write(partial / _MANIFEST, json.dumps(listed))
                 partial.rename(folder)
             finally:
@@ -59,7 +59,7 @@ def _is_intact(folder: Path) -> bool:
         for name, (before, digest) in listed.items():
             stamp = _stamp(folder / name)
             is_trusted = stamp == before and stamp[0] > _ALWAYS_HASHED_BYTES
-            if not is_trusted and fingerprint([folder / name]) != [digest]:
+            if not is_trusted and content_hashes([folder / name]) != [digest]:
                 return False
             now[name] = [stamp, digest]
     except (OSError, ValueError, TypeError, AttributeError):
@@ -86,7 +86,7 @@ def lock_beside(path: Path) -> FileLock:
     return lock
 
 
-def fingerprint(files: Iterable[Path]) -> list[str]:
+def content_hashes(files: Iterable[Path]) -> list[str]:
     """A hash of each file's content. Sizes and dates can stay the same through an edit."""
     digests = []
     for path in files:

@@ -11,13 +11,18 @@ from pathlib import Path
 
 import numpy as np
 
-from heldout.data import finding, hub, named, order, overlap, sources, tables, text, vocabulary
-from heldout.data.cache import cached, fingerprint
-from heldout.data.foreign import load_tokenizer
-from heldout.data.reading import ReadOptions
+from heldout.data import hub, named, overlap, shuffling
+from heldout.data.cache import cached, content_hashes
+from heldout.data.files import finding, text
+from heldout.data.files.options import ReadOptions
+from heldout.data.reading import sources
 from heldout.data.settings import DataSettings
 from heldout.data.splits import SPLIT_NAMES, write_splits
-from heldout.data.tokenizer import Ids, Tokenizer
+from heldout.data.tables import formats
+from heldout.data.tokenizers import vocabulary
+from heldout.data.tokenizers.base import Ids, Tokenizer
+from heldout.data.tokenizers.loading import tokenizer_from_json
+from heldout.data.tokenizers.pretrained import load_tokenizer
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
 from heldout.support.terminal import metered
@@ -94,7 +99,7 @@ class Corpus:
                 )
         data = self.data_settings
         may_be_sorted = data.name in ("custom", "hub") and not data.shuffle
-        if may_be_sorted and (in_order := order.sorted_share(self.splits["train"].path)):
+        if may_be_sorted and (in_order := shuffling.sorted_share(self.splits["train"].path)):
             log.warning(
                 "The lines look sorted: %.0f%% follow the one before in alphabetical order. A net "
                 "then predicts each from its neighbour, which flatters it. If they are separate "
@@ -133,7 +138,7 @@ def _learn(train: Split, settings: vocabulary.TokenizerSettings) -> Tokenizer:
         vocabulary.learn(train.path, settings).save(str(folder / "tokenizer.json"), pretty=False)
 
     folder = cached("tokenizers", [train.sha256, dataclasses.asdict(settings)], build)
-    return Tokenizer.from_json((folder / "tokenizer.json").read_text("utf-8"))
+    return tokenizer_from_json((folder / "tokenizer.json").read_text("utf-8"))
 
 
 def split_texts(data: DataSettings) -> dict[str, Split]:
@@ -195,9 +200,9 @@ def _store_source(
             f"{data.dataset or source.files[0]} is empty, or holds no text. Give another.",
         )
 
-    formats = [tables.format_of(path) for path in source.files]
+    table_formats = [formats.format_of(path) for path in source.files]
     settings = [vars(ReadOptions.of(data)), data.split, data.split_by, data.separator, data.shuffle]
-    return _store(names, [fingerprint(source.files), formats, settings], write)
+    return _store(names, [content_hashes(source.files), table_formats, settings], write)
 
 
 def _store_contents(contents: Mapping[str, bytes]) -> dict[str, Split]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from heldout.data.finding import expand_home
-from heldout.data.pipes import lasting_copy
-from heldout.data.reading import ReadOptions
-from heldout.data.sources import compile_separator
+from heldout.data.files.finding import expand_home
+from heldout.data.files.options import ReadOptions
+from heldout.data.files.pipes import lasting_copy
+from heldout.data.reading.sources import compile_separator
 from heldout.support.errors import require
 
 

@@ -8,9 +8,9 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import IO
 
-from heldout.data import sources
-from heldout.data.order import shuffled
-from heldout.data.text import CHUNK_SIZE
+from heldout.data.files.text import CHUNK_SIZE
+from heldout.data.reading import sources
+from heldout.data.shuffling import shuffled
 from heldout.support.errors import require
 from heldout.support.terminal import metered
 

@@ -22,7 +22,7 @@ _NEWEST, _OLDER, _ONLINE_RATE = 32, 160, 0.015
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ExpertOutputs:
     log_probs: Floats  # [tokens, experts], of the tokens that came
     cues: Floats  # [tokens, cues], each of a size near 1
     # [tokens, experts], added to the gate's logits. Minus infinity leaves an expert out.
@@ -31,21 +31,21 @@ class Evidence:
     def __len__(self) -> int:
         return len(self.log_probs)
 
-    def __getitem__(self, rows: slice | NDArray[np.integer]) -> "Evidence":
-        return Evidence(self.log_probs[rows], self.cues[rows], self.priors[rows])
+    def __getitem__(self, rows: slice | NDArray[np.integer]) -> "ExpertOutputs":
+        return ExpertOutputs(self.log_probs[rows], self.cues[rows], self.priors[rows])
 
     @staticmethod
-    def of_shares(shares: Floats, cues: Floats) -> "Evidence":
+    def of_shares(shares: Floats, cues: Floats) -> "ExpertOutputs":
         """Of experts that tally earlier tokens. A share is NaN where the tally is empty."""
         with np.errstate(divide="ignore"):
             log_probs = np.log(np.nan_to_num(shares))
         priors = np.where(np.isnan(shares), -np.inf, _TALLY_PRIOR).astype(np.float32)
-        return Evidence(log_probs, np.nan_to_num(cues), priors)
+        return ExpertOutputs(log_probs, np.nan_to_num(cues), priors)
 
     @staticmethod
-    def side_by_side(parts: Sequence["Evidence"]) -> "Evidence":
+    def side_by_side(parts: Sequence["ExpertOutputs"]) -> "ExpertOutputs":
         arrays = zip(*(vars(each).values() for each in parts), strict=True)
-        return Evidence(*(np.concatenate(each, axis=1) for each in arrays))
+        return ExpertOutputs(*(np.concatenate(each, axis=1) for each in arrays))
 
 
 @dataclass(frozen=True)
@@ -54,22 +54,22 @@ class Gate:
     output: Floats  # [1 + cues + hidden, experts]
 
     @staticmethod
-    def untrained(evidence: Evidence) -> "Gate":
+    def untrained(evidence: ExpertOutputs) -> "Gate":
         inputs, experts = 1 + evidence.cues.shape[1], evidence.log_probs.shape[1]
         hidden = np.random.default_rng(0).normal(0, inputs**-0.5, (inputs, _HIDDEN))
         return Gate(hidden.astype(np.float32), np.zeros((inputs + _HIDDEN, experts), np.float32))
 
-    def log_weights(self, evidence: Evidence) -> Floats:
+    def log_weights(self, evidence: ExpertOutputs) -> Floats:
         starts = range(0, len(evidence) or 1, _SLICE)
         return np.concatenate([self._forward(evidence[at : at + _SLICE])[0] for at in starts])
 
-    def _forward(self, evidence: Evidence) -> tuple[Floats, Floats]:
+    def _forward(self, evidence: ExpertOutputs) -> tuple[Floats, Floats]:
         inputs = np.concatenate([np.ones((len(evidence), 1), np.float32), evidence.cues], axis=1)
         features = np.concatenate([inputs, np.maximum(inputs @ self.hidden, 0)], axis=1)
         logits = features @ self.output + evidence.priors
         return logits - log_sum(logits)[:, None], features
 
-    def gradients(self, evidence: Evidence) -> tuple[Floats, Floats]:
+    def gradients(self, evidence: ExpertOutputs) -> tuple[Floats, Floats]:
         """Of the mixture's mean loss, for `hidden` and `output`."""
         log_weights, features = self._forward(evidence)
         joint, inputs = log_weights + evidence.log_probs, len(self.hidden)
@@ -92,7 +92,7 @@ class _Learner:
         self.gate, self._steps = gate, 0
         self._moments = [np.zeros((2, *each.shape), np.float32) for each in vars(gate).values()]
 
-    def step(self, batch: Evidence, rate: float, tokens_seen: int) -> None:
+    def step(self, batch: ExpertOutputs, rate: float, tokens_seen: int) -> None:
         self._steps += 1
         rate *= (1 - 0.999**self._steps) ** 0.5 / (1 - 0.9**self._steps)
         parts = zip(
@@ -105,7 +105,7 @@ class _Learner:
             values -= rate * mean / (np.sqrt(square) + 1e-6)
 
 
-def fit_gate(evidence: Evidence) -> Gate:
+def fit_gate(evidence: ExpertOutputs) -> Gate:
     learner, random = _Learner(Gate.untrained(evidence)), np.random.default_rng(0)
     for step in range(_STEPS):
         batch = evidence[random.integers(len(evidence), size=_BATCH)]
@@ -113,7 +113,7 @@ def fit_gate(evidence: Evidence) -> Gate:
     return learner.gate
 
 
-def mix_online(evidence: Evidence) -> Floats:
+def mix_online(evidence: ExpertOutputs) -> Floats:
     """The mixture's log-probabilities, by a gate that learns from each stretch after scoring it."""
     learner, random = _Learner(Gate.untrained(evidence)), np.random.default_rng(0)
     result = np.empty(len(evidence), np.float32)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from heldout.models.gate import Evidence, Floats, Gate, fit_gate, log_sum
-from heldout.models.sampling import Reader
+from heldout.models.gate import ExpertOutputs, Floats, Gate, fit_gate, log_sum
+from heldout.models.sampling import IncrementalReader
 from heldout.scoring.model import Ids, LogProbs, SpanModel
 from heldout.scoring.scorer import score_by_spans
 from heldout.support.errors import require
@@ -34,25 +34,25 @@ class Gates:
     second: Gate
 
     @staticmethod
-    def fit(evidence: Evidence) -> "Gates":
+    def fit(evidence: ExpertOutputs) -> "Gates":
         half = len(evidence) // 2
         return Gates(*map(fit_gate, (evidence, evidence[:half], evidence[half:])))
 
-    def crossed(self, evidence: Evidence) -> Floats:
+    def crossed(self, evidence: ExpertOutputs) -> Floats:
         half = len(evidence) // 2
         return np.concatenate(
             [self.second.log_weights(evidence[:half]), self.first.log_weights(evidence[half:])]
         )
 
 
-def evidence_of(readings: Sequence[LogProbs]) -> Evidence:
-    """From each member's `cued_log_probs`."""
+def expert_outputs_of(readings: Sequence[LogProbs]) -> ExpertOutputs:
+    """From each member's `log_probs_and_features`."""
     log_probs = np.stack([each[:, 0] for each in readings], axis=1)
     cues = np.concatenate([each[:, 1:] for each in readings], axis=1)
-    return Evidence(log_probs, cues, np.broadcast_to(np.float32(0), log_probs.shape))
+    return ExpertOutputs(log_probs, cues, np.broadcast_to(np.float32(0), log_probs.shape))
 
 
-def fingerprint(tokens: Ids) -> str:
+def tokens_sha256(tokens: Ids) -> str:
     return sha256(tokens.astype("<u4").tobytes())
 
 
@@ -110,7 +110,7 @@ class MixtureModel:
         return safetensors.numpy.save(arrays)
 
     def conditions(self, tokens: Ids) -> dict[str, Any]:
-        crossed = fingerprint(tokens) == self.fitted_on
+        crossed = tokens_sha256(tokens) == self.fitted_on
         return {"mixing": "cross-fitted" if crossed else "fitted on validation"}
 
     def for_halves(self) -> list["MixtureModel"]:
@@ -129,39 +129,41 @@ class MixtureModel:
             for model in self.models
         ]
 
-    def log_weights(self, evidence: Evidence, tokens: Ids) -> Floats:
-        if fingerprint(tokens) == self.fitted_on:
+    def log_weights(self, evidence: ExpertOutputs, tokens: Ids) -> Floats:
+        if tokens_sha256(tokens) == self.fitted_on:
             return self.gates.crossed(evidence)
         return self.gates.whole.log_weights(evidence)
 
     def score_sequences(
         self, sequences: Sequence[Ids], window: int, stride: int, batch_size: int | None
     ) -> list[LogProbs]:
-        require_room(sum(map(len, sequences)), len(self.models))
+        require_mixing_memory(sum(map(len, sequences)), len(self.models))
         if not any(map(len, sequences)):
             return [np.zeros(0, np.float32) for _ in sequences]
         readings = [
-            score_by_spans(model, sequences, *spans, batch_size, cued=True)
+            score_by_spans(model, sequences, *spans, batch_size, with_features=True)
             for model, spans in zip(self.models, self.windows(window, stride), strict=True)
         ]
         results = []
         for tokens, *own in zip(sequences, *readings, strict=True):
-            evidence = evidence_of(own)
+            evidence = expert_outputs_of(own)
             results.append(log_sum(self.log_weights(evidence, tokens) + evidence.log_probs))
         return results
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        readers = state or [Reader(model) for model in self.models]
+        readers = state or [IncrementalReader(model) for model in self.models]
         distributions = [reader.after(tokens) for reader in readers]
         readings = [
-            np.concatenate([[0], model.next_cues(log_probs, reader.state)], dtype=np.float32)[None]
+            np.concatenate([[0], model.next_features(log_probs, reader.state)], dtype=np.float32)[
+                None
+            ]
             for model, reader, log_probs in zip(self.models, readers, distributions, strict=True)
         ]
-        log_weights = self.gates.whole.log_weights(evidence_of(readings))  # [1, members]
+        log_weights = self.gates.whole.log_weights(expert_outputs_of(readings))  # [1, members]
         return log_sum(log_weights + np.stack(distributions, axis=1)), readers
 
 
-def require_room(tokens: int, experts: int) -> None:
+def require_mixing_memory(tokens: int, experts: int) -> None:
     require_memory(
         tokens * experts * _BYTES_PER_TOKEN_AND_MEMBER,
         f"Mixing the predictions for {tokens:,} tokens",

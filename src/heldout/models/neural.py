@@ -8,12 +8,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from heldout.data.tokenizer import Tokenizer
-from heldout.models import dynamic
+from heldout.data.tokenizers.base import Tokenizer
+from heldout.models.adaptive import gradient_steps
 from heldout.models.devices import choose_device
 from heldout.models.precision import exact_float32
 from heldout.nets.base import Net
-from heldout.nets.head import CUES, Head, LogitsHead, confidence_of
+from heldout.nets.head import CONFIDENCE_FEATURES, Head, LogitsHead, confidence_of
 from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network
 from heldout.nets.pretrained import Pretrained
@@ -130,12 +130,12 @@ class NeuralModel:
                 module.training = True
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        return self._read(inputs, targets, scored, cued=False)[:, 0]
+        return self._read(inputs, targets, scored, with_features=False)[:, 0]
 
-    def cued_log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        return self._read(inputs, targets, scored, cued=True)
+    def log_probs_and_features(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+        return self._read(inputs, targets, scored, with_features=True)
 
-    def _read(self, inputs: Ids, targets: Ids, scored: Mask, cued: bool) -> LogProbs:
+    def _read(self, inputs: Ids, targets: Ids, scored: Mask, with_features: bool) -> LogProbs:
         net, head = self.network.net, self.network.head
         tokens, wanted, mask = (
             torch.from_numpy(a).to(self.device) for a in (inputs, targets, scored)
@@ -143,7 +143,9 @@ class NeuralModel:
         rows = max(1, _LOGITS_AT_ONCE // max(head.sizes) // (1 if tokens.is_cuda else 8))
         # A recurrent net reads a long window in slices, so that memory does not grow with it.
         length = 256 if net.recurrent else tokens.shape[1]
-        result = torch.zeros((*tokens.shape, 1 + CUES * cued), device=self.device)
+        result = torch.zeros(
+            (*tokens.shape, 1 + CONFIDENCE_FEATURES * with_features), device=self.device
+        )
         state = None
         with self._scoring():
             for start in range(0, tokens.shape[1], length):
@@ -154,7 +156,9 @@ class NeuralModel:
                 pairs = zip(
                     hidden[chosen].split(rows), wanted[:, part][chosen].split(rows), strict=True
                 )
-                result[:, part][chosen] = torch.cat([_columns(head, *p, cued) for p in pairs])
+                result[:, part][chosen] = torch.cat(
+                    [_columns(head, *p, with_features) for p in pairs]
+                )
         return result[mask].cpu().numpy()
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
@@ -162,7 +166,7 @@ class NeuralModel:
             hidden, state = self.network.net(torch.tensor([tokens], device=self.device), state)
             return self.network.head.distribution(hidden[:, -1])[0].cpu().numpy(), state
 
-    def next_cues(self, log_probs: LogProbs, state: Any) -> LogProbs:
+    def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
         probs, head = torch.from_numpy(log_probs).exp(), self.network.head
         probs = probs if head.ranks is None else probs.scatter(0, head.ranks.cpu(), probs)
         first, *clusters = probs.split(head.sizes)
@@ -171,22 +175,26 @@ class NeuralModel:
 
     def read_and_learn(
         self, sequences: Sequence[Ids], window: int, stride: int
-    ) -> list[dynamic.Learned]:
-        """Over the same spans as `cued_log_probs`, while the net learns from each in turn."""
+    ) -> list[gradient_steps.Learned]:
+        """Score the sequences span by span, while the net learns from each span in turn."""
         # Those that end before the first gradient step share batches.
-        limit = min(window, dynamic.STEP_TOKENS)
+        limit = min(window, gradient_steps.STEP_TOKENS)
         short = [each for each in sequences if len(each) <= limit]
-        static = iter(score_by_spans(self, short, window, stride, cued=True) if short else [])
+        static = iter(
+            score_by_spans(self, short, window, stride, with_features=True) if short else []
+        )
         return [
-            dynamic.unlearned(next(static))
+            gradient_steps.unlearned(next(static))
             if len(each) <= limit
-            else dynamic.read_and_learn(self.network, each, self.tokenizer.start_id, window, stride)
+            else gradient_steps.read_and_learn(
+                self.network, each, self.tokenizer.start_id, window, stride
+            )
             for each in sequences
         ]
 
 
 def _columns(
-    head: Head | LogitsHead, hidden: torch.Tensor, targets: torch.Tensor, cued: bool
+    head: Head | LogitsHead, hidden: torch.Tensor, targets: torch.Tensor, with_features: bool
 ) -> torch.Tensor:
     log_probs: torch.Tensor = head(hidden, targets)[:, None]
-    return torch.cat([log_probs, head.confidence(hidden)], 1) if cued else log_probs
+    return torch.cat([log_probs, head.confidence(hidden)], 1) if with_features else log_probs

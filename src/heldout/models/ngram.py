@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from heldout.data.tokenizer import Tokenizer
+from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.ngram_counts import NgramSettings, Table, build_tables, sort_together
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support.slots import Slots
@@ -67,16 +67,16 @@ class NgramModel:
         inputs[starts] = self.tokenizer.start_id
         return self._read(inputs[None], tokens[None], np.ones(len(tokens), bool), None, starts)
 
-    def cued_log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+    def log_probs_and_features(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
         """The cues are what each order leaves to the one below: all, after an unseen context."""
         left: list[LogProbs] = []
         log_probs = self._read(inputs, targets, scored, left)
         known = sum((each < 1 for each in left), np.zeros(len(log_probs))) / self.settings.order
         return np.stack([log_probs, known, *(np.log(each + 1e-3) / -2 for each in left)], axis=1)
 
-    def next_cues(self, log_probs: LogProbs, state: Any) -> LogProbs:
+    def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
         inputs, targets = np.array([state]), np.array([[*state[1:], 0]])
-        return self.cued_log_probs(inputs, targets, np.ones(inputs.shape, bool))[-1, 1:]
+        return self.log_probs_and_features(inputs, targets, np.ones(inputs.shape, bool))[-1, 1:]
 
     def _read(
         self,

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from heldout.data.tokenizer import byte_lengths_from, spells
-from heldout.data.transformers_files import (
-    Checkpoint,
+from heldout.data.hf_models import (
+    HfModel,
     expects_start_token,
     positions_of,
     start_id_of,
 )
+from heldout.data.tokenizers.base import byte_lengths_from, spells
 from heldout.models.devices import choose_device
 from heldout.models.precision import exact_float32
 from heldout.nets.pretrained import fuse_gelu, is_causal, read_on
@@ -26,7 +26,7 @@ from heldout.support.files import sha256
 _LONGEST_DEFAULT_WINDOW = 2048
 
 
-class PretrainedTokenizer:
+class TransformersTokenizer:
     kind = "pretrained"
 
     def __init__(self, backend: Any) -> None:
@@ -73,11 +73,11 @@ class PretrainedModel:
 
     def __init__(self, name: str, device: str = "auto", trust_code: bool = False) -> None:
         self.device = choose_device(device)
-        checkpoint = Checkpoint(name, trust_code)
+        checkpoint = HfModel(name, trust_code)
         model, backend = checkpoint.model(), checkpoint.tokenizer()
         self.starts_every_window: bool | None = expects_start_token(model.config, backend)
         self.model = model.to(self.device).eval().requires_grad_(False)
-        self.tokenizer = PretrainedTokenizer(backend)
+        self.tokenizer = TransformersTokenizer(backend)
         self.max_window: int | None = positions_of(model.config)
         self.window = min(self.max_window or _LONGEST_DEFAULT_WINDOW, _LONGEST_DEFAULT_WINDOW)
         self.stride = max(1, self.window // 2)
@@ -97,10 +97,10 @@ class PretrainedModel:
             nats = torch.cat([F.cross_entropy(*pair, reduction="none") for pair in pairs])
         return np.asarray(-nats.cpu().numpy()[scored[:, -keep:].ravel()])
 
-    def cued_log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+    def log_probs_and_features(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
         return self.log_probs(inputs, targets, scored)[:, None]
 
-    def next_cues(self, log_probs: LogProbs, state: Any) -> LogProbs:
+    def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
         return log_probs[:0]
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:

@@ -33,7 +33,7 @@ class Sampling:
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
 
 
-class Reader:
+class IncrementalReader:
     """Gives the next distribution as a text grows, past the end of the model's window too."""
 
     def __init__(self, model: LanguageModel) -> None:
@@ -60,7 +60,7 @@ class Sampler:
         self.model, self.settings = model, settings
         self.random = np.random.default_rng(settings.seed)
         self.history = [model.tokenizer.start_id]
-        self._reader = Reader(model)
+        self._reader = IncrementalReader(model)
 
     def read(self, text: str) -> None:
         ids = self.model.tokenizer.encode(text).tolist()
@@ -74,7 +74,7 @@ class Sampler:
 
     def forget(self) -> None:
         """Starts a new text. The draws go on, so it is another one."""
-        self.history, self._reader = [self.model.tokenizer.start_id], Reader(self.model)
+        self.history, self._reader = [self.model.tokenizer.start_id], IncrementalReader(self.model)
 
     def _draws(self) -> Iterator[int]:
         while True:
@@ -111,7 +111,7 @@ def next_tokens(model: LanguageModel, prompt: str, top: int) -> dict[str, Any]:
     sampler.read(prompt)
     if prompt.endswith(" ") and tokenizer.kind not in ("char", "word"):
         log.info("The prompt ends in a space, which this model expects with the next word.")
-    log_probs = require_numbers(Reader(model).after(sampler.history)).astype(np.float64)
+    log_probs = require_numbers(IncrementalReader(model).after(sampler.history)).astype(np.float64)
     possible = np.flatnonzero(np.exp(log_probs))
     require(len(possible), "This maximum-likelihood model never saw that context. Try another.")
     likeliest = possible[np.argsort(-log_probs[possible], kind="stable")[:top]]

@@ -1,8 +1,10 @@
 """The contract that every net keeps."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
+
+from heldout.nets.presets import Presets
 
 
 class Net(nn.Module):
@@ -24,6 +26,8 @@ class Net(nn.Module):
     gives_logits: bool = False
     # Where a net that is not recurrent can read more than `context` tokens.
     longest_window: int | None = None
+    # The sizes and regularisation that heldout may choose from. None keeps the net as configured.
+    presets: ClassVar[Presets | None] = None
 
     def forward(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         raise NotImplementedError

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from heldout.support.errors import require, require_share
+from heldout.support.errors import require, require_fraction
 
 # In training: half a gigabyte in float32, and about three times that with their gradients.
 LOGITS_AT_ONCE = 1 << 27
-CUES = 3  # the columns of `confidence_of`
+CONFIDENCE_FEATURES = 3  # the columns of `confidence_of`
 _ROW_MULTIPLE = 64
 
 
@@ -25,7 +25,7 @@ class HeadSettings:
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        require_share("model.head.", dropout=self.dropout)
+        require_fraction("model.head.", dropout=self.dropout)
         require(
             all(low < high for low, high in pairwise([0, *self.cutoffs])),
             f"model.head.cutoffs must rise from above 0, as [500,2000] does: {self.cutoffs}.",

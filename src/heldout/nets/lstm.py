@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from heldout.nets.base import Net
 from heldout.nets.dropout import locked_dropout
 from heldout.nets.embedding import NgramRows, TokenEmbedding
-from heldout.support.errors import require_positive, require_share
+from heldout.nets.presets import LSTM_PRESETS
+from heldout.support.errors import require_fraction, require_positive
 
 # The last two tokens [batch, 2], then outputs and cells, each [batch, layers, hidden].
 State = tuple[Tensor, Tensor, Tensor]
@@ -50,6 +51,7 @@ class Layer(nn.Module):
 
 class LSTM(Net):
     recurrent = True
+    presets = LSTM_PRESETS
     embedding: TokenEmbedding
 
     def __init__(
@@ -67,8 +69,10 @@ class LSTM(Net):
     ) -> None:
         super().__init__()
         require_positive("model.", layers=layers, width=width, hidden=hidden, context=context)
-        require_share("model.", dropout=dropout, input_dropout=input_dropout)
-        require_share("model.", embedding_dropout=embedding_dropout, weight_dropout=weight_dropout)
+        require_fraction("model.", dropout=dropout, input_dropout=input_dropout)
+        require_fraction(
+            "model.", embedding_dropout=embedding_dropout, weight_dropout=weight_dropout
+        )
         self.width, self.hidden, self.context = width, hidden, context
         self.dropout, self.input_dropout = dropout, input_dropout
         self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)

@@ -37,6 +37,11 @@ class Network(nn.Module):
         self.register_load_state_dict_pre_hook(_make_room_for_ranks)
         self._as_built = self._glimpse()
 
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Map ids [batch, time] to the next token's log-probabilities [batch, time, vocab]."""
+        hidden, _ = self.net(tokens, None)
+        return self.head.distribution(hidden.flatten(0, 1)).view(*tokens.shape, -1)
+
     def is_as_built(self) -> bool:
         """Whether nothing has trained, loaded or set its weights."""
         now = self._glimpse()

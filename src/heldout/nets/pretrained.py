@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heldout.data.transformers_files import library, positions_of
+from heldout.data.hf_models import library, positions_of
 from heldout.nets.base import Net
 from heldout.support.errors import HeldoutError, require, require_positive
 

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from heldout.nets.base import Net
 from heldout.nets.embedding import NgramRows, TokenEmbedding
-from heldout.support.errors import require, require_positive, require_share
+from heldout.nets.presets import TRANSFORMER_PRESETS
+from heldout.support.errors import require, require_fraction, require_positive
 
 
-class Past(NamedTuple):
+class KVCache(NamedTuple):
     """What one block keeps of the tokens that it has read, so that generation need not reread."""
 
     keys: Tensor  # [batch, heads, time, head_width]
@@ -20,7 +21,7 @@ class Past(NamedTuple):
     mlp_input: Tensor
 
 
-State = tuple[Tensor, list[Past]]
+State = tuple[Tensor, list[KVCache]]
 
 
 def norm(x: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ class Block(nn.Module):
         self.mlp_in = nn.Linear(width, mlp_width, bias=False)
         self.mlp_out = nn.Linear(mlp_width, width, bias=False)
 
-    def forward(self, x: Tensor, turns: Tensor, past: Past | None) -> tuple[Tensor, Past]:
+    def forward(self, x: Tensor, turns: Tensor, past: KVCache | None) -> tuple[Tensor, KVCache]:
         attention_input = norm(x)
         mixed = self.attention_mix(attention_input, past.attention_input if past else None)
         attended, keys, values = self.attend(mixed, turns, past)
@@ -73,9 +74,11 @@ class Block(nn.Module):
         mlp_input = norm(x)
         hidden = F.relu(self.mlp_in(self.mlp_mix(mlp_input, past.mlp_input if past else None)))
         x = x + F.dropout(self.mlp_out(hidden * hidden), self.dropout, self.training)
-        return x, Past(keys, values, attention_input[:, -1:], mlp_input[:, -1:])
+        return x, KVCache(keys, values, attention_input[:, -1:], mlp_input[:, -1:])
 
-    def attend(self, x: Tensor, turns: Tensor, past: Past | None) -> tuple[Tensor, Tensor, Tensor]:
+    def attend(
+        self, x: Tensor, turns: Tensor, past: KVCache | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         # Queries and keys are not normalised: at these sizes that gains about 0.002 nats.
         values = self.value(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
         both = rotate(self.query_key(x).unflatten(-1, (2 * self.heads, -1)), turns)
@@ -92,6 +95,7 @@ class Block(nn.Module):
 
 
 class Transformer(Net):
+    presets = TRANSFORMER_PRESETS
     embedding: TokenEmbedding
 
     def __init__(
@@ -111,8 +115,8 @@ class Transformer(Net):
         require_positive(
             "model.", layers=layers, width=width, heads=heads, mlp_ratio=mlp_ratio, context=context
         )
-        require_share("model.", dropout=dropout, embedding_dropout=embedding_dropout)
-        require_share("model.", attention_dropout=attention_dropout)
+        require_fraction("model.", dropout=dropout, embedding_dropout=embedding_dropout)
+        require_fraction("model.", attention_dropout=attention_dropout)
         require(
             width % (2 * heads) == 0,
             f"model.heads={heads} must divide model.width={width} into even parts. Try "

@@ -35,6 +35,9 @@ class Run:
         self.report = self.folder / "report.html"
         self.baselines = self.folder / "baselines"
         self.members = self.folder / "members"  # of model=mixture
+        self.base_model = (
+            self.folder / "base_model"
+        )  # the settings that a fine-tuned model came with
         self.mixture = self.folder / "mixture"  # of the demo
 
     @staticmethod

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from heldout.data.tokenizer import Tokenizer
-from heldout.data.transformers_files import PRETRAINED_PREFIX
+from heldout.data.hf_models import PRETRAINED_PREFIX
+from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.mixture import MixtureModel
 from heldout.runs.folder import Run
 from heldout.scoring.model import LanguageModel, SpanModel
@@ -40,7 +40,7 @@ def _load(name: str | Path, device: str, trust_code: bool) -> LanguageModel:
 
         return PretrainedModel(str(name).removeprefix(PRETRAINED_PREFIX), device, trust_code)
     require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
-    tokenizer = run.tokenizer(Tokenizer.from_json)
+    tokenizer = run.tokenizer(tokenizer_from_json)
 
     def load_member(description: Mapping[str, Any], weights: bytes) -> SpanModel:
         if description["kind"] == "ngram":

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from heldout.data.corpus import Corpus
-from heldout.data.tables import format_of
-from heldout.data.transformers_files import PRETRAINED_PATH
+from heldout.data.hf_models import PRETRAINED_NET
+from heldout.data.tables.formats import format_of
 from heldout.runs.folder import Run
 from heldout.runs.provenance import READER
 from heldout.support.errors import log, require
@@ -56,7 +56,7 @@ def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
     return added | dict(config) | budget | data | tokenizer
 
 
-def older_reading(run: Run) -> str:
+def older_reader_hint(run: Run) -> str:
     """Why an untouched source may give another text now, if there is such a reason."""
     data = run.config()["data"] if run.has_config else {}
     if run.meta().get("reader") == READER or data.get("name") not in ("custom", "hub"):
@@ -84,7 +84,7 @@ def substantive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         if keys and not only_watches(keys["_target_"])
     }
     model = {key: value for key, value in config["model"].items() if key != "members"}
-    if model["_target_"] == PRETRAINED_PATH:  # too long to show
+    if model["_target_"] == PRETRAINED_NET:  # too long to show
         model["config"] = sha256(model["config"].encode())[:8]
     return {
         key: value
@@ -182,7 +182,7 @@ def require_same_job(run: Run, config: Mapping[str, Any], corpus: Corpus) -> Non
 def _text_changes(run: Run, corpus: Corpus) -> list[str]:
     """By content, so the files may have moved."""
     return [
-        f"data: the {name} text differs (it was from {run.meta()['data']}){older_reading(run)}"
+        f"data: the {name} text differs (it was from {run.meta()['data']}){older_reader_hint(run)}"
         for name in ("train", "validation")
         if run.meta()["splits"][name] != corpus.splits[name].sha256
     ]

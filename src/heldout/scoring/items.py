@@ -16,7 +16,7 @@ from heldout.support.errors import HeldoutError
 
 Row = dict[str, Any]
 
-FIGURES = (
+METRICS = (
     *("tokens", "nats", "perplexity", "unknown_tokens", "zero_probability_tokens"),
     *("bits", "bits_per_byte"),
 )

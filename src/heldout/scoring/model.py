@@ -56,10 +56,10 @@ class SpanModel(_Model, Protocol):
         The three arguments are [batch, time]. Rows are independent, and padded on the right.
         """
 
-    def cued_log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+    def log_probs_and_features(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
         """[scored, 1 + cues]: the same, and signs of how sure it was before it saw the target."""
 
-    def next_cues(self, log_probs: LogProbs, state: Any) -> LogProbs:
+    def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
         """The cues that go with a result of `next_log_probs`."""
 
 

@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 
 from heldout.scoring.model import Composite, Ids, LanguageModel, LogProbs, Mask, SpanModel
-from heldout.scoring.scores import Protocol, Scores
+from heldout.scoring.scores import Scores, ScoringProtocol
 from heldout.scoring.windows import END, FIRST, START, Spans, batch_spans, plan_spans, scored_count
 from heldout.support.errors import require, require_positive
 from heldout.support.files import sha256
-from heldout.support.terminal import Meter
+from heldout.support.terminal import ProgressMeter
 
 Window = int | Literal["all"] | None
 _UNPADDED_TOKENS = 1 << 21
@@ -90,16 +90,16 @@ def score_by_spans(
     stride: int,
     batch_size: int | None = None,
     start_id: int | None = None,
-    cued: bool = False,
+    with_features: bool = False,
 ) -> list[LogProbs]:
     lengths = [len(sequence) for sequence in sequences]
     tokens = sequences[0] if len(sequences) == 1 else np.concatenate(sequences)
     starts = np.cumsum(lengths) - lengths
     start_id = model.tokenizer.start_id if start_id is None else start_id
-    read = model.cued_log_probs if cued else model.log_probs
-    result = np.zeros((0, 1) if cued else 0, np.float32)
+    read = model.log_probs_and_features if with_features else model.log_probs
+    result = np.zeros((0, 1) if with_features else 0, np.float32)
     batches = batch_spans(plan_spans(lengths, window, stride), model.batch_tokens, batch_size)
-    with closing(Meter("Scoring", len(tokens))) as meter:
+    with closing(ProgressMeter("Scoring", len(tokens))) as meter:
         for spans in batches:
             positions, inputs, targets, scored = span_arrays(tokens, spans, start_id, starts)
             values = require_numbers(read(inputs, targets, scored))
@@ -150,9 +150,9 @@ def make_scores(
 
 def protocol_of(
     model: LanguageModel, content: bytes, tokens: Ids, window: int, stride: int
-) -> Protocol:
+) -> ScoringProtocol:
     every = getattr(model, "starts_every_window", None)
-    return Protocol(
+    return ScoringProtocol(
         start_token=None if every is None else "every window" if every else "first window",
         text_sha256=sha256(content),
         tokenizer_sha256=model.tokenizer.sha256,

@@ -16,7 +16,7 @@ _SLICE = 1 << 22  # tokens or characters handled at once, to bound the temporary
 
 
 @dataclass(frozen=True)
-class Protocol:
+class ScoringProtocol:
     text_sha256: str
     tokenizer_sha256: str
     tokenizer: str
@@ -48,7 +48,7 @@ class Scores:
     byte_lengths: Ids  # [tokens], the bytes of the text that each token stands for
     unknown_tokens: int
     lossless: bool  # whether the tokens spell out the text exactly
-    protocol: Protocol
+    protocol: ScoringProtocol
 
     @property
     def nats(self) -> float:
@@ -116,7 +116,7 @@ class Scores:
             byte_lengths=arrays["byte_lengths"],
             unknown_tokens=facts["unknown_tokens"],
             lossless=facts["lossless"],
-            protocol=Protocol(**facts["protocol"]),
+            protocol=ScoringProtocol(**facts["protocol"]),
         )
 
 

@@ -28,7 +28,7 @@ def require_not_negative(section: str, **values: float) -> None:
         require(value >= 0, f"{section}{name} must be 0 or more, not {value}.")
 
 
-def require_share(section: str, **values: float) -> None:
+def require_fraction(section: str, **values: float) -> None:
     for name, value in values.items():
         require(0 <= value < 1, f"{section}{name} must be at least 0 and below 1, not {value}.")
 

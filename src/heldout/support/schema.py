@@ -27,15 +27,24 @@ def build(target: type[T], values: Mapping[str, Any], section: str) -> T:
     return target(**checked(target, values, section))
 
 
+def parameters_of(target: type) -> dict[str, inspect.Parameter]:
+    """Return a constructor's named parameters. With **kwargs, those of its base class count too."""
+    found: dict[str, inspect.Parameter] = {}
+    for each in target.__mro__[:-1]:
+        if "__init__" in vars(each):
+            _, *own = inspect.signature(vars(each)["__init__"], eval_str=True).parameters.values()
+            named = {p.name: p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+            found |= {name: p for name, p in named.items() if name not in found}
+            if not any(p.kind is p.VAR_KEYWORD for p in own):
+                break
+    return found
+
+
 def checked(
     target: type, values: Mapping[str, Any], section: str, supplied: Collection[str] = ()
 ) -> dict[str, Any]:
     """Every constructor argument of `target` but the `supplied` ones, with defaults filled in."""
-    parameters = {
-        name: parameter
-        for name, parameter in inspect.signature(target, eval_str=True).parameters.items()
-        if name not in supplied
-    }
+    parameters = {k: v for k, v in parameters_of(target).items() if k not in supplied}
     for key in values:
         if key not in parameters:
             raise HeldoutError(unknown_key(key, parameters, section))

@@ -25,14 +25,14 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-class Meter:
+class ProgressMeter:
     """A bar on a terminal and an occasional line in a log. Short jobs show nothing."""
 
-    _shown: "Meter | None" = None  # while one has a bar, those of the job's parts have none
+    _shown: "ProgressMeter | None" = None  # while one has a bar, those of the job's parts have none
 
     def __init__(self, label: str, total: int | None, done: int = 0) -> None:
         self.label, self.total, self.done = label, total, done
-        self.note, self._hushed = "", Meter._shown is not None
+        self.note, self._hushed = "", ProgressMeter._shown is not None
         self._on_terminal = sys.stderr.isatty()
         self._bar: Progress | None = None
         wait = _SECONDS_BEFORE_BAR if self._on_terminal else _SECONDS_BETWEEN_LINES
@@ -68,7 +68,7 @@ class Meter:
             )
             self._bar.add_task("", total=self.total, completed=self.done, note="")
             self._bar.start()
-            Meter._shown = self
+            ProgressMeter._shown = self
         self._bar.update(
             self._bar.task_ids[0],
             description=printable(self.label),
@@ -81,12 +81,12 @@ class Meter:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
-            self._bar = Meter._shown = None
+            self._bar = ProgressMeter._shown = None
 
 
 def metered(items: Iterable[SizedT], label: str, total: int | None) -> Iterator[SizedT]:
     """Pass `items` through, counting their lengths toward `total`."""
-    with closing(Meter(label, total)) as meter:
+    with closing(ProgressMeter(label, total)) as meter:
         for item in items:
             yield item
             meter.advance(len(item))
@@ -105,7 +105,7 @@ def set_up_logging() -> None:
 
 
 @contextmanager
-def kept_as_it_is(logger: logging.Logger) -> Iterator[logging.Logger]:
+def logger_restored(logger: logging.Logger) -> Iterator[logging.Logger]:
     """Undoes what is done to the logger meanwhile."""
     handlers, propagate, level = logger.handlers[:], logger.propagate, logger.level
     try:

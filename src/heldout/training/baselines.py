@@ -6,8 +6,8 @@ import shutil
 
 from heldout.runs.folder import Run
 from heldout.support.errors import log
-from heldout.training import job
-from heldout.training.config import NGRAM_PATH, Settings
+from heldout.training import train
+from heldout.training.config.settings import NGRAM_PATH, Settings
 
 _NAMES = {1: "unigram", 2: "bigram", 3: "trigram"}
 _HIGHEST_ORDER = 10
@@ -36,7 +36,7 @@ def train_baselines(settings: Settings, run: Run) -> dict[str, Run]:
 
 
 def _train(settings: Settings, run: Run, order: int) -> Run:
-    baseline = job.train(
+    baseline = train.train(
         dataclasses.replace(
             settings,
             model={"_target_": NGRAM_PATH, "order": order},

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from heldout.data.tokenizer import Ids
+from heldout.data.tokenizers.base import Ids
 
 
 @dataclass

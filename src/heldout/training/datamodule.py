@@ -9,13 +9,13 @@ import torch
 
 from heldout.data import corpus as corpora
 from heldout.data.settings import DataSettings
-from heldout.data.tokenizer import Ids, Tokenizer
-from heldout.data.vocabulary import TokenizerSettings
+from heldout.data.tokenizers.base import Ids, Tokenizer
+from heldout.data.tokenizers.vocabulary import TokenizerSettings
 from heldout.scoring.windows import batch_spans, plan_spans, thin_spans
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require, require_not_negative, require_positive
 from heldout.training.batches import Batch, Order, TrainingBatches
-from heldout.training.tally import ScoringBatch, ScoringBatches
+from heldout.training.validation import ScoringBatch, ScoringBatches
 
 
 @dataclass(frozen=True)

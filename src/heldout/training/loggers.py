@@ -13,8 +13,8 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, Wand
 
 from heldout.runs.folder import Run
 from heldout.support.errors import log
-from heldout.training import building
-from heldout.training.config import Settings
+from heldout.training.config import instantiate
+from heldout.training.config.settings import Settings
 
 _CSV = {"_target_": "lightning.pytorch.loggers.CSVLogger", "save_dir": None}
 _CSV |= {"name": "csv", "version": ""}
@@ -22,8 +22,8 @@ _CSV |= {"name": "csv", "version": ""}
 
 def check(sections: Mapping[str, Any] | None) -> None:
     for name, section in (sections or {}).items():
-        target = building.class_of(section, f"logger.{name}", Logger)
-        building.require_known_keys(target, section, f"logger.{name}")
+        target = instantiate.class_of(section, f"logger.{name}", Logger)
+        instantiate.require_known_keys(target, section, f"logger.{name}")
 
 
 @contextmanager
@@ -55,14 +55,14 @@ def _open(
     config: dict[str, Any],
     stack: ExitStack,
 ) -> Logger:
-    target, keys = building.class_of(section, name, Logger), dict(section)
+    target, keys = instantiate.class_of(section, name, Logger), dict(section)
     if keys.get("save_dir", "") is None:
         keys["save_dir"] = str(run.folder)
     if issubclass(target, TensorBoardLogger) and step:
         keys.setdefault("purge_step", step + 1)  # what a killed job logged after its checkpoint
     if issubclass(target, WandbLogger) and not (keys.get("id") or keys.get("version")):
         keys |= {"id": run.meta()["id"], "name": keys.get("name") or str(run.folder)}
-    logger = building.build(keys, name, Logger)  # type: ignore[type-abstract]
+    logger = instantiate.build(keys, name, Logger)  # type: ignore[type-abstract]
     if isinstance(logger, WandbLogger):
         import wandb
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from heldout.nets.dropout import locked_dropout
 from heldout.nets.network import Network
-from heldout.training.optimizer_settings import OptimizerSettings
+from heldout.training.config.optimizer import OptimizerSettings
 
 # From a network, its settings, tokens [rows, context + 1] and a state: loss, penalty and state.
 Loss = Callable[[Network, OptimizerSettings, Tensor, Any], tuple[Tensor, Any, Any]]

@@ -11,27 +11,29 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from heldout.data.tokenizer import Tokenizer
+from heldout.data.tokenizers.base import Tokenizer
+from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.neural import NeuralModel, build_network
 from heldout.nets.network import Network
-from heldout.runs.looks import record_look
+from heldout.runs.evaluation_log import record_test_evaluation
 from heldout.scoring.model import LogProbs
 from heldout.scoring.scorer import choose_window
 from heldout.scoring.scores import exp
 from heldout.support import schema
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
-from heldout.training import migrations, optim, restoring, schedules
 from heldout.training.batches import Batch
-from heldout.training.bookmark import Bookmark
-from heldout.training.carry import Carry
-from heldout.training.curves import Curves, require_finite
+from heldout.training.config.optimizer import OptimizerSettings
+from heldout.training.config.trainer import require_float32_weights
 from heldout.training.datamodule import Reading
+from heldout.training.distributed.collectives import Ranks
 from heldout.training.loss import loss_function
-from heldout.training.optimizer_settings import OptimizerSettings
-from heldout.training.ranks import Ranks
-from heldout.training.tally import ScoringBatch, Tally
-from heldout.training.trainer_settings import require_float32_weights
+from heldout.training.metrics import Curves, require_finite
+from heldout.training.optim import optimizers, schedules
+from heldout.training.resume import checks, migrations
+from heldout.training.resume.recurrent_state import Carry
+from heldout.training.resume.state import Bookmark
+from heldout.training.validation import ScoringBatch, Tally
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,10 @@ class LanguageModule(lightning.LightningModule):
         # Beside `hparams`, which a subclass may overwrite.
         self.given = given = schema.plain(given | {"window": window, "stride": stride})
         if not isinstance(network, Network):  # as `load_from_checkpoint` gives it
-            restoring.require_trusted(network["class"], given, trust_code)
+            checks.require_trusted(network["class"], given, trust_code)
             network = build_network(network, trust_code=True)
         self.network, self.seed = network, given["seed"]
-        self.tokenizer = Tokenizer.from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        self.tokenizer = tokenizer_from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer
         require(
             network.vocab_size >= self.tokenizer.size,
             f"The network has {network.vocab_size} tokens. Give it all {self.tokenizer.size}.",
@@ -119,7 +121,9 @@ class LanguageModule(lightning.LightningModule):
 
     def configure_optimizers(self) -> Any:
         trainer = self.trainer
-        optimizer = optim.make_optimizer(self.network, self.given["optimizer"], trainer.precision)
+        optimizer = optimizers.make_optimizer(
+            self.network, self.given["optimizer"], trainer.precision
+        )
         length = schedules.length_of(trainer)
         schedule = schedules.make_schedule(
             optimizer, self.given["scheduler"], self.settings, length
@@ -130,7 +134,7 @@ class LanguageModule(lightning.LightningModule):
         if self._resuming is None:
             schedule.wind_to(trainer.global_step, trainer.current_epoch)
         elif self._resuming["heldout"]["recipe"] != self._recipe:
-            restoring.take_new_rates(self._resuming, optimizer, schedule)
+            checks.take_new_rates(self._resuming, optimizer, schedule)
         return {"optimizer": optimizer, "lr_scheduler": schedule.for_lightning()}
 
     def on_train_start(self) -> None:
@@ -236,7 +240,7 @@ class LanguageModule(lightning.LightningModule):
             if figure.log_probs is None:
                 log.warning("The Trainer limits these figures to %d test tokens.", figure.tokens)
             weights = safetensors.torch.save(self.model.network.weights())
-            record_look(figure.text_sha256, "trainer.test", sha256(weights))
+            record_test_evaluation(figure.text_sha256, "trainer.test", sha256(weights))
 
     def _log_figures(self, figures: Mapping[str, float]) -> None:
         # They are the same on every rank already, so their maximum leaves them as they are.
@@ -260,7 +264,7 @@ class LanguageModule(lightning.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint["heldout"] = migrations.module_state(checkpoint, self._bookmark.parts)
-        restoring.require_same_tokenizer(saved.get("tokenizer_sha256"), self.tokenizer)
+        checks.require_same_tokenizer(saved.get("tokenizer_sha256"), self.tokenizer)
         self.steps_done = saved["steps_done"]
         if self._trainer is None or self.trainer.state.fn != "fit":
             return

@@ -16,10 +16,11 @@ from heldout.models.devices import use_cuda
 from heldout.models.precision import has_bfloat16
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
-from heldout.training import building, distributed, launch
-from heldout.training.config import Settings
-from heldout.training.recipes import FAMILIES
-from heldout.training.trainer_settings import TrainerSettings
+from heldout.training.budget.automatic import FAMILIES
+from heldout.training.config import instantiate
+from heldout.training.config.settings import Settings
+from heldout.training.config.trainer import TrainerSettings
+from heldout.training.distributed import launch, process_group
 
 _PASSED_ON = (
     *("accumulate_grad_batches", "gradient_clip_val", "detect_anomaly", "profiler", "max_time"),
@@ -32,7 +33,7 @@ _PASSED_ON = (
 class Hardware:
     accelerator: str
     precision: Any
-    layout: launch.Layout
+    layout: launch.Topology
 
 
 def choose_hardware(settings: Settings) -> Hardware:
@@ -43,7 +44,7 @@ def choose_hardware(settings: Settings) -> Hardware:
     return Hardware(accelerator, choose_precision(settings, accelerator, layout), layout)
 
 
-def choose_precision(settings: Settings, accelerator: str, layout: launch.Layout) -> Any:
+def choose_precision(settings: Settings, accelerator: str, layout: launch.Topology) -> Any:
     if settings.trainer.precision != "auto":
         return settings.trainer.precision
     if accelerator == "cuda":
@@ -82,7 +83,7 @@ def check_names(trainer: TrainerSettings) -> None:
 def make_callbacks(settings: Settings) -> list[lightning.Callback]:
     """The user's own. One that is set to null is left out."""
     callbacks = [
-        building.build(section, f"callbacks.{name}", lightning.Callback)
+        instantiate.build(section, f"callbacks.{name}", lightning.Callback)
         for name, section in (settings.callbacks or {}).items()
         if section is not None
     ]
@@ -127,7 +128,7 @@ def make_trainer(
         "devices": chosen.devices if isinstance(chosen.devices, list) else layout.ranks_per_node,
         "num_nodes": layout.nodes,
         "strategy": _strategy(chosen, layout),
-        "plugins": [*plugins, distributed.environment(layout)],
+        "plugins": [*plugins, process_group.environment(layout)],
         "precision": hardware.precision,
         "max_epochs": epochs or -1,
         "max_steps": steps or -1,
@@ -149,9 +150,9 @@ def _validation(chosen: TrainerSettings) -> dict[str, Any]:
     return {"val_check_interval": 1, "check_val_every_n_epoch": None}
 
 
-def _strategy(chosen: TrainerSettings, layout: launch.Layout) -> Any:
+def _strategy(chosen: TrainerSettings, layout: launch.Topology) -> Any:
     if isinstance(chosen.strategy, dict):
-        return building.build(chosen.strategy, "trainer.strategy", DDPStrategy)
+        return instantiate.build(chosen.strategy, "trainer.strategy", DDPStrategy)
     if layout.ranks == 1:
         return "auto"
     return "ddp" if chosen.strategy == "auto" else chosen.strategy
@@ -161,4 +162,4 @@ def _built(value: Any, name: str) -> Any:
     if isinstance(value, list):
         return [_built(item, name) for item in value]
     is_object = isinstance(value, Mapping) and "_target_" in value
-    return building.build(value, name, object) if is_object else value
+    return instantiate.build(value, name, object) if is_object else value

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.data.tokenizer import ByteExact, Tokenizer, byte_piece
+from heldout.data.tokenizers.base import ByteExact, Tokenizer, byte_piece
 from heldout.models.ngram import NgramModel
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from heldout.analysis.formatting import conditions_text, number
+from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.named import CORPORA
-from heldout.data.transformers_files import PRETRAINED_PREFIX
 from heldout.runs.folder import Run, model_label
 
 _CARD = """---

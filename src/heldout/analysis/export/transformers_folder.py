@@ -9,8 +9,8 @@ import safetensors.torch
 import tokenizers
 
 from heldout.analysis.export.card import model_card
-from heldout.data.foreign import starting_with
-from heldout.data.transformers_files import PRETRAINED_PATH, library
+from heldout.data.hf_models import PRETRAINED_NET, library
+from heldout.data.tokenizers.pretrained import starting_with
 from heldout.models.neural import NeuralModel
 from heldout.nets.head import Head
 from heldout.runs.folder import Run
@@ -22,7 +22,7 @@ _PACKAGE = Path(__file__).parents[2]
 _SOURCES = (
     *(
         f"nets/{name}.py"
-        for name in ("base", "dropout", "embedding", "head", "lstm", "transformer")
+        for name in ("base", "dropout", "embedding", "head", "lstm", "presets", "transformer")
     ),
     *("support/errors.py", "analysis/export/modeling_heldout.py"),
 )
@@ -39,8 +39,8 @@ def write(run: Run, path: Path) -> None:
     model = load_model(run.folder, "cpu")
     assert isinstance(model, NeuralModel)
     path.mkdir()
-    (_write_fine_tuned if net == PRETRAINED_PATH else _write_own)(model, path)
-    (path / "README.md").write_text(model_card(run, net != PRETRAINED_PATH), "utf-8")
+    (_write_fine_tuned if net == PRETRAINED_NET else _write_own)(model, path)
+    (path / "README.md").write_text(model_card(run, net != PRETRAINED_NET), "utf-8")
 
 
 def _write_fine_tuned(model: NeuralModel, folder: Path) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import jinja2
 
 from heldout.analysis.comparison import compare
-from heldout.analysis.entries import Entry
 from heldout.analysis.formatting import (
     MEMBER_HEADER,
     comparison_header,
@@ -18,11 +17,12 @@ from heldout.analysis.formatting import (
     number,
 )
 from heldout.analysis.report import charts, passages
+from heldout.analysis.scored_runs import ScoredRun
 from heldout.support import files
 from heldout.support.terminal import printable
 
 
-def write_report(entries: Sequence[Entry], path: Path) -> None:
+def write_report(entries: Sequence[ScoredRun], path: Path) -> None:
     comparison = compare(entries)
     by_name = {entry.name: entry for entry in entries}
     ranked = [
@@ -63,7 +63,7 @@ def write_report(entries: Sequence[Entry], path: Path) -> None:
     files.write(path, printable(page))
 
 
-def _details(rank: int, entry: Entry) -> dict[str, Any]:
+def _details(rank: int, entry: ScoredRun) -> dict[str, Any]:
     run, protocol, meta = entry.run, entry.scores.protocol, entry.run.meta()
     if run.is_evaluation:
         commands = [meta["command"]]

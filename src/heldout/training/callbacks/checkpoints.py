@@ -14,10 +14,10 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from heldout.runs.folder import Run
 from heldout.support import files
 from heldout.support.errors import HeldoutError, Stopped, require
-from heldout.training import describe
 from heldout.training.batches import Batch
-from heldout.training.curves import require_finite
-from heldout.training.ranks import Ranks
+from heldout.training.callbacks import describe
+from heldout.training.distributed.collectives import Ranks
+from heldout.training.metrics import require_finite
 from heldout.training.signals import stop_signals
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import lightning
 
 from heldout.support.errors import log
-from heldout.support.terminal import Meter
-from heldout.training import schedules
+from heldout.support.terminal import ProgressMeter
 from heldout.training.callbacks.recorder import Recorder
+from heldout.training.optim import schedules
 
 
 class Announcer(lightning.Callback):
@@ -62,11 +62,11 @@ class ProgressBar(lightning.Callback):
     """One bar for the whole run, where Lightning's starts anew in each epoch."""
 
     def __init__(self) -> None:
-        self._meter = Meter("Training", None)
+        self._meter = ProgressMeter("Training", None)
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self._length = schedules.length_of(trainer)
-        self._meter = Meter("Training", self._length.steps, trainer.global_step)
+        self._meter = ProgressMeter("Training", self._length.steps, trainer.global_step)
 
     def on_train_batch_end(self, trainer: lightning.Trainer, pl_module: Any, *_: Any) -> None:
         meter, loss = self._meter, pl_module.curves.recent_loss

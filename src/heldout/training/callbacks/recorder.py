@@ -15,12 +15,13 @@ from heldout.runs.folder import Run
 from heldout.scoring.model import LogProbs
 from heldout.support.errors import log
 from heldout.support.files import sha256
-from heldout.support.terminal import Meter
-from heldout.training import describe, writing
-from heldout.training.curves import log_point
+from heldout.support.terminal import ProgressMeter
+from heldout.training.callbacks import describe
+from heldout.training.jobs import run_folder
+from heldout.training.metrics import log_point
 from heldout.training.module import LanguageModule, Validation
 from heldout.training.signals import stopping_at_once
-from heldout.training.tally import Tally
+from heldout.training.validation import Tally
 
 
 class Recorder(lightning.Callback):
@@ -128,7 +129,7 @@ class Recorder(lightning.Callback):
         tally, self._validated_weights, home = Tally(), weights, pl_module.device
         pl_module.to(trainer.strategy.root_device)
         batches = trainer.datamodule.val_dataloader()
-        with closing(Meter("Validating", len(batches))) as meter:
+        with closing(ProgressMeter("Validating", len(batches))) as meter:
             for batch in batches:
                 tally.add(pl_module.model, batch)
                 meter.advance()
@@ -140,7 +141,7 @@ class Recorder(lightning.Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self.run is not None:
-            writing.mark_stopped(self.run, exception)
+            run_folder.mark_stopped(self.run, exception)
 
     def _has_row_for(self, step: int) -> bool:
         return bool(self.history and self.history[-1]["step"] == step)

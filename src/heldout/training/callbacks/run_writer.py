@@ -9,9 +9,10 @@ import lightning
 from heldout.runs import record
 from heldout.runs.folder import Run
 from heldout.support.errors import require
-from heldout.training import describe, writing
+from heldout.training.callbacks import describe
 from heldout.training.callbacks.recorder import Recorder
 from heldout.training.datamodule import TextDataModule
+from heldout.training.jobs import run_folder
 from heldout.training.module import LanguageModule
 
 _SAMPLE_TOKENS = 300
@@ -46,7 +47,7 @@ class RunWriter(Recorder):
         if trainer.is_global_zero and not trainer.fast_dev_run:
             self._lock.enter_context(run.locked())
             self._require_free(run, trainer)  # another job may have been first
-            writing.begin(run, data.corpus, self.config, own_trainer=True)
+            run_folder.begin(run, data.corpus, self.config, own_trainer=True)
             self.run = run
         super().on_fit_start(trainer, pl_module)
 
@@ -75,8 +76,8 @@ class RunWriter(Recorder):
         super().on_fit_end(trainer, pl_module)
         if self.run is not None:
             model, corpus = self.best_model(pl_module, trainer), trainer.datamodule.corpus
-            writing.write_validation(self.run, corpus, model, self.best_log_probs)
-            writing.finish(self.run, model, _SAMPLE_TOKENS, pl_module.seed)
+            run_folder.write_validation(self.run, corpus, model, self.best_log_probs)
+            run_folder.finish(self.run, model, _SAMPLE_TOKENS, pl_module.seed)
         self._let_go()
 
     def on_exception(

@@ -8,10 +8,10 @@ import lightning
 from lightning.pytorch.callbacks import Timer
 
 from heldout.support.errors import log
-from heldout.training import schedules
 from heldout.training.callbacks.recorder import Recorder, is_fitting
-from heldout.training.config import EarlyStopping
-from heldout.training.ranks import Ranks
+from heldout.training.config.settings import EarlyStopping
+from heldout.training.distributed.collectives import Ranks
+from heldout.training.optim import schedules
 
 
 class ValidationSchedule(lightning.Callback):

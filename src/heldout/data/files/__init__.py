@@ -1,0 +1,1 @@
+"""Finds files, and turns their bytes into text."""

@@ -1,0 +1,33 @@
+"""A pipe can be read only once, and training reads its source again and again."""
+
+import shutil
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO
+
+from heldout.data.cache import cached, content_hashes
+from heldout.data.files import text
+from heldout.data.files.options import ReadOptions
+from heldout.data.tables import formats
+
+
+def lasting_copy(location: str, options: ReadOptions) -> Path:
+    """Standard input ("-") or a named pipe, as a file in the cache."""
+    pipe = sys.stdin.buffer if location == "-" else Path(location)
+    return _copy(pipe, bool(options.for_tables), options.encoding)
+
+
+@cache  # the jobs of a sweep, and the demo's baselines, ask again
+def _copy(pipe: BinaryIO | Path, is_table: bool, encoding: str | None) -> Path:
+    with tempfile.NamedTemporaryFile() as copy:
+        with pipe.open("rb") if isinstance(pipe, Path) else pipe as stream:
+            shutil.copyfileobj(stream, copy)
+        copy.flush()
+        name = "piped.txt"
+        if is_table:
+            is_json = formats.is_json(next(text.read_chunks(Path(copy.name), encoding), ""))
+            name = "piped.jsonl" if is_json else "piped.csv"
+        key = [content_hashes([Path(copy.name)]), name]
+        return cached("piped", key, lambda folder: shutil.copyfile(copy.name, folder / name)) / name

@@ -1,0 +1,1 @@
+"""Streams the text of files and tables, whole or cut into lines and documents."""

@@ -1,0 +1,148 @@
+"""One reader for every command: streams a source's text, and marks where its units end."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Protocol
+
+from heldout.data.files import text
+from heldout.data.files.options import ReadOptions
+from heldout.data.tables import formats
+from heldout.support.errors import HeldoutError, require
+
+# A stretch of text, and whether a document, line or sentence ends with it.
+Piece = tuple[str, bool]
+
+_BLANK_LINES = r"\n(?:[ \t]*\n)+"
+_WIKITEXT_START = re.compile(r" \n = [^=\n][^\n]* = \n \n")
+_WIKITEXT_ARTICLE = rf"\n(?={_WIKITEXT_START.pattern})"
+_SENTENCE_END = r"""[.!?؟।]["'”’)\]]*\s+|[。！？]+[”」』]*\s*|""" + _BLANK_LINES
+_LONGEST_SEPARATOR = 4096
+
+
+class Source(Protocol):
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The files whose content decides the text."""
+
+    @property
+    def is_one_text(self) -> bool:
+        """True for a single plain file, whose documents are blocks within it."""
+
+    def parts(self) -> Iterator[Iterable[str]]:
+        """The chunks of each file or record."""
+
+
+@dataclass(frozen=True)
+class Files:
+    files: tuple[Path, ...]
+    options: ReadOptions = field(default_factory=ReadOptions)
+
+    def require_tables(self) -> None:
+        """If any option is for tables."""
+        named = self.options.for_tables
+        require(
+            not named or any(map(self.is_table, self.files)),
+            f"A {(named or [''])[0].replace('_', ' ')} was named, but {self.files[0]} is read as "
+            f"plain text. Tables are known by their endings: {formats.ENDINGS}.",
+        )
+
+    @property
+    def is_one_text(self) -> bool:
+        return len(self.files) == 1 and not self.is_table(self.files[0])
+
+    def parts(self) -> Iterator[Iterable[str]]:
+        self.require_tables()
+        for path in self.files:
+            if self.is_table(path):
+                yield from ([r.text] for r in formats.read_records(path, self.options) if r.text)
+            else:
+                yield text.read_chunks(path, self.options.encoding)
+
+    def is_table(self, path: Path) -> bool:
+        """A pipe has no ending to go by."""
+        return bool(formats.format_of(path) or (self.options.for_tables and not path.is_file()))
+
+
+def chunks_of(source: Source) -> Iterator[str]:
+    return chain.from_iterable(source.parts())
+
+
+def units(source: Source, unit: str, separator: str | None = None) -> Iterator[Piece]:
+    """All of a source's text, marked where each document, line or sentence ends."""
+    for part in source.parts():
+        if unit == "document":
+            yield from document_pieces(part, separator, source.is_one_text)
+        else:
+            yield from _cut_unless_empty(part, lambda _: r"\n" if unit == "line" else _SENTENCE_END)
+
+
+def document_pieces(
+    chunks: Iterable[str], separator: str | None, has_blocks: bool, keep_separators: bool = True
+) -> Iterator[Piece]:
+    def pattern(first: str) -> str | None:
+        if separator is None and has_blocks:
+            return _WIKITEXT_ARTICLE if _WIKITEXT_START.match(first) else _BLANK_LINES
+        return separator
+
+    return _cut_unless_empty(chunks, pattern, keep_separators)
+
+
+def _cut_unless_empty(
+    chunks: Iterable[str], pattern_for: Callable[[str], str | None], keep_separators: bool = True
+) -> Iterator[Piece]:
+    chunks = iter(chunks)
+    if first := next(chunks, ""):
+        yield from cut(chain([first], chunks), pattern_for(first), keep_separators)
+
+
+def joined(pieces: Iterable[Piece]) -> Iterator[str]:
+    """Each unit as one string."""
+    held, size = [], 0
+    for piece, ends in pieces:
+        held.append(piece)
+        size += len(piece)
+        text.require_record_fits(size)
+        if ends:
+            yield "".join(held)
+            held, size = [], 0
+
+
+def compile_separator(pattern: str) -> re.Pattern[str]:
+    # A marker such as <|endoftext|> stands for itself, not for three alternatives.
+    pattern = re.sub(r"<\|\w+\|>", lambda marker: re.escape(marker[0]), pattern)
+    try:
+        return re.compile(pattern, re.MULTILINE)
+    except re.error as error:
+        raise HeldoutError(
+            f"The separator {pattern!r} is not a regular expression: {error}."
+        ) from None
+
+
+def cut(
+    chunks: Iterable[str], pattern: str | None, keep_separators: bool = True
+) -> Iterator[Piece]:
+    """End a unit after each match of `pattern`, and at the end of the text."""
+    separator = compile_separator(pattern) if pattern else None
+    buffer, start = "", 0  # buffer[:start] has been sent, and stays so that ^ can look back
+    for chunk in chain(chunks, [None]):
+        buffer += chunk or ""
+        # A match near the end of the buffer may still grow, so it waits for the next chunk.
+        # At the very end, a kept one just ends the last unit.
+        settled = len(buffer) - (keep_separators if chunk is None else _LONGEST_SEPARATOR)
+        for match in separator.finditer(buffer, start) if separator else ():
+            if match.end() > settled:
+                settled = min(settled, match.start())
+                break
+            if match.end() > start:
+                yield buffer[start : match.end() if keep_separators else match.start()], True
+                start = match.end()
+        if chunk is None:
+            yield buffer[start:], True
+        elif settled > start:
+            yield buffer[start:settled], False
+            start = settled
+        kept = max(0, start - 1)
+        buffer, start = buffer[kept:], start - kept

@@ -1,0 +1,1 @@
+"""Reads the records of CSV, Excel, JSON and Parquet files."""

@@ -1,0 +1,1 @@
+"""Character, word, BPE and pretrained tokenizers, and the learning of their vocabularies."""

@@ -1,0 +1,1 @@
+"""Dynamic evaluation (`--adapt`): a model learns from the text that it has already scored."""

@@ -1,0 +1,1 @@
+"""Training on several ranks: launchers, SLURM, the process group and collective operations."""

@@ -1,0 +1,39 @@
+"""From the `optimizer` settings to an optimizer: heldout's own, or any class by its `_target_`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from heldout.nets.network import Network
+from heldout.training.config import instantiate
+from heldout.training.config.optimizer import SHARED_OPTIMIZER_KEYS, OptimizerSettings
+from heldout.training.optim.muon import MuonAdamW, parameter_groups
+
+# Each sets one key of one group of parameters.
+_GROUP_KEYS = {
+    "embedding_lr": ("embeddings", "lr"),
+    "embedding_weight_decay": ("embeddings", "weight_decay"),
+    "other_lr": ("other", "lr"),
+}
+
+
+def make_optimizer(network: Network, section: Mapping[str, Any], precision: str = "") -> Optimizer:
+    if "_target_" not in section:
+        return MuonAdamW(network, OptimizerSettings.of(section), precision)
+    arguments = {
+        key: value
+        for key, value in section.items()
+        if key not in SHARED_OPTIMIZER_KEYS and key not in _GROUP_KEYS
+    }
+    chosen = {key: section[key] for key in _GROUP_KEYS if section.get(key) is not None}
+    if not chosen:  # one group, which is all that some optimizers take
+        return instantiate.build(arguments, "optimizer", Optimizer, list(network.parameters()))
+    groups: dict[str, dict[str, Any]] = {
+        name: {"name": name, "params": members}
+        for name, members in parameter_groups(network).items()
+    }
+    for key, value in chosen.items():
+        group, setting = _GROUP_KEYS[key]
+        groups[group][setting] = value
+    return instantiate.build(arguments, "optimizer", Optimizer, list(groups.values()))

@@ -1,0 +1,84 @@
+"""Sets the global state of the process, torch and Lightning for a job, and restores it after."""
+
+import gc
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from heldout.support import machine
+from heldout.support.terminal import logger_restored
+
+# What Lightning says on every run. The rest, such as a profiler's report, is shown.
+_ROUTINE = re.compile(
+    r"[GTH]PU available|.{,3}Tip: |`Trainer\.fit` stopped|`Trainer\(.*\)` was configured|Loading "
+    r"`train_dataloader`|Restor(ing|ed all) states|Initializing distributed|-+\ndistributed_backend"
+    r"|LOCAL_RANK: |Using .*Automatic Mixed Precision|\nDetected KeyboardInterrupt"
+)
+_NEEDLESS_WARNINGS = (
+    ".*smaller than the logging interval",  # the curves get a point at each validation too
+    ".*`srun` command is available",
+    ".*isinstance.treespec, LeafSpec",
+    "GPU available but not used",
+    "The AccumulateGrad node's stream does not match",  # Lightning builds DDP on a side stream
+)
+
+
+# Lightning imports torchmetrics, which imports each of these if it is installed. heldout uses
+# none of them in training, and together they cost 2 s or more.
+_UNUSED = ("transformers", "matplotlib", "scipy", "torchvision", "torchaudio")
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """For the first import of torch and Lightning."""
+    from lightning_utilities.core.imports import RequirementCache
+
+    if machine.is_busy():
+        # Threads that spin while they wait are 10 to 25% faster on an idle machine, and several
+        # times slower on a busy one. OpenMP reads this when torch is imported.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    is_met = RequirementCache.__bool__
+
+    def is_met_and_used(self: RequirementCache) -> bool:
+        return not (self.requirement or "").startswith(_UNUSED) and is_met(self)
+
+    RequirementCache.__bool__ = is_met_and_used  # type: ignore[method-assign]
+    gc.disable()  # these imports make a million lasting objects, and scanning them frees nothing
+    try:
+        yield
+    finally:
+        RequirementCache.__bool__ = is_met  # type: ignore[method-assign]
+        if not gc.get_freeze_count():
+            gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def training_scope() -> Iterator[None]:
+    import torch  # not at the top, since `quick_imports` has to come first
+
+    with ExitStack() as stack:
+        _quiet_lightning(stack)
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        yield
+
+
+def _quiet_lightning(stack: ExitStack) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.addFilter(lambda record: not _ROUTINE.match(record.getMessage()))
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logger = stack.enter_context(logger_restored(logging.getLogger(name)))
+        logger.handlers, logger.propagate = [handler], False
+    stack.enter_context(warnings.catch_warnings())
+    for message in _NEEDLESS_WARNINGS:
+        warnings.filterwarnings("ignore", message)

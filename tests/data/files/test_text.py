@@ -1,0 +1,90 @@
+import bz2
+import gzip
+import lzma
+import unicodedata
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import chunked
+
+from heldout import HeldoutError
+from heldout.data.files import text
+
+CLEAN = "Café naïve 한국어\n\nsecond\u2028line\x0c 😀\n"
+
+
+def read(content, encoding=None):
+    Path("file").write_bytes(content)
+    return "".join(text.read_chunks(Path("file"), encoding))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.encode("utf-32"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN[:-1].encode(),
+        unicodedata.normalize("NFD", CLEAN).encode(),
+        gzip.compress(CLEAN.encode("utf-16")),
+        bz2.compress(CLEAN.encode()),
+        lzma.compress(CLEAN.encode()),
+    ],
+    ids=range(12),
+)
+def test_every_way_of_saving_gives_the_same_text(content, monkeypatch):
+    assert read(content) == CLEAN
+    monkeypatch.setattr(text, "CHUNK_SIZE", 5)
+    assert read(content) == CLEAN
+
+
+@given(st.text("ae\r\n \ufeff\u0301\u0323\u1100\u1161\u11a8\u09c7\u09be"), st.lists(st.integers(0)))
+def test_chunks_do_not_change_the_normalised_text(content, cuts):
+    assert "".join(text.normalised(chunked(content, cuts))) == text.normalise(content)
+
+
+def test_only_a_line_feed_ends_a_line():
+    lines = [line for batch in text.line_batches(chunked(CLEAN, [3, 20])) for line in batch]
+    assert lines == ["Café naïve 한국어\n", "\n", "second\u2028line\x0c 😀\n"]
+
+
+def test_another_encoding_is_refused_at_its_byte_or_read_when_named(monkeypatch):
+    monkeypatch.setattr(text, "CHUNK_SIZE", 4)
+    content = "hello, café\n".encode("cp1252")
+    with pytest.raises(HeldoutError, match=r"(?s)0xe9 at position 10, in line 1\..*data.encoding="):
+        read(content)
+    assert read(content, "cp1252") == "hello, café\n"
+    with pytest.raises(HeldoutError, match="no text encoding"):
+        read(content, "klingon")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"%PDF-1.7 words", "a PDF"),
+        (b"PK\x03\x04", "Word"),
+        (b"ab\0\1", "binary"),
+        ("hi".encode("utf-16-le"), "utf-16-le"),
+        (gzip.compress(b"some text" * 50)[:-12], "damaged"),
+        (b"cut in a character \xc3", "position 19"),
+    ],
+    ids=range(6),
+)
+def test_what_is_not_text_is_refused_by_name(content, message):
+    with pytest.raises(HeldoutError, match=message):
+        read(content)
+
+
+def test_limits_on_expansion_and_record_size(monkeypatch):
+    monkeypatch.setattr(text, "EXPANSION_ALWAYS_ALLOWED", 1000)
+    with pytest.raises(HeldoutError, match="expands"):
+        read(bz2.compress(b"a" * 1_000_000))
+    monkeypatch.setattr(text, "MAX_RECORD_CHARACTERS", 10)
+    with pytest.raises(HeldoutError, match="longer than the limit"):
+        list(text.line_batches(["a" * 6, "a" * 6]))

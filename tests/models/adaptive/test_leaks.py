@@ -1,0 +1,171 @@
+"""No kind of model, static or adapting, may know a token before it has scored it."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from support import prose
+
+from heldout.models.adaptive import gradient_steps, neural_cache, ngram_cache
+from heldout.models.adaptive.model import AdaptiveModel
+from heldout.models.gate import ExpertOutputs, Gate, log_sum
+from heldout.models.sampling import IncrementalReader
+from heldout.runs.loading import load_model
+from heldout.scoring.scorer import score_sequences
+
+KINDS = ["transformer", "lstm", "ngram", "mixture"]
+EVERY_WAY = pytest.mark.parametrize(
+    ("kind", "adapts"), [("mixture", False), *((kind, True) for kind in KINDS)]
+)
+
+
+@pytest.fixture
+def model(kind, adapts, trained, mixed):
+    saved = load_model(mixed if kind == "mixture" else trained[kind], "cpu")
+    return AdaptiveModel(saved) if adapts else saved
+
+
+def scored(model, *sequences, batch_size=None):
+    return score_sequences(model, sequences, model.window, model.stride, batch_size)
+
+
+def some_text(model, length):
+    return model.tokenizer.encode(prose(40, seed=5))[:length].astype(np.int64)
+
+
+@EVERY_WAY
+def test_the_whole_vocabulary_sums_to_one(model, monkeypatch):
+    monkeypatch.setattr(gradient_steps, "STEP_TOKENS", 32)
+    # Long enough that the nets and the gate have learned. The text repeats, so counts take part.
+    before = np.tile(some_text(model, 18), 2)
+    endings = scored(model, *(np.append(before, token) for token in range(model.tokenizer.size)))
+    assert sum(math.exp(each[-1]) for each in endings) == pytest.approx(1, abs=1e-4)
+
+
+@EVERY_WAY
+def test_later_text_moves_no_earlier_score(model):
+    tokens = some_text(model, 600)
+    [whole] = scored(model, tokens)
+    for cut in (1, 100, 129, 300, 599):
+        other = np.concatenate([tokens[:cut], (tokens[cut:] + 1) % model.tokenizer.size])
+        for each in scored(model, other, tokens[:cut]):
+            np.testing.assert_allclose(each[:cut], whole[:cut], atol=1e-4)
+
+
+@EVERY_WAY
+def test_noise_never_scores_below_its_entropy(model):
+    letters = model.tokenizer.encode("aehinost")
+    [log_probs] = scored(model, np.random.default_rng(0).choice(letters, 4000))
+    assert -log_probs.mean() > math.log(len(letters))
+
+
+@EVERY_WAY
+def test_neither_the_batch_size_nor_other_items_matter(model):
+    first, second = some_text(model, 400), some_text(model, 90)[::-1].copy()
+    together = scored(model, first, second, first)
+    for tokens, log_probs in zip([first, second, first], together, strict=True):
+        np.testing.assert_allclose(scored(model, tokens, batch_size=1)[0], log_probs, atol=1e-4)
+
+
+def test_a_mixture_scores_as_it_samples(mixed):
+    """The sampler adds up whole distributions, one token at a time."""
+    model = load_model(mixed, "cpu")
+    tokens, reader = some_text(model, 16), IncrementalReader(model)
+    inputs = [model.tokenizer.start_id, *tokens[:-1].tolist()]
+    one_by_one = [reader.after([last])[token] for last, token in zip(inputs, tokens, strict=True)]
+    np.testing.assert_allclose(scored(model, tokens)[0], one_by_one, atol=1e-4)
+
+
+def test_counts_agree_with_a_loop():
+    tokens = np.random.default_rng(0).choice(3, 300, p=[0.8, 0.15, 0.05])
+    text, shares = [-1] * 99 + tokens.tolist(), np.zeros((300, 0))
+    for length in ngram_cache.CONTEXTS:
+        column = []
+        for at in range(99, len(text)):
+            context = text[at - length : at]
+            after = [text[i] for i in range(99, at) if text[i - length : i] == context]
+            weights = np.arange(1, len(after) + 1)
+            column.append(weights @ np.equal(after, text[at]) / weights.sum() if after else np.nan)
+        shares = np.c_[shares, column]
+    for window in ngram_cache.WINDOWS:
+        latest = [tokens[max(0, at - window) : at] == tokens[at] for at in range(1, 300)]
+        shares = np.c_[shares, [np.nan, *map(np.mean, latest)]]
+    evidence = ngram_cache.recall(tokens)
+    np.testing.assert_array_equal(np.isneginf(evidence.priors), np.isnan(shares))
+    np.testing.assert_allclose(np.exp(evidence.log_probs), np.nan_to_num(shares), atol=1e-6)
+
+
+def test_likeness_agrees_with_a_loop(monkeypatch):
+    monkeypatch.setattr(neural_cache, "SPAN", 12)
+    random, memory = np.random.default_rng(0), neural_cache.NeuralCache(4, torch.device("cpu"))
+    states, tokens = random.normal(size=(40, 4)).astype(np.float32), random.integers(3, size=40)
+    stretches = zip(torch.tensor(states).split(10), torch.tensor(tokens).split(10), strict=True)
+    columns = torch.cat([memory.read(*each) for each in stretches])
+    states /= np.linalg.norm(states, axis=1, keepdims=True)
+    for at in range(1, 40):
+        earlier = range(max(0, at // 10 * 10 - 12), at)
+        for column, (sharpness, fading) in enumerate(neural_cache.EXPERTS):
+            weights = [
+                math.exp(sharpness * states[at] @ states[i])
+                / (at - i + neural_cache.NEAR) ** fading
+                for i in earlier
+            ]
+            share = np.average(tokens[earlier] == tokens[at], weights=weights)
+            assert columns[at, column].item() == pytest.approx(share, abs=1e-4)
+
+
+def test_likeness_helps_on_a_text_that_repeats(trained, monkeypatch):
+    model = AdaptiveModel(load_model(trained["lstm"], "cpu"))
+    tokens = np.tile(some_text(model, 150), 8)
+    for name in ("_RATE", "_TABLE_RATE"):  # nothing else may learn the repeat
+        monkeypatch.setattr(gradient_steps, name, 0.0)
+    monkeypatch.setattr(ngram_cache, "CONTEXTS", (1,))
+    [with_it] = scored(model, tokens)
+    monkeypatch.setattr(gradient_steps, "STEP_TOKENS", len(tokens))
+    assert with_it.mean() > scored(model, tokens)[0].mean() + 0.05
+
+
+def test_the_protocol_names_each_way_of_adapting(trained):
+    models = [AdaptiveModel(load_model(trained[kind], "cpu")) for kind in ("ngram", "lstm")]
+    ways = [model.conditions(some_text(model, 5))["adapt"] for model in models]
+    assert ways == ["counts", "counts, like states and gradient steps"]
+
+
+def test_gradient_steps_agree_with_a_loop(trained):
+    model = load_model(trained["lstm"], "cpu")
+    tokens, network = some_text(model, 300), copy.deepcopy(model.network).requires_grad_()
+    optimizer, state, expected = gradient_steps._optimizer(network), None, []
+    inputs = torch.tensor([model.tokenizer.start_id, *tokens])
+    for start in range(0, 300, gradient_steps.STEP_TOKENS):
+        total = 0
+        for at in range(start, min(300, start + gradient_steps.STEP_TOKENS)):
+            hidden, state = network.net(inputs[None, at : at + 1], state)
+            log_prob = network.head.distribution(hidden[0])[0, tokens[at]]
+            expected.append(log_prob.item())
+            total -= log_prob / gradient_steps.STEP_TOKENS
+        total.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        state = tuple(each.detach() for each in state)
+    [(reading, _)] = model.read_and_learn([tokens], model.window, model.stride)
+    np.testing.assert_allclose(reading[:, 0], expected, atol=1e-3)
+    assert np.abs(reading[:, 0] - scored(model, tokens)[0]).max() > 0.01
+
+
+def test_the_gates_gradients_agree_with_differences():
+    random = np.random.default_rng(0)
+    evidence = ExpertOutputs(
+        -random.random((20, 3)), random.normal(size=(20, 4)), np.zeros((20, 3))
+    )
+    gate = Gate(*(random.normal(0, 0.3, e.shape) for e in vars(Gate.untrained(evidence)).values()))
+
+    def loss():
+        return -log_sum(gate.log_weights(evidence) + evidence.log_probs).mean()
+
+    for values, gradient in zip(vars(gate).values(), gate.gradients(evidence), strict=True):
+        for place in np.ndindex(values.shape):
+            before = loss()
+            values[place] += 1e-7
+            assert (loss() - before) / 1e-7 == pytest.approx(gradient[place], abs=1e-4)

@@ -1,0 +1,236 @@
+"""`budget.minutes` and `model=mixture`. A made-up clock stands in for the machine's speed."""
+
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from support import HELDOUT, TINY, TINY_MIXTURE, finish, losses, prose, weight_gap
+
+from heldout import LanguageModule
+from heldout.cli import advice
+from heldout.models import gate
+from heldout.models.precision import has_bfloat16
+from heldout.runs.folder import Run
+from heldout.training import trainer
+from heldout.training.budget import clock, deadline, speed
+from heldout.training.optim import muon
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Each step takes `machine.step_seconds`, where the speed test reads `tested_seconds`."""
+    machine = SimpleNamespace(step_seconds=1.0, tested_seconds=1.0, used=0.0)
+    training_step = LanguageModule.training_step
+
+    def step(self, batch):
+        machine.used += machine.step_seconds
+        return training_step(self, batch)
+
+    def new_clock(self, allowed, started, run=None):
+        self.allowed, self.started, self.run = allowed, machine.used, run
+
+    monkeypatch.setattr(LanguageModule, "training_step", step)
+    monkeypatch.setattr(speed, "seconds_per_step", lambda *_, **__: machine.tested_seconds)
+    monkeypatch.setattr(clock.Clock, "__init__", new_clock)
+    for module in (clock, deadline):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: machine.used))
+    return machine
+
+
+@pytest.fixture
+def timed(cli, text_file, monkeypatch):
+    monkeypatch.setattr(gate, "_STEPS", 20)
+
+    def run(*overrides, code=0):
+        result = cli("train", "data=custom", f"data.path={text_file}", *overrides)
+        assert result.code == code, result.err
+        return result
+
+    return run
+
+
+NET = [each for each in TINY["lstm"] if not each.startswith("budget.")]
+NET += ["data.split=[0.99,0.01]"]
+
+
+def repeat(cli, folder, *overrides):
+    saved = ["--config-path", Path(folder).absolute(), "--config-name", "config"]
+    result = cli("train", *saved, "out=again", "resume=false", *overrides)
+    assert result.code == 0, result.err
+
+
+@pytest.mark.parametrize("tested_seconds", [0.4, 2.5])
+def test_it_ends_on_time_though_the_speed_test_was_wrong(cli, timed, machine, tested_seconds):
+    machine.tested_seconds = tested_seconds
+    timed(*NET, "budget.minutes=2", "out=run")
+    assert 0.85 * 120 < machine.used < 120  # scoring takes none of this clock's time
+    assert len(Run("run").config()["budget"]["ends"]) > 1
+    machine.step_seconds = 7
+    repeat(cli, "run")
+    assert weight_gap("run", "again") == 0
+    assert losses("run") == losses("again")
+    shutil.rmtree("again")
+    repeat(cli, "run", "budget.minutes=1")
+    assert Run("again").metrics()[-1]["step"] < 10
+
+
+def test_resuming_counts_the_time_already_used(timed, machine, signal_at):
+    with signal_at(60):
+        timed(*NET, "budget.minutes=2", "out=run", code=143)
+    machine.used += 1000  # while it waits in a queue
+    assert timed("out=run", "resume=true", "budget.minutes=null", code=2).refused("budget.minutes")
+    timed("out=run", "resume=true")
+    assert 0.85 * 120 < machine.used - 1000 < 120
+    assert Run("run").meta()["seconds"] == machine.used - 1000
+    assert Run("run").meta()["training"]["resumes"] == []
+
+
+def test_a_faster_machine_gets_a_larger_net_and_typed_settings_stay(timed, machine):
+    for name, seconds in [("slow", 5), ("fast", 0.001)]:
+        machine.tested_seconds, machine.step_seconds = seconds, 10
+        typed = ["model.context=64", "model.dropout=0.0", "batch_size=32", "sample_tokens=1"]
+        timed("trainer=cpu", *typed, "budget.minutes=1", f"out={name}")
+    slow, fast = Run("slow").config(), Run("fast").config()
+    assert slow["model"]["width"] < fast["model"]["width"]
+    for config in (slow, fast):
+        assert (config["model"]["context"], config["model"]["dropout"]) == (64, 0)
+        assert config["batch_size"] == 32
+
+
+@pytest.mark.parametrize(
+    ("native", "settings", "expected"),
+    [
+        (True, ["budget.minutes=0.1"], "bf16-mixed"),
+        (False, ["budget.minutes=0.1"], "32-true"),
+        (True, ["budget.minutes=0.1", "trainer.precision=32-true"], "32-true"),
+        (True, ["trainer.max_steps=2"], "32-true"),
+        (True, ["budget.minutes=0.1", "model=transformer"], "32-true"),
+    ],
+)
+def test_only_a_timed_lstm_takes_a_cpus_bfloat16(
+    timed, machine, monkeypatch, native, settings, expected
+):
+    if native and not has_bfloat16("cpu"):
+        pytest.skip("This CPU has no bfloat16.")
+    monkeypatch.setattr(trainer, "has_bfloat16", lambda _: native)
+    in_bfloat16, orthogonalise = set(), muon.orthogonalise
+    monkeypatch.setattr(
+        muon, "orthogonalise", lambda x, half: in_bfloat16.add(half) or orthogonalise(x, half)
+    )
+    net = [
+        each for each in NET if "model=transformer" not in settings or not each.startswith("model")
+    ]
+    timed(*net, *settings, "out=run")
+    assert in_bfloat16 == {expected == "bf16-mixed"}
+    assert Run("run").meta()["training"]["precision"] == expected
+    assert Run("run").summary()["validation"]["protocol"]["precision"] == "float32"
+
+
+@pytest.mark.skipif(not has_bfloat16("cpu"), reason="This CPU has no bfloat16.")
+@pytest.mark.parametrize("typed", [[], ["trainer.precision=32-true"]])
+def test_resuming_without_bfloat16_is_recorded(timed, machine, monkeypatch, signal_at, typed):
+    with signal_at(5):
+        timed(*NET, "budget.minutes=0.3", "out=run", code=143)
+    monkeypatch.setattr(trainer, "has_bfloat16", lambda _: False)
+    timed("out=run", "resume=true", *typed)
+    [resume] = Run("run").meta()["training"]["resumes"]
+    assert resume["changes"] == {"trainer.precision": ["bf16-mixed", "32-true"]}
+
+
+def test_a_short_text_ends_sooner_and_says_so(timed, machine):
+    Path("short.txt").write_text(prose(8))
+    result = timed(
+        *NET, "data.path=short.txt", "data.split=[0.9,0.1]", "budget.minutes=600", "out=run"
+    )
+    assert "ended before budget.minutes=600" in result.err
+
+
+def test_a_short_text_gets_more_epochs_unless_a_length_is_typed(timed):
+    Path("short.txt").write_text(prose(8))
+    timed("trainer=cpu", "data.path=short.txt", "sample_tokens=1", "out=open")
+    timed("trainer=cpu", "data.path=short.txt", "sample_tokens=1", "budget.epochs=4", "out=typed")
+    assert Run("open").config()["budget"]["epochs"] > 4
+    assert Run("open").config()["model"]["dropout"] > 0
+    timed("trainer=cpu", "data.path=short.txt", "budget.epochs=8", "out=8")
+    assert Run("8").config()["model"]["dropout"] > 0
+    assert Run("8").metrics()[-1]["epoch"] == 8
+    assert Run("typed").config()["model"]["dropout"] == 0
+    assert Run("typed").metrics()[-1]["epoch"] == 4
+
+
+def test_a_mixture_resumes_to_the_unbroken_result(cli, timed, signal_at):
+    Path("short.txt").write_text(prose(60))
+    job = [*TINY_MIXTURE, "data.path=short.txt", "trainer.max_steps=8"]
+    assert "What each member adds" in timed(*job, "out=straight").out
+    with signal_at(4):
+        for _ in range(2):  # in each net
+            timed(*job, "out=run", "resume=true", code=143)
+            assert Run("run").meta()["status"] == "interrupted"
+    assert cli("train", "out=run", "resume=true").code == 0
+    assert weight_gap("run", "straight") == 0
+    names = [each["name"] for each in Run("run").meta()["members"]]
+    assert names == ["0-ngram", "1-lstm", "2-transformer"]
+    plain = yaml.safe_load(cli("train", "--cfg", "job").out)["model"]["head"]["cutoffs"]
+    assert Run("run/members/1-lstm").config()["model"]["head"]["cutoffs"] == plain
+    saved = Run("run").summary()["validation"]["loss"]
+    assert cli("eval", "run", "--json").json()["loss"] == pytest.approx(saved, abs=1e-5)
+    timed(*job, "seed=1", "out=seed")
+    timed(*job, "seed=2", "optimizer.lr=0.01", "out=other")
+    groups = cli("compare", "straight", "seed", "other", "--json").json()["runs"]
+    assert sorted(each["members"] for each in groups) == [["other"], ["straight", "seed"]]
+
+
+@pytest.mark.slow
+def test_a_timed_mixture_takes_more_nets_for_a_short_text_and_repeats(cli, timed, machine):
+    Path("short.txt").write_text(prose(7))
+    timed(*TINY_MIXTURE, "data.path=short.txt", "budget.minutes=2", "out=run")
+    assert len(Run("run").meta()["members"]) > 2
+    assert 0.8 * 120 < machine.used < 120
+    machine.step_seconds = 7
+    repeat(cli, "run")
+    assert weight_gap("run", "again") == 0
+
+
+def test_wrong_settings_of_a_mixture_are_refused_before_any_work(timed):
+    for setting, cause in [
+        ("+model.net.widht=8", "model.net.width?"),
+        ("model.nets=[gru]", "lstm, transformer or a class"),
+        ("model.order=0", "model.order"),
+        ("budget.minutes=0", "budget.minutes"),
+    ]:
+        assert timed("model=mixture", setting, "out=run", code=2).refused(cause)
+    both = ["budget.minutes=1", "trainer.max_time=00:00:01:00"]
+    assert timed("model=mixture", *both, "out=run", code=2).refused("Leave trainer.max_time out")
+    assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_two_ranks_agree_on_a_timed_mixture():
+    Path("short.txt").write_text(prose(60))
+    job = [*TINY_MIXTURE, "model.nets=[lstm,transformer]", "budget.minutes=0.05", "out=run"]
+    data = ["data=custom", "data.path=short.txt"]
+    finish([*HELDOUT, "train", *data, *job, "trainer=ddp", "trainer.devices=2"])
+    assert Run("run").meta()["training"]["ranks"] == 2
+    assert len(Run("run").meta()["members"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("curve", "phrase"),
+    [
+        (
+            [2.0, 1.8, 1.7, 1.6],
+            "still improving. For a better model, train with trainer.max_steps=80",
+        ),
+        ([2.0, 1.8, 1.9, 2.1], "overfitted after step 20 of 40. Try model.dropout=0.2"),
+        ([2.0, 1.8, 1.701, 1.7], None),
+    ],
+)
+def test_the_last_lines_name_the_setting_to_change(curve, phrase):
+    run = Run("run")
+    run.folder.mkdir()
+    run.update_meta(kind="training", status="finished")
+    run.write_config({"model": {"dropout": 0.0}})
+    run.write_metrics([{"epoch": i, "step": 10 * i, "val_loss": v} for i, v in enumerate(curve, 1)])
+    assert [phrase in line for line in advice.on(run)] == [True] * bool(phrase)
