@@ -1,0 +1,62 @@
+"""Keeps the tokenizer and generation settings of a fine-tuned model's base model, for exports."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from heldout.data import hub
+from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, HfModel, library
+from heldout.runs.folder import Run
+from heldout.support.errors import HeldoutError
+from heldout.support.staging import staged
+
+
+def save_base_model_files(run: Run, init_from: str) -> None:
+    """Fill `run.base_model` from `hf:NAME`, or from the run that `init_from` names.
+
+    It does nothing if the files are already there, if their source is gone, or if the run does not
+    descend from a pretrained model.
+    """
+    if not run.base_model.exists():
+        copy_base_model_files(init_from, run.base_model)
+
+
+def copy_base_model_files(source: str, target: Path) -> None:
+    """Create the folder `target` from `hf:NAME` or a fine-tuned run, if the files can be found."""
+    if source.startswith(PRETRAINED_PREFIX):
+        _save_from_pretrained(source.removeprefix(PRETRAINED_PREFIX), target)
+        return
+    run = Run(Path(source).expanduser())
+    if run.base_model.is_dir():
+        with staged(target) as folder:
+            shutil.copytree(run.base_model, folder)
+    elif run.has_config and (config := run.config())["model"]["_target_"] == PRETRAINED_NET:
+        _save_from_pretrained(config["tokenizer"]["name"], target)  # an older run kept no copy
+
+
+def _save_from_pretrained(name: str, target: Path) -> None:
+    path = Path(name).expanduser()
+    if path.is_absolute() and not path.exists():
+        return
+    try:
+        tokenizer = HfModel(name).tokenizer()
+        generation_config = _generation_config(str(path) if path.exists() else name)
+    except (HeldoutError, OSError, ValueError):
+        return
+    # These name code to import, or say how the files were found on this machine.
+    for key in ("auto_map", "is_local", "local_files_only"):
+        tokenizer.init_kwargs.pop(key, None)
+    with staged(target) as folder:
+        tokenizer.save_pretrained(folder)
+        # Its save_pretrained refuses settings that published models have, such as a temperature
+        # without do_sample.
+        generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _generation_config(name: str) -> Any:
+    load = library().GenerationConfig.from_pretrained
+    offline = Path(name).exists() or not hub.is_reachable()
+    try:
+        return load(name, local_files_only=offline)
+    except OSError:  # older models keep these settings in config.json
+        return load(name, "config.json", local_files_only=offline, _from_model_config=True)
