@@ -19,10 +19,10 @@ from heldout.support.errors import HeldoutError, require
 T = TypeVar("T")
 
 FORMAT_VERSION = 2
-_META, _LOCK = "meta.json", ".lock"
+_META, _LOCK, _SKETCHES = "meta.json", ".lock", "training_texts.safetensors"
 _FILES = (
     *("config.yaml", "model.json", "model.safetensors", "tokenizer.json", "metrics.jsonl"),
-    *("summary.json", "samples.txt", "scores"),
+    *("summary.json", "samples.txt", "scores", _SKETCHES),
 )
 
 
@@ -159,6 +159,9 @@ class Run:
         description = self._read("model.json", json.loads)
         return self._read("model.safetensors", lambda weights: load(description, weights))
 
+    def weights_sha256(self) -> str:
+        return files.sha256(self.folder / "model.safetensors")
+
     def write_model(self, description: Mapping[str, Any], weights: bytes) -> None:
         self._write_json("model.json", description)
         files.write(self.folder / "model.safetensors", weights)
@@ -168,6 +171,17 @@ class Run:
 
     def write_tokenizer(self, content: str) -> None:
         files.write(self.folder / "tokenizer.json", content)
+
+    @property
+    def has_sketches(self) -> bool:
+        return (self.folder / _SKETCHES).exists()
+
+    def sketches(self, load: Callable[[bytes], T]) -> T:
+        """Call `load` with the saved sketches of the training texts (see leakage.py)."""
+        return self._read(_SKETCHES, load)
+
+    def write_sketches(self, content: bytes) -> None:
+        files.write(self.folder / _SKETCHES, content)
 
     def metrics(self) -> list[dict[str, Any]]:
         if not (self.folder / "metrics.jsonl").exists():

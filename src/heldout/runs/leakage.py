@@ -1,0 +1,246 @@
+"""Checks a held-out text against every text that a run's weights were trained on.
+
+Those are the run's own training split, its ancestors' (through `init_from`) and, after
+`heldout mix`, its members'. A run folder keeps a sketch of each, and never the text.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from heldout.data import named
+from heldout.data.cache import cached
+from heldout.data.corpus import Corpus, split_texts
+from heldout.data.hf_models import PRETRAINED_PREFIX
+from heldout.data.overlap import HIGH_SHARE, SKETCH_SIZE, Sketch, shared_share
+from heldout.data.settings import DataSettings
+from heldout.runs.folder import Run
+from heldout.support import schema
+from heldout.support.errors import HeldoutError, log, require
+from heldout.support.files import sha256
+
+_FULL_SIZE_SKETCHES = 4  # more texts than this share the same room, so that the file is bounded
+
+
+@dataclass(frozen=True)
+class TrainingText:
+    """One text that a run's weights were trained on."""
+
+    origin: str | None  # the ancestor or member that trained on it; None for the run itself
+    sha256: str | None = None  # None if nothing is known of the text, as for a pretrained model
+    data: Mapping[str, Any] | None = None  # the data settings that it was read with
+    sketch: Sketch | None = None
+
+
+@dataclass(frozen=True)
+class Leak:
+    """A training text that holds much of a held-out text, or that could not be checked."""
+
+    origin: str | None  # as in TrainingText
+    fraction: float | None  # of the held-out text; None if unknown
+
+    @property
+    def source(self) -> str:
+        return f"the training text of {self.origin}" if self.origin else "the training text"
+
+
+def record_and_check(run: Run, corpus: Corpus, parent: Run | None) -> None:
+    """Save the sketches of a run that begins or resumes, and warn of leaks from its ancestors.
+
+    `Corpus.warn_of_flaws` warns of overlap with the run's own training text.
+    """
+    train = corpus.splits["train"]
+    if not run.has_sketches:
+        own = TrainingText(None, train.sha256, dataclasses.asdict(corpus.data_settings))
+        own = dataclasses.replace(own, sketch=_cached_sketch(own, train.path))
+        _write(run, [own, *(_inherited_from(parent) if parent else _ancestors_in_config(run))])
+    ancestors = [text for text in run.sketches(_parse) if text.origin]
+    unchecked: dict[str | None, None] = {}
+    for name, split in corpus.splits.items():
+        if name == "train" or not ancestors:
+            continue
+        for leak in _find(ancestors, split.path.read_bytes()):
+            if leak.fraction is None:
+                unchecked[leak.origin] = None
+            else:
+                log.warning(
+                    "%.0f%% of the %s text is also in %s, which this run descends from, so its "
+                    "perplexity rewards memorising. Keep that run's splits, or name clean text "
+                    "with data.%s=FILE.",
+                    *(100 * leak.fraction, name, leak.source, name),
+                )
+    if unchecked:
+        log.info("Leakage from the training text of %s is unknown.", ", ".join(map(str, unchecked)))
+
+
+def find_leaks(run: Run, text: bytes) -> list[Leak]:
+    """Check a text that `run` was scored on. This reads a source again where no sketch can tell."""
+    texts = _training_texts(run)
+    if sha256(text) not in _held_out_hashes(run):
+        return _find(texts, text)
+    # Training has checked this pair and warned, so its source is not read again.
+    texts = [each if each.origin else dataclasses.replace(each, data=None) for each in texts]
+    return [leak for leak in _find(texts, text) if leak.origin or leak.fraction]
+
+
+def warn_if_trained_on(run: Run, text: bytes) -> None:
+    """Warn if the run's weights were trained on much of a text that is being evaluated."""
+    texts = _training_texts(run)
+    if sha256(text) not in _held_out_hashes(run):
+        texts = list(map(_with_sketch, texts))
+    # Without the data settings, a short text never costs a pass over a long source.
+    for leak in _find([dataclasses.replace(each, data=None) for each in texts], text):
+        if leak.fraction:
+            log.warning(
+                "%.0f%% of this text is also in %s, so its perplexity rewards memorising and is "
+                "not a held-out result.",
+                *(100 * leak.fraction, leak.source),
+            )
+
+
+def record_evaluation(out: Run, run: Run) -> None:
+    """Give an `eval --out` folder the sketches of the run that it evaluated."""
+    _write(out, _training_texts(run))
+
+
+def record_mixture(mixture: Run, members: Sequence[Run]) -> None:
+    """Give a mixture, whose meta.json is written, the sketches of all its members."""
+    own_sha256 = mixture.meta()["splits"]["train"]
+    texts = [text for member in members for text in _inherited_from(member)]
+    own = [dataclasses.replace(text, origin=None) for text in texts if text.sha256 == own_sha256]
+    _write(mixture, [*own, *texts])
+
+
+def _held_out_hashes(run: Run) -> set[str]:
+    return {digest for name, digest in run.meta()["splits"].items() if name != "train"}
+
+
+def _find(texts: Iterable[TrainingText], held_out: bytes) -> list[Leak]:
+    leaks = (Leak(text.origin, _overlap(text, held_out)) for text in texts)
+    return [leak for leak in leaks if leak.fraction is None or leak.fraction >= HIGH_SHARE]
+
+
+def _overlap(text: TrainingText, held_out: bytes) -> float | None:
+    if text.sha256 is None:
+        return None
+    if text.sketch and (fraction := text.sketch.overlap(held_out)) is not None:
+        return fraction
+
+    def build(folder: Path) -> None:
+        (folder / "share").write_text(repr(shared_share(_source(text), held_out)))
+
+    if text.data:
+        with suppress(HeldoutError, OSError):  # Corpus.overlaps shares this part of the cache
+            folder = cached("overlap", [text.sha256, sha256(held_out)], build)
+            return float((folder / "share").read_text())
+    return None
+
+
+def _training_texts(run: Run) -> list[TrainingText]:
+    """Return what the folder records. For an older one, return what its config says."""
+    meta, enclosing = run.meta(), Run(run.folder.absolute().parent.parent)
+    own_sha256 = meta["splits"].get("train")
+    if run.has_sketches:
+        texts = run.sketches(_parse)
+    elif own_sha256 is None:  # `eval hf:NAME --out`
+        texts = [TrainingText(meta["model"])]
+    else:
+        texts = [TrainingText(None, own_sha256, run.config()["data"]), *_ancestors_in_config(run)]
+        if enclosing.members == run.folder.absolute().parent and enclosing.has_sketches:
+            texts[:0] = [text for text in enclosing.sketches(_parse) if text.sha256 == own_sha256]
+        if "members" in meta and "command" in meta:  # `heldout mix` kept no record of them
+            texts.append(TrainingText("the members' ancestors"))
+    # Under one's own Trainer the record shows that the weights were not new, but not whose.
+    if meta.get("own_trainer") and meta["training"].get("start"):
+        texts.append(TrainingText("the initial weights"))
+    return _distinct(texts)
+
+
+def _ancestors_in_config(run: Run) -> list[TrainingText]:
+    name = run.config().get("init_from")
+    if not name:
+        return []
+    if not name.startswith(PRETRAINED_PREFIX):
+        with suppress(HeldoutError, OSError):
+            parent, start = Run.open(name), run.meta()["training"].get("start")
+            # Another run may have taken the parent's place, so its weights must match the record.
+            is_parent = start and parent.weights_sha256().startswith(start)
+            if is_parent and not parent.folder.samefile(run.folder):
+                return _inherited_from(parent)
+    return [TrainingText(name)]
+
+
+def _inherited_from(parent: Run) -> list[TrainingText]:
+    return [
+        dataclasses.replace(_with_sketch(text), origin=text.origin or str(parent.folder))
+        for text in _training_texts(parent)
+    ]
+
+
+def _with_sketch(text: TrainingText) -> TrainingText:
+    if text.sketch is None and text.data:
+        with suppress(HeldoutError, OSError):
+            return dataclasses.replace(text, sketch=_cached_sketch(text))
+    return text
+
+
+def _cached_sketch(text: TrainingText, path: Path | None = None) -> Sketch:
+    def build(folder: Path) -> None:
+        (folder / "sketch").write_bytes(
+            safetensors.numpy.save(vars(Sketch.of(path or _source(text))))
+        )
+
+    folder = cached("sketches", [text.sha256, SKETCH_SIZE], build)
+    return Sketch(**safetensors.numpy.load((folder / "sketch").read_bytes()))
+
+
+def _source(text: TrainingText) -> Path:
+    """Read a training text from its source again, without a download, or raise HeldoutError."""
+    data = schema.build(DataSettings, dict(text.data or {}), "data.")
+    is_local = named.is_at_hand(data.name) if data.name in named.CORPORA else data.path != "-"
+    require(is_local and Path(data.dataset or ".").exists(), "The source is not a local file.")
+    was_disabled, log.disabled = log.disabled, True  # its notices were for the run that trained
+    try:
+        train = split_texts(data)["train"]
+    finally:
+        log.disabled = was_disabled
+    require(train.sha256 == text.sha256, "The source has changed.")
+    return train.path
+
+
+def _distinct(texts: Iterable[TrainingText]) -> list[TrainingText]:
+    first: dict[str | None, TrainingText] = {}
+    for text in texts:
+        first.setdefault(text.sha256 or text.origin, text)
+    return list(first.values())
+
+
+def _write(run: Run, texts: Iterable[TrainingText]) -> None:
+    texts = _distinct(texts)
+    size = SKETCH_SIZE * _FULL_SIZE_SKETCHES // max(_FULL_SIZE_SKETCHES, len(texts))
+    listed = [{"origin": text.origin, "sha256": text.sha256, "data": text.data} for text in texts]
+    arrays = {"texts": np.frombuffer(json.dumps(listed).encode(), np.uint8)}
+    for index, text in enumerate(texts):
+        if text.sketch:
+            arrays |= {f"{index}.{k}": v for k, v in vars(text.sketch.truncated(size)).items()}
+    run.write_sketches(safetensors.numpy.save(arrays))
+
+
+def _parse(content: bytes) -> list[TrainingText]:
+    arrays = safetensors.numpy.load(content)
+    return [
+        TrainingText(
+            **listed,
+            sketch=Sketch(arrays[f"{index}.spans"], arrays[f"{index}.lines"])
+            if f"{index}.spans" in arrays
+            else None,
+        )
+        for index, listed in enumerate(json.loads(arrays["texts"].tobytes()))
+    ]
