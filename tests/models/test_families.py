@@ -91,7 +91,7 @@ def test_a_long_text_gets_the_ids_of_the_library(folders, gpt2_folder, text, cut
         theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         ours = pretrained.load_tokenizer(str(folder / "tokenizer.json"))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(pretrained, "_STRETCH", 64)
+            patch.setattr(pretrained, "_WINDOW", 64)
             patch.setattr(pretrained, "_MARGIN", 16)
             ids = np.concatenate(list(ours.encode_stream(chunked(text, cuts))))
             assert ours.byte_lengths(text, ids).sum() == len(text.encode())

@@ -5,6 +5,7 @@ import json
 import logging.handlers
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from heldout.data import hub, named, overlap, shuffling
-from heldout.data.cache import cached, content_hashes
+from heldout.data.cache import cache_root, cached, content_hashes
 from heldout.data.files import finding, text
 from heldout.data.files.options import ReadOptions
 from heldout.data.reading import sources
@@ -164,6 +165,15 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
         names = SPLIT_NAMES[: len(data.split)] if to_cut else (name,)
         splits |= _store_source(source, names, data)
     return {name: splits[name] for name in SPLIT_NAMES if name in splits}
+
+
+def cached_test_hashes() -> set[str]:
+    """Return the SHA-256 of every test split in the cache."""
+    found = set()
+    for path in cache_root().glob("texts/*/facts.json"):
+        with suppress(OSError, ValueError, KeyError):  # no test split, or a damaged entry
+            found.add(json.loads(path.read_bytes())[0]["test"])
+    return found
 
 
 def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:

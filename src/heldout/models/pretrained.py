@@ -2,82 +2,45 @@
 
 import inspect
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from heldout.data.hf_models import (
-    HfModel,
-    expects_start_token,
-    positions_of,
-    start_id_of,
-)
-from heldout.data.tokenizers.base import byte_lengths_from, spells
+from heldout.data.hf_models import HfModel, expects_start_token, positions_of
+from heldout.data.tokenizers.transformers_wrapper import TransformersTokenizer
 from heldout.models.devices import choose_device
 from heldout.models.precision import exact_float32
 from heldout.nets.pretrained import fuse_gelu, is_causal, read_on
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support.errors import require
-from heldout.support.files import sha256
 
 _LONGEST_DEFAULT_WINDOW = 2048
-
-
-class TransformersTokenizer:
-    kind = "pretrained"
-
-    def __init__(self, backend: Any) -> None:
-        self.backend = backend
-        self.start_id = start = start_id_of(backend)
-        # GPT-2 names its end token as its unknown one, and never produces it.
-        unknown = backend.unk_token_id
-        if unknown is None and backend.is_fast:  # its model may have one that is not special
-            name = getattr(backend.backend_tokenizer.model, "unk_token", None)
-            unknown = backend.backend_tokenizer.token_to_id(name) if name else None
-        self.unknown_id = None if unknown in (backend.eos_token_id, start) else unknown
-
-    @cached_property
-    def sha256(self) -> str:
-        vocabulary = self.backend.get_vocab()
-        return sha256("\0".join(sorted(vocabulary, key=vocabulary.get)).encode())
-
-    def _tokenize(self, text: str | list[str], **options: bool) -> Any:
-        # split_special_tokens: a literal <|endoftext|> in a user's text is text.
-        return self.backend(
-            text, add_special_tokens=False, split_special_tokens=True, verbose=False, **options
-        )
-
-    def encode(self, text: str) -> Ids:
-        return np.array(self._tokenize(text)["input_ids"], np.int64)
-
-    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
-        return [np.array(ids, np.int64) for ids in self._tokenize(list(texts))["input_ids"]]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self.backend.decode(list(ids), clean_up_tokenization_spaces=False))
-
-    def byte_lengths(self, text: str, ids: Ids) -> Ids:
-        offsets = self._tokenize(text, return_offsets_mapping=True)["offset_mapping"]
-        return byte_lengths_from(text, np.array([end for _, end in offsets], np.int64))
-
-    def is_lossless(self, text: str, ids: Ids) -> bool:
-        return spells(self.decode(ids.tolist()), text)
 
 
 class PretrainedModel:
     ignores_window = False
     precision = "float32"
 
-    def __init__(self, name: str, device: str = "auto", trust_code: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        device: str = "auto",
+        trust_code: bool = False,
+        start_token_text: str | None = None,
+        special_tokens: bool = False,
+    ) -> None:
         self.device = choose_device(device)
         checkpoint = HfModel(name, trust_code)
-        model, backend = checkpoint.model(), checkpoint.tokenizer()
+        checkpoint.config()  # its refusals say more than a missing tokenizer's
+        backend = checkpoint.tokenizer()
+        self.tokenizer = TransformersTokenizer(
+            backend, checkpoint.end_ids(backend), start_token_text, special_tokens
+        )
+        model = checkpoint.model()
         self.starts_every_window: bool | None = expects_start_token(model.config, backend)
         self.model = model.to(self.device).eval().requires_grad_(False)
-        self.tokenizer = TransformersTokenizer(backend)
         self.max_window: int | None = positions_of(model.config)
         self.window = min(self.max_window or _LONGEST_DEFAULT_WINDOW, _LONGEST_DEFAULT_WINDOW)
         self.stride = max(1, self.window // 2)

@@ -1,11 +1,14 @@
 """Turns a MODEL argument into a model, importing only what that kind needs."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from heldout.data.hf_models import PRETRAINED_PREFIX
+from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, valid_end_ids
+from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
+from heldout.data.tokenizers.pretrained import PretrainedTokenizer, single_token_id
 from heldout.models.mixture import MixtureModel
 from heldout.runs.folder import Run
 from heldout.scoring.model import LanguageModel, SpanModel
@@ -13,19 +16,47 @@ from heldout.support.errors import log, require
 
 
 def run_of(name: str | Path) -> Run | None:
-    """The run folder that MODEL names, or None for a pretrained model."""
+    """Return the run folder that MODEL names, or None for a pretrained model."""
     return None if str(name).startswith(PRETRAINED_PREFIX) else Run.open(name)
 
 
+def has_pretrained_tokenizer(name: str | Path) -> bool:
+    """Return whether MODEL can take `special_tokens`, without loading its weights."""
+    run = run_of(name)
+    if run is None:
+        return True
+    return not run.is_evaluation and run.tokenizer(tokenizer_from_json).kind == "pretrained"
+
+
 def load_model(
-    name: str | Path, device: str = "auto", trust_code: bool = False, start_token: str = "auto"
+    name: str | Path,
+    device: str = "auto",
+    trust_code: bool = False,
+    start_token: str = "auto",
+    *,
+    start_token_text: str | None = None,
+    special_tokens: bool = False,
 ) -> LanguageModel:
-    """`start_token` says in which windows a pretrained model has it: auto, every or first."""
+    """Load a run folder's model, or the pretrained model that `hf:NAME` names.
+
+    For a pretrained or fine-tuned model, `start_token_text` replaces the start token, and
+    `start_token` says which windows begin with it: auto, every or first. `special_tokens` reads a
+    pretrained tokenizer's markers as its special tokens, as a run that was trained so always does.
+    """
     require(
         start_token in ("auto", "every", "first"),
         f"start_token is auto, every or first, not {start_token!r}.",
     )
-    model = _load(name, device, trust_code)
+    model: LanguageModel
+    if run := run_of(name):
+        require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
+        tokenizer = _load_tokenizer(run, start_token_text, special_tokens)
+        model = _load_run(run, tokenizer, device, trust_code)
+    else:
+        from heldout.models.pretrained import PretrainedModel
+
+        source = str(name).removeprefix(PRETRAINED_PREFIX)
+        model = PretrainedModel(source, device, trust_code, start_token_text, special_tokens)
     if getattr(model, "starts_every_window", None) is None:
         require(start_token != "every", f"--start-token is for pretrained models, and not {name}.")
     elif start_token != "auto":
@@ -33,15 +64,34 @@ def load_model(
     return model
 
 
-def _load(name: str | Path, device: str, trust_code: bool) -> LanguageModel:
-    run = run_of(name)
-    if run is None:
-        from heldout.models.pretrained import PretrainedModel
-
-        return PretrainedModel(str(name).removeprefix(PRETRAINED_PREFIX), device, trust_code)
-    require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
+def _load_tokenizer(run: Run, start_token_text: str | None, special_tokens: bool) -> Tokenizer:
     tokenizer = run.tokenizer(tokenizer_from_json)
+    require(
+        start_token_text is None or tokenizer.start_token_text is not None,
+        f"--start-token-text is for pretrained and fine-tuned models. {run.folder} was trained "
+        "from scratch, and begins every text after a newline. Leave it out.",
+    )
+    if not isinstance(tokenizer, PretrainedTokenizer):
+        require(
+            not special_tokens,
+            f"--special-tokens is for pretrained tokenizers. {run.folder} has a {tokenizer.kind} "
+            "tokenizer, which has no special tokens. Leave it out.",
+        )
+        return tokenizer
+    changes: dict[str, Any] = {"special_tokens": special_tokens or tokenizer.special_tokens}
+    if start_token_text is not None:
+        changes["start_id"] = single_token_id(tokenizer, start_token_text)
+    if tokenizer.start_token_text is not None and not tokenizer.end_ids:
+        # An older fine-tuned run has its end tokens only in the model's configuration.
+        config = json.loads(run.config()["model"].get("config", "{}"))
+        values = (each.get("eos_token_id") for each in (config, config.get("text_config") or {}))
+        changes["end_ids"] = tuple(valid_end_ids(values, tokenizer.size))
+    changed = tokenizer.with_conventions(**changes)
+    changed.start_token_overridden = changed.start_id != tokenizer.start_id
+    return changed
 
+
+def _load_run(run: Run, tokenizer: Tokenizer, device: str, trust_code: bool) -> LanguageModel:
     def load_member(description: Mapping[str, Any], weights: bytes) -> SpanModel:
         if description["kind"] == "ngram":
             from heldout.models.ngram import NgramModel
@@ -49,6 +99,9 @@ def _load(name: str | Path, device: str, trust_code: bool) -> LanguageModel:
             return NgramModel.load(description, weights, tokenizer)
         from heldout.models.neural import NeuralModel
 
+        if description["class"] == PRETRAINED_NET:  # the net puts the start token in its windows
+            arguments = {**description["arguments"], "start_id": tokenizer.start_id}
+            description = {**description, "arguments": arguments}
         return NeuralModel.load(description, weights, tokenizer, device, trust_code)
 
     def load(description: Mapping[str, Any], weights: bytes) -> LanguageModel:
@@ -58,5 +111,5 @@ def _load(name: str | Path, device: str, trust_code: bool) -> LanguageModel:
 
     model = run.model(load)
     if not run.finished:
-        log.warning("%s is unfinished. This is its best model so far.", name)
+        log.warning("%s is unfinished. This is its best model so far.", run.folder)
     return model

@@ -30,6 +30,12 @@ LINE_END = "\n"
 class Tokenizer(ABC):
     kind: str
     unknown_id: int | None = None
+    # Only a pretrained tokenizer has special tokens.
+    start_token_text: str | None = None  # how a fine-tuned model's start token is spelled
+    start_token_overridden = False  # whether the user chose another than the model's own
+    special_ids: frozenset[int] = frozenset()
+    special_tokens = False  # whether a marker such as <|endoftext|> in a text is that token
+    end_ids: frozenset[int] = frozenset()  # the tokens at which generation stops
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self.backend = backend
@@ -44,6 +50,11 @@ class Tokenizer(ABC):
     def sha256(self) -> str:
         # Of the pieces, not the file, whose layout may change with the library's version.
         return sha256("\0".join([self.kind, *self.pieces]).encode())
+
+    @cached_property
+    def rules_sha256(self) -> str | None:
+        """A hash of the merges and normalizer, or None where the vocabulary determines them."""
+        return None
 
     @cached_property
     def start_id(self) -> int:
@@ -62,6 +73,9 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return [self.decode(ids) for ids in sequences]
 
     @abstractmethod
     def byte_lengths(self, text: str, ids: Ids) -> Ids:
@@ -102,11 +116,6 @@ def byte_lengths_from(text: str, character_ends: Ids) -> Ids:
     ends[-1:] = len(text)
     widths = 1 + np.searchsorted([0x80, 0x800, 0x10000], code_points(text), side="right")
     return np.diff(np.append(0, np.cumsum(widths))[ends], prepend=0)
-
-
-def spells(decoded: str, text: str) -> bool:
-    """Llama's decoder strips the space that its encoder adds, and so a text's own first space."""
-    return text in (decoded, " " + decoded)
 
 
 def byte_piece(byte: int) -> str:

@@ -1,26 +1,67 @@
-"""Another model's tokenizer, with its ids as they are.
+"""A pretrained model's tokenizer as a run holds it: one tokenizer.json, with its ids unchanged.
 
-Its file always has a post-processor, which is how it is told from heldout's own. That names the
-start token of a fine-tuned model. A net trained from nothing starts after a line end, as usual.
+The file always has a post-processor, which tells it from heldout's own tokenizers and stores the
+`Conventions`. So a run folder or a checkpoint needs nothing else to tokenize as in training.
 """
 
+import dataclasses
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from heldout.data.hf_models import PRETRAINED_PREFIX, HfModel, start_id_of
-from heldout.data.tokenizers.base import Ids, Tokenizer, byte_lengths_from, spells
+from heldout.data.tokenizers.base import Ids, Tokenizer, byte_lengths_from
+from heldout.data.tokenizers.checks import TextChecks
+from heldout.data.tokenizers.identity import rules_sha256, vocabulary_sha256
 from heldout.support.errors import HeldoutError, require
-from heldout.support.files import sha256
 
-# A long text is encoded in stretches, each with this much of its neighbours on both sides.
-_STRETCH, _MARGIN = 1 << 17, 1 << 10
+# A long text is encoded in windows of this many characters, which overlap by the margin.
+_WINDOW, _MARGIN = 1 << 17, 1 << 10
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How a run uses its tokenizer's special tokens. Only a fine-tuned model has the two ids."""
+
+    start_id: int | None = None
+    end_ids: tuple[int, ...] = ()  # generation stops at any; the first one closes a document
+    special_tokens: bool = False  # whether a marker such as <|endoftext|> in a text is that token
+    closes_documents: bool = False
+
+    @staticmethod
+    def stored_in(tokenizer_json: dict[str, Any]) -> "Conventions":
+        stored = tokenizer_json["post_processor"].get("special_tokens", {})
+        return Conventions(
+            start_id=stored["start"]["ids"][0] if "start" in stored else None,
+            end_ids=tuple(stored["end"]["ids"]) if "end" in stored else (),
+            special_tokens="special_tokens" in stored,
+            closes_documents="closes_documents" in stored,
+        )
+
+    def post_processor(self, backend: tokenizers.Tokenizer) -> TemplateProcessing:
+        """Return a template that adds only the start token. Its other entries are just stored."""
+        entries: dict[str, Sequence[int] | None] = {
+            "start": None if self.start_id is None else [self.start_id],
+            "end": self.end_ids or None,
+            "special_tokens": [] if self.special_tokens else None,
+            "closes_documents": [] if self.closes_documents else None,
+        }
+        return TemplateProcessing(
+            single="$A" if self.start_id is None else "start $A",
+            special_tokens=[
+                {"id": name, "ids": list(ids), "tokens": [backend.id_to_token(i) for i in ids]}
+                for name, ids in entries.items()
+                if ids is not None
+            ],
+        )
 
 
 class PretrainedTokenizer(Tokenizer):
@@ -28,87 +69,146 @@ class PretrainedTokenizer(Tokenizer):
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         super().__init__(backend)
-        backend.encode_special_tokens = True  # a typed <|endoftext|> is text
+        content = json.loads(backend.to_str())
+        self.conventions = conventions = Conventions.stored_in(content)
+        self.special_tokens = conventions.special_tokens
+        self.end_ids = frozenset(conventions.end_ids)
+        if conventions.start_id is not None:
+            self.start_token_text = self.decode([conventions.start_id])
+        backend.encode_special_tokens = not self.special_tokens  # true spells the markers out
         self.size = max(self.vocabulary.values()) + 1
-        model = json.loads(backend.to_str())["model"]
+        model = content["model"]
         self.unknown_id = model.get("unk_id", self.vocabulary.get(model.get("unk_token") or ""))
+        self.checks = TextChecks(
+            backend.get_added_tokens_decoder(), self.unknown_id, self.special_tokens
+        )
+        self.special_ids = frozenset(self.checks.markers)
+
+    def with_conventions(self, **changes: Any) -> "PretrainedTokenizer":
+        """Return this tokenizer with some fields of its `Conventions` replaced."""
+        conventions = dataclasses.replace(self.conventions, **changes)
+        return self if conventions == self.conventions else _copy_with(self.backend, conventions)
 
     @cached_property
     def sha256(self) -> str:
-        """The same as under `eval hf:`, so that `compare` sets the two side by side."""
-        return sha256("\0".join(self.pieces).encode())
+        return vocabulary_sha256(self.vocabulary)
+
+    @cached_property
+    def rules_sha256(self) -> str | None:
+        return rules_sha256(self.backend)
 
     @cached_property
     def start_id(self) -> int:
-        # Some tokenizers drop a line end, and then a full stop stands for it.
+        # The empty text gives a fine-tuned model's start token. Any other net starts after a
+        # newline, or after a full stop if its tokenizer drops newlines.
         found = (self.backend.encode(text).ids for text in ("", "\n", "."))
         return int(next(filter(None, found), [0])[-1])
 
     def encode(self, text: str) -> Ids:
+        self.checks.warn_of_markers([text])
         return np.concatenate(list(self.encode_stream([text])))
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
-        if max(map(len, texts), default=0) > _STRETCH:
+        if max(map(len, texts), default=0) > _WINDOW:
             return super().encode_each(texts)
+        self.checks.warn_of_markers(texts)
         encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(each.ids, np.int32) for each in encodings]
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
-        return (ids for ids, _ in self._stretches(chunks))
+        return (ids for ids, _ in self._encode_windows(chunks))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=False))
 
+    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return list(self.backend.decode_batch(sequences, skip_special_tokens=False))
+
     def byte_lengths(self, text: str, ids: Ids) -> Ids:
-        return byte_lengths_from(text, np.concatenate([e for _, e in self._stretches([text])]))
+        ends = np.concatenate([ends for _, ends in self._encode_windows([text])])
+        return byte_lengths_from(text, ends)
 
     def is_lossless(self, text: str, ids: Ids) -> bool:
-        return spells(self.decode(ids.tolist()), text)
+        return self.checks.check_round_trip(text, ids, self.decode(ids.tolist()))
 
-    def _stretches(self, chunks: Iterable[str]) -> Iterator[tuple[Ids, Ids]]:
-        """Ids, and the character at which each ends. One long string takes 100x the memory."""
-        held, base, done = "", 0, 0  # `held` begins at `base`, and its first `done` are context
+    def _encode_windows(self, chunks: Iterable[str]) -> Iterator[tuple[Ids, Ids]]:
+        """Yield token ids, and the character offset at which each token ends.
+
+        Encoding one long string would take about 100 times its size in memory.
+        """
+        # `buffer` begins at `offset` of the text. Its first `context` characters were yielded.
+        buffer, offset, context = "", 0, 0
         for chunk in chain(chunks, [None]):
-            held += chunk or ""
-            while chunk is None or len(held) > _STRETCH:
-                is_last = len(held) <= _STRETCH
-                encoding = self.backend.encode(held[:_STRETCH], add_special_tokens=False)
+            buffer += chunk or ""
+            while chunk is None or len(buffer) > _WINDOW:
+                is_last = len(buffer) <= _WINDOW
+                encoding = self.backend.encode(buffer[:_WINDOW], add_special_tokens=False)
                 starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-                starts, limit = np.maximum.accumulate(starts), _STRETCH - _MARGIN * (not is_last)
-                low, high = np.searchsorted(starts, [done, limit + is_last])
-                yield np.array(encoding.ids[low:high], np.int32), base + ends[low:high]
+                starts, limit = np.maximum.accumulate(starts), _WINDOW - _MARGIN * (not is_last)
+                low, high = np.searchsorted(starts, [context, limit + is_last])
+                yield np.array(encoding.ids[low:high], np.int32), offset + ends[low:high]
                 if is_last:
                     return
-                # The next context begins with a token, so that a run of one letter is cut alike.
+                # The next window begins with a token, so that a run of one letter is cut alike.
                 near = starts[(starts >= limit - _MARGIN) & (starts < limit)]
                 cut = int(near[0]) if len(near) else limit - _MARGIN
-                held, base, done = held[cut:], base + cut, limit - cut
+                buffer, offset, context = buffer[cut:], offset + cut, limit - cut
 
 
-def load_tokenizer(name: str, with_start_token: bool = False) -> PretrainedTokenizer:
-    """From a tokenizer.json, a model's folder or a name on the Hub."""
-    name, start = name.removeprefix(PRETRAINED_PREFIX), None
+def load_tokenizer(
+    name: str, with_start_token: bool = False, start_id: int | None = None
+) -> PretrainedTokenizer:
+    """Load a tokenizer from a tokenizer.json, a model's folder or a name on the Hub.
+
+    `with_start_token` is for fine-tuning, and keeps the model's start token and end tokens.
+    `start_id` then replaces the start token, as a saved configuration may require.
+    """
+    name, conventions = name.removeprefix(PRETRAINED_PREFIX), Conventions()
     path = Path(name).expanduser()
     if path.is_file() or path.suffix == ".json":
         require(path.is_file(), f"There is no file {name}. Check tokenizer.name.")
         try:
             backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing more specific
-            raise HeldoutError(f"{name} is not a whole tokenizer.json ({error}).") from None
+            raise HeldoutError(f"{name} is not a valid tokenizer.json ({error}).") from None
     else:
-        loaded = HfModel(name).tokenizer()
+        source = HfModel(name)
+        loaded = source.tokenizer()
         require(loaded.is_fast, f"{name} has no tokenizer.json, which a run needs to hold.")
-        backend, start = loaded.backend_tokenizer, start_id_of(loaded) if with_start_token else None
+        backend = loaded.backend_tokenizer
+        if with_start_token:
+            start_id = start_id_of(loaded) if start_id is None else start_id
+            conventions = Conventions(start_id, source.end_ids(loaded))
     backend.no_padding()
     backend.no_truncation()
     if isinstance(backend.model, tokenizers.models.BPE):
         backend.model.dropout = None
-    backend.post_processor = starting_with(backend, start)
-    return PretrainedTokenizer(tokenizers.Tokenizer.from_str(backend.to_str()))
+    return _copy_with(backend, conventions)
+
+
+def _copy_with(backend: tokenizers.Tokenizer, conventions: Conventions) -> PretrainedTokenizer:
+    copy = tokenizers.Tokenizer.from_str(backend.to_str())
+    copy.post_processor = conventions.post_processor(copy)
+    return PretrainedTokenizer(copy)
 
 
 def starting_with(backend: tokenizers.Tokenizer, start_id: int | None) -> TemplateProcessing:
-    if start_id is None:
-        return TemplateProcessing(single="$A")
-    token = {"id": "start", "ids": [start_id], "tokens": [backend.id_to_token(start_id)]}
-    return TemplateProcessing(single="start $A", special_tokens=[token])
+    """Return a post-processor that puts this token before every text, or adds nothing for None."""
+    return Conventions(start_id).post_processor(backend)
+
+
+def single_token_id(tokenizer: Any, text: str) -> int:
+    """Return the id of the one token that `text` names, for either kind of pretrained tokenizer."""
+    if text in tokenizer.vocabulary:
+        return int(tokenizer.vocabulary[text])
+    # SentencePiece puts a space before a text, which may be a token that decodes to nothing.
+    ids = tokenizer.encode(text).tolist()
+    if len(ids) == 2 and not tokenizer.decode(ids[:1]):
+        ids = ids[1:]
+    markers = ", ".join(list(tokenizer.checks.markers.values())[:5])
+    require(
+        len(ids) == 1 and ids[0] != tokenizer.unknown_id,
+        f"--start-token-text must be exactly one of the model's tokens, and {text!r} is not."
+        + (f" Its special tokens include {markers}." if markers else ""),
+    )
+    return int(ids[0])
