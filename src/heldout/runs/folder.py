@@ -1,6 +1,7 @@
-"""The run folder. No other code knows its file names; docs/run-folder.md describes them."""
+"""Reads and writes a run folder. Only this module knows its file names (docs/run-folder.md)."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -15,6 +16,7 @@ from safetensors import SafetensorError
 from heldout.scoring.scores import Scores
 from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
+from heldout.support.staging import remove_leftover
 
 T = TypeVar("T")
 
@@ -27,7 +29,7 @@ _FILES = (
 
 
 class Run:
-    """A training run, or the scores that `eval --out` saved."""
+    """The folder of a training run, of a mixture, or of the scores that `eval --out` saved."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -35,13 +37,12 @@ class Run:
         self.report = self.folder / "report.html"
         self.baselines = self.folder / "baselines"
         self.members = self.folder / "members"  # of model=mixture
-        self.base_model = (
-            self.folder / "base_model"
-        )  # the settings that a fine-tuned model came with
+        self.base_model = self.folder / "base_model"  # a fine-tuned model's original settings
         self.mixture = self.folder / "mixture"  # of the demo
 
     @staticmethod
     def new(parent: Path, label: str) -> "Run":
+        """Create an empty folder in `parent`, named after the current time and `label`."""
         stem = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
         parent.mkdir(parents=True, exist_ok=True)
         attempts = count(1)
@@ -64,7 +65,7 @@ class Run:
 
     @staticmethod
     def under(folder: Path) -> list["Run"]:
-        """The runs of a sweep, in the order of their numbers."""
+        """Return the runs in a sweep's folder, with numbered ones in numerical order."""
         children = (meta.parent for meta in folder.glob(f"*/{_META}"))
         return [Run(child) for child in sorted(children, key=lambda c: (len(c.name), c.name))]
 
@@ -80,16 +81,25 @@ class Run:
     def is_evaluation(self) -> bool:
         return bool(self.meta()["kind"] == "evaluation")
 
+    @property
+    def is_restartable(self) -> bool:
+        """Whether this is an unfinished `mix` or `eval --out`, which has nothing to resume."""
+        meta = self.meta() if self.exists else {}
+        return "command" in meta and meta["status"] != "finished"
+
     def require_finished(self) -> None:
+        fix = "continue it with its own train command and resume=true"
         require(
             self.finished,
             f"{self.folder} is unfinished (status: {self.meta()['status']}). Wait for it, or "
-            "continue it with its own train command and resume=true.",
+            f"{'run its command again' if self.is_restartable else fix}.",
         )
 
     def require_unused(self) -> None:
-        """Refuse a folder that holds anything but the leavings of a job that never began."""
+        """Refuse a folder that holds anything but hidden files, or what `locked` will discard."""
         require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")
+        if self.is_restartable:
+            return
         if self.exists:
             raise HeldoutError(
                 f"{self.folder} holds a finished run, which is never overwritten. Name another."
@@ -107,7 +117,10 @@ class Run:
 
     @contextmanager
     def locked(self, wait_seconds: float = 0) -> Iterator[None]:
-        """The system drops the lock when its holder dies, so a killed job leaves none behind."""
+        """Hold the folder's write lock, and first clear what an interrupted writer left.
+
+        The system drops the lock when its holder dies, so a killed job leaves none behind.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.folder / _LOCK)
         try:
@@ -117,11 +130,21 @@ class Run:
                 f"Another job is writing {self.folder}. Wait for it, or name another folder."
             ) from None
         try:
-            for leftover in self.folder.rglob(f".*{files.PARTIAL_SUFFIX}"):
-                leftover.unlink(missing_ok=True)
+            for leftover in list(self.folder.rglob(f".*{files.PARTIAL_SUFFIX}")):
+                remove_leftover(leftover)
+            if self.is_restartable:
+                self._delete_run_files()
             yield
         finally:
             lock.release()
+
+    def _delete_run_files(self) -> None:
+        # meta.json goes last, so that the folder stays restartable if this is interrupted too.
+        for path in (self.folder / name for name in (*_FILES, _META)):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
 
     def meta(self) -> dict[str, Any]:
         def parse(content: bytes) -> dict[str, Any]:
@@ -135,9 +158,9 @@ class Run:
 
         return self._read(_META, parse)
 
-    def update_meta(self, **facts: Any) -> None:
+    def update_meta(self, **fields: Any) -> None:
         before = self.meta() if self.exists else {"format_version": FORMAT_VERSION}
-        self._write_json(_META, before | facts)
+        self._write_json(_META, before | fields)
 
     def config(self) -> dict[str, Any]:
         def parse(content: bytes) -> dict[str, Any]:
@@ -156,11 +179,14 @@ class Run:
 
     def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:
         """Call `load` with the model's description and its weights."""
-        description = self._read("model.json", json.loads)
+        description = self.model_description()
         return self._read("model.safetensors", lambda weights: load(description, weights))
 
     def weights_sha256(self) -> str:
         return files.sha256(self.folder / "model.safetensors")
+
+    def model_description(self) -> dict[str, Any]:
+        return self._read("model.json", lambda content: dict(json.loads(content)))
 
     def write_model(self, description: Mapping[str, Any], weights: bytes) -> None:
         self._write_json("model.json", description)
@@ -184,6 +210,7 @@ class Run:
         files.write(self.folder / _SKETCHES, content)
 
     def metrics(self) -> list[dict[str, Any]]:
+        """Return the lines of metrics.jsonl, one for each validation during training."""
         if not (self.folder / "metrics.jsonl").exists():
             return []
         return self._read("metrics.jsonl", lambda text: list(map(json.loads, text.splitlines())))
@@ -201,14 +228,15 @@ class Run:
         return self._read(f"scores/{split}.safetensors", Scores.from_bytes)
 
     def write_scores(self, split: str, scores: Scores) -> dict[str, Any]:
-        figures = scores.summary()
+        """Save a split's scores under the run's own protocol, and return their summary."""
+        summary = scores.summary()
         before = self.summary() if (self.folder / "summary.json").exists() else {}
-        self._write_json("summary.json", before | {split: figures})
+        self._write_json("summary.json", before | {split: summary})
         self.write_other_scores(split, scores)
-        return figures
+        return summary
 
     def other_scores(self, split: str) -> list[str]:
-        """The names of those under other protocols than the run's own. `scores` takes them."""
+        """Return the names, for `scores`, of a split's scores under other protocols."""
         return sorted(each.stem for each in self.folder.glob(f"scores/{split}.*.safetensors"))
 
     def write_other_scores(self, name: str, scores: Scores) -> None:
@@ -239,6 +267,6 @@ class Run:
 
 
 def model_label(target: str) -> str:
-    """transformer, lstm, ngram or hf:NAME, from a configuration's `model._target_`."""
+    """Return a short name for a `model._target_`, such as transformer, ngram or hf:NAME."""
     name = target.rpartition(".")[2].lower()
     return target if target.startswith("hf:") else name.removesuffix("model") or name

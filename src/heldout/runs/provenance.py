@@ -1,4 +1,4 @@
-"""What a run records about where it came from."""
+"""The fields of meta.json that say where a run came from: its data, software and machine."""
 
 import os
 import platform
@@ -12,17 +12,20 @@ from typing import Any
 from heldout.data.corpus import Corpus
 from heldout.support import machine
 
-# Raise this whenever a file that was read gives another text. Runs without it had the first.
+# The version of the code that reads data files. Raise it whenever the same file would give another
+# text. Runs that record none had version 1.
 READER = 2
 _PACKAGES = ("heldout", "torch", "lightning", "tokenizers", "numpy")
 
 
 def describe(corpus: Corpus) -> dict[str, Any]:
+    """Return `of_this_job`, with the corpus's name and the hash of each split."""
     splits = {name: split.sha256 for name, split in corpus.splits.items()}
     return of_this_job() | {"data": corpus.label, "splits": splits, "reader": READER}
 
 
 def of_this_job() -> dict[str, Any]:
+    """Return the start time, library versions, hardware and git commit of this process."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
@@ -41,7 +44,7 @@ def of_this_job() -> dict[str, Any]:
 
 
 def _git_commit() -> str | None:
-    """Of the checkout that heldout runs from, if it does."""
+    """Return the commit of the checkout that heldout runs from, or None if it is installed."""
     checkout = Path(__file__).parents[3]
     if not (checkout / ".git").exists():
         return None
