@@ -16,7 +16,7 @@ from heldout.support.errors import log
 from heldout.support.files import PARTIAL_SUFFIX, sha256, write
 
 # Raise this whenever the same input and settings would be cached as different bytes.
-_VERSION = 2
+_VERSION = 3
 _MANIFEST = "manifest.json"
 # A larger file is hashed again only if its size or times have moved. No program can set ctime.
 _ALWAYS_HASHED_BYTES = 1 << 25

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from heldout.data import web
-from heldout.data.tables import formats
+from heldout.data.tables.records import records_of
 from heldout.support.errors import HeldoutError, require
 
 _HUB_SPLIT_NAMES = {
@@ -29,7 +29,7 @@ class HubSplit:
         return tuple(Path(entry["filename"]) for entry in self.dataset.cache_files)
 
     def parts(self) -> Iterator[Iterable[str]]:
-        records = formats.records_of(self._rows(), self._rows(), self.column, self.name)
+        records = records_of(self._rows(), self._rows(), self.column, self.name)
         return ([record.text] for record in records if record.text)
 
     def _rows(self) -> Iterator[tuple[str, dict[str, Any]]]:

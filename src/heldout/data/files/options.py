@@ -19,7 +19,7 @@ class ReadOptions:
     sheet: str | None = None
 
     def __post_init__(self) -> None:
-        mark = self.mark
+        mark = self.literal_delimiter
         require(
             mark in (None, ONE_COLUMN)
             or (mark and mark[1:] in ("", " ") and mark[0] not in '"\r\n'),
@@ -34,7 +34,7 @@ class ReadOptions:
         return ReadOptions(*(getattr(settings, f.name) for f in dataclasses.fields(ReadOptions)))
 
     @property
-    def mark(self) -> str | None:
+    def literal_delimiter(self) -> str | None:
         """The delimiter as it stands in the file."""
         named = self.delimiter and self.delimiter.lower()
         return named if named == ONE_COLUMN else _DELIMITER_NAMES.get(named or "", self.delimiter)

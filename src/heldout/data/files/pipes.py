@@ -27,7 +27,7 @@ def _copy(pipe: BinaryIO | Path, is_table: bool, encoding: str | None) -> Path:
         copy.flush()
         name = "piped.txt"
         if is_table:
-            is_json = formats.is_json(next(text.read_chunks(Path(copy.name), encoding), ""))
+            is_json = formats.looks_like_json(next(text.read_chunks(Path(copy.name), encoding), ""))
             name = "piped.jsonl" if is_json else "piped.csv"
         key = [content_hashes([Path(copy.name)]), name]
         return cached("piped", key, lambda folder: shutil.copyfile(copy.name, folder / name)) / name

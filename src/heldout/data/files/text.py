@@ -1,6 +1,6 @@
 """Turns a file's bytes into the text that every count, hash and figure refers to.
 
-The rule: strip a leading byte-order mark, make line ends LF, compose accents (NFC) and add a
+The rule: strip a leading byte-order mark, make line ends LF, nfc accents (NFC) and add a
 missing final newline. Text travels as chunks, so a file's size never matters.
 """
 
@@ -60,8 +60,8 @@ _NOT_TEXT = {
 }
 
 
-def read_chunks(path: Path, encoding: str | None = None, compose: bool = True) -> Iterator[str]:
-    return normalised(_decoded(_read_bytes(path), display_name(path), encoding), compose)
+def read_chunks(path: Path, encoding: str | None = None, nfc: bool = True) -> Iterator[str]:
+    return normalised(_decoded(_read_bytes(path), display_name(path), encoding), nfc)
 
 
 def display_name(path: Path) -> str:
@@ -85,13 +85,13 @@ def normalise(text: str, final_newline: bool = True) -> str:
     return text + "\n" if final_newline and text and not text.endswith("\n") else text
 
 
-def normalised(chunks: Iterable[str], compose: bool = True) -> Iterator[str]:
+def normalised(chunks: Iterable[str], nfc: bool = True) -> Iterator[str]:
     """`normalise` for a stream, with the same result wherever the chunks were cut."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     held, started = "", False
     for chunk in filter(None, chunks):
         text = newlines.decode(chunk if started else chunk.removeprefix("\ufeff"))
-        text, started = unicodedata.normalize("NFC", held + text) if compose else held + text, True
+        text, started = unicodedata.normalize("NFC", held + text) if nfc else held + text, True
         # The last letter waits, since the next chunk may bring its accent.
         end = len(text)
         if text and not text.endswith("\n"):

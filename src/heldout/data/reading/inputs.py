@@ -46,7 +46,7 @@ class Inputs:
     def size(self) -> int | None:
         """About how many characters of text there are, where that is known beforehand."""
         files = [path for source in self.sources for path in source.files]
-        if self.has_tables or any(not p.is_file() or formats.is_archive(p) for p in files):
+        if self.has_tables or any(not p.is_file() or formats.is_compressed(p) for p in files):
             return None
         return sum(path.stat().st_size for path in files) // self.shard[1]
 

@@ -1,6 +1,7 @@
 """A source as separate lines or documents, each with the numbers that find it in its file."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -11,7 +12,10 @@ from heldout.data.files import text
 from heldout.data.reading import sources
 from heldout.data.tables import columns, formats
 from heldout.data.tables.cells import is_empty
-from heldout.data.tables.columns import ABSENT, Row
+from heldout.data.tables.columns import ABSENT
+from heldout.data.tables.records import read_records
+from heldout.data.tables.rows import Row
+from heldout.data.tables.values import NotText, text_of, warn_of_skipped_keys
 from heldout.support.errors import HeldoutError, log, require
 
 ALL = "all"
@@ -60,7 +64,7 @@ def segment_groups(source: sources.Files, segmentation: Segmentation) -> Iterato
         require(
             not segmentation.keep and not segmentation.prefix_column,
             f"--keep and --prefix-column name columns, but {text.display_name(path)} is read as "
-            f"plain text. Tables end in {formats.ENDINGS}; for a pipe, add --column NAME.",
+            f"plain text. Tables end in {formats.TABLE_EXTENSIONS}; for a pipe, add --column NAME.",
         )
         chunks = text.read_chunks(path, source.options.encoding)
         if not path.is_file():
@@ -113,17 +117,15 @@ def _of_table(
 ) -> Iterator[list[Segment]]:
     prefixes = [segmentation.prefix_column] if segmentation.prefix_column else []
     needed = [*prefixes, *(() if segmentation.keeps_all else segmentation.keep)]
-    line = 1
-    for number, record in enumerate(
-        formats.read_records(path, source.options, needed, prefixes), 1
-    ):
+    line, skipped_keys = 1, Counter[str]()
+    for number, record in enumerate(read_records(path, source.options, needed, prefixes), 1):
         place, row = {"file": str(path), "document": number}, record.row
         kept = (
             row
             if segmentation.keeps_all
             else {key: _value(row, key) for key in segmentation.keep} or None
         )
-        prefix = _prefix(row, prefixes[0], place) if prefixes else ""
+        prefix = _prefix(row, prefixes[0], place, skipped_keys) if prefixes else ""
         parts: list[tuple[dict[str, int], str | None]]
         if segmentation.unit == "line":
             # An empty record counts as a line, so that records of one line keep their numbers.
@@ -134,6 +136,7 @@ def _of_table(
             found = _documents([record.text or ""], segmentation.separator, has_blocks=False)
             parts = [({"part": n} if segmentation.separator else {}, each) for n, each in found]
         yield [Segment(place | own, each, prefix, kept) for own, each in parts or [({}, None)]]
+    warn_of_skipped_keys(text.display_name(path), skipped_keys)
 
 
 def _value(row: Row, key: str) -> Any:
@@ -141,9 +144,13 @@ def _value(row: Row, key: str) -> Any:
     return None if value is ABSENT else value
 
 
-def _prefix(row: Row, key: str, place: dict[str, Any]) -> str:
+def _prefix(row: Row, key: str, place: dict[str, Any], skipped_keys: Counter[str]) -> str:
     value = _value(row, key)
-    prefix = "" if is_empty(value) and not isinstance(value, str) else columns.text_of(value)
-    if prefix is None:
-        raise HeldoutError(f"{place['file']}: {key!r} in record {place['document']} is not text.")
+    if is_empty(value) and not isinstance(value, str):  # a space is a prefix
+        return ""
+    try:
+        prefix = text_of(value, skipped_keys)
+    except NotText as error:
+        where = f"{place['file']}: {key!r} in record {place['document']}"
+        raise HeldoutError(f"{where} {error}") from None
     return text.normalise(prefix, final_newline=isinstance(value, list))

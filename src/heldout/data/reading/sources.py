@@ -10,6 +10,7 @@ from typing import Protocol
 from heldout.data.files import text
 from heldout.data.files.options import ReadOptions
 from heldout.data.tables import formats
+from heldout.data.tables.records import read_records
 from heldout.support.errors import HeldoutError, require
 
 # A stretch of text, and whether a document, line or sentence ends with it.
@@ -46,7 +47,7 @@ class Files:
         require(
             not named or any(map(self.is_table, self.files)),
             f"A {(named or [''])[0].replace('_', ' ')} was named, but {self.files[0]} is read as "
-            f"plain text. Tables are known by their endings: {formats.ENDINGS}.",
+            f"plain text. Tables are known by their endings: {formats.TABLE_EXTENSIONS}.",
         )
 
     @property
@@ -57,7 +58,7 @@ class Files:
         self.require_tables()
         for path in self.files:
             if self.is_table(path):
-                yield from ([r.text] for r in formats.read_records(path, self.options) if r.text)
+                yield from ([r.text] for r in read_records(path, self.options) if r.text)
             else:
                 yield text.read_chunks(path, self.options.encoding)
 

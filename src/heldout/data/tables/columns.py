@@ -1,129 +1,164 @@
-"""Finds the column that holds a table's text, and the text in one of its values."""
+"""Looks up a table's columns by name, and chooses the one that holds the text."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from heldout.data.files.options import option
-from heldout.data.tables.cells import fold, is_empty, is_figure, says_nothing, words_in
-from heldout.support.errors import HeldoutError, require
+from heldout.data.tables.cells import (
+    count_words,
+    is_empty,
+    is_missing_value,
+    is_number_or_date,
+    normalise_name,
+)
+from heldout.data.tables.rows import UNNAMED_PREFIX, Row
+from heldout.data.tables.values import NotText, text_of
+from heldout.support.errors import HeldoutError
 
-Row = Mapping[str, Any]
-
+# What `look_up` returns for a column that a row lacks. None is a value that a row can hold.
 ABSENT: Any = object()
-_ENOUGH_VALUES = 200
-_LABEL_WORDS, _RECORDS_OF_LABELS = 3, 20_000
+
+_SAMPLE_VALUES = 200  # of each column
+_MAX_LABEL_WORDS = 3
+_MAX_ROWS_OF_LABELS = 20_000
+_MAX_NESTING = 8
+_MAX_COLUMNS_SHOWN, _MAX_NAME_SHOWN = 30, 80
 
 
 def look_up(row: Row, name: str) -> Any:
-    """In any letter case. `meta.body` is a key of that name, or else `body` inside `meta`."""
+    """Returns a column's value or ABSENT, ignoring the case of its name.
+
+    `meta.body` is the key of that name, or else the key `body` inside `meta`.
+    """
     if name in row:
         return row[name]
-    wanted = fold(name)
+    wanted = normalise_name(name)
     for key, value in row.items():
-        if fold(key) == wanted:
+        if normalise_name(key) == wanted:
             return value
     for key, value in row.items():
-        if wanted.startswith(fold(key) + ".") and isinstance(value, dict | None):
+        if wanted.startswith(normalise_name(key) + ".") and isinstance(value, dict | None):
             found = value and look_up(value, name.split(".", key.count(".") + 1)[-1])
             if found is not ABSENT and value != {}:
                 return found
     return ABSENT
 
 
-def text_of(value: Any) -> str | None:
-    """A chat gives a line for each turn. None where the value is no kind of text."""
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list):
-        return None if isinstance(value, dict | bytes) else str(value)
-    if not all(isinstance(turn, dict) for turn in value):
-        return None
-    # A turn has "content", or in ShareGPT's form "value". Content may be parts with a "text".
-    keys = ("content", "value", "text")
-    if not all({"role", "from", "type"} & turn.keys() for turn in value):
-        return None
-    said = (next((turn[key] for key in keys if key in turn), None) for turn in value)
-    lines = [text_of(each) for each in said if not is_empty(each)]
-    return None if None in lines else "\n".join(e.removesuffix("\n") for e in lines if e)
-
-
 def require_columns(
-    rows: Iterable[Row], wanted: Collection[str], name: str, is_text: bool = True
+    rows: Iterable[Row], wanted: Collection[str], name: str, fix: str | None = None
 ) -> None:
-    """Reads on until each has been seen."""
+    """Reads rows until each wanted column has appeared, and raises if one never does."""
     missing, seen = list(wanted), dict[str, None]()
     for row in rows:
         if not (missing := [each for each in missing if look_up(row, each) is ABSENT]):
             return
-        if len(seen) < _ENOUGH_VALUES:
-            seen |= dict.fromkeys(key for key, _ in _leaves(row))
+        if len(seen) <= _MAX_COLUMNS_SHOWN:
+            seen |= dict.fromkeys(key for key, _ in _flatten(row))
     if seen:
-        fix = None if is_text else "Give one of these to --keep or --prefix-column."
-        raise HeldoutError(_which(f"{name} has no column {missing[0]!r}", seen, fix))
+        raise _column_error(f"{name} has no column {missing[0]!r}", seen, fix)
 
 
-def choose_column(rows: Iterable[Row], name: str, taken: Collection[str] = ()) -> str | None:
-    """None for a table with no records. `taken` are columns with another purpose."""
-    seen, left_out = dict[str, None](), set(map(fold, taken))
-    values, wordy, words = Counter[str](), Counter[str](), Counter[str]()
-
-    def lengths() -> dict[str, float]:
-        """The mean words of each column in which at least half of the values are no figures."""
-        return {k: words[k] / wordy[k] for k in values if 2 * wordy[k] >= values[k]}
-
+def choose_text_column(
+    rows: Iterable[Row], name: str, excluded: Collection[str] = ()
+) -> str | None:
+    """Returns the name of the column that holds the text, or None if there are no records."""
+    sample, excluded = _ColumnSample(), set(map(normalise_name, excluded))
     for count, row in enumerate(rows, 1):
-        leaves = {key: value for key, value in _leaves(row) if fold(key) not in left_out}
-        usual = sorted((key for key in leaves if fold(key) == "text"), key=lambda k: k != "text")
-        usual += [k for k, v in leaves.items() if fold(k) == "messages" and isinstance(v, list)]
-        if usual:
-            return usual[0]
-        seen |= dict.fromkeys(leaves)
-        for key, value in leaves.items():
-            if values[key] < _ENOUGH_VALUES and not _is_missing(value):
-                values[key] += 1
-                if isinstance(value, list) or (isinstance(value, str) and not is_figure(value)):
-                    wordy[key] += 1
-                    words[key] += words_in(text_of(value) or str(value))
-        # With mere labels so far, the text may lie in a column that is still empty or absent.
-        found = lengths() if count % _ENOUGH_VALUES == 0 else {}
-        is_complete = len(values) == len(seen) and count >= _RECORDS_OF_LABELS
-        if found and (is_complete or max(found.values()) > _LABEL_WORDS):
+        flat_row = {k: value for k, value in _flatten(row) if normalise_name(k) not in excluded}
+        if standard := _standard_text_column(flat_row):
+            return standard
+        sample.add(flat_row)
+        if count % _SAMPLE_VALUES == 0 and sample.is_enough(count):
             break
-    if not seen:
-        return None
-    found = lengths()
-    ranked = sorted({fold(key): key for key in reversed(found)}.values(), key=found.__getitem__)
-    require(ranked, _which(f"{name} holds no text: each column is empty or has figures", seen))
-    named = (key for key in seen if not key.startswith("unnamed "))
-    empty = [key for key in named if not any(f"{e}.".startswith(f"{key}.") for e in values)]
-    if empty and found[ranked[-1]] == 1:
-        raise HeldoutError(_which(f"{name} holds no text in {empty[0]!r}, and mere labels", seen))
-    if len(ranked) > 1:
-        label, longest = found[ranked[-2]], found[ranked[-1]]
-        is_clear = label <= _LABEL_WORDS <= longest and 2 * label <= longest
-        require(is_clear, _which(f"{name} has no single column of text", seen))
-    require(
-        not ranked[-1].startswith("unnamed "),
-        f"{name} has its text in a column with no name, as under a header of two rows.\nName the "
-        f"row that has its name with {option(header_row='N')}, or the column with "
-        f"{option(column='NAME')}. Its columns: {', '.join(map(repr, seen))}.",
-    )
-    return ranked[-1]
+    return _column_with_most_words(sample, name) if sample.columns else None
 
 
-def _is_missing(value: Any) -> bool:
-    return says_nothing(value) if isinstance(value, str) else is_empty(value)
+class _ColumnSample:
+    """Word counts of the first values in each column, by the column's name."""
+
+    def __init__(self) -> None:
+        self.columns: dict[str, None] = {}  # an ordered set
+        self.values, self.texts, self.words = Counter[str](), Counter[str](), Counter[str]()
+
+    def add(self, row: Row) -> None:
+        self.columns |= dict.fromkeys(row)
+        for key, value in row.items():
+            is_string = isinstance(value, str)
+            if self.values[key] >= _SAMPLE_VALUES or is_empty(value):
+                continue
+            if is_string and is_missing_value(value):
+                continue
+            self.values[key] += 1
+            if isinstance(value, list) or (is_string and not is_number_or_date(value)):
+                self.texts[key] += 1
+                self.words[key] += _count_value_words(value)
+
+    def mean_words(self) -> dict[str, float]:
+        """Returns the mean word count of each column in which at least half the values are text."""
+        mostly_text = (key for key, count in self.values.items() if 2 * self.texts[key] >= count)
+        return {key: self.words[key] / self.texts[key] for key in mostly_text}
+
+    def is_enough(self, rows_read: int) -> bool:
+        # With only labels so far, the text may lie in a column that is still empty or absent.
+        most_words = max(self.mean_words().values(), default=None)
+        has_seen_all = len(self.values) == len(self.columns) and rows_read >= _MAX_ROWS_OF_LABELS
+        return most_words is not None and (has_seen_all or most_words > _MAX_LABEL_WORDS)
 
 
-def _leaves(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _standard_text_column(row: Row) -> str | None:
+    """Returns the column called `text`, or else a chat's `messages`."""
+    if "text" in row:
+        return "text"
+    found = [key for key in row if normalise_name(key) == "text"]
+    found += [k for k, v in row.items() if normalise_name(k) == "messages" and isinstance(v, list)]
+    return found[0] if found else None
+
+
+def _column_with_most_words(sample: _ColumnSample, name: str) -> str:
+    """Returns the only column of words, or the only one of sentences. Raises if there is none."""
+    mean_words, columns = sample.mean_words(), sample.columns
+    if not mean_words:
+        raise _column_error(f"{name} holds no text: each column is empty or numeric", columns)
+    distinct = {normalise_name(key): key for key in reversed(mean_words)}.values()
+    *others, best = sorted(distinct, key=mean_words.__getitem__)
+    if mean_words[best] == 1:
+        for key in columns:
+            has_values = any(f"{each}.".startswith(f"{key}.") for each in sample.values)
+            if not has_values and not key.startswith(UNNAMED_PREFIX):
+                raise _column_error(f"{name} holds no text in {key!r}, only labels", columns)
+    if others:
+        second, first = mean_words[others[-1]], mean_words[best]
+        if not (second <= _MAX_LABEL_WORDS <= first and 2 * second <= first):
+            raise _column_error(f"{name} has no single column of text", columns)
+    if best.startswith(UNNAMED_PREFIX):
+        raise _column_error(
+            f"{name} has its text in a column with no name, as under a header of two rows",
+            columns,
+            f"Name the row that has its name with {option(header_row='N')}, or the column with "
+            f"{option(column='NAME')}.",
+        )
+    return best
+
+
+def _count_value_words(value: Any) -> int:
+    try:
+        return count_words(text_of(value, Counter()) or str(value))
+    except NotText:  # if this column is chosen, reading it gives the error
+        return count_words(str(value))
+
+
+def _flatten(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields a row's keys and values, with nested keys joined by dots."""
     for key, value in row.items():
-        if isinstance(value, dict) and prefix.count(".") < 8:
-            yield from _leaves(value, f"{prefix}{key}.")
+        if isinstance(value, dict) and prefix.count(".") < _MAX_NESTING:
+            yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 
 
-def _which(problem: str, columns: Iterable[str], fix: str | None = None) -> str:
-    fix = fix or f"Name the text's with {option(column='NAME')}."
-    return f"{problem}. Its columns: {', '.join(map(repr, columns))}.\n{fix}"
+def _column_error(problem: str, columns: Collection[str], fix: str | None = None) -> HeldoutError:
+    shown = [repr(each[:_MAX_NAME_SHOWN]) for each in list(columns)[:_MAX_COLUMNS_SHOWN]]
+    more = " and more" if len(columns) > len(shown) else ""
+    fix = fix or f"Name the text column with {option(column='NAME')}."
+    return HeldoutError(f"{problem}. Its columns: {', '.join(shown)}{more}.\n{fix}")

@@ -10,11 +10,17 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from heldout.data.files.options import ONE_COLUMN, ReadOptions, delimiter_name, option
-from heldout.data.tables.cells import fold, is_figure, says_nothing, words_in
+from heldout.data.tables.cells import (
+    count_words,
+    is_missing_value,
+    is_number_or_date,
+    normalise_name,
+)
 from heldout.support.errors import HeldoutError, require
 
 Cells = Sequence[str]
 
+SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 20
 
 
@@ -31,14 +37,14 @@ class TableLayout:
 
     @property
     def above(self) -> list[Cells]:
-        return [row for row in self.rows[: max(0, self.header)] if filled(row)]
+        return [row for row in self.rows[: max(0, self.header)] if count_filled(row)]
 
     @property
     def body(self) -> list[Cells]:
-        return [row for row in self.rows[self.header + 1 :] if filled(row)]
+        return [row for row in self.rows[self.header + 1 :] if count_filled(row)]
 
     def has_column(self, name: str) -> bool:
-        return fold(name) in map(fold, self.names)
+        return normalise_name(name) in map(normalise_name, self.names)
 
     @property
     def parts_body(self) -> bool:
@@ -51,16 +57,16 @@ class TableLayout:
 
         def is_prose(cell: str) -> bool:
             follows_comma = cell.startswith(" ") and cell[1:2].islower()
-            return words_in(cell) > 2 and (
+            return count_words(cell) > 2 and (
                 follows_comma or cell.rstrip().endswith((".", "!", "。"))
             )
 
-        holds_data = any(is_figure(cell) or is_prose(cell) for cell in self.names)
+        holds_data = any(is_number_or_date(cell) or is_prose(cell) for cell in self.names)
         return self.header >= 0 and (holds_data or self.repeats_a_name)
 
     @property
     def repeats_a_name(self) -> bool:
-        records = (row for row in self.body if row != self.names and filled(row) > 1)
+        records = (row for row in self.body if row != self.names and count_filled(row) > 1)
         return any(
             a == b and a.strip() for e in records for a, b in zip(self.names, e, strict=False)
         )
@@ -71,8 +77,8 @@ class TableLayout:
         if len(self.names) > 1 and self.body and len(self.body[0]) == 1:
             return False  # a title with a comma, above decimal commas
         for name, *cells in zip_longest(self.names, *self.body, fillvalue=""):
-            figures = [is_figure(cell) for cell in cells if not says_nothing(cell)]
-            is_word = not (says_nothing(name) or is_figure(name))
+            figures = [is_number_or_date(cell) for cell in cells if not is_missing_value(cell)]
+            is_word = not (is_missing_value(name) or is_number_or_date(name))
             if is_word and figures and figures[0] and 2 * sum(figures) > len(figures):
                 return True
         return False
@@ -80,12 +86,16 @@ class TableLayout:
     @property
     def is_set_apart(self) -> bool:
         """Whether an empty row parts it from one lone cell, though none parts it from the next."""
-        is_below_one = [filled(row) for row in self.above] == [1]
+        is_below_one = [count_filled(row) for row in self.above] == [1]
         below = self.rows[self.header + 1 : self.header + 2]
-        return is_below_one and not filled(self.rows[self.header - 1]) and any(map(filled, below))
+        return (
+            is_below_one
+            and not count_filled(self.rows[self.header - 1])
+            and any(map(count_filled, below))
+        )
 
 
-def filled(row: Cells) -> int:
+def count_filled(row: Cells) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
@@ -115,13 +125,13 @@ def _readings(
     mark: str, rows: Sequence[Cells], samples: Mapping[str, Sequence[Cells]]
 ) -> Iterator[TableLayout]:
     """The rows that may be the header under this delimiter."""
-    used = [index for index, row in enumerate(rows) if filled(row)]
+    used = [index for index, row in enumerate(rows) if count_filled(row)]
     if not (layouts := [TableLayout(mark, rows, index) for index in used[:_MOST_TITLE_ROWS]]):
         return
     top = layouts[0]
     first = next((each for each in layouts if not _is_title(each)), top)
-    is_sparse = statistics.median_high(filled(row) for row in top.body or [top.names]) == 1
-    if is_sparse and not (filled(first.names) > 1 and first.parts_body):
+    is_sparse = statistics.median_high(count_filled(row) for row in top.body or [top.names]) == 1
+    if is_sparse and not (count_filled(first.names) > 1 and first.parts_body):
         # One column, perhaps among empty ones, under its name and perhaps a title.
         lower = [each for each in layouts[1:2] if each.is_set_apart]
         lower += [each for each in layouts[1:4] if _is_name_below_title(each)]
@@ -144,25 +154,27 @@ def _is_widest(layout: TableLayout, samples: Mapping[str, Sequence[Cells]]) -> b
 def _is_name_below_title(layout: TableLayout) -> bool:
     """One word above sentences, where the top row reads like a title or a comment."""
     title, name = (" ".join(row).strip() for row in (layout.above[0], layout.names))
-    if fold(name) == "text":
-        return words_in(title) > 1
-    is_title = title.startswith(("#", "```")) or (words_in(title) > 2 and not title.endswith("?"))
-    lengths = [words_in(" ".join(row)) for row in layout.body] or [0]
-    return is_title and words_in(name) == 1 and statistics.median(lengths) > 2
+    if normalise_name(name) == "text":
+        return count_words(title) > 1
+    is_title = title.startswith(("#", "```")) or (
+        count_words(title) > 2 and not title.endswith("?")
+    )
+    lengths = [count_words(" ".join(row)) for row in layout.body] or [0]
+    return is_title and count_words(name) == 1 and statistics.median(lengths) > 2
 
 
 def _is_title(layout: TableLayout) -> bool:
     """One cell, in the table's first column."""
     columns = zip_longest(layout.names, *layout.body, fillvalue="")
-    first_cell = next(column[0] for column in columns if filled(column))
-    return filled(layout.names) == 1 and bool(first_cell.strip())
+    first_cell = next(column[0] for column in columns if count_filled(column))
+    return count_filled(layout.names) == 1 and bool(first_cell.strip())
 
 
 def _at_row(samples: Mapping[str, Sequence[Cells]], index: int, name: str) -> list[TableLayout]:
     layouts = [
         TableLayout(mark, rows, index) for mark, rows in samples.items() if index < len(rows)
     ]
-    layouts = [each for each in layouts if filled(each.names)]
+    layouts = [each for each in layouts if count_filled(each.names)]
     require(layouts, f"{name} has nothing in row {index + 1}, so that is no header.")
     parted = [each for each in layouts if len(each.names) > 1 and (index >= 0 or each.parts_body)]
     # With no header to go by, only equal rows show a table. Sentences have commas too.
@@ -189,16 +201,20 @@ def _naming(
 
 
 def _is_below_titles(layout: TableLayout) -> bool:
-    return all(filled(row) < len(layout.names) or filled(row) == 1 for row in layout.above)
+    return all(
+        count_filled(row) < len(layout.names) or count_filled(row) == 1 for row in layout.above
+    )
 
 
 def _is_evident(layout: TableLayout) -> bool:
     """Whether something shows that this row is the header."""
     if layout.above and any(cell.startswith(" ") for cell in layout.names[1:]):
         return False  # prose has a space after its commas too
-    if layout.is_set_apart and filled(layout.names) == 1:  # a name is shorter than title or text
+    if (
+        layout.is_set_apart and count_filled(layout.names) == 1
+    ):  # a name is shorter than title or text
         own, title, *body = (
-            words_in(" ".join(r)) for r in [layout.names, *layout.above, *layout.body]
+            count_words(" ".join(r)) for r in [layout.names, *layout.above, *layout.body]
         )
         return own < max(title, statistics.median(body))
     has_sign = layout.names_figures or (layout.is_set_apart and not layout.looks_like_data)

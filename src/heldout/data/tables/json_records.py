@@ -1,104 +1,138 @@
-"""The records of JSON Lines, of a JSON array, and of objects laid out over several lines."""
+"""Reads the records of JSON Lines, of a JSON array, and of objects printed over several lines."""
 
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from heldout.data.files import text
-from heldout.data.tables.spreadsheets import Located
+from heldout.data.files.options import option
+from heldout.data.tables.columns import ABSENT, look_up
+from heldout.data.tables.rows import LocatedRow
 from heldout.support.errors import HeldoutError, require
 
-_SPACE = re.compile(r"\s*")
-_ADVICE = "Mend or remove it. To read the file as plain text, name it *.txt."
+_WHITESPACE = re.compile(r"\s*")
+_FIX = "Mend or remove it. To read the file as plain text, name it *.txt."
 
 
-def json_rows(chunks: Iterator[str], name: str) -> Iterator[Located]:
-    head = ""
-    while not head.strip() and (chunk := next(chunks, None)) is not None:
-        head += chunk
-    is_laid_out = re.match(r"\s*(\[|\{[ \t]*\n)", head)
-    values = _Values(chain([head], chunks), name) if is_laid_out else _by_line(head, chunks, name)
-    for line, value in values:
+def json_rows(chunks: Iterator[str], name: str, column: str | None) -> Iterator[LocatedRow]:
+    values = _parse(chunks, name)
+    first_values = list(islice(values, 1))
+    if first_values and _is_whole_table(first_values[0][1], column):
+        first_values += islice(values, 1)
+        require(
+            len(first_values) > 1,
+            f"{name} holds a whole table in one JSON object, as pandas writes it by default. Save "
+            'one object for each record, as `to_json(path, orient="records", lines=True)` does.\n'
+            f"If it is one record, name the key of its text with {option(column='KEY.KEY')}.",
+        )
+    for line, value in chain(first_values, values):
         if not isinstance(value, dict | str | None):
-            raise HeldoutError(f"{name}: the record at line {line} is not a JSON object. {_ADVICE}")
+            raise HeldoutError(f"{name}: the record at line {line} is not a JSON object. {_FIX}")
         yield f"line {line}", value if isinstance(value, dict) else {"text": value}
 
 
-def _by_line(head: str, chunks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(chain.from_iterable(text.line_batches(chain([head], chunks))), 1):
+def _is_whole_table(value: Any, column: str | None) -> bool:
+    """Returns whether an object has the shape {column: {row: cell}} or {row: {column: cell}}.
+
+    Reading such an object as one record would keep one cell and lose the other rows.
+    """
+    if not isinstance(value, dict):
+        return False
+    named = look_up(value, column) if column else ABSENT
+    if named is not ABSENT and not isinstance(named, dict):
+        return False
+    inner = list(value.values())
+    if len(inner) > 1 and all(isinstance(e, dict) and e.keys() == inner[0].keys() for e in inner):
+        return True
+    # A single column shows itself only by its row numbers.
+    rows = inner[0] if len(inner) == 1 and isinstance(inner[0], dict) else value
+    return len(rows) > 1 and all(map(str.isdigit, rows))
+
+
+def _parse(chunks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
+    """Yields each record's line number and value."""
+    start = ""
+    while not start.strip() and (chunk := next(chunks, None)) is not None:
+        start += chunk
+    chunks = chain([start], chunks)
+    if re.match(r"\s*(\[|\{[ \t]*\n)", start):  # an array, or an object over several lines
+        yield from _StreamingParser(chunks, name)
+        return
+    for number, line in enumerate(chain.from_iterable(text.line_batches(chunks)), 1):
         if not line.isspace():
             try:
                 yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
-                raise _broken(name, number, error) from None
+                raise _syntax_error(name, number, error) from None
 
 
-def _broken(name: str, line: int, error: Exception | str) -> HeldoutError:
-    return HeldoutError(
-        f"{name}: line {line} is not JSON ({getattr(error, 'msg', error)}). {_ADVICE}"
-    )
+def _syntax_error(name: str, line: int, error: Exception | str) -> HeldoutError:
+    return HeldoutError(f"{name}: line {line} is not JSON ({getattr(error, 'msg', error)}). {_FIX}")
 
 
-class _Values:
-    """The items of one array, or values that follow each other. It holds one at a time."""
+class _StreamingParser:
+    """Parses the items of one array, or consecutive values, with only one in memory at a time."""
 
     def __init__(self, chunks: Iterator[str], name: str) -> None:
         self._chunks, self._name, self._decode = chunks, name, json.JSONDecoder().raw_decode
-        self._held, self._at, self._line = "", 0, 1
+        self._buffer, self._position, self._line = "", 0, 1
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        if not self._takes("["):
-            while self._next_mark():
-                yield self._line, self._value()
+        if not self._accept("["):
+            while self._peek():
+                yield self._line, self._parse_value()
             return
-        more = self._next_mark() != "]"
-        while more:
-            self._next_mark()
-            yield self._line, self._value()
-            more = self._takes(",")
-        require(self._next_mark(), f"{self._name} ends before its array does. Copy it again.")
-        if not self._takes("]") or self._next_mark():
-            raise _broken(self._name, self._line, "one array, from [ to ], was expected")
+        has_more = self._peek() != "]"
+        while has_more:
+            self._peek()
+            yield self._line, self._parse_value()
+            has_more = self._accept(",")
+        require(self._peek(), f"{self._name} ends before its array does. Copy it again.")
+        if not self._accept("]") or self._peek():
+            raise _syntax_error(self._name, self._line, "one array, from [ to ], was expected")
 
-    def _value(self) -> Any:
+    def _parse_value(self) -> Any:
         while True:
             try:
-                value, end = self._decode(self._held, self._at)
+                value, end = self._decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
-                # No token spans lines, so a fault before the last line end is a real one.
-                if "\n" in self._held[error.pos :] or not self._read_more():
-                    self._move(max(self._at, min(error.pos, len(self._held) - 1)))
-                    raise _broken(self._name, self._line, error) from None
+                # No JSON token spans lines, so more input cannot mend an error in a whole line.
+                if "\n" in self._buffer[error.pos :] or not self._read_more():
+                    self._advance_to(max(self._position, min(error.pos, len(self._buffer) - 1)))
+                    raise _syntax_error(self._name, self._line, error) from None
             except (ValueError, RecursionError) as error:
-                raise _broken(self._name, self._line, error) from None
+                raise _syntax_error(self._name, self._line, error) from None
             else:
-                self._move(end)
+                self._advance_to(end)
                 return value
 
-    def _takes(self, mark: str) -> bool:
-        found = self._next_mark() == mark
-        self._at += found
-        return found
+    def _accept(self, character: str) -> bool:
+        """Consumes the character if it comes next, and returns whether it did."""
+        is_next = self._peek() == character
+        self._position += is_next
+        return is_next
 
-    def _next_mark(self) -> str:
+    def _peek(self) -> str:
+        """Skips whitespace and returns the next character, or "" at the end of the input."""
         while True:
-            self._move(_SPACE.match(self._held, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._held) or not self._read_more():
-                return self._held[self._at : self._at + 1]
+            whitespace = _WHITESPACE.match(self._buffer, self._position)
+            self._advance_to(whitespace.end())  # type: ignore[union-attr]
+            if self._position < len(self._buffer) or not self._read_more():
+                return self._buffer[self._position : self._position + 1]
 
-    def _move(self, to: int) -> None:
-        self._line += self._held.count("\n", self._at, to)
-        self._at = to
+    def _advance_to(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._position, position)
+        self._position = position
 
     def _read_more(self) -> bool:
-        """As much again as is held, so that a long record is not parsed once for each chunk."""
-        parts, size = [self._held[self._at :]], 0
+        """Doubles the unparsed input, so that a long record is not parsed once for each chunk."""
+        parts, size = [self._buffer[self._position :]], 0
         text.require_record_fits(len(parts[0]))
         while size <= len(parts[0]) and (chunk := next(self._chunks, None)) is not None:
             parts.append(chunk)
             size += len(chunk)
         if size:
-            self._held, self._at = "".join(parts), 0
+            self._buffer, self._position = "".join(parts), 0
         return bool(size)
