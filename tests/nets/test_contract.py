@@ -58,7 +58,7 @@ def test_normalised(network, tokens):
 def test_the_gpus_way_through_the_head_agrees(network, tokens, monkeypatch):
     hidden = shaken(network, 0.05).net(tokens)[0].flatten(0, 1)
     expected = network.head(hidden, tokens.flatten())
-    monkeypatch.setattr(head, "_on_own_rows", head._on_all_rows)
+    monkeypatch.setattr(head, "_tail_log_probs", head._tail_log_probs_static)
     torch.testing.assert_close(network.head(hidden, tokens.flatten()), expected)
 
 
@@ -87,7 +87,7 @@ def test_saves_and_loads(network):
 
 
 def test_overfits_one_batch(network, tokens):
-    optimizer = MuonAdamW(network, OptimizerSettings())
+    optimizer = MuonAdamW(network, OptimizerSettings.of({}))
     for _ in range(25):
         optimizer.zero_grad()
         hidden = network.net(tokens[:, :-1])[0]

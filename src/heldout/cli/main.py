@@ -6,7 +6,13 @@ from importlib import import_module
 from typing import NoReturn
 
 from heldout.cli.arguments import HYDRA_COMMANDS, parse
-from heldout.support.errors import HeldoutError, Stopped, log
+from heldout.support.errors import (
+    HeldoutError,
+    Stopped,
+    is_out_of_gpu_memory,
+    is_out_of_host_memory,
+    log,
+)
 from heldout.support.limits import require_within_limits
 from heldout.support.streams import ReaderLeft, outlive_readers
 from heldout.support.terminal import set_up_logging
@@ -18,6 +24,7 @@ def main() -> NoReturn:
 
 
 def run(arguments: list[str]) -> int:
+    """Run a command and return its exit code. An error that the user can mend gives 2."""
     set_up_logging()
     for stream in (sys.stdout, sys.stderr):  # a narrow locale must not crash the last line
         if hasattr(stream, "reconfigure"):
@@ -38,11 +45,10 @@ def run(arguments: list[str]) -> int:
     except ReaderLeft:
         return 0
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+        on_gpu = is_out_of_gpu_memory(error)
+        if not (on_gpu or is_out_of_host_memory(error)):
             raise
-        log.error(
-            "The memory ran out. Use a smaller model, batch or window. Nothing saved is lost."
-        )
+        log.error("%s", _out_of_memory_message(arguments, on_gpu))
         return 2
     except OSError as error:
         if error.strerror is None:
@@ -53,6 +59,31 @@ def run(arguments: list[str]) -> int:
         )
         return 2
     return 0
+
+
+def _out_of_memory_message(arguments: list[str], on_gpu: bool) -> str:
+    """Return a message whose advice names only options that this command has."""
+    command, adapts = arguments[0], "--adapt" in arguments
+    fixes = ["stop other programs that use " + ("the GPU" if on_gpu else "much memory")]
+    if command in ("train", "demo"):
+        fixes += ["train a smaller model", *(["use trainer=cpu"] if on_gpu else ["use less text"])]
+    elif on_gpu:
+        fixes.append("use --device cpu")
+    else:
+        fixes.append("raise this job's memory limit")
+    if command in ("eval", "score"):
+        fixes += ["leave out --adapt"] if adapts else []
+        fixes += ["use a shorter --window"] if on_gpu else ["score the text in smaller parts"]
+        if not on_gpu and any(each.startswith(("--batch-size", "--window")) for each in arguments):
+            fixes.append("lower --batch-size or --window")
+    elif command in ("generate", "next", "chat"):
+        fixes.append("give a shorter prompt")
+    elif command == "mix":
+        fixes.append("mix fewer runs")
+    return (
+        f"The {'GPU' if on_gpu else 'machine'} ran out of memory. Nothing saved is lost.\n"
+        f"You can {', '.join(fixes[:-1])}, or {fixes[-1]}."
+    )
 
 
 def _dispatch(arguments: list[str]) -> None:

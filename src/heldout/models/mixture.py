@@ -66,6 +66,7 @@ def require_whole_distribution(model: SpanModel, name: str) -> None:
 
 class MixtureModel:
     precision = "float32"
+    starts_every_window: bool | None = None
 
     def __init__(self, members: Sequence[Member], gates: Gates, fitted_on: str) -> None:
         self.members, self.gates, self.fitted_on = members, gates, fitted_on

@@ -1,8 +1,9 @@
-"""A trained network as a `LanguageModel`."""
+"""Scores and samples with a trained network, through the `LanguageModel` protocol."""
 
 import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import safetensors.torch
@@ -11,9 +12,10 @@ import torch
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.adaptive import gradient_steps
 from heldout.models.devices import choose_device
+from heldout.models.gpu_memory import BatchSplitter
 from heldout.models.precision import exact_float32
 from heldout.nets.base import Net
-from heldout.nets.head import CONFIDENCE_FEATURES, Head, LogitsHead, confidence_of
+from heldout.nets.head import CONFIDENCE_FEATURES, Head, LogitsHead, confidence_features
 from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network
 from heldout.nets.pretrained import Pretrained
@@ -23,7 +25,9 @@ from heldout.scoring.scorer import score_by_spans
 from heldout.support.errors import HeldoutError, require
 
 _RECURRENT_WINDOW, _RECURRENT_WARM_UP = 2048, 256
-# On CPU, batches and logits that fit the cache are faster than larger ones.
+# A recurrent net takes a long window in slices, so that memory does not grow with the window.
+_RECURRENT_SLICE = 256
+# On a CPU, batches and logits that fit its cache are faster than larger ones.
 _BATCH_TOKENS = {"cpu": 4096, "recurrent cpu": 1 << 16, "gpu": 1 << 16, "recurrent gpu": 1 << 18}
 _LOGITS_AT_ONCE = 1 << 26
 
@@ -33,6 +37,7 @@ def class_path(net: type) -> str:
 
 
 def import_net(path: str, trust_code: bool) -> type[Net]:
+    """Import a net by its dotted path. One from outside heldout needs `trust_code`."""
     require(
         trust_code or path in map(class_path, (Transformer, LSTM, Pretrained)),
         f"This model's net is {path}, from outside heldout, and loading it runs that code. "
@@ -51,6 +56,7 @@ def import_net(path: str, trust_code: bool) -> type[Net]:
 
 
 def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
+    """Build the network that a model.json describes, with random weights."""
     net = import_net(description["class"], trust_code)
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
         return Network(
@@ -59,12 +65,14 @@ def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
 
 
 class NeuralModel:
+    """A network and its tokenizer. It always scores in float32, without dropout."""
+
     ignores_window = False
     precision = "float32"
 
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         self.network, self.tokenizer = network, tokenizer
-        net = network.net
+        self._splitter, net = BatchSplitter(), network.net
         self.max_window = None if net.recurrent else net.longest_window or net.context
         self.window = _RECURRENT_WINDOW if net.recurrent else net.context
         self.stride = (
@@ -100,15 +108,15 @@ class NeuralModel:
 
     @property
     def starts_every_window(self) -> bool | None:
-        """None where there is no start token of its own to put there."""
-        return getattr(self.network.net, "starts_every_window", None)
+        return self.network.net.starts_every_window
 
     @starts_every_window.setter
-    def starts_every_window(self, value: bool) -> None:
-        self.network.net.starts_every_window = value  # type: ignore[assignment]
+    def starts_every_window(self, value: bool | None) -> None:
+        self.network.net.starts_every_window = value
 
     @property
     def batch_tokens(self) -> int:
+        """The size of a planned batch. It ignores the free memory, so that all ranks agree."""
         if self.network.net.gives_logits:
             return (
                 _LOGITS_AT_ONCE // self.network.net.width // (2 if self.device.type == "cpu" else 1)
@@ -117,8 +125,8 @@ class NeuralModel:
         return _BATCH_TOKENS[f"recurrent {kind}" if self.network.net.recurrent else kind]
 
     @contextmanager
-    def _scoring(self) -> Iterator[None]:
-        """With no dropout meanwhile. A callback may score or sample in the middle of training."""
+    def _eval_mode(self) -> Iterator[None]:
+        """Switch to eval mode and exact float32, and back: a callback may score in mid-training."""
         training = [module for module in self.network.modules() if module.training]
         if training:
             self.network.eval()
@@ -130,48 +138,74 @@ class NeuralModel:
                 module.training = True
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        return self._read(inputs, targets, scored, with_features=False)[:, 0]
+        return self._score((inputs, targets, scored), with_features=False)[:, 0]
 
     def log_probs_and_features(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        return self._read(inputs, targets, scored, with_features=True)
+        return self._score((inputs, targets, scored), with_features=True)
 
-    def _read(self, inputs: Ids, targets: Ids, scored: Mask, with_features: bool) -> LogProbs:
-        net, head = self.network.net, self.network.head
+    def _score(self, batch: tuple[Ids, Ids, Mask], with_features: bool) -> LogProbs:
+        score_rows = partial(self._score_rows, with_features=with_features)
+        with self._eval_mode():
+            return self._splitter.score(score_rows, batch, self.device, self.bytes_to_score)
+
+    def _score_rows(self, inputs: Ids, targets: Ids, scored: Mask, with_features: bool) -> LogProbs:
         tokens, wanted, mask = (
             torch.from_numpy(a).to(self.device) for a in (inputs, targets, scored)
         )
-        rows = max(1, _LOGITS_AT_ONCE // max(head.sizes) // (1 if tokens.is_cuda else 8))
-        # A recurrent net reads a long window in slices, so that memory does not grow with it.
-        length = 256 if net.recurrent else tokens.shape[1]
-        result = torch.zeros(
-            (*tokens.shape, 1 + CONFIDENCE_FEATURES * with_features), device=self.device
-        )
-        state = None
-        with self._scoring():
-            for start in range(0, tokens.shape[1], length):
-                part = slice(start, start + length)
-                hidden, state = net(tokens[:, part], state)
-                # Only scored positions pass through the head.
-                chosen = mask[:, part]
-                pairs = zip(
-                    hidden[chosen].split(rows), wanted[:, part][chosen].split(rows), strict=True
-                )
-                result[:, part][chosen] = torch.cat(
-                    [_columns(head, *p, with_features) for p in pairs]
-                )
+        head, rows = self.network.head, self._head_rows()
+        columns = 1 + CONFIDENCE_FEATURES * with_features
+        result = torch.zeros((*tokens.shape, columns), device=self.device)
+        for part, hidden in self._hidden_states(tokens):
+            # Only scored positions pass through the head.
+            chosen = mask[:, part]
+            pairs = zip(
+                hidden[chosen].split(rows), wanted[:, part][chosen].split(rows), strict=True
+            )
+            result[:, part][chosen] = torch.cat(
+                [_apply_head(head, *pair, with_features) for pair in pairs]
+            )
         return result[mask].cpu().numpy()
 
+    def _hidden_states(self, tokens: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Yield slices of the time axis, each with the net's output [batch, time, width] there."""
+        if not self.network.net.recurrent:
+            yield slice(None), self.network.hidden_states(tokens)
+            return
+        state = None
+        for start in range(0, tokens.shape[1], _RECURRENT_SLICE):
+            part = slice(start, start + _RECURRENT_SLICE)
+            hidden, state = self.network.net(tokens[:, part], state)
+            yield part, hidden
+
+    def _head_rows(self) -> int:
+        """Return how many positions pass through the head at once."""
+        logits = _LOGITS_AT_ONCE // (1 if self.device.type == "cuda" else 8)
+        return max(1, logits // max(self.network.head.sizes))
+
+    def bytes_to_score(self, rows: int, time: int) -> int:
+        """Estimate the peak memory of scoring a batch [rows, time], beyond that of the weights."""
+        net = self.network.net
+        tokens = rows * (min(time, _RECURRENT_SLICE) if net.recurrent else time)
+        if net.gives_logits:
+            floats_per_token = 2 * net.width  # the logits, and a copy of the scored ones
+        else:  # one block's residual stream, queries, keys and values, and two MLP activations
+            linear = [m.out_features for m in net.modules() if isinstance(m, torch.nn.Linear)]
+            floats_per_token = 10 * net.width + 2 * max(linear, default=4 * net.width)
+        logits = min(tokens, self._head_rows()) * max(self.network.head.sizes)
+        return 4 * (tokens * floats_per_token + 3 * logits)  # the softmax copies its logits twice
+
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        with self._scoring():
+        with self._eval_mode():
             hidden, state = self.network.net(torch.tensor([tokens], device=self.device), state)
             return self.network.head.distribution(hidden[:, -1])[0].cpu().numpy(), state
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
+        # The features are those of the head's first softmax, where each tail cluster is one entry.
         probs, head = torch.from_numpy(log_probs).exp(), self.network.head
         probs = probs if head.ranks is None else probs.scatter(0, head.ranks.cpu(), probs)
         first, *clusters = probs.split(head.sizes)
         probs = torch.cat([first, *(each.sum(0, keepdim=True) for each in clusters)])
-        return confidence_of(probs[None], len(first))[0].numpy()
+        return confidence_features(probs[None], len(first))[0].numpy()
 
     def read_and_learn(
         self, sequences: Sequence[Ids], window: int, stride: int
@@ -193,8 +227,9 @@ class NeuralModel:
         ]
 
 
-def _columns(
+def _apply_head(
     head: Head | LogitsHead, hidden: torch.Tensor, targets: torch.Tensor, with_features: bool
 ) -> torch.Tensor:
+    """Return the targets' log-probabilities [n, 1], and if asked, columns of gate features."""
     log_probs: torch.Tensor = head(hidden, targets)[:, None]
     return torch.cat([log_probs, head.confidence(hidden)], 1) if with_features else log_probs

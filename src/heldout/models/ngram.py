@@ -20,6 +20,7 @@ class NgramModel:
     ignores_window = True
     batch_tokens = 1 << 18
     precision = "float32"
+    starts_every_window: bool | None = None
 
     def __init__(self, tables: list[Table], tokenizer: Tokenizer, settings: NgramSettings) -> None:
         self.tables, self.tokenizer, self.settings = tables, tokenizer, settings

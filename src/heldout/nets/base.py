@@ -1,4 +1,4 @@
-"""The contract that every net keeps."""
+"""The base class of every net, and the contract that its subclasses keep."""
 
 from typing import Any, ClassVar
 
@@ -12,20 +12,26 @@ class Net(nn.Module):
 
     The state is None at the start of a text. Given back, it must continue the text as though it
     had come in one piece. The constructor takes `vocab_size` and then the keys of its YAML file.
+
+    `forward` may also take the keyword `use_cache`. Scoring then passes False when it will not use
+    the state, so that the net need not keep a KV cache.
     """
 
+    # The size of the hidden vectors.
     width: int
     # The length of a training sequence, and the longest window of a net that is not recurrent.
     context: int
-    # The input table [vocab_size, width], which a tied head shares.
+    # The input embedding [vocab_size, width], whose weight a tied head shares.
     embedding: nn.Embedding
     # A recurrent net's state is a tuple of [batch, ...] tensors of fixed size. It is carried from
     # one training batch to the next, and there is no limit to the window.
     recurrent: bool = False
-    # For a net with a head of its own: its output is logits, and `width` is their number.
+    # A net with a head of its own outputs logits, and its `width` is their number.
     gives_logits: bool = False
-    # Where a net that is not recurrent can read more than `context` tokens.
+    # The longest window of a net that is not recurrent and can take more than `context` tokens.
     longest_window: int | None = None
+    # Whether a pretrained net puts its start token first in every window. None for other nets.
+    starts_every_window: bool | None = None
     # The sizes and regularisation that heldout may choose from. None keeps the net as configured.
     presets: ClassVar[Presets | None] = None
 

@@ -12,14 +12,17 @@ from torch.utils.checkpoint import checkpoint
 
 from heldout.support.errors import require, require_fraction
 
-# In training: half a gigabyte in float32, and about three times that with their gradients.
+# The most logits that training holds at once: half a gigabyte in float32, and about three times
+# that with their gradients.
 LOGITS_AT_ONCE = 1 << 27
-CONFIDENCE_FEATURES = 3  # the columns of `confidence_of`
+CONFIDENCE_FEATURES = 3  # the number of columns of `confidence_features`
 _ROW_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
 class HeadSettings:
+    """The keys of `model.head`."""
+
     tied: bool = False
     cutoffs: Sequence[int] = ()
     dropout: float = 0.0
@@ -32,7 +35,9 @@ class HeadSettings:
         )
 
 
-class Cluster(NamedTuple):
+class TailCluster(NamedTuple):
+    """A cluster of rare tokens in an adaptive softmax, with a softmax of its own."""
+
     first_id: int
     weight: Tensor  # [size, width]
     bias: Tensor
@@ -41,8 +46,11 @@ class Cluster(NamedTuple):
         within = (targets - self.first_id).clamp(0, len(self.bias) - 1)
         return _log_probs(F.linear(hidden, self.weight, self.bias), within)
 
-    def log_probs_in_few_shapes(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """In half precision a CPU keeps a kernel for each shape, which would come to gigabytes."""
+    def padded_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Return `log_probs`, with the rows padded to a multiple of 64 under CPU autocast.
+
+        In half precision a CPU caches a kernel for each shape, which would come to gigabytes.
+        """
         if not torch.is_autocast_enabled("cpu"):
             return self.log_probs(hidden, targets)
         extra = -len(targets) % _ROW_MULTIPLE
@@ -51,13 +59,14 @@ class Cluster(NamedTuple):
 
 
 class Head(nn.Module):
-    """A softmax, adaptive if there are cutoffs below the size of the vocabulary.
+    """The output layer: a softmax, or with cutoffs an adaptive softmax (Grave et al., 2017).
 
     Ids run from frequent to rare, and the cutoffs divide them into clusters. The first softmax
     chooses among the first cluster's tokens and the other clusters; a second chooses within the
     cluster. Most targets need only the first, so a large vocabulary costs little. Every token keeps
     a full-width vector, which lets the head be tied to the embedding. Where a tokenizer's ids have
-    another order, `ranks` gives each its place, and the head's rows are in that order.
+    another order, `ranks` maps each id to its frequency rank, by which the head's rows are ordered.
+    `gate_weight` and `gate_bias` give the first softmax's logits for the other clusters.
     """
 
     ranks: Tensor | None
@@ -71,8 +80,12 @@ class Head(nn.Module):
             not settings.tied or embedding.embedding_dim == width,
             "model.head.tied needs a net whose output is as wide as its embedding.",
         )
-        self.edges = [0, *(edge for edge in settings.cutoffs if edge < vocab_size), vocab_size]
-        self.sizes = [high - low for low, high in pairwise(self.edges)]
+        self.cutoffs = [
+            0,
+            *(cutoff for cutoff in settings.cutoffs if cutoff < vocab_size),
+            vocab_size,
+        ]
+        self.sizes = [high - low for low, high in pairwise(self.cutoffs)]
         tails = len(self.sizes) - 1
         self.weight = (
             embedding.weight if settings.tied else nn.Parameter(torch.zeros(vocab_size, width))
@@ -83,26 +96,32 @@ class Head(nn.Module):
 
     @torch.no_grad()
     def start_from_counts(self, counts: Tensor, are_ranked: bool = True) -> None:
-        """Begin as the unigram model, which would otherwise take hundreds of steps to learn."""
+        """Set the biases to the unigram model, which would take hundreds of steps to learn.
+
+        `are_ranked` says whether the ids already run from frequent to rare.
+        """
         if not are_ranked and self.gate_bias is not None:
             counts, order = counts.sort(descending=True, stable=True)
             self.ranks = order.argsort()
-        shares = (counts + 1.0) / (counts + 1.0).sum()
-        self.bias.copy_(shares.log())
+        unigram = (counts + 1.0) / (counts + 1.0).sum()
+        self.bias.copy_(unigram.log())
         if self.gate_bias is not None:
-            self.gate_bias.copy_(torch.stack([s.sum() for s in shares.split(self.sizes)[1:]]).log())
+            self.gate_bias.copy_(
+                torch.stack([s.sum() for s in unigram.split(self.sizes)[1:]]).log()
+            )
 
     def table(self) -> Tensor:
-        """[vocab_size, width], from frequent to rare. A tied one is stored by id."""
+        """Return the output embeddings [vocab_size, width], ordered from frequent to rare."""
         if self.ranks is None or not self.tied:
             return self.weight
+        # A tied weight is the input embedding, which is ordered by id.
         ids = torch.arange(len(self.ranks), device=self.ranks.device)
         return self.weight.index_select(0, ids.scatter(0, self.ranks, ids))
 
     def distribution(self, hidden: Tensor) -> Tensor:
-        """Log-probabilities [n, vocab_size] from hidden vectors [n, width]."""
+        """Return log-probabilities [n, vocab_size] from hidden vectors [n, width]."""
         weights, biases = self.table().split(self.sizes), self.bias.split(self.sizes)
-        first = self._first_logits(hidden, weights[0], biases[0]).float().log_softmax(-1)
+        first = self._first_softmax_logits(hidden, weights[0], biases[0]).float().log_softmax(-1)
         parts = [first[:, : self.sizes[0]]]
         for tail, gate in enumerate(first[:, self.sizes[0] :].unbind(1), 1):
             logits = F.linear(hidden, weights[tail], biases[tail])
@@ -111,49 +130,54 @@ class Head(nn.Module):
 
     @torch.no_grad()
     def confidence(self, hidden: Tensor) -> Tensor:
-        """`confidence_of` the first softmax, which costs little however large the vocabulary."""
+        """Return `confidence_features` of the first softmax, which is cheap in any vocabulary."""
         size = self.sizes[0]
-        logits = self._first_logits(hidden, self.table()[:size], self.bias[:size])
-        return confidence_of(logits.float().softmax(-1), size)
+        logits = self._first_softmax_logits(hidden, self.table()[:size], self.bias[:size])
+        return confidence_features(logits.float().softmax(-1), size)
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The log-probabilities [n] of targets [n], from hidden vectors [n, width]."""
-        # Picking each cluster's rows makes the host wait for their number, and splits a graph.
-        all_rows = hidden.is_cuda or torch.compiler.is_compiling()
-        rows = max(1, LOGITS_AT_ONCE // (self.edges[-1] if all_rows else max(self.sizes)))
+        """Return the log-probabilities [n] of targets [n], from hidden vectors [n, width]."""
+        # Selecting each cluster's rows would synchronise the GPU, or break the compiled graph.
+        static_shapes = hidden.is_cuda or torch.compiler.is_compiling()
+        rows = max(1, LOGITS_AT_ONCE // (self.cutoffs[-1] if static_shapes else max(self.sizes)))
         if len(hidden) <= rows or not torch.is_grad_enabled():
-            return self._of_targets(hidden, targets, all_rows)
+            return self._target_log_probs(hidden, targets, static_shapes)
         # A chunk's logits are dropped, and computed again in the backward pass.
         chunks = [
             checkpoint(
-                self._of_targets, *pair, all_rows, use_reentrant=False, preserve_rng_state=False
+                self._target_log_probs,
+                *pair,
+                static_shapes,
+                use_reentrant=False,
+                preserve_rng_state=False,
             )
             for pair in zip(hidden.split(rows), targets.split(rows), strict=True)
         ]
         return torch.cat(chunks)
 
-    def _of_targets(self, hidden: Tensor, targets: Tensor, all_rows: bool) -> Tensor:
+    def _target_log_probs(self, hidden: Tensor, targets: Tensor, static_shapes: bool) -> Tensor:
         if self.gate_weight is None:
             return _log_probs(F.linear(hidden, self.weight, self.bias), targets)
         weights, biases = self.table().split(self.sizes), self.bias.split(self.sizes)
         targets = targets if self.ranks is None else self.ranks[targets]
-        clusters = torch.stack([targets >= edge for edge in self.edges[1:-1]]).sum(0)
+        clusters = torch.stack([targets >= cutoff for cutoff in self.cutoffs[1:-1]]).sum(0)
         choices = torch.where(clusters == 0, targets, self.sizes[0] + clusters - 1)
-        result = _log_probs(self._first_logits(hidden, weights[0], biases[0]), choices)
+        result = _log_probs(self._first_softmax_logits(hidden, weights[0], biases[0]), choices)
         tails = [
-            Cluster(*each) for each in zip(self.edges[1:-1], weights[1:], biases[1:], strict=True)
+            TailCluster(*each)
+            for each in zip(self.cutoffs[1:-1], weights[1:], biases[1:], strict=True)
         ]
-        within = _on_all_rows if all_rows else _on_own_rows
+        within = _tail_log_probs_static if static_shapes else _tail_log_probs
         return result + within(tails, hidden, targets, clusters)
 
-    def _first_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def _first_softmax_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if self.gate_weight is not None and self.gate_bias is not None:
             weight, bias = torch.cat([weight, self.gate_weight]), torch.cat([bias, self.gate_bias])
         return F.linear(hidden, weight, bias)
 
 
 class LogitsHead(nn.Module):
-    """For a net that gives logits itself. It has `Head`'s methods, and no weights."""
+    """The head of a net that outputs logits itself. It has `Head`'s methods, and no weights."""
 
     bias: Tensor
     weight = ranks = None
@@ -161,20 +185,24 @@ class LogitsHead(nn.Module):
     def __init__(self, vocab_size: int) -> None:
         super().__init__()
         self.sizes = [vocab_size]
-        self.register_buffer("bias", torch.zeros(1), persistent=False)  # it shows the device
+        # Callers read the network's device from the head's bias.
+        self.register_buffer("bias", torch.zeros(1), persistent=False)
 
     def distribution(self, logits: Tensor) -> Tensor:
         return logits.float().log_softmax(-1)
 
     def confidence(self, logits: Tensor) -> Tensor:
-        return confidence_of(logits.detach().float().softmax(-1), self.sizes[0])
+        return confidence_features(logits.detach().float().softmax(-1), self.sizes[0])
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
         return _log_probs(logits, targets)
 
 
-def confidence_of(probs: Tensor, tokens: int) -> Tensor:
-    """[n, 3], from probabilities [n, tokens + clusters]: the highest, entropy and the clusters'."""
+def confidence_features(probs: Tensor, tokens: int) -> Tensor:
+    """Return a net's gate features [n, 3] for a mixture, from probabilities [n, tokens + clusters].
+
+    They are the highest probability, the square root of the entropy, and the tail clusters' mass.
+    """
     entropy = torch.special.entr(probs).sum(-1)
     return torch.stack([probs.amax(-1), entropy.sqrt(), probs[:, tokens:].sum(-1)], -1)
 
@@ -183,18 +211,24 @@ def _log_probs(logits: Tensor, targets: Tensor) -> Tensor:
     return -F.cross_entropy(logits.float(), targets, reduction="none")
 
 
-def _on_own_rows(tails: list[Cluster], hidden: Tensor, targets: Tensor, clusters: Tensor) -> Tensor:
-    """Each target's log-probability within its cluster, and 0 in the first cluster."""
+def _tail_log_probs(
+    tails: list[TailCluster], hidden: Tensor, targets: Tensor, clusters: Tensor
+) -> Tensor:
+    """Return each target's log-probability within its tail cluster, and 0 if it is in none."""
     counts = torch.bincount(clusters, minlength=len(tails) + 1).tolist()
     rows = clusters.argsort(stable=True)[counts[0] :]
     groups = zip(
         tails, hidden[rows].split(counts[1:]), targets[rows].split(counts[1:]), strict=True
     )
-    found = torch.cat([tail.log_probs_in_few_shapes(vectors, ids) for tail, vectors, ids in groups])
-    return found.new_zeros(len(targets)).index_add(0, rows, found)
+    log_probs = torch.cat([tail.padded_log_probs(vectors, ids) for tail, vectors, ids in groups])
+    return log_probs.new_zeros(len(targets)).index_add(0, rows, log_probs)
 
 
-def _on_all_rows(tails: list[Cluster], hidden: Tensor, targets: Tensor, clusters: Tensor) -> Tensor:
-    """The same result with shapes that do not depend on the targets."""
-    found = [tail.log_probs(hidden, targets) * (clusters == n) for n, tail in enumerate(tails, 1)]
-    return torch.stack(found).sum(0)
+def _tail_log_probs_static(
+    tails: list[TailCluster], hidden: Tensor, targets: Tensor, clusters: Tensor
+) -> Tensor:
+    """Return what `_tail_log_probs` does, with shapes that do not depend on the targets."""
+    log_probs = [
+        tail.log_probs(hidden, targets) * (clusters == n) for n, tail in enumerate(tails, 1)
+    ]
+    return torch.stack(log_probs).sum(0)

@@ -1,6 +1,8 @@
 """An LSTM with the regularisers of AWD-LSTM (Merity, Keskar and Socher, 2017)."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +14,20 @@ from heldout.nets.embedding import NgramRows, TokenEmbedding
 from heldout.nets.presets import LSTM_PRESETS
 from heldout.support.errors import require_fraction, require_positive
 
-# The last two tokens [batch, 2], then outputs and cells, each [batch, layers, hidden].
+# The last two tokens [batch, 2], then the hidden and cell states, each [batch, layers, hidden].
 State = tuple[Tensor, Tensor, Tensor]
 
-# Dropped weights are new at every step, so cuDNN has to copy them whatever their layout.
-warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+
+@contextmanager
+def _ignore_cudnn_weight_warning() -> Iterator[None]:
+    """Silence cuDNN's advice to flatten the weights, which weight dropout makes anew each step."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
+        yield
 
 
-class Layer(nn.Module):
-    """One layer, with its own weights: nn.LSTM has no way to drop the recurrent ones."""
+class LSTMLayer(nn.Module):
+    """One LSTM layer with dropout on its recurrent weights (DropConnect), which nn.LSTM lacks."""
 
     def __init__(self, inputs: int, hidden: int, weight_dropout: float) -> None:
         super().__init__()
@@ -28,16 +35,20 @@ class Layer(nn.Module):
         self.input = nn.Linear(inputs, 4 * hidden)
         self.recurrent = nn.Linear(hidden, 4 * hidden, bias=False)
 
-    def forward(self, x: Tensor, output: Tensor, cell: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return outputs [batch, time, hidden] and the last hidden and cell states."""
         recurrent = F.dropout(self.recurrent.weight, self.weight_dropout, self.training)
         weights = [self.input.weight, recurrent, self.input.bias, torch.zeros_like(self.input.bias)]
         # Cast by hand: autocast would give cuDNN float16 even when bfloat16 was asked for.
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        with torch.autocast(device, enabled=False):
-            x, output, cell = torch.lstm(
+        with (
+            torch.autocast(device, enabled=False),
+            _ignore_cudnn_weight_warning() if x.is_cuda else nullcontext(),
+        ):
+            x, h, c = torch.lstm(
                 x.to(dtype),
-                [each.to(dtype).unsqueeze(0).contiguous() for each in (output, cell)],
+                [each.to(dtype).unsqueeze(0).contiguous() for each in (h, c)],
                 [weight.to(dtype) for weight in weights],
                 has_biases=True,
                 num_layers=1,
@@ -46,10 +57,12 @@ class Layer(nn.Module):
                 bidirectional=False,
                 batch_first=True,
             )
-        return x, output[0], cell[0]
+        return x, h[0], c[0]
 
 
 class LSTM(Net):
+    """A stack of LSTM layers, whose output is projected back to the embedding's width."""
+
     recurrent = True
     presets = LSTM_PRESETS
     embedding: TokenEmbedding
@@ -77,20 +90,20 @@ class LSTM(Net):
         self.dropout, self.input_dropout = dropout, input_dropout
         self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)
         self.layers = nn.ModuleList(
-            Layer(hidden if index else width, hidden, weight_dropout) for index in range(layers)
+            LSTMLayer(hidden if index else width, hidden, weight_dropout) for index in range(layers)
         )
         self.projection = nn.Linear(hidden, width, bias=False)
 
     def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        embedded, recent = self.embedding.read(tokens, state[0] if state else None)
+        embedded, last_tokens = self.embedding.embed(tokens, state[0] if state else None)
         zeros = embedded.new_zeros(len(tokens), len(self.layers), self.hidden)
-        outputs, cells = state[1:] if state else (zeros, zeros)
-        x = embedded = locked_dropout(embedded, self.input_dropout, self.training)
-        new_outputs, new_cells = [], []
+        all_h, all_c = state[1:] if state else (zeros, zeros)
+        x = locked_dropout(embedded, self.input_dropout, self.training)
+        new_h, new_c = [], []
         for index, layer in enumerate(self.layers):
-            x, output, cell = layer(x, outputs[:, index], cells[:, index])
+            x, h, c = layer(x, all_h[:, index], all_c[:, index])
             x = locked_dropout(x, self.dropout, self.training)
-            new_outputs.append(output)
-            new_cells.append(cell)
+            new_h.append(h)
+            new_c.append(c)
         x = F.layer_norm(self.projection(x), (self.width,))
-        return x, (recent, torch.stack(new_outputs, 1), torch.stack(new_cells, 1))
+        return x, (last_tokens, torch.stack(new_h, 1), torch.stack(new_c, 1))

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,10 +13,12 @@ from torch import nn
 from heldout.nets.base import Net
 from heldout.nets.head import Head, HeadSettings, LogitsHead
 from heldout.support import schema
-from heldout.support.errors import require
+from heldout.support.errors import HeldoutError, require
 
 
 class Network(nn.Module):
+    """A net and its output head. `arguments` are the net's, and `head` holds `HeadSettings`."""
+
     def __init__(
         self,
         net: type[Net],
@@ -26,7 +30,7 @@ class Network(nn.Module):
         self.vocab_size = vocab_size
         self.arguments = schema.checked(net, arguments, "model.", supplied={"vocab_size"})
         self.head_settings = schema.build(HeadSettings, head or {}, "model.head.")
-        self.net = net(vocab_size, **self.arguments)
+        self.net = _build_net(net, vocab_size, self.arguments)
         self.head: Head | LogitsHead
         if self.net.gives_logits:
             is_plain = not any(vars(self.head_settings).values())
@@ -34,24 +38,35 @@ class Network(nn.Module):
             self.head = LogitsHead(self.net.width)
         else:
             self.head = Head(self.net.embedding, self.net.width, self.head_settings)
-        self.register_load_state_dict_pre_hook(_make_room_for_ranks)
-        self._as_built = self._glimpse()
+        self.register_load_state_dict_pre_hook(_add_ranks_buffer)
+        self._initial_sample = self._sample_weights()
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         """Map ids [batch, time] to the next token's log-probabilities [batch, time, vocab]."""
-        hidden, _ = self.net(tokens, None)
+        hidden = self.hidden_states(tokens)
         return self.head.distribution(hidden.flatten(0, 1)).view(*tokens.shape, -1)
 
-    def is_as_built(self) -> bool:
-        """Whether nothing has trained, loaded or set its weights."""
-        now = self._glimpse()
-        return len(now) == len(self._as_built) and all(map(torch.equal, now, self._as_built))
+    def hidden_states(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return the net's output [batch, time, width], without a KV cache if the net allows it."""
+        # The keyword is optional in the contract: a subclass may define forward(tokens, state).
+        takes_use_cache = "use_cache" in inspect.signature(self.net.forward).parameters
+        options = {"use_cache": False} if takes_use_cache else {}
+        hidden: torch.Tensor = self.net(tokens, None, **options)[0]
+        return hidden
 
-    def _glimpse(self) -> list[torch.Tensor]:
+    def is_as_built(self) -> bool:
+        """Return whether the weights are still the initial ones, judged by a sample of them."""
+        now = self._sample_weights()
+        return len(now) == len(self._initial_sample) and all(
+            map(torch.equal, now, self._initial_sample)
+        )
+
+    def _sample_weights(self) -> list[torch.Tensor]:
         real = (p.detach().flatten() for p in self.parameters() if not p.is_meta)
         return [values[:: max(1, len(values) // 64)].to("cpu", copy=True) for values in real]
 
     def description(self) -> dict[str, Any]:
+        """Return the entries of model.json that rebuild this network, but for its class."""
         return {
             "vocab_size": self.vocab_size,
             "arguments": self.arguments,
@@ -59,22 +74,25 @@ class Network(nn.Module):
         }
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """A copy on the CPU, with a tied matrix stored once."""
-        return {name: t.to("cpu", copy=True).contiguous() for name, t in self._stored().items()}
+        """Return a copy of the weights on the CPU, with a tied matrix stored once."""
+        return {
+            name: t.to("cpu", copy=True).contiguous()
+            for name, t in self._state_without_duplicates().items()
+        }
 
-    def _stored(self) -> dict[str, torch.Tensor]:
-        everything = self.state_dict()
+    def _state_without_duplicates(self) -> dict[str, torch.Tensor]:
+        state = self.state_dict()
         if self.head_settings.tied:
-            del everything["head.weight"]
+            del state["head.weight"]
         if self.net.gives_logits:
             repeated = dict(self.named_parameters(remove_duplicate=False)).keys()
             for name in repeated - dict(self.named_parameters()).keys():
-                del everything[name]
-        return everything
+                del state[name]
+        return state
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
-        _make_room_for_ranks(self, weights, "")
-        wanted = self._stored()
+        _add_ranks_buffer(self, weights, "")
+        wanted = self._state_without_duplicates()
         for name in wanted.keys() | weights.keys():
             shapes = [
                 tuple(side[name].shape) if name in side else None for side in (weights, wanted)
@@ -90,7 +108,7 @@ class Network(nn.Module):
         """Refuse a net whose output at one position depends on a later token, or on another row."""
         if self.net.gives_logits:  # too large to copy, and checked when it is loaded
             return
-        # On a shaken copy: projections that start at zero would hide a leak until training began.
+        # The copy's weights get noise, since projections that start at zero would hide a leak.
         net = copy.deepcopy(self.net).cpu()
         length = max(2, min(net.context, 32))
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -112,9 +130,27 @@ class Network(nn.Module):
                 )
 
 
-def _make_room_for_ranks(
-    network: Network, weights: Mapping[str, Any], prefix: str, *_: Any
-) -> None:
-    """Only saved weights show whether a head has them."""
+def _build_net(net: type[Net], vocab_size: int, arguments: Mapping[str, Any]) -> Net:
+    parameters = inspect.signature(net).parameters
+    try:
+        # In __init__(self, extra=1, **kwargs), the first position is not the vocabulary's.
+        if "vocab_size" in parameters or any(
+            p.kind is p.VAR_POSITIONAL for p in parameters.values()
+        ):
+            return net(vocab_size, **arguments)
+        return net(vocab_size=vocab_size, **arguments)
+    except TypeError as error:
+        # Python raises this for super().__init__(layers=4, **kwargs) if kwargs has layers too.
+        clash = re.search(r"multiple values for (?:keyword )?argument '(\w+)'", str(error))
+        if not clash or clash[1] not in arguments:
+            raise
+        raise HeldoutError(
+            f"{net.__name__} sets {clash[1]} itself, and also passes on model.{clash[1]}. Name "
+            f"{clash[1]} among its constructor's parameters, with that value as the default."
+        ) from None
+
+
+def _add_ranks_buffer(network: Network, weights: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Give the head a `ranks` buffer to load into, if the saved weights hold one."""
     if f"{prefix}head.ranks" in weights and isinstance(network.head, Head):
         network.head.ranks = torch.arange(network.vocab_size, device=network.head.bias.device)

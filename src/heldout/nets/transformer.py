@@ -1,4 +1,4 @@
-"""A small causal transformer: pre-norm, rotary positions, squared ReLU."""
+"""A small causal transformer: pre-norm, rotary position embeddings (RoPE), squared ReLU."""
 
 from typing import NamedTuple
 
@@ -11,16 +11,20 @@ from heldout.nets.embedding import NgramRows, TokenEmbedding
 from heldout.nets.presets import TRANSFORMER_PRESETS
 from heldout.support.errors import require, require_fraction, require_positive
 
+_ROPE_BASE = 1000
+
 
 class KVCache(NamedTuple):
-    """What one block keeps of the tokens that it has read, so that generation need not reread."""
+    """One block's KV cache, with which generation runs only the new tokens through the net."""
 
     keys: Tensor  # [batch, heads, time, head_width]
     values: Tensor
-    attention_input: Tensor  # [batch, 1, width], at the last token
+    # The token shifts need their inputs at the last token, each [batch, 1, width].
+    attention_input: Tensor
     mlp_input: Tensor
 
 
+# The last two tokens [batch, 2], and each block's KV cache.
 State = tuple[Tensor, list[KVCache]]
 
 
@@ -29,64 +33,70 @@ def norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:])
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Turn each pair of channels of [batch, time, heads, head_width] by its position's angle."""
+def apply_rotary_emb(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """Rotate each pair of channels of [batch, time, heads, head_width] by its position's angle."""
     pairs = x.float().unflatten(-1, (-1, 2))
-    if torch.compiler.is_compiling():  # it fuses these, and makes no code for complex numbers
-        (real, imaginary), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
-        turned = [real * cos - imaginary * sin, real * sin + imaginary * cos]
-        return torch.stack(turned, -1).flatten(-2)
-    product = torch.view_as_complex(pairs) * torch.view_as_complex(turns)  # the same in one kernel
+    if torch.compiler.is_compiling():  # Inductor fuses these, and has no code for complex tensors
+        (real, imaginary), (cos, sin) = pairs.unbind(-1), cos_sin.unbind(-1)
+        rotated = [real * cos - imaginary * sin, real * sin + imaginary * cos]
+        return torch.stack(rotated, -1).flatten(-2)
+    # In eager mode, a complex product does the same in one kernel.
+    product = torch.view_as_complex(pairs) * torch.view_as_complex(cos_sin)
     return torch.view_as_real(product).flatten(-2)
 
 
-class MixPrevious(nn.Module):
-    """Adds a learned share of the previous token to each channel, for free local context."""
+class TokenShift(nn.Module):
+    """Adds a learned share of the previous token to each channel, as cheap local context."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.share = nn.Parameter(torch.zeros(width))
 
-    def forward(self, x: Tensor, before: Tensor | None) -> Tensor:
-        before = torch.zeros_like(x[:, :1]) if before is None else before
-        return torch.addcmul(x, torch.cat([before, x[:, :-1]], dim=1), self.share)
+    def forward(self, x: Tensor, previous: Tensor | None) -> Tensor:
+        """Map [batch, time, width] to the same. `previous` [batch, 1, width] precedes `x`."""
+        previous = torch.zeros_like(x[:, :1]) if previous is None else previous
+        return torch.addcmul(x, torch.cat([previous, x[:, :-1]], dim=1), self.share)
 
 
 class Block(nn.Module):
+    """Causal self-attention and then an MLP, each with a token shift and a residual connection."""
+
     def __init__(
         self, width: int, heads: int, mlp_width: int, dropout: float, attention_dropout: float
     ) -> None:
         super().__init__()
         self.heads, self.dropout, self.attention_dropout = heads, dropout, attention_dropout
-        self.attention_mix, self.mlp_mix = MixPrevious(width), MixPrevious(width)
+        self.attention_mix, self.mlp_mix = TokenShift(width), TokenShift(width)
         self.query_key = nn.Linear(width, 2 * width, bias=False)
         self.value = nn.Linear(width, width, bias=False)
         self.attention_out = nn.Linear(width, width, bias=False)
         self.mlp_in = nn.Linear(width, mlp_width, bias=False)
         self.mlp_out = nn.Linear(mlp_width, width, bias=False)
 
-    def forward(self, x: Tensor, turns: Tensor, past: KVCache | None) -> tuple[Tensor, KVCache]:
+    def forward(self, x: Tensor, cos_sin: Tensor, cache: KVCache | None) -> tuple[Tensor, KVCache]:
         attention_input = norm(x)
-        mixed = self.attention_mix(attention_input, past.attention_input if past else None)
-        attended, keys, values = self.attend(mixed, turns, past)
+        shifted = self.attention_mix(attention_input, cache.attention_input if cache else None)
+        attended, keys, values = self.attend(shifted, cos_sin, cache)
         x = x + F.dropout(self.attention_out(attended), self.dropout, self.training)
+        del shifted, attended  # without gradients, this frees them before the MLP's peak
 
         mlp_input = norm(x)
-        hidden = F.relu(self.mlp_in(self.mlp_mix(mlp_input, past.mlp_input if past else None)))
+        hidden = F.relu(self.mlp_in(self.mlp_mix(mlp_input, cache.mlp_input if cache else None)))
         x = x + F.dropout(self.mlp_out(hidden * hidden), self.dropout, self.training)
         return x, KVCache(keys, values, attention_input[:, -1:], mlp_input[:, -1:])
 
     def attend(
-        self, x: Tensor, turns: Tensor, past: KVCache | None
+        self, x: Tensor, cos_sin: Tensor, cache: KVCache | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        # Queries and keys are not normalised: at these sizes that gains about 0.002 nats.
+        """Return the attention's output [batch, time, width], and all keys and values so far."""
+        # There is no QK norm: at these sizes it gains about 0.002 nats.
         values = self.value(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-        both = rotate(self.query_key(x).unflatten(-1, (2 * self.heads, -1)), turns)
+        both = apply_rotary_emb(self.query_key(x).unflatten(-1, (2 * self.heads, -1)), cos_sin)
         queries, keys = both.to(values.dtype).transpose(1, 2).chunk(2, dim=1)
         mask = None
-        if past:
-            keys, values = torch.cat([past.keys, keys], 2), torch.cat([past.values, values], 2)
-            mask = x.new_ones(x.shape[1], keys.shape[2], dtype=torch.bool).tril(past.keys.shape[2])
+        if cache:  # is_causal would align the new queries with the oldest keys
+            keys, values = torch.cat([cache.keys, keys], 2), torch.cat([cache.values, values], 2)
+            mask = x.new_ones(x.shape[1], keys.shape[2], dtype=torch.bool).tril(cache.keys.shape[2])
         dropout = self.attention_dropout if self.training else 0.0
         attended = F.scaled_dot_product_attention(
             queries, keys, values, mask, dropout, is_causal=mask is None
@@ -95,6 +105,8 @@ class Block(nn.Module):
 
 
 class Transformer(Net):
+    """A decoder-only transformer. Its state holds the KV cache."""
+
     presets = TRANSFORMER_PRESETS
     embedding: TokenEmbedding
 
@@ -130,21 +142,26 @@ class Transformer(Net):
             for _ in range(layers)
         )
 
-    def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        x, recent = self.embedding.read(tokens, state[0] if state else None)
+    def forward(
+        self, tokens: Tensor, state: State | None = None, *, use_cache: bool = True
+    ) -> tuple[Tensor, State | None]:
+        """With `use_cache=False`, each block's KV cache is freed at once and the state is None."""
+        last_tokens, caches = state or (None, [])
+        x, last_tokens = self.embedding.embed(tokens, last_tokens)
         x = F.dropout(x, self.dropout, self.training)
-        turns = self.turns(state[1][0].keys.shape[2] if state else 0, tokens)
-        pasts = []
+        cos_sin = self.cos_sin(caches[0].keys.shape[2] if caches else 0, tokens)
+        new_caches = []
         for index, block in enumerate(self.blocks):
-            x, past = block(x, turns, state[1][index] if state else None)
-            pasts.append(past)
-        return norm(x), (recent, pasts)
+            x, cache = block(x, cos_sin, caches[index] if caches else None)
+            if use_cache:
+                new_caches.append(cache)
+            del cache  # or it would stay in memory while the next block runs
+        return norm(x), (last_tokens, new_caches) if use_cache else None
 
-    def turns(self, offset: int, tokens: Tensor) -> Tensor:
-        """Cosines and sines [time, 1, head_width / 2, 2], from fast-turning pairs to slow."""
+    def cos_sin(self, offset: int, tokens: Tensor) -> Tensor:
+        """Return RoPE's cosines and sines [time, 1, head_width / 2, 2], from position `offset`."""
         positions = torch.arange(offset, offset + tokens.shape[1], device=tokens.device)
-        speeds = 1000 ** (
-            torch.arange(0, self.head_width, 2, device=tokens.device) / -self.head_width
-        )
-        angles = positions[:, None, None] * speeds
+        channels = torch.arange(0, self.head_width, 2, device=tokens.device)
+        inv_freq = _ROPE_BASE ** (channels / -self.head_width)
+        angles = positions[:, None, None] * inv_freq
         return torch.stack([angles.cos(), angles.sin()], -1)

@@ -1,4 +1,4 @@
-"""The one exception for mistakes that a user can mend, and the logger for everything else."""
+"""heldout's exceptions, the checks that raise them, and its logger."""
 
 import logging
 
@@ -6,14 +6,29 @@ log = logging.getLogger("heldout")
 
 
 class HeldoutError(Exception):
-    """Bad input. The message names the cause and the fix."""
+    """A mistake that the user can mend. The message names the cause and the fix."""
 
 
 class Diverged(HeldoutError):
     """The loss is not a number. Every rank raises this at the same step."""
 
 
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """Return whether torch raised `error` for lack of GPU memory. This does not import torch."""
+    # MPS, the CUDA runtime, cuBLAS and cuDNN raise a plain RuntimeError.
+    phrases = ("out of memory", "_STATUS_ALLOC_FAILED", "DEVICE_ALLOCATION_FAILED")
+    is_named = any(each.__name__ == "OutOfMemoryError" for each in type(error).__mro__)
+    return isinstance(error, RuntimeError) and (is_named or any(p in str(error) for p in phrases))
+
+
+def is_out_of_host_memory(error: BaseException) -> bool:
+    """Return whether Python, NumPy or torch's CPU allocator raised `error` for lack of memory."""
+    phrases = ("can't allocate memory", "std::bad_alloc")
+    return isinstance(error, MemoryError) or any(each in str(error) for each in phrases)
+
+
 def require(condition: object, message: str) -> None:
+    """Raise a HeldoutError with `message` unless `condition` holds."""
     if not condition:
         raise HeldoutError(message)
 

@@ -24,6 +24,7 @@ _TYPE_NAMES = {
 
 
 def build(target: type[T], values: Mapping[str, Any], section: str) -> T:
+    """Construct `target` from checked `values`. `section` precedes the keys in messages."""
     return target(**checked(target, values, section))
 
 
@@ -43,23 +44,27 @@ def parameters_of(target: type) -> dict[str, inspect.Parameter]:
 def checked(
     target: type, values: Mapping[str, Any], section: str, supplied: Collection[str] = ()
 ) -> dict[str, Any]:
-    """Every constructor argument of `target` but the `supplied` ones, with defaults filled in."""
+    """Check `values` against the constructor of `target`, and return them with its defaults.
+
+    `supplied` names the arguments that the caller adds. The defaults of a base class are left out,
+    because a subclass that takes **kwargs may set those arguments itself.
+    """
     parameters = {k: v for k, v in parameters_of(target).items() if k not in supplied}
     for key in values:
         if key not in parameters:
             raise HeldoutError(unknown_key(key, parameters, section))
-    arguments = {}
+    arguments, own = {}, inspect.signature(target).parameters
     for name, parameter in parameters.items():
         if name in values:
             arguments[name] = _convert(values[name], parameter.annotation, section + name)
-        else:
+        elif name in own:
             require(parameter.default is not parameter.empty, f"{section}{name} needs a value.")
             arguments[name] = parameter.default
     return arguments
 
 
 def plain(value: Any) -> Any:
-    """As Python's own types. A checkpoint with a DictConfig or a NumPy number would not load."""
+    """Convert to built-in types: a checkpoint with a DictConfig or a NumPy number won't load."""
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str):
@@ -68,6 +73,7 @@ def plain(value: Any) -> Any:
 
 
 def unknown_key(key: str, known: Collection[str], section: str) -> str:
+    """Return the message for a key that does not exist, with the closest one that does."""
     close = difflib.get_close_matches(str(key), known, n=1)
     guess = f" Did you mean {section}{close[0]}?" if close else ""
     return f"There is no setting {section}{key}.{guess}\nThe settings here: {', '.join(known)}."
@@ -77,19 +83,23 @@ def _convert(value: Any, annotation: Any, key: str) -> Any:
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         require(isinstance(value, Mapping), f"{key} is a group of settings, not {value!r}.")
         return build(annotation, value, f"{key}.")
-    require(_fits(value, annotation), f"{key} must be {_describe(annotation)}, not {value!r}.")
+    require(
+        _has_type(value, annotation), f"{key} must be {_describe_type(annotation)}, not {value!r}."
+    )
     require_within_limits(value, key)
     return value
 
 
-def _fits(value: Any, annotation: Any) -> bool:
+def _has_type(value: Any, annotation: Any) -> bool:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union):
-        return any(_fits(value, option) for option in arguments)
+        return any(_has_type(value, option) for option in arguments)
     if origin is Literal:
         return value in arguments
     if origin in (list, Sequence):
-        return isinstance(value, list | tuple) and all(_fits(item, arguments[0]) for item in value)
+        return isinstance(value, list | tuple) and all(
+            _has_type(item, arguments[0]) for item in value
+        )
     if annotation is float:
         return type(value) is int or (type(value) is float and math.isfinite(value))
     if annotation in _TYPE_NAMES:
@@ -97,12 +107,12 @@ def _fits(value: Any, annotation: Any) -> bool:
     return isinstance(value, Mapping) if origin is dict else True
 
 
-def _describe(annotation: Any) -> str:
+def _describe_type(annotation: Any) -> str:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union):
-        return " or ".join(map(_describe, arguments))
+        return " or ".join(map(_describe_type, arguments))
     if origin is Literal:
         return "one of " + ", ".join(map(str, arguments))
     if origin in (list, Sequence):
-        return f"a list like [1,2] with each item {_describe(arguments[0])}"
+        return f"a list like [1,2] with each item {_describe_type(arguments[0])}"
     return _TYPE_NAMES.get(annotation, "a group of settings")

@@ -21,18 +21,19 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that would steer a terminal."""
+    """Return `text` with escapes in place of control characters, which a terminal would obey."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class ProgressMeter:
-    """A bar on a terminal and an occasional line in a log. Short jobs show nothing."""
+    """Shows a bar on a terminal, and an occasional line in a log. Short jobs show nothing.
 
-    _shown: "ProgressMeter | None" = None  # while one has a bar, those of the job's parts have none
+    While one bar is on the screen, other meters, such as those of the job's parts, stay silent.
+    """
 
     def __init__(self, label: str, total: int | None, done: int = 0) -> None:
         self.label, self.total, self.done = label, total, done
-        self.note, self._hushed = "", ProgressMeter._shown is not None
+        self.note = ""
         self._on_terminal = sys.stderr.isatty()
         self._bar: Progress | None = None
         wait = _SECONDS_BEFORE_BAR if self._on_terminal else _SECONDS_BETWEEN_LINES
@@ -41,7 +42,9 @@ class ProgressMeter:
     def advance(self, amount: int = 1) -> None:
         self.done += amount
         now = time.monotonic()
-        if now < self._due or self._hushed or not log.isEnabledFor(logging.INFO):
+        if now < self._due or not log.isEnabledFor(logging.INFO):
+            return
+        if self._bar is None and _is_bar_on_screen():
             return
         if self._on_terminal:
             self._due = now + 0.25
@@ -68,7 +71,6 @@ class ProgressMeter:
             )
             self._bar.add_task("", total=self.total, completed=self.done, note="")
             self._bar.start()
-            ProgressMeter._shown = self
         self._bar.update(
             self._bar.task_ids[0],
             description=printable(self.label),
@@ -81,7 +83,12 @@ class ProgressMeter:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
-            self._bar = ProgressMeter._shown = None
+            self._bar = None
+
+
+def _is_bar_on_screen() -> bool:
+    # While rich draws a bar, it replaces sys.stderr with a proxy that prints above the bar.
+    return type(sys.stderr).__module__ == "rich.file_proxy"
 
 
 def metered(items: Iterable[SizedT], label: str, total: int | None) -> Iterator[SizedT]:
@@ -92,7 +99,7 @@ def metered(items: Iterable[SizedT], label: str, total: int | None) -> Iterator[
             meter.advance(len(item))
 
 
-class _StandardError(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
         # sys.stderr is looked up each time, since a progress bar replaces it while it is drawn.
@@ -100,13 +107,13 @@ class _StandardError(logging.Handler):
 
 
 def set_up_logging() -> None:
-    log.handlers, log.propagate = [_StandardError()], False
+    log.handlers, log.propagate = [_StderrHandler()], False
     log.setLevel(logging.INFO)
 
 
 @contextmanager
 def logger_restored(logger: logging.Logger) -> Iterator[logging.Logger]:
-    """Undoes what is done to the logger meanwhile."""
+    """Restore the logger's handlers, level and propagation on leaving the block."""
     handlers, propagate, level = logger.handlers[:], logger.propagate, logger.level
     try:
         yield logger

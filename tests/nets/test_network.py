@@ -1,0 +1,92 @@
+"""`Network` builds subclasses of the shipped nets, and always runs their own `forward`."""
+
+import warnings
+
+import pytest
+import torch
+from support import shaken
+
+from heldout import LSTM, HeldoutError, Network, Transformer
+from heldout.models.neural import build_network, class_path
+from heldout.nets import lstm
+
+SIZES = {"width": 12, "layers": 2, "context": 16, "ngram_rows": 16}
+TOKENS = torch.randint(20, (2, 9), generator=torch.Generator().manual_seed(1))
+
+
+def subclasses(base):
+    class Named(base):
+        def __init__(self, vocab_size: int, extra: int = 1, **kwargs):
+            super().__init__(vocab_size, **kwargs)
+
+    class Starred(base):
+        def __init__(self, *args, extra: int = 1, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    class KeywordsOnly(base):
+        def __init__(self, extra: int = 1, **kwargs):
+            super().__init__(**kwargs)
+
+    return [(base, each) for each in (Named, Starred, KeywordsOnly)]
+
+
+def build(net, **arguments):
+    torch.manual_seed(0)
+    return shaken(Network(net, 20, **SIZES | arguments)).eval()
+
+
+@pytest.mark.parametrize(("base", "subclass"), [*subclasses(Transformer), *subclasses(LSTM)])
+def test_a_subclass_with_kwargs_is_the_same_net(base, subclass):
+    network = build(subclass, extra=3)
+    assert torch.equal(network(TOKENS), build(base)(TOKENS))
+    assert network.arguments == SIZES | {"extra": 3}
+    with pytest.raises(HeldoutError, match=r"Did you mean model\.layers"):
+        build(subclass, layer=1)
+    with pytest.raises(HeldoutError, match=r"model\.layers must be a whole number"):
+        build(subclass, layers="two")
+
+
+class Deep(Transformer):
+    def __init__(self, vocab_size: int, **kwargs):
+        kwargs.setdefault("width", 24)
+        super().__init__(vocab_size, layers=3, **kwargs)
+
+
+def test_a_subclass_keeps_the_values_that_it_sets_itself():
+    description = Network(Deep, 20).description() | {"class": class_path(Deep)}
+    net = build_network(description, trust_code=True).net
+    assert (net.width, len(net.blocks)) == (24, 3)
+    with pytest.raises(HeldoutError, match="Deep sets layers itself"):
+        Network(Deep, 20, layers=1)
+
+
+class Chunked(Transformer):
+    """Overrides forward(tokens, state), and needs the KV cache that its base class returns."""
+
+    def forward(self, tokens, state=None):
+        parts = []
+        for chunk in tokens.split(4, dim=1):
+            hidden, state = super().forward(chunk, state)
+            parts.append(-hidden)
+        return torch.cat(parts, 1), state
+
+
+@pytest.mark.parametrize("head", [{}, {"tied": True, "cutoffs": [5]}], ids=["full", "adaptive"])
+@pytest.mark.parametrize("net", [Transformer, LSTM, Chunked])
+def test_forward_gives_what_the_net_gives_token_by_token(net, head):
+    network, state, expected = build(net, head=head), None, []
+    for token in TOKENS.split(1, dim=1):
+        hidden, state = network.net(token, state)
+        expected.append(network.head.distribution(hidden[:, 0]))
+    log_probs = network(TOKENS)
+    torch.testing.assert_close(log_probs, torch.stack(expected, 1), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(log_probs.exp().sum(-1), torch.ones(TOKENS.shape))
+
+
+def test_only_the_lstms_own_call_hides_cudnns_warning():
+    message = "RNN module weights are not part of single contiguous chunk of memory."
+    with warnings.catch_warnings(record=True, action="always") as shown:
+        with lstm._ignore_cudnn_weight_warning():
+            warnings.warn(message, stacklevel=1)
+        warnings.warn(message, stacklevel=1)
+    assert len(shown) == 1
