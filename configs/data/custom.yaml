@@ -11,3 +11,5 @@ delimiter: null # comma, semicolon, tab, bar, any character, or none for one col
 header_row: null # from 1; 0 where there is no header
 sheet: null # of an Excel workbook
 encoding: null
+special_tokens: false # read a pretrained tokenizer's markers, such as <|im_end|>, as its tokens
+end_token: false # close each document with the model's end token; fine-tuning turns it on

@@ -4,35 +4,41 @@ import dataclasses
 import json
 import logging.handlers
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
 
 from heldout.data import hub, named, overlap, shuffling
 from heldout.data.cache import cache_root, cached, content_hashes
+from heldout.data.documents import DocumentRecorder, DocumentText
 from heldout.data.files import finding, text
 from heldout.data.files.options import ReadOptions
 from heldout.data.reading import sources
 from heldout.data.settings import DataSettings
-from heldout.data.splits import SPLIT_NAMES, write_splits
+from heldout.data.splits import SPLIT_NAMES, read_characters, write_splits
 from heldout.data.tables import formats
 from heldout.data.tokenizers import vocabulary
 from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
-from heldout.data.tokenizers.pretrained import load_tokenizer
+from heldout.data.tokenizers.pretrained import PretrainedTokenizer, load_tokenizer
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
 from heldout.support.terminal import metered
 
 _BYTES_OF_A_SUSPICIOUS_WORD = 30
+_SAMPLE_TOKENS, _SAMPLE_CHARACTERS = 1_000_000, 100_000  # what the warnings look at
+_SENTENCE_MARKERS = ("<s>", "</s>", "<S>", "</S>", "<bos>", "<eos>")
 
 
 @dataclass(frozen=True)
 class Split:
+    """One split's text, as a file in the cache."""
+
     path: Path
     sha256: str
 
@@ -40,29 +46,49 @@ class Split:
     def bytes(self) -> int:
         return self.path.stat().st_size
 
+    @property
+    def document_ends(self) -> Ids:
+        """The character offsets at which its documents end."""
+        path = self.path.with_suffix(".ends")
+        return np.fromfile(path, np.int64) if path.exists() else np.zeros(0, np.int64)
+
     def read(self) -> str:
-        return self.path.read_bytes().decode()
+        content, ends = self.path.read_bytes().decode(), self.document_ends
+        return DocumentText(content, ends) if len(ends) else content
 
     def tokens(self, tokenizer: Tokenizer) -> Ids:
+        """Return its token ids, memory-mapped from the cache."""
         dtype = np.min_scalar_type(tokenizer.size - 1)
 
         def build(folder: Path) -> None:
-            chunks = metered(text.read_verbatim(self.path), "Tokenizing", self.bytes)
             with (folder / "tokens").open("wb") as file:
-                for ids in tokenizer.encode_stream(chunks):
+                for ids in self._encode(tokenizer):
                     file.write(ids.astype(dtype).tobytes())
 
-        # Pretrained ones can have the same pieces and other rules.
-        path = (
-            cached("tokens", [self.sha256, sha256(tokenizer.to_json().encode())], build) / "tokens"
-        )
+        key = [self.sha256, sha256(tokenizer.to_json().encode())]
+        if tokenizer.closes_documents:
+            key.append(sha256(self.document_ends.tobytes()))
+        path = cached("tokens", key, build) / "tokens"
         return (
             np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
         )
 
+    def _encode(self, tokenizer: Tokenizer) -> Iterator[Ids]:
+        if not (isinstance(tokenizer, PretrainedTokenizer) and tokenizer.closes_documents):
+            chunks = metered(text.read_verbatim(self.path), "Tokenizing", self.bytes)
+            yield from tokenizer.encode_stream(chunks)
+            return
+        with self.path.open(encoding="utf-8", newline="") as file:
+            spans = pairwise([0, *self.document_ends.tolist()])
+            finished = ((read_characters(file, end - start), True) for start, end in spans)
+            rest = iter(partial(file.read, text.CHUNK_SIZE), "")
+            yield from tokenizer.encode_documents(chain(finished, [(rest, False)]))
+
 
 @dataclass(frozen=True)
 class Corpus:
+    """The splits of a text, its tokenizer, and the token ids of the two splits used in training."""
+
     data_settings: DataSettings
     tokenizer_settings: vocabulary.TokenizerSettings  # only its kind, if it was learned elsewhere
     splits: Mapping[str, Split]
@@ -75,7 +101,7 @@ class Corpus:
         return self.data_settings.label
 
     def overlaps(self) -> dict[str, float]:
-        """For each held-out split, the share of it that also stands in the training split."""
+        """Return, for each held-out split, the fraction that also occurs in the training split."""
         train = self.splits["train"]
 
         def build(split: Split, folder: Path) -> None:
@@ -89,6 +115,7 @@ class Corpus:
         return {name: float((folder / "share").read_text()) for name, folder in folders.items()}
 
     def warn_of_flaws(self) -> None:
+        """Warn of whatever in the text or the tokenizer would make a perplexity mislead."""
         for name, share in self.overlaps().items():
             if share >= overlap.HIGH_SHARE:
                 log.warning(
@@ -108,10 +135,37 @@ class Corpus:
                 100 * in_order,
             )
         if self.tokenizer.kind == "word":
-            self._warn_of_unfit_words()
+            self._warn_of_few_spaces()
+            self._warn_of_sentence_markers()
+        if isinstance(self.tokenizer, PretrainedTokenizer):
+            self._warn_of_misread_text(self.tokenizer)
 
-    def _warn_of_unfit_words(self) -> None:
-        share_of_words = float(np.mean(self.train[:1_000_000] != self.tokenizer.start_id))
+    def _warn_of_misread_text(self, tokenizer: PretrainedTokenizer) -> None:
+        for name in ("train", "validation"):  # their tokens may have come from the cache
+            tokenizer.checks.warn_of_markers(text.read_verbatim(self.splits[name].path))
+        sample = next(text.read_verbatim(self.splits["train"].path), "")[:_SAMPLE_CHARACTERS]
+        tokenizer.is_lossless(sample, tokenizer.encode(sample))  # it warns if text is lost
+
+    def _warn_of_sentence_markers(self) -> None:
+        sample, vocabulary = self.train[:_SAMPLE_TOKENS], self.tokenizer.vocabulary
+        is_line_end = np.concatenate([[True], sample == self.tokenizer.start_id, [True]])
+        at_line_edges = sample[is_line_end[:-2] | is_line_end[2:]]
+        lines = np.count_nonzero(is_line_end[:-2] & ~is_line_end[1:-1])  # that are not empty
+        if found := [
+            marker
+            for marker in _SENTENCE_MARKERS
+            if marker in vocabulary
+            and np.count_nonzero(at_line_edges == vocabulary[marker]) > lines / 2
+        ]:
+            log.warning(
+                "Most lines are marked with %s, which the word tokenizer counts as ordinary words. "
+                "They are nearly certain, so they flatter the perplexity. Remove them from the "
+                "text: heldout adds its own token at each line end.",
+                " and ".join(found),
+            )
+
+    def _warn_of_few_spaces(self) -> None:
+        share_of_words = float(np.mean(self.train[:_SAMPLE_TOKENS] != self.tokenizer.start_id))
         words = max(1.0, share_of_words * len(self.train))
         if self.splits["train"].bytes / words > _BYTES_OF_A_SUSPICIOUS_WORD:
             log.warning(
@@ -121,16 +175,43 @@ class Corpus:
 
 
 def prepare(data: DataSettings, tokenizer: vocabulary.TokenizerSettings | Tokenizer) -> Corpus:
+    """Split and tokenize a text, with the given tokenizer or one built from the given settings."""
     splits = split_texts(data)
     if isinstance(tokenizer, Tokenizer):
         settings = vocabulary.TokenizerSettings(tokenizer.kind)  # type: ignore[arg-type]
     else:
-        settings, tokenizer = tokenizer, _learn(splits["train"], tokenizer)
+        settings, tokenizer = tokenizer, _build_tokenizer(splits["train"], tokenizer)
+    tokenizer = _with_special_token_settings(tokenizer, data, splits["train"])
     tokens = (splits[name].tokens(tokenizer) for name in ("train", "validation"))
     return Corpus(data, settings, splits, tokenizer, *tokens)
 
 
-def _learn(train: Split, settings: vocabulary.TokenizerSettings) -> Tokenizer:
+def _with_special_token_settings(
+    tokenizer: Tokenizer, data: DataSettings, train: Split
+) -> Tokenizer:
+    """Apply data.special_tokens and data.end_token, which a run stores in its tokenizer."""
+    require(
+        tokenizer.start_token_text is not None or not data.end_token,
+        "data.end_token is for fine-tuning, with init_from=hf:NAME. A model that is trained from "
+        "scratch has no end token. Leave it out.",
+    )
+    if not isinstance(tokenizer, PretrainedTokenizer):
+        require(
+            not data.special_tokens,
+            f"data.special_tokens is for pretrained tokenizers, and a {tokenizer.kind} tokenizer "
+            "has no special tokens. Leave it out, or use tokenizer=pretrained.",
+        )
+        return tokenizer
+    closes_documents = data.end_token and len(train.document_ends) > 0
+    if closes_documents and not tokenizer.end_ids:
+        log.warning("This model names no end token, so nothing closes its training documents.")
+        closes_documents = False
+    return tokenizer.with_conventions(
+        special_tokens=data.special_tokens, closes_documents=closes_documents
+    )
+
+
+def _build_tokenizer(train: Split, settings: vocabulary.TokenizerSettings) -> Tokenizer:
     if settings.kind == "pretrained":
         require(settings.name, "tokenizer=pretrained needs tokenizer.name=NAME_OR_FILE.")
         return load_tokenizer(str(settings.name))
@@ -143,6 +224,7 @@ def _learn(train: Split, settings: vocabulary.TokenizerSettings) -> Tokenizer:
 
 
 def split_texts(data: DataSettings) -> dict[str, Split]:
+    """Return the text of each split, which depends on neither the tokenizer nor the seed."""
     if data.name in named.CORPORA:
         names = SPLIT_NAMES[:2] if data.name == "tinyshakespeare" else SPLIT_NAMES
         return _store_contents({name: named.read_split(data.name, name) for name in names})
@@ -150,9 +232,11 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
         return _store_contents(_python_docs())
     given = _given_sources(data.settled())
     if "validation" in given:
+        # Both shuffling and end tokens have a use for data.split_by, though nothing is split.
+        uses_units = data.shuffle or (data.end_token and data.split_by == "document")
         require(
             tuple(data.split) == DataSettings.split
-            and (data.shuffle or data.split_by == DataSettings.split_by),
+            and (uses_units or data.split_by == DataSettings.split_by),
             f"{data.label} comes with ready-made splits, so data.split and data.split_by do not "
             "apply. Leave them out, or give only the training file as data.path.",
         )
@@ -201,10 +285,17 @@ def _store_source(
     def write(outputs: list[Path]) -> None:
         if len(outputs) > 1 or data.shuffle:
             ratios = data.split if len(outputs) > 1 else [1.0]
-            write_splits(source, outputs, ratios, data.split_by, data.separator, data.shuffle)
+            ends = write_splits(
+                source, outputs, ratios, data.split_by, data.separator, data.shuffle
+            )
         else:
+            recorder = DocumentRecorder(source, data.split_by == "document", data.separator)
             with outputs[0].open("w", encoding="utf-8", newline="") as file:
-                file.writelines(metered(sources.chunks_of(source), "Reading", None))
+                file.writelines(metered(sources.chunks_of(recorder), "Reading", None))
+            ends = [recorder.ends]
+        for path, offsets in zip(outputs, ends, strict=True):
+            if offsets:
+                np.asarray(offsets, np.int64).tofile(path.with_suffix(".ends"))
         require(
             any(path.stat().st_size for path in outputs),
             f"{data.dataset or source.files[0]} is empty, or holds no text. Give another.",
@@ -212,7 +303,8 @@ def _store_source(
 
     table_formats = [formats.format_of(path) for path in source.files]
     settings = [vars(ReadOptions.of(data)), data.split, data.split_by, data.separator, data.shuffle]
-    return _store(names, [content_hashes(source.files), table_formats, settings], write)
+    key = [content_hashes(source.files), table_formats, settings, "with document ends"]
+    return _store(names, key, write)
 
 
 def _store_contents(contents: Mapping[str, bytes]) -> dict[str, Split]:

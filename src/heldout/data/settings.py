@@ -34,6 +34,8 @@ class DataSettings:
     delimiter: str | None = None
     header_row: int | None = None
     sheet: str | None = None
+    special_tokens: bool = False
+    end_token: bool = False
 
     def __post_init__(self) -> None:
         ratios = list(self.split)
@@ -48,7 +50,7 @@ class DataSettings:
         usable = {
             "custom": usable | {"path", "validation", "test", *vars(ReadOptions.of(self))},
             "hub": usable | {"dataset", "configuration", "revision"},
-        }.get(self.name, set())
+        }.get(self.name, set()) | {"special_tokens", "end_token"}
         for field in dataclasses.fields(self)[1:]:
             value = tuple(ratios) if field.name == "split" else getattr(self, field.name)
             require(
@@ -67,7 +69,7 @@ class DataSettings:
         return self.dataset or (Path(self.path).name if self.path else self.name)
 
     def settled(self) -> "DataSettings":
-        """The same settings, good at any time and from any working directory."""
+        """Return these settings with absolute paths, and with a saved copy in place of a pipe."""
 
         def absolute(location: str | None) -> str | None:
             if location is None:

@@ -64,8 +64,20 @@ def load_model(
     return model
 
 
-def _load_tokenizer(run: Run, start_token_text: str | None, special_tokens: bool) -> Tokenizer:
+def run_tokenizer(run: Run) -> Tokenizer:
+    """Load a run's tokenizer. An older fine-tuned run has its end tokens only in its config."""
     tokenizer = run.tokenizer(tokenizer_from_json)
+    if tokenizer.start_token_text is None or tokenizer.end_ids:
+        return tokenizer
+    assert isinstance(tokenizer, PretrainedTokenizer)
+    config = json.loads(run.config()["model"].get("config", "{}"))
+    values = (each.get("eos_token_id") for each in (config, config.get("text_config") or {}))
+    ids = valid_end_ids(values, tokenizer.size)
+    return tokenizer.with_conventions(end_ids=tuple(e for e in ids if e in tokenizer.special_ids))
+
+
+def _load_tokenizer(run: Run, start_token_text: str | None, special_tokens: bool) -> Tokenizer:
+    tokenizer = run_tokenizer(run)
     require(
         start_token_text is None or tokenizer.start_token_text is not None,
         f"--start-token-text is for pretrained and fine-tuned models. {run.folder} was trained "
@@ -81,11 +93,6 @@ def _load_tokenizer(run: Run, start_token_text: str | None, special_tokens: bool
     changes: dict[str, Any] = {"special_tokens": special_tokens or tokenizer.special_tokens}
     if start_token_text is not None:
         changes["start_id"] = single_token_id(tokenizer, start_token_text)
-    if tokenizer.start_token_text is not None and not tokenizer.end_ids:
-        # An older fine-tuned run has its end tokens only in the model's configuration.
-        config = json.loads(run.config()["model"].get("config", "{}"))
-        values = (each.get("eos_token_id") for each in (config, config.get("text_config") or {}))
-        changes["end_ids"] = tuple(valid_end_ids(values, tokenizer.size))
     changed = tokenizer.with_conventions(**changes)
     changed.start_token_overridden = changed.start_id != tokenizer.start_id
     return changed

@@ -35,6 +35,7 @@ class Tokenizer(ABC):
     start_token_overridden = False  # whether the user chose another than the model's own
     special_ids: frozenset[int] = frozenset()
     special_tokens = False  # whether a marker such as <|endoftext|> in a text is that token
+    closes_documents = False  # whether an end token follows each document of a `DocumentText`
     end_ids: frozenset[int] = frozenset()  # the tokens at which generation stops
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:

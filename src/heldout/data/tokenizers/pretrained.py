@@ -17,6 +17,7 @@ import numpy as np
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
+from heldout.data.documents import DocumentText
 from heldout.data.hf_models import PRETRAINED_PREFIX, HfModel, start_id_of
 from heldout.data.tokenizers.base import Ids, Tokenizer, byte_lengths_from
 from heldout.data.tokenizers.checks import TextChecks
@@ -25,6 +26,7 @@ from heldout.support.errors import HeldoutError, require
 
 # A long text is encoded in windows of this many characters, which overlap by the margin.
 _WINDOW, _MARGIN = 1 << 17, 1 << 10
+_TAIL_TOKENS = 32  # of a document, in which its own end token is looked for
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class PretrainedTokenizer(Tokenizer):
         content = json.loads(backend.to_str())
         self.conventions = conventions = Conventions.stored_in(content)
         self.special_tokens = conventions.special_tokens
+        self.closes_documents = conventions.closes_documents
         self.end_ids = frozenset(conventions.end_ids)
         if conventions.start_id is not None:
             self.start_token_text = self.decode([conventions.start_id])
@@ -106,7 +109,7 @@ class PretrainedTokenizer(Tokenizer):
 
     def encode(self, text: str) -> Ids:
         self.checks.warn_of_markers([text])
-        return np.concatenate(list(self.encode_stream([text])))
+        return np.concatenate([ids for ids, _ in self._encode_text(text)])
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
         if max(map(len, texts), default=0) > _WINDOW:
@@ -118,6 +121,10 @@ class PretrainedTokenizer(Tokenizer):
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
         return (ids for ids, _ in self._encode_windows(chunks))
 
+    def encode_documents(self, documents: Iterable[tuple[Iterable[str], bool]]) -> Iterator[Ids]:
+        """Encode each (chunks, whether it is finished), and close it with the end token if so."""
+        return (ids for ids, _ in self._encode_documents(documents))
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=False))
 
@@ -125,11 +132,55 @@ class PretrainedTokenizer(Tokenizer):
         return list(self.backend.decode_batch(sequences, skip_special_tokens=False))
 
     def byte_lengths(self, text: str, ids: Ids) -> Ids:
-        ends = np.concatenate([ends for _, ends in self._encode_windows([text])])
-        return byte_lengths_from(text, ends)
+        return byte_lengths_from(text, np.concatenate([e for _, e in self._encode_text(text)]))
 
     def is_lossless(self, text: str, ids: Ids) -> bool:
+        if self.closes_documents and isinstance(text, DocumentText):
+            documents = [document for document, _ in text.documents()]
+            return all(map(self.is_lossless, documents, self.encode_each(documents)))
         return self.checks.check_round_trip(text, ids, self.decode(ids.tolist()))
+
+    def _encode_text(self, text: str) -> Iterator[tuple[Ids, Ids]]:
+        if self.closes_documents and isinstance(text, DocumentText):
+            return self._encode_documents(([e], is_finished) for e, is_finished in text.documents())
+        return self._encode_windows([text])
+
+    def _encode_documents(
+        self, documents: Iterable[tuple[Iterable[str], bool]]
+    ) -> Iterator[tuple[Ids, Ids]]:
+        """Yield ids and end offsets, as `_encode_windows` does. An inserted token has no text.
+
+        Each document is encoded alone. A model whose start token is not an end token gets both
+        between two documents, as in its pretraining: `text</s><s>text</s>`.
+        """
+        has_own_start = self.start_id in self.special_ids - self.end_ids
+        offset, needs_start = 0, False
+
+        def counted(chunks: Iterable[str]) -> Iterator[str]:
+            nonlocal offset
+            for chunk in chunks:
+                offset += len(chunk)
+                yield chunk
+
+        for chunks, is_finished in documents:
+            start, tail = offset, list[int]()
+            for ids, ends in self._encode_windows(counted(chunks)):
+                if needs_start and len(ids):
+                    needs_start = False
+                    if ids[0] != self.start_id:
+                        yield np.array([self.start_id], np.int32), np.array([start])
+                tail = (tail + ids[-_TAIL_TOKENS:].tolist())[-_TAIL_TOKENS:]
+                yield ids, start + ends
+            if is_finished and self._lacks_end_token(tail):
+                yield np.array(self.conventions.end_ids[:1], np.int32), np.array([offset])
+            needs_start = has_own_start
+
+    def _lacks_end_token(self, tail: list[int]) -> bool:
+        """Return False for a document that is blank, or that ends in an end token of its own."""
+        for token in reversed(tail):
+            if self.decode([token]).strip():
+                return token not in self.end_ids
+        return len(tail) == _TAIL_TOKENS  # a longer document, which ends in much white space
 
     def _encode_windows(self, chunks: Iterable[str]) -> Iterator[tuple[Ids, Ids]]:
         """Yield token ids, and the character offset at which each token ends.

@@ -17,6 +17,7 @@ class TransformersTokenizer:
     """Gives a `transformers` tokenizer the attributes and methods of `Tokenizer` that score."""
 
     kind = "pretrained"
+    closes_documents = False
 
     def __init__(
         self,

@@ -1,0 +1,77 @@
+"""Where a text's documents end, so that a fine-tuned model's end token can close each of them.
+
+The ends are character offsets, kept beside the text. So the text of a split, and its hash, are
+the same for every tokenizer.
+"""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from heldout.data.reading import sources
+
+
+class DocumentText(str):
+    """A text with the offsets at which its documents end. What follows the last is unfinished.
+
+    Only a tokenizer that closes documents looks at them. To all other code it is a plain string.
+    """
+
+    ends: Sequence[int]
+
+    def __new__(cls, text: str, ends: ArrayLike = ()) -> "DocumentText":
+        self = super().__new__(cls, text)
+        self.ends = np.asarray(ends, np.int64).tolist()
+        return self
+
+    def documents(self) -> Iterator[tuple[str, bool]]:
+        """Yield each document, and whether it is finished."""
+        for index, (start, end) in enumerate(pairwise([0, *self.ends, len(self)])):
+            yield self[start:end], index < len(self.ends)
+
+
+class DocumentRecorder:
+    """A `Source` that passes on another's text, and records in `ends` where its documents end.
+
+    A document is a record of a table or one of several files, and a single plain file has none.
+    With `by_document` it is whatever data.split_by=document deals out: `separator` ends one too,
+    and without a separator so does a blank line in a single plain file.
+    """
+
+    def __init__(
+        self, source: sources.Source, by_document: bool = False, separator: str | None = None
+    ) -> None:
+        self._source, self._by_document, self._separator = source, by_document, separator
+        self._position = 0
+        self.ends = array("q")
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self._source.files
+
+    @property
+    def is_one_text(self) -> bool:
+        return self._source.is_one_text
+
+    def parts(self) -> Iterator[Iterable[str]]:
+        is_one_text = self.is_one_text
+        for chunks in self._source.parts():
+            if self._by_document:
+                for_part = sources.document_pieces(chunks, self._separator, is_one_text)
+                yield self._record(for_part, ends_document=False)
+            else:
+                yield self._record(((e, False) for e in chunks), ends_document=not is_one_text)
+
+    def _record(self, pieces: Iterable[sources.Piece], ends_document: bool) -> Iterator[str]:
+        start = self._position
+        for piece, is_last in pieces:
+            self._position += len(piece)
+            if is_last:
+                self.ends.append(self._position)
+            yield piece
+        if ends_document and self._position > start:
+            self.ends.append(self._position)
