@@ -1,13 +1,18 @@
-"""A Kneser-Ney model as an ARPA file. docs/pretrained.md gives the spelling of its tokens.
+"""Writes a Kneser-Ney model as an ARPA file. docs/exporting.md gives the spelling of its tokens.
 
 An interpolated model is a backoff model too: a listed n-gram has its whole probability, and for
 any other the context's backoff multiplies the probability of the order below.
 """
 
+import bz2
+import gzip
+import lzma
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,19 +25,33 @@ from heldout.scoring.model import Ids
 from heldout.support.errors import log, require
 from heldout.support.terminal import metered
 
-_NEVER = -99
+# The compressions that KenLM reads, by the file's ending.
+COMPRESSORS: dict[str, Callable[..., Any]] = {
+    ".gz": partial(gzip.open, compresslevel=6),  # the default, 9, is much slower for little gain
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+# The words that KenLM, SRILM, Kaldi or OpenFst give a meaning. KenLM reads <UNK> as <unk>.
+_RESERVED_WORD = re.compile(r"</?s>|<unk>|<eps>|<epsilon>|#0|-pau-", re.IGNORECASE)
+# A NUL ends a word in KenLM. A typed <0x3C> must stay apart from an escaped character.
+_ESCAPED_IN_WORDS = re.compile(r"\0|<(?=0x[0-9A-F]{2}>)")
+_ESCAPED_IN_SUBWORDS = re.compile("[<\\s\0-\x1f\x7f\udc80-\udcff]")
+_LOG_ZERO = -99  # ARPA's log10 of a probability of zero
 _ROWS_AT_ONCE = 1 << 16
 _KENLM_ORDERS = range(2, 7)
 
 
 @dataclass(frozen=True)
 class _Order:
+    """All n-grams of one length."""
+
     tokens: Ids  # [n-grams, n]
     probs: NDArray[np.float64]
     backoffs: NDArray[np.float32] | None  # of each as a context; the top order has none
 
 
 def write(run: Run, path: Path) -> None:
+    """Create the file `path`, compressed if its ending says so."""
     model = load_model(run.folder)
     assert isinstance(model, NgramModel)
     require(
@@ -43,34 +62,38 @@ def write(run: Run, path: Path) -> None:
     tokenizer, orders = model.tokenizer, list(_orders(model))
     names, start = np.array(_spellings(tokenizer), object), tokenizer.start_id
     has_sentences = tokenizer.kind == "word"
-    absent = [each for each in ("</s>", "<unk>") if each not in set(names)]
+    missing_markers = [each for each in ("</s>", "<unk>") if each not in set(names)]
     # A text begins as if after a line end. Among words nothing else follows one, and <s> takes
     # its place. Otherwise the text is one sentence, and <s> has a copy of what follows it.
-    starting = [np.flatnonzero(each.tokens[:, 0] == start) for each in orders]
+    after_start = [np.flatnonzero(each.tokens[:, 0] == start) for each in orders]
     counts = [
-        len(e.probs) + len(rows) * (not has_sentences)
-        for e, rows in zip(orders, starting, strict=True)
+        len(order.probs) + len(rows) * (not has_sentences)
+        for order, rows in zip(orders, after_start, strict=True)
     ]
-    counts[0] = len(names) + 1 + len(absent)
-    with path.open("w", encoding="utf-8", newline="") as file:
+    counts[0] = len(names) + 1 + len(missing_markers)
+    open_file = COMPRESSORS.get(path.suffix.lower(), open)
+    with open_file(path, "wt", encoding="utf-8", newline="") as file:
         file.write("\\data\\\n" + "".join(f"ngram {n}={c}\n" for n, c in enumerate(counts, 1)))
-        for length, (order, first) in enumerate(zip(orders, starting, strict=True), 1):
+        for length, (order, start_rows) in enumerate(zip(orders, after_start, strict=True), 1):
             file.write(f"\n\\{length}-grams:\n")
             rows = np.arange(len(order.probs))
             if length == 1:
-                file.writelines(f"{_NEVER}\t{name}\n" for name in absent)
+                file.writelines(f"{_LOG_ZERO}\t{name}\n" for name in missing_markers)
             elif has_sentences:
-                rows = np.delete(rows, first)
-            file.writelines(_lines(order, first, names, "<s>"))
+                rows = np.delete(rows, start_rows)
+            file.writelines(_lines(order, start_rows, names, "<s>"))
             slices = np.array_split(rows, 1 + len(rows) // _ROWS_AT_ONCE)
             for part in metered(slices, f"Writing {length}-grams", len(rows)):
                 file.writelines(_lines(order, part, names))
         file.write("\n\\end\\\n")
+    if has_sentences:
+        _report_escaped_words(tokenizer, names.tolist())
     if len(orders) not in _KENLM_ORDERS:
         log.warning("KenLM's usual build reads orders 2 to 6, and this file has %d.", len(orders))
 
 
 def _orders(model: NgramModel) -> Iterator[_Order]:
+    """Yield the n-grams of each length, with their interpolated probabilities."""
     size = model.tokenizer.size
     tables = [table for table in model.tables if len(table.keys)]
     tokens, suffixes = np.arange(size, dtype=np.int32)[:, None], np.zeros(size, np.int64)
@@ -78,7 +101,7 @@ def _orders(model: NgramModel) -> Iterator[_Order]:
     for index, table in enumerate(tables):
         if index:
             contexts, last = np.divmod(table.keys, size)
-            # The number of each n-gram without its first token, in the order below.
+            # The index of each n-gram without its first token, in the order below.
             suffixes = np.searchsorted(tables[index - 1].keys, suffixes[contexts] * size + last)
             probs = table.weights + table.backoffs[contexts] * probs[suffixes]
             tokens = np.column_stack([tokens[contexts], last.astype(np.int32)])
@@ -86,10 +109,11 @@ def _orders(model: NgramModel) -> Iterator[_Order]:
 
 
 def _lines(order: _Order, rows: Ids, names: NDArray[np.object_], first: str = "") -> list[str]:
+    """Return the ARPA lines of those n-grams. `first` replaces the first word of each."""
     words, log_probs = names[order.tokens[rows]], np.minimum(0, np.log10(order.probs[rows]))
     if first:
         words[:, 0] = first
-        log_probs = log_probs if words.shape[1] > 1 else np.full(len(rows), _NEVER)
+        log_probs = log_probs if words.shape[1] > 1 else np.full(len(rows), _LOG_ZERO)
     pairs = zip(log_probs.tolist(), map(" ".join, words.tolist()), strict=True)
     if order.backoffs is None:
         return [f"{log_prob:.7g}\t{ngram}\n" for log_prob, ngram in pairs]
@@ -98,19 +122,35 @@ def _lines(order: _Order, rows: Ids, names: NDArray[np.object_], first: str = ""
 
 
 def _spellings(tokenizer: Tokenizer) -> list[str]:
-    def escaped(match: re.Match[str]) -> str:
-        return "".join(map(byte_piece, match[0].encode(errors="surrogateescape")))
-
+    """Return each token's word in the file, by id."""
+    pieces = tokenizer.pieces
+    if isinstance(tokenizer, ByteExact):
+        pieces = [each.decode(errors="surrogateescape") for each in tokenizer.token_bytes]
+    special = _ESCAPED_IN_WORDS if tokenizer.kind == "word" else _ESCAPED_IN_SUBWORDS
+    names = [special.sub(lambda match: _escape(match[0]), piece) for piece in pieces]
+    names = [
+        _escape(name[0]) + name[1:] if _RESERVED_WORD.fullmatch(name) else name for name in names
+    ]
     if tokenizer.kind == "word":
-        names = [re.sub(r"^<(?=/?s>$)|\0", escaped, piece) for piece in tokenizer.pieces]
-        names[tokenizer.start_id] = "</s>"
-    else:
-        pieces = tokenizer.pieces
-        if isinstance(tokenizer, ByteExact):
-            pieces = [each.decode(errors="surrogateescape") for each in tokenizer.token_bytes]
-        names = [re.sub("[<\\s\0-\x1f\x7f\udc80-\udcff]", escaped, piece) for piece in pieces]
+        assert tokenizer.unknown_id is not None
+        names[tokenizer.start_id], names[tokenizer.unknown_id] = "</s>", "<unk>"
     require(
         len(set(names)) == tokenizer.size and all(names),
         "ARPA needs a different spelling for each token, and this vocabulary does not have one.",
     )
     return names
+
+
+def _escape(text: str) -> str:
+    return "".join(map(byte_piece, text.encode(errors="surrogateescape")))
+
+
+def _report_escaped_words(tokenizer: Tokenizer, names: list[str]) -> None:
+    pairs = zip(tokenizer.pieces, names, strict=True)
+    escaped = [f"{word!r} as {name}" for word, name in pairs if name not in (word, "</s>")]
+    if escaped:
+        log.warning(
+            "ARPA's readers reserve some of this model's words, so the file spells %s%s. Spell "
+            "them the same way in the text that you score with it.",
+            *(", ".join(escaped[:5]), f" and {len(escaped) - 5} more" * (len(escaped) > 5)),
+        )

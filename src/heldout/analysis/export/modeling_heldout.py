@@ -1,11 +1,17 @@
-"""Fits heldout's nets to `transformers`. It is copied into an export, beside their own sources."""
+"""heldout's transformer and LSTM as a `transformers` model.
 
-from dataclasses import dataclass, field
-from typing import Any
+This file is copied into an export, with the source files that it imports.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -16,45 +22,58 @@ from heldout.nets.transformer import Transformer
 
 
 class HeldoutConfig(PretrainedConfig):  # type: ignore[misc]
+    """`max_seq_len` is the length of the sliding window, and `stride` is how far it moves.
+
+    There is no `max_position_embeddings`, which `generate` and lm-evaluation-harness would take
+    for a limit on the length of the whole text.
+    """
+
     model_type = "heldout"
 
 
-@dataclass(frozen=True)
-class Reading:
-    """What the net has read of one sequence, or of several that are equally long."""
+class Window(NamedTuple):
+    """The tokens in the current sliding window, and the net's state after reading them."""
 
-    window: Tensor  # [rows, time]
-    state: Any = None
+    tokens: Tensor  # [batch, time]
+    state: Any = None  # a KV cache or an LSTM's state, with the batch first in every tensor
 
 
 @dataclass
 class HeldoutCache:
-    rows: list[Reading] = field(default_factory=list)
+    """What a batch needs in order to continue. Like any cache, `forward` updates it in place."""
+
+    windows: list[Window]  # one for each row, since padding leaves them at different positions
+    last_hidden: Tensor  # [batch, 1, width], at each row's last token that is not padding
     length: int = 0  # with the padding
     is_compileable = False
+    is_croppable = False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.length
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.rows = [self.rows[index] for index in beam_idx.tolist()]
+        self.windows = [self.windows[row] for row in beam_idx.tolist()]
+        self.last_hidden = self.last_hidden[beam_idx]
 
 
 class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    """The net with its head. It reads a text of any length, through a sliding window."""
+
     config_class = HeldoutConfig
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        size = config.vocab_size - 1  # the start token is read as a line end, and never predicted
+        # The last id is the start token, which is read as a line end and never predicted.
+        vocab_size = config.vocab_size - 1
         self.net: Net = {"Transformer": Transformer, "LSTM": LSTM}[config.net](
-            size, **config.arguments
+            vocab_size, **config.arguments
         )
         self.head = Head(self.net.embedding, self.net.width, HeadSettings(cutoffs=config.cutoffs))
-        self.head.ranks = torch.arange(size) if config.has_ranks else None
+        self.head.ranks = torch.arange(vocab_size) if config.has_ranks else None
         self.post_init()
 
     def _init_weights(self, module: torch.nn.Module) -> None:
-        """The nets set their own, and loaded ones must stay."""
+        """Do nothing: the nets initialise themselves, and loaded weights must not be replaced."""
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
@@ -63,15 +82,6 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
     def get_input_embeddings(self) -> torch.nn.Module:
         return self.net.embedding
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
-        cache, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
-        if cache is not None and mask is not None:  # the ids may be the whole text, or its end
-            input_ids = input_ids[:, cache.length - mask.shape[1] :]
-        elif cache is not None and input_ids.shape[1] > cache.length:
-            input_ids = input_ids[:, cache.length :]
-        inputs = {"input_ids": input_ids, "attention_mask": mask, "past_key_values": cache}
-        return inputs | {"use_cache": kwargs.get("use_cache", True)}
-
     def forward(
         self,
         input_ids: Tensor,
@@ -79,43 +89,79 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         past_key_values: HeldoutCache | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        **_: Any,
+        cache: HeldoutCache | None = None,  # the name of `past_key_values` in newer transformers
+        **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """The logits are log-probabilities."""
-        config, cache = self.config, past_key_values or HeldoutCache()
-        ids = input_ids.masked_fill(input_ids == config.bos_token_id, config.line_end_id)
-        real = (
-            torch.ones_like(ids) if attention_mask is None else attention_mask[:, -ids.shape[1] :]
-        )
-        real = real.bool()
-        if use_cache or cache.rows or (real[:, 1:] & ~real[:, :-1]).any():
-            # The nets know no padding, so each row is read alone.
-            hidden = self.head.weight.new_zeros(*ids.shape, self.net.width)
-            rows = cache.rows or [Reading(ids[:1, :0])] * len(ids)
-            cache = HeldoutCache([*rows], cache.length + ids.shape[1])
-            for index, kept in enumerate(real):
-                if kept.any():
-                    own, cache.rows[index] = self._read(ids[index, kept][None], rows[index])
-                    hidden[index, kept] = own[0]
-        else:
-            hidden, _unused = self._read(ids, Reading(ids[:, :0]))
+        """Return logits [batch, time, vocab] that are normalised log-probabilities.
+
+        Padding may stand anywhere. It is skipped, and repeats the logits of the token before it.
+        """
+        cache = past_key_values if cache is None else cache
+        if not isinstance(cache, HeldoutCache | None):
+            raise TypeError("This model takes only a cache that it returned. Leave the first out.")
+        use_cache = cache is not None or (not self.training if use_cache is None else use_cache)
+        ids = self._start_as_line_end(input_ids)
+        mask = torch.ones_like(ids) if attention_mask is None else attention_mask
+        is_token = mask[:, -ids.shape[1] :].bool()  # the mask covers the cached positions too
+        empty = Window(ids[:1, :0])
+        if cache is None:
+            zeros = self.head.weight.new_zeros(len(ids), 1, self.net.width)
+            cache = HeldoutCache([empty] * len(ids), zeros)
+
+        if use_cache or (is_token[:, 1:] & ~is_token[:, :-1]).any():
+            hidden = self._read_without_padding(ids, is_token, cache.windows)
+        else:  # padding on the right cannot reach any token, so the batch is read in one piece
+            hidden, _ = self._read(ids, Window(ids[:, :0]))
+        # For each position, the last one up to it that holds a token. 0 is the cached one.
+        positions = torch.arange(1, ids.shape[1] + 1, device=ids.device)
+        latest = (positions * is_token).cummax(1).values
+        hidden = torch.cat([cache.last_hidden, hidden], 1).take_along_dim(latest[..., None], 1)
+        cache.last_hidden, cache.length = hidden[:, -1:], cache.length + ids.shape[1]
+
         log_probs = self.head.distribution(hidden.flatten(0, 1)).unflatten(0, ids.shape)
         logits, loss = F.pad(log_probs, (0, 1), value=-1e30), None
         if labels is not None:
-            loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-        return CausalLMOutputWithPast(loss, logits, cache if cache.rows else None)
+            # With gradient accumulation, Trainer passes `num_items_in_batch` to divide the sum by.
+            targets = self._start_as_line_end(labels)
+            loss = self.loss_function(logits, targets, self.config.vocab_size, **kwargs)
+        return CausalLMOutputWithPast(loss, logits, cache if use_cache else None)
 
-    def _read(self, ids: Tensor, before: Reading) -> tuple[Tensor, Reading]:
-        """A full window moves on by the stride, as in heldout's own figures."""
-        longest, parts, reading = self.config.max_position_embeddings, [], before
+    def _start_as_line_end(self, ids: Tensor) -> Tensor:
+        return ids.masked_fill(ids == self.config.vocab_size - 1, self.config.line_end_id)
+
+    def _read_without_padding(self, ids: Tensor, is_token: Tensor, windows: list[Window]) -> Tensor:
+        """Return hidden vectors [batch, time, width], and move each row's window on in place."""
+        # The nets take no mask, so only rows with equally many old and new tokens share a call.
+        groups = defaultdict(list)
+        for row, count in enumerate(is_token.sum(1).tolist()):
+            if count:
+                groups[windows[row].tokens.shape[1], count].append(row)
+        hidden = self.head.weight.new_zeros(*ids.shape, self.net.width)
+        for (_, count), rows in groups.items():
+            chosen = torch.zeros_like(is_token)
+            chosen[rows] = is_token[rows]
+            before = tree_map(_concatenate, *(windows[row] for row in rows))
+            output, after = self._read(ids[chosen].view(len(rows), count), before)
+            hidden[chosen] = output.flatten(0, 1).to(hidden.dtype)
+            for index, row in enumerate(rows):
+                windows[row] = tree_map(itemgetter(slice(index, index + 1)), after)
+        return hidden
+
+    def _read(self, ids: Tensor, window: Window) -> tuple[Tensor, Window]:
+        """Continue `window` with ids [batch, time]. A full window moves on by the stride."""
+        outputs = []
         while ids.shape[1]:
-            unread = reading.window[:, :0]
-            if reading.window.shape[1] == longest:
-                unread = reading.window[:, self.config.stride :]
-                reading = Reading(unread)
-            room = longest - reading.window.shape[1]
+            overlap = window.tokens[:, :0]  # what the next window shares with this one, and rereads
+            if window.tokens.shape[1] == self.config.max_seq_len:
+                overlap = window.tokens[:, self.config.stride :]
+                window = Window(overlap)
+            room = self.config.max_seq_len - window.tokens.shape[1]
             new, ids = ids[:, :room], ids[:, room:]
-            hidden, state = self.net(torch.cat([unread, new], 1), reading.state)
-            parts.append(hidden[:, unread.shape[1] :])
-            reading = Reading(torch.cat([reading.window, new], 1), state)
-        return torch.cat(parts, 1), reading
+            hidden, state = self.net(torch.cat([overlap, new], 1), window.state)
+            outputs.append(hidden[:, overlap.shape[1] :])
+            window = Window(torch.cat([window.tokens, new], 1), state)
+        return torch.cat(outputs, 1), window
+
+
+def _concatenate(*rows: Any) -> Any:
+    return rows[0] if len(rows) == 1 or rows[0] is None else torch.cat(rows)

@@ -1,16 +1,15 @@
-"""A net as a folder that `transformers` loads where heldout is not installed."""
+"""Writes a net as a folder that `transformers` loads where heldout is not installed."""
 
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import tokenizers
 
-from heldout.analysis.export.card import model_card
-from heldout.data.hf_models import PRETRAINED_NET, library
-from heldout.data.tokenizers.pretrained import starting_with
+from heldout.analysis.export.fine_tuned import write_fine_tuned
+from heldout.analysis.export.model_card import model_card
+from heldout.data.hf_models import PRETRAINED_NET
 from heldout.models.neural import NeuralModel
 from heldout.nets.head import Head
 from heldout.runs.folder import Run
@@ -18,18 +17,12 @@ from heldout.runs.loading import load_model
 from heldout.support.errors import require
 
 _PACKAGE = Path(__file__).parents[2]
-# The definitions that heldout itself runs, and the file that fits them to transformers.
-_SOURCES = (
-    *(
-        f"nets/{name}.py"
-        for name in ("base", "dropout", "embedding", "head", "lstm", "presets", "transformer")
-    ),
-    *("support/errors.py", "analysis/export/modeling_heldout.py"),
-)
-_START = "<|start|>"
+_OWN_IMPORT = re.compile(r"^from heldout\.([\w.]+)\.(\w+) import", re.MULTILINE)
+_START_TOKEN = "<|start|>"
 
 
 def write(run: Run, path: Path) -> None:
+    """Create the folder `path`, with the model, its tokenizer and a model card."""
     net = run.model(lambda description, _: description["class"])
     require(
         net.startswith("heldout.nets."),
@@ -38,70 +31,81 @@ def write(run: Run, path: Path) -> None:
     )
     model = load_model(run.folder, "cpu")
     assert isinstance(model, NeuralModel)
-    path.mkdir()
-    (_write_fine_tuned if net == PRETRAINED_NET else _write_own)(model, path)
-    (path / "README.md").write_text(model_card(run, net != PRETRAINED_NET), "utf-8")
+    if net == PRETRAINED_NET:
+        write_fine_tuned(run, model, path)
+    else:
+        path.mkdir()
+        _write_code(path)
+        _write_tokenizer(model, path)
+        _write_model(model, path)
+    (path / "README.md").write_text(model_card(run, model, net == PRETRAINED_NET), "utf-8")
 
 
-def _write_fine_tuned(model: NeuralModel, folder: Path) -> None:
-    inner: Any = model.network.net.get_submodule("model")
-    inner.save_pretrained(folder)
-    backend, start = model.tokenizer.backend, model.tokenizer.start_id
-    backend.post_processor = starting_with(backend, start if model.starts_every_window else None)
-    end = inner.config.get_text_config().eos_token_id
-    ids = {"bos_token": start, "eos_token": end[0] if isinstance(end, list) else end}
-    added = backend.get_added_tokens_decoder()  # naming any other token would change the cuts
-    special: dict[str, Any] = {
-        key: added[token].content for key, token in ids.items() if token in added
+def _write_code(folder: Path) -> None:
+    _copy_source("analysis.export", "modeling_heldout", folder)
+    modules = sorted({path.stem for path in folder.glob("*.py")} - {"modeling_heldout"})
+    with (folder / "modeling_heldout.py").open("a", encoding="utf-8") as file:
+        file.write("\n\n# transformers 5.0 finds only the modules that this file imports itself.\n")
+        file.writelines(f"from .{module} import __name__ as _\n" for module in modules)
+
+
+def _copy_source(package: str, module: str, folder: Path) -> None:
+    """Copy a module and all of heldout's that it imports, side by side, with relative imports."""
+    copy = folder / f"{module}.py"
+    if not copy.exists():
+        source = _PACKAGE.joinpath(*package.split("."), copy.name).read_text("utf-8")
+        copy.write_text(_OWN_IMPORT.sub(r"from .\2 import", source), "utf-8")
+        for imported_package, imported_module in _OWN_IMPORT.findall(source):
+            _copy_source(imported_package, imported_module, folder)
+
+
+def _write_tokenizer(model: NeuralModel, folder: Path) -> None:
+    # Other tools want a start token. It is one more id, which the net reads as a line end.
+    # The tokenizer does not add it, since lm-evaluation-harness would then score it.
+    backend = tokenizers.Tokenizer.from_str(model.tokenizer.to_json())
+    start_token = _START_TOKEN
+    while start_token in model.tokenizer.vocabulary:
+        start_token = f"<{start_token}>"
+    backend.add_special_tokens([start_token])
+    require(
+        backend.token_to_id(start_token) == model.network.vocab_size,
+        "This tokenizer's ids have gaps, so transformers cannot give the start token the next "
+        "free id. Train with another tokenizer.",
+    )
+    backend.save(str(folder / "tokenizer.json"))
+    config = {f"{kind}_token": start_token for kind in ("bos", "eos", "pad")} | {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "split_special_tokens": True,
+        "clean_up_tokenization_spaces": False,
+        "padding_side": "right",  # so that a start token put before a batch stands next to the text
     }
-    special["split_special_tokens"] = True  # as in the run, a typed <|endoftext|> is text
-    library().PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(folder)
+    _write_json(folder / "tokenizer_config.json", config)
 
 
-def _write_own(model: NeuralModel, folder: Path) -> None:
-    for name in _SOURCES:
-        source = (_PACKAGE / name).read_text("utf-8")
-        source = re.sub(r"^from heldout\.\w+\.(\w+) ", r"from .\1 ", source, flags=re.MULTILINE)
-        (folder / Path(name).name).write_text(source, "utf-8")
+def _write_model(model: NeuralModel, folder: Path) -> None:
     network, head = model.network, model.network.head
     assert isinstance(head, Head)
     weights = network.weights() | {"head.weight": head.table().detach().clone()}
     (folder / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
-
-    # Other tools want a start token. It is one more id, which the net reads as a line end.
-    # The tokenizer does not add it, since lm-evaluation-harness would then score it.
-    backend = tokenizers.Tokenizer.from_str(model.tokenizer.to_json())
-    name = _START
-    while name in model.tokenizer.vocabulary:
-        name = f"<{name}>"
-    backend.add_special_tokens([name])
-    start = network.vocab_size
-    require(
-        backend.token_to_id(name) == start, "This tokenizer's ids have gaps, which cannot stay."
-    )
-    backend.save(str(folder / "tokenizer.json"))
+    special_ids = {f"{kind}_token_id": network.vocab_size for kind in ("bos", "eos", "pad")}
     classes = {"AutoConfig": "HeldoutConfig", "AutoModelForCausalLM": "HeldoutForCausalLM"}
-    ids = {f"{kind}_token_id": start for kind in ("bos", "eos", "pad")}
-    files = {
-        "tokenizer_config": {f"{kind}_token": name for kind in ("bos", "eos", "pad")}
-        | {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": True}
-        | {"clean_up_tokenization_spaces": False, "padding_side": "left"},
-        "generation_config": ids,
-        "config": ids
-        | {
-            "model_type": "heldout",
-            "architectures": [classes["AutoModelForCausalLM"]],
-            "auto_map": {auto: f"modeling_heldout.{ours}" for auto, ours in classes.items()},
-            "dtype": "float32",
-            "vocab_size": start + 1,
-            "line_end_id": model.tokenizer.start_id,
-            "max_position_embeddings": model.window,
-            "stride": model.stride,
-            "net": type(network.net).__name__,
-            "arguments": network.arguments,
-            "cutoffs": list(network.head_settings.cutoffs),
-            "has_ranks": head.ranks is not None,
-        },
+    config = special_ids | {
+        "model_type": "heldout",
+        "architectures": [classes["AutoModelForCausalLM"]],
+        "auto_map": {auto: f"modeling_heldout.{ours}" for auto, ours in classes.items()},
+        "dtype": "float32",
+        "vocab_size": network.vocab_size + 1,
+        "line_end_id": model.tokenizer.start_id,
+        "max_seq_len": model.window,
+        "stride": model.stride,
+        "net": type(network.net).__name__,
+        "arguments": network.arguments,
+        "cutoffs": list(network.head_settings.cutoffs),
+        "has_ranks": head.ranks is not None,
     }
-    for stem, content in files.items():
-        (folder / f"{stem}.json").write_text(json.dumps(content, indent=2) + "\n")
+    _write_json(folder / "config.json", config)
+    _write_json(folder / "generation_config.json", special_ids)
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

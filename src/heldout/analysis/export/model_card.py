@@ -1,20 +1,21 @@
-"""An export's model card: the figures and their protocol, and none of the user's text."""
+"""An export's model card: the results and their protocol, and none of the user's text."""
 
 from pathlib import Path
 
 from heldout.analysis.formatting import conditions_text, number
 from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.named import CORPORA
+from heldout.models.neural import NeuralModel
 from heldout.runs.folder import Run, model_label
 
-_CARD = """---
+_TEMPLATE = """---
 library_name: transformers
 pipeline_tag: text-generation
 ---
 
 # A language model from heldout
 
-{origin} on {data}. It has {parameters:,} parameters, and a {tokens} tokenizer.
+{origin} on {data}. It has {parameters:,} parameters, and a {tokenizer} tokenizer.
 
 | split | tokens | loss (nats per token) | perplexity | bits per byte | SHA-256 of the text |
 |---|---:|---:|---:|---:|---|
@@ -22,7 +23,7 @@ pipeline_tag: text-generation
 
 Protocol: every token is scored once, in float32, with window {window} and
 stride {stride}{conditions}. The model was chosen on the validation split.
-The first token is predicted after `tokenizer.bos_token_id`.
+The first token is predicted after {start_token}.
 A perplexity compares only with one for the same text and tokens.
 
 ```python
@@ -36,26 +37,32 @@ print(tokenizer.decode(ids[0], skip_special_tokens=True))
 """
 
 
-def model_card(run: Run, has_own_code: bool) -> str:
+def model_card(run: Run, model: NeuralModel, is_fine_tuned: bool) -> str:
+    """Return the README.md of an export."""
     config, summary = run.config(), run.summary()
     origin = f"This {model_label(config['model']['_target_']).replace('lstm', 'LSTM')} was trained"
-    if not has_own_code:
+    start_token = "`tokenizer.bos_token_id`"
+    if is_fine_tuned:
+        start_id = model.tokenizer.start_id
+        start_token = f"`{model.tokenizer.backend.id_to_token(start_id)}` (id {start_id})"
         base = str(config["tokenizer"]["name"]).removeprefix(PRETRAINED_PREFIX)
         origin = f"This is {Path(base).name if Path(base).is_absolute() else base}, fine-tuned"
     rows = [
-        f"| {split} | {e['tokens']:,} | {number(e['loss'], 4)} | {number(e['perplexity'])} "
-        f"| {number(e['bits_per_byte'], 4)} | {e['protocol']['text_sha256'][:16]} |"
-        for split, e in summary.items()
+        f"| {split} | {result['tokens']:,} | {number(result['loss'], 4)} "
+        f"| {number(result['perplexity'])} | {number(result['bits_per_byte'], 4)} "
+        f"| {result['protocol']['text_sha256'][:16]} |"
+        for split, result in summary.items()
     ]
     protocol, data = summary["validation"]["protocol"], config["data"]["name"]
-    return _CARD.format(
+    return _TEMPLATE.format(
         origin=origin,
         data=data if data in CORPORA else "its owner's text",
         parameters=run.meta()["training"]["parameters"],
-        tokens=protocol["tokenizer"],
+        tokenizer=protocol["tokenizer"],
         rows="\n".join(rows),
         window=protocol["window"],
         stride=protocol["stride"],
         conditions=conditions_text(protocol),
-        trust=", trust_remote_code=True" * has_own_code,
+        start_token=start_token,
+        trust="" if is_fine_tuned else ", trust_remote_code=True",
     )
