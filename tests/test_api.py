@@ -1,4 +1,4 @@
-"""`heldout.train` and `heldout.compare`, as guests in a user's process."""
+"""`heldout.train` and `heldout.compare`, called in a user's own process."""
 
 import signal
 import sys

@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public Python API: loading, scoring, generating, training and comparing."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from heldout.analysis import comparison
-from heldout.analysis.pooling import pool
-from heldout.analysis.rows import Per, Scorer, Scoring, score_inputs
+from heldout.analysis.next_tokens import next_tokens
+from heldout.analysis.pooling import score_pooled
+from heldout.analysis.rows import Per, RowScorer, RowSettings, score_inputs
 from heldout.data.files.options import ReadOptions
 from heldout.data.files.text import normalise
 from heldout.data.reading.inputs import Inputs
 from heldout.data.reading.segments import Segment, Segmentation, of_text
 from heldout.models.adaptive.model import AdaptiveModel
-from heldout.models.sampling import Sampler, Sampling, next_tokens
-from heldout.runs.loading import load_model
+from heldout.models.sampling import Sampler, Sampling
+from heldout.runs.evaluation_log import record_if_test_text
+from heldout.runs.folder import Run
+from heldout.runs.loading import load_model, run_of
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, score_text
 from heldout.support import schema
@@ -24,15 +27,20 @@ from heldout.support.limits import require_within_limits
 
 
 class Model:
-    """Any kind of model. Get one from `load`, or as `Model(module.model)` after training."""
+    """A model of any kind. Get one from `load`, or as `Model(module.model)` after training."""
 
     def __init__(self, model: LanguageModel) -> None:
-        self._model, self._said = model, set[str]()
+        self._model, self._warned = model, set[str]()
+        # The run or pretrained model that `load` read, under which test-set evaluations are logged.
+        self._source: Run | str | None = None
 
     def adapting(self) -> "Model":
-        """The same model under `--adapt`: it learns from each text as it scores it."""
-        adapts = isinstance(self._model, AdaptiveModel)
-        return self if adapts else Model(AdaptiveModel(self._model))
+        """Return this model with dynamic evaluation (`--adapt`): it learns as it scores."""
+        if isinstance(self._model, AdaptiveModel):
+            return self
+        adaptive = Model(AdaptiveModel(self._model))
+        adaptive._source = self._source
+        return adaptive
 
     def evaluate(
         self,
@@ -42,43 +50,51 @@ class Model:
         stride: int | None = None,
         per: Literal["line", "document"] | None = None,
     ) -> dict[str, Any]:
-        """The figures that `heldout eval --json` gives for this text."""
+        """Return the metrics that `heldout eval --json` prints for this text."""
         require_within_limits({"window": window, "stride": stride})
         require(per in (None, "line", "document"), f"per is line or document, not {per!r}.")
         text = normalise(text)
         if per is None:
-            return score_text(self._model, text, window, stride).summary()
-        items = [e.text or "" for batch in of_text([text], Segmentation(per), {}) for e in batch]
-        return pool(self._model, items, per, window, stride, whole=text).summary()
+            scores = score_text(self._model, text, window, stride)
+        else:
+            batches = of_text([text], Segmentation(per), {})
+            items = [segment.text or "" for batch in batches for segment in batch]
+            scores = score_pooled(self._model, items, per, window, stride, whole=text)
+        if self._source:
+            record_if_test_text(text, self._source)
+        return scores.summary()
 
     def score(
         self, texts: Iterable[str], *, prefix: str | Iterable[str] = "", newline: bool = True
     ) -> list[dict[str, Any]]:
-        """A row like `heldout score`'s for each string. `prefix` is one for all, or one each."""
+        """Return a row for each string, scored alone. `prefix` is one string, or one for each."""
         texts = [texts] if isinstance(texts, str) else list(texts)
         prefixes = [prefix] * len(texts) if isinstance(prefix, str) else list(prefix)
         require(len(prefixes) == len(texts), "Give one prefix, or as many as there are texts.")
-        return self._rows(texts, prefixes, Scoring("line", newline))
+        return self._rows(texts, prefixes, RowSettings("line", newline))
 
     def score_words(
-        self, text: str, *, prefix: str = "", newline: bool = True
+        self, text: str, *, prefix: str = "", newline: bool = True, trailing_space: bool = False
     ) -> list[dict[str, Any]]:
-        """A row for each word of one string."""
-        return self._rows([text], [prefix], Scoring("word", newline))
+        """Return a row for each word. `trailing_space` gives each space to the word before it."""
+        settings = RowSettings("word", newline, trailing_space=trailing_space)
+        return self._rows([text], [prefix], settings)
 
     def score_tokens(
         self, text: str, *, prefix: str = "", newline: bool = True
     ) -> list[dict[str, Any]]:
-        """A row for each token of one string."""
-        return self._rows([text], [prefix], Scoring("token", newline))
+        """Return a row for each token of one string."""
+        return self._rows([text], [prefix], RowSettings("token", newline))
 
-    def _rows(self, texts: list[str], prefixes: list[str], how: Scoring) -> list[dict[str, Any]]:
-        scorer = Scorer(self._model, how, self._said)
-        entries = [
+    def _rows(
+        self, texts: list[str], prefixes: list[str], settings: RowSettings
+    ) -> list[dict[str, Any]]:
+        scorer = RowScorer(self._model, settings, self._warned)
+        segments = [
             Segment({}, normalise(text) or "\n", normalise(prefix, final_newline=False))
             for text, prefix in zip(texts, prefixes, strict=True)
         ]
-        return list(scorer.rows(scorer.score(entries)))
+        return list(scorer.rows(scorer.score(segments)))
 
     def score_files(
         self,
@@ -90,54 +106,79 @@ class Model:
         prefix_column: str | None = None,
         newline: bool = True,
         separator: str | None = None,
-        **reading: Any,
+        trailing_space: bool = False,
+        **read_options: Any,
     ) -> Iterator[dict[str, Any]]:
-        """The rows of `heldout score`, as they come. `reading` takes `column` and the like."""
+        """Yield the rows of `heldout score`. `read_options` are `column` and the like."""
         require(files, "Name a file to score.")
         require(not (prefix and prefix_column), "Give prefix or prefix_column, and not both.")
         segmentation = Segmentation.of(
             per, separator, [keep] if isinstance(keep, str) else keep, prefix_column
         )
-        options = schema.build(ReadOptions, reading, "")
+        options = schema.build(ReadOptions, read_options, "")
         inputs = Inputs.of([str(file) for file in files], options, segmentation, shard)
-        scorer = Scorer(self._model, Scoring(per, newline, prefix), self._said)
+        scorer = RowScorer(
+            self._model, RowSettings(per, newline, prefix, trailing_space), self._warned
+        )
         return (row for scored in score_inputs(scorer, inputs) for row in scorer.rows(scored))
 
-    def next(self, prompt: str = "", *, top: int = 10) -> dict[str, Any]:
-        """What `heldout next --json` prints."""
-        return next_tokens(self._model, normalise(prompt, final_newline=False), top)
+    def next(
+        self, prompt: str = "", *, top: int = 10, token_healing: bool = False
+    ) -> dict[str, Any]:
+        """Return the likeliest next tokens, as `heldout next --json` prints them."""
+        return next_tokens(self._model, normalise(prompt, final_newline=False), top, token_healing)
 
     def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
-        """The continuation, piece by piece. Takes the flags of `heldout generate`, as top_k."""
+        """Yield the continuation of `prompt` piece by piece.
+
+        The keywords are `tokens`, `temperature`, `top_k`, `top_p`, `seed`, `stop`, `token_healing`
+        and `ignore_eos`, as for `heldout generate`.
+        """
         sampler = Sampler(self._model, Sampling(**sampling))
-        sampler.read(normalise(prompt, final_newline=False))
-        return sampler.write()
+        return sampler.write(normalise(prompt, final_newline=False))
 
     def generate(self, prompt: str = "", **sampling: Any) -> str:
-        """The continuation of `prompt`, without the prompt. Takes what `stream` takes."""
+        """Return the continuation of `prompt`, without the prompt. See `stream` for keywords."""
         return "".join(self.stream(prompt, **sampling))
 
     def samples(self, prompt: str, count: int, **sampling: Any) -> list[str]:
-        """Several continuations. Takes what `stream` takes."""
+        """Return `count` continuations of `prompt`. See `stream` for keywords."""
         sampler, texts = Sampler(self._model, Sampling(**sampling)), []
         for _ in range(count):
-            sampler.forget()
-            sampler.read(normalise(prompt, final_newline=False))
-            texts.append("".join(sampler.write()))
+            sampler.reset()
+            texts.append("".join(sampler.write(normalise(prompt, final_newline=False))))
         return texts
 
 
 def load(
-    model: str | Path, *, device: str = "auto", trust_code: bool = False, start_token: str = "auto"
+    model: str | Path,
+    *,
+    device: str = "auto",
+    trust_code: bool = False,
+    start_token: str = "auto",
+    start_token_text: str | None = None,
+    special_tokens: bool = False,
 ) -> Model:
-    """Load a run folder, or `hf:NAME_OR_FOLDER`."""
-    return Model(load_model(model, device, trust_code, start_token))
+    """Load a run folder, or `hf:NAME_OR_FOLDER`. The keywords are the flags of `heldout eval`."""
+    loaded = Model(
+        load_model(
+            model,
+            device,
+            trust_code,
+            start_token,
+            start_token_text=start_token_text,
+            special_tokens=special_tokens,
+        )
+    )
+    run = run_of(model)
+    loaded._source = Run(run.folder.absolute()) if run else str(model)
+    return loaded
 
 
 def train(*overrides: str) -> Path | None:
-    """`heldout train` in this process. Returns the folder of the run, or of the sweep.
+    """Run `heldout train` in this process, and return the folder of the run or of the sweep.
 
-    There is none after a fast_dev_run, and on every rank but the first.
+    The result is None after a fast_dev_run, and on every rank but the first.
     """
     from heldout.cli import embedded
 
@@ -145,7 +186,7 @@ def train(*overrides: str) -> Path | None:
 
 
 def compare(*runs: str | Path, split: str | None = None) -> dict[str, Any]:
-    """What `heldout compare --json` prints."""
+    """Compare runs, and return what `heldout compare --json` prints."""
     require(split in (None, "validation", "test"), f"split is validation or test, not {split!r}.")
     result: dict[str, Any] = json.loads(to_json(comparison.compare_runs(runs, split)))
     return result

@@ -26,7 +26,7 @@ def test_a_moved_run_evaluates_without_its_source_or_cache(train, cli, own_cache
     assert cli("eval", "moved", "--split", "test").refused("no file or folder")
 
 
-def test_test_scores_are_saved_once_and_looks_are_counted(cli, trained, own_cache):
+def test_test_scores_are_saved_once_and_evaluations_are_counted(cli, trained, own_cache):
     shutil.copytree(trained["transformer"], "a")
     shutil.copytree(trained["ngram"], "b")
     before = snapshot("a")
@@ -38,7 +38,7 @@ def test_test_scores_are_saved_once_and_looks_are_counted(cli, trained, own_cach
     assert Run("a").summary()["test"] == first.json()
     second = cli("eval", "b", "--split", "test")
     assert second.code == 0
-    assert "3 looks, by 2 different models" in second.err
+    assert "3 times, by 2 different models" in second.err
     assert cli("compare", "a", "b", "--split", "test").code == 0
 
 
@@ -96,8 +96,8 @@ def test_each_line_has_a_row_and_is_scored_alone(cli, trained, kind):
 def test_real_sentences_score_lower_than_their_words_shuffled(trained, kind):
     model, shuffle = heldout.load(trained[kind]), random.Random(0).sample
     real = [line for line in prose(20, seed=7).splitlines() if line]
-    mixed = [" ".join(shuffle(line.split(), 8)) for line in real]
-    pairs = zip(model.score(real), model.score(mixed), strict=True)
+    shuffled = [" ".join(shuffle(line.split(), 8)) for line in real]
+    pairs = zip(model.score(real), model.score(shuffled), strict=True)
     assert all(a["perplexity"] < b["perplexity"] for a, b in pairs)
 
 
@@ -112,8 +112,8 @@ def test_documents_records_and_unknown_words(train, cli):
         cli("score", "run", "a.jsonl", "--per", "document", "--column", "b").rows()[0]["tokens"]
         == 5
     )
-    figures = cli("eval", "run", "--text", "a.txt", "--json").json()
-    assert (figures["unknown_rate"], figures["bits_per_byte"]) == (2 / 11, None)
+    metrics = cli("eval", "run", "--text", "a.txt", "--json").json()
+    assert (metrics["unknown_rate"], metrics["bits_per_byte"]) == (2 / 11, None)
 
 
 def test_a_terminal_gets_colours_and_no_foreign_escape_codes(cli, trained, monkeypatch):

@@ -3,13 +3,13 @@ import math
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from support import ROOT, chunked
+from support import ROOT
 
 import heldout
-from heldout.models.sampling import until
+from heldout.runs.loading import load_model
+from heldout.scoring.scorer import choose_window, score_sequences
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +47,61 @@ def test_a_word_costs_what_it_adds_to_the_text_before_it(cli, models, kind):
     assert sum(row["bits"] for row in [*own, end]) == pytest.approx(total)
 
 
+def bits_of_a_word_boundary(model, text, window, stride):
+    """Scores the text with each token after it that begins with white space, or ends the text."""
+    tokenizer, size = model.tokenizer, len(model.next_log_probs([0], None)[0])
+    boundaries = [i for i in range(size) if tokenizer.decode([i])[:1].isspace()]
+    sequences = [np.append(tokenizer.encode(text), i) for i in [*boundaries, *tokenizer.end_ids]]
+    log_probs = score_sequences(model, sequences, *choose_window(model, window, stride))
+    return -math.log2(sum(math.exp(each[-1]) for each in log_probs))
+
+
+@pytest.mark.parametrize(
+    ("kind", "window", "stride"),
+    [
+        *((kind, None, None) for kind in KINDS if kind != "word"),
+        *(("transformer", 7, 3), ("lstm", 5, 5), ("mixture", 7, 3), ("hf", 4, 3)),
+    ],
+)
+def test_a_trailing_space_is_charged_to_the_word_before(cli, models, kind, window, stride):
+    words = ["the", " old", " naïve", " king", " sees", " a", " fox"]  # longer than the window
+    Path("a.txt").write_text("".join(words), "utf-8")
+    options = ["--per", "word", *["--window", window, "--stride", stride] * bool(window)]
+    plain, corrected = (
+        [row["bits"] for row in cli("score", models[kind], "a.txt", *options, *more).rows()]
+        for more in ([], ["--trailing-space"])
+    )
+    model = load_model(models[kind])
+    texts = ["".join(words[: index + 1]) for index in range(len(words))]
+    boundaries = [bits_of_a_word_boundary(model, text, window, stride) for text in texts]
+    expected = np.array(plain) + np.append(boundaries, 0) - np.append(0, boundaries)
+    assert corrected == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["transformer", "hf"])
+def test_a_trailing_space_with_a_prefix_and_with_no_newline(cli, models, kind):
+    model, text = heldout.load(models[kind]), "the old cat"
+    whole = [row["bits"] for row in model.score_words(text, trailing_space=True)]
+    rows = model.score_words(" old cat", prefix="the", newline=False, trailing_space=True)
+    assert [row["bits"] for row in rows] == pytest.approx(whole[1:3], abs=1e-4)
+    Path("a.txt").write_text(text)
+    rows = model.score_files("a.txt", per="word", newline=False, trailing_space=True)
+    assert [row["bits"] for row in rows] == pytest.approx(whole[:3], abs=1e-4)
+    options = ["--per", "word", "--no-newline", "--window", "all", "--trailing-space"]
+    rows = cli("score", models[kind], "a.txt", *options).rows()
+    assert [row["bits"] for row in rows] == pytest.approx(whole[:3], abs=1e-4)
+
+
+def test_where_a_trailing_space_changes_nothing_or_is_refused(cli, models):
+    model = heldout.load(models["word"])
+    assert model.score_words("the cat", trailing_space=True) == model.score_words("the cat")
+    Path("a.txt").write_text("the\u3000cat", "utf-8")
+    command = ["score", models["bpe"], "a.txt", "--trailing-space"]
+    assert cli(*command).refused("--per word")
+    assert cli(*command, "--per", "word", "--adapt").refused("--adapt")
+    assert cli(*command, "--per", "word").refused("white space '\\u3000'")
+
+
 def test_prefixes_from_a_column_and_a_token_across_the_join(cli, models):
     Path("a.csv").write_text('before,target\nthe old," cat"\nthe old ca,t\n')
     result = cli("score", models["bpe"], "a.csv", "--prefix-column", "before", "--no-newline")
@@ -62,10 +117,10 @@ def test_prefixes_from_a_column_and_a_token_across_the_join(cli, models):
 def test_next_gives_the_distribution_that_score_uses(cli, models, kind):
     model = heldout.load(models[kind])
     result = cli("next", models[kind], "--prompt", "the old", "--top", 10**6, "--json").json()
-    shares = [token["probability"] for token in result["tokens"]]
-    assert shares == sorted(shares, reverse=True)
-    assert sum(shares) == pytest.approx(1, abs=1e-5)
-    assert result["entropy_bits"] == pytest.approx(-sum(p * math.log2(p) for p in shares))
+    probabilities = [token["probability"] for token in result["tokens"]]
+    assert probabilities == sorted(probabilities, reverse=True)
+    assert sum(probabilities) == pytest.approx(1, abs=1e-5)
+    assert result["entropy_bits"] == pytest.approx(-sum(p * math.log2(p) for p in probabilities))
     [token, *_] = model.score_tokens(" cat", prefix="the old")
     [found] = [each for each in result["tokens"] if each["text"] == token["text"]]
     assert -math.log2(found["probability"]) == pytest.approx(token["bits"], abs=1e-4)
@@ -75,25 +130,6 @@ def test_next_gives_the_distribution_that_score_uses(cli, models, kind):
 def test_next_on_a_terminal(cli, trained):
     shown = cli("next", trained["ngram"], "--prompt", "the [b]\x1b cat", "--top", 2).out
     assert re.search(r"(?s)the \[b\]\\x1b cat____.*1 +␣ +\d+\.\d%.*█.*all others.*Entropy", shown)
-
-
-@given(
-    st.text("ab", max_size=12),
-    st.lists(st.text("ab", min_size=1, max_size=4)),
-    st.lists(st.integers()),
-)
-def test_a_stop_cuts_the_text_wherever_its_pieces_end(text, stops, cuts):
-    end = min((text.index(stop) for stop in stops if stop in text), default=len(text))
-    assert "".join(until(stops, chunked(text, cuts))) == text[:end]
-
-
-def test_samples_and_stops(cli, trained):
-    options = ["--prompt", "the", "--seed", 1, "--samples", 3, "--stop", " .", "--json"]
-    texts = [row["text"] for row in cli("generate", trained["ngram"], *options).rows()]
-    model = heldout.load(trained["ngram"])
-    assert texts == model.samples("the", 3, seed=1, stop=" .")
-    assert len(set(texts)) == 3
-    assert texts[0] == model.generate("the", seed=1).partition(" .")[0]
 
 
 def test_the_recipe_counts_minimal_pairs(trained, capsys):
@@ -108,7 +144,7 @@ def test_the_recipe_counts_minimal_pairs(trained, capsys):
 
 
 @pytest.mark.pretrained("distilbert/distilgpt2")
-def test_distilgpt2_gives_the_figures_of_transformers_and_minicons(downloaded):
+def test_distilgpt2_gives_the_surprisals_of_transformers_and_minicons(downloaded):
     model = heldout.load(f"hf:{downloaded}")
     rows = model.score_words("The horse raced past the barn fell.", newline=False)
     expected = [6.558, 12.878, 11.416, 5.598, 1.680, 8.363, 22.808]
@@ -116,3 +152,7 @@ def test_distilgpt2_gives_the_figures_of_transformers_and_minicons(downloaded):
     rows = model.score([" are", " is"], prefix="The keys to the cabinet", newline=False)
     assert [row["bits"] for row in rows] == pytest.approx([1.592, 5.820], abs=0.01)
     assert model.next("The keys to the cabinet")["entropy_bits"] == pytest.approx(5.8905, abs=1e-3)
+    text = "While the boy ate the soup went cold"
+    for trailing_space, expected in [(False, [7.83, 14.52]), (True, [8.67, 13.70])]:
+        rows = model.score_words(text, newline=False, trailing_space=trailing_space)
+        assert [row["bits"] for row in rows[5:7]] == pytest.approx(expected, abs=0.01)

@@ -60,7 +60,8 @@ def test_greedy_generation_equals_transformers(gpt2_folder, theirs):
     prompt_length = len(ids)
     for _ in range(12):
         ids.append(model(torch.tensor([ids])).logits[0, -1].argmax().item())
-    ours = heldout.load(f"hf:{gpt2_folder}").generate("the old", tokens=12, temperature=0)
+    greedy = {"tokens": 12, "temperature": 0, "token_healing": False, "ignore_eos": True}
+    ours = heldout.load(f"hf:{gpt2_folder}").generate("the old", **greedy)
     assert ours == tokenizer.decode(ids[prompt_length:]).rstrip("\ufffd")
 
 

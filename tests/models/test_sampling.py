@@ -3,10 +3,12 @@ import sys
 
 import numpy as np
 import pytest
-from support import prose, tokenizer_for
+from hypothesis import given
+from hypothesis import strategies as st
+from support import chunked, prose, tokenizer_for
 
 import heldout
-from heldout.models.sampling import Sampler, Sampling, decode_stream, draw
+from heldout.models.sampling import Sampler, Sampling, decode_stream, sample_index, until_stop
 from heldout.runs.loading import load_model
 
 KINDS = ["transformer", "lstm", "ngram"]
@@ -23,13 +25,13 @@ KINDS = ["transformer", "lstm", "ngram"]
         ({"top_p": 0.01}, [0, 1, 0, 0]),
     ],
 )
-def test_draws_follow_the_distribution(settings, expected):
+def test_samples_follow_the_distribution(settings, expected):
     log_probs, random = (
         np.array([*np.log([0.2, 0.5]), -np.inf, np.log(0.3)]),
         np.random.default_rng(0),
     )
-    draws = [draw(log_probs, Sampling(**settings), random) for _ in range(4000)]
-    assert (np.bincount(draws, minlength=4) / 4000).tolist() == pytest.approx(expected, abs=0.025)
+    samples = [sample_index(log_probs, Sampling(**settings), random) for _ in range(4000)]
+    assert (np.bincount(samples, minlength=4) / 4000).tolist() == pytest.approx(expected, abs=0.025)
 
 
 @pytest.mark.parametrize("kind", ["char", "bpe"])
@@ -57,12 +59,12 @@ def test_any_prompt_continues_and_a_seed_repeats(cli, trained, kind, prompt):
     assert outputs[0].startswith(prompt)
 
 
-def test_state_is_reused_beyond_the_window(trained):
-    model, read = load_model(trained["transformer"]), []
+def test_the_kv_cache_is_reused_beyond_the_window(trained):
+    model, fed = load_model(trained["transformer"]), []
     original = model.next_log_probs
-    model.next_log_probs = lambda tokens, state: read.append(len(tokens)) or original(tokens, state)
+    model.next_log_probs = lambda tokens, state: fed.append(len(tokens)) or original(tokens, state)
     list(Sampler(model, Sampling(tokens=200, seed=0)).write())
-    assert len(read) == 200 < sum(read) <= 400
+    assert len(fed) == 200 < sum(fed) <= 400
 
 
 def test_chat_answers_each_line(cli, trained, monkeypatch):
@@ -75,3 +77,22 @@ def test_impossible_settings_are_refused(cli, trained):
     assert cli("generate", trained["ngram"], "--top-p", 0).refused("top_p")
     with pytest.raises(heldout.HeldoutError, match="temperature"):
         heldout.load(trained["ngram"]).generate(temperature=-1)
+
+
+@given(
+    st.text("ab", max_size=12),
+    st.lists(st.text("ab", min_size=1, max_size=4)),
+    st.lists(st.integers()),
+)
+def test_a_stop_cuts_the_text_wherever_its_pieces_end(text, stops, cuts):
+    end = min((text.index(stop) for stop in stops if stop in text), default=len(text))
+    assert "".join(until_stop(stops, chunked(text, cuts))) == text[:end]
+
+
+def test_samples_and_stops(cli, trained):
+    options = ["--prompt", "the", "--seed", 1, "--samples", 3, "--stop", " .", "--json"]
+    texts = [row["text"] for row in cli("generate", trained["ngram"], *options).rows()]
+    model = heldout.load(trained["ngram"])
+    assert texts == model.samples("the", 3, seed=1, stop=" .")
+    assert len(set(texts)) == 3
+    assert texts[0] == model.generate("the", seed=1).partition(" .")[0]

@@ -24,10 +24,10 @@ MODELS = {
 
 
 class Constant:
-    """Gives every token the same probability."""
+    """A model that gives every token the same probability."""
 
     window, stride, max_window, batch_tokens = 8, 4, 8, 64
-    ignores_window, precision, tokenizer = False, "float32", TOKENIZER
+    ignores_window, starts_every_window, precision, tokenizer = False, None, "float32", TOKENIZER
 
     def __init__(self, log_prob):
         self.log_prob = log_prob
@@ -49,7 +49,7 @@ def test_a_uniform_models_perplexity_is_its_vocabulary_size():
     assert summary["bits_per_byte"] == pytest.approx(8)
 
 
-def test_every_figure_by_hand():
+def test_every_metric_by_hand():
     summary = score_text(Constant(-2.0), "é cat\n").summary()  # é is unseen: two byte tokens
     counts = {key: summary[key] for key in ("tokens", "bytes", "words", "nats", "loss")}
     assert counts == {"tokens": 7, "bytes": 7, "words": 2, "nats": 14, "loss": 2}
@@ -59,7 +59,7 @@ def test_every_figure_by_hand():
 
 
 @pytest.mark.parametrize(("log_prob", "zeros"), [(-np.inf, 3), (-1000.0, 0)])
-def test_json_stays_valid_for_infinite_figures(log_prob, zeros):
+def test_json_stays_valid_for_infinite_metrics(log_prob, zeros):
     summary = json.loads(to_json(score_text(Constant(log_prob), "ab\n").summary()))
     assert (summary["perplexity"], summary["zero_probability_tokens"]) == (None, zeros)
 

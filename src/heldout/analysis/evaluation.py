@@ -1,11 +1,11 @@
-"""`heldout eval`: finds the text, scores it, and saves what should be saved."""
+"""`heldout eval`: finds the text, scores it, and saves the scores."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from heldout.analysis.pooling import pool
+from heldout.analysis.pooling import score_pooled
 from heldout.data import corpus, named
 from heldout.data.files.finding import find_files
 from heldout.data.files.options import ReadOptions
@@ -13,27 +13,30 @@ from heldout.data.files.text import normalise
 from heldout.data.reading import segments, sources
 from heldout.data.settings import DataSettings
 from heldout.models.adaptive.model import AdaptiveModel
-from heldout.runs.evaluation_log import record_test_evaluation
+from heldout.runs import leakage
+from heldout.runs.evaluation_log import record_if_test_text
 from heldout.runs.folder import Run
-from heldout.runs.loading import load_model, run_of
+from heldout.runs.loading import has_pretrained_tokenizer, load_model, run_of
 from heldout.runs.record import older_reader_hint
 from heldout.scoring.hf_protocol import score_as_hf
+from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, score_text
 from heldout.scoring.scores import Scores, ScoringProtocol
 from heldout.support.errors import HeldoutError, log, require
-from heldout.support.files import sha256
 from heldout.support.machine import require_memory
 
 _MEMORY_PER_TEXT_BYTE = 30
 
 
 @dataclass(frozen=True)
-class Request:
+class EvalRequest:
+    """The arguments of `heldout eval`."""
+
     model: str
     split: str | None
     data: str | None
     text: str | None
-    reading: ReadOptions
+    read_options: ReadOptions
     window: Window
     stride: int | None
     batch_size: int | None
@@ -45,86 +48,112 @@ class Request:
     per: Literal["line", "document"] | None = None
     separator: str | None = None
     start_token: str = "auto"
+    start_token_text: str | None = None
+    special_tokens: bool = False
 
     @property
     def split_name(self) -> str:
         return self.split or ("text" if self.text else "validation")
 
 
-def evaluate(request: Request, command: str) -> dict[str, Any]:
+class _EvalText(NamedTuple):
+    """The text to evaluate, in the forms that are needed."""
+
+    source: str  # as training would read it, which is how a test split is recognised
+    scored: str  # as the protocol scores it
+    items: list[str]  # its lines or documents, under --per
+
+
+def evaluate(request: EvalRequest, command: str) -> dict[str, Any]:
+    """Return the metrics for a request. `command` is saved with `--out`, to reproduce them."""
     run, out = run_of(request.model), Run(Path(request.out).expanduser()) if request.out else None
     if out:
         out.require_unused()
     require(request.per or not request.separator, "--separator needs --per document.")
-    require(not request.per or request.protocol != "hf", "--protocol hf takes no --per.")
-    text, items = _find_items(request, run)
     is_hf = request.protocol == "hf"
-    require(not is_hf or request.start_token != "every", "--protocol hf has no start token.")
-    start_token = "first" if is_hf else request.start_token
-    model = load_model(request.model, request.device, request.trust_code, start_token)
-    model = AdaptiveModel(model) if request.adapt else model
+    require(not (is_hf and request.per), "--protocol hf takes no --per.")
+    require(
+        not is_hf or (request.start_token != "every" and request.start_token_text is None),
+        "--protocol hf has no start token. Leave out --start-token and --start-token-text.",
+    )
+    text = _read_files(request, request.text) if request.text else _read_split(request, run)
+    model = _load_model(request)
     spans = request.window, request.stride, request.batch_size
     if request.per:
-        scores = pool(model, items, request.per, *spans, whole=text)
+        scores = score_pooled(model, text.items, request.per, *spans, whole=text.scored)
     else:
-        scores = (score_as_hf if is_hf else score_text)(model, text, *spans)
-    if request.split == "test":
-        model_id = run.model(lambda _, weights: sha256(weights)) if run else request.model
-        record_test_evaluation(
-            sha256(text.encode()),
-            str(run.folder.absolute()) if run else request.model,
-            model_id,
-        )
-    if run and not request.adapt:
-        _keep_scores(run, request.split_name, scores)
+        scores = (score_as_hf if is_hf else score_text)(model, text.scored, *spans)
+    record_if_test_text(text.source, run or request.model, is_test_split=request.split == "test")
+    if run:
+        leakage.warn_if_trained_on(run, text.source.encode())
+        if not request.adapt:
+            _save_in_run(run, request.split_name, scores)
     if out:
-        _save(out, run, request, scores, command)
+        _save_to_out(out, run, request, scores, command)
     return scores.summary()
 
 
-def _find_items(request: Request, run: Run | None) -> tuple[str, list[str]]:
-    """The text, and under --per its items."""
-    segmentation = request.per and segments.Segmentation(request.per, request.separator)
-    if request.text:
-        source = sources.Files(find_files(request.text), request.reading)
-        source.require_tables()
-        is_cut_here = segmentation is None or source.is_one_text
-        batches = (
-            [] if is_cut_here or not segmentation else segments.segment_groups(source, segmentation)
-        )
-        parts = _gathered(sources.chunks_of(source) if is_cut_here else _texts(batches))
-        require(parts, f"{request.text} holds no text, so there is nothing to score.")
-        text = "".join(parts)
-        if not is_cut_here:
-            return text, parts
-    else:
-        require(request.reading == ReadOptions(), "--column and the like go with --text.")
-        text = _split_text(request, run)
-    return text, list(
-        _texts(segments.of_text([normalise(text)], segmentation, {}))
-    ) if segmentation else []
+def _load_model(request: EvalRequest) -> LanguageModel:
+    is_hf = request.protocol == "hf"
+    # The Hugging Face recipe calls the tokenizer with its defaults, which match special tokens.
+    special_tokens = request.special_tokens or (is_hf and has_pretrained_tokenizer(request.model))
+    model = load_model(
+        request.model,
+        request.device,
+        request.trust_code,
+        "first" if is_hf else request.start_token,
+        start_token_text=request.start_token_text,
+        special_tokens=special_tokens,
+    )
+    return AdaptiveModel(model) if request.adapt else model
 
 
-def _texts(batches: Iterable[list[segments.Segment]]) -> Iterable[str]:
-    return (entry.text for batch in batches for entry in batch if entry.text)
+def _read_files(request: EvalRequest, pattern: str) -> _EvalText:
+    files = sources.Files(find_files(pattern), request.read_options)
+    files.require_tables()
+    no_text = f"{pattern} holds no text, so there is nothing to score."
+    if not request.per or files.is_one_text:
+        text = "".join(_collect_within_memory(sources.chunks_of(files)))
+        require(text, no_text)
+        return _EvalText(text, text, _cut_into_items(request, text))
+    segmentation = segments.Segmentation(request.per, request.separator)
+    items = _collect_within_memory(_texts(segments.segment_groups(files, segmentation)))
+    require(items, no_text)
+    source = text = "".join(items)
+    # Documents come without their separators and outer blank lines. A pipe cannot be read twice.
+    if request.per == "document" and all(path.is_file() for path in files.files):
+        source = "".join(sources.chunks_of(files))
+    return _EvalText(source, text, items)
 
 
-def _split_text(request: Request, run: Run | None) -> str:
+def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
+    require(request.read_options == ReadOptions(), "--column and the like go with --text.")
     if request.data:
-        text = named.read_split(request.data, request.split_name).decode()
+        source = named.read_split(request.data, request.split_name).decode()
     elif run:
-        text = _own_text(run, request.split_name)
+        source = _run_split_text(run, request.split_name)
     else:
         raise HeldoutError(
             "A pretrained model has no text of its own. Add --data NAME or --text FILE."
         )
     corpus_name = request.data or (run and run.config()["data"]["name"])
     if request.protocol == "hf" and str(corpus_name).startswith("wikitext"):
-        return "\n\n".join(named.hub_rows(text))
-    return text
+        return _EvalText(source, "\n\n".join(named.hub_rows(source)), [])
+    return _EvalText(source, source, _cut_into_items(request, source))
 
 
-def _gathered(parts: Iterable[str]) -> list[str]:
+def _cut_into_items(request: EvalRequest, text: str) -> list[str]:
+    if not request.per:
+        return []
+    segmentation = segments.Segmentation(request.per, request.separator)
+    return list(_texts(segments.of_text([normalise(text)], segmentation, {})))
+
+
+def _texts(batches: Iterable[list[segments.Segment]]) -> Iterable[str]:
+    return (segment.text for batch in batches for segment in batch if segment.text)
+
+
+def _collect_within_memory(parts: Iterable[str]) -> list[str]:
     chunks, size, checked = [], 0, 0
     for chunk in parts:
         chunks.append(chunk)
@@ -136,7 +165,8 @@ def _gathered(parts: Iterable[str]) -> list[str]:
     return chunks
 
 
-def _own_text(run: Run, split: str) -> str:
+def _run_split_text(run: Run, split: str) -> str:
+    """Return one of a run's own splits, after checking that its text has not changed."""
     require(not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model.")
     if split == "validation" and run.has_scores(split):
         return run.scores(split).text.decode()
@@ -159,8 +189,8 @@ def _own_text(run: Run, split: str) -> str:
     return found.read()
 
 
-def _keep_scores(run: Run, split: str, scores: Scores) -> None:
-    """Into the run folder, if this is its own text. Each protocol has a file of its own."""
+def _save_in_run(run: Run, split: str, scores: Scores) -> None:
+    """Save the scores in the run folder if the text is its own split, one file per protocol."""
     if not run.finished or run.meta()["splits"].get(split) != scores.protocol.text_sha256:
         return
     own = ScoringProtocol(**run.summary()["validation"]["protocol"])
@@ -175,7 +205,10 @@ def _keep_scores(run: Run, split: str, scores: Scores) -> None:
         log.warning("The scores were not saved in %s: %s.", run.folder, error.strerror)
 
 
-def _save(out: Run, run: Run | None, request: Request, scores: Scores, command: str) -> None:
+def _save_to_out(
+    out: Run, run: Run | None, request: EvalRequest, scores: Scores, command: str
+) -> None:
+    """Write the folder of `--out`, which `compare` and `report` take like a run."""
     with out.locked():
         out.require_unused()
         out.update_meta(
@@ -190,4 +223,6 @@ def _save(out: Run, run: Run | None, request: Request, scores: Scores, command: 
         )
         out.write_config(run.config() if run else {"model": {"_target_": request.model}})
         out.write_scores(request.split_name, scores)
+        if run:
+            leakage.record_evaluation(out, run)
         out.update_meta(status="finished")

@@ -1,4 +1,4 @@
-"""The rows of `heldout score`, and its warnings."""
+"""Makes the rows of `heldout score`, and warns of what would make them mislead."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,134 +6,152 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
+from heldout.analysis.trailing_space import TrailingSpace
 from heldout.data.files.text import normalise
 from heldout.data.reading.inputs import Inputs
 from heldout.data.reading.segments import Segment
-from heldout.scoring.items import METRICS, Item, Row, score_items
+from heldout.scoring.items import METRICS, Row, ScoredItem, score_items
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, choose_window
 from heldout.support.errors import log, require
 from heldout.support.terminal import ProgressMeter
 
 Per = Literal["line", "document", "word", "token"]
-Scored = tuple[Segment, Item | None]
+ScoredSegment = tuple[Segment, ScoredItem | None]  # None for a record that has no text
 
-_OUR_KEY = re.compile(f"(input_)*(file|document|part|line|word|text|{'|'.join(METRICS)})")
+_OUTPUT_KEY = re.compile(f"(input_)*(file|document|part|line|word|text|{'|'.join(METRICS)})")
 # Enough lines to batch by length, and few enough that the first rows come soon.
 _GROUP_CHARACTERS, _NGRAM_GROUP_CHARACTERS = 1 << 16, 1 << 20
-_MANY_UNKNOWN = 0.02
+_HIGH_UNKNOWN_RATE = 0.02
 
 
 @dataclass(frozen=True)
-class Scoring:
+class RowSettings:
+    """The flags of `heldout score` that decide its rows."""
+
     per: Per = "line"
     newline: bool = True
     prefix: str = ""
+    trailing_space: bool = False
     window: Window = None
     stride: int | None = None
     batch_size: int | None = None
 
+    def __post_init__(self) -> None:
+        require(self.per in ("line", "document", "word", "token"), f"There is no per={self.per!r}.")
+        require(self.per == "word" or not self.trailing_space, "--trailing-space needs --per word.")
 
-class Scorer:
-    """Scores groups of entries, and says what would make their figures mislead."""
 
-    def __init__(self, model: LanguageModel, settings: Scoring, said: set[str]) -> None:
-        """`said` holds the warnings that have been given, and need not be again."""
-        per = settings.per
-        require(per in ("line", "document", "word", "token"), f"There is no per={per!r}.")
-        choose_window(model, settings.window, settings.stride)
-        self.model, self.settings = model, settings
+class RowScorer:
+    """Scores groups of lines or documents, and turns the results into rows."""
+
+    def __init__(self, model: LanguageModel, settings: RowSettings, warned: set[str]) -> None:
+        """`warned` holds the names of the warnings that were given, so that none is repeated."""
+        choose_window(model, settings.window, settings.stride)  # refuses a bad one before any row
+        self.model, self.settings, self._warned = model, settings, warned
         self._prefix = normalise(settings.prefix, final_newline=False)
-        self._tokens = self._unknown = self._mostly_unknown = 0
-        self._said = said
+        self._tokens = self._unknown_tokens = 0
+        self._trailing_space = None
+        if settings.trailing_space:
+            self._trailing_space = TrailingSpace(model, settings.window, settings.stride)
 
-    def score(self, group: Sequence[Segment]) -> list[Scored]:
-        settings, full = self.settings, [each for each in group if each.text is not None]
-        texts = [each.text or "" for each in full]
+    def score(self, group: Sequence[Segment]) -> list[ScoredSegment]:
+        settings, with_text = self.settings, [each for each in group if each.text is not None]
+        texts = [each.text or "" for each in with_text]
         texts = texts if settings.newline else [each.removesuffix("\n") for each in texts]
-        prefixes = [each.prefix or self._prefix for each in full]
+        prefixes = [each.prefix or self._prefix for each in with_text]
         spans = settings.window, settings.stride, settings.batch_size
         items = score_items(self.model, texts, *spans, prefixes)
-        self._tokens += sum([len(item.log_probs) for item in items])
-        self._unknown += sum([item.unknown for item in items])
-        self._mostly_unknown += any(2 * e.unknown > len(e.log_probs) for e in items if e.unknown)
         for item in items:
             if item.prefix:
-                self._check_join(item)
-        is_many = self._mostly_unknown or self._unknown > _MANY_UNKNOWN * self._tokens
-        if is_many and self._is_new("unknown"):
+                self._warn_of_prefix_join(item)
+        self._warn_of_unknown_tokens(items)
+        scored = iter(self._trailing_space.apply(items) if self._trailing_space else items)
+        return [(each, None if each.text is None else next(scored)) for each in group]
+
+    def rows(self, scored: Iterable[ScoredSegment]) -> Iterator[Row]:
+        per = self.settings.per
+        for segment, item in scored:
+            rows: list[Row] = []
+            if item is not None and per in ("line", "document"):
+                if segment.kept is None:  # the usual case, which has to be fast
+                    yield segment.place | item.row()
+                    continue
+                rows = [item.row()]
+            elif item is not None:
+                rows = list(item.word_rows() if per == "word" else item.token_rows())
+            lacks_newline_row = (
+                per == "word" and self.settings.newline and rows and rows[-1]["word"]
+            )
+            if lacks_newline_row and self._is_first("newline"):
+                log.warning(
+                    "This model has no token for the newline alone after %r, so that word's "
+                    "surprisal may include it. --no-newline leaves it out.",
+                    rows[-1]["text"],
+                )
+            if segment.kept is None:
+                yield from (segment.place | row for row in rows)
+                continue
+            kept = {kept_column_name(key): value for key, value in segment.kept.items()}
+            null_row = dict.fromkeys([*["word"] * (per == "word"), *METRICS, "text"])
+            yield from (segment.place | kept | row for row in rows or [null_row])
+
+    def log_unknown_words(self) -> None:
+        if self._unknown_tokens:
+            count = f"{self._unknown_tokens:,}"
+            log.info("%s words were unknown to this model, and were scored as <unk>.", count)
+
+    def _is_first(self, warning: str) -> bool:
+        is_first = warning not in self._warned
+        self._warned.add(warning)
+        return is_first
+
+    def _warn_of_unknown_tokens(self, items: Sequence[ScoredItem]) -> None:
+        self._tokens += sum([len(item.log_probs) for item in items])
+        self._unknown_tokens += sum([item.unknown_tokens for item in items])
+        is_many = self._unknown_tokens > _HIGH_UNKNOWN_RATE * self._tokens or any(
+            2 * item.unknown_tokens > len(item.log_probs) for item in items if item.unknown_tokens
+        )
+        if is_many and self._is_first("unknown"):
             log.warning(
                 "%.1f%% of the tokens so far are unknown to this model, and are scored as <unk>. "
                 "In a word model that stands for every rare word and so is likely, which makes "
                 "gibberish and foreign text look good. To rank texts, train with tokenizer=bpe.",
-                100 * self._unknown / self._tokens,
+                100 * self._unknown_tokens / self._tokens,
             )
-        scored = iter(items)
-        return [(each, None if each.text is None else next(scored)) for each in group]
 
-    def rows(self, scored: Iterable[Scored]) -> Iterator[Row]:
-        per = self.settings.per
-        for entry, item in scored:
-            own: list[Row] = []
-            if item is not None and per in ("line", "document"):
-                if entry.kept is None:  # the usual case, which has to be fast
-                    yield entry.place | item.row()
-                    continue
-                own = [item.row()]
-            elif item is not None:
-                own = list(item.word_rows() if per == "word" else item.token_rows())
-            is_merged = per == "word" and self.settings.newline and own and own[-1]["word"]
-            if is_merged and self._is_new("newline"):
-                log.warning(
-                    "This model has no token for the newline alone after %r, so that word's figure "
-                    "may include it. --no-newline leaves it out.",
-                    own[-1]["text"],
-                )
-            if entry.kept is None:
-                yield from (entry.place | row for row in own)
-                continue
-            kept = {kept_name(key): value for key, value in entry.kept.items()}
-            nothing = dict.fromkeys([*["word"] * (per == "word"), *METRICS, "text"])
-            yield from (entry.place | kept | row for row in own or [nothing])
-
-    def count_unknown_words(self) -> None:
-        if self._unknown:
-            count = f"{self._unknown:,}"
-            log.info("%s words were unknown to this model, and were scored as <unk>.", count)
-
-    def _is_new(self, warning: str) -> bool:
-        is_new = warning not in self._said
-        self._said.add(warning)
-        return is_new
-
-    def _check_join(self, item: Item) -> None:
-        # A word model has no tokens for spaces, so a space moves none of its figures.
-        shared = item.straddle.strip() if item.tokenizer.kind == "word" else item.straddle
-        if shared and self._is_new("straddle"):
+    def _warn_of_prefix_join(self, item: ScoredItem) -> None:
+        # A word model has no tokens for spaces, so a space changes none of its results.
+        is_word_model = item.tokenizer.kind == "word"
+        overlap = item.scored_prefix.strip() if is_word_model else item.scored_prefix
+        if overlap and self._is_first("straddle"):
             log.warning(
                 "A token straddles the join: it holds the prefix's %r with the start of %r, and "
                 "is scored whole. To avoid that, end the prefix with a whole word, and begin the "
                 "text with the space.",
-                *(shared, item.text[:20]),
+                *(overlap, item.text[:20]),
             )
-        joint = item.prefix[-1] + item.text[:1]
-        if re.fullmatch(r"[a-z,.]\w", joint, re.I) and not shared and self._is_new("space"):
+        lacks_space = re.fullmatch(r"[a-z,.]\w", item.prefix[-1] + item.text[:1], re.I)
+        if lacks_space and not overlap and self._is_first("space"):
             log.info("No space is added after a prefix: %r", item.prefix[-20:] + item.text[:20])
 
 
-def kept_name(key: str) -> str:
-    """A kept column that is named like one of ours becomes `input_NAME`."""
-    return f"input_{key}" if _OUR_KEY.fullmatch(key) else key
+def kept_column_name(key: str) -> str:
+    """Return the name of a `--keep` column, which is `input_NAME` if a row has that key."""
+    return f"input_{key}" if _OUTPUT_KEY.fullmatch(key) else key
 
 
-def score_inputs(scorer: Scorer, inputs: Inputs, metered: bool = True) -> Iterator[list[Scored]]:
+def score_inputs(
+    scorer: RowScorer, inputs: Inputs, show_progress: bool = True
+) -> Iterator[list[ScoredSegment]]:
+    """Stream the input files through the scorer, a group of segments at a time."""
     characters = _NGRAM_GROUP_CHARACTERS if scorer.model.ignores_window else _GROUP_CHARACTERS
     done, size = 0, inputs.size
     with closing(ProgressMeter(f"{inputs.segmentation.unit.capitalize()}s scored", size)) as meter:
         for group in inputs.groups(characters):
             yield scorer.score(group)
             done += len(group)
-            if metered:
+            if show_progress:
                 meter.note = f"({done:,})" if size else ""
                 meter.advance(sum(len(e.text or "") for e in group) if size else len(group))
-    scorer.count_unknown_words()
+    scorer.log_unknown_words()

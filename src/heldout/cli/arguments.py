@@ -46,49 +46,68 @@ def make_parser() -> argparse.ArgumentParser:
         sub.set_defaults(handler=handler)
         return sub
 
-    _eval(command("eval", "evaluate:run", "give one figure for a split or a file"))
-    _score(command("score", "score:run", "score each line, document, word or token"))
-    _compare(command("compare", "compare:run", "rank runs, with paired 95%% intervals"))
-    _report(command("report", "compare:report", "write one self-contained HTML page about runs"))
-    _mix(command("mix", "mix:run", "make one better model of saved runs"))
-    _export(command("export", "export:run", "write a run's model for transformers or KenLM"))
+    _add_eval_options(
+        command("eval", "evaluate:run", "measure the perplexity of a split or a file")
+    )
+    _add_score_options(command("score", "score:run", "score each line, document, word or token"))
+    _add_compare_options(command("compare", "compare:run", "rank runs, with paired 95%% intervals"))
+    _add_report_options(
+        command("report", "compare:report", "write one self-contained HTML page about runs")
+    )
+    _add_mix_options(command("mix", "mix:run", "make one better model of saved runs"))
+    _add_export_options(
+        command("export", "export:run", "write a run's model for transformers or KenLM")
+    )
     generate = command("generate", "generate:generate", "continue a prompt")
-    generate.add_argument("--prompt", default="", metavar="TEXT", help="default: a line's start")
-    generate.add_argument("--samples", type=int, default=1, metavar="N", help="how many texts")
+    generate.add_argument(
+        "--prompt", default="", metavar="TEXT", help="the text to continue (default: none)"
+    )
+    generate.add_argument("--samples", type=int, default=1, metavar="N", help="how many samples")
     generate.add_argument("--json", action="store_true", help="print a JSON line for each text")
-    _sampling(generate)
-    _next(command("next", "next_token:run", "show the likeliest next tokens"))
-    _sampling(command("chat", "generate:chat", "continue each line that you type"))
+    _add_sampling_options(generate)
+    _add_next_options(command("next", "next_token:run", "show the likeliest next tokens"))
+    _add_sampling_options(command("chat", "generate:chat", "continue each line that you type"))
     return parser
 
 
-def _model(sub: argparse.ArgumentParser) -> None:
+def _add_model_options(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("model", metavar="MODEL", help="a run folder, or hf:NAME_OR_FOLDER")
-    _loading(sub)
+    _add_device_options(sub)
     sub.add_argument(
         "--start-token",
         choices=["auto", "every", "first"],
         default="auto",
         help="which windows begin with a pretrained model's start token",
     )
+    sub.add_argument(
+        "--start-token-text",
+        metavar="TEXT",
+        help="the token that precedes a text, in place of a pretrained model's own",
+    )
+    sub.add_argument(
+        "--special-tokens",
+        action="store_true",
+        help="read markers such as <|endoftext|> as a pretrained tokenizer's special tokens",
+    )
 
 
-def _loading(sub: argparse.ArgumentParser) -> None:
+def _add_device_options(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--device", default="auto", help="cpu, cuda, ... (default: a GPU if any)")
     sub.add_argument("--trust-code", action="store_true", help="let the model import its own code")
 
 
 def window(value: str) -> int | str:
+    """Parse --window. argparse shows this function's name in its message for a bad value."""
     return value if value == "all" else int(value)
 
 
-def _scoring(sub: argparse.ArgumentParser) -> None:
-    _model(sub)
+def _add_scoring_options(sub: argparse.ArgumentParser) -> None:
+    _add_model_options(sub)
     add = sub.add_argument
     add("--window", type=window, metavar="N|all", help="the most tokens that the model sees")
     add("--stride", type=int, metavar="N", help="how far the window moves")
-    add("--batch-size", type=int, metavar="N", help="windows at once; changes only the speed")
-    add("--adapt", action="store_true", help="let the model learn from the text that it has scored")
+    add("--batch-size", type=int, metavar="N", help="windows per batch; changes only the speed")
+    add("--adapt", action="store_true", help="dynamic evaluation: learn from the text once scored")
     add("--separator", metavar="REGEX", help="what ends a document (default: blank lines)")
     add = sub.add_argument_group("reading files").add_argument
     add("--column", metavar="NAME", help="the text column of a table; meta.body for a nested key")
@@ -98,29 +117,34 @@ def _scoring(sub: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="of a file that is not UTF-8 or UTF-16")
 
 
-def _eval(sub: argparse.ArgumentParser) -> None:
+def _add_eval_options(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--split", choices=["validation", "test"], help="default: validation")
     text = sub.add_mutually_exclusive_group()
     text.add_argument("--data", metavar="NAME", help="tinyshakespeare, wikitext-2[-raw] or ptb")
     text.add_argument("--text", metavar="FILE", help="a file, folder or glob; - for standard input")
-    _scoring(sub)
+    _add_scoring_options(sub)
     add = sub.add_argument
     add(
         "--protocol", choices=["heldout", "hf"], default="heldout", help="hf: Hugging Face's recipe"
     )
-    add("--per", choices=["line", "document"], help="score each alone, and pool them")
+    add("--per", choices=["line", "document"], help="score each alone, and pool the results")
     add("--json", action="store_true", help="print JSON")
     add("--out", metavar="DIR", help="save the scores, for compare and report")
 
 
-def _score(sub: argparse.ArgumentParser) -> None:
-    _scoring(sub)
+def _add_score_options(sub: argparse.ArgumentParser) -> None:
+    _add_scoring_options(sub)
     add = sub.add_argument
     add("files", nargs="+", metavar="FILE", help="a file, folder or glob; - for standard input")
     units = ["line", "document", "word", "token"]
-    add("--per", choices=units, default="line", help="what has a row (default: line)")
+    add("--per", choices=units, default="line", help="the unit of a row (default: line)")
     add("--no-newline", action="store_true", help="leave out each text's final newline")
-    add("--keep", action="append", default=[], metavar="COLUMNS|all", help="carry these through")
+    add(
+        "--trailing-space",
+        action="store_true",
+        help="with --per word, give each space to the word before it (Oh and Schuler, 2024)",
+    )
+    add("--keep", action="append", default=[], metavar="COLUMNS|all", help="input columns to copy")
     add("--shard", metavar="I/N", help="score the I-th of N disjoint parts; I counts from 1")
     add = sub.add_mutually_exclusive_group().add_argument
     add("--prefix", default="", metavar="TEXT", help="context before each text, not scored")
@@ -130,21 +154,22 @@ def _score(sub: argparse.ArgumentParser) -> None:
     add("--csv", action="store_true", help="a table for a spreadsheet, in place of JSON lines")
 
 
-def _next(sub: argparse.ArgumentParser) -> None:
-    _model(sub)
+def _add_next_options(sub: argparse.ArgumentParser) -> None:
+    _add_model_options(sub)
     add = sub.add_argument
-    add("--prompt", default="", metavar="TEXT", help="default: a line's start")
-    add("--top", type=int, default=10, metavar="N", help="how many to show (default: 10)")
+    add("--prompt", default="", metavar="TEXT", help="the text to continue (default: none)")
+    add("--top", type=int, default=10, metavar="N", help="how many tokens to show (default: 10)")
+    add("--token-healing", action="store_true", help="let the token complete the prompt's last one")
     add("--json", action="store_true", help="print JSON")
 
 
-def _runs(sub: argparse.ArgumentParser) -> None:
+def _add_runs(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("runs", nargs="+", metavar="RUN", help="a run, a sweep, or an eval --out")
     sub.add_argument("--split", choices=["validation", "test"], help="default: validation")
 
 
-def _compare(sub: argparse.ArgumentParser) -> None:
-    _runs(sub)
+def _add_compare_options(sub: argparse.ArgumentParser) -> None:
+    _add_runs(sub)
     formats = sub.add_mutually_exclusive_group()
     for name in ("json", "csv", "markdown"):
         formats.add_argument(
@@ -152,18 +177,18 @@ def _compare(sub: argparse.ArgumentParser) -> None:
         )
 
 
-def _report(sub: argparse.ArgumentParser) -> None:
-    _runs(sub)
+def _add_report_options(sub: argparse.ArgumentParser) -> None:
+    _add_runs(sub)
     sub.add_argument("--out", metavar="FILE", help="default: report.html")
 
 
-def _mix(sub: argparse.ArgumentParser) -> None:
+def _add_mix_options(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("runs", nargs="+", metavar="RUN", help="a run or a sweep")
     sub.add_argument("--out", metavar="DIR", required=True, help="a new folder for the mixture")
-    _loading(sub)
+    _add_device_options(sub)
 
 
-def _export(sub: argparse.ArgumentParser) -> None:
+def _add_export_options(sub: argparse.ArgumentParser) -> None:
     add = sub.add_argument
     add("run", metavar="RUN", help="a finished run")
     formats = ["transformers", "arpa"]
@@ -171,14 +196,19 @@ def _export(sub: argparse.ArgumentParser) -> None:
     add("--out", metavar="PATH", required=True, help="a new folder, or for arpa a new file")
 
 
-def _sampling(sub: argparse.ArgumentParser) -> None:
-    _model(sub)
+def _add_sampling_options(sub: argparse.ArgumentParser) -> None:
+    _add_model_options(sub)
     add = sub.add_argument
-    add("--tokens", type=int, default=200, metavar="N", help="how many to draw (default: 200)")
+    add("--tokens", type=int, default=200, metavar="N", help="the most new tokens (default: 200)")
     add("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
-    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="draw from the top P of probability")
-    add("--seed", type=int, metavar="N", help="repeat the same draws")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="nucleus sampling, with mass P")
+    add("--seed", type=int, metavar="N", help="the random seed, to repeat a sample")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end before TEXT; repeatable")
+    add("--ignore-eos", action="store_true", help="go on past a pretrained model's end token")
     add(
-        "--stop", action="append", default=[], metavar="TEXT", help="end before it; may be repeated"
+        "--no-token-healing",
+        dest="token_healing",
+        action="store_false",
+        help="keep the prompt's last token, even if the prompt ends inside a word",
     )

@@ -1,4 +1,4 @@
-"""Results for people to read, on standard output. Nothing printed here is taken as markup."""
+"""Prints results for people to read, on standard output. No text is taken as markup."""
 
 import os
 import shlex
@@ -23,6 +23,7 @@ def console() -> Console:
 
 
 def say(text: str = "") -> None:
+    """Print a line, with its control characters escaped."""
     print(printable(text))
 
 
@@ -33,6 +34,7 @@ def heading(text: str) -> None:
 def table(
     header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[int] = ()
 ) -> None:
+    """Print a table. `right` holds the indices of the columns that are aligned right."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, title in enumerate(header):
         numeric = index in right
@@ -45,14 +47,14 @@ def table(
 
 
 def command(*words: str | Path) -> str:
-    """A command to copy, spelled the way that this one was started."""
+    """Return a shell command that starts heldout the same way as this process was started."""
     return " ".join(
         [os.environ.get("HELDOUT_COMMAND", "heldout"), *map(shlex.quote, map(str, words))]
     )
 
 
 def result(run: Run) -> dict[str, Any]:
-    """Of a finished run. Returns its validation metrics."""
+    """Print the validation metrics of a finished run, and return them."""
     summary, rows, meta = run.scores("validation").summary(), run.metrics(), run.meta()
     if "members" in meta:
         heading("What each member adds")
@@ -66,6 +68,7 @@ def result(run: Run) -> dict[str, Any]:
 
 
 def metrics(title: str, summary: Mapping[str, Any]) -> None:
+    """Print the metrics of `Scores.summary` under a heading."""
     protocol, interval = summary["protocol"], summary["perplexity_ci95"]
     if interval:
         remark = f"95% interval {number(interval[0])} to {number(interval[1])}"
@@ -79,13 +82,17 @@ def metrics(title: str, summary: Mapping[str, Any]) -> None:
     recipe = ", Hugging Face recipe" if protocol["name"] == "hf" else ""
     recipe += conditions_text(protocol)
     loss, bits = number(summary["loss"], 4), number(summary["bits_per_token"], 4)
+    unknown = ""
+    if summary["unknown_tokens"]:
+        unknown = "{unknown_tokens:,} tokens ({unknown_rate:.2%}) were <unk>".format(**summary)
+        if summary["perplexity_known"] is not None:
+            unknown += f"; without them the perplexity is {number(summary['perplexity_known'])}"
     rows = {
         "loss": f"{loss} nats per token ({bits} bits)",
         "perplexity": f"{number(summary['perplexity'])} ({remark})",
         "bits per byte": number(summary["bits_per_byte"], 4),
         "word perplexity": number(summary["word_perplexity"]),
-        "unknown": summary["unknown_tokens"]
-        and f"{summary['unknown_tokens']:,} tokens ({summary['unknown_rate']:.2%}) were <unk>",
+        "unknown": unknown,
         "text": "{tokens:,} tokens, {words:,} words, {bytes:,} bytes".format(**summary),
         "protocol": f"{protocol['tokenizer']} tokens{window}, {protocol['precision']}{recipe}",
     }

@@ -1,4 +1,4 @@
-"""`heldout score`."""
+"""`heldout score`: streams rows as JSON lines or CSV, or text coloured by surprisal."""
 
 import argparse
 import gc
@@ -8,22 +8,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-from heldout.analysis.rows import Scorer, Scoring, kept_name, score_inputs
-from heldout.cli.spreadsheet import CsvRows
+from heldout.analysis.rows import RowScorer, RowSettings, kept_column_name, score_inputs
+from heldout.cli.model_options import load_from_options
+from heldout.cli.spreadsheet import CsvWriter
 from heldout.data.files.options import ReadOptions
 from heldout.data.reading.inputs import Inputs
 from heldout.data.reading.segments import Segmentation
 from heldout.data.tables import formats
 from heldout.models.adaptive.model import AdaptiveModel
-from heldout.runs.loading import load_model
-from heldout.scoring.items import METRICS, Item, Row
+from heldout.scoring.items import METRICS, Row, ScoredItem
 from heldout.support import machine
 from heldout.support.errors import HeldoutError, require
 from heldout.support.files import to_json_lines
 from heldout.support.terminal import printable
 
 _ROWS_AT_ONCE = 256
-# Bits of surprise, and the terminal colour from there up: plain, yellow, orange, red.
+# The surprisal in bits at which each terminal colour begins: yellow, orange and red.
 _COLOURS = [(2, 229), (4, 215), (8, 203)]
 
 
@@ -33,21 +33,28 @@ def run(options: argparse.Namespace) -> None:
         options.per, options.separator, options.keep, options.prefix_column
     )
     inputs = Inputs.of(options.files, ReadOptions.of(options), segmentation, options.shard)
-    model = load_model(options.model, options.device, options.trust_code, options.start_token)
-    spans = options.window, options.stride, options.batch_size
-    settings = Scoring(options.per, not options.no_newline, options.prefix, *spans)
-    scorer = Scorer(AdaptiveModel(model) if options.adapt else model, settings, said=set())
-    gc.set_threshold(100_000)  # rows are many, and hold no cycles
+    settings = RowSettings(
+        per=options.per,
+        newline=not options.no_newline,
+        prefix=options.prefix,
+        trailing_space=options.trailing_space,
+        window=options.window,
+        stride=options.stride,
+        batch_size=options.batch_size,
+    )
+    model = load_from_options(options)
+    scorer = RowScorer(AdaptiveModel(model) if options.adapt else model, settings, warned=set())
+    gc.set_threshold(100_000)  # rows hold no reference cycles, so collecting often wastes time
     on_terminal = sys.stdout.isatty()
     wants_rows = options.json or options.csv or options.keep
     coloured = options.per == "token" and on_terminal and not wants_rows
     if coloured:
-        legend = (_paint(f" {bits}+ ", bits * math.log(2)) for bits, _ in _COLOURS)
-        print("bits of surprise:", *legend, file=sys.stderr)
-    write = CsvRows(_header(inputs, options.per)).write if options.csv else _write_json
-    for scored in score_inputs(scorer, inputs, metered=not on_terminal):
+        legend = (_colour(f" {bits}+ ", bits * math.log(2)) for bits, _ in _COLOURS)
+        print("bits of surprisal:", *legend, file=sys.stderr)
+    write = CsvWriter(_csv_header(inputs, options.per)).write if options.csv else _write_json
+    for scored in score_inputs(scorer, inputs, show_progress=not on_terminal):
         if coloured:
-            sys.stdout.write("".join(_painted(item) + "\n" for _, item in scored if item))
+            sys.stdout.write("".join(_coloured_text(item) + "\n" for _, item in scored if item))
         else:
             write(scorer.rows(scored))
         sys.stdout.flush()
@@ -58,7 +65,7 @@ def _write_json(rows: Iterator[Row]) -> None:
         sys.stdout.write(lines)
 
 
-def _header(inputs: Inputs, per: str) -> list[str]:
+def _csv_header(inputs: Inputs, per: str) -> list[str]:
     kept = dict.fromkeys(inputs.segmentation.keep)
     if inputs.segmentation.keeps_all:  # any record of JSON may bring a new key
         kept = {}
@@ -68,24 +75,24 @@ def _header(inputs: Inputs, per: str) -> list[str]:
                 with suppress(HeldoutError):  # a bad record is reported when its turn comes
                     for _, row in formats.looking_ahead(path, source.options):
                         kept |= dict.fromkeys(row)
-    place = ["file", *["document"] * (per == "document" or inputs.has_tables)]
-    place += ["part"] * bool(inputs.segmentation.separator and inputs.has_tables)
-    place += ["line"] * (per != "document")
-    own = [*["word"] * (per == "word"), *METRICS, "text"]
-    return [*place, *(kept_name(key) for key in kept), *own]
+    location = ["file", *["document"] * (per == "document" or inputs.has_tables)]
+    location += ["part"] * bool(inputs.segmentation.separator and inputs.has_tables)
+    location += ["line"] * (per != "document")
+    results = [*["word"] * (per == "word"), *METRICS, "text"]
+    return [*location, *(kept_column_name(key) for key in kept), *results]
 
 
-def _painted(item: Item) -> str:
+def _coloured_text(item: ScoredItem) -> str:
     parts, nats = [], 0.0
     for row in item.token_rows():
         nats += row["nats"]  # a character made of several tokens shows their sum
         if row["text"]:
-            piece = _paint(printable(row["text"]).replace("\n", "↵"), nats)
+            piece = _colour(printable(row["text"]).replace("\n", "↵"), nats)
             parts.append(f"\x1b[4m{piece}\x1b[0m" if row["unknown_tokens"] else piece)
             nats = 0.0
     return "".join(parts)
 
 
-def _paint(piece: str, nats: float) -> str:
+def _colour(piece: str, nats: float) -> str:
     reached = [colour for bits, colour in _COLOURS if nats >= bits * math.log(2)]
     return f"\x1b[30;48;5;{reached[-1]}m{piece}\x1b[0m" if reached else piece

@@ -1,4 +1,4 @@
-"""CSV that a spreadsheet can open without running any of it."""
+"""Writes CSV that a spreadsheet can open without running any cell as a formula."""
 
 import codecs
 import csv
@@ -20,15 +20,18 @@ _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[-=+@＝＋－＠]|[\t\r])")
 
 
 def inert(cell: Any) -> Any:
+    """Put an apostrophe before a text that a spreadsheet would run as a formula."""
     return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
-class CsvRows:
+class CsvWriter:
+    """Writes the header to standard output at once, and then rows as they come."""
+
     def __init__(self, header: Sequence[str]) -> None:
         self._header, self._on_terminal = header, sys.stdout.isatty()
         if hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-        with suppress(OSError):  # without this mark Excel takes a file for Latin-1
+        with suppress(OSError):  # without a byte-order mark Excel takes a file for Latin-1
             status = os.fstat(sys.stdout.fileno())
             if stat.S_ISREG(status.st_mode) and not status.st_size:
                 sys.stdout.write(codecs.BOM_UTF8.decode())

@@ -1,32 +1,39 @@
-"""Draws text from any `LanguageModel`."""
+"""Generates text from any `LanguageModel`."""
 
+import copy
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import numpy as np
 
+from heldout.models.token_healing import Cut, find_cuts
 from heldout.scoring.model import Composite, LanguageModel, LogProbs, TextCodec
-from heldout.scoring.scorer import require_numbers
+from heldout.scoring.token_text import REPLACEMENT_CHARACTER, mid_text_context
 from heldout.support.errors import log, require, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings of generation. Each has the name of its keyword in the Python API."""
+
     tokens: int = 200
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
     seed: int | None = None
     stop: str | Sequence[str] = ()
+    token_healing: bool = True
+    ignore_eos: bool = False
 
     @property
-    def stops(self) -> list[str]:
+    def stop_texts(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop)
 
     def __post_init__(self) -> None:
-        require(all(self.stops), "An empty stop text would end every sample before it began.")
+        require(all(self.stop_texts), "An empty stop text would end every sample before it began.")
         require_not_negative("", tokens=self.tokens, temperature=self.temperature)
         require_not_negative("", seed=self.seed or 0)
         require_positive("", top_k=self.top_k)
@@ -34,121 +41,169 @@ class Sampling:
 
 
 class IncrementalReader:
-    """Gives the next distribution as a text grows, past the end of the model's window too."""
+    """Feeds a growing text to a model, and keeps its KV cache or recurrent state between calls.
 
-    def __init__(self, model: LanguageModel) -> None:
+    Given a window and a stride, it moves the window as the scorer does. Otherwise it starts again
+    from the last half of the model's longest window whenever that is full.
+    """
+
+    def __init__(
+        self, model: LanguageModel, window: int | None = None, stride: int | None = None
+    ) -> None:
         self.tokens: list[int] = []
         self.state: Any = None
-        self._model, self._window_start = model, 0
-        # A composite's members each have a reader of their own.
-        self._limit = None if isinstance(model, Composite) else model.max_window
+        self._model, self._window_start, self._stride = model, 0, stride
+        # The members of a composite model each have a reader of their own.
+        self._window = None if isinstance(model, Composite) else window or model.max_window
 
     def after(self, more: Sequence[int]) -> LogProbs:
+        """Append tokens to the text, and return the log-probabilities of the next token."""
         self.tokens += more
-        if self._limit and len(self.tokens) - self._window_start > self._limit:
-            # Start again from half a window, as the scorer does: two tokens read for each drawn.
-            self._window_start = len(self.tokens) - max(1, self._limit // 2)
+        if self._window and (excess := len(self.tokens) - self._window_start - self._window) > 0:
+            if self._stride:
+                self._window_start += math.ceil(excess / self._stride) * self._stride
+            else:
+                self._window_start = len(self.tokens) - max(1, self._window // 2)
             more, self.state = self.tokens[self._window_start :], None
         log_probs, self.state = self._model.next_log_probs(more, self.state)
         return log_probs
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "IncrementalReader":
+        """Copy the text and the state, and share the model."""
+        other = copy.copy(self)
+        other.tokens, other.state = list(self.tokens), copy.deepcopy(self.state, memo)
+        return other
+
 
 class Sampler:
-    """A text that grows by reading and by drawing. The model's state is kept between calls."""
+    """A text that grows by prompts and sampled tokens, with the model's state kept throughout."""
 
     def __init__(self, model: LanguageModel, settings: Sampling) -> None:
         self.model, self.settings = model, settings
         self.random = np.random.default_rng(settings.seed)
-        self.history = [model.tokenizer.start_id]
-        self._reader = IncrementalReader(model)
+        self.reset()
 
-    def read(self, text: str) -> None:
+    def reset(self) -> None:
+        """Start a new text. The random generator is not reset, so the next sample differs."""
+        self.history = [self.model.tokenizer.start_id]
+        self._reader = IncrementalReader(self.model)
+
+    def append(self, text: str) -> None:
+        """Add text as context, with no token healing."""
         ids = self.model.tokenizer.encode(text).tolist()
         if unknown := ids.count(self.model.tokenizer.unknown_id):
             log.info("%d of the prompt's words are unknown to this model.", unknown)
         self.history += ids
 
-    def write(self) -> Iterator[str]:
-        before, draws = self.history[-1:], islice(self._draws(), self.settings.tokens)
-        return until(self.settings.stops, decode_stream(self.model.tokenizer, before, draws))
+    def write(self, prompt: str = "") -> Iterator[str]:
+        """Add a prompt, and return its continuation piece by piece."""
+        tokenizer, settings = self.model.tokenizer, self.settings
+        samples = islice(self._sample_tokens(), settings.tokens)
+        if settings.token_healing and settings.tokens:
+            choices, log_probs = self.healing_choices(prompt)
+            if choices:
+                cut, token = choices[sample_index(log_probs, settings, self.random)]
+                self.history += [*cut.kept_ids, token]
+                # This token replaces the prompt's last, so it does not count as a new one.
+                ids = chain([token], samples)
+                pieces = decode_stream(tokenizer, mid_text_context(tokenizer), ids)
+                return until_stop(settings.stop_texts, _skip(len(cut.removed_text), pieces))
+        self.append(prompt)
+        return until_stop(settings.stop_texts, decode_stream(tokenizer, self.history[-1:], samples))
 
-    def forget(self) -> None:
-        """Starts a new text. The draws go on, so it is another one."""
-        self.history, self._reader = [self.model.tokenizer.start_id], IncrementalReader(self.model)
+    def next_log_probs(self) -> LogProbs:
+        """Return the log-probabilities of the token that follows the text so far."""
+        return self._reader.after(self.history[len(self._reader.tokens) :])
 
-    def _draws(self) -> Iterator[int]:
+    def healing_choices(self, prompt: str) -> tuple[list[tuple[Cut, int]], LogProbs]:
+        """Return the ways for a prompt's last token to go on, and their log-probabilities.
+
+        A choice is a cut and one of its candidates. Its probability is that of the kept tokens and
+        the candidate together, normalised over all choices. There are none if the prompt cannot
+        be healed. The caller adds the prompt, or the chosen tokens, to `history`.
+        """
+        cuts = find_cuts(self.model, prompt)
+        if not cuts:
+            return [], np.zeros(0)
+        # The tokens that all cuts keep go through the model only once.
+        columns = zip(*(cut.kept_ids for cut in cuts), strict=False)
+        shared = [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, columns)]
+        reader = copy.deepcopy(self._reader)
+        after_shared = reader.after([*self.history[len(reader.tokens) :], *shared])
+        parts = []
+        for cut in cuts:
+            branch, distribution, kept_log_prob = copy.deepcopy(reader), after_shared, 0.0
+            for token in cut.kept_ids[len(shared) :]:
+                kept_log_prob += float(distribution[token])
+                distribution = branch.after([token])
+            parts.append(kept_log_prob + distribution[cut.candidates].astype(np.float64))
+        log_probs = np.concatenate(parts)
+        total = np.logaddexp.reduce(log_probs)
+        if not np.isfinite(total):  # a maximum-likelihood n-gram that never saw the prompt
+            return [], np.zeros(0)
+        self._reader = reader  # every choice, the prompt's own tokens too, begins with `shared`
+        return [(cut, token) for cut in cuts for token in cut.candidates], log_probs - total
+
+    def _sample_tokens(self) -> Iterator[int]:
         while True:
-            log_probs = self._reader.after(self.history[len(self._reader.tokens) :])
+            log_probs = self.next_log_probs()
             if np.isneginf(log_probs).all():
                 log.warning("Stopped: this maximum-likelihood model never saw that context.")
                 return
-            self.history.append(draw(log_probs, self.settings, self.random))
-            yield self.history[-1]
+            token = sample_index(log_probs, self.settings, self.random)
+            self.history.append(token)
+            if token in self.model.tokenizer.end_ids and not self.settings.ignore_eos:
+                return
+            yield token
 
 
-def until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
-    """The text before the first stop. What might begin one is held back."""
-    held = ""
-    for piece in pieces:
-        held += piece
-        if found := [held.index(stop) for stop in stops if stop in held]:
-            held = held[: min(found)]
-            break
-        sure = next(
-            (i for i in range(len(held)) if any(s.startswith(held[i:]) for s in stops)), len(held)
-        )
-        if sure:
-            yield held[:sure]
-        held = held[sure:]
-    if held:
-        yield held
-
-
-def next_tokens(model: LanguageModel, prompt: str, top: int) -> dict[str, Any]:
-    """The likeliest tokens after the prompt, and the entropy of the whole distribution."""
-    require_positive("", top=top)
-    tokenizer, sampler = model.tokenizer, Sampler(model, Sampling())
-    sampler.read(prompt)
-    if prompt.endswith(" ") and tokenizer.kind not in ("char", "word"):
-        log.info("The prompt ends in a space, which this model expects with the next word.")
-    log_probs = require_numbers(IncrementalReader(model).after(sampler.history)).astype(np.float64)
-    possible = np.flatnonzero(np.exp(log_probs))
-    require(len(possible), "This maximum-likelihood model never saw that context. Try another.")
-    likeliest = possible[np.argsort(-log_probs[possible], kind="stable")[:top]]
-    before = [] if "\ufffd" in tokenizer.decode(sampler.history[-1:]) else sampler.history[-1:]
-    start = len(tokenizer.decode(before))
-    return {
-        "entropy_bits": 0.0 - float(np.exp(log_probs[possible]) @ log_probs[possible] / np.log(2)),
-        "tokens": [
-            {"text": tokenizer.decode([*before, token])[start:], "id": token}
-            | {"probability": float(np.exp(log_probs[token]))}
-            for token in likeliest.tolist()
-        ],
-    }
-
-
-def draw(log_probs: LogProbs, settings: Sampling, random: np.random.Generator) -> int:
+def sample_index(log_probs: LogProbs, settings: Sampling, random: np.random.Generator) -> int:
+    """Sample from a distribution, after applying the temperature, top-k and top-p."""
     if settings.temperature == 0:
         return int(log_probs.argmax())
     candidates = np.arange(len(log_probs))
     if settings.top_k or settings.top_p < 1:
         candidates = np.argsort(-log_probs, kind="stable")[: settings.top_k]
-    gaps = log_probs[candidates].astype(np.float64) - log_probs.max()
-    mass = np.cumsum(np.exp(gaps / settings.temperature))
+    logits = log_probs[candidates].astype(np.float64) - log_probs.max()
+    mass = np.cumsum(np.exp(logits / settings.temperature))
     mass = mass[: np.searchsorted(mass, settings.top_p * mass[-1]) + 1]
     return int(candidates[np.searchsorted(mass, random.random() * mass[-1], side="right")])
 
 
 def decode_stream(tokenizer: TextCodec, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
-    """Text for `ids` as they come. A token that ends inside a character waits for the rest."""
+    """Yield the text of `ids` as they come. A token that splits a character waits for the rest."""
     # Decoding after the tokens `before` puts the right space between words.
-    context = [] if "\ufffd" in tokenizer.decode(before) else list(before)
+    context = [] if REPLACEMENT_CHARACTER in tokenizer.decode(before) else list(before)
     pending: list[int] = []
+    text = ""
     for token in ids:
         pending.append(token)
         text = tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]
-        if not text.endswith("\ufffd"):
+        if not text.endswith(REPLACEMENT_CHARACTER):
             yield text
             context, pending = pending, []
     if pending:  # the text ends before its last character does
-        yield tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :].rstrip("\ufffd")
+        yield text.rstrip(REPLACEMENT_CHARACTER)
+
+
+def until_stop(stop_texts: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
+    """Yield the text before the first stop text. Text that might begin one is held back."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if found := [held.index(stop) for stop in stop_texts if stop in held]:
+            held = held[: min(found)]
+            break
+        starts = (i for i in range(len(held)) if any(s.startswith(held[i:]) for s in stop_texts))
+        safe_length = next(starts, len(held))
+        if safe_length:
+            yield held[:safe_length]
+        held = held[safe_length:]
+    if held:
+        yield held
+
+
+def _skip(characters: int, pieces: Iterable[str]) -> Iterator[str]:
+    for piece in pieces:
+        yield piece[characters:]
+        characters = max(0, characters - len(piece))

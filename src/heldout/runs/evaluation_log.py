@@ -1,29 +1,72 @@
-"""Counts how often each test text has been scored. It warns, and never blocks."""
+"""Counts how often each test text has been evaluated. It warns, and never blocks."""
 
 import json
 from datetime import UTC, datetime
+from pathlib import Path
 
+from heldout.data import corpus, named
 from heldout.data.cache import cache_root, lock_beside
+from heldout.runs.folder import Run
 from heldout.support import files
-from heldout.support.errors import log
+from heldout.support.errors import HeldoutError, log
+
+
+def record_if_test_text(text: str, model: Run | str, is_test_split: bool = False) -> None:
+    """Record an evaluation if its text is a test split, whatever the user called it.
+
+    `model` is a run, or the name of a pretrained model.
+    """
+    content = text.encode()
+    try:
+        digest = files.sha256(content) if is_test_split else _known_test_hash(content, model)
+        if digest is None:
+            return
+        if isinstance(model, Run):
+            name, model_id = str(model.folder.absolute()), model.weights_sha256()
+        else:
+            name = model_id = model
+    except (HeldoutError, OSError) as error:  # a loaded model outlives its folder
+        log.warning("Could not check for a test-set evaluation: %s", error)
+        return
+    if not is_test_split:
+        log.info("This text is a test split, so this is recorded as a test-set evaluation.")
+    record_test_evaluation(digest, name, model_id)
 
 
 def record_test_evaluation(text_sha256: str, model_name: str, model_id: str) -> None:
-    ledger = cache_root() / "test-looks" / f"{text_sha256}.json"
-    when = datetime.now(UTC).isoformat(timespec="seconds")
+    """Add an evaluation to a test text's log, and warn if other models have been evaluated."""
+    path = _log_path(text_sha256)
+    now = datetime.now(UTC).isoformat(timespec="seconds")
     try:
-        with lock_beside(ledger):
-            looks = json.loads(ledger.read_bytes()) if ledger.exists() else []
-            looks.append({"time": when, "model": model_name, "model_id": model_id})
-            files.write(ledger, files.to_json(looks, indent=2))
+        with lock_beside(path):
+            evaluations = json.loads(path.read_bytes()) if path.exists() else []
+            evaluations.append({"time": now, "model": model_name, "model_id": model_id})
+            files.write(path, files.to_json(evaluations, indent=2))
     except (OSError, ValueError) as error:
-        log.warning("This look at the test text could not be recorded in %s: %s", ledger, error)
+        log.warning("This test-set evaluation could not be recorded in %s: %s", path, error)
         return
-    models = len({look["model_id"] for look in looks})
+    models = len({each["model_id"] for each in evaluations})
     if models > 1:
         log.warning(
-            "This test text has now had %d looks, by %d different models. Choosing between models "
-            "by their test figures tunes on the test set, and makes the winner look better than it "
-            "is. Choose on validation, and score the test set once at the end. Record: %s",
-            *(len(looks), models, ledger),
+            "This test text has now been evaluated %d times, by %d different models. Choosing "
+            "between models by their test results tunes on the test set, and makes the winner look "
+            "better than it is. Choose on validation, and evaluate the test set once at the end. "
+            "Record: %s",
+            *(len(evaluations), models, path),
         )
+
+
+def _known_test_hash(content: bytes, model: Run | str) -> str | None:
+    """Return the hash under which this text is known as a test split, if it is one."""
+    known = corpus.cached_test_hashes()
+    known |= {splits["test"].sha256 for splits in named.CORPORA.values() if "test" in splits}
+    if isinstance(model, Run):
+        known.add(model.meta()["splits"].get("test", ""))
+    # Reading a file adds a final newline, which a split that was cut at a sentence lacks.
+    hashes = map(files.sha256, (content, content.removesuffix(b"\n")))
+    return next((each for each in hashes if each in known or _log_path(each).exists()), None)
+
+
+def _log_path(text_sha256: str) -> Path:
+    # The folder keeps the name that earlier releases gave it, so that their records still count.
+    return cache_root() / "test-looks" / f"{text_sha256}.json"

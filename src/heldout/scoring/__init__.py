@@ -1,1 +1,1 @@
-"""Windows, the scorer, scores and statistics. NumPy only."""
+"""Sliding-window scoring, the metrics computed from it, and their intervals. It needs no torch."""

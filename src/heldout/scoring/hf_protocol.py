@@ -1,4 +1,4 @@
-"""The Hugging Face perplexity recipe, for checking a model against published figures.
+"""The Hugging Face perplexity recipe, for checking a model against published perplexities.
 
 It differs from heldout's own protocol in having no start token. So a window of W tokens makes
 W - 1 predictions, and the first token goes unscored: that of every window, if they are disjoint.
@@ -10,7 +10,7 @@ import numpy as np
 
 from heldout.scoring.model import Composite, LanguageModel
 from heldout.scoring.scorer import Window, choose_window, make_scores, score_by_spans
-from heldout.scoring.scores import Scores
+from heldout.scoring.scores import Scores, unknown_token_totals
 from heldout.support.errors import HeldoutError, require, require_positive
 
 
@@ -21,6 +21,7 @@ def score_as_hf(
     stride: int | None = None,
     batch_size: int | None = None,
 ) -> Scores:
+    """Score a text by the Hugging Face recipe. The stride defaults to the window."""
     if isinstance(model, Composite):
         raise HeldoutError("--protocol hf is for one net, with no mixture and no --adapt.")
     require_positive("The ", batch_size=batch_size)
@@ -40,5 +41,10 @@ def score_as_hf(
         # An unscored token's bytes go to the next scored one, so that offsets stay true.
         byte_lengths=np.diff(scores.byte_ends()[scored], prepend=0),
         lossless=False,
-        protocol=dataclasses.replace(scores.protocol, name="hf", start_token=None),
+        protocol=dataclasses.replace(
+            scores.protocol, name="hf", start_token=None, start_token_text=None
+        ),
+        **unknown_token_totals(
+            tokens[scored], scores.log_probs[scored], model.tokenizer.unknown_id
+        ),
     )

@@ -1,6 +1,6 @@
-"""What scoring and sampling need of a model, whatever its kind."""
+"""The interfaces through which scoring and sampling use any kind of model and tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -11,28 +11,44 @@ Mask = NDArray[np.bool_]
 LogProbs = NDArray[np.floating]
 
 
-class TextCodec(Protocol):
+class TextCodec(Hashable, Protocol):
+    """The part of a tokenizer that scoring and sampling use. See `data.tokenizers.base`."""
+
     @property
     def kind(self) -> str: ...
     @property
     def sha256(self) -> str: ...
     @property
+    def rules_sha256(self) -> str | None: ...
+    @property
     def start_id(self) -> int: ...
     @property
     def unknown_id(self) -> int | None: ...
+    @property
+    def start_token_text(self) -> str | None: ...
+    @property
+    def start_token_overridden(self) -> bool: ...
+    @property
+    def special_tokens(self) -> bool: ...
+    @property
+    def special_ids(self) -> frozenset[int]: ...
+    @property
+    def end_ids(self) -> frozenset[int]: ...
     def encode(self, text: str) -> Ids: ...
     def encode_each(self, texts: Sequence[str]) -> list[Ids]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
+    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]: ...
     def byte_lengths(self, text: str, ids: Ids) -> Ids: ...
     def is_lossless(self, text: str, ids: Ids) -> bool: ...
 
 
 class _Model(Protocol):
+    # The default window and stride of scoring, in tokens.
     window: int
     stride: int
-    # The most tokens that it can attend to; None where a state or a table stands in for them.
+    # The most tokens that the model can attend to. None for recurrent and n-gram models.
     max_window: int | None
-    # An n-gram model's figure is the same for every window, so none is recorded.
+    # True for n-gram models, whose result is the same for every window.
     ignores_window: bool
     precision: str
 
@@ -40,39 +56,54 @@ class _Model(Protocol):
     def tokenizer(self) -> TextCodec: ...
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        """Read `tokens` after those behind `state` (None at first); give the next distribution."""
+        """Feed `tokens` to the model, and return the next token's log-probabilities and a state.
+
+        `state` is the KV cache or recurrent state from the previous call, or None at first.
+        """
 
 
 class SpanModel(_Model, Protocol):
-    """It scores each span of a text apart from the others."""
+    """A model that scores each window of a text independently, so that windows can be batched."""
 
     @property
     def batch_tokens(self) -> int:
-        """About how many tokens to score at once."""
+        """The number of tokens to score in one batch, unless the user gives a batch size."""
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        """log P(targets[b, t] | inputs[b, :t + 1]) wherever `scored` is set, row by row.
+        """Return log P(targets[b, t] | inputs[b, :t + 1]) wherever `scored` is set, row by row.
 
         The three arguments are [batch, time]. Rows are independent, and padded on the right.
         """
 
     def log_probs_and_features(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        """[scored, 1 + cues]: the same, and signs of how sure it was before it saw the target."""
+        """Return [scored, 1 + features]: each log-probability, and then its gate features.
+
+        The features measure the model's confidence, and do not depend on the target.
+        """
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
-        """The cues that go with a result of `next_log_probs`."""
+        """Return the gate features that go with a result of `next_log_probs`."""
+
+
+@runtime_checkable
+class PackedModel(Protocol):
+    """A model that scores many texts packed end to end, which needs no padding."""
+
+    def log_probs_of_texts(self, tokens: Ids, starts: Ids) -> LogProbs:
+        """Return every token's log-probability. `starts` holds the offset of each text."""
 
 
 @runtime_checkable
 class Composite(_Model, Protocol):
-    """It is made of other models, and takes each sequence as a whole."""
+    """A mixture or an adaptive model, which combines other models and scores whole sequences."""
 
     def score_sequences(
         self, sequences: Sequence[Ids], window: int, stride: int, batch_size: int | None
-    ) -> list[LogProbs]: ...
+    ) -> list[LogProbs]:
+        """Return the log-probability of every token, with each sequence scored alone."""
 
     def conditions(self, tokens: Ids) -> dict[str, Any]:
-        """Its entries in the protocol of a figure for these tokens."""
+        """Return the fields that this model adds to the `ScoringProtocol` for these tokens."""
 
 
 LanguageModel = SpanModel | Composite

@@ -1,4 +1,4 @@
-"""The one scorer, behind validation, `eval` and `score`."""
+"""The scorer that validation, `eval` and `score` share."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -7,21 +7,32 @@ from typing import Literal
 
 import numpy as np
 
-from heldout.scoring.model import Composite, Ids, LanguageModel, LogProbs, Mask, SpanModel
-from heldout.scoring.scores import Scores, ScoringProtocol
+from heldout.scoring.model import (
+    Composite,
+    Ids,
+    LanguageModel,
+    LogProbs,
+    Mask,
+    PackedModel,
+    SpanModel,
+)
+from heldout.scoring.scores import Scores, ScoringProtocol, unknown_token_totals
 from heldout.scoring.windows import END, FIRST, START, Spans, batch_spans, plan_spans, scored_count
 from heldout.support.errors import require, require_positive
 from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter
 
 Window = int | Literal["all"] | None
-_UNPADDED_TOKENS = 1 << 21
+_MAX_PACKED_TOKENS = 1 << 21
 
 
 def choose_window(
     model: LanguageModel, window: Window = None, stride: int | None = None, tokens: int = 1
 ) -> tuple[int, int]:
-    """The window and stride to use: the model's own, unless others are asked for."""
+    """Return the window and stride to use, by default the model's own.
+
+    `tokens` is the length of the longest text, which is the window for `window="all"`.
+    """
     if window == "all":
         window, stride = tokens, tokens
     require_positive("The ", window=window, stride=stride)
@@ -44,7 +55,7 @@ def choose_window(
 def span_arrays(
     tokens: Ids, spans: Spans, start_id: int, text_starts: Ids | None = None
 ) -> tuple[Ids, Ids, Ids, Mask]:
-    """The positions that a batch of spans scores, and the arguments of `log_probs` for it.
+    """Return the positions that a batch of spans scores, and the arguments of `log_probs`.
 
     Each token is predicted from the one before it, but from `start_id` where a text starts.
     """
@@ -59,6 +70,7 @@ def span_arrays(
 
 
 def score_spans(model: SpanModel, tokens: Ids, spans: Spans, start_id: int) -> tuple[Ids, LogProbs]:
+    """Return the positions that one batch of spans scores, and their log-probabilities."""
     positions, inputs, targets, scored = span_arrays(tokens, spans, start_id)
     return positions, model.log_probs(inputs, targets, scored)
 
@@ -70,15 +82,16 @@ def score_sequences(
     stride: int,
     batch_size: int | None = None,
 ) -> list[LogProbs]:
-    """The log-probability of every token of every sequence, each sequence scored alone."""
+    """Return the log-probability of every token, with each sequence scored alone."""
     require_positive("The ", batch_size=batch_size)
     if isinstance(model, Composite):
         return model.score_sequences(sequences, window, stride, batch_size)
     lengths = np.array([len(each) for each in sequences])
-    unpadded = getattr(model, "log_probs_of_texts", None)
-    if unpadded and len(sequences) > 1 and 0 < lengths.sum() <= _UNPADDED_TOKENS:
+    is_worth_packing = len(sequences) > 1 and 0 < lengths.sum() <= _MAX_PACKED_TOKENS
+    if is_worth_packing and isinstance(model, PackedModel):
         ends = np.cumsum(lengths)
-        flat = unpadded(np.concatenate(sequences), (ends - lengths)[lengths > 0]).astype(np.float32)
+        starts = (ends - lengths)[lengths > 0]
+        flat = model.log_probs_of_texts(np.concatenate(sequences), starts).astype(np.float32)
         return [flat[start:end] for start, end in pairwise([0, *ends.tolist()])]
     return score_by_spans(model, sequences, window, stride, batch_size)
 
@@ -92,17 +105,21 @@ def score_by_spans(
     start_id: int | None = None,
     with_features: bool = False,
 ) -> list[LogProbs]:
+    """Score each sequence alone, in batches of sliding windows.
+
+    Each result is [tokens], or with the gate features [tokens, 1 + features].
+    """
     lengths = [len(sequence) for sequence in sequences]
     tokens = sequences[0] if len(sequences) == 1 else np.concatenate(sequences)
     starts = np.cumsum(lengths) - lengths
     start_id = model.tokenizer.start_id if start_id is None else start_id
-    read = model.log_probs_and_features if with_features else model.log_probs
+    score_batch = model.log_probs_and_features if with_features else model.log_probs
     result = np.zeros((0, 1) if with_features else 0, np.float32)
     batches = batch_spans(plan_spans(lengths, window, stride), model.batch_tokens, batch_size)
     with closing(ProgressMeter("Scoring", len(tokens))) as meter:
         for spans in batches:
             positions, inputs, targets, scored = span_arrays(tokens, spans, start_id, starts)
-            values = require_numbers(read(inputs, targets, scored))
+            values = require_numbers(score_batch(inputs, targets, scored))
             if not len(result):
                 result = np.full((len(tokens), *values.shape[1:]), np.nan, np.float32)
             result[positions] = values
@@ -111,9 +128,10 @@ def score_by_spans(
 
 
 def require_numbers(log_probs: LogProbs) -> LogProbs:
+    """Return the log-probabilities unchanged, or raise if any is NaN."""
     require(
         not np.isnan(log_probs).any(),
-        "The model gives NaN: its weights are broken. Train again with a lower rate.",
+        "The model gives NaN: its weights are broken. Train again with a lower learning rate.",
     )
     return log_probs
 
@@ -126,6 +144,7 @@ def score_text(
     batch_size: int | None = None,
     tokens: Ids | None = None,
 ) -> Scores:
+    """Score a text as one sequence. Pass `tokens` if it has been tokenized already."""
     tokens = model.tokenizer.encode(text) if tokens is None else tokens
     require(len(tokens), "The text is empty, so there is nothing to score.")
     window, stride = choose_window(model, window, stride, len(tokens))
@@ -136,29 +155,34 @@ def score_text(
 def make_scores(
     model: LanguageModel, text: str, tokens: Ids, log_probs: LogProbs, window: int, stride: int
 ) -> Scores:
+    """Combine the log-probabilities of a text's tokens with the text and the protocol."""
     tokenizer, content = model.tokenizer, text.encode()
-    unknown = tokenizer.unknown_id
     return Scores(
         text=content,
         log_probs=log_probs,
         byte_lengths=tokenizer.byte_lengths(text, tokens),
-        unknown_tokens=0 if unknown is None else int(np.count_nonzero(tokens == unknown)),
         lossless=tokenizer.is_lossless(text, tokens),
         protocol=protocol_of(model, content, tokens, window, stride),
+        **unknown_token_totals(tokens, log_probs, tokenizer.unknown_id),
     )
 
 
 def protocol_of(
     model: LanguageModel, content: bytes, tokens: Ids, window: int, stride: int
 ) -> ScoringProtocol:
-    every = getattr(model, "starts_every_window", None)
+    """Describe how this model scores the text whose UTF-8 bytes are `content`."""
+    tokenizer, every = model.tokenizer, getattr(model, "starts_every_window", None)
     return ScoringProtocol(
-        start_token=None if every is None else "every window" if every else "first window",
         text_sha256=sha256(content),
-        tokenizer_sha256=model.tokenizer.sha256,
-        tokenizer=model.tokenizer.kind,
+        tokenizer_sha256=tokenizer.sha256,
+        tokenizer_rules_sha256=tokenizer.rules_sha256,
+        tokenizer=tokenizer.kind,
         window=None if model.ignores_window else window,
         stride=None if model.ignores_window else stride,
         precision=model.precision,
+        start_token=None if every is None else "every window" if every else "first window",
+        start_token_text=tokenizer.start_token_text,
+        start_token_overridden=tokenizer.start_token_overridden,
+        special_tokens=tokenizer.special_tokens,
         **(model.conditions(tokens) if isinstance(model, Composite) else {}),
     )

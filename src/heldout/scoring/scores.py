@@ -1,8 +1,8 @@
-"""Per-token log-probabilities with their text. Every figure and picture is computed from these."""
+"""Per-token log-probabilities with their text. Every metric and chart is computed from these."""
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 
 from heldout.scoring import statistics
 from heldout.scoring.model import Ids, LogProbs
+from heldout.support.files import sha256
 
 _SLICE = 1 << 22  # tokens or characters handled at once, to bound the temporary arrays
 
 
 @dataclass(frozen=True)
 class ScoringProtocol:
+    """Everything beside the model's weights that affects a result."""
+
     text_sha256: str
     tokenizer_sha256: str
     tokenizer: str
@@ -26,39 +29,73 @@ class ScoringProtocol:
     name: str = "heldout"
     mixing: str | None = None  # where a mixture's weights come from
     adapt: str | None = None  # how the model learned from the text that it had scored
-    per: str | None = None  # the items that were each scored alone
-    start_token: str | None = None  # of a pretrained model: in "every window" or the "first window"
+    per: str | None = None  # "line" or "document", if each was scored alone
+    # Where a pretrained model's start token stands: in "every window" or the "first window".
+    start_token: str | None = None
+    start_token_text: str | None = None  # that token, which older files do not name
+    start_token_overridden: bool = False  # whether it is another one than the model's own
+    special_tokens: bool = False  # whether markers such as <|endoftext|> were read as special
+    tokenizer_rules_sha256: str | None = None  # of a pretrained tokenizer's merges and normaliser
+
+    @property
+    def variant(self) -> tuple[str | None, ...]:
+        """The options that change one model's result on one text, other than recipe and window.
+
+        The model's own start token is left out, so that older protocols equal today's.
+        """
+        start = self.start_token_text if self.start_token_overridden else None
+        return (
+            *(self.per, self.start_token, self.adapt),
+            start and f"start-{sha256(start.encode())[:8]}",  # a token's text is no file name
+            "special-tokens" if self.special_tokens else None,
+        )
 
     @property
     def label(self) -> str:
-        """Tells apart the ways in which one model can score one text. It suits a file's name."""
+        """A file name that tells apart the ways in which one model can score one text."""
         spans = self.window and f"window{self.window}-stride{self.stride}"
-        parts = self.name, spans, self.per, self.start_token, self.adapt
+        parts = self.name, spans, *self.variant
         return "-".join(str(each).replace(" ", "-") for each in parts if each)
 
     def to_dict(self) -> dict[str, Any]:
-        optional = ("mixing", "adapt", "per", "start_token")
-        return {k: v for k, v in vars(self).items() if v is not None or k not in optional}
+        """Return the fields, without the optional ones that do not apply."""
+        optional = {each.name for each in fields(self) if each.default in (None, False)}
+        return {key: value for key, value in vars(self).items() if value or key not in optional}
 
 
 @dataclass(frozen=True)
 class Scores:
+    """The result of scoring one text, which a run folder saves for each split."""
+
     text: bytes  # UTF-8
     log_probs: LogProbs  # [tokens], natural logarithms
     byte_lengths: Ids  # [tokens], the bytes of the text that each token stands for
     unknown_tokens: int
     lossless: bool  # whether the tokens spell out the text exactly
     protocol: ScoringProtocol
+    # The negative log-likelihood of the other tokens, if any are unknown. Older files lack it.
+    known_nats: float | None = None
 
     @property
     def nats(self) -> float:
         return 0.0 - float(self.log_probs.sum(dtype=np.float64))
 
+    @property
+    def perplexity_known(self) -> float | None:
+        """The perplexity without the unknown tokens, which KenLM calls "excluding OOVs"."""
+        nats = self.known_nats if self.unknown_tokens else self.nats
+        known_tokens = len(self.log_probs) - self.unknown_tokens
+        return exp(nats / known_tokens) if nats is not None and known_tokens else None
+
     def byte_ends(self) -> NDArray[np.int64]:
+        """Return the offset in the text at which each token ends."""
         return np.cumsum(self.byte_lengths, dtype=np.int64)
 
     def blocks(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
-        """Nats, tokens and bytes of each block. Blocks are cut by bytes, the same for any model."""
+        """Return the nats, tokens and bytes of each block of the bootstrap.
+
+        Blocks are cut by bytes, so they are the same for every tokenizer.
+        """
         count = statistics.block_count(len(self.text))
         edges = np.arange(count + 1) * len(self.text) // count
         nats, tokens, offset = np.zeros(count), np.zeros(count), 0
@@ -71,6 +108,7 @@ class Scores:
         return nats, tokens, np.diff(edges).astype(np.float64)
 
     def summary(self) -> dict[str, Any]:
+        """Return the metrics that `eval --json` prints and summary.json holds."""
         nats, tokens, words = self.nats, len(self.log_probs), count_words(self.text.decode())
         interval = statistics.loss_interval(*self.blocks()[:2])
         return {
@@ -85,43 +123,61 @@ class Scores:
             "word_perplexity": exp(nats / words) if self.lossless and words else None,
             "unknown_tokens": self.unknown_tokens,
             "unknown_rate": self.unknown_tokens / tokens,
+            "perplexity_known": self.perplexity_known,
             "zero_probability_tokens": int(np.isneginf(self.log_probs).sum()),
             "perplexity_ci95": interval and [exp(bound) for bound in interval],
             "protocol": self.protocol.to_dict(),
         }
 
     def to_bytes(self) -> bytes:
-        facts = {
+        """Return the content of a safetensors file."""
+        metadata = {
             "unknown_tokens": self.unknown_tokens,
+            "known_nats": self.known_nats,
             "lossless": self.lossless,
             "protocol": self.protocol.to_dict(),
         }
-        narrow = np.min_scalar_type(int(self.byte_lengths.max()))
+        smallest_dtype = np.min_scalar_type(int(self.byte_lengths.max()))
         return safetensors.numpy.save(
             {
                 "log_probs": np.ascontiguousarray(self.log_probs, np.float32),
-                "byte_lengths": self.byte_lengths.astype(narrow),
+                "byte_lengths": self.byte_lengths.astype(smallest_dtype),
                 "text": np.frombuffer(self.text, np.uint8),
-                "facts": np.frombuffer(json.dumps(facts).encode(), np.uint8),
+                "facts": np.frombuffer(json.dumps(metadata).encode(), np.uint8),
             }
         )
 
     @staticmethod
     def from_bytes(content: bytes) -> "Scores":
         arrays = safetensors.numpy.load(content)
-        facts = json.loads(arrays["facts"].tobytes())
+        metadata = json.loads(arrays["facts"].tobytes())
         return Scores(
             text=arrays["text"].tobytes(),
             log_probs=arrays["log_probs"],
             byte_lengths=arrays["byte_lengths"],
-            unknown_tokens=facts["unknown_tokens"],
-            lossless=facts["lossless"],
-            protocol=ScoringProtocol(**facts["protocol"]),
+            unknown_tokens=metadata["unknown_tokens"],
+            lossless=metadata["lossless"],
+            protocol=ScoringProtocol(**metadata["protocol"]),
+            known_nats=metadata.get("known_nats"),
         )
 
 
+def unknown_token_totals(
+    tokens: Ids, log_probs: LogProbs, unknown_id: int | None
+) -> dict[str, Any]:
+    """Return the fields `unknown_tokens` and `known_nats` of the `Scores` for these tokens."""
+    if unknown_id is None:
+        return {"unknown_tokens": 0, "known_nats": None}
+    is_known = tokens != unknown_id
+    return {
+        "unknown_tokens": len(tokens) - int(np.count_nonzero(is_known)),
+        # Not the total less the unknown tokens' share, since both can be infinite.
+        "known_nats": 0.0 - float(log_probs.sum(dtype=np.float64, where=is_known)),
+    }
+
+
 def exp(value: float) -> float:
-    """An exponential that overflows to infinity."""
+    """Return e to the power of `value`, or infinity if that overflows."""
     try:
         return math.exp(value)
     except OverflowError:
@@ -129,8 +185,9 @@ def exp(value: float) -> float:
 
 
 def count_words(text: str) -> int:
+    """Return `len(text.split())`, without a list of all the words in memory."""
     count = 0
     for start in range(0, len(text), _SLICE):
-        straddles = start and not text[start - 1].isspace() and not text[start].isspace()
-        count += len(text[start : start + _SLICE].split()) - bool(straddles)
+        splits_a_word = start and not text[start - 1].isspace() and not text[start].isspace()
+        count += len(text[start : start + _SLICE].split()) - bool(splits_a_word)
     return count

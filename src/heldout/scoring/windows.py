@@ -1,4 +1,4 @@
-"""Plans independent spans that together score each token once."""
+"""Plans the sliding windows ("spans") that together score each token of a text once."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ START, FIRST, END = range(3)
 
 
 def plan_spans(lengths: Sequence[int], window: int, stride: int) -> Spans:
-    """Spans over texts of the given lengths, laid end to end. No span crosses between texts.
+    """Return the spans for texts of these lengths, packed end to end. No span covers two texts.
 
     With window 4 and stride 2, seven tokens give (0, 0, 4), (2, 4, 6) and (4, 6, 7).
     """
@@ -26,7 +26,7 @@ def plan_spans(lengths: Sequence[int], window: int, stride: int) -> Spans:
 
 
 def batch_spans(spans: Spans, batch_tokens: int, batch_size: int | None = None) -> list[Spans]:
-    """Batches of spans of similar length, so that little of a batch is padding."""
+    """Group spans of similar length into batches, so that little of a batch is padding."""
     spans = spans[np.argsort(spans[:, START] - spans[:, END], kind="stable")]
     batches, done = [], 0
     while done < len(spans):
@@ -38,11 +38,12 @@ def batch_spans(spans: Spans, batch_tokens: int, batch_size: int | None = None) 
 
 
 def scored_count(spans: Spans) -> int:
+    """Return the number of tokens that the spans score."""
     return int((spans[:, END] - spans[:, FIRST]).sum())
 
 
 def thin_spans(spans: Spans, max_tokens: int | None) -> Spans:
-    """An evenly spaced choice of spans that scores about `max_tokens`."""
+    """Return an evenly spaced subset of the spans that scores about `max_tokens` tokens."""
     total = scored_count(spans)
     if max_tokens is None or total <= max_tokens:
         return spans

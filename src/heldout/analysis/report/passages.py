@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from heldout.scoring.items import token_texts
 from heldout.scoring.scores import Scores
+from heldout.scoring.token_text import token_texts
 from heldout.support.terminal import printable
 
 _OPENING_BYTES, _PASSAGE_BYTES, _PASSAGES = 700, 120, 5

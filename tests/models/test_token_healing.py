@@ -1,0 +1,76 @@
+import io
+import math
+import sys
+
+import numpy as np
+import pytest
+from support import TINY
+
+import heldout
+from heldout.cli import main
+from heldout.models.token_healing import find_cuts
+from heldout.runs.loading import load_model
+from heldout.scoring.scorer import score_sequences
+
+
+@pytest.fixture(scope="module")
+def models(text_file, gpt2_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bpe")
+    data = ["data=custom", f"data.path={text_file}", "tokenizer=bpe"]
+    runs = {kind: heldout.train(*data, *TINY[kind], f"out={folder / kind}") for kind in TINY}
+    assert main.run(["mix", *map(str, runs.values()), "--out", str(folder / "mixture")]) == 0
+    return runs | {"mixture": folder / "mixture", "hf": f"hf:{gpt2_folder}"}
+
+
+def test_a_word_is_completed_unless_healing_is_off(cli, models, monkeypatch):
+    model, greedy = heldout.load(models["ngram"]), {"tokens": 1, "temperature": 0}
+    assert model.generate("the old sparr", **greedy).split()[0] == "ow"
+    assert not model.generate("the old sparr", **greedy, token_healing=False).startswith("ow")
+    assert model.generate("the old sparr", tokens=0) == ""
+    assert model.generate("the old sparr", **greedy, stop=["w", "sparr"]) == "o"
+    assert not model.generate("the old ", **greedy).startswith(" ")
+    options = [models["ngram"], "--tokens", 1, "--temperature", 0]
+    assert cli("generate", *options, "--prompt", "the old mill").out.startswith("the old miller ")
+    assert "miller" not in cli("generate", *options, "--prompt", "a mill", "--no-token-healing").out
+    monkeypatch.setattr(sys, "stdin", io.StringIO("the old mill\nthe cle\n"))
+    first, second = cli("chat", *options).out.splitlines()
+    assert (first.split()[2], second.split()[1]) == ("miller", "clever")
+
+
+@pytest.mark.parametrize("kind", ["transformer", "lstm", "ngram", "mixture", "hf"])
+@pytest.mark.parametrize("prompt", ["the old sparr", "the old", "the ", "t"])
+def test_next_weighs_every_token_across_the_prompts_end(cli, models, kind, prompt):
+    model = load_model(models[kind])
+    tokenizer, size = model.tokenizer, len(model.next_log_probs([0], None)[0])
+    texts = [tokenizer.decode([token]) for token in range(size)]
+    expected = {}
+    for cut in range(len(prompt)):
+        for token, text in enumerate(texts):
+            if text.startswith(prompt[cut:]):
+                ids = np.append(tokenizer.encode(prompt[:cut]), token)
+                [log_probs] = score_sequences(model, [ids], model.window, model.stride)
+                expected[token, text[len(prompt) - cut :]] = math.exp(log_probs.sum())
+    total = sum(expected.values())
+    options = ["--prompt", prompt, "--top", size, "--json", "--token-healing"]
+    tokens = cli("next", models[kind], *options).json()["tokens"]
+    assert {(each["id"], each["text"]): each["probability"] for each in tokens} == pytest.approx(
+        {key: probability / total for key, probability in expected.items()}, rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("kind", ["transformer", "lstm", "mixture", "hf"])
+def test_generation_goes_on_from_the_healed_tokens(models, kind):
+    model, greedy = heldout.load(models[kind]), {"tokens": 4, "temperature": 0}
+    added = model.next("the old", token_healing=True)["tokens"][0]["text"]
+    rest = model.generate("the old" + added, **greedy, token_healing=False)
+    assert model.generate("the old", **greedy) == added + rest
+
+
+def test_special_tokens_and_split_characters_are_left_alone(models):
+    model = load_model(models["hf"], special_tokens=True)
+    [end_id] = model.tokenizer.end_ids
+    cuts = find_cuts(model, "the <")
+    assert cuts
+    assert not any(end_id in cut.candidates for cut in cuts)
+    assert find_cuts(model, "the<|endoftext|>") == find_cuts(model, "the 😀") == []
+    assert all(end_id in cut.kept_ids for cut in find_cuts(model, "<|endoftext|>the"))

@@ -1,0 +1,68 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ROOT
+
+import heldout
+from heldout.runs.folder import Run
+from heldout.scoring.scores import Scores, ScoringProtocol, unknown_token_totals
+
+PROTOCOL = ScoringProtocol("", "", "word", None, None, "float32")
+
+
+def scores_of(tokens, probabilities):
+    """The id of <unk> is 0."""
+    with np.errstate(divide="ignore"):
+        log_probs = np.log(probabilities, dtype=np.float32)
+    totals = unknown_token_totals(np.array(tokens), log_probs, 0)
+    lengths = np.ones(len(tokens), int)
+    return Scores(
+        b"a" * len(tokens), log_probs, lengths, lossless=False, protocol=PROTOCOL, **totals
+    )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "probabilities", "expected"),
+    [
+        ([1, 0, 2], [1 / 2, 1 / 1000, 1 / 8], 4),
+        ([1, 0, 2], [1 / 2, 0, 1 / 8], 4),
+        ([1, 0, 2], [0, 1 / 2, 1 / 8], math.inf),
+        ([1, 2], [1 / 2, 1 / 8], 4),
+        ([0, 0], [1 / 2, 1 / 8], None),
+    ],
+)
+def test_perplexity_known_by_hand(tokens, probabilities, expected):
+    saved = Scores.from_bytes(scores_of(tokens, probabilities).to_bytes())
+    assert saved.summary()["perplexity_known"] == pytest.approx(expected)
+
+
+def test_older_scores_with_unknown_tokens_have_no_perplexity_known():
+    saved = Run(ROOT / "tests/released/v2/transformer").scores("validation")
+    assert saved.perplexity_known == saved.summary()["perplexity"]
+    assert Scores(**vars(saved) | {"unknown_tokens": 1}).perplexity_known is None
+
+
+def test_every_way_to_evaluate_gives_perplexity_known(cli):
+    Path("train.txt").write_text("a a a b\n" * 20)
+    Path("held.txt").write_text("a zebra b\n")
+    data = ["data=custom", "data.path=train.txt", "data.validation=held.txt", "tokenizer=word"]
+    unigram = ["model=ngram", "model.order=1", "model.smoothing=mle"]
+    result = cli("train", *data, *unigram, "out=run")
+    expected = (3 / 5 * 1 / 5 * 1 / 5) ** (-1 / 3)  # a, b and the newline
+    assert f"without them the perplexity is {expected:.3f}" in result.out
+    for summary in (
+        Run("run").summary()["validation"],
+        cli("eval", "run", "--json").json(),
+        cli("eval", "run", "--per", "line", "--json").json(),
+        heldout.load("run").evaluate("a zebra b"),
+    ):
+        assert summary["perplexity_known"] == pytest.approx(expected)
+
+
+def test_the_hf_protocol_counts_only_the_unknown_tokens_that_it_scores(train, cli):
+    train("tokenizer=word", "budget.steps=1", "out=run")
+    Path("a.txt").write_text("zebra the yak")
+    summary = cli("eval", "run", "--text", "a.txt", "--protocol", "hf", "--json").json()
+    assert (summary["tokens"], summary["unknown_tokens"]) == (3, 1)
