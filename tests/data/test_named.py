@@ -20,7 +20,7 @@ CONTENT = b" \n = Title = \n \n Some words . \n"
 
 
 @pytest.fixture
-def served(tmp_path):
+def url(tmp_path):
     (tmp_path / "site").mkdir()
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
     with HTTPServer(("127.0.0.1", 0), handler) as server:
@@ -30,7 +30,7 @@ def served(tmp_path):
 
 
 @pytest.fixture
-def declare(monkeypatch, own_cache):
+def add_corpus(monkeypatch, own_cache):
     def corpus_at(url, hub_configuration=None):
         official = named.Official("toy/train.txt", sha256(CONTENT), url, hub_configuration)
         monkeypatch.setitem(named.CORPORA, "toy", {"train": official})
@@ -39,41 +39,41 @@ def declare(monkeypatch, own_cache):
     return corpus_at
 
 
-def test_a_download_is_checked_cached_and_repaired(served, declare):
-    target = declare(served, "unreachable, so the second source serves")
+def test_a_download_is_checked_cached_and_repaired(url, add_corpus):
+    target = add_corpus(url, "unreachable, so the second source serves")
     Path("site/file").write_bytes(CONTENT[:-3])
     with pytest.raises(named.Unavailable, match=r"(?s)corrupt.*Put that file at .*toy/train.txt"):
         named.locate("toy", "train")
     assert not target.exists()
     Path("site/file").write_bytes(CONTENT)
     assert named.read_split("toy", "train") == CONTENT
-    target.write_bytes(b"rotten")
+    target.write_bytes(b"damaged")
     assert named.read_split("toy", "train") == CONTENT
     Path("site/file").unlink()
     assert named.read_split("toy", "train") == CONTENT
 
 
-def test_a_server_that_never_answers_is_given_up_on(declare, monkeypatch):
-    monkeypatch.setattr(web, "PATIENCE_SECONDS", 0.2)
+def test_a_server_that_never_answers_is_given_up_on(add_corpus, monkeypatch):
+    monkeypatch.setattr(web, "TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        declare(f"http://127.0.0.1:{silent.getsockname()[1]}/file")
+        add_corpus(f"http://127.0.0.1:{silent.getsockname()[1]}/file")
         with pytest.raises(named.Unavailable, match="HELDOUT_DATA"):
             named.locate("toy", "train")
 
 
-def test_the_hubs_rows_give_back_the_official_file(declare, monkeypatch):
+def test_the_hubs_rows_give_back_the_official_file(add_corpus, monkeypatch):
     rows = ["", " = Title = \n", "", " Some words . \n"]
     assert named.hub_rows(CONTENT.decode()) == rows
     Path("wikitext").mkdir()
     parquet.write_table(pyarrow.table({"text": rows}), "wikitext/train.parquet")
     monkeypatch.setattr(hub, "is_reachable", lambda: True)
     monkeypatch.setattr(hub, "load", lambda *_, load=hub.load: load("wikitext", None))
-    declare(None, "wikitext-2-v1")
+    add_corpus(None, "wikitext-2-v1")
     assert named.read_split("toy", "train") == CONTENT
 
 
-def test_a_provided_file_comes_first_and_must_be_official(declare, monkeypatch):
-    declare(None)
+def test_a_provided_file_comes_first_and_must_be_official(add_corpus, monkeypatch):
+    add_corpus(None)
     monkeypatch.setenv("HELDOUT_DATA", "given")
     Path("given/toy").mkdir(parents=True)
     Path("given/toy/train.txt").write_bytes(CONTENT)
@@ -83,8 +83,8 @@ def test_a_provided_file_comes_first_and_must_be_official(declare, monkeypatch):
         named.locate("toy", "train")
 
 
-def test_a_zip_archive_is_the_second_source(served, monkeypatch, own_cache):
-    official = named.Official("toy/train.txt", sha256(CONTENT), served + "-gone", archive=served)
+def test_a_zip_archive_is_the_second_source(url, monkeypatch, own_cache):
+    official = named.Official("toy/train.txt", sha256(CONTENT), url + "-gone", archive=url)
     monkeypatch.setitem(named.CORPORA, "toy", {"train": official})
     Path("site/file").write_bytes(b"no archive")
     with pytest.raises(named.Unavailable, match="not a zip"):

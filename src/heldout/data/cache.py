@@ -1,5 +1,7 @@
-"""Folders that are built once, under a lock, appear only when they are whole, and are
-built again if they have been damaged since."""
+"""The disk cache of texts, tokenizers and tokens.
+
+Each folder in it is built once under a lock, appears atomically, and is rebuilt if it is damaged.
+"""
 
 import json
 import os
@@ -18,7 +20,7 @@ from heldout.support.files import PARTIAL_SUFFIX, sha256, write
 # Raise this whenever the same input and settings would be cached as different bytes.
 _VERSION = 3
 _MANIFEST = "manifest.json"
-# A larger file is hashed again only if its size or times have moved. No program can set ctime.
+# A larger file is hashed again only if its size or times have changed. No program can set ctime.
 _ALWAYS_HASHED_BYTES = 1 << 25
 
 
@@ -27,6 +29,7 @@ def cache_root() -> Path:
 
 
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
+    """Returns the cached folder for a key, first calling `build` to fill it if that is needed."""
     name = sha256(json.dumps([_VERSION, key], sort_keys=True).encode())[:32]
     folder = cache_root() / kind / name
     if _is_intact(folder):
@@ -45,8 +48,8 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
                 for path in paths:
                     with path.open("rb+") as file:
                         os.fsync(file.fileno())
-                listed = {path.name: [_stamp(path), *content_hashes([path])] for path in paths}
-                write(partial / _MANIFEST, json.dumps(listed))
+                manifest = {e.name: [_size_and_times(e), *content_hashes([e])] for e in paths}
+                write(partial / _MANIFEST, json.dumps(manifest))
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -54,28 +57,30 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
 
 
 def _is_intact(folder: Path) -> bool:
+    """Returns whether every file in a folder's manifest still has its recorded hash."""
     try:
-        listed, now = json.loads((folder / _MANIFEST).read_bytes()), {}
-        for name, (before, digest) in listed.items():
-            stamp = _stamp(folder / name)
-            is_trusted = stamp == before and stamp[0] > _ALWAYS_HASHED_BYTES
+        manifest, current = json.loads((folder / _MANIFEST).read_bytes()), {}
+        for name, (saved_status, digest) in manifest.items():
+            status = _size_and_times(folder / name)
+            is_trusted = status == saved_status and status[0] > _ALWAYS_HASHED_BYTES
             if not is_trusted and content_hashes([folder / name]) != [digest]:
                 return False
-            now[name] = [stamp, digest]
+            current[name] = [status, digest]
     except (OSError, ValueError, TypeError, AttributeError):
         return False
-    if now != listed:  # a whole copy, which need not be hashed next time
+    if current != manifest:  # the files were copied intact, and need not be hashed next time
         with suppress(OSError):
-            write(folder / _MANIFEST, json.dumps(now))
+            write(folder / _MANIFEST, json.dumps(current))
     return True
 
 
-def _stamp(path: Path) -> list[int]:
+def _size_and_times(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def lock_beside(path: Path) -> FileLock:
+    """Returns a lock for a path, not yet acquired, and logs a notice if another job holds it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
@@ -87,7 +92,7 @@ def lock_beside(path: Path) -> FileLock:
 
 
 def content_hashes(files: Iterable[Path]) -> list[str]:
-    """A hash of each file's content. Sizes and dates can stay the same through an edit."""
+    """Returns a hash of each file's content. Sizes and dates can stay the same through an edit."""
     digests = []
     for path in files:
         digest = xxhash.xxh3_128()

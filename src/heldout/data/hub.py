@@ -1,4 +1,4 @@
-"""Data sets from the Hugging Face Hub, through `datasets`."""
+"""Loads data sets from the Hugging Face Hub, through `datasets`."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -19,6 +19,8 @@ _HUB_SPLIT_NAMES = {
 
 @dataclass(frozen=True)
 class HubSplit:
+    """One split of a Hub data set, as a source of text in which each record is a document."""
+
     dataset: Any = field(repr=False)
     name: str
     column: str | None
@@ -26,7 +28,7 @@ class HubSplit:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return tuple(Path(entry["filename"]) for entry in self.dataset.cache_files)
+        return tuple(Path(each["filename"]) for each in self.dataset.cache_files)
 
     def parts(self) -> Iterator[Iterable[str]]:
         records = records_of(self._rows(), self._rows(), self.column, self.name)
@@ -42,19 +44,19 @@ class HubSplit:
 
 
 def is_reachable() -> bool:
-    """With no network `load_dataset` retries for minutes, so ask once, briefly, first."""
+    """Returns whether the Hub responds. Without this check, `load_dataset` retries for minutes."""
     offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-    return not offline and web.answers(os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
+    return not offline and web.is_reachable(os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
 
 
 def load(name: str, configuration: str | None, revision: str | None = None) -> Any:
-    """All splits of a data set: from a folder, the Hub, or offline from an earlier download."""
+    """Loads all splits of a data set from a folder, the Hub, or offline from a past download."""
     offline = not Path(name).exists() and not is_reachable()
 
     import datasets
     from huggingface_hub import constants
 
-    before = datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE
+    saved_flags = datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE
     if offline:
         datasets.config.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE = True
     try:
@@ -66,18 +68,19 @@ def load(name: str, configuration: str | None, revision: str | None = None) -> A
             "data.configuration and data.revision, or download its files and use data=custom."
         ) from None
     finally:
-        datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE = before
+        datasets.config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE = saved_flags
 
 
 def hub_splits(
     name: str, configuration: str | None, revision: str | None, column: str | None
 ) -> dict[str, HubSplit]:
+    """Returns the splits of a data set under the names train, validation and test."""
     loaded = load(name, configuration, revision)
     found = {
-        ours: HubSplit(loaded[theirs], f"{name} ({theirs})", column)
-        for ours, synonyms in _HUB_SPLIT_NAMES.items()
-        for theirs in reversed(synonyms)
-        if theirs in loaded
+        split: HubSplit(loaded[hub_name], f"{name} ({hub_name})", column)
+        for split, synonyms in _HUB_SPLIT_NAMES.items()
+        for hub_name in reversed(synonyms)
+        if hub_name in loaded
     }
     require("train" in found, f"{name} has no train split, only {', '.join(loaded)}.")
     return found

@@ -1,4 +1,4 @@
-"""The corpora that heldout knows by name: where they come from and what their bytes must be."""
+"""The corpora that heldout knows by name, with their download addresses and checksums."""
 
 import io
 import os
@@ -13,10 +13,10 @@ from heldout.data.cache import cache_root, lock_beside
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log, require
 
-TINYSHAKESPEARE_CUT = 1_003_854
-_LARGEST_FILE_BYTES = 1 << 25
+_TINYSHAKESPEARE_TRAIN_BYTES = 1_003_854  # the first 90%
+_MAX_DOWNLOAD_BYTES = 1 << 25
 _GITHUB = "https://raw.githubusercontent.com"
-_EXAMPLES = f"{_GITHUB}/pytorch/examples/main/word_language_model/data/wikitext-2"
+_PYTORCH_EXAMPLES = f"{_GITHUB}/pytorch/examples/main/word_language_model/data/wikitext-2"
 
 
 class Unavailable(HeldoutError):
@@ -25,10 +25,12 @@ class Unavailable(HeldoutError):
 
 @dataclass(frozen=True)
 class Official:
+    """One file of a named corpus: its checksum, and the places to get it from."""
+
     path: str  # below HELDOUT_DATA
     sha256: str
     url: str | None = None
-    hub_configuration: str | None = None  # of Salesforce/wikitext
+    hub_configuration: str | None = None  # a configuration of the data set Salesforce/wikitext
     archive: str | None = None  # the URL of a zip file that holds it
 
 
@@ -42,7 +44,10 @@ CORPORA = {
     },
     "wikitext-2": {
         split: Official(
-            f"wikitext-2/wiki.{stem}.tokens", digest, f"{_EXAMPLES}/{stem}.txt", "wikitext-2-v1"
+            f"wikitext-2/wiki.{stem}.tokens",
+            digest,
+            f"{_PYTORCH_EXAMPLES}/{stem}.txt",
+            "wikitext-2-v1",
         )
         for split, stem, digest in [
             ("train", "train", "9e9fa1ad55b1c2c95b08e37dd8e653f638fac2c6de904b79e813611eefbc985f"),
@@ -96,11 +101,12 @@ def read_split(name: str, split: str) -> bytes:
         "data=custom data.path=FILE data.split=[0.8,0.1,0.1].",
     )
     whole = locate(name, "all").read_bytes()  # ASCII, so bytes are characters
-    return whole[:TINYSHAKESPEARE_CUT] if split == "train" else whole[TINYSHAKESPEARE_CUT:]
+    cut = _TINYSHAKESPEARE_TRAIN_BYTES
+    return whole[:cut] if split == "train" else whole[cut:]
 
 
 def locate(name: str, split: str) -> Path:
-    """The verified file: from HELDOUT_DATA, else the cache, else the network."""
+    """Returns a split's verified file, from HELDOUT_DATA, else the cache, else a download."""
     official = CORPORA[name][split]
     if folder := os.environ.get("HELDOUT_DATA"):
         provided = Path(folder, official.path).expanduser()
@@ -123,7 +129,7 @@ def locate(name: str, split: str) -> Path:
 
 
 def is_at_hand(name: str) -> bool:
-    """Whether the whole corpus is there with no download."""
+    """Returns whether all files of a corpus are on this machine, so that none is downloaded."""
     folders = [Path(each).expanduser() for each in [os.environ.get("HELDOUT_DATA")] if each]
     return all(
         any(_is_intact(folder / each.path, each) for folder in (*folders, cache_root() / "corpora"))
@@ -132,7 +138,7 @@ def is_at_hand(name: str) -> bool:
 
 
 def hub_rows(text: str) -> list[str]:
-    """A WikiText file as the Hub serves it: rows keep their newline, and blank lines are empty."""
+    """Splits WikiText into the Hub's rows, which keep their newline and are empty if blank."""
     return ["" if line == " " else line + "\n" for line in text.removesuffix("\n").split("\n")]
 
 
@@ -177,9 +183,9 @@ def _from_archive(official: Official) -> bytes:
     with zipfile.ZipFile(io.BytesIO(_from_url(str(official.archive)))) as archive:
         names = [each for each in archive.namelist() if Path(each).name == Path(official.path).name]
         require(names, "the archive lacks that file")
-        return archive.open(names[0]).read(_LARGEST_FILE_BYTES)
+        return archive.open(names[0]).read(_MAX_DOWNLOAD_BYTES)
 
 
 def _from_url(url: str) -> bytes:
     with web.open_url(url) as response:
-        return bytes(response.read(_LARGEST_FILE_BYTES))
+        return bytes(response.read(_MAX_DOWNLOAD_BYTES))

@@ -4,26 +4,28 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-PATIENCE_SECONDS = 5.0
+TIMEOUT_SECONDS = 5.0
 
 
 def open_url(url: str, method: str = "GET") -> Any:
+    """Returns the response to a request, or raises TimeoutError if none begins in time."""
     from urllib.request import Request, urlopen
 
-    answer: Future[Any] = Future()
+    response: Future[Any] = Future()
 
     def connect() -> None:
         try:
-            answer.set_result(urlopen(Request(url, method=method), timeout=PATIENCE_SECONDS))
+            response.set_result(urlopen(Request(url, method=method), timeout=TIMEOUT_SECONDS))
         except Exception as error:
-            answer.set_exception(error)
+            response.set_exception(error)
 
-    # urlopen's timeout leaves out the name look-up and starts anew for each of a host's addresses.
+    # urlopen's timeout leaves out the DNS look-up, and restarts for each of a host's addresses.
     threading.Thread(target=connect, daemon=True).start()
-    return answer.result(PATIENCE_SECONDS)
+    return response.result(TIMEOUT_SECONDS)
 
 
-def answers(url: str) -> bool:
+def is_reachable(url: str) -> bool:
+    """Returns whether a server responds in time, with any status but a server error."""
     from http.client import HTTPException
     from urllib.error import HTTPError
 

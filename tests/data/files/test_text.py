@@ -46,7 +46,7 @@ def test_every_way_of_saving_gives_the_same_text(content, monkeypatch):
 
 @given(st.text("ae\r\n \ufeff\u0301\u0323\u1100\u1161\u11a8\u09c7\u09be"), st.lists(st.integers(0)))
 def test_chunks_do_not_change_the_normalised_text(content, cuts):
-    assert "".join(text.normalised(chunked(content, cuts))) == text.normalise(content)
+    assert "".join(text.normalise_chunks(chunked(content, cuts))) == text.normalise(content)
 
 
 def test_only_a_line_feed_ends_a_line():
@@ -81,7 +81,13 @@ def test_what_is_not_text_is_refused_by_name(content, message):
         read(content)
 
 
-def test_limits_on_expansion_and_record_size(monkeypatch):
+def test_a_stray_zero_byte_is_refused_with_an_option_that_reads_it():
+    with pytest.raises(HeldoutError, match="--encoding utf-8"):
+        read(b"one\0 two\n")
+    assert read(b"one\0 two\n", "utf-8") == "one\0 two\n"
+
+
+def test_a_decompression_bomb_and_an_endless_line_are_refused(monkeypatch):
     monkeypatch.setattr(text, "EXPANSION_ALWAYS_ALLOWED", 1000)
     with pytest.raises(HeldoutError, match="expands"):
         read(bz2.compress(b"a" * 1_000_000))

@@ -23,3 +23,9 @@ def test_quotation_marks_in_a_plain_tsv_are_text():
 def test_malformed_csv_is_refused(name, content, column, message):
     with pytest.raises(HeldoutError, match=message):
         read(name, content, column)
+
+
+def test_a_given_delimiter_overrides_the_one_that_the_file_declares():
+    content = "sep=;\nwho;text\nAnn;good\n"
+    assert read("a.csv", content) == ["good\n"]
+    assert read("a.csv", content, delimiter="none") == ["Ann;good\n"]

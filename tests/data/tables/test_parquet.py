@@ -20,12 +20,22 @@ def test_parquet_gives_its_records():
         lambda content: content[:-20],
         lambda content: content[:4] + bytes(20) + content[24:],
         lambda content: content.replace(b"again", b"\xffgain"),
+        lambda content: content.replace((20_000).to_bytes(4, "little"), b"\x7f" * 4),
     ],
-    ids=["truncated", "page header", "string"],
+    ids=["truncated", "page header", "string", "date"],
 )
 def test_a_damaged_parquet_file_is_refused(damage):
     path = Path("a.parquet")
-    parquet.write_table(pyarrow.table({"body": RECORDS}), path, compression="none")
+    days = pyarrow.array([20_000] * 3, pyarrow.date32())
+    parquet.write_table(pyarrow.table({"day": days, "body": RECORDS}), path, compression="none")
     path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(HeldoutError, match="not a whole Parquet"):
+        texts(path)
+
+
+def test_a_changed_letter_is_refused_where_the_file_has_checksums():
+    path, table = Path("a.parquet"), pyarrow.table({"body": RECORDS})
+    parquet.write_table(table, path, compression="none", write_page_checksum=True)
+    path.write_bytes(path.read_bytes().replace(b"again", b"agaim"))
     with pytest.raises(HeldoutError, match="not a whole Parquet"):
         texts(path)

@@ -1,1 +1,1 @@
-"""Finds files, and turns their bytes into text."""
+"""Finds files and turns their bytes into text."""

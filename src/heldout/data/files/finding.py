@@ -1,4 +1,4 @@
-"""The files that a path, folder or glob names. Each is found once, by whatever links."""
+"""Finds the files that a path, folder or glob names, each once however many links lead to it."""
 
 import errno
 import glob
@@ -17,14 +17,15 @@ _SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev"},
     "test": {"test"},
 }
+_DOCUMENTATION_FILES = ("readme", "license", "licence", "sha256sums")
 
 
 def find_files(location: str) -> tuple[Path, ...]:
-    """In an order that every machine agrees on."""
+    """Returns the files at a path, folder or glob, in the same order on every machine."""
     if location == "-":
         return (STDIN,)
     path = expand_home(location)
-    matches = [path] if path.exists() else _matches(path)
+    matches = [path] if path.exists() else _expand_glob(path)
     require(matches, f"There is no file or folder {location} (looked for {path.absolute()}).")
     files = _files_under(matches)
     require(files, f"{location} holds no files, or only hidden ones.")
@@ -40,20 +41,20 @@ def expand_home(location: str) -> Path:
 
 
 def identity(path: Path) -> object:
-    """The same for every path that leads to one file."""
+    """Returns a key that is equal for all paths and links that lead to one file."""
     status = path.stat()
     return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
-def _matches(pattern: Path) -> list[Path]:
-    """Folders that exist stand for themselves, brackets and all."""
+def _expand_glob(pattern: Path) -> list[Path]:
+    """Expands a glob. Its leading folders are taken literally if they exist, even with brackets."""
     base = next(parent for parent in pattern.parents if parent.exists())
     paths, parts = [base], pattern.relative_to(base).parts
     for index, part in enumerate(parts, 1):
         folders = [path for path in paths if path.is_dir()]
         if part != "**":
             paths = [each / name for each in folders for name in glob.glob(part, root_dir=each)]
-        elif index < len(parts):  # glob's own ** follows a loop of links round and round
+        elif index < len(parts):  # glob's own ** would follow a cycle of links endlessly
             paths = list(_walk(folders, only_folders=True))
         else:
             paths = folders
@@ -61,79 +62,83 @@ def _matches(pattern: Path) -> list[Path]:
 
 
 def _files_under(paths: Iterable[Path]) -> tuple[Path, ...]:
-    return tuple(sorted((each for each in _walk(paths) if not each.is_dir()), key=_order))
+    return tuple(sorted((each for each in _walk(paths) if not each.is_dir()), key=_sort_key))
 
 
-def _order(path: Path) -> list[str]:
+def _sort_key(path: Path) -> list[str]:
     return [unicodedata.normalize("NFC", part) for part in path.parts]
 
 
 def _walk(paths: Iterable[Path], only_folders: bool = False) -> Iterator[Path]:
-    """These and all below them. Links wait until last, so that a file keeps its own name."""
-    waiting = deque(sorted(paths, key=lambda path: (_links_in(path), _order(path))))
-    seen, repeats = set(), []
-    while waiting:
-        path = waiting.popleft()
+    """Yields the paths and all below them. Links come last, so that a file keeps its real name."""
+    queue = deque(sorted(paths, key=lambda path: (_count_links(path), _sort_key(path))))
+    seen, duplicates = set(), []
+    while queue:
+        path = queue.popleft()
         try:
             key = identity(path)
         except OSError as error:
-            is_dead = error.errno == errno.ENOENT and path.is_symlink()
-            require(not is_dead, f"{path} is a link that leads nowhere. Mend or remove it.")
+            is_broken_link = error.errno == errno.ENOENT and path.is_symlink()
+            require(not is_broken_link, f"{path} is a broken link. Mend or remove it.")
             if error.errno != errno.ELOOP:
                 raise
             continue
         if key in seen:
-            repeats.append(path)
+            duplicates.append(path)
             continue
         seen.add(key)
         yield path
-        for child in reversed(children(path, only_folders)) if path.is_dir() else ():
-            (waiting.append if child.is_symlink() else waiting.appendleft)(child)
-    if repeats:
-        log.info("Leaving out second paths to the same files, such as %s.", repeats[0])
+        for child in reversed(_children(path, only_folders)) if path.is_dir() else ():
+            (queue.append if child.is_symlink() else queue.appendleft)(child)
+    if duplicates:
+        log.info("Skipping duplicate paths to the same files, such as %s.", duplicates[0])
 
 
-def _links_in(path: Path) -> int:
+def _count_links(path: Path) -> int:
     return sum(each.is_symlink() for each in (path, *path.parents))
 
 
-def children(folder: Path, only_folders: bool = False) -> list[Path]:
-    def leads_up(child: Path) -> bool:
+def _children(folder: Path, only_folders: bool = False) -> list[Path]:
+    def links_to_ancestor(child: Path) -> bool:
         is_link = child.is_symlink() and child.exists()
         return is_link and folder.resolve().is_relative_to(child.resolve())
 
-    shown = (child for child in folder.iterdir() if not child.name.startswith((".", "~$")))
-    if only_folders:  # as a glob does, it passes over those that it may not open
-        shown = (each for each in shown if os.access(each, os.R_OK | os.X_OK) and each.is_dir())
-    return sorted((e for e in shown if not _is_generated(e) and not leads_up(e)), key=_order)
+    visible = (child for child in folder.iterdir() if not child.name.startswith((".", "~$")))
+    if only_folders:  # like glob, skip the folders that cannot be opened
+        visible = (each for each in visible if os.access(each, os.R_OK | os.X_OK) and each.is_dir())
+    wanted = (each for each in visible if not _is_generated(each) and not links_to_ancestor(each))
+    return sorted(wanted, key=_sort_key)
 
 
 def _is_generated(path: Path) -> bool:
-    """Python's bytecode and heldout's own runs, which appear below data.path=. by themselves."""
+    """Returns whether a path is Python's bytecode or a run, which appear below data.path=. too."""
     is_run = path.is_dir() and (path / "meta.json").exists() and (path / "config.yaml").exists()
     return is_run or path.name in ("__pycache__", "multirun.yaml")
 
 
 def split_named_by(name: str) -> str | None:
+    """Returns the split that a file name mentions, such as "validation" for dev.txt."""
     words = set(re.split(r"[^a-z]+", name.lower()))
     splits = [split for split, synonyms in _SPLIT_WORDS.items() if words & synonyms]
     return splits[0] if len(splits) == 1 else None
 
 
 def ready_made_splits(location: str) -> dict[str, tuple[Path, ...]]:
-    """A folder's train, valid and test files, or nothing if it is an ordinary folder."""
+    """Returns a folder's files for each split, or nothing if their names show no splits."""
     folder = expand_home(location)
-    tops: dict[str | None, list[Path]] = {}
-    for top in children(folder) if folder.is_dir() else ():
-        split = split_named_by(top.name)
-        if split or not top.name.lower().startswith(("readme", "license", "licence", "sha256sums")):
-            tops.setdefault(split, []).append(top)
-    rest = tops.pop(None, [])
-    found = {name: files for name, paths in tops.items() if name and (files := _files_under(paths))}
+    by_split: dict[str | None, list[Path]] = {}
+    for child in _children(folder) if folder.is_dir() else ():
+        split = split_named_by(child.name)
+        if split or not child.name.lower().startswith(_DOCUMENTATION_FILES):
+            by_split.setdefault(split, []).append(child)
+    unnamed = by_split.pop(None, [])
+    found = {
+        name: files for name, paths in by_split.items() if name and (files := _files_under(paths))
+    }
     if "train" not in found or len(found) < 2:
         return {}
-    placed = {identity(file) for files in found.values() for file in files}
-    if others := [file for file in _files_under(rest) if identity(file) not in placed]:
+    in_a_split = {identity(file) for files in found.values() for file in files}
+    if others := [file for file in _files_under(unnamed) if identity(file) not in in_a_split]:
         raise HeldoutError(
             f"{location} has files named like ready-made splits, and others such as "
             f"{others[0].name}.\nName the splits (data.path=, data.validation=, data.test=), or "

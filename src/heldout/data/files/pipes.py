@@ -1,4 +1,4 @@
-"""A pipe can be read only once, and training reads its source again and again."""
+"""Copies a pipe into the cache, because training reads its source several times."""
 
 import shutil
 import sys
@@ -14,12 +14,12 @@ from heldout.data.tables import formats
 
 
 def lasting_copy(location: str, options: ReadOptions) -> Path:
-    """Standard input ("-") or a named pipe, as a file in the cache."""
+    """Copies standard input ("-") or a named pipe into the cache, and returns the file."""
     pipe = sys.stdin.buffer if location == "-" else Path(location)
-    return _copy(pipe, bool(options.for_tables), options.encoding)
+    return _copy(pipe, bool(options.table_options), options.encoding)
 
 
-@cache  # the jobs of a sweep, and the demo's baselines, ask again
+@cache  # a sweep's later jobs and the demo's baselines would find the pipe empty
 def _copy(pipe: BinaryIO | Path, is_table: bool, encoding: str | None) -> Path:
     with tempfile.NamedTemporaryFile() as copy:
         with pipe.open("rb") if isinstance(pipe, Path) else pipe as stream:

@@ -1,7 +1,8 @@
-"""Turns a file's bytes into the text that every count, hash and figure refers to.
+"""Turns a file's bytes into the text that every count, hash and result refers to.
 
-The rule: strip a leading byte-order mark, make line ends LF, nfc accents (NFC) and add a
-missing final newline. Text travels as chunks, so a file's size never matters.
+The bytes are decompressed, decoded and normalised. Normalising strips a leading byte-order mark,
+makes line ends LF, composes accents (NFC) and adds a missing final newline. The text is streamed
+in chunks, so a file need not fit in memory.
 """
 
 import bz2
@@ -50,7 +51,7 @@ _BYTE_ORDER_MARKS = {  # UTF-32 first: its mark begins with UTF-16's
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_NOT_TEXT = {
+_BINARY_SIGNATURES = {
     b"%PDF-": "a PDF",
     b"PK\x03\x04": "a Word, EPUB or other zip file (an Excel workbook must end in .xlsx)",
     b"\xd0\xcf\x11\xe0": "a Word or Excel file",
@@ -61,7 +62,8 @@ _NOT_TEXT = {
 
 
 def read_chunks(path: Path, encoding: str | None = None, nfc: bool = True) -> Iterator[str]:
-    return normalised(_decoded(_read_bytes(path), display_name(path), encoding), nfc)
+    """Streams the normalised text of a file, or of standard input."""
+    return normalise_chunks(_decode(_read_bytes(path), display_name(path), encoding), nfc)
 
 
 def display_name(path: Path) -> str:
@@ -69,13 +71,14 @@ def display_name(path: Path) -> str:
 
 
 def read_verbatim(path: Path) -> Iterator[str]:
-    """Chunks of a UTF-8 file that is already in its final form."""
+    """Streams a UTF-8 file unchanged, for text that has been normalised already."""
     with path.open(encoding="utf-8", newline="") as file:
         while chunk := file.read(CHUNK_SIZE):
             yield chunk
 
 
 def normalise(text: str, final_newline: bool = True) -> str:
+    """Returns text with LF line ends, composed accents (NFC) and no byte-order mark."""
     require(
         text.isascii() or not re.search("[\ud800-\udfff]", text),
         "The text holds bytes that are not valid UTF-8. Save or type it as UTF-8.",
@@ -85,28 +88,29 @@ def normalise(text: str, final_newline: bool = True) -> str:
     return text + "\n" if final_newline and text and not text.endswith("\n") else text
 
 
-def normalised(chunks: Iterable[str], nfc: bool = True) -> Iterator[str]:
-    """`normalise` for a stream, with the same result wherever the chunks were cut."""
+def normalise_chunks(chunks: Iterable[str], nfc: bool = True) -> Iterator[str]:
+    """Applies `normalise` to a stream, with the same result wherever the chunks were cut."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    held, started = "", False
+    pending, started = "", False
     for chunk in filter(None, chunks):
         text = newlines.decode(chunk if started else chunk.removeprefix("\ufeff"))
-        text, started = unicodedata.normalize("NFC", held + text) if nfc else held + text, True
-        # The last letter waits, since the next chunk may bring its accent.
+        text = unicodedata.normalize("NFC", pending + text) if nfc else pending + text
+        started = True
+        # The last letter is held back, since the next chunk may bring its accent.
         end = len(text)
         if text and not text.endswith("\n"):
             end -= 1
             while end and unicodedata.combining(text[end]):
                 end -= 1
-        held = text[end:]
+        pending = text[end:]
         if end:
             yield text[:end]
-    if newlines.decode("", final=True) or held:
-        yield held + "\n"
+    if newlines.decode("", final=True) or pending:
+        yield pending + "\n"
 
 
 def line_batches(chunks: Iterable[str]) -> Iterator[list[str]]:
-    """The lines that each chunk completes, with their newlines. Only LF ends a line."""
+    """Yields the lines that each chunk completes, with their newlines. Only LF ends a line."""
     unfinished: list[str] = []
     for chunk in chunks:
         *lines, rest = chunk.split("\n")
@@ -131,13 +135,14 @@ def _read_bytes(path: Path) -> Iterator[bytes]:
         stream: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
         for magic, decompressor in _DECOMPRESSORS.items():
             if re.match(magic, stream.peek(16)):
-                yield from _expanded(stack.enter_context(decompressor(stream)), path)
+                yield from _decompress(stack.enter_context(decompressor(stream)), path)
                 return
         # read1 returns what a pipe has now, so a slow producer's lines are not held back.
         yield from iter(lambda: stream.read1(CHUNK_SIZE), b"")
 
 
 def require_expansion_fits(path: Path, size: int) -> None:
+    """Refuses a decompression bomb: a file whose expanded `size` is far beyond real text's."""
     if size > EXPANSION_ALWAYS_ALLOWED and path != STDIN and path.is_file():
         require(
             size <= MAX_EXPANSION * path.stat().st_size,
@@ -146,7 +151,7 @@ def require_expansion_fits(path: Path, size: int) -> None:
         )
 
 
-def _expanded(stream: Any, path: Path) -> Iterator[bytes]:
+def _decompress(stream: Any, path: Path) -> Iterator[bytes]:
     size = 0
     try:
         while block := stream.read(CHUNK_SIZE):
@@ -159,7 +164,7 @@ def _expanded(stream: Any, path: Path) -> Iterator[bytes]:
         ) from None
 
 
-def _decoded(blocks: Iterator[bytes], name: str, encoding: str | None) -> Iterator[str]:
+def _decode(blocks: Iterator[bytes], name: str, encoding: str | None) -> Iterator[str]:
     head = next(blocks, b"")
     encoding = _choose_encoding(head, name, encoding)
     decoder = codecs.getincrementaldecoder(encoding)()
@@ -180,29 +185,30 @@ def _decoded(blocks: Iterator[bytes], name: str, encoding: str | None) -> Iterat
         yield decoded
 
 
-def _choose_encoding(head: bytes, name: str, named: str | None) -> str:
-    for magic, kind in _NOT_TEXT.items():
+def _choose_encoding(head: bytes, name: str, given: str | None) -> str:
+    for magic, kind in _BINARY_SIGNATURES.items():
         require(
             not head.startswith(magic),
             f"{name} is {kind}, not plain text. Export or unpack its text and give that file.",
         )
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
+    for bom, encoding in _BYTE_ORDER_MARKS.items():
+        if head.startswith(bom):
             return encoding
-    if named:
+    if given:
         try:
-            "".encode(named)
+            "".encode(given)
         except LookupError:
             raise HeldoutError(
-                f"There is no text encoding {named!r}. Try utf-8, cp1252, shift_jis or gb18030."
+                f"There is no text encoding {given!r}. Try utf-8, cp1252, shift_jis or gb18030."
             ) from None
-        # With no mark to go by, Windows and Python's own decoder both mean little-endian.
-        name = codecs.lookup(named).name
-        return f"{name}-le" if name in ("utf-16", "utf-32") else named
+        # With no byte-order mark, Windows and Python's own decoder both mean little-endian.
+        codec = codecs.lookup(given).name
+        return f"{codec}-le" if codec in ("utf-16", "utf-32") else given
     zero = head.find(b"\0", 0, 8192)
     require(
         zero < 0,
-        f"{name} is a binary file, not text: it has a zero byte at position {zero}.\nIf it is "
-        f"UTF-16 without a byte-order mark, pass {option(encoding='utf-16-le')}.",
+        f"{name} seems to be a binary file: it has a zero byte at position {zero}.\nIf it is "
+        f"UTF-16 without a byte-order mark, pass {option(encoding='utf-16-le')}.\nIf it is UTF-8 "
+        f"text with a stray zero byte, pass {option(encoding='utf-8')}.",
     )
     return "utf-8"

@@ -1,4 +1,4 @@
-"""The files that `heldout score` was given, as groups of entries to score together."""
+"""The files that `heldout score` was given, as groups of segments to score together."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,14 +13,16 @@ from heldout.data.reading.segments import Segment, Segmentation
 from heldout.data.tables import formats
 from heldout.support.errors import HeldoutError, log, require
 
-_GROUP_ENTRIES, _ENTRIES_AT_ONCE = 1 << 13, 128
+_MAX_GROUP_SEGMENTS, _SEGMENTS_PER_SIZE_CHECK = 1 << 13, 128
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The files to score, how to cut them into segments, and which shard of those to take."""
+
     sources: Sequence[sources.Files]
     segmentation: Segmentation
-    shard: tuple[int, int] = (1, 1)
+    shard: tuple[int, int] = (1, 1)  # its number, from 1, and the number of shards
 
     @staticmethod
     def of(
@@ -29,8 +31,9 @@ class Inputs:
         segmentation: Segmentation,
         shard: str | None = None,
     ) -> "Inputs":
-        parts = re.fullmatch(r"(\d{1,9})/(\d{1,9})", (shard or "1/1").strip())
-        index, total = map(int, parts.groups()) if parts else (0, 0)
+        """Finds the files at each location. `shard` is the text of --shard, such as "2/8"."""
+        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", (shard or "1/1").strip())
+        index, total = map(int, match.groups()) if match else (0, 0)
         require(1 <= index <= total, f"--shard is I/N with I from 1 to N, as in 2/8, not {shard}.")
         found = [find_files(location) for location in locations]
         sources.Files(tuple(chain.from_iterable(found)), options).require_tables()
@@ -44,40 +47,43 @@ class Inputs:
 
     @property
     def size(self) -> int | None:
-        """About how many characters of text there are, where that is known beforehand."""
+        """The approximate number of characters to score, or None if only reading can tell."""
         files = [path for source in self.sources for path in source.files]
         if self.has_tables or any(not p.is_file() or formats.is_compressed(p) for p in files):
             return None
         return sum(path.stat().st_size for path in files) // self.shard[1]
 
     def groups(self, characters: int) -> Iterator[list[Segment]]:
-        """A bad record ends them, after all that came before it."""
+        """Yields the segments in groups of about this many characters.
+
+        A bad record raises only after the segments before it have been yielded.
+        """
         (index, total), group, size = self.shard, list[Segment](), 0
-        read, has_text = 0, False
+        segments_read, has_text = 0, False
         try:
             for source in self.sources:
                 is_piped = source.files == (STDIN,) and source.is_one_text
-                is_live = is_piped and self.segmentation.unit == "line"  # someone awaits each line
+                is_interactive = is_piped and self.segmentation.unit == "line"  # score each at once
                 for batch in segments.segment_groups(source, self.segmentation):
                     has_text = has_text or any(each.text for each in batch)
-                    own = batch[(index - 1 - read) % total :: total]
-                    read += len(batch)
-                    for start in range(0, len(own), _ENTRIES_AT_ONCE):
-                        some = own[start : start + _ENTRIES_AT_ONCE]
-                        group += some
-                        size += sum([len(e.text or "") + len(e.prefix) for e in some])
-                        size += len(str(some[0].kept or ""))  # the lines of a record share it
-                        if size >= characters or len(group) >= _GROUP_ENTRIES:
+                    in_shard = batch[(index - 1 - segments_read) % total :: total]
+                    segments_read += len(batch)
+                    for start in range(0, len(in_shard), _SEGMENTS_PER_SIZE_CHECK):
+                        added = in_shard[start : start + _SEGMENTS_PER_SIZE_CHECK]
+                        group += added
+                        size += sum([len(e.text or "") + len(e.prefix) for e in added])
+                        size += len(str(added[0].kept or ""))  # the lines of a record share it
+                        if size >= characters or len(group) >= _MAX_GROUP_SEGMENTS:
                             yield group
                             group, size = [], 0
-                    if is_live:
+                    if is_interactive:
                         yield group
                         group, size = [], 0
         except HeldoutError:
             yield group
             raise
         yield group
-        if not has_text:  # an empty part of a corpus is no mistake, and a table has been warned of
+        if not has_text:  # an empty text file may be one part of a corpus, so it only warns
             first = display_name(self.sources[0].files[0])
             require(not self.has_tables, f"{first} holds no text, so nothing was scored.")
             log.warning("%s holds no text.", first)

@@ -1,4 +1,4 @@
-"""A source as separate lines or documents, each with the numbers that find it in its file."""
+"""Cuts a source into segments: lines or documents that are scored separately."""
 
 import re
 from collections import Counter
@@ -18,19 +18,23 @@ from heldout.data.tables.rows import Row
 from heldout.data.tables.values import NotText, text_of, warn_of_skipped_keys
 from heldout.support.errors import HeldoutError, log, require
 
-ALL = "all"
+_ALL_COLUMNS = "all"
 _LEADING_BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 
 
 class Segment(NamedTuple):
+    """One line or document to score, with its location in its file."""
+
     place: dict[str, Any]  # `file`, and `line` or `document` or both
     text: str | None  # with its final newline. None for a record that has no text
-    prefix: str = ""
-    kept: Row | None = None
+    prefix: str = ""  # context that is given to the model and not scored
+    kept: Row | None = None  # the columns that --keep copies to the output
 
 
 @dataclass(frozen=True)
 class Segmentation:
+    """How to cut a source into segments, and which columns of a table go with each."""
+
     unit: Literal["line", "document"]
     separator: str | None = None
     keep: Sequence[str] = ()
@@ -43,7 +47,7 @@ class Segmentation:
     def of(
         per: str, separator: str | None, keep: Iterable[str], prefix_column: str | None
     ) -> "Segmentation":
-        """Each of `keep` may list several columns, with commas."""
+        """Takes the command line's options. An item of `keep` may list several columns."""
         names = [name.strip() for each in keep for name in each.split(",") if name.strip()]
         return Segmentation(
             "document" if per == "document" else "line", separator, names, prefix_column
@@ -51,15 +55,15 @@ class Segmentation:
 
     @property
     def keeps_all(self) -> bool:
-        return list(self.keep) == [ALL]
+        return list(self.keep) == [_ALL_COLUMNS]
 
 
 def segment_groups(source: sources.Files, segmentation: Segmentation) -> Iterator[list[Segment]]:
-    """Each batch holds what could be read without waiting."""
+    """Yields a source's segments in lists, each of what could be read without blocking."""
     for number, path in enumerate(source.files, 1):
         name = str(path)
         if source.is_table(path):
-            yield from _of_table(path, source, segmentation)
+            yield from _table_segments(path, source, segmentation)
             continue
         require(
             not segmentation.keep and not segmentation.prefix_column,
@@ -68,7 +72,7 @@ def segment_groups(source: sources.Files, segmentation: Segmentation) -> Iterato
         )
         chunks = text.read_chunks(path, source.options.encoding)
         if not path.is_file():
-            chunks = _noting_records(chunks)
+            chunks = _warn_if_json(chunks)
         if segmentation.unit == "document" and not (source.is_one_text or segmentation.separator):
             for _, each in _documents(chunks, None, has_blocks=False):  # the file is the document
                 yield [Segment({"file": name, "document": number}, each)]
@@ -76,7 +80,7 @@ def segment_groups(source: sources.Files, segmentation: Segmentation) -> Iterato
             yield from of_text(chunks, segmentation, {"file": name})
 
 
-def _noting_records(chunks: Iterator[str]) -> Iterator[str]:
+def _warn_if_json(chunks: Iterator[str]) -> Iterator[str]:
     for chunk in islice(chunks, 1):
         if re.match(r'[\[\s]*\{\s*"', chunk):
             log.warning("This pipe looks like JSON, and is read as plain text. Add --column NAME.")
@@ -87,6 +91,7 @@ def _noting_records(chunks: Iterator[str]) -> Iterator[str]:
 def of_text(
     chunks: Iterable[str], segmentation: Segmentation, place: dict[str, Any]
 ) -> Iterator[list[Segment]]:
+    """Yields the segments of a plain text in lists, with `place` added to their locations."""
     if segmentation.unit == "document":
         documents = _documents(chunks, segmentation.separator, has_blocks=True)
         yield from ([Segment(place | {"document": number}, each)] for number, each in documents)
@@ -100,7 +105,7 @@ def of_text(
 def _documents(
     chunks: Iterable[str], separator: str | None, has_blocks: bool
 ) -> Iterator[tuple[int, str]]:
-    """Numbered, and without what parts them, so that equal documents are equal texts."""
+    """Yields numbered documents without their separators, so that equal ones score alike."""
     pieces = sources.document_pieces(chunks, separator, has_blocks, keep_separators=False)
     number = 0
     for document in sources.joined(pieces):
@@ -112,20 +117,21 @@ def _documents(
             yield number, document[start : end if end >= 0 else None] + "\n"
 
 
-def _of_table(
+def _table_segments(
     path: Path, source: sources.Files, segmentation: Segmentation
 ) -> Iterator[list[Segment]]:
-    prefixes = [segmentation.prefix_column] if segmentation.prefix_column else []
-    needed = [*prefixes, *(() if segmentation.keeps_all else segmentation.keep)]
+    prefix_columns = [segmentation.prefix_column] if segmentation.prefix_column else []
+    required = [*prefix_columns, *(() if segmentation.keeps_all else segmentation.keep)]
     line, skipped_keys = 1, Counter[str]()
-    for number, record in enumerate(read_records(path, source.options, needed, prefixes), 1):
+    records = read_records(path, source.options, required, excluded=prefix_columns)
+    for number, record in enumerate(records, 1):
         place, row = {"file": str(path), "document": number}, record.row
         kept = (
             row
             if segmentation.keeps_all
-            else {key: _value(row, key) for key in segmentation.keep} or None
+            else {key: _column_value(row, key) for key in segmentation.keep} or None
         )
-        prefix = _prefix(row, prefixes[0], place, skipped_keys) if prefixes else ""
+        prefix = _prefix_text(row, prefix_columns[0], place, skipped_keys) if prefix_columns else ""
         parts: list[tuple[dict[str, int], str | None]]
         if segmentation.unit == "line":
             # An empty record counts as a line, so that records of one line keep their numbers.
@@ -135,17 +141,18 @@ def _of_table(
         else:
             found = _documents([record.text or ""], segmentation.separator, has_blocks=False)
             parts = [({"part": n} if segmentation.separator else {}, each) for n, each in found]
-        yield [Segment(place | own, each, prefix, kept) for own, each in parts or [({}, None)]]
+        parts = parts or [({}, None)]  # a record with no text still gets its row of output
+        yield [Segment(place | numbers, each, prefix, kept) for numbers, each in parts]
     warn_of_skipped_keys(text.display_name(path), skipped_keys)
 
 
-def _value(row: Row, key: str) -> Any:
+def _column_value(row: Row, key: str) -> Any:
     value = columns.look_up(row, key)
     return None if value is ABSENT else value
 
 
-def _prefix(row: Row, key: str, place: dict[str, Any], skipped_keys: Counter[str]) -> str:
-    value = _value(row, key)
+def _prefix_text(row: Row, key: str, place: dict[str, Any], skipped_keys: Counter[str]) -> str:
+    value = _column_value(row, key)
     if is_empty(value) and not isinstance(value, str):  # a space is a prefix
         return ""
     try:

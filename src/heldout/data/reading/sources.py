@@ -1,4 +1,4 @@
-"""One reader for every command: streams a source's text, and marks where its units end."""
+"""Streams a source's text for every command, and marks where documents, lines or sentences end."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -13,41 +13,45 @@ from heldout.data.tables import formats
 from heldout.data.tables.records import read_records
 from heldout.support.errors import HeldoutError, require
 
-# A stretch of text, and whether a document, line or sentence ends with it.
+# A chunk of text, and whether it is the last of its unit (a document, line or sentence).
 Piece = tuple[str, bool]
 
 _BLANK_LINES = r"\n(?:[ \t]*\n)+"
 _WIKITEXT_START = re.compile(r" \n = [^=\n][^\n]* = \n \n")
 _WIKITEXT_ARTICLE = rf"\n(?={_WIKITEXT_START.pattern})"
 _SENTENCE_END = r"""[.!?؟।]["'”’)\]]*\s+|[。！？]+[”」』]*\s*|""" + _BLANK_LINES
-_LONGEST_SEPARATOR = 4096
+_MAX_SEPARATOR_LENGTH = 4096
 
 
 class Source(Protocol):
+    """Text that can be read repeatedly, from files or from a Hub data set."""
+
     @property
     def files(self) -> tuple[Path, ...]:
         """The files whose content decides the text."""
 
     @property
     def is_one_text(self) -> bool:
-        """True for a single plain file, whose documents are blocks within it."""
+        """Whether the source is a single plain file, in which blank lines end documents."""
 
     def parts(self) -> Iterator[Iterable[str]]:
-        """The chunks of each file or record."""
+        """Yields each file or record as a stream of chunks."""
 
 
 @dataclass(frozen=True)
 class Files:
+    """A source made of local files, each read as plain text or as a table."""
+
     files: tuple[Path, ...]
     options: ReadOptions = field(default_factory=ReadOptions)
 
     def require_tables(self) -> None:
-        """If any option is for tables."""
-        named = self.options.for_tables
+        """Raises if an option for tables is set, and none of the files is a table."""
+        named = self.options.table_options
         require(
             not named or any(map(self.is_table, self.files)),
             f"A {(named or [''])[0].replace('_', ' ')} was named, but {self.files[0]} is read as "
-            f"plain text. Tables are known by their endings: {formats.TABLE_EXTENSIONS}.",
+            f"plain text. Tables are known by their extensions: {formats.TABLE_EXTENSIONS}.",
         )
 
     @property
@@ -63,8 +67,8 @@ class Files:
                 yield text.read_chunks(path, self.options.encoding)
 
     def is_table(self, path: Path) -> bool:
-        """A pipe has no ending to go by."""
-        return bool(formats.format_of(path) or (self.options.for_tables and not path.is_file()))
+        """Returns whether a file is a table. A pipe is one if an option for tables is set."""
+        return bool(formats.format_of(path) or (self.options.table_options and not path.is_file()))
 
 
 def chunks_of(source: Source) -> Iterator[str]:
@@ -72,7 +76,7 @@ def chunks_of(source: Source) -> Iterator[str]:
 
 
 def units(source: Source, unit: str, separator: str | None = None) -> Iterator[Piece]:
-    """All of a source's text, marked where each document, line or sentence ends."""
+    """Yields all of a source's text, marked where each document, line or sentence ends."""
     for part in source.parts():
         if unit == "document":
             yield from document_pieces(part, separator, source.is_one_text)
@@ -83,6 +87,12 @@ def units(source: Source, unit: str, separator: str | None = None) -> Iterator[P
 def document_pieces(
     chunks: Iterable[str], separator: str | None, has_blocks: bool, keep_separators: bool = True
 ) -> Iterator[Piece]:
+    """Yields a text, marked where each document ends.
+
+    With no separator the text is one document, unless `has_blocks` makes blank lines or
+    WikiText's article titles end documents.
+    """
+
     def pattern(first: str) -> str | None:
         if separator is None and has_blocks:
             return _WIKITEXT_ARTICLE if _WIKITEXT_START.match(first) else _BLANK_LINES
@@ -100,15 +110,15 @@ def _cut_unless_empty(
 
 
 def joined(pieces: Iterable[Piece]) -> Iterator[str]:
-    """Each unit as one string."""
-    held, size = [], 0
-    for piece, ends in pieces:
-        held.append(piece)
+    """Yields each unit as one string."""
+    unit, size = [], 0
+    for piece, ends_unit in pieces:
+        unit.append(piece)
         size += len(piece)
         text.require_record_fits(size)
-        if ends:
-            yield "".join(held)
-            held, size = [], 0
+        if ends_unit:
+            yield "".join(unit)
+            unit, size = [], 0
 
 
 def compile_separator(pattern: str) -> re.Pattern[str]:
@@ -125,25 +135,25 @@ def compile_separator(pattern: str) -> re.Pattern[str]:
 def cut(
     chunks: Iterable[str], pattern: str | None, keep_separators: bool = True
 ) -> Iterator[Piece]:
-    """End a unit after each match of `pattern`, and at the end of the text."""
+    """Yields a text, with a unit ending after each match of `pattern` and at the very end."""
     separator = compile_separator(pattern) if pattern else None
-    buffer, start = "", 0  # buffer[:start] has been sent, and stays so that ^ can look back
+    buffer, start = "", 0  # buffer[:start] is already yielded, and stays for ^ to look back at
     for chunk in chain(chunks, [None]):
         buffer += chunk or ""
         # A match near the end of the buffer may still grow, so it waits for the next chunk.
-        # At the very end, a kept one just ends the last unit.
-        settled = len(buffer) - (keep_separators if chunk is None else _LONGEST_SEPARATOR)
+        # A kept separator at the very end belongs to the last unit, and starts no empty one.
+        safe_end = len(buffer) - (keep_separators if chunk is None else _MAX_SEPARATOR_LENGTH)
         for match in separator.finditer(buffer, start) if separator else ():
-            if match.end() > settled:
-                settled = min(settled, match.start())
+            if match.end() > safe_end:
+                safe_end = min(safe_end, match.start())
                 break
             if match.end() > start:
                 yield buffer[start : match.end() if keep_separators else match.start()], True
                 start = match.end()
         if chunk is None:
             yield buffer[start:], True
-        elif settled > start:
-            yield buffer[start:settled], False
-            start = settled
-        kept = max(0, start - 1)
-        buffer, start = buffer[kept:], start - kept
+        elif safe_end > start:
+            yield buffer[start:safe_end], False
+            start = safe_end
+        dropped = max(0, start - 1)
+        buffer, start = buffer[dropped:], start - dropped

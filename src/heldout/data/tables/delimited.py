@@ -100,7 +100,7 @@ def _delimiter_includes_space(
     given = options.literal_delimiter or ""
     if len(given) == 2 or layout.rows != list(_csv_reader(sample, layout.delimiter)):
         return True
-    rows = [row for row in layout.rows[max(0, layout.header) :] if count_filled(row[1:])]
+    rows = [row for row in layout.rows[max(0, layout.header_index) :] if count_filled(row[1:])]
     has_spaces = [all(cell[:1] in " " for cell in row[1:]) for row in rows]
     if has_spaces[1:] and all(has_spaces[1:]) and not (has_spaces[0] or given):
         log.warning(

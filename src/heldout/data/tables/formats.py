@@ -39,7 +39,10 @@ def looks_like_json(start: str) -> bool:
 
 def read_rows(path: Path, options: ReadOptions) -> Iterator[LocatedRow]:
     name, table_format = text.display_name(path), format_of(path)
-    require(table_format == "xlsx" or options.sheet is None, f"{name} has no sheets. Name none.")
+    require(
+        table_format == "xlsx" or options.sheet is None,
+        f"{name} is not a workbook, so it has no sheet to name.",
+    )
     if table_format == "parquet":
         yield from parquet_rows(path)
         return

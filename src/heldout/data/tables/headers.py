@@ -1,4 +1,4 @@
-"""Finds a sheet's header and delimiter, or shows the readings that it allows and asks.
+"""Finds a table's header row and delimiter. If several layouts fit, the error lists them.
 
 docs/data.md states the rule. No sniffer can tell a title above two columns from one column whose
 cells all hold the delimiter, so that is a question for the user.
@@ -19,242 +19,250 @@ from heldout.data.tables.cells import (
 from heldout.support.errors import HeldoutError, require
 
 Cells = Sequence[str]
+# For each possible delimiter, a table's first rows as that delimiter splits them.
+Samples = Mapping[str, Sequence[Cells]]
 
 SAMPLE_ROWS = 200
-_MOST_TITLE_ROWS = 20
+_MAX_TITLE_ROWS = 20
 
 
 @dataclass(frozen=True)
 class TableLayout:
+    """One way to read a table: a delimiter, and the row that is its header."""
+
     delimiter: str
-    rows: Sequence[Cells]  # the first of the sheet, cut at that delimiter
-    header: int  # an index into them; -1 where there is none
+    rows: Sequence[Cells]  # the table's first rows, split at that delimiter
+    header_index: int  # -1 if there is no header
 
     @property
     def names(self) -> Cells:
-        numbers = range(1, 1 + max(map(len, self.rows)))
-        return self.rows[self.header] if self.header >= 0 else list(map(str, numbers))
+        """The columns' names, which are their numbers if there is no header."""
+        if self.header_index >= 0:
+            return self.rows[self.header_index]
+        return [str(number) for number in range(1, 1 + max(map(len, self.rows)))]
 
     @property
-    def above(self) -> list[Cells]:
-        return [row for row in self.rows[: max(0, self.header)] if count_filled(row)]
+    def titles(self) -> list[Cells]:
+        """The rows above the header that are not blank."""
+        return [row for row in self.rows[: max(0, self.header_index)] if count_filled(row)]
 
     @property
     def body(self) -> list[Cells]:
-        return [row for row in self.rows[self.header + 1 :] if count_filled(row)]
+        """The rows below the header that are not blank."""
+        return [row for row in self.rows[self.header_index + 1 :] if count_filled(row)]
 
     def has_column(self, name: str) -> bool:
         return normalise_name(name) in map(normalise_name, self.names)
 
     @property
-    def parts_body(self) -> bool:
-        """Whether the delimiter parts at least half of the rows below."""
+    def delimiter_splits_body(self) -> bool:
+        """Whether at least half of the rows below the header have several cells."""
         return 2 * sum(len(row) > 1 for row in self.body) >= max(1, len(self.body))
 
     @property
-    def looks_like_data(self) -> bool:
-        """Whether the would-be header holds a figure, a sentence, or a label that comes again."""
-
-        def is_prose(cell: str) -> bool:
-            follows_comma = cell.startswith(" ") and cell[1:2].islower()
-            return count_words(cell) > 2 and (
-                follows_comma or cell.rstrip().endswith((".", "!", "。"))
-            )
-
-        holds_data = any(is_number_or_date(cell) or is_prose(cell) for cell in self.names)
-        return self.header >= 0 and (holds_data or self.repeats_a_name)
+    def header_looks_like_data(self) -> bool:
+        """Whether the header holds a number, a sentence, or a value that its column repeats."""
+        holds_data = any(is_number_or_date(cell) or _is_prose(cell) for cell in self.names)
+        return self.header_index >= 0 and (holds_data or self.body_repeats_a_name)
 
     @property
-    def repeats_a_name(self) -> bool:
+    def body_repeats_a_name(self) -> bool:
         records = (row for row in self.body if row != self.names and count_filled(row) > 1)
-        return any(
-            a == b and a.strip() for e in records for a, b in zip(self.names, e, strict=False)
-        )
+        pairs = (pair for row in records for pair in zip(self.names, row, strict=False))
+        return any(name == cell and name.strip() for name, cell in pairs)
 
     @property
-    def names_figures(self) -> bool:
-        """Whether a word in it stands right above a column of figures."""
+    def names_a_numeric_column(self) -> bool:
+        """Whether a word in the header stands directly above a column of numbers or dates."""
         if len(self.names) > 1 and self.body and len(self.body[0]) == 1:
             return False  # a title with a comma, above decimal commas
         for name, *cells in zip_longest(self.names, *self.body, fillvalue=""):
-            figures = [is_number_or_date(cell) for cell in cells if not is_missing_value(cell)]
+            numeric = [is_number_or_date(cell) for cell in cells if not is_missing_value(cell)]
             is_word = not (is_missing_value(name) or is_number_or_date(name))
-            if is_word and figures and figures[0] and 2 * sum(figures) > len(figures):
+            if is_word and numeric and numeric[0] and 2 * sum(numeric) > len(numeric):
                 return True
         return False
 
     @property
-    def is_set_apart(self) -> bool:
-        """Whether an empty row parts it from one lone cell, though none parts it from the next."""
-        is_below_one = [count_filled(row) for row in self.above] == [1]
-        below = self.rows[self.header + 1 : self.header + 2]
-        return (
-            is_below_one
-            and not count_filled(self.rows[self.header - 1])
-            and any(map(count_filled, below))
-        )
+    def follows_title_and_blank_row(self) -> bool:
+        """Whether a one-cell title and a blank row precede the header, and a record follows it."""
+        if [count_filled(row) for row in self.titles] != [1]:
+            return False
+        next_rows = self.rows[self.header_index + 1 : self.header_index + 2]
+        is_after_blank_row = not count_filled(self.rows[self.header_index - 1])
+        return is_after_blank_row and any(map(count_filled, next_rows))
 
 
 def count_filled(row: Cells) -> int:
+    """Counts the cells of a row that are not blank."""
     return sum(bool(cell.strip()) for cell in row)
 
 
-def find_layout(
-    samples: Mapping[str, Sequence[Cells]], options: ReadOptions, name: str
-) -> TableLayout:
-    """`samples` has a sheet's first rows, as each possible delimiter cuts them."""
+def find_layout(samples: Samples, options: ReadOptions, name: str) -> TableLayout:
+    """Returns the one layout that fits a table's first rows, or raises with those that do."""
     if options.header_row is None:
-        readings = [
-            each for mark, rows in samples.items() for each in _readings(mark, rows, samples)
-        ]
+        candidates = [each for delimiter in samples for each in _candidates(delimiter, samples)]
     else:
-        readings = _at_row(samples, options.header_row - 1, name)
-    readings.sort(key=lambda each: (each.header, -len(each.names)))
-    readings = readings or [TableLayout(*next(iter(samples.items())), header=0)]
-    if options.column and (named := _naming(options.column, readings, samples, options.header_row)):
-        return named
-    chosen = [each for each in readings if _is_evident(each)]
+        candidates = _candidates_at_row(samples, options.header_row - 1, name)
+    candidates.sort(key=lambda each: (each.header_index, -len(each.names)))
+    candidates = candidates or [TableLayout(*next(iter(samples.items())), header_index=0)]
+    if options.column:
+        named = _layout_with_column(options.column, candidates, samples, options.header_row)
+        if named:
+            return named
+    chosen = [each for each in candidates if _has_header_evidence(each)]
     chosen = [each for each in chosen if each.has_column("text")] or chosen
-    chosen = [each for each in chosen if each.header == chosen[0].header] or _plausible(readings)
+    chosen = [each for each in chosen if each.header_index == chosen[0].header_index]
+    chosen = chosen or _plausible_layouts(candidates)
     if len(chosen) == 1 and (options.header_row is not None or _can_be_header(chosen[0])):
         return chosen[0]
-    raise HeldoutError(_question(name, chosen, samples))
+    raise HeldoutError(_ambiguity_message(name, chosen, samples))
 
 
-def _readings(
-    mark: str, rows: Sequence[Cells], samples: Mapping[str, Sequence[Cells]]
-) -> Iterator[TableLayout]:
-    """The rows that may be the header under this delimiter."""
-    used = [index for index, row in enumerate(rows) if count_filled(row)]
-    if not (layouts := [TableLayout(mark, rows, index) for index in used[:_MOST_TITLE_ROWS]]):
+def _is_prose(cell: str) -> bool:
+    follows_comma = cell.startswith(" ") and cell[1:2].islower()
+    return count_words(cell) > 2 and (follows_comma or cell.rstrip().endswith((".", "!", "。")))
+
+
+def _candidates(delimiter: str, samples: Samples) -> Iterator[TableLayout]:
+    """Yields a layout for each row that may be the header under this delimiter."""
+    rows = samples[delimiter]
+    indices = [index for index, row in enumerate(rows) if count_filled(row)][:_MAX_TITLE_ROWS]
+    if not (layouts := [TableLayout(delimiter, rows, index) for index in indices]):
         return
     top = layouts[0]
-    first = next((each for each in layouts if not _is_title(each)), top)
+    first = next((each for each in layouts if not _header_is_title(each)), top)
     is_sparse = statistics.median_high(count_filled(row) for row in top.body or [top.names]) == 1
-    if is_sparse and not (count_filled(first.names) > 1 and first.parts_body):
-        # One column, perhaps among empty ones, under its name and perhaps a title.
-        lower = [each for each in layouts[1:2] if each.is_set_apart]
+    if is_sparse and not (count_filled(first.names) > 1 and first.delimiter_splits_body):
+        # There is one column, perhaps among empty ones, under its name and perhaps a title.
+        lower = [each for each in layouts[1:2] if each.follows_title_and_blank_row]
         lower += [each for each in layouts[1:4] if _is_name_below_title(each)]
-        yield from (each for each in [top, *lower[:1]] if _is_widest(each, samples))
+        yield from (each for each in [top, *lower[:1]] if _has_widest_header(each, samples))
         return
-    if first is top or first.parts_body:
+    if first is top or first.delimiter_splits_body:
         yield first
-    if not first.names_figures:  # it may be the upper half of the header, or a title with a comma
-        later = (each for each in layouts if each.header > first.header and each.parts_body)
-        yield from [e for e in later if e.names_figures and not e.looks_like_data][:1]
+    if not first.names_a_numeric_column:
+        # That row may be the upper half of the header, or a title with a comma.
+        for each in layouts:
+            is_later = each.header_index > first.header_index and each.delimiter_splits_body
+            if is_later and each.names_a_numeric_column and not each.header_looks_like_data:
+                yield each
+                return
 
 
-def _is_widest(layout: TableLayout, samples: Mapping[str, Sequence[Cells]]) -> bool:
-    """Whether no other delimiter parts its header more. Where none does, there is no delimiter."""
-    widest = max(len(rows[layout.header]) for rows in samples.values() if layout.header < len(rows))
-    has_reason = widest > 1 or layout.delimiter == ONE_COLUMN or len(samples) == 1
-    return len(layout.names) == widest and has_reason
+def _layouts_at(samples: Samples, index: int) -> list[TableLayout]:
+    """Returns a layout for each delimiter, with the header in the row of this index."""
+    return [TableLayout(each, rows, index) for each, rows in samples.items() if index < len(rows)]
+
+
+def _has_widest_header(layout: TableLayout, samples: Samples) -> bool:
+    """Returns whether no other delimiter splits the header into more cells.
+
+    If no delimiter splits it at all, only the layout with one column counts.
+    """
+    widest = max(len(each.names) for each in _layouts_at(samples, layout.header_index))
+    is_justified = widest > 1 or layout.delimiter == ONE_COLUMN or len(samples) == 1
+    return len(layout.names) == widest and is_justified
 
 
 def _is_name_below_title(layout: TableLayout) -> bool:
-    """One word above sentences, where the top row reads like a title or a comment."""
-    title, name = (" ".join(row).strip() for row in (layout.above[0], layout.names))
+    """Returns whether the header is one word, between a title or comment and sentences."""
+    title, name = (" ".join(row).strip() for row in (layout.titles[0], layout.names))
     if normalise_name(name) == "text":
         return count_words(title) > 1
-    is_title = title.startswith(("#", "```")) or (
-        count_words(title) > 2 and not title.endswith("?")
-    )
+    is_title = title.startswith(("#", "```")) or (count_words(title) > 2 and title[-1] != "?")
     lengths = [count_words(" ".join(row)) for row in layout.body] or [0]
     return is_title and count_words(name) == 1 and statistics.median(lengths) > 2
 
 
-def _is_title(layout: TableLayout) -> bool:
-    """One cell, in the table's first column."""
+def _header_is_title(layout: TableLayout) -> bool:
+    """Returns whether the header has only one cell, in the table's first column."""
     columns = zip_longest(layout.names, *layout.body, fillvalue="")
     first_cell = next(column[0] for column in columns if count_filled(column))
     return count_filled(layout.names) == 1 and bool(first_cell.strip())
 
 
-def _at_row(samples: Mapping[str, Sequence[Cells]], index: int, name: str) -> list[TableLayout]:
-    layouts = [
-        TableLayout(mark, rows, index) for mark, rows in samples.items() if index < len(rows)
-    ]
-    layouts = [each for each in layouts if count_filled(each.names)]
-    require(layouts, f"{name} has nothing in row {index + 1}, so that is no header.")
-    parted = [each for each in layouts if len(each.names) > 1 and (index >= 0 or each.parts_body)]
-    # With no header to go by, only equal rows show a table. Sentences have commas too.
-    is_even = index >= 0 or any(len({*map(len, each.body)}) == 1 for each in parted)
-    return parted if parted and is_even else [*parted, layouts[-1]]
+def _candidates_at_row(samples: Samples, index: int, name: str) -> list[TableLayout]:
+    """Returns the layouts that fit a header row which the user gave, or -1 for no header."""
+    layouts = [each for each in _layouts_at(samples, index) if count_filled(each.names)]
+    require(layouts, f"{name} has nothing in row {index + 1}, so that row cannot be the header.")
+    wide = [e for e in layouts if len(e.names) > 1 and (index >= 0 or e.delimiter_splits_body)]
+    # Sentences have commas too, so with no header only rows of equal length show a delimiter.
+    is_regular = index >= 0 or any(len({*map(len, each.body)}) == 1 for each in wide)
+    return wide if wide and is_regular else [*wide, layouts[-1]]
 
 
-def _naming(
-    column: str,
-    readings: list[TableLayout],
-    samples: Mapping[str, Sequence[Cells]],
-    row: int | None,
+def _layout_with_column(
+    column: str, candidates: list[TableLayout], samples: Samples, header_row: int | None
 ) -> TableLayout | None:
-    """The first row with that name. Below a whole row of names it is a mere cell."""
-    found = [each for each in readings if each.has_column(column)]
-    if row is not None:
+    """Returns the first layout whose header has this name. Below a full row, it is just a cell."""
+    found = [each for each in candidates if each.has_column(column)]
+    if header_row is not None:
         return found[0] if len(found) == 1 else None
-    for index in range(_MOST_TITLE_ROWS):
-        layouts = (
-            TableLayout(mark, rows, index) for mark, rows in samples.items() if index < len(rows)
-        )
-        found += [each for each in layouts if each.has_column(column) and _is_below_titles(each)]
-    return next((each for each in found if _is_evident(each)), found[0] if found else None)
+    for index in range(_MAX_TITLE_ROWS):
+        layouts = _layouts_at(samples, index)
+        found += [each for each in layouts if each.has_column(column) and _only_titles_above(each)]
+    return next(filter(_has_header_evidence, found), found[0] if found else None)
 
 
-def _is_below_titles(layout: TableLayout) -> bool:
-    return all(
-        count_filled(row) < len(layout.names) or count_filled(row) == 1 for row in layout.above
-    )
+def _only_titles_above(layout: TableLayout) -> bool:
+    widths = map(count_filled, layout.titles)
+    return all(width < len(layout.names) or width == 1 for width in widths)
 
 
-def _is_evident(layout: TableLayout) -> bool:
-    """Whether something shows that this row is the header."""
-    if layout.above and any(cell.startswith(" ") for cell in layout.names[1:]):
+def _has_header_evidence(layout: TableLayout) -> bool:
+    """Returns whether something beyond its position shows that this row is the header."""
+    if layout.titles and any(cell.startswith(" ") for cell in layout.names[1:]):
         return False  # prose has a space after its commas too
-    if (
-        layout.is_set_apart and count_filled(layout.names) == 1
-    ):  # a name is shorter than title or text
-        own, title, *body = (
-            count_words(" ".join(r)) for r in [layout.names, *layout.above, *layout.body]
-        )
-        return own < max(title, statistics.median(body))
-    has_sign = layout.names_figures or (layout.is_set_apart and not layout.looks_like_data)
-    has_text = layout.has_column("text") and not layout.repeats_a_name
-    return has_text or (has_sign and _is_below_titles(layout))
+    is_after_title = layout.follows_title_and_blank_row
+    if is_after_title and count_filled(layout.names) == 1:
+        # A column's name is shorter than the title or than the text.
+        rows = [layout.names, *layout.titles, *layout.body]
+        name_words, title_words, *body_words = (count_words(" ".join(row)) for row in rows)
+        return name_words < max(title_words, statistics.median(body_words))
+    if layout.has_column("text") and not layout.body_repeats_a_name:
+        return True
+    is_marked_off = is_after_title and not layout.header_looks_like_data
+    return (layout.names_a_numeric_column or is_marked_off) and _only_titles_above(layout)
 
 
-def _plausible(readings: list[TableLayout]) -> list[TableLayout]:
-    """Without those that take a record for a header, or a table's first row for a title."""
-    top, *rest = readings
-    if top.parts_body:
-        rest = [e for e in rest if e.delimiter == top.delimiter or e.header == top.header]
-    return [top, *(each for each in rest if not each.looks_like_data)]
+def _plausible_layouts(candidates: list[TableLayout]) -> list[TableLayout]:
+    """Drops the layouts that take a record for a header, or a table's first row for a title."""
+    top, *rest = candidates
+    if top.delimiter_splits_body:
+        rest = [
+            each
+            for each in rest
+            if each.delimiter == top.delimiter or each.header_index == top.header_index
+        ]
+    return [top, *(each for each in rest if not each.header_looks_like_data)]
 
 
 def _can_be_header(layout: TableLayout) -> bool:
-    fits = layout.parts_body or len(layout.names) == 1 or not layout.body
-    return _is_evident(layout) or (fits and not layout.looks_like_data and _is_below_titles(layout))
+    fits_body = layout.delimiter_splits_body or len(layout.names) == 1 or not layout.body
+    is_plausible = fits_body and not layout.header_looks_like_data and _only_titles_above(layout)
+    return is_plausible or _has_header_evidence(layout)
 
 
-def _question(name: str, layouts: list[TableLayout], samples: Mapping[str, Sequence[Cells]]) -> str:
+def _ambiguity_message(name: str, layouts: list[TableLayout], samples: Samples) -> str:
     def shown(row: Cells) -> str:
         return str([cell.strip()[:30] for cell in row[:6]])
 
-    first, delimits = layouts[0], len(samples) > 1
-    if first.looks_like_data:
+    first = layouts[0]
+    if first.header_looks_like_data:
         return (
             f"{name} seems to have no header: it begins with {shown(first.names)}.\nIf so, add "
             f"{option(header_row=0)}; the columns are then called 1, 2 and so on. If it has one, "
-            f"name the text's column with {option(column='NAME')}."
+            f"name the text column with {option(column='NAME')}."
         )
     if len(layouts) == 1 and ONE_COLUMN in samples:
-        layouts = [first, TableLayout(ONE_COLUMN, samples[ONE_COLUMN], first.header)]
+        layouts = [first, TableLayout(ONE_COLUMN, samples[ONE_COLUMN], first.header_index)]
     lines = [f"{name} can be read in more than one way:"]
     for each in layouts[:3]:
-        settings = {"delimiter": delimiter_name(each.delimiter)} if delimits else {}
+        settings = {"delimiter": delimiter_name(each.delimiter)} if len(samples) > 1 else {}
         lines += [
             f"  the columns {shown(each.names)}, and then {shown([*each.body, []][0])}",
-            f"    with {option(**settings, header_row=each.header + 1)}",
+            f"    with {option(**settings, header_row=each.header_index + 1)}",
         ]
-    return "\n".join(
-        [*lines, f"Choose one, or name the text's column with {option(column='NAME')}."]
-    )
+    lines.append(f"Choose one, or name the text column with {option(column='NAME')}.")
+    return "\n".join(lines)

@@ -15,12 +15,14 @@ def parquet_rows(path: Path) -> Iterator[LocatedRow]:
 
     with path.open("rb") as file:
         try:
-            table = parquet.ParquetFile(file, buffer_size=text.CHUNK_SIZE, pre_buffer=False)
+            table = parquet.ParquetFile(
+                file, buffer_size=text.CHUNK_SIZE, pre_buffer=False, page_checksum_verification=True
+            )
             batches = (batch.to_pylist() for batch in table.iter_batches(batch_size=256))
             for number, row in enumerate(chain.from_iterable(batches), 1):
                 yield f"row {number}", row
-        # pyarrow reports a damaged page as OSError, and a damaged string as UnicodeDecodeError.
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        # A damaged page, string or date raises one of the last three.
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
             raise HeldoutError(
                 f"{path} is not a whole Parquet file ({str(error).strip()}). Copy it again."
             ) from None

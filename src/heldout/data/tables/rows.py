@@ -21,7 +21,7 @@ def rows_below_header(
     rows: Iterator[tuple[str, Cells]], layout: TableLayout, name: str
 ) -> Iterator[LocatedRow]:
     """Yields the records of a table. A blank line is skipped, but a row of empty cells is kept."""
-    top_rows = [row for _, row in islice(rows, layout.header + 1)]
+    top_rows = [row for _, row in islice(rows, layout.header_index + 1)]
     if titles := sum(bool(count_filled(row)) for row in top_rows[:-1]):
         log.info("%s: left out what stands above the header (rows: %d).", name, titles)
     header = top_rows[-1] if top_rows else None
@@ -52,11 +52,11 @@ def _column_names(header: Cells, name: str) -> list[str]:
 
 
 def _warn_of_second_header(layout: TableLayout, name: str) -> None:
-    if layout.header < 0 or not layout.body or layout.names_figures:
+    if layout.header_index < 0 or not layout.body or layout.names_a_numeric_column:
         return
-    next_row = TableLayout(layout.delimiter, layout.rows, layout.header + 1)
-    if next_row.names_figures:
+    next_row = TableLayout(layout.delimiter, layout.rows, layout.header_index + 1)
+    if next_row.names_a_numeric_column:
         log.warning(
             "%s: row %d looks like a second header, and is read as a record. If it is one, add %s.",
-            *(name, next_row.header + 1, option(header_row=next_row.header + 1)),
+            *(name, next_row.header_index + 1, option(header_row=next_row.header_index + 1)),
         )

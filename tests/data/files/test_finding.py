@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+import pytest
+from data.data_support import read_splits, write_files
+from support import prose
+
+from heldout import HeldoutError
+from heldout.data.files.finding import find_files
+
+
+def test_folders_and_globs_are_ordered_and_skip_hidden_files():
+    write_files(
+        dict.fromkeys(["d [1]/b.txt", "d [1]/a/z.md", "d [1]/.git/x", "d [1]/.DS_Store"], "x")
+    )
+    assert find_files("d [1]") == (Path("d [1]/a/z.md"), Path("d [1]/b.txt"))
+    assert find_files("d [1]/**") == find_files("d [1]")
+    assert find_files("d [1]/*.txt") == (Path("d [1]/b.txt"),)
+
+
+def test_home_is_expanded(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_files({"a.txt": "x"})
+    assert find_files("~/a.txt") == (tmp_path / "a.txt",)
+
+
+def test_a_folder_gives_ready_made_splits_unless_it_has_other_files():
+    write_files(
+        {"d/wiki.train.txt": "a", "d/valid.txt": "b", "d/test/1.txt": "c", "d/README": "no"}
+    )
+    assert read_splits(path="d") == {"train": "a\n", "validation": "b\n", "test": "c\n"}
+    with pytest.raises(HeldoutError, match="ready-made"):
+        read_splits(path="d", split=[0.8, 0.2])
+    write_files({"d/notes.txt": "would be dropped"})
+    with pytest.raises(HeldoutError, match=r"notes\.txt"):
+        read_splits(path="d")
+
+
+def test_a_folder_leaves_out_the_runs_made_from_it(cli):
+    write_files({"a.txt": prose(50)})
+    assert cli("train", "data=custom", "data.path=.", "model=ngram", "logger=null").code == 0
+    assert find_files(".") == (Path("a.txt"),)
+
+
+def test_a_file_is_read_once_and_loops_of_links_end():
+    write_files({"d/v1/a.txt": "a", "d/w/b.txt": "b", "outside/c.txt": "c"})
+    links = {"d/latest": "v1", "d/v1/w": "../w", "d/w/v": "../v1", "d/self": "self", "d/w/up": ".."}
+    for link, target in (links | {"d/x": "../outside", "d/0.txt": "w/b.txt"}).items():
+        Path(link).symlink_to(target)
+    os.link("d/v1/a.txt", "d/w/twin.txt")
+    expected = tuple(map(Path, ["d/v1/a.txt", "d/w/b.txt", "d/x/c.txt"]))
+    assert find_files("d") == find_files("d/**/*.txt") == find_files("d/**") == expected
+    assert read_splits(path="d", validation="d/latest/a.txt") == {
+        "train": "b\nc\n",
+        "validation": "a\n",
+    }
