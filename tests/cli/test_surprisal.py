@@ -92,6 +92,20 @@ def test_a_trailing_space_with_a_prefix_and_with_no_newline(cli, models, kind):
     assert [row["bits"] for row in rows] == pytest.approx(whole[:3], abs=1e-4)
 
 
+def test_a_trailing_space_by_hand_where_a_word_cannot_end():
+    for name in ("a.txt", "b.txt"):
+        Path(name).write_text("a b\nab a\nac\n" * 10)
+    data = ["data=custom", "data.path=a.txt", "data.validation=b.txt", "sample_tokens=0"]
+    model = heldout.load(
+        heldout.train(*data, "model=ngram", "model.order=2", "model.smoothing=mle")
+    )
+    # After "a" come a space, a newline, "b" and "c". After "b" comes only white space.
+    rows = model.score_words("a b", trailing_space=True)
+    assert [row["bits"] for row in rows] == pytest.approx([1, 1 + 1, 1], abs=1e-5)
+    rows = model.score_words("ax b", trailing_space=True)
+    assert [row["bits"] for row in rows[:2]] == [math.inf, math.inf]
+
+
 def test_where_a_trailing_space_changes_nothing_or_is_refused(cli, models):
     model = heldout.load(models["word"])
     assert model.score_words("the cat", trailing_space=True) == model.score_words("the cat")

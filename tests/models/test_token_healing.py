@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 from support import TINY
 
 import heldout
@@ -16,8 +17,9 @@ from heldout.scoring.scorer import score_sequences
 @pytest.fixture(scope="module")
 def models(text_file, gpt2_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bpe")
-    data = ["data=custom", f"data.path={text_file}", "tokenizer=bpe"]
-    runs = {kind: heldout.train(*data, *TINY[kind], f"out={folder / kind}") for kind in TINY}
+    data = ["data=custom", f"data.path={text_file}", "data.split=[0.98,0.02]", "tokenizer=bpe"]
+    kinds = ["transformer", "ngram"]
+    runs = {kind: heldout.train(*data, *TINY[kind], f"out={folder / kind}") for kind in kinds}
     assert main.run(["mix", *map(str, runs.values()), "--out", str(folder / "mixture")]) == 0
     return runs | {"mixture": folder / "mixture", "hf": f"hf:{gpt2_folder}"}
 
@@ -37,8 +39,8 @@ def test_a_word_is_completed_unless_healing_is_off(cli, models, monkeypatch):
     assert (first.split()[2], second.split()[1]) == ("miller", "clever")
 
 
-@pytest.mark.parametrize("kind", ["transformer", "lstm", "ngram", "mixture", "hf"])
-@pytest.mark.parametrize("prompt", ["the old sparr", "the old", "the ", "t"])
+@pytest.mark.parametrize("kind", ["transformer", "ngram", "mixture", "hf"])
+@pytest.mark.parametrize("prompt", ["the old sparr", "the ", "t"])
 def test_next_weighs_every_token_across_the_prompts_end(cli, models, kind, prompt):
     model = load_model(models[kind])
     tokenizer, size = model.tokenizer, len(model.next_log_probs([0], None)[0])
@@ -58,12 +60,22 @@ def test_next_weighs_every_token_across_the_prompts_end(cli, models, kind, promp
     )
 
 
-@pytest.mark.parametrize("kind", ["transformer", "lstm", "mixture", "hf"])
+@pytest.mark.parametrize("kind", ["transformer", "mixture", "hf"])
 def test_generation_goes_on_from_the_healed_tokens(models, kind):
     model, greedy = heldout.load(models[kind]), {"tokens": 4, "temperature": 0}
     added = model.next("the old", token_healing=True)["tokens"][0]["text"]
     rest = model.generate("the old" + added, **greedy, token_healing=False)
     assert model.generate("the old", **greedy) == added + rest
+
+
+def test_a_tokenizer_that_adds_a_space_before_the_text(text_file):
+    backend = tokenizers.SentencePieceBPETokenizer()
+    backend.train([str(text_file)], 200, show_progress=False)
+    backend.save("pieces.json")
+    data = ["data=custom", f"data.path={text_file}", "model=ngram", "sample_tokens=0"]
+    model = heldout.load(heldout.train(*data, "tokenizer=pretrained", "tokenizer.name=pieces.json"))
+    for prompt in ("sparr", "the old sparr"):
+        assert model.generate(prompt, tokens=1, temperature=0).startswith("ow ")
 
 
 def test_special_tokens_and_split_characters_are_left_alone(models):

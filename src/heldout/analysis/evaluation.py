@@ -216,6 +216,7 @@ def _save_to_out(
             status="running",
             model=request.model,
             command=command,
+            working_directory=str(Path.cwd()),
             split=request.split_name,
             data=request.data or request.text or (run and run.meta()["data"]),
             training=run.meta()["training"] if run else {},

@@ -26,7 +26,7 @@ def record_if_test_text(text: str, model: Run | str, is_test_split: bool = False
         else:
             name = model_id = model
     except (HeldoutError, OSError) as error:  # a loaded model outlives its folder
-        log.warning("Could not check for a test-set evaluation: %s", error)
+        log.warning("This test-set evaluation could not be recorded: %s", error)
         return
     if not is_test_split:
         log.info("This text is a test split, so this is recorded as a test-set evaluation.")
@@ -60,7 +60,7 @@ def _known_test_hash(content: bytes, model: Run | str) -> str | None:
     """Return the hash under which this text is known as a test split, if it is one."""
     known = corpus.cached_test_hashes()
     known |= {splits["test"].sha256 for splits in named.CORPORA.values() if "test" in splits}
-    if isinstance(model, Run):
+    if isinstance(model, Run) and model.exists:
         known.add(model.meta()["splits"].get("test", ""))
     # Reading a file adds a final newline, which a split that was cut at a sentence lacks.
     hashes = map(files.sha256, (content, content.removesuffix(b"\n")))

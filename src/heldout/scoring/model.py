@@ -50,6 +50,8 @@ class _Model(Protocol):
     max_window: int | None
     # True for n-gram models, whose result is the same for every window.
     ignores_window: bool
+    # Whether a pretrained model's start token begins every window. None if there is no such token.
+    starts_every_window: bool | None
     precision: str
 
     @property

@@ -171,7 +171,7 @@ def protocol_of(
     model: LanguageModel, content: bytes, tokens: Ids, window: int, stride: int
 ) -> ScoringProtocol:
     """Describe how this model scores the text whose UTF-8 bytes are `content`."""
-    tokenizer, every = model.tokenizer, getattr(model, "starts_every_window", None)
+    tokenizer, every = model.tokenizer, model.starts_every_window
     return ScoringProtocol(
         text_sha256=sha256(content),
         tokenizer_sha256=tokenizer.sha256,
