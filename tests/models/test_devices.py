@@ -1,30 +1,59 @@
-"""Cards and drivers, with stand-ins for nvidia-smi and for what torch reports; and precision."""
+"""GPUs that torch cannot use, with stand-ins for nvidia-smi and the driver; and precision."""
 
+import os
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from support import finish
+from support import TINY, finish
 
+import heldout
 from heldout.models.devices import use_cuda
+from heldout.runs.folder import Run
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+OLD_DRIVER, NEW_DRIVER = ("A100", 550, "8.0"), ("H100", 580, "9.0")
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    def set_up(name, driver, capability, build="13.0"):
+    """Stands in for the driver underneath torch's own `is_available` and `device_count`.
+
+    NVML counts a GPU whatever the driver's version, and the CUDA runtime refuses an old one.
+    tests/gpu/test_old_driver.py checks the same against a real CUDA build.
+    """
+
+    def set_up(name, driver, capability, build="13.0", fault=None):
         smi = Path("bin/nvidia-smi")
         smi.parent.mkdir()
         smi.write_text(f"#!/bin/sh\necho '{name}, {driver}.65.06, {capability}'\n")
         smi.chmod(0o755)
         monkeypatch.setenv("PATH", str(smi.parent.absolute()), prepend=":")
+        monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # as importing Lightning does
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        fault = "The NVIDIA driver on your system is too old" if driver < 580 else fault
+
+        def count_in_the_runtime():
+            if fault:
+                warnings.warn(f"CUDA initialization: {fault}", stacklevel=1)
+            return 0 if fault else 1
+
+        def start_cuda():
+            raise RuntimeError(fault or "CUDA was started")
+
         monkeypatch.setattr(torch.version, "cuda", build)
+        monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", count_in_the_runtime, raising=False)
+        monkeypatch.setattr(torch.cuda.random, "_lazy_init", start_cuda)
+        monkeypatch.setattr(torch._C, "_accelerator_getDeviceIndex", start_cuda)
+        if build:
+            monkeypatch.setattr(
+                torch._C, "_accelerator_getAccelerator", lambda: torch.device("cuda")
+            )
         for function, value in {
-            "is_available": bool(build and driver >= 580),
-            "device_count": 1,
+            "_is_compiled": bool(build),
+            "_device_count_nvml": 1,
             "get_arch_list": CUDA_13,
             "get_device_name": name,
             "get_device_capability": tuple(map(int, capability.split("."))),
@@ -35,7 +64,7 @@ def machine(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("card", "phrases"),
+    ("gpu", "phrases"),
     [
         (("Tesla V100", 580, "7.0"), ["no kernels for the Tesla V100", "-m pip install", "+cu126"]),
         (("A100", 535, "8.0"), ["driver 580 or newer", "has 535", "whl/cu126"]),
@@ -43,10 +72,11 @@ def machine(monkeypatch):
         (("RTX 5090", 570, "12.0"), ["upgrade the driver to 580"]),
         (("Tesla K80", 580, "3.7"), ["knows of no build"]),
         (("H100", 580, "9.0", None), ["built without CUDA", "+cu130"]),
+        (("H100", 580, "9.0", "13.0", "Error 802"), ["cannot start CUDA", "Error 802"]),
     ],
 )
-def test_a_card_that_cannot_work_is_named_with_the_fix(cli, trained, machine, card, phrases):
-    machine(*card)
+def test_a_gpu_that_cannot_work_is_named_with_the_fix(cli, trained, machine, gpu, phrases):
+    machine(*gpu)
     assert cli("train", "trainer=gpu").refused(*phrases)
     assert not Path("runs").exists()
     assert cli("eval", trained["lstm"], "--device", "cuda").refused(*phrases)
@@ -55,13 +85,63 @@ def test_a_card_that_cannot_work_is_named_with_the_fix(cli, trained, machine, ca
     assert all(phrase in result.err for phrase in [*phrases, "runs on the CPU"])
 
 
+def test_on_an_old_driver_each_command_warns_once_and_uses_the_cpu(cli, train, machine):
+    machine(*OLD_DRIVER)
+    Path("line.txt").write_text("the king\n")
+    for result in [
+        train("trainer.accelerator=auto", "out=run"),
+        cli("score", "run", "line.txt"),
+        cli("generate", "run", "--tokens", "5"),
+    ]:
+        assert result.code == 0
+        assert result.err.count("runs on the CPU") == 1
+    assert Run("run").meta()["training"]["device"].startswith("cpu")
+
+
+@pytest.mark.filterwarnings("error:CUDA initialization")
+@pytest.mark.parametrize("gpu", [OLD_DRIVER, NEW_DRIVER], ids=["old driver", "new driver"])
+@pytest.mark.xfail(reason="PENDING")
+def test_training_that_asks_for_the_cpu_never_starts_cuda(train, machine, gpu):
+    machine(*gpu)
+    assert "driver" not in train("trainer=cpu").err
+
+
+@pytest.mark.parametrize(("gpu", "device"), [(OLD_DRIVER, "auto"), (NEW_DRIVER, "cpu")])
+@pytest.mark.xfail(reason="PENDING")
+def test_dynamic_evaluation_on_the_cpu_never_starts_cuda(cli, trained, machine, gpu, device):
+    machine(*gpu)
+    Path("text.txt").write_text("the king\n" * 50)
+    assert (
+        cli("eval", trained["lstm"], "--text", "text.txt", "--adapt", "--device", device).code == 0
+    )
+
+
+@pytest.mark.parametrize("accelerator", ["auto", "cpu"])
+def test_the_python_api_trains_on_an_old_driver_and_leaves_the_process_as_it_was(
+    machine, text_file, accelerator
+):
+    machine(*OLD_DRIVER)
+    before = dict(os.environ), torch.cuda.is_available
+    job = [*TINY["lstm"], "data=custom", f"data.path={text_file}"]
+    heldout.load(heldout.train(*job, f"trainer.accelerator={accelerator}")).evaluate("the king")
+    assert (dict(os.environ), torch.cuda.is_available) == before
+
+
+def test_under_run_sh_the_fix_is_a_command_for_run_sh(cli, machine, monkeypatch):
+    machine(*OLD_DRIVER)
+    monkeypatch.setenv("HELDOUT_COMMAND", "./run.sh")
+    assert cli("train", "trainer=gpu").refused("HELDOUT_TORCH_INDEX=", "whl/cu126 ./run.sh")
+    monkeypatch.setenv("HELDOUT_PYTHON", sys.executable)
+    assert cli("train", "trainer=gpu").refused("-m pip install")
+
+
 @pytest.mark.parametrize("capability", ["7.5", "8.9", "10.3", "13.0"])
-def test_a_card_that_works_is_used(machine, capability):
-    machine("card", 580, capability)
+def test_a_gpu_that_works_is_used(machine, capability):
+    machine("GPU", 580, capability)
     assert use_cuda(required=True)
 
 
-def test_one_old_card_beside_a_good_one_is_to_be_hidden(cli, machine, monkeypatch):
+def test_the_advice_for_an_old_gpu_beside_a_new_one_is_to_hide_it(cli, machine, monkeypatch):
     machine("GT 1030", 580, "6.1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -69,8 +149,8 @@ def test_one_old_card_beside_a_good_one_is_to_be_hidden(cli, machine, monkeypatc
     assert cli("train", "trainer=gpu").refused("GT 1030", "CUDA_VISIBLE_DEVICES=5.")
 
 
-def test_a_hidden_card_is_nobodys_fault(machine, monkeypatch):
-    machine("A100", 535, "8.0")
+def test_a_gpu_that_the_user_has_hidden_raises_no_error(machine, monkeypatch):
+    machine(*OLD_DRIVER)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not use_cuda(required=True)
 

@@ -1,22 +1,22 @@
-"""Where torch models run, and why not on a GPU that the machine has."""
+"""Chooses the device for torch models, and explains why a GPU that is present cannot be used."""
 
 import os
 import re
-import shlex
-import subprocess
-import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from heldout.support import torch_builds
 from heldout.support.errors import HeldoutError, log, require
+from heldout.support.torch_builds import GPU
 
-# torch's builds: the oldest driver, and the compute capabilities that each has kernels for.
-_BUILDS = {"cu130": (580, range(75, 130)), "cu126": (525, range(50, 100))}
-_OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def choose_device(name: str = "auto") -> torch.device:
+    """Returns the device that `--device` names. `auto` is a CUDA GPU if one works, else the CPU."""
     if name == "auto":
         return torch.device("cuda" if use_cuda(required=False) else "cpu")
     if name.startswith("cuda"):
@@ -28,79 +28,113 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def use_cuda(required: bool) -> bool:
-    """Whether a CUDA card works. One that is there and does not is an error, or a warning."""
-    with warnings.catch_warnings(action="ignore"):  # torch's own say the same, without the fix
-        available = torch.cuda.is_available()
-        problem = _old_card() if available else _unseen_card()
+    """Returns whether torch can run on this machine's CUDA GPUs.
+
+    A GPU that is present and unusable is an error if `required`, and otherwise a warning.
+    """
+    # torch's own warnings lack the fix, so they are shown only where the cause is unknown.
+    with strict_cuda_check(), warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            available = torch.cuda.is_available()
+            problem = _missing_kernels() if available else None
+            complaint = str(caught[0].message) if caught else ""
+        except RuntimeError as error:
+            available, complaint = False, str(error)
+    if not available:
+        problem = _why_cuda_does_not_start(complaint)
     if problem:
         require(not required, problem)
         log.warning("%s\nUntil then, this runs on the CPU.", problem)
     return available and not problem
 
 
-def _old_card() -> str | None:
+@contextmanager
+def strict_cuda_check() -> Iterator[None]:
+    """Makes `torch.cuda.is_available()` ask the CUDA runtime, which rejects an old driver.
+
+    Importing Lightning sets a variable under which that function only counts the GPUs.
+    """
+    before = os.environ.pop(_NVML_CHECK, None)
+    try:
+        yield
+    finally:
+        if before is not None:
+            os.environ[_NVML_CHECK] = before
+
+
+@contextmanager
+def cuda_hidden(hide: bool) -> Iterator[None]:
+    """Makes `torch.cuda.is_available()` false if `hide`, for work that belongs on the CPU.
+
+    Lightning and torch's optimizers start CUDA whenever it is said to be available. That fails
+    under an old driver, and takes memory on a GPU that works.
+    """
+    is_available = torch.cuda.is_available
+    with warnings.catch_warnings():
+        # A backward pass counts the GPUs. `use_cuda` reports a bad driver where that matters.
+        warnings.filterwarnings("ignore", "CUDA initialization: ")
+        torch.cuda.is_available = (lambda: False) if hide else is_available
+        try:
+            yield
+        finally:
+            torch.cuda.is_available = is_available
+
+
+def _missing_kernels() -> str | None:
+    """Returns a message if this build of torch has no kernels for one of the visible GPUs."""
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
 
     def fits(major: int, minor: int) -> bool:
-        # Binary code runs on later cards of its own generation, and PTX on all later cards.
+        # Binary code runs on later GPUs of its own generation, and PTX on all later GPUs.
         return not built or any(
             int(n) <= 10 * major + minor and (kind == "compute" or int(n) // 10 == major)
             for kind, n in built
         )
 
-    cards = [torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())]
-    if not (unfit := [index for index, card in enumerate(cards) if not fits(*card)]):
+    capabilities = [torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())]
+    if not (unfit := [index for index, each in enumerate(capabilities) if not fits(*each)]):
         return None
-    major, minor = cards[unfit[0]]
-    fix = _fix(next(iter(_listed_cards()), ("", None, None))[1], 10 * major + minor)
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(cards))))).split(",")
-    if others := [name for name, card in zip(names, cards, strict=False) if fits(*card)]:
-        fix = f"Use only the other cards, with CUDA_VISIBLE_DEVICES={','.join(others)}."
+    name, (major, minor) = torch.cuda.get_device_name(unfit[0]), capabilities[unfit[0]]
+    every_gpu = ",".join(map(str, range(len(capabilities))))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", every_gpu).split(",")
+    if others := [gpu for gpu, each in zip(visible, capabilities, strict=False) if fits(*each)]:
+        fix = f"Use only the other GPUs, with CUDA_VISIBLE_DEVICES={','.join(others)}."
+    else:
+        drivers = [gpu.driver for gpu in torch_builds.list_gpus()]
+        fix = _fix([GPU(name, max(drivers, default=_oldest_driver()), 10 * major + minor)])
     return (
-        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(unfit[0])} "
+        f"torch {torch.__version__} has no kernels for the {name} "
         f"(compute capability {major}.{minor}). {fix}"
     )
 
 
-def _unseen_card() -> str | None:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (cards := _listed_cards()):
+def _why_cuda_does_not_start(complaint: str) -> str | None:
+    """Returns a message if the machine has a GPU. `complaint` is what torch said, if anything."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    name, driver, capability = cards[0]
-    if torch.version.cuda is None:
+    gpus, version = torch_builds.list_gpus(), torch.__version__
+    if gpus and torch.version.cuda is None:
         cause = "is built without CUDA"
-    elif driver < (needed := _OLDEST_DRIVER.get(torch.version.cuda.partition(".")[0], 0)):
-        cause = f"needs NVIDIA driver {needed} or newer, and this machine has {driver}"
+    elif gpus and gpus[0].driver < _oldest_driver():
+        cause = f"needs NVIDIA driver {_oldest_driver()} or newer, and this machine has "
+        cause += str(gpus[0].driver)
+    elif complaint:
+        return f"torch {version} cannot start CUDA. Check the NVIDIA driver. It says: {complaint}"
     else:
         return None
-    return (
-        f"torch {torch.__version__} cannot use the {name}: it {cause}. {_fix(driver, capability)}"
-    )
+    return f"torch {version} cannot use the {gpus[0].name}: it {cause}. {_fix(gpus)}"
 
 
-def _listed_cards() -> list[tuple[str, int, int | None]]:
-    """Each card's name, driver and compute capability. Older drivers cannot tell the last."""
-    for fields in ("name,driver_version,compute_cap", "name,driver_version"):
-        command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
-        try:
-            listing = subprocess.check_output(
-                command, text=True, stderr=subprocess.DEVNULL, timeout=20
-            )
-        except (OSError, subprocess.SubprocessError):
-            continue
-        rows = re.findall(r"^(.+?), (\d+)\.[\d.]+(?:, (\d+)\.(\d))?", listing, re.MULTILINE)
-        return [(name, int(driver), int(a + b) if a else None) for name, driver, a, b in rows]
-    return []
+def _oldest_driver() -> int:
+    """Returns the oldest driver that runs the installed torch, or 0 if that is unknown."""
+    prefix = "cu" + str(torch.version.cuda).partition(".")[0]  # it depends on CUDA's major version
+    builds = torch_builds.CUDA_BUILDS
+    return next((builds[name].oldest_driver for name in builds if name.startswith(prefix)), 0)
 
 
-def _fix(driver: int | None, capability: int | None) -> str:
-    version = torch.__version__.partition("+")[0]
-    for build, (oldest, capabilities) in _BUILDS.items():
-        if (driver or oldest) >= oldest and (capability or 75) in capabilities:
-            return (
-                f"This installs a build that fits:\n  {shlex.quote(sys.executable)} -m pip install "
-                f"torch=={version}+{build} --index-url https://download.pytorch.org/whl/{build}"
-            )
-    needed = [oldest for oldest, fits in _BUILDS.values() if (capability or 75) in fits]
-    if needed:
-        return f"No build of it fits: upgrade the driver to {min(needed)} or newer."
-    return "heldout knows of no build of it that runs on this card."
+def _fix(gpus: list[GPU]) -> str:
+    """Returns advice on how to get a build of torch that runs on these GPUs."""
+    if (build := torch_builds.best_build(gpus)) == "cpu":
+        return torch_builds.why_no_build_fits(gpus[0])
+    command = torch_builds.install_command(build, torch.__version__.partition("+")[0])
+    return f"This installs a build that fits:\n  {command}"

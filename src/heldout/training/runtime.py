@@ -13,13 +13,13 @@ from heldout.support import machine
 from heldout.support.terminal import logger_restored
 
 # What Lightning says on every run. The rest, such as a profiler's report, is shown.
-_ROUTINE = re.compile(
+_ROUTINE_MESSAGES = re.compile(
     r"[GTH]PU available|.{,3}Tip: |`Trainer\.fit` stopped|`Trainer\(.*\)` was configured|Loading "
     r"`train_dataloader`|Restor(ing|ed all) states|Initializing distributed|-+\ndistributed_backend"
     r"|LOCAL_RANK: |Using .*Automatic Mixed Precision|\nDetected KeyboardInterrupt"
 )
-_NEEDLESS_WARNINGS = (
-    ".*smaller than the logging interval",  # the curves get a point at each validation too
+_IGNORED_WARNINGS = (
+    ".*smaller than the logging interval",  # metrics are logged at each validation too
     ".*`srun` command is available",
     ".*isinstance.treespec, LeafSpec",
     "GPU available but not used",
@@ -29,12 +29,12 @@ _NEEDLESS_WARNINGS = (
 
 # Lightning imports torchmetrics, which imports each of these if it is installed. heldout uses
 # none of them in training, and together they cost 2 s or more.
-_UNUSED = ("transformers", "matplotlib", "scipy", "torchvision", "torchaudio")
+_UNUSED_PACKAGES = ("transformers", "matplotlib", "scipy", "torchvision", "torchaudio")
 
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """For the first import of torch and Lightning."""
+    """Speeds up the first import of torch and Lightning. Only the command line uses it."""
     from lightning_utilities.core.imports import RequirementCache
 
     if machine.is_busy():
@@ -44,7 +44,7 @@ def quick_imports() -> Iterator[None]:
     is_met = RequirementCache.__bool__
 
     def is_met_and_used(self: RequirementCache) -> bool:
-        return not (self.requirement or "").startswith(_UNUSED) and is_met(self)
+        return not (self.requirement or "").startswith(_UNUSED_PACKAGES) and is_met(self)
 
     RequirementCache.__bool__ = is_met_and_used  # type: ignore[method-assign]
     gc.disable()  # these imports make a million lasting objects, and scanning them frees nothing
@@ -58,11 +58,16 @@ def quick_imports() -> Iterator[None]:
 
 
 @contextmanager
-def training_scope() -> Iterator[None]:
+def training_scope(cpu_only: bool = False) -> Iterator[None]:
+    """Readies torch and Lightning for one job. With `cpu_only`, CUDA is hidden from it."""
     import torch  # not at the top, since `quick_imports` has to come first
+
+    from heldout.models.devices import cuda_hidden, strict_cuda_check
 
     with ExitStack() as stack:
         _quiet_lightning(stack)
+        stack.enter_context(strict_cuda_check())
+        stack.enter_context(cuda_hidden(cpu_only))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(
             torch.use_deterministic_algorithms,
@@ -74,11 +79,12 @@ def training_scope() -> Iterator[None]:
 
 
 def _quiet_lightning(stack: ExitStack) -> None:
+    """Hides Lightning's routine messages and warnings until `stack` closes."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.addFilter(lambda record: not _ROUTINE.match(record.getMessage()))
+    handler.addFilter(lambda record: not _ROUTINE_MESSAGES.match(record.getMessage()))
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logger = stack.enter_context(logger_restored(logging.getLogger(name)))
         logger.handlers, logger.propagate = [handler], False
     stack.enter_context(warnings.catch_warnings())
-    for message in _NEEDLESS_WARNINGS:
+    for message in _IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)
