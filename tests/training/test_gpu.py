@@ -1,16 +1,18 @@
+"""Tests that need a real CUDA GPU. tests/gpu/ has those that run on a simulated one."""
+
 from pathlib import Path
 
 import pytest
 import torch
 from support import REHEARSAL, losses, metrics, prose
 
+from heldout import LanguageModule
 from heldout.models.neural import NeuralModel
 from heldout.runs.folder import Run
-from heldout.training.module import LanguageModule
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cpu" if REHEARSAL else "cuda"
-only_on_a_card = pytest.mark.skipif(REHEARSAL, reason="the CPU has nothing like it")
+only_on_a_gpu = pytest.mark.skipif(REHEARSAL, reason="the CPU has nothing like it")
 GPU = [f"trainer.accelerator={DEVICE}", "out=run", "model.width=64", "model.dropout=0.1"]
 GPU += ["trainer.precision=bf16-mixed"] * REHEARSAL
 ADAPTIVE = ["tokenizer=word", "model.head.tied=true", "model.head.cutoffs=[4,12]"]
@@ -41,7 +43,7 @@ def test_each_epoch_validates_on_the_gpu_and_the_cpu_agrees(train, cli, monkeypa
         assert found == pytest.approx(best, abs=1e-5 if device == DEVICE else 1e-4)
 
 
-@only_on_a_card
+@only_on_a_gpu
 @pytest.mark.parametrize("kind", NETS)
 def test_a_training_step_never_waits_for_the_gpu(train, monkeypatch, kind):
     watched = []
@@ -67,7 +69,7 @@ def test_a_compiled_model_saves_and_loads(train, cli, kind, mode):
     )
 
 
-@only_on_a_card
+@only_on_a_gpu
 @pytest.mark.parametrize(
     ("kind", "mode", "call"),
     [
@@ -75,13 +77,13 @@ def test_a_compiled_model_saves_and_loads(train, cli, kind, mode):
         ("transformer", "reduce-overhead", "cudaGraphLaunch"),
     ],
 )
-def test_the_fast_way_is_really_taken(train, kind, mode, call):
+def test_cudnn_and_cuda_graphs_are_really_used(train, kind, mode, call):
     with torch.profiler.profile() as profile:
         train(*GPU, f"compile={mode}", model=kind)
     assert any(call in event.key for event in profile.key_averages())
 
 
-@only_on_a_card
+@only_on_a_gpu
 def test_running_out_of_memory_is_explained(train):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(
