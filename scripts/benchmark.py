@@ -55,8 +55,8 @@ class Result:
 
     def row(self) -> str:
         speed = f"{self.tokens_per_second:,.0f}" if self.tokens_per_second else ""
-        figures = f"{self.loss:9.4f}{self.perplexity:12.3f}" if self.loss else ""
-        return f"{self.name:36}{self.seconds:9.2f}{speed:>11}{self.peak_mb:9.0f}{figures}"
+        results = f"{self.loss:9.4f}{self.perplexity:12.3f}" if self.loss else ""
+        return f"{self.name:36}{self.seconds:9.2f}{speed:>11}{self.peak_mb:9.0f}{results}"
 
 
 def peak_mb(usage: resource.struct_rusage) -> float:
@@ -112,7 +112,7 @@ def pretrained(scratch: Path) -> Result:
 
 
 def score(name: str, model: str, content: bytes, copies: int, scratch: Path) -> Result:
-    """Rows go to a file. A new process has this one's memory as a floor, so that stays small."""
+    """Times `heldout score`. Its rows go to a file, since a child's peak memory includes ours."""
     with (scratch / "lines.txt").open("wb") as file:
         file.writelines([content] * copies)
     command = [sys.executable, "-m", "heldout", "score", model, file.name, "--device", "cpu"]
@@ -140,7 +140,7 @@ def score_lines(name: str, scratch: Path) -> list[Result]:
 
 
 def prepare_data(megabytes: int, scratch: Path) -> list[Result]:
-    """On WikiText-2's words in random order, so that no passage repeats."""
+    """Times data preparation on WikiText-2's words, shuffled so that no passage repeats."""
     words, draw = named.read_split("wikitext-2", "train").split(), random.Random(0)
     with (scratch / "text.txt").open("wb") as file:
         while file.tell() < megabytes * 1e6:

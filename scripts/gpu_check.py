@@ -55,10 +55,10 @@ class Checks:
         self.peak_host_bytes = 0
 
     def all(self) -> dict[str, tuple[Callable[[], Facts], int]]:
-        """With the seconds that each may take on a GPU, so that one that hangs spares the rest."""
+        """Returns each check with its time limit in seconds, so that a hang spares the rest."""
         return {
             "demo": (self.demo, 90),
-            "same-figure": (self.same_figure, 60),
+            "same-figure": (self.same_result, 60),
             "resume": (self.resume, 90),
             "two-ranks": (self.two_ranks, 90),
             **{name: (partial(self.recipe, name), 75) for name in RECIPES},
@@ -68,9 +68,9 @@ class Checks:
     def demo(self) -> Facts:
         data = self.data("tinyshakespeare")
         short = ["trainer.max_steps=20"] if self.rehearsal else []
-        return self.figures(self.train("demo", *data, *short, command="demo"), data)
+        return self.results(self.train("demo", *data, *short, command="demo"), data)
 
-    def same_figure(self) -> Facts:
+    def same_result(self) -> Facts:
         run = self.small_run()
         found = {"saved": run.summary()["validation"]["loss"]}
         for device in dict.fromkeys([self.device, "cpu"]):
@@ -87,7 +87,7 @@ class Checks:
 
     def two_ranks(self) -> Facts:
         if not self.rehearsal and torch.cuda.device_count() < 2:
-            return {"status": "skipped", "reason": "it needs two cards"}
+            return {"status": "skipped", "reason": "it needs two GPUs"}
         run = self.train("two", *self.small(), "trainer.strategy=ddp", "trainer.devices=2")
         return self.beside_small_run(run) | {"backend": "gloo" if self.rehearsal else "nccl"}
 
@@ -98,7 +98,7 @@ class Checks:
         if not self.rehearsal:  # the first stretch, with its warm-up, is left out of the speed
             length += [f"trainer.val_check_interval={steps // 2}", "sample_tokens=5"]
         run = self.train(name, *overrides, *data, *(length if shortened else []))
-        return self.figures(run, data) | {"shortened": shortened}
+        return self.results(run, data) | {"shortened": shortened}
 
     def tests(self) -> Facts:
         command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
@@ -117,7 +117,7 @@ class Checks:
         return run if run.finished else self.train("small", *self.small(), "resume=true")
 
     def beside_small_run(self, run: Run) -> Facts:
-        """A GPU adds in no fixed order, so two trainings agree only roughly."""
+        """Compares a run's loss with the small run's, loosely: a GPU adds in no fixed order."""
         runs = {"loss": run, "loss_of_plain_run": self.small_run()}
         found = {name: each.summary()["validation"]["loss"] for name, each in runs.items()}
         return close(found, 0.03)
@@ -139,7 +139,7 @@ class Checks:
         kind = "char" if corpus == "tinyshakespeare" else "word"
         return ["data=custom", f"data.path={path}", f"tokenizer={kind}"]
 
-    def figures(self, run: Run, data: list[str]) -> Facts:
+    def results(self, run: Run, data: list[str]) -> Facts:
         summary, meta = run.summary()["validation"], run.meta()
         speeds = [row["tokens_per_second"] for row in run.metrics()]
         speeds = speeds[1:] or speeds
@@ -163,7 +163,7 @@ class Checks:
         return run
 
     def call(self, command: list[str], stop_when: Callable[[], object] | None = None) -> str:
-        """The command's output. With `stop_when`, it is sent SIGUSR1 then, and has to obey."""
+        """Runs a command and returns its output. Once `stop_when()` is true, SIGUSR1 stops it."""
         # Under srun, heldout would take each command for that step's one task, and start no ranks.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_")}
         environment |= {"HF_HUB_OFFLINE": "1"}
@@ -214,12 +214,12 @@ def describe_machine() -> Facts:
     with suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         versions["driver"] = subprocess.check_output(query, text=True).partition("\n")[0]
-    count = torch.cuda.device_count() * torch.cuda.is_available()  # it counts unusable cards too
-    cards = [
-        {"name": card.name, "capability": f"{card.major}.{card.minor}", "bytes": card.total_memory}
-        for card in map(torch.cuda.get_device_properties, range(count))
+    count = torch.cuda.device_count() * torch.cuda.is_available()  # it counts unusable GPUs too
+    gpus = [
+        {"name": gpu.name, "capability": f"{gpu.major}.{gpu.minor}", "bytes": gpu.total_memory}
+        for gpu in map(torch.cuda.get_device_properties, range(count))
     ]
-    return {"cards": cards, "versions": versions}
+    return {"cards": gpus, "versions": versions}
 
 
 def main() -> int:
