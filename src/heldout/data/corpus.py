@@ -1,4 +1,4 @@
-"""From settings to split texts and memory-mapped tokens, by way of the cache."""
+"""Turns data settings into split texts and memory-mapped tokens, and caches both."""
 
 import dataclasses
 import json
@@ -119,7 +119,7 @@ class Corpus:
         for name, share in self.overlaps().items():
             if share >= overlap.HIGH_SHARE:
                 log.warning(
-                    "%.0f%% of the %s text also stands in the training text, so its perplexity "
+                    "%.0f%% of the %s text also occurs in the training text, so its perplexity "
                     "rewards memorising. Remove the duplicates, or name clean splits with "
                     "data.validation=FILE.",
                     100 * share,
@@ -227,9 +227,9 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
     """Return the text of each split, which depends on neither the tokenizer nor the seed."""
     if data.name in named.CORPORA:
         names = SPLIT_NAMES[:2] if data.name == "tinyshakespeare" else SPLIT_NAMES
-        return _store_contents({name: named.read_split(data.name, name) for name in names})
+        return _cache_contents({name: named.read_split(data.name, name) for name in names})
     if data.name == "python-docs":
-        return _store_contents(_python_docs())
+        return _cache_contents(_python_docs())
     given = _given_sources(data.settled())
     if "validation" in given:
         # Both shuffling and end tokens have a use for data.split_by, though nothing is split.
@@ -247,7 +247,7 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
     for name, source in given.items():
         to_cut = name == "train" and "validation" not in given
         names = SPLIT_NAMES[: len(data.split)] if to_cut else (name,)
-        splits |= _store_source(source, names, data)
+        splits |= _cache_source(source, names, data)
     return {name: splits[name] for name in SPLIT_NAMES if name in splits}
 
 
@@ -261,6 +261,7 @@ def cached_test_hashes() -> set[str]:
 
 
 def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
+    """Return the source of the training text, and of each ready-made split."""
     if data.dataset:
         return hub.hub_splits(data.dataset, data.configuration, data.revision, data.column)
     locations = {"train": data.path, "validation": data.validation, "test": data.test}
@@ -279,7 +280,7 @@ def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
     return {name: sources.Files(files, ReadOptions.of(data)) for name, files in found.items()}
 
 
-def _store_source(
+def _cache_source(
     source: sources.Source, names: tuple[str, ...], data: DataSettings
 ) -> dict[str, Split]:
     def write(outputs: list[Path]) -> None:
@@ -304,20 +305,23 @@ def _store_source(
     table_formats = [formats.format_of(path) for path in source.files]
     settings = [vars(ReadOptions.of(data)), data.split, data.split_by, data.separator, data.shuffle]
     key = [content_hashes(source.files), table_formats, settings, "with document ends"]
-    return _store(names, key, write)
+    return _cached_splits(names, key, write)
 
 
-def _store_contents(contents: Mapping[str, bytes]) -> dict[str, Split]:
+def _cache_contents(contents: Mapping[str, bytes]) -> dict[str, Split]:
     def write(outputs: list[Path]) -> None:
         for path, content in zip(outputs, contents.values(), strict=True):
             path.write_bytes(content)
 
-    return _store(tuple(contents), [sha256(content) for content in contents.values()], write)
+    return _cached_splits(
+        tuple(contents), [sha256(content) for content in contents.values()], write
+    )
 
 
-def _store(
+def _cached_splits(
     names: Iterable[str], key: object, write: Callable[[list[Path]], None]
 ) -> dict[str, Split]:
+    """Return the cached splits for `key`, which `write` makes once. Its warnings are repeated."""
     built = []
 
     def build(folder: Path) -> None:

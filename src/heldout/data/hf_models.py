@@ -1,5 +1,6 @@
 """Opens a model on the Hub or in a folder through `transformers`, and reads its conventions."""
 
+import importlib.util
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from heldout.data import hub
-from heldout.support.errors import HeldoutError, require
+from heldout.support.errors import HeldoutError, log, require
 
 PRETRAINED_PREFIX = "hf:"
 PRETRAINED_NET = "heldout.nets.pretrained.Pretrained"  # the net of a fine-tuned run
@@ -17,6 +18,13 @@ _FAMILIES_WITH_A_START_TOKEN = ("gemma", "recurrent_gemma", "llama", "mistral", 
 # What separated documents in pretraining, where a chat model has since renamed bos and eos.
 _DOCUMENT_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "<s>", "</s>")
 _CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")  # known without a chat template too
+# What configurations call their context limit. transformers maps only some of these to the first.
+_CONTEXT_LIMIT_KEYS = (
+    *("max_position_embeddings", "max_seq_len", "max_target_positions", "n_positions", "n_ctx"),
+    *("max_sequence_length", "max_seq_length", "seq_length", "context_length", "model_max_length"),
+)
+# These number their positions from pad_token_id + 1, so the embeddings before that are unused.
+_ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert", "data2vec-text", "xmod")
 
 
 def library() -> Any:
@@ -49,9 +57,16 @@ class HfModel:
         )
 
     def config(self) -> Any:
-        config = self._load("AutoConfig")
-        causal = self.trust_code or type(config) in library().MODEL_FOR_CAUSAL_LM_MAPPING
-        require(causal and not getattr(config, "is_encoder_decoder", False), self.not_causal)
+        """Load its configuration, and refuse a model that this shows not to be causal."""
+        config, transformers = self._load("AutoConfig"), library()
+        has_own_code = self.trust_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+        has_causal_class = has_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        # BERT and its kind have a causal class too, which masks nothing unless is_decoder is set.
+        is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
+            has_own_code or getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+        )
+        is_encoder_decoder = getattr(config, "is_encoder_decoder", False)
+        require(has_causal_class and not is_encoder and not is_encoder_decoder, self.not_causal)
         return config
 
     def tokenizer(self) -> Any:
@@ -61,11 +76,14 @@ class HfModel:
         return tokenizer
 
     def model(self) -> Any:
+        """Load its weights in float32."""
         self.config()
         model, report = self._load(
             "AutoModelForCausalLM", dtype="float32", output_loading_info=True
         )
         require(not report["missing_keys"], f"{self.not_causal} (Some weights are missing.)")
+        if self._has_adapter() and not importlib.util.find_spec("peft"):
+            log.warning("hf:%s also holds a PEFT adapter, which is not applied.", self.name)
         return model
 
     def end_ids(self, tokenizer: Any) -> tuple[int, ...]:
@@ -84,6 +102,16 @@ class HfModel:
         try:
             return self._from_pretrained(auto_class, trust_remote_code=self.trust_code, **options)
         except (OSError, ValueError) as error:
+            require(
+                not self._has_adapter(),
+                f"hf:{self.name} is a PEFT adapter, such as a LoRA, and not a whole model. Merge "
+                "it into its base model with the peft package, and then use hf:merged:\n"
+                f"  model = peft.AutoPeftModelForCausalLM.from_pretrained({self.name!r})\n"
+                "  model.merge_and_unload().save_pretrained('merged')\n"
+                "  base = model.active_peft_config.base_model_name_or_path\n"
+                "  transformers.AutoTokenizer.from_pretrained(base).save_pretrained('merged')\n"
+                "If the adapter has a tokenizer of its own, save that one instead.",
+            )
             raise HeldoutError(
                 f"Cannot load hf:{self.name}: {str(error).strip().splitlines()[0]}\nGive a model's "
                 "name on the Hub or a folder that holds one. A model with its own code needs "
@@ -91,12 +119,21 @@ class HfModel:
             ) from None
 
     def _from_pretrained(self, class_name: str, **options: Any) -> Any:
+        source, is_offline = self._source()
+        loader = getattr(library(), class_name)
+        return loader.from_pretrained(source, local_files_only=is_offline, **options)
+
+    def _has_adapter(self) -> bool:
+        source, is_offline = self._source()
+        with suppress(OSError, ValueError):
+            find = library().utils.find_adapter_config_file
+            return find(source, local_files_only=is_offline) is not None
+        return False
+
+    def _source(self) -> tuple[str, bool]:
+        """Return the name or path for `from_pretrained`, and whether to stay off the network."""
         folder = Path(self.name).expanduser()
-        return getattr(library(), class_name).from_pretrained(
-            str(folder) if folder.exists() else self.name,
-            local_files_only=folder.exists() or not _hub_is_reachable(),
-            **options,
-        )
+        return (str(folder), True) if folder.exists() else (self.name, not _hub_is_reachable())
 
 
 _hub_is_reachable = cache(hub.is_reachable)
@@ -156,5 +193,12 @@ def expects_start_token(config: Any, tokenizer: Any) -> bool:
 
 
 def positions_of(config: Any) -> int | None:
-    positions: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return positions
+    """Return the most tokens that the model can attend to, or None if it has no limit."""
+    config = config.get_text_config()
+    if config.model_type == "bloom":  # ALiBi has no limit, whatever its seq_length says
+        return None
+    values = (getattr(config, key, None) for key in _CONTEXT_LIMIT_KEYS)
+    limit = next((value for value in values if isinstance(value, int) and value > 0), None)
+    if limit and config.model_type.startswith(_ROBERTA_FAMILY):
+        return limit - int(config.pad_token_id) - 1
+    return limit

@@ -16,6 +16,8 @@ from heldout.support.errors import require
 
 @dataclass(frozen=True)
 class DataSettings:
+    """The `data` section of a configuration. configs/data/custom.yaml describes its keys."""
+
     name: Literal[
         "tinyshakespeare", "wikitext-2", "wikitext-2-raw", "ptb", "python-docs", "custom", "hub"
     ] = "custom"

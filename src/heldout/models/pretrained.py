@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from heldout.data.hf_models import HfModel, expects_start_token, positions_of
 from heldout.data.tokenizers.transformers_wrapper import TransformersTokenizer
 from heldout.models.devices import choose_device
+from heldout.models.gpu_memory import BatchSplitter
 from heldout.models.precision import exact_float32
-from heldout.nets.pretrained import fuse_gelu, is_causal, read_on
+from heldout.nets.pretrained import forward_with_cache, fuse_gelu, is_causal
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support.errors import require
 
@@ -20,6 +21,8 @@ _LONGEST_DEFAULT_WINDOW = 2048
 
 
 class PretrainedModel:
+    """The model behind `hf:NAME`, which runs in float32."""
+
     ignores_window = False
     precision = "float32"
 
@@ -32,31 +35,40 @@ class PretrainedModel:
         special_tokens: bool = False,
     ) -> None:
         self.device = choose_device(device)
-        checkpoint = HfModel(name, trust_code)
-        checkpoint.config()  # its refusals say more than a missing tokenizer's
-        backend = checkpoint.tokenizer()
+        source = HfModel(name, trust_code)
+        source.config()  # its refusals say more than a missing tokenizer's
+        backend = source.tokenizer()
         self.tokenizer = TransformersTokenizer(
-            backend, checkpoint.end_ids(backend), start_token_text, special_tokens
+            backend, source.end_ids(backend), start_token_text, special_tokens
         )
-        model = checkpoint.model()
+        model = source.model()
         self.starts_every_window: bool | None = expects_start_token(model.config, backend)
         self.model = model.to(self.device).eval().requires_grad_(False)
         self.max_window: int | None = positions_of(model.config)
         self.window = min(self.max_window or _LONGEST_DEFAULT_WINDOW, _LONGEST_DEFAULT_WINDOW)
         self.stride = max(1, self.window // 2)
         self.batch_tokens = 512 if self.device.type == "cpu" else 4096
-        self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._takes_logits_to_keep = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._splitter = BatchSplitter()
         fuse_gelu(model)
-        require(is_causal(model), checkpoint.not_causal)
+        require(is_causal(model), source.not_causal)
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+        def bytes_needed(rows: int, time: int) -> int:
+            vocab_size = int(self.model.config.get_text_config().vocab_size)
+            return 2 * 4 * rows * time * vocab_size  # two float32 copies of the logits
+
+        batch = inputs, targets, scored
+        return self._splitter.score(self._log_probs_of_rows, batch, self.device, bytes_needed)
+
+    def _log_probs_of_rows(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
         # The head is nearly half of a small model's work, so it skips the unscored left part.
         keep = inputs.shape[1] - int(scored.any(0).argmax())
         with exact_float32(self.device):
-            logits, _ = self._logits(inputs, None, keep, caches=False)
-            wanted = torch.from_numpy(targets[:, -keep:]).to(self.device).flatten()
+            logits, _ = self._logits(inputs, None, keep, use_cache=False)
+            target_ids = torch.from_numpy(targets[:, -keep:]).to(self.device).flatten()
             # In slices, so that no second array of the logits' size is made.
-            pairs = zip(logits.flatten(0, 1).split(32), wanted.split(32), strict=True)
+            pairs = zip(logits.flatten(0, 1).split(32), target_ids.split(32), strict=True)
             nats = torch.cat([F.cross_entropy(*pair, reduction="none") for pair in pairs])
         return np.asarray(-nats.cpu().numpy()[scored[:, -keep:].ravel()])
 
@@ -64,17 +76,19 @@ class PretrainedModel:
         return self.log_probs(inputs, targets, scored)[:, None]
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
-        return log_probs[:0]
+        return log_probs[:0]  # it is never a mixture's member, so it has no gate features
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         with exact_float32(self.device):
-            logits, state = self._logits(np.array([tokens]), state, keep=1, caches=True)
+            logits, state = self._logits(np.array([tokens]), state, keep=1, use_cache=True)
             return logits[0, -1].log_softmax(-1).cpu().numpy(), state
 
-    def _logits(self, ids: Ids, state: Any, keep: int, caches: bool) -> tuple[torch.Tensor, Any]:
-        """Of the last `keep` positions."""
+    def _logits(self, ids: Ids, state: Any, keep: int, use_cache: bool) -> tuple[torch.Tensor, Any]:
+        """Return the last `keep` positions' logits, [batch, keep, vocabulary], and the state."""
         start_id = self.tokenizer.start_id if self.starts_every_window else None
-        options = {"logits_to_keep": keep} if self._keeps_logits else {}
+        options = {"logits_to_keep": keep} if self._takes_logits_to_keep else {}
         tokens = torch.from_numpy(ids).to(self.device)
-        logits, state = read_on(self.model, tokens, state, start_id, caches, **options)
+        logits, state = forward_with_cache(
+            self.model, tokens, state, start_id, use_cache, **options
+        )
         return logits[:, -keep:], state

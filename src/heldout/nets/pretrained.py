@@ -1,4 +1,4 @@
-"""A causal model from `transformers` as a net, so that it trains as any other does."""
+"""A causal model from `transformers` as a net, so that it is fine-tuned by the usual loop."""
 
 import inspect
 import json
@@ -13,56 +13,67 @@ from heldout.support.errors import HeldoutError, require, require_positive
 
 
 class Pretrained(Net):
-    """It keeps its own head, caps and scales included, so its "hidden vectors" are logits."""
+    """A `transformers` model with its own output layer, so `forward` returns logits.
+
+    That keeps whatever the model does to its logits, such as Gemma's soft cap.
+    """
 
     gives_logits = True
 
     def __init__(
         self, vocab_size: int, config: str, context: int, start_id: int, start_every_window: bool
     ) -> None:
-        """`config` is the JSON of its config.json. The weights are random until they are loaded."""
+        """Build the model from the text of its config.json, with random weights."""
         super().__init__()
         require_positive("model.", context=context)
         transformers = library()
         try:
-            settings = transformers.AutoConfig.for_model(**without_code(json.loads(config)))
+            hf_config = transformers.AutoConfig.for_model(**without_code(json.loads(config)))
         except ValueError as error:
             raise HeldoutError(f"This transformers cannot build the model: {error}") from None
-        self.longest_window = positions_of(settings)
+        self.longest_window = positions_of(hf_config)
         require(
             context <= (self.longest_window or context),
             f"model.context can be at most {self.longest_window} for this model, not {context}.",
         )
         self.model = transformers.AutoModelForCausalLM.from_config(
-            settings, dtype=torch.float32, trust_remote_code=False
+            hf_config, dtype=torch.float32, trust_remote_code=False
         )
         fuse_gelu(self.model)
-        self.width, self.context = settings.get_text_config().vocab_size, context
+        self.width, self.context = hf_config.get_text_config().vocab_size, context
         self.start_id, self.starts_every_window = start_id, start_every_window
 
-    def forward(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+    def forward(
+        self, tokens: Tensor, state: Any = None, *, use_cache: bool = True
+    ) -> tuple[Tensor, Any]:
+        """Map tokens [batch, time] to logits [batch, time, vocabulary] and the next state."""
         start_id = self.start_id if self.starts_every_window else None
-        logits, state = read_on(self.model, tokens, state, start_id, not torch.is_grad_enabled())
+        use_cache = use_cache and not torch.is_grad_enabled()
+        logits, state = forward_with_cache(self.model, tokens, state, start_id, use_cache)
         return logits[:, -tokens.shape[1] :], state
 
 
-def read_on(
-    model: Any, tokens: Tensor, state: Any, start_id: int | None, caches: bool, **options: Any
+def forward_with_cache(
+    model: Any, tokens: Tensor, state: Any, start_id: int | None, use_cache: bool, **options: Any
 ) -> tuple[Tensor, Any]:
-    """Logits, and a state: the tokens so far and the cache. With no cache it reads all again."""
+    """Run the model on `tokens`, which follow those in `state`. Return logits and the new state.
+
+    A state is the tokens so far and the KV cache. A model that returns no cache gets all the
+    tokens again. `start_id`, if given, replaces the first token.
+    """
     seen, cache = state or (tokens[:, :0], None)
     seen = torch.cat([seen, tokens], 1)
     if cache is None:
-        tokens = seen if start_id is None else headed(seen, start_id)
-    else:  # transformers has renamed it
+        tokens = seen if start_id is None else with_start_token(seen, start_id)
+    else:  # newer versions of transformers call the argument `cache`
         is_renamed = "cache" in inspect.signature(model.forward).parameters
         options["cache" if is_renamed else "past_key_values"] = cache
-    output = model(input_ids=tokens, use_cache=caches, **options)
+    output = model(input_ids=tokens, use_cache=use_cache, **options)
     return output.logits, (seen, output.get("cache", output.get("past_key_values")))
 
 
 def without_code(config: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that name code or kernels to fetch, or a place on this machine."""
+    """Drop a configuration's keys that name code or kernels to fetch, or a local path."""
     return {
         key: without_code(value) if isinstance(value, dict) else value
         for key, value in config.items()
@@ -71,16 +82,16 @@ def without_code(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def headed(window: Tensor, start_id: int) -> Tensor:
-    """[batch, time], with the start token in the place of the oldest token."""
+def with_start_token(window: Tensor, start_id: int) -> Tensor:
+    """Return the window [batch, time] with its oldest token replaced by `start_id`."""
     return torch.cat([torch.full_like(window[:, :1], start_id), window[:, 1:]], 1)
 
 
 def is_causal(model: Any) -> bool:
-    """In a causal model the first position's gradient is exactly zero at every later one."""
+    """Return whether the logits at the first position are independent of the later tokens."""
     tokens = torch.arange(5, 9, device=model.device)[None]
     if "inputs_embeds" not in inspect.signature(model.forward).parameters:
-        others = headed(tokens + 1, 5)
+        others = with_start_token(tokens + 1, 5)
         with torch.no_grad():
             first, second = (model(input_ids=each).logits[0, 0] for each in (tokens, others))
         return torch.allclose(first, second, atol=1e-5)
@@ -92,7 +103,7 @@ def is_causal(model: Any) -> bool:
 
 
 def fuse_gelu(model: nn.Module) -> None:
-    """GPT-2 spells its GELU out in eight operations. torch has the same function as one."""
+    """Replace GPT-2's GELU, which takes eight operations, with torch's equal and faster one."""
     for module in list(model.modules()):
         for name, child in list(module.named_children()):
             if type(child).__name__ == "NewGELUActivation":
