@@ -1,0 +1,158 @@
+"""The conventions that are read from a model's configuration and tokenizer."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+from support import CASES, prose
+
+from heldout import HeldoutError
+from heldout.data.hf_models import HfModel, expects_start_token, positions_of, start_id_of
+from heldout.data.tokenizers.pretrained import starting_with
+from heldout.runs.loading import load_model
+from heldout.scoring.scorer import score_text
+
+transformers = pytest.importorskip("transformers")
+
+
+def template(turn, first=""):
+    """A chat template that writes `first` once, and `turn` around each role and message."""
+    turn = turn.replace("ROLE", "{{ m.role }}").replace("TEXT", "{{ m.content }}")
+    return first + "{% for m in messages %}" + turn + "{% endfor %}"
+
+
+CHATML = template("<|im_start|>ROLE\nTEXT<|im_end|>\n")
+# bos, eos, whether the tokenizer adds bos, its chat template, and its model's type.
+# Then the start token, and whether every window needs it.
+CONVENTIONS = {
+    "GPT-2": (("<|endoftext|>", "<|endoftext|>", False, None, "gpt2"), ("<|endoftext|>", False)),
+    "DialoGPT": (
+        ("<|endoftext|>", "<|endoftext|>", False, template("TEXT<|endoftext|>"), "gpt2"),
+        ("<|endoftext|>", False),
+    ),
+    "Llama 2 chat": (("<s>", "</s>", True, template("<s>TEXT</s>"), "llama"), ("<s>", True)),
+    "Gemma": (
+        ("<bos>", "<end>", False, template("<turn>ROLE\nTEXT<end>", "<bos>"), "gemma2"),
+        ("<bos>", True),
+    ),
+    "Qwen": ((None, "<|endoftext|>", False, CHATML, "qwen2"), ("<|endoftext|>", False)),
+    "Qwen chat": ((None, "<|im_end|>", False, CHATML, "qwen2"), ("<|endoftext|>", False)),
+    "SmolLM2 chat": (
+        ("<|im_start|>", "<|im_end|>", False, CHATML, "llama"),
+        ("<|endoftext|>", False),
+    ),
+    "ChatML with no template": (
+        ("<|im_start|>", "<|im_end|>", False, None, "llama"),
+        ("<|endoftext|>", False),
+    ),
+    "other role markers": (
+        ("<turn>", "<end>", False, template("<turn>ROLE\nTEXT<end>"), "llama"),
+        ("<|endoftext|>", False),
+    ),
+    "a template that refuses": (
+        ("<bos>", "<end>", False, "{{ raise_exception('no') }}", "gpt2"),
+        ("<bos>", False),
+    ),
+}
+
+
+@pytest.mark.parametrize("family", CONVENTIONS)
+def test_the_start_token_is_what_preceded_a_document_in_pretraining(gpt2_folder, family):
+    (bos, eos, adds_bos, chat_template, model_type), (start, every_window) = CONVENTIONS[family]
+    backend = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
+    backend.add_special_tokens([each for each in (bos, eos, "<|im_start|>", "<turn>") if each])
+    backend.post_processor = starting_with(backend, backend.token_to_id(bos) if adds_bos else None)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=bos, eos_token=eos, chat_template=chat_template
+    )
+    assert tokenizer.convert_ids_to_tokens(start_id_of(tokenizer)) == start
+    config = transformers.AutoConfig.for_model(model_type)
+    assert expects_start_token(config, tokenizer) == every_window
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+def test_plain_text_does_not_follow_a_chat_models_role_marker(cli, downloaded):
+    text = ["--text", CASES / "five-sentences.txt", "--per", "line", "--json"]
+    found = cli("eval", f"hf:{downloaded}", *text).json()
+    assert found["perplexity"] == pytest.approx(71.95, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("config", "generation", "expected"),
+    [
+        (50256, None, (0,)),  # the class's default, which this vocabulary lacks
+        ([7, 0], None, (0, 7)),
+        (0, [0, 9], (0, 9)),
+        (None, 9, (0, 9)),  # an ordinary token stops generation, but closes no document
+    ],
+)
+def test_end_tokens_come_from_both_configurations(gpt2_folder, config, generation, expected):
+    folder = Path(shutil.copytree(gpt2_folder, "model"))
+    saved = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(saved | {"eos_token_id": config}))
+    (folder / "generation_config.json").unlink()
+    if generation:
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": generation}))
+    model = HfModel("model")
+    assert model.end_ids(model.tokenizer()) == expected
+
+
+BERT_SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+BERT_SIZES |= {"intermediate_size": 8, "vocab_size": 300}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("mpt", {"max_seq_len": 12, "d_model": 8, "n_heads": 2, "n_layers": 1, "vocab_size": 300}),
+        ("roberta", BERT_SIZES | {"max_position_embeddings": 14, "is_decoder": True}),
+    ],
+)
+def test_the_window_is_the_longest_input_that_the_model_takes(gpt2_folder, model_type, settings):
+    shutil.copytree(gpt2_folder, "model")
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("model")
+    model = load_model("hf:model")
+    assert score_text(model, prose(3)).protocol.window == 12
+    with pytest.raises((RuntimeError, IndexError)):
+        model.model(torch.full((1, 13), 5), use_cache=False)
+
+
+@pytest.mark.parametrize(("model_type", "extra"), [("bloom", {"seq_length": 8}), ("mamba", {})])
+def test_some_models_have_no_context_limit(model_type, extra):
+    assert positions_of(transformers.AutoConfig.for_model(model_type, **extra)) is None
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert", "xlm", "t5"])
+@pytest.mark.parametrize("trust_code", [False, True])
+def test_an_encoder_is_refused_by_its_configuration_alone(model_type, trust_code):
+    transformers.AutoConfig.for_model(model_type).save_pretrained("model")
+    with pytest.raises(HeldoutError, match="not a causal"):
+        load_model("hf:model", trust_code=trust_code)
+
+
+def test_an_encoder_cannot_be_fine_tuned(cli, text_file):
+    transformers.BertConfig().save_pretrained("bert")
+    data = ["data=custom", f"data.path={text_file}"]
+    assert cli("train", "init_from=hf:bert", *data).refused("not a causal")
+
+
+def test_an_encoder_that_its_configuration_hides_is_refused_by_its_gradient(gpt2_folder):
+    shutil.copytree(gpt2_folder, "model")
+    config = transformers.AutoConfig.for_model("bert-generation", **BERT_SIZES)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("model")
+    with pytest.raises(HeldoutError, match="not a causal"):
+        load_model("hf:model")
+
+
+def test_an_adapter_is_refused_with_the_way_to_merge_it(cli, gpt2_folder, text_file):
+    Path("lora").mkdir()
+    adapter = {"peft_type": "LORA", "base_model_name_or_path": str(gpt2_folder)}
+    Path("lora/adapter_config.json").write_text(json.dumps(adapter))
+    assert cli("eval", "hf:lora", "--text", text_file).refused("LoRA", "merge_and_unload")
+    data = ["data=custom", f"data.path={text_file}"]
+    assert cli("train", "init_from=hf:lora", *data).refused("merge_and_unload")
