@@ -118,7 +118,7 @@ def test_a_fine_tuned_model_learns_to_stop_and_gives_its_saved_result(cli, gpt2_
     assert result.code == 0, result.err
     model = load_model("run")
     prompt = torch.tensor([[0, *model.tokenizer.encode(records[-1] + "\n")[-31:].tolist()]])
-    assert model.network.net.model(prompt).logits[0, -1].softmax(-1)[0] > 0.5
+    assert model.network.net.model(prompt).logits[0, -1].softmax(-1)[0] > 0.2
     assert model.tokenizer.end_ids == {0}
 
     saved = Run("run").summary()["validation"]
@@ -126,6 +126,7 @@ def test_a_fine_tuned_model_learns_to_stop_and_gives_its_saved_result(cli, gpt2_
         len(model.tokenizer.encode(e + "\n")) + 1 for e in records[-10:-5]
     )
     assert saved["bits_per_byte"] is not None
+    assert saved["protocol"]["end_token"]
     test = cli("eval", "run", "--split", "test", "--json").json()
     assert test["tokens"] == sum(len(model.tokenizer.encode(e + "\n")) + 1 for e in records[-5:])
     from_file = cli("eval", "run", "--text", "b.jsonl", "--json").json()

@@ -1,12 +1,13 @@
 """`heldout eval`: finds the text, scores it, and saves the scores."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from heldout.analysis.pooling import score_pooled
 from heldout.data import corpus, named
+from heldout.data.documents import DocumentRecorder, DocumentText
 from heldout.data.files.finding import find_files
 from heldout.data.files.options import ReadOptions
 from heldout.data.files.text import normalise
@@ -76,7 +77,7 @@ def evaluate(request: EvalRequest, command: str) -> dict[str, Any]:
         not is_hf or (request.start_token != "every" and request.start_token_text is None),
         "--protocol hf has no start token. Leave out --start-token and --start-token-text.",
     )
-    text = _read_files(request, request.text) if request.text else _read_split(request, run)
+    text = _read_files(request, request.text, run) if request.text else _read_split(request, run)
     model = _load_model(request)
     spans = request.window, request.stride, request.batch_size
     if request.per:
@@ -108,12 +109,12 @@ def _load_model(request: EvalRequest) -> LanguageModel:
     return AdaptiveModel(model) if request.adapt else model
 
 
-def _read_files(request: EvalRequest, pattern: str) -> _EvalText:
+def _read_files(request: EvalRequest, pattern: str, run: Run | None) -> _EvalText:
     files = sources.Files(find_files(pattern), request.read_options)
     files.require_tables()
     no_text = f"{pattern} holds no text, so there is nothing to score."
     if not request.per or files.is_one_text:
-        text = "".join(_collect_within_memory(sources.chunks_of(files)))
+        text = _read_whole(files, run.config().get("data", {}) if run else {})
         require(text, no_text)
         return _EvalText(text, text, _cut_into_items(request, text))
     segmentation = segments.Segmentation(request.per, request.separator)
@@ -124,6 +125,14 @@ def _read_files(request: EvalRequest, pattern: str) -> _EvalText:
     if request.per == "document" and all(path.is_file() for path in files.files):
         source = "".join(sources.chunks_of(files))
     return _EvalText(source, text, items)
+
+
+def _read_whole(files: sources.Files, data: Mapping[str, Any]) -> str:
+    """Read the files as one text, with its documents found as the run's `data` settings say."""
+    if not data.get("end_token"):
+        return "".join(_collect_within_memory(sources.chunks_of(files)))
+    recorder = DocumentRecorder(files, data["split_by"] == "document", data["separator"])
+    return DocumentText("".join(_collect_within_memory(sources.chunks_of(recorder))), recorder.ends)
 
 
 def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
@@ -169,7 +178,8 @@ def _run_split_text(run: Run, split: str) -> str:
     """Return one of a run's own splits, after checking that its text has not changed."""
     require(not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model.")
     if split == "validation" and run.has_scores(split):
-        return run.scores(split).text.decode()
+        saved = run.scores(split)
+        return DocumentText(saved.text.decode(), saved.document_ends)
     hashes = run.meta()["splits"]
     require(
         split in hashes,

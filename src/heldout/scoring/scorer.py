@@ -1,5 +1,6 @@
 """The scorer that validation, `eval` and `score` share."""
 
+import dataclasses
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import pairwise
@@ -7,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from heldout.data.documents import DocumentText
 from heldout.scoring.model import (
     Composite,
     Ids,
@@ -157,12 +159,15 @@ def make_scores(
 ) -> Scores:
     """Combine the log-probabilities of a text's tokens with the text and the protocol."""
     tokenizer, content = model.tokenizer, text.encode()
+    ends = text.ends if tokenizer.closes_documents and isinstance(text, DocumentText) else ()
+    protocol = protocol_of(model, content, tokens, window, stride)
     return Scores(
         text=content,
         log_probs=log_probs,
         byte_lengths=tokenizer.byte_lengths(text, tokens),
         lossless=tokenizer.is_lossless(text, tokens),
-        protocol=protocol_of(model, content, tokens, window, stride),
+        protocol=dataclasses.replace(protocol, end_token=bool(ends)),
+        document_ends=ends,
         **unknown_token_totals(tokens, log_probs, tokenizer.unknown_id),
     )
 

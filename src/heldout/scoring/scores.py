@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -35,6 +36,7 @@ class ScoringProtocol:
     start_token_text: str | None = None  # that token, which older files do not name
     start_token_overridden: bool = False  # whether it is another one than the model's own
     special_tokens: bool = False  # whether markers such as <|endoftext|> were read as special
+    end_token: bool = False  # whether the model's end token was scored after each document
     tokenizer_rules_sha256: str | None = None  # of a pretrained tokenizer's merges and normaliser
 
     @property
@@ -75,6 +77,7 @@ class Scores:
     protocol: ScoringProtocol
     # The negative log-likelihood of the other tokens, if any are unknown. Older files lack it.
     known_nats: float | None = None
+    document_ends: Sequence[int] = ()  # the character offsets at which an end token was scored
 
     @property
     def nats(self) -> float:
@@ -138,8 +141,10 @@ class Scores:
             "protocol": self.protocol.to_dict(),
         }
         smallest_dtype = np.min_scalar_type(int(self.byte_lengths.max()))
+        ends = {"document_ends": np.array(self.document_ends)} if self.document_ends else {}
         return safetensors.numpy.save(
             {
+                **ends,
                 "log_probs": np.ascontiguousarray(self.log_probs, np.float32),
                 "byte_lengths": self.byte_lengths.astype(smallest_dtype),
                 "text": np.frombuffer(self.text, np.uint8),
@@ -159,6 +164,7 @@ class Scores:
             lossless=metadata["lossless"],
             protocol=ScoringProtocol(**metadata["protocol"]),
             known_nats=metadata.get("known_nats"),
+            document_ends=arrays["document_ends"].tolist() if "document_ends" in arrays else (),
         )
 
 
