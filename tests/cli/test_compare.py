@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import io
 import re
 import shutil
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 from support import prose
 
 from heldout.runs.folder import Run
@@ -37,9 +39,9 @@ def test_seeds_are_grouped_and_one_seed_is_pointed_out(train, cli):
         assert (run["loss"], run["spread"]) == pytest.approx(
             (np.mean(found), np.std(found, ddof=1))
         )
-    [gap] = result["differences"]
-    assert gap["counts_seeds"]
-    assert not gap["significant"]
+    [difference] = result["differences"]
+    assert difference["counts_seeds"]
+    assert not difference["significant"]
     assert "one seed" not in cli("compare", "sweep").out
     assert "one seed" in cli("compare", "sweep/0", "sweep/3").out
 
@@ -53,8 +55,8 @@ def test_tokenizers_meet_in_bits_per_byte_unless_one_loses_words(train, cli):
         train(*overrides, f"out={out}", model="ngram")
     result = cli("compare", "char", "bpe", "--json").json()
     assert result["unit"] == "bits per byte"
-    gap = abs(loss("char", "bits_per_byte") - loss("bpe", "bits_per_byte"))
-    assert result["differences"][0]["difference"] == pytest.approx(gap)
+    difference = abs(loss("char", "bits_per_byte") - loss("bpe", "bits_per_byte"))
+    assert result["differences"][0]["difference"] == pytest.approx(difference)
     assert cli("compare", "char", "few").refused("<unk>", "different vocabularies")
 
 
@@ -74,8 +76,8 @@ def test_saved_evaluations_compare_like_runs(cli, trained, gpt2_folder):
     assert any("Windows or strides differ" in note for note in result["notes"])
     assert cli("report", "gpt2", "net").code == 0
     assert cli("compare", "net", trained["lstm"]).refused("different texts")
-    [gap] = cli("compare", "short-1", "short-2", "--json").json()["differences"]
-    assert (gap["ci95"], gap["significant"], gap["verdict"]) == (
+    [difference] = cli("compare", "short-1", "short-2", "--json").json()["differences"]
+    assert (difference["ci95"], difference["significant"], difference["verdict"]) == (
         None,
         False,
         "too little text to say",
@@ -86,8 +88,12 @@ def test_saved_evaluations_compare_like_runs(cli, trained, gpt2_folder):
 def test_an_infinite_loss_ranks_last(train, cli):
     train("model.order=30", "model.smoothing=mle", "out=mle", model="ngram")
     train("out=kn", model="ngram")
-    [gap] = cli("compare", "mle", "kn", "--json").json()["differences"]
-    assert (gap["a"], gap["difference"], gap["verdict"]) == ("mle", None, "infinite loss")
+    [difference] = cli("compare", "mle", "kn", "--json").json()["differences"]
+    assert (difference["a"], difference["difference"], difference["verdict"]) == (
+        "mle",
+        None,
+        "infinite loss",
+    )
     assert cli("report", "mle").code == 0
 
 
@@ -127,3 +133,63 @@ def test_runs_with_other_windows_are_compared_on_one_that_they_share(cli, traine
     assert cli("report", *trained).code == 0
     alone = cli("compare", "lstm", "ngram", "--json").json()
     assert {row["name"]: row["loss"] for row in alone["runs"]}["lstm"] == losses[0]["lstm"]
+
+
+def test_every_table_names_its_split_and_another_split_is_refused(cli, trained):
+    for kind in ("ngram", "lstm"):
+        shutil.copytree(trained[kind], kind)
+        assert cli("eval", kind, "--out", f"validation/{kind}").code == 0
+        assert cli("eval", kind, "--split", "test", "--out", f"test/{kind}").code == 0
+    for command in ("compare", "report"):
+        assert cli(command, "validation", "--split", "test").refused("of the validation split")
+        assert cli(command, "test", "--split", "validation").refused("of the test split")
+    for split in ("validation", "test"):
+        assert cli("compare", split, "--split", split, "--json").json()["split"] == split
+        rows = csv.DictReader(io.StringIO(cli("compare", split, "--csv").out))
+        assert {row["split"] for row in rows} == {split}
+        assert f"the {split} split of prose.txt" in cli("compare", split).out
+        assert f"the {split} split of prose.txt" in cli("compare", split, "--markdown").out
+    assert cli("report", "test").code == 0
+    assert "Comparison on the test split" in Path("report.html").read_text("utf-8")
+
+    Path("test.txt").write_bytes(Run("ngram").scores("test").text)
+    assert cli("eval", "ngram", "--text", "test.txt", "--out", "file").code == 0
+    assert cli("compare", "file", "lstm", "--split", "test", "--json").json()["split"] == "test"
+    assert cli("report", "file", "--split", "test").refused("--text")
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_one_vocabulary_with_other_merges_is_another_tokenizer(train, cli, older):
+    vocabulary = {piece: index for index, piece in enumerate([*sorted(set(prose(99))), "th", "ox"])}
+    for name, merge in [("th", ("t", "h")), ("ox", ("o", "x"))]:
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [merge]))
+        tokenizer.decoder = tokenizers.decoders.Fuse()
+        tokenizer.save(f"{name}.json")
+        train("tokenizer=pretrained", f"tokenizer.name={name}.json", f"out={name}", model="ngram")
+        if older:
+            scores = Run(name).scores("validation")
+            protocol = dataclasses.replace(scores.protocol, tokenizer_rules_sha256=None)
+            Run(name).write_scores("validation", dataclasses.replace(scores, protocol=protocol))
+    result = cli("compare", "th", "ox", "--json").json()
+    assert result["unit"] == "bits per byte"
+    for row in result["runs"]:
+        assert row["value"] == pytest.approx(loss(row["name"], "bits_per_byte"))
+    assert cli("mix", "th", "ox", "--out", "both").refused("different tokenizers")
+
+
+def test_a_note_names_the_automatic_choices_that_differ(cli, trained):
+    def note(**chosen):
+        for name, values in chosen.items():
+            Run(name).update_meta(training=Run(name).meta()["training"] | {"chosen": values})
+        notes = cli("compare", "lstm", "transformer", "ngram", "--json").json()["notes"]
+        return "".join(each for each in notes if "heldout chose" in each)
+
+    for kind in trained:
+        shutil.copytree(trained[kind], kind)
+    Run("lstm").write_config(Run("lstm").config() | {"batch_size": 7})
+    assert note(lstm={}, transformer={}) == ""  # the user typed both
+    assert note(lstm={"model.width": 16}) == ""  # equal for the nets, and nothing to an n-gram
+    found = note(lstm={"batch_size": 7, "model.hidden": 24, "model.width": 16})
+    assert re.search(r"batch_size \((6, 7|7, 6)\), model.hidden \((24, not set|not set, 24)", found)
+    assert re.search(r"`batch_size=[67]`", found)
+    assert "width" not in found

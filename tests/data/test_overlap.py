@@ -23,7 +23,8 @@ def test_a_sketch_estimates_the_size_of_a_planted_passage(copied):
     held_out = train[60_001:][:copied] + fresh[: 100_000 - copied]
     assert len(sketch.spans) == 8192
     assert sketch.overlap(held_out) == pytest.approx(copied / 100_000, abs=0.04)
-    assert sketch.overlap(train[:500]) is None  # about 4 of its spans are in the sample
+    # About 12 spans of 1,500 bytes are in the sample.
+    assert (sketch.overlap(fresh[:1500]), sketch.overlap(train[:1500])) == (None, 1)
 
 
 def test_shuffled_short_lines_are_found_and_weighted_by_their_bytes():

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from heldout.scoring.statistics import (
-    Group,
+    SeedLosses,
     block_count,
     difference_interval,
     loss_interval,
+    mean_interval,
     t_quantile,
 )
 
@@ -28,12 +29,12 @@ def blocks(losses):
 
 
 def group(random, text, seeds=1, seed_spread=0.0, offset=0.0):
-    """The text's difficulty, this model's own strengths on it, and each seed's luck."""
+    """The text's difficulty, this model's own strengths on it, and each seed's noise."""
     own = text + offset + 0.3 * correlated(random, len(text))
-    luck = [
+    seed_noise = [
         random.normal(0, seed_spread) + 0.2 * correlated(random, len(text)) for _ in range(seeds)
     ]
-    return Group.of([blocks(own + each) for each in luck])
+    return SeedLosses.of([blocks(own + each) for each in seed_noise])
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,13 @@ def test_a_paired_interval_covers_the_true_difference(seeds, spread):
     assert 0.92 <= np.mean(covered) <= 0.98
 
 
-def test_pairing_finds_a_gap_that_separate_intervals_would_miss():
+def test_an_interval_over_seeds_covers_the_true_mean():
+    random = np.random.default_rng(4)
+    found = [mean_interval(group(random, 3 + correlated(random, 5000), 3, 0.1)) for _ in range(300)]
+    assert 0.92 <= np.mean([low < 3 < high for low, high in found]) <= 0.98
+
+
+def test_pairing_finds_a_difference_that_separate_intervals_would_miss():
     random = np.random.default_rng(2)
     text = 3 + 10 * correlated(random, 20_000)
     low, high = loss_interval(*blocks(text))
@@ -88,4 +95,4 @@ def test_many_equal_runs_rarely_yield_a_winner():
 def test_too_little_text_gives_no_interval():
     short = blocks(np.ones(4500))
     assert loss_interval(*short) is None
-    assert difference_interval(Group.of([short]), Group.of([short])) is None
+    assert difference_interval(SeedLosses.of([short]), SeedLosses.of([short])) is None

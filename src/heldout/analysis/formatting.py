@@ -1,4 +1,4 @@
-"""Figures and comparisons as text, the same in the terminal and in the report."""
+"""Formats results and comparisons as text, alike for the terminal and the report."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +8,7 @@ MEMBER_HEADER = ["member", "loss alone", "mean weight", "rise in loss without it
 
 
 def number(value: float | None, decimals: int | None = None) -> str:
+    """Format a metric. Without `decimals` it gets three, or two from 100 on."""
     if value is None:
         return ""
     if not math.isfinite(value):
@@ -18,17 +19,31 @@ def number(value: float | None, decimals: int | None = None) -> str:
 
 
 def conditions_text(protocol: Mapping[str, Any]) -> str:
-    """What a protocol says beside its tokens, window and precision."""
-    parts = {"mixing": ", weights {}", "adapt": ", adapting by {}", "per": ", each {} alone"}
-    parts["start_token"] = ", start token: {}"
-    return "".join(text.format(protocol[key]) for key, text in parts.items() if protocol.get(key))
+    """Describe what a protocol holds beside its tokenizer, window and precision."""
+    token = protocol.get("start_token_text") or ""
+    token = token if token.isprintable() and token == token.strip() else repr(token)
+    parts = {
+        "mixing": f"weights {protocol.get('mixing')}",
+        "adapt": f"adapting by {protocol.get('adapt')}",
+        "per": f"each {protocol.get('per')} alone",
+        "start_token": f"start token {token}".rstrip() + f": {protocol.get('start_token')}",
+        "special_tokens": "special tokens",
+    }
+    return "".join(f", {text}" for key, text in parts.items() if protocol.get(key))
 
 
 def member_rows(members: Sequence[Mapping[str, Any]], loss: float) -> list[list[str]]:
+    """Return the table under MEMBER_HEADER, for a mixture whose own loss is `loss`."""
     return [
-        [e["name"], number(e["loss"], 4), f"{e['weight']:.0%}", f"{e['loss_without'] - loss:+.4f}"]
-        for e in members
+        [m["name"], number(m["loss"], 4), f"{m['weight']:.0%}", f"{m['loss_without'] - loss:+.4f}"]
+        for m in members
     ]
+
+
+def scored_text_name(comparison: Mapping[str, Any]) -> str:
+    """Name the text that a comparison is on, as in "the test split of ptb"."""
+    split, data = comparison["split"], comparison["data"]
+    return f"the text {data}" if split == "text" else f"the {split} split of {data}"
 
 
 def comparison_header(comparison: Mapping[str, Any]) -> list[str]:
@@ -38,30 +53,30 @@ def comparison_header(comparison: Mapping[str, Any]) -> list[str]:
 def comparison_rows(comparison: Mapping[str, Any]) -> Iterator[list[str]]:
     for run, difference in zip(comparison["runs"], [None, *comparison["differences"]], strict=True):
         seeds = len(run["members"])
-        gap = ""
+        difference_text = ""
         if difference and math.isfinite(difference["difference"]):
-            gap = f"{difference['difference']:+.4f}"
-            gap += " [{:+.4f}, {:+.4f}]".format(*difference["ci95"]) if difference["ci95"] else ""
+            difference_text = f"{difference['difference']:+.4f}"
+            if difference["ci95"]:
+                difference_text += " [{:+.4f}, {:+.4f}]".format(*difference["ci95"])
         yield [
             run["name"] + (f" ({seeds} seeds)" if seeds > 1 else ""),
             settings_text(run["settings"]),
             number(run["value"], 4) + ("" if run["spread"] is None else f" ± {run['spread']:.4f}"),
             number(run["perplexity"]),
-            gap,
+            difference_text,
             difference["verdict"] if difference else "lowest loss",
         ]
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:
-    def typed(value: Any) -> str:  # as it would be typed in an override
-        if isinstance(value, list):
-            return f"[{','.join(map(typed, value))}]"
-        return (
-            "null"
-            if value is None
-            else str(value).lower()
-            if isinstance(value, bool)
-            else str(value)
-        )
+    """Return settings as they would be typed on the command line."""
+    return " ".join(f"{key}={override_value(value)}" for key, value in settings.items())
 
-    return " ".join(f"{key}={typed(value)}" for key, value in settings.items())
+
+def override_value(value: Any) -> str:
+    """Return a value in the syntax of Hydra's overrides."""
+    if isinstance(value, list):
+        return f"[{','.join(map(override_value, value))}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)

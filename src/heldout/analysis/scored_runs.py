@@ -1,132 +1,197 @@
-"""The saved scores that `compare` and `report` set side by side, under one window if they can."""
+"""Loads the saved scores that `compare` and `report` set side by side."""
 
 import dataclasses
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from heldout.analysis.commands import eval_command
+from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.folder import Run, model_label
 from heldout.runs.record import substantive_settings, training_of
-from heldout.scoring.scores import Scores
-from heldout.support.errors import log, require
+from heldout.scoring.scores import Scores, ScoringProtocol
+from heldout.support.errors import HeldoutError, log, require
 
-Spans = tuple[int | None, int | None]  # a window and a stride
+WindowAndStride = tuple[int | None, int | None]
+ModelFamily = Literal["net", "ngram", "mixture", "pretrained"]
+
+# The settings that come from how a model was scored, and not from how it was trained.
+PROTOCOL_SETTINGS = ("adapt", "per", "start_token", "start_token_text", "special_tokens")
+_FAMILIES: dict[str, ModelFamily] = {"ngram": "ngram", "mixture": "mixture"}
 
 
 @dataclass(frozen=True)
 class ScoredRun:
+    """A folder's scores on one text, with the settings that may set it apart from other runs."""
+
     run: Run
-    split: str
+    split: str  # "validation", "test", or "text" for `eval --text`
     scores: Scores
-    settings: dict[str, Any]
+    family: ModelFamily
+    settings: dict[str, Any]  # by dotted key, without the seed
     seed: int | None  # None where no seed can change the model
-    has_shared_window: bool = False  # chosen because the runs' own differ
+    uses_shared_window: bool = False  # true if `scores` were picked because the windows differed
 
     @property
     def name(self) -> str:
         return str(self.run.folder)
 
+    def has_same_tokens(self, other: "ScoredRun") -> bool:
+        """Whether losses per token of the two, which scored one text, can be compared."""
+        a, b = self.scores, other.scores
+        rules = {each.protocol.tokenizer_rules_sha256 for each in (a, b)} - {None}
+        if a.protocol.tokenizer_sha256 != b.protocol.tokenizer_sha256 or len(rules) > 1:
+            return False
+        if a.protocol.name == "hf":  # it skips tokens, and how many depends on the window
+            return True
+        if a.protocol.per != b.protocol.per and not (a.lossless and b.lossless):
+            return True
+        # Older scores have no hash of the merges and the normalizer, which show in these.
+        return (len(a.log_probs), a.lossless) == (len(b.log_probs), b.lossless)
+
 
 def load_scored_runs(paths: Sequence[str], split: str | None = None) -> list[ScoredRun]:
-    runs = []
-    for path in paths:
-        folder = Path(path).expanduser()
-        jobs = [] if Run(folder).exists else Run.under(folder)
-        for job in jobs:
-            if job.finished:
-                runs.append(job)
-            else:
-                log.warning("Leaving out %s, which is unfinished.", job.folder)
-        if not jobs:
-            runs.append(Run.open(path))
-            runs[-1].require_finished()
+    """Load runs, sweeps and `eval --out` folders, under one window if they share one."""
+    runs = [run for path in paths for run in _finished_runs(path)]
     require(runs, f"There is no finished run in {', '.join(paths)}.")
-    return _on_shared_windows([_entry(run, split) for run in runs])
+    # A sweep and one of its jobs may both be named. A lone run may be compared with itself.
+    by_folder: dict[Path, Run] = {}
+    for run in runs:
+        by_folder.setdefault(run.folder.resolve(), run)
+    if len(by_folder) > 1:
+        runs = list(by_folder.values())
+    scored_runs = [_load(run, split) for run in runs]
+    if split:
+        _require_split(scored_runs, split)
+    return _with_shared_window(scored_runs)
 
 
-def _entry(run: Run, split: str | None) -> ScoredRun:
+def _finished_runs(path: str) -> list[Run]:
+    folder = Path(path).expanduser()
+    if Run(folder).exists or not (jobs := Run.under(folder)):
+        run = Run.open(path)
+        run.require_finished()
+        return [run]
+    for job in jobs:
+        if not job.finished:
+            log.warning("Leaving out %s, which is unfinished.", job.folder)
+    return [job for job in jobs if job.finished]
+
+
+def _load(run: Run, split: str | None) -> ScoredRun:
     split = run.meta()["split"] if run.is_evaluation else split or "validation"
-    others = [] if run.has_scores(split) else list(_other_windows(run, split).values())
-    require(
-        split != "test" or others or run.has_scores(split),
-        f"{run.folder} has no test scores. `heldout eval {run.folder} --split test` saves them.",
-    )
+    others = [] if run.has_scores(split) else list(_scores_by_window(run, split).values())
+    if split == "test" and not (others or run.has_scores(split)):
+        command = eval_command(run, split)
+        raise HeldoutError(f"{run.folder} has no test scores. `{command}` saves them.")
+    scores = others[0] if others else run.scores(split)
     settings = substantive_settings(run.config())
-    kind, seed = model_label(settings.pop("model._target_")), settings.pop("seed", None)
-    if kind == "pretrained":
-        kind += f":{run.config()['tokenizer']['name']}"
-    if kind == "ngram":
+    target, seed = settings.pop("model._target_"), settings.pop("seed", None)
+    family, label = _family(target), model_label(target)
+    if target == PRETRAINED_NET:
+        label += f":{run.config()['tokenizer']['name']}"
+    if family == "ngram":
         seed = None
         settings = {
             k: v for k, v in settings.items() if k.startswith(("data.", "tokenizer.", "model."))
         }
     else:
         settings |= training_of(run)
-    scores = others[0] if others else run.scores(split)
-    settings |= {"adapt": True} if scores.protocol.adapt else {}
-    settings |= {"per": scores.protocol.per} if scores.protocol.per else {}
-    settings |= {"start_token": "every"} if scores.protocol.start_token == "every window" else {}
-    return ScoredRun(run, split, scores, {"model": kind} | settings, seed)
+    if "members" in settings:  # older mixtures list them in the order in which they were named
+        settings["members"] = "+".join(sorted(settings["members"].split("+")))
+    settings = {"model": label} | settings | _protocol_settings(scores)
+    return ScoredRun(run, split, scores, family, settings, seed)
 
 
-def _spans(scores: Scores) -> Spans:
+def _family(target: str) -> ModelFamily:
+    if target.startswith(PRETRAINED_PREFIX):
+        return "pretrained"
+    # A user's own net may have any name, NgramModel included.
+    return _FAMILIES.get(model_label(target), "net") if target.startswith("heldout.") else "net"
+
+
+def _protocol_settings(scores: Scores) -> dict[str, Any]:
+    protocol = scores.protocol
+    values = {
+        "adapt": bool(protocol.adapt),
+        "per": protocol.per,
+        "start_token": protocol.start_token == "every window" and "every",
+        "start_token_text": protocol.start_token_overridden and protocol.start_token_text,
+        "special_tokens": protocol.special_tokens,
+    }
+    return {key: value for key, value in values.items() if value}
+
+
+def _require_split(scored_runs: Sequence[ScoredRun], split: str) -> None:
+    """Refuse an `eval --out` folder unless it, or another folder, shows its text to be `split`."""
+    texts = {each.scores.protocol.text_sha256 for each in scored_runs if each.split == split}
+    for each in scored_runs:
+        held = "a text given with --text" if each.split == "text" else f"the {each.split} split"
+        require(
+            each.scores.protocol.text_sha256 in texts,
+            f"{each.name} holds scores of {held}, not of the {split} split. Leave --split out, or "
+            f"save that split's scores with `heldout eval RUN --split {split} --out DIR`.",
+        )
+
+
+def _window_and_stride(scores: Scores) -> WindowAndStride:
     return scores.protocol.window, scores.protocol.stride
 
 
-def _other_windows(run: Run, split: str) -> dict[Spans, Scores]:
-    """The run's scores under protocols that differ from its own in nothing but these."""
+def _scores_by_window(run: Run, split: str) -> dict[WindowAndStride, Scores]:
+    """Return the saved scores whose protocol differs from the run's own only in these two."""
     if run.is_evaluation:
         return {}
-    own = run.summary()["validation"]["protocol"]
+    own = ScoringProtocol(**run.summary()["validation"]["protocol"])
     return {
-        _spans(each): each
-        for each in map(run.scores, run.other_scores(split))
-        if all(
-            getattr(each.protocol, key) == own.get(key) for key in ("name", "per", "start_token")
-        )
+        _window_and_stride(scores): scores
+        for scores in map(run.scores, run.other_scores(split))
+        if (scores.protocol.name, scores.protocol.variant) == (own.name, own.variant)
     }
 
 
-def _on_shared_windows(entries: list[ScoredRun]) -> list[ScoredRun]:
-    windowed = [each for each in entries if each.scores.protocol.window]
-    if len({_spans(each.scores) for each in windowed}) < 2:
-        return entries
-    offers = {
-        id(e): _other_windows(e.run, e.split) | {_spans(e.scores): e.scores} for e in windowed
+def _with_shared_window(scored_runs: list[ScoredRun]) -> list[ScoredRun]:
+    windowed = [each for each in scored_runs if each.scores.protocol.window]
+    if len({_window_and_stride(each.scores) for each in windowed}) < 2:
+        return scored_runs
+    available = {
+        each.name: _scores_by_window(each.run, each.split)
+        | {_window_and_stride(each.scores): each.scores}
+        for each in windowed
     }
-    if not (shared := set.intersection(*map(set, offers.values()))):
-        return entries
-    best = max(shared, key=lambda spans: (spans[0] or 0, -(spans[1] or 0)))  # the most context
+    if not (shared := set.intersection(*map(set, available.values()))):
+        return scored_runs
+    most_context = max(shared, key=lambda pair: (pair[0] or 0, -(pair[1] or 0)))
     return [
-        dataclasses.replace(each, scores=offers[id(each)][best], has_shared_window=True)
-        if id(each) in offers
+        dataclasses.replace(
+            each, scores=available[each.name][most_context], uses_shared_window=True
+        )
+        if each.name in available
         else each
-        for each in entries
+        for each in scored_runs
     ]
 
 
-def window_notes(entries: Sequence[ScoredRun]) -> list[str]:
-    windowed = [each for each in entries if each.scores.protocol.window]
-    spans = sorted({_spans(each.scores) for each in windowed})
-    if any(each.has_shared_window for each in entries):
+def window_notes(scored_runs: Sequence[ScoredRun]) -> list[str]:
+    """Say which window the runs share, or which commands would give them one."""
+    windowed = [each for each in scored_runs if each.scores.protocol.window]
+    pairs = sorted({_window_and_stride(each.scores) for each in windowed})
+    if any(each.uses_shared_window for each in scored_runs):
         return [
             "The runs' own windows differ, so all are compared at window {} and stride {}, which "
-            "each was scored with.".format(*spans[0])
+            "each was scored with.".format(*pairs[0])
         ]
-    if len(spans) < 2:
+    if len(pairs) < 2:
         return []
-    commands = []
-    for each in windowed:
-        if spans[0] not in (_spans(each.scores), *_other_windows(each.run, each.split)):
-            options = ["--window", str(spans[0][0]), "--stride", str(spans[0][1])]
-            if each.run.is_evaluation:  # it has no model, so it is made anew
-                words = [*shlex.split(each.run.meta()["command"]), *options, "--out", "NEW"]
-            else:
-                words = ["heldout", "eval", each.name, *options, "--split", each.split]
-            commands.append(f"`{shlex.join(words).removesuffix(' --split validation')}`")
-    listed = ", ".join(f"{window}/{stride}" for window, stride in spans)
+    options = ["--window", str(pairs[0][0]), "--stride", str(pairs[0][1])]
+    commands = [
+        f"`{eval_command(each.run, each.split, options, save=True)}`"
+        for each in windowed
+        if pairs[0] != _window_and_stride(each.scores)
+        and pairs[0] not in _scores_by_window(each.run, each.split)
+    ]
+    listed = ", ".join(f"{window}/{stride}" for window, stride in pairs)
     more = ", and the same for the others" * (len(commands) > 3)
     return [
         f"Windows or strides differ ({listed}), and more context alone lowers a loss. For equal "

@@ -1,4 +1,4 @@
-"""`heldout mix`."""
+"""The command `heldout mix`."""
 
 import argparse
 import shlex

@@ -23,7 +23,7 @@ _SPAN_BYTES, _MIN_LINE_BYTES = 64, 30
 _TRAIN_STRIDE_BYTES = 16
 _SAMPLE_BYTES, _SKETCH_SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES = 2_000_000, 20_000_000, 20_000
 _BLOCK_BYTES = 1 << 16  # small enough for its hashes to stay in the CPU's cache
-_MIN_SAMPLED_HASHES = 30
+_MIN_SAMPLED_HASHES, _MIN_MATCHES = 30, 4
 _FILTER_BITS = 24
 _MULTIPLIER, _MAX_HASH = np.uint64(0x9E3779B97F4A7C15), np.uint64(2**64 - 1)
 
@@ -64,9 +64,11 @@ class Sketch:
         """
         blocks = list(_sample_blocks(held_out, _SKETCH_SAMPLE_BYTES))
         spans = np.concatenate([h[h <= self.spans[-1]] for h in map(_span_hashes, blocks)])
+        matches = int(_is_in(spans, self.spans).sum())
+        fraction = matches / max(1, len(spans))
         if len(spans) < _MIN_SAMPLED_HASHES and self.spans[-1] < _MAX_HASH:
-            return None
-        fraction = float(_is_in(spans, self.spans).sum() / max(1, len(spans)))
+            # A few spans cannot rule a leak out, but they show one if they all match.
+            return fraction if matches == len(spans) >= _MIN_MATCHES else None
         lines = _long_lines(b"".join(blocks))
         hashes, sizes = _line_hashes(lines), np.array([len(line) + 1 for line in lines])
         sampled = hashes <= self.lines[-1]

@@ -90,7 +90,7 @@ def find_leaks(run: Run, text: bytes) -> list[Leak]:
     return [leak for leak in _find(texts, text) if leak.origin or leak.fraction]
 
 
-def warn_if_trained_on(run: Run, text: bytes) -> None:
+def warn_if_trained_on(run: Run, text: bytes, name: str = "this text") -> None:
     """Warn if the run's weights were trained on much of a text that is being evaluated."""
     texts = _training_texts(run)
     if sha256(text) not in _held_out_hashes(run):
@@ -99,9 +99,9 @@ def warn_if_trained_on(run: Run, text: bytes) -> None:
     for leak in _find([dataclasses.replace(each, data=None) for each in texts], text):
         if leak.fraction:
             log.warning(
-                "%.0f%% of this text is also in %s, so its perplexity rewards memorising and is "
-                "not a held-out result.",
-                *(100 * leak.fraction, leak.source),
+                "%.0f%% of %s is also in %s, so its perplexity rewards memorising. For a held-out "
+                "result, score a text that the model never trained on.",
+                *(100 * leak.fraction, name, leak.source),
             )
 
 

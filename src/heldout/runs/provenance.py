@@ -14,7 +14,7 @@ from heldout.support import machine
 
 # The version of the code that reads data files. Raise it whenever the same file would give another
 # text. Runs that record none had version 1.
-READER = 2
+READER = 3
 _PACKAGES = ("heldout", "torch", "lightning", "tokenizers", "numpy")
 
 

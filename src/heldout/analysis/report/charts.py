@@ -24,7 +24,7 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "grid.color": "#e8e8e8",
 }
-_FEWEST_TOKENS_IN_A_POINT = 200
+_MIN_TOKENS_PER_POINT = 200
 
 
 def colour(rank: int) -> str:
@@ -37,28 +37,26 @@ def _chart(output: io.StringIO, xlabel: str, ylabel: str, height: float = 3.0) -
         figure = Figure(figsize=(4.8, height), layout="constrained")
         axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
         yield axes
-        whole = io.StringIO()
+        document = io.StringIO()
         figure.savefig(
-            whole, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"])
+            document, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"])
         )
-    output.write(whole.getvalue()[whole.getvalue().index("<svg") :])
+    output.write(document.getvalue()[document.getvalue().index("<svg") :])
 
 
-def curves(histories: Sequence[tuple[int, list[dict[str, Any]]]]) -> str:
-    """Losses by epoch, from each net's rank and metrics."""
+def training_chart(histories: Sequence[tuple[int, list[dict[str, Any]]]]) -> str:
+    """Draw training and validation loss by epoch, from each net's rank and its metrics."""
     if not histories:
         return ""
     svg = io.StringIO()
     with _chart(svg, "epoch", "loss (nats per token)") as axes:
         for rank, rows in histories:
-            epochs, best = (
-                [row["epoch"] for row in rows],
-                min(rows, key=lambda row: row["val_loss"]),
-            )
-            # A training loss is the mean since the last validation, so it stands in between.
-            middles = np.convolve([0, *epochs], [0.5, 0.5], "valid")
+            epochs = [row["epoch"] for row in rows]
+            best = min(rows, key=lambda row: row["val_loss"])
+            # A training loss is the mean since the last validation, so it is drawn between the two.
+            midpoints = np.convolve([0, *epochs], [0.5, 0.5], "valid")
             axes.plot(
-                middles, [row["train_loss"] for row in rows], ".--", c=colour(rank), alpha=0.5
+                midpoints, [row["train_loss"] for row in rows], ".--", c=colour(rank), alpha=0.5
             )
             axes.plot(epochs, [row["val_loss"] for row in rows], ".-", c=colour(rank))
             axes.plot(best["epoch"], best["val_loss"], "*", c=colour(rank), markersize=14)
@@ -66,44 +64,50 @@ def curves(histories: Sequence[tuple[int, list[dict[str, Any]]]]) -> str:
     return svg.getvalue()
 
 
-def intervals(comparison: Mapping[str, Any]) -> str:
-    gaps = [(rank, gap) for rank, gap in enumerate(comparison["differences"], 1) if gap["ci95"]]
-    if not gaps:
+def differences_chart(comparison: Mapping[str, Any]) -> str:
+    """Draw each row's difference from the best, with its interval."""
+    rows = [(rank, row) for rank, row in enumerate(comparison["differences"], 1) if row["ci95"]]
+    if not rows:
         return ""
-    svg, height = io.StringIO(), max(3.0, 0.8 + 0.25 * len(gaps))
+    svg, height = io.StringIO(), max(3.0, 0.8 + 0.25 * len(rows))
     with _chart(svg, f"difference from run 1 ({comparison['unit']})", "run", height) as axes:
         axes.axvline(0, c=colour(0))
-        for rank, gap in gaps:
-            half, fill = (
-                gap["ci95"][1] - gap["difference"],
-                colour(rank) if gap["significant"] else "white",
-            )
+        for rank, row in rows:
+            error = row["ci95"][1] - row["difference"]
+            fill = colour(rank) if row["significant"] else "white"
             axes.errorbar(
-                gap["difference"], rank + 1, xerr=half, fmt="o", capsize=5, c=colour(rank), mfc=fill
+                row["difference"],
+                rank + 1,
+                xerr=error,
+                fmt="o",
+                capsize=5,
+                c=colour(rank),
+                mfc=fill,
             )
-        axes.set_yticks([rank + 1 for rank, _ in gaps])
-        axes.set_ylim(gaps[-1][0] + 1.6, 1.4)
+        axes.set_yticks([rank + 1 for rank, _ in rows])
+        axes.set_ylim(rows[-1][0] + 1.6, 1.4)
     return svg.getvalue()
 
 
 def loss_by_position(scores: Scores) -> tuple[list[float], list[float]]:
-    """Mean loss against the number of tokens that the window held, where enough were scored."""
+    """Return context lengths and the mean loss at each, in the bins that have enough tokens."""
     window, stride = scores.protocol.window, scores.protocol.stride
     if not window or not stride or scores.protocol.name != "heldout":
         return [], []
     index = np.arange(min(len(scores.log_probs), 20_000_000))
-    seen = np.where(index < window, index, window - stride + (index - window) % stride) + 1
-    bins = (seen - 1) // max(1, stride // 16)
+    context = np.where(index < window, index, window - stride + (index - window) % stride) + 1
+    bins = (context - 1) // max(1, stride // 16)
     counts = np.bincount(bins)
-    enough = counts >= _FEWEST_TOKENS_IN_A_POINT
+    enough = counts >= _MIN_TOKENS_PER_POINT
     x, y = (
         np.bincount(bins, each)[enough] / counts[enough]
-        for each in (seen, -scores.log_probs[index])
+        for each in (context, -scores.log_probs[index])
     )
     return x.tolist(), y.tolist()
 
 
-def positions(ranked: Sequence[tuple[int, Scores]]) -> str:
+def position_chart(ranked: Sequence[tuple[int, Scores]]) -> str:
+    """Draw the loss against the number of tokens in the window, from each run's rank and scores."""
     lines = [(rank, *loss_by_position(scores)) for rank, scores in ranked]
     lines = [line for line in lines if len(line[1]) > 1]
     if not lines:

@@ -1,13 +1,15 @@
 """Gathers what the report shows, and fills in its template."""
 
-import shlex
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
-from heldout.analysis.comparison import compare
+from heldout.analysis import commands
+from heldout.analysis.comparison import NATS_PER_TOKEN, compare, seed_losses
 from heldout.analysis.formatting import (
     MEMBER_HEADER,
     comparison_header,
@@ -15,23 +17,31 @@ from heldout.analysis.formatting import (
     conditions_text,
     member_rows,
     number,
+    scored_text_name,
 )
 from heldout.analysis.report import charts, passages
 from heldout.analysis.scored_runs import ScoredRun
+from heldout.analysis.seed_groups import SeedGroup
+from heldout.scoring import statistics
+from heldout.scoring.scores import Scores, exp
 from heldout.support import files
 from heldout.support.terminal import printable
 
 
-def write_report(entries: Sequence[ScoredRun], path: Path) -> None:
-    comparison = compare(entries)
-    by_name = {entry.name: entry for entry in entries}
-    ranked = [
-        (rank, by_name[name])
-        for rank, row in enumerate(comparison["runs"])
-        for name in row["members"]
-    ]
-    best = ranked[0][1]
-    histories = [(rank, entry.run.metrics()) for rank, entry in ranked]
+def write_report(runs: Sequence[ScoredRun], path: Path) -> None:
+    """Write one self-contained HTML page. Its headline is the comparison's first row."""
+    comparison = compare(runs)
+    result, best = comparison.result, comparison.groups[0]
+    # A run's rank is the index of its row, which all seeds of an experiment share.
+    ranked = [(rank, each) for rank, group in enumerate(comparison.groups) for each in group]
+    histories = [(rank, each.run.metrics()) for rank, each in ranked]
+    best_scores = _mean_scores(best)
+    summary = best_scores.summary()
+    if len(best) > 1:
+        interval = statistics.mean_interval(seed_losses(best, NATS_PER_TOKEN))
+        summary["perplexity_ci95"] = interval and [exp(bound) for bound in interval]
+    compare_arguments = [each.name for each in runs]
+    compare_arguments += ["--split", "test"] if result["split"] == "test" else []
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -39,60 +49,62 @@ def write_report(entries: Sequence[ScoredRun], path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    split = ["--split", "test"] if best.split == "test" else []
     page = environment.get_template("page.html").render(
         number=number,
         colour=charts.colour,
-        data=best.run.meta()["data"],
-        best=best,
-        summary=best.scores.summary(),
-        header=comparison_header(comparison),
+        data=result["data"],
+        text_name=scored_text_name(result),
+        best_names=[each.name for each in best],
+        summary=summary,
+        header=comparison_header(result),
         member_header=MEMBER_HEADER,
-        rows=list(comparison_rows(comparison)),
-        notes=comparison["notes"],
-        compare_command=len(entries) > 1 and shlex.join(["heldout", "compare", *by_name, *split]),
-        intervals=charts.intervals(comparison),
-        curves=charts.curves(
+        rows=list(comparison_rows(result)),
+        warnings=comparison.leakage_warnings,
+        notes=result["notes"][len(comparison.leakage_warnings) :],
+        compare_command=len(runs) > 1 and commands.heldout_command("compare", *compare_arguments),
+        differences_chart=charts.differences_chart(result),
+        training_chart=charts.training_chart(
             [(rank, rows) for rank, rows in histories if rows and rows[-1]["step"]]
         ),
-        positions=charts.positions([(rank, entry.scores) for rank, entry in ranked]),
-        opening=passages.opening(best.scores),
-        surprising=passages.most_surprising(best.scores),
-        runs=[_details(rank, entry) for rank, entry in ranked],
+        position_chart=charts.position_chart([(rank, each.scores) for rank, each in ranked]),
+        opening=passages.opening(best_scores),
+        surprising=passages.most_surprising(best_scores),
+        runs=[_details(rank, each) for rank, each in ranked],
     )
     files.write(path, printable(page))
 
 
-def _details(rank: int, entry: ScoredRun) -> dict[str, Any]:
-    run, protocol, meta = entry.run, entry.scores.protocol, entry.run.meta()
-    if run.is_evaluation:
-        commands = [meta["command"]]
-    else:
-        window = ["--window", str(protocol.window), "--stride", str(protocol.stride)]
-        again = ["--config-path", str(run.folder.absolute()), "--config-name", "config"]
-        commands = [
-            shlex.join(
-                [
-                    "heldout",
-                    "eval",
-                    entry.name,
-                    "--split",
-                    entry.split,
-                    *(window if protocol.window else []),
-                ]
-            ),
-        ]
-        if "command" in meta:
-            commands.append(meta["command"])
-        elif not meta.get("own_trainer"):
-            commands.append(shlex.join(["heldout", "train", *again, "out=null", "resume=false"]))
+def _mean_scores(group: SeedGroup) -> Scores:
+    """Average each token's log-probability over the seeds, which gives their mean loss."""
+    first, *others = (each.scores for each in group)
+    if not others:
+        return first
+    total = first.log_probs.astype(np.float64)
+    for scores in others:
+        total += scores.log_probs
+    known_nats = [each.scores.known_nats for each in group if each.scores.known_nats is not None]
+    return dataclasses.replace(
+        first,
+        log_probs=(total / len(group)).astype(np.float32),
+        known_nats=sum(known_nats) / len(group) if len(known_nats) == len(group) else None,
+    )
+
+
+def _details(rank: int, scored_run: ScoredRun) -> dict[str, Any]:
+    run, protocol, meta = scored_run.run, scored_run.scores.protocol, scored_run.run.meta()
+    window = ["--window", str(protocol.window), "--stride", str(protocol.stride)]
+    options = window if protocol.window and not run.is_evaluation else []
+    to_reproduce = [commands.eval_command(run, scored_run.split, options)]
+    if train_command := commands.train_command(run):
+        to_reproduce.append(train_command)
     return {
         "rank": rank,
-        "name": entry.name,
+        "name": scored_run.name,
         "sample": run.samples().strip("\n"),
         "protocol": protocol,
         "conditions": conditions_text(protocol.to_dict()),
-        "commands": commands,
+        "commands": to_reproduce,
+        "resumed": train_command and scored_run.settings.get("resumed"),
         "members": "members" in meta
         and member_rows(meta["members"], run.summary()["validation"]["loss"]),
     }

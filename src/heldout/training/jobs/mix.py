@@ -1,5 +1,6 @@
-"""Makes one model of saved runs, for `heldout mix` and at the end of `model=mixture`."""
+"""Combines saved runs into a mixture, for `heldout mix` and at the end of `model=mixture`."""
 
+import dataclasses
 import json
 import uuid
 from collections.abc import Sequence
@@ -8,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from heldout.analysis.seed_groups import net_weight_hashes
 from heldout.data.hf_models import PRETRAINED_PREFIX
+from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.gate import ExpertOutputs, log_sum
 from heldout.models.mixture import (
     Gates,
@@ -19,7 +22,7 @@ from heldout.models.mixture import (
     require_whole_distribution,
     tokens_sha256,
 )
-from heldout.runs import provenance
+from heldout.runs import leakage, provenance
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import load_model
 from heldout.runs.record import substantive_settings, training_of
@@ -33,124 +36,41 @@ from heldout.training.jobs import run_folder
 _SAMPLE_TOKENS = 300
 
 
-def members_of(run: Run, name: str, device: str, trust_code: bool) -> list[Member]:
-    model = load_model(run.folder, device, trust_code)
-    if isinstance(model, MixtureModel):
-        return [
-            Member(f"{name}/{e.name}", e.model, e.description, e.weights) for e in model.members
-        ]
-    assert not isinstance(model, Composite)
-    require(
-        getattr(model, "starts_every_window", None) is None,
-        f"{name} is a fine-tuned model, which begins a text with another token and may have more "
-        "outputs than the others. Mix runs that were trained from nothing.",
-    )
-    require_whole_distribution(model, name)
-    return [run.model(lambda description, weights: Member(name, model, description, weights))]
-
-
-def require_weighable(validation: Ids, members: int) -> None:
-    require(len(validation) > 1, "A mixture needs at least 2 validation tokens. Give more text.")
-    require_mixing_memory(len(validation), members)
-
-
-def score_member(member: Member, validation: Ids) -> LogProbs:
-    model = member.model
-    return score_by_spans(model, [validation], model.window, model.stride, with_features=True)[0]
-
-
-def fit_mixture(
-    members: Sequence[Member], readings: Sequence[LogProbs], validation: Ids
-) -> tuple[MixtureModel, LogProbs, list[dict[str, Any]]]:
-    """The mixture, its cross-fitted log-probabilities, and what each member adds to it."""
-    evidence = expert_outputs_of(readings)
-    gates = Gates.fit(evidence)
-    log_weights, shares = gates.crossed(evidence), []
-    for index, member in enumerate(members):
-        others = expert_outputs_of([*readings[:index], *readings[index + 1 :]])
-        shares.append(
-            {
-                "name": member.name,
-                "loss": _loss(readings[index][:, 0]),
-                "weight": float(np.exp(log_weights[:, index]).mean(dtype=np.float64)),
-                "loss_without": _crossed_loss(others),
-            }
-        )
-    model = MixtureModel(members, gates, tokens_sha256(validation))
-    return model, log_sum(log_weights + evidence.log_probs), shares
-
-
-def _loss(log_probs: LogProbs) -> float:
-    return -float(log_probs.mean(dtype=np.float64))
-
-
-def _crossed_loss(evidence: ExpertOutputs) -> float:
-    if evidence.log_probs.shape[1] == 1:
-        return _loss(evidence.log_probs)
-    return _loss(log_sum(Gates.fit(evidence).crossed(evidence) + evidence.log_probs))
-
-
-def training_record(runs: Sequence[Run]) -> dict[str, Any]:
-    """The members' records as one, so that `compare` tells mixtures apart as it does nets."""
-    records = [run.meta()["training"] for run in runs]
-    codes = sorted({each["code"] for each in records if each.get("code")})
-    merged = {
-        "members": "+".join(map(_outline, runs)),
-        "parameters": sum(each.get("parameters", 0) for each in records),
-        "code": sha256(json.dumps(codes).encode())[:8],
-        "code_files": {k: v for each in records for k, v in each.get("code_files", {}).items()},
-        "resumes": [change for each in records for change in each.get("resumes", [])],
-    }
-    net = next((each for each in records if "precision" in each), records[0])
-    return {key: net[key] for key in ("device", "precision", "ranks") if key in net} | merged
-
-
-def _outline(run: Run) -> str:
-    """A member's kind, with a hash of its settings but for the seed."""
-    settings = substantive_settings(run.config()) | training_of(run) | {"seed": None}
-    kept = {k: v for k, v in settings.items() if not k.startswith("data.")}
-    digest = sha256(json.dumps(kept, sort_keys=True).encode())[:4]
-    return f"{model_label(run.config()['model']['_target_'])}#{digest}"
-
-
 def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: str) -> Run:
-    """`heldout mix`."""
-    result, runs = Run(Path(out).expanduser()), _open(paths)
+    """Fit a mixture of finished runs on their validation text, and save it as a run in `out`."""
+    result, runs = Run(Path(out).expanduser()), _open_runs(paths)
     result.require_unused()
-    members = [e for run in runs for e in members_of(run, str(run.folder), device, trust_code)]
-    hashes = [sha256(each.weights) for each in members]
-    for index, member in enumerate(members):
-        twin = members[hashes.index(hashes[index])]
-        require(twin is member, f"{twin.name} and {member.name} are the same model. Leave one out.")
+    members = [m for run in runs for m in members_of(run, str(run.folder), device, trust_code)]
+    _require_distinct(members)
     text = runs[0].scores("validation").text.decode()
     tokens = members[0].model.tokenizer.encode(text)
     require_weighable(tokens, len(members))
-    readings = [score_member(member, tokens) for member in members]
-    model, log_probs, shares = fit_mixture(members, readings, tokens)
-    metas, config = [run.meta() for run in runs], runs[0].config()
-    texts = {name: {each["splits"].get(name) for each in metas} for name in metas[0]["splits"]}
-    # The members may have trained on different texts.
-    splits = {"train": sha256(json.dumps(sorted(texts["train"])).encode())}
-    splits |= {name: hashes.pop() for name, hashes in texts.items() if len(hashes) == 1}
-    seeds = [run.config().get("seed") for run in runs if "precision" in run.meta()["training"]]
+    outputs = [score_member(member, tokens) for member in members]
+    model, log_probs, contributions = fit_mixture(members, outputs, tokens)
+    config = runs[0].config()
+    seeds = [run.config()["seed"] for run in runs if net_weight_hashes(run)]
     with result.locked():
         result.require_unused()
         result.update_meta(
             status="running",
             id=uuid.uuid4().hex[:12],
             **provenance.of_this_job(),
-            data=metas[0]["data"],
-            splits=splits,
+            data=runs[0].meta()["data"],
+            splits=_split_hashes(runs),
+            reader=runs[0].meta().get("reader"),
             command=command,
+            working_directory=str(Path.cwd()),
             training=training_record(runs),
-            members=shares,
+            members=contributions,
         )
         result.write_tokenizer(runs[0].tokenizer(str))
         result.write_config(
             {key: config[key] for key in ("data", "tokenizer")}
             | {"model": {"_target_": MIXTURE_PATH}}
-            | ({"seed": seeds[0]} if seeds else {})
+            | ({"seed": min(seeds)} if seeds else {})  # the same in any order of the runs
         )
+        leakage.record_mixture(result, runs)
+        leakage.warn_if_trained_on(result, text.encode(), "the validation text")
         result.write_model(model.description(), model.weights())
         scores = make_scores(model, text, tokens, log_probs, model.window, model.stride)
         run_folder.write_only_row(result, result.write_scores("validation", scores))
@@ -158,7 +78,129 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
     return result
 
 
-def _open(paths: Sequence[str]) -> list[Run]:
+def members_of(run: Run, name: str, device: str, trust_code: bool) -> list[Member]:
+    """Load a run as one member of a mixture, or as several if it is a mixture itself."""
+    model = load_model(run.folder, device, trust_code)
+    if isinstance(model, MixtureModel):
+        return [dataclasses.replace(each, name=f"{name}/{each.name}") for each in model.members]
+    assert not isinstance(model, Composite)
+    require(
+        model.starts_every_window is None,
+        f"{name} is a fine-tuned model, which begins a text with another token and may have more "
+        "outputs than the others. Mix runs that were trained from scratch.",
+    )
+    require_whole_distribution(model, name)
+    return [run.model(lambda description, weights: Member(name, model, description, weights))]
+
+
+def require_weighable(validation: Ids, members: int) -> None:
+    """Refuse a validation text too short to fit mixture weights on, or too long for the memory."""
+    require(len(validation) > 1, "A mixture needs at least 2 validation tokens. Give more text.")
+    require_mixing_memory(len(validation), members)
+
+
+def score_member(member: Member, validation: Ids) -> LogProbs:
+    """Return [tokens, 1 + features]: each token's log-probability, then the gate's features."""
+    model = member.model
+    return score_by_spans(model, [validation], model.window, model.stride, with_features=True)[0]
+
+
+def fit_mixture(
+    members: Sequence[Member], outputs: Sequence[LogProbs], validation: Ids
+) -> tuple[MixtureModel, LogProbs, list[dict[str, Any]]]:
+    """Return the mixture, its cross-fitted log-probabilities, and what each member adds to it.
+
+    `outputs` holds each member's result from `score_member`.
+    """
+    experts = expert_outputs_of(outputs)
+    gates = Gates.fit(experts)
+    log_weights, contributions = gates.crossed(experts), []  # [tokens, members]
+    for index, member in enumerate(members):
+        others = expert_outputs_of([*outputs[:index], *outputs[index + 1 :]])
+        contributions.append(
+            {
+                "name": member.name,
+                "loss": _loss(outputs[index][:, 0]),
+                "weight": float(np.exp(log_weights[:, index]).mean(dtype=np.float64)),
+                "loss_without": _cross_fitted_loss(others),
+            }
+        )
+    model = MixtureModel(members, gates, tokens_sha256(validation))
+    return model, log_sum(log_weights + experts.log_probs), contributions
+
+
+def _loss(log_probs: LogProbs) -> float:
+    return -float(log_probs.mean(dtype=np.float64))
+
+
+def _cross_fitted_loss(experts: ExpertOutputs) -> float:
+    if experts.log_probs.shape[1] == 1:
+        return _loss(experts.log_probs)
+    return _loss(log_sum(Gates.fit(experts).crossed(experts) + experts.log_probs))
+
+
+def training_record(runs: Sequence[Run]) -> dict[str, Any]:
+    """Merge the members' training records, so that `compare` tells mixtures apart as it does nets.
+
+    The result does not depend on the order of the runs.
+    """
+    texts_differ = len({run.meta()["splits"]["train"] for run in runs}) > 1
+    labels = {run: _member_label(run, texts_differ) for run in runs}
+    runs = sorted(runs, key=labels.__getitem__)
+    records = [run.meta()["training"] for run in runs]
+    codes = sorted({each["code"] for each in records if each.get("code")})
+    merged = {
+        "members": "+".join(labels[run] for run in runs),
+        "net_weights": sorted(digest for run in runs for digest in net_weight_hashes(run)),
+        "parameters": sum(each.get("parameters", 0) for each in records),
+        "code": sha256(json.dumps(codes).encode())[:8],
+        "code_files": {k: v for each in records for k, v in each.get("code_files", {}).items()},
+        "resumes": [change for each in records for change in each.get("resumes", [])],
+        "chosen": _merged_choices(runs),
+    }
+    net = next((each for each in records if "precision" in each), records[0])
+    return {key: net[key] for key in ("device", "precision", "ranks") if key in net} | merged
+
+
+def _member_label(run: Run, with_text: bool) -> str:
+    """Return a member's kind, with a hash of how it was trained that leaves out the seed."""
+    settings = substantive_settings(run.config()) | training_of(run) | {"seed": None}
+    kept = {key: value for key, value in settings.items() if not key.startswith("data.")}
+    kept |= {"text": run.meta()["splits"]["train"]} if with_text else {}
+    digest = sha256(json.dumps(kept, sort_keys=True).encode())[:4]
+    return f"{model_label(run.config()['model']['_target_'])}#{digest}"
+
+
+def _merged_choices(runs: Sequence[Run]) -> dict[str, Any]:
+    """Return the members' automatic choices, with a list of values where they chose differently."""
+    values: dict[str, list[Any]] = {}
+    for run in runs:
+        record, settings = run.meta()["training"], substantive_settings(run.config())
+        for key, value in record.get("chosen", {}).items():
+            if (key in settings or "members" in record) and value not in values.get(key, []):
+                values.setdefault(key, []).append(value)
+    return {key: found[0] if len(found) == 1 else found for key, found in values.items()}
+
+
+def _split_hashes(runs: Sequence[Run]) -> dict[str, str]:
+    """Return the hashes of the splits that all runs share, and one for their training texts."""
+    splits = [run.meta()["splits"] for run in runs]
+    found = {name: {each.get(name) for each in splits} for name in splits[0]}
+    shared = {name: min(hashes) for name, hashes in found.items() if len(hashes) == 1}
+    return {"train": sha256(json.dumps(sorted(found["train"])).encode())} | shared
+
+
+def _require_distinct(members: Sequence[Member]) -> None:
+    by_weights: dict[bytes, Member] = {}
+    for member in members:
+        first = by_weights.setdefault(member.weights, member)
+        require(
+            first is member, f"{first.name} and {member.name} are the same model. Leave one out."
+        )
+
+
+def _open_runs(paths: Sequence[str]) -> list[Run]:
+    """Open runs and sweeps, and refuse any that cannot be mixed with the first."""
     runs: list[Run] = []
     for path in paths:
         require(
@@ -168,6 +210,7 @@ def _open(paths: Sequence[str]) -> list[Run]:
         folder = Path(path).expanduser()
         runs += (not Run(folder).exists and Run.under(folder)) or [Run.open(path)]
     require(len(runs) > 1, "There is only one run here. Name two or more, or a sweep's folder.")
+    tokenizers = set()
     for run in runs:
         run.require_finished()
         require(not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, no model.")
@@ -177,8 +220,10 @@ def _open(paths: Sequence[str]) -> list[Run]:
             f"{runs[0].folder} and {run.folder} have different validation texts, so one may have "
             "trained on the text that would weigh it. Train both with the same data settings.",
         )
+        tokenizer = run.tokenizer(tokenizer_from_json)
+        tokenizers.add((tokenizer.sha256, tokenizer.rules_sha256, tokenizer.special_tokens))
         require(
-            first["tokenizer_sha256"] == own["tokenizer_sha256"],
+            len(tokenizers) == 1,
             f"{runs[0].folder} and {run.folder} have different tokenizers, and a mixture adds up "
             "probabilities token by token. Train both with the same data and tokenizer settings.",
         )

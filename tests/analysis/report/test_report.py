@@ -1,10 +1,13 @@
+import math
 import re
 import shlex
 import shutil
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support import prose
 
 from heldout.analysis.report import charts, passages
@@ -40,6 +43,55 @@ def test_the_page_is_whole_offline_and_its_commands_work(cli, trained):
         assert f"{Run(folder).summary()['validation']['loss']:.4f}" in page.text
     commands = re.findall(r"(?<!`)heldout ((?:eval|compare) .*)", page.text)
     assert [cli(*shlex.split(command)).code for command in commands] == [0] * 4
+
+
+def test_the_commands_for_an_own_net_its_mixture_and_its_scores_run(cli, train, monkeypatch):
+    def typed(*arguments):
+        monkeypatch.setattr(sys, "argv", ["heldout", *arguments])
+        return cli(*arguments).code
+
+    monkeypatch.setattr("heldout.training.jobs.mix._SAMPLE_TOKENS", 0)
+    Path("report_net.py").write_text("import heldout\nclass Own(heldout.LSTM): pass\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("short.txt").write_text(prose(100))
+    short = ["data.path=short.txt", "sample_tokens=0"]
+    train(*short, "model._target_=report_net.Own", "budget.steps=1", "out=own", model="lstm")
+    train(*short, "out=ngram", model="ngram")
+    assert typed("mix", "own", "ngram", "--out=mixed", "--trust-code") == 0
+    assert typed("eval", "mixed", "--out", "scores", "--trust-code") == 0
+    assert cli("report", "own", "mixed", "scores").code == 0
+    commands = re.findall(r"^ *heldout ((?:eval|mix|train) .*)", Page("report.html").text, re.M)
+    assert [typed(*shlex.split(command)) for command in commands] == [0] * 5
+
+    home = Path.cwd()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert cli("report", "../scores").code == 0
+    assert f"(cd {home} && heldout eval mixed --trust-code)" in Page("report.html").text
+
+
+def test_the_headline_of_a_group_of_seeds_is_their_mean(cli, trained):
+    for seed, rise in enumerate([0, 0.2]):
+        run = Run(shutil.copytree(trained["lstm"], f"seeds/{seed}"))
+        run.write_config(run.config() | {"seed": seed})
+        scores = run.scores("validation")
+        scores.log_probs[:] -= rise
+        run.write_scores("validation", scores)
+    assert cli("report", "seeds").code == 0
+    loss = Run(trained["lstm"]).summary()["validation"]["loss"] + 0.1
+    text = Page("report.html").text
+    assert "the mean of 2 seeds" in text
+    headline = re.search(r"perplexity([\d.]+)\s+95% interval([\d.]+) to ([\d.]+)", text)
+    perplexity, _, high = map(float, headline.groups())
+    assert perplexity == pytest.approx(math.exp(loss), abs=6e-4)
+    assert text.count(headline[1]) == 2  # there, and in the table
+    assert math.log(high) - loss == pytest.approx(12.706 * 0.1, rel=0.1)  # Student's t, one degree
+
+
+@pytest.mark.parametrize("name", ["figure.pdf", "page.html.gz", "notes.docx", "page.bz2"])
+def test_a_name_that_promises_another_format_is_refused(cli, trained, name):
+    assert cli("report", trained["ngram"], "--out", name).refused("HTML")
+    assert not Path(name).exists()
 
 
 def test_text_and_names_stay_text(train, cli):

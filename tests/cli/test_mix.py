@@ -3,9 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import prose, snapshot
+from filelock import FileLock
+from support import prose
 
-import heldout
 from heldout.models.gate import log_sum
 from heldout.models.mixture import Gates, expert_outputs_of
 from heldout.runs.folder import Run
@@ -38,11 +38,11 @@ def test_a_mixture_is_an_ordinary_run_that_needs_no_other(cli, trained):
     assert "rise in loss without it" in Path("report.html").read_text("utf-8")
 
 
-def test_each_half_of_validation_is_weighed_by_the_other():
+def test_each_half_of_validation_is_mixed_with_weights_fitted_on_the_other():
     """One expert is right in the first half, and the other in the second."""
     good, bad = np.full((500, 1), -0.1, np.float32), np.full((500, 1), -5, np.float32)
-    evidence = expert_outputs_of([np.r_[good, bad], np.r_[bad, good]])
-    crossed = log_sum(Gates.fit(evidence).crossed(evidence) + evidence.log_probs)
+    experts = expert_outputs_of([np.r_[good, bad], np.r_[bad, good]])
+    crossed = log_sum(Gates.fit(experts).crossed(experts) + experts.log_probs)
     assert crossed.mean() < -3  # equal weights would give -0.79
 
 
@@ -64,35 +64,6 @@ def test_mix_refuses_what_it_cannot_add_up(cli, train, trained):
     assert not Path("mix").exists()
 
 
-@pytest.mark.parametrize("kind", ["transformer", "ngram"])
-def test_adapting_learns_a_new_text_and_leaves_the_run_alone(cli, trained, kind):
-    shutil.copytree(trained[kind], "run")
-    Path("new.txt").write_text("so the sea rose, and she sailed on it\n" * 60)
-    before = snapshot("run")
-    static = cli("eval", "run", "--text", "new.txt", "--json", "--out", "static").json()
-    adapted = cli(
-        "eval", "run", "--text", "new.txt", "--json", "--out", "adapted", "--adapt"
-    ).json()
-    assert adapted["loss"] < static["loss"] / 3
-    assert "adapt" not in static["protocol"]
-    assert adapted["protocol"]["adapt"].startswith("counts")
-    by_python = heldout.load("run").adapting().evaluate(Path("new.txt").read_text())
-    assert by_python["loss"] == pytest.approx(adapted["loss"], abs=1e-6)
-    rows = cli("score", "run", "new.txt", "--adapt").rows()
-    assert rows[-1]["nats"] == pytest.approx(rows[0]["nats"], abs=1e-4)
-    assert cli("eval", "run", "--split", "test", "--adapt").code == 0
-    assert snapshot("run") == before
-
-    comparison = cli("compare", "static", "adapted", "--json").json()
-    assert [row["settings"] for row in comparison["runs"]] == [{"adapt": True}, {}]
-    assert any("no ranking of the models" in note for note in comparison["notes"])
-
-
-def test_an_adapting_model_samples_as_the_saved_one_does(trained):
-    model = heldout.load(trained["transformer"])
-    assert model.adapting().generate(tokens=80, seed=0) == model.generate(tokens=80, seed=0)
-
-
 def test_members_may_have_trained_on_different_texts(cli, train):
     for seed in range(3):
         Path(f"{seed}.txt").write_text(prose(50, seed))
@@ -100,3 +71,20 @@ def test_members_may_have_trained_on_different_texts(cli, train):
     train("data.path=2.txt", "data.validation=0.txt", "init_from=1", "out=2")
     assert cli("mix", "1", "2", "--out", "both").code == 0
     assert cli("eval", "both", "--out", "scores").code == 0
+
+
+def test_an_interrupted_mix_starts_again(cli, trained, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("heldout.training.jobs.mix._SAMPLE_TOKENS", 0)
+    command = ["mix", trained["lstm"], trained["ngram"], "--out", "both"]
+    with monkeypatch.context() as patch:
+        patch.setattr("heldout.training.jobs.run_folder.finish", interrupt)
+        assert cli(*command).code == 130
+    assert cli("report", "both").refused("run its command again")
+    with FileLock("both/.lock"):  # as if the first were still running
+        assert cli(*command).refused("Another job")
+    assert Run("both").has_scores("validation")
+    assert cli(*command).code == 0
+    assert Run("both").finished

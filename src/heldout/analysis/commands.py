@@ -1,0 +1,72 @@
+"""Builds the shell commands that notes and reports offer. Each one runs as it is printed."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from heldout.runs.folder import Run
+
+
+def heldout_command(*arguments: str, directory: str | None = None) -> str:
+    """Return a command line, which first changes to `directory` if that is not the current one."""
+    program = os.environ.get("HELDOUT_COMMAND", "heldout")  # run.sh sets it to its own path
+    if directory is None or Path(directory) == Path.cwd():
+        return shlex.join([program, *arguments])
+    program = str(Path(program).absolute()) if os.sep in program else program
+    return f"(cd {shlex.quote(directory)} && {shlex.join([program, *arguments])})"
+
+
+def eval_command(run: Run, split: str, options: Sequence[str] = (), save: bool = False) -> str:
+    """Return the command that scores this folder's model on its text again, with more options.
+
+    With `save`, the command for an `eval --out` folder writes a new folder beside it.
+    """
+    if run.is_evaluation:
+        return _recorded_command(run, [*options, *(_new_out(run) if save else [])])
+    split_option = [] if split == "validation" else ["--split", split]
+    return heldout_command("eval", str(run.folder), *options, *split_option, *_trust_code(run))
+
+
+def train_command(run: Run) -> str | None:
+    """Return the command that makes this run again in a new folder, if heldout made it."""
+    meta = run.meta()
+    if run.is_evaluation or meta.get("own_trainer"):
+        return None
+    if "command" in meta:  # `heldout mix`
+        trust_code = [] if "--trust-code" in shlex.split(meta["command"]) else _trust_code(run)
+        return _recorded_command(run, [*trust_code, *_new_out(run)])
+    config = ["--config-path", str(run.folder.absolute()), "--config-name", "config"]
+    return heldout_command("train", *config, "out=null", "resume=false")
+
+
+def _recorded_command(run: Run, options: Sequence[str]) -> str:
+    """Return the command that wrote this folder, with `options` in place of its `--out`."""
+    meta = run.meta()
+    kept, words = [], iter(shlex.split(meta["command"])[1:])
+    for word in words:
+        if word == "--out":
+            next(words, None)
+        elif not word.startswith("--out="):
+            kept.append(word)
+    return heldout_command(*kept, *options, directory=meta.get("working_directory"))
+
+
+def _new_out(run: Run) -> list[str]:
+    """Return an `--out` option for an unused folder beside this one."""
+    names = (f"{run.folder.resolve()}-{number}" for number in count(2))
+    return ["--out", next(name for name in names if not Path(name).exists())]
+
+
+def _trust_code(run: Run) -> list[str]:
+    is_built_in = all(name.startswith("heldout.") for name in _classes(run.model_description()))
+    return [] if is_built_in else ["--trust-code"]
+
+
+def _classes(description: Mapping[str, Any]) -> Iterator[str]:
+    if "class" in description:
+        yield description["class"]
+    for member in description.get("members", []):
+        yield from _classes(member["model"])

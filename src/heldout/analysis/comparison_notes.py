@@ -1,0 +1,125 @@
+"""The notes below a comparison. Each names a reason why its rows may not be on equal terms."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from heldout.analysis.formatting import override_value
+from heldout.analysis.scored_runs import ScoredRun, window_notes
+from heldout.analysis.seed_groups import SeedGroup, repeated_seeds
+from heldout.runs.leakage import find_leaks
+from heldout.scoring import statistics
+
+_MAX_NAMES = 5
+
+
+def leakage(groups: Sequence[SeedGroup]) -> tuple[list[str], list[str]]:
+    """Return warnings of scored text that was trained on, and a note on what is unknown."""
+    leaking, unchecked = defaultdict(list), []
+    for each in (each for group in groups for each in group):
+        leaks = find_leaks(each.run, each.scores.text)
+        unchecked += [leak.origin or each.name for leak in leaks if leak.fraction is None]
+        worst = max(leaks, key=lambda leak: leak.fraction or 0, default=None)
+        if worst and worst.fraction:
+            leaking[f"{worst.fraction:.0%}", worst.source].append(each.name)
+    warnings = [
+        f"Leakage in {_listed(names)}: {percentage} of the scored text is also in {source}. That "
+        "rewards memorising and lowers the loss, so score all runs on a text that none trained on."
+        for (percentage, source), names in leaking.items()
+    ]
+    unknown = f"Leakage from the training text of {_listed(unchecked)} is unknown."
+    return warnings, [unknown] if unchecked else []
+
+
+def protocols(runs: Sequence[ScoredRun], tokenizers_differ: bool) -> list[str]:
+    """Return notes on differences in how the runs were scored."""
+    notes, used = [], [each.scores.protocol for each in runs]
+    if tokenizers_differ:
+        notes.append("The tokenizers differ, so runs are ranked in bits per byte, not perplexity.")
+    if len({bool(each.adapt) for each in used}) > 1:
+        notes.append(
+            "The rows with adapt=true learned from this text as they scored it, and the others did "
+            "not. That alone lowers a loss, so it is no ranking of the models."
+        )
+    if len({each.per for each in used}) > 1:
+        notes.append(
+            "The rows with `per` scored each item alone, without the text before it. That alone "
+            "raises a loss, so evaluate all with the same --per."
+        )
+    if len({each.special_tokens for each in used}) > 1:
+        notes.append(
+            "The rows with special_tokens=true read a marker in the text as one token, and the "
+            "others spelled it out. That alone changes a loss."
+        )
+    return notes + window_notes(runs)
+
+
+def automatic_choices(groups: Sequence[SeedGroup]) -> list[str]:
+    """Return a note on the settings that heldout chose for some run, and that differ between rows.
+
+    Nets are compared with nets, and mixtures with mixtures. An n-gram has no batch size to match.
+    """
+    differing: dict[str, list[Any]] = {}
+    overrides = []
+    for family in dict.fromkeys(group[0].family for group in groups):
+        rows = [group for group in groups if group[0].family == family]
+        # A mixture's own config has only defaults. Its members' values are in `chosen`.
+        values = [
+            row[0].settings | (_chosen(row[0]) if family == "mixture" else {}) for row in rows
+        ]
+        for key in dict.fromkeys(key for row in rows for each in row for key in _chosen(each)):
+            found = [override_value(each[key]) if key in each else None for each in values]
+            if len(set(found)) > 1:
+                differing.setdefault(key, []).extend(found)
+                if family != "mixture" and None not in found:
+                    overrides.append(f"{key}={found[0]}")
+    if not differing:
+        return []
+    listed = ", ".join(
+        f"{key} ({', '.join(dict.fromkeys(value or 'not set' for value in found))})"
+        for key, found in differing.items()
+    )
+    example = f", as in `{shlex.join(overrides)}`" if overrides else ""
+    return [
+        f"These settings differ between the runs, and heldout chose them for at least one: "
+        f"{listed}. They may explain a difference. To make them equal, train every run with the "
+        f"same values on its command line{example}."
+    ]
+
+
+def seeds_and_intervals(
+    groups: Sequence[SeedGroup], losses: Sequence[statistics.SeedLosses]
+) -> list[str]:
+    """Return notes on what the intervals count, and on why there may be none."""
+    notes = []
+    if repeated := [f"{a.name} and {b.name}" for a, b in repeated_seeds(groups)]:
+        notes.append(
+            "These runs are not pooled as seeds, because they repeat a seed, a model or a "
+            f"mixture's member: {_listed(repeated, '; ')}."
+        )
+    if len(losses) > 1 and any(each.has_one_seed for each in losses):
+        notes.append(
+            "With one seed, an interval does not count that run's own variation between seeds. "
+            "For a firmer answer, train with --multirun seed=0,1,2."
+        )
+    if any(each.draws is None and np.isfinite(each.losses).all() for each in losses):
+        needed = statistics.MIN_BLOCKS * statistics.MIN_BLOCK_BYTES
+        notes.append(f"There is too little text for an interval, which needs {needed:,} bytes.")
+    elif len(losses) > 2:
+        notes.append(
+            f"The intervals are widened so that all hold together across {len(losses)} rows."
+        )
+    return notes
+
+
+def _chosen(scored_run: ScoredRun) -> dict[str, Any]:
+    return dict(scored_run.run.meta()["training"].get("chosen", {}))
+
+
+def _listed(names: Iterable[str], separator: str = ", ") -> str:
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - _MAX_NAMES
+    return separator.join(distinct[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")
