@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,11 +48,10 @@ class ScoredItem(NamedTuple):
     def token_rows(self) -> Iterator[Row]:
         """Yield a row for each token. A split character is in the text of its last token."""
         content, lengths = self._scored_bytes()
-        is_lossless, spans = self._is_lossless(), pairwise([0, *np.cumsum(lengths).tolist()])
-        for index, (text, span) in enumerate(
-            zip(token_texts(content, lengths), spans, strict=True)
-        ):
-            is_whole = not any(is_inside_character(content, offset) for offset in span)
+        is_lossless, is_ascii, end = self._is_lossless(), content.isascii(), 0
+        for index, text in enumerate(token_texts(content, lengths)):
+            start, end = end, end + int(lengths[index])
+            is_whole = is_ascii or not any(is_inside_character(content, i) for i in (start, end))
             size = len(text.encode()) if is_lossless and is_whole else 0
             yield self._row_of_tokens(text, index, index + 1, size)
 
@@ -96,7 +94,8 @@ class ScoredItem(NamedTuple):
         """
         whole, content = self.prefix + self.text, (self.scored_prefix + self.text).encode()
         ends = token_ends(self.tokenizer, whole, self.ids)[self.first_scored :]
-        return content, np.diff(ends, prepend=len(whole.encode()) - len(content))
+        offsets = np.concatenate([[len(whole.encode()) - len(content)], ends])
+        return content, offsets[1:] - offsets[:-1]
 
     def _is_lossless(self) -> bool:
         whole = self.prefix + self.text

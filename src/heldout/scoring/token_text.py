@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -22,11 +22,13 @@ def token_texts(content: bytes, byte_lengths: Ids, start: int = 0) -> Iterator[s
             offset -= 1
         return offset
 
-    ends = np.cumsum(byte_lengths, dtype=np.int64)
+    offsets = list(accumulate(byte_lengths.tolist(), initial=start))
     # A pretrained tokenizer gives a shared character's bytes to the first token, and none to the
     # tokens after it.
-    ends[:-1] -= (byte_lengths[1:] == 0) & (ends[:-1] > 0)
-    offsets = map(character_start, [start, *(start + ends).tolist()])
+    for index in range(1, len(offsets) - 1):
+        if start < offsets[index] == offsets[index + 1]:
+            offsets[index] -= 1
+    offsets = list(map(character_start, offsets))
     return (content[low:high].decode() for low, high in pairwise(offsets))
 
 
