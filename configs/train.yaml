@@ -30,7 +30,7 @@ budget:
 optimizer:
   warmup_steps: 10
   decay_share: 0.7 # scheduler=linear falls to zero over this last share of training
-  average: 0.0 # score and save a running average of the weights, such as 0.999
+  average: 0.0 # score and save an EMA of the weights with this decay, such as 0.999
   activation_penalty: 0.0
   temporal_penalty: 0.0
 
@@ -39,7 +39,7 @@ callbacks: {} # add one with +callbacks.NAME._target_=CLASS
 validation:
   window: null # the model's own
   stride: null
-  max_tokens: 1000000 # during training; the final figure always covers the whole split
+  max_tokens: 1000000 # during training; the final result always covers the whole split
 
 early_stopping:
   patience: null # validations without a gain

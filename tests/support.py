@@ -152,7 +152,7 @@ class Hooks(lightning.Callback):
     """Notes what it sees. `Hooks.last` is the newest, for one that a configuration builds."""
 
     def __init__(self):
-        self.calls, self.rates, self.batches = [], [], []
+        self.calls, self.learning_rates, self.batches = [], [], []
         Hooks.last = self
 
     def state_dict(self):
@@ -165,7 +165,7 @@ class Hooks(lightning.Callback):
         self.batches.append(batch.tokens)
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.rates.append(optimizer.param_groups[0]["lr"])
+        self.learning_rates.append(optimizer.param_groups[0]["lr"])
 
     def on_validation_end(self, trainer, module):
         if not trainer.sanity_checking:

@@ -15,6 +15,7 @@ HEAVY = {"torch", "lightning", "hydra", "datasets", "transformers", "matplotlib"
 LAYERS = [
     *("api", "cli", "training", "analysis", "runs", "models", "scoring", "nets", "data", "support"),
 ]
+EXCEPTIONS = {("hydra", "instantiate.py"), ("omegaconf", "defaults.py")}
 
 
 def heavy_imports(*arguments):
@@ -60,8 +61,15 @@ def test_imports_run_one_way():
         for imported in re.findall(r"from heldout(?:\.| import )(\w+)", source):
             assert LAYERS.index(imported) >= LAYERS.index(layer), f"{path} imports {imported}"
         for library, home in [("hydra", "cli"), ("omegaconf", "cli"), ("lightning", "training")]:
-            at_home = layer == home or (library, path.name) == ("hydra", "building.py")
+            at_home = layer == home or (library, path.name) in EXCEPTIONS
             assert at_home or not re.search(rf"^\s*(import|from) {library}\b", source, re.M)
+
+
+def test_only_the_resume_package_knows_lightnings_loops():
+    internals = r'fit_loop|epoch_loop|val_check_batch|\._trainer\b|\["loops"\]'
+    for path in (ROOT / "src/heldout").rglob("*.py"):
+        if path.parent.name != "resume":
+            assert not re.search(internals, path.read_text("utf-8")), path
 
 
 def test_every_public_name_exists_and_is_documented():
@@ -89,7 +97,11 @@ def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout(text_file, tmp
     [wheel] = Path("dist").glob("*.whl")
     zipfile.ZipFile(wheel).extractall("site")
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    where = [sys.executable, "-c", "from heldout.cli.hydra_app import *; print(config_folder())"]
+    where = [
+        sys.executable,
+        "-c",
+        "from heldout.training.config.defaults import *; print(config_folder())",
+    ]
     assert str(tmp_path / "site") in finish(where, env=environment)
     data = ["data=custom", f"data.path={text_file}", "out=run"]
     finish([sys.executable, "-m", "heldout", "train", *data, *TINY["ngram"]], env=environment)

@@ -1,6 +1,6 @@
 # @package _global_
 # The loss of nanoGPT's CPU recipe, scored as it is: on disjoint blocks of 64 characters.
-# A step of so small a net is mostly overhead, so it takes a few large ones at high rates.
+# A step of so small a net is mostly overhead, so it takes a few large ones at high learning rates.
 defaults:
   - override /data: tinyshakespeare
   - override /model: transformer

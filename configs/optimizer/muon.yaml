@@ -1,7 +1,7 @@
 kind: muon
-lr: 0.02 # the matrices inside the net
-embedding_lr: 0.015 # embeddings and the head's table, by AdamW
-other_lr: 0.02 # biases and gains, by AdamW
+lr: 0.02 # the peak learning rate of the matrices inside the net
+embedding_lr: 0.015 # that of embeddings and the head's table, by AdamW
+other_lr: 0.02 # that of biases and gains, by AdamW
 momentum: 0.9
 beta2: 0.99
 epsilon: 1.0e-5

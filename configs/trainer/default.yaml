@@ -3,7 +3,7 @@ devices: 1
 num_nodes: 1
 strategy: auto
 # bf16-mixed on a GPU, 16-mixed on an older one, and 32-true on CPU. An LSTM with budget.minutes
-# takes bf16-mixed on one machine whose CPU has it.
+# takes bf16-mixed on one machine whose CPU has it. Fine-tuning takes 32-true everywhere.
 precision: auto
 max_epochs: null
 max_steps: null

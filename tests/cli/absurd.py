@@ -22,7 +22,7 @@ from heldout.cli import arguments, hydra_app, main
 from heldout.runs.record import flatten
 from heldout.support import limits
 from heldout.support.errors import HeldoutError
-from heldout.training.config.settings import Invocation, Settings
+from heldout.training.config.settings import Invocation, Origins, Settings
 
 run, text = sys.argv[1:]
 draw, tried = random.Random(0), 0
@@ -53,7 +53,7 @@ for kind in TINY:
             changed, tried = config.copy(), tried + 1
             OmegaConf.update(changed, key, absurd())
             with contextlib.suppress(HeldoutError):
-                Settings.of(OmegaConf.to_container(changed), Invocation())
+                Settings.of(OmegaConf.to_container(changed), Invocation(), Origins())
                 sys.exit(f"{key} has no limit")
 
 commands = arguments.make_parser()._subparsers._group_actions[0].choices

@@ -13,7 +13,7 @@ from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.loss import loss_function
 
 HEAD = {"cutoffs": [8, 20], "tied": True}
-SETTINGS = OptimizerSettings(activation_penalty=0.1, temporal_penalty=0.1)
+SETTINGS = OptimizerSettings.of({"activation_penalty": 0.1, "temporal_penalty": 0.1})
 
 
 def gradients(network, compile, tokens):

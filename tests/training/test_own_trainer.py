@@ -110,17 +110,19 @@ def test_a_finished_checkpoint_learns_on_under_a_later_limit():
     trainer.save_checkpoint("end.ckpt")
     hooks = Hooks()
     own_trainer(hooks, max_steps=12).fit(*parts(), ckpt_path="end.ckpt")
-    assert hooks.rates == pytest.approx(
+    assert hooks.learning_rates == pytest.approx(
         [0.02 * min((step + 1) / 11, (12 - step) / 8.4) for step in range(6, 12)]
     )
 
 
 def test_with_max_time_alone_the_rate_follows_the_clock(monkeypatch):
     hooks = Hooks()
-    monkeypatch.setattr(time, "monotonic", lambda: float(len(hooks.rates)))  # a second a step
+    monkeypatch.setattr(
+        time, "monotonic", lambda: float(len(hooks.learning_rates))
+    )  # a second a step
     own_trainer(hooks, max_time={"seconds": 30}).fit(*parts(optimizer={"warmup_steps": 0}))
-    assert len(hooks.rates) == 30
-    assert hooks.rates == pytest.approx([0.02 * min(1, (30 - s) / 21) for s in range(30)])
+    assert len(hooks.learning_rates) == 30
+    assert hooks.learning_rates == pytest.approx([0.02 * min(1, (30 - s) / 21) for s in range(30)])
 
 
 def test_accumulation_goes_with_a_validation_interval_that_splits_a_step():

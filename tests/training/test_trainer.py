@@ -64,7 +64,7 @@ def test_deterministic_and_sanity_steps_hold_during_the_job_alone(train, monkeyp
 
 def test_a_time_between_validations_ends_with_the_last_step(train, monkeypatch):
     Hooks()
-    monkeypatch.setattr(time, "monotonic", lambda: float(len(Hooks.last.rates)))
+    monkeypatch.setattr(time, "monotonic", lambda: float(len(Hooks.last.learning_rates)))
     train(*SHORT, HOOKS, "trainer.val_check_interval=00:00:00:05")
     assert [step for kind, step in Hooks.last.calls if kind == "validated"] == [5, 10, 12]
 
@@ -91,7 +91,7 @@ def test_a_fast_dev_run_leaves_no_run(train, extra):
 
 def test_max_time_caps_a_budget_or_stands_alone(train, monkeypatch):
     def seconds():  # one for each step
-        return float(len(Hooks.last.rates))
+        return float(len(Hooks.last.learning_rates))
 
     Hooks()
     monkeypatch.setattr(time, "monotonic", seconds)
@@ -99,7 +99,7 @@ def test_max_time_caps_a_budget_or_stands_alone(train, monkeypatch):
     assert "at step 5 of 12" in capped.err
     assert [row["step"] for row in metrics("run")] == [4, 5]
     train(*SHORT, HOOKS, "trainer.max_time=00:00:00:20", "trainer.max_steps=-1", "out=alone")
-    assert Hooks.last.rates[-1] == pytest.approx(0.02 / 14)
+    assert Hooks.last.learning_rates[-1] == pytest.approx(0.02 / 14)
     assert Run("alone").finished
 
 

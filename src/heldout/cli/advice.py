@@ -1,17 +1,18 @@
-"""What a finished run's curve and clock suggest that its user should change."""
+"""Suggests what to change next, from a finished run's validation curve and its time."""
 
 from collections.abc import Iterator
 
 from heldout.runs.folder import Run
+from heldout.training.config.length import TrainingLength
 
-_CLEAR = 0.01  # nats per token
+_CLEAR_CHANGE = 0.01  # nats per token
 _TOLERANCE = 0.15  # of budget.minutes
-_FEW_EPOCHS = 8  # beyond them, the last fall of the loss comes from the decay of the rates
+_FEW_EPOCHS = 8  # after more, the last fall of the loss comes from the learning-rate decay
 
 
-def on(run: Run) -> Iterator[str]:
+def suggestions(run: Run) -> Iterator[str]:
     nets = [each for each in Run.under(run.members) or [run] if each.metrics()[-1]["step"]]
-    minutes = run.config().get("budget", {}).get("minutes")
+    minutes = _length(run).minutes
     # A run that repeats another by its steps has not looked at the clock.
     used = run.meta().get("seconds", 60 * minutes) / 60 / minutes if minutes else 1
     if used < 1 - _TOLERANCE:
@@ -24,32 +25,37 @@ def on(run: Run) -> Iterator[str]:
             "scoring its validation split need their time: give more, or less text."
         )
     if nets:
-        yield from _on_curve(nets[0], nets[0] is not run, minutes if used >= 1 - _TOLERANCE else 0)
+        yield from _suggestions_from_curve(
+            nets[0], nets[0] is not run, minutes if used >= 1 - _TOLERANCE else 0
+        )
 
 
-def _on_curve(net: Run, is_member: bool, minutes: float | None) -> Iterator[str]:
+def _suggestions_from_curve(net: Run, is_member: bool, minutes: float | None) -> Iterator[str]:
     rows, config = net.metrics(), net.config()
     best, last = min(rows, key=lambda row: row["val_loss"]), rows[-1]
     subject = "The first net" if is_member else "The net"
-    is_falling = len(rows) == 1 or rows[-2]["val_loss"] > last["val_loss"] + _CLEAR
+    is_falling = len(rows) == 1 or rows[-2]["val_loss"] > last["val_loss"] + _CLEAR_CHANGE
     if not rows[0]["step"]:  # it was validated before training
         before, after = rows[0]["val_loss"], best["val_loss"]
         yield f"Fine-tuning took the validation loss from {before:.4f} to {after:.4f}."
     if not best["step"]:
         yield "No step improved on the pretrained model. Try a lower optimizer.lr, or more text."
-    elif best["step"] <= 0.75 * last["step"] and last["val_loss"] > best["val_loss"] + _CLEAR:
+    elif (
+        best["step"] <= 0.75 * last["step"] and last["val_loss"] > best["val_loss"] + _CLEAR_CHANGE
+    ):
         key = "++model.net.dropout" if is_member else "model.dropout"
         more = min(0.9, config["model"].get("dropout", 0) + 0.2)
-        cure = f"{key}={more:.2g}" if rows[0]["step"] else f"trainer.max_steps={best['step']}"
+        remedy = f"{key}={more:.2g}" if rows[0]["step"] else f"trainer.max_steps={best['step']}"
         yield (
-            f"{subject} overfitted after step {best['step']} of {last['step']}. Try {cure}, or "
+            f"{subject} overfitted after step {best['step']} of {last['step']}. Try {remedy}, or "
             "give it more text."
         )
     elif best is last and is_falling and last["epoch"] < _FEW_EPOCHS:
-        longer, budget = f"trainer.max_steps={2 * last['step']}", config.get("budget", {})
-        if minutes:
-            longer = f"budget.minutes={2 * minutes:g}"
-        elif budget.get("epochs") == last["epoch"] and 2 * last["step"] <= (budget["steps"] or 0):
-            by_trainer = config["trainer"]["max_epochs"] or config["trainer"]["max_steps"]
-            longer = longer if by_trainer else f"budget.epochs={2 * budget['epochs']}"
+        longer = _length(net).override_for_twice(last["epoch"], last["step"])
+        longer = f"budget.minutes={2 * minutes:g}" if minutes else longer
         yield f"{subject} was still improving. For a better model, train with {longer}."
+
+
+def _length(run: Run) -> TrainingLength:
+    config = run.config()
+    return TrainingLength.of(config.get("budget", {}), config.get("trainer", {}))

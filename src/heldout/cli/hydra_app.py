@@ -21,14 +21,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from heldout.cli import sweeps, train
-from heldout.cli.overrides import for_hydra
+from heldout.cli.overrides import chosen_groups, for_hydra, typed_keys
 from heldout.runs.folder import Run
-from heldout.runs.record import flatten
 from heldout.support import schema
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log, require
 from heldout.support.terminal import set_up_logging
-from heldout.training.config import saved
-from heldout.training.config.settings import MIXTURE_PATH, Invocation, Settings
+from heldout.training.config.defaults import config_folder
+from heldout.training.config.resolve import resolve
+from heldout.training.config.settings import Invocation, Settings
 from heldout.training.distributed import launch
 
 # What train.yaml sets, for a configuration that comes from elsewhere, such as a run's config.yaml.
@@ -38,14 +38,8 @@ _WITHOUT_HYDRAS_FILES = [
 ]
 
 
-def config_folder() -> Path:
-    """The copy inside an installed wheel, else the checkout's."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
-
-
 def run(command: str, arguments: list[str], embedded: bool = False) -> Path | None:
-    """The folder of the run or the sweep, if there is one."""
+    """Run one of the three commands, and return the folder of its run or sweep, if any."""
     OmegaConf.register_new_resolver("first", lambda *each: next(filter(None, each)), replace=True)
     if command == "demo" and not any(each.startswith("experiment=") for each in arguments):
         arguments = ["experiment=demo", *arguments]
@@ -60,15 +54,17 @@ def run(command: str, arguments: list[str], embedded: bool = False) -> Path | No
         update_wrapper(partial(task), _Task.__call__)
     )
     try:
-        with _hydra_reading(for_hydra(arguments)):
+        with _as_hydras_arguments(for_hydra(arguments)):
             application()
+    except sweeps.SweepFinished as finished:
+        return finished.folder
     except (HydraException, OmegaConfBaseException) as error:
         raise HeldoutError(_explain(error, arguments)) from None
-    return sweeps.take_folder() or task.folder
+    return task.folder
 
 
 @contextmanager
-def _hydra_reading(arguments: list[str]) -> Iterator[None]:
+def _as_hydras_arguments(arguments: list[str]) -> Iterator[None]:
     argv, check_help = sys.argv, getattr(argparse.ArgumentParser, "_check_help", None)
     sys.argv = [argv[0], *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors, rather than print them and exit 1
@@ -76,15 +72,15 @@ def _hydra_reading(arguments: list[str]) -> Iterator[None]:
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     try:
         yield
-    except _Escape as escape:
-        raise escape.args[0] from None
+    except _ErrorPastHydra as wrapped:
+        raise wrapped.args[0] from None
     finally:
         sys.argv = argv
         if check_help:
             argparse.ArgumentParser._check_help = check_help  # type: ignore[attr-defined]
 
 
-class _Escape(BaseException):
+class _ErrorPastHydra(BaseException):
     """Carries an error past Hydra, which would print every override above it."""
 
 
@@ -96,7 +92,7 @@ class _Task:
     folder: Path | None = None
 
     def __call__(self, config: DictConfig) -> float | None:
-        """One job. It returns the validation loss, for Hydra's sweepers to minimise."""
+        """Run one job, and return its validation loss for Hydra's sweepers to minimise."""
         set_up_logging()  # again, since a launcher may run this in another process
         if launch.global_rank() > 0:
             log.setLevel(logging.ERROR)
@@ -116,7 +112,7 @@ class _Task:
                 signal.raise_signal(error.signal_number)
                 # Another rank's failure would have SLURM kill rank 0 before it has done that.
                 raise SystemExit(0 if launch.global_rank() else 128 + error.signal_number) from None
-            raise _Escape(error) from None
+            raise _ErrorPastHydra(error) from None
 
     def _run_job(self, config: dict[str, Any]) -> float | None:
         settings = self._settings(config)
@@ -128,28 +124,11 @@ class _Task:
 
     def _settings(self, config: dict[str, Any]) -> Settings:
         context = HydraConfig.get()
-        typed = [each.lstrip("+~").partition("=")[0] for each in context.overrides.task]
-        typed = [key for key in typed if not key.startswith(("hydra.", "hydra/"))]
-        choices = {k: v for k, v in context.runtime.choices.items() if "/" not in k}
         if (job := _submitit_job()) and (begun := Run(config["out"])).exists:
-            config["resume"] = config["resume"] or begun.meta().get("job") == job
-        is_ours, kept = context.job.config_name == "train", set(typed)
-        if run := saved.resumed_run(config.get("out"), config.get("resume")):
-            config, choices = saved.from_resumed(run, config, typed, choices)
-            kept.update(run.meta().get("kept", []))
-        else:
-            if config.get("init_from"):
-                config = saved.from_start(config, typed if is_ours else list(flatten(config)))
-                if choices.get("optimizer") == "muon":  # fine-tuning takes another by default
-                    choices["optimizer"] = config["optimizer"]["kind"]
-            # A mixture's file holds defaults, and each net's own settings are in its members.
-            is_mixture = flatten(config).get("model._target_") == MIXTURE_PATH
-            if config.get("init_from") or not (is_ours or is_mixture):
-                kept.update(key for key in flatten(config) if not key.startswith("budget."))
-            if any(key.startswith(("budget.", "trainer.max_", "model.nets")) for key in typed):
-                config = saved.timed_anew(config)
-        config["logger"] = saved.by_name(config.get("logger"))
-        return Settings.of(config, Invocation(choices, self.embedded, job, frozenset(kept)))
+            config["resume"] = config["resume"] or begun.meta().get("job") == job  # if requeued
+        invocation = Invocation(chosen_groups(context), self.embedded, job)
+        is_saved_config = context.job.config_name != "train"
+        return resolve(config, typed_keys(context), invocation, is_saved_config)
 
 
 def _submitit_job() -> str | None:

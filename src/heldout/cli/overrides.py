@@ -2,13 +2,14 @@
 
 import os
 import re
+from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from heldout.runs.record import flatten
-from heldout.training.config.saved import by_name, resumed_run
+from heldout.training.config.saved import loggers_by_name, resumed_run
 
-_PATH_KEYS = {
+PATH_KEYS = {
     *("data.path", "data.validation", "data.test", "data.dataset"),
     *("out", "init_from", "tokenizer.name"),
 }
@@ -25,15 +26,26 @@ _OVERRIDE = re.compile(r"~[\w./@]+|[+~]*[\w./@]+=.*", re.DOTALL)
 
 
 def for_hydra(arguments: list[str]) -> list[str]:
-    """Overrides first, quoted where they need it, then flags: Hydra cannot take them mixed."""
+    """Return the overrides, quoted where needed, and then the flags. Hydra cannot mix the two."""
     sweeping = "--multirun" in arguments or "-m" in arguments
     overrides = [each for each in arguments if _OVERRIDE.fullmatch(each)]
     saved = _keys_of_resumed_run(overrides)
     # Hydra cannot set a group to null, which these two are by default.
     overrides = [each for each in overrides if each != "experiment=null"]
     overrides = ["logger=[]" if each == "logger=null" else each for each in overrides]
-    overrides = [_protect(_admit(each, saved), sweeping) for each in overrides]
+    overrides = [_quote_free_text(_force_if_known(each, saved), sweeping) for each in overrides]
     return overrides + [each for each in arguments if not _OVERRIDE.fullmatch(each)]
+
+
+def typed_keys(context: Any) -> list[str]:
+    """Return the keys and groups that a job's overrides set. `context` is Hydra's own config."""
+    keys = [each.lstrip("+~").partition("=")[0] for each in context.overrides.task]
+    return [key for key in keys if not key.startswith(("hydra.", "hydra/"))]
+
+
+def chosen_groups(context: Any) -> dict[str, Any]:
+    """Return the option that Hydra took for each of heldout's groups, such as model: lstm."""
+    return {group: option for group, option in context.runtime.choices.items() if "/" not in group}
 
 
 def _keys_of_resumed_run(overrides: list[str]) -> set[str]:
@@ -46,12 +58,14 @@ def _keys_of_resumed_run(overrides: list[str]) -> set[str]:
     config = run.config()
     callbacks = {f"callbacks.{name}" for name in config.get("callbacks") or ()}
     return callbacks | {
-        key for key in flatten(config | {"logger": by_name(config.get("logger"))}) if "." in key
+        key
+        for key in flatten(config | {"logger": loggers_by_name(config.get("logger"))})
+        if "." in key
     }
 
 
-def _admit(override: str, saved: set[str]) -> str:
-    """A resumed run's keys exist, whatever today's defaults are. So do those of the one logger."""
+def _force_if_known(override: str, saved: set[str]) -> str:
+    """Add ++ to a key that exists in the resumed run or in the logger, though not in configs/."""
     key = override.partition("=")[0]
     if key.startswith("~callbacks.") and key[1:] in saved:
         return f"++{key[1:]}=null"
@@ -59,14 +73,14 @@ def _admit(override: str, saved: set[str]) -> str:
     return f"++{override}" if known else override
 
 
-def _protect(override: str, sweeping: bool) -> str:
+def _quote_free_text(override: str, sweeping: bool) -> str:
     key, equals, value = override.partition("=")
     name = key.lstrip("+")
-    if not equals or name not in _PATH_KEYS | _TEXT_KEYS:
+    if not equals or name not in PATH_KEYS | _TEXT_KEYS:
         return override
     if name == "out" and value.startswith("~/"):  # Hydra makes a sweep's folder itself
         value = os.path.expanduser(value)
-    if name in _PATH_KEYS and os.path.exists(os.path.expanduser(value)):
+    if name in PATH_KEYS and os.path.exists(os.path.expanduser(value)):
         return f"{key}={_quoted(value)}"
     hydra_syntax = value == "null" or "${" in value or re.fullmatch(r"(['\"]).*\1", value)
     if hydra_syntax:

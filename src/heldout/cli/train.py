@@ -1,6 +1,5 @@
 """What `train`, `demo` and `data` do with checked settings, and what they print."""
 
-import dataclasses
 import math
 import shlex
 import shutil
@@ -27,26 +26,26 @@ def train(settings: Settings) -> Run | None:
         printing.result(run)
         say(f"  {'saved in':<16} {run.folder}")
         sys.stdout.flush()
-        for line in advice.on(run):
+        for line in advice.suggestions(run):
             log.info("%s", line)
     return run
 
 
 def demo(settings: Settings) -> Run | None:
-    with training.checked_job(settings) as checked:
-        if settings.data.name == "tinyshakespeare":
-            try:
-                named.locate("tinyshakespeare", "all")
-            except named.Unavailable as error:
-                settings = dataclasses.replace(settings, data=DataSettings("python-docs"))
-                log.warning("%s\nSo this demo runs on %s instead.", error, settings.data.label)
-        run = training.train(settings, checked)
+    try:
+        run = training.train(settings)
+    except named.Unavailable as error:
+        if settings.data.name != "tinyshakespeare":
+            raise
+        settings = settings.with_values({"data": DataSettings("python-docs")})
+        log.warning("%s\nSo this demo runs on %s instead.", error, settings.data.label)
+        run = training.train(settings)
     if run is None:
         return None
     log.info("Counting n-gram baselines and writing the report.")
     baselines = train_baselines(settings, run)
     models = {**baselines, model_label(settings.model["_target_"]): run}
-    if not (settings.is_ngram or settings.is_mixture):
+    if settings.model_kind == "neural":
         models["the last two, mixed"] = _mixed(run, [*baselines.values()][-1])
 
     from heldout.analysis.report.page import write_report

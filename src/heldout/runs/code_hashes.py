@@ -21,7 +21,14 @@ from heldout.support.files import sha256
 
 _MAX_DEPTH = 8
 # Objects of these classes hold the state of a run, and not its settings.
-_STATEFUL = {"Trainer", "LightningModule", "LightningDataModule", "Optimizer", "Logger", "Recorder"}
+_STATEFUL = {
+    "Trainer",
+    "LightningModule",
+    "LightningDataModule",
+    "Optimizer",
+    "Logger",
+    "RunRecorder",
+}
 
 
 def hash_code(things: Iterable[object]) -> dict[str, str]:

@@ -1,20 +1,18 @@
-"""How a run was trained: what counts as a difference, and what may change when it resumes."""
+"""The record of how a run was trained, and which differences between two runs matter."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from heldout.data.corpus import Corpus
 from heldout.data.hf_models import PRETRAINED_NET
 from heldout.data.tables.formats import format_of
 from heldout.runs.folder import Run
 from heldout.runs.provenance import READER
-from heldout.support.errors import log, require
 from heldout.support.files import sha256
 
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
-# Settings that say where and how a job runs, and leave what it learns the same.
+# These settings say where and how a job runs, and do not change what it learns.
 _INCIDENTAL = {
     *("out", "resume", "trust_code", "checkpoint_seconds", "sample_tokens", "logger", "compile"),
     *(f"trainer.{key}" for key in PLACEMENT),
@@ -23,19 +21,15 @@ _INCIDENTAL = {
     *(f"trainer.{key}" for key in ("default_root_dir", "num_sanity_val_steps", "deterministic")),
     *(f"trainer.{key}" for key in ("fast_dev_run", "inference_mode", "limit_test_batches")),
     "trainer.barebones",
-    *("budget.ends", "budget.by_steps"),  # how one budget.minutes came out on the clock
+    *("budget.ends", "budget.by_steps"),  # the steps that budget.minutes came to this time
 }
-_WATCHERS = ("Checkpoint", "Monitor", "ProgressBar", "ModelSummary")
-# These may change on resume, as when a diverged run goes on at a lower rate.
-_ADJUSTABLE = (
-    *("optimizer.", "scheduler.", "trainer.", "callbacks", "budget.", "early_stopping."),
-    "batch_size",
-)
-_FIXED = ("optimizer.kind", "optimizer._target_", "optimizer.average")
+# These keys below `data.` change the tokens, and leave the text and its hash as they are.
+_TOKENIZING_DATA_KEYS = ("special_tokens", "end_token")
+_MONITORING_CALLBACKS = ("Checkpoint", "Monitor", "ProgressBar", "ModelSummary")
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A nested configuration with dotted keys, as they are typed on the command line."""
+    """Return a nested configuration with dotted keys, as they are typed on the command line."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping):
@@ -46,75 +40,94 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Format version 1 had no key for its one schedule, no budget in minutes, and fewer options
-    for reading."""
+    """Add the keys that older runs lack, with the values that do what those runs did."""
     added = {"scheduler": {"kind": "linear"}} if "optimizer" in config else {}
     budget = {"budget": {"minutes": None} | config["budget"]} if "budget" in config else {}
     reading = {"shuffle": False, "delimiter": None, "header_row": None, "sheet": None}
+    reading |= dict.fromkeys(_TOKENIZING_DATA_KEYS, False)
     data = {"data": reading | config["data"]} if "data" in config else {}
     tokenizer = {"tokenizer": {"name": None} | config["tokenizer"]} if "tokenizer" in config else {}
     return added | dict(config) | budget | data | tokenizer
 
 
 def older_reader_hint(run: Run) -> str:
-    """Why an untouched source may give another text now, if there is such a reason."""
+    """Return a sentence on why an unchanged file may now be read differently, if it may."""
     data = run.config()["data"] if run.has_config else {}
     if run.meta().get("reader") == READER or data.get("name") not in ("custom", "hub"):
         return ""
     places = [Path(data[key]) for key in ("path", "validation", "test") if data.get(key)]
     if places and all(each.is_file() and not format_of(each) for each in places):
         return ""
+    faults = "leave out a chat's turns or a JSON table's rows, and misread a workbook's cells"
+    if run.meta().get("reader") is None:  # the first reader did not record its version
+        earlier = "misread a table's header, delimiter, spaces or NaN, read a linked file twice"
+        faults = f"{earlier}, {faults}"
     return (
-        "\nIf the files are as they were, the cause is a corrected reading. The heldout that "
-        "trained this run could misread a table's header, delimiter, spaces or NaN, and read a "
-        "linked file twice. Its saved validation text still evaluates as before."
+        "\nIf the files are unchanged, the cause is a corrected reading. The heldout that trained "
+        f"this run could {faults}. Its saved validation text still evaluates as before."
     )
 
 
-def only_watches(callback: str) -> bool:
-    """Whether the class with this path is known to leave training as it is."""
+def only_monitors(callback: str) -> bool:
+    """Tell whether the callback class with this path is known not to affect training."""
     ours = callback.startswith("heldout.")  # their settings are keys of their own
-    return ours or (callback.startswith("lightning.") and callback.endswith(_WATCHERS))
+    return ours or (callback.startswith("lightning.") and callback.endswith(_MONITORING_CALLBACKS))
+
+
+def requested_config(run: Run) -> dict[str, Any]:
+    """Return the run's config.yaml as it was before its batches were shrunk to fit a tiny text."""
+    config = run.config()
+    for key, value in run.meta().get("requested", {}).items():
+        section, _, name = key.rpartition(".")
+        (config[section] if section else config)[name] = value
+    return config
+
+
+def affects_training(key: str) -> bool:
+    return not {key.partition(".")[0], ".".join(key.split(".")[:2])} & _INCIDENTAL
 
 
 def substantive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return, by dotted key, the settings that can change what is learned."""
     callbacks = {
         name: keys
         for name, keys in (config.get("callbacks") or {}).items()
-        if keys and not only_watches(keys["_target_"])
+        if keys and not only_monitors(keys["_target_"])
     }
     model = {key: value for key, value in config["model"].items() if key != "members"}
     if model["_target_"] == PRETRAINED_NET:  # too long to show
         model["config"] = sha256(model["config"].encode())[:8]
-    return {
-        key: value
-        for key, value in flatten(
-            upgraded(config) | {"callbacks": callbacks, "model": model}
-        ).items()
-        if not {key.partition(".")[0], ".".join(key.split(".")[:2])} & _INCIDENTAL
-    }
+    flat = flatten(upgraded(config) | {"callbacks": callbacks, "model": model})
+    return {key: value for key, value in flat.items() if affects_training(key)}
 
 
-def course(
+def training_fingerprint(
     config: Mapping[str, Any], code_files: Mapping[str, str], splits: Mapping[str, str]
 ) -> dict[str, Any]:
-    """The settings, the code and the text with which a stretch of a run is trained."""
+    """Return the settings, code hashes and text hashes that are compared when a run resumes."""
     settings = substantive_settings(json.loads(json.dumps(config)))
-    settings = {key: value for key, value in settings.items() if not key.startswith("data.")}
-    whole = sha256(json.dumps(code_files, sort_keys=True).encode())[:8]
+    settings = {
+        key: value
+        for key, value in settings.items()
+        if not key.startswith("data.") or (value and key.endswith(_TOKENIZING_DATA_KEYS))
+    }
+    code = sha256(json.dumps(code_files, sort_keys=True).encode())[:8]
     texts = {f"text.{name}": splits[name][:8] for name in ("train", "validation") if name in splits}
-    return settings | {"code": whole} | flatten(code_files, "code.") | texts
+    return settings | {"code": code} | flatten(code_files, "code.") | texts
 
 
-def course_of(run: Run) -> dict[str, Any]:
-    """What a checkpoint holds of the record, as the run's folder has it."""
+def checkpoint_record(run: Run) -> dict[str, Any]:
+    """Rebuild from a run's folder the record that checkpoints of format version 1 lack."""
     training = run.meta().get("training", {})
-    stated = course(run.config(), training.get("code_files", {}), run.meta()["splits"])
+    stated = training_fingerprint(
+        run.config(), training.get("code_files", {}), run.meta()["splits"]
+    )
     stated["code"] = training.get("code")
     return {"course": stated, "resumes": training.get("resumes", [])}
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Return [old, new] for each key that differs between two training fingerprints."""
     return {
         key: [before.get(key), now.get(key)]
         for key in {**before, **now}
@@ -123,8 +136,8 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list
     }
 
 
-def moves_validation(changed: Mapping[str, Any]) -> bool:
-    """Whether validation losses from before these changes cannot stand beside later ones."""
+def invalidates_validation(changed: Mapping[str, Any]) -> bool:
+    """Tell whether these changes make earlier validation losses incomparable with later ones."""
     keys = (
         "text.validation",
         "validation.",
@@ -139,7 +152,7 @@ def describe_changes(changed: Mapping[str, list[Any]]) -> list[str]:
 
 
 def training_of(run: Run) -> dict[str, Any]:
-    """All that sets a trained net apart from another seed of itself, beside its settings."""
+    """Return what, apart from its settings, must be equal for a run to be another's seed."""
     training = run.meta().get("training", {})
     facts = {key: training[key] for key in ("code", "start", "members") if training.get(key)}
     facts |= flatten(training.get("code_files", {}), "code.")
@@ -153,45 +166,3 @@ def training_of(run: Run) -> dict[str, Any]:
             for each in resumes
         )
     return facts
-
-
-def require_same_text(run: Run, corpus: Corpus) -> None:
-    _refuse(run, _text_changes(run, corpus))
-
-
-def require_same_job(run: Run, config: Mapping[str, Any], corpus: Corpus) -> None:
-    changed = {}
-    if run.has_config:
-        sides = [course(each, {}, {}) for each in (run.config(), config)]
-        for side in sides:
-            parts = side["trainer.accumulate_grad_batches"]
-            side["sequences in a step"] = side["batch_size"] * parts
-            side["whether budget.minutes is set"] = side.get("budget.minutes") is not None
-            keys = ("embedding_lr", "embedding_weight_decay", "other_lr")
-            grouped = any(side.get(f"optimizer.{key}") is not None for key in keys)
-            side[f"any of optimizer.{', '.join(keys)} is set"] = grouped
-        changed = changes(*sides)
-    fixed = {k: v for k, v in changed.items() if k in _FIXED or not k.startswith(_ADJUSTABLE)}
-    _refuse(run, _text_changes(run, corpus) + describe_changes(fixed))
-    if changed:
-        outcome = "is finished, and ignores" if run.finished else "goes on with"
-        listed = "; ".join(describe_changes(changed))
-        log.warning("%s %s these changes: %s", run.folder, outcome, listed)
-
-
-def _text_changes(run: Run, corpus: Corpus) -> list[str]:
-    """By content, so the files may have moved."""
-    return [
-        f"data: the {name} text differs (it was from {run.meta()['data']}){older_reader_hint(run)}"
-        for name in ("train", "validation")
-        if run.meta()["splits"][name] != corpus.splits[name].sha256
-    ]
-
-
-def _refuse(run: Run, differences: list[str]) -> None:
-    listed = "".join(f"\n  {each}" for each in differences)
-    require(
-        not differences,
-        f"Cannot resume {run.folder}, because this is another job:{listed}\n"
-        "Leave those settings out, to keep its own, or use init_from= with a new out=.",
-    )

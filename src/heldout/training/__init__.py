@@ -1,1 +1,1 @@
-"""Training. Lightning is imported here and nowhere else, and only when a net is trained."""
+"""Training with Lightning. Start with module.py, datamodule.py and train.py."""

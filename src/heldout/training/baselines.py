@@ -6,15 +6,15 @@ import shutil
 
 from heldout.runs.folder import Run
 from heldout.support.errors import log
-from heldout.training import train
-from heldout.training.config.settings import NGRAM_PATH, Settings
+from heldout.training.config.settings import NGRAM_PATH, Origins, Settings
+from heldout.training.train import train
 
 _NAMES = {1: "unigram", 2: "bigram", 3: "trigram"}
 _HIGHEST_ORDER = 10
 
 
 def train_baselines(settings: Settings, run: Run) -> dict[str, Run]:
-    """Unigram, bigram, trigram and the best Kneser-Ney order, as runs inside `run`'s folder."""
+    """Train a unigram, bigram, trigram and the best Kneser-Ney order, inside `run`'s folder."""
     kept: dict[int, Run] = {}
     lowest, level = float("inf"), log.level
     log.setLevel(logging.ERROR)  # each would repeat what the main run said of the data
@@ -36,12 +36,13 @@ def train_baselines(settings: Settings, run: Run) -> dict[str, Run]:
 
 
 def _train(settings: Settings, run: Run, order: int) -> Run:
-    baseline = train.train(
+    baseline = train(
         dataclasses.replace(
             settings,
             model={"_target_": NGRAM_PATH, "order": order},
             out=str(run.baselines / f"{order}-gram"),
             resume=True,
+            origins=Origins(),
             sample_tokens=min(200, settings.sample_tokens),
         )
     )

@@ -1,91 +1,139 @@
-"""The order of the training data: a pure function of the seed, the epoch and the batch's index.
+"""Training batches. Their order is a pure function of the seed, the epoch and the batch's index.
 
-So a run resumes from Lightning's counters alone, and every number of ranks sees the same batches.
+So a run resumes from Lightning's counters alone, and any number of ranks sees the same batches.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from heldout.data.tokenizers.base import Ids
+from heldout.support.errors import HeldoutError
+
+
+class RandomStream(IntEnum):
+    DROPOUT = 0
+    CALLBACKS = 1  # for what callbacks draw before the step
 
 
 @dataclass
 class Batch:
-    tokens: torch.Tensor  # [rows, context + 1]: the inputs, and one further the targets
+    """One rank's part of one micro-batch. An optimizer step has `accumulation_steps` of those."""
+
+    tokens: Tensor  # [rows, context + 1]; the targets are the inputs shifted by one
     rows: slice  # which of the step's sequences these are
-    sequences: int  # in the whole step, over all ranks and accumulated batches
-    parts: int  # batches in a step
-    part: int
-    step: int  # its place in the order, counted across epochs
+    sequences_per_step: int  # over all ranks and micro-batches
+    accumulation_steps: int
+    micro_batch: int  # counted from 0 within the step
+    step: int  # counted across epochs
     starts_epoch: bool
+    # Whether each row continues the same row of the step before, as truncated BPTT needs.
+    is_sequential: bool = False
+    world_size: int = 1  # the number of ranks that the micro-batch was sharded among
 
     @property
-    def size(self) -> int:
-        """Its sequences on all ranks together."""
-        return self.sequences // self.parts
+    def global_size(self) -> int:
+        """The number of sequences in this micro-batch, on all ranks together."""
+        return self.sequences_per_step // self.accumulation_steps
 
-    def seed_torch(self, seed: int, earlier_steps: int, rank: int, stream: int) -> None:
-        """Draws depend only on where training stands, so a checkpoint needs no random state."""
-        place = [seed, earlier_steps + self.step, self.part, rank]
-        seed = int(np.random.SeedSequence(place).generate_state(2)[stream])
+    def seed_torch(self, seed: int, earlier_steps: int, rank: int, stream: RandomStream) -> None:
+        """Seed torch from this batch's position, so that a checkpoint needs no random state."""
+        position = [seed, earlier_steps + self.step, self.micro_batch, rank]
+        seed = int(np.random.SeedSequence(position).generate_state(2)[stream])
         torch.default_generator.manual_seed(seed)
         if self.tokens.is_cuda:
             torch.cuda.manual_seed(seed)
+        elif self.tokens.is_mps:
+            torch.mps.manual_seed(seed)
 
 
-class Order:
-    """Where each step's sequences start. The text is a ring, entered anew in each epoch."""
+def token_rows(batch: Any) -> Tensor:
+    """Return the token ids [rows, time + 1] in a batch from a user's own DataLoader.
+
+    It is a tensor of ids, alone or in a tuple, or a pair of inputs and their targets.
+    """
+    parts = batch if isinstance(batch, list | tuple) else [batch]
+    if all(isinstance(e, Tensor) and e.ndim == 2 and not e.is_floating_point() for e in parts):
+        if len(parts) == 1 and parts[0].shape[1] > 1:
+            return parts[0].long()  # type: ignore[no-any-return]
+        if len(parts) == 2 and torch.equal(parts[0][:, 1:], parts[1][:, :-1]):
+            return torch.cat([parts[0][:, :1], parts[1]], dim=1).long()
+    raise HeldoutError(
+        "A batch must be a tensor of token ids [batch, time] with at least two in each row, or a "
+        "pair (inputs, targets) whose targets are the inputs shifted by one token."
+    )
+
+
+class BatchOrder:
+    """Says where in the text each training sequence starts.
+
+    Each epoch cuts the text into windows from a new random offset, and wraps around at its end.
+    """
 
     def __init__(
-        self, tokens: int, context: int, sequences: int, recurrent: bool, seed: Sequence[int]
+        self,
+        tokens: int,
+        context: int,
+        sequences_per_step: int,
+        sequential: bool,
+        seed: Sequence[int],
     ) -> None:
-        self.tokens, self.context, self.sequences = tokens, context, sequences
-        self.recurrent, self.seed = recurrent, seed
-        self.steps_per_epoch = max(1, tokens // (context * sequences))
+        self.tokens, self.context, self.sequences_per_step = tokens, context, sequences_per_step
+        self.sequential, self.seed = sequential, seed
+        self.steps_per_epoch = max(1, tokens // (context * sequences_per_step))
 
-    def starts(self, epoch: int) -> Ids:  # [steps, sequences]
+    def starts(self, epoch: int) -> Ids:  # [steps, sequences_per_step]
         random = np.random.default_rng([*self.seed, epoch])
         # Unshuffled, row r of each step follows on from row r of the step before.
-        windows = np.arange(self.steps_per_epoch * self.sequences)
-        if not self.recurrent:
+        windows = np.arange(self.steps_per_epoch * self.sequences_per_step)
+        if not self.sequential:
             random.shuffle(windows)
         starts = random.integers(self.tokens) + windows * self.context
-        return np.asarray(starts.reshape(self.sequences, -1).T)
+        return np.asarray(starts.reshape(self.sequences_per_step, -1).T)
 
 
 @dataclass
-class TrainingBatches:
-    """One rank's batches for what is left of an epoch. Its length is always a whole epoch's."""
+class TrainingLoader:
+    """Yields one rank's batches for the rest of an epoch. Its length is always a whole epoch's."""
 
     tokens: Ids
-    order: Order
-    parts: int
+    order: BatchOrder
+    accumulation_steps: int
     rank: int
-    ranks: int
-    # The epoch, and the indices of the batches that it still needs.
-    remaining: Callable[[], tuple[int, range]]
+    world_size: int
+    # Returns the epoch to serve, and the index of its first batch that has not been trained on.
+    position: Callable[[], tuple[int, int]]
 
     def __len__(self) -> int:
-        return self.order.steps_per_epoch * self.parts
+        return self.order.steps_per_epoch * self.accumulation_steps
 
     def __iter__(self) -> Iterator[Batch]:
-        # A generator asks at its first batch, and only by then has Lightning restored its counters.
-        epoch, indices = self.remaining()
-        order, size = self.order, self.order.sequences // self.parts
+        # A generator runs this at its first batch, when Lightning has restored its counters.
+        epoch, first_index = self.position()
+        order, size = self.order, self.order.sequences_per_step // self.accumulation_steps
         starts, offsets = order.starts(epoch), np.arange(order.context + 1)
-        for index in indices:
-            step, part = divmod(index, self.parts)
-            rows = slice(part * size + self.rank, (part + 1) * size, self.ranks)
+        for index in range(first_index, len(self)):
+            step, micro_batch = divmod(index, self.accumulation_steps)
+            rows = slice(micro_batch * size + self.rank, (micro_batch + 1) * size, self.world_size)
             positions = (starts[step, rows, None] + offsets) % len(self.tokens)
-            tokens = torch.from_numpy(self.tokens[positions].astype(np.int64))
-            place = epoch * order.steps_per_epoch + step
-            yield Batch(tokens, rows, order.sequences, self.parts, part, place, step == 0)
+            yield Batch(
+                torch.from_numpy(self.tokens[positions].astype(np.int64)),
+                rows,
+                order.sequences_per_step,
+                self.accumulation_steps,
+                micro_batch,
+                step=epoch * order.steps_per_epoch + step,
+                starts_epoch=step == 0,
+                is_sequential=order.sequential,
+                world_size=self.world_size,
+            )
 
-    # These two tell Lightning that the loader resumes. It needs no state of its own to do so.
+    # These two tell Lightning that the loader can resume. It needs no state of its own to do so.
     def state_dict(self) -> dict[str, Any]:
         return {}
 

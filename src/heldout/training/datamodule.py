@@ -1,5 +1,6 @@
-"""The LightningDataModule."""
+"""The LightningDataModule: it prepares a corpus, and serves it for training and evaluation."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,30 +14,35 @@ from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.data.tokenizers.vocabulary import TokenizerSettings
 from heldout.scoring.windows import batch_spans, plan_spans, thin_spans
 from heldout.support import schema
-from heldout.support.errors import HeldoutError, require, require_not_negative, require_positive
-from heldout.training.batches import Batch, Order, TrainingBatches
-from heldout.training.validation import ScoringBatch, ScoringBatches
+from heldout.support.errors import require, require_not_negative, require_positive
+from heldout.training.batches import Batch, BatchOrder, RandomStream, TrainingLoader
+from heldout.training.config.defaults import DEFAULT_NET, defaults_in
+from heldout.training.resume import loop
+from heldout.training.validation import ScoringBatch, ScoringLoader
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How a module wants its text. This is all that the DataModule knows of it."""
+class BatchSpec:
+    """How a module wants its batches. This is all that the DataModule knows about the module."""
 
-    tokenizer_sha256: str
-    context: int
+    tokenizer: Tokenizer
+    context: int  # tokens in a training sequence
     recurrent: bool
-    window: int
+    window: int  # tokens in a validation window
     stride: int
-    batch_tokens: int
-    earlier_steps: int  # under other Trainers, whose batches are not to be repeated
+    scoring_batch_tokens: int
+    earlier_steps: int = 0  # taken under other Trainers, whose batches are not to be repeated
 
 
 class TextDataModule(lightning.LightningDataModule):
-    """Serves a corpus to a `LanguageModule`, and shares it out among ranks by itself.
+    """Serves a corpus to a `LanguageModule`, and shards it among the ranks by itself.
 
-    `data` and `tokenizer` are a name, or the keys of that config group:
-    `TextDataModule({"path": "my.txt"}, {"kind": "bpe", "vocab_size": 1000})`.
-    `tokenizer` can also be a module's own. `batch_size` counts sequences over all ranks.
+    `data` and `tokenizer` are each a name, or the keys of that config group, as in
+    `TextDataModule({"path": "my.txt"}, {"kind": "bpe", "vocab_size": 1000})`. `tokenizer` can also
+    be a module's own. `batch_size` counts sequences over all ranks.
+
+    Under a Trainer, sequences are as long as the module's context. Without one, they have the
+    default context, and each pass over the training loader is the next epoch.
     """
 
     def __init__(
@@ -64,70 +70,97 @@ class TextDataModule(lightning.LightningDataModule):
         self.batch_size, self.seed = schema.plain([batch_size, seed])
         self.max_validation_tokens = max_validation_tokens
 
-    def order(self, reading: Reading, parts: int) -> Order:
-        seed = [self.seed, reading.earlier_steps] if reading.earlier_steps else [self.seed]
-        sequences = self.batch_size * parts
-        return Order(len(self.corpus.train), reading.context, sequences, reading.recurrent, seed)
-
-    def train_dataloader(self) -> TrainingBatches:
-        trainer, reading = self._attached()
+    def train_dataloader(self) -> TrainingLoader:
+        trainer, spec, tokens = self._running_trainer(), self._batch_spec(), self.corpus.train
+        if trainer is None:
+            order, epochs = self.batch_order(spec, 1), itertools.count()
+            return TrainingLoader(tokens, order, 1, 0, 1, lambda: (next(epochs), 0))
         require(
             self.batch_size >= trainer.world_size,
             f"batch_size={self.batch_size} is less than the number of ranks.",
         )
-        tokens, parts = self.corpus.train, trainer.accumulate_grad_batches
-        order = self.order(reading, parts)
 
-        def remaining() -> tuple[int, range]:
+        def position() -> tuple[int, int]:
             epoch = 0 if trainer.overfit_batches else trainer.current_epoch
-            return epoch, range(trainer.fit_loop.batch_idx + 1, order.steps_per_epoch * parts)
+            return epoch, loop.batch_index(trainer) + 1
 
-        return TrainingBatches(
-            tokens, order, parts, trainer.global_rank, trainer.world_size, remaining
+        accumulation_steps = trainer.accumulate_grad_batches
+        order = self.batch_order(spec, accumulation_steps)
+        return TrainingLoader(
+            tokens, order, accumulation_steps, trainer.global_rank, trainer.world_size, position
         )
 
-    def val_dataloader(self) -> ScoringBatches:
-        return self._scoring("validation", self.corpus.validation, self.max_validation_tokens)
+    def val_dataloader(self) -> ScoringLoader:
+        return self._scoring_loader(
+            "validation", self.corpus.validation, self.max_validation_tokens
+        )
 
-    def test_dataloader(self) -> ScoringBatches:
+    def test_dataloader(self) -> ScoringLoader:
         require(
             "test" in self.corpus.splits,
             f'{self.corpus.label} has no test split. For your own text, give the data "split": '
             '[0.8, 0.1, 0.1] or "test": FILE.',
         )
-        return self._scoring("test", self.corpus.splits["test"].tokens(self.tokenizer), None)
+        return self._scoring_loader("test", self.corpus.splits["test"].tokens(self.tokenizer), None)
+
+    def predict_dataloader(self) -> ScoringLoader:
+        """Serve the whole validation split, since the test set is only for `trainer.test`."""
+        return self._scoring_loader("validation", self.corpus.validation, None)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        if isinstance(batch, Batch):
-            pinned = device.type == "cuda"  # only a pinned copy lets the host run ahead
-            batch.tokens = batch.tokens.pin_memory() if pinned else batch.tokens
-            batch.tokens = batch.tokens.to(device, non_blocking=pinned)
-            # For the callbacks that come before the step. Dropout has a stream of its own.
-            module: Any = self.trainer and self.trainer.lightning_module
-            batch.seed_torch(self.seed, module.earlier_steps, module.global_rank, stream=1)
+        if isinstance(batch, ScoringBatch):  # the model copies each window to its device itself
+            return batch
+        if not isinstance(batch, Batch):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        pinned = device.type == "cuda"  # only a copy from pinned memory lets the host run ahead
+        batch.tokens = batch.tokens.pin_memory() if pinned else batch.tokens
+        batch.tokens = batch.tokens.to(device, non_blocking=pinned)
+        module: Any = self.trainer and self.trainer.lightning_module
+        steps, rank = module.earlier_steps, module.global_rank
+        batch.seed_torch(self.seed, steps, rank, RandomStream.CALLBACKS)
         return batch
 
-    def _scoring(self, split: str, tokens: Ids, max_tokens: int | None) -> ScoringBatches:
-        trainer, reading = self._attached()
-        require(len(tokens), f"The {split} split is empty. Give more text.")
-        spans = thin_spans(plan_spans([len(tokens)], reading.window, reading.stride), max_tokens)
-        ranks = trainer.world_size
-        shares = [batch_spans(spans[rank::ranks], reading.batch_tokens) for rank in range(ranks)]
-        # Empty batches even the ranks out, where Lightning's sampler would repeat spans.
-        own = shares[trainer.global_rank]
-        own += [spans[:0]] * (max(map(len, shares)) - len(own))
-        text_sha256 = self.corpus.splits[split].sha256
-        return ScoringBatches([ScoringBatch(tokens, text_sha256, each) for each in own])
+    def batch_order(self, spec: BatchSpec, accumulation_steps: int) -> BatchOrder:
+        seed = [self.seed, spec.earlier_steps] if spec.earlier_steps else [self.seed]
+        sequences = self.batch_size * accumulation_steps
+        return BatchOrder(len(self.corpus.train), spec.context, sequences, spec.recurrent, seed)
 
-    def _attached(self) -> tuple[Any, Reading]:
+    def _scoring_loader(self, split: str, tokens: Ids, max_tokens: int | None) -> ScoringLoader:
+        trainer, spec = self._running_trainer(), self._batch_spec()
+        rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        require(len(tokens), f"The {split} split is empty. Give more text.")
+        spans = thin_spans(plan_spans([len(tokens)], spec.window, spec.stride), max_tokens)
+        shards = [
+            batch_spans(spans[each::world_size], spec.scoring_batch_tokens)
+            for each in range(world_size)
+        ]
+        # Empty batches even out the ranks, where Lightning's sampler would score some text twice.
+        padding = [spans[:0]] * (max(map(len, shards)) - len(shards[rank]))
+        windowing, text_sha256 = (spec.window, spec.stride), self.corpus.splits[split].sha256
+        return ScoringLoader(
+            [ScoringBatch(tokens, each, windowing, text_sha256) for each in shards[rank] + padding]
+        )
+
+    def _running_trainer(self) -> Any:
+        """Return the Trainer while it runs. One that has finished stays attached."""
+        is_running = self.trainer is not None and self.trainer.state.status == "running"
+        return self.trainer if is_running else None
+
+    def _batch_spec(self) -> BatchSpec:
         if self.trainer is None:
-            raise HeldoutError("Pass the DataModule itself, as in trainer.fit(module, data).")
-        reading: Reading = self.trainer.lightning_module.reading()  # type: ignore[operator]
+            context = defaults_in(f"model/{DEFAULT_NET}")["context"]
+            batch_tokens = self.batch_size * context
+            return BatchSpec(self.tokenizer, context, False, context, context // 2, batch_tokens)
+        spec: BatchSpec = self.trainer.lightning_module.batch_spec()  # type: ignore[operator]
         require(
-            reading.tokenizer_sha256 == self.tokenizer.sha256,
+            _identity(spec.tokenizer) == _identity(self.tokenizer),
             "The module and the DataModule have different tokenizers, so their ids mean different "
             "things. Build it with the module's: TextDataModule(data, module.tokenizer).",
         )
-        return self.trainer, reading
+        return spec
+
+
+def _identity(tokenizer: Tokenizer) -> tuple[object, ...]:
+    return tokenizer.sha256, tokenizer.rules_sha256, tokenizer.special_tokens

@@ -1,4 +1,4 @@
-"""Opens a job's loggers so that each job has one record of its own, which a resumed job goes on."""
+"""Opens a job's loggers. Each job has its own log, which it continues when it resumes."""
 
 import csv
 import sys
@@ -30,7 +30,7 @@ def check(sections: Mapping[str, Any] | None) -> None:
 def opened(
     settings: Settings, run: Run | None, callbacks: Sequence[lightning.Callback], step: int
 ) -> Iterator[list[Logger]]:
-    """`step` is where training goes on. Without a `run` nothing is written."""
+    """Open the loggers for a fit that starts at `step`. Without a `run`, nothing is written."""
     sections = settings.logger or {}
     if not sections and any(
         isinstance(c, LearningRateMonitor | DeviceStatsMonitor) for c in callbacks
@@ -75,7 +75,7 @@ def _open(
 
 
 def _keep_rows(logger: CSVLogger, last_step: int) -> None:
-    """The logger deletes the file that it finds."""
+    """Log the rows up to `last_step` again, because CSVLogger deletes the file that it finds."""
     path = Path(logger.log_dir, "metrics.csv")
     if not path.exists():
         return

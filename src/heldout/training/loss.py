@@ -1,4 +1,4 @@
-"""The training loss, as plain functions: compiling a module would rename its weights."""
+"""The training loss. These are plain functions, because compiling a module renames its weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,26 +11,28 @@ from heldout.nets.dropout import locked_dropout
 from heldout.nets.network import Network
 from heldout.training.config.optimizer import OptimizerSettings
 
-# From a network, its settings, tokens [rows, context + 1] and a state: loss, penalty and state.
-Loss = Callable[[Network, OptimizerSettings, Tensor, Any], tuple[Tensor, Any, Any]]
+# Takes a network, the optimizer's settings, tokens [rows, context + 1] and a recurrent state.
+# Returns the mean cross-entropy, the activation penalty and the new state.
+LossFunction = Callable[[Network, OptimizerSettings, Tensor, Any], tuple[Tensor, Any, Any]]
 
 
-def loss_function(network: Network, compile: bool | str) -> Loss:
+def loss_function(network: Network, compile: bool | str) -> LossFunction:
     if not compile:
-        return _whole
+        return _network_loss
     compiled = partial(torch.compile, dynamic=False, mode=None if compile is True else compile)
     if network.net.recurrent:  # the compiler would unroll the net over time, and lose cuDNN
-        return partial(_whole, after_net=compiled(_after_net))
-    whole: Loss = compiled(_whole)
-    return whole
+        return partial(_network_loss, head_loss=compiled(_head_loss))
+    compiled_loss: LossFunction = compiled(_network_loss)
+    return compiled_loss
 
 
-def _after_net(
+def _head_loss(
     network: Network, settings: OptimizerSettings, hidden: Tensor, targets: Tensor
 ) -> tuple[Tensor, Any]:
     dropped = locked_dropout(hidden, network.head_settings.dropout, training=True)
     loss = -network.head(dropped.flatten(0, 1), targets.flatten()).mean()
     penalty: Tensor | float = 0.0
+    # AWD-LSTM's activation regularisation (AR), and its temporal form (TAR).
     if settings.activation_penalty:
         penalty += settings.activation_penalty * dropped.square().mean()
     if settings.temporal_penalty and hidden.shape[1] > 1:
@@ -38,13 +40,13 @@ def _after_net(
     return loss, penalty
 
 
-def _whole(
+def _network_loss(
     network: Network,
     settings: OptimizerSettings,
     tokens: Tensor,
     state: Any,
-    after_net: Callable[..., tuple[Tensor, Any]] = _after_net,
+    head_loss: Callable[..., tuple[Tensor, Any]] = _head_loss,
 ) -> tuple[Tensor, Any, Any]:
     hidden, state = network.net(tokens[:, :-1], state)  # [rows, context, width]
-    loss, penalty = after_net(network, settings, hidden, tokens[:, 1:])
+    loss, penalty = head_loss(network, settings, hidden, tokens[:, 1:])
     return loss, penalty, state if network.net.recurrent else None

@@ -1,9 +1,8 @@
-"""The LightningModule, which trains any net."""
+"""The LightningModule: the training step, validation, and the optimizer for any net."""
 
 import copy
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import lightning
@@ -16,38 +15,42 @@ from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.neural import NeuralModel, build_network
 from heldout.nets.network import Network
 from heldout.runs.evaluation_log import record_test_evaluation
-from heldout.scoring.model import LogProbs
 from heldout.scoring.scorer import choose_window
 from heldout.scoring.scores import exp
 from heldout.support import schema
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
-from heldout.training.batches import Batch
+from heldout.training.batches import Batch, RandomStream, token_rows
 from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.config.trainer import require_float32_weights
-from heldout.training.datamodule import Reading
-from heldout.training.distributed.collectives import Ranks
+from heldout.training.datamodule import BatchSpec
+from heldout.training.distributed.collectives import Collectives
+from heldout.training.hooks import always_runs, keep_base_hooks
 from heldout.training.loss import loss_function
-from heldout.training.metrics import Curves, require_finite
-from heldout.training.optim import optimizers, schedules
-from heldout.training.resume import checks, migrations
-from heldout.training.resume.recurrent_state import Carry
-from heldout.training.resume.state import Bookmark
-from heldout.training.validation import ScoringBatch, Tally
-
-
-@dataclass(frozen=True)
-class Validation:
-    metrics: dict[str, Any]  # a line of metrics.jsonl, but for its epoch
-    log_probs: LogProbs | None  # if it covered the whole split
+from heldout.training.metrics import MetricsBuffer, ValidationResult
+from heldout.training.optim import schedules
+from heldout.training.optim.ema import update_ema
+from heldout.training.optim.optimizers import make_optimizer, with_learning_rate
+from heldout.training.precision import warn_if_precision_ruins_gradients
+from heldout.training.resume import checks, loop
+from heldout.training.resume.recurrent_state import RecurrentState
+from heldout.training.resume.state import ResumeState
+from heldout.training.validation import LossAccumulator, ScoringBatch, as_scoring_batch, score_batch
 
 
 class LanguageModule(lightning.LightningModule):
     """Trains a `Network`, and logs its exact `val_loss` and `val_perplexity`.
 
-    `optimizer` and `scheduler` take the keys of those config groups. `model` is what gets scored
-    and saved: the network itself, or its running average.
+    `optimizer` and `scheduler` take the keys of those config groups. The attribute `model` is what
+    gets scored and saved: the network itself, or the exponential moving average (EMA) of it.
     """
+
+    # `Tuner.lr_find` sets this. It then replaces the learning rate of every parameter group.
+    learning_rate: float | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        keep_base_hooks(cls, LanguageModule)
 
     def __init__(
         self,
@@ -65,9 +68,10 @@ class LanguageModule(lightning.LightningModule):
         super().__init__()
         scheduler = {"kind": scheduler} if isinstance(scheduler, str) else scheduler
         given = {"optimizer": optimizer or {}, "scheduler": scheduler, "seed": seed}
-        # Beside `hparams`, which a subclass may overwrite.
-        self.given = given = schema.plain(given | {"window": window, "stride": stride})
-        if not isinstance(network, Network):  # as `load_from_checkpoint` gives it
+        # These are kept apart from `hparams`, which a subclass may overwrite.
+        self.init_arguments = given = schema.plain(given | {"window": window, "stride": stride})
+        self.save_hyperparameters(dict(given))
+        if not isinstance(network, Network):  # `load_from_checkpoint` passes its description
             checks.require_trusted(network["class"], given, trust_code)
             network = build_network(network, trust_code=True)
         self.network, self.seed = network, given["seed"]
@@ -76,179 +80,213 @@ class LanguageModule(lightning.LightningModule):
             network.vocab_size >= self.tokenizer.size,
             f"The network has {network.vocab_size} tokens. Give it all {self.tokenizer.size}.",
         )
-        self.settings = OptimizerSettings.of(given["optimizer"])
-        self.average = (
-            copy.deepcopy(network).requires_grad_(False) if self.settings.average else None
-        )
+        self.optimizer_settings = OptimizerSettings.of(given["optimizer"])
+        has_ema = self.optimizer_settings.average
+        self.average = copy.deepcopy(network).requires_grad_(False) if has_ema else None
         self.model = NeuralModel(self.average or network, self.tokenizer)
         self.model.window, self.model.stride = choose_window(
             self.model, given["window"], given["stride"]
         )
-        self.save_hyperparameters(dict(given))
-        self._loss_of = loss_function(network, compile)
-        # Over all fits, and in those of other Trainers. This Trainer's are its `global_step`.
+        self._loss_function = loss_function(network, compile)
+        # The optimizer steps of all fits, and how many of them were taken under other Trainers.
         self.steps_done = self.earlier_steps = 0
-        self.validation: Validation | None = None  # the last one in a fit
-        self.curves, self._carry, self._tally = Curves(), Carry(), Tally()
-        self._bookmark = Bookmark()
-        # All that the rates depend on, unless `configure_optimizers` was replaced.
-        self._recipe: dict[str, Any] | None = None
-        self._plateau: Any = None
-        self._resuming: dict[str, Any] | None = None
+        self.last_validation: ValidationResult | None = None
+        self._held_out_loss = LossAccumulator()
+        self._hooks_that_ran: set[str] = set()
+        self._start_fit(accumulation_steps=1)
 
-    def reading(self) -> Reading:
+    def _start_fit(self, accumulation_steps: int) -> None:
+        self.metrics_buffer, self._recurrent_state = MetricsBuffer(), RecurrentState()
+        self._resume_state = ResumeState(accumulation_steps)
+        self._schedule: schedules.Schedule | None = None
+        self._is_first_batch = True
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Map ids [batch, time] to the next token's log-probabilities [batch, time, vocab]."""
+        log_probs: Tensor = (self.network if self.training else self.model.network)(tokens)
+        return log_probs
+
+    def batch_spec(self) -> BatchSpec:
         net, model = self.network.net, self.model
         sizes = net.context, net.recurrent, model.window, model.stride, model.batch_tokens
-        return Reading(self.tokenizer.sha256, *sizes, self.earlier_steps)
+        return BatchSpec(self.tokenizer, *sizes, self.earlier_steps)
 
-    @property
-    def follows_its_settings(self) -> bool:
-        """Whether this fit's optimizer came from them, and not from a replaced method."""
-        return self._recipe is not None
-
-    @property
-    def _ranks(self) -> Ranks:
-        return Ranks(self.trainer.world_size)
-
+    @always_runs
     def setup(self, stage: str) -> None:
         require_float32_weights(self.trainer.precision)
         if stage == "fit":
             self.network.require_causal()
             self.earlier_steps = max(0, self.steps_done - self.trainer.global_step)
-            self.curves, self._carry = Curves(), Carry()
-            self._recipe = self._plateau = self._resuming = None
-            self._bookmark = Bookmark(self.trainer.accumulate_grad_batches)
+            self._start_fit(self.trainer.accumulate_grad_batches)
+
+    # The optimizer and the learning-rate schedule.
 
     def configure_optimizers(self) -> Any:
-        trainer = self.trainer
-        optimizer = optimizers.make_optimizer(
-            self.network, self.given["optimizer"], trainer.precision
+        trainer, given = self.trainer, self.init_arguments
+        if self.learning_rate not in (None, given["optimizer"].get("lr")):
+            given["optimizer"] = with_learning_rate(given["optimizer"], self.learning_rate)
+            self.hparams["optimizer"] = given["optimizer"]
+            self.optimizer_settings = OptimizerSettings.of(given["optimizer"])
+        optimizer = make_optimizer(self.network, given["optimizer"], trainer.precision)
+        self._schedule = schedules.make_schedule(
+            optimizer, given["scheduler"], self.optimizer_settings, schedules.fit_length(trainer)
         )
-        length = schedules.length_of(trainer)
-        schedule = schedules.make_schedule(
-            optimizer, self.given["scheduler"], self.settings, length
-        )
-        rates = dataclasses.asdict(self.settings) | self.given["optimizer"]
-        self._recipe = {"optimizer": rates, "scheduler": schedule.recipe}
-        self._plateau = schedule.scheduler if schedule.follows_validation else None
-        if self._resuming is None:
-            schedule.wind_to(trainer.global_step, trainer.current_epoch)
-        elif self._resuming["heldout"]["recipe"] != self._recipe:
-            checks.take_new_rates(self._resuming, optimizer, schedule)
-        return {"optimizer": optimizer, "lr_scheduler": schedule.for_lightning()}
+        settings = dataclasses.asdict(self.optimizer_settings) | given["optimizer"]
+        self._resume_state.position_schedule(trainer, optimizer, self._schedule, settings)
+        return {"optimizer": optimizer, "lr_scheduler": self._schedule.for_lightning()}
 
-    def on_train_start(self) -> None:
-        require(
-            self.trainer.val_check_batch is not None or self.trainer.world_size == 1,
-            "With val_check_interval as a time, each rank goes by its own clock, and they would "
-            "wait for each other forever. Give a number of batches.",
-        )
-        self._resuming = None
-        self._bookmark.start_training(self.trainer)
-        self.curves.start_clock()
+    @property
+    def uses_own_optimizer(self) -> bool:
+        """Whether a user has replaced `configure_optimizers` for this fit."""
+        return self._schedule is None
 
-    def on_train_epoch_start(self) -> None:
-        self._bookmark.start_epoch(self.trainer)
+    # Training.
 
-    def on_train_epoch_end(self) -> None:
-        self._bookmark.end_epoch(self.trainer)
+    def training_step(self, batch: Any, batch_idx: int | None = None) -> Tensor:
+        batch = self._as_training_batch(batch)
+        if self._is_first_batch and self.network.net.gives_logits:
+            warn_if_precision_ruins_gradients(self.network, batch.tokens, self.trainer.precision)
+        self._is_first_batch = False
+        batch.seed_torch(self.seed, self.earlier_steps, self.global_rank, RandomStream.DROPOUT)
+        loss, penalty, state = self._loss(batch.tokens, self._recurrent_state.before(batch))
+        self._recurrent_state.save(batch, state)
 
-    def training_step(self, batch: Batch, batch_idx: int | None = None) -> Tensor:
-        batch.seed_torch(self.seed, self.earlier_steps, self.global_rank, stream=0)
-        loss, penalty, state = self._loss(batch.tokens, self._carry.state_for(batch))
-        if self.network.net.recurrent:
-            self._carry.keep(batch, state)
-        share, tokens = len(batch.tokens) / batch.size, batch.size * (batch.tokens.shape[1] - 1)
-        self.curves.note_batch(self.trainer.fit_loop.batch_idx, loss.detach() * share, tokens)
+        share = len(batch.tokens) / batch.global_size  # of the micro-batch that is on this rank
+        tokens = batch.global_size * (batch.tokens.shape[1] - 1)
+        self.metrics_buffer.add_batch(loop.batch_index(self.trainer), loss.detach() * share, tokens)
         self.log("train_loss", loss, logger=False, batch_size=1)  # for callbacks that monitor it
-        # Ranks may hold unequal shares of a batch, and Lightning averages as though they did not.
+        # Ranks may hold unequal shares, and DDP averages their gradients as though they did not.
         weighted: Tensor = (loss + penalty) * (share * self.trainer.world_size)
         return weighted
 
     def _loss(self, tokens: Tensor, state: Any) -> tuple[Tensor, Any, Any]:
-        return self._loss_of(self.network, self.settings, tokens, state)
+        return self._loss_function(self.network, self.optimizer_settings, tokens, state)
 
+    def _as_training_batch(self, batch: Any) -> Batch:
+        trainer = self.trainer
+        if not isinstance(batch, Batch):  # it is from a user's own DataLoader
+            tokens, ranks = token_rows(batch), trainer.world_size
+            micro_batch = loop.batch_index(trainer) % trainer.accumulate_grad_batches
+            sizes = ranks * len(tokens), 1, micro_batch
+            return Batch(tokens, slice(None), *sizes, trainer.global_step, False, False, ranks)
+        require(
+            batch.world_size == trainer.world_size,
+            "On several ranks, pass the DataModule itself, as in trainer.fit(module, data).",
+        )
+        return batch
+
+    @always_runs
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.trainer.loggers:
-            self.curves.note_gradients([p.grad for p in self.parameters() if p.grad is not None])
+            self.metrics_buffer.add_gradient_norm(self.parameters())
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        # Not in on_train_batch_end: callbacks that save come before it.
         super().optimizer_step(*args, **kwargs)
+        # Not in on_train_batch_end, which comes after the callbacks that save checkpoints.
+        self._finish_step()
+
+    @always_runs
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._finish_step_of_subclass()
+
+    def _finish_step_of_subclass(self) -> None:
+        """Account for a step that an override of `optimizer_step` took without `super()`."""
+        if self.steps_done < self.earlier_steps + self.trainer.global_step:
+            self._finish_step()
+
+    def _finish_step(self) -> None:
         self.steps_done += 1
-        self._carry.end_step()
+        self._recurrent_state.finish_step()
         if self.average is not None:
-            # A short memory at first, so that the untrained weights soon fade from the average.
-            rate = max(1 - self.settings.average, min(1.0, 5 / self.steps_done))
-            with torch.no_grad():
-                torch._foreach_lerp_(
-                    [*self.average.parameters()], [*self.network.parameters()], rate
-                )
-        self.curves.end_step(self.trainer, self.trainer.optimizers[0].param_groups[0]["lr"])
+            update_ema(self.average, self.network, self.optimizer_settings.average, self.steps_done)
+        self.metrics_buffer.finish_step(self.trainer, self.steps_done - self.earlier_steps)
 
+    @always_runs
+    def on_train_start(self) -> None:
+        self._resume_state.start_training(self.trainer)
+        self.metrics_buffer.restart_timer()
+
+    @always_runs
+    def on_train_epoch_start(self) -> None:
+        self._resume_state.start_epoch(self.trainer)
+
+    @always_runs
+    def on_train_epoch_end(self) -> None:
+        self._resume_state.end_epoch(self.trainer)
+
+    @always_runs
     def on_train_end(self) -> None:
-        self.curves.read(self.trainer)
+        self.metrics_buffer.flush(self.trainer)
 
+    # Validation, testing and prediction.
+
+    @always_runs
     def on_validation_epoch_start(self) -> None:
-        self.curves.read(self.trainer)
-        self._tally = Tally()
+        self.metrics_buffer.flush(self.trainer)
+        self._held_out_loss = LossAccumulator()
 
-    def validation_step(self, batch: ScoringBatch, batch_idx: int | None = None) -> None:
-        self._tally.add(self.model, batch)
+    @always_runs
+    def validation_step(self, batch: Any, batch_idx: int | None = None) -> None:
+        self._held_out_loss.add(self.model, as_scoring_batch(batch, self.model))
 
+    @always_runs
     def on_validation_epoch_end(self) -> None:
         if self.trainer.sanity_checking:
             return
-        metrics = self.conclude(self._tally).metrics
-        if self._plateau and self.trainer.state.fn == "fit":
-            self._plateau.step(metrics["val_loss"])
-        # Loggers put "step" on their axis, in place of Lightning's count from 0.
-        self._log_figures({k: v for k, v in metrics.items() if k.startswith(("val_", "step"))})
+        metrics = self.finish_validation(self._held_out_loss).metrics
+        if self._schedule and self._schedule.follows_validation and self.trainer.state.fn == "fit":
+            self._schedule.scheduler.step(metrics["val_loss"])
+        # Loggers put "step" on their axis, in place of Lightning's own count, which starts at 0.
+        self._log_metrics({k: v for k, v in metrics.items() if k.startswith(("val_", "step"))})
 
-    def conclude(self, tally: Tally) -> Validation:
-        """Turns the scored validation batches into figures. All ranks must call this together."""
-        figure, step = tally.total(self._ranks), self.trainer.global_step
-        require_finite(figure.loss, f"The validation loss at step {step}")
-        means = self.curves.close_stretch(self.trainer)
-        metrics = {
-            "step": step,
-            "train_loss": means["train_loss"],
-            "val_loss": figure.loss,
-            "val_perplexity": exp(figure.loss),
-            "val_tokens": figure.tokens,
-            "val_capped": figure.log_probs is None,
-            "tokens_per_second": means["tokens_per_second"],
-        }
-        self.validation, self._bookmark.validated_at = Validation(metrics, figure.log_probs), step
-        return self.validation
+    def finish_validation(self, accumulator: LossAccumulator) -> ValidationResult:
+        """Turn the scored batches into metrics. All ranks must call this together."""
+        total = accumulator.total(Collectives(self.trainer.world_size))
+        self.last_validation = self.metrics_buffer.add_validation(self.trainer, total)
+        self._resume_state.validated_at = self.trainer.global_step
+        return self.last_validation
 
+    @always_runs
     def on_validation_end(self) -> None:
-        # Left there, it would stand for {step} in the name of every later checkpoint.
+        # If it stayed, it would fill in {step} in the file name of every later checkpoint.
         self.trainer.callback_metrics.pop("step", None)
-        self.curves.start_clock()
+        self.metrics_buffer.restart_timer()
 
+    @always_runs
     def on_test_epoch_start(self) -> None:
-        self._tally = Tally()
+        self._held_out_loss = LossAccumulator()
 
-    def test_step(self, batch: ScoringBatch, batch_idx: int | None = None) -> None:
-        self._tally.add(self.model, batch)
+    @always_runs
+    def test_step(self, batch: Any, batch_idx: int | None = None) -> None:
+        self._held_out_loss.add(self.model, as_scoring_batch(batch, self.model))
 
+    @always_runs
     def on_test_epoch_end(self) -> None:
-        figure = self._tally.total(self._ranks)
-        self._log_figures({"test_loss": figure.loss, "test_perplexity": exp(figure.loss)})
-        if self.trainer.is_global_zero:
-            if figure.log_probs is None:
-                log.warning("The Trainer limits these figures to %d test tokens.", figure.tokens)
+        total = self._held_out_loss.total(Collectives(self.trainer.world_size))
+        self._log_metrics({"test_loss": total.loss, "test_perplexity": exp(total.loss)})
+        if self.trainer.is_global_zero and total.text_sha256:
+            if total.is_partial:
+                log.warning("The Trainer limits these results to %d test tokens.", total.tokens)
             weights = safetensors.torch.save(self.model.network.weights())
-            record_test_evaluation(figure.text_sha256, "trainer.test", sha256(weights))
+            record_test_evaluation(total.text_sha256, "trainer.test", sha256(weights))
 
-    def _log_figures(self, figures: Mapping[str, float]) -> None:
-        # They are the same on every rank already, so their maximum leaves them as they are.
-        self.log_dict({k: float(v) for k, v in figures.items()}, sync_dist=True, reduce_fx="max")
+    def predict_step(self, batch: Any, batch_idx: int | None = None) -> Any:
+        """Return `forward` of a tensor, or for a DataModule each token's log-probability."""
+        if isinstance(batch, ScoringBatch):
+            return torch.from_numpy(score_batch(self.model, as_scoring_batch(batch, self.model))[1])
+        return self(batch[0] if isinstance(batch, list | tuple) else batch)
 
+    def _log_metrics(self, metrics: Mapping[str, float]) -> None:
+        # They are already the same on every rank, so taking their maximum changes nothing.
+        self.log_dict({k: float(v) for k, v in metrics.items()}, sync_dist=True, reduce_fx="max")
+
+    # Checkpoints. The keys below "heldout" are part of the saved format.
+
+    @always_runs
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = self.trainer
-        self.curves.read(trainer)
+        self._finish_step_of_subclass()
+        self.metrics_buffer.flush(trainer)
         checkpoint["hyper_parameters"] = checkpoint.get("hyper_parameters", {}) | {
             "network": self.model.description(),
             "tokenizer": self.tokenizer.to_json(),
@@ -256,19 +294,19 @@ class LanguageModule(lightning.LightningModule):
         checkpoint["heldout"] = {
             "steps_done": self.steps_done,
             "tokenizer_sha256": self.tokenizer.sha256,
-            **self._bookmark.state(trainer, checkpoint["loops"]["fit_loop"]),
-            "recipe": self._recipe,
-            "curves": self.curves.state_dict(),
-            "carry": self._carry.gathered(self._ranks),
+            "tokenizer_rules_sha256": self.tokenizer.rules_sha256,
+            **self._resume_state.state_dict(trainer, checkpoint),
+            "curves": self.metrics_buffer.state_dict(),
+            "carry": self._recurrent_state.gather(Collectives(trainer.world_size)),
         }
 
+    @always_runs
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint["heldout"] = migrations.module_state(checkpoint, self._bookmark.parts)
-        checks.require_same_tokenizer(saved.get("tokenizer_sha256"), self.tokenizer)
+        saved = self._resume_state.upgrade(checkpoint)
+        checks.require_same_tokenizer(saved, self.tokenizer)
         self.steps_done = saved["steps_done"]
-        if self._trainer is None or self.trainer.state.fn != "fit":
-            return
-        self.earlier_steps = self.steps_done - checkpoint["global_step"]
-        self.curves, self._carry = Curves(saved["curves"]), Carry(saved["carry"])
-        self._resuming = checkpoint
-        self._bookmark.load(self.trainer, checkpoint)
+        if loop.is_in_fit(self):
+            self.earlier_steps = self.steps_done - checkpoint["global_step"]
+            self.metrics_buffer = MetricsBuffer(saved["curves"])
+            self._recurrent_state = RecurrentState(saved["carry"])
+            self._resume_state.load(self.trainer, checkpoint)

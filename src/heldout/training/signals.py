@@ -12,14 +12,14 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those that this thread may handle."""
+    """Return the signals to handle. Only the main thread may handle any."""
     is_main = threading.current_thread() is threading.main_thread()
     return [getattr(signal, name) for name in _NAMES if is_main and hasattr(signal, name)]
 
 
 @contextmanager
 def stopping_at_once() -> Iterator[None]:
-    """For work after a checkpoint, so that a signal which would kill the job leaves it marked."""
+    """Raise `Stopped` on a signal, so that the run is marked. Use it when nothing needs saving."""
 
     def stop(number: int, frame: Any) -> None:
         raise Stopped(number)

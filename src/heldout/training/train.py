@@ -1,19 +1,16 @@
-"""One training job of any kind: check, prepare the data, claim a folder, train, and finish it."""
+"""`heldout train`, from resolved settings to a finished run folder."""
 
-import dataclasses
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Protocol
 
 from heldout.data.corpus import Corpus, prepare
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import load_tokenizer
 from heldout.data.tokenizers.vocabulary import TokenizerSettings
-from heldout.runs import record
 from heldout.runs.folder import Run, model_label
-from heldout.scoring.model import LanguageModel, LogProbs
+from heldout.runs.loading import run_tokenizer
 from heldout.support import machine
 from heldout.support.errors import Stopped, log, require
 from heldout.training import runtime
@@ -22,68 +19,44 @@ from heldout.training.config.saved import resumed_run
 from heldout.training.config.settings import Settings
 from heldout.training.distributed import launch
 from heldout.training.jobs import run_folder
+from heldout.training.jobs.base import Job
 from heldout.training.jobs.ngram import NgramJob
+from heldout.training.resume.same_job import require_same_job
 
 
-class Job(Protocol):
-    ranks: int
-    settings: Settings  # with what `prepare` has chosen
+def train(settings: Settings) -> Run | None:
+    """Train a model of any kind, and return its run.
 
-    def prepare(self, corpus: Corpus) -> None: ...
-    def together(self) -> AbstractContextManager[None]: ...
-    def fit(self, run: Run | None) -> tuple[LanguageModel | None, LogProbs | None]: ...
+    The result is None after a fast_dev_run, and on every rank but the first.
+    """
+    is_first_rank, saves = launch.global_rank() == 0, not settings.trainer.fast_dev_run
+    require(settings.out or not settings.resume, "resume=true needs out=DIR, the run to continue.")
+    resumed = _check_folder(settings) if saves else None
+    if resumed and resumed.finished:
+        require_same_job(resumed, settings.to_config(), load_corpus(settings))
+        log.info("%s is already finished.", resumed.folder)
+        return resumed if is_first_rank else None
 
+    with _job_for(settings) as job:  # wrong settings are refused here, before any work
+        require(
+            job.world_size == 1 or settings.data.path != "-", "Ranks cannot share standard input."
+        )
+        job.settings = settings.with_values({"data": settings.data.settled()})
+        corpus = load_corpus(job.settings)
+        if resumed:
+            require_same_job(resumed, job.settings.to_config(), corpus)
 
-@contextmanager
-def checked_job(settings: Settings) -> Iterator[Job]:
-    """Checks the model's and trainer's settings, and does no work."""
-    embedded = settings.invocation.embedded
-    if not embedded:
-        machine.keep_freed_memory()
-    if settings.is_ngram:
-        yield NgramJob(settings)
-        return
-    with nullcontext() if embedded else runtime.quick_imports():
-        from heldout.training.jobs.mixture import MixtureJob
-        from heldout.training.jobs.net_job import NetJob
-    with runtime.training_scope():
-        yield MixtureJob(settings) if settings.is_mixture else NetJob(settings)
+        job.plan(corpus)  # chooses what the user left open, from the text and the time budget
+        job.build(corpus)  # makes the model, and for a net its LightningModule and DataModule
 
-
-def train(settings: Settings, job: Job | None = None) -> Run | None:
-    """The finished run. None after a fast_dev_run, and on every rank but the first."""
-    leads, trial = launch.global_rank() == 0, settings.trainer.fast_dev_run
-    run = Run(Path(settings.out).expanduser()) if settings.out else None
-    require(run or not settings.resume, "resume=true needs out=DIR, the run to continue.")
-    # A child starts after rank 0 has begun the folder. Other ranks meet before it does.
-    if run and not (trial or launch.is_child() or (settings.resume and run.exists)):
-        run.require_unused()
-    if run and run.finished and settings.resume and not trial:
-        record.require_same_job(run, settings.to_config(), load_corpus(settings))
-        log.info("%s is already finished.", run.folder)
-        return run if leads else None
-    with nullcontext(job) if job else checked_job(settings) as job:
-        require(job.ranks == 1 or settings.data.path != "-", "Ranks cannot share standard input.")
-        settings = job.settings = dataclasses.replace(settings, data=settings.data.settled())
-        corpus = load_corpus(settings)
-        if run and not trial and settings.resume and run.exists:
-            record.require_same_job(run, settings.to_config(), corpus)
-        job.prepare(corpus)
-        with job.together():
-            if leads and not trial:
-                return _claim_and_train(run, job, job.settings, corpus)
+        if not (is_first_rank and saves):
             job.fit(None)
-    log.info("The fast_dev_run went through. It saves nothing.")
-    return None
-
-
-def _claim_and_train(run: Run | None, job: Job, settings: Settings, corpus: Corpus) -> Run:
-    corpus.warn_of_flaws()
-    run = run or Run.new(Path("runs"), model_label(settings.model["_target_"]))
-    with run.locked():
-        if run.finished or not (settings.resume and run.exists):  # another job may have been first
-            run.require_unused()
-        _train_in(run, job, dataclasses.replace(settings, out=str(run.folder)), corpus)
+            log.info("The fast_dev_run went through. It saves nothing.")  # other ranks log nothing
+            return None
+        with _claimed_folder(job, corpus) as run, run_folder.writing(run, job.settings, corpus):
+            run_folder.record_ancestry(run, corpus, settings.init_from)
+            trained = job.fit(run)
+            run_folder.save_results(run, job.settings, corpus, trained)
     return run
 
 
@@ -99,25 +72,64 @@ def load_corpus(settings: Settings) -> Corpus:
 
 
 def _tokenizer(settings: Settings) -> Tokenizer | TokenizerSettings:
-    """One that was not learned from this text comes from the run, once there is one."""
+    """Return the tokenizer that the job is given, or else the settings for learning one."""
     is_given = settings.init_from or settings.tokenizer.kind == "pretrained"
     if is_given and (resumed := resumed_run(settings.out, settings.resume)):
-        return resumed.tokenizer(tokenizer_from_json)
-    if checkpoint := hf_model_of(settings.init_from):
-        return load_tokenizer(checkpoint.name, with_start_token=True)
+        return resumed.tokenizer(tokenizer_from_json)  # its source may be gone by now
+    if hf_model := hf_model_of(settings.init_from):
+        return load_tokenizer(
+            hf_model.name, with_start_token=True, start_id=settings.model["start_id"]
+        )
     if settings.init_from:
-        return Run.open(settings.init_from).tokenizer(tokenizer_from_json)
+        return run_tokenizer(Run.open(settings.init_from))
     return settings.tokenizer
 
 
-def _train_in(run: Run, job: Job, settings: Settings, corpus: Corpus) -> None:
-    log.info(
-        "%s: %s training and %s validation tokens (%s, vocabulary %s). Writing to %s",
-        *(corpus.label, f"{len(corpus.train):,}", f"{len(corpus.validation):,}"),
-        *(corpus.tokenizer.kind, f"{corpus.tokenizer.size:,}", run.folder),
-    )
-    try:
-        run_folder.write_whole(run, corpus, settings, job.fit)
-    except (Stopped, KeyboardInterrupt):
-        log.info("To continue: heldout train out=%s resume=true", run.folder)
-        raise
+def _check_folder(settings: Settings) -> Run | None:
+    """Refuse a folder that is in use, unless the job resumes its run. Then return that run."""
+    run = settings.requested_run
+    if run and settings.resume and run.exists:
+        return run
+    if run and not launch.is_child():  # Lightning starts a child after rank 0 has begun to write
+        run.require_unused()
+    return None
+
+
+@contextmanager
+def _job_for(settings: Settings) -> Iterator[Job]:
+    """Make the job for this kind of model, with the process set up for it meanwhile."""
+    embedded = settings.invocation.embedded
+    if not embedded:
+        machine.keep_freed_memory()
+    if settings.model_kind == "ngram":  # it needs neither torch nor Lightning
+        yield NgramJob(settings)
+        return
+    with nullcontext() if embedded else runtime.quick_imports():
+        from heldout.training.jobs.mixture import MixtureJob
+        from heldout.training.jobs.neural import NeuralJob
+    with runtime.training_scope(cpu_only=settings.trainer.accelerator == "cpu"):
+        job = MixtureJob(settings) if settings.model_kind == "mixture" else NeuralJob(settings)
+        with job.process_group.ending_all_ranks_on_error():
+            yield job
+
+
+@contextmanager
+def _claimed_folder(job: Job, corpus: Corpus) -> Iterator[Run]:
+    """Lock the job's folder, which is a new one under runs/ if `out` names none."""
+    settings = job.settings
+    corpus.warn_of_flaws()
+    run = settings.requested_run or Run.new(Path("runs"), model_label(settings.model["_target_"]))
+    with run.locked():
+        if run.finished or not (settings.resume and run.exists):  # another job may have been first
+            run.require_unused()
+        job.settings = settings.with_values({"out": str(run.folder)})
+        log.info(
+            "%s: %s training and %s validation tokens (%s, vocabulary %s). Writing to %s",
+            *(corpus.label, f"{len(corpus.train):,}", f"{len(corpus.validation):,}"),
+            *(corpus.tokenizer.kind, f"{corpus.tokenizer.size:,}", run.folder),
+        )
+        try:
+            yield run
+        except (Stopped, KeyboardInterrupt):
+            log.info("To continue: heldout train out=%s resume=true", run.folder)
+            raise

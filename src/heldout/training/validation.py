@@ -1,7 +1,8 @@
-"""Scores a held-out split batch by batch, and adds the ranks' parts up exactly."""
+"""Scores held-out text batch by batch, and sums the validation or test loss over all ranks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,20 +10,22 @@ import torch
 from heldout.data.tokenizers.base import Ids
 from heldout.scoring.model import LogProbs, SpanModel
 from heldout.scoring.scorer import score_spans
-from heldout.scoring.windows import Spans
-from heldout.training.distributed.collectives import Ranks
+from heldout.scoring.windows import END, FIRST, Spans, plan_spans
+from heldout.training.batches import token_rows
+from heldout.training.distributed.collectives import Collectives
 
 
 @dataclass
 class ScoringBatch:
     tokens: Ids  # the whole split
-    text_sha256: str
-    spans: Spans
+    spans: Spans  # the windows of it that this batch scores
+    window_and_stride: tuple[int, int]
+    text_sha256: str | None  # None for a batch from a user's own DataLoader
 
 
 @dataclass
-class ScoringBatches:
-    """Lightning would take a plain list for a list of loaders."""
+class ScoringLoader:
+    """A list of batches. Lightning would take a plain list for a list of loaders."""
 
     batches: list[ScoringBatch]
 
@@ -33,33 +36,66 @@ class ScoringBatches:
         return iter(self.batches)
 
 
+def as_scoring_batch(batch: Any, model: SpanModel) -> ScoringBatch:
+    """Return any held-out batch as spans with the model's own window and stride."""
+    own = model.window, model.stride
+    if not isinstance(batch, ScoringBatch):
+        # Each row is scored alone, and its first token is only context.
+        rows = token_rows(batch).cpu().numpy()
+        spans = plan_spans([rows.shape[1] - 1], *own) + 1
+        row_starts = np.arange(0, rows.size, rows.shape[1])[:, None, None]
+        return ScoringBatch(rows.ravel(), (row_starts + spans).reshape(-1, 3), own, None)
+    if batch.window_and_stride == own:
+        return batch
+    # The loader was made without the module. Each of the module's spans goes to the batch that
+    # would have scored its first token, so every token is still scored once.
+    spans = plan_spans([len(batch.tokens)], *own)
+    ranges = np.searchsorted(spans[:, FIRST], batch.spans[:, [FIRST, END]])
+    spans = np.concatenate([spans[:0], *(spans[low:high] for low, high in ranges)])
+    return ScoringBatch(batch.tokens, spans, own, batch.text_sha256)
+
+
+def score_batch(model: SpanModel, batch: ScoringBatch) -> tuple[Ids, LogProbs]:
+    """Return the positions that a batch scores, and the log-probabilities of their tokens."""
+    if not len(batch.spans):
+        return np.zeros(0, np.int64), np.zeros(0, np.float32)
+    return score_spans(model, batch.tokens, batch.spans, model.tokenizer.start_id)
+
+
 @dataclass(frozen=True)
-class Figure:
-    loss: float
+class HeldOutLoss:
+    loss: float  # in nats per token
     tokens: int
-    log_probs: LogProbs | None  # if the whole split was scored
-    text_sha256: str
+    text_sha256: str | None
+    log_probs: LogProbs | None  # of each token of the split, if all of it was scored
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a limit left part of the split unscored."""
+        return self.text_sha256 is not None and self.log_probs is None
 
 
-class Tally:
+class LossAccumulator:
+    """Collects this rank's log-probabilities during one pass over the validation or test data."""
+
     def __init__(self) -> None:
         self._scored: list[tuple[Ids, LogProbs]] = []
-        self._size, self._text_sha256 = 0, ""
+        self._split_tokens = 0
+        self._text_sha256: str | None = None
 
     def add(self, model: SpanModel, batch: ScoringBatch) -> None:
-        self._size, self._text_sha256 = len(batch.tokens), batch.text_sha256
-        if len(batch.spans):
-            start_id = model.tokenizer.start_id
-            self._scored.append(score_spans(model, batch.tokens, batch.spans, start_id))
+        self._split_tokens, self._text_sha256 = len(batch.tokens), batch.text_sha256
+        self._scored.append(score_batch(model, batch))
 
-    def total(self, ranks: Ranks) -> Figure:
+    def total(self, collectives: Collectives) -> HeldOutLoss:
+        """Sum the loss over all batches and ranks in float64. All ranks must call this."""
         nats = -sum(values.sum(dtype=np.float64) for _, values in self._scored)
         tokens = sum(len(values) for _, values in self._scored)
-        nats, tokens = ranks.sum(torch.tensor([nats, tokens], dtype=torch.float64)).tolist()
+        nats, tokens = collectives.sum(torch.tensor([nats, tokens], dtype=torch.float64)).tolist()
         log_probs = None
-        if tokens == self._size:
-            log_probs = np.zeros(self._size, np.float32)
+        if self._text_sha256 and tokens == self._split_tokens:
+            log_probs = np.zeros(self._split_tokens, np.float32)
             for positions, values in self._scored:
                 log_probs[positions] = values
-            log_probs = ranks.sum(torch.from_numpy(log_probs)).numpy()
-        return Figure(nats / tokens, int(tokens), log_probs, self._text_sha256)
+            log_probs = collectives.sum(torch.from_numpy(log_probs)).numpy()
+        return HeldOutLoss(nats / tokens, int(tokens), self._text_sha256, log_probs)

@@ -13,8 +13,8 @@ from heldout.cli import advice
 from heldout.models import gate
 from heldout.models.precision import has_bfloat16
 from heldout.runs.folder import Run
-from heldout.training import trainer
-from heldout.training.budget import clock, deadline, speed
+from heldout.training import hardware
+from heldout.training.budget import deadline, speed, time_budget
 from heldout.training.optim import muon
 
 
@@ -28,13 +28,13 @@ def machine(monkeypatch):
         machine.used += machine.step_seconds
         return training_step(self, batch)
 
-    def new_clock(self, allowed, started, run=None):
-        self.allowed, self.started, self.run = allowed, machine.used, run
+    def started_now(self, settings, original=time_budget.TimeBudget.__init__):
+        original(self, settings.with_values({"invocation.started": machine.used}))
 
     monkeypatch.setattr(LanguageModule, "training_step", step)
     monkeypatch.setattr(speed, "seconds_per_step", lambda *_, **__: machine.tested_seconds)
-    monkeypatch.setattr(clock.Clock, "__init__", new_clock)
-    for module in (clock, deadline):
+    monkeypatch.setattr(time_budget.TimeBudget, "__init__", started_now)
+    for module in (time_budget, deadline):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: machine.used))
     return machine
 
@@ -114,10 +114,10 @@ def test_only_a_timed_lstm_takes_a_cpus_bfloat16(
 ):
     if native and not has_bfloat16("cpu"):
         pytest.skip("This CPU has no bfloat16.")
-    monkeypatch.setattr(trainer, "has_bfloat16", lambda _: native)
-    in_bfloat16, orthogonalise = set(), muon.orthogonalise
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: native)
+    in_bfloat16, newton_schulz = set(), muon.newton_schulz
     monkeypatch.setattr(
-        muon, "orthogonalise", lambda x, half: in_bfloat16.add(half) or orthogonalise(x, half)
+        muon, "newton_schulz", lambda x, half: in_bfloat16.add(half) or newton_schulz(x, half)
     )
     net = [
         each for each in NET if "model=transformer" not in settings or not each.startswith("model")
@@ -133,7 +133,7 @@ def test_only_a_timed_lstm_takes_a_cpus_bfloat16(
 def test_resuming_without_bfloat16_is_recorded(timed, machine, monkeypatch, signal_at, typed):
     with signal_at(5):
         timed(*NET, "budget.minutes=0.3", "out=run", code=143)
-    monkeypatch.setattr(trainer, "has_bfloat16", lambda _: False)
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: False)
     timed("out=run", "resume=true", *typed)
     [resume] = Run("run").meta()["training"]["resumes"]
     assert resume["changes"] == {"trainer.precision": ["bf16-mixed", "32-true"]}
@@ -180,6 +180,40 @@ def test_a_mixture_resumes_to_the_unbroken_result(cli, timed, signal_at):
     timed(*job, "seed=2", "optimizer.lr=0.01", "out=other")
     groups = cli("compare", "straight", "seed", "other", "--json").json()["runs"]
     assert sorted(each["members"] for each in groups) == [["other"], ["straight", "seed"]]
+
+
+def test_a_mixture_refuses_a_change_that_a_finished_net_has_missed(timed, signal_at):
+    Path("short.txt").write_text(prose(60))
+    job = [*TINY_MIXTURE, "data.path=short.txt", "trainer.max_steps=8", "out=run", "resume=true"]
+    with signal_at(4):
+        timed(*job, code=143)
+        timed(
+            *job, "optimizer.lr=0.01", code=143
+        )  # changed in the first net, stopped in the second
+    assert timed(*job, "optimizer.lr=0.001", code=2).refused("0.01 -> 0.001", "has finished")
+    timed(*job)
+    [resume] = Run("run").meta()["training"]["resumes"]
+    assert resume["changes"] == {"optimizer.lr": [0.02, 0.01]}
+    assert Run("run/members/2-transformer").config()["optimizer"]["lr"] == 0.01
+
+
+def test_a_deleted_member_of_a_timed_mixture_trains_for_its_recorded_steps(
+    timed, machine, signal_at
+):
+    Path("short.txt").write_text(prose(60))
+    job = [
+        *TINY_MIXTURE,
+        "data.path=short.txt",
+        "model.nets=[lstm,transformer]",
+        "budget.minutes=1",
+    ]
+    with signal_at(4):
+        for _ in range(2):  # in each net
+            timed(*job, "out=run", "resume=true", code=143)
+    shutil.move("run/members/1-lstm", "deleted")
+    timed(*job, "out=run", "resume=true")
+    assert losses("run/members/1-lstm") == losses("deleted")
+    assert losses("deleted")[-1][0] > 20
 
 
 @pytest.mark.slow
@@ -233,4 +267,4 @@ def test_the_last_lines_name_the_setting_to_change(curve, phrase):
     run.update_meta(kind="training", status="finished")
     run.write_config({"model": {"dropout": 0.0}})
     run.write_metrics([{"epoch": i, "step": 10 * i, "val_loss": v} for i, v in enumerate(curve, 1)])
-    assert [phrase in line for line in advice.on(run)] == [True] * bool(phrase)
+    assert [phrase in line for line in advice.suggestions(run)] == [True] * bool(phrase)

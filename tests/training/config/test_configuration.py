@@ -109,7 +109,7 @@ def test_it_is_a_hydra_application(cli):
     assert "wikitext-2" in cli("train", "--help").out
     config = yaml.safe_load(cli("train", "--cfg", "job", "data=wikitext-2").out)
     assert config["tokenizer"]["kind"] == "word"
-    assert schema.build(OptimizerSettings, config["optimizer"], "") == OptimizerSettings()
+    assert schema.build(OptimizerSettings, config["optimizer"], "") == OptimizerSettings.of({})
     chosen = cli("train", "data=wikitext-2", "tokenizer=bpe", "--cfg", "job").out
     assert yaml.safe_load(chosen)["tokenizer"]["kind"] == "bpe"
 

@@ -44,7 +44,7 @@ def test_gpus_that_no_task_would_use_are_named(monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(launch.log, "warning", lambda *parts: said.append(parts[0] % parts[1:]))
     said, trainer = [], SimpleNamespace(devices="auto", num_nodes="auto")
-    assert [launch.plan_layout(trainer, gpus).ranks for gpus in (1, 4)] == [1, 1]
+    assert [launch.plan_topology(trainer, gpus).world_size for gpus in (1, 4)] == [1, 1]
     assert ["4 GPUs, so the others stay idle" in each for each in said] == [True]
 
 

@@ -6,23 +6,23 @@ import torch
 from support import shaken
 
 from heldout import Network, Transformer
-from heldout.training.batches import Order
+from heldout.training.batches import BatchOrder
 from heldout.training.config.optimizer import OptimizerSettings
-from heldout.training.optim.muon import MuonAdamW, orthogonalise
+from heldout.training.optim.muon import MuonAdamW, newton_schulz
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
-def test_orthogonalise_keeps_singular_vectors_and_evens_out_the_values(shape):
+def test_newton_schulz_keeps_singular_vectors_and_evens_out_the_values(shape):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     u, _, vt = torch.linalg.svd(matrix, full_matrices=False)
-    core = u.T @ orthogonalise(matrix[None] * 1000)[0] @ vt.T
+    core = u.T @ newton_schulz(matrix[None] * 1000)[0] @ vt.T
     torch.testing.assert_close(core, core.diag().diag(), atol=1e-4, rtol=0)
     assert 0.6 < core.diag().min() <= core.diag().max() < 1.25
 
 
-def test_orthogonalise_in_bfloat16_is_close():
+def test_newton_schulz_in_bfloat16_is_close():
     matrices = torch.randn(2, 24, 8, generator=torch.Generator().manual_seed(0))
-    gap = orthogonalise(matrices, in_bfloat16=True) - orthogonalise(matrices)
+    gap = newton_schulz(matrices, in_bfloat16=True) - newton_schulz(matrices)
     assert gap.dtype == torch.float32
     assert 1e-4 < gap.abs().max() < 0.05
 
@@ -30,13 +30,12 @@ def test_orthogonalise_in_bfloat16_is_close():
 def test_adamw_equals_torchs():
     ours = shaken(Network(Transformer, 20, width=6, layers=1))
     theirs = copy.deepcopy(ours)
-    rates = dict.fromkeys(["lr", "embedding_lr", "other_lr"], 0.01)
+    settings = dict.fromkeys(["lr", "embedding_lr", "other_lr"], 0.01)
+    settings |= {"kind": "adamw", "weight_decay": 0, "embedding_weight_decay": 0, "momentum": 0.9}
     optimizers = {
         ours: MuonAdamW(
             ours,
-            OptimizerSettings(
-                "adamw", **rates, weight_decay=0, embedding_weight_decay=0, momentum=0.9
-            ),
+            OptimizerSettings.of(settings),
         ),
         theirs: torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.99), 1e-5, 0),
     }
@@ -50,7 +49,7 @@ def test_adamw_equals_torchs():
 
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_an_epoch_takes_each_token_once(recurrent):
-    order = Order(tokens=120, context=5, sequences=4, recurrent=recurrent, seed=[0])
+    order = BatchOrder(tokens=120, context=5, sequences_per_step=4, sequential=recurrent, seed=[0])
     first, second = order.starts(0), order.starts(1)
     assert sorted(((first[..., None] + np.arange(5)) % 120).ravel()) == list(range(120))
     assert (first != second).any()

@@ -36,7 +36,7 @@ def mine(group, content):
 def test_the_shipped_schedules_by_hand(train, kind, factors):
     shape = ["optimizer.warmup_steps=1", "optimizer.decay_share=0.5", "optimizer.lr=0.1"]
     result = train(*JOB, f"scheduler={kind}", *shape)
-    assert Hooks.last.rates == pytest.approx([0.1 * factor for factor in factors])
+    assert Hooks.last.learning_rates == pytest.approx([0.1 * factor for factor in factors])
     assert ("decay_share shapes" in result.err) == (kind != "linear")
 
 
@@ -63,7 +63,7 @@ def test_the_shipped_schedules_by_hand(train, kind, factors):
 )
 def test_any_scheduler_comes_from_one_file(train, content, factors):
     train(*JOB, *mine("scheduler", content.format(SCHEDULERS)))
-    assert Hooks.last.rates == pytest.approx([0.02 * factor for factor in factors])
+    assert Hooks.last.learning_rates == pytest.approx([0.02 * factor for factor in factors])
 
 
 @pytest.mark.parametrize(
@@ -78,12 +78,12 @@ def test_any_scheduler_comes_from_one_file(train, content, factors):
 def test_any_class_learns_and_resumes_exactly(train, cli, signal_at, group, content):
     job = [*JOB, *mine(group, content), "trainer.val_check_interval=2"]
     train(*job, "out=straight", model="lstm")
-    rates = Hooks.last.rates
+    rates = Hooks.last.learning_rates
     with signal_at(4):
         assert train(*job, "out=run", model="lstm", ok=False).code == 128 + signal.SIGTERM
     assert cli("train", "out=run", "resume=true").code == 0
     assert weight_gap("run", "straight") == 0
-    assert Hooks.last.rates[-1] == rates[-1] != rates[0]
+    assert Hooks.last.learning_rates[-1] == rates[-1] != rates[0]
     assert losses("run")[-1][2] < losses("run")[0][2]
 
 

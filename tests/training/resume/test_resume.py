@@ -9,6 +9,7 @@ from support import HELDOUT, ROOT, TINY, Hooks, losses, prose, started, wait_for
 
 from heldout.cli import hydra_app
 from heldout.runs.folder import Run
+from heldout.training.config import defaults
 from heldout.training.module import LanguageModule
 
 # Four steps to an epoch, and a last validation that falls in mid-epoch.
@@ -126,7 +127,8 @@ def test_a_change_of_defaults_does_not_reach_a_resumed_run(train, cli, signal_at
         path = Path("later", f"{name}.yaml")
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
-    monkeypatch.setattr(hydra_app, "config_folder", Path("later").absolute)
+    for module in (hydra_app, defaults):
+        monkeypatch.setattr(module, "config_folder", Path("later").absolute)
     shutil.copytree("run", "bare")
     assert "model.input_dropout=0.0" in train(*JOB, "out=run", model="lstm").err
     Path("short.txt").rename("moved.txt")
@@ -143,7 +145,7 @@ def test_what_is_typed_on_resuming_takes_effect(train, cli, signal_at):
     changes = ["scheduler=constant", "optimizer.lr=0.5", "optimizer.warmup_steps=0"]
     changes += ["batch_size=6", "trainer.accumulate_grad_batches=1", "trainer.max_steps=7"]
     assert cli(*again, *changes, "+callbacks.hooks._target_=support.Hooks").code == 0
-    assert Hooks.last.rates == [0.5, 0.5]
+    assert Hooks.last.learning_rates == [0.5, 0.5]
     assert [step for step, *_ in losses("run")] == [4, 7]
 
 

@@ -1,211 +1,176 @@
-"""Which sizes, rates and regularisation suit a text, and which of them the user left open."""
+"""heldout's automatic choices of size, regularisation and length, which replace only defaults.
 
-import inspect
+Sizes and dropout come from the presets of the net's class (nets/presets.py). The batch size, the
+length of training and the weight decay are chosen alike for every net, with or without presets.
+"""
+
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from heldout.analysis.formatting import settings_text
 from heldout.data.corpus import Corpus
-from heldout.nets.head import HeadSettings
-from heldout.nets.lstm import LSTM
-from heldout.nets.transformer import Transformer
+from heldout.nets.base import Net
+from heldout.nets.presets import LSTM_PRESETS, TRANSFORMER_PRESETS
 from heldout.runs.record import flatten
+from heldout.support import schema
 from heldout.support.errors import log
-from heldout.training.config.optimizer import OptimizerSettings
-from heldout.training.config.settings import Settings
+from heldout.training.config.defaults import DEFAULT_NET, defaults_in, optimizer_defaults
+from heldout.training.config.origins import Origin, left_at_default, origin_of
+from heldout.training.config.settings import Overrides, Settings
 
-Choices = dict[str, Any]  # by dotted key, as they would be typed
-
-LSTM_PATH, TRANSFORMER_PATH = "heldout.nets.lstm.LSTM", "heldout.nets.transformer.Transformer"
-MOST_EPOCHS = 40  # more of them bring one net next to nothing
+MAX_EPOCHS = 40  # more epochs gain a single net next to nothing
 _LARGE_VOCABULARY = 512
-# The strength of dropout, from so many epochs on.
+# The strength of dropout, from each number of epochs on.
 _DROPOUT = ((6, 0.05), (8, 0.1), (20, 0.2))
 _DROPOUT_FOR_WORDS = ((2, 0.05), (3.5, 0.15), (8, 0.25), (14, 0.35), (24, 0.45))
-_UNANNOUNCED = ("budget.ends", "budget.steps")  # the clock decides the steps
-_TINY_TEXT = 40_000  # tokens
-# A default run on a short text reads about this many tokens, where four epochs would be fewer.
-_DEFAULT_TOKENS, _DEFAULT_EPOCHS, _DEFAULT_BATCH = 1_200_000, 4, 32
+_TINY_TEXT_TOKENS = 40_000
+# On a short text, a run with the default budget trains on about this many tokens.
+_SHORT_TEXT_TRAINING_TOKENS = 1_200_000
+_SMALLEST_BATCH = 16
 
 
-@dataclass(frozen=True)
-class Family:
-    net: type
-    keys: tuple[str, ...]
-    # Values for `keys`, by the millions of tokens that the time must allow such a net to read.
-    ladder: Mapping[float, tuple[int, ...]]
-    # Each kind of dropout, as a multiple of the strength that the number of epochs calls for.
-    dropouts: Mapping[str, float]
-    rates: Choices
-    rates_for_words: Choices
-    gains_from_bfloat16: bool = False  # on a CPU that has it
-
-
-FAMILIES = {
-    TRANSFORMER_PATH: Family(
-        Transformer,
-        ("model.layers", "model.width", "model.context", "batch_size"),
-        {
-            0: (2, 64, 64, 24),
-            2: (2, 96, 64, 32),
-            8: (3, 128, 128, 24),
-            35: (4, 192, 128, 32),
-            100: (4, 256, 256, 32),
-            400: (6, 384, 256, 64),
-            1500: (8, 512, 512, 64),
-            5000: (12, 768, 512, 128),
-        },
-        {"model.dropout": 0.5, "model.embedding_dropout": 0.15, "model.head.dropout": 0.25},
-        {},
-        {},
-    ),
-    LSTM_PATH: Family(
-        LSTM,
-        ("model.layers", "model.width", "model.hidden", "model.context", "batch_size"),
-        {
-            0: (1, 64, 128, 48, 32),
-            0.5: (1, 96, 256, 64, 32),
-            3.3: (1, 96, 256, 64, 64),
-            5: (1, 128, 384, 48, 80),
-            14: (1, 192, 512, 64, 72),
-            50: (1, 256, 768, 96, 64),
-            300: (2, 384, 1024, 128, 64),
-            1500: (2, 512, 1536, 128, 128),
-        },
-        {"model.dropout": 1.0, "model.input_dropout": 1.0, "model.embedding_dropout": 0.2},
-        {"embedding_lr": 0.01, "other_lr": 0.01, "epsilon": 1e-10, "embedding_weight_decay": 0.5},
-        {"embedding_lr": 0.02, "other_lr": 0.01, "epsilon": 3e-5}
-        | {"weight_decay": 0.03, "embedding_weight_decay": 0.06},
-        gains_from_bfloat16=True,
-    ),
-}
-
-
-@dataclass(frozen=True)
-class Text:
-    tokens: int
-    vocabulary: int
-
-    @staticmethod
-    def of(corpus: Corpus) -> "Text":
-        return Text(len(corpus.train), corpus.tokenizer.size)
-
-    @property
-    def has_words(self) -> bool:
-        """Or other tokens as rare as words are, such as Chinese characters."""
-        return self.vocabulary > _LARGE_VOCABULARY
-
-
-def is_open(settings: Settings, key: str) -> bool:
-    """Whether the user left this setting alone: they did not type it, and it has its default."""
-    if key in settings.invocation.kept:
-        return False
-    if key.startswith("optimizer.") and settings.optimizer.get("kind") != "muon":
-        return False
-    defaults = {"optimizer": asdict(OptimizerSettings()), "batch_size": _DEFAULT_BATCH}
-    defaults["budget"] = {"epochs": _DEFAULT_EPOCHS}
-    if family := FAMILIES.get(settings.model["_target_"]):
-        arguments = inspect.signature(family.net).parameters.values()
-        defaults["model"] = {e.name: e.default for e in arguments} | {"head": vars(HeadSettings())}
-    default = flatten(defaults).get(key)
-    return bool(flatten(settings.to_config()).get(key, default) == default)
-
-
-def left_open(settings: Settings, choices: Choices) -> Choices:
-    return {key: value for key, value in choices.items() if is_open(settings, key)}
-
-
-def announce(reason: str, choices: Choices) -> None:
-    shown = {k: v for k, v in choices.items() if v is not None and k not in _UNANNOUNCED}
-    if shown:
+def announce(reason: str, choices: Overrides) -> None:
+    hidden = ("budget.ends", "budget.steps", "budget.by_steps")  # the clock decides the steps
+    if shown := {k: v for k, v in choices.items() if v is not None and k not in hidden}:
         log.info("Chosen for %s: %s", reason, settings_text(shown))
 
 
-def rungs(settings: Settings, text: Text) -> Iterator[tuple[float, Choices]]:
-    """Ever larger sizes, with the tokens that each wants. A net of the user's own has one."""
-    if (family := FAMILIES.get(settings.model["_target_"])) is None:
-        yield 0, {}
-        return
-    before = None
-    for millions, values in family.ladder.items():
-        choices: Choices = dict(zip(family.keys, values, strict=True))
-        # A short text needs small batches, to give an epoch enough steps.
-        most = max(16, text.tokens // (100 * choices["model.context"]))
-        choices["batch_size"] = min(choices["batch_size"], most)
-        choices |= {"model.head.tied": True} if text.has_words else {}
-        choices = _with_heads(settings, left_open(settings, choices))
-        if choices != before:
-            yield millions * 1e6, choices
-        before = choices
-
-
-def _with_heads(settings: Settings, choices: Choices) -> Choices:
-    if settings.model["_target_"] != TRANSFORMER_PATH:
-        return choices
-    if "model.width" not in choices:
-        return choices
-    width = choices["model.width"]
-    if is_open(settings, "model.heads"):
-        return choices | {"model.heads": width // (32 if width < 256 else 64)}
-    unit = 2 * settings.model.get("heads", 3)
-    return choices | {"model.width": max(1, round(width / unit)) * unit}
-
-
-def regularised(settings: Settings, text: Text, epochs: float, steps_per_epoch: int) -> Choices:
-    family = FAMILIES.get(settings.model["_target_"])
-    if family is None:
+def for_short_text(settings: Settings, net_class: type[Net], corpus: Corpus) -> Overrides:
+    """Choose more epochs, smaller batches and more regularisation, if the text is short."""
+    tokens, length, presets = len(corpus.train), settings.length, net_class.presets
+    default_epochs = defaults_in("train")["budget"]["epochs"] or MAX_EPOCHS
+    epochs = min(MAX_EPOCHS, _SHORT_TEXT_TRAINING_TOKENS // tokens)
+    is_short, epochs_origin = epochs > default_epochs, origin_of(settings, "budget.epochs")
+    if epochs_origin is Origin.TYPED:
+        epochs = length.epochs or 0
+    has_other_length = (
+        length.is_from_trainer
+        or length.max_time
+        or origin_of(settings, "budget.steps") is Origin.TYPED
+        or epochs_origin not in (Origin.DEFAULT, Origin.TYPED)
+    )
+    if settings.init_from or has_other_length or not is_short or epochs <= default_epochs:
         return {}
-    levels = _DROPOUT_FOR_WORDS if text.has_words else _DROPOUT
-    strength = max((level for since, level in levels if epochs >= since), default=0.0)
-    choices = {
-        key: round(strength * share, 3) for key, share in family.dropouts.items() if strength
-    }
-    rates = dict(family.rates_for_words if text.has_words else family.rates)
-    has_rows = not text.has_words
-    if has_rows and epochs >= 8 and text.tokens < 10 * _TINY_TEXT:  # they would learn it by heart
-        choices["model.ngram_rows"], has_rows = 0, False
-    # Weights should fade by a like share in each epoch, however few steps that has.
-    decays = {"weight_decay": (20, 0.8), "embedding_weight_decay": (250 if has_rows else 50, 2.0)}
-    for key, (per_epoch, most) in decays.items() if epochs >= 3 else ():
-        usual = rates.get(key, getattr(OptimizerSettings, key))
-        rates[key] = round(max(usual, min(most, per_epoch / steps_per_epoch)), 2)
-    return left_open(settings, choices | flatten(rates, "optimizer."))
 
-
-def for_short_text(settings: Settings, text: Text) -> Choices:
-    """More steps and more regularisation than the defaults'. `budget.epochs` may say how many."""
-    trainer, kept = settings.trainer, settings.invocation.kept
-    epochs = min(MOST_EPOCHS, _DEFAULT_TOKENS // text.tokens)
-    is_short = epochs > _DEFAULT_EPOCHS and settings.model["_target_"] in FAMILIES
-    if "budget.epochs" in kept:
-        epochs = settings.budget.epochs or 0
-    elif not is_open(settings, "budget.epochs"):  # a recipe's
-        return {}
-    has_length = trainer.max_steps or trainer.max_epochs or trainer.max_time
-    is_set = has_length or kept & {"budget.steps", "model._target_"}  # or it is a saved run's net
-    if is_set or not is_short or epochs <= _DEFAULT_EPOCHS:
-        return {}
-    sizes: Choices = {"batch_size": 16} | ({"model.head.tied": True} if text.has_words else {})
-    if text.tokens < _TINY_TEXT:
-        sizes["model.width"] = 64
+    sizes: Overrides = {"batch_size": _SMALLEST_BATCH}
+    if presets and _has_large_vocabulary(corpus):
+        sizes["model.head.tied"] = True
+    if tokens < _TINY_TEXT_TOKENS:
+        sizes |= {"model.width": 64} if presets else {}
         if not (settings.validation.window or settings.validation.stride):
             sizes["model.context"] = 32
-    sizes = _with_heads(settings, left_open(settings, sizes))
-    sized = settings.with_choices(sizes)
-    steps_per_epoch = max(1, text.tokens // (sized.batch_size * sized.model.get("context", 64)))
-    choices = (
-        {"budget.epochs": epochs} | sizes | regularised(settings, text, epochs, steps_per_epoch)
-    )
-    is_tiny = text.tokens < _TINY_TEXT and epochs == MOST_EPOCHS
-    if is_tiny and settings.model["_target_"] == TRANSFORMER_PATH:  # dropout serves it better
-        choices |= left_open(settings, {"model.dropout": 0.2, "optimizer.weight_decay": 0.45})
+    sizes = _with_attention_heads(settings, net_class, _allowed(settings, net_class, sizes))
+    sized = settings.with_values(sizes)
+    context = _arguments(sized, net_class).get("context", _default_context())
+    steps_per_epoch = max(1, tokens // (sized.batch_size * context))
+
+    choices = left_at_default(settings, {"budget.epochs": epochs}) | sizes
+    choices |= regularisation(settings, net_class, corpus, epochs, steps_per_epoch)
+    if presets and tokens < _TINY_TEXT_TOKENS and epochs == MAX_EPOCHS:
+        choices |= _allowed(settings, net_class, dict(presets.for_tiny_text))
     return choices
 
 
-def ngram_for(text: Text, minutes: float | None) -> dict[str, Any]:
-    """A mixture's n-gram, on no more text than about a tenth of the time and a gigabyte allow."""
-    most = int(min(6e6, 2e6 * (minutes or math.inf)))
-    order = 4 if text.has_words else 7
-    return {"order": order, "max_tokens": most if most < text.tokens else None}
+def candidate_sizes(
+    settings: Settings, net_class: type[Net], corpus: Corpus
+) -> Iterator[tuple[float, Overrides]]:
+    """Yield ever larger sizes, each with the number of training tokens that it needs.
+
+    A net with no presets keeps its own size, and takes the batch sizes of the shipped net that is
+    most like it.
+    """
+    presets = net_class.presets or (LSTM_PRESETS if net_class.recurrent else TRANSFORMER_PRESETS)
+    previous = None
+    for millions_of_tokens, values in presets.sizes.items():
+        size: Overrides = dict(zip(presets.size_keys, values, strict=True))
+        # A short text needs small batches, so that an epoch has a hundred steps or more.
+        largest_batch = max(_SMALLEST_BATCH, len(corpus.train) // (100 * size["model.context"]))
+        size["batch_size"] = min(size["batch_size"], largest_batch)
+        if not net_class.presets:
+            size = {"batch_size": size["batch_size"]}
+        elif _has_large_vocabulary(corpus):
+            size["model.head.tied"] = True
+        size = _with_attention_heads(settings, net_class, _allowed(settings, net_class, size))
+        if size != previous:
+            yield millions_of_tokens * 1e6, size
+        previous = size
+
+
+def regularisation(
+    settings: Settings, net_class: type[Net], corpus: Corpus, epochs: float, steps_per_epoch: int
+) -> Overrides:
+    """Choose dropout and weight decay for this many epochs."""
+    has_words, choices = _has_large_vocabulary(corpus), Overrides()
+    optimizer: dict[str, float] = {}
+    has_ngram_table = False
+    if presets := net_class.presets:
+        levels = _DROPOUT_FOR_WORDS if has_words else _DROPOUT
+        if strength := max((level for since, level in levels if epochs >= since), default=0.0):
+            choices |= {key: round(strength * each, 3) for key, each in presets.dropouts.items()}
+        optimizer |= presets.optimizer_for_words if has_words else presets.optimizer
+        has_ngram_table = not has_words
+        if has_ngram_table and epochs >= 8 and len(corpus.train) < 10 * _TINY_TEXT_TOKENS:
+            choices["model.ngram_rows"], has_ngram_table = 0, False  # it would memorise the text
+    if epochs >= 3:
+        # Weights should decay by about the same fraction in each epoch, however few its steps.
+        decays = {
+            "weight_decay": min(0.8, 20 / steps_per_epoch),
+            "embedding_weight_decay": min(2.0, (250 if has_ngram_table else 50) / steps_per_epoch),
+        }
+        usual = optimizer_defaults() | optimizer
+        optimizer |= {key: round(max(usual[key], decay), 2) for key, decay in decays.items()}
+    return _allowed(settings, net_class, choices | flatten(optimizer, "optimizer."))
+
+
+def ngram_settings(corpus: Corpus, minutes: float | None) -> dict[str, Any]:
+    """Choose a mixture's n-gram, which gets about a tenth of the time and a gigabyte of memory."""
+    max_tokens = int(min(6e6, 2e6 * (minutes or math.inf)))
+    order = 4 if _has_large_vocabulary(corpus) else 7
+    return {"order": order, "max_tokens": max_tokens if max_tokens < len(corpus.train) else None}
+
+
+def _has_large_vocabulary(corpus: Corpus) -> bool:
+    """Tell whether tokens are as rare as words. Chinese characters are, too."""
+    return corpus.tokenizer.size > _LARGE_VOCABULARY
+
+
+def _default_context() -> int:
+    return int(defaults_in(f"model/{DEFAULT_NET}")["context"])
+
+
+def _arguments(settings: Settings, net_class: type[Net]) -> dict[str, Any]:
+    """Return the arguments of the net's constructor: those in the settings, or else its own."""
+    parameters = schema.parameters_of(net_class).values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty} | settings.model
+
+
+def _allowed(settings: Settings, net_class: type[Net], choices: Overrides) -> Overrides:
+    """Keep the choices that this job has a setting for, and that the user left at its default."""
+    if settings.init_from:  # trained weights keep their net, and suit none of these choices
+        return {}
+    arguments = _arguments(settings, net_class)
+
+    def applies(key: str) -> bool:
+        section, _, name = key.partition(".")
+        if section == "optimizer":  # the presets were tuned with Muon
+            return settings.optimizer.get("kind") == "muon"
+        return section != "model" or name.startswith("head.") or name in arguments
+
+    # A subclass that changes a default of its constructor has made a choice, as a YAML file does.
+    effective = settings.with_values({"model": arguments})
+    net_config = net_class.presets.config_name if net_class.presets else DEFAULT_NET
+    return left_at_default(effective, {k: v for k, v in choices.items() if applies(k)}, net_config)
+
+
+def _with_attention_heads(settings: Settings, net_class: type[Net], size: Overrides) -> Overrides:
+    """Choose heads that divide a chosen width, or else round the width to the user's heads."""
+    if not (net_class.presets and net_class.presets.has_attention_heads and "model.width" in size):
+        return size
+    width = size["model.width"]
+    heads = {"model.heads": width // (32 if width < 256 else 64)}
+    if _allowed(settings, net_class, heads):
+        return size | heads
+    if (own_heads := _arguments(settings, net_class).get("heads")) is None:  # a subclass fixes them
+        return {key: value for key, value in size.items() if key != "model.width"}
+    return size | {"model.width": max(1, round(width / (2 * own_heads))) * 2 * own_heads}

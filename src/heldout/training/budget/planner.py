@@ -1,4 +1,4 @@
-"""Chooses a net's settings for the time that is left, from this machine's measured speed."""
+"""Chooses a net's size and length of training for a time budget, from this machine's speed."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,167 +6,205 @@ from dataclasses import dataclass, replace
 import torch
 
 from heldout.data.corpus import Corpus
-from heldout.data.hf_models import PRETRAINED_NET
 from heldout.models.neural import NeuralModel, import_net
+from heldout.nets.base import Net
 from heldout.nets.network import Network
-from heldout.runs.folder import Run
 from heldout.scoring.scorer import choose_window
-from heldout.support.errors import HeldoutError
+from heldout.support.errors import HeldoutError, is_out_of_gpu_memory
 from heldout.training.budget import automatic, sizing, speed
-from heldout.training.budget.automatic import Choices
-from heldout.training.budget.clock import Clock
-from heldout.training.budget.deadline import Allowance
-from heldout.training.config.settings import Settings
+from heldout.training.budget.deadline import Deadline, Overhead
+from heldout.training.budget.time_budget import TimeBudget
+from heldout.training.config.length import BUDGET_LIMITS
+from heldout.training.config.origins import Origin, origin_of
+from heldout.training.config.settings import Overrides, Settings
 from heldout.training.distributed import launch
-from heldout.training.distributed.collectives import Ranks
-from heldout.training.jobs.neural import NeuralJob
+from heldout.training.distributed.collectives import Collectives
+from heldout.training.hardware import Hardware, choose_precision
 from heldout.training.optim.muon import parameter_groups
-from heldout.training.trainer import choose_precision
 
-_PARAMETERS_PER_TOKEN = 4  # of the training text, beyond which a larger net learns no more
-_SCORING_COST = 0.3  # of reading a token, beside that of training on it
-_VALIDATION_SHARE = 0.03  # of the time, for the validations before the last
-_FEWEST_STEPS = 5
-_MOST_EPOCHS_OF_FINE_TUNING = 3  # a pretrained model soon learns a text by heart
-_SECONDS_PER_PARAMETER = 3e-7  # to write the last checkpoint and the run, and to draw a sample
-_LENGTHS = ("budget.epochs", "budget.steps")
+_MAX_PARAMETERS_PER_TOKEN = 4  # of the training text; a larger net learns no more from it
+_SCORING_COST = 0.3  # of a token, relative to training on it
+_VALIDATION_SHARE = 0.03  # of the time, for the validations before the last one
+_MIN_STEPS = 5
+_MAX_FINE_TUNING_EPOCHS = 3  # a pretrained model soon memorises a text
+_CLOSING_SECONDS_PER_PARAMETER = 3e-7  # to write the last checkpoint and the run, and to sample
 
 
 @dataclass(frozen=True)
-class _Size:
-    parameters: int  # of the matrices, which make up most of the work
+class _Workload:
+    matrix_parameters: int  # these account for most of the work
     tokens_per_step: int
-    passes: float  # over a text that is scored, since windows overlap
+    reads_per_scored_token: float  # above 1, because validation windows overlap
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    size: Overrides
+    workload: _Workload
+    steps: int  # that fit in the time
+
+    @property
+    def training_tokens(self) -> int:
+        return self.steps * self.workload.tokens_per_step
 
 
 class Planner:
-    """All ranks must make the same calls. They get the same answers."""
+    """All ranks must make the same calls, and then get the same answers."""
 
-    def __init__(self, corpus: Corpus, checked: NeuralJob, run: Run | None) -> None:
-        """`checked` is a job whose ranks have met."""
-        settings, self._checked = checked.settings, checked
-        self.corpus, self.text = corpus, automatic.Text.of(corpus)
-        self.clock = Clock(60 * (settings.budget.minutes or 0), settings.invocation.started)
-        if run:
-            self.clock.keep_in(run)
-        self._ranks, self._speeds = Ranks(checked.ranks), dict[str, float]()
+    def __init__(
+        self, settings: Settings, corpus: Corpus, hardware: Hardware, device: torch.device
+    ) -> None:
+        self.time_budget = TimeBudget(settings)
+        self._corpus, self._hardware, self._device = corpus, hardware, device
+        self._collectives = Collectives(hardware.topology.world_size)
+        self._measured_seconds: dict[str, float] = {}  # for one batch, by the net and batch size
 
     def seconds_left(self) -> float:
-        own = round(1000 * self.clock.left()) if launch.global_rank() == 0 else -(1 << 60)
-        return self._ranks.highest(own)[0] / 1000
+        """Return the time that is left by the first rank's clock."""
+        milliseconds = round(1000 * self.time_budget.seconds_left())
+        own = milliseconds if launch.global_rank() == 0 else -(1 << 60)
+        return self._collectives.max(own)[0] / 1000
 
-    def plan(self, settings: Settings, seconds: float, rereads: int = 0) -> Choices:
-        """`rereads` counts the passes over the validation text that follow the net's own run."""
-        choices, size, affordable = self._largest(settings, seconds, rereads)
-        per_epoch = max(1, self.text.tokens // size.tokens_per_step)
-        limit = self._users_limit(settings, size)
-        choices |= {key: None for key in _LENGTHS if key not in settings.invocation.kept}
+    def plan(self, settings: Settings, seconds: float, extra_scoring_passes: int = 0) -> Overrides:
+        """Choose the size, regularisation and number of steps of a net that has this much time.
+
+        `extra_scoring_passes` counts the passes over the validation text that follow its own run.
+        """
+        best = self._largest_affordable(settings, seconds, extra_scoring_passes)
+        net_class, steps_per_epoch = _net_class(settings), self._steps_per_epoch(best.workload)
+        choices = best.size | _untyped_limits_lifted(settings)
+        limit = self._typed_step_limit(settings, best.workload)
         if limit is None:
-            is_tuned = settings.model["_target_"] == PRETRAINED_NET
-            epochs = _MOST_EPOCHS_OF_FINE_TUNING if is_tuned else automatic.MOST_EPOCHS
-            limit = choices["budget.steps"] = epochs * per_epoch
-        steps = min(affordable, limit)
-        if "_target_" in settings.scheduler and steps < limit:  # it learns of the end only once
+            epochs = _MAX_FINE_TUNING_EPOCHS if net_class.gives_logits else automatic.MAX_EPOCHS
+            limit = choices["budget.steps"] = epochs * steps_per_epoch
+        steps = min(best.steps, limit)
+        if "_target_" in settings.scheduler and steps < limit:  # it cannot follow a moving end
             choices["trainer.max_steps"] = steps
-        choices |= automatic.regularised(settings, self.text, steps / per_epoch, per_epoch)
+        choices |= automatic.regularisation(
+            settings, net_class, self._corpus, steps / steps_per_epoch, steps_per_epoch
+        )
         if settings.trainer.val_check_interval is None:
-            apart = self._validation_steps(settings, size) / _VALIDATION_SHARE
-            choices["trainer.val_check_interval"] = max(_FEWEST_STEPS, round(apart))
+            interval = self._validation_cost(settings, best.workload) / _VALIDATION_SHARE
+            choices["trainer.val_check_interval"] = max(_MIN_STEPS, round(interval))
         return choices | {"budget.ends": [[0, steps]]}
 
-    def epochs_in(self, settings: Settings, seconds: float) -> float:
-        """Of the net that would be chosen for that time."""
-        _, size, steps = self._largest(settings, seconds, rereads=1)
-        return steps * size.tokens_per_step / self.text.tokens
+    def epochs_within(self, settings: Settings, seconds: float) -> float:
+        """Return the epochs that a mixture's member would get, if it had this much time."""
+        best = self._largest_affordable(settings, seconds, extra_scoring_passes=1)
+        return best.training_tokens / len(self._corpus.train)
 
-    def paced_job(self, settings: Settings, spare_seconds: float, rereads: int = 0) -> NeuralJob:
-        """It ends with `spare_seconds` left on the clock."""
-        job = NeuralJob(settings, self._checked.meeting)
-        job.prepare(self.corpus)
-        if job.pace and settings.budget.follows_clock:
-            size = self._size(settings)
-            job.pace.allowance = self._allowance(settings, size, spare_seconds, rereads)
-        return job
+    def deadline(
+        self, settings: Settings, reserved_seconds: float, extra_scoring_passes: int = 0
+    ) -> Deadline:
+        """Return the callback that ends a planned run with `reserved_seconds` to spare."""
+        workload = self._workload(settings)
+        overhead = self._overhead(settings, workload, extra_scoring_passes)
+        reserved_seconds += workload.matrix_parameters * _CLOSING_SECONDS_PER_PARAMETER
+        overhead = replace(overhead, reserved_seconds=reserved_seconds)
+        return Deadline(settings.length.planned_ends or [], self.time_budget, overhead)
 
-    def _largest(
-        self, settings: Settings, seconds: float, rereads: int
-    ) -> tuple[Choices, _Size, int]:
-        """The largest size that the time and the text can feed, and the steps that it can take."""
-        best: tuple[Choices, _Size, int] | None = None
-        for wanted, rung in automatic.rungs(settings, self.text):
-            sized = settings.with_choices(rung)
-            size = self._size(sized)
-            if limit := self._users_limit(sized, size):
-                wanted = limit * size.tokens_per_step
-            too_large = size.parameters > _PARAMETERS_PER_TOKEN * self.text.tokens
-            # A larger batch can make up for a larger net, but not twice over.
-            if best and (too_large or 2 * best[2] * best[1].tokens_per_step < wanted):
+    def _largest_affordable(
+        self, settings: Settings, seconds: float, extra_scoring_passes: int
+    ) -> _Candidate:
+        """Try ever larger sizes, until the time or the text is too short for one."""
+        best: _Candidate | None = None
+        text_tokens, net_class = len(self._corpus.train), _net_class(settings)
+        for needed_tokens, size in automatic.candidate_sizes(settings, net_class, self._corpus):
+            sized = settings.with_values(size)
+            workload = self._workload(sized)
+            if limit := self._typed_step_limit(sized, workload):
+                needed_tokens = limit * workload.tokens_per_step
+            too_large = workload.matrix_parameters > _MAX_PARAMETERS_PER_TOKEN * text_tokens
+            # A larger batch can make a larger net faster per token, but not twice as fast.
+            if best and (too_large or 2 * best.training_tokens < needed_tokens):
                 break
-            pace = self._seconds_per_step(sized)
-            steps = self._allowance(sized, size, 0, rereads).steps(seconds, pace)
-            if best and steps * size.tokens_per_step < wanted:
+            overhead = self._overhead(sized, workload, extra_scoring_passes)
+            steps = overhead.steps_within(seconds, self._seconds_per_step(sized))
+            if best and steps * workload.tokens_per_step < needed_tokens:
                 break
-            best = dict(rung), size, max(_FEWEST_STEPS, steps)
+            best = _Candidate(size, workload, max(_MIN_STEPS, steps))
         assert best is not None
         return best
 
-    def _users_limit(self, settings: Settings, size: _Size) -> int | None:
-        """In steps. Minutes take the place of the default's or an experiment's budget."""
-        (epochs, steps), trainer = settings.limits(), settings.trainer
-        if not (trainer.max_epochs or trainer.max_steps):
-            epochs = epochs if "budget.epochs" in settings.invocation.kept else None
-            steps = steps if "budget.steps" in settings.invocation.kept else None
-        per_epoch = max(1, self.text.tokens // size.tokens_per_step)
-        return min(filter(None, [steps, epochs and epochs * per_epoch]), default=None)
+    def _steps_per_epoch(self, workload: _Workload) -> int:
+        return max(1, len(self._corpus.train) // workload.tokens_per_step)
 
-    def _allowance(
-        self, settings: Settings, size: _Size, spare_seconds: float, rereads: int
-    ) -> Allowance:
-        tokens, interval = len(self.corpus.validation), settings.trainer.val_check_interval
-        each = self._validation_steps(settings, size)
-        whole = tokens * size.passes * _SCORING_COST / size.tokens_per_step * self._ranks.count
-        rereads += tokens > (settings.validation.max_tokens or tokens)
-        share = each / interval if type(interval) is int else _VALIDATION_SHARE
-        spare_seconds += size.parameters * _SECONDS_PER_PARAMETER
-        return Allowance(self.clock, spare_seconds, share, each + rereads * whole)
+    def _typed_step_limit(self, settings: Settings, workload: _Workload) -> int | None:
+        length = settings.with_values(_untyped_limits_lifted(settings)).length
+        return length.step_limit(self._steps_per_epoch(workload))
 
-    def _validation_steps(self, settings: Settings, size: _Size) -> float:
-        tokens = min(len(self.corpus.validation), settings.validation.max_tokens or math.inf)
-        return tokens * size.passes * _SCORING_COST / size.tokens_per_step
+    def _overhead(self, settings: Settings, workload: _Workload, extra_passes: int) -> Overhead:
+        tokens, interval = len(self._corpus.validation), settings.trainer.val_check_interval
+        validation = self._validation_cost(settings, workload)
+        # The first rank alone scores the whole text after training, if validation was capped.
+        whole_text = _scoring_cost(tokens, workload) * self._collectives.world_size
+        extra_passes += tokens > (settings.validation.max_tokens or tokens)
+        return Overhead(
+            validation_per_step=validation / interval
+            if type(interval) is int
+            else _VALIDATION_SHARE,
+            final_scoring=validation + extra_passes * whole_text,
+        )
+
+    def _validation_cost(self, settings: Settings, workload: _Workload) -> float:
+        tokens = min(len(self._corpus.validation), settings.validation.max_tokens or math.inf)
+        return _scoring_cost(tokens, workload)
 
     def _network(self, settings: Settings) -> Network:
-        net = import_net(settings.model["_target_"], trust_code=True)  # the job has checked it
-        return Network(net, self.text.vocabulary, **settings.model_arguments)
+        vocab_size = self._corpus.tokenizer.size
+        return Network(_net_class(settings), vocab_size, **settings.model_arguments)
 
-    def _size(self, settings: Settings) -> _Size:
+    def _workload(self, settings: Settings) -> _Workload:
         with torch.device("meta"):
-            outline = self._network(settings)
-        model, asked = NeuralModel(outline, self.corpus.tokenizer), settings.validation
-        window, stride = choose_window(model, asked.window, asked.stride)
+            network = self._network(settings)
+        model, validation = NeuralModel(network, self._corpus.tokenizer), settings.validation
+        window, stride = choose_window(model, validation.window, validation.stride)
         sequences = settings.batch_size * settings.trainer.accumulate_grad_batches
-        return _Size(
-            sum(each.numel() for each in parameter_groups(outline)["matrices"]),
-            min(self.text.tokens, sequences * outline.net.context),
+        return _Workload(
+            sum(each.numel() for each in parameter_groups(network)["matrices"]),
+            min(len(self._corpus.train), sequences * network.net.context),
             window / stride,
         )
 
     def _seconds_per_step(self, settings: Settings) -> float:
         key = repr((settings.model, settings.batch_size))
-        if key not in self._speeds:
-            sequences = math.ceil(settings.batch_size / self._ranks.count)
-            hardware = self._checked.hardware  # of the first net, which may be of another kind
-            precision = choose_precision(settings, hardware.accelerator, hardware.layout)
-            hardware = replace(hardware, precision=precision)
-            try:
-                with torch.device("meta"):
-                    outline = self._network(settings)
-                sizing.require_room(outline, sequences, hardware)
-                network = self._network(settings)
-                seconds = speed.seconds_per_step(
-                    *(network, self.corpus.train, sequences, hardware, self._checked.device),
-                    uses_muon=settings.optimizer.get("kind") == "muon",
-                )
-            except (HeldoutError, torch.OutOfMemoryError):  # on the lowest rung, the job says so
-                seconds = 1e9
-            self._speeds[key] = self._ranks.highest(round(seconds * 1e6))[0] / 1e6
-        return self._speeds[key] * settings.trainer.accumulate_grad_batches
+        if key not in self._measured_seconds:
+            slowest = self._collectives.max(round(1e6 * self._time_one_batch(settings)))[0]
+            self._measured_seconds[key] = slowest / 1e6
+        return self._measured_seconds[key] * settings.trainer.accumulate_grad_batches
+
+    def _time_one_batch(self, settings: Settings) -> float:
+        sequences = math.ceil(settings.batch_size / self._collectives.world_size)
+        hardware = self._hardware  # in a mixture, this was chosen for the first net
+        precision = choose_precision(
+            settings, _net_class(settings), hardware.accelerator, hardware.topology
+        )
+        try:
+            with torch.device("meta"):
+                meta_network = self._network(settings)
+            sizing.require_training_memory(meta_network, sequences, hardware)
+            return speed.seconds_per_step(
+                self._network(settings).to(self._device),
+                self._corpus.train,
+                sequences,
+                precision,
+                uses_muon=settings.optimizer.get("kind") == "muon",
+            )
+        except (HeldoutError, RuntimeError) as error:
+            if not (isinstance(error, HeldoutError) or is_out_of_gpu_memory(error)):
+                raise
+            return 1e9  # so it is not chosen. If it is the smallest size, the job reports the error
+
+
+def _net_class(settings: Settings) -> type[Net]:
+    return import_net(settings.model["_target_"], trust_code=True)  # the job has checked it
+
+
+def _untyped_limits_lifted(settings: Settings) -> Overrides:
+    """A time budget replaces the default limits and an experiment's, but not those typed."""
+    return {key: None for key in BUDGET_LIMITS if origin_of(settings, key) is not Origin.TYPED}
+
+
+def _scoring_cost(tokens: float, workload: _Workload) -> float:
+    """Return the time to score this many tokens, measured in training steps."""
+    return tokens * workload.reads_per_scored_token * _SCORING_COST / workload.tokens_per_step

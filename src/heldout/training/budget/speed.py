@@ -10,36 +10,30 @@ from heldout.nets.network import Network
 from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.loss import loss_function
 from heldout.training.optim.muon import MuonAdamW
-from heldout.training.trainer import Hardware
+from heldout.training.precision import AUTOCAST_DTYPES
 
-_STEPS = 3
-_HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-# Lightning's own work in a step, as a share of ours and in seconds.
-_OVERHEAD, _OVERHEAD_SECONDS = 1.05, 0.002
+_TIMED_STEPS = 3
+# Lightning's own work in each step: a factor on the measured time, and a fixed time.
+_OVERHEAD_FACTOR, _OVERHEAD_SECONDS = 1.05, 0.002
 
 
 def seconds_per_step(
-    network: Network,
-    text: Ids,
-    sequences: int,
-    hardware: Hardware,
-    device: torch.device,
-    uses_muon: bool,
+    network: Network, text: Ids, sequences: int, precision: str, uses_muon: bool
 ) -> float:
-    """It spoils the network's weights."""
-    half = _HALF_TYPES.get(hardware.precision)
-    rates = OptimizerSettings("muon" if uses_muon else "adamw")
-    loss_of = loss_function(network.to(device), compile=False)
-    optimizer, times = MuonAdamW(network, rates, hardware.precision), []
+    """Take a few training steps, which change the weights, and return their median time."""
+    dtype, device = AUTOCAST_DTYPES.get(precision), next(network.parameters()).device
+    settings = OptimizerSettings.of({"kind": "muon" if uses_muon else "adamw"})
+    compute_loss = loss_function(network, compile=False)
+    optimizer, times = MuonAdamW(network, settings, precision), []
     ids = np.resize(text[: 1 << 20], (sequences, network.net.context + 1)).astype(np.int64)
     tokens = torch.from_numpy(ids).to(device)
-    for _ in range(1 + _STEPS):
+    for _ in range(1 + _TIMED_STEPS):  # the first step warms up
         start = time.perf_counter()
-        with torch.autocast(device.type, half, enabled=half is not None):
-            loss = loss_of(network, rates, tokens, None)[0]
+        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            loss = compute_loss(network, settings, tokens, None)[0]
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        network.head.bias[0].item()  # waits for a GPU
+        network.head.bias[0].item()  # waits for a GPU to finish
         times.append(time.perf_counter() - start)
-    return float(np.median(times[1:])) * _OVERHEAD + _OVERHEAD_SECONDS
+    return float(np.median(times[1:])) * _OVERHEAD_FACTOR + _OVERHEAD_SECONDS

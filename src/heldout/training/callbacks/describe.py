@@ -1,4 +1,4 @@
-"""Describes a live Trainer: its facts, its code, and its settings in the terms of config.yaml."""
+"""Describes a live Trainer for the run's record: its hardware, its code and its settings."""
 
 import dataclasses
 import inspect
@@ -12,6 +12,7 @@ import torch
 
 from heldout.models.neural import class_path
 from heldout.runs import code_hashes, record
+from heldout.training import initialization
 from heldout.training.config.optimizer import SHARED_OPTIMIZER_KEYS
 from heldout.training.datamodule import TextDataModule
 from heldout.training.module import LanguageModule
@@ -24,8 +25,9 @@ _TRAINER_KEYS = (
 )
 
 
-def facts(trainer: Any, module: LanguageModule) -> dict[str, Any]:
-    device, length = trainer.strategy.root_device, schedules.length_of(trainer)
+def training_summary(trainer: Any, module: LanguageModule) -> dict[str, Any]:
+    """Return the size, hardware and length of this fit, for `training` in meta.json."""
+    device, length = trainer.strategy.root_device, schedules.fit_length(trainer)
     return {
         "parameters": sum(p.numel() for p in module.network.parameters()),
         "device": torch.cuda.get_device_name(device)
@@ -39,12 +41,12 @@ def facts(trainer: Any, module: LanguageModule) -> dict[str, Any]:
     }
 
 
-def deciding_code(trainer: Any, module: LanguageModule) -> list[object]:
-    """The classes and functions that decide what is learned."""
+def training_code(trainer: Any, module: LanguageModule) -> list[object]:
+    """Return the classes and functions that decide what is learned."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     objects = [*module.modules(), trainer.datamodule, *trainer.optimizers, *schedulers]
-    objects += [*acting_callbacks(trainer), trainer.precision_plugin]
-    # What they were given: a method replaced on an object, a function, further schedulers.
+    objects += [*callbacks_that_affect_training(trainer), trainer.precision_plugin]
+    # They may hold more code: a method replaced on an object, a function, or further schedulers.
     held = [value for each in objects for value in vars(each).values()]
     held += [item for value in held if type(value) in (list, tuple) for item in value]
     held += [item for value in held if type(value) is dict for item in value.values()]
@@ -52,32 +54,32 @@ def deciding_code(trainer: Any, module: LanguageModule) -> list[object]:
         each if inspect.isroutine(each) or isinstance(each, partial) else type(each)
         for each in held
     ]
-    return [*map(type, objects), *given]
+    return [*map(type, objects), *given, initialization]
 
 
-def acting_callbacks(trainer: Any) -> list[lightning.Callback]:
-    """All but those that only watch."""
-    return [each for each in trainer.callbacks if not record.only_watches(class_path(type(each)))]
+def callbacks_that_affect_training(trainer: Any) -> list[lightning.Callback]:
+    return [each for each in trainer.callbacks if not record.only_monitors(class_path(type(each)))]
 
 
 def callback_settings(trainer: Any) -> dict[str, Any]:
     sections: dict[str, Any] = {}
-    for each in acting_callbacks(trainer):
+    for each in callbacks_that_affect_training(trainer):
         name = type(each).__name__
         sections[name + f"-{len(sections)}" * (name in sections)] = _settings_of(each)
     return sections
 
 
 def config(trainer: Any, module: LanguageModule, data: TextDataModule) -> dict[str, Any]:
+    """Return the config.yaml of a fit under a user's own Trainer."""
     description = module.model.description()
     sections: dict[str, Any] = {
         "data": dataclasses.asdict(data.corpus.data_settings),
         "tokenizer": dataclasses.asdict(data.corpus.tokenizer_settings),
         "model": {"_target_": description["class"], **description["arguments"]}
         | {"head": description["head"]},
-        **_rates(trainer, module),
+        **_optimizer_and_scheduler(trainer, module),
         "trainer": {key: getattr(trainer, key, None) for key in _TRAINER_KEYS},
-        "validation": {key: module.given[key] for key in ("window", "stride")}
+        "validation": {key: module.init_arguments[key] for key in ("window", "stride")}
         | {"max_tokens": data.max_validation_tokens},
         "batch_size": data.batch_size,
         "seed": module.seed,
@@ -90,7 +92,7 @@ def config(trainer: Any, module: LanguageModule, data: TextDataModule) -> dict[s
 
 
 def _additions(name: str, given: Any, plain: Any) -> dict[str, Any]:
-    """A section for what a user has added to one of our classes, if anything."""
+    """Return a section for the attributes that `given` has and the `plain` instance lacks."""
     ours = {*vars(plain), *plain.hparams, "_hparams", "_hparams_initial", "_hparams_name"}
     added = {k: v for k, v in (vars(given) | dict(given.hparams)).items() if k not in ours}
     if not (added := _as_settings(added)) and type(given) is type(plain):
@@ -98,12 +100,15 @@ def _additions(name: str, given: Any, plain: Any) -> dict[str, Any]:
     return {name: {"_target_": class_path(type(given))} | added}
 
 
-def _rates(trainer: Any, module: LanguageModule) -> dict[str, Any]:
-    settings, given = dataclasses.asdict(module.settings), module.given["optimizer"]
+def _optimizer_and_scheduler(trainer: Any, module: LanguageModule) -> dict[str, Any]:
+    settings, given = (
+        dataclasses.asdict(module.optimizer_settings),
+        module.init_arguments["optimizer"],
+    )
     shared = {key: settings[key] for key in SHARED_OPTIMIZER_KEYS}
-    if module.follows_its_settings:
+    if not module.uses_own_optimizer:
         optimizer = shared | given if "_target_" in given else settings
-        return {"optimizer": optimizer, "scheduler": module.given["scheduler"]}
+        return {"optimizer": optimizer, "scheduler": module.init_arguments["scheduler"]}
     [first, *_], configs = trainer.optimizers, trainer.lr_scheduler_configs
     groups = [_as_settings(group) for group in first.param_groups]
     optimizer = {"_target_": class_path(type(first))} | shared
@@ -115,7 +120,7 @@ def _rates(trainer: Any, module: LanguageModule) -> dict[str, Any]:
 
 
 def _settings_of(instance: object) -> dict[str, Any]:
-    """Its constructor's arguments are gone, so its attributes stand for them."""
+    """Describe an object by its attributes, since its constructor's arguments are not kept."""
     return {"_target_": class_path(type(instance))} | _as_settings(vars(instance))
 
 

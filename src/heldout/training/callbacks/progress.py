@@ -6,42 +6,42 @@ import lightning
 
 from heldout.support.errors import log
 from heldout.support.terminal import ProgressMeter
-from heldout.training.callbacks.recorder import Recorder
+from heldout.training.callbacks.recorder import RunRecorder
 from heldout.training.optim import schedules
 
 
-class Announcer(lightning.Callback):
-    """A line at the start, and one for each validation."""
+class ProgressLog(lightning.Callback):
+    """Logs a line at the start of training, and one for each validation."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._told = recorder, 0
+    def __init__(self, recorder: RunRecorder) -> None:
+        self._recorder, self._rows_logged = recorder, 0
 
     def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        facts, self._told = self._recorder.facts, len(self._recorder.history)
+        summary, self._rows_logged = self._recorder.summary, len(self._recorder.history)
         length = "until its time is up"
-        if steps := facts["steps"]:
-            length = f"for {steps:,} steps, {steps / facts['steps_per_epoch']:.3g} epochs"
+        if steps := summary["steps"]:
+            length = f"for {steps:,} steps, {steps / summary['steps_per_epoch']:.3g} epochs"
         log.info(
             "Training %s (%s parameters) %s, on %d x %s, %s.",
-            *(type(pl_module.network.net).__name__, f"{facts['parameters']:,}", length),
-            *(facts["ranks"], facts["device"], facts["precision"]),
+            *(type(pl_module.network.net).__name__, f"{summary['parameters']:,}", length),
+            *(summary["ranks"], summary["device"], summary["precision"]),
         )
         for row in self._recorder.history[-1:]:
-            if not row["step"]:  # a pretrained model as it came
+            if not row["step"]:  # a pretrained model is validated before training
                 log.info("%s", _describe(row, best=False))
 
     def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        for row in self._recorder.history[self._told :]:
+        for row in self._recorder.history[self._rows_logged :]:
             log.info("%s", _describe(row, row is self._recorder.best))
-            self._told += 1
+            self._rows_logged += 1
 
     def on_fit_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self.on_validation_end(trainer, pl_module)
-        timer, steps = schedules.timer_of(trainer), self._recorder.facts["steps"]
+        timer, steps = schedules.timer_of(trainer), self._recorder.summary["steps"]
         if timer and (timer.time_remaining() or 0) <= 0 and trainer.global_step < (steps or 0):
             log.warning(
-                "trainer.max_time ended training at step %d of %d, before the rates had decayed. "
-                "With trainer.max_steps=-1 they decay by the clock, which gives a better model.",
+                "trainer.max_time ended training at step %d of %d, before the learning rate had "
+                "decayed. With trainer.max_steps=-1 it decays by the clock, for a better model.",
                 *(trainer.global_step, steps),
             )
 
@@ -59,18 +59,18 @@ def _describe(row: dict[str, Any], best: bool) -> str:
 
 
 class ProgressBar(lightning.Callback):
-    """One bar for the whole run, where Lightning's starts anew in each epoch."""
+    """Shows one bar for the whole run. Lightning's own bar starts anew in each epoch."""
 
     def __init__(self) -> None:
         self._meter = ProgressMeter("Training", None)
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        self._length = schedules.length_of(trainer)
+        self._length = schedules.fit_length(trainer)
         self._meter = ProgressMeter("Training", self._length.steps, trainer.global_step)
 
     def on_train_batch_end(self, trainer: lightning.Trainer, pl_module: Any, *_: Any) -> None:
-        meter, loss = self._meter, pl_module.curves.recent_loss
-        meter.total = trainer.max_steps if self._length.moving else meter.total
+        meter, loss = self._meter, pl_module.metrics_buffer.recent_loss
+        meter.total = trainer.max_steps if self._length.moving_end else meter.total
         meter.note = f"step {trainer.global_step}" + (f"/{meter.total}" if meter.total else "")
         meter.note += "" if loss is None else f"  loss {loss:.3f}"
         meter.advance(trainer.global_step - meter.done)

@@ -1,4 +1,4 @@
-"""Keeps what a run must remember: each validation, the best model, and how it was trained."""
+"""The callback that records each validation, the best weights, and how the run was trained."""
 
 import copy
 from collections.abc import Mapping
@@ -18,20 +18,23 @@ from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter
 from heldout.training.callbacks import describe
 from heldout.training.jobs import run_folder
-from heldout.training.metrics import log_point
-from heldout.training.module import LanguageModule, Validation
+from heldout.training.metrics import ValidationResult, log_at_step
+from heldout.training.module import LanguageModule
+from heldout.training.resume import loop
 from heldout.training.signals import stopping_at_once
-from heldout.training.validation import Tally
+from heldout.training.validation import LossAccumulator
 
 
-class Recorder(lightning.Callback):
-    """Every rank keeps the record. Only the one that has a `run` writes."""
+class RunRecorder(lightning.Callback):
+    """Every rank keeps the record, and only the rank that has a `run` writes it to disk."""
 
-    state_key = "RunWriter"  # so that either goes on from the other's checkpoint
+    state_key = "RunWriter"  # so that each can resume from a checkpoint of the other
 
-    def __init__(self, run: Run | None, config: Mapping[str, Any]) -> None:
-        self.run, self.config = run, config
-        self.facts: dict[str, Any] = {}
+    def __init__(
+        self, run: Run | None, config: Mapping[str, Any], chosen: Mapping[str, Any]
+    ) -> None:
+        self.run, self.config, self._chosen = run, config, dict(chosen)
+        self.summary: dict[str, Any] = {}
         self.load_state_dict({"history": [], "best_weights": {}})
 
     def state_dict(self) -> dict[str, Any]:
@@ -41,7 +44,7 @@ class Recorder(lightning.Callback):
         self._record = dict(state_dict)
         self.history: list[dict[str, Any]] = list(self._record.pop("history"))
         self._best_weights = self._record.pop("best_weights")
-        # Kept so that the final figure needs no second pass over the validation text.
+        # Kept so that the final result needs no second pass over the validation text.
         self.best_log_probs: LogProbs | None = None
         self._validated_weights: dict[str, torch.Tensor] = {}
 
@@ -50,59 +53,61 @@ class Recorder(lightning.Callback):
         return min(self.history, key=lambda row: row["val_loss"])
 
     def best_model(self, module: LanguageModule, trainer: lightning.Trainer) -> NeuralModel:
-        """A copy: the module keeps its last weights."""
+        """Return a copy of the model with the best weights. The module keeps its last ones."""
         model = copy.copy(module.model)
         model.network = copy.deepcopy(model.network).to(trainer.strategy.root_device).eval()
         model.network.load_weights(self._best_weights)
         return model
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        files = code_hashes.hash_code(describe.deciding_code(trainer, pl_module))
-        splits = {name: each.sha256 for name, each in trainer.datamodule.corpus.splits.items()}
-        course, before = record.course(self.config, files, splits), self._record
-        kept: dict[str, Any] = {
-            "resumes": [*before.get("resumes", [])],
-            "start": before.get("start"),
-        }
-        # What `auto` comes to can change when a job goes on elsewhere.
-        now = {"trainer.precision": str(trainer.precision)}
-        if "course" not in before:
-            if self._starts_from_other_weights(pl_module):
-                kept["start"] = sha256(safetensors.torch.save(pl_module.network.weights()))[:12]
-        elif changes := (
-            record.changes(before["course"], course)
-            | record.changes(before.get("hardware", now), now)
-        ):
-            step = pl_module.steps_done - pl_module.earlier_steps
-            kept["resumes"].append({"step": step, "changes": changes})
-            self._go_on_with(changes, pl_module)
-        self._record = kept | {"course": course, "hardware": now}
-        self.facts = describe.facts(trainer, pl_module)
-        if self.run is not None:
-            training = self.facts | {"code": course["code"], "code_files": files} | kept
-            self.run.update_meta(training=training)
+        self.summary = describe.training_summary(trainer, pl_module)
+        self._record_training(trainer, pl_module)
         # A killed job may have written rows and a model that are newer than its checkpoint.
         self._write(pl_module, with_model=bool(self._best_weights))
         is_new = pl_module.steps_done == pl_module.earlier_steps and not self.history
         if is_new and pl_module.network.net.gives_logits and not trainer.fast_dev_run:
-            # A pretrained model is validated as it came, so that the gain shows. There is nothing
-            # to save yet, so a signal need not wait.
+            # A pretrained model is validated before training, so that the gain shows. There is
+            # nothing to save yet, so a signal need not wait.
             with stopping_at_once() if self.config.get("init_from") else nullcontext():
                 self._validate(trainer, pl_module, _weights_of(pl_module))
+
+    def _record_training(self, trainer: Any, module: LanguageModule) -> None:
+        """Record this fit's settings, code and text, and how they differ from the checkpoint's."""
+        code_files = code_hashes.hash_code(describe.training_code(trainer, module))
+        splits = {name: each.sha256 for name, each in trainer.datamodule.corpus.splits.items()}
+        fingerprint = record.training_fingerprint(self.config, code_files, splits)
+        # What precision=auto comes to can change when a job resumes on other hardware.
+        hardware = {"trainer.precision": str(trainer.precision)}
+        saved = self._record  # its keys are part of the checkpoint's format
+        resumes, start = [*saved.get("resumes", [])], saved.get("start")
+        if "course" not in saved:
+            if self._starts_from_other_weights(module):
+                start = sha256(safetensors.torch.save(module.network.weights()))[:12]
+        elif changes := (
+            record.changes(saved["course"], fingerprint)
+            | record.changes(saved.get("hardware", hardware), hardware)
+        ):
+            resumes.append({"step": module.steps_done - module.earlier_steps, "changes": changes})
+            self._apply_changes(changes, module)
+        lineage = {"resumes": resumes, "start": start}
+        self._record = lineage | {"course": fingerprint, "hardware": hardware}
+        if self.run is not None:
+            code = {"code": fingerprint["code"], "code_files": code_files}
+            self.run.update_meta(training=self.summary | code | lineage | {"chosen": self._chosen})
 
     def _starts_from_other_weights(self, module: LanguageModule) -> bool:
         return bool(self.config.get("init_from"))
 
-    def _go_on_with(self, changes: Mapping[str, Any], module: LanguageModule) -> None:
-        if record.moves_validation(changes):
+    def _apply_changes(self, changes: Mapping[str, Any], module: LanguageModule) -> None:
+        if record.invalidates_validation(changes):
             log.warning("Validation has changed, so the best model is chosen anew from here on.")
             self.history, self._best_weights = [], {}
-        rates = [key for key in changes if key.startswith(("optimizer.", "scheduler."))]
-        if rates and not module.follows_its_settings:
+        keys = [key for key in changes if key.startswith(("optimizer.", "scheduler."))]
+        if keys and module.uses_own_optimizer:
             log.warning(
                 "%s changed, but Lightning restores your own optimizer and scheduler as they were "
-                "saved. For new rates, start a new fit from load_from_checkpoint.",
-                ", ".join(rates),
+                "saved. For new values, start a new fit from load_from_checkpoint.",
+                ", ".join(keys),
             )
 
     def on_validation_batch_start(
@@ -115,10 +120,10 @@ class Recorder(lightning.Callback):
     def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         # With accumulation, Lightning may validate twice between two optimizer steps.
         if is_fitting(trainer) and not self._has_row_for(trainer.global_step):
-            self._add(trainer, pl_module, pl_module.validation)
+            self._add_row(trainer, pl_module, pl_module.last_validation)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        """Lightning validates the last step only if it happens to end an interval."""
+        """Validate the last step, which Lightning does only if that step ends an interval."""
         weights, seen = _weights_of(pl_module), self._validated_weights
         changed = any(not torch.equal(weights[name], seen[name]) for name in seen)
         if trainer.fast_dev_run or (self._has_row_for(trainer.global_step) and not changed):
@@ -126,18 +131,22 @@ class Recorder(lightning.Callback):
         self._validate(trainer, pl_module, weights)
 
     def _validate(self, trainer: Any, pl_module: Any, weights: dict[str, torch.Tensor]) -> None:
-        tally, self._validated_weights, home = Tally(), weights, pl_module.device
+        accumulator, self._validated_weights, original_device = (
+            LossAccumulator(),
+            weights,
+            pl_module.device,
+        )
         pl_module.to(trainer.strategy.root_device)
         batches = trainer.datamodule.val_dataloader()
         with closing(ProgressMeter("Validating", len(batches))) as meter:
             for batch in batches:
-                tally.add(pl_module.model, batch)
+                accumulator.add(pl_module.model, batch)
                 meter.advance()
-        pl_module.to(home)
-        validation = pl_module.conclude(tally)
-        figures = {k: v for k, v in validation.metrics.items() if k.startswith("val_")}
-        log_point(trainer, trainer.global_step, figures)
-        self._add(trainer, pl_module, validation)
+        pl_module.to(original_device)
+        validation = pl_module.finish_validation(accumulator)
+        metrics = {k: v for k, v in validation.metrics.items() if k.startswith("val_")}
+        log_at_step(trainer, trainer.global_step, metrics)
+        self._add_row(trainer, pl_module, validation)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self.run is not None:
@@ -146,10 +155,10 @@ class Recorder(lightning.Callback):
     def _has_row_for(self, step: int) -> bool:
         return bool(self.history and self.history[-1]["step"] == step)
 
-    def _add(
-        self, trainer: lightning.Trainer, module: LanguageModule, validation: Validation
+    def _add_row(
+        self, trainer: lightning.Trainer, module: LanguageModule, validation: ValidationResult
     ) -> None:
-        epochs = (trainer.fit_loop.total_batch_idx + 1) / trainer.num_training_batches
+        epochs = loop.epochs_done(trainer)
         row = {"epoch": int(epochs) if epochs.is_integer() else round(epochs, 4)}
         self.history.append(row | validation.metrics)
         if improved := self.best is self.history[-1]:
@@ -168,7 +177,8 @@ class Recorder(lightning.Callback):
 
 def _weights_of(module: LanguageModule) -> dict[str, torch.Tensor]:
     weights = module.model.network.weights()
-    for mask in [name for name in weights if name.endswith("_mask")]:  # as torch's pruning has them
+    # torch's pruning stores each pruned weight as NAME_orig and NAME_mask.
+    for mask in [name for name in weights if name.endswith("_mask")]:
         if (original := mask.removesuffix("_mask") + "_orig") in weights:
             weights[mask.removesuffix("_mask")] = weights.pop(original) * weights.pop(mask)
     return weights

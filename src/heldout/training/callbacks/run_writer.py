@@ -6,23 +6,23 @@ from typing import Any
 
 import lightning
 
-from heldout.runs import record
 from heldout.runs.folder import Run
 from heldout.support.errors import require
 from heldout.training.callbacks import describe
-from heldout.training.callbacks.recorder import Recorder
+from heldout.training.callbacks.recorder import RunRecorder
+from heldout.training.config.defaults import defaults_in
 from heldout.training.datamodule import TextDataModule
 from heldout.training.jobs import run_folder
+from heldout.training.jobs.base import TrainedModel
 from heldout.training.module import LanguageModule
+from heldout.training.resume.same_job import require_same_text
 
-_SAMPLE_TOKENS = 300
 
-
-class RunWriter(Recorder):
+class RunWriter(RunRecorder):
     """Writes the run that `heldout train` would: for `compare`, `report`, `eval` and `load`."""
 
     def __init__(self, folder: str | Path) -> None:
-        super().__init__(None, {})
+        super().__init__(None, {}, {})
         self.folder = Path(folder).expanduser()
         self._lock = ExitStack()
 
@@ -35,7 +35,7 @@ class RunWriter(Recorder):
             "RunWriter needs trainer.fit(module, data), with a LanguageModule and TextDataModule.",
         )
         self.load_state_dict({"history": [], "best_weights": {}})
-        # Now, before a checkpoint mixes their state in with their settings.
+        # Describe them now, before a checkpoint adds their state to their attributes.
         self._callbacks = describe.callback_settings(trainer)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -48,6 +48,7 @@ class RunWriter(Recorder):
             self._lock.enter_context(run.locked())
             self._require_free(run, trainer)  # another job may have been first
             run_folder.begin(run, data.corpus, self.config, own_trainer=True)
+            run_folder.record_ancestry(run, data.corpus, init_from=None)
             self.run = run
         super().on_fit_start(trainer, pl_module)
 
@@ -55,7 +56,7 @@ class RunWriter(Recorder):
         return not module.network.is_as_built()
 
     def _require_free(self, run: Run, trainer: Any) -> None:
-        """Other files may be there: by now loggers have put theirs, if they were told to."""
+        """Refuse a folder that holds another run. Other files, such as a logger's, may be there."""
         require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")
         if not run.exists:
             run.require_no_run_files()
@@ -70,22 +71,26 @@ class RunWriter(Recorder):
             f"{self.folder} holds an unfinished run. Continue it as it was begun, as with "
             "fit(ckpt_path=...), or name a new folder.",
         )
-        record.require_same_text(run, trainer.datamodule.corpus)
+        require_same_text(run, trainer.datamodule.corpus)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_fit_end(trainer, pl_module)
         if self.run is not None:
             model, corpus = self.best_model(pl_module, trainer), trainer.datamodule.corpus
-            run_folder.write_validation(self.run, corpus, model, self.best_log_probs)
-            run_folder.finish(self.run, model, _SAMPLE_TOKENS, pl_module.seed)
-        self._let_go()
+            run_folder.write_validation_scores(
+                self.run, corpus, TrainedModel(model, self.best_log_probs)
+            )
+            run_folder.finish(
+                self.run, model, defaults_in("train")["sample_tokens"], pl_module.seed
+            )
+        self._release_folder()
 
     def on_exception(
         self, trainer: lightning.Trainer, pl_module: Any, exception: BaseException
     ) -> None:
         super().on_exception(trainer, pl_module, exception)
-        self._let_go()
+        self._release_folder()
 
-    def _let_go(self) -> None:
+    def _release_folder(self) -> None:
         self.run = None
         self._lock.close()

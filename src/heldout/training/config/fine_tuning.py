@@ -1,50 +1,60 @@
-"""`init_from=hf:NAME`: the settings that a pretrained model brings, and those that suit it."""
+"""`init_from=hf:NAME`: the settings that a pretrained model brings, and defaults that suit it."""
 
-import copy
 import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from heldout.analysis.formatting import settings_text
-from heldout.data import hf_models as files
+from heldout.data import hf_models
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, HfModel
-from heldout.runs.record import flatten
 from heldout.support.errors import log, require
+from heldout.training.config.defaults import DEFAULT_NET, defaults_in
+from heldout.training.config.origins import left_at_default
+from heldout.training.config.settings import Settings
 
-# pythia-70m gains most at about this rate on a short text, and gets worse at five times it.
-_RATE, _MUON_RATE = 1e-5, 1e-4
-# For each key, the shipped defaults for training from nothing, and what takes their place.
-_GENTLER: dict[str, tuple[tuple[Any, ...], Any]] = {
-    "batch_size": ((32,), 8),
-    "budget.epochs": ((4,), 2),
-    "trainer.gradient_clip_val": ((None,), 1.0),
-    "optimizer.kind": (("muon",), "adamw"),
-    "optimizer.lr": ((0.02, 0.003), _RATE),
-    "optimizer.embedding_lr": ((0.015,), _RATE),
-    "optimizer.other_lr": ((0.02,), _RATE),
-    "optimizer.epsilon": ((1e-5,), 1e-8),
-    "optimizer.weight_decay": ((0.05,), 0.01),
-    "optimizer.embedding_weight_decay": ((0.3,), 0.01),
+# pythia-70m gains most at about this learning rate on a short text, and gets worse at 5 times it.
+_ADAMW_LEARNING_RATE, _MUON_LEARNING_RATE = 1e-5, 1e-4
+_CONTEXT = 256
+_JOB_DEFAULTS = {
+    "data.end_token": True,
+    "batch_size": 8,
+    "budget.epochs": 2,
+    "trainer.gradient_clip_val": 1.0,
 }
-FOLLOWING_RATES = ("optimizer.embedding_lr", "optimizer.other_lr")  # with AdamW, optimizer.lr
-_USUAL_CONTEXT, _CONTEXT = 64, 256
+_OPTIMIZER_DEFAULTS = {
+    "optimizer.epsilon": 1e-8,
+    "optimizer.weight_decay": 0.01,
+    "optimizer.embedding_weight_decay": 0.01,
+}
+# In fine-tuning with AdamW, these follow optimizer.lr unless they are set.
+OTHER_LEARNING_RATES = ("optimizer.embedding_lr", "optimizer.other_lr")
 
 
 def hf_model_of(init_from: object) -> HfModel | None:
+    """Return the pretrained model that `init_from` names, or None if it names a run or nothing."""
     is_named = isinstance(init_from, str) and init_from.startswith(PRETRAINED_PREFIX)
     return HfModel(str(init_from).removeprefix(PRETRAINED_PREFIX)) if is_named else None
 
 
-def from_pretrained(
-    config: dict[str, Any], checkpoint: HfModel, typed: Collection[str]
+def absolute_if_folder(name: str) -> str:
+    """Make a model's folder absolute, and leave a name on the Hub as it is."""
+    folder = Path(name).expanduser()
+    return str(folder.absolute()) if folder.exists() or name.startswith(("~", ".")) else name
+
+
+def starting_from_hf(
+    config: dict[str, Any], hf_model: HfModel, typed: Collection[str]
 ) -> dict[str, Any]:
-    """It reads the model's configuration and tokenizer, and leaves its weights for later."""
-    name = settled(checkpoint.name)
-    if config["model"].get("_target_") == PRETRAINED_NET:  # a run's own config.yaml
+    """Return `config` with the pretrained model's net and tokenizer. No weights are read yet."""
+    name = absolute_if_folder(hf_model.name)
+    config = config | {"init_from": PRETRAINED_PREFIX + name}
+    if (
+        config["model"].get("_target_") == PRETRAINED_NET
+    ):  # this is the config.yaml of a fine-tuned run
         base = config["tokenizer"]["name"]
         require(name == base, f"This configuration describes {base}. Start {name} without it.")
-        return config | {"init_from": PRETRAINED_PREFIX + name}
+        return config
     for key in typed:
         require(
             key == "model.context" or key.partition(".")[0] not in ("model", "tokenizer"),
@@ -53,47 +63,38 @@ def from_pretrained(
         )
     from heldout.nets.pretrained import without_code
 
-    settings, tokenizer = checkpoint.config(), checkpoint.tokenizer()
-    context = config["model"].get("context", _USUAL_CONTEXT)
-    if context == _USUAL_CONTEXT and "model.context" not in typed:
-        context = min(_CONTEXT, files.positions_of(settings) or _CONTEXT)
+    hf_config, tokenizer = hf_model.config(), hf_model.tokenizer()
+    default_context = defaults_in(f"model/{DEFAULT_NET}")["context"]
+    context = config["model"].get("context", default_context)
+    if context == default_context and "model.context" not in typed:
+        context = min(_CONTEXT, hf_models.positions_of(hf_config) or _CONTEXT)
     model = {
         "_target_": PRETRAINED_NET,
         "context": context,
-        "start_id": files.start_id_of(tokenizer),
-        "start_every_window": files.expects_start_token(settings, tokenizer),
-        "config": json.dumps(without_code(settings.to_dict()), default=str),
+        "start_id": hf_models.start_id_of(tokenizer),
+        "start_every_window": hf_models.expects_start_token(hf_config, tokenizer),
+        "config": json.dumps(without_code(hf_config.to_dict()), default=str),
     }
-    own = {"model": model, "tokenizer": {"kind": "pretrained", "name": name}}
-    return with_gentle_rates(config | own | {"init_from": PRETRAINED_PREFIX + name}, typed)
+    return config | {"model": model, "tokenizer": {"kind": "pretrained", "name": name}}
 
 
-def settled(name: str) -> str:
-    """A folder's name, good from anywhere. One that has gone is known by its spelling."""
-    folder = Path(name).expanduser()
-    return str(folder.absolute()) if folder.exists() or name.startswith(("~", ".")) else name
-
-
-def with_gentle_rates(config: dict[str, Any], typed: Collection[str]) -> dict[str, Any]:
-    """The usual rates would wipe out what the model knows. What the user set is kept."""
-    given = flatten(config)
-    choices = {
-        key: value
-        for key, (usual, value) in _GENTLER.items()
-        if key not in typed and key in given and given[key] in usual
-    }
-    if "optimizer._target_" in given:
-        choices = {k: v for k, v in choices.items() if not k.startswith("optimizer.")}
-    if "optimizer" in typed:
-        choices.pop("optimizer.kind", None)
-    chosen = given | choices
-    if chosen.get("optimizer.kind") == "muon" and "optimizer.lr" in choices:
-        choices["optimizer.lr"] = _MUON_RATE
-    elif chosen.get("optimizer.kind") == "adamw":
-        choices |= {key: chosen["optimizer.lr"] for key in FOLLOWING_RATES if key in choices}
-    log.info("Chosen for fine-tuning: %s", settings_text(choices))
-    config = copy.deepcopy(config)
-    for key, value in choices.items():
-        section, _, name = key.rpartition(".")
-        (config[section] if section else config)[name] = value
-    return config
+def with_fine_tuning_defaults(settings: Settings) -> Settings:
+    """Replace the defaults for training from scratch, which would wipe out what the model knows."""
+    choices = left_at_default(settings, _JOB_DEFAULTS)
+    if "_target_" not in settings.optimizer:
+        if "optimizer" not in settings.origins.typed:
+            choices |= left_at_default(settings, {"optimizer.kind": "adamw"})
+        uses_muon = choices.get("optimizer.kind", settings.optimizer["kind"]) == "muon"
+        suited = _MUON_LEARNING_RATE if uses_muon else _ADAMW_LEARNING_RATE
+        choices |= left_at_default(settings, {"optimizer.lr": suited})
+        learning_rate = choices.get("optimizer.lr", settings.optimizer["lr"])
+        others = dict.fromkeys(
+            OTHER_LEARNING_RATES, _ADAMW_LEARNING_RATE if uses_muon else learning_rate
+        )
+        choices |= left_at_default(settings, others | _OPTIMIZER_DEFAULTS)
+    if choices:
+        log.info("Chosen for fine-tuning: %s", settings_text(choices))
+    if "optimizer.kind" in choices:  # so that optimizer=adamw, typed on resuming, changes nothing
+        groups = {**settings.invocation.groups, "optimizer": choices["optimizer.kind"]}
+        settings = settings.with_values({"invocation.groups": groups})
+    return settings.with_choices(choices)

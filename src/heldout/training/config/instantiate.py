@@ -1,4 +1,4 @@
-"""Builds what a `_target_` names, by Hydra, and says what is wrong in the settings' own terms."""
+"""Builds the object that a `_target_` names, with error messages that name the setting."""
 
 import inspect
 from collections.abc import Collection, Mapping
@@ -13,7 +13,7 @@ _HYDRAS_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
 
 
 def class_of(section: Any, name: str, base: type) -> type:
-    """The class that `section` names, once its keys are known to fit the constructor."""
+    """Import the class that `section` names. `name` is the section's key, for messages."""
     from hydra.utils import instantiate
 
     require(
@@ -41,7 +41,7 @@ def require_known_keys(target: type, keys: Collection[str], name: str) -> None:
 
 
 def build(section: Any, name: str, base: type[T], *arguments: Any, **objects: Any) -> T:
-    """`arguments` and `objects` go to the constructor as they are, beside the section's keys."""
+    """Call the section's class with `arguments`, `objects` and the section's own keys."""
     from hydra.utils import instantiate
 
     target = class_of(section, name, base)

@@ -1,4 +1,4 @@
-"""The settings of the optimizer and of its schedule."""
+"""The `optimizer` and `scheduler` sections. Their defaults stand in configs/."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from heldout.support import schema
 from heldout.support.errors import require, require_fraction, require_not_negative, require_positive
+from heldout.training.config.defaults import optimizer_defaults
 
-# These hold for every optimizer. The other keys belong to heldout's own, or go to a `_target_`.
+# These keys hold for every optimizer. The others configure MuonAdamW, or go to a `_target_`.
 SHARED_OPTIMIZER_KEYS = (
     *("warmup_steps", "decay_share", "average", "activation_penalty", "temporal_penalty"),
 )
@@ -15,22 +16,20 @@ SHARED_OPTIMIZER_KEYS = (
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    """These have defaults here too, for use from Python."""
-
-    kind: Literal["muon", "adamw"] = "muon"
-    lr: float = 0.02
-    embedding_lr: float = 0.015
-    other_lr: float = 0.02
-    momentum: float = 0.9
-    beta2: float = 0.99
-    epsilon: float = 1e-5
-    weight_decay: float = 0.05
-    embedding_weight_decay: float = 0.3
-    warmup_steps: int = 10
-    decay_share: float = 0.7
-    average: float = 0.0
-    activation_penalty: float = 0.0
-    temporal_penalty: float = 0.0
+    kind: Literal["muon", "adamw"]
+    lr: float  # the peak learning rate of the matrices inside the net
+    embedding_lr: float
+    other_lr: float
+    momentum: float
+    beta2: float
+    epsilon: float
+    weight_decay: float
+    embedding_weight_decay: float
+    warmup_steps: int
+    decay_share: float
+    average: float  # the decay of an exponential moving average (EMA) of the weights; 0 for none
+    activation_penalty: float
+    temporal_penalty: float
 
     def __post_init__(self) -> None:
         require_not_negative("optimizer.", **{k: v for k, v in vars(self).items() if k != "kind"})
@@ -42,9 +41,10 @@ class OptimizerSettings:
 
     @staticmethod
     def of(section: Mapping[str, Any]) -> "OptimizerSettings":
+        """Check an `optimizer` section, and fill in the keys that it lacks."""
         if "_target_" in section:
             section = {key: section[key] for key in SHARED_OPTIMIZER_KEYS if key in section}
-        return schema.build(OptimizerSettings, section, "optimizer.")
+        return schema.build(OptimizerSettings, optimizer_defaults() | dict(section), "optimizer.")
 
 
 @dataclass(frozen=True)

@@ -1,43 +1,49 @@
-"""Every training setting with its type and its limits. The defaults live in configs/."""
+"""Every training setting, with its type and its limits. The defaults stand in configs/."""
 
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from heldout.data.settings import DataSettings
 from heldout.data.tokenizers.vocabulary import TokenizerSettings
+from heldout.runs.folder import Run
 from heldout.support import schema
-from heldout.support.errors import (
-    log,
-    require,
-    require_not_negative,
-    require_positive,
-)
+from heldout.support.errors import log, require, require_not_negative, require_positive
 from heldout.support.limits import require_within_limits
+from heldout.training.config.defaults import optimizer_defaults
+from heldout.training.config.length import TrainingLength
 from heldout.training.config.optimizer import OptimizerSettings, SchedulerSettings
 from heldout.training.config.trainer import TrainerSettings
 
 NGRAM_PATH = "heldout.models.ngram.NgramModel"
 MIXTURE_PATH = "heldout.models.mixture.MixtureModel"
 
+ModelKind = Literal["neural", "ngram", "mixture"]
+Overrides = dict[str, Any]  # values by dotted key, as they would be typed
+
+
+def model_kind(model: Mapping[str, Any]) -> ModelKind:
+    """Tell the kind of a `model` section without importing it, since n-grams need no torch."""
+    kinds: dict[Any, ModelKind] = {NGRAM_PATH: "ngram", MIXTURE_PATH: "mixture"}
+    return kinds.get(model.get("_target_"), "neural")
+
 
 @dataclass(frozen=True)
-class Budget:
+class BudgetSettings:
+    """The `budget` section. Read it through `Settings.length`."""
+
     epochs: int | None
     steps: int | None
     minutes: float | None = None
     # heldout writes these two, so that the config.yaml of a timed run repeats it exactly.
-    ends: list[list[int]] | None = None  # pairs: from this step on, training was to end at that one
-    by_steps: bool = False  # follow the record, and not the clock
+    ends: list[list[int]] | None = None
+    by_steps: bool = False
 
     def __post_init__(self) -> None:
         require_positive("budget.", epochs=self.epochs, steps=self.steps, minutes=self.minutes)
-
-    @property
-    def follows_clock(self) -> bool:
-        return bool(self.minutes) and not self.by_steps
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class ValidationSettings:
 
 
 @dataclass(frozen=True)
-class EarlyStopping:
+class EarlyStoppingSettings:
     patience: int | None
     min_delta: float
 
@@ -62,27 +68,40 @@ class EarlyStopping:
 
 @dataclass(frozen=True)
 class Invocation:
-    """How the job was asked for. It is no part of its configuration."""
+    """How the job was started. None of this is part of its configuration."""
 
-    choices: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # an option for each group
-    embedded: bool = False  # in a user's own process, by `heldout.train`
-    job: str | None = None  # submitit's name for it, which it keeps when it is requeued
-    kept: frozenset[str] = frozenset()  # keys that the user set, which heldout must not choose
-    started: float = dataclasses.field(default_factory=time.monotonic)
+    groups: Mapping[str, Any] = field(default_factory=dict)  # the option of each Hydra group
+    embedded: bool = False  # whether `heldout.train` runs it in a user's own process
+    submitit_job: str | None = None  # the job's id, which stays the same when it is requeued
+    started: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Where the values came from, by dotted key. origins.py says what follows from that."""
+
+    typed: frozenset[str] = frozenset()  # on the command line, the names of groups included
+    inherited: frozenset[str] = frozenset()  # from a saved run
+    chosen: Mapping[str, Any] = field(default_factory=dict)  # by heldout, with their values
+    # The values that were asked for, where the text was too short for them.
+    requested: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A key that older runs lack has a default here, which does what they did."""
+    """The checked settings of one job, as `resolve` makes them.
+
+    A field has a default here only if older runs lack its key, and that default does what they did.
+    """
 
     data: DataSettings
     tokenizer: TokenizerSettings
-    model: dict[str, Any]  # checked against the constructor that its _target_ names
+    model: dict[str, Any]  # checked later, against the constructor that its _target_ names
     optimizer: dict[str, Any]
     trainer: TrainerSettings
-    budget: Budget
+    budget: BudgetSettings
     validation: ValidationSettings
-    early_stopping: EarlyStopping
+    early_stopping: EarlyStoppingSettings
     batch_size: int
     seed: int
     out: str | None
@@ -92,10 +111,11 @@ class Settings:
     compile: bool | Literal["reduce-overhead"]
     checkpoint_seconds: float
     sample_tokens: int
-    scheduler: dict[str, Any] = dataclasses.field(default_factory=lambda: {"kind": "linear"})
+    scheduler: dict[str, Any] = field(default_factory=lambda: {"kind": "linear"})
     callbacks: dict[str, Any] | None = None
-    logger: dict[str, Any] | None = None  # by name
+    logger: dict[str, Any] | None = None  # each logger's settings, by its name
     invocation: Invocation = Invocation()
+    origins: Origins = Origins()
 
     def __post_init__(self) -> None:
         require_positive("", batch_size=self.batch_size)
@@ -112,40 +132,33 @@ class Settings:
             "compile=reduce-overhead replays CUDA graphs, which overwrite accumulated gradients. "
             "Use compile=true, or trainer.accumulate_grad_batches=1.",
         )
-        require(
-            not (self.budget.minutes and self.trainer.max_time),
-            "budget.minutes and trainer.max_time both set the time. Leave trainer.max_time out.",
-        )
-        require(
-            self.limits() != (None, None) or self.trainer.max_time or self.budget.minutes,
-            "Training needs an end: set budget.minutes, trainer.max_steps, max_epochs or max_time.",
-        )
+        self.length.require_one_end()
 
     @staticmethod
-    def of(config: Mapping[str, Any], invocation: Invocation) -> "Settings":
-        require("invocation" not in config, "There is no setting invocation.")
+    def of(config: Mapping[str, Any], invocation: Invocation, origins: Origins) -> "Settings":
+        """Check a plain configuration, and refuse unknown keys, wrong types and wrong values."""
         config = dict(config)
         require_within_limits(config)
         if isinstance(config.get("trainer"), Mapping):
-            config["trainer"] = TrainerSettings.grouped(config["trainer"])
-        values = schema.checked(Settings, config, "", supplied={"invocation"})
+            config["trainer"] = TrainerSettings.with_others_apart(config["trainer"])
+        values = schema.checked(Settings, config, "", supplied={"invocation", "origins"})
         given = {key: value for key, value in values.items() if key in config}
-        settings = Settings(**given, invocation=invocation)
-        settings._check_rates()
+        settings = Settings(**given, invocation=invocation, origins=origins)
+        settings._check_optimizer_and_scheduler()
         return settings
 
-    def _check_rates(self) -> None:
-        rates = OptimizerSettings.of(self.optimizer)
+    def _check_optimizer_and_scheduler(self) -> None:
+        optimizer = OptimizerSettings.of(self.optimizer)
         if "_target_" in self.scheduler:
             return
         kind = SchedulerSettings.of(self.scheduler).kind
-        if kind != "linear" and rates.decay_share != OptimizerSettings.decay_share:
+        if kind != "linear" and optimizer.decay_share != optimizer_defaults()["decay_share"]:
             log.warning("optimizer.decay_share shapes scheduler=linear, and not %s.", kind)
 
     def to_config(self) -> dict[str, Any]:
-        """What config.yaml holds."""
+        """Return what config.yaml holds."""
         config = dataclasses.asdict(self)
-        del config["invocation"]
+        del config["invocation"], config["origins"]
         config["trainer"] |= config["trainer"].pop("others")
         if "_target_" not in self.optimizer:
             config["optimizer"] = dataclasses.asdict(OptimizerSettings.of(self.optimizer))
@@ -153,31 +166,35 @@ class Settings:
             [config["logger"]] = config["logger"].values()
         return config
 
-    def with_choices(self, choices: Mapping[str, Any]) -> "Settings":
-        """With values for dotted keys, which heldout has chosen and so need no check."""
+    def with_values(self, values: Mapping[str, Any]) -> "Settings":
+        """Return a copy with other values for some dotted keys."""
         settings = self
-        for key, value in choices.items():
+        for key, value in values.items():
             settings = _replaced(settings, key.split("."), value)
         return settings
 
-    @property
-    def is_ngram(self) -> bool:
-        return bool(self.model["_target_"] == NGRAM_PATH)
+    def with_choices(self, choices: Mapping[str, Any]) -> "Settings":
+        """Like `with_values`, and remember that heldout chose these values."""
+        chosen = {**self.origins.chosen, **choices}
+        chosen.pop("budget.ends", None)  # this is a record of the clock, and not a choice
+        return self.with_values({**choices, "origins.chosen": chosen})
 
     @property
-    def is_mixture(self) -> bool:
-        return bool(self.model["_target_"] == MIXTURE_PATH)
+    def length(self) -> TrainingLength:
+        return TrainingLength.of(vars(self.budget), vars(self.trainer))
+
+    @property
+    def model_kind(self) -> ModelKind:
+        return model_kind(self.model)
 
     @property
     def model_arguments(self) -> dict[str, Any]:
         return {key: value for key, value in self.model.items() if key != "_target_"}
 
-    def limits(self) -> tuple[int | None, int | None]:
-        """The most epochs, and the most steps."""
-        epochs, steps = self.trainer.max_epochs, self.trainer.max_steps
-        if not (epochs or steps):
-            return self.budget.epochs, self.budget.steps
-        return None if epochs == -1 else epochs, None if steps == -1 else steps
+    @property
+    def requested_run(self) -> Run | None:
+        """The run folder that `out` names, which need not exist yet."""
+        return Run(Path(self.out).expanduser()) if self.out else None
 
 
 def _replaced(section: Any, path: Sequence[str], value: Any) -> Any:

@@ -12,8 +12,8 @@ from heldout.support.errors import require, require_not_negative, require_positi
 def require_float32_weights(precision: object) -> None:
     require(
         not str(precision).startswith(("16-true", "bf16-true", "64", "transformer-engine")),
-        f"precision={precision} changes the type of the weights, and a figure is exact only for "
-        "float32 weights, scored in float32. Use 32-true, bf16-mixed or 16-mixed.",
+        f"precision={precision} changes the type of the weights, and a perplexity is exact only "
+        "for float32 weights, scored in float32. Use 32-true, bf16-mixed or 16-mixed.",
     )
 
 
@@ -22,13 +22,13 @@ _REFUSED = {
     "callbacks": "Add each with +callbacks.NAME._target_=CLASS, beside heldout's own.",
     "logger": "Choose them with logger=csv or logger=[csv,tensorboard].",
     "use_distributed_sampler": "Lightning's sampler repeats validation text to even out the "
-    "ranks, which makes the figure wrong. heldout shares the text out itself.",
+    "ranks, which makes the perplexity wrong. heldout shards the text itself.",
 }
 
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    """The arguments that heldout reads. `others` go to Lightning's Trainer as they are."""
+    """The Trainer arguments that heldout reads. Those in `others` are passed on unchanged."""
 
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
     devices: int | list[int] | Literal["auto"]
@@ -78,8 +78,8 @@ class TrainerSettings:
             require(not self.others.get(key), f"trainer.{key} cannot be set. {reason}")
 
     @staticmethod
-    def grouped(section: Mapping[str, Any]) -> dict[str, Any]:
-        """The section, with the keys that are not fields moved into `others`."""
+    def with_others_apart(section: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the section, with the keys that are not fields moved into `others`."""
         require_float32_weights(section.get("precision"))
         # YAML reads an unquoted 10:00 as 600, and Lightning takes no number.
         require(

@@ -1,4 +1,4 @@
-"""Sums over ranks, on the host. All ranks must make the same calls in the same order."""
+"""All-reduce and barrier on the host. All ranks must make the same calls in the same order."""
 
 import atexit
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _host_groups: dict[Any, Any] = {}  # by the default group, which a user's script
 
 
 def _host_group() -> Any:
-    """By gloo: one code path for CPUs and GPUs, float64, and no wait for a GPU."""
+    """Return a gloo group. It serves CPUs and GPUs alike, has float64, and waits for no GPU."""
     if dist.group.WORLD not in _host_groups:
         _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
     return _host_groups[dist.group.WORLD]
@@ -21,9 +21,9 @@ def _host_group() -> Any:
 
 @atexit.register
 def _end_host_groups() -> None:
-    """A group's threads end with its last reference, and not with `destroy_process_group`.
+    """End the groups' threads, which stop with the last reference to their group and not before.
 
-    One that is still freeing its last tensor when Python shuts down aborts the process.
+    A thread that is still freeing its last tensor when Python shuts down aborts the process.
     """
     if dist.group.WORLD in _host_groups:
         dist.destroy_process_group(_host_group())
@@ -41,18 +41,21 @@ def _all_reduce(values: torch.Tensor, operation: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Ranks:
-    count: int
+class Collectives:
+    world_size: int
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         values = values.cpu()
-        if self.count > 1:
+        if self.world_size > 1:
             _all_reduce(values, dist.ReduceOp.SUM)
         return values
 
-    def highest(self, *values: int) -> list[int]:
-        if self.count == 1:
+    def max(self, *values: int) -> list[int]:
+        if self.world_size == 1:
             return list(values)
         tensor = torch.tensor(values)
         _all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
+
+    def barrier(self) -> None:
+        self.max(0)

@@ -18,12 +18,14 @@ Launcher = Literal["torchrun", "slurm", "local"]
 
 @dataclass(frozen=True)
 class Topology:
+    """How many ranks a job has on how many nodes, and what started them."""
+
     launcher: Launcher
     nodes: int
     ranks_per_node: int
 
     @property
-    def ranks(self) -> int:
+    def world_size(self) -> int:
         return self.nodes * self.ranks_per_node
 
 
@@ -39,12 +41,12 @@ def global_rank() -> int:
 
 
 def is_child() -> bool:
-    """Whether Lightning started this process from rank 0."""
+    """Tell whether Lightning started this process from rank 0."""
     return launcher() == "local" and global_rank() > 0
 
 
 def exit_with_parent() -> None:
-    """If rank 0 is killed before the rendezvous, nothing else would end its children."""
+    """End this child if rank 0 is killed. Before the rendezvous, nothing else would."""
 
     def watch(parent: int) -> None:
         while os.getppid() == parent:
@@ -55,8 +57,8 @@ def exit_with_parent() -> None:
         threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
 
 
-def plan_layout(trainer: TrainerSettings, gpus: int) -> Topology:
-    """`gpus` is the number that this node would train on: 0 for CPU ranks."""
+def plan_topology(trainer: TrainerSettings, gpus: int) -> Topology:
+    """Check the settings against the launcher. `gpus` counts this node's, and is 0 for CPUs."""
     devices = len(trainer.devices) if isinstance(trainer.devices, list) else trainer.devices
     devices = "auto" if devices == -1 else devices
     if launcher() == "local":
@@ -65,28 +67,31 @@ def plan_layout(trainer: TrainerSettings, gpus: int) -> Topology:
             f"trainer.num_nodes={trainer.num_nodes} needs a launcher on every node. "
             "Start it with torchrun, or with sbatch scripts/train.sbatch.",
         )
-        layout = Topology("local", 1, max(1, gpus) if devices == "auto" else devices)
+        topology = Topology("local", 1, max(1, gpus) if devices == "auto" else devices)
         fix = "Lower trainer.devices."
-        require_memory(layout.ranks * _BYTES_PER_RANK, f"Starting {layout.ranks} ranks", fix)
+        require_memory(
+            topology.world_size * _BYTES_PER_RANK, f"Starting {topology.world_size} ranks", fix
+        )
         granted, nodes = slurm.granted_tasks(), int(os.environ.get("SLURM_NNODES", 1))
         require(
-            devices != "auto" or granted == 1 or (layout.ranks > 1 and nodes == 1),
+            devices != "auto" or granted == 1 or (topology.world_size > 1 and nodes == 1),
             f"SLURM granted {granted} tasks, but only this one was started. Put srun before the "
             "command, as scripts/train.sbatch does, or set trainer.devices to use this node alone.",
         )
     else:
-        layout = _torchrun_layout() if launcher() == "torchrun" else _slurm_layout()
+        topology = _torchrun_topology() if launcher() == "torchrun" else _slurm_topology()
         require(
-            devices in ("auto", layout.ranks_per_node)
-            and trainer.num_nodes in ("auto", layout.nodes),
-            f"{layout.launcher} started {layout.ranks_per_node} task(s) on each of {layout.nodes} "
-            f"node(s), but trainer.devices={devices} and trainer.num_nodes={trainer.num_nodes}.\n"
-            f"Pass trainer=ddp trainer.devices={layout.ranks_per_node} "
-            f"trainer.num_nodes={layout.nodes}, or start one task for each device "
+            devices in ("auto", topology.ranks_per_node)
+            and trainer.num_nodes in ("auto", topology.nodes),
+            f"{topology.launcher} started {topology.ranks_per_node} task(s) on each of "
+            f"{topology.nodes} node(s), but trainer.devices={devices} and "
+            f"trainer.num_nodes={trainer.num_nodes}.\n"
+            f"Pass trainer=ddp trainer.devices={topology.ranks_per_node} "
+            f"trainer.num_nodes={topology.nodes}, or start one task for each device "
             "(--ntasks-per-node for SLURM, --nproc-per-node for torchrun).",
         )
     highest = (
-        max(trainer.devices) + 1 if isinstance(trainer.devices, list) else layout.ranks_per_node
+        max(trainer.devices) + 1 if isinstance(trainer.devices, list) else topology.ranks_per_node
     )
     require(
         not gpus or highest <= gpus,
@@ -97,22 +102,22 @@ def plan_layout(trainer: TrainerSettings, gpus: int) -> Topology:
         gpus or not isinstance(trainer.devices, list),
         "A list in trainer.devices names GPUs. For CPU ranks give their number.",
     )
-    if devices == "auto" and layout.ranks_per_node < gpus:
+    if devices == "auto" and topology.ranks_per_node < gpus:
         log.warning(
             "%s started %d task(s) on a node with %d GPUs, so the others stay idle. Start one for "
             "each (--ntasks-per-node for SLURM, --nproc-per-node for torchrun).",
-            *(layout.launcher, layout.ranks_per_node, gpus),
+            *(topology.launcher, topology.ranks_per_node, gpus),
         )
-    return layout
+    return topology
 
 
-def _torchrun_layout() -> Topology:
+def _torchrun_topology() -> Topology:
     ranks, per_node = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
     nodes = int(os.environ.get("GROUP_WORLD_SIZE", ranks // per_node))
     require(ranks == nodes * per_node, "Give torchrun the same --nproc-per-node on every node.")
     return Topology("torchrun", nodes, per_node)
 
 
-def _slurm_layout() -> Topology:
+def _slurm_topology() -> Topology:
     step = slurm.step()
     return Topology("slurm", step.nodes, step.tasks_per_node)

@@ -1,4 +1,4 @@
-"""How the ranks of a job meet, and how they part without leaving one of them waiting."""
+"""Starts and ends the ranks of a job, without ever leaving one of them waiting for another."""
 
 import atexit
 import os
@@ -9,19 +9,20 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import lightning
+import torch
 import torch.distributed as dist
 from lightning.fabric.plugins import environments
 
 from heldout.models.precision import matmul_precision
 from heldout.support.errors import Diverged, HeldoutError, Stopped
 from heldout.training.distributed import launch, slurm
-from heldout.training.distributed.collectives import Ranks
+from heldout.training.distributed.collectives import Collectives
 
 _SECONDS_TO_EXIT = 60
 
 
-class _SlurmStep(environments.LightningEnvironment):
-    """Lightning's class for SLURM describes the whole job, and saves in mid-step on a signal."""
+class _SlurmStepEnvironment(environments.LightningEnvironment):
+    """Describes one srun step. Lightning's class describes the whole job, and saves in mid-step."""
 
     creates_processes_externally = True
 
@@ -40,75 +41,91 @@ class _SlurmStep(environments.LightningEnvironment):
         return int(os.environ["SLURM_NODEID"])
 
 
-def environment(layout: launch.Topology) -> Any:
-    if layout.ranks == 1 or layout.launcher == "local":
+def cluster_environment(topology: launch.Topology) -> Any:
+    if topology.world_size == 1 or topology.launcher == "local":
         return environments.LightningEnvironment()
-    return environments.TorchElasticEnvironment() if layout.launcher == "torchrun" else _SlurmStep()
+    if topology.launcher == "torchrun":
+        return environments.TorchElasticEnvironment()
+    return _SlurmStepEnvironment()
 
 
-class Meeting:
-    """`trainer` is the one that fits, once there is one."""
+class ProcessGroup:
+    """The ranks of one job. Before a fit, the strategy of `trainer` starts and connects them."""
 
-    def __init__(self, layout: launch.Topology, trial: lightning.Trainer, embedded: bool) -> None:
-        self.trainer, self._layout, self._embedded = trial, layout, embedded
-        self._ranks, self._trial = Ranks(layout.ranks), trial
+    def __init__(
+        self, topology: launch.Topology, trainer: lightning.Trainer, embedded: bool
+    ) -> None:
+        self._topology, self._embedded, self._has_joined = topology, embedded, False
+        self._first_trainer = self._fitting_trainer = trainer
+        self._collectives = Collectives(topology.world_size)
+
+    @property
+    def device(self) -> torch.device:
+        """This rank's device, which is known once the ranks have joined."""
+        return self._first_trainer.strategy.root_device
+
+    def join(self, start_local_ranks: bool) -> None:
+        """Connect the ranks, and wait for all of them.
+
+        With no launcher, `Trainer.fit` starts the other ranks, unless they are needed before it.
+        """
+        are_running = start_local_ranks or self._topology.launcher != "local"
+        if self._topology.world_size == 1 or self._has_joined or not are_running:
+            return
+        strategy: Any = self._first_trainer.strategy
+        if strategy.launcher:
+            strategy.launcher.launch(lambda: None)
+        with matmul_precision("high"):  # as in the fit; Lightning reads this setting here
+            strategy.setup_environment()
+        self._has_joined = True
+        self._collectives.barrier()
+
+    def leave(self) -> None:
+        if self._topology.world_size > 1:
+            # A launcher may kill every rank when one exits, so rank 0 must have written by then.
+            self._collectives.barrier()
+            if not self._embedded:  # NCCL's ranks wait for each other here, or else at exit
+                dist.destroy_process_group()
 
     @contextmanager
-    def held(self, early: bool = False) -> Iterator[None]:
-        """Around all that rank 0 does alone, so that its failure there ends the others too.
+    def fitting(self, trainer: lightning.Trainer) -> Iterator[None]:
+        """Wrap a fit, so that all ranks leave together if it is stopped or diverges."""
+        self._fitting_trainer = trainer
+        if dist.is_initialized():
+            self._collectives.barrier()  # on the host, where a lost rank is noticed at once
+        try:
+            yield
+        except (Stopped, Diverged):
+            self.leave()
+            raise
 
-        Local ranks start with the fit, unless they are needed `early`.
-        """
+    @contextmanager
+    def ending_all_ranks_on_error(self) -> Iterator[None]:
+        """Wrap the whole job, so that an error on this rank alone ends the others too."""
         launch.exit_with_parent()
-        if self._layout.ranks > 1 and (early or self._layout.launcher != "local"):
-            strategy: Any = self.trainer.strategy
-            if strategy.launcher:
-                strategy.launcher.launch(lambda: None)
-            with matmul_precision("high"):  # Lightning reads it here, and it is so in the fit
-                strategy.setup_environment()
-            self._ranks.highest(0)
         try:
             yield
         except BaseException as error:
             if dist.is_initialized() and not self._embedded:
-                self._abandon(error)
+                self._exit_without_waiting(error)
             raise
         finally:
-            for child in () if dist.is_initialized() else self._children():
+            for child in () if dist.is_initialized() else self._child_processes():
                 with suppress(subprocess.TimeoutExpired):  # it then ends with its parent
                     child.wait(_SECONDS_TO_EXIT)
 
-    @contextmanager
-    def fitting(self, last: bool = True) -> Iterator[None]:
-        """All ranks leave this together, unless one has an error that the others do not."""
-        if dist.is_initialized():
-            self._ranks.highest(0)  # on the host, where a rank that has gone is noticed at once
-        try:
-            yield
-        except (Stopped, Diverged):
-            self.part()
-            raise
-        if last:
-            self.part()
-
-    def part(self) -> None:
-        if self._layout.ranks > 1:
-            # A launcher may kill every rank when one exits, so rank 0 must have written by then.
-            self._ranks.highest(0)
-            if not self._embedded:  # NCCL's ranks wait for each other here, or else at exit
-                dist.destroy_process_group()
-
-    def _abandon(self, error: BaseException) -> None:
+    def _exit_without_waiting(self, error: BaseException) -> None:
         """Exit ahead of Lightning's own handler, which would wait for ranks that never come."""
 
-        def leave() -> None:
-            for child in self._children():
+        def exit_now() -> None:
+            for child in self._child_processes():
                 child.kill()
             sys.stderr.flush()
             os._exit(2 if isinstance(error, HeldoutError | OSError) else 1)
 
-        atexit.register(leave)
+        atexit.register(exit_now)
 
-    def _children(self) -> list[subprocess.Popen[bytes]]:
-        launchers = (each.strategy.launcher for each in (self._trial, self.trainer))
+    def _child_processes(self) -> list[subprocess.Popen[bytes]]:
+        trainers = self._first_trainer, self._fitting_trainer
+        launchers = (each.strategy.launcher for each in trainers)
         return [child for each in launchers for child in getattr(each, "procs", [])]

@@ -1,4 +1,4 @@
-"""What SLURM's variables say about this process. The job's name says nothing: steps inherit it."""
+"""Reads SLURM's environment variables. The job's name is of no use, because steps inherit it."""
 
 import os
 import re
@@ -21,7 +21,7 @@ def granted_tasks() -> int:
 
 
 def is_task() -> bool:
-    """Whether srun started this program, and not a shell in which someone then typed it."""
+    """Tell whether srun started this program, and not a shell in which someone then typed it."""
     if int(os.environ.get("SLURM_STEP_ID", _LAST_ORDINARY_STEP + 1)) > _LAST_ORDINARY_STEP:
         return False
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
@@ -45,13 +45,13 @@ def step() -> Step:
 
 
 def first_node() -> str:
-    """From a list such as gpu[03-05,09],big7."""
+    """Return the first node of a list such as gpu[03-05,09],big7."""
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", "127.0.0.1")
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def port() -> int:
-    """The same for the tasks of a step, and another for the steps that may run beside it."""
+    """Return a port that a step's tasks share, and that differs from other steps' ports."""
     job, number = (int(os.environ.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
     return 15_000 + (job + 101 * number) % 10_000
 

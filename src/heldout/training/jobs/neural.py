@@ -1,12 +1,12 @@
-"""Trains a net, from checked settings to its best model."""
+"""Trains one net with Lightning: plans it, builds the module and the DataModule, and fits them."""
 
-from contextlib import AbstractContextManager
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import lightning
-import numpy as np
-import safetensors.torch
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import EarlyStopping
@@ -14,107 +14,99 @@ from lightning.pytorch.callbacks import EarlyStopping
 from heldout.data.corpus import Corpus
 from heldout.models.neural import NeuralModel, import_net
 from heldout.models.precision import matmul_precision
-from heldout.nets.head import Head
 from heldout.nets.network import Network
-from heldout.nets.pretrained import is_causal
 from heldout.runs import record
 from heldout.runs.folder import Run
-from heldout.scoring.model import LogProbs
 from heldout.scoring.scorer import choose_window
-from heldout.support.errors import HeldoutError, log, require
+from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log, require
 from heldout.training import loggers
-from heldout.training import trainer as trainers
-from heldout.training.budget import sizing
-from heldout.training.budget.deadline import Pace
-from heldout.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpoints, read_checkpoint
-from heldout.training.callbacks.progress import Announcer, ProgressBar
-from heldout.training.callbacks.recorder import Recorder
-from heldout.training.callbacks.validation import Patience, ValidationSchedule
-from heldout.training.config.fine_tuning import hf_model_of
+from heldout.training.budget import automatic, sizing
+from heldout.training.budget.deadline import Deadline
+from heldout.training.budget.planner import Planner
+from heldout.training.callbacks.checkpoints import CheckpointSaver
+from heldout.training.callbacks.early_stopping import EarlyStoppingByHistory
+from heldout.training.callbacks.progress import ProgressBar, ProgressLog
+from heldout.training.callbacks.recorder import RunRecorder
+from heldout.training.callbacks.validation_schedule import ValidationSchedule
 from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.config.saved import resumed_run
 from heldout.training.config.settings import Settings
 from heldout.training.datamodule import TextDataModule
-from heldout.training.distributed.process_group import Meeting
+from heldout.training.distributed.process_group import ProcessGroup
+from heldout.training.hardware import choose_hardware
+from heldout.training.initialization import initialize_weights
+from heldout.training.jobs.base import Job, TrainedModel
 from heldout.training.module import LanguageModule
-from heldout.training.optim import optimizers, schedules
+from heldout.training.optim import schedules
+from heldout.training.optim.optimizers import make_optimizer
 from heldout.training.resume import migrations
+from heldout.training.resume.checkpoint_io import AtomicCheckpointIO, read_checkpoint
+from heldout.training.trainer import has_progress_bar, make_trainer, make_user_callbacks
 
-_TOKENS_FOR_UNIGRAMS = 10_000_000
+_CLOSING_SECONDS = 1.5  # of a time budget: to start Python, to write the run and to exit
 
 
-class NeuralJob:
-    """Construction checks the settings, `prepare` checks the data, and only `fit` writes."""
-
-    def __init__(self, settings: Settings, meeting: Meeting | None = None) -> None:
-        """With a `meeting` it is part of a larger job, whose ranks stay together after it."""
-        self.settings, self.arguments = settings, settings.model_arguments
-        self.pace = Pace(settings.budget.ends) if settings.budget.ends else None
-        self.hardware = trainers.choose_hardware(settings)
-        layout, embedded = self.hardware.layout, settings.invocation.embedded
-        self.ranks = layout.ranks
-        require(
-            not (embedded and layout.launcher == "local" and self.ranks > 1),
-            "heldout.train cannot start other ranks, which would run your whole program again. "
-            "Use the command `heldout train`, or start your script with torchrun.",
-        )
+class NeuralJob(Job):
+    def __init__(self, settings: Settings, process_group: ProcessGroup | None = None) -> None:
+        """A mixture passes its own `process_group`, which then outlives this net's fit."""
+        super().__init__(settings)
         # A job's classes are the user's own code. The net of the run in init_from may not be.
         trusted = settings.trust_code or not settings.init_from
-        self.net = import_net(settings.model["_target_"], trusted)
-        outline = self._outline(vocab_size=256)
-        self.context = outline.net.context
-        validation, no_tokenizer = settings.validation, None
-        choose_window(NeuralModel(outline, no_tokenizer), validation.window, validation.stride)  # type: ignore[arg-type]
+        self.net_class = import_net(settings.model["_target_"], trusted)
+        self.hardware = choose_hardware(settings, self.net_class)
+        self.world_size = self.hardware.topology.world_size
+        self._check_network_and_optimizer()
         loggers.check(settings.logger)
-        self.callbacks = trainers.make_callbacks(settings)
-        trial = trainers.make_trainer(
-            settings, self.hardware, self.callbacks, [], Path(), AtomicCheckpointIO()
+        self._user_callbacks = make_user_callbacks(settings)
+        # This Trainer never fits. It lets Lightning check its arguments, and can start the ranks.
+        unused = make_trainer(
+            settings, self.hardware, self._user_callbacks, [], Path(), AtomicCheckpointIO()
         )
-        self.meeting, self._is_last = meeting or Meeting(layout, trial, embedded), not meeting
-        self._trial = trial
-        if "_target_" in settings.optimizer or "_target_" in settings.scheduler:
-            self._make_schedule(outline)
-
-    @property
-    def device(self) -> torch.device:
-        """This rank's, once the ranks have met."""
-        return self._trial.strategy.root_device
-
-    def _outline(self, vocab_size: int) -> Network:
-        """The network's shapes, with no memory behind them."""
-        with torch.device("meta"):
-            return Network(self.net, vocab_size, **self.arguments)
-
-    def _make_schedule(self, outline: Network) -> None:
-        settings = self.settings
-        optimizer = optimizers.make_optimizer(outline, settings.optimizer)
-        steps = 1000 if any(settings.limits()) else None  # any length shows whether it builds
-        rates = OptimizerSettings.of(settings.optimizer)
-        length = schedules.Length(steps, 10, lambda: (0, 1))
-        schedules.make_schedule(optimizer, settings.scheduler, rates, length)
-
-    def prepare(self, corpus: Corpus) -> None:
-        settings, parts = self.settings, self.settings.trainer.accumulate_grad_batches
-        context, batch_size = sizing.fit_to_text(
-            len(corpus.train), self.context, settings.batch_size, parts, self.ranks
+        self._owns_process_group = process_group is None
+        self.process_group = process_group or ProcessGroup(
+            self.hardware.topology, unused, settings.invocation.embedded
         )
-        if context != self.context:
-            self.arguments["context"] = context
-        size, validation = corpus.tokenizer.size, settings.validation
-        sizing.require_room(self._outline(size), batch_size // self.ranks, self.hardware)
-        resumed = (
-            None if settings.trainer.fast_dev_run else resumed_run(settings.out, settings.resume)
-        )
-        self.checkpoint = resumed.checkpoint if resumed and resumed.checkpoint.exists() else None
-        # A version 1 checkpoint holds no record, and the folder's is about to be replaced.
-        self._course = record.course_of(resumed) if resumed else {}
+        self.deadline: Deadline | None = None
 
-        torch.default_generator.manual_seed(settings.seed)
-        network = Network(self.net, size, **self.arguments)
-        if not (settings.init_from and self.checkpoint):
-            _set_first_weights(network, corpus, settings.init_from)
-        network.require_causal()
-        self.data = TextDataModule(corpus, "", batch_size, settings.seed, validation.max_tokens)
+    def plan(self, corpus: Corpus) -> None:
+        settings, length = self.settings, self.settings.length
+        if not length.minutes:
+            choices = automatic.for_short_text(settings, self.net_class, corpus)
+            automatic.announce("this short text", choices)
+            self.settings = settings.with_choices(choices)
+        elif length.follows_clock:
+            planner = self.make_planner(corpus, settings)
+            if not length.planned_ends:  # a resumed run has its plan already
+                choices = planner.plan(settings, planner.seconds_left() - _CLOSING_SECONDS)
+                automatic.announce(f"{length.minutes:g} minutes", choices)
+                self.settings = settings.with_choices(choices)
+            self.deadline = planner.deadline(self.settings, _CLOSING_SECONDS)
+
+    def _require_trainable(self, corpus: Corpus) -> None:
+        """Report now what `build` would refuse, before any timing and before other ranks start."""
+        network = self._meta_network(corpus.tokenizer.size)
+        sizing.require_enough_text(self.settings, corpus, network, self.world_size)
+        if self.world_size > 1:
+            self._make_network(self.settings, corpus)
+
+    def make_planner(self, corpus: Corpus, whole_job: Settings) -> Planner:
+        """Start all ranks, which have to agree on a plan, and return their planner."""
+        self._require_trainable(corpus)
+        self.process_group.join(start_local_ranks=True)
+        return Planner(whole_job, corpus, self.hardware, self.process_group.device)
+
+    def build(self, corpus: Corpus) -> None:
+        meta_network = self._meta_network(corpus.tokenizer.size)
+        settings = sizing.shrink_to_text(self.settings, corpus, meta_network, self.world_size)
+        resumed = resumed_run(settings.out, settings.resume)
+        network = self._make_network(settings, corpus)
+        if not resumed:  # config.yaml then names every argument, with the value that was used
+            used = network.arguments | {"head": dataclasses.asdict(network.head_settings)}
+            settings = settings.with_values({"model": settings.model | used})
+        self.settings, validation = settings, settings.validation
+        self.data = TextDataModule(
+            corpus, corpus.tokenizer, settings.batch_size, settings.seed, validation.max_tokens
+        )
         self.module = LanguageModule(
             network,
             corpus.tokenizer,
@@ -125,111 +117,142 @@ class NeuralJob:
             stride=validation.stride,
             compile=settings.compile,
         )
+        if not self.deadline and (ends := settings.length.planned_ends):
+            self.deadline = Deadline(ends)  # it repeats a timed run by its steps
+        # A version 1 checkpoint holds no record, and the folder's is about to be replaced.
+        self._earlier_record = record.checkpoint_record(resumed) if resumed else {}
+        self.process_group.join(start_local_ranks=False)
 
-    def together(self) -> AbstractContextManager[None]:
-        return self.meeting.held()
-
-    def fit(self, run: Run | None) -> tuple[NeuralModel, LogProbs | None]:
-        """The best model, and its validation log-probabilities if they are at hand."""
-        settings, files = self.settings, AtomicCheckpointIO(self._read_checkpoint)
-        step = self._read_checkpoint(self.checkpoint)["global_step"] if self.checkpoint else 0
-        if self.checkpoint:
+    def fit(self, run: Run | None) -> TrainedModel | None:
+        settings, checkpoint = self.settings, self._checkpoint_to_resume()
+        step = self._read_checkpoint(checkpoint)["global_step"] if checkpoint else 0
+        if checkpoint:
             log.info("Resuming from step %d.", step)
-        recorder = Recorder(run, settings.to_config())
-        callbacks = [*self._own_callbacks(run, recorder), *self.callbacks]
+        if run and self._owns_process_group and self.deadline and self.deadline.time_budget:
+            self.deadline.time_budget.record_in(run)
+        recorder = RunRecorder(run, settings.to_config(), settings.origins.chosen)
+        callbacks = [*self._own_callbacks(run, recorder), *self._user_callbacks]
         folder = run.folder if run else Path(settings.out or "").expanduser()
-        with (
-            self.meeting.fitting(self._is_last),
-            loggers.opened(settings, run, self.callbacks, step) as opened,
-        ):
-            trainer = trainers.make_trainer(
-                settings, self.hardware, callbacks, opened, folder, files
+        checkpoint_io = AtomicCheckpointIO(self._read_checkpoint)
+
+        with loggers.opened(settings, run, self._user_callbacks, step) as opened:
+            trainer = make_trainer(
+                settings, self.hardware, callbacks, opened, folder, checkpoint_io
             )
-            self.meeting.trainer = trainer
-            self._fit(trainer)
+            with self.process_group.fitting(trainer), self._torch_state(trainer), _clear_errors():
+                trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint)
+        if self._owns_process_group:
+            self.process_group.leave()
+
         if run is None:
-            return self.module.model, None
-        if self.pace:
-            steps = {"budget.ends": self.pace.ends, "budget.by_steps": True}
-            run.write_config(settings.with_choices(steps | {"out": str(run.folder)}).to_config())
+            return None
+        if self.deadline:  # with this record, config.yaml repeats the run exactly
+            steps_taken = {"budget.ends": self.deadline.ends, "budget.by_steps": True}
+            run.write_config(settings.with_values(steps_taken).to_config())
+            self.deadline.save_time_used()
         if self.hardware.accelerator == "cuda":
             run.update_meta(peak_gpu_bytes=torch.cuda.max_memory_allocated())
-        return recorder.best_model(self.module, trainer), recorder.best_log_probs
+        return TrainedModel(recorder.best_model(self.module, trainer), recorder.best_log_probs)
 
-    def _own_callbacks(self, run: Run | None, recorder: Recorder) -> list[lightning.Callback]:
-        settings = self.settings
-        callbacks = [recorder, Announcer(recorder), Patience(settings.early_stopping, recorder)]
-        callbacks.append(ValidationSchedule(settings.trainer.val_check_interval or 1.0))
+    def _meta_network(self, vocab_size: int, settings: Settings | None = None) -> Network:
+        """Build the network on the meta device, which gives its shapes and takes no memory."""
+        with torch.device("meta"):
+            return Network(
+                self.net_class, vocab_size, **(settings or self.settings).model_arguments
+            )
+
+    def _make_network(self, settings: Settings, corpus: Corpus) -> Network:
+        vocab_size, sequences = corpus.tokenizer.size, settings.batch_size // self.world_size
+        meta_network = self._meta_network(vocab_size, settings)
+        sizing.require_training_memory(meta_network, sequences, self.hardware)
+        torch.default_generator.manual_seed(settings.seed)
+        network = Network(self.net_class, vocab_size, **settings.model_arguments)
+        if not (settings.init_from and self._checkpoint_to_resume()):  # init_from may be gone
+            initialize_weights(network, corpus, settings.init_from)
+        network.require_causal()
+        return network
+
+    def _check_network_and_optimizer(self) -> None:
+        settings, network = self.settings, self._meta_network(vocab_size=256)
+        no_tokenizer: Any = None
+        validation = settings.validation
+        choose_window(NeuralModel(network, no_tokenizer), validation.window, validation.stride)
+        if "_target_" in settings.optimizer or "_target_" in settings.scheduler:
+            any_length = schedules.FitLength(
+                settings.length.step_limit(1) and 1000, steps_per_epoch=10, clock=lambda: (0, 1)
+            )
+            optimizer = make_optimizer(network, settings.optimizer)
+            shared = OptimizerSettings.of(settings.optimizer)
+            schedules.make_schedule(optimizer, settings.scheduler, shared, any_length)
+
+    def _own_callbacks(self, run: Run | None, recorder: RunRecorder) -> list[lightning.Callback]:
+        """Return heldout's callbacks, in the order in which they have to run."""
+        settings, callbacks = self.settings, list[lightning.Callback]()
         if not settings.trainer.fast_dev_run:
-            callbacks[:0] = [self.pace] if self.pace else []  # the others read the end that it sets
-            # First: no other callback has then begun the step before which it saves.
-            callbacks.insert(0, Checkpoints(run, settings.checkpoint_seconds))
-        if settings.trainer.enable_progress_bar and not trainers.has_bar(self.callbacks):
+            # It saves before a step, so no other callback may have begun that step.
+            callbacks.append(CheckpointSaver(run, settings.checkpoint_seconds))
+            callbacks += [self.deadline] if self.deadline else []  # it sets the last step
+        callbacks += [
+            recorder,
+            ProgressLog(recorder),
+            EarlyStoppingByHistory(settings.early_stopping, recorder),
+            ValidationSchedule(settings.trainer.val_check_interval or 1.0),
+        ]
+        if settings.trainer.enable_progress_bar and not has_progress_bar(self._user_callbacks):
             callbacks.append(ProgressBar())
         return callbacks
 
+    def _checkpoint_to_resume(self) -> Path | None:
+        run = resumed_run(self.settings.out, self.settings.resume)
+        resumes = run and run.checkpoint.exists() and not self.settings.trainer.fast_dev_run
+        return run.checkpoint if run and resumes else None
+
     def _read_checkpoint(self, path: Path) -> dict[str, Any]:
-        order = self.data.order(
-            self.module.reading(), self.settings.trainer.accumulate_grad_batches
+        accumulation_steps = self.settings.trainer.accumulate_grad_batches
+        order = self.data.batch_order(self.module.batch_spec(), accumulation_steps)
+        checkpoint = migrations.upgrade_checkpoint(
+            read_checkpoint(path), order.steps_per_epoch, self._earlier_record
         )
-        saved = migrations.lightning_checkpoint(
-            read_checkpoint(path), order.steps_per_epoch, self._course
-        )
-        for each in self.callbacks:  # it keeps this setting in its state, which would undo a change
-            if isinstance(each, EarlyStopping) and each.state_key in saved["callbacks"]:
-                saved["callbacks"][each.state_key]["patience"] = each.patience
-        return saved
+        for each in self._user_callbacks:
+            # EarlyStopping saves its patience, which would undo a new value typed on resuming.
+            if isinstance(each, EarlyStopping) and each.state_key in checkpoint["callbacks"]:
+                checkpoint["callbacks"][each.state_key]["patience"] = each.patience
+        return checkpoint
 
-    def _fit(self, trainer: lightning.Trainer) -> None:
+    @contextmanager
+    def _torch_state(self, trainer: lightning.Trainer) -> Iterator[None]:
+        """Allow TF32 on a GPU during the fit, and restore the caller's random state after it."""
         on_gpu = self.hardware.accelerator == "cuda"
-        cards = [trainer.strategy.root_device] if on_gpu else []
+        gpus = [trainer.strategy.root_device] if on_gpu else []
         if on_gpu and torch.cuda.is_initialized():  # by an earlier job of a sweep, perhaps
-            torch.cuda.reset_peak_memory_stats(cards[0])
+            torch.cuda.reset_peak_memory_stats(gpus[0])
         if self.settings.compile and not self.settings.invocation.embedded:
-            torch.compiler.reset()  # or it gives up compiling at a sweep's ninth model
-        try:  # scoring turns TF32 off again
-            with matmul_precision("high" if on_gpu else "highest"), torch.random.fork_rng(cards):
-                trainer.fit(self.module, datamodule=self.data, ckpt_path=self.checkpoint)
-        except MisconfigurationException as error:
-            raise HeldoutError(f"Lightning refuses these settings: {error}") from None
-        except torch.OutOfMemoryError:
-            raise HeldoutError(
-                "The GPU ran out of memory. Halve batch_size and double "
-                "trainer.accumulate_grad_batches, which trains the same model; or lower "
-                "model.context or model.width. resume=true continues from the last checkpoint."
-            ) from None
-        except RuntimeError as error:
-            require(not str(error).startswith("Early stopping conditioned"), str(error))
-            require(
-                not type(error).__module__.startswith(("torch._inductor", "torch._dynamo")),
-                "torch cannot compile here. It needs a C++ compiler, and on a GPU one that Triton "
-                f"supports. Use compile=false. torch says: {str(error).strip()[:300]}",
-            )
-            raise
-        except SystemExit as error:  # Lightning's answer to Ctrl-C before the first step
-            raise (
-                error.__context__ if isinstance(error.__context__, KeyboardInterrupt) else error
-            ) from None
+            torch.compiler.reset()  # or else it gives up compiling at a sweep's ninth model
+        with matmul_precision("high" if on_gpu else "highest"), torch.random.fork_rng(gpus):
+            yield
 
 
-def _set_first_weights(network: Network, corpus: Corpus, init_from: str | None) -> None:
-    if checkpoint := hf_model_of(init_from):
-        loaded = checkpoint.model()
-        require(is_causal(loaded), checkpoint.not_causal)
+@contextmanager
+def _clear_errors() -> Iterator[None]:
+    """Turn the errors of `Trainer.fit` that a user can mend into messages that say how."""
+    try:
+        yield
+    except MisconfigurationException as error:
+        raise HeldoutError(f"Lightning refuses these settings: {error}") from None
+    except RuntimeError as error:
         require(
-            max(corpus.train.max(), corpus.validation.max()) < network.net.width,
-            f"The tokenizer of {init_from} gives this text ids that its model does not have.",
+            not is_out_of_gpu_memory(error),
+            "The GPU ran out of memory. Halve batch_size and double "
+            "trainer.accumulate_grad_batches, which trains the same model; or lower "
+            "model.context or model.width. resume=true continues from the last checkpoint.",
         )
-        inner, weights = network.net.get_submodule("model"), loaded.state_dict()
-        inner.load_state_dict(weights)
+        require(not str(error).startswith("Early stopping conditioned"), str(error))
         require(
-            all(torch.equal(weights[name], own) for name, own in inner.state_dict().items()),
-            f"The config.json of {init_from} ties weights that differ. Set tie_word_embeddings to "
-            "false in a copy of it.",
+            not type(error).__module__.startswith(("torch._inductor", "torch._dynamo")),
+            "torch cannot compile here. It needs a C++ compiler, and on a GPU one that Triton "
+            f"supports. Use compile=false. torch says: {str(error).strip()[:300]}",
         )
-    elif init_from:
-        network.load_weights(Run.open(init_from).model(lambda _, raw: safetensors.torch.load(raw)))
-    elif isinstance(network.head, Head):
-        counts = np.bincount(corpus.train[:_TOKENS_FOR_UNIGRAMS], minlength=network.vocab_size)
-        are_ranked = corpus.tokenizer.kind != "pretrained"
-        network.head.start_from_counts(torch.from_numpy(counts), are_ranked)
+        raise
+    except SystemExit as error:  # this is Lightning's answer to Ctrl-C before the first step
+        is_interrupt = isinstance(error.__context__, KeyboardInterrupt)
+        raise (KeyboardInterrupt() if is_interrupt else error) from None

@@ -1,39 +1,34 @@
 """Counts an n-gram model."""
 
-from contextlib import AbstractContextManager, nullcontext
-
 from heldout.data.corpus import Corpus
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
 from heldout.runs.folder import Run
-from heldout.scoring.model import LanguageModel
 from heldout.support import schema
-from heldout.training.budget.clock import Clock
+from heldout.training.budget.time_budget import TimeBudget
 from heldout.training.config.settings import Settings
+from heldout.training.jobs.base import Job, TrainedModel
 
 
-class NgramJob:
-    ranks = 1
-
+class NgramJob(Job):
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._own = schema.build(NgramSettings, settings.model_arguments, "model.")
+        super().__init__(settings)
+        self._ngram_settings = schema.build(NgramSettings, settings.model_arguments, "model.")
         if settings.trainer.others:  # they have no effect here, but a misspelt one is still wrong
-            from heldout.training.trainer import check_names
+            from heldout.training.trainer import require_known_arguments
 
-            check_names(settings.trainer)
+            require_known_arguments(settings.trainer)
 
-    def prepare(self, corpus: Corpus) -> None:
-        self.model = NgramModel.train(corpus.train, corpus.tokenizer, self._own)
+    def build(self, corpus: Corpus) -> None:
+        # Counting is all of the work. Doing it here leaves no folder behind if it is refused.
+        self._model = NgramModel.train(corpus.train, corpus.tokenizer, self._ngram_settings)
 
-    def together(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def fit(self, run: Run | None) -> tuple[LanguageModel, None]:
-        if run is not None:
-            sizes = [len(table.keys) for table in self.model.tables]
-            run.update_meta(training={"ngrams": sizes, "device": "cpu"})
-            run.write_model(self.model.description(), self.model.weights())
-            if self.settings.budget.minutes:
-                Clock(0, self.settings.invocation.started, run).save()
-        return self.model, None
+    def fit(self, run: Run | None) -> TrainedModel | None:
+        if run is None:
+            return None
+        sizes = [len(table.keys) for table in self._model.tables]
+        run.update_meta(training={"ngrams": sizes, "device": "cpu"})
+        run.write_model(self._model.description(), self._model.weights())
+        if self.settings.length.minutes:
+            TimeBudget(self.settings).record_in(run)
+        return TrainedModel(self._model)

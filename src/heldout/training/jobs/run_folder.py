@@ -1,44 +1,46 @@
-"""Begins and finishes a run folder, for `heldout train` and `RunWriter` alike."""
+"""Begins and finishes a run folder, for `heldout train`, `heldout mix` and `RunWriter` alike."""
 
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from heldout.data.corpus import Corpus
 from heldout.models.sampling import Sampler, Sampling
-from heldout.runs import provenance
+from heldout.runs import leakage, provenance
+from heldout.runs.base_model import save_base_model_files
 from heldout.runs.folder import FORMAT_VERSION, Run
-from heldout.scoring.model import LanguageModel, LogProbs
+from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import make_scores, score_text
 from heldout.support.errors import Stopped
 from heldout.training.config.settings import Settings
+from heldout.training.jobs.base import TrainedModel
 from heldout.training.signals import stopping_at_once
 
 
-def write_whole(
-    run: Run,
-    corpus: Corpus,
-    settings: Settings,
-    fit: Callable[[Run], tuple[LanguageModel | None, LogProbs | None]],
-) -> None:
-    asked = settings.invocation
-    facts = {"choices": dict(asked.choices), "kept": sorted(asked.kept), "job": asked.job}
-    begin(run, corpus, settings.to_config(), **facts)
+@contextmanager
+def writing(run: Run, settings: Settings, corpus: Corpus) -> Iterator[None]:
+    """Begin the run, and mark it as interrupted or failed if the block raises."""
+    origins, invocation = settings.origins, settings.invocation
+    begin(
+        run,
+        corpus,
+        settings.to_config(),
+        choices=dict(invocation.groups),
+        kept=sorted(origins.typed),
+        chosen=dict(origins.chosen),
+        requested=dict(origins.requested),
+        job=invocation.submitit_job,
+    )
     try:
-        model, log_probs = fit(run)
-        assert model is not None
-        with nullcontext() if settings.is_ngram else stopping_at_once():
-            figures = write_validation(run, corpus, model, log_probs)
-            if settings.is_ngram or settings.is_mixture:
-                write_only_row(run, figures)
-            finish(run, model, settings.sample_tokens, settings.seed)
+        yield
     except BaseException as error:
         mark_stopped(run, error)
         raise
 
 
-def begin(run: Run, corpus: Corpus, config: Mapping[str, Any], **facts: Any) -> None:
+def begin(run: Run, corpus: Corpus, config: Mapping[str, Any], **meta: Any) -> None:
     before = run.meta() if run.exists else {}
     run.update_meta(
         format_version=FORMAT_VERSION,
@@ -46,10 +48,18 @@ def begin(run: Run, corpus: Corpus, config: Mapping[str, Any], **facts: Any) -> 
         id=before.get("id") or uuid.uuid4().hex[:12],
         **provenance.describe(corpus),
         training=before.get("training", {}),
-        **facts,
+        **meta,
     )
     run.write_tokenizer(corpus.tokenizer.to_json())
     run.write_config(config)
+
+
+def record_ancestry(run: Run, corpus: Corpus, init_from: str | None) -> None:
+    """Keep what the run needs of the model that it starts from, and check for leaked text."""
+    parent = Run(Path(init_from)) if init_from else None
+    leakage.record_and_check(run, corpus, parent if parent and parent.exists else None)
+    if init_from:
+        save_base_model_files(run, init_from)
 
 
 def mark_stopped(run: Run, error: BaseException) -> None:
@@ -58,11 +68,21 @@ def mark_stopped(run: Run, error: BaseException) -> None:
         run.update_meta(status="interrupted" if interrupted else "failed")
 
 
-def write_validation(
-    run: Run, corpus: Corpus, model: LanguageModel, log_probs: LogProbs | None
-) -> dict[str, Any]:
-    """`log_probs` are those of the whole validation text, if they are at hand."""
-    text, tokens = corpus.splits["validation"].read(), corpus.validation
+def save_results(
+    run: Run, settings: Settings, corpus: Corpus, trained: TrainedModel | None
+) -> None:
+    """Write the validation scores and a sample of text, and mark the run as finished."""
+    assert trained is not None
+    with nullcontext() if settings.model_kind == "ngram" else stopping_at_once():
+        summary = write_validation_scores(run, corpus, trained)
+        if settings.model_kind != "neural":
+            write_only_row(run, summary)
+        finish(run, trained.model, settings.sample_tokens, settings.seed)
+
+
+def write_validation_scores(run: Run, corpus: Corpus, trained: TrainedModel) -> dict[str, Any]:
+    (model, log_probs), tokens = trained, corpus.validation
+    text = corpus.splits["validation"].read()
     if log_probs is None:
         scores = score_text(model, text, tokens=tokens)
     else:
@@ -70,10 +90,10 @@ def write_validation(
     return run.write_scores("validation", scores)
 
 
-def write_only_row(run: Run, figures: Mapping[str, Any]) -> None:
-    """The metrics of a model that takes no steps."""
-    row = {"epoch": 1, "step": 0, "train_loss": None, "val_loss": figures["loss"]}
-    row |= {"val_perplexity": figures["perplexity"], "val_tokens": figures["tokens"]}
+def write_only_row(run: Run, summary: Mapping[str, Any]) -> None:
+    """Write the one line of metrics.jsonl for a model that takes no optimizer steps."""
+    row = {"epoch": 1, "step": 0, "train_loss": None, "val_loss": summary["loss"]}
+    row |= {"val_perplexity": summary["perplexity"], "val_tokens": summary["tokens"]}
     run.write_metrics([row | {"val_capped": False, "tokens_per_second": None}])
 
 

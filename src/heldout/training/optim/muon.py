@@ -12,27 +12,27 @@ from heldout.models.precision import has_bfloat16
 from heldout.nets.network import Network
 from heldout.training.config.optimizer import OptimizerSettings
 
-# The polynomial from Jordan et al.'s Muon (2024), which pushes singular values toward 1.
+# The Newton-Schulz polynomial from Jordan et al.'s Muon (2024). It pushes singular values to 1.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
-_ITERATIONS = 4
+_NEWTON_SCHULZ_STEPS = 4
 
 
-def orthogonalise(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
-    """Nearly the closest orthogonal matrix to each of [count, rows, columns]."""
+def newton_schulz(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
+    """Orthogonalise each of [count, rows, columns], approximately, by Newton-Schulz iteration."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)
     # torch's own Muon always takes bfloat16, which many CPUs emulate 40 times slower.
-    if in_bfloat16 or (x.is_cuda and has_bfloat16("cuda")):
+    if in_bfloat16:
         x = x.bfloat16()
-    for _ in range(_ITERATIONS):
+    for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
     return (x.mT if tall else x).to(matrices.dtype).contiguous()
 
 
 def parameter_groups(network: Network) -> dict[str, list[nn.Parameter]]:
-    """The matrices inside the net, the embedding tables, and the rest, each in a stable order."""
+    """Sort the parameters into the matrices inside the net, embedding tables, and the rest."""
     tables: set[Tensor] = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
     if network.head.weight is not None:
         tables.add(network.head.weight)
@@ -48,7 +48,9 @@ class MuonAdamW(torch.optim.Optimizer):
     _in_bfloat16 = False  # a copy of an optimizer keeps only its groups and state
 
     def __init__(self, network: Network, settings: OptimizerSettings, precision: str = "") -> None:
-        self._in_bfloat16 = precision == "bf16-mixed"
+        on_gpu = next(network.parameters()).is_cuda
+        self._in_bfloat16 = precision == "bf16-mixed" or (on_gpu and has_bfloat16("cuda"))
+        # For each group: its peak learning rate, its weight decay, and whether Muon trains it.
         rules = {
             "matrices": (settings.lr, settings.weight_decay, settings.kind == "muon"),
             "embeddings": (settings.embedding_lr, settings.embedding_weight_decay, False),
@@ -83,9 +85,9 @@ class MuonAdamW(torch.optim.Optimizer):
             by_shape[parameter.shape].append((parameter, update))
         for (rows, columns), pairs in by_shape.items():
             stacked = torch.stack([update for _, update in pairs])
-            steps = orthogonalise(stacked, self._in_bfloat16).unbind()
-            rate = group["lr"] * max(1, rows / columns) ** 0.5
-            torch._foreach_add_([parameter for parameter, _ in pairs], steps, alpha=-rate)
+            steps = newton_schulz(stacked, self._in_bfloat16).unbind()
+            learning_rate = group["lr"] * max(1, rows / columns) ** 0.5
+            torch._foreach_add_([parameter for parameter, _ in pairs], steps, alpha=-learning_rate)
 
     def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
         adamw(

@@ -1,4 +1,4 @@
-"""From the `optimizer` settings to an optimizer: heldout's own, or any class by its `_target_`."""
+"""Builds the optimizer from its settings: `MuonAdamW`, or any class that a `_target_` names."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from heldout.training.config import instantiate
 from heldout.training.config.optimizer import SHARED_OPTIMIZER_KEYS, OptimizerSettings
 from heldout.training.optim.muon import MuonAdamW, parameter_groups
 
-# Each sets one key of one group of parameters.
+# Each of these settings overrides one key of one parameter group.
 _GROUP_KEYS = {
     "embedding_lr": ("embeddings", "lr"),
     "embedding_weight_decay": ("embeddings", "weight_decay"),
@@ -26,14 +26,22 @@ def make_optimizer(network: Network, section: Mapping[str, Any], precision: str 
         for key, value in section.items()
         if key not in SHARED_OPTIMIZER_KEYS and key not in _GROUP_KEYS
     }
-    chosen = {key: section[key] for key in _GROUP_KEYS if section.get(key) is not None}
-    if not chosen:  # one group, which is all that some optimizers take
+    overrides = {key: section[key] for key in _GROUP_KEYS if section.get(key) is not None}
+    if not overrides:  # one group, which is all that some optimizers take
         return instantiate.build(arguments, "optimizer", Optimizer, list(network.parameters()))
     groups: dict[str, dict[str, Any]] = {
         name: {"name": name, "params": members}
         for name, members in parameter_groups(network).items()
     }
-    for key, value in chosen.items():
+    for key, value in overrides.items():
         group, setting = _GROUP_KEYS[key]
         groups[group][setting] = value
     return instantiate.build(arguments, "optimizer", Optimizer, list(groups.values()))
+
+
+def with_learning_rate(section: Mapping[str, Any], learning_rate: Any) -> dict[str, Any]:
+    """Return an `optimizer` section in which every parameter group has this learning rate."""
+    keys = ["lr", "embedding_lr", "other_lr"]
+    if "_target_" in section:  # a key that is not set would split its one group into three
+        keys = [key for key in keys if key == "lr" or section.get(key) is not None]
+    return dict(section) | dict.fromkeys(keys, float(learning_rate))

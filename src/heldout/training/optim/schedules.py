@@ -1,4 +1,4 @@
-"""From the `scheduler` settings to a scheduler: a shipped shape, or any class by its `_target_`."""
+"""Learning-rate schedules: linear, cosine and constant, or any class that a `_target_` names."""
 
 import inspect
 import math
@@ -16,7 +16,8 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from heldout.support.errors import require
 from heldout.training.config import instantiate
 from heldout.training.config.optimizer import OptimizerSettings, SchedulerSettings
-from heldout.training.distributed.collectives import Ranks
+from heldout.training.distributed.collectives import Collectives
+from heldout.training.resume import loop
 
 _NEEDS_AN_END = (
     "The scheduler needs to know where training ends. Give the Trainer max_steps or max_epochs"
@@ -33,20 +34,20 @@ class MovingEnd(lightning.Callback):
 
 
 @dataclass(frozen=True)
-class Length:
-    """Of training."""
+class FitLength:
+    """The length of a Trainer's fit, in optimizer steps or in time."""
 
     steps: int | None
     steps_per_epoch: int
-    clock: Callable[[], tuple[float, float]] | None  # the time used, and the time allowed
-    moving: MovingEnd | None = None
+    clock: Callable[[], tuple[float, float]] | None  # returns the milliseconds used and allowed
+    moving_end: MovingEnd | None = None
 
 
 @dataclass(frozen=True)
 class Schedule:
-    scheduler: LRScheduler
+    scheduler: Any  # an LRScheduler
     interval: str
-    recipe: dict[str, Any]  # all that its rates depend on
+    settings: dict[str, Any]  # all that its learning rates depend on
 
     @property
     def follows_validation(self) -> bool:
@@ -54,32 +55,34 @@ class Schedule:
 
     def for_lightning(self) -> dict[str, Any]:
         config = {"scheduler": self.scheduler, "interval": self.interval}
-        # Lightning would step it once an epoch, and not in the first epoch after a resume.
+        # The module steps ReduceLROnPlateau after each validation, so Lightning never should.
         never = {"interval": "epoch", "monitor": "val_loss", "frequency": sys.maxsize}
         return config | never if self.follows_validation else config
 
-    def wind_to(self, step: int, epoch: int) -> None:
+    def fast_forward(self, step: int, epoch: int) -> None:
         if not self.follows_validation:
             with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
                 for _ in range(step if self.interval == "step" else epoch):
                     self.scheduler.step()
 
 
-def rate_factor(kind: str, step: int, done: float, end: float, rates: OptimizerSettings) -> float:
-    """The share of the peak rate. `done` and `end` are both in steps, or both in seconds."""
-    warming = (step + 1) / (rates.warmup_steps + 1)
+def learning_rate_factor(
+    kind: str, step: int, done: float, end: float, settings: OptimizerSettings
+) -> float:
+    """Return the fraction of the peak learning rate. `done` and `end` are steps, or times."""
+    warm_up = (step + 1) / (settings.warmup_steps + 1)
     if kind == "linear":
-        decaying = (end - done) / max(1.0, rates.decay_share * end)
+        decay = (end - done) / max(1.0, settings.decay_share * end)
     else:
-        decaying = (1 + math.cos(math.pi * min(1.0, done / end))) / 2 if kind == "cosine" else 1.0
-    return max(0.0, min(1.0, warming, decaying))
+        decay = (1 + math.cos(math.pi * min(1.0, done / end))) / 2 if kind == "cosine" else 1.0
+    return max(0.0, min(1.0, warm_up, decay))
 
 
 def make_schedule(
     optimizer: Optimizer,
     section: Mapping[str, Any],
-    rates: OptimizerSettings,
-    length: Length,
+    settings: OptimizerSettings,
+    length: FitLength,
 ) -> Schedule:
     total_steps, clock = length.steps, length.clock
     if "_target_" in section:
@@ -88,26 +91,26 @@ def make_schedule(
         require(interval in ("step", "epoch"), "scheduler.interval must be step or epoch.")
         if interval == "epoch" and total_steps:  # in the scheduler's own steps
             total_steps = math.ceil(total_steps / length.steps_per_epoch)
-        arguments = _completed(arguments, rates, total_steps)
+        arguments = _with_lengths(arguments, settings, total_steps)
         return Schedule(_build(optimizer, arguments), interval, arguments | {"interval": interval})
     kind = SchedulerSettings.of(section).kind
     require(total_steps or clock or kind == "constant", f"{_NEEDS_AN_END}, or max_time.")
 
     def factor(step: int) -> float:
-        steps = length.moving.end_at(step) if length.moving else total_steps
+        steps = length.moving_end.end_at(step) if length.moving_end else total_steps
         done, end = clock() if clock and not steps else (step, steps or 1)
-        return rate_factor(kind, step, done, end, rates)
+        return learning_rate_factor(kind, step, done, end, settings)
 
     return Schedule(LambdaLR(optimizer, factor), "step", {"kind": kind, "steps": total_steps})
 
 
-def length_of(trainer: lightning.Trainer) -> Length:
-    trainer.fit_loop.setup_data()
-    steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+def fit_length(trainer: lightning.Trainer) -> FitLength:
+    batches = min(loop.batches_per_epoch(trainer), sys.maxsize)
+    steps_per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
     steps = trainer.estimated_stepping_batches
     moving = (each for each in trainer.callbacks if isinstance(each, MovingEnd))  # type: ignore[attr-defined]
     known = int(steps) if 0 < steps < math.inf else None
-    return Length(known, max(1, steps_per_epoch), _clock(trainer), next(moving, None))
+    return FitLength(known, max(1, steps_per_epoch), _clock(trainer), next(moving, None))
 
 
 def timer_of(trainer: lightning.Trainer) -> Timer | None:
@@ -121,28 +124,30 @@ def _clock(trainer: lightning.Trainer) -> Callable[[], tuple[float, float]] | No
 
     def clock() -> tuple[float, float]:
         allowed = round(1000 * (timer.time_elapsed() + (timer.time_remaining() or 0)))
-        # Ranks must all take one rate, or their weights drift apart.
-        used, allowed = Ranks(trainer.world_size).highest(int(1000 * timer.time_elapsed()), allowed)
+        # Ranks must all take one learning rate, or their weights drift apart.
+        used, allowed = Collectives(trainer.world_size).max(
+            int(1000 * timer.time_elapsed()), allowed
+        )
         return used, max(1, allowed)
 
     return clock
 
 
-def _completed(
-    section: Mapping[str, Any], rates: OptimizerSettings, total_steps: int | None
+def _with_lengths(
+    section: Mapping[str, Any], settings: OptimizerSettings, total_steps: int | None
 ) -> dict[str, Any]:
-    """With the numbers that only the job knows."""
-    wanted = inspect.signature(instantiate.class_of(section, "scheduler", LRScheduler)).parameters
-    known = {"warmup_steps": rates.warmup_steps, "decay_share": rates.decay_share}
+    """Fill in the scheduler's arguments that only the job knows, such as `total_steps`."""
+    accepted = inspect.signature(instantiate.class_of(section, "scheduler", LRScheduler)).parameters
+    known = {"warmup_steps": settings.warmup_steps, "decay_share": settings.decay_share}
     offered = known if "epochs" in section else known | {"total_steps": "total_steps"}
-    arguments: dict[str, Any] = {key: value for key, value in offered.items() if key in wanted}
+    arguments: dict[str, Any] = {key: value for key, value in offered.items() if key in accepted}
     arguments |= section
     for key, value in arguments.items():
         if value == "total_steps":
             require(total_steps, f"{_NEEDS_AN_END}.")
             arguments[key] = total_steps
         elif key == "schedulers":  # SequentialLR and ChainedScheduler
-            arguments[key] = [_completed(each, rates, total_steps) for each in value]
+            arguments[key] = [_with_lengths(each, settings, total_steps) for each in value]
     return arguments
 
 

@@ -1,4 +1,4 @@
-"""A recurrent net's state, handed from each batch to the one that continues its rows."""
+"""The hidden state that a recurrent net carries from batch to batch (truncated BPTT)."""
 
 from collections.abc import Sequence
 
@@ -6,43 +6,51 @@ import torch
 from torch import Tensor
 
 from heldout.training.batches import Batch
-from heldout.training.distributed.collectives import Ranks
+from heldout.training.distributed.collectives import Collectives
 
-State = tuple[Tensor, ...]  # each [rows, ...]
+HiddenState = tuple[Tensor, ...]  # each [rows, ...]
 
 
-class Carry:
-    """The batches of an unfinished step stay apart: a checkpoint or L-BFGS will repeat them."""
+class RecurrentState:
+    """Holds the hidden state after each micro-batch, for the one that continues its rows.
 
-    def __init__(self, saved: Sequence[Tensor] = ()) -> None:
-        self._saved = list(saved)  # each [sequences, ...], from all ranks
-        self._done: dict[int, tuple[Batch, State]] = {}  # by part
-        self._open: dict[tuple[int, int], tuple[Batch, State]] = {}  # by step and part
+    The states of an unfinished optimizer step are kept apart, because a resumed run and L-BFGS
+    both repeat that step's batches.
+    """
 
-    def state_for(self, batch: Batch) -> State | None:
-        if batch.starts_epoch:
+    def __init__(self, from_checkpoint: Sequence[Tensor] = ()) -> None:
+        self._from_checkpoint = list(from_checkpoint)  # each [sequences_per_step, ...]
+        self._finished: dict[int, tuple[Batch, HiddenState]] = {}  # by micro-batch
+        self._unfinished: dict[tuple[int, int], tuple[Batch, HiddenState]] = {}  # by step too
+
+    def before(self, batch: Batch) -> HiddenState | None:
+        """Return the state from which this batch's rows continue, or None to start afresh."""
+        if batch.starts_epoch or not batch.is_sequential:
             return None
-        if before := self._open.get((batch.step - 1, batch.part)) or self._done.get(batch.part):
-            return before[1]
-        if self._saved and len(self._saved[0]) == batch.sequences:
-            return tuple(t[batch.rows].to(batch.tokens.device).contiguous() for t in self._saved)
+        previous = self._unfinished.get((batch.step - 1, batch.micro_batch))
+        if previous := previous or self._finished.get(batch.micro_batch):
+            return previous[1]
+        saved = self._from_checkpoint
+        if saved and len(saved[0]) == batch.sequences_per_step:
+            return tuple(t[batch.rows].to(batch.tokens.device).contiguous() for t in saved)
         return None
 
-    def keep(self, batch: Batch, state: State) -> None:
-        copies = tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in state)
-        self._open[batch.step, batch.part] = batch, copies
+    def save(self, batch: Batch, state: HiddenState) -> None:
+        if batch.is_sequential:
+            copies = tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in state)
+            self._unfinished[batch.step, batch.micro_batch] = batch, copies
 
-    def end_step(self) -> None:
-        self._done |= {part: kept for (_, part), kept in self._open.items()}
-        self._open = {}
+    def finish_step(self) -> None:
+        self._finished |= {index: saved for (_, index), saved in self._unfinished.items()}
+        self._unfinished = {}
 
-    def gathered(self, ranks: Ranks) -> list[Tensor]:
-        """Every rank's rows, so that any number of ranks can go on from them."""
-        if not self._done:
-            return self._saved
-        batch, state = next(iter(self._done.values()))
-        whole = [t.new_zeros(batch.sequences, *t.shape[1:], device="cpu") for t in state]
-        for batch, state in self._done.values():
+    def gather(self, collectives: Collectives) -> list[Tensor]:
+        """Return the rows of all ranks, so that any number of ranks can resume from them."""
+        if not self._finished:
+            return self._from_checkpoint
+        batch, state = next(iter(self._finished.values()))
+        whole = [t.new_zeros(batch.sequences_per_step, *t.shape[1:], device="cpu") for t in state]
+        for batch, state in self._finished.values():
             for target, tensor in zip(whole, state, strict=True):
                 target[batch.rows] = tensor.cpu()
-        return [ranks.sum(tensor) for tensor in whole]
+        return [collectives.sum(tensor) for tensor in whole]

@@ -1,0 +1,71 @@
+"""Turns the configuration that Hydra composed into the settings of a job.
+
+Each of these sources overrides those before it:
+
+1. The defaults in configs/.
+2. heldout's automatic choices, which replace defaults alone (see origins.py). Those for fine-tuning
+   are made here. Those that depend on the text are made when a job is planned, in budget/.
+3. An experiment, or a user's own YAML file.
+4. A saved run: the one that resumes, or the one that `init_from` names.
+5. What the user typed.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from heldout.data.hf_models import PRETRAINED_NET
+from heldout.runs.folder import Run
+from heldout.runs.record import flatten
+from heldout.training.config import fine_tuning, saved
+from heldout.training.config.length import changes_length, without_planned_steps
+from heldout.training.config.settings import Invocation, Origins, Settings, model_kind
+
+
+def resolve(
+    config: dict[str, Any],
+    typed: Sequence[str],
+    invocation: Invocation,
+    is_saved_config: bool = False,
+) -> Settings:
+    """`typed` holds the keys of the overrides. A saved config is one given by --config-path."""
+    if run := saved.resumed_run(config.get("out"), config.get("resume")):
+        return _resolve_resumed(run, config, typed, invocation)
+
+    if config.get("init_from"):
+        # Every value in a saved config is deliberate, and so has to agree with the starting model.
+        deliberate = list(flatten(config)) if is_saved_config else typed
+        config = saved.starting_from(config, deliberate)
+    if changes_length(typed):
+        config = without_planned_steps(config)
+    inherited = _inherited_keys(config) if is_saved_config else frozenset[str]()
+    settings = _checked(config, invocation, Origins(frozenset(typed), inherited))
+    is_fine_tuning = settings.init_from and settings.model["_target_"] == PRETRAINED_NET
+    if is_fine_tuning and not is_saved_config:
+        return fine_tuning.with_fine_tuning_defaults(settings)
+    return settings
+
+
+def _resolve_resumed(
+    run: Run, composed: dict[str, Any], typed: Sequence[str], invocation: Invocation
+) -> Settings:
+    config, groups = saved.resumed_config(run, composed, typed, invocation.groups)
+    meta = run.meta()
+    origins = Origins(
+        typed=frozenset([*typed, *meta.get("kept", [])]),
+        inherited=_inherited_keys(config),
+        chosen={key: value for key, value in meta.get("chosen", {}).items() if key not in typed},
+    )
+    return _checked(config, dataclasses.replace(invocation, groups=groups), origins)
+
+
+def _inherited_keys(saved_config: dict[str, Any]) -> frozenset[str]:
+    """Return the keys of a run's config.yaml for which heldout must not choose again."""
+    if model_kind(saved_config.get("model", {})) == "mixture":
+        return frozenset()  # it holds the defaults, and `model.members` the choices for each net
+    return frozenset(flatten(saved_config))
+
+
+def _checked(config: dict[str, Any], invocation: Invocation, origins: Origins) -> Settings:
+    loggers = saved.loggers_by_name(config.get("logger"))
+    return Settings.of(config | {"logger": loggers}, invocation, origins)

@@ -1,0 +1,76 @@
+"""Refuses to resume a run with settings or text that would make it another job."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from heldout.data.corpus import Corpus
+from heldout.runs import record
+from heldout.runs.folder import Run
+from heldout.support.errors import log, require
+
+# These may change on resuming, as when a run that diverged continues at a lower learning rate.
+_MAY_CHANGE = (
+    *("optimizer.", "scheduler.", "trainer.", "callbacks", "budget.", "early_stopping."),
+    "batch_size",
+)
+_MAY_NOT_CHANGE = ("optimizer.kind", "optimizer._target_", "optimizer.average")
+_GROUP_KEYS = ("embedding_lr", "embedding_weight_decay", "other_lr")
+
+
+def require_same_text(run: Run, corpus: Corpus) -> None:
+    _refuse(run, _text_changes(run, corpus))
+
+
+def require_same_job(run: Run, config: Mapping[str, Any], corpus: Corpus) -> None:
+    """Refuse the changes that a checkpoint cannot follow, and warn of all others."""
+    changed = {}
+    if run.has_config:
+        changed = record.changes(_comparable(record.requested_config(run)), _comparable(config))
+    refused = {
+        key: values
+        for key, values in changed.items()
+        if key in _MAY_NOT_CHANGE or not key.startswith(_MAY_CHANGE)
+    }
+    _refuse(run, _text_changes(run, corpus) + record.describe_changes(refused))
+    if not changed:
+        return
+    listed = "; ".join(record.describe_changes(changed))
+    finished_members = [each for each in Run.under(run.members) if each.finished]
+    require(
+        run.finished or not any(each.metrics()[-1]["step"] for each in finished_members),
+        f"Cannot resume {run.folder} with these changes: {listed}\nOne of this mixture's nets has "
+        "finished without them. Leave them out, or start another mixture with a new out=.",
+    )
+    outcome = "is finished, and ignores" if run.finished else "continues with"
+    log.warning("%s %s these changes: %s", run.folder, outcome, listed)
+
+
+def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that affect training, and the facts that several decide together."""
+    settings = record.training_fingerprint(config, {}, {})
+    accumulation_steps = settings["trainer.accumulate_grad_batches"]
+    has_groups = any(settings.get(f"optimizer.{key}") is not None for key in _GROUP_KEYS)
+    return settings | {
+        "sequences in a step": settings["batch_size"] * accumulation_steps,
+        "whether budget.minutes is set": settings.get("budget.minutes") is not None,
+        f"any of optimizer.{', '.join(_GROUP_KEYS)} is set": has_groups,
+    }
+
+
+def _text_changes(run: Run, corpus: Corpus) -> list[str]:
+    """Compare the texts by their hashes, so that the files may have moved."""
+    meta = run.meta()
+    return [
+        f"data: the {name} text differs (it was from {meta['data']}){record.older_reader_hint(run)}"
+        for name in ("train", "validation")
+        if meta["splits"][name] != corpus.splits[name].sha256
+    ]
+
+
+def _refuse(run: Run, differences: list[str]) -> None:
+    listed = "".join(f"\n  {each}" for each in differences)
+    require(
+        not differences,
+        f"Cannot resume {run.folder}, because this is another job:{listed}\n"
+        "Leave those settings out, to keep its own, or use init_from= with a new out=.",
+    )

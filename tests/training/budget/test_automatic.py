@@ -1,0 +1,90 @@
+"""A net gets the same automatic choices, whatever it is called."""
+
+from pathlib import Path
+
+import pytest
+from support import ROOT, prose, weight_gap
+
+from heldout.runs.folder import Run
+from heldout.training.budget import speed
+
+NETS = """
+import heldout
+from torch import nn
+
+class Same(heldout.Transformer):
+    pass
+
+class Keywords(heldout.Transformer):
+    def __init__(self, vocab_size, **kwargs):
+        super().__init__(vocab_size, **kwargs)
+
+class Narrow(heldout.Transformer):
+    def __init__(self, vocab_size, width: int = 12, context: int = 64):
+        super().__init__(vocab_size, width=width, context=context)
+
+class Bigram(heldout.Net):
+    def __init__(self, vocab_size, width: int = 8, context: int = 64):
+        super().__init__()
+        self.width, self.context, self.embedding = width, context, nn.Embedding(vocab_size, width)
+
+    def forward(self, tokens, state=None):
+        return self.embedding(tokens), None
+"""
+
+
+@pytest.fixture
+def run_with(cli, monkeypatch):
+    Path("short.txt").write_text(prose(35))
+    Path("own_nets.py").write_text(NETS)
+    Path("mine/model").mkdir(parents=True)
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def run(name, *overrides, model_file=None):
+        if model_file:
+            Path("mine/model/own.yaml").write_text(model_file)
+            overrides = ["--config-dir", "mine", "model=own", *overrides]
+        data = ["data=custom", "data.path=short.txt", "trainer=cpu", "sample_tokens=1"]
+        result = cli("train", *data, *overrides, f"out={name}")
+        assert result.code == 0, result.err
+        return Run(name)
+
+    return run
+
+
+def test_a_subclass_or_another_spelling_trains_the_same_weights(run_with):
+    stock = run_with("stock", "budget.epochs=6")
+    assert stock.meta()["chosen"].keys() > {"batch_size", "model.width", "model.dropout"}
+    copied = (ROOT / "configs/model/transformer.yaml").read_text()
+    copied = copied.replace("heldout.nets.transformer.Transformer", "own_nets.Keywords")
+    for other in [
+        run_with("same", "budget.epochs=6", "model._target_=own_nets.Same"),
+        run_with("keywords", "budget.epochs=6", model_file=copied),
+        run_with("bare", "budget.epochs=6", model_file="_target_: own_nets.Same"),
+    ]:
+        assert other.meta()["chosen"] == stock.meta()["chosen"]
+        assert weight_gap(other.folder, "stock") == 0
+    run_with("lstm", "budget.epochs=6", "model=lstm")
+    run_with("alias", "budget.epochs=6", "model=lstm", "model._target_=heldout.LSTM")
+    assert weight_gap("alias", "lstm") == 0
+
+
+@pytest.mark.parametrize(("net", "width"), [("Bigram", 8), ("Narrow", 12)])
+def test_any_net_gets_the_same_batches_and_length_and_keeps_its_own_size(run_with, cli, net, width):
+    stock = run_with("stock", "budget.epochs=6")
+    own = run_with("own", "budget.epochs=6", model_file=f"_target_: own_nets.{net}")
+    for key in ("batch_size", "steps"):
+        assert own.meta()["training"][key] == stock.meta()["training"][key]
+    assert own.config()["model"]["width"] == width
+    notes = cli("compare", "own", "stock", "--json").json()["notes"]
+    assert any("model.width" in note for note in notes)
+
+
+def test_a_time_budget_gives_a_net_with_no_presets_the_same_batch_size(run_with, monkeypatch):
+    monkeypatch.setattr(speed, "seconds_per_step", lambda *_, **__: 0.01)
+    timed = ["budget.minutes=1", "trainer.max_steps=2"]
+    stock, own = (
+        run_with("stock", *timed),
+        run_with("own", *timed, model_file="_target_: own_nets.Bigram"),
+    )
+    assert own.config()["batch_size"] == stock.config()["batch_size"] == 16
