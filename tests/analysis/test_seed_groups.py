@@ -64,7 +64,7 @@ def test_a_net_is_not_taken_for_an_ngram_by_its_name(groups):
     assert groups("sweep/0", "sweep/1") == [["sweep/0", "sweep/1"]]
 
 
-@pytest.mark.parametrize("older", [False, True])
+@pytest.mark.parametrize("older", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_mixtures_are_seeds_only_if_they_share_no_net(cli, groups, older):
     for out, *members in [
         ("ab", "sweep/0", "sweep/1"),

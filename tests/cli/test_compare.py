@@ -158,7 +158,7 @@ def test_every_table_names_its_split_and_another_split_is_refused(cli, trained):
     assert cli("report", "file", "--split", "test").refused("--text")
 
 
-@pytest.mark.parametrize("older", [False, True])
+@pytest.mark.parametrize("older", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_one_vocabulary_with_other_merges_is_another_tokenizer(train, cli, older):
     vocabulary = {piece: index for index, piece in enumerate([*sorted(set(prose(99))), "th", "ox"])}
     for name, merge in [("th", ("t", "h")), ("ox", ("o", "x"))]:

@@ -45,6 +45,7 @@ def test_the_page_is_whole_offline_and_its_commands_work(cli, trained):
     assert [cli(*shlex.split(command)).code for command in commands] == [0] * 4
 
 
+@pytest.mark.slow
 def test_the_commands_for_an_own_net_its_mixture_and_its_scores_run(cli, train, monkeypatch):
     def typed(*arguments):
         monkeypatch.setattr(sys, "argv", ["heldout", *arguments])
