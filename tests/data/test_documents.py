@@ -113,7 +113,7 @@ def test_a_fine_tuned_model_learns_to_stop_and_gives_its_saved_result(cli, gpt2_
     for name, part in [("a", records[:-10]), ("b", records[-10:-5]), ("c", records[-5:])]:
         write_records(f"{name}.jsonl", part)
     data = ["data=custom", "data.path=a.jsonl", "data.validation=b.jsonl", "data.test=c.jsonl"]
-    steps = ["trainer.max_steps=30", "optimizer.lr=0.02", "sample_tokens=0", "data.end_token=true"]
+    steps = ["trainer.max_steps=30", "optimizer.lr=0.02", "sample_tokens=0"]
     result = cli("train", f"init_from=hf:{gpt2_folder}", *data, *steps, "out=run")
     assert result.code == 0, result.err
     model = load_model("run")
@@ -127,6 +127,8 @@ def test_a_fine_tuned_model_learns_to_stop_and_gives_its_saved_result(cli, gpt2_
     )
     assert saved["bits_per_byte"] is not None
     assert saved["protocol"]["end_token"]
+    assert cli("eval", f"hf:{gpt2_folder}", "--text", "b.jsonl", "--out", "base").code == 0
+    assert cli("compare", "run", "base", "--json").json()["unit"] == "bits per byte"
     test = cli("eval", "run", "--split", "test", "--json").json()
     assert test["tokens"] == sum(len(model.tokenizer.encode(e + "\n")) + 1 for e in records[-5:])
     from_file = cli("eval", "run", "--text", "b.jsonl", "--json").json()

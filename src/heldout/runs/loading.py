@@ -57,7 +57,7 @@ def load_model(
 
         source = str(name).removeprefix(PRETRAINED_PREFIX)
         model = PretrainedModel(source, device, trust_code, start_token_text, special_tokens)
-    if getattr(model, "starts_every_window", None) is None:
+    if model.starts_every_window is None:
         require(start_token != "every", f"--start-token is for pretrained models, and not {name}.")
     elif start_token != "auto":
         model.starts_every_window = start_token == "every"  # type: ignore[union-attr]

@@ -76,6 +76,17 @@ def test_special_tokens_are_read_as_transformers_reads_them(load, gpt2_folder, w
     assert warnings == []
 
 
+@pytest.mark.parametrize(
+    "name", [RELEASED / "fine-tuned", f"hf:{RELEASED}/tiny-gpt2"], ids=["run", "hf"]
+)
+def test_a_text_that_repeats_the_start_token_gets_one_warning(name, warnings):
+    tokenizer = load_model(name, special_tokens=True).tokenizer
+    tokenizer.encode_each([MARKED, "<|endoftext|>a"])
+    tokenizer.encode("<|endoftext|>a")
+    [warning] = warnings
+    assert "sees it twice" in warning
+
+
 def test_training_warns_of_markers_or_keeps_reading_them(train, cli, gpt2_folder):
     Path("a.txt").write_text(prose(200).replace("\n", "<|endoftext|>\n"))
     borrowed = ["data.path=a.txt", "tokenizer=pretrained", f"tokenizer.name={gpt2_folder}"]

@@ -1,4 +1,4 @@
-"""Warns, once each, of two ways in which a pretrained tokenizer can misread a user's text."""
+"""Warns, once each, of the ways in which a pretrained tokenizer can misread a user's text."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -18,6 +18,7 @@ class TextChecks:
         self.markers = {i: each.content for i, each in sorted(added_tokens.items()) if each.special}
         self._unknown_id = unknown_id
         self._looks_for_markers = bool(self.markers) and not special_tokens
+        self._looks_for_start_token = special_tokens
         self._looks_for_loss = True
 
     @cached_property
@@ -35,6 +36,18 @@ class TextChecks:
                 "plain text. To read such markers as special tokens, add --special-tokens "
                 "(data.special_tokens=true when training).",
                 found[0],
+            )
+
+    def warn_of_second_start_token(self, texts: Iterable[str], start_token: str | None) -> None:
+        """Warn if a text begins with the start token, as the output of a chat template may."""
+        if not self._looks_for_start_token or start_token not in self.markers.values():
+            return
+        if any(text.startswith(str(start_token)) for text in texts):
+            self._looks_for_start_token = False
+            log.warning(
+                "The text begins with %s, the start token that heldout puts before every text "
+                "(except under --protocol hf). Remove it, or the model sees it twice.",
+                start_token,
             )
 
     def check_round_trip(self, text: str, ids: Ids, decoded: str) -> bool:

@@ -31,7 +31,7 @@ _TAIL_TOKENS = 32  # of a document, in which its own end token is looked for
 
 @dataclass(frozen=True)
 class Conventions:
-    """How a run uses its tokenizer's special tokens. Only a fine-tuned model has the two ids."""
+    """How a run uses special tokens. Only a fine-tuned model has start and end tokens."""
 
     start_id: int | None = None
     end_ids: tuple[int, ...] = ()  # generation stops at any; the first one closes a document
@@ -109,12 +109,14 @@ class PretrainedTokenizer(Tokenizer):
 
     def encode(self, text: str) -> Ids:
         self.checks.warn_of_markers([text])
+        self.checks.warn_of_second_start_token([text], self.start_token_text)
         return np.concatenate([ids for ids, _ in self._encode_text(text)])
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
         if max(map(len, texts), default=0) > _WINDOW:
             return super().encode_each(texts)
         self.checks.warn_of_markers(texts)
+        self.checks.warn_of_second_start_token(texts, self.start_token_text)
         encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(each.ids, np.int32) for each in encodings]
 

@@ -36,10 +36,11 @@ class TransformersTokenizer:
         self.unknown_id = None if unknown in (backend.eos_token_id, self.start_id) else unknown
         self.checks = TextChecks(backend.added_tokens_decoder, self.unknown_id, special_tokens)
         self.special_ids, own_start_id = frozenset(self.checks.markers), self.start_id
+        self.start_token_text: str | None = None  # looking up another token encodes its text
         if start_token_text is not None:
             self.start_id = single_token_id(self, start_token_text)
         self.start_token_overridden = self.start_id != own_start_id
-        self.start_token_text: str | None = self.decode([self.start_id])
+        self.start_token_text = self.decode([self.start_id])
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -58,6 +59,7 @@ class TransformersTokenizer:
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
         self.checks.warn_of_markers(texts)
+        self.checks.warn_of_second_start_token(texts, self.start_token_text)
         return [np.array(ids, np.int64) for ids in self._tokenize(list(texts))["input_ids"]]
 
     def decode(self, ids: Sequence[int]) -> str:
