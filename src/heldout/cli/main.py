@@ -14,12 +14,12 @@ from heldout.support.errors import (
     log,
 )
 from heldout.support.limits import require_within_limits
-from heldout.support.streams import ReaderLeft, outlive_readers
+from heldout.support.streams import StdoutClosed, handle_broken_pipes
 from heldout.support.terminal import set_up_logging
 
 
 def main() -> NoReturn:
-    outlive_readers(only_prints=sys.argv[1:2] in (["score"], ["generate"], ["chat"]))
+    handle_broken_pipes(only_prints=sys.argv[1:2] in (["score"], ["generate"], ["chat"]))
     sys.exit(run(sys.argv[1:]))
 
 
@@ -42,7 +42,7 @@ def run(arguments: list[str]) -> int:
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except ReaderLeft:
+    except StdoutClosed:
         return 0
     except (MemoryError, RuntimeError) as error:
         on_gpu = is_out_of_gpu_memory(error)

@@ -1,7 +1,8 @@
-"""The weights with which a mixture adds up its experts' probabilities, token by token.
+"""The gate of a mixture of experts, which weights the experts' probabilities token by token.
 
-They are a softmax over a small net's reading of cues, such as how sure each expert is. No cue
-depends on the token that is being predicted, so the mixture sums to one as its experts do.
+It is a small MLP with a softmax over the experts. Its inputs, the gate features, say such things as
+how confident each expert is. No feature depends on the token that is being predicted, so the
+mixture sums to one as its experts do. This module needs only NumPy.
 """
 
 from collections.abc import Sequence
@@ -12,118 +13,132 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.floating]
 
-_HIDDEN = 32
-_SLICE = 1 << 16  # tokens at once, to bound the temporary arrays
-_PRIOR = 1.0  # the precision of a normal prior on the gate's numbers
-_TALLY_PRIOR = -3.0  # the logit with which a tally starts, beside a trained model's 0
-_STEPS, _BATCH, _RATE = 400, 512, 0.02
-# Online, each step takes the newest tokens and a draw of older ones.
-_NEWEST, _OLDER, _ONLINE_RATE = 32, 160, 0.015
+_HIDDEN_UNITS = 32
+_TOKENS_AT_ONCE = 1 << 16  # this bounds the temporary arrays
+_PRIOR_PRECISION = 1.0  # of a normal prior on the gate's weights
+_CACHE_PRIOR_LOGIT = -3.0  # a cache expert's initial logit, where a trained model's is 0
+_STEPS, _BATCH_SIZE, _LEARNING_RATE = 400, 512, 0.02
+# Each step of online learning takes the newest tokens, and replays a sample of older ones.
+_NEW_TOKENS, _REPLAYED_TOKENS, _ONLINE_LEARNING_RATE = 32, 160, 0.015
 
 
 @dataclass(frozen=True)
 class ExpertOutputs:
-    log_probs: Floats  # [tokens, experts], of the tokens that came
-    cues: Floats  # [tokens, cues], each of a size near 1
+    """What the experts give for each token of a text, which is all that the gate sees."""
+
+    log_probs: Floats  # [tokens, experts], of the target tokens
+    features: Floats  # [tokens, features], scaled to about 1
     # [tokens, experts], added to the gate's logits. Minus infinity leaves an expert out.
-    priors: Floats
+    prior_logits: Floats
 
     def __len__(self) -> int:
         return len(self.log_probs)
 
     def __getitem__(self, rows: slice | NDArray[np.integer]) -> "ExpertOutputs":
-        return ExpertOutputs(self.log_probs[rows], self.cues[rows], self.priors[rows])
+        return ExpertOutputs(self.log_probs[rows], self.features[rows], self.prior_logits[rows])
 
     @staticmethod
-    def of_shares(shares: Floats, cues: Floats) -> "ExpertOutputs":
-        """Of experts that tally earlier tokens. A share is NaN where the tally is empty."""
+    def from_cache_probs(probs: Floats, features: Floats) -> "ExpertOutputs":
+        """Wrap cache experts' probabilities [tokens, experts], which are NaN for an empty cache."""
         with np.errstate(divide="ignore"):
-            log_probs = np.log(np.nan_to_num(shares))
-        priors = np.where(np.isnan(shares), -np.inf, _TALLY_PRIOR).astype(np.float32)
-        return ExpertOutputs(log_probs, np.nan_to_num(cues), priors)
+            log_probs = np.log(np.nan_to_num(probs))
+        prior_logits = np.where(np.isnan(probs), -np.inf, _CACHE_PRIOR_LOGIT).astype(np.float32)
+        return ExpertOutputs(log_probs, np.nan_to_num(features), prior_logits)
 
     @staticmethod
-    def side_by_side(parts: Sequence["ExpertOutputs"]) -> "ExpertOutputs":
+    def concatenate(parts: Sequence["ExpertOutputs"]) -> "ExpertOutputs":
+        """Join the outputs of different experts for the same tokens."""
         arrays = zip(*(vars(each).values() for each in parts), strict=True)
         return ExpertOutputs(*(np.concatenate(each, axis=1) for each in arrays))
 
 
 @dataclass(frozen=True)
 class Gate:
-    hidden: Floats  # [1 + cues, hidden]
-    output: Floats  # [1 + cues + hidden, experts]
+    """An MLP with one hidden layer and a skip connection. Each matrix's first row is its bias."""
+
+    hidden: Floats  # [1 + features, hidden]
+    output: Floats  # [1 + features + hidden, experts]
 
     @staticmethod
-    def untrained(evidence: ExpertOutputs) -> "Gate":
-        inputs, experts = 1 + evidence.cues.shape[1], evidence.log_probs.shape[1]
-        hidden = np.random.default_rng(0).normal(0, inputs**-0.5, (inputs, _HIDDEN))
-        return Gate(hidden.astype(np.float32), np.zeros((inputs + _HIDDEN, experts), np.float32))
+    def untrained(outputs: ExpertOutputs) -> "Gate":
+        inputs, experts = 1 + outputs.features.shape[1], outputs.log_probs.shape[1]
+        hidden = np.random.default_rng(0).normal(0, inputs**-0.5, (inputs, _HIDDEN_UNITS))
+        return Gate(
+            hidden.astype(np.float32), np.zeros((inputs + _HIDDEN_UNITS, experts), np.float32)
+        )
 
-    def log_weights(self, evidence: ExpertOutputs) -> Floats:
-        starts = range(0, len(evidence) or 1, _SLICE)
-        return np.concatenate([self._forward(evidence[at : at + _SLICE])[0] for at in starts])
+    def log_weights(self, outputs: ExpertOutputs) -> Floats:
+        """Return the logarithms of the experts' weights, [tokens, experts]."""
+        starts = range(0, len(outputs) or 1, _TOKENS_AT_ONCE)
+        return np.concatenate(
+            [self._forward(outputs[at : at + _TOKENS_AT_ONCE])[0] for at in starts]
+        )
 
-    def _forward(self, evidence: ExpertOutputs) -> tuple[Floats, Floats]:
-        inputs = np.concatenate([np.ones((len(evidence), 1), np.float32), evidence.cues], axis=1)
-        features = np.concatenate([inputs, np.maximum(inputs @ self.hidden, 0)], axis=1)
-        logits = features @ self.output + evidence.priors
-        return logits - log_sum(logits)[:, None], features
+    def _forward(self, outputs: ExpertOutputs) -> tuple[Floats, Floats]:
+        inputs = np.concatenate([np.ones((len(outputs), 1), np.float32), outputs.features], axis=1)
+        activations = np.concatenate([inputs, np.maximum(inputs @ self.hidden, 0)], axis=1)
+        logits = activations @ self.output + outputs.prior_logits
+        return logits - log_sum(logits)[:, None], activations
 
-    def gradients(self, evidence: ExpertOutputs) -> tuple[Floats, Floats]:
-        """Of the mixture's mean loss, for `hidden` and `output`."""
-        log_weights, features = self._forward(evidence)
-        joint, inputs = log_weights + evidence.log_probs, len(self.hidden)
+    def gradients(self, outputs: ExpertOutputs) -> tuple[Floats, Floats]:
+        """Return the gradients of the mixture's mean loss with respect to `hidden` and `output`."""
+        log_weights, activations = self._forward(outputs)
+        joint, inputs = log_weights + outputs.log_probs, len(self.hidden)
         # A logit's gradient is its expert's weight, less its share of the token's probability.
-        errors = (np.exp(log_weights) - np.exp(joint - log_sum(joint)[:, None])) / len(evidence)
-        behind = (errors @ self.output[inputs:].T) * (features[:, inputs:] > 0)
-        return features[:, :inputs].T @ behind, features.T @ errors
+        logit_grads = (np.exp(log_weights) - np.exp(joint - log_sum(joint)[:, None])) / len(outputs)
+        hidden_grads = (logit_grads @ self.output[inputs:].T) * (activations[:, inputs:] > 0)
+        return activations[:, :inputs].T @ hidden_grads, activations.T @ logit_grads
 
 
 def log_sum(values: Floats) -> Floats:
-    """The logarithm of the sum of the exponentials, along the last axis."""
+    """Return the logarithm of the sum of the exponentials, along the last axis."""
     largest = values.max(-1)
     return np.asarray(largest + np.log(np.exp(values - largest[..., None]).sum(-1)))
 
 
-class _Learner:
-    """Adam, with a normal prior on the gate's numbers, so that a short text cannot overfit it."""
+class _Adam:
+    """Adam with an L2 penalty that fades as tokens are seen, so a short text cannot overfit."""
 
     def __init__(self, gate: Gate) -> None:
         self.gate, self._steps = gate, 0
         self._moments = [np.zeros((2, *each.shape), np.float32) for each in vars(gate).values()]
 
-    def step(self, batch: ExpertOutputs, rate: float, tokens_seen: int) -> None:
+    def step(self, batch: ExpertOutputs, lr: float, tokens_seen: int) -> None:
         self._steps += 1
-        rate *= (1 - 0.999**self._steps) ** 0.5 / (1 - 0.9**self._steps)
+        # This is Adam's bias correction, for betas of 0.9 and 0.999.
+        lr *= (1 - 0.999**self._steps) ** 0.5 / (1 - 0.9**self._steps)
         parts = zip(
             vars(self.gate).values(), self.gate.gradients(batch), self._moments, strict=True
         )
         for values, gradient, (mean, square) in parts:
-            gradient[1:] += values[1:] * (_PRIOR / tokens_seen)  # the first row holds biases
+            # The biases, in the first row, have no penalty.
+            gradient[1:] += values[1:] * (_PRIOR_PRECISION / tokens_seen)
             mean += 0.1 * (gradient - mean)
             square += 0.001 * (gradient * gradient - square)
-            values -= rate * mean / (np.sqrt(square) + 1e-6)
+            values -= lr * mean / (np.sqrt(square) + 1e-6)
 
 
-def fit_gate(evidence: ExpertOutputs) -> Gate:
-    learner, random = _Learner(Gate.untrained(evidence)), np.random.default_rng(0)
+def fit_gate(outputs: ExpertOutputs) -> Gate:
+    """Train a gate to minimise the mixture's loss on these tokens."""
+    optimizer, random = _Adam(Gate.untrained(outputs)), np.random.default_rng(0)
     for step in range(_STEPS):
-        batch = evidence[random.integers(len(evidence), size=_BATCH)]
-        learner.step(batch, _RATE * (1 - step / _STEPS), len(evidence))
-    return learner.gate
+        batch = outputs[random.integers(len(outputs), size=_BATCH_SIZE)]
+        optimizer.step(batch, _LEARNING_RATE * (1 - step / _STEPS), len(outputs))
+    return optimizer.gate
 
 
-def mix_online(evidence: ExpertOutputs) -> Floats:
-    """The mixture's log-probabilities, by a gate that learns from each stretch after scoring it."""
-    learner, random = _Learner(Gate.untrained(evidence)), np.random.default_rng(0)
-    result = np.empty(len(evidence), np.float32)
-    for start in range(0, len(evidence), _NEWEST):
+def mix_online(outputs: ExpertOutputs) -> Floats:
+    """Return the mixture's log-probabilities. The gate trains on each chunk after scoring it."""
+    optimizer, random = _Adam(Gate.untrained(outputs)), np.random.default_rng(0)
+    result = np.empty(len(outputs), np.float32)
+    for start in range(0, len(outputs), _NEW_TOKENS):
         if start:
-            newest, older = np.arange(start - _NEWEST, start), random.integers(start, size=_OLDER)
-            batch = evidence[np.concatenate([newest, older])]
-            learner.step(batch, _ONLINE_RATE / (1 + start / 2000) ** 0.5, start)
-        stretch = evidence[start : start + _NEWEST]
-        result[start : start + _NEWEST] = log_sum(
-            learner.gate.log_weights(stretch) + stretch.log_probs
+            newest = np.arange(start - _NEW_TOKENS, start)
+            older = random.integers(start, size=_REPLAYED_TOKENS)
+            batch = outputs[np.concatenate([newest, older])]
+            optimizer.step(batch, _ONLINE_LEARNING_RATE / (1 + start / 2000) ** 0.5, start)
+        chunk = outputs[start : start + _NEW_TOKENS]
+        result[start : start + _NEW_TOKENS] = log_sum(
+            optimizer.gate.log_weights(chunk) + chunk.log_probs
         )
     return result

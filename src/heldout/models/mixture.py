@@ -1,4 +1,4 @@
-"""Several models as one: each reads the text by its own windows, and a gate weighs them."""
+"""A mixture of trained models: each scores the text in its own windows, and a gate weights them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from heldout.models.gate import ExpertOutputs, Floats, Gate, fit_gate, log_sum
+from heldout.models.ngram import NgramModel
 from heldout.models.sampling import IncrementalReader
 from heldout.scoring.model import Ids, LogProbs, SpanModel
 from heldout.scoring.scorer import score_by_spans
@@ -15,11 +16,15 @@ from heldout.support.errors import require
 from heldout.support.files import sha256
 from heldout.support.machine import require_memory
 
-_BYTES_PER_TOKEN_AND_MEMBER = 120
+# Mixing holds about four float32 copies of each member's outputs. This is its measured peak.
+_BYTES_PER_OUTPUT = 18
+_NET_COLUMNS, _TYPICAL_COLUMNS = 4, 7
 
 
 @dataclass(frozen=True)
 class Member:
+    """One model of a mixture, with the contents of its model.json and model.safetensors."""
+
     name: str
     model: SpanModel
     description: Mapping[str, Any]
@@ -28,28 +33,30 @@ class Member:
 
 @dataclass(frozen=True)
 class Gates:
+    """A mixture's gates, fitted on the whole validation text and on each of its halves."""
+
     whole: Gate
-    # Fitted on one half of the validation text each, and used on the other half alone.
     first: Gate
     second: Gate
 
     @staticmethod
-    def fit(evidence: ExpertOutputs) -> "Gates":
-        half = len(evidence) // 2
-        return Gates(*map(fit_gate, (evidence, evidence[:half], evidence[half:])))
+    def fit(outputs: ExpertOutputs) -> "Gates":
+        half = len(outputs) // 2
+        return Gates(*map(fit_gate, (outputs, outputs[:half], outputs[half:])))
 
-    def crossed(self, evidence: ExpertOutputs) -> Floats:
-        half = len(evidence) // 2
+    def crossed(self, outputs: ExpertOutputs) -> Floats:
+        """Return cross-fitted log-weights: each half of the text gets the other half's gate."""
+        half = len(outputs) // 2
         return np.concatenate(
-            [self.second.log_weights(evidence[:half]), self.first.log_weights(evidence[half:])]
+            [self.second.log_weights(outputs[:half]), self.first.log_weights(outputs[half:])]
         )
 
 
-def expert_outputs_of(readings: Sequence[LogProbs]) -> ExpertOutputs:
-    """From each member's `log_probs_and_features`."""
-    log_probs = np.stack([each[:, 0] for each in readings], axis=1)
-    cues = np.concatenate([each[:, 1:] for each in readings], axis=1)
-    return ExpertOutputs(log_probs, cues, np.broadcast_to(np.float32(0), log_probs.shape))
+def expert_outputs_of(member_outputs: Sequence[LogProbs]) -> ExpertOutputs:
+    """Combine the members' results from `log_probs_and_features`, each [tokens, 1 + features]."""
+    log_probs = np.stack([each[:, 0] for each in member_outputs], axis=1)
+    features = np.concatenate([each[:, 1:] for each in member_outputs], axis=1)
+    return ExpertOutputs(log_probs, features, np.broadcast_to(np.float32(0), log_probs.shape))
 
 
 def tokens_sha256(tokens: Ids) -> str:
@@ -57,14 +64,17 @@ def tokens_sha256(tokens: Ids) -> str:
 
 
 def require_whole_distribution(model: SpanModel, name: str) -> None:
+    """Refuse a model whose probabilities do not sum to one after every context."""
     require(
-        getattr(getattr(model, "settings", None), "smoothing", None) != "mle",
+        not (isinstance(model, NgramModel) and model.settings.smoothing == "mle"),
         f"{name} has model.smoothing=mle, and so predicts nothing after a context that it never "
         "saw. Mixing and adapting need kneser-ney or add-k.",
     )
 
 
 class MixtureModel:
+    """Mixes its members' probabilities. `fitted_on` is the hash of the validation tokens."""
+
     precision = "float32"
     starts_every_window: bool | None = None
 
@@ -111,16 +121,19 @@ class MixtureModel:
         return safetensors.numpy.save(arrays)
 
     def conditions(self, tokens: Ids) -> dict[str, Any]:
-        crossed = tokens_sha256(tokens) == self.fitted_on
-        return {"mixing": "cross-fitted" if crossed else "fitted on validation"}
+        is_validation = tokens_sha256(tokens) == self.fitted_on
+        return {"mixing": "cross-fitted" if is_validation else "fitted on validation"}
 
     def for_halves(self) -> list["MixtureModel"]:
-        """For pieces of the validation text's first and second half: each has the other's gate."""
+        """Return a mixture for each half of the validation text, with the other half's gate."""
         gates = (Gates(each, each, each) for each in (self.gates.second, self.gates.first))
         return [MixtureModel(self.members, each, "") for each in gates]
 
     def windows(self, window: int, stride: int) -> list[tuple[int, int]]:
-        """For each member. Any but the mixture's own holds for all that can see so far."""
+        """Return each member's window and stride, given those that were asked of the mixture.
+
+        By default each keeps its own. Any other window applies to all members that allow it.
+        """
         if (window, stride) == (self.window, self.stride):
             return [(model.window, model.stride) for model in self.models]
         return [
@@ -130,43 +143,67 @@ class MixtureModel:
             for model in self.models
         ]
 
-    def log_weights(self, evidence: ExpertOutputs, tokens: Ids) -> Floats:
+    def log_weights(self, outputs: ExpertOutputs, tokens: Ids) -> Floats:
+        """Return the members' log-weights, which are cross-fitted on the validation text."""
         if tokens_sha256(tokens) == self.fitted_on:
-            return self.gates.crossed(evidence)
-        return self.gates.whole.log_weights(evidence)
+            return self.gates.crossed(outputs)
+        return self.gates.whole.log_weights(outputs)
 
     def score_sequences(
         self, sequences: Sequence[Ids], window: int, stride: int, batch_size: int | None
     ) -> list[LogProbs]:
-        require_mixing_memory(sum(map(len, sequences)), len(self.models))
-        if not any(map(len, sequences)):
+        if not (total := sum(map(len, sequences))):
             return [np.zeros(0, np.float32) for _ in sequences]
-        readings = [
+        require_memory(
+            total * output_columns(self.models) * _BYTES_PER_OUTPUT
+            + hash_index_bytes(self.models, total),
+            f"Mixing the predictions for {total:,} tokens",
+            "Score the text in parts, as `heldout score --per document` does.",
+        )
+        member_outputs = [
             score_by_spans(model, sequences, *spans, batch_size, with_features=True)
             for model, spans in zip(self.models, self.windows(window, stride), strict=True)
         ]
         results = []
-        for tokens, *own in zip(sequences, *readings, strict=True):
-            evidence = expert_outputs_of(own)
-            results.append(log_sum(self.log_weights(evidence, tokens) + evidence.log_probs))
+        for tokens, *own in zip(sequences, *member_outputs, strict=True):
+            outputs = expert_outputs_of(own)
+            results.append(log_sum(self.log_weights(outputs, tokens) + outputs.log_probs))
         return results
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         readers = state or [IncrementalReader(model) for model in self.models]
         distributions = [reader.after(tokens) for reader in readers]
-        readings = [
+        member_outputs = [
             np.concatenate([[0], model.next_features(log_probs, reader.state)], dtype=np.float32)[
                 None
             ]
             for model, reader, log_probs in zip(self.models, readers, distributions, strict=True)
         ]
-        log_weights = self.gates.whole.log_weights(expert_outputs_of(readings))  # [1, members]
+        outputs = expert_outputs_of(member_outputs)
+        log_weights = self.gates.whole.log_weights(outputs)  # [1, members]
         return log_sum(log_weights + np.stack(distributions, axis=1)), readers
 
 
-def require_mixing_memory(tokens: int, experts: int) -> None:
+def output_columns(models: Sequence[SpanModel]) -> int:
+    """Return how many log-probabilities and gate features these models give for each token."""
+    return sum(
+        1 + model.settings.order if isinstance(model, NgramModel) else _NET_COLUMNS
+        for model in models
+    )
+
+
+def hash_index_bytes(models: Sequence[SpanModel], tokens: int) -> int:
+    """Return the memory that the n-gram models among these will take to score so many tokens."""
+    return sum(each.hash_index_bytes(tokens) for each in models if isinstance(each, NgramModel))
+
+
+def require_mixing_memory(tokens: int, members: int, columns: int | None = None) -> None:
+    """Refuse to fit a gate on more validation tokens than the memory holds.
+
+    `columns` is the members' `output_columns`, where they have been trained already.
+    """
     require_memory(
-        tokens * experts * _BYTES_PER_TOKEN_AND_MEMBER,
-        f"Mixing the predictions for {tokens:,} tokens",
-        "Score the text in parts, as `heldout score --per document` does.",
+        tokens * (columns or members * _TYPICAL_COLUMNS) * _BYTES_PER_OUTPUT,
+        f"Fitting a mixture of {members} models on {tokens:,} validation tokens",
+        "Mix fewer models, or train them with a smaller validation split.",
     )

@@ -207,20 +207,30 @@ class NeuralModel:
         probs = torch.cat([first, *(each.sum(0, keepdim=True) for each in clusters)])
         return confidence_features(probs[None], len(first))[0].numpy()
 
-    def read_and_learn(
+    @property
+    def has_neural_cache(self) -> bool:
+        return not self.network.net.gives_logits
+
+    def bytes_to_adapt(self, tokens: int, window: int, stride: int) -> int:
+        """Estimate the host memory that dynamic evaluation's gradient steps take on a text."""
+        if self.device.type != "cpu" or tokens <= min(window, gradient_steps.STEP_TOKENS):
+            return 0
+        return gradient_steps.bytes_needed(self.network, min(window, tokens), stride)
+
+    def score_adaptively(
         self, sequences: Sequence[Ids], window: int, stride: int
-    ) -> list[gradient_steps.Learned]:
-        """Score the sequences span by span, while the net learns from each span in turn."""
-        # Those that end before the first gradient step share batches.
+    ) -> list[gradient_steps.AdaptedOutputs]:
+        """Score each sequence by dynamic evaluation, starting from the saved weights."""
+        # Sequences that end before the first gradient step share batches.
         limit = min(window, gradient_steps.STEP_TOKENS)
         short = [each for each in sequences if len(each) <= limit]
         static = iter(
             score_by_spans(self, short, window, stride, with_features=True) if short else []
         )
         return [
-            gradient_steps.unlearned(next(static))
+            gradient_steps.with_empty_cache(next(static))
             if len(each) <= limit
-            else gradient_steps.read_and_learn(
+            else gradient_steps.score_with_gradient_steps(
                 self.network, each, self.tokenizer.start_id, window, stride
             )
             for each in sequences

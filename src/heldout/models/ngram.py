@@ -1,4 +1,4 @@
-"""An n-gram model as a `LanguageModel`. NumPy only."""
+"""Scores and samples with n-gram tables, through the `LanguageModel` protocol, without torch."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -10,12 +10,16 @@ import safetensors.numpy
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.ngram_counts import NgramSettings, Table, build_tables, sort_together
 from heldout.scoring.model import Ids, LogProbs, Mask
+from heldout.support.machine import require_memory
 from heldout.support.slots import Slots
 
+# An order gets a hash table once a batch looks up at least one in so many of its keys.
 _KEYS_PER_LOOK_UP = 50
 
 
 class NgramModel:
+    """A smoothed n-gram model. `tables` holds one table for each order, from unigrams up."""
+
     max_window: int | None = None
     ignores_window = True
     batch_tokens = 1 << 18
@@ -25,7 +29,7 @@ class NgramModel:
     def __init__(self, tables: list[Table], tokenizer: Tokenizer, settings: NgramSettings) -> None:
         self.tables, self.tokenizer, self.settings = tables, tokenizer, settings
         self.window = 1 << 16
-        self._slots: dict[int, Slots] = {}  # by order
+        self._hash_indexes: dict[int, Slots] = {}  # each order's, once it is needed
         self.stride = self.window - settings.order + 1
 
     @staticmethod
@@ -37,10 +41,13 @@ class NgramModel:
 
     @staticmethod
     def load(description: Mapping[str, Any], weights: bytes, tokenizer: Tokenizer) -> "NgramModel":
-        settings, arrays = (
-            NgramSettings(**description["arguments"]),
-            safetensors.numpy.load(weights),
+        require_memory(
+            len(weights),  # the tables are copied out of the file's bytes
+            "Unpacking this n-gram model",
+            "Use a machine with more memory, or train it again with a lower model.order.",
         )
+        settings = NgramSettings(**description["arguments"])
+        arrays = safetensors.numpy.load(weights)
         tables = [
             Table(*(arrays[f"{order}.{field.name}"] for field in dataclasses.fields(Table)))
             for order in range(1, settings.order + 1)
@@ -60,79 +67,94 @@ class NgramModel:
         )
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        return self._read(inputs, targets, scored, None)
+        return self._score(inputs, targets, scored, None)
 
     def log_probs_of_texts(self, tokens: Ids, starts: Ids) -> LogProbs:
-        """Of whole texts laid end to end, which needs no padding."""
+        """Score texts packed end to end, which needs no padding. `starts` holds their offsets."""
         inputs = np.roll(tokens, 1).astype(np.int64)
         inputs[starts] = self.tokenizer.start_id
-        return self._read(inputs[None], tokens[None], np.ones(len(tokens), bool), None, starts)
+        return self._score(inputs[None], tokens[None], np.ones(len(tokens), bool), None, starts)
 
     def log_probs_and_features(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        """The cues are what each order leaves to the one below: all, after an unseen context."""
-        left: list[LogProbs] = []
-        log_probs = self._read(inputs, targets, scored, left)
-        known = sum((each < 1 for each in left), np.zeros(len(log_probs))) / self.settings.order
-        return np.stack([log_probs, known, *(np.log(each + 1e-3) / -2 for each in left)], axis=1)
+        """Return log-probabilities, and gate features made from each order's backoff weight."""
+        backoff_weights: list[LogProbs] = []
+        log_probs = self._score(inputs, targets, scored, backoff_weights)
+        # After an unseen context the backoff weight is 1.
+        seen_contexts = sum((each < 1 for each in backoff_weights), np.zeros(len(log_probs)))
+        log_backoffs = [np.log(each + 1e-3) / -2 for each in backoff_weights]
+        return np.stack([log_probs, seen_contexts / self.settings.order, *log_backoffs], axis=1)
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
         inputs, targets = np.array([state]), np.array([[*state[1:], 0]])
         return self.log_probs_and_features(inputs, targets, np.ones(inputs.shape, bool))[-1, 1:]
 
-    def _read(
+    def _score(
         self,
         inputs: Ids,
         targets: Ids,
         scored: Mask,
-        left: list[LogProbs] | None,
+        backoff_weights: list[LogProbs] | None,
         starts: Ids | int = 0,
     ) -> LogProbs:
+        """Return the log-probabilities, and append each order's backoff weights to a given list."""
         size, unigrams, smoothing = self.tokenizer.size, self.tables[0], self.settings.smoothing
         # The rows are laid end to end. A context reaches neither across them nor across sentences.
-        follows = inputs != (self.tokenizer.start_id if self.tokenizer.kind == "word" else -1)
-        follows[:, starts] = False
-        follows, targets, wanted = np.append(follows, False), targets.ravel(), scored.ravel()
+        has_context = inputs != (self.tokenizer.start_id if self.tokenizer.kind == "word" else -1)
+        has_context[:, starts] = False
+        has_context = np.append(has_context, False)
+        targets, wanted = targets.ravel(), scored.ravel()
         probs = (unigrams.weights + np.float64(unigrams.backoffs[0]) / size).take(targets)
-        # The positions whose context was seen in training, and the numbers of those contexts.
+        # The positions whose context was seen in training, and the indices of those contexts.
         # Each order has fewer of them, which is where most of the speed comes from.
         at: Ids | slice = slice(None)
         contexts = inputs.ravel()
-        fits = np.ones(len(targets), bool)  # whether there is a context this long, seen or not
+        # Whether a position has a context of this order's length, seen or not.
+        is_long_enough = np.ones(len(targets), bool)
         for order, table in enumerate(self.tables[1:], 2):
-            hits, numbers = self._look_up(order, contexts * size + targets[at])
+            hits, indices = self._look_up(order, contexts * size + targets[at])
             backoffs = table.backoffs.take(contexts)
             found = hits if isinstance(at, slice) else at.take(hits)
             if smoothing == "kneser-ney":
                 probs[at] *= backoffs
             else:
-                probs[fits] = (smoothing != "mle") / size
+                probs[is_long_enough] = (smoothing != "mle") / size
                 probs[at] = backoffs.astype(np.float64) / size
-                fits = np.roll(fits, 1) & follows[:-1]
-            probs[found] += table.weights.take(numbers)
-            if left is not None:
-                shares = np.ones(len(targets))
-                shares[at] = backoffs
-                left.append(shares[wanted])
+                is_long_enough = np.roll(is_long_enough, 1) & has_context[:-1]
+            probs[found] += table.weights.take(indices)
+            if backoff_weights is not None:
+                weights = np.ones(len(targets))
+                weights[at] = backoffs
+                backoff_weights.append(weights[wanted])
             # The n-gram that ends in one target is the context of the next.
-            goes_on = np.flatnonzero(follows[1:].take(found))
-            at, contexts = found.take(goes_on) + 1, numbers.take(goes_on)
+            continues = np.flatnonzero(has_context[1:].take(found))
+            at, contexts = found.take(continues) + 1, indices.take(continues)
         with np.errstate(divide="ignore"):
             return np.log(probs if wanted.all() else probs[wanted])
 
     def _look_up(self, order: int, wanted: Ids) -> tuple[Ids, Ids]:
-        """What `_find` gives. For many look-ups a hash table is worth its time and memory."""
+        """Return what `_find` does, through a hash table if there are enough look-ups."""
         keys = self.tables[order - 1].keys
-        if order not in self._slots and 0 < len(keys) < _KEYS_PER_LOOK_UP * len(wanted):
-            self._slots[order] = Slots(keys, slots_per_key=2)
-        if order not in self._slots:
+        if order not in self._hash_indexes and 0 < len(keys) < _KEYS_PER_LOOK_UP * len(wanted):
+            self._hash_indexes[order] = Slots(keys, slots_per_key=2)
+        if order not in self._hash_indexes:
             return _find(keys, wanted)
-        numbers, is_shared = self._slots[order].guess(wanted)
-        is_found = keys.take(numbers) == wanted
-        open_ones = np.flatnonzero(is_shared & ~is_found)
-        late, late_numbers = _find(keys, wanted[open_ones])
-        is_found[open_ones[late]], numbers[open_ones[late]] = True, late_numbers
+        indices, has_collision = self._hash_indexes[order].guess(wanted)
+        is_found = keys.take(indices) == wanted
+        collided = np.flatnonzero(has_collision & ~is_found)
+        searched, searched_indices = _find(keys, wanted[collided])
+        is_found[collided[searched]], indices[collided[searched]] = True, searched_indices
         hits = np.flatnonzero(is_found)
-        return hits, numbers.take(hits)
+        return hits, indices.take(hits)
+
+    def hash_index_bytes(self, tokens: int) -> int:
+        """Return the most memory that new hash indexes will take, to score so many tokens."""
+        most_keys = _KEYS_PER_LOOK_UP * min(tokens, self.batch_tokens)
+        sizes = [
+            len(table.keys)
+            for order, table in enumerate(self.tables, 1)
+            if order not in self._hash_indexes and len(table.keys) < most_keys
+        ]
+        return 16 * sum(sizes)  # up to four slots of 4 bytes for each key
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         recent = [*(state or []), *tokens][-max(1, self.settings.order - 1) :]
@@ -141,7 +163,7 @@ class NgramModel:
         size, unigrams = self.tokenizer.size, self.tables[0]
         probs = unigrams.weights + np.float64(unigrams.backoffs[0]) / size
         for length, table in enumerate(self.tables[1 : len(recent) + 1], 1):
-            context = self._number(recent[-length:])
+            context = self._index_of(recent[-length:])
             lower = probs if self.settings.smoothing == "kneser-ney" else np.full(size, 1 / size)
             if context < 0:
                 probs = lower * (self.settings.smoothing != "mle")
@@ -152,20 +174,20 @@ class NgramModel:
         with np.errstate(divide="ignore"):
             return np.log(probs), recent
 
-    def _number(self, ngram: Sequence[int]) -> int:
-        """Or -1, if it was never seen."""
-        numbers = np.array(ngram[:1])
+    def _index_of(self, ngram: Sequence[int]) -> int:
+        """Return the n-gram's index in its order's table, or -1 if it was never seen."""
+        indices = np.array(ngram[:1])
         for table, token in zip(self.tables[1:], ngram[1:], strict=False):
-            _, numbers = _find(table.keys, numbers * self.tokenizer.size + token)
-        return int(numbers[0]) if len(numbers) else -1
+            _, indices = _find(table.keys, indices * self.tokenizer.size + token)
+        return int(indices[0]) if len(indices) else -1
 
 
 def _find(keys: Ids, wanted: Ids) -> tuple[Ids, Ids]:
-    """Which of the wanted keys are there, in no order, and the index of each in `keys`."""
+    """Return the positions in `wanted` of the keys that exist, and each one's index in `keys`."""
     if not len(keys):
         return wanted[:0], wanted[:0]
     # Searches in rising order stay in the processor's cache, and are several times faster.
-    wanted, indices = sort_together(wanted, np.arange(len(wanted)))
+    wanted, positions = sort_together(wanted, np.arange(len(wanted)))
     places = np.searchsorted(keys, wanted)
     there = np.flatnonzero(keys.take(places, mode="clip") == wanted)
-    return indices[there], places[there]
+    return positions[there], places[there]

@@ -1,7 +1,7 @@
 """Counts n-grams into sorted arrays and smooths them.
 
-The n-grams of one order are numbered by their sorted keys, and an n-gram's key is
-`number of its first n - 1 tokens * vocab_size + last token`. So any order fits in 64 bits.
+An n-gram's index is the place of its key among the sorted keys of its order, and its key is
+`index of its first n - 1 tokens * vocab_size + last token`. So any order fits in 64 bits.
 Every smoothing comes out in one form: P(token | context) = weight + backoff * P(lower), where the
 weight belongs to the n-gram and the backoff to its context.
 """
@@ -14,16 +14,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heldout.scoring.model import Ids
+from heldout.support import machine
 from heldout.support.errors import log, require, require_positive
-from heldout.support.machine import require_memory
 
 MAX_ORDER = 32
 _PACKED_BITS = 63
 _FIXED_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
+# These are measured peaks. Counting takes memory for each token and each n-gram of one order.
+_COUNTING_BYTES_PER_TOKEN, _COUNTING_BYTES_PER_NGRAM = 100, 56
+# A table has 16 bytes for each n-gram, and safetensors makes two copies of it when it is saved.
+_TABLE_BYTES_PER_NGRAM = 3 * 16
 
 
 @dataclass(frozen=True)
 class NgramSettings:
+    """The keys of `model=ngram`."""
+
     order: int = 5
     smoothing: Literal["kneser-ney", "add-k", "mle"] = "kneser-ney"
     k: float = 1.0
@@ -39,102 +45,133 @@ class NgramSettings:
 
 @dataclass(frozen=True)
 class Table:
+    """The smoothed n-grams of one order."""
+
     keys: Ids  # [n-grams], sorted
     weights: NDArray[np.float32]  # [n-grams]
     backoffs: NDArray[np.float32]  # [n-grams of the order below]
 
 
 @dataclass(frozen=True)
-class _Counted:
+class _Counts:
+    """The raw counts of one order."""
+
     keys: Ids
     counts: Ids
-    # For each position of the stream, the number of the n-gram that ends there, or -1.
-    numbers: Ids
+    # For each position of the stream, the index of the n-gram that ends there, or -1.
+    indices: Ids
     examples: Ids  # for each n-gram longer than one token, a position where it ends
 
 
 def build_tables(
     tokens: Ids, vocab_size: int, start_id: int, sentences: bool, settings: NgramSettings
 ) -> list[Table]:
-    """With `sentences`, a line end is both </s> and the next <s>, and no n-gram reaches past it."""
-    require_memory(
-        len(tokens) * (80 + 8 * settings.order),
-        f"Counting the {settings.order}-grams of {len(tokens):,} tokens",
-        "Use less text, a lower model.order, or tokenizer=bpe for fewer tokens.",
-    )
+    """Count and smooth every order, and return their tables from unigrams up.
+
+    With `sentences`, a line end is both </s> and the next <s>, and no n-gram reaches past it.
+    """
+    machine.release_freed_memory()
+    available = machine.available_memory()
+    line_ends = int(np.count_nonzero(tokens == start_id)) if sentences else 0
+
+    def require_room(sizes: list[int]) -> None:
+        needed = _bytes_to_train(len(tokens), line_ends, sizes, settings.order)
+        require(
+            needed <= available,
+            f"Counting and saving the {settings.order}-grams of {len(tokens):,} tokens may take "
+            f"{needed / 1e9:,.2f} GB of memory or more, and {available / 1e9:,.2f} GB is available."
+            "\nUse a lower model.order, or count less of the text with model.max_tokens=N.",
+        )
+
+    require_room([0])
     stream = np.insert(tokens.astype(np.int64), 0, start_id)
     orders = _count(stream, vocab_size, start_id if sentences else None, settings.order)
     tables: list[Table] = []
-    fixed, contexts = [], 1
-    current: _Counted | None = next(orders)
+    fixed_orders, contexts = [], 1
+    current: _Counts | None = next(orders)
     while current is not None:
         longer = next(orders, None)
-        counts, kept = current.counts, current.counts.astype(np.float64)
+        if longer is not None:
+            require_room([len(each.keys) for each in (*tables, current, longer)])
+        counts, discounted = current.counts, current.counts.astype(np.float64)
         if settings.smoothing == "kneser-ney":
             counts = counts if longer is None else _continuation_counts(current, longer)
             discounts = _discounts(counts)
             if discounts is None:
                 discounts = _FIXED_DISCOUNTS
-                fixed.append(len(tables) + 1)
-            kept = counts - discounts[np.minimum(counts, 3)]
+                fixed_orders.append(len(tables) + 1)
+            discounted = counts - discounts[np.minimum(counts, 3)]
         context = current.keys // vocab_size
         totals = np.bincount(context, counts, contexts).astype(np.float64)
         if settings.smoothing == "add-k":
             totals += settings.k * vocab_size
-        freed = totals - np.bincount(context, kept, contexts)
+        backoff_mass = totals - np.bincount(context, discounted, contexts)
         unseen = np.full(contexts, float(settings.smoothing != "mle"))
-        backoffs = np.divide(freed, totals, out=unseen, where=totals > 0)
-        weights = kept / totals[context]
+        backoffs = np.divide(backoff_mass, totals, out=unseen, where=totals > 0)
+        weights = discounted / totals[context]
         tables.append(Table(current.keys, weights.astype(np.float32), backoffs.astype(np.float32)))
         contexts, current = len(current.keys), longer
-    if fixed:
+    if fixed_orders:
         log.info(
             "Kneser-Ney uses fixed discounts (0.5, 1, 1.5) for order %s: the text has too few "
             "rare n-grams to estimate them.",
-            ", ".join(map(str, fixed)),
+            ", ".join(map(str, fixed_orders)),
         )
     return tables
 
 
-def _count(stream: Ids, vocab_size: int, line_end: int | None, order: int) -> Iterator[_Counted]:
-    # Unigrams are numbered by token id, seen or not. stream[0] is context only.
-    numbers = stream
-    yield _Counted(
-        np.arange(vocab_size), np.bincount(stream[1:], minlength=vocab_size), numbers, stream[:0]
+def _bytes_to_train(tokens: int, line_ends: int, sizes: list[int], order: int) -> int:
+    """Estimate the peak memory of training, from the numbers of n-grams of the first orders.
+
+    How many n-grams a text has is unknown until they are counted. But each one extends to a longer
+    one unless it ends a line, so a few low orders suffice to refuse a model that is far too large.
+    """
+    uncounted = [max(0, sizes[-1] - more * line_ends) for more in range(1, order - len(sizes) + 1)]
+    # The two add up, because the copies may not fit into the blocks that counting has freed.
+    counting = tokens * _COUNTING_BYTES_PER_TOKEN + max(sizes) * _COUNTING_BYTES_PER_NGRAM
+    return counting + sum([*sizes, *uncounted]) * _TABLE_BYTES_PER_NGRAM
+
+
+def _count(stream: Ids, vocab_size: int, line_end: int | None, order: int) -> Iterator[_Counts]:
+    # Unigrams are indexed by token id, seen or not. stream[0] is context only.
+    indices = stream
+    yield _Counts(
+        np.arange(vocab_size), np.bincount(stream[1:], minlength=vocab_size), indices, stream[:0]
     )
     for length in range(2, order + 1):
-        extends = numbers[:-1] >= 0
+        extends = indices[:-1] >= 0
         if line_end is not None and length > 2:
             extends &= stream[:-1] != line_end
         keys, ends = sort_together(
-            (numbers[:-1] * vocab_size + stream[1:])[extends], np.flatnonzero(extends) + 1
+            (indices[:-1] * vocab_size + stream[1:])[extends], np.flatnonzero(extends) + 1
         )
         is_new = np.diff(keys, prepend=-1) != 0
         firsts = np.flatnonzero(is_new)
-        numbers = np.full(len(stream), -1)
-        numbers[ends] = np.cumsum(is_new) - 1
-        yield _Counted(keys[firsts], np.diff(firsts, append=len(keys)), numbers, ends[firsts])
+        indices = np.full(len(stream), -1)
+        indices[ends] = np.cumsum(is_new) - 1
+        yield _Counts(keys[firsts], np.diff(firsts, append=len(keys)), indices, ends[firsts])
 
 
 def sort_together(keys: Ids, positions: Ids) -> tuple[Ids, Ids]:
-    """Both by key. Packed into one number they sort several times faster than by argsort."""
+    """Return both arrays sorted by key."""
     bits = int(positions.max(initial=0)).bit_length()
     if int(keys.max(initial=0)).bit_length() + bits > _PACKED_BITS:
         order = np.argsort(keys)
         return keys[order], positions[order]
+    # Packed into one integer, they sort several times faster than by argsort.
     packed = np.sort(keys << bits | positions)
     return packed >> bits, packed & ((1 << bits) - 1)
 
 
-def _continuation_counts(current: _Counted, longer: _Counted) -> Ids:
-    """How many different tokens precede each n-gram. Where none can, each occurrence counts."""
-    suffixes, numbers = current.numbers[longer.examples], current.numbers[1:]
-    at_start = numbers[(longer.numbers[1:] < 0) & (numbers >= 0)]
+def _continuation_counts(current: _Counts, longer: _Counts) -> Ids:
+    """Count the distinct tokens before each n-gram. At a start, every occurrence counts."""
+    suffixes, indices = current.indices[longer.examples], current.indices[1:]
+    at_start = indices[(longer.indices[1:] < 0) & (indices >= 0)]
     return np.bincount(np.concatenate([suffixes, at_start]), minlength=len(current.keys))
 
 
 def _discounts(counts: Ids) -> NDArray[np.float64] | None:
-    """Chen and Goodman's discounts for counts of 0, 1, 2 and more, if the text allows them."""
+    """Return Chen and Goodman's discounts for counts 0, 1, 2 and 3+, or None if they fail."""
     n = np.bincount(np.minimum(counts, 5), minlength=6)  # n[c] n-grams were seen c times
     if not n[1:4].all():
         return None

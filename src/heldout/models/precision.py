@@ -1,5 +1,8 @@
-"""torch's switches for TF32 and bf16 matrix products. It has an older and a newer set of them,
-and reading the older raises once a user has made the two disagree."""
+"""Sets the precision of float32 matrix products, which torch may compute in TF32 or bfloat16.
+
+torch has an older and a newer set of switches for this, and reading the older raises once a user
+has made the two disagree.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +12,7 @@ import torch
 
 
 def has_bfloat16(device_type: str) -> bool:
-    """Whether the hardware multiplies in it, where torch would otherwise emulate that."""
+    """Return whether the hardware multiplies in bfloat16 itself, without torch's emulation."""
     if device_type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     on_cpu = device_type == "cpu" and torch.backends.mkldnn.is_available()
@@ -18,7 +21,7 @@ def has_bfloat16(device_type: str) -> bool:
 
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
-    """No gradients, no autocast and no TF32, whatever training or the user has switched on."""
+    """Turn gradients, autocast and TF32 off, whatever training or the user has switched on."""
     backends: Any = torch.backends
     others = [
         getattr(each, op) for each in (backends.cudnn, backends.mkldnn) for op in ("conv", "rnn")
@@ -34,9 +37,10 @@ def exact_float32(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def matmul_precision(level: str) -> Iterator[None]:
-    """`level` in both sets of switches meanwhile, and then the user's settings again."""
+    """Set both sets of switches to `level`, and restore the user's settings afterwards."""
     backends: Any = torch.backends
-    with _ieee([backends.cuda.matmul, backends.mkldnn.matmul]):  # with which the older can be read
+    # The older switch can be read only while the newer ones do not contradict it.
+    with _ieee([backends.cuda.matmul, backends.mkldnn.matmul]):
         older = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision(level)
         try:

@@ -36,17 +36,18 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 
 def write(path: Path, content: str | bytes) -> None:
+    """Write the file atomically, and text as UTF-8."""
     with atomic(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """JSON that any parser reads: infinities and NaN become null."""
+    """Return JSON that any parser reads: infinities and NaN become null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 
 def to_json_lines(rows: Iterable[dict[str, Any]]) -> str:
-    """Fast, and in ASCII like `to_json`. A date or a decimal from a user's table becomes text."""
+    """Return one line of ASCII JSON for each row. A table's dates and decimals become text."""
     import orjson
 
     def line(row: dict[str, Any]) -> bytes:

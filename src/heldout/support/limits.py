@@ -1,6 +1,6 @@
 """The largest value of every numeric setting and flag, checked before anything is allocated.
 
-Each is far above real use. Whether a net within them fits this machine is checked apart.
+Each is far above real use. Whether a net within them fits this machine is checked elsewhere.
 """
 
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ _BY_KEY = {key: limit for limit, keys in LIMITS.items() for key in keys}
 
 
 def require_within_limits(value: Any, key: str = "") -> None:
-    """For a number with its key, and for every number in a list or a group of settings."""
+    """Refuse a number above its key's limit, also within a list or a group of settings."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             require_within_limits(item, f"{key}.{name}" if key else str(name))

@@ -1,7 +1,8 @@
-"""What this machine has to offer."""
+"""The cores and memory that this process may use, and the check that a job fits into them."""
 
 import ctypes
 import os
+import re
 import resource
 import sys
 import time
@@ -11,6 +12,9 @@ from pathlib import Path
 
 from heldout.support.errors import require
 
+# The limits of `ulimit -v` and `ulimit -d`, and what counts against each in /proc/self/status.
+_ULIMITS = {resource.RLIMIT_AS: "VmSize", resource.RLIMIT_DATA: "VmData"}
+
 
 def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
@@ -19,7 +23,7 @@ def cores() -> int:
 
 
 def is_busy() -> bool:
-    """Whether other processes are using cores that this one would take. Known only on Linux."""
+    """Return whether other processes are using this one's cores. Only Linux can tell."""
     running = []
     with suppress(OSError, ValueError, IndexError):
         for _ in range(5):
@@ -37,11 +41,16 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 1 << 30)
 
 
+def release_freed_memory() -> None:
+    """Have glibc return the blocks that it keeps for reuse, so that they do not count as used."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def memory_bytes(root: Path = Path("/")) -> int:
-    """Physical memory, or the limit of this job or container where that is lower."""
+    """Return the physical memory, or the limit of this job or container where that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    limits += [cap for cap in caps if cap > 0]  # as `ulimit` sets them
+    limits += [limit for kind in _ULIMITS if (limit := resource.getrlimit(kind)[0]) > 0]
     for file in _limit_files(root):
         with suppress(OSError, ValueError):  # absent at this level, or "max"
             limits.append(int(file.read_text()))
@@ -49,7 +58,7 @@ def memory_bytes(root: Path = Path("/")) -> int:
 
 
 def _limit_files(root: Path) -> Iterator[Path]:
-    """Of this process's cgroup and all above it: SLURM limits the job, and puts tasks below."""
+    """Yield the limit files of this cgroup and its parents, since SLURM limits a task's parent."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -61,10 +70,27 @@ def _limit_files(root: Path) -> Iterator[Path]:
                     yield root / "sys/fs/cgroup/memory" / each / "memory.limit_in_bytes"
 
 
+def available_memory() -> int:
+    """Return how many more bytes this process may allocate, given what it already uses."""
+    status = ""
+    with suppress(OSError):  # only Linux has this file
+        status = Path("/proc/self/status").read_text(errors="replace")
+    used = {key: 1024 * int(size) for key, size in re.findall(r"(\w+):\s+(\d+) kB", status)}
+    # Pages that are mapped from files can be evicted, so only anonymous memory counts.
+    headroom = [memory_bytes() - used.get("RssAnon", 0)]
+    for kind, key in _ULIMITS.items():
+        if (limit := resource.getrlimit(kind)[0]) > 0:
+            headroom.append(limit - used.get(key, 0))
+    return max(0, min(headroom))
+
+
 def require_memory(needed: float, what: str, fix: str, available: int | None = None) -> None:
-    available = available or memory_bytes()
+    """Refuse a job that needs more bytes than `available`, by default `available_memory()`."""
+    if available is None and (available := available_memory()) < needed:
+        release_freed_memory()
+        available = available_memory()
     require(
         needed <= available,
-        f"{what} needs about {needed / 1e9:,.1f} GB of memory, and there is "
-        f"{available / 1e9:,.1f} GB.\n{fix}",
+        f"{what} needs about {needed / 1e9:,.2f} GB of memory, and {available / 1e9:,.2f} GB is "
+        f"available.\n{fix}",
     )

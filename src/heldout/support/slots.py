@@ -1,15 +1,15 @@
-"""A hash table in NumPy that answers most look-ups at once, and says which it cannot."""
+"""A vectorised hash index without probing: the caller resolves the look-ups that collide."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-Keys = NDArray[np.integer]  # of 64 bits
+Keys = NDArray[np.integer]  # 64-bit integers
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Slots:
-    """A slot holds the index of one key, and is negative if other keys fell on it too."""
+    """Maps keys to their indices. A slot holds one key's index, complemented after a collision."""
 
     def __init__(self, keys: Keys, slots_per_key: int) -> None:
         self._bits = (slots_per_key * len(keys)).bit_length()
@@ -25,6 +25,9 @@ class Slots:
         return hashes.view(np.int64)
 
     def guess(self, wanted: Keys) -> tuple[Keys, NDArray[np.bool_]]:
-        """An index to check for each, and whether the key may yet be there if that one is wrong."""
+        """Return a candidate index for each wanted key, and whether its slot had a collision.
+
+        The caller compares the key at that index. A mismatch without a collision means absence.
+        """
         found = self._slots.take(self._slot_of(wanted))
         return (found ^ (found >> 31)).astype(np.int64), found < 0

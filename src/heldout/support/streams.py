@@ -1,4 +1,4 @@
-"""Standard streams that outlive their readers, as after `| head` or a closed terminal."""
+"""Handles broken pipes on the standard streams, as after `| head` or a closed terminal."""
 
 import os
 import sys
@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 
-class ReaderLeft(BaseException):
+class StdoutClosed(BaseException):
     """Nobody reads the results any more, and the command has no other purpose."""
 
 
-class _Stream:
+class _GuardedStream:
+    """Wraps a stream, and redirects it to the null device once a write raises `failure`."""
+
     def __init__(self, stream: TextIO, failure: type[OSError], ends_command: bool) -> None:
         self._stream, self._failure, self._ends_command = stream, failure, ends_command
 
@@ -25,17 +27,20 @@ class _Stream:
         try:
             action(*arguments)
         except self._failure:
-            # For child processes and compiled code too, and for Python's last flush.
+            # Replacing the descriptor also covers child processes, C code and the last flush.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
             if self._ends_command:
-                raise ReaderLeft from None
+                raise StdoutClosed from None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
 
-def outlive_readers(only_prints: bool) -> None:
-    """A log that cannot be written stops nothing. Nor do unread results, if work is being saved."""
+def handle_broken_pipes(only_prints: bool) -> None:
+    """Make failed writes to standard error, and a broken pipe on standard output, harmless.
+
+    If the command `only_prints`, a broken pipe on standard output ends it instead.
+    """
     out, error = (each or open(os.devnull, "w") for each in (sys.stdout, sys.stderr))  # noqa: SIM115
-    sys.stdout = _Stream(out, BrokenPipeError, only_prints)
-    sys.stderr = _Stream(error, OSError, ends_command=False)
+    sys.stdout = _GuardedStream(out, BrokenPipeError, only_prints)
+    sys.stderr = _GuardedStream(error, OSError, ends_command=False)

@@ -78,50 +78,50 @@ def test_a_mixture_scores_as_it_samples(mixed):
     np.testing.assert_allclose(scored(model, tokens)[0], one_by_one, atol=1e-4)
 
 
-def test_counts_agree_with_a_loop():
+def test_the_ngram_cache_agrees_with_a_loop():
     tokens = np.random.default_rng(0).choice(3, 300, p=[0.8, 0.15, 0.05])
-    text, shares = [-1] * 99 + tokens.tolist(), np.zeros((300, 0))
-    for length in ngram_cache.CONTEXTS:
+    text, probs = [-1] * 99 + tokens.tolist(), np.zeros((300, 0))
+    for length in ngram_cache.CONTEXT_LENGTHS:
         column = []
         for at in range(99, len(text)):
             context = text[at - length : at]
             after = [text[i] for i in range(99, at) if text[i - length : i] == context]
             weights = np.arange(1, len(after) + 1)
             column.append(weights @ np.equal(after, text[at]) / weights.sum() if after else np.nan)
-        shares = np.c_[shares, column]
-    for window in ngram_cache.WINDOWS:
+        probs = np.c_[probs, column]
+    for window in ngram_cache.UNIGRAM_WINDOWS:
         latest = [tokens[max(0, at - window) : at] == tokens[at] for at in range(1, 300)]
-        shares = np.c_[shares, [np.nan, *map(np.mean, latest)]]
-    evidence = ngram_cache.recall(tokens)
-    np.testing.assert_array_equal(np.isneginf(evidence.priors), np.isnan(shares))
-    np.testing.assert_allclose(np.exp(evidence.log_probs), np.nan_to_num(shares), atol=1e-6)
+        probs = np.c_[probs, [np.nan, *map(np.mean, latest)]]
+    outputs = ngram_cache.expert_outputs(tokens)
+    np.testing.assert_array_equal(np.isneginf(outputs.prior_logits), np.isnan(probs))
+    np.testing.assert_allclose(np.exp(outputs.log_probs), np.nan_to_num(probs), atol=1e-6)
 
 
-def test_likeness_agrees_with_a_loop(monkeypatch):
-    monkeypatch.setattr(neural_cache, "SPAN", 12)
-    random, memory = np.random.default_rng(0), neural_cache.NeuralCache(4, torch.device("cpu"))
+def test_the_neural_cache_agrees_with_a_loop(monkeypatch):
+    monkeypatch.setattr(neural_cache, "CACHE_SIZE", 12)
+    random, cache = np.random.default_rng(0), neural_cache.NeuralCache(4, torch.device("cpu"))
     states, tokens = random.normal(size=(40, 4)).astype(np.float32), random.integers(3, size=40)
-    stretches = zip(torch.tensor(states).split(10), torch.tensor(tokens).split(10), strict=True)
-    columns = torch.cat([memory.read(*each) for each in stretches])
+    chunks = zip(torch.tensor(states).split(10), torch.tensor(tokens).split(10), strict=True)
+    columns = torch.cat([cache.score_and_store(*each) for each in chunks])
     states /= np.linalg.norm(states, axis=1, keepdims=True)
     for at in range(1, 40):
         earlier = range(max(0, at // 10 * 10 - 12), at)
-        for column, (sharpness, fading) in enumerate(neural_cache.EXPERTS):
+        for column, (sharpness, decay) in enumerate(neural_cache.EXPERTS):
             weights = [
                 math.exp(sharpness * states[at] @ states[i])
-                / (at - i + neural_cache.NEAR) ** fading
+                / (at - i + neural_cache.DISTANCE_OFFSET) ** decay
                 for i in earlier
             ]
-            share = np.average(tokens[earlier] == tokens[at], weights=weights)
-            assert columns[at, column].item() == pytest.approx(share, abs=1e-4)
+            prob = np.average(tokens[earlier] == tokens[at], weights=weights)
+            assert columns[at, column].item() == pytest.approx(prob, abs=1e-4)
 
 
-def test_likeness_helps_on_a_text_that_repeats(trained, monkeypatch):
+def test_the_neural_cache_helps_on_a_text_that_repeats(trained, monkeypatch):
     model = AdaptiveModel(load_model(trained["lstm"], "cpu"))
     tokens = np.tile(some_text(model, 150), 8)
-    for name in ("_RATE", "_TABLE_RATE"):  # nothing else may learn the repeat
+    for name in ("_LEARNING_RATE", "_EMBEDDING_LEARNING_RATE"):  # nothing else may learn the repeat
         monkeypatch.setattr(gradient_steps, name, 0.0)
-    monkeypatch.setattr(ngram_cache, "CONTEXTS", (1,))
+    monkeypatch.setattr(ngram_cache, "CONTEXT_LENGTHS", (1,))
     [with_it] = scored(model, tokens)
     monkeypatch.setattr(gradient_steps, "STEP_TOKENS", len(tokens))
     assert with_it.mean() > scored(model, tokens)[0].mean() + 0.05
@@ -149,22 +149,20 @@ def test_gradient_steps_agree_with_a_loop(trained):
         optimizer.step()
         optimizer.zero_grad()
         state = tuple(each.detach() for each in state)
-    [(reading, _)] = model.read_and_learn([tokens], model.window, model.stride)
-    np.testing.assert_allclose(reading[:, 0], expected, atol=1e-3)
-    assert np.abs(reading[:, 0] - scored(model, tokens)[0]).max() > 0.01
+    [(net_outputs, _)] = model.score_adaptively([tokens], model.window, model.stride)
+    np.testing.assert_allclose(net_outputs[:, 0], expected, atol=1e-3)
+    assert np.abs(net_outputs[:, 0] - scored(model, tokens)[0]).max() > 0.01
 
 
 def test_the_gates_gradients_agree_with_differences():
     random = np.random.default_rng(0)
-    evidence = ExpertOutputs(
-        -random.random((20, 3)), random.normal(size=(20, 4)), np.zeros((20, 3))
-    )
-    gate = Gate(*(random.normal(0, 0.3, e.shape) for e in vars(Gate.untrained(evidence)).values()))
+    outputs = ExpertOutputs(-random.random((20, 3)), random.normal(size=(20, 4)), np.zeros((20, 3)))
+    gate = Gate(*(random.normal(0, 0.3, e.shape) for e in vars(Gate.untrained(outputs)).values()))
 
     def loss():
-        return -log_sum(gate.log_weights(evidence) + evidence.log_probs).mean()
+        return -log_sum(gate.log_weights(outputs) + outputs.log_probs).mean()
 
-    for values, gradient in zip(vars(gate).values(), gate.gradients(evidence), strict=True):
+    for values, gradient in zip(vars(gate).values(), gate.gradients(outputs), strict=True):
         for place in np.ndindex(values.shape):
             before = loss()
             values[place] += 1e-7

@@ -17,24 +17,30 @@ from heldout.scoring.scorer import require_numbers, span_arrays
 from heldout.scoring.windows import Spans, plan_spans
 from heldout.support.terminal import ProgressMeter
 
-STEP_TOKENS = 128
-_FEW_TOKENS = 512
-_RATE, _TABLE_RATE = 0.005, 0.02  # as shares of a tensor's root mean square
+STEP_TOKENS = 128  # tokens scored between gradient steps
+_SMALL_VOCAB_SIZE = 512
+# This is measured. Most of it is torch._dynamo, which building a torch optimizer imports.
+_FIXED_BYTES = 170_000_000
+# The learning rates are relative to each tensor's root mean square.
+_LEARNING_RATE, _EMBEDDING_LEARNING_RATE = 0.005, 0.02
+
+# The net's log-probabilities and gate features [tokens, 1 + features], and the neural cache's.
+AdaptedOutputs = tuple[LogProbs, ExpertOutputs]
 
 
-# What `log_probs_and_features` gives, and the experts that go by the likeness of the net's states.
-Learned = tuple[LogProbs, ExpertOutputs]
+def with_empty_cache(net_outputs: LogProbs) -> AdaptedOutputs:
+    """Return the net's outputs with an empty neural cache, as for a text too short for a step."""
+    return net_outputs, _cache_outputs(
+        np.full((len(net_outputs), neural_cache.COLUMNS), np.nan, np.float32)
+    )
 
 
-def unlearned(reading: LogProbs) -> Learned:
-    """For a text that ends before the first step."""
-    return reading, _experts(np.full((len(reading), neural_cache.COLUMNS), np.nan, np.float32))
-
-
-def read_and_learn(saved: Network, tokens: Ids, start_id: int, window: int, stride: int) -> Learned:
-    """From a copy of the network that learns as it goes."""
-    spans, results, alike = plan_spans([len(tokens)], window, stride), [], []
-    memory = neural_cache.NeuralCache(saved.net.width, saved.head.bias.device)
+def score_with_gradient_steps(
+    saved: Network, tokens: Ids, start_id: int, window: int, stride: int
+) -> AdaptedOutputs:
+    """Score `tokens` with a copy of the network that trains on each chunk after scoring it."""
+    spans, results, cache_columns = plan_spans([len(tokens)], window, stride), [], []
+    cache = neural_cache.NeuralCache(saved.net.width, saved.head.bias.device)
     with (
         exact_float32(saved.head.bias.device),
         torch.inference_mode(False),
@@ -46,46 +52,62 @@ def read_and_learn(saved: Network, tokens: Ids, start_id: int, window: int, stri
             if isinstance(module, torch.nn.RNNBase):  # cuDNN has no backward pass in eval mode
                 module.train().dropout = 0.0
         optimizer = _optimizer(network)
-        # A stretch is scored before the net has learned from it, and read again only as context.
-        for hidden, targets in _stretches(network, tokens, spans, start_id, stride):
+        # A chunk is scored before the net has trained on it, and is later used only as context.
+        for hidden, targets in _chunks(network, tokens, spans, start_id, stride):
             log_probs = network.head(hidden, targets)
-            cues = network.head.confidence(hidden.detach())
-            results.append(torch.cat([log_probs.detach()[:, None], cues], 1).cpu().numpy())
-            if not network.net.gives_logits:  # those are as wide as the vocabulary
-                alike.append(memory.read(hidden, targets).cpu().numpy())
+            features = network.head.confidence(hidden.detach())
+            results.append(torch.cat([log_probs.detach()[:, None], features], 1).cpu().numpy())
+            if not network.net.gives_logits:  # logits are too wide to cache
+                cache_columns.append(cache.score_and_store(hidden, targets).cpu().numpy())
             (log_probs.sum() / -STEP_TOKENS).backward()
             optimizer.step()
             optimizer.zero_grad()
             meter.advance(len(targets))
-    reading = require_numbers(np.concatenate(results))
-    return (reading, _experts(np.concatenate(alike))) if alike else unlearned(reading)
+    net_outputs = require_numbers(np.concatenate(results))
+    return (
+        (net_outputs, _cache_outputs(np.concatenate(cache_columns)))
+        if cache_columns
+        else with_empty_cache(net_outputs)
+    )
 
 
-def _experts(columns: Floats) -> ExpertOutputs:
+def bytes_needed(network: Network, window: int, stride: int) -> int:
+    """Estimate the peak memory of `score_with_gradient_steps`, beyond that of its results."""
+    net = network.net
+    tokens = STEP_TOKENS if net.recurrent else window * max(1, STEP_TOKENS // stride)
+    layer_outputs = sum(m.out_features for m in net.modules() if isinstance(m, torch.nn.Linear))
+    activations = 3 * tokens * (layer_outputs + max(network.head.sizes))
+    # The copy of the weights, their gradients and Adam's two moments.
+    weights = 4 * sum(each.numel() for each in network.parameters())
+    return 4 * (weights + activations) + _FIXED_BYTES
+
+
+def _cache_outputs(columns: Floats) -> ExpertOutputs:
     columns[:STEP_TOKENS] = np.nan  # so that a text begins as it would score if it ended there
-    return ExpertOutputs.of_shares(*np.hsplit(columns, [len(neural_cache.EXPERTS)]))
+    return ExpertOutputs.from_cache_probs(*np.hsplit(columns, [len(neural_cache.EXPERTS)]))
 
 
 def _optimizer(network: Network) -> torch.optim.Optimizer:
-    """Each tensor's rate follows its size, so that one setting suits nets of any scale."""
-    tables = {m.weight for m in network.modules() if isinstance(m, torch.nn.Embedding)}
+    """Return RMSprop, as Adam without momentum, with learning rates scaled to each tensor."""
+    embeddings = {m.weight for m in network.modules() if isinstance(m, torch.nn.Embedding)}
     groups = []
     for each in network.parameters():
-        size = min(1.0, each.detach().square().mean().sqrt().item())
-        groups.append({"params": [each], "lr": size * (_TABLE_RATE if each in tables else _RATE)})
-    # Among words most rows have next to no gradient, which Adam would blow up to a full step.
-    epsilon = 1e-3 if network.vocab_size > _FEW_TOKENS else 1e-8
+        rms = min(1.0, each.detach().square().mean().sqrt().item())
+        relative_lr = _EMBEDDING_LEARNING_RATE if each in embeddings else _LEARNING_RATE
+        groups.append({"params": [each], "lr": rms * relative_lr})
+    # In a large vocabulary most rows have a tiny gradient, which Adam would scale to a full step.
+    epsilon = 1e-3 if network.vocab_size > _SMALL_VOCAB_SIZE else 1e-8
     return torch.optim.Adam(groups, betas=(0.0, 0.999), eps=epsilon, fused=True)
 
 
-def _stretches(
+def _chunks(
     network: Network, tokens: Ids, spans: Spans, start_id: int, stride: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Hidden vectors and their targets, in the order of the text, by the weights of the moment."""
+    """Yield each chunk's hidden vectors and targets, computed with the weights of that moment."""
     net, device = network.net, network.head.bias.device
-    together = 1 if net.recurrent else max(1, STEP_TOKENS // stride)
-    for index in range(0, len(spans), together):
-        arrays = span_arrays(tokens, spans[index : index + together], start_id)[1:]
+    spans_per_step = 1 if net.recurrent else max(1, STEP_TOKENS // stride)
+    for index in range(0, len(spans), spans_per_step):
+        arrays = span_arrays(tokens, spans[index : index + spans_per_step], start_id)[1:]
         inputs, targets, scored = (torch.from_numpy(each).to(device) for each in arrays)
         length, state = STEP_TOKENS if net.recurrent else inputs.shape[1], None
         for start in range(0, inputs.shape[1], length):

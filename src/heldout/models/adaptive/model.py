@@ -1,30 +1,53 @@
-"""`--adapt`: any model, learning from the text that it has already scored. It saves nothing."""
+"""Dynamic evaluation (`--adapt`) of any model. It changes no saved weights."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from heldout.models.adaptive.ngram_cache import recall
+from heldout.models.adaptive import ngram_cache
 from heldout.models.gate import ExpertOutputs, mix_online
 from heldout.models.mixture import (
     MixtureModel,
     expert_outputs_of,
-    require_mixing_memory,
+    hash_index_bytes,
+    output_columns,
     require_whole_distribution,
 )
 from heldout.models.sampling import IncrementalReader
 from heldout.scoring.model import Composite, Ids, LanguageModel, LogProbs, SpanModel
 from heldout.scoring.scorer import score_by_spans
+from heldout.support.machine import require_memory
 
-_Reading = tuple[
-    LogProbs, ExpertOutputs | None
-]  # a member's own, and experts that go by its states
+# These are measured peaks for each token: of the n-gram cache, of each neural cache, and of each
+# log-probability or gate feature from the models.
+_NGRAM_CACHE_BYTES, _NEURAL_CACHE_BYTES, _BYTES_PER_OUTPUT = 1200, 80, 12
+
+# A model's log-probabilities and gate features, and its neural cache's outputs if it is a net.
+_MemberOutputs = tuple[LogProbs, ExpertOutputs | None]
+
+
+@runtime_checkable
+class TakesGradientSteps(Protocol):
+    """A model whose weights can be trained during scoring."""
+
+    @property
+    def has_neural_cache(self) -> bool: ...
+
+    def score_adaptively(
+        self, sequences: Sequence[Ids], window: int, stride: int
+    ) -> Sequence[_MemberOutputs]: ...
+
+    def bytes_to_adapt(self, tokens: int, window: int, stride: int) -> int: ...
 
 
 class AdaptiveModel:
-    """Each sequence starts from the saved model, with no counts."""
+    """Mixes a model with caches of the text so far, through a gate that learns online.
+
+    Every model gets an n-gram cache. A net also takes gradient steps and gets a neural cache. Each
+    sequence starts from the saved model, with empty caches.
+    """
 
     def __init__(self, model: LanguageModel) -> None:
         self._mixture = model if isinstance(model, MixtureModel) else None
@@ -35,56 +58,80 @@ class AdaptiveModel:
         else:
             require_whole_distribution(model, "This model")
             self._models = [model]
+        self._nets = [each for each in self._models if isinstance(each, TakesGradientSteps)]
         self.tokenizer, self.precision = model.tokenizer, model.precision
         self.window, self.stride, self.max_window = model.window, model.stride, model.max_window
         self.starts_every_window = getattr(model, "starts_every_window", None)
         self.ignores_window, self.saved = model.ignores_window, model
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        """Sampling learns nothing."""
+        """Return the saved model's distribution, since sampling does not adapt."""
         reader = state or IncrementalReader(self.saved)
         return reader.after(tokens), reader
 
     def conditions(self, tokens: Ids) -> dict[str, Any]:
-        learners: list[Any] = [each for each in self._models if hasattr(each, "read_and_learn")]
-        alike = ", like states" if any(not e.network.net.gives_logits for e in learners) else ""
-        own = {"adapt": f"counts{alike} and gradient steps" if learners else "counts"}
+        # Saved scores are compared by these words. "Like states" stands for the neural cache.
+        cache = ", like states" if any(net.has_neural_cache for net in self._nets) else ""
+        own = {"adapt": f"counts{cache} and gradient steps" if self._nets else "counts"}
         return own | (self._mixture.conditions(tokens) if self._mixture else {})
 
     def score_sequences(
         self, sequences: Sequence[Ids], window: int, stride: int, batch_size: int | None
     ) -> list[LogProbs]:
-        require_mixing_memory(max(map(len, sequences)), 2 * len(self._models) + 8)
         windows = self._mixture.windows(window, stride) if self._mixture else [(window, stride)]
-        readings = [
-            _read(model, sequences, *spans, batch_size)
+        lengths = [len(each) for each in sequences]
+        require_memory(
+            self.bytes_needed(lengths, windows),
+            f"Dynamic evaluation of {max(lengths):,} tokens as one text",
+            "Leave out --adapt, or score shorter texts: split the file, or use --per document.",
+        )
+        member_outputs = [
+            _score_member(model, sequences, *spans, batch_size)
             for model, spans in zip(self._models, windows, strict=True)
         ]
         return [
             self._mix(tokens, own) if len(tokens) else np.zeros(0, np.float32)
-            for tokens, *own in zip(sequences, *readings, strict=True)
+            for tokens, *own in zip(sequences, *member_outputs, strict=True)
         ]
 
-    def _mix(self, tokens: Ids, readings: Sequence[_Reading]) -> LogProbs:
-        members = expert_outputs_of([reading for reading, _ in readings])
+    def bytes_needed(self, lengths: Sequence[int], windows: Sequence[tuple[int, int]]) -> int:
+        """Estimate the peak memory for sequences of these lengths, and each model's windows."""
+        outputs = _BYTES_PER_OUTPUT * output_columns(self._models)
+        outputs += _NEURAL_CACHE_BYTES * len(self._nets)
+        # One net takes gradient steps at a time, and one sequence at a time has an n-gram cache.
+        gradient_steps = [
+            model.bytes_to_adapt(max(lengths), *own)
+            for model, own in zip(self._models, windows, strict=True)
+            if isinstance(model, TakesGradientSteps)
+        ]
+        return (
+            sum(lengths) * outputs
+            + max(lengths) * _NGRAM_CACHE_BYTES
+            + max(gradient_steps, default=0)
+            + hash_index_bytes(self._models, sum(lengths))
+        )
+
+    def _mix(self, tokens: Ids, outputs: Sequence[_MemberOutputs]) -> LogProbs:
+        members = expert_outputs_of([own for own, _ in outputs])
         if self._mixture:
-            members = replace(members, priors=self._mixture.log_weights(members, tokens))
-        alike = [experts for _, experts in readings if experts is not None]
-        return mix_online(_with_form(ExpertOutputs.side_by_side([members, *alike, recall(tokens)])))
+            members = replace(members, prior_logits=self._mixture.log_weights(members, tokens))
+        neural_caches = [cache for _, cache in outputs if cache is not None]
+        experts = ExpertOutputs.concatenate(
+            [members, *neural_caches, ngram_cache.expert_outputs(tokens)]
+        )
+        return mix_online(_with_previous_probs(experts))
 
 
-def _with_form(evidence: ExpertOutputs) -> ExpertOutputs:
-    """One more cue for each expert: the probability that it gave to the token before."""
-    before = np.pad(evidence.log_probs[:-1], ((1, 0), (0, 0)), constant_values=-np.inf)
-    return replace(evidence, cues=np.concatenate([evidence.cues, np.exp(before)], axis=1))
+def _with_previous_probs(outputs: ExpertOutputs) -> ExpertOutputs:
+    """Add one gate feature for each expert: the probability that it gave to the previous token."""
+    before = np.pad(outputs.log_probs[:-1], ((1, 0), (0, 0)), constant_values=-np.inf)
+    return replace(outputs, features=np.concatenate([outputs.features, np.exp(before)], axis=1))
 
 
-def _read(
+def _score_member(
     model: SpanModel, sequences: Sequence[Ids], window: int, stride: int, batch_size: int | None
-) -> list[_Reading]:
-    learner = getattr(model, "read_and_learn", None)
-    if learner is None:
-        static = score_by_spans(model, sequences, window, stride, batch_size, with_features=True)
-        return [(each, None) for each in static]
-    result: list[_Reading] = learner(sequences, window, stride)
-    return result
+) -> Sequence[_MemberOutputs]:
+    if isinstance(model, TakesGradientSteps):
+        return model.score_adaptively(sequences, window, stride)
+    static = score_by_spans(model, sequences, window, stride, batch_size, with_features=True)
+    return [(each, None) for each in static]

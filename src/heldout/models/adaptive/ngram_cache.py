@@ -1,4 +1,4 @@
-"""Experts that predict from counts of the text that has been read so far. NumPy only."""
+"""The n-gram cache: experts that predict from counts in the text so far. It needs only NumPy."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,53 +6,61 @@ from numpy.typing import NDArray
 from heldout.models.gate import ExpertOutputs, Floats
 from heldout.scoring.model import Ids
 
-CONTEXTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)  # in tokens
-WINDOWS = (64, 512, 4096)  # of the latest tokens, counted with no context
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+# There is one expert for each length of context, in tokens,
+CONTEXT_LENGTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
+# and one unigram expert for each of these numbers of latest tokens.
+UNIGRAM_WINDOWS = (64, 512, 4096)
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def recall(tokens: Ids) -> ExpertOutputs:
-    """Each expert's probability is the token's share of a tally of earlier tokens."""
-    shares, cues = [], []
-    # A hash of the tokens before each position. A collision joins two tallies, and leaks nothing.
+def expert_outputs(tokens: Ids) -> ExpertOutputs:
+    """Return each expert's outputs: a token's probability is its relative frequency so far."""
+    all_probs, all_features = [], []
+    # A hash of the tokens before each position. A collision only merges two counts.
     contexts, ids = np.zeros(len(tokens), np.uint64), tokens.astype(np.uint64) + np.uint64(1)
-    for length in range(1, max(CONTEXTS) + 1):
-        contexts[1:] = _extended(contexts, ids)[:-1]
-        if length in CONTEXTS:
-            share, signs = _after_context(contexts, ids)
-            shares.append(share)
-            cues += signs
-    shares += [_among_latest(tokens, window) for window in WINDOWS]
-    return ExpertOutputs.of_shares(*(np.stack(e, axis=1, dtype=np.float32) for e in (shares, cues)))
+    for length in range(1, max(CONTEXT_LENGTHS) + 1):
+        contexts[1:] = _extend_hash(contexts, ids)[:-1]
+        if length in CONTEXT_LENGTHS:
+            probs, features = _ngram_expert(contexts, ids)
+            all_probs.append(probs)
+            all_features += features
+    all_probs += [_unigram_expert(tokens, window) for window in UNIGRAM_WINDOWS]
+    return ExpertOutputs.from_cache_probs(
+        *(np.stack(e, axis=1, dtype=np.float32) for e in (all_probs, all_features))
+    )
 
 
-def _extended(hashes: NDArray[np.uint64], ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    return (hashes ^ (hashes >> np.uint64(29)) ^ ids) * _MULTIPLIER
+def _extend_hash(hashes: NDArray[np.uint64], ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    return (hashes ^ (hashes >> np.uint64(29)) ^ ids) * _HASH_MULTIPLIER
 
 
-def _after_context(
+def _ngram_expert(
     contexts: NDArray[np.uint64], ids: NDArray[np.uint64]
 ) -> tuple[Floats, list[Floats]]:
-    """The n-th occurrence of a context counts n times, which favours the latest."""
-    same_context, same_pair = _Groups(contexts), _Groups(_extended(contexts, ids))
+    """Return each token's probability after its hashed context, and five gate features.
+
+    The n-th occurrence of a context counts n times, which favours the latest.
+    """
+    same_context, same_pair = _Groups(contexts), _Groups(_extend_hash(contexts, ids))
     ones, positions = np.ones(len(ids), np.int64), np.arange(len(ids))
     count = same_context.earlier_sum(ones)
     hits = same_pair.earlier_sum(count + 1)
     with np.errstate(invalid="ignore"):
-        share = hits / (count * (count + 1) / 2)
+        probs = hits / (count * (count + 1) / 2)
     seen, last = count > 0, same_context.previous()
-    kinds = same_context.earlier_sum((hits == 0).astype(np.int64))
-    signs = [
+    distinct_followers = same_context.earlier_sum((hits == 0).astype(np.int64))
+    features = [
         seen,
         np.log1p(count) / 3,
-        np.log1p(kinds) / 2,
-        np.where(seen, 1 - np.log(positions - last + ~seen) / 10, 0),  # how recently
-        np.where(seen, np.nan_to_num(share[last]), 0),  # how well it did then
+        np.log1p(distinct_followers) / 2,
+        np.where(seen, 1 - np.log(positions - last + ~seen) / 10, 0),  # how recent the context is
+        np.where(seen, np.nan_to_num(probs[last]), 0),  # this expert's success last time
     ]
-    return share, [each.astype(np.float32) for each in signs]
+    return probs, [each.astype(np.float32) for each in features]
 
 
-def _among_latest(tokens: Ids, window: int) -> Floats:
+def _unigram_expert(tokens: Ids, window: int) -> Floats:
+    """Return each token's relative frequency among the `window` tokens before it."""
     positions = np.arange(len(tokens))
     keys = tokens.astype(np.int64) * (len(tokens) + window) + positions
     order = np.argsort(keys)
@@ -63,7 +71,7 @@ def _among_latest(tokens: Ids, window: int) -> Floats:
 
 
 class _Groups:
-    """The positions that have equal keys, each group in the order of the text."""
+    """Groups the positions that have equal keys, and keeps each group in the order of the text."""
 
     def __init__(self, keys: NDArray[np.uint64]) -> None:
         self._order = np.argsort(keys, kind="stable")
@@ -72,12 +80,13 @@ class _Groups:
         self._firsts = np.flatnonzero(begins)[np.cumsum(begins) - 1]
 
     def earlier_sum(self, values: Ids) -> Ids:
+        """Return the sum of `values` over the earlier positions in each position's group."""
         ordered = values[self._order]
         before = np.cumsum(ordered) - ordered
         return self._in_text_order(before - before[self._firsts])
 
     def previous(self) -> Ids:
-        """The position of the one before in its group, or its own if it is the first."""
+        """Return the previous position in each position's group, or itself if it is the first."""
         return self._in_text_order(
             self._order[np.maximum(np.arange(len(self._order)) - 1, self._firsts)]
         )
