@@ -173,14 +173,13 @@ class MixtureModel:
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         readers = state or [IncrementalReader(model) for model in self.models]
         distributions = [reader.after(tokens) for reader in readers]
-        member_outputs = [
-            np.concatenate([[0], model.next_features(log_probs, reader.state)], dtype=np.float32)[
-                None
-            ]
+        features = [
+            model.next_features(log_probs, reader.state)
             for model, reader, log_probs in zip(self.models, readers, distributions, strict=True)
         ]
-        outputs = expert_outputs_of(member_outputs)
-        log_weights = self.gates.whole.log_weights(outputs)  # [1, members]
+        # There is no target yet, and the gate does not look at its log-probability.
+        rows = [np.concatenate([[0], each], dtype=np.float32)[None] for each in features]
+        log_weights = self.gates.whole.log_weights(expert_outputs_of(rows))  # [1, members]
         return log_sum(log_weights + np.stack(distributions, axis=1)), readers
 
 

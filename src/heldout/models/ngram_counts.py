@@ -83,7 +83,8 @@ def build_tables(
             "\nUse a lower model.order, or count less of the text with model.max_tokens=N.",
         )
 
-    require_room([0])
+    sizes = [vocab_size]  # how many n-grams each order has
+    require_room(sizes)
     stream = np.insert(tokens.astype(np.int64), 0, start_id)
     orders = _count(stream, vocab_size, start_id if sentences else None, settings.order)
     tables: list[Table] = []
@@ -92,7 +93,8 @@ def build_tables(
     while current is not None:
         longer = next(orders, None)
         if longer is not None:
-            require_room([len(each.keys) for each in (*tables, current, longer)])
+            sizes.append(len(longer.keys))
+            require_room(sizes)
         counts, discounted = current.counts, current.counts.astype(np.float64)
         if settings.smoothing == "kneser-ney":
             counts = counts if longer is None else _continuation_counts(current, longer)

@@ -86,7 +86,9 @@ def available_memory() -> int:
 
 def require_memory(needed: float, what: str, fix: str, available: int | None = None) -> None:
     """Refuse a job that needs more bytes than `available`, by default `available_memory()`."""
-    if available is None and (available := available_memory()) < needed:
+    if available is None:
+        if needed <= available_memory():
+            return
         release_freed_memory()
         available = available_memory()
     require(

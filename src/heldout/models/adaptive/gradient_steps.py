@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from heldout.models.adaptive import neural_cache
+from heldout.models.devices import cuda_hidden
 from heldout.models.gate import ExpertOutputs, Floats
 from heldout.models.precision import exact_float32
 from heldout.nets.network import Network
@@ -43,6 +44,7 @@ def score_with_gradient_steps(
     cache = neural_cache.NeuralCache(saved.net.width, saved.head.bias.device)
     with (
         exact_float32(saved.head.bias.device),
+        cuda_hidden(saved.head.bias.is_cpu),  # or Adam would start CUDA, even on an old driver
         torch.inference_mode(False),
         torch.enable_grad(),
         closing(ProgressMeter("Adapting", len(tokens))) as meter,

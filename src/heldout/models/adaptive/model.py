@@ -61,7 +61,7 @@ class AdaptiveModel:
         self._nets = [each for each in self._models if isinstance(each, TakesGradientSteps)]
         self.tokenizer, self.precision = model.tokenizer, model.precision
         self.window, self.stride, self.max_window = model.window, model.stride, model.max_window
-        self.starts_every_window = getattr(model, "starts_every_window", None)
+        self.starts_every_window = model.starts_every_window
         self.ignores_window, self.saved = model.ignores_window, model
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
