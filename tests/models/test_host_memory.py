@@ -65,6 +65,7 @@ def check_estimate(monkeypatch):
             with pytest.raises(HeldoutError, match=advice):
                 job()
 
+        job()  # the first call imports modules
         peak = peak_bytes(job)
         monkeypatch.setattr(machine, "available_memory", lambda: 0.95 * peak)
         assert peak_bytes(refused) < 0.95 * peak
@@ -74,7 +75,7 @@ def check_estimate(monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("order", [3, 8, 32])
+@pytest.mark.parametrize("order", [2, 3, 8, 32])
 @pytest.mark.parametrize("tokenizer", [CHARS, WORDS], ids=["char", "word"])
 def test_counting_ngrams(check_estimate, tokenizer, order):
     tokens, settings = random_tokens(tokenizer, 30_000), NgramSettings(order)

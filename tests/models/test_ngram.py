@@ -151,7 +151,7 @@ def test_many_lines_through_hash_tables_score_as_each_does_by_search(monkeypatch
         NgramModel.train(tokenizer.encode(prose(300)), tokenizer, settings) for _ in "ab"
     )
     together = score_items(hashed, lines)
-    assert hashed._slots
+    assert hashed._hash_indexes
     monkeypatch.setattr(ngram, "_KEYS_PER_LOOK_UP", 0)
     for item, line in zip(together, lines, strict=True):
         assert item.log_probs.tolist() == score_items(searched, [line])[0].log_probs.tolist()

@@ -20,8 +20,9 @@ from heldout.support.errors import log, require, require_positive
 MAX_ORDER = 32
 _PACKED_BITS = 63
 _FIXED_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
-# These are measured peaks. Counting takes memory for each token and each n-gram of one order.
-_COUNTING_BYTES_PER_TOKEN, _COUNTING_BYTES_PER_NGRAM = 100, 56
+# These are measured peaks. Counting holds arrays of all tokens for up to three orders at a time,
+# and temporary arrays for one order's n-grams.
+_COUNTING_BYTES_PER_TOKEN, _COUNTING_BYTES_PER_NGRAM = 30, 64
 # A table has 16 bytes for each n-gram, and safetensors makes two copies of it when it is saved.
 _TABLE_BYTES_PER_NGRAM = 3 * 16
 
@@ -129,8 +130,9 @@ def _bytes_to_train(tokens: int, line_ends: int, sizes: list[int], order: int) -
     one unless it ends a line, so a few low orders suffice to refuse a model that is far too large.
     """
     uncounted = [max(0, sizes[-1] - more * line_ends) for more in range(1, order - len(sizes) + 1)]
+    counting = tokens * min(order, 3) * _COUNTING_BYTES_PER_TOKEN
+    counting += max(sizes) * _COUNTING_BYTES_PER_NGRAM
     # The two add up, because the copies may not fit into the blocks that counting has freed.
-    counting = tokens * _COUNTING_BYTES_PER_TOKEN + max(sizes) * _COUNTING_BYTES_PER_NGRAM
     return counting + sum([*sizes, *uncounted]) * _TABLE_BYTES_PER_NGRAM
 
 
