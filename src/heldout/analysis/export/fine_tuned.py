@@ -1,6 +1,5 @@
 """Writes a fine-tuned model as its own architecture, with the settings that it came with."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import tokenizers
 
 from heldout.data.hf_models import library
+from heldout.data.tokenizers.identity import rules_sha256
 from heldout.data.tokenizers.pretrained import starting_with
 from heldout.models.neural import NeuralModel
 from heldout.runs.base_model import copy_base_model_files
@@ -43,13 +43,10 @@ def write_fine_tuned(run: Run, model: NeuralModel, folder: Path) -> None:
 
 def _is_same_tokenizer(file: Path, backend: tokenizers.Tokenizer) -> bool:
     """Return whether the tokenizer in `file` cuts a text into the same ids as `backend`."""
-
-    def rules(tokenizer: tokenizers.Tokenizer) -> list[Any]:
-        parts = json.loads(tokenizer.to_str())
-        merges = parts["model"].get("merges")
-        return [tokenizer.get_vocab(), merges, parts["normalizer"], parts["pre_tokenizer"]]
-
-    return file.exists() and rules(tokenizers.Tokenizer.from_file(str(file))) == rules(backend)
+    if not file.exists():
+        return False
+    other = tokenizers.Tokenizer.from_file(str(file))
+    return other.get_vocab() == backend.get_vocab() and rules_sha256(other) == rules_sha256(backend)
 
 
 def _write_tokenizer_from_config(model: NeuralModel, config: Any, folder: Path) -> None:

@@ -75,7 +75,7 @@ def _write_tokenizer(model: NeuralModel, folder: Path) -> None:
     backend.save(str(folder / "tokenizer.json"))
     config = {f"{kind}_token": start_token for kind in ("bos", "eos", "pad")} | {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "split_special_tokens": True,
+        "split_special_tokens": not model.tokenizer.special_tokens,
         "clean_up_tokenization_spaces": False,
         "padding_side": "right",  # so that a start token put before a batch stands next to the text
     }
