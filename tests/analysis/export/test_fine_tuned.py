@@ -100,6 +100,18 @@ def test_an_older_run_without_its_base_model_uses_its_config(cli, run, is_replac
     assert tokenizer.chat_template is None
 
 
+def test_an_export_stops_at_the_token_that_closed_documents_in_training(cli, gpt2_folder):
+    """This GPT-2's tokenizer ends with id 0, and its configuration kept the default of 50256."""
+    lines = [json.dumps({"text": line}) + "\n" for line in prose(40).splitlines() if line]
+    Path("a.jsonl").write_text("".join(lines))
+    data = ["data=custom", "data.path=a.jsonl", "trainer.max_steps=1", "sample_tokens=1"]
+    fine_tuning = [f"init_from=hf:{gpt2_folder}", "data.end_token=true"]
+    assert cli("train", *data, *fine_tuning, "out=run").code == 0
+    assert export(cli).code == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert model.generation_config.eos_token_id == [50256, 0]
+
+
 def test_the_files_pass_from_run_to_run_and_are_never_replaced(run, trained):
     def files(run):
         return {path.name: content for path, content in snapshot(run.base_model).items()}

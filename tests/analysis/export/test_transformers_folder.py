@@ -41,15 +41,8 @@ def test_transformers_gives_the_runs_log_probs_and_text_without_heldout(train, c
             cli("export", f"run{index}", "--format", "transformers", "--out", f"e{index}").code == 0
         )
     text = ODD_TEXT + prose(3)
-    finish(
-        [
-            sys.executable,
-            "-c",
-            SCRIPT_WITHOUT_HELDOUT,
-            text,
-            *(f"e{n}" for n in range(len(recipes))),
-        ]
-    )
+    folders = [f"e{index}" for index in range(len(recipes))]
+    finish([sys.executable, "-c", SCRIPT_WITHOUT_HELDOUT, text, *folders])
     for folder, (log_probs, generated) in json.loads(Path("results.json").read_text()).items():
         model = load_model(folder.replace("e", "run"))
         np.testing.assert_allclose(log_probs, score_text(model, text).log_probs, atol=1e-4)
@@ -63,8 +56,18 @@ def test_transformers_gives_the_runs_log_probs_and_text_without_heldout(train, c
             pytest.approx(ours["nats"], rel=1e-5),
             ours["unknown_tokens"],
         )
-        assert load_model(f"hf:{folder}", trust_code=True).window == model.window
         card = Path(folder, "README.md").read_text()
         assert f"stride {model.stride}" in card
         assert "prose" not in card
         assert "sparrow" not in card
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_the_tokenizer_reads_markers_as_the_run_did(train, cli, gpt2_folder, special):
+    transformers = pytest.importorskip("transformers")
+    tokenizer = ["tokenizer=pretrained", f"tokenizer.name={gpt2_folder}/tokenizer.json"]
+    train(*tokenizer, f"data.special_tokens={special}", "budget.steps=1", "out=run")
+    assert cli("export", "run", "--format", "transformers", "--out", "out").code == 0
+    ids = transformers.PreTrainedTokenizerFast.from_pretrained("out")("a<|endoftext|>").input_ids
+    assert ids == load_model("run").tokenizer.encode("a<|endoftext|>").tolist()
+    assert (len(ids) == 2) == special

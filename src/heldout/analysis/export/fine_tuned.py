@@ -1,5 +1,6 @@
 """Writes a fine-tuned model as its own architecture, with the settings that it came with."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import tokenizers
 
 from heldout.data.hf_models import library
 from heldout.data.tokenizers.identity import rules_sha256
-from heldout.data.tokenizers.pretrained import starting_with
+from heldout.data.tokenizers.pretrained import PretrainedTokenizer, starting_with
 from heldout.models.neural import NeuralModel
 from heldout.runs.base_model import copy_base_model_files
 from heldout.runs.folder import Run
@@ -39,6 +40,20 @@ def write_fine_tuned(run: Run, model: NeuralModel, folder: Path) -> None:
             *(run.folder, base),
         )
     shutil.rmtree(base_files, ignore_errors=True)
+    assert isinstance(model.tokenizer, PretrainedTokenizer)
+    if (conventions := model.tokenizer.conventions).closes_documents:
+        _add_end_token(folder / "generation_config.json", conventions.end_ids[0])
+
+
+def _add_end_token(file: Path, end_id: int) -> None:
+    """Make `generate` stop at the token that closed each document in training, if it would not."""
+    settings = json.loads(file.read_text("utf-8"))
+    listed = settings.get("eos_token_id")
+    ids = listed if isinstance(listed, list) else [] if listed is None else [listed]
+    if end_id not in ids:
+        # With that flag, transformers may build these settings anew from config.json.
+        settings.pop("_from_model_config", None)
+        file.write_text(json.dumps(settings | {"eos_token_id": [*ids, end_id]}, indent=2) + "\n")
 
 
 def _is_same_tokenizer(file: Path, backend: tokenizers.Tokenizer) -> bool:
