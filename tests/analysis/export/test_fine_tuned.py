@@ -43,7 +43,6 @@ def originals(tmp_path_factory, isolated_environment):
     (folder / "base/generation_config.json").write_text(json.dumps(settings))
     data = ["data=custom", f"data.path={folder}/a.txt", "trainer.max_steps=1", "sample_tokens=1"]
     assert main.run(["train", *data, f"init_from=hf:{folder}/base", f"out={folder}/run"]) == 0
-    save_base_model_files(Run(folder / "run"), f"hf:{folder}/base")
     return folder
 
 

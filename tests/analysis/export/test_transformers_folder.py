@@ -56,6 +56,7 @@ def test_transformers_gives_the_runs_log_probs_and_text_without_heldout(train, c
             pytest.approx(ours["nats"], rel=1e-5),
             ours["unknown_tokens"],
         )
+        assert load_model(f"hf:{folder}", trust_code=True).window == model.window
         card = Path(folder, "README.md").read_text()
         assert f"stride {model.stride}" in card
         assert "prose" not in card
