@@ -1,4 +1,4 @@
-"""Tiny random models of several families: scored, fine-tuned, lent a tokenizer and exported."""
+"""Tiny random models of several families: scoring, fine-tuning, borrowed tokenizers and exports."""
 
 import json
 import shutil
@@ -64,7 +64,7 @@ def brute_force(folder, text, every):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_start_token_heads_every_window_of_a_model_that_expects_it(cli, folders, family):
+def test_the_start_token_begins_every_window_of_a_model_that_expects_it(cli, folders, family):
     name, text, every = f"hf:{folders[family]}", " " + prose(4), FAMILIES[family][0]
     scores = score_text(load_model(name), text)
     np.testing.assert_allclose(
@@ -99,7 +99,7 @@ def test_a_long_text_gets_the_ids_of_the_library(folders, gpt2_folder, text, cut
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_net_on_a_pretrained_tokenizer_stands_beside_its_model(train, cli, gpt2_folder, tied):
+def test_a_net_with_a_borrowed_tokenizer_compares_token_for_token(train, cli, gpt2_folder, tied):
     shutil.copy(gpt2_folder / "tokenizer.json", "t.json")
     head = ["model.head.cutoffs=[20,60]", f"model.head.tied={tied}"]
     train("tokenizer=pretrained", "tokenizer.name=t.json", *head, "out=run")
@@ -129,7 +129,7 @@ def tune(cli):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fine_tuning_starts_at_the_models_figure_and_leaves_as_its_own_kind(
+def test_fine_tuning_starts_at_the_base_models_loss_and_exports_its_architecture(
     cli, tune, folders, family
 ):
     shutil.copytree(folders[family], "base")
