@@ -12,6 +12,7 @@ from heldout.models.adaptive import neural_cache
 from heldout.models.devices import cuda_hidden
 from heldout.models.gate import ExpertOutputs, Floats
 from heldout.models.precision import exact_float32
+from heldout.nets.head import CONFIDENCE_FEATURES
 from heldout.nets.network import Network
 from heldout.scoring.model import Ids, LogProbs
 from heldout.scoring.scorer import require_numbers, span_arrays
@@ -21,7 +22,7 @@ from heldout.support.terminal import ProgressMeter
 STEP_TOKENS = 128  # tokens scored between gradient steps
 _SMALL_VOCAB_SIZE = 512
 # This is measured. Most of it is torch._dynamo, which building a torch optimizer imports.
-_FIXED_BYTES = 170_000_000
+_FIXED_BYTES = 120_000_000
 # The learning rates are relative to each tensor's root mean square.
 _LEARNING_RATE, _EMBEDDING_LEARNING_RATE = 0.005, 0.02
 
@@ -40,7 +41,10 @@ def score_with_gradient_steps(
     saved: Network, tokens: Ids, start_id: int, window: int, stride: int
 ) -> AdaptedOutputs:
     """Score `tokens` with a copy of the network that trains on each chunk after scoring it."""
-    spans, results, cache_columns = plan_spans([len(tokens)], window, stride), [], []
+    spans, done = plan_spans([len(tokens)], window, stride), 0
+    # Keeping a small array from every step instead would fragment the heap, by 1 kB per token.
+    net_outputs = np.full((len(tokens), 1 + CONFIDENCE_FEATURES), np.nan, np.float32)
+    cache_columns = np.full((len(tokens), neural_cache.COLUMNS), np.nan, np.float32)
     cache = neural_cache.NeuralCache(saved.net.width, saved.head.bias.device)
     with (
         exact_float32(saved.head.bias.device),
@@ -56,21 +60,17 @@ def score_with_gradient_steps(
         optimizer = _optimizer(network)
         # A chunk is scored before the net has trained on it, and is later used only as context.
         for hidden, targets in _chunks(network, tokens, spans, start_id, stride):
+            rows, done = slice(done, done + len(targets)), done + len(targets)
             log_probs = network.head(hidden, targets)
             features = network.head.confidence(hidden.detach())
-            results.append(torch.cat([log_probs.detach()[:, None], features], 1).cpu().numpy())
+            net_outputs[rows] = torch.cat([log_probs.detach()[:, None], features], 1).cpu().numpy()
             if not network.net.gives_logits:  # logits are too wide to cache
-                cache_columns.append(cache.score_and_store(hidden, targets).cpu().numpy())
+                cache_columns[rows] = cache.score_and_store(hidden, targets).cpu().numpy()
             (log_probs.sum() / -STEP_TOKENS).backward()
             optimizer.step()
             optimizer.zero_grad()
             meter.advance(len(targets))
-    net_outputs = require_numbers(np.concatenate(results))
-    return (
-        (net_outputs, _cache_outputs(np.concatenate(cache_columns)))
-        if cache_columns
-        else with_empty_cache(net_outputs)
-    )
+    return require_numbers(net_outputs), _cache_outputs(cache_columns)
 
 
 def bytes_needed(network: Network, window: int, stride: int) -> int:
