@@ -72,7 +72,6 @@ def test_in_float32_the_gpu_learns_what_the_cpu_learns(train, net, kind):
 @pytest.mark.parametrize(
     ("kind", "net"), [("hopper", "transformer"), ("turing", "lstm"), ("mps", "transformer")]
 )
-@pytest.mark.xfail(reason="PENDING")
 def test_dropout_follows_the_seed_so_a_stopped_run_resumes_bit_identical(
     train, signal_at, kind, net
 ):

@@ -100,14 +100,12 @@ def test_on_an_old_driver_each_command_warns_once_and_uses_the_cpu(cli, train, m
 
 @pytest.mark.filterwarnings("error:CUDA initialization")
 @pytest.mark.parametrize("gpu", [OLD_DRIVER, NEW_DRIVER], ids=["old driver", "new driver"])
-@pytest.mark.xfail(reason="PENDING")
 def test_training_that_asks_for_the_cpu_never_starts_cuda(train, machine, gpu):
     machine(*gpu)
     assert "driver" not in train("trainer=cpu").err
 
 
 @pytest.mark.parametrize(("gpu", "device"), [(OLD_DRIVER, "auto"), (NEW_DRIVER, "cpu")])
-@pytest.mark.xfail(reason="PENDING")
 def test_dynamic_evaluation_on_the_cpu_never_starts_cuda(cli, trained, machine, gpu, device):
     machine(*gpu)
     Path("text.txt").write_text("the king\n" * 50)
