@@ -123,7 +123,7 @@ class Checks:
         return close(found, 0.03)
 
     def data(self, corpus: str) -> list[str]:
-        return [] if named.is_at_hand(corpus) and not self.rehearsal else self.stand_in(corpus)
+        return [] if named.is_downloaded(corpus) and not self.rehearsal else self.stand_in(corpus)
 
     def stand_in(self, corpus: str) -> list[str]:
         path = self.scratch / f"{corpus}.txt"

@@ -12,9 +12,9 @@ from heldout.analysis.rows import Per, RowScorer, RowSettings, score_inputs
 from heldout.data.files.options import ReadOptions
 from heldout.data.files.text import normalise
 from heldout.data.reading.inputs import Inputs
-from heldout.data.reading.segments import Segment, Segmentation, of_text
+from heldout.data.reading.segments import Segment, Segmentation, text_segments
 from heldout.models.adaptive.model import AdaptiveModel
-from heldout.models.sampling import Sampler, Sampling
+from heldout.models.sampling import Sampler, SamplingSettings
 from heldout.runs.evaluation_log import record_if_test_text
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model, run_of
@@ -57,7 +57,7 @@ class Model:
         if per is None:
             scores = score_text(self._model, text, window, stride)
         else:
-            batches = of_text([text], Segmentation(per), {})
+            batches = text_segments([text], Segmentation(per), {})
             items = [segment.text or "" for batch in batches for segment in batch]
             scores = score_pooled(self._model, items, per, window, stride, whole=text)
         if self._source:
@@ -134,8 +134,8 @@ class Model:
         The keywords are `tokens`, `temperature`, `top_k`, `top_p`, `seed`, `stop`, `token_healing`
         and `ignore_eos`, as for `heldout generate`.
         """
-        sampler = Sampler(self._model, Sampling(**sampling))
-        return sampler.write(normalise(prompt, final_newline=False))
+        sampler = Sampler(self._model, SamplingSettings(**sampling))
+        return sampler.generate(normalise(prompt, final_newline=False))
 
     def generate(self, prompt: str = "", **sampling: Any) -> str:
         """Return the continuation of `prompt`, without the prompt. See `stream` for keywords."""
@@ -143,10 +143,10 @@ class Model:
 
     def samples(self, prompt: str, count: int, **sampling: Any) -> list[str]:
         """Return `count` continuations of `prompt`. See `stream` for keywords."""
-        sampler, texts = Sampler(self._model, Sampling(**sampling)), []
+        sampler, texts = Sampler(self._model, SamplingSettings(**sampling)), []
         for _ in range(count):
             sampler.reset()
-            texts.append("".join(sampler.write(normalise(prompt, final_newline=False))))
+            texts.append("".join(sampler.generate(normalise(prompt, final_newline=False))))
         return texts
 
 

@@ -6,7 +6,7 @@ import pytest
 from filelock import FileLock
 from support import prose
 
-from heldout.models.gate import log_sum
+from heldout.models.gate import logsumexp
 from heldout.models.mixture import Gates, expert_outputs_of
 from heldout.runs.folder import Run
 
@@ -42,7 +42,7 @@ def test_each_half_of_validation_is_mixed_with_weights_fitted_on_the_other():
     """One expert is right in the first half, and the other in the second."""
     good, bad = np.full((500, 1), -0.1, np.float32), np.full((500, 1), -5, np.float32)
     experts = expert_outputs_of([np.r_[good, bad], np.r_[bad, good]])
-    crossed = log_sum(Gates.fit(experts).crossed(experts) + experts.log_probs)
+    crossed = logsumexp(Gates.fit(experts).cross_fitted_log_weights(experts) + experts.log_probs)
     assert crossed.mean() < -3  # equal weights would give -0.79
 
 

@@ -39,7 +39,7 @@ def loss_alone(*overrides):
 
 
 def runs():
-    return Run.under(Path("sweep"))
+    return Run.all_in(Path("sweep"))
 
 
 @pytest.mark.parametrize(

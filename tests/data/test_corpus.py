@@ -30,7 +30,7 @@ def test_overlap_measures_a_planted_passage():
     Path("train").write_bytes(train)
     straddling_two_blocks = train[(1 << 20) - 501 :][:1000]
     Path("held").write_bytes(fresh[:4000] + straddling_two_blocks + fresh[4000:])
-    assert 0.097 <= overlap.shared_share(Path("train"), Path("held")) <= 0.1005
+    assert 0.097 <= overlap.overlap_fraction(Path("train"), Path("held")) <= 0.1005
 
 
 def test_warnings_about_leakage_and_spaces(cli):
@@ -48,7 +48,7 @@ def test_wikitext_has_its_published_counts():
     sizes = [len(split.tokens(corpus.tokenizer)) for split in corpus.splits.values()]
     assert (sizes, corpus.tokenizer.size) == ([2_088_628, 217_646, 245_569], 33_278)
     assert (corpus.validation == corpus.tokenizer.unknown_id).sum() == 11_718
-    assert max(corpus.overlaps().values()) < overlap.HIGH_SHARE / 5
+    assert max(corpus.overlaps().values()) < overlap.WARNING_FRACTION / 5
 
 
 @pytest.mark.corpora
@@ -56,7 +56,7 @@ def test_tinyshakespeare_has_its_published_counts():
     corpus = prepare(DataSettings("tinyshakespeare"), TokenizerSettings())
     assert (len(corpus.train), len(corpus.validation)) == (1_003_854, 111_540)
     assert sum(len(piece) == 1 for piece in corpus.tokenizer.pieces) == 65
-    assert corpus.overlaps()["validation"] < overlap.HIGH_SHARE / 5
+    assert corpus.overlaps()["validation"] < overlap.WARNING_FRACTION / 5
 
 
 def test_duplicates_are_found_after_lines_are_shuffled(cli):

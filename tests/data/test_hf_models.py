@@ -10,8 +10,8 @@ import torch
 from support import CASES, prose
 
 from heldout import HeldoutError
-from heldout.data.hf_models import HfModel, expects_start_token, positions_of, start_id_of
-from heldout.data.tokenizers.pretrained import starting_with
+from heldout.data.hf_models import HfModel, context_limit_of, expects_start_token, start_id_of
+from heldout.data.tokenizers.pretrained import start_token_processor
 from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_text
 
@@ -64,7 +64,9 @@ def test_the_start_token_is_what_preceded_a_document_in_pretraining(gpt2_folder,
     (bos, eos, adds_bos, chat_template, model_type), (start, every_window) = CONVENTIONS[family]
     backend = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
     backend.add_special_tokens([each for each in (bos, eos, "<|im_start|>", "<turn>") if each])
-    backend.post_processor = starting_with(backend, backend.token_to_id(bos) if adds_bos else None)
+    backend.post_processor = start_token_processor(
+        backend, backend.token_to_id(bos) if adds_bos else None
+    )
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=bos, eos_token=eos, chat_template=chat_template
     )
@@ -124,7 +126,7 @@ def test_the_window_is_the_longest_input_that_the_model_takes(gpt2_folder, model
 
 @pytest.mark.parametrize(("model_type", "extra"), [("bloom", {"seq_length": 8}), ("mamba", {})])
 def test_some_models_have_no_context_limit(model_type, extra):
-    assert positions_of(transformers.AutoConfig.for_model(model_type, **extra)) is None
+    assert context_limit_of(transformers.AutoConfig.for_model(model_type, **extra)) is None
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert", "xlm", "t5"])

@@ -32,7 +32,7 @@ def url(tmp_path):
 @pytest.fixture
 def add_corpus(monkeypatch, own_cache):
     def corpus_at(url, hub_configuration=None):
-        official = named.Official("toy/train.txt", sha256(CONTENT), url, hub_configuration)
+        official = named.CorpusFile("toy/train.txt", sha256(CONTENT), url, hub_configuration)
         monkeypatch.setitem(named.CORPORA, "toy", {"train": official})
         return own_cache / "corpora/toy/train.txt"
 
@@ -84,7 +84,7 @@ def test_a_provided_file_comes_first_and_must_be_official(add_corpus, monkeypatc
 
 
 def test_a_zip_archive_is_the_second_source(url, monkeypatch, own_cache):
-    official = named.Official("toy/train.txt", sha256(CONTENT), url + "-gone", archive=url)
+    official = named.CorpusFile("toy/train.txt", sha256(CONTENT), url + "-gone", archive=url)
     monkeypatch.setitem(named.CORPORA, "toy", {"train": official})
     Path("site/file").write_bytes(b"no archive")
     with pytest.raises(named.Unavailable, match="not a zip"):
@@ -96,7 +96,7 @@ def test_a_zip_archive_is_the_second_source(url, monkeypatch, own_cache):
 
 @pytest.mark.corpora
 def test_penn_treebank_has_its_published_counts():
-    if not named.is_at_hand("ptb"):
+    if not named.is_downloaded("ptb"):
         pytest.skip("HELDOUT_DATA has no ptb folder")
     corpus = prepare(DataSettings("ptb"), TokenizerSettings("word"))
     sizes = [len(split.tokens(corpus.tokenizer)) for split in corpus.splits.values()]

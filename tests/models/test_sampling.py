@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 from support import chunked, prose, tokenizer_for
 
 import heldout
-from heldout.models.sampling import Sampler, Sampling, decode_stream, sample_index, until_stop
+from heldout.models.sampling import (
+    Sampler,
+    SamplingSettings,
+    decode_stream,
+    sample_index,
+    until_stop,
+)
 from heldout.runs.loading import load_model
 
 KINDS = ["transformer", "lstm", "ngram"]
@@ -30,7 +36,7 @@ def test_samples_follow_the_distribution(settings, expected):
         np.array([*np.log([0.2, 0.5]), -np.inf, np.log(0.3)]),
         np.random.default_rng(0),
     )
-    samples = [sample_index(log_probs, Sampling(**settings), random) for _ in range(4000)]
+    samples = [sample_index(log_probs, SamplingSettings(**settings), random) for _ in range(4000)]
     assert (np.bincount(samples, minlength=4) / 4000).tolist() == pytest.approx(expected, abs=0.025)
 
 
@@ -63,7 +69,7 @@ def test_the_kv_cache_is_reused_beyond_the_window(trained):
     model, fed = load_model(trained["transformer"]), []
     original = model.next_log_probs
     model.next_log_probs = lambda tokens, state: fed.append(len(tokens)) or original(tokens, state)
-    list(Sampler(model, Sampling(tokens=200, seed=0)).write())
+    list(Sampler(model, SamplingSettings(tokens=200, seed=0)).generate())
     assert len(fed) == 200 < sum(fed) <= 400
 
 

@@ -68,7 +68,7 @@ def test_another_runs_test_split(cli, run, trained, own_cache):
 
 def test_a_named_corpus_has_one_log_under_every_protocol(cli, trained, own_cache, monkeypatch):
     Path("held.txt").write_text(TEXT)
-    splits = {"test": named.Official("held.txt", digest(TEXT))}
+    splits = {"test": named.CorpusFile("held.txt", digest(TEXT))}
     monkeypatch.setitem(named.CORPORA, "wikitext-2", splits)
     monkeypatch.setenv("HELDOUT_DATA", str(Path.cwd()))
     assert cli("eval", trained["lstm"], "--text", "held.txt").code == 0

@@ -155,7 +155,7 @@ def _cut_into_items(request: EvalRequest, text: str) -> list[str]:
     if not request.per:
         return []
     segmentation = segments.Segmentation(request.per, request.separator)
-    return list(_texts(segments.of_text([normalise(text)], segmentation, {})))
+    return list(_texts(segments.text_segments([normalise(text)], segmentation, {})))
 
 
 def _texts(batches: Iterable[list[segments.Segment]]) -> Iterable[str]:

@@ -18,7 +18,7 @@ def number(value: float | None, decimals: int | None = None) -> str:
     return f"{value:,.{decimals}f}" if abs(value) < 1e9 else f"{value:.3e}"
 
 
-def conditions_text(protocol: Mapping[str, Any]) -> str:
+def protocol_details_text(protocol: Mapping[str, Any]) -> str:
     """Describe what a protocol holds beside its tokenizer, window and precision."""
     token = protocol.get("start_token_text") or ""
     token = token if token.isprintable() and token == token.strip() else repr(token)
@@ -28,6 +28,7 @@ def conditions_text(protocol: Mapping[str, Any]) -> str:
         "per": f"each {protocol.get('per')} alone",
         "start_token": f"start token {token}".rstrip() + f": {protocol.get('start_token')}",
         "special_tokens": "special tokens",
+        "end_token": "end token after each document",
     }
     return "".join(f", {text}" for key, text in parts.items() if protocol.get(key))
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from heldout.models.sampling import Sampler, Sampling
+from heldout.models.sampling import Sampler, SamplingSettings
 from heldout.scoring.model import LanguageModel
-from heldout.scoring.scorer import require_numbers
+from heldout.scoring.scorer import require_no_nan
 from heldout.scoring.token_text import REPLACEMENT_CHARACTER, decode_mid_text
 from heldout.support.errors import log, require, require_positive
 
@@ -20,7 +20,7 @@ def next_tokens(
     token's `text` is what it adds to the prompt.
     """
     require_positive("", top=top)
-    tokenizer, sampler = model.tokenizer, Sampler(model, Sampling())
+    tokenizer, sampler = model.tokenizer, Sampler(model, SamplingSettings())
     choices, log_probs = sampler.healing_choices(prompt if token_healing else "")
     if not choices:
         sampler.append(prompt)
@@ -29,7 +29,7 @@ def next_tokens(
                 "The prompt ends in a space, which this model expects with the next word. Leave "
                 "it out, or add --token-healing."
             )
-        log_probs = require_numbers(sampler.next_log_probs()).astype(np.float64)
+        log_probs = require_no_nan(sampler.next_log_probs()).astype(np.float64)
     probs = np.exp(log_probs)
     possible = np.flatnonzero(probs)
     require(len(possible), "This maximum-likelihood model never saw that context. Try another.")

@@ -70,4 +70,4 @@ def _models_for_halves(model: LanguageModel) -> Sequence[LanguageModel]:
     if isinstance(model, AdaptiveModel):
         return [AdaptiveModel(each) for each in _models_for_halves(model.saved)]
     assert isinstance(model, MixtureModel)
-    return model.for_halves()
+    return model.cross_fitted_halves()

@@ -69,7 +69,7 @@ def load_scored_runs(paths: Sequence[str], split: str | None = None) -> list[Sco
 
 def _finished_runs(path: str) -> list[Run]:
     folder = Path(path).expanduser()
-    if Run(folder).exists or not (jobs := Run.under(folder)):
+    if Run(folder).exists or not (jobs := Run.all_in(folder)):
         run = Run.open(path)
         run.require_finished()
         return [run]

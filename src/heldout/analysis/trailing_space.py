@@ -14,10 +14,10 @@ import numpy as np
 
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
-from heldout.models.sampling import IncrementalReader
+from heldout.models.sampling import IncrementalPredictor
 from heldout.scoring.items import ScoredItem
 from heldout.scoring.model import LanguageModel
-from heldout.scoring.scorer import Window, choose_window, require_numbers
+from heldout.scoring.scorer import Window, choose_window, require_no_nan
 from heldout.scoring.token_text import vocabulary_texts
 from heldout.support.errors import require
 
@@ -44,18 +44,18 @@ class TrailingSpace:
             return list(items)
         longest = 1 + max((len(item.ids) for item in items), default=0)
         window, stride = choose_window(self._model, self._window, self._stride, longest)
-        return [self._corrected(item, self._new_reader(window, stride)) for item in items]
+        return [self._corrected(item, self._new_predictor(window, stride)) for item in items]
 
-    def _new_reader(self, window: int, stride: int) -> IncrementalReader:
-        """Return a reader that sees the same context at each position as the scorer did."""
+    def _new_predictor(self, window: int, stride: int) -> IncrementalPredictor:
+        """Return a predictor that sees the same context at each position as the scorer did."""
         if not isinstance(self._model, MixtureModel):
-            return IncrementalReader(self._model, window, stride)
-        reader = IncrementalReader(self._model)
+            return IncrementalPredictor(self._model, window, stride)
+        predictor = IncrementalPredictor(self._model)
         members = zip(self._model.models, self._model.windows(window, stride), strict=True)
-        reader.state = [IncrementalReader(member, *spans) for member, spans in members]
-        return reader
+        predictor.state = [IncrementalPredictor(member, *spans) for member, spans in members]
+        return predictor
 
-    def _corrected(self, item: ScoredItem, reader: IncrementalReader) -> ScoredItem:
+    def _corrected(self, item: ScoredItem, predictor: IncrementalPredictor) -> ScoredItem:
         self._require_boundary_tokens(item.prefix[-1:] + item.text)
         ids, first = item.ids, item.first_scored
         inputs = [item.tokenizer.start_id, *ids.tolist()]
@@ -65,7 +65,7 @@ class TrailingSpace:
         for last in np.flatnonzero(ends_word).tolist():
             if last + 1 < first:
                 continue
-            distribution = require_numbers(reader.after(inputs[len(reader.tokens) : last + 2]))
+            distribution = require_no_nan(predictor.feed(inputs[len(predictor.tokens) : last + 2]))
             boundary = np.logaddexp.reduce(distribution[self._is_boundary], dtype=np.float64)
             log_probs[last] += boundary
             if boundary > -np.inf:  # otherwise the next token has probability zero, and keeps it

@@ -11,7 +11,7 @@ _FEW_EPOCHS = 8  # after more, the last fall of the loss comes from the learning
 
 
 def suggestions(run: Run) -> Iterator[str]:
-    nets = [each for each in Run.under(run.members) or [run] if each.metrics()[-1]["step"]]
+    nets = [each for each in Run.all_in(run.members) or [run] if each.metrics()[-1]["step"]]
     minutes = _length(run).minutes
     # A run that repeats another by its steps has not looked at the clock.
     used = run.meta().get("seconds", 60 * minutes) / 60 / minutes if minutes else 1

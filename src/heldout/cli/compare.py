@@ -17,7 +17,7 @@ from heldout.analysis.formatting import (
 )
 from heldout.analysis.scored_runs import load_scored_runs
 from heldout.cli import printing
-from heldout.cli.spreadsheet import inert
+from heldout.cli.spreadsheet import escape_formula
 from heldout.support.errors import log, require
 from heldout.support.files import to_json
 from heldout.support.terminal import printable
@@ -102,6 +102,8 @@ def _print_csv(comparison: dict[str, Any]) -> None:
             *(difference.get("significant"), difference.get("verdict", "lowest loss")),
             comparison["split"],
         ]
-        writer.writerow(inert(printable(cell)) if isinstance(cell, str) else cell for cell in cells)
+        writer.writerow(
+            escape_formula(printable(cell)) if isinstance(cell, str) else cell for cell in cells
+        )
     for note in comparison["notes"]:
         log.info("%s", note)

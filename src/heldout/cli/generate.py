@@ -7,7 +7,7 @@ from dataclasses import fields
 
 from heldout.cli.model_options import load_from_options
 from heldout.data.files.text import normalise
-from heldout.models.sampling import Sampler, Sampling
+from heldout.models.sampling import Sampler, SamplingSettings
 from heldout.support.errors import log, require_positive
 from heldout.support.files import to_json
 from heldout.support.terminal import printable
@@ -19,7 +19,9 @@ def generate(options: argparse.Namespace) -> None:
     for number in range(1, options.samples + 1):
         sampler.reset()
         if options.json:
-            print(to_json({"sample": number, "text": "".join(sampler.write(prompt))}), flush=True)
+            print(
+                to_json({"sample": number, "text": "".join(sampler.generate(prompt))}), flush=True
+            )
             continue
         if number > 1:
             print("---")
@@ -45,13 +47,15 @@ def chat(options: argparse.Namespace) -> None:
 
 def _make_sampler(options: argparse.Namespace) -> Sampler:
     options.stop = [normalise(each, final_newline=False) for each in options.stop]
-    settings = Sampling(**{each.name: getattr(options, each.name) for each in fields(Sampling)})
+    settings = SamplingSettings(
+        **{each.name: getattr(options, each.name) for each in fields(SamplingSettings)}
+    )
     return Sampler(load_from_options(options), settings)
 
 
 def _print_continuation(sampler: Sampler, prompt: str) -> None:
     prompt = normalise(prompt, final_newline=False)
-    pieces = sampler.write(prompt)
+    pieces = sampler.generate(prompt)
     print(printable(prompt), end="", flush=True)
     for piece in pieces:
         print(printable(piece), end="", flush=True)

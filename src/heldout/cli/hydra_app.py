@@ -103,7 +103,7 @@ class _Task:
                 return self._run_job(plain)
             require(self.command != "data", "`heldout data` takes one corpus, not --multirun.")
             return sweeps.run_job(self._run_job, plain)
-        except (Stopped, HeldoutError, OSError, OmegaConfBaseException) as error:
+        except (Stopped, HeldoutError, OSError, MemoryError, OmegaConfBaseException) as error:
             # Rank 0 reports what all ranks share, and Lightning would kill it if a child failed.
             if launch.is_child() and isinstance(error, Stopped | Diverged):
                 return None

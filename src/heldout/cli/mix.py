@@ -11,5 +11,5 @@ from heldout.training.jobs.mix import mix
 def run(options: argparse.Namespace) -> None:
     command = shlex.join(["heldout", *sys.argv[1:]])
     result = mix(options.runs, options.out, options.device, options.trust_code, command)
-    printing.result(result)
+    printing.run_result(result)
     printing.say(f"  {'saved in':<16} {result.folder}")

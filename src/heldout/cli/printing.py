@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from heldout.analysis.formatting import MEMBER_HEADER, conditions_text, member_rows, number
+from heldout.analysis.formatting import MEMBER_HEADER, member_rows, number, protocol_details_text
 from heldout.runs.folder import Run
 from heldout.support.terminal import printable
 
@@ -53,7 +53,7 @@ def command(*words: str | Path) -> str:
     )
 
 
-def result(run: Run) -> dict[str, Any]:
+def run_result(run: Run) -> dict[str, Any]:
     """Print the validation metrics of a finished run, and return them."""
     summary, rows, meta = run.scores("validation").summary(), run.metrics(), run.meta()
     if "members" in meta:
@@ -80,7 +80,7 @@ def metrics(title: str, summary: Mapping[str, Any]) -> None:
         f", window {protocol['window']}, stride {protocol['stride']}" if protocol["window"] else ""
     )
     recipe = ", Hugging Face recipe" if protocol["name"] == "hf" else ""
-    recipe += conditions_text(protocol)
+    recipe += protocol_details_text(protocol)
     loss, bits = number(summary["loss"], 4), number(summary["bits_per_token"], 4)
     unknown = ""
     if summary["unknown_tokens"]:

@@ -73,7 +73,7 @@ def _csv_header(inputs: Inputs, per: str) -> list[str]:
             for path in filter(source.is_table, source.files):
                 require(path.is_file(), "From a pipe, --csv needs names, as in --keep id,url.")
                 with suppress(HeldoutError):  # a bad record is reported when its turn comes
-                    for _, row in formats.looking_ahead(path, source.options):
+                    for _, row in formats.preview_rows(path, source.options):
                         kept |= dict.fromkeys(row)
     location = ["file", *["document"] * (per == "document" or inputs.has_tables)]
     location += ["part"] * bool(inputs.segmentation.separator and inputs.has_tables)

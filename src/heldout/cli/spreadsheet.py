@@ -19,7 +19,7 @@ from heldout.support.terminal import printable
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[-=+@＝＋－＠]|[\t\r])")
 
 
-def inert(cell: Any) -> Any:
+def escape_formula(cell: Any) -> Any:
     """Put an apostrophe before a text that a spreadsheet would run as a formula."""
     return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
@@ -50,4 +50,4 @@ class CsvWriter:
             return None if isinstance(value, float) and not math.isfinite(value) else value
         if isinstance(value, list | dict):
             value = json.dumps(value, ensure_ascii=False, default=str)
-        return inert(printable(str(value)) if self._on_terminal else str(value))
+        return escape_formula(printable(str(value)) if self._on_terminal else str(value))

@@ -67,7 +67,7 @@ def _write_status(context: Any, status: str) -> None:
 
 def _folder_to_resume(numbered: Path, config: Mapping[str, Any], context: Any) -> Path:
     """Find a job's run by its settings, since its number changes when the sweep's values do."""
-    runs = [run for run in Run.under(numbered.parent) if run.has_config and not run.is_evaluation]
+    runs = [run for run in Run.all_in(numbered.parent) if run.has_config and not run.is_evaluation]
     saved = {run: flatten(upgraded(requested_config(run))) for run in runs}
     groups, typed, wanted = chosen_groups(context), typed_keys(context), flatten(config)
 
@@ -117,7 +117,7 @@ class ReportFailures(Callback):
         folder = Path(config.hydra.sweep.dir)
         jobs = sorted(folder.glob(f"{_STATUS_FOLDER}/[0-9]*"), key=lambda job: int(job.name))
         failed = [job.name for job in jobs if job.read_text() != "finished"]
-        if any(run.finished for run in Run.under(folder)):
+        if any(run.finished for run in Run.all_in(folder)):
             log.info("To rank the jobs: heldout compare %s", shlex.quote(str(folder)))
         if failed:
             log.error(

@@ -11,6 +11,7 @@ from heldout.analysis.formatting import number
 from heldout.cli import advice, printing
 from heldout.cli.printing import command, say
 from heldout.data import named
+from heldout.data.corpus_warnings import warn_of_flaws
 from heldout.data.settings import DataSettings
 from heldout.runs.folder import Run, model_label
 from heldout.support.errors import log
@@ -23,7 +24,7 @@ from heldout.training.jobs.mix import mix
 def train(settings: Settings) -> Run | None:
     run = training.train(settings)
     if run is not None:
-        printing.result(run)
+        printing.run_result(run)
         say(f"  {'saved in':<16} {run.folder}")
         sys.stdout.flush()
         for line in advice.suggestions(run):
@@ -59,7 +60,7 @@ def demo(settings: Settings) -> Run | None:
     rows = [[name, number(r["loss"], 4), number(r["perplexity"])] for name, r in results.items()]
     printing.table(["model", "loss", "perplexity"], rows, right=(1, 2))
 
-    summary = printing.result(run)
+    summary = printing.run_result(run)
     unit = {"char": "character", "word": "word"}.get(settings.tokenizer.kind, "token")
     say(
         f"\nOn text it never trained on, the model is as unsure of each next {unit} as if it\n"
@@ -107,4 +108,4 @@ def data(settings: Settings) -> None:
             f" ({seen:,} characters, and {tokenizer.size - seen} bytes to spell any other)"
         )
     say(vocabulary)
-    corpus.warn_of_flaws()
+    warn_of_flaws(corpus)

@@ -34,7 +34,7 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
     folder = cache_root() / kind / name
     if _is_intact(folder):
         return folder
-    with lock_beside(folder):
+    with lock_for(folder):
         if not _is_intact(folder):  # another job may have built it meanwhile
             if folder.exists():
                 log.info("The cache's copy in %s is damaged, and is built again.", folder)
@@ -79,7 +79,7 @@ def _size_and_times(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def lock_beside(path: Path) -> FileLock:
+def lock_for(path: Path) -> FileLock:
     """Returns a lock for a path, not yet acquired, and logs a notice if another job holds it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_name(f".{path.name}.lock"))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from heldout.data import hub, named, overlap, shuffling
+from heldout.data import hub, named, overlap
 from heldout.data.cache import cache_root, cached, content_hashes
 from heldout.data.documents import DocumentRecorder, DocumentText
 from heldout.data.files import finding, text
@@ -29,10 +29,6 @@ from heldout.data.tokenizers.pretrained import PretrainedTokenizer, load_tokeniz
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
 from heldout.support.terminal import metered
-
-_BYTES_OF_A_SUSPICIOUS_WORD = 30
-_SAMPLE_TOKENS, _SAMPLE_CHARACTERS = 1_000_000, 100_000  # what the warnings look at
-_SENTENCE_MARKERS = ("<s>", "</s>", "<S>", "</S>", "<bos>", "<eos>")
 
 
 @dataclass(frozen=True)
@@ -105,7 +101,7 @@ class Corpus:
         train = self.splits["train"]
 
         def build(split: Split, folder: Path) -> None:
-            (folder / "share").write_text(repr(overlap.shared_share(train.path, split.path)))
+            (folder / "share").write_text(repr(overlap.overlap_fraction(train.path, split.path)))
 
         folders = {
             name: cached("overlap", [train.sha256, split.sha256], partial(build, split))
@@ -113,65 +109,6 @@ class Corpus:
             if name != "train"
         }
         return {name: float((folder / "share").read_text()) for name, folder in folders.items()}
-
-    def warn_of_flaws(self) -> None:
-        """Warn of whatever in the text or the tokenizer would make a perplexity mislead."""
-        for name, share in self.overlaps().items():
-            if share >= overlap.HIGH_SHARE:
-                log.warning(
-                    "%.0f%% of the %s text also occurs in the training text, so its perplexity "
-                    "rewards memorising. Remove the duplicates, or name clean splits with "
-                    "data.validation=FILE.",
-                    100 * share,
-                    name,
-                )
-        data = self.data_settings
-        may_be_sorted = data.name in ("custom", "hub") and not data.shuffle
-        if may_be_sorted and (in_order := shuffling.sorted_share(self.splits["train"].path)):
-            log.warning(
-                "The lines look sorted: %.0f%% follow the one before in alphabetical order. A net "
-                "then predicts each from its neighbour, which flatters it. If they are separate "
-                "items, add data.shuffle=true.",
-                100 * in_order,
-            )
-        if self.tokenizer.kind == "word":
-            self._warn_of_few_spaces()
-            self._warn_of_sentence_markers()
-        if isinstance(self.tokenizer, PretrainedTokenizer):
-            self._warn_of_misread_text(self.tokenizer)
-
-    def _warn_of_misread_text(self, tokenizer: PretrainedTokenizer) -> None:
-        for name in ("train", "validation"):  # their tokens may have come from the cache
-            tokenizer.checks.warn_of_markers(text.read_verbatim(self.splits[name].path))
-        sample = next(text.read_verbatim(self.splits["train"].path), "")[:_SAMPLE_CHARACTERS]
-        tokenizer.is_lossless(sample, tokenizer.encode(sample))  # it warns if text is lost
-
-    def _warn_of_sentence_markers(self) -> None:
-        sample, vocabulary = self.train[:_SAMPLE_TOKENS], self.tokenizer.vocabulary
-        is_line_end = np.concatenate([[True], sample == self.tokenizer.start_id, [True]])
-        at_line_edges = sample[is_line_end[:-2] | is_line_end[2:]]
-        lines = np.count_nonzero(is_line_end[:-2] & ~is_line_end[1:-1])  # that are not empty
-        if found := [
-            marker
-            for marker in _SENTENCE_MARKERS
-            if marker in vocabulary
-            and np.count_nonzero(at_line_edges == vocabulary[marker]) > lines / 2
-        ]:
-            log.warning(
-                "Most lines are marked with %s, which the word tokenizer counts as ordinary words. "
-                "They are nearly certain, so they flatter the perplexity. Remove them from the "
-                "text: heldout adds its own token at each line end.",
-                " and ".join(found),
-            )
-
-    def _warn_of_few_spaces(self) -> None:
-        share_of_words = float(np.mean(self.train[:_SAMPLE_TOKENS] != self.tokenizer.start_id))
-        words = max(1.0, share_of_words * len(self.train))
-        if self.splits["train"].bytes / words > _BYTES_OF_A_SUSPICIOUS_WORD:
-            log.warning(
-                "This text has few spaces, so the word tokenizer takes whole phrases for words. "
-                "Use tokenizer=char or tokenizer=bpe."
-            )
 
 
 def prepare(data: DataSettings, tokenizer: vocabulary.TokenizerSettings | Tokenizer) -> Corpus:
@@ -230,7 +167,7 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
         return _cache_contents({name: named.read_split(data.name, name) for name in names})
     if data.name == "python-docs":
         return _cache_contents(_python_docs())
-    given = _given_sources(data.settled())
+    given = _given_sources(data.with_absolute_paths())
     if "validation" in given:
         # Both shuffling and end tokens have a use for data.split_by, though nothing is split.
         uses_units = data.shuffle or (data.end_token and data.split_by == "document")
@@ -271,8 +208,8 @@ def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
     else:
         found = {name: finding.find_files(place) for name, place in locations.items() if place}
     # A held-out file may well lie in the folder that trains.
-    held_out = {finding.identity(f) for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
-    found["train"] = tuple(f for f in found["train"] if finding.identity(f) not in held_out)
+    held_out = {finding.file_identity(f) for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
+    found["train"] = tuple(f for f in found["train"] if finding.file_identity(f) not in held_out)
     require(found["train"], "data.path names only held-out files. Give a separate one.")
     for file in found["train"] if data.validation or data.test else ():
         if finding.split_named_by(file.stem) in SPLIT_NAMES[1:]:

@@ -61,12 +61,12 @@ class DocumentRecorder:
         is_one_text = self.is_one_text
         for chunks in self._source.parts():
             if self._by_document:
-                for_part = sources.document_pieces(chunks, self._separator, is_one_text)
+                for_part = sources.document_chunks(chunks, self._separator, is_one_text)
                 yield self._record(for_part, ends_document=False)
             else:
                 yield self._record(((e, False) for e in chunks), ends_document=not is_one_text)
 
-    def _record(self, pieces: Iterable[sources.Piece], ends_document: bool) -> Iterator[str]:
+    def _record(self, pieces: Iterable[sources.MarkedChunk], ends_document: bool) -> Iterator[str]:
         start = self._position
         for piece, is_last in pieces:
             self._position += len(piece)

@@ -27,7 +27,7 @@ _CONTEXT_LIMIT_KEYS = (
 _ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert", "data2vec-text", "xmod")
 
 
-def library() -> Any:
+def import_transformers() -> Any:
     """Import `transformers`, which is optional and slow to import, and silence its logging."""
     try:
         import transformers
@@ -49,7 +49,7 @@ class HfModel:
     trust_code: bool = False
 
     @property
-    def not_causal(self) -> str:
+    def not_causal_message(self) -> str:
         """The message that refuses a model which is not causal."""
         return (
             f"hf:{self.name} is not a causal (left-to-right) language model, so it has no "
@@ -58,7 +58,7 @@ class HfModel:
 
     def config(self) -> Any:
         """Load its configuration, and refuse a model that this shows not to be causal."""
-        config, transformers = self._load("AutoConfig"), library()
+        config, transformers = self._load("AutoConfig"), import_transformers()
         has_own_code = self.trust_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
         has_causal_class = has_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         # BERT and its kind have a causal class too, which masks nothing unless is_decoder is set.
@@ -66,7 +66,9 @@ class HfModel:
             has_own_code or getattr(config, "is_decoder", False) or getattr(config, "causal", False)
         )
         is_encoder_decoder = getattr(config, "is_encoder_decoder", False)
-        require(has_causal_class and not is_encoder and not is_encoder_decoder, self.not_causal)
+        require(
+            has_causal_class and not is_encoder and not is_encoder_decoder, self.not_causal_message
+        )
         return config
 
     def tokenizer(self) -> Any:
@@ -81,7 +83,9 @@ class HfModel:
         model, report = self._load(
             "AutoModelForCausalLM", dtype="float32", output_loading_info=True
         )
-        require(not report["missing_keys"], f"{self.not_causal} (Some weights are missing.)")
+        require(
+            not report["missing_keys"], f"{self.not_causal_message} (Some weights are missing.)"
+        )
         if self._has_adapter() and not importlib.util.find_spec("peft"):
             log.warning("hf:%s also holds a PEFT adapter, which is not applied.", self.name)
         return model
@@ -120,13 +124,13 @@ class HfModel:
 
     def _from_pretrained(self, class_name: str, **options: Any) -> Any:
         source, is_offline = self._source()
-        loader = getattr(library(), class_name)
+        loader = getattr(import_transformers(), class_name)
         return loader.from_pretrained(source, local_files_only=is_offline, **options)
 
     def _has_adapter(self) -> bool:
         source, is_offline = self._source()
         with suppress(OSError, ValueError):
-            find = library().utils.find_adapter_config_file
+            find = import_transformers().utils.find_adapter_config_file
             return find(source, local_files_only=is_offline) is not None
         return False
 
@@ -192,7 +196,7 @@ def expects_start_token(config: Any, tokenizer: Any) -> bool:
     return _adds_bos_token(tokenizer) or (is_of_family and is_own_token)
 
 
-def positions_of(config: Any) -> int | None:
+def context_limit_of(config: Any) -> int | None:
     """Return the most tokens that the model can attend to, or None if it has no limit."""
     config = config.get_text_config()
     if config.model_type == "bloom":  # ALiBi has no limit, whatever its seq_length says

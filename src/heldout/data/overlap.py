@@ -1,6 +1,6 @@
 """Measures how much of a held-out text also occurs in a training text.
 
-`shared_share` reads the training text. A `Sketch` is a bounded sample of its hashes, from which
+`overlap_fraction` reads the training text. A `Sketch` is a bounded sample of its hashes, from which
 the same fraction is estimated once the text is gone. Both look for shared 64-byte spans, and for
 shared whole lines, since shuffling lines or records breaks up the longer passages.
 """
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 Hashes = NDArray[np.uint64]
 
-HIGH_SHARE = 0.10  # of a held-out text, from which on its overlap gets a warning
+WARNING_FRACTION = 0.10  # of a held-out text, from which on its overlap gets a warning
 SKETCH_SIZE = 1 << 15  # hashes of spans, and as many of lines
 _SPAN_BYTES, _MIN_LINE_BYTES = 64, 30
 # With training spans this far apart, any shared passage of 64 + 15 bytes is found.
@@ -28,7 +28,7 @@ _FILTER_BITS = 24
 _MULTIPLIER, _MAX_HASH = np.uint64(0x9E3779B97F4A7C15), np.uint64(2**64 - 1)
 
 
-def shared_share(train: Path, held_out: Path | bytes) -> float:
+def overlap_fraction(train: Path, held_out: Path | bytes) -> float:
     """Return the fraction of the held-out text's bytes that also occur in the training text."""
     sample = b"".join(_sample_blocks(held_out, _SAMPLE_BYTES))
     return max(_fraction_in_spans(train, sample), _fraction_in_lines(train, sample))

@@ -9,7 +9,7 @@ from typing import Literal
 
 from heldout.data.files.finding import expand_home
 from heldout.data.files.options import ReadOptions
-from heldout.data.files.pipes import lasting_copy
+from heldout.data.files.pipes import cached_copy
 from heldout.data.reading.sources import compile_separator
 from heldout.support.errors import require
 
@@ -70,14 +70,14 @@ class DataSettings:
             return "Python's documentation (pydoc_data.topics)"
         return self.dataset or (Path(self.path).name if self.path else self.name)
 
-    def settled(self) -> "DataSettings":
+    def with_absolute_paths(self) -> "DataSettings":
         """Return these settings with absolute paths, and with a saved copy in place of a pipe."""
 
         def absolute(location: str | None) -> str | None:
             if location is None:
                 return None
             if location == "-" or Path(location).is_fifo():
-                return str(lasting_copy(location, ReadOptions.of(self)).absolute())
+                return str(cached_copy(location, ReadOptions.of(self)).absolute())
             return str(expand_home(location).absolute())
 
         local = self.dataset is not None and expand_home(self.dataset).exists()

@@ -49,7 +49,9 @@ def write_splits(
         else:
             pieces = sources.units(source, split_by, separator)
             if shuffle:
-                pieces = ((e, True) for e in shuffled(sources.joined(pieces), outputs[0].parent))
+                pieces = (
+                    (e, True) for e in shuffled(sources.join_units(pieces), outputs[0].parent)
+                )
             count = _copy_units(pieces, whole, lengths)
             require(
                 count == 0 or count >= len(ratios),
@@ -98,7 +100,7 @@ def _contiguous_lengths(whole: IO[str], size: int, ratios: Sequence[float]) -> l
     return [end - start for start, end in pairwise([*cuts, size])]
 
 
-def _copy_units(pieces: Iterable[sources.Piece], whole: IO[str], lengths: IO[str]) -> int:
+def _copy_units(pieces: Iterable[sources.MarkedChunk], whole: IO[str], lengths: IO[str]) -> int:
     """Write the text to `whole` and each unit's length to `lengths`. Return the number of units."""
     count = length = 0
     for piece, ends in pieces:

@@ -78,19 +78,21 @@ class Gate:
         inputs = np.concatenate([np.ones((len(outputs), 1), np.float32), outputs.features], axis=1)
         activations = np.concatenate([inputs, np.maximum(inputs @ self.hidden, 0)], axis=1)
         logits = activations @ self.output + outputs.prior_logits
-        return logits - log_sum(logits)[:, None], activations
+        return logits - logsumexp(logits)[:, None], activations
 
     def gradients(self, outputs: ExpertOutputs) -> tuple[Floats, Floats]:
         """Return the gradients of the mixture's mean loss with respect to `hidden` and `output`."""
         log_weights, activations = self._forward(outputs)
         joint, inputs = log_weights + outputs.log_probs, len(self.hidden)
         # A logit's gradient is its expert's weight, less its share of the token's probability.
-        logit_grads = (np.exp(log_weights) - np.exp(joint - log_sum(joint)[:, None])) / len(outputs)
+        logit_grads = (np.exp(log_weights) - np.exp(joint - logsumexp(joint)[:, None])) / len(
+            outputs
+        )
         hidden_grads = (logit_grads @ self.output[inputs:].T) * (activations[:, inputs:] > 0)
         return activations[:, :inputs].T @ hidden_grads, activations.T @ logit_grads
 
 
-def log_sum(values: Floats) -> Floats:
+def logsumexp(values: Floats) -> Floats:
     """Return the logarithm of the sum of the exponentials, along the last axis."""
     largest = values.max(-1)
     return np.asarray(largest + np.log(np.exp(values - largest[..., None]).sum(-1)))
@@ -138,7 +140,7 @@ def mix_online(outputs: ExpertOutputs) -> Floats:
             batch = outputs[np.concatenate([newest, older])]
             optimizer.step(batch, _ONLINE_LEARNING_RATE / (1 + start / 2000) ** 0.5, start)
         chunk = outputs[start : start + _NEW_TOKENS]
-        result[start : start + _NEW_TOKENS] = log_sum(
+        result[start : start + _NEW_TOKENS] = logsumexp(
             optimizer.gate.log_weights(chunk) + chunk.log_probs
         )
     return result

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from heldout.models.gate import ExpertOutputs, Floats, Gate, fit_gate, log_sum
+from heldout.models.gate import ExpertOutputs, Floats, Gate, fit_gate, logsumexp
 from heldout.models.ngram import NgramModel
-from heldout.models.sampling import IncrementalReader
+from heldout.models.sampling import IncrementalPredictor
 from heldout.scoring.model import Ids, LogProbs, SpanModel
 from heldout.scoring.scorer import score_by_spans
 from heldout.support.errors import require
@@ -44,7 +44,7 @@ class Gates:
         half = len(outputs) // 2
         return Gates(*map(fit_gate, (outputs, outputs[:half], outputs[half:])))
 
-    def crossed(self, outputs: ExpertOutputs) -> Floats:
+    def cross_fitted_log_weights(self, outputs: ExpertOutputs) -> Floats:
         """Return cross-fitted log-weights: each half of the text gets the other half's gate."""
         half = len(outputs) // 2
         return np.concatenate(
@@ -63,7 +63,7 @@ def tokens_sha256(tokens: Ids) -> str:
     return sha256(tokens.astype("<u4").tobytes())
 
 
-def require_whole_distribution(model: SpanModel, name: str) -> None:
+def require_normalised(model: SpanModel, name: str) -> None:
     """Refuse a model whose probabilities do not sum to one after every context."""
     require(
         not (isinstance(model, NgramModel) and model.settings.smoothing == "mle"),
@@ -120,11 +120,11 @@ class MixtureModel:
             arrays[f"member.{index}"] = np.frombuffer(member.weights, np.uint8)
         return safetensors.numpy.save(arrays)
 
-    def conditions(self, tokens: Ids) -> dict[str, Any]:
+    def protocol_fields(self, tokens: Ids) -> dict[str, Any]:
         is_validation = tokens_sha256(tokens) == self.fitted_on
         return {"mixing": "cross-fitted" if is_validation else "fitted on validation"}
 
-    def for_halves(self) -> list["MixtureModel"]:
+    def cross_fitted_halves(self) -> list["MixtureModel"]:
         """Return a mixture for each half of the validation text, with the other half's gate."""
         gates = (Gates(each, each, each) for each in (self.gates.second, self.gates.first))
         return [MixtureModel(self.members, each, "") for each in gates]
@@ -146,7 +146,7 @@ class MixtureModel:
     def log_weights(self, outputs: ExpertOutputs, tokens: Ids) -> Floats:
         """Return the members' log-weights, which are cross-fitted on the validation text."""
         if tokens_sha256(tokens) == self.fitted_on:
-            return self.gates.crossed(outputs)
+            return self.gates.cross_fitted_log_weights(outputs)
         return self.gates.whole.log_weights(outputs)
 
     def score_sequences(
@@ -167,20 +167,22 @@ class MixtureModel:
         results = []
         for tokens, *own in zip(sequences, *member_outputs, strict=True):
             outputs = expert_outputs_of(own)
-            results.append(log_sum(self.log_weights(outputs, tokens) + outputs.log_probs))
+            results.append(logsumexp(self.log_weights(outputs, tokens) + outputs.log_probs))
         return results
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        readers = state or [IncrementalReader(model) for model in self.models]
-        distributions = [reader.after(tokens) for reader in readers]
+        predictors = state or [IncrementalPredictor(model) for model in self.models]
+        distributions = [predictor.feed(tokens) for predictor in predictors]
         features = [
-            model.next_features(log_probs, reader.state)
-            for model, reader, log_probs in zip(self.models, readers, distributions, strict=True)
+            model.next_features(log_probs, predictor.state)
+            for model, predictor, log_probs in zip(
+                self.models, predictors, distributions, strict=True
+            )
         ]
         # There is no target yet, and the gate does not look at its log-probability.
         rows = [np.concatenate([[0], each], dtype=np.float32)[None] for each in features]
         log_weights = self.gates.whole.log_weights(expert_outputs_of(rows))  # [1, members]
-        return log_sum(log_weights + np.stack(distributions, axis=1)), readers
+        return logsumexp(log_weights + np.stack(distributions, axis=1)), predictors
 
 
 def output_columns(models: Sequence[SpanModel]) -> int:

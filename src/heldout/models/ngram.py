@@ -10,8 +10,8 @@ import safetensors.numpy
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.ngram_counts import NgramSettings, Table, build_tables, sort_together
 from heldout.scoring.model import Ids, LogProbs, Mask
+from heldout.support.hash_index import HashIndex
 from heldout.support.machine import require_memory
-from heldout.support.slots import Slots
 
 # An order gets a hash table once a batch looks up at least one in so many of its keys.
 _KEYS_PER_LOOK_UP = 50
@@ -29,7 +29,7 @@ class NgramModel:
     def __init__(self, tables: list[Table], tokenizer: Tokenizer, settings: NgramSettings) -> None:
         self.tables, self.tokenizer, self.settings = tables, tokenizer, settings
         self.window = 1 << 16
-        self._hash_indexes: dict[int, Slots] = {}  # each order's, once it is needed
+        self._hash_indexes: dict[int, HashIndex] = {}  # each order's, once it is needed
         self.stride = self.window - settings.order + 1
 
     @staticmethod
@@ -135,10 +135,10 @@ class NgramModel:
         """Return what `_find` does, through a hash table if there are enough look-ups."""
         keys = self.tables[order - 1].keys
         if order not in self._hash_indexes and 0 < len(keys) < _KEYS_PER_LOOK_UP * len(wanted):
-            self._hash_indexes[order] = Slots(keys, slots_per_key=2)
+            self._hash_indexes[order] = HashIndex(keys, slots_per_key=2)
         if order not in self._hash_indexes:
             return _find(keys, wanted)
-        indices, has_collision = self._hash_indexes[order].guess(wanted)
+        indices, has_collision = self._hash_indexes[order].candidates(wanted)
         is_found = keys.take(indices) == wanted
         collided = np.flatnonzero(has_collision & ~is_found)
         searched, searched_indices = _find(keys, wanted[collided])

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from heldout.data.hf_models import HfModel, expects_start_token, positions_of
+from heldout.data.hf_models import HfModel, context_limit_of, expects_start_token
 from heldout.data.tokenizers.transformers_wrapper import TransformersTokenizer
 from heldout.models.devices import choose_device
 from heldout.models.gpu_memory import BatchSplitter
@@ -44,14 +44,14 @@ class PretrainedModel:
         model = source.model()
         self.starts_every_window: bool | None = expects_start_token(model.config, backend)
         self.model = model.to(self.device).eval().requires_grad_(False)
-        self.max_window: int | None = positions_of(model.config)
+        self.max_window: int | None = context_limit_of(model.config)
         self.window = min(self.max_window or _LONGEST_DEFAULT_WINDOW, _LONGEST_DEFAULT_WINDOW)
         self.stride = max(1, self.window // 2)
         self.batch_tokens = 512 if self.device.type == "cpu" else 4096
         self._takes_logits_to_keep = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._splitter = BatchSplitter()
         fuse_gelu(model)
-        require(is_causal(model), source.not_causal)
+        require(is_causal(model), source.not_causal_message)
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
         def bytes_needed(rows: int, time: int) -> int:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from heldout.models.token_healing import Cut, find_cuts
-from heldout.scoring.model import Composite, LanguageModel, LogProbs, TextCodec
+from heldout.scoring.model import CompositeModel, LanguageModel, LogProbs, TokenizerLike
 from heldout.scoring.token_text import REPLACEMENT_CHARACTER, mid_text_context
 from heldout.support.errors import log, require, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingSettings:
     """The settings of generation. Each has the name of its keyword in the Python API."""
 
     tokens: int = 200
@@ -40,7 +40,7 @@ class Sampling:
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
 
 
-class IncrementalReader:
+class IncrementalPredictor:
     """Feeds a growing text to a model, and keeps its KV cache or recurrent state between calls.
 
     Given a window and a stride, it moves the window as the scorer does. Otherwise it starts again
@@ -53,10 +53,10 @@ class IncrementalReader:
         self.tokens: list[int] = []
         self.state: Any = None
         self._model, self._window_start, self._stride = model, 0, stride
-        # The members of a composite model each have a reader of their own.
-        self._window = None if isinstance(model, Composite) else window or model.max_window
+        # The members of a composite model each have a predictor of their own.
+        self._window = None if isinstance(model, CompositeModel) else window or model.max_window
 
-    def after(self, more: Sequence[int]) -> LogProbs:
+    def feed(self, more: Sequence[int]) -> LogProbs:
         """Append tokens to the text, and return the log-probabilities of the next token."""
         self.tokens += more
         if self._window and (excess := len(self.tokens) - self._window_start - self._window) > 0:
@@ -68,7 +68,7 @@ class IncrementalReader:
         log_probs, self.state = self._model.next_log_probs(more, self.state)
         return log_probs
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "IncrementalReader":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "IncrementalPredictor":
         """Copy the text and the state, and share the model."""
         other = copy.copy(self)
         other.tokens, other.state = list(self.tokens), copy.deepcopy(self.state, memo)
@@ -78,7 +78,7 @@ class IncrementalReader:
 class Sampler:
     """A text that grows by prompts and sampled tokens, with the model's state kept throughout."""
 
-    def __init__(self, model: LanguageModel, settings: Sampling) -> None:
+    def __init__(self, model: LanguageModel, settings: SamplingSettings) -> None:
         self.model, self.settings = model, settings
         self.random = np.random.default_rng(settings.seed)
         self.reset()
@@ -86,7 +86,7 @@ class Sampler:
     def reset(self) -> None:
         """Start a new text. The random generator is not reset, so the next sample differs."""
         self.history = [self.model.tokenizer.start_id]
-        self._reader = IncrementalReader(self.model)
+        self._predictor = IncrementalPredictor(self.model)
 
     def append(self, text: str) -> None:
         """Add text as context, with no token healing."""
@@ -95,7 +95,7 @@ class Sampler:
             log.info("%d of the prompt's words are unknown to this model.", unknown)
         self.history += ids
 
-    def write(self, prompt: str = "") -> Iterator[str]:
+    def generate(self, prompt: str = "") -> Iterator[str]:
         """Add a prompt, and return its continuation piece by piece."""
         tokenizer, settings = self.model.tokenizer, self.settings
         samples = islice(self._sample_tokens(), settings.tokens)
@@ -113,7 +113,7 @@ class Sampler:
 
     def next_log_probs(self) -> LogProbs:
         """Return the log-probabilities of the token that follows the text so far."""
-        return self._reader.after(self.history[len(self._reader.tokens) :])
+        return self._predictor.feed(self.history[len(self._predictor.tokens) :])
 
     def healing_choices(self, prompt: str) -> tuple[list[tuple[Cut, int]], LogProbs]:
         """Return the ways for a prompt's last token to go on, and their log-probabilities.
@@ -128,20 +128,22 @@ class Sampler:
         # The tokens that all cuts keep go through the model only once.
         columns = zip(*(cut.kept_ids for cut in cuts), strict=False)
         shared = [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, columns)]
-        reader = copy.deepcopy(self._reader)
-        after_shared = reader.after([*self.history[len(reader.tokens) :], *shared])
+        predictor = copy.deepcopy(self._predictor)
+        after_shared = predictor.feed([*self.history[len(predictor.tokens) :], *shared])
         parts = []
         for cut in cuts:
-            branch, distribution, kept_log_prob = copy.deepcopy(reader), after_shared, 0.0
+            branch, distribution, kept_log_prob = copy.deepcopy(predictor), after_shared, 0.0
             for token in cut.kept_ids[len(shared) :]:
                 kept_log_prob += float(distribution[token])
-                distribution = branch.after([token])
+                distribution = branch.feed([token])
             parts.append(kept_log_prob + distribution[cut.candidates].astype(np.float64))
         log_probs = np.concatenate(parts)
         total = np.logaddexp.reduce(log_probs)
         if not np.isfinite(total):  # a maximum-likelihood n-gram that never saw the prompt
             return [], np.zeros(0)
-        self._reader = reader  # every choice, the prompt's own tokens too, begins with `shared`
+        self._predictor = (
+            predictor  # every choice, the prompt's own tokens too, begins with `shared`
+        )
         return [(cut, token) for cut in cuts for token in cut.candidates], log_probs - total
 
     def _sample_tokens(self) -> Iterator[int]:
@@ -157,7 +159,9 @@ class Sampler:
             yield token
 
 
-def sample_index(log_probs: LogProbs, settings: Sampling, random: np.random.Generator) -> int:
+def sample_index(
+    log_probs: LogProbs, settings: SamplingSettings, random: np.random.Generator
+) -> int:
     """Sample from a distribution, after applying the temperature, top-k and top-p."""
     if settings.temperature == 0:
         return int(log_probs.argmax())
@@ -170,7 +174,9 @@ def sample_index(log_probs: LogProbs, settings: Sampling, random: np.random.Gene
     return int(candidates[np.searchsorted(mass, random.random() * mass[-1], side="right")])
 
 
-def decode_stream(tokenizer: TextCodec, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
+def decode_stream(
+    tokenizer: TokenizerLike, before: Sequence[int], ids: Iterable[int]
+) -> Iterator[str]:
     """Yield the text of `ids` as they come. A token that splits a character waits for the rest."""
     # Decoding after the tokens `before` puts the right space between words.
     context = [] if REPLACEMENT_CHARACTER in tokenizer.decode(before) else list(before)

@@ -95,7 +95,7 @@ class Head(nn.Module):
         self.gate_bias = nn.Parameter(torch.zeros(tails)) if tails else None
 
     @torch.no_grad()
-    def start_from_counts(self, counts: Tensor, are_ranked: bool = True) -> None:
+    def init_from_unigram_counts(self, counts: Tensor, are_ranked: bool = True) -> None:
         """Set the biases to the unigram model, which would take hundreds of steps to learn.
 
         `are_ranked` says whether the ids already run from frequent to rare.

@@ -54,7 +54,7 @@ class Network(nn.Module):
         hidden: torch.Tensor = self.net(tokens, None, **options)[0]
         return hidden
 
-    def is_as_built(self) -> bool:
+    def has_initial_weights(self) -> bool:
         """Return whether the weights are still the initial ones, judged by a sample of them."""
         now = self._sample_weights()
         return len(now) == len(self._initial_sample) and all(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heldout.data.hf_models import library, positions_of
+from heldout.data.hf_models import context_limit_of, import_transformers
 from heldout.nets.base import Net
 from heldout.support.errors import HeldoutError, require, require_positive
 
@@ -26,12 +26,12 @@ class Pretrained(Net):
         """Build the model from the text of its config.json, with random weights."""
         super().__init__()
         require_positive("model.", context=context)
-        transformers = library()
+        transformers = import_transformers()
         try:
-            hf_config = transformers.AutoConfig.for_model(**without_code(json.loads(config)))
+            hf_config = transformers.AutoConfig.for_model(**portable_config(json.loads(config)))
         except ValueError as error:
             raise HeldoutError(f"This transformers cannot build the model: {error}") from None
-        self.longest_window = positions_of(hf_config)
+        self.longest_window = context_limit_of(hf_config)
         require(
             context <= (self.longest_window or context),
             f"model.context can be at most {self.longest_window} for this model, not {context}.",
@@ -72,10 +72,10 @@ def forward_with_cache(
     return output.logits, (seen, output.get("cache", output.get("past_key_values")))
 
 
-def without_code(config: dict[str, Any]) -> dict[str, Any]:
+def portable_config(config: dict[str, Any]) -> dict[str, Any]:
     """Drop a configuration's keys that name code or kernels to fetch, or a local path."""
     return {
-        key: without_code(value) if isinstance(value, dict) else value
+        key: portable_config(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not str(key).startswith(("_", "auto_map", "quantization", "transformers_version"))
         and not str(key).endswith("_implementation")

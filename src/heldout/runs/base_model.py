@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from heldout.data import hub
-from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, HfModel, library
+from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, HfModel, import_transformers
 from heldout.runs.folder import Run
 from heldout.support.errors import HeldoutError
 from heldout.support.staging import staged
@@ -54,7 +54,7 @@ def _save_from_pretrained(name: str, target: Path) -> None:
 
 
 def _generation_config(name: str) -> Any:
-    load = library().GenerationConfig.from_pretrained
+    load = import_transformers().GenerationConfig.from_pretrained
     offline = Path(name).exists() or not hub.is_reachable()
     try:
         return load(name, local_files_only=offline)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from heldout.data import corpus, named
-from heldout.data.cache import cache_root, lock_beside
+from heldout.data.cache import cache_root, lock_for
 from heldout.runs.folder import Run
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log
@@ -38,7 +38,7 @@ def record_test_evaluation(text_sha256: str, model_name: str, model_id: str) -> 
     path = _log_path(text_sha256)
     now = datetime.now(UTC).isoformat(timespec="seconds")
     try:
-        with lock_beside(path):
+        with lock_for(path):
             evaluations = json.loads(path.read_bytes()) if path.exists() else []
             evaluations.append({"time": now, "model": model_name, "model_id": model_id})
             files.write(path, files.to_json(evaluations, indent=2))

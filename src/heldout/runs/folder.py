@@ -64,7 +64,7 @@ class Run:
         return run
 
     @staticmethod
-    def under(folder: Path) -> list["Run"]:
+    def all_in(folder: Path) -> list["Run"]:
         """Return the runs in a sweep's folder, with numbered ones in numerical order."""
         children = (meta.parent for meta in folder.glob(f"*/{_META}"))
         return [Run(child) for child in sorted(children, key=lambda c: (len(c.name), c.name))]

@@ -19,7 +19,7 @@ from heldout.data import named
 from heldout.data.cache import cached
 from heldout.data.corpus import Corpus, split_texts
 from heldout.data.hf_models import PRETRAINED_PREFIX
-from heldout.data.overlap import HIGH_SHARE, SKETCH_SIZE, Sketch, shared_share
+from heldout.data.overlap import SKETCH_SIZE, WARNING_FRACTION, Sketch, overlap_fraction
 from heldout.data.settings import DataSettings
 from heldout.runs.folder import Run
 from heldout.support import schema
@@ -124,7 +124,7 @@ def _held_out_hashes(run: Run) -> set[str]:
 
 def _find(texts: Iterable[TrainingText], held_out: bytes) -> list[Leak]:
     leaks = (Leak(text.origin, _overlap(text, held_out)) for text in texts)
-    return [leak for leak in leaks if leak.fraction is None or leak.fraction >= HIGH_SHARE]
+    return [leak for leak in leaks if leak.fraction is None or leak.fraction >= WARNING_FRACTION]
 
 
 def _overlap(text: TrainingText, held_out: bytes) -> float | None:
@@ -134,7 +134,7 @@ def _overlap(text: TrainingText, held_out: bytes) -> float | None:
         return fraction
 
     def build(folder: Path) -> None:
-        (folder / "share").write_text(repr(shared_share(_source(text), held_out)))
+        (folder / "share").write_text(repr(overlap_fraction(_source(text), held_out)))
 
     if text.data:
         with suppress(HeldoutError, OSError):  # Corpus.overlaps shares this part of the cache
@@ -204,7 +204,7 @@ def _cached_sketch(text: TrainingText, path: Path | None = None) -> Sketch:
 def _source(text: TrainingText) -> Path:
     """Read a training text from its source again, without a download, or raise HeldoutError."""
     data = schema.build(DataSettings, dict(text.data or {}), "data.")
-    is_local = named.is_at_hand(data.name) if data.name in named.CORPORA else data.path != "-"
+    is_local = named.is_downloaded(data.name) if data.name in named.CORPORA else data.path != "-"
     require(is_local and Path(data.dataset or ".").exists(), "The source is not a local file.")
     was_disabled, log.disabled = log.disabled, True  # its notices were for the run that trained
     try:

@@ -14,17 +14,17 @@ from heldout.support import machine
 
 # The version of the code that reads data files. Raise it whenever the same file would give another
 # text. Runs that record none had version 1.
-READER = 3
+READER_VERSION = 3
 _PACKAGES = ("heldout", "torch", "lightning", "tokenizers", "numpy")
 
 
 def describe(corpus: Corpus) -> dict[str, Any]:
-    """Return `of_this_job`, with the corpus's name and the hash of each split."""
+    """Return `describe_job`, with the corpus's name and the hash of each split."""
     splits = {name: split.sha256 for name, split in corpus.splits.items()}
-    return of_this_job() | {"data": corpus.label, "splits": splits, "reader": READER}
+    return describe_job() | {"data": corpus.label, "splits": splits, "reader": READER_VERSION}
 
 
-def of_this_job() -> dict[str, Any]:
+def describe_job() -> dict[str, Any]:
     """Return the start time, library versions, hardware and git commit of this process."""
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:

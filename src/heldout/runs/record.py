@@ -8,7 +8,7 @@ from typing import Any
 from heldout.data.hf_models import PRETRAINED_NET
 from heldout.data.tables.formats import format_of
 from heldout.runs.folder import Run
-from heldout.runs.provenance import READER
+from heldout.runs.provenance import READER_VERSION
 from heldout.support.files import sha256
 
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
@@ -53,7 +53,7 @@ def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
 def older_reader_hint(run: Run) -> str:
     """Return a sentence on why an unchanged file may now be read differently, if it may."""
     data = run.config()["data"] if run.has_config else {}
-    if run.meta().get("reader") == READER or data.get("name") not in ("custom", "hub"):
+    if run.meta().get("reader") == READER_VERSION or data.get("name") not in ("custom", "hub"):
         return ""
     places = [Path(data[key]) for key in ("path", "validation", "test") if data.get(key)]
     if places and all(each.is_file() and not format_of(each) for each in places):

@@ -8,7 +8,7 @@ import dataclasses
 
 import numpy as np
 
-from heldout.scoring.model import Composite, LanguageModel
+from heldout.scoring.model import CompositeModel, LanguageModel
 from heldout.scoring.scorer import Window, choose_window, make_scores, score_by_spans
 from heldout.scoring.scores import Scores, unknown_token_totals
 from heldout.support.errors import HeldoutError, require, require_positive
@@ -22,7 +22,7 @@ def score_as_hf(
     batch_size: int | None = None,
 ) -> Scores:
     """Score a text by the Hugging Face recipe. The stride defaults to the window."""
-    if isinstance(model, Composite):
+    if isinstance(model, CompositeModel):
         raise HeldoutError("--protocol hf is for one net, with no mixture and no --adapt.")
     require_positive("The ", batch_size=batch_size)
     require(not model.ignores_window, "--protocol hf is about windows, and n-grams have none.")

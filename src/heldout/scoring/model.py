@@ -11,7 +11,7 @@ Mask = NDArray[np.bool_]
 LogProbs = NDArray[np.floating]
 
 
-class TextCodec(Hashable, Protocol):
+class TokenizerLike(Hashable, Protocol):
     """The part of a tokenizer that scoring and sampling use. See `data.tokenizers.base`."""
 
     @property
@@ -57,7 +57,7 @@ class _Model(Protocol):
     precision: str
 
     @property
-    def tokenizer(self) -> TextCodec: ...
+    def tokenizer(self) -> TokenizerLike: ...
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         """Feed `tokens` to the model, and return the next token's log-probabilities and a state.
@@ -98,7 +98,7 @@ class PackedModel(Protocol):
 
 
 @runtime_checkable
-class Composite(_Model, Protocol):
+class CompositeModel(_Model, Protocol):
     """A mixture or an adaptive model, which combines other models and scores whole sequences."""
 
     def score_sequences(
@@ -106,8 +106,8 @@ class Composite(_Model, Protocol):
     ) -> list[LogProbs]:
         """Return the log-probability of every token, with each sequence scored alone."""
 
-    def conditions(self, tokens: Ids) -> dict[str, Any]:
+    def protocol_fields(self, tokens: Ids) -> dict[str, Any]:
         """Return the fields that this model adds to the `ScoringProtocol` for these tokens."""
 
 
-LanguageModel = SpanModel | Composite
+LanguageModel = SpanModel | CompositeModel

@@ -10,7 +10,7 @@ import numpy as np
 
 from heldout.data.documents import DocumentText
 from heldout.scoring.model import (
-    Composite,
+    CompositeModel,
     Ids,
     LanguageModel,
     LogProbs,
@@ -86,7 +86,7 @@ def score_sequences(
 ) -> list[LogProbs]:
     """Return the log-probability of every token, with each sequence scored alone."""
     require_positive("The ", batch_size=batch_size)
-    if isinstance(model, Composite):
+    if isinstance(model, CompositeModel):
         return model.score_sequences(sequences, window, stride, batch_size)
     lengths = np.array([len(each) for each in sequences])
     is_worth_packing = len(sequences) > 1 and 0 < lengths.sum() <= _MAX_PACKED_TOKENS
@@ -121,7 +121,7 @@ def score_by_spans(
     with closing(ProgressMeter("Scoring", len(tokens))) as meter:
         for spans in batches:
             positions, inputs, targets, scored = span_arrays(tokens, spans, start_id, starts)
-            values = require_numbers(score_batch(inputs, targets, scored))
+            values = require_no_nan(score_batch(inputs, targets, scored))
             if not len(result):
                 result = np.full((len(tokens), *values.shape[1:]), np.nan, np.float32)
             result[positions] = values
@@ -129,7 +129,7 @@ def score_by_spans(
     return [result[start : start + size] for start, size in zip(starts, lengths, strict=True)]
 
 
-def require_numbers(log_probs: LogProbs) -> LogProbs:
+def require_no_nan(log_probs: LogProbs) -> LogProbs:
     """Return the log-probabilities unchanged, or raise if any is NaN."""
     require(
         not np.isnan(log_probs).any(),
@@ -189,5 +189,5 @@ def protocol_of(
         start_token_text=tokenizer.start_token_text,
         start_token_overridden=tokenizer.start_token_overridden,
         special_tokens=tokenizer.special_tokens,
-        **(model.conditions(tokens) if isinstance(model, Composite) else {}),
+        **(model.protocol_fields(tokens) if isinstance(model, CompositeModel) else {}),
     )

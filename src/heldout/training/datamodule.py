@@ -61,7 +61,7 @@ class TextDataModule(lightning.LightningDataModule):
             tokenizer = {"kind": tokenizer} if isinstance(tokenizer, str) else tokenizer
             # Here and not in prepare_data: the net needs the vocabulary, and the cache has a lock.
             data = corpora.prepare(
-                schema.build(DataSettings, keys, "data.").settled(),
+                schema.build(DataSettings, keys, "data.").with_absolute_paths(),
                 tokenizer
                 if isinstance(tokenizer, Tokenizer)
                 else schema.build(TokenizerSettings, tokenizer, "tokenizer."),

@@ -23,7 +23,7 @@ def initialize_weights(network: Network, corpus: Corpus, init_from: str | None) 
         tokens = corpus.train[:_TOKENS_FOR_UNIGRAM_COUNTS]
         counts = torch.from_numpy(np.bincount(tokens, minlength=network.vocab_size))
         ids_follow_frequency = corpus.tokenizer.kind != "pretrained"
-        network.head.start_from_counts(counts, ids_follow_frequency)
+        network.head.init_from_unigram_counts(counts, ids_follow_frequency)
 
 
 def _load_pretrained(network: Network, corpus: Corpus, init_from: str) -> None:
@@ -31,7 +31,7 @@ def _load_pretrained(network: Network, corpus: Corpus, init_from: str) -> None:
 
     hf_model = HfModel(init_from.removeprefix(PRETRAINED_PREFIX))
     loaded = hf_model.model()
-    require(is_causal(loaded), hf_model.not_causal)
+    require(is_causal(loaded), hf_model.not_causal_message)
     require(
         max(corpus.train.max(), corpus.validation.max()) < network.net.width,
         f"The tokenizer of {init_from} gives this text ids that its model does not have.",

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from heldout.data.corpus import Corpus, prepare
+from heldout.data.corpus_warnings import warn_of_flaws
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import load_tokenizer
@@ -41,7 +42,7 @@ def train(settings: Settings) -> Run | None:
         require(
             job.world_size == 1 or settings.data.path != "-", "Ranks cannot share standard input."
         )
-        job.settings = settings.with_values({"data": settings.data.settled()})
+        job.settings = settings.with_values({"data": settings.data.with_absolute_paths()})
         corpus = load_corpus(job.settings)
         if resumed:
             require_same_job(resumed, job.settings.to_config(), corpus)
@@ -117,7 +118,7 @@ def _job_for(settings: Settings) -> Iterator[Job]:
 def _claimed_folder(job: Job, corpus: Corpus) -> Iterator[Run]:
     """Lock the job's folder, which is a new one under runs/ if `out` names none."""
     settings = job.settings
-    corpus.warn_of_flaws()
+    warn_of_flaws(corpus)
     run = settings.requested_run or Run.new(Path("runs"), model_label(settings.model["_target_"]))
     with run.locked():
         if run.finished or not (settings.resume and run.exists):  # another job may have been first

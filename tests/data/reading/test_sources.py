@@ -22,7 +22,9 @@ def test_chunks_do_not_move_the_ends_of_units(text, cuts, pattern):
 def test_documents_of_wikitext_are_its_articles():
     article = " \n = Title {0} = \n \n Text . \n \n = = Part = = \n \n More . \n"
     Path("wiki.tokens").write_text(article.format(1) + article.format(2))
-    found = list(sources.joined(sources.units(sources.Files((Path("wiki.tokens"),)), "document")))
+    found = list(
+        sources.join_units(sources.units(sources.Files((Path("wiki.tokens"),)), "document"))
+    )
     assert found == [article.format(1), article.format(2)]
 
 

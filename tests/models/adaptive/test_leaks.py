@@ -10,8 +10,8 @@ from support import prose
 
 from heldout.models.adaptive import gradient_steps, neural_cache, ngram_cache
 from heldout.models.adaptive.model import AdaptiveModel
-from heldout.models.gate import ExpertOutputs, Gate, log_sum
-from heldout.models.sampling import IncrementalReader
+from heldout.models.gate import ExpertOutputs, Gate, logsumexp
+from heldout.models.sampling import IncrementalPredictor
 from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_sequences
 
@@ -72,9 +72,9 @@ def test_neither_the_batch_size_nor_other_items_matter(model):
 def test_a_mixture_scores_as_it_samples(mixed):
     """The sampler adds up whole distributions, one token at a time."""
     model = load_model(mixed, "cpu")
-    tokens, reader = some_text(model, 16), IncrementalReader(model)
+    tokens, predictor = some_text(model, 16), IncrementalPredictor(model)
     inputs = [model.tokenizer.start_id, *tokens[:-1].tolist()]
-    one_by_one = [reader.after([last])[token] for last, token in zip(inputs, tokens, strict=True)]
+    one_by_one = [predictor.feed([last])[token] for last, token in zip(inputs, tokens, strict=True)]
     np.testing.assert_allclose(scored(model, tokens)[0], one_by_one, atol=1e-4)
 
 
@@ -129,7 +129,7 @@ def test_the_neural_cache_helps_on_a_text_that_repeats(trained, monkeypatch):
 
 def test_the_protocol_names_each_way_of_adapting(trained):
     models = [AdaptiveModel(load_model(trained[kind], "cpu")) for kind in ("ngram", "lstm")]
-    ways = [model.conditions(some_text(model, 5))["adapt"] for model in models]
+    ways = [model.protocol_fields(some_text(model, 5))["adapt"] for model in models]
     assert ways == ["counts", "counts, like states and gradient steps"]
 
 
@@ -160,7 +160,7 @@ def test_the_gates_gradients_agree_with_differences():
     gate = Gate(*(random.normal(0, 0.3, e.shape) for e in vars(Gate.untrained(outputs)).values()))
 
     def loss():
-        return -log_sum(gate.log_weights(outputs) + outputs.log_probs).mean()
+        return -logsumexp(gate.log_weights(outputs) + outputs.log_probs).mean()
 
     for values, gradient in zip(vars(gate).values(), gate.gradients(outputs), strict=True):
         for place in np.ndindex(values.shape):

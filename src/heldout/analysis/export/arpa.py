@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.data.tokenizers.base import ByteExact, Tokenizer, byte_piece
+from heldout.data.tokenizers.base import FixedBytesTokenizer, Tokenizer, byte_piece
 from heldout.models.ngram import NgramModel
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model
@@ -124,7 +124,7 @@ def _lines(order: _Order, rows: Ids, names: NDArray[np.object_], first: str = ""
 def _spellings(tokenizer: Tokenizer) -> list[str]:
     """Return each token's word in the file, by id."""
     pieces = tokenizer.pieces
-    if isinstance(tokenizer, ByteExact):
+    if isinstance(tokenizer, FixedBytesTokenizer):
         pieces = [each.decode(errors="surrogateescape") for each in tokenizer.token_bytes]
     special = _ESCAPED_IN_WORDS if tokenizer.kind == "word" else _ESCAPED_IN_SUBWORDS
     names = [special.sub(lambda match: _escape(match[0]), piece) for piece in pieces]

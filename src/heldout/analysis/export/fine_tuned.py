@@ -7,9 +7,9 @@ from typing import Any
 
 import tokenizers
 
-from heldout.data.hf_models import library
+from heldout.data.hf_models import import_transformers
 from heldout.data.tokenizers.identity import rules_sha256
-from heldout.data.tokenizers.pretrained import PretrainedTokenizer, starting_with
+from heldout.data.tokenizers.pretrained import PretrainedTokenizer, start_token_processor
 from heldout.models.neural import NeuralModel
 from heldout.runs.base_model import copy_base_model_files
 from heldout.runs.folder import Run
@@ -66,7 +66,9 @@ def _is_same_tokenizer(file: Path, backend: tokenizers.Tokenizer) -> bool:
 
 def _write_tokenizer_from_config(model: NeuralModel, config: Any, folder: Path) -> None:
     backend, start_id = model.tokenizer.backend, model.tokenizer.start_id
-    backend.post_processor = starting_with(backend, start_id if model.starts_every_window else None)
+    backend.post_processor = start_token_processor(
+        backend, start_id if model.starts_every_window else None
+    )
     end_id = getattr(config, "eos_token_id", None)
     ids = {
         "bos_token": start_id,
@@ -76,4 +78,6 @@ def _write_tokenizer_from_config(model: NeuralModel, config: Any, folder: Path) 
     # Naming a token of the ordinary vocabulary would change how texts are cut.
     added = backend.get_added_tokens_decoder()
     special = {role: added[token].content for role, token in ids.items() if token in added}
-    library().PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(folder)
+    import_transformers().PreTrainedTokenizerFast(
+        tokenizer_object=backend, **special
+    ).save_pretrained(folder)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from heldout.analysis.formatting import conditions_text, number
+from heldout.analysis.formatting import number, protocol_details_text
 from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.named import CORPORA
 from heldout.models.neural import NeuralModel
@@ -62,7 +62,7 @@ def model_card(run: Run, model: NeuralModel, is_fine_tuned: bool) -> str:
         rows="\n".join(rows),
         window=protocol["window"],
         stride=protocol["stride"],
-        conditions=conditions_text(protocol),
+        conditions=protocol_details_text(protocol),
         start_token=start_token,
         trust="" if is_fine_tuned else ", trust_remote_code=True",
     )

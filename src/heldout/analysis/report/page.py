@@ -14,9 +14,9 @@ from heldout.analysis.formatting import (
     MEMBER_HEADER,
     comparison_header,
     comparison_rows,
-    conditions_text,
     member_rows,
     number,
+    protocol_details_text,
     scored_text_name,
 )
 from heldout.analysis.report import charts, passages
@@ -102,7 +102,7 @@ def _details(rank: int, scored_run: ScoredRun) -> dict[str, Any]:
         "name": scored_run.name,
         "sample": run.samples().strip("\n"),
         "protocol": protocol,
-        "conditions": conditions_text(protocol.to_dict()),
+        "conditions": protocol_details_text(protocol.to_dict()),
         "commands": to_reproduce,
         "resumed": train_command and scored_run.settings.get("resumed"),
         "members": "members" in meta

@@ -40,7 +40,7 @@ def expand_home(location: str) -> Path:
         return path
 
 
-def identity(path: Path) -> object:
+def file_identity(path: Path) -> object:
     """Returns a key that is equal for all paths and links that lead to one file."""
     status = path.stat()
     return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
@@ -76,7 +76,7 @@ def _walk(paths: Iterable[Path], only_folders: bool = False) -> Iterator[Path]:
     while queue:
         path = queue.popleft()
         try:
-            key = identity(path)
+            key = file_identity(path)
         except OSError as error:
             is_broken_link = error.errno == errno.ENOENT and path.is_symlink()
             require(not is_broken_link, f"{path} is a broken link. Mend or remove it.")
@@ -137,8 +137,8 @@ def ready_made_splits(location: str) -> dict[str, tuple[Path, ...]]:
     }
     if "train" not in found or len(found) < 2:
         return {}
-    in_a_split = {identity(file) for files in found.values() for file in files}
-    if others := [file for file in _files_under(unnamed) if identity(file) not in in_a_split]:
+    in_a_split = {file_identity(file) for files in found.values() for file in files}
+    if others := [file for file in _files_under(unnamed) if file_identity(file) not in in_a_split]:
         raise HeldoutError(
             f"{location} has files named like ready-made splits, and others such as "
             f"{others[0].name}.\nName the splits (data.path=, data.validation=, data.test=), or "

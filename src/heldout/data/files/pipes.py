@@ -13,7 +13,7 @@ from heldout.data.files.options import ReadOptions
 from heldout.data.tables import formats
 
 
-def lasting_copy(location: str, options: ReadOptions) -> Path:
+def cached_copy(location: str, options: ReadOptions) -> Path:
     """Copies standard input ("-") or a named pipe into the cache, and returns the file."""
     pipe = sys.stdin.buffer if location == "-" else Path(location)
     return _copy(pipe, bool(options.table_options), options.encoding)

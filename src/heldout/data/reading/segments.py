@@ -77,7 +77,7 @@ def segment_groups(source: sources.Files, segmentation: Segmentation) -> Iterato
             for _, each in _documents(chunks, None, has_blocks=False):  # the file is the document
                 yield [Segment({"file": name, "document": number}, each)]
         else:
-            yield from of_text(chunks, segmentation, {"file": name})
+            yield from text_segments(chunks, segmentation, {"file": name})
 
 
 def _warn_if_json(chunks: Iterator[str]) -> Iterator[str]:
@@ -88,7 +88,7 @@ def _warn_if_json(chunks: Iterator[str]) -> Iterator[str]:
     yield from chunks
 
 
-def of_text(
+def text_segments(
     chunks: Iterable[str], segmentation: Segmentation, place: dict[str, Any]
 ) -> Iterator[list[Segment]]:
     """Yields the segments of a plain text in lists, with `place` added to their locations."""
@@ -106,9 +106,9 @@ def _documents(
     chunks: Iterable[str], separator: str | None, has_blocks: bool
 ) -> Iterator[tuple[int, str]]:
     """Yields numbered documents without their separators, so that equal ones score alike."""
-    pieces = sources.document_pieces(chunks, separator, has_blocks, keep_separators=False)
+    pieces = sources.document_chunks(chunks, separator, has_blocks, keep_separators=False)
     number = 0
-    for document in sources.joined(pieces):
+    for document in sources.join_units(pieces):
         has_text = bool(document) and not document.isspace()
         number += has_text or bool(separator)  # a separator can end an empty one
         if has_text:

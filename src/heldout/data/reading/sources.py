@@ -14,7 +14,7 @@ from heldout.data.tables.records import read_records
 from heldout.support.errors import HeldoutError, require
 
 # A chunk of text, and whether it is the last of its unit (a document, line or sentence).
-Piece = tuple[str, bool]
+MarkedChunk = tuple[str, bool]
 
 _BLANK_LINES = r"\n(?:[ \t]*\n)+"
 _WIKITEXT_START = re.compile(r" \n = [^=\n][^\n]* = \n \n")
@@ -75,18 +75,18 @@ def chunks_of(source: Source) -> Iterator[str]:
     return chain.from_iterable(source.parts())
 
 
-def units(source: Source, unit: str, separator: str | None = None) -> Iterator[Piece]:
+def units(source: Source, unit: str, separator: str | None = None) -> Iterator[MarkedChunk]:
     """Yields all of a source's text, marked where each document, line or sentence ends."""
     for part in source.parts():
         if unit == "document":
-            yield from document_pieces(part, separator, source.is_one_text)
+            yield from document_chunks(part, separator, source.is_one_text)
         else:
             yield from _cut_unless_empty(part, lambda _: r"\n" if unit == "line" else _SENTENCE_END)
 
 
-def document_pieces(
+def document_chunks(
     chunks: Iterable[str], separator: str | None, has_blocks: bool, keep_separators: bool = True
-) -> Iterator[Piece]:
+) -> Iterator[MarkedChunk]:
     """Yields a text, marked where each document ends.
 
     With no separator the text is one document, unless `has_blocks` makes blank lines or
@@ -103,13 +103,13 @@ def document_pieces(
 
 def _cut_unless_empty(
     chunks: Iterable[str], pattern_for: Callable[[str], str | None], keep_separators: bool = True
-) -> Iterator[Piece]:
+) -> Iterator[MarkedChunk]:
     chunks = iter(chunks)
     if first := next(chunks, ""):
         yield from cut(chain([first], chunks), pattern_for(first), keep_separators)
 
 
-def joined(pieces: Iterable[Piece]) -> Iterator[str]:
+def join_units(pieces: Iterable[MarkedChunk]) -> Iterator[str]:
     """Yields each unit as one string."""
     unit, size = [], 0
     for piece, ends_unit in pieces:
@@ -134,7 +134,7 @@ def compile_separator(pattern: str) -> re.Pattern[str]:
 
 def cut(
     chunks: Iterable[str], pattern: str | None, keep_separators: bool = True
-) -> Iterator[Piece]:
+) -> Iterator[MarkedChunk]:
     """Yields a text, with a unit ending after each match of `pattern` and at the very end."""
     separator = compile_separator(pattern) if pattern else None
     buffer, start = "", 0  # buffer[:start] is already yielded, and stays for ^ to look back at

@@ -66,7 +66,7 @@ def read_rows(path: Path, options: ReadOptions) -> Iterator[LocatedRow]:
         yield from delimited_rows(_lines(chunks), name, options, uses_quotes)
 
 
-def looking_ahead(path: Path, options: ReadOptions) -> Iterator[LocatedRow]:
+def preview_rows(path: Path, options: ReadOptions) -> Iterator[LocatedRow]:
     """Yields the rows of `read_rows` without its notices about the header, for an extra pass."""
     rows = read_rows(path, options)
     with logger_restored(log):

@@ -34,7 +34,7 @@ def read_records(
     The `required` columns must exist. The `excluded` ones are never chosen as the text column.
     """
     name, rows = text.display_name(path), formats.read_rows(path, options)
-    preview: Callable[[], Iterable[LocatedRow]] = partial(formats.looking_ahead, path, options)
+    preview: Callable[[], Iterable[LocatedRow]] = partial(formats.preview_rows, path, options)
     if not path.is_file():  # a pipe can be read only once
         preview = list(islice(rows, _PIPE_PREVIEW_ROWS)).copy
         rows = chain(preview(), rows)

@@ -80,7 +80,7 @@ class Tokenizer(ABC):
         return True
 
 
-class ByteExact(Tokenizer):
+class FixedBytesTokenizer(Tokenizer):
     """A tokenizer whose every token is a fixed string of bytes."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 import tokenizers
 
-from heldout.data.tokenizers.base import ByteExact, Ids
+from heldout.data.tokenizers.base import FixedBytesTokenizer, Ids
 
 # Byte-level BPE writes printable bytes as themselves and the rest as U+0100 onward.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -19,7 +19,7 @@ _SEGMENT_CHARACTERS = 2048
 _WORD_END = re.compile(r"\S(?=[ \n])")
 
 
-class BpeTokenizer(ByteExact):
+class BpeTokenizer(FixedBytesTokenizer):
     """Applies merges learned from the training text to its bytes, so no token is unknown."""
 
     kind = "bpe"

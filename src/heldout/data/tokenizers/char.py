@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from heldout.data.tokenizers.base import ByteExact, Ids, byte_piece, code_points
+from heldout.data.tokenizers.base import FixedBytesTokenizer, Ids, byte_piece, code_points
 
 
-class CharTokenizer(ByteExact):
+class CharTokenizer(FixedBytesTokenizer):
     """Has a token for each character seen in training, and falls back to bytes for any other."""
 
     kind = "char"

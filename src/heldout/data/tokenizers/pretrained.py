@@ -245,7 +245,9 @@ def _copy_with(backend: tokenizers.Tokenizer, conventions: Conventions) -> Pretr
     return PretrainedTokenizer(copy)
 
 
-def starting_with(backend: tokenizers.Tokenizer, start_id: int | None) -> TemplateProcessing:
+def start_token_processor(
+    backend: tokenizers.Tokenizer, start_id: int | None
+) -> TemplateProcessing:
     """Return a post-processor that puts this token before every text, or adds nothing for None."""
     return Conventions(start_id).post_processor(backend)
 

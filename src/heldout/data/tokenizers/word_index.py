@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from heldout.data.tokenizers.base import Ids
-from heldout.support.slots import Slots
+from heldout.support.hash_index import HashIndex
 
 # What str.split takes for white space, beside the space and the line end.
 _OTHER_SPACES = "\t\v\f\r\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000"
@@ -24,7 +24,7 @@ class WordIndex:
         self._low, self._high = _pack_words(
             b"".join(as_bytes), np.cumsum(lengths) - lengths, lengths
         )
-        self._slots = Slots(self._low ^ (self._high * np.uint64(31)), slots_per_key=8)
+        self._slots = HashIndex(self._low ^ (self._high * np.uint64(31)), slots_per_key=8)
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
         as_bytes = [text.encode() for text in texts]
@@ -44,7 +44,7 @@ class WordIndex:
             np.flatnonzero(is_token & is_edge[1:]) + 1,
         )
         low, high = _pack_words(content, starts, ends - starts)
-        ids, is_shared = self._slots.guess(low ^ (high * np.uint64(31)))
+        ids, is_shared = self._slots.candidates(low ^ (high * np.uint64(31)))
         is_wrong, is_long = (
             (self._low.take(ids) != low) | (self._high.take(ids) != high),
             ends - starts > _LONGEST_PACKED_WORD,

@@ -15,7 +15,7 @@ from heldout.models.precision import exact_float32
 from heldout.nets.head import CONFIDENCE_FEATURES
 from heldout.nets.network import Network
 from heldout.scoring.model import Ids, LogProbs
-from heldout.scoring.scorer import require_numbers, span_arrays
+from heldout.scoring.scorer import require_no_nan, span_arrays
 from heldout.scoring.windows import Spans, plan_spans
 from heldout.support.terminal import ProgressMeter
 
@@ -70,7 +70,7 @@ def score_with_gradient_steps(
             optimizer.step()
             optimizer.zero_grad()
             meter.advance(len(targets))
-    return require_numbers(net_outputs), _cache_outputs(cache_columns)
+    return require_no_nan(net_outputs), _cache_outputs(cache_columns)
 
 
 def bytes_needed(network: Network, window: int, stride: int) -> int:

@@ -13,10 +13,10 @@ from heldout.models.mixture import (
     expert_outputs_of,
     hash_index_bytes,
     output_columns,
-    require_whole_distribution,
+    require_normalised,
 )
-from heldout.models.sampling import IncrementalReader
-from heldout.scoring.model import Composite, Ids, LanguageModel, LogProbs, SpanModel
+from heldout.models.sampling import IncrementalPredictor
+from heldout.scoring.model import CompositeModel, Ids, LanguageModel, LogProbs, SpanModel
 from heldout.scoring.scorer import score_by_spans
 from heldout.support.machine import require_memory
 
@@ -52,11 +52,11 @@ class AdaptiveModel:
     def __init__(self, model: LanguageModel) -> None:
         self._mixture = model if isinstance(model, MixtureModel) else None
         self._models: Sequence[SpanModel]
-        if isinstance(model, Composite):
+        if isinstance(model, CompositeModel):
             assert self._mixture is not None
             self._models = self._mixture.models
         else:
-            require_whole_distribution(model, "This model")
+            require_normalised(model, "This model")
             self._models = [model]
         self._nets = [each for each in self._models if isinstance(each, TakesGradientSteps)]
         self.tokenizer, self.precision = model.tokenizer, model.precision
@@ -66,14 +66,14 @@ class AdaptiveModel:
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         """Return the saved model's distribution, since sampling does not adapt."""
-        reader = state or IncrementalReader(self.saved)
-        return reader.after(tokens), reader
+        predictor = state or IncrementalPredictor(self.saved)
+        return predictor.feed(tokens), predictor
 
-    def conditions(self, tokens: Ids) -> dict[str, Any]:
+    def protocol_fields(self, tokens: Ids) -> dict[str, Any]:
         # Saved scores are compared by these words. "Like states" stands for the neural cache.
         cache = ", like states" if any(net.has_neural_cache for net in self._nets) else ""
         own = {"adapt": f"counts{cache} and gradient steps" if self._nets else "counts"}
-        return own | (self._mixture.conditions(tokens) if self._mixture else {})
+        return own | (self._mixture.protocol_fields(tokens) if self._mixture else {})
 
     def score_sequences(
         self, sequences: Sequence[Ids], window: int, stride: int, batch_size: int | None

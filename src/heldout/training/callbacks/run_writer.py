@@ -53,7 +53,7 @@ class RunWriter(RunRecorder):
         super().on_fit_start(trainer, pl_module)
 
     def _starts_from_other_weights(self, module: LanguageModule) -> bool:
-        return not module.network.is_as_built()
+        return not module.network.has_initial_weights()
 
     def _require_free(self, run: Run, trainer: Any) -> None:
         """Refuse a folder that holds another run. Other files, such as a logger's, may be there."""

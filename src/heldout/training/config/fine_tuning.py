@@ -61,19 +61,19 @@ def starting_from_hf(
             f"init_from=hf: keeps that model's net and tokenizer, so leave {key} out. Only "
             "model.context can be set.",
         )
-    from heldout.nets.pretrained import without_code
+    from heldout.nets.pretrained import portable_config
 
     hf_config, tokenizer = hf_model.config(), hf_model.tokenizer()
     default_context = defaults_in(f"model/{DEFAULT_NET}")["context"]
     context = config["model"].get("context", default_context)
     if context == default_context and "model.context" not in typed:
-        context = min(_CONTEXT, hf_models.positions_of(hf_config) or _CONTEXT)
+        context = min(_CONTEXT, hf_models.context_limit_of(hf_config) or _CONTEXT)
     model = {
         "_target_": PRETRAINED_NET,
         "context": context,
         "start_id": hf_models.start_id_of(tokenizer),
         "start_every_window": hf_models.expects_start_token(hf_config, tokenizer),
-        "config": json.dumps(without_code(hf_config.to_dict()), default=str),
+        "config": json.dumps(portable_config(hf_config.to_dict()), default=str),
     }
     return config | {"model": model, "tokenizer": {"kind": "pretrained", "name": name}}
 

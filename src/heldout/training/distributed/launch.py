@@ -70,7 +70,9 @@ def plan_topology(trainer: TrainerSettings, gpus: int) -> Topology:
         topology = Topology("local", 1, max(1, gpus) if devices == "auto" else devices)
         fix = "Lower trainer.devices."
         require_memory(
-            topology.world_size * _BYTES_PER_RANK, f"Starting {topology.world_size} ranks", fix
+            (topology.world_size - 1) * _BYTES_PER_RANK,
+            f"Starting {topology.world_size} ranks",
+            fix,
         )
         granted, nodes = slurm.granted_tasks(), int(os.environ.get("SLURM_NNODES", 1))
         require(

@@ -12,28 +12,27 @@ import numpy as np
 from heldout.analysis.seed_groups import net_weight_hashes
 from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.tokenizers.loading import tokenizer_from_json
-from heldout.models.gate import ExpertOutputs, log_sum
+from heldout.models.gate import ExpertOutputs, logsumexp
 from heldout.models.mixture import (
     Gates,
     Member,
     MixtureModel,
     expert_outputs_of,
     require_mixing_memory,
-    require_whole_distribution,
+    require_normalised,
     tokens_sha256,
 )
 from heldout.runs import leakage, provenance
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import load_model
 from heldout.runs.record import substantive_settings, training_of
-from heldout.scoring.model import Composite, Ids, LogProbs
+from heldout.scoring.model import CompositeModel, Ids, LogProbs
 from heldout.scoring.scorer import make_scores, score_by_spans
 from heldout.support.errors import require
 from heldout.support.files import sha256
+from heldout.training.config.defaults import defaults_in
 from heldout.training.config.settings import MIXTURE_PATH
 from heldout.training.jobs import run_folder
-
-_SAMPLE_TOKENS = 300
 
 
 def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: str) -> Run:
@@ -44,7 +43,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
     _require_distinct(members)
     text = runs[0].scores("validation").text.decode()
     tokens = members[0].model.tokenizer.encode(text)
-    require_weighable(tokens, len(members))
+    require_mixable_text(tokens, len(members))
     outputs = [score_member(member, tokens) for member in members]
     model, log_probs, contributions = fit_mixture(members, outputs, tokens)
     config = runs[0].config()
@@ -54,7 +53,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
         result.update_meta(
             status="running",
             id=uuid.uuid4().hex[:12],
-            **provenance.of_this_job(),
+            **provenance.describe_job(),
             data=runs[0].meta()["data"],
             splits=_split_hashes(runs),
             reader=runs[0].meta().get("reader"),
@@ -74,7 +73,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
         result.write_model(model.description(), model.weights())
         scores = make_scores(model, text, tokens, log_probs, model.window, model.stride)
         run_folder.write_only_row(result, result.write_scores("validation", scores))
-        run_folder.finish(result, model, _SAMPLE_TOKENS, seed=0)
+        run_folder.finish(result, model, defaults_in("train")["sample_tokens"], seed=0)
     return result
 
 
@@ -83,17 +82,17 @@ def members_of(run: Run, name: str, device: str, trust_code: bool) -> list[Membe
     model = load_model(run.folder, device, trust_code)
     if isinstance(model, MixtureModel):
         return [dataclasses.replace(each, name=f"{name}/{each.name}") for each in model.members]
-    assert not isinstance(model, Composite)
+    assert not isinstance(model, CompositeModel)
     require(
         model.starts_every_window is None,
         f"{name} is a fine-tuned model, which begins a text with another token and may have more "
         "outputs than the others. Mix runs that were trained from scratch.",
     )
-    require_whole_distribution(model, name)
+    require_normalised(model, name)
     return [run.model(lambda description, weights: Member(name, model, description, weights))]
 
 
-def require_weighable(validation: Ids, members: int) -> None:
+def require_mixable_text(validation: Ids, members: int) -> None:
     """Refuse a validation text too short to fit mixture weights on, or too long for the memory."""
     require(len(validation) > 1, "A mixture needs at least 2 validation tokens. Give more text.")
     require_mixing_memory(len(validation), members)
@@ -114,7 +113,7 @@ def fit_mixture(
     """
     experts = expert_outputs_of(outputs)
     gates = Gates.fit(experts)
-    log_weights, contributions = gates.crossed(experts), []  # [tokens, members]
+    log_weights, contributions = gates.cross_fitted_log_weights(experts), []  # [tokens, members]
     for index, member in enumerate(members):
         others = expert_outputs_of([*outputs[:index], *outputs[index + 1 :]])
         contributions.append(
@@ -126,7 +125,7 @@ def fit_mixture(
             }
         )
     model = MixtureModel(members, gates, tokens_sha256(validation))
-    return model, log_sum(log_weights + experts.log_probs), contributions
+    return model, logsumexp(log_weights + experts.log_probs), contributions
 
 
 def _loss(log_probs: LogProbs) -> float:
@@ -136,7 +135,9 @@ def _loss(log_probs: LogProbs) -> float:
 def _cross_fitted_loss(experts: ExpertOutputs) -> float:
     if experts.log_probs.shape[1] == 1:
         return _loss(experts.log_probs)
-    return _loss(log_sum(Gates.fit(experts).crossed(experts) + experts.log_probs))
+    return _loss(
+        logsumexp(Gates.fit(experts).cross_fitted_log_weights(experts) + experts.log_probs)
+    )
 
 
 def training_record(runs: Sequence[Run]) -> dict[str, Any]:
@@ -208,7 +209,7 @@ def _open_runs(paths: Sequence[str]) -> list[Run]:
             f"{path} is no run. `heldout mix` takes run folders that share a validation text.",
         )
         folder = Path(path).expanduser()
-        runs += (not Run(folder).exists and Run.under(folder)) or [Run.open(path)]
+        runs += (not Run(folder).exists and Run.all_in(folder)) or [Run.open(path)]
     require(len(runs) > 1, "There is only one run here. Name two or more, or a sweep's folder.")
     tokenizers = set()
     for run in runs:

@@ -65,7 +65,7 @@ class MixtureJob(Job):
 
     def build(self, corpus: Corpus) -> None:
         self._corpus = corpus
-        mix.require_weighable(corpus.validation, 1 + len(self._net_sections))
+        mix.require_mixable_text(corpus.validation, 1 + len(self._net_sections))
         self._planner = self._first_job.make_planner(corpus, self.settings)
 
     def fit(self, run: Run | None) -> TrainedModel | None:

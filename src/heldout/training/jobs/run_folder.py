@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from heldout.data.corpus import Corpus
-from heldout.models.sampling import Sampler, Sampling
+from heldout.models.sampling import Sampler, SamplingSettings
 from heldout.runs import leakage, provenance
 from heldout.runs.base_model import save_base_model_files
 from heldout.runs.folder import FORMAT_VERSION, Run
@@ -98,5 +98,7 @@ def write_only_row(run: Run, summary: Mapping[str, Any]) -> None:
 
 
 def finish(run: Run, model: LanguageModel, sample_tokens: int, seed: int) -> None:
-    run.write_samples("".join(Sampler(model, Sampling(sample_tokens, seed=seed)).write()))
+    run.write_samples(
+        "".join(Sampler(model, SamplingSettings(sample_tokens, seed=seed)).generate())
+    )
     run.update_meta(status="finished")

@@ -35,7 +35,7 @@ def require_same_job(run: Run, config: Mapping[str, Any], corpus: Corpus) -> Non
     if not changed:
         return
     listed = "; ".join(record.describe_changes(changed))
-    finished_members = [each for each in Run.under(run.members) if each.finished]
+    finished_members = [each for each in Run.all_in(run.members) if each.finished]
     require(
         run.finished or not any(each.metrics()[-1]["step"] for each in finished_members),
         f"Cannot resume {run.folder} with these changes: {listed}\nOne of this mixture's nets has "

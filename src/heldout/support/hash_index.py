@@ -8,7 +8,7 @@ Keys = NDArray[np.integer]  # 64-bit integers
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Slots:
+class HashIndex:
     """Maps keys to their indices. A slot holds one key's index, complemented after a collision."""
 
     def __init__(self, keys: Keys, slots_per_key: int) -> None:
@@ -24,7 +24,7 @@ class Slots:
         hashes >>= np.uint64(64 - self._bits)
         return hashes.view(np.int64)
 
-    def guess(self, wanted: Keys) -> tuple[Keys, NDArray[np.bool_]]:
+    def candidates(self, wanted: Keys) -> tuple[Keys, NDArray[np.bool_]]:
         """Return a candidate index for each wanted key, and whether its slot had a collision.
 
         The caller compares the key at that index. A mismatch without a collision means absence.
