@@ -95,7 +95,7 @@ class Checks:
         corpus, overrides, steps = RECIPES[name]
         data, shortened = self.data(corpus), self.rehearsal or not self.full
         length = ON_A_CPU if self.rehearsal else [f"trainer.max_steps={steps}"]
-        if not self.rehearsal:  # the first stretch, with its warm-up, is left out of the speed
+        if not self.rehearsal:  # the first steps, which warm up, are left out of the speed
             length += [f"trainer.val_check_interval={steps // 2}", "sample_tokens=5"]
         run = self.train(name, *overrides, *data, *(length if shortened else []))
         return self.results(run, data) | {"shortened": shortened}

@@ -23,7 +23,7 @@ def version_1(work_in_a_temporary_folder):
 
 
 @pytest.mark.parametrize("name", FINISHED)
-def test_a_run_opens_with_the_same_figures(cli, name):
+def test_a_run_opens_with_the_same_results(cli, name):
     saved, before = json.loads(Path(name, "summary.json").read_text())["validation"], snapshot(name)
     found = cli("eval", name, "--json").json()
     assert found.keys() >= saved.keys()

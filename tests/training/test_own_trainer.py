@@ -115,7 +115,7 @@ def test_a_finished_checkpoint_learns_on_under_a_later_limit():
     )
 
 
-def test_with_max_time_alone_the_rate_follows_the_clock(monkeypatch):
+def test_with_max_time_alone_the_learning_rate_follows_the_clock(monkeypatch):
     hooks = Hooks()
     monkeypatch.setattr(
         time, "monotonic", lambda: float(len(hooks.learning_rates))
@@ -177,7 +177,7 @@ def test_sampling_in_a_callback_leaves_training_as_it_was():
 
 
 @pytest.mark.parametrize("net", [heldout.Transformer, heldout.LSTM])
-def test_a_checkpoint_loads_alone_and_testing_it_is_a_look(net, own_cache, caplog):
+def test_a_checkpoint_loads_alone_and_testing_it_is_recorded(net, own_cache, caplog):
     module, data = parts(net, optimizer={"average": 0.5}, window=12, stride=4)
     saver = ModelCheckpoint("saved", monitor="val_loss", save_weights_only=True)
     trainer = own_trainer(saver, max_epochs=2)
@@ -185,9 +185,9 @@ def test_a_checkpoint_loads_alone_and_testing_it_is_a_look(net, own_cache, caplo
     trainer.fit(module, data)
     assert Path(saver.best_model_path).name == "epoch=1-step=8.ckpt"
     loaded = heldout.LanguageModule.load_from_checkpoint(saver.best_model_path)
-    [figures] = own_trainer().test(loaded, data, verbose=False)
+    [metrics] = own_trainer().test(loaded, data, verbose=False)
     expected = heldout.Model(module.model).evaluate(data.corpus.splits["test"].read())
-    assert figures == pytest.approx(
+    assert metrics == pytest.approx(
         {"test_loss": expected["loss"], "test_perplexity": expected["perplexity"]}, rel=1e-6
     )
     [ledger] = own_cache.glob("test-looks/*.json")
@@ -209,7 +209,7 @@ def test_a_checkpoint_imports_no_code_unasked():
             heldout.LanguageModule.load_from_checkpoint("b.ckpt")
 
 
-def test_what_would_give_a_wrong_figure_is_refused():
+def test_what_would_give_a_wrong_result_is_refused():
     module, data = parts()
     Path("other.txt").write_text(prose(15).upper())
     other = heldout.TextDataModule({"path": "other.txt"})

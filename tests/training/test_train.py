@@ -105,7 +105,7 @@ def test_mixed_precision_trains_and_still_validates_in_float32(train, cli, kind)
     assert found == pytest.approx(losses("full")[0][2], abs=0.05)
 
 
-def test_capped_validation_is_recorded_and_the_final_figure_is_whole(train, cli):
+def test_capped_validation_is_recorded_and_the_final_result_is_whole(train, cli):
     train("validation.max_tokens=500", "out=run")
     [row], final = metrics("run"), Run("run").summary()["validation"]
     assert row["val_capped"]
@@ -181,10 +181,10 @@ def test_the_modules_work_with_a_users_own_trainer(text_file):
         accelerator="cpu", max_epochs=2, enable_progress_bar=False, logger=False
     )
     trainer.fit(module, data)
-    figures = heldout.Model(module.model).evaluate(data.corpus.splits["validation"].read())
+    metrics = heldout.Model(module.model).evaluate(data.corpus.splits["validation"].read())
     assert trainer.global_step == 2 * (len(data.corpus.train) // 1024)
-    assert trainer.callback_metrics["val_loss"].item() == pytest.approx(figures["loss"], abs=1e-6)
-    assert figures["perplexity"] < 8
+    assert trainer.callback_metrics["val_loss"].item() == pytest.approx(metrics["loss"], abs=1e-6)
+    assert metrics["perplexity"] < 8
 
 
 def test_a_net_from_outside_trains_and_loads_only_on_trust(cli, text_file, monkeypatch):

@@ -75,7 +75,7 @@ def test_overfit_batches_repeats_its_batches(train):
     assert [torch.equal(first, each) for each in (second, *again)] == [False, True, False]
 
 
-def test_limited_validation_is_marked_and_the_final_figure_is_whole(train, cli):
+def test_limited_validation_is_marked_and_the_final_result_is_whole(train, cli):
     train("trainer.limit_val_batches=1", "out=run")
     [row], final = metrics("run"), Run("run").summary()["validation"]
     assert row["val_capped"]
