@@ -25,9 +25,10 @@ def always_runs(hook: Hook) -> Hook:
 def keep_base_hooks(subclass: type, base: type) -> None:
     """Wrap each override of a marked hook, so that the base hook runs after it if it has not."""
     for name, base_hook in vars(base).items():
-        override = getattr(subclass, name, base_hook) if callable(base_hook) else base_hook
-        if hasattr(base_hook, "always_runs") and not hasattr(override, "always_runs"):
-            setattr(subclass, name, _followed_by(override, base_hook))
+        if hasattr(base_hook, "always_runs"):
+            override = getattr(subclass, name)
+            if not hasattr(override, "always_runs"):
+                setattr(subclass, name, _followed_by(override, base_hook))
 
 
 def _followed_by(override: Callable[..., Any], base_hook: Callable[..., None]) -> Any:

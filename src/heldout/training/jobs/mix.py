@@ -18,6 +18,7 @@ from heldout.models.mixture import (
     Member,
     MixtureModel,
     expert_outputs_of,
+    output_columns,
     require_mixing_memory,
     require_normalised,
     tokens_sha256,
@@ -43,7 +44,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
     _require_distinct(members)
     text = runs[0].scores("validation").text.decode()
     tokens = members[0].model.tokenizer.encode(text)
-    require_mixable_text(tokens, len(members))
+    require_mixable_text(tokens, len(members), output_columns([e.model for e in members]))
     outputs = [score_member(member, tokens) for member in members]
     model, log_probs, contributions = fit_mixture(members, outputs, tokens)
     config = runs[0].config()
@@ -92,10 +93,10 @@ def members_of(run: Run, name: str, device: str, trust_code: bool) -> list[Membe
     return [run.model(lambda description, weights: Member(name, model, description, weights))]
 
 
-def require_mixable_text(validation: Ids, members: int) -> None:
+def require_mixable_text(validation: Ids, members: int, columns: int | None = None) -> None:
     """Refuse a validation text too short to fit mixture weights on, or too long for the memory."""
     require(len(validation) > 1, "A mixture needs at least 2 validation tokens. Give more text.")
-    require_mixing_memory(len(validation), members)
+    require_mixing_memory(len(validation), members, columns)
 
 
 def score_member(member: Member, validation: Ids) -> LogProbs:
