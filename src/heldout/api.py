@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from heldout.analysis import comparison
 from heldout.analysis.next_tokens import next_tokens
-from heldout.analysis.pooling import score_pooled
+from heldout.analysis.per_item import score_pooled
 from heldout.analysis.rows import Per, RowScorer, RowSettings, score_inputs
 from heldout.data.files.options import ReadOptions
 from heldout.data.files.text import normalise

@@ -1,1 +1,1 @@
-"""What is made of saved runs: evaluations, comparisons and reports."""
+"""Evaluates, compares, reports on and exports saved runs."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from heldout.analysis.pooling import score_pooled
+from heldout.analysis.per_item import score_pooled
 from heldout.data import corpus, named
 from heldout.data.documents import DocumentRecorder, DocumentText
 from heldout.data.files.finding import find_files

@@ -51,7 +51,7 @@ class _Candidate:
 
     @cached_property
     def _randomness(self) -> set[str]:
-        """The seed, the result and any mixed nets. Independent runs have none of them in common."""
+        """The seed and hashes of the result and any member nets. Independent runs share none."""
         run, scores = self.scored_run.run, self.scored_run.scores
         # Two real seeds can keep the same model, if neither improves on its initial weights.
         train_losses = to_json([row["train_loss"] for row in run.metrics()])

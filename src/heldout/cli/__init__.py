@@ -1,1 +1,1 @@
-"""The command line: arguments and printing. Hydra is imported here and nowhere else."""
+"""The command line: argument parsing, the Hydra application, and printing."""

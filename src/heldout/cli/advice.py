@@ -7,7 +7,7 @@ from heldout.training.config.length import TrainingLength
 
 _CLEAR_CHANGE = 0.01  # nats per token
 _TOLERANCE = 0.15  # of budget.minutes
-_FEW_EPOCHS = 8  # after more, the last fall of the loss comes from the learning-rate decay
+_FEW_EPOCHS = 8  # beyond this, a loss that still falls is put down to the learning-rate decay
 
 
 def suggestions(run: Run) -> Iterator[str]:
@@ -51,7 +51,7 @@ def _suggestions_from_curve(net: Run, is_member: bool, minutes: float | None) ->
             "give it more text."
         )
     elif best is last and is_falling and last["epoch"] < _FEW_EPOCHS:
-        longer = _length(net).override_for_twice(last["epoch"], last["step"])
+        longer = _length(net).override_to_double_length(last["epoch"], last["step"])
         longer = f"budget.minutes={2 * minutes:g}" if minutes else longer
         yield f"{subject} was still improving. For a better model, train with {longer}."
 

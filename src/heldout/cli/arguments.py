@@ -192,7 +192,7 @@ def _add_export_options(sub: argparse.ArgumentParser) -> None:
     add = sub.add_argument
     add("run", metavar="RUN", help="a finished run")
     formats = ["transformers", "arpa"]
-    add("--format", choices=formats, required=True, help="the first for nets, arpa for n-grams")
+    add("--format", choices=formats, required=True, help="transformers (nets) or arpa (n-grams)")
     add("--out", metavar="PATH", required=True, help="a new folder, or for arpa a new file")
 
 

@@ -19,7 +19,7 @@ from heldout.support.terminal import logger_restored
 
 def train(arguments: list[str]) -> Path | None:
     try:
-        with logger_restored(log), warnings.catch_warnings(), _own_hydra(), _process_kept():
+        with logger_restored(log), warnings.catch_warnings(), _own_hydra(), _process_restored():
             return hydra_app.run("train", arguments, embedded=True)
     except Stopped as stop:  # the checkpoint is saved, and the signal now does what it would have
         signal.raise_signal(stop.signal_number)
@@ -43,7 +43,7 @@ def _own_hydra() -> Iterator[None]:
 
 
 @contextmanager
-def _process_kept() -> Iterator[None]:
+def _process_restored() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_restore_environment, dict(os.environ))
         stack.callback(setattr, sys, "excepthook", sys.excepthook)  # W&B sets its own

@@ -37,8 +37,8 @@ def run(arguments: list[str]) -> int:
         return 2
     except Stopped as stop:
         name = signal.Signals(stop.signal_number).name
-        where = "after the last step" if stop.step is None else f"at step {stop.step}"
-        log.warning("Stopped by %s, with a checkpoint %s.", name, where)
+        saved = "" if stop.step is None else f", with a checkpoint at step {stop.step}"
+        log.warning("Stopped by %s%s.", name, saved)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -5,7 +5,7 @@ import shlex
 import sys
 
 from heldout.cli import printing
-from heldout.training.jobs.mix import mix
+from heldout.training.jobs.mix_runs import mix
 
 
 def run(options: argparse.Namespace) -> None:

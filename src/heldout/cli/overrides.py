@@ -1,4 +1,4 @@
-"""Readies overrides for Hydra: protects free text, and lets keys through that it would not know."""
+"""Prepares overrides for Hydra: quotes free text, and adds ++ to keys that configs/ lacks."""
 
 import os
 import re

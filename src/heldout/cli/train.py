@@ -18,7 +18,7 @@ from heldout.support.errors import log
 from heldout.training import train as training
 from heldout.training.baselines import train_baselines
 from heldout.training.config.settings import Settings
-from heldout.training.jobs.mix import mix
+from heldout.training.jobs.mix_runs import mix
 
 
 def train(settings: Settings) -> Run | None:

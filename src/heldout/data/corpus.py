@@ -207,7 +207,7 @@ def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
         log.info("Taking the files in %s as ready-made splits: %s.", data.path, ", ".join(found))
     else:
         found = {name: finding.find_files(place) for name, place in locations.items() if place}
-    # A held-out file may well lie in the folder that trains.
+    # A validation or test file may be inside the training folder, so leave it out of training.
     held_out = {finding.file_identity(f) for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
     found["train"] = tuple(f for f in found["train"] if finding.file_identity(f) not in held_out)
     require(found["train"], "data.path names only held-out files. Give a separate one.")

@@ -38,7 +38,7 @@ class DocumentRecorder:
     """A `Source` that passes on another's text, and records in `ends` where its documents end.
 
     A document is a record of a table or one of several files, and a single plain file has none.
-    With `by_document` it is whatever data.split_by=document deals out: `separator` ends one too,
+    With `by_document` it is the unit of data.split_by=document: `separator` ends one too,
     and without a separator so does a blank line in a single plain file.
     """
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 Hashes = NDArray[np.uint64]
 
-WARNING_FRACTION = 0.10  # of a held-out text, from which on its overlap gets a warning
+WARNING_FRACTION = 0.10  # warn if at least this much of a held-out text is in a training text
 SKETCH_SIZE = 1 << 15  # hashes of spans, and as many of lines
 _SPAN_BYTES, _MIN_LINE_BYTES = 64, 30
 # With training spans this far apart, any shared passage of 64 + 15 bytes is found.

@@ -8,7 +8,7 @@ import torch
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support.errors import HeldoutError, is_out_of_gpu_memory
 
-# The rest is left for fragmentation and for the workspaces of cuBLAS and cuDNN.
+# The fraction of free memory to use. The rest covers fragmentation and cuBLAS and cuDNN workspaces.
 _USABLE_SHARE = 0.8
 
 

@@ -24,6 +24,7 @@ from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.scoring.scorer import score_by_spans
 from heldout.support.errors import HeldoutError, require
 
+# A recurrent net's scoring window, and the overlap that is read only to warm up its hidden state.
 _RECURRENT_WINDOW, _RECURRENT_WARM_UP = 2048, 256
 # A recurrent net takes a long window in slices, so that memory does not grow with the window.
 _RECURRENT_SLICE = 256

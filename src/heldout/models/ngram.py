@@ -13,7 +13,7 @@ from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support.hash_index import HashIndex
 from heldout.support.machine import require_memory
 
-# An order gets a hash table once a batch looks up at least one in so many of its keys.
+# An order gets a hash table once it has fewer than this many keys for each look-up in a batch.
 _KEYS_PER_LOOK_UP = 50
 
 

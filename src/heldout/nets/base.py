@@ -10,8 +10,10 @@ from heldout.nets.presets import Presets
 class Net(nn.Module):
     """Maps token ids [batch, time] and a state to hidden vectors [batch, time, width] and a state.
 
-    The state is None at the start of a text. Given back, it must continue the text as though it
-    had come in one piece. The constructor takes `vocab_size` and then the keys of its YAML file.
+    The state is None at the start of a text. Feeding a text in parts, each with the state from the
+    part before, must give the same output as feeding it whole.
+
+    The constructor takes `vocab_size` and then the keys of its YAML file.
 
     `forward` may also take the keyword `use_cache`. Scoring then passes False when it will not use
     the state, so that the net need not keep a KV cache.
@@ -26,7 +28,8 @@ class Net(nn.Module):
     # A recurrent net's state is a tuple of [batch, ...] tensors of fixed size. It is carried from
     # one training batch to the next, and there is no limit to the window.
     recurrent: bool = False
-    # A net with a head of its own outputs logits, and its `width` is their number.
+    # Whether the net outputs logits, in which case `width` is their number. Training also takes
+    # this to mean a pretrained net: it validates before the first step, and defaults to float32.
     gives_logits: bool = False
     # The longest window of a net that is not recurrent and can take more than `context` tokens.
     longest_window: int | None = None

@@ -24,7 +24,7 @@ class TokenEmbedding(nn.Embedding):
     def __init__(self, vocab_size: int, width: int, dropout: float, ngram_rows: NgramRows) -> None:
         super().__init__(vocab_size, width, _weight=torch.randn(vocab_size, width) * _INIT_STD)
         self.dropout = dropout
-        if ngram_rows == "auto":  # among words, n-grams are too rare to learn and only add noise
+        if ngram_rows == "auto":  # in a large vocabulary, n-grams are too rare to learn
             ngram_rows = 8192 if vocab_size <= 512 else 0
         require_not_negative("model.", ngram_rows=ngram_rows)
         self.ngrams = None

@@ -17,7 +17,10 @@ from heldout.support.errors import HeldoutError, require
 
 
 class Network(nn.Module):
-    """A net and its output head. `arguments` are the net's, and `head` holds `HeadSettings`."""
+    """A backbone (`Net`) with its output head.
+
+    `arguments` go to the net's constructor, and `head` holds the keys of `HeadSettings`.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class Network(nn.Module):
         return [values[:: max(1, len(values) // 64)].to("cpu", copy=True) for values in real]
 
     def description(self) -> dict[str, Any]:
-        """Return the entries of model.json that rebuild this network, but for its class."""
+        """Return the entries of model.json that rebuild this network, except its class."""
         return {
             "vocab_size": self.vocab_size,
             "arguments": self.arguments,

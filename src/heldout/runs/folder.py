@@ -1,4 +1,4 @@
-"""Reads and writes a run folder. Only this module knows its file names (docs/run-folder.md)."""
+"""Reads and writes a run folder. docs/run-folder.md describes its files."""
 
 import json
 import shutil

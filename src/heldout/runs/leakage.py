@@ -54,7 +54,7 @@ class Leak:
 def record_and_check(run: Run, corpus: Corpus, parent: Run | None) -> None:
     """Save the sketches of a run that begins or resumes, and warn of leaks from its ancestors.
 
-    `Corpus.warn_of_flaws` warns of overlap with the run's own training text.
+    `corpus_warnings.warn_of_flaws` warns of overlap with the run's own training text.
     """
     train = corpus.splits["train"]
     if not run.has_sketches:
@@ -81,7 +81,7 @@ def record_and_check(run: Run, corpus: Corpus, parent: Run | None) -> None:
 
 
 def find_leaks(run: Run, text: bytes) -> list[Leak]:
-    """Check a text that `run` was scored on. This reads a source again where no sketch can tell."""
+    """Return the leaks into a scored text. If a sketch is too sparse, this rereads its source."""
     texts = _training_texts(run)
     if sha256(text) not in _held_out_hashes(run):
         return _find(texts, text)
@@ -157,7 +157,7 @@ def _training_texts(run: Run) -> list[TrainingText]:
             texts[:0] = [text for text in enclosing.sketches(_parse) if text.sha256 == own_sha256]
         if "members" in meta and "command" in meta:  # `heldout mix` kept no record of them
             texts.append(TrainingText("the members' ancestors"))
-    # Under one's own Trainer the record shows that the weights were not new, but not whose.
+    # A user's Trainer records that it began from trained weights, but not where they came from.
     if meta.get("own_trainer") and meta["training"].get("start"):
         texts.append(TrainingText("the initial weights"))
     return _distinct(texts)

@@ -41,7 +41,7 @@ class _Module:
     imports: list[str]
 
 
-# A file is read once for each import of it, because editing it changes nothing until the next.
+# A cache by module name. An entry lasts until the module is reloaded, since only then do edits run.
 _read_modules: dict[str, _Module] = {}
 
 

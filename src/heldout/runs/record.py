@@ -11,6 +11,7 @@ from heldout.runs.folder import Run
 from heldout.runs.provenance import READER_VERSION
 from heldout.support.files import sha256
 
+# The Trainer arguments that say which devices a job runs on.
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
 # These settings say where and how a job runs, and do not change what it learns.
 _INCIDENTAL = {
@@ -70,7 +71,7 @@ def older_reader_hint(run: Run) -> str:
 
 def only_monitors(callback: str) -> bool:
     """Tell whether the callback class with this path is known not to affect training."""
-    ours = callback.startswith("heldout.")  # their settings are keys of their own
+    ours = callback.startswith("heldout.")  # heldout's callbacks are covered by other settings
     return ours or (callback.startswith("lightning.") and callback.endswith(_MONITORING_CALLBACKS))
 
 
@@ -152,7 +153,7 @@ def describe_changes(changed: Mapping[str, list[Any]]) -> list[str]:
 
 
 def training_of(run: Run) -> dict[str, Any]:
-    """Return what, apart from its settings, must be equal for a run to be another's seed."""
+    """Return what, besides their settings, two runs must share to be seeds of one experiment."""
     training = run.meta().get("training", {})
     facts = {key: training[key] for key in ("code", "start", "members") if training.get(key)}
     facts |= flatten(training.get("code_files", {}), "code.")

@@ -41,7 +41,7 @@ class ScoringProtocol:
 
     @property
     def variant(self) -> tuple[str | None, ...]:
-        """The options that change one model's result on one text, other than recipe and window.
+        """The options that change one model's result on one text, other than `name` and window.
 
         The model's own start token is left out, so that older protocols equal today's.
         """

@@ -98,7 +98,7 @@ def mean_interval(group: SeedLosses) -> tuple[float, float] | None:
 def difference_interval(
     a: SeedLosses, b: SeedLosses, comparisons: int = 1
 ) -> tuple[float, float] | None:
-    """Return an interval for mean(a) - mean(b), of which `comparisons` jointly cover 95%."""
+    """Return a 95% interval for mean(a) - mean(b), Bonferroni-corrected for `comparisons`."""
     if a.draws is None or b.draws is None:
         return None
     text_variance = float((a.draws.mean(0) - b.draws.mean(0)).var())

@@ -10,7 +10,7 @@ class HeldoutError(Exception):
 
 
 class Diverged(HeldoutError):
-    """The loss is not a number. Every rank raises this at the same step."""
+    """A loss or a weight is NaN or infinite. Every rank raises this at the same step."""
 
 
 def is_out_of_gpu_memory(error: BaseException) -> bool:
@@ -49,7 +49,10 @@ def require_fraction(section: str, **values: float) -> None:
 
 
 class Stopped(BaseException):
-    """A signal ended training, after a checkpoint. Like KeyboardInterrupt, it ends a sweep too."""
+    """A signal ended training. Like KeyboardInterrupt, it ends a sweep too.
+
+    `step` is that of the checkpoint saved on stopping, or None if there was nothing to save.
+    """
 
     def __init__(self, signal_number: int, step: int | None = None) -> None:
         super().__init__(signal_number, step)

@@ -18,12 +18,12 @@ from heldout.support.errors import HeldoutError
 
 class RandomStream(IntEnum):
     DROPOUT = 0
-    CALLBACKS = 1  # for what callbacks draw before the step
+    CALLBACKS = 1  # the random numbers that callbacks draw before the step
 
 
 @dataclass
 class Batch:
-    """One rank's part of one micro-batch. An optimizer step has `accumulation_steps` of those."""
+    """One rank's shard of a micro-batch. `accumulation_steps` micro-batches make one step."""
 
     tokens: Tensor  # [rows, context + 1]; the targets are the inputs shifted by one
     rows: slice  # which of the step's sequences these are

@@ -23,7 +23,7 @@ from heldout.training.validation import ScoringBatch, ScoringLoader
 
 @dataclass(frozen=True)
 class BatchSpec:
-    """How a module wants its batches. This is all that the DataModule knows about the module."""
+    """What the DataModule needs to know about a `LanguageModule` to build its batches."""
 
     tokenizer: Tokenizer
     context: int  # tokens in a training sequence
@@ -31,7 +31,7 @@ class BatchSpec:
     window: int  # tokens in a validation window
     stride: int
     scoring_batch_tokens: int
-    earlier_steps: int = 0  # taken under other Trainers, whose batches are not to be repeated
+    earlier_steps: int = 0  # optimizer steps of earlier fits; it reseeds the batch order
 
 
 class TextDataModule(lightning.LightningDataModule):

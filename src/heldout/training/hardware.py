@@ -18,6 +18,7 @@ class Hardware:
     accelerator: str
     precision: Any  # as Lightning's Trainer takes it
     topology: Topology
+    first_gpu: int  # the index of the first GPU that the job uses, if it uses any
 
 
 def choose_hardware(settings: Settings, net_class: type[Net]) -> Hardware:
@@ -31,7 +32,10 @@ def choose_hardware(settings: Settings, net_class: type[Net]) -> Hardware:
         "Use the command `heldout train`, or start your script with torchrun.",
     )
     precision = choose_precision(settings, net_class, accelerator, topology)
-    return Hardware(accelerator, precision, topology)
+    devices = settings.trainer.devices
+    return Hardware(
+        accelerator, precision, topology, devices[0] if isinstance(devices, list) else 0
+    )
 
 
 def choose_precision(
@@ -39,7 +43,7 @@ def choose_precision(
 ) -> Any:
     if settings.trainer.precision != "auto":
         return settings.trainer.precision
-    if net_class.gives_logits:  # half precision ruins some pretrained models; see precision.py
+    if net_class.gives_logits:  # half precision ruins some models; see training/precision.py
         return "32-true"
     if accelerator == "cuda":
         return "bf16-mixed" if has_bfloat16("cuda") else "16-mixed"

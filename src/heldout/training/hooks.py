@@ -1,6 +1,7 @@
 """Keeps a module's results right when a subclass overrides a hook and does not call `super()`.
 
-Lightning's own hooks are empty, so its users rarely call them. Some of `LanguageModule`'s are not.
+Lightning's own hooks are empty, so overrides rarely call `super()`. `LanguageModule`'s hooks do
+necessary work, so each one marked `@always_runs` runs after an override that did not call it.
 """
 
 import functools

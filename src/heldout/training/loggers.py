@@ -59,7 +59,7 @@ def _open(
     if keys.get("save_dir", "") is None:
         keys["save_dir"] = str(run.folder)
     if issubclass(target, TensorBoardLogger) and step:
-        keys.setdefault("purge_step", step + 1)  # what a killed job logged after its checkpoint
+        keys.setdefault("purge_step", step + 1)  # drops events logged after the checkpoint
     if issubclass(target, WandbLogger) and not (keys.get("id") or keys.get("version")):
         keys |= {"id": run.meta()["id"], "name": keys.get("name") or str(run.folder)}
     logger = instantiate.build(keys, name, Logger)  # type: ignore[type-abstract]
@@ -69,12 +69,12 @@ def _open(
         if wandb.run is None:  # else the logger joins the user's live run, which is theirs to end
             stack.callback(lambda: wandb.finish(int(sys.exception() is not None)))
     if isinstance(logger, CSVLogger):
-        _keep_rows(logger, step)
+        _restore_csv_rows(logger, step)
     logger.log_hyperparams(config)
     return logger
 
 
-def _keep_rows(logger: CSVLogger, last_step: int) -> None:
+def _restore_csv_rows(logger: CSVLogger, last_step: int) -> None:
     """Log the rows up to `last_step` again, because CSVLogger deletes the file that it finds."""
     path = Path(logger.log_dir, "metrics.csv")
     if not path.exists():

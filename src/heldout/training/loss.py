@@ -1,4 +1,4 @@
-"""The training loss. These are plain functions, because compiling a module renames its weights."""
+"""The training loss, as functions: `torch.compile` on a module changes its state_dict keys."""
 
 from collections.abc import Callable
 from functools import partial

@@ -67,9 +67,9 @@ class _RunningSums:
 class _BufferedStep:
     number: int
     epoch: int
-    loss: Tensor  # this rank's share of it
+    loss: Tensor  # this rank's weighted part; the sum over the ranks is the step's loss
     tokens: int
-    learning_rate: float
+    learning_rate: float  # of the first parameter group only
     grad_norm: Tensor | None
 
 

@@ -88,7 +88,8 @@ class LanguageModule(lightning.LightningModule):
             self.model, given["window"], given["stride"]
         )
         self._loss_function = loss_function(network, compile)
-        # The optimizer steps of all fits, and how many of them were taken under other Trainers.
+        # `steps_done` counts the optimizer steps of all fits. `earlier_steps` counts those that
+        # this Trainer's `global_step` leaves out, because an earlier Trainer took them.
         self.steps_done = self.earlier_steps = 0
         self.last_validation: ValidationResult | None = None
         self._held_out_loss = LossAccumulator()
@@ -132,11 +133,11 @@ class LanguageModule(lightning.LightningModule):
             optimizer, given["scheduler"], self.optimizer_settings, schedules.fit_length(trainer)
         )
         settings = dataclasses.asdict(self.optimizer_settings) | given["optimizer"]
-        self._resume_state.position_schedule(trainer, optimizer, self._schedule, settings)
+        self._resume_state.restore_schedule(trainer, optimizer, self._schedule, settings)
         return {"optimizer": optimizer, "lr_scheduler": self._schedule.for_lightning()}
 
     @property
-    def uses_own_optimizer(self) -> bool:
+    def uses_user_optimizer(self) -> bool:
         """Whether a user has replaced `configure_optimizers` for this fit."""
         return self._schedule is None
 
@@ -151,7 +152,7 @@ class LanguageModule(lightning.LightningModule):
         loss, penalty, state = self._loss(batch.tokens, self._recurrent_state.before(batch))
         self._recurrent_state.save(batch, state)
 
-        share = len(batch.tokens) / batch.global_size  # of the micro-batch that is on this rank
+        share = len(batch.tokens) / batch.global_size  # this rank's fraction of the micro-batch
         tokens = batch.global_size * (batch.tokens.shape[1] - 1)
         self.metrics_buffer.add_batch(loop.batch_index(self.trainer), loss.detach() * share, tokens)
         self.log("train_loss", loss, logger=False, batch_size=1)  # for callbacks that monitor it
@@ -187,9 +188,9 @@ class LanguageModule(lightning.LightningModule):
 
     @always_runs
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._finish_step_of_subclass()
+        self._finish_step_if_missed()
 
-    def _finish_step_of_subclass(self) -> None:
+    def _finish_step_if_missed(self) -> None:
         """Account for a step that an override of `optimizer_step` took without `super()`."""
         if self.steps_done < self.earlier_steps + self.trainer.global_step:
             self._finish_step()
@@ -236,7 +237,7 @@ class LanguageModule(lightning.LightningModule):
         metrics = self.finish_validation(self._held_out_loss).metrics
         if self._schedule and self._schedule.follows_validation and self.trainer.state.fn == "fit":
             self._schedule.scheduler.step(metrics["val_loss"])
-        # Loggers put "step" on their axis, in place of Lightning's own count, which starts at 0.
+        # Logging "step" makes it the loggers' x-axis, in place of Lightning's count from 0.
         self._log_metrics({k: v for k, v in metrics.items() if k.startswith(("val_", "step"))})
 
     def finish_validation(self, accumulator: LossAccumulator) -> ValidationResult:
@@ -248,7 +249,7 @@ class LanguageModule(lightning.LightningModule):
 
     @always_runs
     def on_validation_end(self) -> None:
-        # If it stayed, it would fill in {step} in the file name of every later checkpoint.
+        # ModelCheckpoint would otherwise use this stale "step" for {step} in later file names.
         self.trainer.callback_metrics.pop("step", None)
         self.metrics_buffer.restart_timer()
 
@@ -271,7 +272,7 @@ class LanguageModule(lightning.LightningModule):
             record_test_evaluation(total.text_sha256, "trainer.test", sha256(weights))
 
     def predict_step(self, batch: Any, batch_idx: int | None = None) -> Any:
-        """Return `forward` of a tensor, or for a DataModule each token's log-probability."""
+        """Return each token's log-probability for a `TextDataModule` batch, or else `forward`."""
         if isinstance(batch, ScoringBatch):
             return torch.from_numpy(score_batch(self.model, as_scoring_batch(batch, self.model))[1])
         return self(batch[0] if isinstance(batch, list | tuple) else batch)
@@ -280,12 +281,13 @@ class LanguageModule(lightning.LightningModule):
         # They are already the same on every rank, so taking their maximum changes nothing.
         self.log_dict({k: float(v) for k, v in metrics.items()}, sync_dist=True, reduce_fx="max")
 
-    # Checkpoints. The keys below "heldout" are part of the saved format.
+    # Checkpoints. The keys below "heldout" are part of the saved format. "curves" holds the running
+    # sums of the training metrics, and "carry" holds a recurrent net's hidden state.
 
     @always_runs
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = self.trainer
-        self._finish_step_of_subclass()
+        self._finish_step_if_missed()
         self.metrics_buffer.flush(trainer)
         checkpoint["hyper_parameters"] = checkpoint.get("hyper_parameters", {}) | {
             "network": self.model.description(),

@@ -19,7 +19,7 @@ def stop_signals() -> list[signal.Signals]:
 
 @contextmanager
 def stopping_at_once() -> Iterator[None]:
-    """Raise `Stopped` on a signal, so that the run is marked. Use it when nothing needs saving."""
+    """Raise `Stopped` as soon as a signal arrives. Use it where there is no checkpoint to save."""
 
     def stop(number: int, frame: Any) -> None:
         raise Stopped(number)

@@ -87,7 +87,7 @@ def _tokenizer(settings: Settings) -> Tokenizer | TokenizerSettings:
 
 
 def _check_folder(settings: Settings) -> Run | None:
-    """Refuse a folder that is in use, unless the job resumes its run. Then return that run."""
+    """Return the run to resume, if there is one. Otherwise refuse an `out` that is in use."""
     run = settings.requested_run
     if run and settings.resume and run.exists:
         return run

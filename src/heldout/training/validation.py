@@ -25,7 +25,7 @@ class ScoringBatch:
 
 @dataclass
 class ScoringLoader:
-    """A list of batches. Lightning would take a plain list for a list of loaders."""
+    """Wraps a list of batches, because Lightning treats a plain list as several dataloaders."""
 
     batches: list[ScoringBatch]
 

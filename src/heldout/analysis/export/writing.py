@@ -31,7 +31,7 @@ def export(name: str, format: str, out: str) -> Path:
     require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
     kind = run.model(lambda description, _: description["kind"])
     require(kind == _MODEL_KIND_OF_FORMAT[format], f"{name} {_WRONG_FORMAT[kind]}")
-    _require_truthful_ending(target, format)
+    _require_matching_extension(target, format)
     taken = f"{target} exists, and an export overwrites nothing. Name a new one."
     require(not os.path.lexists(target), taken)
     if format == "arpa":
@@ -44,7 +44,7 @@ def export(name: str, format: str, out: str) -> Path:
     return target
 
 
-def _require_truthful_ending(target: Path, format: str) -> None:
+def _require_matching_extension(target: Path, format: str) -> None:
     ending, misleading = target.suffix.lower(), _OTHER_FILE_TYPES | arpa.COMPRESSORS.keys()
     if format == "arpa":
         if ending in arpa.COMPRESSORS:

@@ -85,7 +85,7 @@ def bytes_needed(network: Network, window: int, stride: int) -> int:
 
 
 def _cache_outputs(columns: Floats) -> ExpertOutputs:
-    columns[:STEP_TOKENS] = np.nan  # so that a text begins as it would score if it ended there
+    columns[:STEP_TOKENS] = np.nan  # the first chunk has no cache, as in `with_empty_cache`
     return ExpertOutputs.from_cache_probs(*np.hsplit(columns, [len(neural_cache.EXPERTS)]))
 
 

@@ -21,7 +21,7 @@ from heldout.training.config.settings import Overrides, Settings
 
 MAX_EPOCHS = 40  # more epochs gain a single net next to nothing
 _LARGE_VOCABULARY = 512
-# The strength of dropout, from each number of epochs on.
+# (minimum epochs, dropout strength) pairs. `Presets.dropouts` scales the strength for each key.
 _DROPOUT = ((6, 0.05), (8, 0.1), (20, 0.2))
 _DROPOUT_FOR_WORDS = ((2, 0.05), (3.5, 0.15), (8, 0.25), (14, 0.35), (24, 0.45))
 _TINY_TEXT_TOKENS = 40_000
@@ -60,7 +60,7 @@ def for_short_text(settings: Settings, net_class: type[Net], corpus: Corpus) -> 
         sizes |= {"model.width": 64} if presets else {}
         if not (settings.validation.window or settings.validation.stride):
             sizes["model.context"] = 32
-    sizes = _with_attention_heads(settings, net_class, _allowed(settings, net_class, sizes))
+    sizes = _with_attention_heads(settings, net_class, _applicable(settings, net_class, sizes))
     sized = settings.with_values(sizes)
     context = _arguments(sized, net_class).get("context", _default_context())
     steps_per_epoch = max(1, tokens // (sized.batch_size * context))
@@ -68,7 +68,7 @@ def for_short_text(settings: Settings, net_class: type[Net], corpus: Corpus) -> 
     choices = left_at_default(settings, {"budget.epochs": epochs}) | sizes
     choices |= regularisation(settings, net_class, corpus, epochs, steps_per_epoch)
     if presets and tokens < _TINY_TEXT_TOKENS and epochs == MAX_EPOCHS:
-        choices |= _allowed(settings, net_class, dict(presets.for_tiny_text))
+        choices |= _applicable(settings, net_class, dict(presets.for_tiny_text))
     return choices
 
 
@@ -91,7 +91,7 @@ def candidate_sizes(
             size = {"batch_size": size["batch_size"]}
         elif _has_large_vocabulary(corpus):
             size["model.head.tied"] = True
-        size = _with_attention_heads(settings, net_class, _allowed(settings, net_class, size))
+        size = _with_attention_heads(settings, net_class, _applicable(settings, net_class, size))
         if size != previous:
             yield millions_of_tokens * 1e6, size
         previous = size
@@ -120,7 +120,7 @@ def regularisation(
         }
         usual = optimizer_defaults() | optimizer
         optimizer |= {key: round(max(usual[key], decay), 2) for key, decay in decays.items()}
-    return _allowed(settings, net_class, choices | flatten(optimizer, "optimizer."))
+    return _applicable(settings, net_class, choices | flatten(optimizer, "optimizer."))
 
 
 def ngram_settings(corpus: Corpus, minutes: float | None) -> dict[str, Any]:
@@ -131,7 +131,7 @@ def ngram_settings(corpus: Corpus, minutes: float | None) -> dict[str, Any]:
 
 
 def _has_large_vocabulary(corpus: Corpus) -> bool:
-    """Tell whether tokens are as rare as words. Chinese characters are, too."""
+    """Tell whether the vocabulary is large, as it is for words, BPE or Chinese characters."""
     return corpus.tokenizer.size > _LARGE_VOCABULARY
 
 
@@ -145,7 +145,7 @@ def _arguments(settings: Settings, net_class: type[Net]) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.default is not p.empty} | settings.model
 
 
-def _allowed(settings: Settings, net_class: type[Net], choices: Overrides) -> Overrides:
+def _applicable(settings: Settings, net_class: type[Net], choices: Overrides) -> Overrides:
     """Keep the choices that this job has a setting for, and that the user left at its default."""
     if settings.init_from:  # trained weights keep their net, and suit none of these choices
         return {}
@@ -164,12 +164,12 @@ def _allowed(settings: Settings, net_class: type[Net], choices: Overrides) -> Ov
 
 
 def _with_attention_heads(settings: Settings, net_class: type[Net], size: Overrides) -> Overrides:
-    """Choose heads that divide a chosen width, or else round the width to the user's heads."""
+    """Choose a head count that divides the width. If the user set one, round the width to fit."""
     if not (net_class.presets and net_class.presets.has_attention_heads and "model.width" in size):
         return size
     width = size["model.width"]
     heads = {"model.heads": width // (32 if width < 256 else 64)}
-    if _allowed(settings, net_class, heads):
+    if _applicable(settings, net_class, heads):
         return size | heads
     if (own_heads := _arguments(settings, net_class).get("heads")) is None:  # a subclass fixes them
         return {key: value for key, value in size.items() if key != "model.width"}

@@ -32,7 +32,10 @@ class Overhead:
 
 
 class Deadline(schedules.MovingEnd):
-    """With no `time_budget`, it repeats a run that had these `ends`, however long that takes."""
+    """Measures the speed of training, and adjusts `max_steps` to end within the time budget.
+
+    With no `time_budget`, it replays the `ends` of an earlier run, however long that takes.
+    """
 
     state_key = "Pace"  # its key in saved checkpoints
 

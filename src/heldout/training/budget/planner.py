@@ -22,9 +22,9 @@ from heldout.training.distributed.collectives import Collectives
 from heldout.training.hardware import Hardware, choose_precision
 from heldout.training.optim.muon import parameter_groups
 
-_MAX_PARAMETERS_PER_TOKEN = 4  # of the training text; a larger net learns no more from it
-_SCORING_COST = 0.3  # of a token, relative to training on it
-_VALIDATION_SHARE = 0.03  # of the time, for the validations before the last one
+_MAX_PARAMETERS_PER_TOKEN = 4  # per training token; a larger net learns no more from the text
+_SCORING_COST = 0.3  # the time to score a token, relative to training on it
+_VALIDATION_SHARE = 0.03  # the fraction of the time for validations before the last one
 _MIN_STEPS = 5
 _MAX_FINE_TUNING_EPOCHS = 3  # a pretrained model soon memorises a text
 _CLOSING_SECONDS_PER_PARAMETER = 3e-7  # to write the last checkpoint and the run, and to sample
@@ -41,7 +41,7 @@ class _Workload:
 class _Candidate:
     size: Overrides
     workload: _Workload
-    steps: int  # that fit in the time
+    steps: int  # the optimizer steps that fit in the time budget
 
     @property
     def training_tokens(self) -> int:
@@ -49,7 +49,10 @@ class _Candidate:
 
 
 class Planner:
-    """All ranks must make the same calls, and then get the same answers."""
+    """Times ever larger nets, and picks the size and number of steps that fit a time budget.
+
+    Its methods are collective: all ranks must make the same calls, and get the same answers.
+    """
 
     def __init__(
         self, settings: Settings, corpus: Corpus, hardware: Hardware, device: torch.device
@@ -72,8 +75,8 @@ class Planner:
         """
         best = self._largest_affordable(settings, seconds, extra_scoring_passes)
         net_class, steps_per_epoch = _net_class(settings), self._steps_per_epoch(best.workload)
-        choices = best.size | _untyped_limits_lifted(settings)
-        limit = self._typed_step_limit(settings, best.workload)
+        choices = best.size | _cleared_limits(settings)
+        limit = self._user_step_limit(settings, best.workload)
         if limit is None:
             epochs = _MAX_FINE_TUNING_EPOCHS if net_class.gives_logits else automatic.MAX_EPOCHS
             limit = choices["budget.steps"] = epochs * steps_per_epoch
@@ -112,7 +115,7 @@ class Planner:
         for needed_tokens, size in automatic.candidate_sizes(settings, net_class, self._corpus):
             sized = settings.with_values(size)
             workload = self._workload(sized)
-            if limit := self._typed_step_limit(sized, workload):
+            if limit := self._user_step_limit(sized, workload):
                 needed_tokens = limit * workload.tokens_per_step
             too_large = workload.matrix_parameters > _MAX_PARAMETERS_PER_TOKEN * text_tokens
             # A larger batch can make a larger net faster per token, but not twice as fast.
@@ -129,8 +132,8 @@ class Planner:
     def _steps_per_epoch(self, workload: _Workload) -> int:
         return max(1, len(self._corpus.train) // workload.tokens_per_step)
 
-    def _typed_step_limit(self, settings: Settings, workload: _Workload) -> int | None:
-        length = settings.with_values(_untyped_limits_lifted(settings)).length
+    def _user_step_limit(self, settings: Settings, workload: _Workload) -> int | None:
+        length = settings.with_values(_cleared_limits(settings)).length
         return length.step_limit(self._steps_per_epoch(workload))
 
     def _overhead(self, settings: Settings, workload: _Workload, extra_passes: int) -> Overhead:
@@ -200,8 +203,8 @@ def _net_class(settings: Settings) -> type[Net]:
     return import_net(settings.model["_target_"], trust_code=True)  # the job has checked it
 
 
-def _untyped_limits_lifted(settings: Settings) -> Overrides:
-    """A time budget replaces the default limits and an experiment's, but not those typed."""
+def _cleared_limits(settings: Settings) -> Overrides:
+    """Return overrides that clear budget.epochs and budget.steps, unless on the command line."""
     return {key: None for key in BUDGET_LIMITS if origin_of(settings, key) is not Origin.TYPED}
 
 

@@ -72,7 +72,7 @@ def require_training_memory(meta_network: Network, sequences: int, hardware: Har
     fix = f"{smaller}, or halve batch_size and double trainer.accumulate_grad_batches."
     on_host = parameters * _BYTES_PER_PARAMETER + activations * 8
     if hardware.accelerator == "cuda":
-        gpu_bytes = torch.cuda.get_device_properties(0).total_memory
+        gpu_bytes = torch.cuda.get_device_properties(hardware.first_gpu).total_memory
         require_memory(parameters * 12 + activations * 2, what, fix, gpu_bytes)
         on_host = parameters * 8  # the first weights, and the best ones
     require_memory(on_host * hardware.topology.ranks_per_node, what, fix)

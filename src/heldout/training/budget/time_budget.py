@@ -1,4 +1,4 @@
-"""The time that `budget.minutes` allows, counted over every start of a run."""
+"""The time that `budget.minutes` allows, including the time used before a run was resumed."""
 
 import time
 

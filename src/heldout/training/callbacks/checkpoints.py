@@ -18,7 +18,10 @@ from heldout.training.signals import stop_signals
 
 
 class CheckpointSaver(lightning.Callback):
-    """Saves just before a step, when other callbacks are done with the last one, or in validation.
+    """Saves last.ckpt at an interval, at the end of training, and on a stop signal.
+
+    It saves at the start of an optimizer step, when all callbacks have finished the previous one.
+    After a stop signal it can also save during validation.
 
     Ranks with no `run` take part in saving, and write nothing.
     """

@@ -106,7 +106,7 @@ def _optimizer_and_scheduler(trainer: Any, module: LanguageModule) -> dict[str, 
         module.init_arguments["optimizer"],
     )
     shared = {key: settings[key] for key in SHARED_OPTIMIZER_KEYS}
-    if not module.uses_own_optimizer:
+    if not module.uses_user_optimizer:
         optimizer = shared | given if "_target_" in given else settings
         return {"optimizer": optimizer, "scheduler": module.init_arguments["scheduler"]}
     [first, *_], configs = trainer.optimizers, trainer.lr_scheduler_configs

@@ -26,9 +26,13 @@ from heldout.training.validation import LossAccumulator
 
 
 class RunRecorder(lightning.Callback):
-    """Every rank keeps the record, and only the rank that has a `run` writes it to disk."""
+    """Keeps the validation history and the best weights, and writes them to the run folder.
 
-    state_key = "RunWriter"  # so that each can resume from a checkpoint of the other
+    Every rank keeps them, and only the rank that has a `run` writes. `chosen` holds the settings
+    that heldout chose automatically.
+    """
+
+    state_key = "RunWriter"  # shared with that subclass, so their checkpoints are compatible
 
     def __init__(
         self, run: Run | None, config: Mapping[str, Any], chosen: Mapping[str, Any]
@@ -78,7 +82,10 @@ class RunRecorder(lightning.Callback):
         fingerprint = record.training_fingerprint(self.config, code_files, splits)
         # What precision=auto comes to can change when a job resumes on other hardware.
         hardware = {"trainer.precision": str(trainer.precision)}
-        saved = self._record  # its keys are part of the checkpoint's format
+        # These keys are part of the checkpoint's format. "course" is the training fingerprint,
+        # "start" is a hash of initial weights that were not new, and "resumes" lists what changed
+        # on resuming.
+        saved = self._record
         resumes, start = [*saved.get("resumes", [])], saved.get("start")
         if "course" not in saved:
             if self._starts_from_other_weights(module):
@@ -103,7 +110,7 @@ class RunRecorder(lightning.Callback):
             log.warning("Validation has changed, so the best model is chosen anew from here on.")
             self.history, self._best_weights = [], {}
         keys = [key for key in changes if key.startswith(("optimizer.", "scheduler."))]
-        if keys and module.uses_own_optimizer:
+        if keys and module.uses_user_optimizer:
             log.warning(
                 "%s changed, but Lightning restores your own optimizer and scheduler as they were "
                 "saved. For new values, start a new fit from load_from_checkpoint.",
@@ -113,7 +120,7 @@ class RunRecorder(lightning.Callback):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        # Now, because a callback that averages weights swaps them in for the batches alone.
+        # Copy the weights here: an averaging callback swaps its own in only during validation.
         if batch_idx == 0 and is_fitting(trainer):
             self._validated_weights = _weights_of(pl_module)
 

@@ -19,7 +19,7 @@ from heldout.training.resume.same_job import require_same_text
 
 
 class RunWriter(RunRecorder):
-    """Writes the run that `heldout train` would: for `compare`, `report`, `eval` and `load`."""
+    """Writes a run folder from your own Trainer, for `compare`, `report`, `eval` and `load`."""
 
     def __init__(self, folder: str | Path) -> None:
         super().__init__(None, {}, {})
@@ -42,11 +42,11 @@ class RunWriter(RunRecorder):
         data, run = trainer.datamodule, Run(self.folder)
         self.config = describe.config(trainer, pl_module, data) | {"callbacks": self._callbacks}
         if not trainer.fast_dev_run:
-            self._require_free(run, trainer)  # on every rank, so that all of them stop
+            self._require_usable_folder(run, trainer)  # on every rank, so that all of them stop
             trainer.strategy.barrier()
         if trainer.is_global_zero and not trainer.fast_dev_run:
             self._lock.enter_context(run.locked())
-            self._require_free(run, trainer)  # another job may have been first
+            self._require_usable_folder(run, trainer)  # another job may have been first
             run_folder.begin(run, data.corpus, self.config, own_trainer=True)
             run_folder.record_ancestry(run, data.corpus, init_from=None)
             self.run = run
@@ -55,7 +55,7 @@ class RunWriter(RunRecorder):
     def _starts_from_other_weights(self, module: LanguageModule) -> bool:
         return not module.network.has_initial_weights()
 
-    def _require_free(self, run: Run, trainer: Any) -> None:
+    def _require_usable_folder(self, run: Run, trainer: Any) -> None:
         """Refuse a folder that holds another run. Other files, such as a logger's, may be there."""
         require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")
         if not run.exists:

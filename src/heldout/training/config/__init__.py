@@ -1,1 +1,1 @@
-"""The settings of a job: their types, their defaults, and the one place where they are resolved."""
+"""The settings of a job: their types, defaults and precedence. Start with resolve.py."""

@@ -20,7 +20,7 @@ def defaults_in(name: str) -> dict[str, Any]:
 
 
 def optimizer_defaults(kind: str = "muon") -> dict[str, Any]:
-    """Return the whole `optimizer` section, part of which stands in train.yaml."""
+    """Return the whole `optimizer` section, part of which is in train.yaml."""
     return dict(defaults_in("train")["optimizer"]) | defaults_in(f"optimizer/{kind}")
 
 

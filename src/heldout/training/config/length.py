@@ -1,4 +1,4 @@
-"""How long to train. Eight settings have a say in that, and they are interpreted here."""
+"""Decides how long to train, from `budget.*` and trainer.max_epochs, max_steps and max_time."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class TrainingLength:
     is_from_trainer: bool
     max_time: str | Mapping[str, int] | None  # Lightning's limit on the time spent in its loop
     minutes: float | None  # the time budget of the whole command
-    # What a time budget came to, as pairs: from this step on, training was to end at that step.
+    # A timed run's [from_step, max_steps] pairs: one for each time that its last step was set.
     planned_ends: list[list[int]] | None
     # False with no time budget, and when a timed run is repeated by its `planned_ends`.
     follows_clock: bool
@@ -31,7 +31,7 @@ class TrainingLength:
         is_from_trainer = any(limits)
         if not is_from_trainer:
             limits = [budget.get("epochs"), budget.get("steps")]
-        epochs, steps = (None if limit == -1 else limit for limit in limits)  # Lightning's "none"
+        epochs, steps = (None if limit == -1 else limit for limit in limits)  # -1 means no limit
         return TrainingLength(
             epochs,
             steps,
@@ -42,7 +42,7 @@ class TrainingLength:
             follows_clock=bool(budget.get("minutes")) and not budget.get("by_steps"),
         )
 
-    def require_one_end(self) -> None:
+    def require_stop_condition(self) -> None:
         require(
             not (self.minutes and self.max_time),
             "budget.minutes and trainer.max_time both set the time. Leave trainer.max_time out.",
@@ -57,7 +57,7 @@ class TrainingLength:
         limits = [self.steps, self.epochs and self.epochs * steps_per_epoch]
         return min(filter(None, limits), default=None)
 
-    def override_for_twice(self, epochs_done: float, steps_done: int) -> str:
+    def override_to_double_length(self, epochs_done: float, steps_done: int) -> str:
         """Return the override that would double the length of a run that ended by its steps."""
         ended_by_epochs = not self.is_from_trainer and self.epochs == epochs_done
         if ended_by_epochs and 2 * steps_done <= (self.steps or 0):

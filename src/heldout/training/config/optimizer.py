@@ -1,4 +1,4 @@
-"""The `optimizer` and `scheduler` sections. Their defaults stand in configs/."""
+"""The `optimizer` and `scheduler` sections. Their defaults are in configs/."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,19 +17,19 @@ SHARED_OPTIMIZER_KEYS = (
 @dataclass(frozen=True)
 class OptimizerSettings:
     kind: Literal["muon", "adamw"]
-    lr: float  # the peak learning rate of the matrices inside the net
-    embedding_lr: float
-    other_lr: float
-    momentum: float
+    lr: float  # the peak for the net's weight matrices only; the other groups do not follow it
+    embedding_lr: float  # the peak for the embeddings and the head's weight
+    other_lr: float  # the peak for all other parameters, such as biases and gains
+    momentum: float  # Muon's momentum, and AdamW's beta1
     beta2: float
     epsilon: float
     weight_decay: float
     embedding_weight_decay: float
     warmup_steps: int
-    decay_share: float
+    decay_share: float  # the last fraction of training, over which scheduler=linear falls to 0
     average: float  # the decay of an exponential moving average (EMA) of the weights; 0 for none
-    activation_penalty: float
-    temporal_penalty: float
+    activation_penalty: float  # AWD-LSTM's activation regularisation (AR); see loss.py
+    temporal_penalty: float  # AWD-LSTM's temporal activation regularisation (TAR)
 
     def __post_init__(self) -> None:
         require_not_negative("optimizer.", **{k: v for k, v in vars(self).items() if k != "kind"})

@@ -13,14 +13,17 @@ class Origin(Enum):
     TYPED = auto()  # on the command line
     INHERITED = auto()  # from a saved run
     CHOSEN = auto()  # by heldout, for this text or this time budget
-    CONFIG_FILE = auto()  # from an experiment or a user's YAML file, and unlike the default
+    CONFIG_FILE = auto()  # from an experiment or a user's YAML file, if it differs from the default
     DEFAULT = auto()
 
 
 def origin_of(settings: Settings, key: str, net_config: str = DEFAULT_NET) -> Origin:
-    """`net_config` names the file in configs/model that holds the defaults for `model.` keys."""
+    """Return where the value of a dotted key came from.
+
+    `net_config` names the file in configs/model that holds the defaults for `model.` keys.
+    """
     origins = settings.origins
-    # A whole section can be typed at once, as in model.head={tied:true}. A group's name is no key.
+    # An override such as model.head={tied:true} sets every key below it, but model=lstm does not.
     sections = tuple(f"{typed}." for typed in origins.typed if "." in typed)
     if key in origins.typed or key.startswith(sections):
         return Origin.TYPED

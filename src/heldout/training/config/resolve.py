@@ -6,8 +6,12 @@ Each of these sources overrides those before it:
 2. heldout's automatic choices, which replace defaults alone (see origins.py). Those for fine-tuning
    are made here. Those that depend on the text are made when a job is planned, in budget/.
 3. An experiment, or a user's own YAML file.
-4. A saved run: the one that resumes, or the one that `init_from` names.
-5. What the user typed.
+4. A saved run: all settings of one that resumes, or the net and tokenizer of `init_from`.
+5. Overrides on the command line, which the code calls "typed".
+
+There are three exceptions. A value in a YAML file that equals the default counts as a default.
+budget.minutes replaces a YAML file's budget.epochs and budget.steps. And for a tiny text,
+budget/sizing.py lowers batch_size and model.context, whatever their source.
 """
 
 import dataclasses
@@ -28,7 +32,11 @@ def resolve(
     invocation: Invocation,
     is_saved_config: bool = False,
 ) -> Settings:
-    """`typed` holds the keys of the overrides. A saved config is one given by --config-path."""
+    """Merge Hydra's configuration with any saved run's, and return the checked settings.
+
+    `typed` holds the keys of the command-line overrides. `is_saved_config` is true for any
+    --config-name but `train`, which is taken to be a run's config.yaml.
+    """
     if run := saved.resumed_run(config.get("out"), config.get("resume")):
         return _resolve_resumed(run, config, typed, invocation)
 

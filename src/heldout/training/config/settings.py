@@ -1,4 +1,4 @@
-"""Every training setting, with its type and its limits. The defaults stand in configs/."""
+"""Every training setting, with its type and its limits. The defaults are in configs/."""
 
 import dataclasses
 import time
@@ -38,7 +38,9 @@ class BudgetSettings:
     epochs: int | None
     steps: int | None
     minutes: float | None = None
-    # heldout writes these two, so that the config.yaml of a timed run repeats it exactly.
+    # heldout writes these two, so that the config.yaml of a timed run repeats it exactly. `ends`
+    # holds [from_step, max_steps] pairs, and `by_steps` says to replay them and ignore the clock.
+    # In a mixture, timed or not, `by_steps` also says that `model.members` is complete.
     ends: list[list[int]] | None = None
     by_steps: bool = False
 
@@ -91,7 +93,7 @@ class Origins:
 class Settings:
     """The checked settings of one job, as `resolve` makes them.
 
-    A field has a default here only if older runs lack its key, and that default does what they did.
+    A field has a default here only if older runs lack its key. That default keeps their behaviour.
     """
 
     data: DataSettings
@@ -132,7 +134,7 @@ class Settings:
             "compile=reduce-overhead replays CUDA graphs, which overwrite accumulated gradients. "
             "Use compile=true, or trainer.accumulate_grad_batches=1.",
         )
-        self.length.require_one_end()
+        self.length.require_stop_condition()
 
     @staticmethod
     def of(config: Mapping[str, Any], invocation: Invocation, origins: Origins) -> "Settings":
@@ -140,7 +142,7 @@ class Settings:
         config = dict(config)
         require_within_limits(config)
         if isinstance(config.get("trainer"), Mapping):
-            config["trainer"] = TrainerSettings.with_others_apart(config["trainer"])
+            config["trainer"] = TrainerSettings.split_off_others(config["trainer"])
         values = schema.checked(Settings, config, "", supplied={"invocation", "origins"})
         given = {key: value for key, value in values.items() if key in config}
         settings = Settings(**given, invocation=invocation, origins=origins)

@@ -78,7 +78,7 @@ class TrainerSettings:
             require(not self.others.get(key), f"trainer.{key} cannot be set. {reason}")
 
     @staticmethod
-    def with_others_apart(section: Mapping[str, Any]) -> dict[str, Any]:
+    def split_off_others(section: Mapping[str, Any]) -> dict[str, Any]:
         """Return the section, with the keys that are not fields moved into `others`."""
         require_float32_weights(section.get("precision"))
         # YAML reads an unquoted 10:00 as 600, and Lightning takes no number.

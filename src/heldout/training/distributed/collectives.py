@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from heldout.support.errors import HeldoutError
 
-_host_groups: dict[Any, Any] = {}  # by the default group, which a user's script may make anew
+_host_groups: dict[Any, Any] = {}  # a gloo group for each default group, which can be replaced
 
 
 def _host_group() -> Any:

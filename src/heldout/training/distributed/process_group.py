@@ -22,7 +22,11 @@ _SECONDS_TO_EXIT = 60
 
 
 class _SlurmStepEnvironment(environments.LightningEnvironment):
-    """Describes one srun step. Lightning's class describes the whole job, and saves in mid-step."""
+    """Reads the ranks of one srun job step.
+
+    Lightning's SLURMEnvironment reads those of the whole allocation, and on a signal it saves a
+    checkpoint in the middle of an optimizer step.
+    """
 
     creates_processes_externally = True
 

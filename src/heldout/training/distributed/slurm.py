@@ -1,4 +1,4 @@
-"""Reads SLURM's environment variables. The job's name is of no use, because steps inherit it."""
+"""Reads SLURM's environment variables. Here a "step" is a job step, which is one srun call."""
 
 import os
 import re

@@ -11,12 +11,15 @@ from heldout.training.config.settings import Settings
 
 class TrainedModel(NamedTuple):
     model: LanguageModel
-    # Those of the whole validation text, if training has computed them already.
+    # The log-probability of every validation token, if training has computed them already.
     validation_log_probs: LogProbs | None = None
 
 
 class Job(ABC):
-    """The constructor checks the settings, and only `fit` writes anything."""
+    """Trains one model. `train` calls `plan`, `build` and `fit`, in that order.
+
+    The constructor checks the settings, and only `fit` writes to the run folder.
+    """
 
     world_size = 1
 
@@ -32,4 +35,4 @@ class Job(ABC):
 
     @abstractmethod
     def fit(self, run: Run | None) -> TrainedModel | None:
-        """Train, and keep the model in `run`. With no `run`, take part and return None."""
+        """Train, and save to `run`. Other ranks and a fast_dev_run pass None, and get None."""

@@ -16,7 +16,7 @@ from heldout.support.errors import log, require
 from heldout.training.budget import automatic
 from heldout.training.config.defaults import DEFAULT_NET, defaults_in
 from heldout.training.config.settings import NGRAM_PATH, Origins, Overrides, Settings
-from heldout.training.jobs import mix, run_folder
+from heldout.training.jobs import mix_runs, run_folder
 from heldout.training.jobs.base import Job, TrainedModel
 from heldout.training.jobs.neural import NeuralJob
 from heldout.training.jobs.ngram import NgramJob
@@ -56,7 +56,7 @@ class MixtureJob(Job):
         known = {key for section in self._net_sections for key in _keys_of(section)}
         for key in self._mixture.net:
             require(key in known, schema.unknown_key(key, sorted(known), "model.net."))
-        # Making a job checks its settings. The first one's ranks then serve every net.
+        # Constructing each job checks its settings. All nets share the first job's process group.
         self._first_job, *_ = [NeuralJob(self._net_settings(index)) for index in range(len(names))]
         self.process_group = self._first_job.process_group
         self.world_size = self._first_job.world_size
@@ -65,7 +65,7 @@ class MixtureJob(Job):
 
     def build(self, corpus: Corpus) -> None:
         self._corpus = corpus
-        mix.require_mixable_text(corpus.validation, 1 + len(self._net_sections))
+        mix_runs.require_mixable_text(corpus.validation, 1 + len(self._net_sections))
         self._planner = self._first_job.make_planner(corpus, self.settings)
 
     def fit(self, run: Run | None) -> TrainedModel | None:
@@ -85,10 +85,10 @@ class MixtureJob(Job):
         log.info("Fitting the weights of the %d members.", len(self._trained))
         runs, members, scores = zip(*self._trained, strict=True)
         with stopping_at_once():
-            model, log_probs, contributions = mix.fit_mixture(
+            model, log_probs, contributions = mix_runs.fit_mixture(
                 members, scores, self._corpus.validation
             )
-        run.update_meta(training=mix.training_record(runs), members=contributions)
+        run.update_meta(training=mix_runs.training_record(runs), members=contributions)
         run.write_model(model.description(), model.weights())
         self.settings = self.settings.with_values({"budget.by_steps": True})
         self._write_config(run)
@@ -187,8 +187,8 @@ class MixtureJob(Job):
             run_folder.save_results(member, job.settings, self._corpus, job.fit(member))
 
     def _add_member(self, run: Run) -> None:
-        [member] = mix.members_of(run, run.folder.name, str(self.process_group.device), True)
-        self._trained.append((run, member, mix.score_member(member, self._corpus.validation)))
+        [member] = mix_runs.members_of(run, run.folder.name, str(self.process_group.device), True)
+        self._trained.append((run, member, mix_runs.score_member(member, self._corpus.validation)))
 
     def _write_config(self, run: Run | None) -> None:
         if run:

@@ -43,14 +43,14 @@ from heldout.training.resume import migrations
 from heldout.training.resume.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from heldout.training.trainer import has_progress_bar, make_trainer, make_user_callbacks
 
-_CLOSING_SECONDS = 1.5  # of a time budget: to start Python, to write the run and to exit
+_CLOSING_SECONDS = 1.5  # reserved from a time budget, to start Python, write the run and exit
 
 
 class NeuralJob(Job):
     def __init__(self, settings: Settings, process_group: ProcessGroup | None = None) -> None:
         """A mixture passes its own `process_group`, which then outlives this net's fit."""
         super().__init__(settings)
-        # A job's classes are the user's own code. The net of the run in init_from may not be.
+        # A net in the user's own configuration is trusted. One from init_from needs trust_code.
         trusted = settings.trust_code or not settings.init_from
         self.net_class = import_net(settings.model["_target_"], trusted)
         self.hardware = choose_hardware(settings, self.net_class)
@@ -131,7 +131,7 @@ class NeuralJob(Job):
         if run and self._owns_process_group and self.deadline and self.deadline.time_budget:
             self.deadline.time_budget.record_in(run)
         recorder = RunRecorder(run, settings.to_config(), settings.origins.chosen)
-        callbacks = [*self._own_callbacks(run, recorder), *self._user_callbacks]
+        callbacks = [*self._core_callbacks(run, recorder), *self._user_callbacks]
         folder = run.folder if run else Path(settings.out or "").expanduser()
         checkpoint_io = AtomicCheckpointIO(self._read_checkpoint)
 
@@ -139,7 +139,7 @@ class NeuralJob(Job):
             trainer = make_trainer(
                 settings, self.hardware, callbacks, opened, folder, checkpoint_io
             )
-            with self.process_group.fitting(trainer), self._torch_state(trainer), _clear_errors():
+            with self.process_group.fitting(trainer), self._torch_state(trainer), _explain_errors():
                 trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint)
         if self._owns_process_group:
             self.process_group.leave()
@@ -185,7 +185,7 @@ class NeuralJob(Job):
             shared = OptimizerSettings.of(settings.optimizer)
             schedules.make_schedule(optimizer, settings.scheduler, shared, any_length)
 
-    def _own_callbacks(self, run: Run | None, recorder: RunRecorder) -> list[lightning.Callback]:
+    def _core_callbacks(self, run: Run | None, recorder: RunRecorder) -> list[lightning.Callback]:
         """Return heldout's callbacks, in the order in which they have to run."""
         settings, callbacks = self.settings, list[lightning.Callback]()
         if not settings.trainer.fast_dev_run:
@@ -227,13 +227,13 @@ class NeuralJob(Job):
         if on_gpu and torch.cuda.is_initialized():  # by an earlier job of a sweep, perhaps
             torch.cuda.reset_peak_memory_stats(gpus[0])
         if self.settings.compile and not self.settings.invocation.embedded:
-            torch.compiler.reset()  # or else it gives up compiling at a sweep's ninth model
+            torch.compiler.reset()  # or a sweep's ninth model would exceed the recompile limit
         with matmul_precision("high" if on_gpu else "highest"), torch.random.fork_rng(gpus):
             yield
 
 
 @contextmanager
-def _clear_errors() -> Iterator[None]:
+def _explain_errors() -> Iterator[None]:
     """Turn the errors of `Trainer.fit` that a user can mend into messages that say how."""
     try:
         yield

@@ -27,10 +27,10 @@ def writing(run: Run, settings: Settings, corpus: Corpus) -> Iterator[None]:
         run,
         corpus,
         settings.to_config(),
-        choices=dict(invocation.groups),
-        kept=sorted(origins.typed),
-        chosen=dict(origins.chosen),
-        requested=dict(origins.requested),
+        choices=dict(invocation.groups),  # the option of each Hydra config group
+        kept=sorted(origins.typed),  # the keys that were overridden on the command line
+        chosen=dict(origins.chosen),  # the values that heldout chose automatically
+        requested=dict(origins.requested),  # the values before they were shrunk for a tiny text
         job=invocation.submitit_job,
     )
     try:
@@ -76,7 +76,7 @@ def save_results(
     with nullcontext() if settings.model_kind == "ngram" else stopping_at_once():
         summary = write_validation_scores(run, corpus, trained)
         if settings.model_kind != "neural":
-            write_only_row(run, summary)
+            write_single_metrics_row(run, summary)
         finish(run, trained.model, settings.sample_tokens, settings.seed)
 
 
@@ -90,7 +90,7 @@ def write_validation_scores(run: Run, corpus: Corpus, trained: TrainedModel) -> 
     return run.write_scores("validation", scores)
 
 
-def write_only_row(run: Run, summary: Mapping[str, Any]) -> None:
+def write_single_metrics_row(run: Run, summary: Mapping[str, Any]) -> None:
     """Write the one line of metrics.jsonl for a model that takes no optimizer steps."""
     row = {"epoch": 1, "step": 0, "train_loss": None, "val_loss": summary["loss"]}
     row |= {"val_perplexity": summary["perplexity"], "val_tokens": summary["tokens"]}

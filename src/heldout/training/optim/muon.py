@@ -45,7 +45,7 @@ def parameter_groups(network: Network) -> dict[str, list[nn.Parameter]]:
 
 
 class MuonAdamW(torch.optim.Optimizer):
-    _in_bfloat16 = False  # a copy of an optimizer keeps only its groups and state
+    _in_bfloat16 = False  # a class default, because copying an optimizer drops its attributes
 
     def __init__(self, network: Network, settings: OptimizerSettings, precision: str = "") -> None:
         on_gpu = next(network.parameters()).is_cuda

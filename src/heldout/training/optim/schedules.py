@@ -25,9 +25,9 @@ _NEEDS_AN_END = (
 
 
 class MovingEnd(lightning.Callback):
-    """A callback that moves the Trainer's last step. The shipped schedules follow it."""
+    """A callback that changes `max_steps` during a fit. The built-in schedules decay towards it."""
 
-    ends: list[list[int]]  # pairs: from this step on, training is to end at that one
+    ends: list[list[int]]  # [from_step, max_steps] pairs, one for each change
 
     def end_at(self, step: int) -> int:
         return next(end for since, end in reversed(self.ends) if since <= step)
@@ -61,7 +61,7 @@ class Schedule:
 
     def fast_forward(self, step: int, epoch: int) -> None:
         if not self.follows_validation:
-            with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+            with warnings.catch_warnings(action="ignore"):  # torch warns about the call order
                 for _ in range(step if self.interval == "step" else epoch):
                     self.scheduler.step()
 

@@ -15,6 +15,8 @@ from heldout.support.errors import HeldoutError
 def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
         return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except (PermissionError, MemoryError):  # the file may well be whole
+        raise
     except Exception as error:  # torch raises a different kind for each way to be damaged
         raise HeldoutError(
             f"{path} is damaged, or a callback put more than tensors and plain values in it "

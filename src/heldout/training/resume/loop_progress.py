@@ -1,4 +1,4 @@
-"""How far training had come at a checkpoint, and the loop state that makes Lightning go on there.
+"""Records the training progress at a checkpoint, and rebuilds Lightning's loop state from it.
 
 What Lightning does on resuming depends on the hook that saved the checkpoint. It may lose a
 validation, the end of an epoch, the rest of an epoch that was stopped early, or gradients that

@@ -1,4 +1,7 @@
-"""Brings the checkpoints of format version 1 up to date, in memory."""
+"""Brings the checkpoints of format version 1 up to date, in memory.
+
+Their key "stretch" holds the training losses, tokens and seconds since the last validation.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Refuses to resume a run with settings or text that would make it another job."""
+"""Refuses to resume a run if its text, or a setting that must stay fixed, has changed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -46,7 +46,7 @@ def require_same_job(run: Run, config: Mapping[str, Any], corpus: Corpus) -> Non
 
 
 def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that affect training, and the facts that several decide together."""
+    """Return the settings that affect training, plus derived values that must not change."""
     settings = record.training_fingerprint(config, {}, {})
     accumulation_steps = settings["trainer.accumulate_grad_batches"]
     has_groups = any(settings.get(f"optimizer.{key}") is not None for key in _GROUP_KEYS)

@@ -35,13 +35,13 @@ class ResumeState:
         epochs = loop_state["epoch_progress"]["total"]
         metrics = trainer.callback_metrics.items()
         return {
-            "position": progress.to_saved(),
+            "position": progress.to_saved(),  # the `LoopProgress`
             "accumulating": trainer.accumulate_grad_batches,
             "metrics": {k: float(v) for k, v in metrics if k != "step" and v.numel() == 1},
             # Lightning steps ReduceLROnPlateau after the hooks that save an epoch's checkpoint.
             "plateau_step_owed": self._plateau_step_pending
             or epochs["completed"] < epochs["processed"],
-            "recipe": self._learning_rate_settings,
+            "recipe": self._learning_rate_settings,  # the optimizer and scheduler settings
         }
 
     def upgrade(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -60,10 +60,10 @@ class ResumeState:
             self._accumulation_steps
         ).to_lightning(step, trainer.check_val_every_n_epoch)
 
-    def position_schedule(
+    def restore_schedule(
         self, trainer: Any, optimizer: Optimizer, schedule: Schedule, settings: Mapping[str, Any]
     ) -> None:
-        """Bring a new schedule to the step at which training continues."""
+        """Advance a newly built scheduler to the step at which training continues."""
         self._learning_rate_settings = {"optimizer": settings, "scheduler": schedule.settings}
         if self._checkpoint is None:
             schedule.fast_forward(trainer.global_step, trainer.current_epoch)
@@ -80,7 +80,7 @@ class ResumeState:
         # A callback may look for the metric that it monitors before anything is logged again.
         for name, value in saved.get("metrics", {}).items():
             trainer.callback_metrics[name] = torch.tensor(value)
-        # A callback may have changed the accumulation when this epoch began, which is not repeated.
+        # A callback may have set accumulate_grad_batches at the epoch's start, and won't run again.
         if "accumulating" in saved:
             progress = LoopProgress.from_saved(saved["position"])
             if progress.accumulation_steps == self._accumulation_steps:

@@ -73,7 +73,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
         leakage.warn_if_trained_on(result, text.encode(), "the validation text")
         result.write_model(model.description(), model.weights())
         scores = make_scores(model, text, tokens, log_probs, model.window, model.stride)
-        run_folder.write_only_row(result, result.write_scores("validation", scores))
+        run_folder.write_single_metrics_row(result, result.write_scores("validation", scores))
         run_folder.finish(result, model, defaults_in("train")["sample_tokens"], seed=0)
     return result
 
