@@ -72,6 +72,12 @@ def shaken(network, scale=0.2):
     return network
 
 
+def skip_the_sample_of_mix(monkeypatch):
+    """Sampling from a mixture takes longer than the rest of a tiny `heldout mix`."""
+    defaults = "heldout.training.jobs.mix_runs.defaults_in"
+    monkeypatch.setattr(defaults, lambda _: {"sample_tokens": 0})
+
+
 def metrics(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 

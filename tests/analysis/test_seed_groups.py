@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import TINY, prose
+from support import TINY, prose, skip_the_sample_of_mix
 
 from heldout.cli import main
 from heldout.runs.folder import Run
@@ -26,7 +26,7 @@ def saved_seeds(tmp_path_factory, isolated_environment):
 def groups(cli, saved_seeds, monkeypatch):
     """Copies three seeds and an n-gram here, and returns a function that gives compare's rows."""
     shutil.copytree(saved_seeds, ".", dirs_exist_ok=True)
-    monkeypatch.setattr("heldout.training.jobs.mix._SAMPLE_TOKENS", 0)
+    skip_the_sample_of_mix(monkeypatch)
     return lambda *runs: sorted(
         sorted(row["members"]) for row in cli("compare", *runs, "--json").json()["runs"]
     )

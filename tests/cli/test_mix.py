@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from filelock import FileLock
-from support import prose
+from support import prose, skip_the_sample_of_mix
 
 from heldout.models.gate import logsumexp
 from heldout.models.mixture import Gates, expert_outputs_of
@@ -77,7 +77,7 @@ def test_an_interrupted_mix_starts_again(cli, trained, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("heldout.training.jobs.mix._SAMPLE_TOKENS", 0)
+    skip_the_sample_of_mix(monkeypatch)
     command = ["mix", trained["lstm"], trained["ngram"], "--out", "both"]
     with monkeypatch.context() as patch:
         patch.setattr("heldout.training.jobs.run_folder.finish", interrupt)

@@ -38,7 +38,7 @@ def test_warnings_about_leakage_and_spaces(cli):
         {"once.txt": prose(300), "twice.txt": prose(300) * 2, "zh.txt": ("中文" * 30 + "\n") * 50}
     )
     assert "warning" not in cli("data", "data=custom", "data.path=once.txt").err
-    assert "also stands in" in cli("data", "data=custom", "data.path=twice.txt").err
+    assert "also occurs in" in cli("data", "data=custom", "data.path=twice.txt").err
     assert "tokenizer=char" in cli("data", "data=custom", "data.path=zh.txt", "tokenizer=word").err
 
 
@@ -62,7 +62,7 @@ def test_tinyshakespeare_has_its_published_counts():
 def test_duplicates_are_found_after_lines_are_shuffled(cli):
     write({"twice.txt": prose(300) * 2})
     assert (
-        "also stands" in cli("data", "data=custom", "data.path=twice.txt", "data.split_by=line").err
+        "also occurs" in cli("data", "data=custom", "data.path=twice.txt", "data.split_by=line").err
     )
 
 

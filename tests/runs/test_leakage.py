@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import TINY, prose
+from support import TINY, prose, skip_the_sample_of_mix
 
 from heldout.cli import main
 from heldout.data import overlap
@@ -43,7 +43,7 @@ def older_copy(source, target):
 
 
 def test_another_split_of_the_parents_text_is_reported_everywhere(cli, monkeypatch):
-    monkeypatch.setattr("heldout.training.jobs.mix._SAMPLE_TOKENS", 0)
+    skip_the_sample_of_mix(monkeypatch)
     Path("text.txt").write_text(prose(400))
     data, resplit = [*ONE_STEP, "data.path=text.txt"], "data.split=[0.8,0.1,0.1]"
     assert cli("train", *data, "out=parent").code == 0
@@ -71,7 +71,7 @@ def test_a_grandparents_text_is_checked(family):
 
 @pytest.mark.slow
 def test_a_mixture_keeps_every_members_text_when_it_is_mixed_again(cli, family, monkeypatch):
-    monkeypatch.setattr("heldout.training.jobs.mix._SAMPLE_TOKENS", 0)
+    skip_the_sample_of_mix(monkeypatch)
     data = [f"data.path={family}/third.txt", f"data.validation={family}/clean.txt"]
     assert cli("train", *ONE_STEP, *data, f"init_from={family}/first", "out=other").code == 0
     assert cli("mix", family / "first", "other", "--out", "inner").code == 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import prose
+from support import prose, skip_the_sample_of_mix
 
 from heldout.analysis.report import charts, passages
 from heldout.runs.folder import Run
@@ -51,7 +51,7 @@ def test_the_commands_for_an_own_net_its_mixture_and_its_scores_run(cli, train, 
         monkeypatch.setattr(sys, "argv", ["heldout", *arguments])
         return cli(*arguments).code
 
-    monkeypatch.setattr("heldout.training.jobs.mix._SAMPLE_TOKENS", 0)
+    skip_the_sample_of_mix(monkeypatch)
     Path("report_net.py").write_text("import heldout\nclass Own(heldout.LSTM): pass\n")
     monkeypatch.syspath_prepend(Path.cwd())
     Path("short.txt").write_text(prose(100))
