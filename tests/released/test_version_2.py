@@ -102,6 +102,7 @@ def test_a_checkpoint_of_a_users_own_trainer_resumes():
     assert weight_gap("again", "own-trainer") < 10 * CLOSE
 
 
+@pytest.mark.slow
 def test_the_python_guides_examples_still_run():
     shutil.copytree("transformer", "runs/my-run")
     Path("my.txt").write_text(Path("prose.txt").read_text() * 4)

@@ -125,6 +125,7 @@ def plain_optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure=No
     optimizer.step(closure=optimizer_closure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", [*HOOKS, "optimizer_step"])
 def test_a_hook_that_is_overridden_without_super_changes_no_result(hook):
     def fit_and_test(kind, name):

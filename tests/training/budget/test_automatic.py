@@ -52,6 +52,7 @@ def run_with(cli, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_subclass_or_another_spelling_trains_the_same_weights(run_with):
     stock = run_with("stock", "budget.epochs=6")
     assert stock.meta()["chosen"].keys() > {"batch_size", "model.width", "model.dropout"}

@@ -87,6 +87,7 @@ def test_resuming_counts_the_time_already_used(timed, machine, signal_at):
     assert Run("run").meta()["training"]["resumes"] == []
 
 
+@pytest.mark.slow
 def test_a_faster_machine_gets_a_larger_net_and_typed_settings_stay(timed, machine):
     for name, seconds in [("slow", 5), ("fast", 0.001)]:
         machine.tested_seconds, machine.step_seconds = seconds, 10
@@ -160,6 +161,7 @@ def test_a_short_text_gets_more_epochs_unless_a_length_is_typed(timed):
     assert Run("typed").metrics()[-1]["epoch"] == 4
 
 
+@pytest.mark.slow
 def test_a_mixture_resumes_to_the_unbroken_result(cli, timed, signal_at):
     Path("short.txt").write_text(prose(60))
     job = [*TINY_MIXTURE, "data.path=short.txt", "trainer.max_steps=8"]
@@ -182,6 +184,7 @@ def test_a_mixture_resumes_to_the_unbroken_result(cli, timed, signal_at):
     assert sorted(each["members"] for each in groups) == [["other"], ["straight", "seed"]]
 
 
+@pytest.mark.slow
 def test_a_mixture_refuses_a_change_that_a_finished_net_has_missed(timed, signal_at):
     Path("short.txt").write_text(prose(60))
     job = [*TINY_MIXTURE, "data.path=short.txt", "trainer.max_steps=8", "out=run", "resume=true"]
@@ -197,6 +200,7 @@ def test_a_mixture_refuses_a_change_that_a_finished_net_has_missed(timed, signal
     assert Run("run/members/2-transformer").config()["optimizer"]["lr"] == 0.01
 
 
+@pytest.mark.slow
 def test_a_deleted_member_of_a_timed_mixture_trains_for_its_recorded_steps(
     timed, machine, signal_at
 ):

@@ -76,6 +76,7 @@ def gloo_threads(monkeypatch):
     return lambda when: [int(Path(f"{when}-{rank}").read_text()) for rank in (0, 1)]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_follow_one_process(
     train, cli, text_file, own_cache, torchrun, gloo_threads
 ):
