@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.tuner import Tuner
 from support import Hooks, losses, own_trainer, parts, prose, same_weights, shaken
 from torch.utils.data import DataLoader, TensorDataset
@@ -154,3 +155,47 @@ def test_an_override_that_calls_super_scores_each_token_once():
     plain, data = parts()
     [found] = own_trainer().validate(Own(plain.network, data.tokenizer), data, verbose=False)
     assert (found["val_tokens"], found["mine"]) == (len(data.corpus.validation), 1)
+
+
+def test_the_learning_rate_finder_works_as_a_callback_and_a_subclass_keeps_its_attribute():
+    (module, data), finder = parts(), LearningRateFinder(num_training_steps=25)
+    own_trainer(finder, max_steps=12).fit(module, data)
+    keys = dict.fromkeys(["lr", "embedding_lr", "other_lr"], finder.optimal_lr.suggestion())
+    typed, _ = parts(optimizer=keys)
+    typed.learning_rate = 0.5  # as a subclass's constructor might set it, for its own use
+    own_trainer(max_steps=12).fit(typed, data)
+    assert same_weights(module, typed)
+
+
+def test_a_hook_that_is_replaced_on_the_instance_scores_each_token_once():
+    (module, data), trainer = parts(), own_trainer(max_steps=4, val_check_interval=2)
+    module.on_validation_epoch_start = lambda: None
+    trainer.fit(module, data)
+    assert module.last_validation.metrics["val_tokens"] == len(data.corpus.validation)
+    found = trainer.callback_metrics["val_loss"].item()
+    assert found == pytest.approx(exact_loss(module, data), abs=1e-6)
+
+
+@pytest.mark.parametrize("hook", ["validation_step", "on_validation_epoch_end"])
+def test_a_val_loss_that_a_subclass_logs_stands(hook):
+    def log_own(self, *_):
+        self.log("val_loss", 100.0 + self.global_step, batch_size=1)
+
+    plain, data = parts()
+    module = type("Own", (heldout.LanguageModule,), {hook: log_own})(plain.network, data.tokenizer)
+    trainer = own_trainer(max_steps=4, val_check_interval=2)
+    trainer.fit(module, data)
+    assert trainer.callback_metrics["val_loss"] == 104
+    logged = trainer.callback_metrics["val_perplexity"].item()
+    assert logged == pytest.approx(math.exp(exact_loss(module, data)), rel=1e-5)
+
+
+def test_a_subclass_may_validate_its_own_kind_of_batch():
+    class Own(heldout.LanguageModule):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", batch["input_ids"].float().mean(), batch_size=1)
+
+    plain, data = parts()
+    loader = DataLoader([{"input_ids": torch.tensor([2, 4])}])
+    [found] = own_trainer().validate(Own(plain.network, data.tokenizer), loader, verbose=False)
+    assert found == {"val_loss": 3}

@@ -38,6 +38,11 @@ def _suggestions_from_curve(net: Run, is_member: bool, minutes: float | None) ->
     if not rows[0]["step"]:  # it was validated before training
         before, after = rows[0]["val_loss"], best["val_loss"]
         yield f"Fine-tuning took the validation loss from {before:.4f} to {after:.4f}."
+        if net.summary()["validation"]["protocol"].get("end_token"):
+            yield (
+                "Both losses include the end token after each document, so part of the gain is "
+                "from learning where to stop. `eval --no-end-token` scores the text alone."
+            )
     if not best["step"]:
         yield "No step improved on the pretrained model. Try a lower optimizer.lr, or more text."
     elif (

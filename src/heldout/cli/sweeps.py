@@ -18,10 +18,12 @@ from heldout.runs.record import affects_training, flatten, requested_config, upg
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log, require
 from heldout.training.config.saved import has_option
+from heldout.training.config.settings import model_kind
 from heldout.training.distributed import launch
 
 # A launcher may run jobs in other processes, so each leaves its status in this folder of the sweep.
 _STATUS_FOLDER = ".jobs"
+_OWN_KEYS = ("out", "resume")  # these differ between a job and the run that it resumes
 
 
 class SweepFinished(BaseException):
@@ -75,29 +77,51 @@ def _folder_to_resume(numbered: Path, config: Mapping[str, Any], context: Any) -
         if key in groups:
             return key in ("trainer", "logger") or has_option(run, key, groups[key], config)
         keys = [key, *(each for each in wanted if each.startswith(f"{key}."))]
+        # Jobs that differ only in a key such as `compile` still have a folder each.
+        matters = affects_training if run.folder == numbered else lambda k: k not in _OWN_KEYS
         return all(
             _comparable(each, saved[run].get(each)) == _comparable(each, wanted.get(each))
-            for each in filter(affects_training, keys)
+            for each in filter(matters, keys)
         )
 
     def was_swept(key: str) -> bool:
         values = (run.meta().get("choices", {}).get(key, saved[run].get(key)) for run in runs)
         return len(set(map(repr, values))) > 1
 
+    def differing_saved_overrides(run: Run) -> list[str]:
+        keys = filter(affects_training, run.meta().get("kept", []))
+        return [key for key in keys if not agrees(run, key)]
+
     def is_this_job(run: Run) -> bool:
         # As in any resumed run, a setting that is not typed again keeps its saved value. One that
         # the sweep varied has no single saved value, and so has to agree too.
-        return all(agrees(run, key) for key in typed) and all(
-            agrees(run, key) or not was_swept(key) for key in run.meta().get("kept", [])
+        return (
+            all(agrees(run, key) for key in typed)
+            and not any(map(was_swept, differing_saved_overrides(run)))
+            and not _may_change_automatic_choices(run, set(typed) - groups.keys())
         )
 
     own_first = sorted(runs, key=lambda run: run.folder != numbered)
     if found := next(filter(is_this_job, own_first), None):
+        if kept := differing_saved_overrides(found):
+            log.warning(
+                "%s keeps its own %s. A new job of this sweep takes the default, unless you repeat "
+                "that override.",
+                *(found.folder, ", ".join(kept)),
+            )
         return found.folder
     if not Run(numbered).has_config:
         return numbered
     overrides = " ".join(sorted(context.overrides.task))  # jobs that run at once get other names
     return numbered.with_name(f"{numbered.name}-{files.sha256(overrides.encode())[:6]}")
+
+
+def _may_change_automatic_choices(run: Run, typed: set[str]) -> bool:
+    """Tell whether a key is newly typed. Even at its saved value, it then limits what is chosen."""
+    meta, kind = run.meta(), model_kind(run.config()["model"])
+    chose_nothing = kind == "ngram" or (kind == "neural" and meta.get("chosen") == {})
+    new_keys = typed - {"seed", *meta.get("kept", typed)}
+    return not chose_nothing and any(map(affects_training, new_keys))
 
 
 def _comparable(key: str, value: Any) -> Any:

@@ -1,5 +1,7 @@
 """The base class of every net, and the contract that its subclasses keep."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -37,6 +39,9 @@ class Net(nn.Module):
     starts_every_window: bool | None = None
     # The sizes and regularisation that heldout may choose from. None keeps the net as configured.
     presets: ClassVar[Presets | None] = None
+    # The values that reached the constructor of the class with the presets, for the keys that they
+    # cover. This shows which of them a subclass has set by itself.
+    preset_arguments: Mapping[str, Any] = MappingProxyType({})
 
     def forward(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         raise NotImplementedError

@@ -88,6 +88,16 @@ class LSTM(Net):
         )
         self.width, self.hidden, self.context = width, hidden, context
         self.dropout, self.input_dropout = dropout, input_dropout
+        self.preset_arguments = {
+            "layers": layers,
+            "width": width,
+            "hidden": hidden,
+            "context": context,
+            "ngram_rows": ngram_rows,
+            "dropout": dropout,
+            "input_dropout": input_dropout,
+            "embedding_dropout": embedding_dropout,
+        }
         self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)
         self.layers = nn.ModuleList(
             LSTMLayer(hidden if index else width, hidden, weight_dropout) for index in range(layers)

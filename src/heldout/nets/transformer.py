@@ -136,6 +136,15 @@ class Transformer(Net):
         )
         self.width, self.context, self.dropout = width, context, dropout
         self.head_width = width // heads
+        self.preset_arguments = {
+            "layers": layers,
+            "width": width,
+            "heads": heads,
+            "context": context,
+            "ngram_rows": ngram_rows,
+            "dropout": dropout,
+            "embedding_dropout": embedding_dropout,
+        }
         self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)
         self.blocks = nn.ModuleList(
             Block(width, heads, mlp_ratio * width, dropout, attention_dropout)

@@ -25,7 +25,7 @@ _INCIDENTAL = {
     *("budget.ends", "budget.by_steps"),  # the steps that budget.minutes came to this time
 }
 # These keys below `data.` change the tokens, and leave the text and its hash as they are.
-_TOKENIZING_DATA_KEYS = ("special_tokens", "end_token")
+TOKENIZING_DATA_KEYS = ("special_tokens", "end_token")
 _MONITORING_CALLBACKS = ("Checkpoint", "Monitor", "ProgressBar", "ModelSummary")
 
 
@@ -45,7 +45,7 @@ def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
     added = {"scheduler": {"kind": "linear"}} if "optimizer" in config else {}
     budget = {"budget": {"minutes": None} | config["budget"]} if "budget" in config else {}
     reading = {"shuffle": False, "delimiter": None, "header_row": None, "sheet": None}
-    reading |= dict.fromkeys(_TOKENIZING_DATA_KEYS, False)
+    reading |= dict.fromkeys(TOKENIZING_DATA_KEYS, False)
     data = {"data": reading | config["data"]} if "data" in config else {}
     tokenizer = {"tokenizer": {"name": None} | config["tokenizer"]} if "tokenizer" in config else {}
     return added | dict(config) | budget | data | tokenizer
@@ -110,7 +110,7 @@ def training_fingerprint(
     settings = {
         key: value
         for key, value in settings.items()
-        if not key.startswith("data.") or (value and key.endswith(_TOKENIZING_DATA_KEYS))
+        if not key.startswith("data.") or (value and key.endswith(TOKENIZING_DATA_KEYS))
     }
     code = sha256(json.dumps(code_files, sort_keys=True).encode())[:8]
     texts = {f"text.{name}": splits[name][:8] for name in ("train", "validation") if name in splits}

@@ -133,7 +133,10 @@ class TrainingLoader:
                 world_size=self.world_size,
             )
 
-    # These two tell Lightning that the loader can resume. It needs no state of its own to do so.
+
+class ResumableTrainingLoader(TrainingLoader):
+    """Tells Lightning that it can resume. Its position is the Trainer's, so it has no state."""
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 

@@ -15,7 +15,13 @@ from heldout.data.tokenizers.vocabulary import TokenizerSettings
 from heldout.scoring.windows import batch_spans, plan_spans, thin_spans
 from heldout.support import schema
 from heldout.support.errors import require, require_not_negative, require_positive
-from heldout.training.batches import Batch, BatchOrder, RandomStream, TrainingLoader
+from heldout.training.batches import (
+    Batch,
+    BatchOrder,
+    RandomStream,
+    ResumableTrainingLoader,
+    TrainingLoader,
+)
 from heldout.training.config.defaults import DEFAULT_NET, defaults_in
 from heldout.training.resume import loop
 from heldout.training.validation import ScoringBatch, ScoringLoader
@@ -86,7 +92,7 @@ class TextDataModule(lightning.LightningDataModule):
 
         accumulation_steps = trainer.accumulate_grad_batches
         order = self.batch_order(spec, accumulation_steps)
-        return TrainingLoader(
+        return ResumableTrainingLoader(
             tokens, order, accumulation_steps, trainer.global_rank, trainer.world_size, position
         )
 

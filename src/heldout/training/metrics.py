@@ -21,6 +21,7 @@ from heldout.support.errors import Diverged
 from heldout.training.distributed.collectives import Collectives
 from heldout.training.validation import HeldOutLoss
 
+VALIDATION_METRICS = ("val_loss", "val_perplexity", "val_tokens", "val_capped")
 _STEPS_BETWEEN_FLUSHES = 50
 
 

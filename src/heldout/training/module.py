@@ -27,7 +27,7 @@ from heldout.training.datamodule import BatchSpec
 from heldout.training.distributed.collectives import Collectives
 from heldout.training.hooks import always_runs, keep_base_hooks
 from heldout.training.loss import loss_function
-from heldout.training.metrics import MetricsBuffer, ValidationResult
+from heldout.training.metrics import VALIDATION_METRICS, MetricsBuffer, ValidationResult
 from heldout.training.optim import schedules
 from heldout.training.optim.ema import update_ema
 from heldout.training.optim.optimizers import make_optimizer, with_learning_rate
@@ -45,7 +45,8 @@ class LanguageModule(lightning.LightningModule):
     gets scored and saved: the network itself, or the exponential moving average (EMA) of it.
     """
 
-    # `Tuner.lr_find` sets this. It then replaces the learning rate of every parameter group.
+    # Lightning's learning-rate finder sets this. A value that is set after a Trainer has seen the
+    # module replaces the learning rate of every parameter group. An earlier one is left alone.
     learning_rate: float | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -94,6 +95,7 @@ class LanguageModule(lightning.LightningModule):
         self.last_validation: ValidationResult | None = None
         self._held_out_loss = LossAccumulator()
         self._hooks_that_ran: set[str] = set()
+        self._configured_with: dict[str, Any] = {}  # set by `configure_optimizers`
         self._start_fit(accumulation_steps=1)
 
     def _start_fit(self, accumulation_steps: int) -> None:
@@ -124,10 +126,11 @@ class LanguageModule(lightning.LightningModule):
 
     def configure_optimizers(self) -> Any:
         trainer, given = self.trainer, self.init_arguments
-        if self.learning_rate not in (None, given["optimizer"].get("lr")):
+        if self._has_new_learning_rate():
             given["optimizer"] = with_learning_rate(given["optimizer"], self.learning_rate)
             self.hparams["optimizer"] = given["optimizer"]
             self.optimizer_settings = OptimizerSettings.of(given["optimizer"])
+        self._configured_with = {"learning_rate": self.learning_rate}
         optimizer = make_optimizer(self.network, given["optimizer"], trainer.precision)
         self._schedule = schedules.make_schedule(
             optimizer, given["scheduler"], self.optimizer_settings, schedules.fit_length(trainer)
@@ -135,6 +138,10 @@ class LanguageModule(lightning.LightningModule):
         settings = dataclasses.asdict(self.optimizer_settings) | given["optimizer"]
         self._resume_state.restore_schedule(trainer, optimizer, self._schedule, settings)
         return {"optimizer": optimizer, "lr_scheduler": self._schedule.for_lightning()}
+
+    def _has_new_learning_rate(self) -> bool:
+        before = self._configured_with.get("learning_rate", self.learning_rate)
+        return self.learning_rate not in (None, before)
 
     @property
     def uses_user_optimizer(self) -> bool:
@@ -204,6 +211,8 @@ class LanguageModule(lightning.LightningModule):
 
     @always_runs
     def on_train_start(self) -> None:
+        if self._schedule and self._has_new_learning_rate() and not self.trainer.global_step:
+            self.trainer.strategy.setup_optimizers(self.trainer)  # after LearningRateFinder
         self._resume_state.start_training(self.trainer)
         self.metrics_buffer.restart_timer()
 
@@ -225,20 +234,29 @@ class LanguageModule(lightning.LightningModule):
     def on_validation_epoch_start(self) -> None:
         self.metrics_buffer.flush(self.trainer)
         self._held_out_loss = LossAccumulator()
+        self._forget_last_results()
 
-    @always_runs
     def validation_step(self, batch: Any, batch_idx: int | None = None) -> None:
         self._held_out_loss.add(self.model, as_scoring_batch(batch, self.model))
 
     @always_runs
+    def on_validation_batch_end(
+        self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx == 0:  # again, in case the hook above was replaced on the instance
+            self._forget_last_results()
+        self._score_if_missed(batch, batch_idx)
+
+    @always_runs
     def on_validation_epoch_end(self) -> None:
-        if self.trainer.sanity_checking:
+        accumulator, self._held_out_loss = self._held_out_loss, LossAccumulator()
+        if self.trainer.sanity_checking or not accumulator.batches:
             return
-        metrics = self.finish_validation(self._held_out_loss).metrics
+        metrics = self.finish_validation(accumulator).metrics
         if self._schedule and self._schedule.follows_validation and self.trainer.state.fn == "fit":
             self._schedule.scheduler.step(metrics["val_loss"])
         # Logging "step" makes it the loggers' x-axis, in place of Lightning's count from 0.
-        self._log_metrics({k: v for k, v in metrics.items() if k.startswith(("val_", "step"))})
+        self._log_metrics({key: metrics[key] for key in ("step", *VALIDATION_METRICS)})
 
     def finish_validation(self, accumulator: LossAccumulator) -> ValidationResult:
         """Turn the scored batches into metrics. All ranks must call this together."""
@@ -257,13 +275,21 @@ class LanguageModule(lightning.LightningModule):
     def on_test_epoch_start(self) -> None:
         self._held_out_loss = LossAccumulator()
 
-    @always_runs
     def test_step(self, batch: Any, batch_idx: int | None = None) -> None:
         self._held_out_loss.add(self.model, as_scoring_batch(batch, self.model))
 
     @always_runs
+    def on_test_batch_end(
+        self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._score_if_missed(batch, batch_idx)
+
+    @always_runs
     def on_test_epoch_end(self) -> None:
-        total = self._held_out_loss.total(Collectives(self.trainer.world_size))
+        accumulator, self._held_out_loss = self._held_out_loss, LossAccumulator()
+        if not accumulator.batches:
+            return
+        total = accumulator.total(Collectives(self.trainer.world_size))
         self._log_metrics({"test_loss": total.loss, "test_perplexity": exp(total.loss)})
         if self.trainer.is_global_zero and total.text_sha256:
             if total.is_partial:
@@ -275,11 +301,24 @@ class LanguageModule(lightning.LightningModule):
         """Return each token's log-probability for a `TextDataModule` batch, or else `forward`."""
         if isinstance(batch, ScoringBatch):
             return torch.from_numpy(score_batch(self.model, as_scoring_batch(batch, self.model))[1])
-        return self(batch[0] if isinstance(batch, list | tuple) else batch)
+        batch = batch.tokens[:, :-1] if isinstance(batch, Batch) else batch
+        return self((batch[0] if isinstance(batch, list | tuple) else batch).long())
+
+    def _forget_last_results(self) -> None:
+        """Keep a subclass from taking the last validation's metrics for those of this one."""
+        for name in VALIDATION_METRICS:
+            self.trainer.callback_metrics.pop(name, None)
+
+    def _score_if_missed(self, batch: Any, batch_idx: int) -> None:
+        """Score a `TextDataModule` batch that an overridden step did not pass to `super()`."""
+        if isinstance(batch, ScoringBatch) and self._held_out_loss.batches <= batch_idx:
+            self._held_out_loss.add(self.model, as_scoring_batch(batch, self.model))
 
     def _log_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Log the metrics, except those that a subclass has just logged under the same name."""
+        own = {k: float(v) for k, v in metrics.items() if k not in self.trainer.callback_metrics}
         # They are already the same on every rank, so taking their maximum changes nothing.
-        self.log_dict({k: float(v) for k, v in metrics.items()}, sync_dist=True, reduce_fx="max")
+        self.log_dict(own, sync_dist=True, reduce_fx="max")
 
     # Checkpoints. The keys below "heldout" are part of the saved format. "curves" holds the running
     # sums of the training metrics, and "carry" holds a recurrent net's hidden state.

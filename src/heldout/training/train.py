@@ -42,7 +42,7 @@ def train(settings: Settings) -> Run | None:
         require(
             job.world_size == 1 or settings.data.path != "-", "Ranks cannot share standard input."
         )
-        job.settings = settings.with_values({"data": settings.data.with_absolute_paths()})
+        job.settings = job.settings.with_values({"data": settings.data.with_absolute_paths()})
         corpus = load_corpus(job.settings)
         if resumed:
             require_same_job(resumed, job.settings.to_config(), corpus)

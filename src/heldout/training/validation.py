@@ -1,5 +1,6 @@
 """Scores held-out text batch by batch, and sums the validation or test loss over all ranks."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from heldout.data.tokenizers.base import Ids
 from heldout.scoring.model import LogProbs, SpanModel
 from heldout.scoring.scorer import score_spans
 from heldout.scoring.windows import END, FIRST, Spans, plan_spans
+from heldout.support.errors import require
 from heldout.training.batches import token_rows
 from heldout.training.distributed.collectives import Collectives
 
@@ -83,6 +85,10 @@ class LossAccumulator:
         self._split_tokens = 0
         self._text_sha256: str | None = None
 
+    @property
+    def batches(self) -> int:
+        return len(self._scored)
+
     def add(self, model: SpanModel, batch: ScoringBatch) -> None:
         self._split_tokens, self._text_sha256 = len(batch.tokens), batch.text_sha256
         self._scored.append(score_batch(model, batch))
@@ -92,6 +98,17 @@ class LossAccumulator:
         nats = -sum(values.sum(dtype=np.float64) for _, values in self._scored)
         tokens = sum(len(values) for _, values in self._scored)
         nats, tokens = collectives.sum(torch.tensor([nats, tokens], dtype=torch.float64)).tolist()
+        require(
+            not self._text_sha256 or tokens <= self._split_tokens,
+            "Some tokens were scored twice. Pass the DataModule itself, as in "
+            "trainer.fit(module, data), and call super().validation_step only once.",
+        )
+        if not self._text_sha256 and collectives.world_size > 1:
+            warnings.warn(
+                "Lightning's sampler repeats rows of your DataLoader to even out the ranks, so "
+                "this loss may not be exact. A TextDataModule scores each token once.",
+                stacklevel=1,
+            )
         log_probs = None
         if self._text_sha256 and tokens == self._split_tokens:
             log_probs = np.zeros(self._split_tokens, np.float32)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 from support import ROOT, prose, weight_gap
 
 from heldout.runs.folder import Run
@@ -22,6 +23,14 @@ class Keywords(heldout.Transformer):
 class Narrow(heldout.Transformer):
     def __init__(self, vocab_size, width: int = 12, context: int = 64):
         super().__init__(vocab_size, width=width, context=context)
+
+class Wide(heldout.Transformer):
+    def __init__(self, vocab_size, **kwargs):
+        super().__init__(vocab_size, **{"width": 12} | kwargs)
+
+class Deep(heldout.Transformer):
+    def __init__(self, vocab_size, layers: int = 4, **kwargs):
+        super().__init__(vocab_size, layers=layers, **kwargs)
 
 class Bigram(heldout.Net):
     def __init__(self, vocab_size, width: int = 8, context: int = 64):
@@ -63,6 +72,7 @@ def test_a_subclass_or_another_spelling_trains_the_same_weights(run_with):
         run_with("keywords", "budget.epochs=6", model_file=copied),
         run_with("bare", "budget.epochs=6", model_file="_target_: own_nets.Same"),
     ]:
+        assert other.config()["model"]["head"] == stock.config()["model"]["head"]
         assert other.meta()["chosen"] == stock.meta()["chosen"]
         assert weight_gap(other.folder, "stock") == 0
     run_with("lstm", "budget.epochs=6", "model=lstm")
@@ -89,3 +99,20 @@ def test_a_time_budget_gives_a_net_with_no_presets_the_same_batch_size(run_with,
         run_with("own", *timed, model_file="_target_: own_nets.Bigram"),
     )
     assert own.config()["batch_size"] == stock.config()["batch_size"] == 16
+
+
+def test_a_subclass_keeps_a_size_that_it_passes_on_and_hears_of_one_that_it_loses(run_with, cli):
+    wide = run_with("wide", "budget.epochs=5", model_file="_target_: own_nets.Wide")
+    assert load_file(wide.folder / "model.safetensors")["net.embedding.weight"].shape[1] == 12
+    job = ["train", "data=custom", "data.path=short.txt", "trainer.fast_dev_run=true"]
+    assert "add model.layers=4" in cli(*job, "model._target_=own_nets.Deep").err
+
+
+def test_resuming_makes_no_new_choice_for_a_key_that_config_yaml_lacks(run_with, cli, signal_at):
+    Path("mine/model/own.yaml").write_text("_target_: own_nets.Keywords")
+    job = ["train", "--config-dir", "mine", "model=own", "data=custom", "data.path=short.txt"]
+    with signal_at(1):
+        assert cli(*job, "budget.epochs=5", "sample_tokens=1", "out=run").code == 143
+    result = cli("train", "out=run", "resume=true", "budget.epochs=10")
+    assert (result.code, "Chosen" in result.err) == (0, False)
+    assert Run("run").meta()["training"]["resumes"][0]["changes"] == {"budget.epochs": [5, 10]}

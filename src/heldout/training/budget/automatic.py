@@ -4,13 +4,17 @@ Sizes and dropout come from the presets of the net's class (nets/presets.py). Th
 length of training and the weight decay are chosen alike for every net, with or without presets.
 """
 
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from heldout.analysis.formatting import settings_text
 from heldout.data.corpus import Corpus
 from heldout.nets.base import Net
+from heldout.nets.network import Network
 from heldout.nets.presets import LSTM_PRESETS, TRANSFORMER_PRESETS
 from heldout.runs.record import flatten
 from heldout.support import schema
@@ -140,9 +144,15 @@ def _default_context() -> int:
 
 
 def _arguments(settings: Settings, net_class: type[Net]) -> dict[str, Any]:
-    """Return the arguments of the net's constructor: those in the settings, or else its own."""
+    """Return the value of each argument that the net takes: the settings', or else its own."""
     parameters = schema.parameters_of(net_class).values()
-    return {p.name: p.default for p in parameters if p.default is not p.empty} | settings.model
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    named = inspect.signature(net_class).parameters.keys() | settings.model.keys()
+    if passed_on := defaults.keys() - named:  # by **kwargs, which the subclass may have changed
+        with torch.device("meta"):
+            used = Network(net_class, 256, **settings.model_arguments).net.preset_arguments
+        defaults |= {key: used[key] for key in passed_on & used.keys()}
+    return defaults | settings.model
 
 
 def _applicable(settings: Settings, net_class: type[Net], choices: Overrides) -> Overrides:

@@ -22,7 +22,7 @@ from heldout.training.metrics import ValidationResult, log_at_step
 from heldout.training.module import LanguageModule
 from heldout.training.resume import loop
 from heldout.training.signals import stopping_at_once
-from heldout.training.validation import LossAccumulator
+from heldout.training.validation import LossAccumulator, as_scoring_batch
 
 
 class RunRecorder(lightning.Callback):
@@ -125,9 +125,12 @@ class RunRecorder(lightning.Callback):
             self._validated_weights = _weights_of(pl_module)
 
     def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        validation, step = pl_module.last_validation, trainer.global_step
+        # A subclass that validates its own batches in its own way leaves no result.
+        has_result = validation is not None and validation.metrics["step"] == step
         # With accumulation, Lightning may validate twice between two optimizer steps.
-        if is_fitting(trainer) and not self._has_row_for(trainer.global_step):
-            self._add_row(trainer, pl_module, pl_module.last_validation)
+        if is_fitting(trainer) and has_result and not self._has_row_for(step):
+            self._add_row(trainer, pl_module, validation)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         """Validate the last step, which Lightning does only if that step ends an interval."""
@@ -147,7 +150,7 @@ class RunRecorder(lightning.Callback):
         batches = trainer.datamodule.val_dataloader()
         with closing(ProgressMeter("Validating", len(batches))) as meter:
             for batch in batches:
-                accumulator.add(pl_module.model, batch)
+                accumulator.add(pl_module.model, as_scoring_batch(batch, pl_module.model))
                 meter.advance()
         pl_module.to(original_device)
         validation = pl_module.finish_validation(accumulator)

@@ -17,7 +17,6 @@ from heldout.training.config.settings import Settings
 _ADAMW_LEARNING_RATE, _MUON_LEARNING_RATE = 1e-5, 1e-4
 _CONTEXT = 256
 _JOB_DEFAULTS = {
-    "data.end_token": True,
     "batch_size": 8,
     "budget.epochs": 2,
     "trainer.gradient_clip_val": 1.0,
@@ -81,6 +80,8 @@ def starting_from_hf(
 def with_fine_tuning_defaults(settings: Settings) -> Settings:
     """Replace the defaults for training from scratch, which would wipe out what the model knows."""
     choices = left_at_default(settings, _JOB_DEFAULTS)
+    if hf_model_of(settings.init_from):  # a fine-tuned run passes on its own setting
+        choices |= left_at_default(settings, {"data.end_token": True})
     if "_target_" not in settings.optimizer:
         if "optimizer" not in settings.origins.typed:
             choices |= left_at_default(settings, {"optimizer.kind": "adamw"})

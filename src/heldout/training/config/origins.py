@@ -29,7 +29,7 @@ def origin_of(settings: Settings, key: str, net_config: str = DEFAULT_NET) -> Or
         return Origin.TYPED
     if key in origins.chosen:
         return Origin.CHOSEN
-    if key in origins.inherited:
+    if origins.is_inherited:
         return Origin.INHERITED
     values = flatten(settings.to_config())
     if key not in values or values[key] in _default_values(settings, key, net_config):

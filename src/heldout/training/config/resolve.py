@@ -46,8 +46,8 @@ def resolve(
         config = saved.starting_from(config, deliberate)
     if changes_length(typed):
         config = without_planned_steps(config)
-    inherited = _inherited_keys(config) if is_saved_config else frozenset[str]()
-    settings = _checked(config, invocation, Origins(frozenset(typed), inherited))
+    is_inherited = is_saved_config and _holds_its_choices(config)
+    settings = _checked(config, invocation, Origins(frozenset(typed), is_inherited))
     is_fine_tuning = settings.init_from and settings.model["_target_"] == PRETRAINED_NET
     if is_fine_tuning and not is_saved_config:
         return fine_tuning.with_fine_tuning_defaults(settings)
@@ -61,17 +61,15 @@ def _resolve_resumed(
     meta = run.meta()
     origins = Origins(
         typed=frozenset([*typed, *meta.get("kept", [])]),
-        inherited=_inherited_keys(config),
+        is_inherited=_holds_its_choices(config),
         chosen={key: value for key, value in meta.get("chosen", {}).items() if key not in typed},
     )
     return _checked(config, dataclasses.replace(invocation, groups=groups), origins)
 
 
-def _inherited_keys(saved_config: dict[str, Any]) -> frozenset[str]:
-    """Return the keys of a run's config.yaml for which heldout must not choose again."""
-    if model_kind(saved_config.get("model", {})) == "mixture":
-        return frozenset()  # it holds the defaults, and `model.members` the choices for each net
-    return frozenset(flatten(saved_config))
+def _holds_its_choices(saved_config: dict[str, Any]) -> bool:
+    """A mixture's config.yaml holds the defaults, and its nets' choices are in `model.members`."""
+    return model_kind(saved_config.get("model", {})) != "mixture"
 
 
 def _checked(config: dict[str, Any], invocation: Invocation, origins: Origins) -> Settings:

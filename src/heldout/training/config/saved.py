@@ -7,7 +7,7 @@ from typing import Any
 
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.folder import Run
-from heldout.runs.record import PLACEMENT, flatten, requested_config, upgraded
+from heldout.runs.record import PLACEMENT, TOKENIZING_DATA_KEYS, flatten, requested_config, upgraded
 from heldout.support.errors import log, require
 from heldout.training.config.fine_tuning import (
     OTHER_LEARNING_RATES,
@@ -166,7 +166,9 @@ def starting_from(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any
         )
         section = model["head"] if key.startswith("model.head.") else model
         section[key.rpartition(".")[2]] = composed[key]
-    if start.config()["data"].get("special_tokens") and "data.special_tokens" not in typed:
-        config = config | {"data": config["data"] | {"special_tokens": True}}
+    # The text is tokenized as the starting run's was, so that the two can be compared.
+    for key in TOKENIZING_DATA_KEYS:
+        if start.config()["data"].get(key) and f"data.{key}" not in typed:
+            config = config | {"data": config["data"] | {key: True}}
     folder = str(start.folder.absolute())
     return config | {"init_from": folder, "model": model, "tokenizer": tokenizer}

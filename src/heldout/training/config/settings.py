@@ -83,7 +83,8 @@ class Origins:
     """Where the values came from, by dotted key. origins.py says what follows from that."""
 
     typed: frozenset[str] = frozenset()  # on the command line, the names of groups included
-    inherited: frozenset[str] = frozenset()  # from a saved run
+    # Whether all other keys are a saved run's, including those that its config.yaml leaves out.
+    is_inherited: bool = False
     chosen: Mapping[str, Any] = field(default_factory=dict)  # by heldout, with their values
     # The values that were asked for, where the text was too short for them.
     requested: Mapping[str, Any] = field(default_factory=dict)

@@ -154,7 +154,8 @@ class MixtureJob(Job):
             if member:
                 settings = settings.with_values({"out": str(member.folder), "resume": True})
             if member and member.has_config:  # it resumes, and the defaults may have changed
-                settings = settings.with_values({"model": requested_config(member)["model"]})
+                model = requested_config(member)["model"]
+                settings = settings.with_values({"model": model, "origins.is_inherited": True})
             job = NeuralJob(settings, self.process_group)
             is_latest = index == len(self._choices_per_net) - 1  # the others' time has passed
             if settings.length.follows_clock and settings.length.planned_ends and is_latest:

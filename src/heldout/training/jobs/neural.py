@@ -31,6 +31,7 @@ from heldout.training.callbacks.validation_schedule import ValidationSchedule
 from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.config.saved import resumed_run
 from heldout.training.config.settings import Settings
+from heldout.training.config.subclasses import with_base_class_defaults
 from heldout.training.datamodule import TextDataModule
 from heldout.training.distributed.process_group import ProcessGroup
 from heldout.training.hardware import choose_hardware
@@ -53,6 +54,7 @@ class NeuralJob(Job):
         # A net in the user's own configuration is trusted. One from init_from needs trust_code.
         trusted = settings.trust_code or not settings.init_from
         self.net_class = import_net(settings.model["_target_"], trusted)
+        self.settings = settings = with_base_class_defaults(settings, self.net_class)
         self.hardware = choose_hardware(settings, self.net_class)
         self.world_size = self.hardware.topology.world_size
         self._check_network_and_optimizer()
@@ -101,7 +103,12 @@ class NeuralJob(Job):
         resumed = resumed_run(settings.out, settings.resume)
         network = self._make_network(settings, corpus)
         if not resumed:  # config.yaml then names every argument, with the value that was used
-            used = network.arguments | {"head": dataclasses.asdict(network.head_settings)}
+            head = (
+                {}
+                if network.net.gives_logits
+                else {"head": dataclasses.asdict(network.head_settings)}
+            )
+            used = network.arguments | head
             settings = settings.with_values({"model": settings.model | used})
         self.settings, validation = settings, settings.validation
         self.data = TextDataModule(

@@ -1,0 +1,37 @@
+"""The defaults of a net that is a subclass of a shipped one."""
+
+import inspect
+
+from heldout.nets.base import Net
+from heldout.support.errors import log
+from heldout.training.config.defaults import defaults_in
+from heldout.training.config.origins import Origin, origin_of
+from heldout.training.config.settings import Settings
+
+
+def with_base_class_defaults(settings: Settings, net_class: type[Net]) -> Settings:
+    """Give a new net the output head of its base class, where its own YAML file names none."""
+    if not net_class.presets or settings.origins.is_inherited or settings.init_from:
+        return settings
+    config_name = net_class.presets.config_name
+    defaults = defaults_in(f"model/{config_name}")
+    if "model._target_" in settings.origins.typed:
+        _warn_of_replaced_defaults(settings, net_class, config_name)
+    head = settings.model.get("head") or {}
+    if not isinstance(head, dict):  # building the network reports that
+        return settings
+    return settings.with_values({"model.head": defaults["head"] | head})
+
+
+def _warn_of_replaced_defaults(settings: Settings, net_class: type[Net], config_name: str) -> None:
+    """Overriding `_target_` alone keeps the other keys of the shipped YAML file."""
+    for name, parameter in inspect.signature(net_class).parameters.items():
+        value = settings.model.get(name, parameter.default)
+        differs = parameter.default is not parameter.empty and value != parameter.default
+        if differs and origin_of(settings, f"model.{name}", config_name) is Origin.DEFAULT:
+            log.warning(
+                "%s has the default %s=%s, but model=%s passes it %s. To keep its own, add "
+                "model.%s=%s.",
+                *(net_class.__name__, name, parameter.default, config_name, value),
+                *(name, parameter.default),
+            )
