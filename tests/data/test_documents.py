@@ -127,8 +127,6 @@ def test_a_fine_tuned_model_learns_to_stop_and_gives_its_saved_result(cli, gpt2_
     )
     assert saved["bits_per_byte"] is not None
     assert saved["protocol"]["end_token"]
-    assert cli("eval", f"hf:{gpt2_folder}", "--text", "b.jsonl", "--out", "base").code == 0
-    assert cli("compare", "run", "base", "--json").json()["unit"] == "bits per byte"
     test = cli("eval", "run", "--split", "test", "--json").json()
     assert test["tokens"] == sum(len(model.tokenizer.encode(e + "\n")) + 1 for e in records[-5:])
     from_file = cli("eval", "run", "--text", "b.jsonl", "--json").json()

@@ -55,9 +55,13 @@ def _recorded_command(run: Run, options: Sequence[str]) -> str:
 
 
 def _new_out(run: Run) -> list[str]:
-    """Return an `--out` option for an unused folder beside this one."""
+    return ["--out", unused_folder_beside(run)]
+
+
+def unused_folder_beside(run: Run) -> str:
+    """Return the folder that a command from this module gives as `--out`."""
     names = (f"{run.folder.resolve()}-{number}" for number in count(2))
-    return ["--out", next(name for name in names if not Path(name).exists())]
+    return next(name for name in names if not Path(name).exists())
 
 
 def _trust_code(run: Run) -> list[str]:

@@ -10,7 +10,12 @@ from typing import Any
 import numpy as np
 
 from heldout.analysis import comparison_notes
-from heldout.analysis.scored_runs import PROTOCOL_SETTINGS, ScoredRun, load_scored_runs
+from heldout.analysis.scored_runs import (
+    PROTOCOL_SETTINGS,
+    ScoredRun,
+    load_scored_runs,
+    require_same_end_tokens,
+)
 from heldout.analysis.seed_groups import SeedGroup, group_by_seed
 from heldout.scoring import statistics
 from heldout.scoring.scores import exp
@@ -38,6 +43,7 @@ def compare_runs(paths: Sequence[str | Path], split: str | None) -> dict[str, An
 def compare(runs: Sequence[ScoredRun]) -> Comparison:
     """Pool the seeds, rank the groups, and test each group against the best."""
     _require_same_text(runs)
+    require_same_end_tokens(runs)
     unit = _common_unit(runs)
     ranked = sorted(
         ((group, seed_losses(group, unit)) for group in group_by_seed(runs)),
@@ -55,7 +61,7 @@ def compare(runs: Sequence[ScoredRun]) -> Comparison:
     warnings, unchecked = comparison_notes.leakage(groups)
     notes = [
         *warnings,
-        *comparison_notes.protocols(runs, tokenizers_differ=unit == BITS_PER_BYTE),
+        *comparison_notes.protocols(runs, tokens_differ=unit == BITS_PER_BYTE),
         *comparison_notes.automatic_choices(groups),
         *comparison_notes.seeds_and_intervals(groups, losses),
         *unchecked,
@@ -105,6 +111,16 @@ def _common_unit(runs: Sequence[ScoredRun]) -> str:
         return NATS_PER_TOKEN
     vocabularies = {each.scores.protocol.tokenizer_sha256 for each in runs}
     differing = "vocabularies" if len(vocabularies) > 1 else "tokenizers"
+    option = comparison_notes.option_that_changes_tokens(runs)
+    cause = f"differ in {option}" if option else f"have different {differing}"
+    require(
+        runs[0].scores.protocol.name != "hf",
+        f"These runs {cause}, so they cut the text into different tokens. --protocol hf leaves "
+        "some tokens unscored, so it has no bits per byte to rank them by.\nEvaluate each again "
+        "without --protocol hf.",
+    )
+    fix = "Use one tokenizer, or tokenizers that lose nothing (char, bpe)."
+    fix = f"Evaluate all with the same {option}." if option else fix
     for each in runs:
         unknown = each.scores.unknown_tokens
         loss = (
@@ -112,9 +128,8 @@ def _common_unit(runs: Sequence[ScoredRun]) -> str:
         )
         require(
             each.scores.lossless,
-            f"These runs have different {differing}, and {each.name} {loss}. A model that "
-            "predicts less gets a lower perplexity for it, so they cannot be compared.\nUse one "
-            "tokenizer, or tokenizers that lose nothing (char, bpe).",
+            f"These runs {cause}, and {each.name} {loss}. A model that predicts less gets a "
+            f"lower perplexity for it, so they cannot be compared.\n{fix}",
         )
     return BITS_PER_BYTE
 

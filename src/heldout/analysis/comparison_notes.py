@@ -1,5 +1,6 @@
 """The notes below a comparison. Each names a reason why its rows may not be on equal terms."""
 
+import itertools
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -34,10 +35,32 @@ def leakage(groups: Sequence[SeedGroup]) -> tuple[list[str], list[str]]:
     return warnings, [unknown] if unchecked else []
 
 
-def protocols(runs: Sequence[ScoredRun], tokenizers_differ: bool) -> list[str]:
+def option_that_changes_tokens(runs: Sequence[ScoredRun]) -> str | None:
+    """Return the option of `eval` that explains why runs with one tokenizer have other tokens."""
+    options = set()
+    for a, b in itertools.combinations(runs, 2):
+        if a.has_same_tokens(b):
+            continue
+        ours, theirs = a.scores.protocol, b.scores.protocol
+        differing = {"--per"} if ours.per != theirs.per else set()
+        if ours.special_tokens != theirs.special_tokens:
+            differing.add("--special-tokens")
+        if not (differing and a.has_same_tokenizer(b)):
+            return None
+        options |= differing
+    return " and ".join(sorted(options)) or None
+
+
+def protocols(runs: Sequence[ScoredRun], tokens_differ: bool) -> list[str]:
     """Return notes on differences in how the runs were scored."""
     notes, used = [], [each.scores.protocol for each in runs]
-    if tokenizers_differ:
+    if option := option_that_changes_tokens(runs):
+        counts = _listed(f"{len(each.scores.log_probs):,}" for each in runs)
+        notes.append(
+            f"The runs have one tokenizer, but differ in {option}, and so in the number of tokens "
+            f"({counts}). They are ranked in bits per byte, not perplexity."
+        )
+    elif tokens_differ:
         notes.append("The tokenizers differ, so runs are ranked in bits per byte, not perplexity.")
     if len({bool(each.adapt) for each in used}) > 1:
         notes.append(
@@ -54,7 +77,33 @@ def protocols(runs: Sequence[ScoredRun], tokenizers_differ: bool) -> list[str]:
             "The rows with special_tokens=true read a marker in the text as one token, and the "
             "others spelled it out. That alone changes a loss."
         )
-    return notes + window_notes(runs)
+    if any(each.no_end_token for each in used):
+        notes.append(
+            "Fine-tuned runs are compared by their scores from --no-end-token, so no row counts "
+            "end tokens."
+        )
+    return notes + _start_token_notes(runs) + window_notes(runs)
+
+
+def _start_token_notes(runs: Sequence[ScoredRun]) -> list[str]:
+    """Return a note for each vocabulary whose pretrained models may differ in the start token."""
+    by_vocabulary: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for each in runs:
+        used = each.scores.protocol
+        if used.name != "hf" and (used.start_token or each.family == "pretrained"):
+            by_vocabulary[used.tokenizer_sha256][used.start_token_text].append(each.name)
+    notes = []
+    for names_by_token in (each for each in by_vocabulary.values() if len(each) > 1):
+        listed = "; ".join(
+            f"{'not recorded' if token is None else repr(token)} in {_listed(names)}"
+            for token, names in names_by_token.items()
+        )
+        notes.append(
+            f"The start tokens {'may differ' if None in names_by_token else 'differ'} ({listed}). "
+            "That alone changes a loss, most of all on short texts, so evaluate all again with "
+            "the same --start-token-text."
+        )
+    return notes
 
 
 def automatic_choices(groups: Sequence[SeedGroup]) -> list[str]:

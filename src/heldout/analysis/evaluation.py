@@ -1,7 +1,7 @@
 """`heldout eval`: finds the text, scores it, and saves the scores."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -21,7 +21,7 @@ from heldout.runs.loading import has_pretrained_tokenizer, load_model, run_of
 from heldout.runs.record import older_reader_hint
 from heldout.scoring.hf_protocol import score_as_hf
 from heldout.scoring.model import LanguageModel
-from heldout.scoring.scorer import Window, score_text
+from heldout.scoring.scorer import Window, end_token_offsets, score_text
 from heldout.scoring.scores import Scores, ScoringProtocol
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.machine import require_memory
@@ -51,6 +51,7 @@ class EvalRequest:
     start_token: str = "auto"
     start_token_text: str | None = None
     special_tokens: bool = False
+    no_end_token: bool = False
 
     @property
     def split_name(self) -> str:
@@ -82,8 +83,13 @@ def evaluate(request: EvalRequest, command: str) -> dict[str, Any]:
     spans = request.window, request.stride, request.batch_size
     if request.per:
         scores = score_pooled(model, text.items, request.per, *spans, whole=text.scored)
+    elif is_hf:
+        scores = score_as_hf(model, text.scored, *spans)
+    elif request.no_end_token and end_token_offsets(model, text.scored):
+        scores = score_text(model, str(text.scored), *spans)  # a plain str has no document ends
+        scores = replace(scores, protocol=replace(scores.protocol, no_end_token=True))
     else:
-        scores = (score_as_hf if is_hf else score_text)(model, text.scored, *spans)
+        scores = score_text(model, text.scored, *spans)
     record_if_test_text(text.source, run or request.model, is_test_split=request.split == "test")
     if run:
         leakage.warn_if_trained_on(run, text.source.encode())

@@ -29,6 +29,7 @@ def protocol_details_text(protocol: Mapping[str, Any]) -> str:
         "start_token": f"start token {token}".rstrip() + f": {protocol.get('start_token')}",
         "special_tokens": "special tokens",
         "end_token": "end token after each document",
+        "no_end_token": "no end token",
     }
     return "".join(f", {text}" for key, text in parts.items() if protocol.get(key))
 

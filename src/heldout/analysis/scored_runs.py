@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from heldout.analysis.commands import eval_command
+from heldout.analysis.commands import eval_command, heldout_command, unused_folder_beside
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.folder import Run, model_label
 from heldout.runs.record import substantive_settings, training_of
+from heldout.scoring.hf_protocol import possible_token_counts
 from heldout.scoring.scores import Scores, ScoringProtocol
 from heldout.support.errors import HeldoutError, log, require
 
@@ -17,7 +18,10 @@ WindowAndStride = tuple[int | None, int | None]
 ModelFamily = Literal["net", "ngram", "mixture", "pretrained"]
 
 # The settings that come from how a model was scored, and not from how it was trained.
-PROTOCOL_SETTINGS = ("adapt", "per", "start_token", "start_token_text", "special_tokens")
+PROTOCOL_SETTINGS = (
+    *("adapt", "per", "start_token", "start_token_text"),
+    *("special_tokens", "end_token"),
+)
 _FAMILIES: dict[str, ModelFamily] = {"ngram": "ngram", "mixture": "mixture"}
 
 
@@ -37,14 +41,30 @@ class ScoredRun:
     def name(self) -> str:
         return str(self.run.folder)
 
+    def eval_command(self, options: Sequence[str] = (), save: bool = False) -> str:
+        """Return the command that scores this text again, with more options."""
+        if self.scores.protocol.no_end_token and not self.run.is_evaluation:
+            options = [*options, "--no-end-token"]
+        return eval_command(self.run, self.split, options, save)
+
+    def saved_by_window(self) -> dict[WindowAndStride, Scores]:
+        """Return the run's saved scores whose protocol differs from this one only in these two."""
+        saved = _scores_by_window(self.run, self.split, self.scores.protocol.no_end_token)
+        return saved | {_window_and_stride(self.scores): self.scores}
+
+    def has_same_tokenizer(self, other: "ScoredRun") -> bool:
+        """Whether the vocabularies are equal, and the merges and normalizers where recorded."""
+        a, b = self.scores.protocol, other.scores.protocol
+        rules = {a.tokenizer_rules_sha256, b.tokenizer_rules_sha256} - {None}
+        return a.tokenizer_sha256 == b.tokenizer_sha256 and len(rules) < 2
+
     def has_same_tokens(self, other: "ScoredRun") -> bool:
         """Whether losses per token of the two, which scored one text, can be compared."""
         a, b = self.scores, other.scores
-        rules = {each.protocol.tokenizer_rules_sha256 for each in (a, b)} - {None}
-        if a.protocol.tokenizer_sha256 != b.protocol.tokenizer_sha256 or len(rules) > 1:
+        if not self.has_same_tokenizer(other):
             return False
         if a.protocol.name == "hf":  # it skips tokens, and how many depends on the window
-            return True
+            return bool(possible_token_counts(a) & possible_token_counts(b))
         if a.protocol.per != b.protocol.per and not (a.lossless and b.lossless):
             return True
         # Older scores have no hash of the merges and the normalizer, which show in these.
@@ -64,7 +84,7 @@ def load_scored_runs(paths: Sequence[str], split: str | None = None) -> list[Sco
     scored_runs = [_load(run, split) for run in runs]
     if split:
         _require_split(scored_runs, split)
-    return _with_shared_window(scored_runs)
+    return _with_shared_window(_with_same_end_tokens(scored_runs))
 
 
 def _finished_runs(path: str) -> list[Run]:
@@ -81,7 +101,10 @@ def _finished_runs(path: str) -> list[Run]:
 
 def _load(run: Run, split: str | None) -> ScoredRun:
     split = run.meta()["split"] if run.is_evaluation else split or "validation"
-    others = [] if run.has_scores(split) else list(_scores_by_window(run, split).values())
+    others: list[Scores] = []
+    if not run.has_scores(split):
+        others += _scores_by_window(run, split).values()
+        others += _scores_by_window(run, split, no_end_token=True).values()
     if split == "test" and not (others or run.has_scores(split)):
         command = eval_command(run, split)
         raise HeldoutError(f"{run.folder} has no test scores. `{command}` saves them.")
@@ -120,7 +143,10 @@ def _protocol_settings(scores: Scores) -> dict[str, Any]:
         "start_token_text": protocol.start_token_overridden and protocol.start_token_text,
         "special_tokens": protocol.special_tokens,
     }
-    return {key: value for key, value in values.items() if value}
+    settings: dict[str, Any] = {key: value for key, value in values.items() if value}
+    if protocol.end_token or protocol.no_end_token:
+        settings["end_token"] = protocol.end_token
+    return settings
 
 
 def _require_split(scored_runs: Sequence[ScoredRun], split: str) -> None:
@@ -139,11 +165,13 @@ def _window_and_stride(scores: Scores) -> WindowAndStride:
     return scores.protocol.window, scores.protocol.stride
 
 
-def _scores_by_window(run: Run, split: str) -> dict[WindowAndStride, Scores]:
+def _scores_by_window(
+    run: Run, split: str, no_end_token: bool = False
+) -> dict[WindowAndStride, Scores]:
     """Return the saved scores whose protocol differs from the run's own only in these two."""
     if run.is_evaluation:
         return {}
-    own = ScoringProtocol(**run.summary()["validation"]["protocol"])
+    own = ScoringProtocol(**run.summary()["validation"]["protocol"], no_end_token=no_end_token)
     return {
         _window_and_stride(scores): scores
         for scores in map(run.scores, run.other_scores(split))
@@ -151,15 +179,57 @@ def _scores_by_window(run: Run, split: str) -> dict[WindowAndStride, Scores]:
     }
 
 
+def _end_tokens_differ(scored_runs: Sequence[ScoredRun]) -> bool:
+    return len({tuple(each.scores.document_ends) for each in scored_runs}) > 1
+
+
+def _with_same_end_tokens(scored_runs: list[ScoredRun]) -> list[ScoredRun]:
+    """If the runs differ in their end tokens, take the scores that `--no-end-token` has saved."""
+
+    def without_end_tokens(each: ScoredRun) -> ScoredRun:
+        saved = _scores_by_window(each.run, each.split, no_end_token=True)
+        if not (saved and each.scores.document_ends):
+            return each
+        scores = saved.get(_window_and_stride(each.scores)) or next(iter(saved.values()))
+        settings = each.settings | _protocol_settings(scores)
+        return dataclasses.replace(each, scores=scores, settings=settings)
+
+    differ = _end_tokens_differ(scored_runs)
+    return list(map(without_end_tokens, scored_runs)) if differ else scored_runs
+
+
+def require_same_end_tokens(scored_runs: Sequence[ScoredRun]) -> None:
+    """Refuse runs that differ in whether or where they scored end tokens, and say how to fix it."""
+    if not _end_tokens_differ(scored_runs):
+        return
+    windowed = [each for each in scored_runs if each.scores.protocol.window]
+    window, stride = min(_window_and_stride(each.scores) for each in windowed)
+    commands, names = [], []
+    for each in scored_runs:
+        options = ["--no-end-token"] if each.scores.document_ends else []
+        has_other_window = _window_and_stride(each.scores) not in ((window, stride), (None, None))
+        if has_other_window or (options and each.uses_shared_window):
+            options += ["--window", str(window), "--stride", str(stride)]
+        commands += [each.eval_command(options, save=True)] if options else []
+        moves = options and each.run.is_evaluation
+        names.append(unused_folder_beside(each.run) if moves else each.name)
+    split = ["--split", "test"] if any(each.split == "test" for each in scored_runs) else []
+    commands.append(heldout_command("compare", *names, *split))
+    closing = next(each for each in scored_runs if each.scores.document_ends)
+    other = next(each for each in scored_runs if _end_tokens_differ([closing, each]))
+    raise HeldoutError(
+        f"{closing.name} scored an end token after each document, and {other.name} scored "
+        f"{'them at other places' if other.scores.document_ends else 'none'}. End tokens add to "
+        "the loss of the same text, so these results cannot be ranked. For equal terms, run:\n  "
+        + "\n  ".join(commands)
+    )
+
+
 def _with_shared_window(scored_runs: list[ScoredRun]) -> list[ScoredRun]:
     windowed = [each for each in scored_runs if each.scores.protocol.window]
     if len({_window_and_stride(each.scores) for each in windowed}) < 2:
         return scored_runs
-    available = {
-        each.name: _scores_by_window(each.run, each.split)
-        | {_window_and_stride(each.scores): each.scores}
-        for each in windowed
-    }
+    available = {each.name: each.saved_by_window() for each in windowed}
     if not (shared := set.intersection(*map(set, available.values()))):
         return scored_runs
     most_context = max(shared, key=lambda pair: (pair[0] or 0, -(pair[1] or 0)))
@@ -186,10 +256,9 @@ def window_notes(scored_runs: Sequence[ScoredRun]) -> list[str]:
         return []
     options = ["--window", str(pairs[0][0]), "--stride", str(pairs[0][1])]
     commands = [
-        f"`{eval_command(each.run, each.split, options, save=True)}`"
+        f"`{each.eval_command(options, save=True)}`"
         for each in windowed
-        if pairs[0] != _window_and_stride(each.scores)
-        and pairs[0] not in _scores_by_window(each.run, each.split)
+        if pairs[0] not in each.saved_by_window()
     ]
     listed = ", ".join(f"{window}/{stride}" for window, stride in pairs)
     more = ", and the same for the others" * (len(commands) > 3)

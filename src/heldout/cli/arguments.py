@@ -128,6 +128,11 @@ def _add_eval_options(sub: argparse.ArgumentParser) -> None:
         "--protocol", choices=["heldout", "hf"], default="heldout", help="hf: Hugging Face's recipe"
     )
     add("--per", choices=["line", "document"], help="score each alone, and pool the results")
+    add(
+        "--no-end-token",
+        action="store_true",
+        help="score no end token after a fine-tuned run's documents, as for any other model",
+    )
     add("--json", action="store_true", help="print JSON")
     add("--out", metavar="DIR", help="save the scores, for compare and report")
 

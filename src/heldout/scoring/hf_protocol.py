@@ -5,6 +5,7 @@ W - 1 predictions, and the first token goes unscored: that of every window, if t
 """
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -26,6 +27,7 @@ def score_as_hf(
         raise HeldoutError("--protocol hf is for one net, with no mixture and no --adapt.")
     require_positive("The ", batch_size=batch_size)
     require(not model.ignores_window, "--protocol hf is about windows, and n-grams have none.")
+    text = str(text)  # without the ends of a DocumentText, since the recipe adds no end tokens
     tokens = model.tokenizer.encode(text)
     window, checked_stride = choose_window(model, window, stride, len(tokens))
     stride = checked_stride if stride else window
@@ -48,3 +50,15 @@ def score_as_hf(
             tokens[scored], scores.log_probs[scored], model.tokenizer.unknown_id
         ),
     )
+
+
+def possible_token_counts(scores: Scores) -> set[int]:
+    """Return how many tokens the text of these scores can have had, the unscored ones included.
+
+    There are two answers if the last window may have held only its unscored first token.
+    """
+    scored, window = len(scores.log_probs), scores.protocol.window
+    if window is None or scores.protocol.stride != window:
+        return {scored + 1}
+    total = scored + math.ceil(scored / (window - 1))
+    return {total} if total % window else {total, total + 1}

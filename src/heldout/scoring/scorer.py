@@ -159,7 +159,7 @@ def make_scores(
 ) -> Scores:
     """Combine the log-probabilities of a text's tokens with the text and the protocol."""
     tokenizer, content = model.tokenizer, text.encode()
-    ends = text.ends if tokenizer.closes_documents and isinstance(text, DocumentText) else ()
+    ends = end_token_offsets(model, text)
     protocol = protocol_of(model, content, tokens, window, stride)
     return Scores(
         text=content,
@@ -170,6 +170,11 @@ def make_scores(
         document_ends=ends,
         **unknown_token_totals(tokens, log_probs, tokenizer.unknown_id),
     )
+
+
+def end_token_offsets(model: LanguageModel, text: str) -> Sequence[int]:
+    """Return the character offsets at which this model closes the text's documents, if it does."""
+    return text.ends if model.tokenizer.closes_documents and isinstance(text, DocumentText) else ()
 
 
 def protocol_of(

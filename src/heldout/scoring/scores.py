@@ -37,6 +37,7 @@ class ScoringProtocol:
     start_token_overridden: bool = False  # whether it is another one than the model's own
     special_tokens: bool = False  # whether markers such as <|endoftext|> were read as special
     end_token: bool = False  # whether the model's end token was scored after each document
+    no_end_token: bool = False  # whether --no-end-token left out those that the run would score
     tokenizer_rules_sha256: str | None = None  # of a pretrained tokenizer's merges and normaliser
 
     @property
@@ -50,6 +51,7 @@ class ScoringProtocol:
             *(self.per, self.start_token, self.adapt),
             start and f"start-{sha256(start.encode())[:8]}",  # a token's text is no file name
             "special-tokens" if self.special_tokens else None,
+            "no-end-token" if self.no_end_token else None,
         )
 
     @property

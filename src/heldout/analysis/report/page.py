@@ -94,7 +94,7 @@ def _details(rank: int, scored_run: ScoredRun) -> dict[str, Any]:
     run, protocol, meta = scored_run.run, scored_run.scores.protocol, scored_run.run.meta()
     window = ["--window", str(protocol.window), "--stride", str(protocol.stride)]
     options = window if protocol.window and not run.is_evaluation else []
-    to_reproduce = [commands.eval_command(run, scored_run.split, options)]
+    to_reproduce = [scored_run.eval_command(options)]
     if train_command := commands.train_command(run):
         to_reproduce.append(train_command)
     return {
