@@ -1,5 +1,7 @@
 """Warnings about a corpus whose text or tokenizer would make a perplexity mislead."""
 
+import re
+
 import numpy as np
 
 from heldout.data import overlap, shuffling
@@ -10,7 +12,7 @@ from heldout.support.errors import log
 
 _BYTES_OF_A_SUSPICIOUS_WORD = 30
 _SAMPLE_TOKENS, _SAMPLE_CHARACTERS = 1_000_000, 100_000  # what the warnings look at
-_SENTENCE_MARKERS = ("<s>", "</s>", "<S>", "</S>", "<bos>", "<eos>")
+_SENTENCE_MARKER = re.compile(r"<[/|]?\w+\|?>|\[(/?s|[bes]os|start|end|cls|sep)\]", re.IGNORECASE)
 
 
 def warn_of_flaws(corpus: Corpus) -> None:
@@ -52,12 +54,13 @@ def _warn_of_sentence_markers(corpus: Corpus) -> None:
     is_line_end = np.concatenate([[True], sample == corpus.tokenizer.start_id, [True]])
     at_line_edges = sample[is_line_end[:-2] | is_line_end[2:]]
     lines = np.count_nonzero(is_line_end[:-2] & ~is_line_end[1:-1])  # that are not empty
-    if found := [
-        marker
-        for marker in _SENTENCE_MARKERS
-        if marker in vocabulary
-        and np.count_nonzero(at_line_edges == vocabulary[marker]) > lines / 2
-    ]:
+    ids, counts = np.unique(at_line_edges, return_counts=True)
+    frequent = set(ids[counts > lines / 2].tolist()) - {corpus.tokenizer.unknown_id}
+    words = sorted(
+        (each for each, i in vocabulary.items() if i in frequent),
+        key=lambda each: np.argmax(at_line_edges == vocabulary[each]),
+    )
+    if found := list(filter(_SENTENCE_MARKER.fullmatch, words)):
         log.warning(
             "Most lines are marked with %s, which the word tokenizer counts as ordinary words. "
             "They are nearly certain, so they flatter the perplexity. Remove them from the "

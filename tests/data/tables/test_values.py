@@ -68,3 +68,12 @@ def test_what_a_chat_holds_besides_its_content_is_counted_in_a_warning(cli, opti
 def test_a_list_that_is_no_chat_is_refused(name, content, column, message):
     with pytest.raises(HeldoutError, match=message):
         read(name, content, column)
+
+
+@pytest.mark.parametrize("answer", ["42", 42, 0, False, "2024-01-05"])
+def test_a_turn_that_holds_only_a_number_or_date_never_vanishes(cli, answer):
+    first, last = {"role": "user", "content": "First row."}, {"role": "a", "answer": answer}
+    Path("a.jsonl").write_text(chat(first, last))
+    assert cli("score", NGRAM_RUN, "a.jsonl").refused("'answer'")
+    Path("a.jsonl").write_text(chat(first, last | {"content": None}))  # as Parquet gives it
+    assert "'answer' (1)" in cli("score", NGRAM_RUN, "a.jsonl").err

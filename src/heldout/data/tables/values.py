@@ -61,10 +61,12 @@ def _turn_text(turn: dict[str, Any], skipped_keys: Counter[str]) -> str:
     """Returns the text of a turn, or of one part of a turn's content."""
     # Parquet gives every turn every key, so the content is under the first that is not empty.
     content_key = next((key for key in _CONTENT_KEYS if not is_empty(turn.get(key))), None)
+    # Beside a content, a number or a date only describes the turn. Without one it may be the turn.
     unread = [
         key
         for key, value in turn.items()
-        if key != content_key and key not in _METADATA_KEYS and _may_hold_text(value)
+        if key != content_key and key not in _METADATA_KEYS and not is_empty(value)
+        if content_key is None or _may_hold_text(value)
     ]
     has_known_key = turn.keys() & {*_CONTENT_KEYS, *_TOOL_CALL_KEYS}
     if unread and turn.keys() & _SPEAKER_KEYS and not has_known_key:
@@ -77,8 +79,6 @@ def _turn_text(turn: dict[str, Any], skipped_keys: Counter[str]) -> str:
 
 
 def _may_hold_text(value: Any) -> bool:
-    if is_empty(value):
-        return False
     return (
         not is_number_or_date(value) if isinstance(value, str) else isinstance(value, list | dict)
     )
