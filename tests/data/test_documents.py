@@ -133,3 +133,32 @@ def test_a_fine_tuned_model_learns_to_stop_and_gives_its_saved_result(cli, gpt2_
     Path("b.jsonl").unlink()
     for found in (from_file, cli("eval", "run", "--json").json()):
         assert (found["tokens"], found["nats"]) == (saved["tokens"], pytest.approx(saved["nats"]))
+
+
+@pytest.mark.parametrize("split", ["validation", "test"])
+def test_the_documents_of_a_runs_own_split_are_its_records(cli, train, split):
+    records = ["one two\n\nthree", "four five", "six"]
+    write_records("a.jsonl", records)
+    train("data.validation=a.jsonl", "data.test=a.jsonl", "out=run", model="ngram")
+    rows = cli("score", "run", "a.jsonl", "--per", "document").rows()
+    per_document = ["eval", "run", "--split", split, "--per", "document", "--json"]
+    result = cli(*per_document)
+    assert len(rows) == len(records)
+    assert result.json()["nats"] == pytest.approx(sum(row["nats"] for row in rows))
+    assert "one document" not in result.err
+    assert "one document" in cli(*per_document, "--separator", "never").err
+    Path("a.jsonl").unlink()
+    assert ("end at blank lines" in cli(*per_document).err) == (split == "validation")
+
+
+def test_a_shuffled_run_closes_each_line_of_another_text_too(cli, gpt2_folder):
+    lines = list(filter(None, prose(40).splitlines()))
+    Path("a.txt").write_text("\n".join(lines[4:]))
+    Path("b.txt").write_text("\n".join(lines[:4]))
+    data = ["data=custom", "data.path=a.txt", "data.validation=b.txt", "data.shuffle=true"]
+    steps = ["trainer.max_steps=1", "sample_tokens=0"]
+    assert cli("train", f"init_from=hf:{gpt2_folder}", *data, *steps, "out=run").code == 0
+    encode = load_model("run").tokenizer.encode
+    found = cli("eval", "run", "--text", "b.txt", "--json").json()["tokens"]
+    assert found == sum(len(encode(line + "\n")) + 1 for line in lines[:4])
+    assert found == Run("run").summary()["validation"]["tokens"]

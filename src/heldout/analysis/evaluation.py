@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from heldout.analysis.per_item import score_pooled
 from heldout.data import corpus, named
-from heldout.data.documents import DocumentRecorder, DocumentText
+from heldout.data.documents import DocumentRecorder, DocumentText, document_unit
 from heldout.data.files.finding import find_files
 from heldout.data.files.options import ReadOptions
 from heldout.data.files.text import normalise
@@ -79,6 +79,11 @@ def evaluate(request: EvalRequest, command: str) -> dict[str, Any]:
         "--protocol hf has no start token. Leave out --start-token and --start-token-text.",
     )
     text = _read_files(request, request.text, run) if request.text else _read_split(request, run)
+    if request.per == "document" and len(text.items) == 1:
+        log.warning(
+            "The text is one document, so --per document scores it whole. Say what ends a "
+            "document with --separator REGEX, or use --per line."
+        )
     model = _load_model(request)
     spans = request.window, request.stride, request.batch_size
     if request.per:
@@ -137,7 +142,8 @@ def _read_whole(files: sources.Files, data: Mapping[str, Any]) -> str:
     """Read the files as one text, with its documents found as the run's `data` settings say."""
     if not data.get("end_token"):
         return "".join(_collect_within_memory(sources.chunks_of(files)))
-    recorder = DocumentRecorder(files, data["split_by"] == "document", data["separator"])
+    unit = document_unit(data["split_by"], data["shuffle"])
+    recorder = DocumentRecorder(files, unit, data["separator"])
     return DocumentText("".join(_collect_within_memory(sources.chunks_of(recorder))), recorder.ends)
 
 
@@ -147,6 +153,9 @@ def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
         source = named.read_split(request.data, request.split_name).decode()
     elif run:
         source = _run_split_text(run, request.split_name)
+        is_by_document = request.per == "document" and not request.separator
+        if is_by_document and (documents := _run_documents(run, request.split_name, source)):
+            return _EvalText(source, source, documents)
     else:
         raise HeldoutError(
             "A pretrained model has no text of its own. Add --data NAME or --text FILE."
@@ -155,6 +164,25 @@ def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
     if request.protocol == "hf" and str(corpus_name).startswith("wikitext"):
         return _EvalText(source, "\n\n".join(named.hub_rows(source)), [])
     return _EvalText(source, source, _cut_into_items(request, source))
+
+
+def _run_documents(run: Run, split: str, text: str) -> list[str]:
+    """Return the documents of a run's split as training found them, or [] if it found none."""
+    data = DataSettings(**run.config()["data"])
+    has_ends = isinstance(text, DocumentText) and text.ends
+    # Saved scores hold the ends only if end tokens were scored. Standard input is gone by now.
+    may_reread = data.name in ("custom", "hub") and "-" not in (data.path, data.validation)
+    if split == "validation" and not has_ends and may_reread:
+        try:
+            text = _split_from_source(run, split)
+        except HeldoutError:
+            log.warning(
+                "The source of the validation text is gone or has changed, so its records and "
+                "files cannot be told apart. Documents end at blank lines instead."
+            )
+    if not (isinstance(text, DocumentText) and text.ends):
+        return []
+    return segments.trimmed_documents((each for each, _ in text.documents()), data.separator)
 
 
 def _cut_into_items(request: EvalRequest, text: str) -> list[str]:
@@ -186,6 +214,10 @@ def _run_split_text(run: Run, split: str) -> str:
     if split == "validation" and run.has_scores(split):
         saved = run.scores(split)
         return DocumentText(saved.text.decode(), saved.document_ends)
+    return _split_from_source(run, split)
+
+
+def _split_from_source(run: Run, split: str) -> str:
     hashes = run.meta()["splits"]
     require(
         split in hashes,

@@ -15,7 +15,7 @@ import numpy as np
 
 from heldout.data import hub, named, overlap
 from heldout.data.cache import cache_root, cached, content_hashes
-from heldout.data.documents import DocumentRecorder, DocumentText
+from heldout.data.documents import DocumentRecorder, DocumentText, document_unit
 from heldout.data.files import finding, text
 from heldout.data.files.options import ReadOptions
 from heldout.data.reading import sources
@@ -227,7 +227,8 @@ def _cache_source(
                 source, outputs, ratios, data.split_by, data.separator, data.shuffle
             )
         else:
-            recorder = DocumentRecorder(source, data.split_by == "document", data.separator)
+            unit = document_unit(data.split_by, data.shuffle)
+            recorder = DocumentRecorder(source, unit, data.separator)
             with outputs[0].open("w", encoding="utf-8", newline="") as file:
                 file.writelines(metered(sources.chunks_of(recorder), "Reading", None))
             ends = [recorder.ends]

@@ -34,18 +34,25 @@ class DocumentText(str):
             yield self[start:end], index < len(self.ends)
 
 
+def document_unit(split_by: str, shuffle: bool) -> str | None:
+    """Return the unit that these data settings make a document, or None for records and files."""
+    if shuffle:  # shuffled units are separate items, so each is a document
+        return "line" if split_by == "contiguous" else split_by
+    return "document" if split_by == "document" else None
+
+
 class DocumentRecorder:
     """A `Source` that passes on another's text, and records in `ends` where its documents end.
 
     A document is a record of a table or one of several files, and a single plain file has none.
-    With `by_document` it is the unit of data.split_by=document: `separator` ends one too,
-    and without a separator so does a blank line in a single plain file.
+    With a `unit` from `document_unit`, each such unit is a document. For the unit "document",
+    `separator` ends one too, and without a separator so does a blank line in a single plain file.
     """
 
     def __init__(
-        self, source: sources.Source, by_document: bool = False, separator: str | None = None
+        self, source: sources.Source, unit: str | None = None, separator: str | None = None
     ) -> None:
-        self._source, self._by_document, self._separator = source, by_document, separator
+        self._source, self._unit, self._separator = source, unit, separator
         self._position = 0
         self.ends = array("q")
 
@@ -60,8 +67,8 @@ class DocumentRecorder:
     def parts(self) -> Iterator[Iterable[str]]:
         is_one_text = self.is_one_text
         for chunks in self._source.parts():
-            if self._by_document:
-                for_part = sources.document_chunks(chunks, self._separator, is_one_text)
+            if self._unit:
+                for_part = sources.unit_chunks(chunks, self._unit, self._separator, is_one_text)
                 yield self._record(for_part, ends_document=False)
             else:
                 yield self._record(((e, False) for e in chunks), ends_document=not is_one_text)

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import IO
 
-from heldout.data.documents import DocumentRecorder
+from heldout.data.documents import DocumentRecorder, document_unit
 from heldout.data.files.text import CHUNK_SIZE
 from heldout.data.reading import sources
 from heldout.data.shuffling import shuffled
@@ -29,11 +29,9 @@ def write_splits(
     shuffle: bool = False,
 ) -> list[Sequence[int]]:
     """Write one split to each output, and return the offsets at which its documents end."""
-    # Shuffled units are separate items, so each is a document.
-    units_are_documents = shuffle or split_by == "document"
+    unit = document_unit(split_by, shuffle)
     source = recorder = DocumentRecorder(source)
-    if shuffle and split_by == "contiguous":
-        split_by = "line"
+    split_by = unit or split_by
     with ExitStack() as stack:
         # The sizes of the splits depend on the size of the whole, so the text is read twice.
         whole, lengths = (
@@ -66,7 +64,7 @@ def write_splits(
         position = done = 0  # the characters, and the ends of documents, that have been written
         for split, length in plan:
             files[split].writelines(read_characters(whole, length))
-            if units_are_documents:
+            if unit:
                 ends[split].append(sizes[split] + length)
             else:
                 first, done = done, bisect_right(recorder.ends, position + length, done)

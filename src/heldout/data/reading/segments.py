@@ -102,6 +102,11 @@ def text_segments(
         first += len(lines)
 
 
+def trimmed_documents(texts: Iterable[str], separator: str | None) -> list[str]:
+    """Returns documents that are already cut apart, without separators and outer blank lines."""
+    return [each for text in texts for _, each in _documents([text], separator, has_blocks=False)]
+
+
 def _documents(
     chunks: Iterable[str], separator: str | None, has_blocks: bool
 ) -> Iterator[tuple[int, str]]:

@@ -78,10 +78,16 @@ def chunks_of(source: Source) -> Iterator[str]:
 def units(source: Source, unit: str, separator: str | None = None) -> Iterator[MarkedChunk]:
     """Yields all of a source's text, marked where each document, line or sentence ends."""
     for part in source.parts():
-        if unit == "document":
-            yield from document_chunks(part, separator, source.is_one_text)
-        else:
-            yield from _cut_unless_empty(part, lambda _: r"\n" if unit == "line" else _SENTENCE_END)
+        yield from unit_chunks(part, unit, separator, source.is_one_text)
+
+
+def unit_chunks(
+    chunks: Iterable[str], unit: str, separator: str | None, has_blocks: bool
+) -> Iterator[MarkedChunk]:
+    """Yields one file or record, marked where each document, line or sentence ends."""
+    if unit == "document":
+        return document_chunks(chunks, separator, has_blocks)
+    return _cut_unless_empty(chunks, lambda _: r"\n" if unit == "line" else _SENTENCE_END)
 
 
 def document_chunks(
