@@ -148,3 +148,14 @@ def test_running_out_of_host_memory_gives_no_advice_about_gpus(cli, trained, lim
     result = cli("eval", trained["lstm"])
     assert result.refused("machine ran out of memory", "smaller parts")
     assert "--device" not in result.err
+
+
+def test_weights_that_do_not_fit_get_no_advice_about_the_input(cli, trained, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(torch.nn.Module, "to", out_of_memory)
+    for command in ("eval", "generate"):
+        result = cli(command, trained["lstm"])
+        assert result.refused("for the weights", "--device cpu", "smaller model")
+        assert "shorter" not in result.err

@@ -75,3 +75,12 @@ def test_a_named_corpus_has_one_log_under_every_protocol(cli, trained, own_cache
     options = ["--data", "wikitext-2", "--split", "test", "--protocol", "hf"]
     assert cli("eval", trained["lstm"], *options).code == 0
     assert logged(own_cache) == {digest(TEXT): 2}
+
+
+def test_a_validation_text_that_is_another_runs_test_split(cli, run, train, own_cache):
+    train("data.validation=held.txt", "out=other", model="ngram")
+    assert cli("eval", run, "--split", "test").code == 0
+    message = cli("eval", "other").err
+    assert "validation text of other is the test split of another run" in message
+    assert "Choose on validation" not in message
+    assert logged(own_cache) == {digest(TEXT): 1}

@@ -22,6 +22,7 @@ from heldout.support.errors import log, require
 from heldout.support.files import to_json
 from heldout.support.terminal import printable
 
+_HTML_SUFFIXES = (".html", ".htm")
 _CSV_METRICS = ("value", "spread", "loss", "perplexity", "bits_per_byte")
 _CSV_HEADER = (
     *("name", "runs", "settings", "unit", *_CSV_METRICS),
@@ -45,10 +46,12 @@ def report(options: argparse.Namespace) -> None:
     require(not path.is_dir(), f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
     # A name such as lr-0.01 has a suffix too, but it promises no format.
     names_a_format = path.suffix[1:].isalpha() or any(mimetypes.guess_type(path.name))
+    inner = path.with_suffix("")  # page.html for page.html.gz
+    page = inner if inner.suffix.lower() in _HTML_SUFFIXES else path.with_suffix(".html")
     require(
-        path.suffix.lower() in (".html", ".htm") or not names_a_format,
+        path.suffix.lower() in _HTML_SUFFIXES or not names_a_format,
         f"The report is an HTML page, and not a {path.suffix} file. Use --out "
-        f"{path.with_suffix('.html')}. A browser can print that page to PDF.",
+        f"{page}. A browser can print that page to PDF.",
     )
     write_report(load_scored_runs(options.runs, options.split), path)
     printing.say(str(path))

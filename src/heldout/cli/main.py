@@ -48,7 +48,7 @@ def run(arguments: list[str]) -> int:
         on_gpu = is_out_of_gpu_memory(error)
         if not (on_gpu or is_out_of_host_memory(error)):
             raise
-        log.error("%s", _out_of_memory_message(arguments, on_gpu))
+        log.error("%s", _out_of_memory_message(arguments, error, on_gpu))
         return 2
     except OSError as error:
         if error.strerror is None:
@@ -61,8 +61,11 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def _out_of_memory_message(arguments: list[str], on_gpu: bool) -> str:
+def _out_of_memory_message(arguments: list[str], error: Exception, on_gpu: bool) -> str:
     """Return a message whose advice names only options that this command has."""
+    from heldout.runs.loading import WHILE_LOADING
+
+    is_loading = WHILE_LOADING in getattr(error, "__notes__", ())
     command, adapts = arguments[0], "--adapt" in arguments
     fixes = ["stop other programs that use " + ("the GPU" if on_gpu else "much memory")]
     if command in ("train", "demo"):
@@ -71,7 +74,9 @@ def _out_of_memory_message(arguments: list[str], on_gpu: bool) -> str:
         fixes.append("use --device cpu")
     else:
         fixes.append("raise this job's memory limit")
-    if command in ("eval", "score"):
+    if is_loading and command not in ("train", "demo", "mix"):
+        fixes.append("use a smaller model")
+    elif command in ("eval", "score"):
         fixes += ["leave out --adapt"] if adapts else []
         fixes += ["use a shorter --window"] if on_gpu else ["score the text in smaller parts"]
         if not on_gpu and any(each.startswith(("--batch-size", "--window")) for each in arguments):
@@ -81,7 +86,8 @@ def _out_of_memory_message(arguments: list[str], on_gpu: bool) -> str:
     elif command == "mix":
         fixes.append("mix fewer runs")
     return (
-        f"The {'GPU' if on_gpu else 'machine'} ran out of memory. Nothing saved is lost.\n"
+        f"The {'GPU' if on_gpu else 'machine'} ran out of memory"
+        f"{' for the weights' if is_loading else ''}. Nothing saved is lost.\n"
         f"You can {', '.join(fixes[:-1])}, or {fixes[-1]}."
     )
 

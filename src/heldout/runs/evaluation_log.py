@@ -22,6 +22,14 @@ def record_if_test_text(text: str, model: Run | str, is_test_split: bool = False
         if digest is None:
             return
         if isinstance(model, Run):
+            if not is_test_split and _is_only_validation_text(model, digest):
+                log.warning(
+                    "The validation text of %s is the test split of another run or of a named "
+                    "corpus. Models are chosen on validation, so this run's result on that text "
+                    "is no test result.",
+                    model.folder,
+                )
+                return
             name, model_id = str(model.folder.absolute()), model.weights_sha256()
         else:
             name = model_id = model
@@ -65,6 +73,12 @@ def _known_test_hash(content: bytes, model: Run | str) -> str | None:
     # Reading a file adds a final newline, which a split that was cut at a sentence lacks.
     hashes = map(files.sha256, (content, content.removesuffix(b"\n")))
     return next((each for each in hashes if each in known or _log_path(each).exists()), None)
+
+
+def _is_only_validation_text(run: Run, text_sha256: str) -> bool:
+    """Return whether a text is the run's validation split, and not its test split as well."""
+    splits = run.meta()["splits"] if run.exists else {}
+    return bool(splits.get("validation") == text_sha256 != splits.get("test"))
 
 
 def _log_path(text_sha256: str) -> Path:

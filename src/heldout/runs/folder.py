@@ -88,12 +88,22 @@ class Run:
         return "command" in meta and meta["status"] != "finished"
 
     def require_finished(self) -> None:
-        fix = "continue it with its own train command and resume=true"
         require(
             self.finished,
             f"{self.folder} is unfinished (status: {self.meta()['status']}). Wait for it, or "
-            f"{'run its command again' if self.is_restartable else fix}.",
+            f"{self._how_to_finish()}.",
         )
+
+    def _how_to_finish(self) -> str:
+        """Return the advice for an unfinished folder, which depends on what was writing it."""
+        meta = self.meta()
+        if "command" in meta:
+            directory = meta.get("working_directory")
+            place = f" in {directory}" if directory not in (None, str(Path.cwd())) else ""
+            return f"run its command again{place}: `{meta['command']}`"
+        if meta.get("own_trainer"):
+            return "continue it in your own Trainer, with fit(ckpt_path=...)"
+        return "continue it with its own train command and resume=true"
 
     def require_unused(self) -> None:
         """Refuse a folder that holds anything but hidden files, or what `locked` will discard."""
@@ -104,8 +114,8 @@ class Run:
             raise HeldoutError(
                 f"{self.folder} holds a finished run, which is never overwritten. Name another."
                 if self.finished
-                else f"{self.folder} holds an unfinished run. Continue it with resume=true, or "
-                "name a new folder."
+                else f"{self.folder} holds an unfinished run. Name a new folder, or "
+                f"{self._how_to_finish()}."
             )
         names = [p.name for p in self.folder.glob("*") if not p.name.startswith(".")]
         require(not names, f"{self.folder} is not empty (it holds {names[:3]}). Name a new folder.")
@@ -260,10 +270,11 @@ class Run:
             problem = "is missing"
         except (ValueError, KeyError, TypeError, SafetensorError, yaml.YAMLError) as error:
             problem = f"is damaged ({type(error).__name__}: {str(error)[:100]})"
-        raise HeldoutError(
-            f"{path} {problem}. The run is unfinished or was not copied whole: finish it with "
-            "resume=true, or copy it again."
-        )
+        if name != _META and self.exists and not self.finished:
+            fix = f"The run is unfinished. Wait for it, or {self._how_to_finish()}."
+        else:
+            fix = "The run was changed or not copied whole. Copy it again, or make it anew."
+        raise HeldoutError(f"{path} {problem}. {fix}")
 
 
 def model_label(target: str) -> str:

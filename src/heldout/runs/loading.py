@@ -1,7 +1,8 @@
 """Turns a MODEL argument into a model, importing only what that kind needs."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from heldout.models.mixture import MixtureModel
 from heldout.runs.folder import Run
 from heldout.scoring.model import LanguageModel, SpanModel
 from heldout.support.errors import log, require
+
+WHILE_LOADING = "This happened while the model's weights were being loaded."
 
 
 def run_of(name: str | Path) -> Run | None:
@@ -28,6 +31,17 @@ def has_pretrained_tokenizer(name: str | Path) -> bool:
     return not run.is_evaluation and run.tokenizer(tokenizer_from_json).kind == "pretrained"
 
 
+@contextmanager
+def _noting_load_errors() -> Iterator[None]:
+    """Add a note to an error, so that a lack of memory for the weights gets advice of its own."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        error.add_note(WHILE_LOADING)
+        raise
+
+
+@_noting_load_errors()
 def load_model(
     name: str | Path,
     device: str = "auto",

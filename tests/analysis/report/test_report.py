@@ -91,7 +91,9 @@ def test_the_headline_of_a_group_of_seeds_is_their_mean(cli, trained):
 
 @pytest.mark.parametrize("name", ["figure.pdf", "page.html.gz", "notes.docx", "page.bz2"])
 def test_a_name_that_promises_another_format_is_refused(cli, trained, name):
-    assert cli("report", trained["ngram"], "--out", name).refused("HTML")
+    assert cli("report", trained["ngram"], "--out", name).refused(
+        "HTML", f"--out {name.partition('.')[0]}.html. "
+    )
     assert not Path(name).exists()
 
 

@@ -1,0 +1,25 @@
+"""A folder with a missing file gets advice that fits what was writing it."""
+
+import shutil
+
+import pytest
+
+from heldout.runs.folder import Run
+
+
+@pytest.mark.parametrize(
+    ("meta", "advice"),
+    [
+        ({"status": "running"}, "resume=true"),
+        ({"status": "running", "command": "heldout mix a b"}, "again: `heldout mix a b`"),
+        ({"status": "running", "own_trainer": True}, "ckpt_path"),
+        ({"status": "finished"}, "Copy it again"),
+    ],
+)
+def test_only_an_unfinished_train_command_is_told_to_resume(cli, trained, meta, advice):
+    run = Run(shutil.copytree(trained["ngram"], "run"))
+    run.update_meta(**meta)
+    (run.folder / "model.json").unlink()
+    result = cli("eval", "run")
+    assert result.refused(advice)
+    assert ("resume=true" in result.err) == (advice == "resume=true")
