@@ -226,8 +226,9 @@ def _split_from_source(run: Run, split: str) -> str:
     )
     fix = "Put the original back, or score the file as it is now with --text FILE."
     fix += older_reader_hint(run)
+    data = run.config()["data"]
     try:
-        found = corpus.split_texts(DataSettings(**run.config()["data"])).get(split)
+        found = corpus.split_texts(DataSettings(**data)).get(split)
     except HeldoutError as error:
         raise HeldoutError(
             f"The {split} text is read from its source again. {error}\n{fix}"
