@@ -71,9 +71,14 @@ def build_tables(
 
     With `sentences`, a line end is both </s> and the next <s>, and no n-gram reaches past it.
     """
-    machine.release_freed_memory()
-    available = machine.available_memory()
     line_ends = int(np.count_nonzero(tokens == start_id)) if sentences else 0
+    all_distinct = [max(vocab_size, len(tokens))] * settings.order
+    if (
+        _bytes_to_train(len(tokens), line_ends, all_distinct, settings.order)
+        > machine.available_memory()
+    ):
+        machine.release_freed_memory()  # not always, since getting the pages back takes time
+    available = machine.available_memory()
 
     def require_room(sizes: list[int]) -> None:
         needed = _bytes_to_train(len(tokens), line_ends, sizes, settings.order)

@@ -75,12 +75,20 @@ def _read(spec: ModuleSpec, path: Path) -> _Module:
     if path.suffix != ".py":  # a compiled extension
         return _Module(spec, sha256(path)[:8], [])
     tree, imports = ast.parse(path.read_bytes()), list[str]()
-    for node in ast.walk(tree):
+    for node in _statements(tree):
         imports += _imported_names(node, spec)
         if isinstance(body := getattr(node, "body", None), list):
             body[:] = [statement for statement in body if not _is_docstring(statement)]
     # Unparsing drops comments and layout, and unlike ast.dump it is alike in every Python.
     return _Module(spec, sha256(ast.unparse(tree).encode())[:8], imports)
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield `node` and the statements within it. Skipping expressions saves most of the time."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield from _statements(child)
 
 
 def _is_docstring(statement: ast.stmt) -> bool:
