@@ -24,7 +24,7 @@ FORMAT_VERSION = 2
 _META, _LOCK, _SKETCHES = "meta.json", ".lock", "training_texts.safetensors"
 _FILES = (
     *("config.yaml", "model.json", "model.safetensors", "tokenizer.json", "metrics.jsonl"),
-    *("summary.json", "samples.txt", "scores", _SKETCHES),
+    *("summary.json", "samples.txt", "loss_curve.jsonl", "scores", _SKETCHES),
 )
 
 
@@ -221,12 +221,17 @@ class Run:
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the lines of metrics.jsonl, one for each validation during training."""
-        if not (self.folder / "metrics.jsonl").exists():
-            return []
-        return self._read("metrics.jsonl", lambda text: list(map(json.loads, text.splitlines())))
+        return self._read_lines("metrics.jsonl")
 
     def write_metrics(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        files.write(self.folder / "metrics.jsonl", "".join(files.to_json(r) + "\n" for r in rows))
+        self._write_lines("metrics.jsonl", rows)
+
+    def loss_curve(self) -> list[dict[str, Any]]:
+        """Return the mean training loss of each stretch of steps. Older runs have none."""
+        return self._read_lines("loss_curve.jsonl")
+
+    def write_loss_curve(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._write_lines("loss_curve.jsonl", rows)
 
     def summary(self) -> dict[str, Any]:
         return self._read("summary.json", lambda content: dict(json.loads(content)))
@@ -261,6 +266,14 @@ class Run:
 
     def _write_json(self, name: str, value: Mapping[str, Any]) -> None:
         files.write(self.folder / name, files.to_json(value, indent=2) + "\n")
+
+    def _write_lines(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        files.write(self.folder / name, "".join(files.to_json(row) + "\n" for row in rows))
+
+    def _read_lines(self, name: str) -> list[dict[str, Any]]:
+        if not (self.folder / name).exists():
+            return []
+        return self._read(name, lambda text: list(map(json.loads, text.splitlines())))
 
     def _read(self, name: str, parse: Callable[[bytes], T]) -> T:
         path = self.folder / name

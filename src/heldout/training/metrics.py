@@ -19,6 +19,7 @@ from heldout.scoring.model import LogProbs
 from heldout.scoring.scores import exp
 from heldout.support.errors import Diverged
 from heldout.training.distributed.collectives import Collectives
+from heldout.training.loss_curve import LossCurve
 from heldout.training.validation import HeldOutLoss
 
 VALIDATION_METRICS = ("val_loss", "val_perplexity", "val_tokens", "val_capped")
@@ -80,6 +81,7 @@ class MetricsBuffer:
         self._since_validation = _RunningSums(**saved.get("since_validation", {}))
         self._since_logging = _RunningSums(**saved.get("since_point", {}))
         self._last_step: dict[str, Any] = dict(saved.get("last", {}))
+        self.loss_curve = LossCurve(saved.get("loss_curve", ()))
         self._micro_batches: dict[int, tuple[Tensor, int]] = {}  # loss and tokens, by batch index
         self._buffer: list[_BufferedStep] = []
         self._grad_norm: Tensor | None = None
@@ -91,6 +93,7 @@ class MetricsBuffer:
             "since_validation": dataclasses.asdict(self._since_validation),
             "since_point": dataclasses.asdict(self._since_logging),
             "last": dict(self._last_step),
+            "loss_curve": list(self.loss_curve.points),
         }
 
     def restart_timer(self) -> None:
@@ -130,6 +133,7 @@ class MetricsBuffer:
             require_finite(loss, f"The training loss at step {step.number}")
             self._since_validation.add(loss, step.tokens, seconds)
             self._since_logging.add(loss, step.tokens, seconds)
+            self.loss_curve.add(step.number, loss)
             self._last_step = {"epoch": step.epoch, "lr": step.learning_rate}
             self._last_step["grad_norm"] = step.grad_norm
             if trainer.log_every_n_steps and step.number % trainer.log_every_n_steps == 0:

@@ -183,6 +183,7 @@ class RunRecorder(lightning.Callback):
             self.run.write_model(module.model.description(), weights)
         if self.history or self.run.metrics():
             self.run.write_metrics(self.history)
+            self.run.write_loss_curve(module.metrics_buffer.loss_curve.rows())
 
 
 def _weights_of(module: LanguageModule) -> dict[str, torch.Tensor]:
