@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from heldout.analysis import comparison
+from heldout.analysis.comparison import ranking as comparison
 from heldout.analysis.next_tokens import next_tokens
 from heldout.analysis.per_item import score_pooled
 from heldout.analysis.rows import Per, RowScorer, RowSettings, score_inputs

@@ -8,14 +8,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from heldout.analysis.comparison import compare_runs
+from heldout.analysis.comparison.ranking import compare_runs
+from heldout.analysis.comparison.scored_runs import load_scored_runs
 from heldout.analysis.formatting import (
     comparison_header,
     comparison_rows,
     scored_text_name,
     settings_text,
 )
-from heldout.analysis.scored_runs import load_scored_runs
 from heldout.cli import printing
 from heldout.cli.spreadsheet import escape_formula
 from heldout.support.errors import log, require

@@ -49,8 +49,8 @@ def demo(settings: Settings) -> Run | None:
     if settings.model_kind == "neural":
         models["the last two, mixed"] = _mixed(run, [*baselines.values()][-1])
 
+    from heldout.analysis.comparison.scored_runs import load_scored_runs
     from heldout.analysis.report.page import write_report
-    from heldout.analysis.scored_runs import load_scored_runs
 
     write_report(load_scored_runs([str(each.folder) for each in models.values()]), run.report)
     printing.heading(f"A sample, learned from {settings.data.label}")

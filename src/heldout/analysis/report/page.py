@@ -9,7 +9,9 @@ import jinja2
 import numpy as np
 
 from heldout.analysis import commands
-from heldout.analysis.comparison import NATS_PER_TOKEN, compare, seed_losses
+from heldout.analysis.comparison.ranking import NATS_PER_TOKEN, compare, seed_losses
+from heldout.analysis.comparison.scored_runs import ScoredRun
+from heldout.analysis.comparison.seed_groups import SeedGroup
 from heldout.analysis.formatting import (
     MEMBER_HEADER,
     comparison_header,
@@ -20,8 +22,6 @@ from heldout.analysis.formatting import (
     scored_text_name,
 )
 from heldout.analysis.report import charts, passages
-from heldout.analysis.scored_runs import ScoredRun
-from heldout.analysis.seed_groups import SeedGroup
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores, exp
 from heldout.support import files

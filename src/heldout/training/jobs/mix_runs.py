@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from heldout.analysis.seed_groups import net_weight_hashes
+from heldout.analysis.comparison.seed_groups import net_weight_hashes
 from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.gate import ExpertOutputs, logsumexp

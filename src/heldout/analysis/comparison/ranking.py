@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from heldout.analysis import comparison_notes
-from heldout.analysis.scored_runs import (
+from heldout.analysis.comparison import notes as comparison_notes
+from heldout.analysis.comparison.scored_runs import (
     PROTOCOL_SETTINGS,
     ScoredRun,
     load_scored_runs,
     require_same_end_tokens,
 )
-from heldout.analysis.seed_groups import SeedGroup, group_by_seed
+from heldout.analysis.comparison.seed_groups import SeedGroup, group_by_seed
 from heldout.scoring import statistics
 from heldout.scoring.scores import exp
 from heldout.scoring.statistics import SeedLosses

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from heldout.analysis.comparison.scored_runs import ScoredRun, window_notes
+from heldout.analysis.comparison.seed_groups import SeedGroup, repeated_seeds
 from heldout.analysis.formatting import override_value
-from heldout.analysis.scored_runs import ScoredRun, window_notes
-from heldout.analysis.seed_groups import SeedGroup, repeated_seeds
 from heldout.runs.leakage import find_leaks
 from heldout.scoring import statistics
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from heldout.analysis.scored_runs import ScoredRun
+from heldout.analysis.comparison.scored_runs import ScoredRun
 from heldout.runs.folder import Run
 from heldout.support.errors import HeldoutError
 from heldout.support.files import sha256, to_json

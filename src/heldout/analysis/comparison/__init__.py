@@ -1,0 +1,1 @@
+"""`heldout compare`: which runs to set side by side, and what their differences show."""
