@@ -57,7 +57,7 @@ if [ -n "${HELDOUT_PYTHON-}" ]; then
   fi
   case $interpreter in /*) ;; *) interpreter=$PWD/$interpreter ;; esac
   export PYTHONPATH=$root/src${PYTHONPATH:+:$PYTHONPATH}
-  program=("$interpreter" -m heldout)
+  program=("$interpreter" -P -m heldout)
   parts=
 fi
 

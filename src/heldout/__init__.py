@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from heldout.nets.base import Net
     from heldout.nets.lstm import LSTM
     from heldout.nets.network import Network
+    from heldout.nets.parts import MLP, Attention
+    from heldout.nets.rotary import RotaryEmbedding
     from heldout.nets.transformer import Transformer
     from heldout.training.callbacks.run_writer import RunWriter
     from heldout.training.datamodule import TextDataModule
@@ -20,11 +22,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LSTM",
+    "MLP",
+    "Attention",
     "HeldoutError",
     "LanguageModule",
     "Model",
     "Net",
     "Network",
+    "RotaryEmbedding",
     "RunWriter",
     "TextDataModule",
     "Transformer",
@@ -43,6 +48,9 @@ _MODULES = {
     "Network": "nets.network",
     "LSTM": "nets.lstm",
     "Transformer": "nets.transformer",
+    "Attention": "nets.parts",
+    "MLP": "nets.parts",
+    "RotaryEmbedding": "nets.rotary",
     "TextDataModule": "training.datamodule",
     "LanguageModule": "training.module",
     "RunWriter": "training.callbacks.run_writer",

@@ -7,8 +7,9 @@ import torch
 from support import shaken
 
 from heldout import LSTM, HeldoutError, Network, Transformer
-from heldout.models.neural import build_network, class_path
+from heldout.models.neural import build_network
 from heldout.nets import lstm
+from heldout.support.importing import class_path
 
 SIZES = {"width": 12, "layers": 2, "context": 16, "ngram_rows": 16}
 TOKENS = torch.randint(20, (2, 9), generator=torch.Generator().manual_seed(1))

@@ -1,6 +1,5 @@
 """Scores and samples with a trained network, through the `LanguageModel` protocol."""
 
-import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,11 +17,13 @@ from heldout.nets.base import Net
 from heldout.nets.head import CONFIDENCE_FEATURES, Head, LogitsHead, confidence_features
 from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network
+from heldout.nets.parts import MLP, PART_KEYS, Attention
 from heldout.nets.pretrained import Pretrained
 from heldout.nets.transformer import Transformer
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.scoring.scorer import score_by_spans
 from heldout.support.errors import HeldoutError, require
+from heldout.support.importing import class_path, import_class
 
 # A recurrent net's scoring window, and the overlap that is read only to warm up its hidden state.
 _RECURRENT_WINDOW, _RECURRENT_WARM_UP = 2048, 256
@@ -33,24 +34,23 @@ _BATCH_TOKENS = {"cpu": 4096, "recurrent cpu": 1 << 16, "gpu": 1 << 16, "recurre
 _LOGITS_AT_ONCE = 1 << 26
 
 
-def class_path(net: type) -> str:
-    return f"{net.__module__}.{net.__qualname__}"
+def require_trust(path: str, arguments: Mapping[str, Any], trust_code: bool) -> None:
+    """Refuse a saved net that is from outside heldout, or has such a part, unless it is trusted."""
+    shipped = {*map(class_path, (Transformer, LSTM, Pretrained, Attention, MLP))}
+    shipped |= {"heldout.Attention", "heldout.MLP"}
+    parts = {key: arguments[key] for key in PART_KEYS if isinstance(arguments.get(key), Mapping)}
+    for name, target in [("net", path), *((k, v.get("_target_")) for k, v in parts.items())]:
+        require(
+            trust_code or target in shipped,
+            f"This model's {name} is {target}, from outside heldout, and loading it runs that "
+            "code. If you trust it, pass --trust-code (trust_code=true when training).",
+        )
 
 
 def import_net(path: str, trust_code: bool) -> type[Net]:
     """Import a net by its dotted path. One from outside heldout needs `trust_code`."""
-    require(
-        trust_code or path in map(class_path, (Transformer, LSTM, Pretrained)),
-        f"This model's net is {path}, from outside heldout, and loading it runs that code. "
-        "If you trust it, pass --trust-code (trust_code=true when training).",
-    )
-    module, _, name = path.rpartition(".")
-    try:
-        net = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise HeldoutError(
-            f"Cannot import the net {path}: {error}. Put its folder on PYTHONPATH."
-        ) from None
+    require_trust(path, {}, trust_code)
+    net = import_class(path, f"the net {path}")
     if not (isinstance(net, type) and issubclass(net, Net)):
         raise HeldoutError(f"{path} is not a net: it must be a subclass of heldout.Net.")
     return net
@@ -58,6 +58,7 @@ def import_net(path: str, trust_code: bool) -> type[Net]:
 
 def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
     """Build the network that a model.json describes, with random weights."""
+    require_trust(description["class"], description["arguments"], trust_code)
     net = import_net(description["class"], trust_code)
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
         return Network(

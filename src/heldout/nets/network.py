@@ -12,8 +12,10 @@ from torch import nn
 
 from heldout.nets.base import Net
 from heldout.nets.head import Head, HeadSettings, LogitsHead
+from heldout.nets.parts import PART_KEYS
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
+from heldout.support.importing import class_path
 
 
 class Network(nn.Module):
@@ -32,6 +34,12 @@ class Network(nn.Module):
         super().__init__()
         self.vocab_size = vocab_size
         self.arguments = schema.checked(net, arguments, "model.", supplied={"vocab_size"})
+        for key in PART_KEYS:
+            # A part that is not replaced is no setting of the run.
+            if key not in arguments and self.arguments.get(key) is None:
+                self.arguments.pop(key, None)
+            elif isinstance(part := arguments.get(key), type):  # a saved run can hold only its name
+                self.arguments[key] = {"_target_": class_path(part)}
         self.head_settings = schema.build(HeadSettings, head or {}, "model.head.")
         self.net = _build_net(net, vocab_size, self.arguments)
         self.head: Head | LogitsHead

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from heldout.nets.base import Net
 from heldout.nets.embedding import NgramRows, TokenEmbedding
+from heldout.nets.parts import PartConfig, PartFactory, build_replacement, part_factory
 from heldout.nets.presets import TRANSFORMER_PRESETS
+from heldout.nets.rotary import apply_rotary_emb, rotary_cos_sin
 from heldout.support.errors import require, require_fraction, require_positive
-
-_ROPE_BASE = 1000
 
 
 class KVCache(NamedTuple):
@@ -24,25 +24,14 @@ class KVCache(NamedTuple):
     mlp_input: Tensor
 
 
-# The last two tokens [batch, 2], and each block's KV cache.
+# The last two tokens [batch, 2], and each block's KV cache. With a replaced part, it is all tokens
+# so far and no caches.
 State = tuple[Tensor, list[KVCache]]
 
 
 def norm(x: Tensor) -> Tensor:
     # Not rms_norm, which has no fused kernel on CPU.
     return F.layer_norm(x, x.shape[-1:])
-
-
-def apply_rotary_emb(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """Rotate each pair of channels of [batch, time, heads, head_width] by its position's angle."""
-    pairs = x.float().unflatten(-1, (-1, 2))
-    if torch.compiler.is_compiling():  # Inductor fuses these, and has no code for complex tensors
-        (real, imaginary), (cos, sin) = pairs.unbind(-1), cos_sin.unbind(-1)
-        rotated = [real * cos - imaginary * sin, real * sin + imaginary * cos]
-        return torch.stack(rotated, -1).flatten(-2)
-    # In eager mode, a complex product does the same in one kernel.
-    product = torch.view_as_complex(pairs) * torch.view_as_complex(cos_sin)
-    return torch.view_as_real(product).flatten(-2)
 
 
 class TokenShift(nn.Module):
@@ -59,30 +48,60 @@ class TokenShift(nn.Module):
 
 
 class Block(nn.Module):
-    """Causal self-attention and then an MLP, each with a token shift and a residual connection."""
+    """Causal self-attention and then an MLP, each with a token shift and a residual connection.
+
+    `attention` and `mlp` build replacements for those parts. The default layers belong to the block
+    itself, and not to an `Attention` and an `MLP`, because saved weights name them so.
+    """
 
     def __init__(
-        self, width: int, heads: int, mlp_width: int, dropout: float, attention_dropout: float
+        self,
+        width: int,
+        heads: int,
+        mlp_width: int,
+        dropout: float,
+        attention_dropout: float,
+        attention: PartFactory | None = None,
+        mlp: PartFactory | None = None,
     ) -> None:
         super().__init__()
         self.heads, self.dropout, self.attention_dropout = heads, dropout, attention_dropout
         self.attention_mix, self.mlp_mix = TokenShift(width), TokenShift(width)
+
+        rng_state = torch.get_rng_state()
         self.query_key = nn.Linear(width, 2 * width, bias=False)
         self.value = nn.Linear(width, width, bias=False)
         self.attention_out = nn.Linear(width, width, bias=False)
+        self.attention = build_replacement(attention, rng_state) if attention else None
+        if attention:
+            del self.query_key, self.value, self.attention_out
+
+        rng_state = torch.get_rng_state()
         self.mlp_in = nn.Linear(width, mlp_width, bias=False)
         self.mlp_out = nn.Linear(mlp_width, width, bias=False)
+        self.mlp = build_replacement(mlp, rng_state) if mlp else None
+        if mlp:
+            del self.mlp_in, self.mlp_out
 
     def forward(self, x: Tensor, cos_sin: Tensor, cache: KVCache | None) -> tuple[Tensor, KVCache]:
         attention_input = norm(x)
         shifted = self.attention_mix(attention_input, cache.attention_input if cache else None)
-        attended, keys, values = self.attend(shifted, cos_sin, cache)
-        x = x + F.dropout(self.attention_out(attended), self.dropout, self.training)
+        if self.attention is None:
+            attended, keys, values = self.attend(shifted, cos_sin, cache)
+            attended = self.attention_out(attended)
+        else:
+            attended, keys, values = self.attention(shifted), x.new_empty(0), x.new_empty(0)
+        x = x + F.dropout(attended, self.dropout, self.training)
         del shifted, attended  # without gradients, this frees them before the MLP's peak
 
         mlp_input = norm(x)
-        hidden = F.relu(self.mlp_in(self.mlp_mix(mlp_input, cache.mlp_input if cache else None)))
-        x = x + F.dropout(self.mlp_out(hidden * hidden), self.dropout, self.training)
+        hidden = self.mlp_mix(mlp_input, cache.mlp_input if cache else None)
+        if self.mlp is None:
+            hidden = F.relu(self.mlp_in(hidden))
+            hidden = self.mlp_out(hidden * hidden)
+        else:
+            hidden = self.mlp(hidden)
+        x = x + F.dropout(hidden, self.dropout, self.training)
         return x, KVCache(keys, values, attention_input[:, -1:], mlp_input[:, -1:])
 
     def attend(
@@ -105,7 +124,10 @@ class Block(nn.Module):
 
 
 class Transformer(Net):
-    """A decoder-only transformer. Its state holds the KV cache."""
+    """A decoder-only transformer. Its state holds the KV cache.
+
+    `attention` and `mlp` replace that part of each block (see parts.py).
+    """
 
     presets = TRANSFORMER_PRESETS
     embedding: TokenEmbedding
@@ -122,6 +144,8 @@ class Transformer(Net):
         dropout: float = 0.0,
         embedding_dropout: float = 0.0,
         attention_dropout: float = 0.0,
+        attention: PartConfig | None = None,
+        mlp: PartConfig | None = None,
     ) -> None:
         super().__init__()
         require_positive(
@@ -146,15 +170,39 @@ class Transformer(Net):
             "embedding_dropout": embedding_dropout,
         }
         self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)
-        self.blocks = nn.ModuleList(
-            Block(width, heads, mlp_ratio * width, dropout, attention_dropout)
-            for _ in range(layers)
-        )
+        # A replaced part may look at earlier positions, and knows nothing of a cache.
+        self._rereads = attention is not None or mlp is not None
+        self.blocks = nn.ModuleList()
+        for index in range(layers):
+            offered = {
+                "heads": heads,
+                "mlp_ratio": mlp_ratio,
+                "attention_dropout": attention_dropout,
+                "context": context,
+                "layers": layers,
+                "layer_index": index,
+            }
+            parts = (
+                part_factory("attention", attention, width, offered),
+                part_factory("mlp", mlp, width, offered),
+            )
+            self.blocks.append(
+                Block(width, heads, mlp_ratio * width, dropout, attention_dropout, *parts)
+            )
 
     def forward(
         self, tokens: Tensor, state: State | None = None, *, use_cache: bool = True
     ) -> tuple[Tensor, State | None]:
         """With `use_cache=False`, each block's KV cache is freed at once and the state is None."""
+        if not self._rereads:
+            return self._read(tokens, state, use_cache)
+        window = torch.cat([state[0], tokens], dim=1) if state else tokens
+        hidden = self._read(window, None, use_cache=False)[0]
+        return hidden[:, -tokens.shape[1] :], (window, []) if use_cache else None
+
+    def _read(
+        self, tokens: Tensor, state: State | None, use_cache: bool
+    ) -> tuple[Tensor, State | None]:
         last_tokens, caches = state or (None, [])
         x, last_tokens = self.embedding.embed(tokens, last_tokens)
         x = F.dropout(x, self.dropout, self.training)
@@ -170,7 +218,4 @@ class Transformer(Net):
     def cos_sin(self, offset: int, tokens: Tensor) -> Tensor:
         """Return RoPE's cosines and sines [time, 1, head_width / 2, 2], from position `offset`."""
         positions = torch.arange(offset, offset + tokens.shape[1], device=tokens.device)
-        channels = torch.arange(0, self.head_width, 2, device=tokens.device)
-        inv_freq = _ROPE_BASE ** (channels / -self.head_width)
-        angles = positions[:, None, None] * inv_freq
-        return torch.stack([angles.cos(), angles.sin()], -1)
+        return rotary_cos_sin(positions, self.head_width)

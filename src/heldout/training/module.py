@@ -73,7 +73,7 @@ class LanguageModule(lightning.LightningModule):
         self.init_arguments = given = schema.plain(given | {"window": window, "stride": stride})
         self.save_hyperparameters(dict(given))
         if not isinstance(network, Network):  # `load_from_checkpoint` passes its description
-            checks.require_trusted(network["class"], given, trust_code)
+            checks.require_trusted(network, given, trust_code)
             network = build_network(network, trust_code=True)
         self.network, self.seed = network, given["seed"]
         self.tokenizer = tokenizer_from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer

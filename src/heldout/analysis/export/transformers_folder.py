@@ -12,6 +12,7 @@ from heldout.analysis.export.model_card import model_card
 from heldout.data.hf_models import PRETRAINED_NET
 from heldout.models.neural import NeuralModel
 from heldout.nets.head import Head
+from heldout.nets.parts import PART_KEYS
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model
 from heldout.support.errors import require
@@ -23,12 +24,19 @@ _START_TOKEN = "<|start|>"
 
 def write(run: Run, path: Path) -> None:
     """Create the folder `path`, with the model, its tokenizer and a model card."""
-    net = run.model(lambda description, _: description["class"])
+    description = run.model_description()
+    net = description["class"]
     require(
         net.startswith("heldout.nets."),
         f"{net} is a net from outside heldout, and its code cannot be copied with all that it "
         "imports. Only the transformer, the LSTM and fine-tuned models can be exported.",
     )
+    for key in PART_KEYS:
+        require(
+            not description["arguments"].get(key),
+            f"This transformer has a replaced part, model.{key}, which cannot be exported. To "
+            "share it, copy the run folder, which holds the part's code.",
+        )
     model = load_model(run.folder, "cpu")
     assert isinstance(model, NeuralModel)
     if net == PRETRAINED_NET:

@@ -10,8 +10,8 @@ from typing import Any
 import lightning
 import torch
 
-from heldout.models.neural import class_path
 from heldout.runs import code_hashes, record
+from heldout.support.importing import class_path
 from heldout.training import initialization
 from heldout.training.config.optimizer import SHARED_OPTIMIZER_KEYS
 from heldout.training.datamodule import TextDataModule

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
+from heldout.support.importing import search_current_directory_for
 
 T = TypeVar("T")
 
@@ -20,12 +21,13 @@ def class_of(section: Any, name: str, base: type) -> type:
         isinstance(section, Mapping) and isinstance(section.get("_target_"), str),
         f"{name} needs a class: add +{name}._target_=MODULE.CLASS.",
     )
+    search_current_directory_for(section["_target_"])
     try:
         found = instantiate({"_target_": section["_target_"], "_partial_": True}).func
     except Exception as error:  # a user's module can raise anything on import
         raise HeldoutError(
             f"Cannot import {name}._target_={section['_target_']}: {_cause(error)}\n"
-            "Check the spelling, and put your own code's folder on PYTHONPATH."
+            "Check the spelling, and put its file in the current directory or on PYTHONPATH."
         ) from None
     if not (isinstance(found, type) and issubclass(found, base)):
         raise HeldoutError(f"{name}._target_ must name a {base.__name__} class, not {found!r}.")

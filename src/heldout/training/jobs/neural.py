@@ -12,7 +12,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import EarlyStopping
 
 from heldout.data.corpus import Corpus
-from heldout.models.neural import NeuralModel, import_net
+from heldout.models.neural import NeuralModel, import_net, require_trust
 from heldout.models.precision import matmul_precision
 from heldout.nets.network import Network
 from heldout.runs import record
@@ -53,6 +53,7 @@ class NeuralJob(Job):
         super().__init__(settings)
         # A net in the user's own configuration is trusted. One from init_from needs trust_code.
         trusted = settings.trust_code or not settings.init_from
+        require_trust(settings.model["_target_"], settings.model, trusted)
         self.net_class = import_net(settings.model["_target_"], trusted)
         self.settings = settings = with_base_class_defaults(settings, self.net_class)
         self.hardware = choose_hardware(settings, self.net_class)

@@ -4,25 +4,28 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from heldout.data.tokenizers.base import Tokenizer
-from heldout.nets.base import Net
 from heldout.support.errors import require
 
 # Importing these runs no code but heldout's own.
 _SHIPPED = ("heldout.nets.transformer.Transformer", "heldout.nets.lstm.LSTM")
 
 
-def require_trusted(net: str, sections: Mapping[str, Any], trust_code: bool) -> None:
+def require_trusted(
+    network: Mapping[str, Any], sections: Mapping[str, Any], trust_code: bool
+) -> None:
     """Refuse a checkpoint that names a class which the user has not imported already."""
-    for target in () if trust_code else (net, *_targets(sections)):
+    targets = network["class"], *_targets(network["arguments"]), *_targets(sections)
+    for target in () if trust_code else targets:
         module, _, name = target.rpartition(".")
         found = getattr(sys.modules.get(module), name, None)
         require(
             target in _SHIPPED
-            or (isinstance(found, type) and issubclass(found, Net | Optimizer | LRScheduler)),
+            or (isinstance(found, type) and issubclass(found, Module | Optimizer | LRScheduler)),
             f"This checkpoint names {target}, and loading it would run that code. If you trust "
             "it, import it first, or pass trust_code=True.",
         )

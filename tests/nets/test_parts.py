@@ -1,0 +1,133 @@
+"""`model.mlp` and `model.attention` replace one part of each block, and change nothing else."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import losses, shaken
+from torch import nn
+
+from heldout import MLP, Attention, HeldoutError, Network, RotaryEmbedding, Transformer
+from heldout.training.optim.muon import parameter_groups
+
+SIZES = {"width": 12, "heads": 2, "layers": 2, "context": 16, "ngram_rows": 16}
+TOKENS = torch.randint(20, (2, 9), generator=torch.Generator().manual_seed(1))
+
+
+class Wide(nn.Module):
+    def __init__(self, dim: int, hidden: int = 100):
+        super().__init__()
+        self.up, self.down = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
+
+    def forward(self, x):
+        return self.down(F.gelu(self.up(x)))
+
+
+class RunningMean(nn.Module):
+    def __init__(self, width: int):
+        super().__init__()
+        self.out = nn.Linear(width, width)
+
+    def forward(self, x):
+        return self.out(x.cumsum(1) / torch.arange(1, x.shape[1] + 1)[:, None])
+
+
+class Unmasked(Attention):
+    def attend(self, queries, keys, values):
+        return F.scaled_dot_product_attention(queries, keys, values)
+
+
+class Told(nn.Module):
+    def __init__(self, width, heads, layer_index, mlp_ratio=7, **settings):
+        super().__init__()
+        self.got = width, heads, layer_index, mlp_ratio, settings
+
+
+class Forgetful(MLP):
+    def __init__(self, width):
+        super().__init__(width)
+
+
+def part(cls, **settings):
+    return {"_target_": f"{__name__}.{cls.__name__}", **settings}
+
+
+def build(seed=0, **arguments):
+    torch.manual_seed(seed)
+    return Network(Transformer, 20, **SIZES | arguments)
+
+
+def test_naming_the_stock_parts_trains_bit_for_bit_the_same(train, cli):
+    job = ["model.layers=2", "model.mlp_ratio=2", "model.attention_dropout=0.1", "budget.steps=4"]
+    train(*job, "out=default")
+    stock = ["+model.mlp._target_=heldout.MLP", "+model.attention._target_=heldout.Attention"]
+    train(*job, *stock, "out=named")
+    assert losses("named") == losses("default")
+    assert cli("generate", "named", "--tokens", "3").code == 0  # with no --trust-code
+
+
+@pytest.mark.parametrize("key", ["mlp", "attention"])
+def test_all_other_weights_start_as_in_the_baseline(key):
+    baseline, changed = build().weights(), build(**{key: part(Wide)}).weights()
+    kept = {name for name in changed if f".{key}." not in name}
+    assert len(baseline) - len(kept) == 2 * {"mlp": 2, "attention": 3}[key]
+    assert all(torch.equal(changed[name], baseline[name]) for name in kept)
+    # The part's own weights repeat no other layer's, and follow the seed.
+    own = changed[f"net.blocks.0.{key}.up.weight"]
+    assert not any(torch.isin(own, changed[name]).any() for name in kept)
+    other_seed = build(1, **{key: part(Wide)}).weights()
+    assert not torch.equal(own, other_seed[f"net.blocks.0.{key}.up.weight"])
+
+
+@pytest.mark.parametrize("key", ["mlp", "attention"])
+def test_a_part_that_looks_back_needs_no_cache(key):
+    net, state, steps = shaken(build(**{key: part(RunningMean)})).net.eval(), None, []
+    for tokens in TOKENS.split([3, 1, 1, 4], dim=1):
+        hidden, state = net(tokens, state)
+        steps.append(hidden)
+    torch.testing.assert_close(torch.cat(steps, 1), net(TOKENS)[0], atol=1e-5, rtol=1e-5)
+
+
+def test_a_part_gets_the_settings_for_which_it_has_no_default():
+    blocks = build(mlp=part(Told, extra=1)).net.blocks
+    assert [each.mlp.got for each in blocks] == [(12, 2, i, 7, {"extra": 1}) for i in (0, 1)]
+    assert build(attention=part(Attention, heads=3)).net.blocks[0].attention.heads == 3
+    assert build(mlp=Wide).arguments["mlp"] == part(Wide)
+    assert not {"mlp", "attention"} & build().arguments.keys()
+
+
+def test_a_parts_matrices_train_with_muon():
+    network = build(mlp=part(Wide))
+    groups, up = parameter_groups(network), network.net.blocks[1].mlp.up
+    assert up.weight in set(groups["matrices"])
+    assert up.bias in set(groups["other"])
+
+
+def test_the_rotary_embedding_turns_each_pair_of_channels_by_its_angle():
+    turned = RotaryEmbedding(base=100)(torch.tensor([1.0, 0, 0, 1]).expand(1, 1, 4, 4))
+    fast, slow = torch.arange(4.0), torch.arange(4.0) / 10
+    expected = torch.stack([fast.cos(), fast.sin(), -slow.sin(), slow.cos()], 1)
+    torch.testing.assert_close(turned[0, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (part(Wide, hiden=3), r"Did you mean model\.mlp\.hidden"),
+        (part(Wide, hidden="x"), r"model\.mlp\.hidden must be a whole number"),
+        (part(Wide, dim=3), r"model\.width"),
+        (part(Forgetful), r"mlp_ratio.*test_parts\.py, line"),
+        ({"hidden": 3}, "needs a class"),
+        ("swiglu.SwiGLU", r"\+model\.mlp\._target_="),
+        ({"_target_": "SwiGLU"}, r"MODULE\.CLASS"),
+        ({"_target_": "nowhere.SwiGLU"}, "current directory"),
+        ({"_target_": "os.getcwd"}, r"torch\.nn\.Module"),
+    ],
+)
+def test_mistakes_are_named(config, message):
+    with pytest.raises(HeldoutError, match=message):
+        build(mlp=config)
+
+
+def test_a_leaking_part_is_refused():
+    with pytest.raises(HeldoutError, match="sees the future"):
+        build(attention=part(Unmasked)).require_causal()
