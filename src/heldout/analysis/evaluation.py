@@ -1,13 +1,13 @@
 """`heldout eval`: finds the text, scores it, and saves the scores."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from heldout.analysis.per_item import score_pooled
 from heldout.data import corpus, named
-from heldout.data.documents import DocumentRecorder, DocumentText, document_unit
+from heldout.data.documents import DocumentRecorder, DocumentText, document_unit, sources_of
 from heldout.data.files.finding import find_files
 from heldout.data.files.options import ReadOptions
 from heldout.data.files.text import normalise
@@ -64,6 +64,7 @@ class _EvalText(NamedTuple):
     source: str  # as training would read it, which is how a test split is recognised
     scored: str  # as the protocol scores it
     items: list[str]  # its lines or documents, under --per
+    source_ends: Mapping[str, int] | None = None  # in bytes of the joined items
 
 
 def evaluate(request: EvalRequest, command: str) -> dict[str, Any]:
@@ -87,11 +88,13 @@ def evaluate(request: EvalRequest, command: str) -> dict[str, Any]:
     model = _load_model(request)
     spans = request.window, request.stride, request.batch_size
     if request.per:
-        scores = score_pooled(model, text.items, request.per, *spans, whole=text.scored)
+        scores = score_pooled(
+            model, text.items, request.per, *spans, whole=text.scored, source_ends=text.source_ends
+        )
     elif is_hf:
         scores = score_as_hf(model, text.scored, *spans)
     elif request.no_end_token and end_token_offsets(model, text.scored):
-        scores = score_text(model, str(text.scored), *spans)  # a plain str has no document ends
+        scores = score_text(model, DocumentText(text.scored, (), sources_of(text.scored)), *spans)
         scores = replace(scores, protocol=replace(scores.protocol, no_end_token=True))
     else:
         scores = score_text(model, text.scored, *spans)
@@ -155,7 +158,7 @@ def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
         source = _run_split_text(run, request.split_name)
         is_by_document = request.per == "document" and not request.separator
         if is_by_document and (documents := _run_documents(run, request.split_name, source)):
-            return _EvalText(source, source, documents)
+            return documents
     else:
         raise HeldoutError(
             "A pretrained model has no text of its own. Add --data NAME or --text FILE."
@@ -163,11 +166,25 @@ def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
     corpus_name = request.data or (run and run.config()["data"]["name"])
     if request.protocol == "hf" and str(corpus_name).startswith("wikitext"):
         return _EvalText(source, "\n\n".join(named.hub_rows(source)), [])
-    return _EvalText(source, source, _cut_into_items(request, source))
+    if not request.per:
+        return _EvalText(source, source, [])
+    return _cut_each_source(source, lambda text: _cut_into_items(request, text))
 
 
-def _run_documents(run: Run, split: str, text: str) -> list[str]:
-    """Return the documents of a run's split as training found them, or [] if it found none."""
+def _cut_each_source(text: str, cut: Callable[[Any], list[str]]) -> _EvalText:
+    """Cut each of a text's sources into items by itself, so that no item spans two of them."""
+    if not (isinstance(text, DocumentText) and text.sources):
+        return _EvalText(text, text, cut(text))
+    items, source_ends, size = [], {}, 0
+    for name, own_text in text.by_source().items():
+        own_items = cut(own_text)
+        items += own_items
+        source_ends[name] = size = size + sum(len(each.encode()) for each in own_items)
+    return _EvalText(text, text, items, source_ends)
+
+
+def _run_documents(run: Run, split: str, text: str) -> _EvalText | None:
+    """Return a run's split in the documents that training found, or None if it found none."""
     data = DataSettings(**run.config()["data"])
     has_ends = isinstance(text, DocumentText) and text.ends
     # Saved scores hold the ends only if end tokens were scored. Standard input is gone by now.
@@ -181,8 +198,14 @@ def _run_documents(run: Run, split: str, text: str) -> list[str]:
                 "files cannot be told apart. Documents end at blank lines instead."
             )
     if not (isinstance(text, DocumentText) and text.ends):
-        return []
-    return segments.trimmed_documents((each for each, _ in text.documents()), data.separator)
+        return None
+
+    def cut(own_text: DocumentText) -> list[str]:
+        documents = (each for each, _ in own_text.documents())
+        return segments.trimmed_documents(documents, data.separator)
+
+    found = _cut_each_source(text, cut)
+    return found if found.items else None
 
 
 def _cut_into_items(request: EvalRequest, text: str) -> list[str]:
@@ -212,8 +235,7 @@ def _run_split_text(run: Run, split: str) -> str:
     """Return one of a run's own splits, after checking that its text has not changed."""
     require(not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model.")
     if split == "validation" and run.has_scores(split):
-        saved = run.scores(split)
-        return DocumentText(saved.text.decode(), saved.document_ends)
+        return run.scores(split).scored_text()
     return _split_from_source(run, split)
 
 

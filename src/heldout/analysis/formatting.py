@@ -42,6 +42,26 @@ def member_rows(members: Sequence[Mapping[str, Any]], loss: float) -> list[list[
     ]
 
 
+def source_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Return the header and rows of a summary's sources, without the columns that do not apply."""
+    rows = [
+        {
+            "source": name,
+            "tokens": f"{each['tokens']:,}",
+            "share": f"{each['tokens'] / summary['tokens']:.1%}",
+            "loss": number(each["loss"], 4),
+            "perplexity": number(each["perplexity"]),
+            "95% interval": " to ".join(map(number, each["perplexity_ci95"] or ()))
+            or ("none" if each["zero_probability_tokens"] else "too little text"),
+            "bits per byte": number(each["bits_per_byte"], 4),
+            "unknown": f"{each['unknown_rate']:.2%}" if summary["unknown_tokens"] else "",
+        }
+        for name, each in summary["sources"].items()
+    ]
+    header = [title for title in rows[0] if any(row[title] for row in rows)]
+    return header, [[row[title] for title in header] for row in rows]
+
+
 def scored_text_name(comparison: Mapping[str, Any]) -> str:
     """Name the text that a comparison is on, as in "the test split of ptb"."""
     split, data = comparison["split"], comparison["data"]

@@ -1,7 +1,7 @@
 """`eval --per`: one perplexity for many lines or documents that are each scored alone."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
 from heldout.scoring.model import Ids, LanguageModel
 from heldout.scoring.scorer import Window, choose_window, protocol_of, score_sequences
-from heldout.scoring.scores import Scores, unknown_token_totals
+from heldout.scoring.scores import Scores, unknown_token_totals, with_sources
 from heldout.support.errors import require
 
 
@@ -22,11 +22,12 @@ def score_pooled(
     batch_size: int | None = None,
     *,
     whole: str,
+    source_ends: Mapping[str, int] | None = None,
 ) -> Scores:
     """Score each of `texts` alone, and join the results into one `Scores`.
 
     `whole` is the text that they were cut from. If it is a mixture's validation text, the result
-    is cross-fitted.
+    is cross-fitted. `source_ends` holds the byte at which each source ends in the joined texts.
     """
     tokenizer = model.tokenizer
     sequences = tokenizer.encode_each(texts) if texts else []
@@ -50,7 +51,7 @@ def score_pooled(
         middle = int(tokenizer.byte_lengths(whole, whole_tokens)[: len(whole_tokens) // 2].sum())
         positions = _non_space_offsets(content)[np.cumsum(byte_lengths, dtype=np.int64)]
         log_probs = np.where(positions <= _non_space_offsets(whole.encode())[middle], *results)
-    return Scores(
+    scores = Scores(
         text=content,
         log_probs=log_probs,
         byte_lengths=byte_lengths,
@@ -58,6 +59,7 @@ def score_pooled(
         protocol=dataclasses.replace(protocol, per=per),
         **unknown_token_totals(tokens, log_probs, tokenizer.unknown_id),
     )
+    return with_sources(scores, source_ends or {}, tokens, tokenizer)
 
 
 def _non_space_offsets(content: bytes) -> Ids:

@@ -12,7 +12,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from heldout.analysis.formatting import MEMBER_HEADER, member_rows, number, protocol_details_text
+from heldout.analysis.formatting import (
+    MEMBER_HEADER,
+    member_rows,
+    number,
+    protocol_details_text,
+    source_table,
+)
 from heldout.runs.folder import Run
 from heldout.support.terminal import printable
 
@@ -100,3 +106,7 @@ def metrics(title: str, summary: Mapping[str, Any]) -> None:
     for label, value in rows.items():
         if value:
             say(f"  {label:<16} {value}")
+    if "sources" in summary:
+        heading("By source")
+        header, cells = source_table(summary)
+        table(header, cells, right=range(1, len(header)))

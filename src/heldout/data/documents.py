@@ -5,7 +5,8 @@ the same for every tokenizer.
 """
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -18,20 +19,41 @@ from heldout.data.reading import sources
 class DocumentText(str):
     """A text with the offsets at which its documents end. What follows the last is unfinished.
 
-    Only a tokenizer that closes documents looks at them. To all other code it is a plain string.
+    A text of several named sources also has `sources`, the UTF-8 byte offset at which each ends, in
+    their order. Only a tokenizer that closes documents looks at `ends`, and only the scorer at
+    `sources`. To all other code it is a plain string.
     """
 
     ends: Sequence[int]
+    sources: Mapping[str, int]
 
-    def __new__(cls, text: str, ends: ArrayLike = ()) -> "DocumentText":
+    def __new__(
+        cls, text: str, ends: ArrayLike = (), sources: Mapping[str, int] | None = None
+    ) -> "DocumentText":
         self = super().__new__(cls, text)
-        self.ends = np.asarray(ends, np.int64).tolist()
+        self.ends, self.sources = np.asarray(ends, np.int64).tolist(), dict(sources or {})
         return self
+
+    def by_source(self) -> dict[str, "DocumentText"]:
+        """Return each source's own text, with the ends of its documents."""
+        content, parts, start = self.encode(), {}, 0
+        spans = pairwise([0, *self.sources.values()])
+        for name, (low, high) in zip(self.sources, spans, strict=True):
+            text = content[low:high].decode()
+            first, last = (bisect_right(self.ends, at) for at in (start, start + len(text)))
+            parts[name] = DocumentText(text, [end - start for end in self.ends[first:last]])
+            start += len(text)
+        return parts
 
     def documents(self) -> Iterator[tuple[str, bool]]:
         """Yield each document, and whether it is finished."""
         for index, (start, end) in enumerate(pairwise([0, *self.ends, len(self)])):
             yield self[start:end], index < len(self.ends)
+
+
+def sources_of(text: str) -> Mapping[str, int]:
+    """Return `DocumentText.sources`, which is empty for a plain string."""
+    return text.sources if isinstance(text, DocumentText) else {}
 
 
 def document_unit(split_by: str, shuffle: bool) -> str | None:

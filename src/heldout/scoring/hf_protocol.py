@@ -9,9 +9,10 @@ import math
 
 import numpy as np
 
+from heldout.data.documents import sources_of
 from heldout.scoring.model import CompositeModel, LanguageModel
 from heldout.scoring.scorer import Window, choose_window, make_scores, score_by_spans
-from heldout.scoring.scores import Scores, unknown_token_totals
+from heldout.scoring.scores import Scores, unknown_token_totals, with_sources
 from heldout.support.errors import HeldoutError, require, require_positive
 
 
@@ -27,6 +28,7 @@ def score_as_hf(
         raise HeldoutError("--protocol hf is for one net, with no mixture and no --adapt.")
     require_positive("The ", batch_size=batch_size)
     require(not model.ignores_window, "--protocol hf is about windows, and n-grams have none.")
+    source_ends = sources_of(text)
     text = str(text)  # without the ends of a DocumentText, since the recipe adds no end tokens
     tokens = model.tokenizer.encode(text)
     window, checked_stride = choose_window(model, window, stride, len(tokens))
@@ -37,7 +39,7 @@ def score_as_hf(
     [rest] = score_by_spans(model, [tokens[1:]], window - 1, stride, batch_size, int(tokens[0]))
     scores = make_scores(model, text, tokens, np.insert(rest, 0, np.nan), window, stride)
     scored = ~np.isnan(scores.log_probs)
-    return dataclasses.replace(
+    scores = dataclasses.replace(
         scores,
         log_probs=scores.log_probs[scored],
         # An unscored token's bytes go to the next scored one, so that offsets stay true.
@@ -50,6 +52,7 @@ def score_as_hf(
             tokens[scored], scores.log_probs[scored], model.tokenizer.unknown_id
         ),
     )
+    return with_sources(scores, source_ends, tokens[scored], model.tokenizer)
 
 
 def possible_token_counts(scores: Scores) -> set[int]:

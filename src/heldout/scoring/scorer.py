@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from heldout.data.documents import DocumentText
+from heldout.data.documents import DocumentText, sources_of
 from heldout.scoring.model import (
     CompositeModel,
     Ids,
@@ -18,7 +18,7 @@ from heldout.scoring.model import (
     PackedModel,
     SpanModel,
 )
-from heldout.scoring.scores import Scores, ScoringProtocol, unknown_token_totals
+from heldout.scoring.scores import Scores, ScoringProtocol, unknown_token_totals, with_sources
 from heldout.scoring.windows import END, FIRST, START, Spans, batch_spans, plan_spans, scored_count
 from heldout.support.errors import require, require_positive
 from heldout.support.files import sha256
@@ -161,7 +161,7 @@ def make_scores(
     tokenizer, content = model.tokenizer, text.encode()
     ends = end_token_offsets(model, text)
     protocol = protocol_of(model, content, tokens, window, stride)
-    return Scores(
+    scores = Scores(
         text=content,
         log_probs=log_probs,
         byte_lengths=tokenizer.byte_lengths(text, tokens),
@@ -170,6 +170,7 @@ def make_scores(
         document_ends=ends,
         **unknown_token_totals(tokens, log_probs, tokenizer.unknown_id),
     )
+    return with_sources(scores, sources_of(text), tokens, tokenizer)
 
 
 def end_token_offsets(model: LanguageModel, text: str) -> Sequence[int]:

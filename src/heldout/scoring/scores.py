@@ -2,16 +2,18 @@
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from heldout.data.documents import DocumentText
 from heldout.scoring import statistics
-from heldout.scoring.model import Ids, LogProbs
+from heldout.scoring.model import Ids, LogProbs, TokenizerLike
+from heldout.scoring.source_ranges import SourceRange, find_source_ranges
 from heldout.support.files import sha256
 
 _SLICE = 1 << 22  # tokens or characters handled at once, to bound the temporary arrays
@@ -68,6 +70,14 @@ class ScoringProtocol:
 
 
 @dataclass(frozen=True)
+class ScoredSource(SourceRange):
+    """A source's range, with the two totals that need the token ids, which are not saved."""
+
+    unknown_tokens: int
+    known_nats: float | None
+
+
+@dataclass(frozen=True)
 class Scores:
     """The result of scoring one text, which a run folder saves for each split."""
 
@@ -80,6 +90,7 @@ class Scores:
     # The negative log-likelihood of the other tokens, if any are unknown. Older files lack it.
     known_nats: float | None = None
     document_ends: Sequence[int] = ()  # the character offsets at which an end token was scored
+    sources: Sequence[ScoredSource] = ()  # empty unless the text has several named sources
 
     @property
     def nats(self) -> float:
@@ -96,13 +107,41 @@ class Scores:
         """Return the offset in the text at which each token ends."""
         return np.cumsum(self.byte_lengths, dtype=np.int64)
 
+    def scored_text(self) -> DocumentText:
+        """Return the text with its documents and sources, so that it can be scored again."""
+        sources = {each.name: each.byte_end for each in self.sources}
+        return DocumentText(self.text.decode(), self.document_ends, sources)
+
+    def by_source(self) -> dict[str, "Scores"]:
+        """Return the scores of each named source, which add up to these. One source gives {}.
+
+        Each holds its source's exact text whatever the tokenizer, so they can be compared between
+        runs as whole texts can.
+        """
+        if not self.sources:
+            return {}
+        byte_ends, texts, parts = self.byte_ends(), self.scored_text().by_source(), {}
+        for source in self.sources:
+            content = self.text[source.byte_start : source.byte_end]
+            parts[source.name] = Scores(
+                text=content,
+                log_probs=self.log_probs[source.tokens],
+                byte_lengths=np.diff(source.own_byte_ends(byte_ends), prepend=0),
+                unknown_tokens=source.unknown_tokens,
+                lossless=self.lossless,
+                protocol=replace(self.protocol, text_sha256=sha256(content)),
+                known_nats=source.known_nats,
+                document_ends=texts[source.name].ends,
+            )
+        return parts
+
     def blocks(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
         """Return the nats, tokens and bytes of each block of the bootstrap.
 
         Blocks are cut by bytes, so they are the same for every tokenizer.
         """
-        count = statistics.block_count(len(self.text))
-        edges = np.arange(count + 1) * len(self.text) // count
+        edges = block_edges(len(self.text))
+        count = len(edges) - 1
         nats, tokens, offset = np.zeros(count), np.zeros(count), 0
         for start in range(0, len(self.log_probs), _SLICE):
             ends = offset + np.cumsum(self.byte_lengths[start : start + _SLICE], dtype=np.int64)
@@ -116,6 +155,7 @@ class Scores:
         """Return the metrics that `eval --json` prints and summary.json holds."""
         nats, tokens, words = self.nats, len(self.log_probs), count_words(self.text.decode())
         interval = statistics.loss_interval(*self.blocks()[:2])
+        sources = {name: each.summary() for name, each in self.by_source().items()}
         return {
             "tokens": tokens,
             "bytes": len(self.text),
@@ -132,6 +172,7 @@ class Scores:
             "zero_probability_tokens": int(np.isneginf(self.log_probs).sum()),
             "perplexity_ci95": interval and [exp(bound) for bound in interval],
             "protocol": self.protocol.to_dict(),
+            **({"sources": sources} if sources else {}),
         }
 
     def to_bytes(self) -> bytes:
@@ -141,6 +182,7 @@ class Scores:
             "known_nats": self.known_nats,
             "lossless": self.lossless,
             "protocol": self.protocol.to_dict(),
+            **({"sources": [vars(each) for each in self.sources]} if self.sources else {}),
         }
         smallest_dtype = np.min_scalar_type(int(self.byte_lengths.max()))
         ends = {"document_ends": np.array(self.document_ends)} if self.document_ends else {}
@@ -167,7 +209,26 @@ class Scores:
             protocol=ScoringProtocol(**metadata["protocol"]),
             known_nats=metadata.get("known_nats"),
             document_ends=arrays["document_ends"].tolist() if "document_ends" in arrays else (),
+            sources=[ScoredSource(**each) for each in metadata.get("sources", ())],
         )
+
+
+def block_edges(text_bytes: int) -> NDArray[np.int64]:
+    """Return the byte offsets at which the bootstrap cuts a text, with 0 and its end."""
+    count = statistics.block_count(text_bytes)
+    return np.arange(count + 1) * text_bytes // count
+
+
+def with_sources(
+    scores: Scores, source_ends: Mapping[str, int], tokens: Ids, tokenizer: TokenizerLike
+) -> Scores:
+    """Return the scores of `tokens`, marked with the sources that end at these byte offsets."""
+    sources = []
+    for each in find_source_ranges(source_ends, tokens, scores.byte_lengths, tokenizer.end_ids):
+        own_tokens, own_log_probs = tokens[each.tokens], scores.log_probs[each.tokens]
+        totals = unknown_token_totals(own_tokens, own_log_probs, tokenizer.unknown_id)
+        sources.append(ScoredSource(**vars(each), **totals))
+    return replace(scores, sources=sources)
 
 
 def unknown_token_totals(

@@ -22,7 +22,7 @@ from heldout.training.distributed.collectives import Collectives
 from heldout.training.loss_curve import LossCurve
 from heldout.training.validation import HeldOutLoss
 
-VALIDATION_METRICS = ("val_loss", "val_perplexity", "val_tokens", "val_capped")
+_VALIDATION_METRICS = ("val_loss", "val_loss_margin", "val_perplexity", "val_tokens", "val_capped")
 _STEPS_BETWEEN_FLUSHES = 50
 
 
@@ -39,6 +39,21 @@ def log_at_step(trainer: lightning.Trainer, step: int, metrics: Mapping[str, Any
     for logger in trainer.loggers:
         logger.log_metrics({k: float(v) for k, v in metrics.items() if v is not None}, step)
         logger.save()
+
+
+def source_metrics(stage: str, total: HeldOutLoss) -> dict[str, float]:
+    """Return each source's metrics under names such as `val_loss/code`, which loggers group."""
+    metrics = {}
+    for name, source in total.sources.items():
+        values = {"loss": source.loss, "loss_margin": source.margin}
+        values |= {"perplexity": exp(source.loss), "tokens": source.tokens}
+        metrics |= {f"{stage}_{k}/{name}": v for k, v in values.items() if v is not None}
+    return metrics
+
+
+def is_validation_metric(name: str) -> bool:
+    """Return whether heldout logs `name` at a validation, for the whole text or for a source."""
+    return name.partition("/")[0] in _VALIDATION_METRICS
 
 
 @dataclass(frozen=True)
@@ -155,6 +170,7 @@ class MetricsBuffer:
             "val_tokens": total.tokens,
             "val_capped": total.is_partial,
             "tokens_per_second": means["tokens_per_second"],
+            **source_metrics("val", total),
         }
         return ValidationResult(metrics, total.log_probs)
 

@@ -27,7 +27,12 @@ from heldout.training.datamodule import BatchSpec
 from heldout.training.distributed.collectives import Collectives
 from heldout.training.hooks import always_runs, keep_base_hooks
 from heldout.training.loss import loss_function
-from heldout.training.metrics import VALIDATION_METRICS, MetricsBuffer, ValidationResult
+from heldout.training.metrics import (
+    MetricsBuffer,
+    ValidationResult,
+    is_validation_metric,
+    source_metrics,
+)
 from heldout.training.optim import schedules
 from heldout.training.optim.ema import update_ema
 from heldout.training.optim.optimizers import make_optimizer, with_learning_rate
@@ -256,7 +261,9 @@ class LanguageModule(lightning.LightningModule):
         if self._schedule and self._schedule.follows_validation and self.trainer.state.fn == "fit":
             self._schedule.scheduler.step(metrics["val_loss"])
         # Logging "step" makes it the loggers' x-axis, in place of Lightning's count from 0.
-        self._log_metrics({key: metrics[key] for key in ("step", *VALIDATION_METRICS)})
+        self._log_metrics(
+            {k: v for k, v in metrics.items() if k == "step" or is_validation_metric(k)}
+        )
 
     def finish_validation(self, accumulator: LossAccumulator) -> ValidationResult:
         """Turn the scored batches into metrics. All ranks must call this together."""
@@ -290,7 +297,8 @@ class LanguageModule(lightning.LightningModule):
         if not accumulator.batches:
             return
         total = accumulator.total(Collectives(self.trainer.world_size))
-        self._log_metrics({"test_loss": total.loss, "test_perplexity": exp(total.loss)})
+        metrics = {"test_loss": total.loss, "test_perplexity": exp(total.loss)}
+        self._log_metrics(metrics | source_metrics("test", total))
         if self.trainer.is_global_zero and total.text_sha256:
             if total.is_partial:
                 log.warning("The Trainer limits these results to %d test tokens.", total.tokens)
@@ -306,8 +314,8 @@ class LanguageModule(lightning.LightningModule):
 
     def _forget_last_results(self) -> None:
         """Keep a subclass from taking the last validation's metrics for those of this one."""
-        for name in VALIDATION_METRICS:
-            self.trainer.callback_metrics.pop(name, None)
+        for name in list(filter(is_validation_metric, self.trainer.callback_metrics)):
+            del self.trainer.callback_metrics[name]
 
     def _score_if_missed(self, batch: Any, batch_idx: int) -> None:
         """Score a `TextDataModule` batch that an overridden step did not pass to `super()`."""

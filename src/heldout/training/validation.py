@@ -1,16 +1,20 @@
 """Scores held-out text batch by batch, and sums the validation or test loss over all ranks."""
 
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from heldout.data.tokenizers.base import Ids
+from heldout.data.documents import sources_of
+from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.scoring.model import LogProbs, SpanModel
 from heldout.scoring.scorer import score_spans
+from heldout.scoring.scores import block_edges
+from heldout.scoring.source_ranges import find_source_ranges
+from heldout.scoring.statistics import loss_interval
 from heldout.scoring.windows import END, FIRST, Spans, plan_spans
 from heldout.support.errors import require
 from heldout.training.batches import token_rows
@@ -23,6 +27,21 @@ class ScoringBatch:
     spans: Spans  # the windows of it that this batch scores
     window_and_stride: tuple[int, int]
     text_sha256: str | None  # None for a batch from a user's own DataLoader
+    source_blocks: Mapping[str, Ids] = field(default_factory=dict)  # see `source_blocks`
+
+
+def source_blocks(text: str, tokens: Ids, tokenizer: Tokenizer) -> dict[str, Ids]:
+    """Return, for each source of a text, the token at which each of its bootstrap blocks starts.
+
+    They are the blocks of `Scores.by_source`, so the logged intervals equal the final ones.
+    """
+    byte_lengths = tokenizer.byte_lengths(text, tokens)
+    byte_ends, blocks = np.cumsum(byte_lengths, dtype=np.int64), {}
+    for source in find_source_ranges(sources_of(text), tokens, byte_lengths, tokenizer.end_ids):
+        inner_edges = block_edges(source.byte_end - source.byte_start)[1:-1]
+        starts = np.searchsorted(source.own_byte_ends(byte_ends), inner_edges, side="right")
+        blocks[source.name] = source.token_start + np.append(0, starts)
+    return blocks
 
 
 @dataclass
@@ -54,7 +73,7 @@ def as_scoring_batch(batch: Any, model: SpanModel) -> ScoringBatch:
     spans = plan_spans([len(batch.tokens)], *own)
     ranges = np.searchsorted(spans[:, FIRST], batch.spans[:, [FIRST, END]])
     spans = np.concatenate([spans[:0], *(spans[low:high] for low, high in ranges)])
-    return ScoringBatch(batch.tokens, spans, own, batch.text_sha256)
+    return replace(batch, spans=spans, window_and_stride=own)
 
 
 def score_batch(model: SpanModel, batch: ScoringBatch) -> tuple[Ids, LogProbs]:
@@ -65,11 +84,19 @@ def score_batch(model: SpanModel, batch: ScoringBatch) -> tuple[Ids, LogProbs]:
 
 
 @dataclass(frozen=True)
+class SourceLoss:
+    loss: float  # in nats per token
+    tokens: int
+    margin: float | None  # the 95% interval is the loss plus or minus this
+
+
+@dataclass(frozen=True)
 class HeldOutLoss:
     loss: float  # in nats per token
     tokens: int
     text_sha256: str | None
     log_probs: LogProbs | None  # of each token of the split, if all of it was scored
+    sources: Mapping[str, SourceLoss] = field(default_factory=dict)
 
     @property
     def is_partial(self) -> bool:
@@ -84,6 +111,7 @@ class LossAccumulator:
         self._scored: list[tuple[Ids, LogProbs]] = []
         self._split_tokens = 0
         self._text_sha256: str | None = None
+        self._source_blocks: Mapping[str, Ids] = {}
 
     @property
     def batches(self) -> int:
@@ -91,6 +119,7 @@ class LossAccumulator:
 
     def add(self, model: SpanModel, batch: ScoringBatch) -> None:
         self._split_tokens, self._text_sha256 = len(batch.tokens), batch.text_sha256
+        self._source_blocks = batch.source_blocks
         self._scored.append(score_batch(model, batch))
 
     def total(self, collectives: Collectives) -> HeldOutLoss:
@@ -115,4 +144,21 @@ class LossAccumulator:
             for positions, values in self._scored:
                 log_probs[positions] = values
             log_probs = collectives.sum(torch.from_numpy(log_probs)).numpy()
-        return HeldOutLoss(nats / tokens, int(tokens), self._text_sha256, log_probs)
+        sources = self._source_losses(collectives) if self._source_blocks else {}
+        return HeldOutLoss(nats / tokens, int(tokens), self._text_sha256, log_probs, sources)
+
+    def _source_losses(self, collectives: Collectives) -> dict[str, SourceLoss]:
+        """Sum each block of each source over all ranks. A source that went unscored is left out."""
+        starts = np.concatenate(list(self._source_blocks.values()))
+        sums = np.zeros((2, len(starts)))  # [nats and tokens, blocks]
+        for positions, values in self._scored:
+            block = np.searchsorted(starts, positions, side="right") - 1
+            sums[0] -= np.bincount(block, values, len(starts))
+            sums[1] += np.bincount(block, minlength=len(starts))
+        sums, losses = collectives.sum(torch.from_numpy(sums)).numpy(), {}
+        for name, blocks in self._source_blocks.items():
+            (nats, tokens), sums = np.split(sums, [len(blocks)], axis=1)
+            if tokens.any():
+                loss, interval = float(nats.sum() / tokens.sum()), loss_interval(nats, tokens)
+                losses[name] = SourceLoss(loss, int(tokens.sum()), interval and interval[1] - loss)
+        return losses

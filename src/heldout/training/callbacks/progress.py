@@ -9,6 +9,8 @@ from heldout.support.terminal import ProgressMeter
 from heldout.training.callbacks.recorder import RunRecorder
 from heldout.training.optim import schedules
 
+_SOURCES_PER_LINE = 3
+
 
 class ProgressLog(lightning.Callback):
     """Logs a line at the start of training, and one for each validation."""
@@ -55,7 +57,18 @@ def _describe(row: dict[str, Any], best: bool) -> str:
         f"(on {row['val_tokens']:,} tokens)" if row["val_capped"] else "",
         "best" if best else "",
     ]
-    return "  ".join(filter(None, parts))
+    return "\n".join(["  ".join(filter(None, parts)), *_describe_sources(row)])
+
+
+def _describe_sources(row: dict[str, Any]) -> list[str]:
+    """Return indented lines with each source's loss and the margin of its 95% interval."""
+    cells = []
+    for name in (key.removeprefix("val_loss/") for key in row if key.startswith("val_loss/")):
+        margin = row.get(f"val_loss_margin/{name}")
+        loss = f"{name} {row[f'val_loss/{name}']:.4f}"
+        cells.append(loss if margin is None else f"{loss} ± {margin:.4f}")
+    lines = range(0, len(cells), _SOURCES_PER_LINE)
+    return ["    " + "   ".join(cells[at : at + _SOURCES_PER_LINE]) for at in lines]
 
 
 class ProgressBar(lightning.Callback):

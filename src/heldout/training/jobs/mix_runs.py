@@ -42,7 +42,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
     result.require_unused()
     members = [m for run in runs for m in members_of(run, str(run.folder), device, trust_code)]
     _require_distinct(members)
-    text = runs[0].scores("validation").text.decode()
+    text = runs[0].scores("validation").scored_text()
     tokens = members[0].model.tokenizer.encode(text)
     require_mixable_text(tokens, len(members), output_columns([e.model for e in members]))
     outputs = [score_member(member, tokens) for member in members]

@@ -1,5 +1,6 @@
 """Begins and finishes a run folder, for `heldout train`, `heldout mix` and `RunWriter` alike."""
 
+import math
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -94,7 +95,12 @@ def write_single_metrics_row(run: Run, summary: Mapping[str, Any]) -> None:
     """Write the one line of metrics.jsonl for a model that takes no optimizer steps."""
     row = {"epoch": 1, "step": 0, "train_loss": None, "val_loss": summary["loss"]}
     row |= {"val_perplexity": summary["perplexity"], "val_tokens": summary["tokens"]}
-    run.write_metrics([row | {"val_capped": False, "tokens_per_second": None}])
+    row |= {"val_capped": False, "tokens_per_second": None}
+    for name, source in summary.get("sources", {}).items():
+        row |= {f"val_{key}/{name}": source[key] for key in ("loss", "perplexity", "tokens")}
+        if interval := source["perplexity_ci95"]:
+            row[f"val_loss_margin/{name}"] = math.log(interval[1]) - source["loss"]
+    run.write_metrics([row])
 
 
 def finish(run: Run, model: LanguageModel, sample_tokens: int, seed: int) -> None:
