@@ -1,5 +1,6 @@
 import math
 from itertools import accumulate
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ WORDS = st.lists(st.sampled_from(["the", "cat", "yak", "é", "語", " ", "  ", "
 
 @given(st.lists(st.tuples(WORDS, WORDS), min_size=2, max_size=4))
 def test_each_source_equals_a_loop_over_the_tokens(model, drawn):
-    texts = ["".join([*before, "dog", *after, "\n"]) for before, after in drawn]
+    texts = ["".join([*before, "a dog", *after]) for before, after in drawn]
     text, tokenizer = joined(texts), model.tokenizer
     scores = Scores.from_bytes(score_text(model, text).to_bytes())
 
@@ -97,13 +98,15 @@ END, START = 1, 2
             {"a": 4, "b": 8},
             [("a", 0, 4, 0, 2), ("b", 4, 8, 2, 4)],
         ),
+        ([0, 0, 0], [4, 0, 4], {"a": 4, "b": 8}, [("a", 0, 4, 0, 2), ("b", 4, 8, 2, 3)]),
         ([0, 0], [4, 4], {"a": 4, "empty": 4, "b": 8}, [("a", 0, 4, 0, 1), ("b", 4, 8, 1, 2)]),
         ([0, 0], [3, 5], {"a": 4, "inside": 5, "b": 8}, [("a", 0, 4, 0, 1), ("b", 4, 8, 1, 2)]),
         ([0, 0], [4, 2], {"a": 4, "b": 6, "spaces": 8}, [("a", 0, 4, 0, 1), ("b", 4, 8, 1, 2)]),
     ],
 )
 def test_tokens_at_a_boundary(tokens, byte_lengths, source_ends, expected):
-    found = find_source_ranges(source_ends, np.array(tokens), np.array(byte_lengths), {END})
+    tokenizer = SimpleNamespace(start_id=START, end_ids={END})
+    found = find_source_ranges(source_ends, np.array(tokens), np.array(byte_lengths), tokenizer)
     assert [tuple(vars(each).values()) for each in found] == expected
 
 

@@ -54,6 +54,13 @@ class EvalRequest:
     no_end_token: bool = False
 
     @property
+    def data_run(self) -> Run | None:
+        """The run whose split `--data` asks for, unless it names a corpus."""
+        if not self.data or self.data in named.CORPORA or not Path(self.data).expanduser().is_dir():
+            return None
+        return Run.open(self.data)
+
+    @property
     def split_name(self) -> str:
         return self.split or ("text" if self.text else "validation")
 
@@ -152,8 +159,10 @@ def _read_whole(files: sources.Files, data: Mapping[str, Any]) -> str:
 
 def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
     require(request.read_options == ReadOptions(), "--column and the like go with --text.")
-    if request.data:
-        source = named.read_split(request.data, request.split_name).decode()
+    corpus_name = None if request.data_run else request.data
+    run = request.data_run or run
+    if corpus_name:
+        source = named.read_split(corpus_name, request.split_name).decode()
     elif run:
         source = _run_split_text(run, request.split_name)
         is_by_document = request.per == "document" and not request.separator
@@ -161,9 +170,9 @@ def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
             return documents
     else:
         raise HeldoutError(
-            "A pretrained model has no text of its own. Add --data NAME or --text FILE."
+            "A pretrained model has no text of its own. Add --data NAME, --data RUN or --text FILE."
         )
-    corpus_name = request.data or (run and run.config()["data"]["name"])
+    corpus_name = corpus_name or (run and run.config()["data"]["name"])
     if request.protocol == "hf" and str(corpus_name).startswith("wikitext"):
         return _EvalText(source, "\n\n".join(named.hub_rows(source)), [])
     if not request.per:
@@ -280,6 +289,7 @@ def _save_to_out(
     out: Run, run: Run | None, request: EvalRequest, scores: Scores, command: str
 ) -> None:
     """Write the folder of `--out`, which `compare` and `report` take like a run."""
+    data = request.data_run.meta()["data"] if request.data_run else request.data
     with out.locked():
         out.require_unused()
         out.update_meta(
@@ -289,7 +299,7 @@ def _save_to_out(
             command=command,
             working_directory=str(Path.cwd()),
             split=request.split_name,
-            data=request.data or request.text or (run and run.meta()["data"]),
+            data=data or request.text or (run and run.meta()["data"]),
             training=run.meta()["training"] if run else {},
             splits={"train": run.meta()["splits"]["train"]} if run else {},
         )

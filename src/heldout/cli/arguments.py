@@ -120,7 +120,11 @@ def _add_scoring_options(sub: argparse.ArgumentParser) -> None:
 def _add_eval_options(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--split", choices=["validation", "test"], help="default: validation")
     text = sub.add_mutually_exclusive_group()
-    text.add_argument("--data", metavar="NAME", help="tinyshakespeare, wikitext-2[-raw] or ptb")
+    text.add_argument(
+        "--data",
+        metavar="NAME|RUN",
+        help="a named corpus such as wikitext-2, or a run whose split to score",
+    )
     text.add_argument("--text", metavar="FILE", help="a file, folder or glob; - for standard input")
     _add_scoring_options(sub)
     add = sub.add_argument

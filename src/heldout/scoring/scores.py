@@ -153,9 +153,11 @@ class Scores:
 
     def summary(self) -> dict[str, Any]:
         """Return the metrics that `eval --json` prints and summary.json holds."""
-        nats, tokens, words = self.nats, len(self.log_probs), count_words(self.text.decode())
+        nats, tokens = self.nats, len(self.log_probs)
         interval = statistics.loss_interval(*self.blocks()[:2])
         sources = {name: each.summary() for name, each in self.by_source().items()}
+        # A source's last word ends with it, even if no white space follows.
+        words = sum(each["words"] for each in sources.values()) or count_words(self.text.decode())
         return {
             "tokens": tokens,
             "bytes": len(self.text),
@@ -224,7 +226,7 @@ def with_sources(
 ) -> Scores:
     """Return the scores of `tokens`, marked with the sources that end at these byte offsets."""
     sources = []
-    for each in find_source_ranges(source_ends, tokens, scores.byte_lengths, tokenizer.end_ids):
+    for each in find_source_ranges(source_ends, tokens, scores.byte_lengths, tokenizer):
         own_tokens, own_log_probs = tokens[each.tokens], scores.log_probs[each.tokens]
         totals = unknown_token_totals(own_tokens, own_log_probs, tokenizer.unknown_id)
         sources.append(ScoredSource(**vars(each), **totals))

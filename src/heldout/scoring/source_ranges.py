@@ -4,12 +4,12 @@ The text is tokenized and scored as one sequence, so a token can straddle two so
 the one that holds its last byte, which is also how the bootstrap puts tokens into blocks.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from heldout.scoring.model import Ids
+from heldout.scoring.model import Ids, TokenizerLike
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class SourceRange:
 
 
 def find_source_ranges(
-    source_ends: Mapping[str, int], tokens: Ids, byte_lengths: Ids, end_ids: Collection[int]
+    source_ends: Mapping[str, int], tokens: Ids, byte_lengths: Ids, tokenizer: TokenizerLike
 ) -> list[SourceRange]:
     """Return the sources' ranges, given the byte offset at which each ends, in the text's order.
 
@@ -47,15 +47,11 @@ def find_source_ranges(
         token_end = int(np.searchsorted(byte_ends, byte_end, side="right"))
         if token_end == len(tokens):
             byte_end = text_bytes
-        # Tokens without text can stand at a boundary, as in `text</s><s>text`. An end token closes
-        # the source before it, and any other opens the next.
-        while (
-            token_start < token_end < len(tokens)
-            and byte_ends[token_end - 1] == byte_end
-            and not byte_lengths[token_end - 1]
-            and tokens[token_end - 1] not in end_ids
-        ):
-            token_end -= 1
+        elif tokenizer.start_id not in tokenizer.end_ids:
+            # In `text</s><s>text` neither marker has bytes, and <s> belongs to the second source.
+            first_empty = int(np.searchsorted(byte_ends, byte_end)) + 1
+            if tokenizer.start_id in (empty := tokens[first_empty:token_end].tolist()):
+                token_end = first_empty + empty.index(tokenizer.start_id)
         if token_end > token_start:
             ranges.append(SourceRange(name, byte_start, byte_end, token_start, token_end))
             byte_start, token_start = byte_end, token_end

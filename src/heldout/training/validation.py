@@ -37,7 +37,7 @@ def source_blocks(text: str, tokens: Ids, tokenizer: Tokenizer) -> dict[str, Ids
     """
     byte_lengths = tokenizer.byte_lengths(text, tokens)
     byte_ends, blocks = np.cumsum(byte_lengths, dtype=np.int64), {}
-    for source in find_source_ranges(sources_of(text), tokens, byte_lengths, tokenizer.end_ids):
+    for source in find_source_ranges(sources_of(text), tokens, byte_lengths, tokenizer):
         inner_edges = block_edges(source.byte_end - source.byte_start)[1:-1]
         starts = np.searchsorted(source.own_byte_ends(byte_ends), inner_edges, side="right")
         blocks[source.name] = source.token_start + np.append(0, starts)
