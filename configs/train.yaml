@@ -16,9 +16,11 @@ seed: 0
 out: null # a new folder under runs/
 resume: false
 init_from: null
+choices_from: null # a run whose automatic choices of size and precision this one repeats
 trust_code: false # lets init_from load a net from outside heldout
 
 batch_size: 32 # sequences, over all ranks
+lr_scale: 1.0 # multiplies every learning rate of the optimizer
 
 # Training ends at whichever comes first. trainer.max_epochs or trainer.max_steps replaces both.
 budget:

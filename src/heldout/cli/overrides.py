@@ -11,7 +11,7 @@ from heldout.training.config.saved import loggers_by_name, resumed_run
 
 PATH_KEYS = {
     *("data.path", "data.validation", "data.test", "data.dataset"),
-    *("out", "init_from", "tokenizer.name"),
+    *("out", "init_from", "choices_from", "tokenizer.name"),
 }
 _TEXT_KEYS = {
     "data.column",
@@ -81,16 +81,16 @@ def _quote_free_text(override: str, sweeping: bool) -> str:
     if name == "out" and value.startswith("~/"):  # Hydra makes a sweep's folder itself
         value = os.path.expanduser(value)
     if name in PATH_KEYS and os.path.exists(os.path.expanduser(value)):
-        return f"{key}={_quoted(value)}"
+        return f"{key}={quoted(value)}"
     hydra_syntax = value == "null" or "${" in value or re.fullmatch(r"(['\"]).*\1", value)
     if hydra_syntax:
         return override
     is_whole = name in ("out", "data.separator", "data.delimiter")
     choices = value.split(",") if sweeping and not is_whole else [value]
-    return f"{key}={','.join(map(_quoted, choices))}"
+    return f"{key}={','.join(map(quoted, choices))}"
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     # ${...} would expand even in quotes. Backslashes before it are doubled to stay themselves.
     escaped = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
     return QuotedString(escaped, Quote.single).with_quotes()

@@ -22,6 +22,7 @@ _INCIDENTAL = {
     *(f"trainer.{key}" for key in ("default_root_dir", "num_sanity_val_steps", "deterministic")),
     *(f"trainer.{key}" for key in ("fast_dev_run", "inference_mode", "limit_test_batches")),
     "trainer.barebones",
+    "choices_from",  # the choices themselves are among the settings
     *("budget.ends", "budget.by_steps"),  # the steps that budget.minutes came to this time
 }
 # These keys below `data.` change the tokens, and leave the text and its hash as they are.
@@ -42,7 +43,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
     """Add the keys that older runs lack, with the values that do what those runs did."""
-    added = {"scheduler": {"kind": "linear"}} if "optimizer" in config else {}
+    added = {"scheduler": {"kind": "linear"}, "lr_scale": 1.0} if "optimizer" in config else {}
     budget = {"budget": {"minutes": None} | config["budget"]} if "budget" in config else {}
     reading = {"shuffle": False, "delimiter": None, "header_row": None, "sheet": None}
     reading |= dict.fromkeys(TOKENIZING_DATA_KEYS, False)

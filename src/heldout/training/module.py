@@ -35,7 +35,11 @@ from heldout.training.metrics import (
 )
 from heldout.training.optim import schedules
 from heldout.training.optim.ema import update_ema
-from heldout.training.optim.optimizers import make_optimizer, with_learning_rate
+from heldout.training.optim.optimizers import (
+    make_optimizer,
+    scale_learning_rates,
+    with_learning_rate,
+)
 from heldout.training.precision import warn_if_precision_ruins_gradients
 from heldout.training.resume import checks, loop
 from heldout.training.resume.recurrent_state import RecurrentState
@@ -46,8 +50,9 @@ from heldout.training.validation import LossAccumulator, ScoringBatch, as_scorin
 class LanguageModule(lightning.LightningModule):
     """Trains a `Network`, and logs its exact `val_loss` and `val_perplexity`.
 
-    `optimizer` and `scheduler` take the keys of those config groups. The attribute `model` is what
-    gets scored and saved: the network itself, or the exponential moving average (EMA) of it.
+    `optimizer` and `scheduler` take the keys of those config groups, and `lr_scale` multiplies
+    every learning rate. The attribute `model` is what gets scored and saved: the network itself,
+    or the exponential moving average (EMA) of it.
     """
 
     # Lightning's learning-rate finder sets this. A value that is set after a Trainer has seen the
@@ -70,10 +75,12 @@ class LanguageModule(lightning.LightningModule):
         stride: int | None = None,
         compile: bool | str = False,
         trust_code: bool = False,
+        lr_scale: float = 1.0,
     ) -> None:
         super().__init__()
         scheduler = {"kind": scheduler} if isinstance(scheduler, str) else scheduler
         given = {"optimizer": optimizer or {}, "scheduler": scheduler, "seed": seed}
+        given["lr_scale"] = lr_scale
         # These are kept apart from `hparams`, which a subclass may overwrite.
         self.init_arguments = given = schema.plain(given | {"window": window, "stride": stride})
         self.save_hyperparameters(dict(given))
@@ -134,13 +141,17 @@ class LanguageModule(lightning.LightningModule):
         if self._has_new_learning_rate():
             given["optimizer"] = with_learning_rate(given["optimizer"], self.learning_rate)
             self.hparams["optimizer"] = given["optimizer"]
+            self.hparams["lr_scale"] = given["lr_scale"] = 1.0
             self.optimizer_settings = OptimizerSettings.of(given["optimizer"])
         self._configured_with = {"learning_rate": self.learning_rate}
         optimizer = make_optimizer(self.network, given["optimizer"], trainer.precision)
+        scale_learning_rates(optimizer, given["lr_scale"])
         self._schedule = schedules.make_schedule(
             optimizer, given["scheduler"], self.optimizer_settings, schedules.fit_length(trainer)
         )
         settings = dataclasses.asdict(self.optimizer_settings) | given["optimizer"]
+        if given["lr_scale"] != 1:  # older checkpoints lack the key, and would seem to differ
+            settings["lr_scale"] = given["lr_scale"]
         self._resume_state.restore_schedule(trainer, optimizer, self._schedule, settings)
         return {"optimizer": optimizer, "lr_scheduler": self._schedule.for_lightning()}
 

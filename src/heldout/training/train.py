@@ -61,6 +61,15 @@ def train(settings: Settings) -> Run | None:
     return run
 
 
+def check(settings: Settings) -> None:
+    """Refuse settings that `train` would refuse at its start. This trains and writes nothing.
+
+    It also imports the libraries and tokenizes the text, so that no job's time budget has to.
+    """
+    with _job_for(settings) as job:
+        load_corpus(job.settings)
+
+
 def load_corpus(settings: Settings) -> Corpus:
     corpus = prepare(settings.data, _tokenizer(settings))
     sizes = len(corpus.train), len(corpus.validation)

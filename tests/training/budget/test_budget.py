@@ -76,6 +76,19 @@ def test_it_ends_on_time_though_the_speed_test_was_wrong(cli, timed, machine, te
     assert Run("again").metrics()[-1]["step"] < 10
 
 
+def test_choices_from_makes_seeds_pool_though_the_machine_seems_faster(cli, timed, machine):
+    job = [*NET, "budget.minutes=1"]
+    timed(*job, "out=first")
+    machine.tested_seconds, machine.step_seconds = 0.001, 0.5
+    timed(*job, "seed=1", "out=free")
+    timed(*job, "seed=2", "choices_from=first", "out=pinned")
+    assert Run("free").meta()["chosen"] != Run("first").meta()["chosen"]
+    rows = cli("compare", "first", "free", "pinned", "--json").json()["runs"]
+    assert sorted(row["members"] for row in rows) == [["first", "pinned"], ["free"]]
+    assert Run("pinned").metrics()[-1]["step"] > 1.5 * Run("first").metrics()[-1]["step"]
+    assert timed(*NET, "choices_from=first", code=2).refused("another budget.minutes")
+
+
 def test_resuming_counts_the_time_already_used(timed, machine, signal_at):
     with signal_at(60):
         timed(*NET, "budget.minutes=2", "out=run", code=143)

@@ -120,3 +120,27 @@ def test_regrouping_on_resuming_is_refused_before_it_is_saved(train, cli, signal
         train(*JOB, "optimizer=sgd", "out=run", ok=False)
     assert cli("train", "out=run", "resume=true", "optimizer.other_lr=0.01").refused("is set")
     assert cli("train", "out=run", "resume=true").code == 0
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "doubled"),
+    [
+        ("muon", ["optimizer.lr=0.04", "optimizer.embedding_lr=0.03", "optimizer.other_lr=0.04"]),
+        ("sgd", ["optimizer.lr=0.2"]),
+    ],
+)
+def test_lr_scale_is_the_same_as_typing_every_learning_rate(train, signal_at, optimizer, doubled):
+    job = [*JOB, f"optimizer={optimizer}"]
+    train(*job, *doubled, "out=typed")
+    with signal_at(3):
+        train(*job, "lr_scale=2", "out=scaled", ok=False)
+    train(*job, "out=scaled", "resume=true")
+    assert weight_gap("typed", "scaled") == 0
+
+
+def test_lr_scale_can_be_lowered_on_resuming(train, signal_at):
+    job = [*JOB, "scheduler=constant", "optimizer.warmup_steps=0", "out=run"]
+    with signal_at(3):
+        train(*job, ok=False)
+    train(*job, "resume=true", "lr_scale=0.5")
+    assert Hooks.last.learning_rates == pytest.approx([0.01] * 4)

@@ -82,6 +82,7 @@ def config(trainer: Any, module: LanguageModule, data: TextDataModule) -> dict[s
         "validation": {key: module.init_arguments[key] for key in ("window", "stride")}
         | {"max_tokens": data.max_validation_tokens},
         "batch_size": data.batch_size,
+        "lr_scale": module.init_arguments["lr_scale"],
         "seed": module.seed,
     }
     sections |= _additions("module", module, LanguageModule(module.network, module.tokenizer))

@@ -22,6 +22,7 @@ from heldout.data.hf_models import PRETRAINED_NET
 from heldout.runs.folder import Run
 from heldout.runs.record import flatten
 from heldout.training.config import fine_tuning, saved
+from heldout.training.config.choices_from import with_choices_of
 from heldout.training.config.length import changes_length, without_planned_steps
 from heldout.training.config.settings import Invocation, Origins, Settings, model_kind
 
@@ -50,7 +51,9 @@ def resolve(
     settings = _checked(config, invocation, Origins(frozenset(typed), is_inherited))
     is_fine_tuning = settings.init_from and settings.model["_target_"] == PRETRAINED_NET
     if is_fine_tuning and not is_saved_config:
-        return fine_tuning.with_fine_tuning_defaults(settings)
+        settings = fine_tuning.with_fine_tuning_defaults(settings)
+    if settings.choices_from and not is_inherited:
+        settings = with_choices_of(Run.open(settings.choices_from), settings)
     return settings
 
 

@@ -115,13 +115,15 @@ class Settings:
     checkpoint_seconds: float
     sample_tokens: int
     scheduler: dict[str, Any] = field(default_factory=lambda: {"kind": "linear"})
+    lr_scale: float = 1.0
+    choices_from: str | None = None
     callbacks: dict[str, Any] | None = None
     logger: dict[str, Any] | None = None  # each logger's settings, by its name
     invocation: Invocation = Invocation()
     origins: Origins = Origins()
 
     def __post_init__(self) -> None:
-        require_positive("", batch_size=self.batch_size)
+        require_positive("", batch_size=self.batch_size, lr_scale=self.lr_scale)
         require_not_negative(
             "",
             seed=self.seed,

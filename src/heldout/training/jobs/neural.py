@@ -124,6 +124,7 @@ class NeuralJob(Job):
             window=validation.window,
             stride=validation.stride,
             compile=settings.compile,
+            lr_scale=settings.lr_scale,
         )
         if not self.deadline and (ends := settings.length.planned_ends):
             self.deadline = Deadline(ends)  # it repeats a timed run by its steps

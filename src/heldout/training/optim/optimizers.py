@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from heldout.nets.network import Network
+from heldout.support.errors import require
 from heldout.training.config import instantiate
 from heldout.training.config.optimizer import SHARED_OPTIMIZER_KEYS, OptimizerSettings
 from heldout.training.optim.muon import MuonAdamW, parameter_groups
@@ -37,6 +38,19 @@ def make_optimizer(network: Network, section: Mapping[str, Any], precision: str 
         group, setting = _GROUP_KEYS[key]
         groups[group][setting] = value
     return instantiate.build(arguments, "optimizer", Optimizer, list(groups.values()))
+
+
+def scale_learning_rates(optimizer: Optimizer, factor: float) -> None:
+    """Multiply the learning rate of every parameter group, before a scheduler has read it."""
+    if factor == 1:
+        return
+    for group in optimizer.param_groups:
+        require(
+            group.get("lr") is not None,
+            f"{type(optimizer).__name__} has no learning rate for lr_scale to multiply. Leave "
+            "lr_scale out, or in a study, name another setting with --tune.",
+        )
+        group["lr"] = group["lr"] * factor
 
 
 def with_learning_rate(section: Mapping[str, Any], learning_rate: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from heldout.support.errors import log, require
 # These may change on resuming, as when a run that diverged continues at a lower learning rate.
 _MAY_CHANGE = (
     *("optimizer.", "scheduler.", "trainer.", "callbacks", "budget.", "early_stopping."),
-    "batch_size",
+    *("batch_size", "lr_scale"),
 )
 _MAY_NOT_CHANGE = ("optimizer.kind", "optimizer._target_", "optimizer.average")
 _GROUP_KEYS = ("embedding_lr", "embedding_weight_decay", "other_lr")
