@@ -1,11 +1,12 @@
 """The public Python API: loading, scoring, generating, training and comparing."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from heldout.analysis.comparison import ranking as comparison
+from heldout.analysis.comparison.options import CompareOptions
+from heldout.analysis.comparison.ranking import as_json, compare_folders
 from heldout.analysis.next_tokens import next_tokens
 from heldout.analysis.per_item import score_pooled
 from heldout.analysis.rows import Per, RowScorer, RowSettings, score_inputs
@@ -185,8 +186,16 @@ def train(*overrides: str) -> Path | None:
     return embedded.train([str(each) for each in overrides])
 
 
-def compare(*runs: str | Path, split: str | None = None) -> dict[str, Any]:
-    """Compare runs, and return what `heldout compare --json` prints."""
+def compare(
+    *runs: str | Path,
+    split: str | None = None,
+    baseline: str | Path | None = None,
+    by: str | Sequence[str] = (),
+    best_of: str | Sequence[str] = (),
+    min_effect: float | None = None,
+) -> dict[str, Any]:
+    """Return what `heldout compare --json` prints. The keywords are that command's flags."""
     require(split in (None, "validation", "test"), f"split is validation or test, not {split!r}.")
-    result: dict[str, Any] = json.loads(to_json(comparison.compare_runs(runs, split)))
+    options = CompareOptions(None if baseline is None else str(baseline), by, best_of, min_effect)
+    result: dict[str, Any] = json.loads(to_json(as_json(compare_folders(runs, split, options))))
     return result

@@ -1,10 +1,13 @@
 """Formats results and comparisons as text, alike for the terminal and the report."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 MEMBER_HEADER = ["member", "loss alone", "mean weight", "rise in loss without it"]
+# A plain number is no formula, and an id such as -7 should come through as it is.
+_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[-=+@＝＋－＠]|[\t\r])")
 
 
 def number(value: float | None, decimals: int | None = None) -> str:
@@ -102,3 +105,8 @@ def override_value(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "null" if value is None else str(value)
+
+
+def escape_formula(cell: Any) -> Any:
+    """Put an apostrophe before a text that a spreadsheet would run as a formula."""
+    return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -177,10 +177,34 @@ def _add_runs(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--split", choices=["validation", "test"], help="default: validation")
 
 
+def _add_comparison_options(sub: argparse.ArgumentParser) -> None:
+    """Add the flags that `compare` and `report` share."""
+    add = sub.add_argument
+    add(
+        "--baseline",
+        metavar="RUN|KEY=VALUE",
+        help="the row to subtract from the others (default: the best); KEY=null if it lacks KEY",
+    )
+    repeatable: dict[str, Any] = {"action": "append", "default": [], "metavar": "KEY"}
+    add("--by", **repeatable, help="one comparison for each value of KEY; repeatable")
+    add("--best-of", **repeatable, help="keep each arm's best value of KEY; repeatable")
+    add("--min-effect", type=float, metavar="X", help="call an interval within -X to X equivalent")
+
+
 def _add_compare_options(sub: argparse.ArgumentParser) -> None:
     _add_runs(sub)
+    _add_comparison_options(sub)
+    sub.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        choices=["better", "worse", "equivalent", "no clear difference"],
+        metavar="VERDICT",
+        help="exit 1 unless every difference is better, worse, equivalent or 'no clear difference'"
+        ", as named; repeat it to accept either",
+    )
     formats = sub.add_mutually_exclusive_group()
-    for name in ("json", "csv", "markdown"):
+    for name in ("json", "csv", "markdown", "latex"):
         formats.add_argument(
             f"--{name}", dest="format", action="store_const", const=name, help=f"print {name}"
         )

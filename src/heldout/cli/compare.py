@@ -1,42 +1,98 @@
-"""The commands `heldout compare` and `heldout report`."""
+"""The command `heldout compare`."""
 
 import argparse
-import csv
 import mimetypes
-import re
-import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from heldout.analysis.comparison.ranking import compare_runs
+from heldout.analysis.comparison import tables
+from heldout.analysis.comparison.options import CompareOptions
+from heldout.analysis.comparison.ranking import Comparison, as_json, compare_folders
 from heldout.analysis.comparison.scored_runs import load_scored_runs
-from heldout.analysis.formatting import (
-    comparison_header,
-    comparison_rows,
-    scored_text_name,
-    settings_text,
-)
+from heldout.analysis.formatting import settings_text
 from heldout.cli import printing
-from heldout.cli.spreadsheet import escape_formula
 from heldout.support.errors import log, require
 from heldout.support.files import to_json
-from heldout.support.terminal import printable
 
 _HTML_SUFFIXES = (".html", ".htm")
-_CSV_METRICS = ("value", "spread", "loss", "perplexity", "bits_per_byte")
-_CSV_HEADER = (
-    *("name", "runs", "settings", "unit", *_CSV_METRICS),
-    *("difference", "ci95_low", "ci95_high", "significant", "verdict", "split"),
-)
 
 
 def run(options: argparse.Namespace) -> None:
-    comparison = compare_runs(options.runs, options.split)
+    _require_possible_verdicts(options)
+    comparisons = compare_folders(options.runs, options.split, comparison_options(options))
     if options.format == "json":
-        print(to_json(comparison, indent=2))
+        print(to_json(as_json(comparisons), indent=2))
+    elif options.format == "markdown":
+        print(tables.markdown(comparisons), end="")
+    elif options.format:
+        print({"csv": tables.csv_text, "latex": tables.latex}[options.format](comparisons), end="")
+        for each in comparisons:
+            for note in each.result["notes"]:
+                log.info("%s%s", f"{settings_text(each.by)}: " if each.by else "", note)
     else:
-        printers = {None: _print_table, "csv": _print_csv, "markdown": _print_markdown}
-        printers[options.format](comparison)
+        print_tables(comparisons)
+    if options.require and (failures := _unmet(comparisons, options.require)):
+        log.error(
+            "--require %s is not met:\n  %s", " or ".join(options.require), "\n  ".join(failures)
+        )
+        raise SystemExit(1)
+
+
+def comparison_options(options: argparse.Namespace) -> CompareOptions:
+    return CompareOptions(options.baseline, options.by, options.best_of, options.min_effect)
+
+
+def print_tables(comparisons: Sequence[Comparison]) -> None:
+    """Print each comparison's tables and notes for a terminal."""
+    for comparison in comparisons:
+        if comparison.by:
+            printing.heading(settings_text(comparison.by))
+        losses, *others = tables.all_tables(comparison.result)
+        # Settings go below the name, to leave room for the numbers in a narrow terminal.
+        rows = [
+            [
+                name + (f"\n  {settings}" if settings else ""),
+                value,
+                perplexity,
+                difference.replace(" [", "\n["),
+                verdict,
+            ]
+            for name, settings, value, perplexity, difference, verdict in losses.rows
+        ]
+        header = [losses.header[0], losses.header[2].replace(" per ", "/"), *losses.header[3:]]
+        printing.table(header, rows, right=(1, 2, 3))
+        for table in others:
+            printing.say()
+            printing.table(table.header, table.rows, right=table.numeric)
+        printing.say()
+        for note in [tables.caption(comparison), *comparison.result["notes"]]:
+            printing.say(note)
+
+
+def _require_possible_verdicts(options: argparse.Namespace) -> None:
+    require(
+        options.baseline or "better" not in options.require,
+        "--require better needs --baseline. Without one, each row is compared with the best.",
+    )
+    require(
+        options.min_effect is not None or "equivalent" not in options.require,
+        "--require equivalent needs --min-effect X, the largest difference that does not matter.",
+    )
+
+
+def _unmet(comparisons: Sequence[Comparison], verdicts: Sequence[str]) -> list[str]:
+    """Describe each difference whose verdict is not among `verdicts`."""
+    failures = []
+    for each in comparisons:
+        place = f" with {settings_text(each.by)}" if each.by else ""
+        if not each.result["differences"]:
+            failures.append(f"{each.result['runs'][0]['name']}{place}: nothing to compare it with")
+        failures += [
+            f"{difference['a']}{place}: {difference['verdict']}"
+            for difference in each.result["differences"]
+            if difference["verdict"] not in verdicts
+        ]
+    return failures
 
 
 def report(options: argparse.Namespace) -> None:
@@ -55,58 +111,3 @@ def report(options: argparse.Namespace) -> None:
     )
     write_report(load_scored_runs(options.runs, options.split), path)
     printing.say(str(path))
-
-
-def _caption(comparison: dict[str, Any]) -> str:
-    return f"Scored on {scored_text_name(comparison)}."
-
-
-def _print_table(comparison: dict[str, Any]) -> None:
-    # Settings go below the name, to leave room for the numbers in a narrow terminal.
-    header = comparison_header(comparison)
-    rows = [
-        [
-            name + (f"\n  {settings}" if settings else ""),
-            value,
-            perplexity,
-            difference.replace(" [", "\n["),
-            verdict,
-        ]
-        for name, settings, value, perplexity, difference, verdict in comparison_rows(comparison)
-    ]
-    printing.table([header[0], header[2].replace(" per ", "/"), *header[3:]], rows, right=(1, 2, 3))
-    for note in [_caption(comparison), *comparison["notes"]]:
-        printing.say(note)
-
-
-def _print_markdown(comparison: dict[str, Any]) -> None:
-    def escaped(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable(text).replace("\n", " "))
-
-    header = comparison_header(comparison)
-    rows = [[*map(escaped, row[:2]), *row[2:]] for row in comparison_rows(comparison)]
-    for row in [header, ["---", "---", "---:", "---:", "---:", "---"], *rows]:
-        print(f"| {' | '.join(row)} |")
-    for note in [_caption(comparison), *comparison["notes"]]:
-        # A note holds the user's names, and at the odd indices its commands as code spans.
-        parts = re.split(r"(`[^`\n]+`)", note)
-        print("\n" + "".join((printable if i % 2 else escaped)(p) for i, p in enumerate(parts)))
-
-
-def _print_csv(comparison: dict[str, Any]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(_CSV_HEADER)
-    differences: list[dict[str, Any]] = [{}, *comparison["differences"]]
-    for row, difference in zip(comparison["runs"], differences, strict=True):
-        cells = [
-            *(row["name"], len(row["members"]), settings_text(row["settings"]), comparison["unit"]),
-            *(row[key] for key in _CSV_METRICS),
-            *(difference.get("difference"), *(difference.get("ci95") or [None, None])),
-            *(difference.get("significant"), difference.get("verdict", "lowest loss")),
-            comparison["split"],
-        ]
-        writer.writerow(
-            escape_formula(printable(cell)) if isinstance(cell, str) else cell for cell in cells
-        )
-    for note in comparison["notes"]:
-        log.info("%s", note)

@@ -5,23 +5,15 @@ import csv
 import json
 import math
 import os
-import re
 import stat
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from heldout.analysis.formatting import escape_formula
 from heldout.scoring.items import Row
 from heldout.support.terminal import printable
-
-# A plain number is no formula, and an id such as -7 should come through as it is.
-_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[-=+@＝＋－＠]|[\t\r])")
-
-
-def escape_formula(cell: Any) -> Any:
-    """Put an apostrophe before a text that a spreadsheet would run as a formula."""
-    return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 class CsvWriter:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -21,6 +21,7 @@ from heldout.support.staging import remove_leftover
 T = TypeVar("T")
 
 FORMAT_VERSION = 2
+SCORES_SO_FAR = "best-so-far"  # the name of the scores that a job keeps until it has finished
 _META, _LOCK, _SKETCHES = "meta.json", ".lock", "training_texts.safetensors"
 _FILES = (
     *("config.yaml", "model.json", "model.safetensors", "tokenizer.json", "metrics.jsonl"),
@@ -91,10 +92,10 @@ class Run:
         require(
             self.finished,
             f"{self.folder} is unfinished (status: {self.meta()['status']}). Wait for it, or "
-            f"{self._how_to_finish()}.",
+            f"{self.how_to_finish()}.",
         )
 
-    def _how_to_finish(self) -> str:
+    def how_to_finish(self) -> str:
         """Return the advice for an unfinished folder, which depends on what was writing it."""
         meta = self.meta()
         if "command" in meta:
@@ -115,7 +116,7 @@ class Run:
                 f"{self.folder} holds a finished run, which is never overwritten. Name another."
                 if self.finished
                 else f"{self.folder} holds an unfinished run. Name a new folder, or "
-                f"{self._how_to_finish()}."
+                f"{self.how_to_finish()}."
             )
         names = [p.name for p in self.folder.glob("*") if not p.name.startswith(".")]
         require(not names, f"{self.folder} is not empty (it holds {names[:3]}). Name a new folder.")
@@ -257,6 +258,16 @@ class Run:
     def write_other_scores(self, name: str, scores: Scores) -> None:
         files.write(self.folder / "scores" / f"{name}.safetensors", scores.to_bytes())
 
+    def scores_so_far(self) -> Scores | None:
+        """Return the validation scores of an unfinished run's best model, if it has saved any."""
+        for name in (SCORES_SO_FAR, "validation"):  # the job may be finishing just now
+            with suppress(HeldoutError):
+                return self.scores(name)
+        return None
+
+    def delete_scores_so_far(self) -> None:
+        (self.folder / "scores" / f"{SCORES_SO_FAR}.safetensors").unlink(missing_ok=True)
+
     def samples(self) -> str:
         exists = (self.folder / "samples.txt").exists()
         return self._read("samples.txt", bytes.decode) if exists else ""
@@ -284,7 +295,7 @@ class Run:
         except (ValueError, KeyError, TypeError, SafetensorError, yaml.YAMLError) as error:
             problem = f"is damaged ({type(error).__name__}: {str(error)[:100]})"
         if name != _META and self.exists and not self.finished:
-            fix = f"The run is unfinished. Wait for it, or {self._how_to_finish()}."
+            fix = f"The run is unfinished. Wait for it, or {self.how_to_finish()}."
         else:
             fix = "The run was changed or not copied whole. Copy it again, or make it anew."
         raise HeldoutError(f"{path} {problem}. {fix}")

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,8 @@ Floats = NDArray[np.float64]
 
 MIN_BLOCKS, MAX_BLOCKS, MIN_BLOCK_BYTES = 10, 40, 500
 _DRAWS = 4000
+_SEED_COUNTS = (*range(3, 11), 12, 15, 20, 25, 30, 40, 50, 75, 100, 200, 500, 1000, 10_000)
+_Z_FOR_POWER = 0.84  # the 80% quantile of the normal distribution
 
 
 def block_count(text_bytes: int) -> int:
@@ -70,6 +73,7 @@ class SeedLosses:
     draws: Floats | None  # [seeds, draws]
     blocks: int
     seed_matters: bool  # false for n-grams and pretrained models
+    seeds: Sequence[int | None] = ()  # which seed each loss is from, if they are to be paired
 
     @property
     def has_one_seed(self) -> bool:
@@ -77,7 +81,11 @@ class SeedLosses:
         return self.seed_matters and len(self.losses) == 1
 
     @staticmethod
-    def of(runs: Sequence[tuple[Floats, Floats]], seed_matters: bool = True) -> "SeedLosses":
+    def of(
+        runs: Sequence[tuple[Floats, Floats]],
+        seed_matters: bool = True,
+        seeds: Sequence[int | None] = (),
+    ) -> "SeedLosses":
         """Build this from a pair of arrays for each run: the nats and the size of each block."""
         draws = [resample(nats, sizes) for nats, sizes in runs]
         return SeedLosses(
@@ -85,6 +93,7 @@ class SeedLosses:
             draws=None if any(each is None for each in draws) else np.array(draws),
             blocks=len(runs[0][0]),
             seed_matters=seed_matters,
+            seeds=seeds,
         )
 
 
@@ -96,28 +105,108 @@ def mean_interval(group: SeedLosses) -> tuple[float, float] | None:
 
 
 def difference_interval(
-    a: SeedLosses, b: SeedLosses, comparisons: int = 1
+    a: SeedLosses, b: SeedLosses, comparisons: int = 1, paired: bool = False
 ) -> tuple[float, float] | None:
-    """Return a 95% interval for mean(a) - mean(b), Bonferroni-corrected for `comparisons`."""
+    """Return a 95% interval for mean(a) - mean(b), Bonferroni-corrected for `comparisons`.
+
+    With `paired`, both have the same seeds, and each seed's difference is one observation.
+    """
     if a.draws is None or b.draws is None:
         return None
-    text_variance = float((a.draws.mean(0) - b.draws.mean(0)).var())
-    variance, seed_variance = text_variance, 0.0
-    # The denominator of Satterthwaite's formula: each variance squared, over its own degrees.
-    denominator = text_variance**2 / (a.blocks - 1)
-    for losses, draws in [(each.losses, each.draws) for each in (a, b) if len(each.losses) > 1]:
-        assert draws is not None
-        # A side with one seed is taken to vary as much as the other.
-        weight = 1 / len(losses) + (a.has_one_seed or b.has_one_seed)
-        between = float(losses.var(ddof=1))
-        # Seeds also differ block by block. `text_variance` holds that part, so it is taken out.
-        within = float((draws - draws.mean(0)).var(1).sum()) / (len(losses) - 1)
-        variance += weight * (between - within)
-        seed_variance += weight * between
-        denominator += (weight * max(0.0, between - within)) ** 2 / (len(losses) - 1)
-    variance = max(variance, text_variance, seed_variance)
-    # A spread that is known from few seeds has few degrees of freedom, which widens the interval.
-    degrees = min(a.blocks - 1, max(1.0, variance**2 / denominator)) if denominator else 1.0
-    margin = t_quantile(1 - 0.05 / comparisons, degrees) * math.sqrt(variance)
+    margin = _Variance.of(a, b, paired).margin(1 - 0.05 / comparisons)
     difference = float(a.losses.mean() - b.losses.mean())
     return difference - margin, difference + margin
+
+
+def seeds_needed(
+    a: SeedLosses,
+    b: SeedLosses,
+    comparisons: int = 1,
+    paired: bool = False,
+    min_effect: float | None = None,
+) -> float | None:
+    """Estimate how many seeds on each side would give the observed difference a verdict.
+
+    That is an interval without zero, or one within `min_effect`, four times out of five. The result
+    is infinite if the text alone leaves too much doubt, and None if no side has a second seed.
+    """
+    variance, confidence = _Variance.of(a, b, paired), 1 - 0.05 / comparisons
+    if not variance.seeds and (a.seed_matters or b.seed_matters):
+        return None
+    size = abs(float(a.losses.mean() - b.losses.mean()))
+    room = max(size, (min_effect or 0) - size)
+    most = max(len(a.losses), len(b.losses))
+    for count in _SEED_COUNTS if variance.seeds else ():
+        planned = variance.with_seeds(count)
+        needed = planned.margin(confidence) + _Z_FOR_POWER * math.sqrt(planned.of_seeds)
+        if count >= most + (len(a.losses) == len(b.losses)) and needed < room:
+            return count
+    return math.inf
+
+
+class _SeedSpread(NamedTuple):
+    """How the seeds of one side, or the differences of paired seeds, vary."""
+
+    count: int
+    between: float  # the variance of a seed's loss
+    within: float  # the part of it that the blocks show, since seeds also differ block by block
+    has_twin: bool  # whether a side with one seed is taken to vary as much
+
+    @property
+    def weight(self) -> float:
+        return 1 / self.count + self.has_twin
+
+
+@dataclass(frozen=True)
+class _Variance:
+    """The parts of the variance of a difference between two mean losses."""
+
+    text: float  # from the bootstrap, so it includes each side's `within`
+    blocks: int
+    seeds: list[_SeedSpread]
+
+    @staticmethod
+    def of(a: SeedLosses, b: SeedLosses, paired: bool) -> "_Variance":
+        assert a.draws is not None
+        assert b.draws is not None
+        sides = [(a.losses, a.draws), (b.losses, b.draws)]
+        if paired:
+            order = [b.seeds.index(seed) for seed in a.seeds] or slice(None)
+            sides = [(a.losses - b.losses[order], a.draws - b.draws[order])]
+        spreads = [
+            _SeedSpread(
+                count=len(losses),
+                between=float(losses.var(ddof=1)),
+                within=float((draws - draws.mean(0)).var(1).sum()) / (len(losses) - 1),
+                has_twin=a.has_one_seed or b.has_one_seed,
+            )
+            for losses, draws in sides
+            if len(losses) > 1
+        ]
+        return _Variance(float((a.draws.mean(0) - b.draws.mean(0)).var()), a.blocks, spreads)
+
+    @property
+    def of_seeds(self) -> float:
+        return sum(each.weight * each.between for each in self.seeds)
+
+    def with_seeds(self, count: int) -> "_Variance":
+        """Return the variance to expect on this text with `count` seeds on each side."""
+        spreads = [
+            each._replace(count=count, has_twin=False)
+            for each in self.seeds
+            for _ in range(1 + each.has_twin)
+        ]
+        before, after = (sum(e.weight * e.within for e in each) for each in (self.seeds, spreads))
+        return _Variance(max(0.0, self.text - before) + after, self.blocks, spreads)
+
+    def margin(self, confidence: float) -> float:
+        """Return half the width of the interval."""
+        beyond_text = [each.weight * (each.between - each.within) for each in self.seeds]
+        variance = max(self.text + sum(beyond_text), self.text, self.of_seeds)
+        # Satterthwaite's formula: a spread that is known from few seeds widens the interval.
+        denominator = self.text**2 / (self.blocks - 1) + sum(
+            max(0.0, part) ** 2 / (each.count - 1)
+            for part, each in zip(beyond_text, self.seeds, strict=True)
+        )
+        degrees = min(self.blocks - 1, max(1.0, variance**2 / denominator)) if denominator else 1.0
+        return t_quantile(confidence, degrees) * math.sqrt(variance)

@@ -3,13 +3,15 @@
 import itertools
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from heldout.analysis.comparison.differences import UNCLEAR
 from heldout.analysis.comparison.scored_runs import ScoredRun, window_notes
 from heldout.analysis.comparison.seed_groups import SeedGroup, repeated_seeds
+from heldout.analysis.comparison.settings import chosen_settings
 from heldout.analysis.formatting import override_value
 from heldout.runs.leakage import find_leaks
 from heldout.scoring import statistics
@@ -27,11 +29,11 @@ def leakage(groups: Sequence[SeedGroup]) -> tuple[list[str], list[str]]:
         if worst and worst.fraction:
             leaking[f"{worst.fraction:.0%}", worst.source].append(each.name)
     warnings = [
-        f"Leakage in {_listed(names)}: {percentage} of the scored text is also in {source}. That "
+        f"Leakage in {listed(names)}: {percentage} of the scored text is also in {source}. That "
         "rewards memorising and lowers the loss, so score all runs on a text that none trained on."
         for (percentage, source), names in leaking.items()
     ]
-    unknown = f"Leakage from the training text of {_listed(unchecked)} is unknown."
+    unknown = f"Leakage from the training text of {listed(unchecked)} is unknown."
     return warnings, [unknown] if unchecked else []
 
 
@@ -55,7 +57,7 @@ def protocols(runs: Sequence[ScoredRun], tokens_differ: bool) -> list[str]:
     """Return notes on differences in how the runs were scored."""
     notes, used = [], [each.scores.protocol for each in runs]
     if option := option_that_changes_tokens(runs):
-        counts = _listed(f"{len(each.scores.log_probs):,}" for each in runs)
+        counts = listed(f"{len(each.scores.log_probs):,}" for each in runs)
         notes.append(
             f"The runs have one tokenizer, but differ in {option}, and so in the number of tokens "
             f"({counts}). They are ranked in bits per byte, not perplexity."
@@ -94,12 +96,12 @@ def _start_token_notes(runs: Sequence[ScoredRun]) -> list[str]:
             by_vocabulary[used.tokenizer_sha256][used.start_token_text].append(each.name)
     notes = []
     for names_by_token in (each for each in by_vocabulary.values() if len(each) > 1):
-        listed = "; ".join(
-            f"{'not recorded' if token is None else repr(token)} in {_listed(names)}"
+        tokens = "; ".join(
+            f"{'not recorded' if token is None else repr(token)} in {listed(names)}"
             for token, names in names_by_token.items()
         )
         notes.append(
-            f"The start tokens {'may differ' if None in names_by_token else 'differ'} ({listed}). "
+            f"The start tokens {'may differ' if None in names_by_token else 'differ'} ({tokens}). "
             "That alone changes a loss, most of all on short texts, so evaluate all again with "
             "the same --start-token-text."
         )
@@ -117,9 +119,12 @@ def automatic_choices(groups: Sequence[SeedGroup]) -> list[str]:
         rows = [group for group in groups if group[0].family == family]
         # A mixture's own config has only defaults. Its members' values are in `chosen`.
         values = [
-            row[0].settings | (_chosen(row[0]) if family == "mixture" else {}) for row in rows
+            row[0].settings | (chosen_settings(row[0].run) if family == "mixture" else {})
+            for row in rows
         ]
-        for key in dict.fromkeys(key for row in rows for each in row for key in _chosen(each)):
+        for key in dict.fromkeys(
+            key for row in rows for each in row for key in chosen_settings(each.run)
+        ):
             found = [override_value(each[key]) if key in each else None for each in values]
             if len(set(found)) > 1:
                 differing.setdefault(key, []).extend(found)
@@ -127,27 +132,27 @@ def automatic_choices(groups: Sequence[SeedGroup]) -> list[str]:
                     overrides.append(f"{key}={found[0]}")
     if not differing:
         return []
-    listed = ", ".join(
+    described = ", ".join(
         f"{key} ({', '.join(dict.fromkeys(value or 'not set' for value in found))})"
         for key, found in differing.items()
     )
     example = f", as in `{shlex.join(overrides)}`" if overrides else ""
     return [
         f"These settings differ between the runs, and heldout chose them for at least one: "
-        f"{listed}. They may explain a difference. To make them equal, train every run with the "
+        f"{described}. They may explain a difference. To make them equal, train every run with the "
         f"same values on its command line{example}."
     ]
 
 
 def seeds_and_intervals(
-    groups: Sequence[SeedGroup], losses: Sequence[statistics.SeedLosses]
+    groups: Sequence[SeedGroup], losses: Sequence[statistics.SeedLosses], comparisons: int
 ) -> list[str]:
     """Return notes on what the intervals count, and on why there may be none."""
     notes = []
     if repeated := [f"{a.name} and {b.name}" for a, b in repeated_seeds(groups)]:
         notes.append(
             "These runs are not pooled as seeds, because they repeat a seed, a model or a "
-            f"mixture's member: {_listed(repeated, '; ')}."
+            f"mixture's member: {listed(repeated, '; ')}."
         )
     if len(losses) > 1 and any(each.has_one_seed for each in losses):
         notes.append(
@@ -157,18 +162,68 @@ def seeds_and_intervals(
     if any(each.draws is None and np.isfinite(each.losses).all() for each in losses):
         needed = statistics.MIN_BLOCKS * statistics.MIN_BLOCK_BYTES
         notes.append(f"There is too little text for an interval, which needs {needed:,} bytes.")
-    elif len(losses) > 2:
+    elif comparisons > 1:
         notes.append(
-            f"The intervals are widened so that all hold together across {len(losses)} rows."
+            f"The intervals are widened so that all hold together across {comparisons} comparisons."
         )
     return notes
 
 
-def _chosen(scored_run: ScoredRun) -> dict[str, Any]:
-    return dict(scored_run.run.meta()["training"].get("chosen", {}))
+def unclear_differences(differences: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return a note on what would settle each difference that is not clear."""
+    names_by_advice = defaultdict(list)
+    for each in differences:
+        if advice := how_to_settle(each):
+            names_by_advice[each["b"], advice].append(each["a"])
+    return [
+        f"There is no clear difference between {listed(names)} and {reference}. {advice}"
+        for (reference, advice), names in names_by_advice.items()
+    ][:_MAX_NAMES]
 
 
-def _listed(names: Iterable[str], separator: str = ", ") -> str:
+def how_to_settle(difference: Mapping[str, Any]) -> str:
+    """Return a sentence on what would give an unclear difference a verdict, or else ""."""
+    if difference["verdict"] != UNCLEAR:
+        return ""
+    if difference["needs_more_text"]:
+        return (
+            "The text is too short for any number of seeds to settle a difference this small, so "
+            "score a longer one."
+        )
+    if seeds := difference["seeds_needed"]:
+        count = f"About {seeds}" if seeds <= 100 else "More than 100"
+        return f"{count} seeds of each would settle it, if the difference stays as it is."
+    return "One seed cannot show how many seeds would settle it, so begin with 3 of each."
+
+
+def opposed_sources(differences: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return a note for each difference whose verdict hides another one on some source."""
+    notes = []
+    for each in differences:
+        overall = each["verdict"].partition(" (")[0]
+        for verdict in ("worse", "better"):
+            sources = [
+                n for n, own in each["sources"].items() if own["verdict"].startswith(verdict)
+            ]
+            if sources and overall != verdict:
+                direction = "lower" if each["difference"] < 0 else "higher"
+                notes.append(
+                    f"{each['a']} is {verdict} than {each['b']} on {listed(sources)}. On the whole "
+                    f"text its loss is {direction} ({each['verdict']})."
+                )
+    return notes
+
+
+def running_jobs(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    names = [row["name"] for row in rows if row["running"]]
+    note = (
+        f"Still running, unless killed: {listed(names)}. Such a row shows the best validation so "
+        "far, and most of a net's gain from a decaying learning rate comes at the end."
+    )
+    return [note] if names else []
+
+
+def listed(names: Iterable[str], separator: str = ", ") -> str:
     distinct = list(dict.fromkeys(names))
     more = len(distinct) - _MAX_NAMES
     return separator.join(distinct[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")

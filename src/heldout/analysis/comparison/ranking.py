@@ -10,19 +10,31 @@ from typing import Any
 import numpy as np
 
 from heldout.analysis.comparison import notes as comparison_notes
-from heldout.analysis.comparison.scored_runs import (
-    PROTOCOL_SETTINGS,
-    ScoredRun,
-    load_scored_runs,
-    require_same_end_tokens,
+from heldout.analysis.comparison.baseline import Baseline
+from heldout.analysis.comparison.costs import cost_columns, cost_notes
+from heldout.analysis.comparison.differences import (
+    BITS_PER_BYTE,
+    NATS_PER_TOKEN,
+    Judge,
+    seed_losses,
+    source_losses,
 )
+from heldout.analysis.comparison.options import CompareOptions
+from heldout.analysis.comparison.partition import (
+    Part,
+    partition,
+    require_known_key,
+    require_same_text,
+)
+from heldout.analysis.comparison.scored_runs import ScoredRun, load_scored_runs, on_equal_terms
 from heldout.analysis.comparison.seed_groups import SeedGroup, group_by_seed
-from heldout.scoring import statistics
+from heldout.analysis.comparison.settings import settings_to_show
+from heldout.analysis.comparison.tuning import keep_best
 from heldout.scoring.scores import exp
 from heldout.scoring.statistics import SeedLosses
 from heldout.support.errors import require
 
-NATS_PER_TOKEN, BITS_PER_BYTE = "nats per token", "bits per byte"
+__all__ = ["NATS_PER_TOKEN", "seed_losses"]
 
 
 @dataclass(frozen=True)
@@ -30,80 +42,133 @@ class Comparison:
     groups: list[SeedGroup]  # one for each row, best first
     leakage_warnings: list[str]  # they are the first of the result's notes too
     result: dict[str, Any]  # what `compare --json` prints
+    by: dict[str, Any]  # the values that set this comparison apart from others, if there are any
+    baseline: int | None  # the index of the baseline's row
+    judge: Judge  # gives further intervals at the level of those in `result`
+
+    @property
+    def reference(self) -> int:
+        """The index of the row that is subtracted from the others: the baseline, or the best."""
+        return self.baseline or 0
+
+    @property
+    def differences(self) -> list[dict[str, Any] | None]:
+        """Each row's difference from the reference, with None for the reference itself."""
+        others = self.result["differences"]
+        return [*others[: self.reference], None, *others[self.reference :]]
 
 
-def compare_runs(paths: Sequence[str | Path], split: str | None) -> dict[str, Any]:
-    """Return what `heldout compare --json` prints for these folders."""
+def load_with_baseline(
+    paths: Sequence[str | Path], split: str | None, options: CompareOptions
+) -> list[ScoredRun]:
+    """Load the named folders, and the baseline's if it is not among them."""
     require(paths, "Name the runs to compare, or a sweep's folder.")
-    runs = load_scored_runs([str(path) for path in paths], split)
+    names = [str(path) for path in paths]
+    if options.baseline and (folder := Path(options.baseline).expanduser()).is_dir():
+        named = {Path(name).expanduser().resolve() for name in names}
+        if not named & {folder.resolve(), folder.resolve().parent}:
+            names.append(options.baseline)
+    return load_scored_runs(names, split)
+
+
+def compare_folders(
+    paths: Sequence[str | Path], split: str | None, options: CompareOptions
+) -> list[Comparison]:
+    runs = load_with_baseline(paths, split, options)
     require(len(runs) > 1, "There is only one run here. Name two or more, or a sweep's folder.")
-    return compare(runs).result
+    return compare_all(runs, options)
+
+
+def as_json(comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    """Return what `heldout compare --json` prints."""
+    if not comparisons[0].by:
+        return comparisons[0].result
+    return {"groups": [{"by": each.by} | each.result for each in comparisons]}
 
 
 def compare(runs: Sequence[ScoredRun]) -> Comparison:
-    """Pool the seeds, rank the groups, and test each group against the best."""
-    _require_same_text(runs)
-    require_same_end_tokens(runs)
-    unit = _common_unit(runs)
-    ranked = sorted(
-        ((group, seed_losses(group, unit)) for group in group_by_seed(runs)),
-        key=lambda pair: pair[1].losses.mean(),
-    )
-    groups, losses = [group for group, _ in ranked], [each for _, each in ranked]
-    shown = _settings_to_show([group[0] for group in groups])
-    rows = [_row(*each) for each in zip(groups, losses, shown, strict=True)]
-    # The best is picked from the results, so any pair of groups could have been the one reported.
-    pairs = max(1, math.comb(len(groups), 2))
-    differences = [
-        _difference(row["name"], rows[0]["name"], own, losses[0], pairs)
-        for row, own in zip(rows[1:], losses[1:], strict=True)
+    require_same_text(runs)
+    return compare_all(runs, CompareOptions())[0]
+
+
+def compare_all(runs: Sequence[ScoredRun], options: CompareOptions) -> list[Comparison]:
+    """Return one comparison for each text and each value of `options.by`."""
+    for flag, keys in [("--by", options.by), ("--best-of", options.best_of)]:
+        for key in keys:
+            require_known_key(runs, key, flag)
+    parts = partition(runs, options.by)
+    baseline = Baseline(runs, options) if options.baseline else None
+    if baseline:
+        parts = baseline.with_shared_runs(parts)
+    rankings = [_rank(part, options) for part in parts]
+    # A best row is picked from the results, so any pair could have been the one reported.
+    sizes = [len(each.groups) for each in rankings]
+    count = sum(size - 1 if baseline else math.comb(size, 2) for size in sizes)
+    judge = Judge(max(1, count), options.min_effect, may_pair_seeds=baseline is not None)
+    return [
+        _comparison(each, baseline.index_in(each.groups, each.by) if baseline else None, judge)
+        for each in rankings
     ]
+
+
+@dataclass(frozen=True)
+class _Ranking:
+    by: dict[str, Any]
+    unit: str
+    groups: list[SeedGroup]  # best first
+    tuning_notes: list[str]
+
+
+def _rank(part: Part, options: CompareOptions) -> _Ranking:
+    require_same_text(part.runs)
+    runs = on_equal_terms(part.runs)
+    unit = _common_unit(runs)
+    ranked = sorted(group_by_seed(runs), key=lambda group: seed_losses(group, unit).losses.mean())
+    return _Ranking(part.by, unit, *keep_best(ranked, options.best_of))
+
+
+def _comparison(ranking: _Ranking, baseline: int | None, judge: Judge) -> Comparison:
+    groups, unit, reference = ranking.groups, ranking.unit, baseline or 0
+    runs, firsts = [each for group in groups for each in group], [group[0] for group in groups]
+    losses, sources = [seed_losses(group, unit) for group in groups], source_losses(groups, unit)
+    rows = [
+        _row(*each)
+        for each in zip(
+            groups, _names(firsts), settings_to_show(firsts), losses, sources, strict=True
+        )
+    ]
+    source_judge = judge.for_parts(len(sources[0]))
+    differences = []
+    for index in (index for index in range(len(groups)) if index != reference):
+        pair = groups[index], groups[reference]
+        by_source = {
+            name: source_judge.difference(pair, own, sources[reference][name])
+            for name, own in sources[index].items()
+        }
+        differences.append(
+            {"a": rows[index]["name"], "b": rows[reference]["name"]}
+            | judge.difference(pair, losses[index], losses[reference])
+            | {"sources": by_source}
+        )
     warnings, unchecked = comparison_notes.leakage(groups)
     notes = [
         *warnings,
+        *comparison_notes.running_jobs(rows),
+        *comparison_notes.opposed_sources(differences),
+        *ranking.tuning_notes,
         *comparison_notes.protocols(runs, tokens_differ=unit == BITS_PER_BYTE),
         *comparison_notes.automatic_choices(groups),
-        *comparison_notes.seeds_and_intervals(groups, losses),
+        *cost_notes(groups, rows, reference),
+        *comparison_notes.seeds_and_intervals(groups, losses, judge.comparisons),
+        *comparison_notes.unclear_differences(differences),
         *unchecked,
     ]
     # One folder may know by name the split that another was given with --text.
     named = next((each for each in runs if each.split != "text"), runs[0])
-    result = {"unit": unit, "split": named.split, "data": named.run.meta()["data"]}
+    result: dict[str, Any] = {"unit": unit, "split": named.split, "data": named.run.meta()["data"]}
+    result["baseline"] = None if baseline is None else rows[baseline]["name"]
     result |= {"runs": rows, "differences": differences, "notes": notes}
-    return Comparison(groups, warnings, result)
-
-
-def seed_losses(group: SeedGroup, unit: str) -> SeedLosses:
-    blocks = [each.scores.blocks() for each in group]
-    return SeedLosses.of(
-        [
-            (nats, tokens) if unit == NATS_PER_TOKEN else (nats / math.log(2), sizes)
-            for nats, tokens, sizes in blocks
-        ],
-        seed_matters=group[0].seed is not None,
-    )
-
-
-def _require_same_text(runs: Sequence[ScoredRun]) -> None:
-    first = runs[0]
-    for other in runs:
-        require(
-            other.scores.protocol.name == first.scores.protocol.name,
-            f"{first.name} and {other.name} used different protocols, which score different "
-            "tokens. Evaluate both with the same --protocol.",
-        )
-        require(
-            other.scores.protocol.per == first.scores.protocol.per
-            or other.scores.text == first.scores.text,
-            f"{first.name} and {other.name} differ in --per, and so in the text that they scored. "
-            "Evaluate both with the same --per.",
-        )
-        require(
-            other.scores.protocol.text_sha256 == first.scores.protocol.text_sha256,
-            f"{first.name} ({first.split}) and {other.name} ({other.split}) were scored on "
-            "different texts, so their results cannot be compared.\nScore each on one text with "
-            "`heldout eval RUN --text FILE --out DIR`, and compare those folders.",
-        )
+    return Comparison(groups, warnings, result, ranking.by, baseline, judge)
 
 
 def _common_unit(runs: Sequence[ScoredRun]) -> str:
@@ -134,73 +199,41 @@ def _common_unit(runs: Sequence[ScoredRun]) -> str:
     return BITS_PER_BYTE
 
 
-def _settings_to_show(runs: Sequence[ScoredRun]) -> list[dict[str, Any]]:
-    """Return, for each run, its values of the settings in which any two of the runs differ."""
-    differing: set[str] = set()
-    shows_text = False
-    texts = {each.name: each.run.meta()["splits"].get("train") for each in runs}
-    for own, other in itertools.permutations(runs, 2):
-        keys = {key for key in own.settings if _differs(key, own.settings, other.settings)}
-        differing |= keys
-        # A file that was edited between two runs differs in no setting.
-        if not any(key.startswith("data.") for key in keys):
-            shows_text |= len({texts[own.name], texts[other.name]} - {None}) > 1
+def _names(firsts: Sequence[ScoredRun]) -> list[str]:
+    """Name each row after its arm if it has one, and after its first folder otherwise."""
+    arms = [each.arm for each in firsts]
     return [
-        {key: value for key, value in each.settings.items() if key in differing}
-        | ({"text.train": texts[each.name][:8]} if shows_text and texts[each.name] else {})
-        for each in runs
+        f"{each.arm} ({each.name})" if each.arm and arms.count(each.arm) > 1 else each.label
+        for each in firsts
     ]
 
 
-def _differs(key: str, own: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Whether this key is worth showing. That an LSTM lacks a transformer's heads is not."""
-    if key in other:
-        return repr(own[key]) != repr(other[key])
-    if key in PROTOCOL_SETTINGS:
-        return True
-    section = key.partition(".")[0]
-    if own[key] is None or section == "code" or "batch_size" not in other:
-        return False
-    class_key = "model" if section == "model" else f"{section}._target_"
-    return key == class_key or own.get(class_key) == other.get(class_key)
-
-
-def _row(group: SeedGroup, losses: SeedLosses, settings: dict[str, Any]) -> dict[str, Any]:
-    first = group[0].scores
+def _row(
+    group: SeedGroup,
+    name: str,
+    settings: dict[str, Any],
+    losses: SeedLosses,
+    sources: dict[str, SeedLosses],
+) -> dict[str, Any]:
+    first, progress = group[0].scores, group[0].progress
     nats = float(np.mean([each.scores.nats for each in group]))
-    has_spread = len(group) > 1 and math.isfinite(nats)
     return {
-        "name": group[0].name,
+        "name": name,
         "members": [each.name for each in group],
         "seeds": [each.seed for each in group if each.seed is not None],
         "settings": settings,
-        "value": float(losses.losses.mean()),
-        "spread": float(losses.losses.std(ddof=1)) if has_spread else None,
+        **_mean_and_spread(losses),
         "loss": nats / len(first.log_probs),
         "perplexity": exp(nats / len(first.log_probs)),
         "bits_per_byte": nats / len(first.text) / math.log(2) if first.lossless else None,
+        **cost_columns(group),
+        "arm": group[0].arm,
+        "running": progress and progress._asdict(),
+        "sources": {source: _mean_and_spread(each) for source, each in sources.items()},
     }
 
 
-def _difference(
-    name: str, best_name: str, own: SeedLosses, best: SeedLosses, pairs: int
-) -> dict[str, Any]:
-    interval = statistics.difference_interval(own, best, pairs)
-    difference = float(own.losses.mean()) - float(best.losses.mean())
-    significant = interval is not None and interval[0] > 0
-    counts_seeds = not (own.has_one_seed or best.has_one_seed)
-    if significant:
-        verdict = "worse" if counts_seeds else "worse (one seed)"
-    elif interval is not None:
-        verdict = "no clear difference"
-    else:
-        verdict = "too little text to say" if math.isfinite(difference) else "infinite loss"
-    return {
-        "a": name,
-        "b": best_name,
-        "difference": difference,
-        "ci95": interval and list(interval),
-        "significant": significant,
-        "counts_seeds": counts_seeds,
-        "verdict": verdict,
-    }
+def _mean_and_spread(losses: SeedLosses) -> dict[str, float | None]:
+    value = float(losses.losses.mean())
+    has_spread = len(losses.losses) > 1 and math.isfinite(value)
+    return {"value": value, "spread": float(losses.losses.std(ddof=1)) if has_spread else None}

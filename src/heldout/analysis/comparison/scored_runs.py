@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from heldout.analysis.commands import eval_command, heldout_command, unused_folder_beside
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
@@ -23,6 +23,17 @@ PROTOCOL_SETTINGS = (
     *("special_tokens", "end_token"),
 )
 _FAMILIES: dict[str, ModelFamily] = {"ngram": "ngram", "mixture": "mixture"}
+_GROUP_NAMES = {"data": "data.name", "tokenizer": "tokenizer.kind"}
+
+
+class Progress(NamedTuple):
+    step: int  # of the last validation
+    steps: int | None  # None if the clock decides when training ends
+
+
+class FailedJob(NamedTuple):
+    run: Run
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,10 +47,34 @@ class ScoredRun:
     settings: dict[str, Any]  # by dotted key, without the seed
     seed: int | None  # None where no seed can change the model
     uses_shared_window: bool = False  # true if `scores` were picked because the windows differed
+    arm: str | None = None  # the name that a study gives this run's row
+    progress: Progress | None = None  # of a job that is still running
+    failed_jobs: Sequence[FailedJob] = ()  # those of the sweep that this run was loaded from
 
     @property
     def name(self) -> str:
         return str(self.run.folder)
+
+    @property
+    def label(self) -> str:
+        return self.arm or self.name
+
+    @property
+    def is_running(self) -> bool:
+        """Whether training goes on. `scores` are then those of the best model so far."""
+        return self.progress is not None
+
+    def setting(self, key: str) -> Any:
+        """Return the value of a dotted key or of a config group such as `data`, or else None."""
+        if key in self.settings:
+            return self.settings[key]
+        if key == "seed":
+            return self.seed
+        if key == "model._target_":
+            return self.run.config()["model"]["_target_"]
+        if named := _GROUP_NAMES.get(key):
+            return self.settings.get(named)
+        return None if self.family == "ngram" else self.run.meta().get("choices", {}).get(key)
 
     def eval_command(self, options: Sequence[str] = (), save: bool = False) -> str:
         """Return the command that scores this text again, with more options."""
@@ -72,31 +107,83 @@ class ScoredRun:
 
 
 def load_scored_runs(paths: Sequence[str], split: str | None = None) -> list[ScoredRun]:
-    """Load runs, sweeps and `eval --out` folders, under one window if they share one."""
-    runs = [run for path in paths for run in _finished_runs(path)]
-    require(runs, f"There is no finished run in {', '.join(paths)}.")
+    """Load runs, sweeps and `eval --out` folders."""
+    scored_runs = [each for path in paths for each in _load_path(path, split)]
+    require(scored_runs, f"There is no finished run in {', '.join(paths)}.")
     # A sweep and one of its jobs may both be named. A lone run may be compared with itself.
-    by_folder: dict[Path, Run] = {}
-    for run in runs:
-        by_folder.setdefault(run.folder.resolve(), run)
+    by_folder: dict[Path, ScoredRun] = {}
+    for each in scored_runs:
+        by_folder.setdefault(each.run.folder.resolve(), each)
     if len(by_folder) > 1:
-        runs = list(by_folder.values())
-    scored_runs = [_load(run, split) for run in runs]
+        scored_runs = list(by_folder.values())
     if split:
         _require_split(scored_runs, split)
-    return _with_shared_window(_with_same_end_tokens(scored_runs))
+    return scored_runs
 
 
-def _finished_runs(path: str) -> list[Run]:
+def on_equal_terms(scored_runs: Sequence[ScoredRun]) -> list[ScoredRun]:
+    """Pick, for runs on one text, saved scores with the same end tokens and if possible window."""
+    equal = _with_shared_window(_with_same_end_tokens(list(scored_runs)))
+    _require_same_end_tokens(equal)
+    return equal
+
+
+def _load_path(path: str, split: str | None) -> list[ScoredRun]:
     folder = Path(path).expanduser()
     if Run(folder).exists or not (jobs := Run.all_in(folder)):
         run = Run.open(path)
+        if running := _load_running(run, split):
+            return [running]
+        require(not _is_training(run), f"{run.folder} {_why_no_scores(run, split)}")
         run.require_finished()
-        return [run]
+        return [_load(run, split)]
+    loaded, failed = [], []
     for job in jobs:
-        if not job.finished:
+        if running := _load_running(job, split):
+            loaded.append(running)
+        elif job.finished:
+            loaded.append(_load(job, split))
+        elif _is_training(job):
+            log.warning("Leaving out %s, which %s", job.folder, _why_no_scores(job, split))
+        else:
             log.warning("Leaving out %s, which is unfinished.", job.folder)
-    return [job for job in jobs if job.finished]
+            if job.meta()["status"] == "failed" and job.has_config:
+                failed.append(FailedJob(job, _training_settings(job)[1]))
+    return [dataclasses.replace(each, failed_jobs=failed) for each in loaded]
+
+
+def _is_training(run: Run) -> bool:
+    return run.meta()["status"] == "running" and not run.is_restartable
+
+
+def _load_running(run: Run, split: str | None) -> ScoredRun | None:
+    if split == "test" or not _is_training(run):
+        return None
+    rows, scores = run.metrics(), run.scores_so_far()
+    if not (rows and scores):
+        return None
+    steps = (
+        None
+        if run.config().get("budget", {}).get("minutes")
+        else run.meta()["training"].get("steps")
+    )
+    return dataclasses.replace(
+        _scored_run(run, "validation", scores), progress=Progress(rows[-1]["step"], steps)
+    )
+
+
+def _why_no_scores(run: Run, split: str | None) -> str:
+    rows, state = run.metrics(), "is unfinished (status: running)"
+    if split == "test":
+        reason = "and so has no test scores"
+    elif rows and rows[-1]["val_capped"]:
+        reason = (
+            f"and validates on only a part of the text (loss {rows[-1]['val_loss']:.4f} at step "
+            f"{rows[-1]['step']}). A job with validation.max_tokens=null can be compared as it runs"
+        )
+    else:
+        reason = "and has saved no validation scores yet"
+    return f"{state}, {reason}. Wait for it, or if it was killed, {run.how_to_finish()}."
 
 
 def _load(run: Run, split: str | None) -> ScoredRun:
@@ -108,7 +195,16 @@ def _load(run: Run, split: str | None) -> ScoredRun:
     if split == "test" and not (others or run.has_scores(split)):
         command = eval_command(run, split)
         raise HeldoutError(f"{run.folder} has no test scores. `{command}` saves them.")
-    scores = others[0] if others else run.scores(split)
+    return _scored_run(run, split, others[0] if others else run.scores(split))
+
+
+def _scored_run(run: Run, split: str, scores: Scores) -> ScoredRun:
+    family, settings, seed = _training_settings(run)
+    return ScoredRun(run, split, scores, family, settings | _protocol_settings(scores), seed)
+
+
+def _training_settings(run: Run) -> tuple[ModelFamily, dict[str, Any], int | None]:
+    """Return a run's kind of model, its settings, and its seed if that matters."""
     settings = substantive_settings(run.config())
     target, seed = settings.pop("model._target_"), settings.pop("seed", None)
     family, label = _family(target), model_label(target)
@@ -123,8 +219,7 @@ def _load(run: Run, split: str | None) -> ScoredRun:
         settings |= training_of(run)
     if "members" in settings:  # older mixtures list them in the order in which they were named
         settings["members"] = "+".join(sorted(settings["members"].split("+")))
-    settings = {"model": label} | settings | _protocol_settings(scores)
-    return ScoredRun(run, split, scores, family, settings, seed)
+    return family, {"model": label} | settings, seed
 
 
 def _family(target: str) -> ModelFamily:
@@ -169,7 +264,7 @@ def _scores_by_window(
     run: Run, split: str, no_end_token: bool = False
 ) -> dict[WindowAndStride, Scores]:
     """Return the saved scores whose protocol differs from the run's own only in these two."""
-    if run.is_evaluation:
+    if run.is_evaluation or not run.finished:
         return {}
     own = ScoringProtocol(**run.summary()["validation"]["protocol"], no_end_token=no_end_token)
     return {
@@ -198,7 +293,7 @@ def _with_same_end_tokens(scored_runs: list[ScoredRun]) -> list[ScoredRun]:
     return list(map(without_end_tokens, scored_runs)) if differ else scored_runs
 
 
-def require_same_end_tokens(scored_runs: Sequence[ScoredRun]) -> None:
+def _require_same_end_tokens(scored_runs: Sequence[ScoredRun]) -> None:
     """Refuse runs that differ in whether or where they scored end tokens, and say how to fix it."""
     if not _end_tokens_differ(scored_runs):
         return

@@ -20,6 +20,8 @@ SeedGroup = list[ScoredRun]
 
 # These say where a text was. The hashes of the splits say what it was.
 _LOCATIONS = ("data.path", "data.validation", "data.test", "data.dataset")
+# With the text, the tokenizer and the seed, these decide which tokens each step trains on.
+_BATCH_KEYS = ("batch_size", "model.context", "trainer.accumulate_grad_batches")
 
 
 class _Candidate:
@@ -32,7 +34,8 @@ class _Candidate:
             settings.pop("init_from", None)
         used = scored_run.scores.protocol
         scoring = used.window, used.stride, used.precision, used.mixing, used.variant
-        self._experiment = settings, scoring, self._splits.get("train")
+        row = scored_run.arm, scored_run.progress
+        self._experiment = settings, scoring, self._splits.get("train"), row
 
     def has_same_experiment(self, other: "_Candidate") -> bool:
         ours, theirs = self.scored_run, other.scored_run
@@ -81,6 +84,19 @@ def repeated_seeds(groups: Sequence[SeedGroup]) -> list[tuple[ScoredRun, ScoredR
         if earlier := next(filter(candidate.has_same_experiment, firsts[:index]), None):
             pairs.append((earlier.scored_run, candidate.scored_run))
     return pairs
+
+
+def shares_seeds(a: SeedGroup, b: SeedGroup) -> bool:
+    """Tell whether two rows can be paired: they have the same seeds, and so the same batches."""
+    if len(a) < 2 or {each.seed for each in a} != {each.seed for each in b}:
+        return False
+    ours, theirs = a[0], b[0]
+    return (
+        ours.family == theirs.family == "net"
+        and ours.has_same_tokenizer(theirs)
+        and ours.run.meta()["splits"].get("train") == theirs.run.meta()["splits"].get("train")
+        and all(ours.settings.get(key) == theirs.settings.get(key) for key in _BATCH_KEYS)
+    )
 
 
 def net_weight_hashes(run: Run) -> list[str]:
