@@ -95,6 +95,7 @@ class MetricsBuffer:
         saved = saved or {}
         self._since_validation = _RunningSums(**saved.get("since_validation", {}))
         self._since_logging = _RunningSums(**saved.get("since_point", {}))
+        self.total = _RunningSums(**saved.get("total", {}))
         self._last_step: dict[str, Any] = dict(saved.get("last", {}))
         self.loss_curve = LossCurve(saved.get("loss_curve", ()))
         self._micro_batches: dict[int, tuple[Tensor, int]] = {}  # loss and tokens, by batch index
@@ -107,6 +108,7 @@ class MetricsBuffer:
         return {
             "since_validation": dataclasses.asdict(self._since_validation),
             "since_point": dataclasses.asdict(self._since_logging),
+            "total": dataclasses.asdict(self.total),
             "last": dict(self._last_step),
             "loss_curve": list(self.loss_curve.points),
         }
@@ -148,6 +150,7 @@ class MetricsBuffer:
             require_finite(loss, f"The training loss at step {step.number}")
             self._since_validation.add(loss, step.tokens, seconds)
             self._since_logging.add(loss, step.tokens, seconds)
+            self.total.add(loss, step.tokens, seconds)
             self.loss_curve.add(step.number, loss)
             self._last_step = {"epoch": step.epoch, "lr": step.learning_rate}
             self._last_step["grad_norm"] = step.grad_norm

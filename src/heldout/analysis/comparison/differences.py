@@ -30,7 +30,17 @@ def seed_losses(group: SeedGroup, unit: str, scores: Sequence[Scores] | None = N
 
 def source_losses(groups: Sequence[SeedGroup], unit: str) -> list[dict[str, SeedLosses]]:
     """Return each row's losses on each source, if all runs divide the text into the same ones."""
-    return [{} for _ in groups]
+    runs = [each for group in groups for each in group]
+    layouts = {tuple((s.name, s.byte_end) for s in each.scores.sources) for each in runs}
+    if len(layouts) > 1:
+        return [{} for _ in groups]
+    losses = []
+    for group in groups:
+        parts = [each.scores.by_source() for each in group]
+        losses.append(
+            {name: seed_losses(group, unit, [p[name] for p in parts]) for name in parts[0]}
+        )
+    return losses
 
 
 @dataclass(frozen=True)

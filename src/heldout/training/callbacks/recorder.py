@@ -11,13 +11,16 @@ import torch
 
 from heldout.models.neural import NeuralModel
 from heldout.runs import code_hashes, record
-from heldout.runs.folder import Run
+from heldout.runs.cost import record_cost
+from heldout.runs.folder import SCORES_SO_FAR, Run
 from heldout.scoring.model import LogProbs
 from heldout.support.errors import log
 from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter
+from heldout.training import cost
 from heldout.training.callbacks import describe
 from heldout.training.jobs import run_folder
+from heldout.training.jobs.base import TrainedModel
 from heldout.training.metrics import ValidationResult, log_at_step
 from heldout.training.module import LanguageModule
 from heldout.training.resume import loop
@@ -39,6 +42,7 @@ class RunRecorder(lightning.Callback):
     ) -> None:
         self.run, self.config, self._chosen = run, config, dict(chosen)
         self.summary: dict[str, Any] = {}
+        self._flops_per_token: float | None = None
         self.load_state_dict({"history": [], "best_weights": {}})
 
     def state_dict(self) -> dict[str, Any]:
@@ -66,6 +70,10 @@ class RunRecorder(lightning.Callback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self.summary = describe.training_summary(trainer, pl_module)
         self._record_training(trainer, pl_module)
+        if self.run is not None:
+            text = trainer.datamodule.corpus.train
+            self._flops_per_token = cost.flops_per_token(pl_module.network, text)
+            self._write_cost(pl_module)
         # A killed job may have written rows and a model that are newer than its checkpoint.
         self._write(pl_module, with_model=bool(self._best_weights))
         is_new = pl_module.steps_done == pl_module.earlier_steps and not self.history
@@ -173,7 +181,30 @@ class RunRecorder(lightning.Callback):
         self.history.append(row | validation.metrics)
         if improved := self.best is self.history[-1]:
             self._best_weights, self.best_log_probs = self._validated_weights, validation.log_probs
+            self._write_scores_so_far(trainer, module)
+        self._write_cost(module)
         self._write(module, with_model=improved)
+
+    def _write_scores_so_far(self, trainer: Any, module: LanguageModule) -> None:
+        """Save the best model's scores, so that `compare` and `report` can show a running job."""
+        if self.run is not None and self.best_log_probs is not None:
+            trained = TrainedModel(module.model, self.best_log_probs)
+            scores = run_folder.validation_scores(trainer.datamodule.corpus, trained)
+            self.run.write_other_scores(SCORES_SO_FAR, scores)
+
+    def _write_cost(self, module: LanguageModule) -> None:
+        if self.run is None:
+            return
+        total, per_token = module.metrics_buffer.total, self._flops_per_token
+        # Steps go uncounted before an older checkpoint, and in a subclass's own training_step.
+        is_whole = total.steps == module.steps_done - module.earlier_steps
+        record_cost(
+            self.run,
+            embedding_parameters=cost.embedding_parameters(module.network),
+            train_tokens=total.tokens if is_whole else None,
+            train_flops=round(total.tokens * per_token) if is_whole and per_token else None,
+            train_seconds=round(total.seconds, 3) if is_whole else None,
+        )
 
     def _write(self, module: LanguageModule, with_model: bool) -> None:
         if self.run is None:

@@ -24,6 +24,7 @@ from heldout.models.mixture import (
     tokens_sha256,
 )
 from heldout.runs import leakage, provenance
+from heldout.runs.cost import mixture_cost
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import load_model
 from heldout.runs.record import substantive_settings, training_of
@@ -155,6 +156,7 @@ def training_record(runs: Sequence[Run]) -> dict[str, Any]:
         "members": "+".join(labels[run] for run in runs),
         "net_weights": sorted(digest for run in runs for digest in net_weight_hashes(run)),
         "parameters": sum(each.get("parameters", 0) for each in records),
+        "cost": mixture_cost(runs),
         "code": sha256(json.dumps(codes).encode())[:8],
         "code_files": {k: v for each in records for k, v in each.get("code_files", {}).items()},
         "resumes": [change for each in records for change in each.get("resumes", [])],

@@ -14,6 +14,7 @@ from heldout.runs.base_model import save_base_model_files
 from heldout.runs.folder import FORMAT_VERSION, Run
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import make_scores, score_text
+from heldout.scoring.scores import Scores
 from heldout.support.errors import Stopped
 from heldout.training.config.settings import Settings
 from heldout.training.jobs.base import TrainedModel
@@ -82,13 +83,15 @@ def save_results(
 
 
 def write_validation_scores(run: Run, corpus: Corpus, trained: TrainedModel) -> dict[str, Any]:
+    return run.write_scores("validation", validation_scores(corpus, trained))
+
+
+def validation_scores(corpus: Corpus, trained: TrainedModel) -> Scores:
     (model, log_probs), tokens = trained, corpus.validation
     text = corpus.splits["validation"].read()
     if log_probs is None:
-        scores = score_text(model, text, tokens=tokens)
-    else:
-        scores = make_scores(model, text, tokens, log_probs, model.window, model.stride)
-    return run.write_scores("validation", scores)
+        return score_text(model, text, tokens=tokens)
+    return make_scores(model, text, tokens, log_probs, model.window, model.stride)
 
 
 def write_single_metrics_row(run: Run, summary: Mapping[str, Any]) -> None:
@@ -108,3 +111,4 @@ def finish(run: Run, model: LanguageModel, sample_tokens: int, seed: int) -> Non
         "".join(Sampler(model, SamplingSettings(sample_tokens, seed=seed)).generate())
     )
     run.update_meta(status="finished")
+    run.delete_scores_so_far()
