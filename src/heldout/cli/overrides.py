@@ -75,7 +75,7 @@ def _force_if_known(override: str, saved: set[str]) -> str:
 
 def _quote_free_text(override: str, sweeping: bool) -> str:
     key, equals, value = override.partition("=")
-    name = key.lstrip("+")
+    name = re.sub(r"^data\.sources\.[^.]+", "data", key.lstrip("+"))
     if not equals or name not in PATH_KEYS | _TEXT_KEYS:
         return override
     if name == "out" and value.startswith("~/"):  # Hydra makes a sweep's folder itself
@@ -85,9 +85,21 @@ def _quote_free_text(override: str, sweeping: bool) -> str:
     hydra_syntax = value == "null" or "${" in value or re.fullmatch(r"(['\"]).*\1", value)
     if hydra_syntax:
         return override
+    if name == "data.path" and re.fullmatch(r"\[.*\]", value):
+        return f"{key}={_quoted_lists(value)}"
     is_whole = name in ("out", "data.separator", "data.delimiter")
     choices = value.split(",") if sweeping and not is_whole else [value]
     return f"{key}={','.join(map(quoted, choices))}"
+
+
+def _quoted_lists(value: str) -> str:
+    """Quote each path in a list such as [a,b], or in a sweep's several lists."""
+
+    def quote(match: re.Match[str]) -> str:
+        path = match[0].strip()
+        return path if not path or path[0] in "'\"" else quoted(os.path.expanduser(path))
+
+    return re.sub(r"""\s*(?:'[^']*'|"[^"]*"|[^][,]+)""", quote, value)
 
 
 def quoted(text: str) -> str:

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import logging.handlers
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,14 +20,14 @@ from heldout.data.documents import DocumentRecorder, DocumentText, document_unit
 from heldout.data.files import finding, text
 from heldout.data.files.options import ReadOptions
 from heldout.data.reading import sources
-from heldout.data.settings import DataSettings
+from heldout.data.settings import DEFAULT_RATIOS, DataSettings
 from heldout.data.splits import SPLIT_NAMES, read_characters, write_splits
 from heldout.data.tables import formats
 from heldout.data.tokenizers import vocabulary
 from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer, load_tokenizer
-from heldout.support.errors import log, require
+from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import sha256
 from heldout.support.terminal import metered
 
@@ -37,6 +38,14 @@ class Split:
 
     path: Path
     sha256: str
+    # With named sources, the text is theirs end to end, and this holds each one's own split.
+    by_source: Mapping[str, "Split"] = field(default_factory=dict)
+
+    @property
+    def sources(self) -> dict[str, tuple[int, int]]:
+        """The start and end of each named source, in UTF-8 bytes. A single text has none."""
+        ends = accumulate((each.bytes for each in self.by_source.values()), initial=0)
+        return dict(zip(self.by_source, pairwise(ends), strict=True))
 
     @property
     def bytes(self) -> int:
@@ -162,6 +171,8 @@ def _build_tokenizer(train: Split, settings: vocabulary.TokenizerSettings) -> To
 
 def split_texts(data: DataSettings) -> dict[str, Split]:
     """Return the text of each split, which depends on neither the tokenizer nor the seed."""
+    if named_sources := data.named_sources():
+        return _join_sources({name: _split_source(name, e) for name, e in named_sources.items()})
     if data.name in named.CORPORA:
         names = SPLIT_NAMES[:2] if data.name == "tinyshakespeare" else SPLIT_NAMES
         return _cache_contents({name: named.read_split(data.name, name) for name in names})
@@ -172,20 +183,61 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
         # Both shuffling and end tokens have a use for data.split_by, though nothing is split.
         uses_units = data.shuffle or (data.end_token and data.split_by == "document")
         require(
-            tuple(data.split) == DataSettings.split
-            and (uses_units or data.split_by == DataSettings.split_by),
+            tuple(data.ratios) == DEFAULT_RATIOS
+            and (uses_units or data.split_by in ("auto", "contiguous")),
             f"{data.label} comes with ready-made splits, so data.split and data.split_by do not "
             "apply. Leave them out, or give only the training file as data.path.",
         )
     elif "test" in given:
-        require(len(data.split) == 2, "There is a ready-made test split: give data.split 2 ratios.")
+        require(
+            len(data.ratios) == 2, "There is a ready-made test split: give data.split 2 ratios."
+        )
         log.info("There is no ready-made validation split, so one is cut from the training text.")
     splits: dict[str, Split] = {}
     for name, source in given.items():
         to_cut = name == "train" and "validation" not in given
-        names = SPLIT_NAMES[: len(data.split)] if to_cut else (name,)
+        names = SPLIT_NAMES[: len(data.ratios)] if to_cut else (name,)
         splits |= _cache_source(source, names, data)
     return {name: splits[name] for name in SPLIT_NAMES if name in splits}
+
+
+def _split_source(name: str, data: DataSettings) -> dict[str, Split]:
+    try:
+        splits = split_texts(data)
+    except HeldoutError as error:
+        raise type(error)(f"In the source {name}: {error}") from None
+    require(
+        splits["train"].bytes and splits["validation"].bytes,
+        f"The source {name} is too short to split. Give it more text, or a file of its own to "
+        f"validate on, with +data.sources.{name}.validation=FILE.",
+    )
+    return splits
+
+
+def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Split]:
+    """Return each split as the sources' own, end to end. Not every source needs a test split."""
+    members = {
+        name: {source: splits[name] for source, splits in by_source.items() if name in splits}
+        for name in SPLIT_NAMES
+    }
+    members = {name: each for name, each in members.items() if each}
+
+    def write(outputs: list[Path]) -> None:
+        for path, splits in zip(outputs, members.values(), strict=True):
+            characters = 0
+            with path.open("wb") as file, path.with_suffix(".ends").open("wb") as ends:
+                for split in splits.values():
+                    with split.path.open("rb") as source:
+                        shutil.copyfileobj(source, file)
+                    length = sum(map(len, text.read_verbatim(split.path)))
+                    # A source's last document ends with it, even if the split cut that one short.
+                    own = split.document_ends
+                    ends.write((np.append(own[own < length], length) + characters).tobytes())
+                    characters += length
+
+    key = [[each.path.parent.name for each in splits.values()] for splits in members.values()]
+    joined = _cached_splits(tuple(members), ["joined", key], write)
+    return {name: dataclasses.replace(joined[name], by_source=members[name]) for name in members}
 
 
 def cached_test_hashes() -> set[str]:
@@ -201,7 +253,7 @@ def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
     """Return the source of the training text, and of each ready-made split."""
     if data.dataset:
         return hub.hub_splits(data.dataset, data.configuration, data.revision, data.column)
-    locations = {"train": data.path, "validation": data.validation, "test": data.test}
+    locations = {"train": str(data.path), "validation": data.validation, "test": data.test}
     found = {} if data.validation or data.test else finding.ready_made_splits(str(data.path))
     if found:
         log.info("Taking the files in %s as ready-made splits: %s.", data.path, ", ".join(found))
@@ -220,14 +272,14 @@ def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
 def _cache_source(
     source: sources.Source, names: tuple[str, ...], data: DataSettings
 ) -> dict[str, Split]:
+    split_by = "contiguous" if data.split_by == "auto" else data.split_by
+
     def write(outputs: list[Path]) -> None:
         if len(outputs) > 1 or data.shuffle:
-            ratios = data.split if len(outputs) > 1 else [1.0]
-            ends = write_splits(
-                source, outputs, ratios, data.split_by, data.separator, data.shuffle
-            )
+            ratios = data.ratios if len(outputs) > 1 else [1.0]
+            ends = write_splits(source, outputs, ratios, split_by, data.separator, data.shuffle)
         else:
-            unit = document_unit(data.split_by, data.shuffle)
+            unit = document_unit(split_by, data.shuffle)
             recorder = DocumentRecorder(source, unit, data.separator)
             with outputs[0].open("w", encoding="utf-8", newline="") as file:
                 file.writelines(metered(sources.chunks_of(recorder), "Reading", None))
@@ -241,7 +293,7 @@ def _cache_source(
         )
 
     table_formats = [formats.format_of(path) for path in source.files]
-    settings = [vars(ReadOptions.of(data)), data.split, data.split_by, data.separator, data.shuffle]
+    settings = [vars(ReadOptions.of(data)), data.ratios, split_by, data.separator, data.shuffle]
     key = [content_hashes(source.files), table_formats, settings, "with document ends"]
     return _cached_splits(names, key, write)
 

@@ -59,7 +59,7 @@ def sources_of(text: str) -> Mapping[str, int]:
 def document_unit(split_by: str, shuffle: bool) -> str | None:
     """Return the unit that these data settings make a document, or None for records and files."""
     if shuffle:  # shuffled units are separate items, so each is a document
-        return "line" if split_by == "contiguous" else split_by
+        return "line" if split_by in ("auto", "contiguous") else split_by
     return "document" if split_by == "document" else None
 
 

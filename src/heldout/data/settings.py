@@ -2,16 +2,31 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from heldout.data.files.finding import expand_home
+from heldout.data.files.finding import expand_home, short_names
 from heldout.data.files.options import ReadOptions
 from heldout.data.files.pipes import cached_copy
 from heldout.data.reading.sources import compile_separator
-from heldout.support.errors import require
+from heldout.support import schema
+from heldout.support.errors import HeldoutError, require
+
+DEFAULT_RATIOS = (0.9, 0.1)
+LOCATION_KEYS = ("path", "validation", "test", "dataset")
+# These keys change the tokens, and leave the text and its hash as they are.
+TOKENIZING_KEYS = ("special_tokens", "end_token")
+_SPLITTING_KEYS = {"split", "split_by", "separator", "shuffle"}
+_READING_KEYS = set(vars(ReadOptions()))
+_KEYS_BY_NAME = {
+    "custom": {"path", "validation", "test", "sources", *_SPLITTING_KEYS, *_READING_KEYS},
+    "hub": {"dataset", "configuration", "revision", "column", *_SPLITTING_KEYS},
+}
+# Saved runs state these two even where nothing is split.
+PLAIN_SPLIT: dict[str, Any] = {"split": DEFAULT_RATIOS, "split_by": "contiguous"}
 
 
 @dataclass(frozen=True)
@@ -21,11 +36,11 @@ class DataSettings:
     name: Literal[
         "tinyshakespeare", "wikitext-2", "wikitext-2-raw", "ptb", "python-docs", "custom", "hub"
     ] = "custom"
-    path: str | None = None
+    path: str | Sequence[str] | None = None
     validation: str | None = None
     test: str | None = None
-    split: Sequence[float] = (0.9, 0.1)
-    split_by: Literal["contiguous", "document", "line", "sentence"] = "contiguous"
+    split: Sequence[float] | None = None
+    split_by: Literal["auto", "contiguous", "document", "line", "sentence"] = "auto"
     separator: str | None = None
     column: str | None = None
     encoding: str | None = None
@@ -38,48 +53,87 @@ class DataSettings:
     sheet: str | None = None
     special_tokens: bool = False
     end_token: bool = False
+    sources: dict[str, Any] = field(default_factory=dict)  # the keys of each, and its weight
 
     def __post_init__(self) -> None:
-        ratios = list(self.split)
+        ratios = list(self.ratios)
         require(
             len(ratios) in (2, 3) and min(ratios) > 0 and math.isclose(sum(ratios), 1),
             "data.split must be two or three ratios above 0 that sum to 1, such as [0.9,0.1] or "
             f"[0.8,0.1,0.1]. {ratios} sums to {sum(ratios):g}.",
         )
-        require(self.name != "custom" or self.path, "data=custom needs data.path=FILE.")
+        require(
+            self.name != "custom" or self.path or self.sources, "data=custom needs data.path=FILE."
+        )
         require(self.name != "hub" or self.dataset, "data=hub needs data.dataset=OWNER/NAME.")
-        usable = {"split", "split_by", "separator", "column", "shuffle"}
-        usable = {
-            "custom": usable | {"path", "validation", "test", *vars(ReadOptions.of(self))},
-            "hub": usable | {"dataset", "configuration", "revision"},
-        }.get(self.name, set()) | {"special_tokens", "end_token"}
-        for field in dataclasses.fields(self)[1:]:
-            value = tuple(ratios) if field.name == "split" else getattr(self, field.name)
+        usable = {"name", *TOKENIZING_KEYS, *_KEYS_BY_NAME.get(self.name, ())}
+        for key, value in self._stated().items():
             require(
-                field.name in usable or value == field.default,
-                f"data.{field.name} does not apply to data={self.name}. For your own text, use "
-                "data=custom data.path=FILE.",
+                key in usable
+                or (tuple(ratios) if key == "split" else value) == PLAIN_SPLIT.get(key),
+                f"data.{key} does not apply to data={self.name}. For your own text, use "
+                f"data=custom{'' if key == 'sources' else ' data.path=FILE'}.",
             )
         if self.separator is not None:
             compile_separator(self.separator)
             require(self.split_by == "document", "data.separator needs data.split_by=document.")
+        require(
+            not (self.sources and self.path),
+            "Give data.path or data.sources, not both. To make that path one more source, write "
+            "+data.sources.NAME.path=PATH.",
+        )
+        require(
+            not (self.named_sources() and (self.validation or self.test)),
+            "With several sources, a ready-made split belongs to one of them. Write "
+            "+data.sources.NAME.path=PATH +data.sources.NAME.validation=FILE.",
+        )
+
+    @property
+    def ratios(self) -> Sequence[float]:
+        return DEFAULT_RATIOS if self.split is None else self.split
 
     @property
     def label(self) -> str:
         if self.name == "python-docs":
             return "Python's documentation (pydoc_data.topics)"
-        return self.dataset or (Path(self.path).name if self.path else self.name)
+        if names := list(self.named_sources()):
+            return " + ".join(names) if len(names) <= 4 else f"{len(names)} sources"
+        return self.dataset or (Path(str(self.path)).name if self.path else self.name)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of each source that has one."""
+        stated = {name: keys.get("weight") for name, keys in self.sources.items()}
+        return {name: weight for name, weight in stated.items() if weight is not None}
+
+    @property
+    def locations(self) -> list[str]:
+        """Every path and data set that the settings name, those of the sources included."""
+        if sources := self.named_sources():
+            return [place for source in sources.values() for place in source.locations]
+        return [getattr(self, key) for key in LOCATION_KEYS if getattr(self, key)]
+
+    def named_sources(self) -> dict[str, "DataSettings"]:
+        """Return the settings of each source, in the order of the text, or {} for a single text.
+
+        Named sources are sorted, so that the order of the overrides does not change the text.
+        """
+        return {name: self._source(name, keys) for name, keys in self._keys_of_sources()}
 
     def with_absolute_paths(self) -> "DataSettings":
         """Return these settings with absolute paths, and with a saved copy in place of a pipe."""
 
-        def absolute(location: str | None) -> str | None:
-            if location is None:
-                return None
+        def absolute(location: Any) -> Any:
+            if not isinstance(location, str):
+                return location and [absolute(each) for each in location]
             if location == "-" or Path(location).is_fifo():
                 return str(cached_copy(location, ReadOptions.of(self)).absolute())
             return str(expand_home(location).absolute())
 
+        sources = {}
+        for name, keys in self.sources.items():
+            source = self._source(name, keys).with_absolute_paths()
+            sources[name] = keys | {k: getattr(source, k) for k in LOCATION_KEYS if k in keys}
         local = self.dataset is not None and expand_home(self.dataset).exists()
         return dataclasses.replace(
             self,
@@ -87,4 +141,54 @@ class DataSettings:
             validation=absolute(self.validation),
             test=absolute(self.test),
             dataset=absolute(self.dataset) if local else self.dataset,
+            sources=sources,
         )
+
+    def _stated(self) -> dict[str, Any]:
+        """Return the keys whose values are not the defaults."""
+        defaults = {each.name: each.default for each in dataclasses.fields(self)} | {"sources": {}}
+        return {key: value for key, value in vars(self).items() if value != defaults[key]}
+
+    def _keys_of_sources(self) -> Iterator[tuple[str, Any]]:
+        if self.path is not None and not isinstance(self.path, str):
+            paths = list(self.path)
+            require(len(set(paths)) == len(paths), "data.path lists a path twice. Leave one out.")
+            yield from zip(short_names(paths), ({"path": each} for each in paths), strict=True)
+        yield from sorted(self.sources.items(), key=lambda item: str(item[0]))
+
+    def _source(self, name: str, keys: Any) -> "DataSettings":
+        """Check one source's keys. Those of `data` that say how to read and split are defaults."""
+        section = f"data.sources.{name}"
+        require(
+            isinstance(name, str) and (not self.sources or re.fullmatch(r"[^\s.]+", name)),
+            f"A source's name is text without spaces or dots, not {name!r}.",
+        )
+        require(
+            isinstance(keys, Mapping) and any(map(keys.get, ("path", "dataset", "name"))),
+            f"{section} names no text. Add +{section}.path=PATH or +{section}.dataset=OWNER/NAME.",
+        )
+        own = dict(keys)
+        weight = own.pop("weight", None)
+        require(
+            weight is None or (type(weight) in (int, float) and 0 < weight < math.inf),
+            f"{section}.weight must be a number above 0, not {weight!r}.",
+        )
+        for key in ("sources", *TOKENIZING_KEYS):
+            require(key not in own, f"{key} holds for the whole corpus. Write data.{key}.")
+        require(
+            not isinstance(own.get("path"), list | tuple),
+            f"{section}.path is one file, folder or glob. Make a source of each path in the list.",
+        )
+        known = [each.name for each in dataclasses.fields(self)]
+        for key in own.keys() - known:
+            raise HeldoutError(schema.unknown_key(key, [*known, "weight"], f"{section}."))
+        kind = own.setdefault("name", "hub" if own.get("dataset") else "custom")
+        shared = (_SPLITTING_KEYS | _READING_KEYS) & _KEYS_BY_NAME.get(str(kind), set())
+        if own.get("split_by", "document") != "document":
+            shared -= {"separator"}
+        values = {key: getattr(self, key) for key in shared} | own
+        arguments = schema.checked(DataSettings, values, f"{section}.", supplied={"sources"})
+        try:
+            return DataSettings(**arguments | {"end_token": self.end_token})
+        except HeldoutError as error:
+            raise HeldoutError(f"In the source {name}: {error}") from None

@@ -45,7 +45,9 @@ def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
     """Add the keys that older runs lack, with the values that do what those runs did."""
     added = {"scheduler": {"kind": "linear"}, "lr_scale": 1.0} if "optimizer" in config else {}
     budget = {"budget": {"minutes": None} | config["budget"]} if "budget" in config else {}
+    reading: dict[str, Any]
     reading = {"shuffle": False, "delimiter": None, "header_row": None, "sheet": None}
+    reading |= {"sources": {}}
     reading |= dict.fromkeys(TOKENIZING_DATA_KEYS, False)
     data = {"data": reading | config["data"]} if "data" in config else {}
     tokenizer = {"tokenizer": {"name": None} | config["tokenizer"]} if "tokenizer" in config else {}

@@ -59,8 +59,14 @@ def checked(
             arguments[name] = _convert(values[name], parameter.annotation, section + name)
         elif name in own:
             require(parameter.default is not parameter.empty, f"{section}{name} needs a value.")
-            arguments[name] = parameter.default
+            arguments[name] = _default_of(target, parameter)
     return arguments
+
+
+def _default_of(target: type, parameter: inspect.Parameter) -> Any:
+    field = getattr(target, "__dataclass_fields__", {}).get(parameter.name)
+    has_factory = field is not None and field.default_factory is not dataclasses.MISSING
+    return field.default_factory() if field and has_factory else parameter.default
 
 
 def plain(value: Any) -> Any:

@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from heldout.data.files.text import STDIN
@@ -38,6 +38,23 @@ def expand_home(location: str) -> Path:
         return path if path.exists() else path.expanduser()
     except RuntimeError:  # ~name, where name is no user
         return path
+
+
+def short_names(locations: Sequence[str]) -> list[str]:
+    """Names each path by its last part without extensions, or by more where that is ambiguous."""
+    paths = [Path(os.path.abspath(each)) for each in locations]
+    # A glob is named after its folder.
+    folders = [next(p for p in (e, *e.parents) if not glob.has_magic(p.name)) for e in paths]
+    candidates = [
+        [each.name.partition(".")[0] for each in folders],
+        [each.name for each in folders],
+        *(
+            ["/".join(each.parts[1:][-depth:]) for each in paths]
+            for depth in range(2, max((len(each.parts) for each in paths), default=0))
+        ),
+    ]
+    distinct = (names for names in candidates if all(names) and len(set(names)) == len(names))
+    return next(distinct, list(locations))
 
 
 def file_identity(path: Path) -> object:

@@ -41,6 +41,9 @@ def resolve(
     if run := saved.resumed_run(config.get("out"), config.get("resume")):
         return _resolve_resumed(run, config, typed, invocation)
 
+    data = config.get("data", {})
+    if data.get("sources") and data["name"] == "tinyshakespeare" and "data" not in typed:
+        config = config | {"data": data | {"name": "custom"}}  # sources replace the default corpus
     if config.get("init_from"):
         # Every value in a saved config is deliberate, and so has to agree with the starting model.
         deliberate = list(flatten(config)) if is_saved_config else typed
