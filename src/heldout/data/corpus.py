@@ -3,13 +3,13 @@
 import dataclasses
 import json
 import logging.handlers
-import shutil
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, chain, pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -38,14 +38,10 @@ class Split:
 
     path: Path
     sha256: str
-    # With named sources, the text is theirs end to end, and this holds each one's own split.
+    # A text of named sources is theirs end to end. These hold the start and end of each source in
+    # UTF-8 bytes, and its own split. They are empty for a single text.
+    sources: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     by_source: Mapping[str, "Split"] = field(default_factory=dict)
-
-    @property
-    def sources(self) -> dict[str, tuple[int, int]]:
-        """The start and end of each named source, in UTF-8 bytes. A single text has none."""
-        ends = accumulate((each.bytes for each in self.by_source.values()), initial=0)
-        return dict(zip(self.by_source, pairwise(ends), strict=True))
 
     @property
     def bytes(self) -> int:
@@ -59,35 +55,58 @@ class Split:
 
     def read(self) -> str:
         content, ends = self.path.read_bytes().decode(), self.document_ends
-        return DocumentText(content, ends) if len(ends) else content
+        source_ends = {name: end for name, (_, end) in self.sources.items()}
+        return DocumentText(content, ends, source_ends) if len(ends) or source_ends else content
 
     def tokens(self, tokenizer: Tokenizer) -> Ids:
         """Return its token ids, memory-mapped from the cache."""
+        return self._tokenize(tokenizer, [])[0]
+
+    def tokens_by_source(self, tokenizer: Tokenizer) -> tuple[Ids, dict[str, tuple[int, int]]]:
+        """Tokenize each source apart. Return all token ids, and each source's start and end."""
+        if not self.sources:
+            return self.tokens(tokenizer), {}
+        *cuts, _ = json.loads(self.path.with_suffix(".sources").read_text())["characters"]
+        tokens, ends = self._tokenize(tokenizer, cuts)
+        spans = pairwise([0, *ends, len(tokens)])
+        return tokens, dict(zip(self.sources, spans, strict=True))
+
+    def _tokenize(self, tokenizer: Tokenizer, cuts: list[int]) -> tuple[Ids, list[int]]:
+        """Return the token ids, and how many precede each cut. No token spans a cut."""
         dtype = np.min_scalar_type(tokenizer.size - 1)
 
         def build(folder: Path) -> None:
+            counts = []
             with (folder / "tokens").open("wb") as file:
-                for ids in self._encode(tokenizer):
-                    file.write(ids.astype(dtype).tobytes())
+                for stretch in self._encode(tokenizer, cuts):
+                    file.writelines(ids.astype(dtype).tobytes() for ids in stretch)
+                    counts.append(file.tell() // dtype.itemsize)
+            if cuts:
+                (folder / "cuts.json").write_text(json.dumps(counts[:-1]))
 
-        key = [self.sha256, sha256(tokenizer.to_json().encode())]
+        key: list[object] = [self.sha256, sha256(tokenizer.to_json().encode()), *cuts]
         if tokenizer.closes_documents:
             key.append(sha256(self.document_ends.tobytes()))
         path = cached("tokens", key, build) / "tokens"
-        return (
-            np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
-        )
+        ids = np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
+        return ids, json.loads(path.with_name("cuts.json").read_text()) if cuts else []
 
-    def _encode(self, tokenizer: Tokenizer) -> Iterator[Ids]:
-        if not (isinstance(tokenizer, PretrainedTokenizer) and tokenizer.closes_documents):
-            chunks = metered(text.read_verbatim(self.path), "Tokenizing", self.bytes)
-            yield from tokenizer.encode_stream(chunks)
-            return
+    def _encode(self, tokenizer: Tokenizer, cuts: list[int]) -> Iterator[Iterator[Ids]]:
+        """Yield a stream of token ids for each stretch between the cuts, which count characters."""
         with self.path.open(encoding="utf-8", newline="") as file:
-            spans = pairwise([0, *self.document_ends.tolist()])
-            finished = ((read_characters(file, end - start), True) for start, end in spans)
             rest = iter(partial(file.read, text.CHUNK_SIZE), "")
-            yield from tokenizer.encode_documents(chain(finished, [(rest, False)]))
+            for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+                if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.closes_documents:
+                    ends = self.document_ends  # each cut is one of them
+                    ends = ends[(ends > start) & (ends <= (end or math.inf))]
+                    spans = pairwise([start, *ends.tolist()])
+                    finished = ((read_characters(file, high - low), True) for low, high in spans)
+                    unfinished = [] if end else [(rest, False)]
+                    yield tokenizer.encode_documents(chain(finished, unfinished))
+                else:
+                    chunks = read_characters(file, end - start) if end else rest
+                    size = end - start if end else self.bytes - start
+                    yield tokenizer.encode_stream(metered(chunks, "Tokenizing", size))
 
 
 @dataclass(frozen=True)
@@ -100,6 +119,18 @@ class Corpus:
     tokenizer: Tokenizer
     train: Ids
     validation: Ids
+    # The start and end of each named source in `train`. It is empty for a single text.
+    train_sources: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+
+    @property
+    def is_weighted(self) -> bool:
+        return len(self.train_sources) > 1 and bool(self.data_settings.weights)
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each named source's share of the tokens that a net trains on. They sum to 1."""
+        sizes = {name: end - start for name, (start, end) in self.train_sources.items()}
+        return self.data_settings.shares(sizes)
 
     @property
     def label(self) -> str:
@@ -128,8 +159,10 @@ def prepare(data: DataSettings, tokenizer: vocabulary.TokenizerSettings | Tokeni
     else:
         settings, tokenizer = tokenizer, _build_tokenizer(splits["train"], tokenizer)
     tokenizer = _with_special_token_settings(tokenizer, data, splits["train"])
-    tokens = (splits[name].tokens(tokenizer) for name in ("train", "validation"))
-    return Corpus(data, settings, splits, tokenizer, *tokens)
+    train, train_sources = splits["train"].tokens_by_source(tokenizer)
+    # Held-out text is tokenized whole, as `heldout eval` tokenizes any text.
+    validation = splits["validation"].tokens(tokenizer)
+    return Corpus(data, settings, splits, tokenizer, train, validation, train_sources)
 
 
 def _with_special_token_settings(
@@ -207,7 +240,7 @@ def _split_source(name: str, data: DataSettings) -> dict[str, Split]:
     except HeldoutError as error:
         raise type(error)(f"In the source {name}: {error}") from None
     require(
-        splits["train"].bytes and splits["validation"].bytes,
+        all(split.bytes for split in splits.values()),
         f"The source {name} is too short to split. Give it more text, or a file of its own to "
         f"validate on, with +data.sources.{name}.validation=FILE.",
     )
@@ -224,20 +257,36 @@ def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Spl
 
     def write(outputs: list[Path]) -> None:
         for path, splits in zip(outputs, members.values(), strict=True):
-            characters = 0
-            with path.open("wb") as file, path.with_suffix(".ends").open("wb") as ends:
-                for split in splits.values():
-                    with split.path.open("rb") as source:
-                        shutil.copyfileobj(source, file)
-                    length = sum(map(len, text.read_verbatim(split.path)))
-                    # A source's last document ends with it, even if the split cut that one short.
-                    own = split.document_ends
-                    ends.write((np.append(own[own < length], length) + characters).tobytes())
-                    characters += length
+            _concatenate(splits.values(), path)
 
     key = [[each.path.parent.name for each in splits.values()] for splits in members.values()]
-    joined = _cached_splits(tuple(members), ["joined", key], write)
-    return {name: dataclasses.replace(joined[name], by_source=members[name]) for name in members}
+    joined = _cached_splits(tuple(members), ["sources", key], write)
+    for name, splits in members.items():
+        ends = json.loads(joined[name].path.with_suffix(".sources").read_text())["bytes"]
+        spans = dict(zip(splits, pairwise([0, *ends]), strict=True))
+        joined[name] = dataclasses.replace(joined[name], sources=spans, by_source=splits)
+    return joined
+
+
+def _concatenate(splits: Iterable[Split], output: Path) -> None:
+    """Write the texts end to end, and beside them where their documents and they themselves end."""
+    ends: dict[str, list[int]] = {"bytes": [], "characters": []}
+    start = 0
+    with output.open("wb") as file, output.with_suffix(".ends").open("wb") as document_ends:
+        for split in splits:
+            length, chunk = 0, ""
+            for chunk in text.read_verbatim(split.path):
+                file.write(chunk.encode())
+                length += len(chunk)
+            # A source's last document ends with it, even if the split cut that one short.
+            inner = split.document_ends[split.document_ends < length]
+            if not chunk[-1:].isspace():  # no word may span two sources
+                length += file.write(b"\n")
+            document_ends.write((np.append(inner, length) + start).tobytes())
+            start += length
+            ends["bytes"].append(file.tell())
+            ends["characters"].append(start)
+    output.with_suffix(".sources").write_text(json.dumps(ends))
 
 
 def cached_test_hashes() -> set[str]:
