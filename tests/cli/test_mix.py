@@ -46,6 +46,22 @@ def test_each_half_of_validation_is_mixed_with_weights_fitted_on_the_other():
     assert crossed.mean() < -3  # equal weights would give -0.79
 
 
+def test_each_source_is_cross_fitted_on_its_own_other_half():
+    """The first expert is right in the first source, and a feature tells the sources apart."""
+    good, bad = np.full(400, -0.1, np.float32), np.full(400, -5, np.float32)
+    feature = np.repeat(np.float32([0, 1]), 400)
+
+    def cross_fitted(first_expert, second_expert):
+        experts = expert_outputs_of([np.c_[first_expert, feature], np.c_[second_expert]])
+        log_weights = Gates.fit(experts, [400, 800]).cross_fitted_log_weights(experts)
+        return logsumexp(log_weights + experts.log_probs)
+
+    assert cross_fitted(np.r_[good, bad], np.r_[bad, good]).mean() > -0.2
+    # If the right expert changes halfway through each source, a gate that saw no target fails.
+    changing = np.r_[good[:200], bad[:200], bad[:200], good[:200]]
+    assert cross_fitted(changing, -5.1 - changing).mean() < -3
+
+
 def test_mix_refuses_what_it_cannot_add_up(cli, train, trained):
     lstm, split = trained["lstm"], "data.split=[0.8,0.1,0.1]"
     train(split, "tokenizer=word", "out=words", model="ngram")

@@ -47,10 +47,13 @@ def score_pooled(
     log_probs = results[0]
     if len(results) > 1:
         # Each token takes the gate that was fitted without it. Items may lack the white space
-        # between them, so the middle is found by the bytes that are not white space.
-        middle = int(tokenizer.byte_lengths(whole, whole_tokens)[: len(whole_tokens) // 2].sum())
+        # between them, so the halves are found by the bytes that are not white space.
+        assert isinstance(static_model, MixtureModel)
+        starts = [each.start for each in static_model.gates.half_spans(len(whole_tokens))[1:]]
+        offsets = np.append(0, np.cumsum(tokenizer.byte_lengths(whole, whole_tokens), dtype=int))
+        cuts = _non_space_offsets(whole.encode())[offsets[starts]]
         positions = _non_space_offsets(content)[np.cumsum(byte_lengths, dtype=np.int64)]
-        log_probs = np.where(positions <= _non_space_offsets(whole.encode())[middle], *results)
+        log_probs = np.where(np.searchsorted(cuts, positions) % 2 == 0, *results)
     scores = Scores(
         text=content,
         log_probs=log_probs,

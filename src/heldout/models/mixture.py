@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from heldout.support.machine import require_memory
 # Mixing holds about four float32 copies of each member's outputs. This is its measured peak.
 _BYTES_PER_OUTPUT = 18
 _NET_COLUMNS, _TYPICAL_COLUMNS = 4, 7
+_GATE_NAMES = "whole", "first", "second"
 
 
 @dataclass(frozen=True)
@@ -33,23 +35,40 @@ class Member:
 
 @dataclass(frozen=True)
 class Gates:
-    """A mixture's gates, fitted on the whole validation text and on each of its halves."""
+    """A mixture's gates, fitted on the whole validation text and on each of its halves.
+
+    With several sources, a half consists of that half of every source. A source would otherwise be
+    scored by a gate that has seen only other sources, and look worse than it is.
+    """
 
     whole: Gate
     first: Gate
     second: Gate
+    source_ends: Sequence[int] = ()  # the token at which each source of the validation text ends
 
     @staticmethod
-    def fit(outputs: ExpertOutputs) -> "Gates":
-        half = len(outputs) // 2
-        return Gates(*map(fit_gate, (outputs, outputs[:half], outputs[half:])))
+    def fit(outputs: ExpertOutputs, source_ends: Sequence[int] = ()) -> "Gates":
+        spans = _half_spans(len(outputs), source_ends)
+        # Slices copy nothing, so they are kept where each half is a single span.
+        halves = spans if len(spans) == 2 else [np.r_[tuple(spans[at::2])] for at in (0, 1)]
+        first, second = (fit_gate(outputs[rows]) for rows in halves)
+        return Gates(fit_gate(outputs), first, second, source_ends)
+
+    def half_spans(self, tokens: int) -> list[slice]:
+        """Return the validation text's spans, which belong to the first and second half in turn."""
+        return _half_spans(tokens, self.source_ends)
 
     def cross_fitted_log_weights(self, outputs: ExpertOutputs) -> Floats:
         """Return cross-fitted log-weights: each half of the text gets the other half's gate."""
-        half = len(outputs) // 2
-        return np.concatenate(
-            [self.second.log_weights(outputs[:half]), self.first.log_weights(outputs[half:])]
-        )
+        pairs = zip(cycle([self.second, self.first]), self.half_spans(len(outputs)))
+        return np.concatenate([gate.log_weights(outputs[span]) for gate, span in pairs])
+
+
+def _half_spans(tokens: int, source_ends: Sequence[int]) -> list[slice]:
+    # Sources of one token each would leave the first half empty.
+    ends = source_ends if 0 < len(source_ends) < tokens else [tokens]
+    cuts = [cut for start, end in pairwise([0, *ends]) for cut in ((start + end) // 2, end)]
+    return [slice(start, end) for start, end in pairwise([0, *cuts])]
 
 
 def expert_outputs_of(member_outputs: Sequence[LogProbs]) -> ExpertOutputs:
@@ -100,21 +119,22 @@ class MixtureModel:
             members.append(
                 Member(each["name"], load_member(each["model"], own), each["model"], own)
             )
-        gates = [
-            Gate(arrays[f"{name}.hidden"], arrays[f"{name}.output"])
-            for name in ("whole", "first", "second")
-        ]
-        return MixtureModel(members, Gates(*gates), description["fitted_on"])
+        whole, first, second = (
+            Gate(arrays[f"{name}.hidden"], arrays[f"{name}.output"]) for name in _GATE_NAMES
+        )
+        gates = Gates(whole, first, second, description.get("source_ends", ()))
+        return MixtureModel(members, gates, description["fitted_on"])
 
     def description(self) -> dict[str, Any]:
         members = [{"name": each.name, "model": each.description} for each in self.members]
-        return {"kind": "mixture", "members": members, "fitted_on": self.fitted_on}
+        sources = {"source_ends": list(self.gates.source_ends)} if self.gates.source_ends else {}
+        return {"kind": "mixture", "members": members, "fitted_on": self.fitted_on, **sources}
 
     def weights(self) -> bytes:
         arrays: dict[str, Any] = {
             f"{name}.{layer}": values
-            for name, gate in vars(self.gates).items()
-            for layer, values in vars(gate).items()
+            for name in _GATE_NAMES
+            for layer, values in vars(getattr(self.gates, name)).items()
         }
         for index, member in enumerate(self.members):
             arrays[f"member.{index}"] = np.frombuffer(member.weights, np.uint8)

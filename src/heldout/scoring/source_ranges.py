@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from heldout.data.documents import sources_of
 from heldout.scoring.model import Ids, TokenizerLike
 
 
@@ -56,3 +57,13 @@ def find_source_ranges(
             ranges.append(SourceRange(name, byte_start, byte_end, token_start, token_end))
             byte_start, token_start = byte_end, token_end
     return ranges
+
+
+def source_token_ends(text: str, tokens: Ids, tokenizer: TokenizerLike) -> list[int]:
+    """Return the token at which each source of a text ends, or [] if it has no named sources."""
+    if not (source_ends := sources_of(text)):
+        return []
+    ranges = find_source_ranges(
+        source_ends, tokens, tokenizer.byte_lengths(text, tokens), tokenizer
+    )
+    return [each.token_end for each in ranges]

@@ -30,6 +30,7 @@ from heldout.runs.loading import load_model
 from heldout.runs.record import substantive_settings, training_of
 from heldout.scoring.model import CompositeModel, Ids, LogProbs
 from heldout.scoring.scorer import make_scores, score_by_spans
+from heldout.scoring.source_ranges import source_token_ends
 from heldout.support.errors import require
 from heldout.support.files import sha256
 from heldout.training.config.defaults import defaults_in
@@ -47,7 +48,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
     tokens = members[0].model.tokenizer.encode(text)
     require_mixable_text(tokens, len(members), output_columns([e.model for e in members]))
     outputs = [score_member(member, tokens) for member in members]
-    model, log_probs, contributions = fit_mixture(members, outputs, tokens)
+    model, log_probs, contributions = fit_mixture(members, outputs, tokens, text)
     config = runs[0].config()
     seeds = [run.config()["seed"] for run in runs if net_weight_hashes(run)]
     with result.locked():
@@ -107,14 +108,15 @@ def score_member(member: Member, validation: Ids) -> LogProbs:
 
 
 def fit_mixture(
-    members: Sequence[Member], outputs: Sequence[LogProbs], validation: Ids
+    members: Sequence[Member], outputs: Sequence[LogProbs], validation: Ids, text: str
 ) -> tuple[MixtureModel, LogProbs, list[dict[str, Any]]]:
     """Return the mixture, its cross-fitted log-probabilities, and what each member adds to it.
 
-    `outputs` holds each member's result from `score_member`.
+    `outputs` holds each member's result from `score_member`, and `text` is the validation text.
     """
     experts = expert_outputs_of(outputs)
-    gates = Gates.fit(experts)
+    source_ends = source_token_ends(text, validation, members[0].model.tokenizer)
+    gates = Gates.fit(experts, source_ends)
     log_weights, contributions = gates.cross_fitted_log_weights(experts), []  # [tokens, members]
     for index, member in enumerate(members):
         others = expert_outputs_of([*outputs[:index], *outputs[index + 1 :]])
@@ -123,7 +125,7 @@ def fit_mixture(
                 "name": member.name,
                 "loss": _loss(outputs[index][:, 0]),
                 "weight": float(np.exp(log_weights[:, index]).mean(dtype=np.float64)),
-                "loss_without": _cross_fitted_loss(others),
+                "loss_without": _cross_fitted_loss(others, source_ends),
             }
         )
     model = MixtureModel(members, gates, tokens_sha256(validation))
@@ -134,12 +136,11 @@ def _loss(log_probs: LogProbs) -> float:
     return -float(log_probs.mean(dtype=np.float64))
 
 
-def _cross_fitted_loss(experts: ExpertOutputs) -> float:
+def _cross_fitted_loss(experts: ExpertOutputs, source_ends: Sequence[int]) -> float:
     if experts.log_probs.shape[1] == 1:
         return _loss(experts.log_probs)
-    return _loss(
-        logsumexp(Gates.fit(experts).cross_fitted_log_weights(experts) + experts.log_probs)
-    )
+    log_weights = Gates.fit(experts, source_ends).cross_fitted_log_weights(experts)
+    return _loss(logsumexp(log_weights + experts.log_probs))
 
 
 def training_record(runs: Sequence[Run]) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class MixtureJob(Job):
         runs, members, scores = zip(*self._trained, strict=True)
         with stopping_at_once():
             model, log_probs, contributions = mix_runs.fit_mixture(
-                members, scores, self._corpus.validation
+                members, scores, self._corpus.validation, self._corpus.splits["validation"].read()
             )
         run.update_meta(training=mix_runs.training_record(runs), members=contributions)
         run.write_model(model.description(), model.weights())
