@@ -42,6 +42,10 @@ class Told(nn.Module):
         self.got = width, heads, layer_index, mlp_ratio, settings
 
 
+class Stock(MLP):
+    pass
+
+
 class Forgetful(MLP):
     def __init__(self, width):
         super().__init__(width)
@@ -131,3 +135,12 @@ def test_mistakes_are_named(config, message):
 def test_a_leaking_part_is_refused():
     with pytest.raises(HeldoutError, match="sees the future"):
         build(attention=part(Unmasked)).require_causal()
+
+
+def test_a_setting_that_misses_the_part_draws_a_warning(train):
+    def messages(cls):
+        target = f"+model.mlp._target_={part(cls)['_target_']}"
+        return train(target, "model.mlp_ratio=2", "++trainer.fast_dev_run=true").err
+
+    assert "model.mlp_ratio=2 does not reach Wide" in messages(Wide)
+    assert "does not reach" not in messages(Stock)

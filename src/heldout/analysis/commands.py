@@ -72,5 +72,7 @@ def _trust_code(run: Run) -> list[str]:
 def _classes(description: Mapping[str, Any]) -> Iterator[str]:
     if "class" in description:
         yield description["class"]
+        sections = (each for each in description["arguments"].values() if isinstance(each, dict))
+        yield from (each["_target_"] for each in sections if "_target_" in each)
     for member in description.get("members", []):
         yield from _classes(member["model"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import safetensors.torch
@@ -14,6 +14,7 @@ from heldout.models.devices import choose_device
 from heldout.models.gpu_memory import BatchSplitter
 from heldout.models.precision import exact_float32
 from heldout.nets.base import Net
+from heldout.nets.contract import continues_from_state
 from heldout.nets.head import CONFIDENCE_FEATURES, Head, LogitsHead, confidence_features
 from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network
@@ -22,6 +23,7 @@ from heldout.nets.pretrained import Pretrained
 from heldout.nets.transformer import Transformer
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.scoring.scorer import score_by_spans
+from heldout.support import user_code
 from heldout.support.errors import HeldoutError, require
 from heldout.support.importing import class_path, import_class
 
@@ -59,8 +61,10 @@ def import_net(path: str, trust_code: bool) -> type[Net]:
 def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
     """Build the network that a model.json describes, with random weights."""
     require_trust(description["class"], description["arguments"], trust_code)
-    net = import_net(description["class"], trust_code)
-    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
+    code = description.get("code", {}) if trust_code else {}
+    # Loading leaves the caller's random state alone.
+    with user_code.using(code), torch.random.fork_rng(devices=[]):
+        net = import_net(description["class"], trust_code)
         return Network(
             net, description["vocab_size"], description["head"], **description["arguments"]
         )
@@ -198,8 +202,22 @@ class NeuralModel:
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         with self._eval_mode():
-            hidden, state = self.network.net(torch.tensor([tokens], device=self.device), state)
+            if self._rereads_window:  # the state is then the window's tokens
+                state = [*(state or ()), *tokens]
+                hidden = self.network.hidden_states(torch.tensor([state], device=self.device))
+            else:
+                hidden, state = self.network.net(torch.tensor([tokens], device=self.device), state)
             return self.network.head.distribution(hidden[:, -1])[0].cpu().numpy(), state
+
+    @cached_property
+    def _rereads_window(self) -> bool:
+        """Whether the net ignores its state, or returns one that does not continue the text."""
+        net = self.network.net
+        if isinstance(net, Pretrained):
+            return False
+        shape, generator = (1, min(net.context, 16)), torch.Generator().manual_seed(0)
+        tokens = torch.randint(self.network.vocab_size, shape, generator=generator)
+        return not continues_from_state(net, tokens.to(self.device))
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
         # The features are those of the head's first softmax, where each tail cluster is one entry.

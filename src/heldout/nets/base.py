@@ -1,19 +1,24 @@
 """The base class of every net, and the contract that its subclasses keep."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from heldout.nets.presets import Presets
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class Net(nn.Module):
     """Maps token ids [batch, time] and a state to hidden vectors [batch, time, width] and a state.
 
     The state is None at the start of a text. Feeding a text in parts, each with the state from the
-    part before, must give the same output as feeding it whole.
+    part before, must give the same output as feeding it whole. A net that is not recurrent may
+    instead ignore the state and return None for it. Generation then rereads the whole window.
 
     The constructor takes `vocab_size` and then the keys of its YAML file.
 
@@ -45,3 +50,40 @@ class Net(nn.Module):
 
     def forward(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         raise NotImplementedError
+
+    def auxiliary_loss(self) -> Tensor | float:
+        """Return a scalar from the last forward pass, such as a router's load-balancing loss.
+
+        It is added to the training loss, and never to a perplexity. By default it is the sum over
+        the modules inside the net that have a method of this name.
+        """
+        return _auxiliary_loss_within(self)
+
+    def replaced_parts(self) -> Iterator[tuple[str, nn.Module]]:
+        """Yield each module that a setting such as `model.mlp` has put in, with that key."""
+        yield from ()
+
+
+def _auxiliary_loss_within(module: nn.Module) -> Tensor | float:
+    total: Tensor | float = 0.0
+    for child in module.children():
+        # A module that has the method answers for all within it, so nothing counts twice.
+        own = getattr(child, "auxiliary_loss", None)
+        loss = _auxiliary_loss_within(child) if own is None else own() if callable(own) else own
+        total = total if loss is None else total + loss
+    return total
+
+
+def copy_module(module: M) -> M:
+    """Return a deep copy, even of a module that keeps a tensor from its last forward pass."""
+    with _DetachingCopies():
+        return copy.deepcopy(module)
+
+
+class _DetachingCopies(TorchFunctionMode):
+    """torch refuses to deep-copy a tensor that is part of an autograd graph."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))

@@ -1,6 +1,5 @@
 """A net with its head, and the arguments that rebuild them."""
 
-import copy
 import dataclasses
 import inspect
 import re
@@ -11,11 +10,13 @@ import torch
 from torch import nn
 
 from heldout.nets.base import Net
+from heldout.nets.contract import require_attributes, require_contract
 from heldout.nets.head import Head, HeadSettings, LogitsHead
 from heldout.nets.parts import PART_KEYS
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
 from heldout.support.importing import class_path
+from heldout.support.user_code import code_of
 
 
 class Network(nn.Module):
@@ -42,6 +43,10 @@ class Network(nn.Module):
                 self.arguments[key] = {"_target_": class_path(part)}
         self.head_settings = schema.build(HeadSettings, head or {}, "model.head.")
         self.net = _build_net(net, vocab_size, self.arguments)
+        require_attributes(self.net, vocab_size)
+        # The user's own source files, read now so that a later edit does not reach the saved run.
+        inside = [self.net] if self.net.gives_logits else self.net.modules()
+        self.code = code_of({type(each) for each in inside})
         self.head: Head | LogitsHead
         if self.net.gives_logits:
             is_plain = not any(vars(self.head_settings).values())
@@ -82,7 +87,7 @@ class Network(nn.Module):
             "vocab_size": self.vocab_size,
             "arguments": self.arguments,
             "head": dataclasses.asdict(self.head_settings),
-        }
+        } | ({"code": self.code} if self.code else {})
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Return a copy of the weights on the CPU, with a tied matrix stored once."""
@@ -116,29 +121,10 @@ class Network(nn.Module):
         self.load_state_dict(weights, strict=False)
 
     def require_causal(self) -> None:
-        """Refuse a net whose output at one position depends on a later token, or on another row."""
+        """Refuse a net that sees later tokens, or that breaks the rest of the contract of `Net`."""
         if self.net.gives_logits:  # too large to copy, and checked when it is loaded
             return
-        # The copy's weights get noise, since projections that start at zero would hide a leak.
-        net = copy.deepcopy(self.net).cpu()
-        length = max(2, min(net.context, 32))
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            for parameter in net.parameters():
-                parameter.add_(torch.randn_like(parameter), alpha=0.05)
-            tokens = torch.randint(self.vocab_size, (2, length))[:, : net.context]
-            for training, cut in [(True, 1), (False, length // 2), (False, length - 1)]:
-                changed = (tokens + 1) % self.vocab_size
-                changed[0, :cut] = tokens[0, :cut]
-                outputs = []
-                for version in (tokens, changed):
-                    torch.default_generator.manual_seed(1)  # the same dropout masks
-                    outputs.append(net.train(training)(version, None)[0][0, :cut])
-                require(
-                    torch.allclose(outputs[0], outputs[1], atol=1e-5, rtol=1e-4),
-                    f"{type(net).__name__} sees the future: changing later tokens changed its "
-                    "output at earlier ones, so its perplexity would mean nothing. Make it causal.",
-                )
+        require_contract(self.net, self.vocab_size)
 
 
 def _build_net(net: type[Net], vocab_size: int, arguments: Mapping[str, Any]) -> Net:

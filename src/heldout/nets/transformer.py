@@ -1,5 +1,6 @@
 """A small causal transformer: pre-norm, rotary position embeddings (RoPE), squared ReLU."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from heldout.nets.base import Net
 from heldout.nets.embedding import NgramRows, TokenEmbedding
-from heldout.nets.parts import PartConfig, PartFactory, build_replacement, part_factory
+from heldout.nets.parts import PART_KEYS, PartConfig, PartFactory, build_replacement, part_factory
 from heldout.nets.presets import TRANSFORMER_PRESETS
 from heldout.nets.rotary import apply_rotary_emb, rotary_cos_sin
 from heldout.support.errors import require, require_fraction, require_positive
@@ -214,6 +215,11 @@ class Transformer(Net):
                 new_caches.append(cache)
             del cache  # or it would stay in memory while the next block runs
         return norm(x), (last_tokens, new_caches) if use_cache else None
+
+    def replaced_parts(self) -> Iterator[tuple[str, nn.Module]]:
+        if self._rereads:
+            for block in self.blocks:
+                yield from ((key, part) for key, part in block.named_children() if key in PART_KEYS)
 
     def cos_sin(self, offset: int, tokens: Tensor) -> Tensor:
         """Return RoPE's cosines and sines [time, 1, head_width / 2, 2], from position `offset`."""

@@ -18,6 +18,7 @@ from typing import Any
 
 from heldout.runs.module_hashes import add_with_imports
 from heldout.support.files import sha256
+from heldout.support.importing import original_name
 
 _MAX_DEPTH = 8
 # Objects of these classes hold the state of a run, and not its settings.
@@ -37,7 +38,8 @@ def hash_code(things: Iterable[object]) -> dict[str, str]:
     for thing in things:
         hasher.describe(thing)
     own = {name: _short_hash(repr(sorted(each))) for name, each in hasher.definitions.items()}
-    return dict(sorted((hasher.files | own).items()))
+    files = {original_name(name): digest for name, digest in hasher.files.items()}
+    return dict(sorted((files | own).items()))
 
 
 def name_with_hash(value: object) -> str:

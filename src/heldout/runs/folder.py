@@ -13,6 +13,7 @@ import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from heldout.runs.saved_code import with_code_read, with_code_written
 from heldout.scoring.scores import Scores
 from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
@@ -39,6 +40,7 @@ class Run:
         self.baselines = self.folder / "baselines"
         self.members = self.folder / "members"  # of model=mixture
         self.base_model = self.folder / "base_model"  # a fine-tuned model's original settings
+        self.code = self.folder / "code"  # the source files of a user's own net or part
         self.mixture = self.folder / "mixture"  # of the demo
 
     @staticmethod
@@ -190,7 +192,9 @@ class Run:
 
     def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:
         """Call `load` with the model's description and its weights."""
-        description = self.model_description()
+        description = self._read(
+            "model.json", lambda content: with_code_read(json.loads(content), self.code)
+        )
         return self._read("model.safetensors", lambda weights: load(description, weights))
 
     def weights_sha256(self) -> str:
@@ -200,7 +204,7 @@ class Run:
         return self._read("model.json", lambda content: dict(json.loads(content)))
 
     def write_model(self, description: Mapping[str, Any], weights: bytes) -> None:
-        self._write_json("model.json", description)
+        self._write_json("model.json", with_code_written(description, self.code))
         files.write(self.folder / "model.safetensors", weights)
 
     def tokenizer(self, load: Callable[[str], T]) -> T:

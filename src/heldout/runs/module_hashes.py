@@ -5,15 +5,16 @@ A module counts together with every module that it imports. An installed package
 
 import ast
 import functools
-import importlib.util
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 from heldout.support.files import sha256
+from heldout.support.importing import is_installed
+from heldout.support.modules import find_spec, imported_names, source_of, statements
+from heldout.support.user_code import name_seen_from
 
 # meta.json records the versions of these.
 _FRAMEWORKS = {"torch", "lightning", "numpy", *sys.stdlib_module_names} - {"__main__"}
@@ -52,14 +53,14 @@ def add_with_imports(name: str, hashes: dict[str, str]) -> None:
         return
     if name == "heldout" or f"{name}.".startswith(_OUTSIDE_THE_TRAINING_STEP):
         return
-    if not (spec := _find_spec(name)):
+    if not (spec := find_spec(name)):
         return
     if package not in ("heldout", name):
         add_with_imports(name.rpartition(".")[0], hashes)  # importing a module runs its parents
     if not spec.has_location or not spec.origin or not Path(spec.origin).is_file():
         return
-    is_installed = {"site-packages", "dist-packages"} & set(Path(spec.origin).parts)
-    if package != "heldout" and is_installed and (listing := _installed_files(package)):
+    is_library = package != "heldout" and is_installed(Path(spec.origin))
+    if is_library and (listing := _installed_files(package)):
         hashes[package] = sha256(listing.encode())[:8]
         return
     if name not in _read_modules or _read_modules[name].spec is not spec:
@@ -68,51 +69,23 @@ def add_with_imports(name: str, hashes: dict[str, str]) -> None:
     for imported in _read_modules[name].imports:
         # The versions of the libraries that heldout itself uses do not count.
         if package != "heldout" or imported.startswith("heldout."):
-            add_with_imports(imported, hashes)
+            add_with_imports(name_seen_from(name, imported), hashes)
 
 
 def _read(spec: ModuleSpec, path: Path) -> _Module:
     if path.suffix != ".py":  # a compiled extension
         return _Module(spec, sha256(path)[:8], [])
-    tree, imports = ast.parse(path.read_bytes()), list[str]()
-    for node in _statements(tree):
-        imports += _imported_names(node, spec)
+    tree, imports = ast.parse(source_of(spec)), list[str]()
+    for node in statements(tree):
+        imports += imported_names(node, spec)
         if isinstance(body := getattr(node, "body", None), list):
             body[:] = [statement for statement in body if not _is_docstring(statement)]
     # Unparsing drops comments and layout, and unlike ast.dump it is alike in every Python.
     return _Module(spec, sha256(ast.unparse(tree).encode())[:8], imports)
 
 
-def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield `node` and the statements within it. Skipping expressions saves most of the time."""
-    yield node
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.expr):
-            yield from _statements(child)
-
-
 def _is_docstring(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-
-
-def _imported_names(node: ast.AST, spec: ModuleSpec) -> Iterator[str]:
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom) and (spec.parent or not node.level):
-        base = importlib.util.resolve_name("." * node.level + (node.module or ""), spec.parent)
-        yield base
-        yield from (f"{base}.{alias.name}" for alias in node.names)  # each may be a module
-
-
-def _find_spec(name: str) -> ModuleSpec | None:
-    """Find a module without importing it or its parents."""
-    if name in sys.modules:
-        return getattr(sys.modules[name], "__spec__", None)
-    parent = name.rpartition(".")[0]
-    if not parent:
-        return importlib.util.find_spec(name)
-    folders = getattr(_find_spec(parent), "submodule_search_locations", None)
-    return PathFinder.find_spec(name, folders) if folders else None
 
 
 @functools.cache

@@ -2,16 +2,36 @@
 
 import importlib
 import importlib.util
+import re
 import sys
 import traceback
+from collections.abc import Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from heldout.support.errors import HeldoutError
 
+# A run's saved code is imported below a package whose name begins so (see user_code.py).
+SAVED_PREFIX = "_heldout_saved_"
+# The modules that `import_class` takes in place of top-level ones, while saved code is in use.
+module_aliases: ContextVar[Mapping[str, str]] = ContextVar("module_aliases")
+_imported_from: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()
+
 
 def class_path(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+    return f"{original_name(cls.__module__)}.{cls.__qualname__}"
+
+
+def original_name(module: str) -> str:
+    """Return a module's name as its author knows it, even if it is from a run's saved code."""
+    return re.sub(rf"^{SAVED_PREFIX}\w+\.", "", module)
+
+
+def modules_that_provide(cls: type) -> set[str]:
+    """Return the modules that define a class and its bases, and those it was imported from."""
+    return {each.__module__ for each in cls.__mro__} | _imported_from.get(cls, set())
 
 
 def search_current_directory_for(path: str) -> None:
@@ -20,10 +40,12 @@ def search_current_directory_for(path: str) -> None:
     The directory goes last, so that a file in it never takes the place of a library.
     """
     top = path.partition(".")[0]
+    if top in sys.modules or not top.isidentifier():
+        return
     importlib.invalidate_caches()  # the file may be newer than Python's listing of its folder
-    is_here = top.isidentifier() and (Path(f"{top}.py").is_file() or Path(top).is_dir())
-    if is_here and "" not in sys.path and top not in sys.modules:
-        sys.path += [] if importlib.util.find_spec(top) else [""]
+    is_here = Path(f"{top}.py").is_file() or Path(top).is_dir()
+    if is_here and not importlib.util.find_spec(top):
+        sys.path.append("")
 
 
 def import_class(path: str, description: str) -> Any:
@@ -31,7 +53,9 @@ def import_class(path: str, description: str) -> Any:
     module_name, _, name = path.rpartition(".")
     if not all(each.isidentifier() for each in [*module_name.split("."), name]):
         raise HeldoutError(f"Cannot import {description}. Write MODULE.CLASS, as in swiglu.SwiGLU.")
-    search_current_directory_for(path)
+    top = path.partition(".")[0]
+    module_name = module_aliases.get({}).get(top, top) + module_name.removeprefix(top)
+    search_current_directory_for(module_name)
     try:
         module = importlib.import_module(module_name)
     except Exception as error:  # a user's module can raise anything on import
@@ -43,7 +67,9 @@ def import_class(path: str, description: str) -> Any:
         )
         raise HeldoutError(f"Cannot import {description}: {describe_error(error)}\n{fix}") from None
     if hasattr(module, name):
-        return getattr(module, name)
+        if isinstance(found := getattr(module, name), type):
+            _imported_from.setdefault(found, set()).add(module_name)
+        return found
     file, local = getattr(module, "__file__", None), Path(f"{module_name}.py")
     is_hidden = local.is_file() and not (file and local.resolve() == Path(file).resolve())
     fix = f"That module hides your {local}: rename yours." if is_hidden else "Check the spelling."

@@ -12,7 +12,7 @@ from heldout.nets.network import Network
 from heldout.training.config.optimizer import OptimizerSettings
 
 # Takes a network, the optimizer's settings, tokens [rows, context + 1] and a recurrent state.
-# Returns the mean cross-entropy, the activation penalty and the new state.
+# Returns the mean cross-entropy, the penalties with the net's auxiliary loss, and the new state.
 LossFunction = Callable[[Network, OptimizerSettings, Tensor, Any], tuple[Tensor, Any, Any]]
 
 
@@ -49,4 +49,5 @@ def _network_loss(
 ) -> tuple[Tensor, Any, Any]:
     hidden, state = network.net(tokens[:, :-1], state)  # [rows, context, width]
     loss, penalty = head_loss(network, settings, hidden, tokens[:, 1:])
+    penalty = penalty + network.net.auxiliary_loss()
     return loss, penalty, state if network.net.recurrent else None

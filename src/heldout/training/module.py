@@ -1,6 +1,5 @@
 """The LightningModule: the training step, validation, and the optimizer for any net."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.neural import NeuralModel, build_network
+from heldout.nets.base import copy_module
 from heldout.nets.network import Network
 from heldout.runs.evaluation_log import record_test_evaluation
 from heldout.scoring.scorer import choose_window
@@ -86,7 +86,9 @@ class LanguageModule(lightning.LightningModule):
         self.save_hyperparameters(dict(given))
         if not isinstance(network, Network):  # `load_from_checkpoint` passes its description
             checks.require_trusted(network, given, trust_code)
-            network = build_network(network, trust_code=True)
+            # Without trust_code, the classes are those that the user has imported.
+            described = network if trust_code else {**network, "code": {}}
+            network = build_network(described, trust_code=True)
         self.network, self.seed = network, given["seed"]
         self.tokenizer = tokenizer_from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer
         require(
@@ -95,7 +97,7 @@ class LanguageModule(lightning.LightningModule):
         )
         self.optimizer_settings = OptimizerSettings.of(given["optimizer"])
         has_ema = self.optimizer_settings.average
-        self.average = copy.deepcopy(network).requires_grad_(False) if has_ema else None
+        self.average = copy_module(network).requires_grad_(False) if has_ema else None
         self.model = NeuralModel(self.average or network, self.tokenizer)
         self.model.window, self.model.stride = choose_window(
             self.model, given["window"], given["stride"]

@@ -12,10 +12,11 @@ from heldout.data.tokenizers.pretrained import load_tokenizer
 from heldout.data.tokenizers.vocabulary import TokenizerSettings
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import run_tokenizer
-from heldout.support import machine
+from heldout.support import machine, user_code
 from heldout.support.errors import Stopped, log, require
 from heldout.training import runtime
 from heldout.training.config.fine_tuning import hf_model_of
+from heldout.training.config.inherited_code import inherited_code
 from heldout.training.config.saved import resumed_run
 from heldout.training.config.settings import Settings
 from heldout.training.distributed import launch
@@ -117,7 +118,10 @@ def _job_for(settings: Settings) -> Iterator[Job]:
     with nullcontext() if embedded else runtime.quick_imports():
         from heldout.training.jobs.mixture import MixtureJob
         from heldout.training.jobs.neural import NeuralJob
-    with runtime.training_scope(cpu_only=settings.trainer.accelerator == "cpu"):
+    with (
+        runtime.training_scope(cpu_only=settings.trainer.accelerator == "cpu"),
+        user_code.using(inherited_code(settings)),
+    ):
         job = MixtureJob(settings) if settings.model_kind == "mixture" else NeuralJob(settings)
         with job.process_group.ending_all_ranks_on_error():
             yield job

@@ -1,6 +1,5 @@
 """Dynamic evaluation (Krause et al., 2018): a net takes a gradient step on what it has scored."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -12,6 +11,7 @@ from heldout.models.adaptive import neural_cache
 from heldout.models.devices import cuda_hidden
 from heldout.models.gate import ExpertOutputs, Floats
 from heldout.models.precision import exact_float32
+from heldout.nets.base import copy_module
 from heldout.nets.head import CONFIDENCE_FEATURES
 from heldout.nets.network import Network
 from heldout.scoring.model import Ids, LogProbs
@@ -53,7 +53,7 @@ def score_with_gradient_steps(
         torch.enable_grad(),
         closing(ProgressMeter("Adapting", len(tokens))) as meter,
     ):
-        network = copy.deepcopy(saved).eval().requires_grad_()
+        network = copy_module(saved).eval().requires_grad_()
         for module in network.modules():
             if isinstance(module, torch.nn.RNNBase):  # cuDNN has no backward pass in eval mode
                 module.train().dropout = 0.0

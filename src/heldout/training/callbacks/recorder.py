@@ -10,9 +10,11 @@ import safetensors.torch
 import torch
 
 from heldout.models.neural import NeuralModel
+from heldout.nets.base import copy_module
 from heldout.runs import code_hashes, record
 from heldout.runs.cost import record_cost
 from heldout.runs.folder import SCORES_SO_FAR, Run
+from heldout.runs.saved_code import write_code
 from heldout.scoring.model import LogProbs
 from heldout.support.errors import log
 from heldout.support.files import sha256
@@ -63,7 +65,7 @@ class RunRecorder(lightning.Callback):
     def best_model(self, module: LanguageModule, trainer: lightning.Trainer) -> NeuralModel:
         """Return a copy of the model with the best weights. The module keeps its last ones."""
         model = copy.copy(module.model)
-        model.network = copy.deepcopy(model.network).to(trainer.strategy.root_device).eval()
+        model.network = copy_module(model.network).to(trainer.strategy.root_device).eval()
         model.network.load_weights(self._best_weights)
         return model
 
@@ -107,6 +109,7 @@ class RunRecorder(lightning.Callback):
         lineage = {"resumes": resumes, "start": start}
         self._record = lineage | {"course": fingerprint, "hardware": hardware}
         if self.run is not None:
+            write_code(self.run.code, module.network.code)  # a resumed job needs it before a model
             code = {"code": fingerprint["code"], "code_files": code_files}
             self.run.update_meta(training=self.summary | code | lineage | {"chosen": self._chosen})
 

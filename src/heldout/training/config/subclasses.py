@@ -1,12 +1,17 @@
-"""The defaults of a net that is a subclass of a shipped one."""
+"""The defaults of a net that is a subclass of a shipped one, or has a replaced part."""
 
 import inspect
 
 from heldout.nets.base import Net
+from heldout.nets.parts import part_class
+from heldout.support import schema
 from heldout.support.errors import log
 from heldout.training.config.defaults import defaults_in
 from heldout.training.config.origins import Origin, origin_of
 from heldout.training.config.settings import Settings
+
+# The transformer's settings that configure each stock part, and nothing else.
+_SETTINGS_OF_PART = {"attention": ("heads", "attention_dropout"), "mlp": ("mlp_ratio",)}
 
 
 def with_base_class_defaults(settings: Settings, net_class: type[Net]) -> Settings:
@@ -17,6 +22,7 @@ def with_base_class_defaults(settings: Settings, net_class: type[Net]) -> Settin
     defaults = defaults_in(f"model/{config_name}")
     if "model._target_" in settings.origins.typed:
         _warn_of_replaced_defaults(settings, net_class, config_name)
+    _warn_of_settings_that_miss_a_part(settings, config_name)
     head = settings.model.get("head") or {}
     if not isinstance(head, dict):  # building the network reports that
         return settings
@@ -35,3 +41,22 @@ def _warn_of_replaced_defaults(settings: Settings, net_class: type[Net], config_
                 *(net_class.__name__, name, parameter.default, config_name, value),
                 *(name, parameter.default),
             )
+
+
+def _warn_of_settings_that_miss_a_part(settings: Settings, config_name: str) -> None:
+    """Warn where a comparison would be unequal, because a setting reaches only the stock part."""
+    for key, names in _SETTINGS_OF_PART.items():
+        section = settings.model.get(key)
+        if not (isinstance(section, dict) and "_target_" in section):
+            continue
+        part = part_class(key, section)
+        parameters = schema.parameters_of(part)
+        for name in sorted(settings.model.keys() & set(names) - section.keys()):
+            value, own = settings.model[name], parameters.get(name)
+            is_set = origin_of(settings, f"model.{name}", config_name) is not Origin.DEFAULT
+            if own.default not in (own.empty, value) if own else is_set:
+                log.warning(
+                    "model.%s=%s does not reach %s. To receive it, its constructor needs a "
+                    "parameter %s with no default.",
+                    *(name, value, part.__name__, name),
+                )

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from heldout.data.tokenizers.base import Tokenizer
-from heldout.support.errors import require
+from heldout.support.errors import HeldoutError, require
+from heldout.support.user_code import changed_files
 
 # Importing these runs no code but heldout's own.
 _SHIPPED = ("heldout.nets.transformer.Transformer", "heldout.nets.lstm.LSTM")
@@ -28,6 +29,11 @@ def require_trusted(
             or (isinstance(found, type) and issubclass(found, Module | Optimizer | LRScheduler)),
             f"This checkpoint names {target}, and loading it would run that code. If you trust "
             "it, import it first, or pass trust_code=True.",
+        )
+    if not trust_code and (changed := changed_files(network.get("code", {}))):
+        raise HeldoutError(
+            f"This checkpoint was trained with another version of {', '.join(changed)}. Pass "
+            "trust_code=True to run its own copy of that code, or network= to use yours."
         )
 
 
