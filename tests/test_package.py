@@ -13,7 +13,8 @@ import heldout
 HEAVY = {"torch", "lightning", "hydra", "datasets", "transformers", "matplotlib", "numpy"}
 # Imports may only point down this list.
 LAYERS = [
-    *("api", "cli", "training", "analysis", "runs", "models", "scoring", "nets", "data", "support"),
+    *("api", "cli", "studies", "training", "analysis", "runs"),
+    *("models", "scoring", "nets", "data", "support"),
 ]
 EXCEPTIONS = {("hydra", "instantiate.py"), ("omegaconf", "defaults.py")}
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from heldout.support.errors import HeldoutError
 
 if TYPE_CHECKING:
-    from heldout.api import Model, compare, load, train
+    from heldout.api import Model, compare, load, study, train
     from heldout.nets.base import Net
     from heldout.nets.lstm import LSTM
     from heldout.nets.network import Network
@@ -35,6 +35,7 @@ __all__ = [
     "Transformer",
     "compare",
     "load",
+    "study",
     "train",
 ]
 
@@ -42,6 +43,7 @@ __all__ = [
 _MODULES = {
     "load": "api",
     "train": "api",
+    "study": "api",
     "compare": "api",
     "Model": "api",
     "Net": "nets.base",

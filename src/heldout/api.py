@@ -25,6 +25,7 @@ from heldout.support import schema
 from heldout.support.errors import require
 from heldout.support.files import to_json
 from heldout.support.limits import require_within_limits
+from heldout.support.terminal import set_up_logging
 
 
 class Model:
@@ -184,6 +185,34 @@ def train(*overrides: str) -> Path | None:
     from heldout.cli import embedded
 
     return embedded.train([str(each) for each in overrides])
+
+
+def study(
+    *overrides: str | Path,
+    change: str | Iterable[str] | None = None,
+    across: str | Iterable[str] | None = None,
+    seeds: int | None = None,
+    tune: str | None = None,
+    min_effect: float | None = None,
+    test: bool | None = None,
+    config_dir: str | Path | None = None,
+) -> dict[str, Any]:
+    """Run `heldout study` in this process, and return what it prints with --json.
+
+    The keywords are its flags, and None leaves a flag out. `tune="none"` turns tuning off.
+    """
+    from heldout.cli import embedded
+    from heldout.cli.study import run_study
+
+    flags: dict[str, Any] = {"seeds": seeds, "tune": tune, "min_effect": min_effect, "test": test}
+    flags["config_dir"] = config_dir and str(config_dir)
+    for name, given in {"changes": change, "across": across}.items():
+        flags[name] = [given] if isinstance(given, str) else given and list(given)
+    with embedded.in_callers_process():
+        set_up_logging()
+        summary = run_study([str(each) for each in overrides], flags, embedded=True).summary
+    result: dict[str, Any] = json.loads(to_json(summary))
+    return result
 
 
 def compare(

@@ -15,7 +15,7 @@ from heldout.data.reading import segments, sources
 from heldout.data.settings import DataSettings
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.runs import leakage
-from heldout.runs.evaluation_log import record_if_test_text
+from heldout.runs.evaluation_log import JointEvaluation, record_if_test_text
 from heldout.runs.folder import Run
 from heldout.runs.loading import has_pretrained_tokenizer, load_model, run_of
 from heldout.runs.record import older_reader_hint
@@ -74,7 +74,9 @@ class _EvalText(NamedTuple):
     source_ends: Mapping[str, int] | None = None  # in bytes of the joined items
 
 
-def evaluate(request: EvalRequest, command: str) -> dict[str, Any]:
+def evaluate(
+    request: EvalRequest, command: str, joint: JointEvaluation | None = None
+) -> dict[str, Any]:
     """Return the metrics for a request. `command` is saved with `--out`, to reproduce them."""
     run, out = run_of(request.model), Run(Path(request.out).expanduser()) if request.out else None
     if out:
@@ -105,7 +107,7 @@ def evaluate(request: EvalRequest, command: str) -> dict[str, Any]:
         scores = replace(scores, protocol=replace(scores.protocol, no_end_token=True))
     else:
         scores = score_text(model, text.scored, *spans)
-    record_if_test_text(text.source, run or request.model, is_test_split=request.split == "test")
+    record_if_test_text(text.source, run or request.model, request.split == "test", joint)
     if run:
         leakage.warn_if_trained_on(run, text.source.encode())
         if not request.adapt:

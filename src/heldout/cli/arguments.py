@@ -24,6 +24,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if rest and hasattr(options, "files") and not any(each.startswith("--") for each in rest):
         options.files += rest  # files on both sides of a flag
         return options
+    if rest and hasattr(options, "overrides") and not any(each.startswith("-") for each in rest):
+        options.overrides += rest
+        return options
     return parser.parse_args(arguments) if rest else options
 
 
@@ -50,6 +53,9 @@ def make_parser() -> argparse.ArgumentParser:
         command("eval", "evaluate:run", "measure the perplexity of a split or a file")
     )
     _add_score_options(command("score", "score:run", "score each line, document, word or token"))
+    _add_study_options(
+        command("study", "study:run", "test whether a change helps, with equal tuning and seeds")
+    )
     _add_compare_options(command("compare", "compare:run", "rank runs, with paired 95%% intervals"))
     _add_report_options(
         command("report", "compare:report", "write one self-contained HTML page about runs")
@@ -169,6 +175,35 @@ def _add_next_options(sub: argparse.ArgumentParser) -> None:
     add("--prompt", default="", metavar="TEXT", help="the text to continue (default: none)")
     add("--top", type=int, default=10, metavar="N", help="how many tokens to show (default: 10)")
     add("--token-healing", action="store_true", help="let the token complete the prompt's last one")
+    add("--json", action="store_true", help="print JSON")
+
+
+def _add_study_options(sub: argparse.ArgumentParser) -> None:
+    sub.epilog = 'Example: heldout study budget.steps=300 --change "model.layers=4" out=runs/depth'
+    add = sub.add_argument
+    add(
+        "overrides",
+        nargs="*",
+        metavar="OVERRIDE",
+        help="the baseline, as for `heldout train`, and out=DIR; or a study.yaml to run again",
+    )
+    add(
+        "--change",
+        dest="changes",
+        action="append",
+        metavar='"OVERRIDE ..."',
+        help="what to add to the baseline; repeat it to test several changes",
+    )
+    add("--across", action="append", metavar="KEY=A,B", help="repeat the study at each value")
+    add("--seeds", type=int, metavar="N", help="final runs of each arm (default: 3)")
+    add(
+        "--tune",
+        metavar="KEY|none",
+        help="the setting to tune for each arm (default: lr_scale, a factor on all learning rates)",
+    )
+    add("--min-effect", type=float, metavar="X", help="a difference within X is `equivalent`")
+    add("--test", action="store_true", default=None, help="judge the final runs on the test split")
+    add("--config-dir", metavar="DIR", help="a folder with your own YAML files")
     add("--json", action="store_true", help="print JSON")
 
 

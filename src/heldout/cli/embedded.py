@@ -1,4 +1,4 @@
-"""`heldout train` inside a user's own process, which it leaves as it found it."""
+"""Trains inside a user's own process, and leaves that process as it was."""
 
 import os
 import signal
@@ -19,15 +19,22 @@ from heldout.support.terminal import logger_restored
 
 def train(arguments: list[str]) -> Path | None:
     try:
-        with logger_restored(log), warnings.catch_warnings(), _own_hydra(), _process_restored():
+        with in_callers_process():
             return hydra_app.run("train", arguments, embedded=True)
-    except Stopped as stop:  # the checkpoint is saved, and the signal now does what it would have
-        signal.raise_signal(stop.signal_number)
-        raise KeyboardInterrupt from None
     except SystemExit as end:  # Hydra's way to end: after --help, a wrong flag or a failed sweep
         if end.code:
             raise HeldoutError("Training failed, for the reason printed above.") from None
         return None
+
+
+@contextmanager
+def in_callers_process() -> Iterator[None]:
+    try:
+        with logger_restored(log), warnings.catch_warnings(), _own_hydra(), _process_restored():
+            yield
+    except Stopped as stop:  # the checkpoint is saved, and the signal now does what it would have
+        signal.raise_signal(stop.signal_number)
+        raise KeyboardInterrupt from None
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`train`, `demo` and `data` as one Hydra application. No DictConfig travels beyond this file."""
+"""`train`, `demo` and `data` as one Hydra application. No DictConfig travels beyond cli/."""
 
 import argparse
 import logging
@@ -40,18 +40,14 @@ _WITHOUT_HYDRAS_FILES = [
 
 def run(command: str, arguments: list[str], embedded: bool = False) -> Path | None:
     """Run one of the three commands, and return the folder of its run or sweep, if any."""
-    OmegaConf.register_new_resolver("first", lambda *each: next(filter(None, each)), replace=True)
     if command == "demo" and not any(each.startswith("experiment=") for each in arguments):
         arguments = ["experiment=demo", *arguments]
     if any(each.startswith(("--config-path", "-cp")) for each in arguments):
         arguments = [*_WITHOUT_HYDRAS_FILES, *arguments]
-    if "hydra/launcher=submitit_slurm" in arguments:  # Hydra's default is never to requeue
-        arguments = ["hydra.launcher.max_num_timeout=20", *arguments]
-        # Under NCCL the other ranks would wait half an hour for one that has failed.
-        os.environ.setdefault("SLURM_KILL_BAD_EXIT", "1")
-    task = _Task(command, sys.argv, embedded)
+    arguments = prepare_hydra(arguments)
+    task = Task(command, sys.argv, embedded)
     application = hydra.main(str(config_folder()), "train", version_base="1.3")(
-        update_wrapper(partial(task), _Task.__call__)
+        update_wrapper(partial(task), Task.__call__)
     )
     try:
         with _as_hydras_arguments(for_hydra(arguments)):
@@ -59,8 +55,18 @@ def run(command: str, arguments: list[str], embedded: bool = False) -> Path | No
     except sweeps.SweepFinished as finished:
         return finished.folder
     except (HydraException, OmegaConfBaseException) as error:
-        raise HeldoutError(_explain(error, arguments)) from None
+        raise HeldoutError(explain(error, arguments)) from None
     return task.folder
+
+
+def prepare_hydra(arguments: list[str]) -> list[str]:
+    """Register what configs/ needs, and return the arguments with heldout's defaults for SLURM."""
+    OmegaConf.register_new_resolver("first", lambda *each: next(filter(None, each)), replace=True)
+    if "hydra/launcher=submitit_slurm" not in arguments:
+        return arguments
+    # Under NCCL the other ranks would wait half an hour for one that has failed.
+    os.environ.setdefault("SLURM_KILL_BAD_EXIT", "1")
+    return ["hydra.launcher.max_num_timeout=20", *arguments]  # Hydra's default is never to requeue
 
 
 @contextmanager
@@ -72,7 +78,7 @@ def _as_hydras_arguments(arguments: list[str]) -> Iterator[None]:
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     try:
         yield
-    except _ErrorPastHydra as wrapped:
+    except ErrorPastHydra as wrapped:
         raise wrapped.args[0] from None
     finally:
         sys.argv = argv
@@ -80,12 +86,14 @@ def _as_hydras_arguments(arguments: list[str]) -> Iterator[None]:
             argparse.ArgumentParser._check_help = check_help  # type: ignore[attr-defined]
 
 
-class _ErrorPastHydra(BaseException):
+class ErrorPastHydra(BaseException):
     """Carries an error past Hydra, which would print every override above it."""
 
 
 @dataclass
-class _Task:
+class Task:
+    """The function that Hydra calls for each job. A launcher may pickle it."""
+
     command: str
     argv: list[str]
     embedded: bool
@@ -99,10 +107,7 @@ class _Task:
         sys.argv = self.argv  # Lightning starts the other ranks with it, so it needs the command
         try:
             plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-            if HydraConfig.get().mode != RunMode.MULTIRUN:
-                return self._run_job(plain)
-            require(self.command != "data", "`heldout data` takes one corpus, not --multirun.")
-            return sweeps.run_job(self._run_job, plain)
+            return self._run(plain)
         except (Stopped, HeldoutError, OSError, MemoryError, OmegaConfBaseException) as error:
             # Rank 0 reports what all ranks share, and Lightning would kill it if a child failed.
             if launch.is_child() and isinstance(error, Stopped | Diverged):
@@ -112,7 +117,13 @@ class _Task:
                 signal.raise_signal(error.signal_number)
                 # Another rank's failure would have SLURM kill rank 0 before it has done that.
                 raise SystemExit(0 if launch.global_rank() else 128 + error.signal_number) from None
-            raise _ErrorPastHydra(error) from None
+            raise ErrorPastHydra(error) from None
+
+    def _run(self, config: dict[str, Any]) -> float | None:
+        if HydraConfig.get().mode != RunMode.MULTIRUN:
+            return self._run_job(config)
+        require(self.command != "data", "`heldout data` takes one corpus, not --multirun.")
+        return sweeps.run_job(self._run_job, config)
 
     def _run_job(self, config: dict[str, Any]) -> float | None:
         settings = self._settings(config)
@@ -137,7 +148,7 @@ def _submitit_job() -> str | None:
     return str(context.job.id) if submitted else None
 
 
-def _explain(error: Exception, arguments: list[str]) -> str:
+def explain(error: Exception, arguments: list[str]) -> str:
     message = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0].strip()
     if isinstance(error, OverrideParseException):
         return f"{error.override} is not an override. Write KEY=VALUE, as in data.path=my.txt."

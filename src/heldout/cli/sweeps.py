@@ -33,14 +33,19 @@ class SweepFinished(BaseException):
         self.folder = folder
 
 
+def can_launch(devices: Any, launcher: str) -> bool:
+    """Tell whether a job of a sweep can have these devices, given the launcher's class path.
+
+    Each rank that Lightning or torchrun starts would run the whole sweep over again.
+    """
+    return devices == 1 or (isinstance(devices, list) and len(devices) == 1) or "Slurm" in launcher
+
+
 def run_job(job: Callable[[dict[str, Any]], float | None], config: dict[str, Any]) -> float | None:
     """Run one job of a sweep, and return its validation loss, or infinity if it fails."""
-    context, devices = HydraConfig.get(), config["trainer"]["devices"]
-    # Each rank that Lightning or torchrun starts would run the whole sweep over again.
+    context = HydraConfig.get()
     require(
-        devices == 1
-        or (isinstance(devices, list) and len(devices) == 1)
-        or "Slurm" in context.launcher._target_,
+        can_launch(config["trainer"]["devices"], context.launcher._target_),
         "--multirun cannot start several ranks for a job by itself. On a cluster, add "
         "hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.\nOtherwise loop in the "
         "shell: for s in 0 1 2; do heldout train trainer=ddp seed=$s out=runs/sweep/$s; done",

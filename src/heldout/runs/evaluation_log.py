@@ -1,8 +1,10 @@
 """Counts how often each test text has been evaluated. It warns, and never blocks."""
 
 import json
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from heldout.data import corpus, named
 from heldout.data.cache import cache_root, lock_for
@@ -11,7 +13,21 @@ from heldout.support import files
 from heldout.support.errors import HeldoutError, log
 
 
-def record_if_test_text(text: str, model: Run | str, is_test_split: bool = False) -> None:
+class JointEvaluation(NamedTuple):
+    """Models that are evaluated together, such as a study's. They count as one evaluation."""
+
+    name: str
+    model_ids: list[str]
+
+    @staticmethod
+    def of(folder: Path, runs: Iterable[Run]) -> "JointEvaluation":
+        ids = sorted({run.weights_sha256() for run in runs})
+        return JointEvaluation(str(folder.absolute()), ids)
+
+
+def record_if_test_text(
+    text: str, model: Run | str, is_test_split: bool = False, joint: JointEvaluation | None = None
+) -> None:
     """Record an evaluation if its text is a test split, whatever the user called it.
 
     `model` is a run, or the name of a pretrained model.
@@ -38,23 +54,30 @@ def record_if_test_text(text: str, model: Run | str, is_test_split: bool = False
         return
     if not is_test_split:
         log.info("This text is a test split, so this is recorded as a test-set evaluation.")
-    record_test_evaluation(digest, name, model_id)
+    if joint:
+        record_test_evaluation(digest, joint.name, *joint.model_ids)
+    else:
+        record_test_evaluation(digest, name, model_id)
 
 
-def record_test_evaluation(text_sha256: str, model_name: str, model_id: str) -> None:
-    """Add an evaluation to a test text's log, and warn if other models have been evaluated."""
+def record_test_evaluation(text_sha256: str, model_name: str, *model_ids: str) -> None:
+    """Add an evaluation to a test text's log, and warn if the first one had other models."""
     path = _log_path(text_sha256)
     now = datetime.now(UTC).isoformat(timespec="seconds")
+    entry: dict[str, Any] = {"time": now, "model": model_name, "model_id": model_ids[0]}
+    entry |= {"model_ids": [*model_ids]} if len(model_ids) > 1 else {}
     try:
         with lock_for(path):
             evaluations = json.loads(path.read_bytes()) if path.exists() else []
-            evaluations.append({"time": now, "model": model_name, "model_id": model_id})
+            if evaluations and evaluations[-1].get("model_ids") == [*model_ids]:
+                return  # this is another run of the joint evaluation that is under way
+            evaluations.append(entry)
             files.write(path, files.to_json(evaluations, indent=2))
     except (OSError, ValueError) as error:
         log.warning("This test-set evaluation could not be recorded in %s: %s", path, error)
         return
-    models = len({each["model_id"] for each in evaluations})
-    if models > 1:
+    ids = [set(each.get("model_ids", [each["model_id"]])) for each in evaluations]
+    if (models := len(set.union(*ids))) > len(ids[0]):
         log.warning(
             "This test text has now been evaluated %d times, by %d different models. Choosing "
             "between models by their test results tunes on the test set, and makes the winner look "

@@ -33,6 +33,16 @@ class CompareOptions:
             f"--min-effect must be above 0, not {self.min_effect}.",
         )
 
+    def with_defaults(self, defaults: "CompareOptions") -> "CompareOptions":
+        """Fill in what was not given from a study's own options."""
+        by = self.by or [key for key in defaults.by if key not in self.best_of]
+        return CompareOptions(
+            self.baseline or defaults.baseline,
+            by,
+            self.best_of,
+            self.min_effect or defaults.min_effect,
+        )
+
     def arguments(self) -> list[str]:
         """Return the command-line flags that give these options."""
         flags = [

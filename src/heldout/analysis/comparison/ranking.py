@@ -93,6 +93,8 @@ def compare(runs: Sequence[ScoredRun]) -> Comparison:
 
 def compare_all(runs: Sequence[ScoredRun], options: CompareOptions) -> list[Comparison]:
     """Return one comparison for each text and each value of `options.by`."""
+    if study := next((each.study_options for each in runs if each.study_options), None):
+        options = options.with_defaults(study)
     for flag, keys in [("--by", options.by), ("--best-of", options.best_of)]:
         for key in keys:
             require_known_key(runs, key, flag)

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from heldout.analysis.commands import eval_command, heldout_command, unused_folder_beside
+from heldout.analysis.comparison.options import CompareOptions
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.folder import Run, model_label
 from heldout.runs.record import substantive_settings, training_of
+from heldout.runs.study_folder import BASELINE, StudyFolder
 from heldout.scoring.hf_protocol import possible_token_counts
 from heldout.scoring.scores import Scores, ScoringProtocol
 from heldout.support.errors import HeldoutError, log, require
@@ -50,6 +52,7 @@ class ScoredRun:
     arm: str | None = None  # the name that a study gives this run's row
     progress: Progress | None = None  # of a job that is still running
     failed_jobs: Sequence[FailedJob] = ()  # those of the sweep that this run was loaded from
+    study_options: CompareOptions | None = None  # the defaults for the runs of a study's folder
 
     @property
     def name(self) -> str:
@@ -130,6 +133,8 @@ def on_equal_terms(scored_runs: Sequence[ScoredRun]) -> list[ScoredRun]:
 
 def _load_path(path: str, split: str | None) -> list[ScoredRun]:
     folder = Path(path).expanduser()
+    if (study := StudyFolder(folder)).exists:
+        return _load_study(study, split)
     if Run(folder).exists or not (jobs := Run.all_in(folder)):
         run = Run.open(path)
         if running := _load_running(run, split):
@@ -150,6 +155,29 @@ def _load_path(path: str, split: str | None) -> list[ScoredRun]:
             if job.meta()["status"] == "failed" and job.has_config:
                 failed.append(FailedJob(job, _training_settings(job)[1]))
     return [dataclasses.replace(each, failed_jobs=failed) for each in loaded]
+
+
+def _load_study(study: StudyFolder, split: str | None) -> list[ScoredRun]:
+    """Load a study's final runs, each with its arm and its condition."""
+    study.require_final_runs()
+    finals, loaded = study.comparable_runs(), []
+    for each in study.final_runs():
+        if each.has_diverged:
+            log.warning("%s diverged, so no seed of that arm is compared.", each.run.folder)
+    for each in finals:
+        if split == "test" and each.run.finished and not each.run.has_scores(split):
+            command = heldout_command("eval", str(study.path), "--split", "test")
+            raise HeldoutError(f"{each.run.folder} has no test scores. `{command}` saves them all.")
+        own = _load(each.run, split) if each.run.finished else _load_running(each.run, split)
+        if own is None:
+            log.warning("Leaving out %s, which is unfinished.", each.run.folder)
+            continue
+        options = CompareOptions(BASELINE, [*each.condition], min_effect=study.min_effect())
+        settings = own.settings | each.condition  # a group such as `data` is no setting otherwise
+        loaded.append(
+            dataclasses.replace(own, arm=each.arm, settings=settings, study_options=options)
+        )
+    return loaded
 
 
 def _is_training(run: Run) -> bool:

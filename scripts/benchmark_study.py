@@ -1,0 +1,130 @@
+"""Checks `heldout study` on changes whose true effect is known, for docs/benchmarks.md.
+
+Run it with .venv/bin/python. Only `overhead` needs an idle machine.
+"""
+
+import argparse
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+import heldout
+from heldout.data import named
+from heldout.runs.folder import Run
+
+SPRINT = ["experiment=shakespeare-sprint", "trainer=cpu"]
+# The ablations of docs/benchmarks.md: each baseline, and the changes that take something from it.
+ABLATIONS = {
+    "A": (
+        SPRINT,
+        ["model.ngram_rows=0", "optimizer.embedding_lr=0.002", "optimizer.decay_share=0.1"],
+    ),
+    "B": (["trainer=cpu", "batch_size=16", "trainer.max_steps=600"], ["optimizer=adamw"]),
+    "C": (
+        ["experiment=wikitext2-sprint", "trainer=cpu", "trainer.max_steps=200"],
+        ["optimizer.epsilon=1e-10", "model.head.tied=false"],
+    ),
+}
+
+
+class SameMLP(heldout.MLP):
+    """The stock MLP, with other random numbers for its initial weights."""
+
+    def __init__(self, width: int) -> None:
+        torch.rand(1)
+        super().__init__(width, mlp_ratio=1)
+
+
+class FasterAdamW(torch.optim.AdamW):
+    """AdamW that takes 30 times the learning rate that it is given."""
+
+    def step(self, closure=None):
+        given = [group["lr"] for group in self.param_groups]
+        for group in self.param_groups:
+            group["lr"] *= 30
+        loss = super().step(closure)
+        for group, learning_rate in zip(self.param_groups, given, strict=True):
+            group["lr"] = learning_rate
+        return loss
+
+
+def small_job(folder: Path) -> list[str]:
+    """Return a job of about a second, on the first 200 kB of TinyShakespeare's training text."""
+    path = folder / "text.txt"
+    path.write_bytes(named.read_split("tinyshakespeare", "train")[:200_000])
+    return [*SPRINT, "data=custom", f"data.path={path}", "batch_size=24", "sample_tokens=0"]
+
+
+def show(label: str, summary: dict) -> None:
+    for result, sentence in zip(summary["results"], summary["findings"], strict=True):
+        print(f"{label}: {result['verdict']}, {result['tuned']}\n  {sentence}", flush=True)
+
+
+def null(folder: Path) -> None:
+    """Half of the changes keep the seeds, which are then paired. The others take new seeds."""
+    verdicts = Counter()
+    for index in range(20):
+        seed = 100 * index
+        change = f"seed={seed + 50}" if index % 2 else f"+model.mlp._target_={__name__}.SameMLP"
+        out = f"out={folder}/null-{index}"
+        summary = heldout.study(*small_job(folder), f"seed={seed}", out, change=change)
+        show(f"null {index}", summary)
+        verdicts[summary["results"][0]["verdict"]] += 1
+    print(dict(verdicts))
+
+
+def learning_rate(folder: Path) -> None:
+    (folder / "optimizer").mkdir(exist_ok=True)
+    (folder / "optimizer/plain.yaml").write_text("_target_: torch.optim.AdamW\nlr: 0.01\n")
+    job = ["trainer=cpu", "optimizer=plain", "model.width=48", "model.layers=1", "budget.steps=100"]
+    for tune in ("none", "lr_scale"):
+        summary = heldout.study(
+            *(*job, f"out={folder}/learning-rate"),
+            change=f"optimizer._target_={__name__}.FasterAdamW",
+            tune=tune,
+            config_dir=folder,
+        )
+        show(f"--tune {tune}", summary)
+
+
+def gain(folder: Path) -> None:
+    job = [*SPRINT, "model.ngram_rows=0", f"out={folder}/gain"]
+    show("gain", heldout.study(*job, change="model.ngram_rows=32768"))
+
+
+def ablations(folder: Path) -> None:
+    for name, (job, changes) in ABLATIONS.items():
+        show(name, heldout.study(*job, f"out={folder}/ablations-{name}", change=changes))
+
+
+def overhead(folder: Path) -> None:
+    """Time studies of one-step jobs. All that a further job adds then counts as overhead."""
+    job, seconds = [*small_job(folder), "budget.steps=1"], []
+    for index, seeds in enumerate([1, 2, 12]):  # the first study pays for the imports
+        start, out = time.perf_counter(), folder / f"overhead-{index}"
+        heldout.study(*job, f"out={out}", change="model.width=16", tune="none", seeds=seeds)
+        seconds.append(time.perf_counter() - start)
+        assert len(Run.all_in(out / "baseline/default")) == seeds
+    print(f"{(seconds[2] - seconds[1]) / 20:.2f} s for each further job")
+
+
+def main() -> None:
+    benchmarks = {each.__name__: each for each in (null, learning_rate, gain, ablations, overhead)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=benchmarks)
+    parser.add_argument("--keep", type=Path, help="a folder for the studies, which then resume")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.keep or Path(scratch)).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in options.names:
+            benchmarks[name](folder)
+
+
+if __name__ == "__main__":
+    from benchmark_study import main  # a run names its classes by an importable module
+
+    main()

@@ -1,0 +1,218 @@
+"""Runs the jobs of a study through Hydra's launcher: in this process, or on a cluster."""
+
+import itertools
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra._internal.callbacks import Callbacks
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import QuotedString
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from heldout.cli import hydra_app, sweeps
+from heldout.cli.overrides import chosen_groups, for_hydra, quoted, typed_keys
+from heldout.runs.folder import Run
+from heldout.studies.design import Condition, Study, key_of
+from heldout.studies.jobs import DIVERGED, StudyJob
+from heldout.support.errors import (
+    Diverged,
+    HeldoutError,
+    is_out_of_gpu_memory,
+    is_out_of_host_memory,
+    log,
+    require,
+)
+from heldout.training import train
+from heldout.training.config.defaults import config_folder
+from heldout.training.config.resolve import resolve
+from heldout.training.config.settings import Invocation, Settings
+from heldout.training.distributed import launch
+
+_SECONDS_BETWEEN_POLLS = 2
+
+
+def conditions_of(across: Sequence[str]) -> list[Condition]:
+    """Return every combination of the values of --across, which are in Hydra's sweep syntax."""
+    axes = []
+    for typed in across:
+        with _explaining_errors([typed]):
+            override = OverridesParser.create().parse_override(for_hydra([typed, "-m"])[0])
+            require(
+                override.is_discrete_sweep(),
+                f"--across {typed} needs two or more values, as in model.width=48,96.",
+            )
+            texts, values = override.sweep_string_iterator(), override.sweep_iterator()
+            axis = {
+                f"{typed.partition('=')[0]}={text}": value.text
+                if isinstance(value, QuotedString)
+                else value
+                for text, value in zip(texts, values, strict=True)
+            }
+        axes.append([(key_of(typed), value, text) for text, value in axis.items()])
+    return [
+        Condition({key: value for key, value, _ in each}, tuple(text for *_, text in each))
+        for each in itertools.product(*axes)
+    ]
+
+
+class HydraLauncher:
+    def __init__(self, study: Study, out: Path, embedded: bool) -> None:
+        own = ["hydra.mode=MULTIRUN", f"hydra.sweep.dir={quoted(str(out))}", "hydra.sweep.subdir=."]
+        if study.config_dir:
+            folder = Path(study.config_dir).expanduser().absolute()
+            require(folder.is_dir(), f"--config-dir {study.config_dir} is not a folder.")
+            own.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
+        overrides = hydra_app.prepare_hydra([*study.overrides, *own])
+        with (
+            _explaining_errors(overrides),
+            hydra.initialize_config_dir(str(config_folder()), "heldout", version_base="1.3"),
+        ):
+            self._config = hydra.compose("train", for_hydra(overrides), return_hydra_config=True)
+            loader = GlobalHydra.instance().config_loader()
+        self._context = HydraContext(loader, Callbacks(self._config))
+        self._embedded, self._launched, self._quiet = embedded, 0, _QuietJobs()
+
+    @property
+    def is_local(self) -> bool:
+        return str(self._config.hydra.launcher._target_).endswith(".BasicLauncher")
+
+    def settings(self, overrides: Sequence[str]) -> Settings:
+        with _explaining_errors(overrides):
+            config = self._context.config_loader.load_sweep_config(
+                self._config, _job_overrides(overrides)
+            )
+            job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+            plain: Any = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
+        require(
+            sweeps.can_launch(plain["trainer"]["devices"], self._config.hydra.launcher._target_),
+            "A study cannot start several ranks for a job by itself. Use one device, or on a "
+            "cluster add hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.",
+        )
+        invocation = Invocation(chosen_groups(config.hydra), self._embedded)
+        return resolve(plain, typed_keys(config.hydra), invocation)
+
+    def launch(self, jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> None:
+        if not self.is_local:
+            log.info("Submitting %d job%s.", len(jobs), "s" * (len(jobs) > 1))
+            with _polling(jobs, report):
+                self._launch(jobs)
+            return
+        for job in jobs:
+            log.addFilter(self._quiet)
+            try:
+                self._launch([job])
+            finally:
+                log.removeFilter(self._quiet)
+            report(job)
+
+    def _launch(self, jobs: Sequence[StudyJob]) -> None:
+        new_values = frozenset(str(job.run.folder) for job in jobs if job.tries_new_value)
+        task = _StudyTask("train", sys.argv, self._embedded, new_values=new_values)
+        launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=self._context, task_function=task, config=self._config
+        )
+        overrides = [
+            _job_overrides([*job.overrides, f"out={quoted(str(job.run.folder))}", "resume=true"])
+            for job in jobs
+        ]
+        try:
+            returns = launcher.launch(overrides, initial_job_idx=self._launched)
+        except RuntimeError as error:  # submitit's errors, when a job is cancelled or killed
+            raise HeldoutError(f"The launcher lost a job. {error}") from None
+        self._launched += len(jobs)
+        for job, returned in zip(jobs, returns, strict=True):
+            try:
+                returned.return_value  # noqa: B018 (this raises the job's error, if it had one)
+            except HeldoutError as error:
+                raise HeldoutError(f"{job.name}: {error}") from None
+
+
+@dataclass
+class _StudyTask(hydra_app.Task):
+    new_values: frozenset[str] = frozenset()  # the folders of jobs with `tries_new_value`
+
+    def __call__(self, config: DictConfig) -> float | None:
+        try:
+            return super().__call__(config)
+        except hydra_app.ErrorPastHydra as wrapped:  # a launcher hands back an ordinary error
+            raise wrapped.args[0] from None
+
+    def _run(self, config: dict[str, Any]) -> None:
+        run = Run(config["out"])
+        try:
+            train.train(self._settings(config))
+        except Exception as error:
+            is_other_fault = isinstance(error, HeldoutError | OSError) or _lacks_memory(error)
+            is_bad_trial = config["out"] in self.new_values and not is_other_fault and run.exists
+            if not (isinstance(error, Diverged) or is_bad_trial):
+                raise
+            if launch.global_rank() == 0:
+                run.update_meta(failure=DIVERGED if isinstance(error, Diverged) else repr(error))
+
+
+def _lacks_memory(error: Exception) -> bool:
+    return is_out_of_gpu_memory(error) or is_out_of_host_memory(error)
+
+
+def _job_overrides(overrides: Sequence[str]) -> list[str]:
+    """Leave out the overrides of Hydra's own settings, which it adds to every job by itself."""
+    return for_hydra(
+        [each for each in overrides if not key_of(each).startswith(("hydra.", "hydra/"))]
+    )
+
+
+class _QuietJobs(logging.Filter):
+    """Hides the routine messages of dozens of jobs, and shows each of their warnings once."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        is_wanted = record.levelno > logging.INFO or message.startswith("Chosen for")
+        is_new = message not in self._seen
+        if is_wanted:
+            self._seen.add(message)
+        return is_wanted and is_new
+
+
+@contextmanager
+def _polling(jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> Iterator[None]:
+    """Report jobs as they end. A launcher returns only when all of them have."""
+    waiting, returned = list(jobs), threading.Event()
+
+    def poll() -> None:
+        is_last = False
+        while not is_last:
+            is_last = returned.wait(_SECONDS_BETWEEN_POLLS)
+            for job in [each for each in waiting if each.is_done]:
+                waiting.remove(job)
+                report(job)
+
+    thread = threading.Thread(target=poll, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        returned.set()
+        thread.join()
+
+
+@contextmanager
+def _explaining_errors(overrides: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise HeldoutError(hydra_app.explain(error, list(overrides))) from None

@@ -1,0 +1,101 @@
+"""`heldout study`: runs a study, and prints its tables and its findings."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from heldout.analysis.formatting import number, settings_text
+from heldout.analysis.joint_evaluation import score_test_split
+from heldout.cli import printing
+from heldout.cli.compare import print_tables
+from heldout.cli.launcher import HydraLauncher, conditions_of
+from heldout.runs.folder import Run
+from heldout.runs.study_folder import StudyFolder
+from heldout.studies.design import Study, key_of, merged
+from heldout.studies.results import StudyResult, conclude
+from heldout.studies.runner import make_runs
+from heldout.support.errors import Stopped, log, require
+from heldout.support.files import to_json
+
+
+def run(options: argparse.Namespace) -> None:
+    flags = [each.name for each in dataclasses.fields(Study) if each.name != "overrides"]
+    result = run_study(options.overrides, {name: getattr(options, name) for name in flags})
+    if options.json:
+        print(to_json(result.summary, indent=2))
+    else:
+        _print(result)
+
+
+def run_study(arguments: list[str], flags: dict[str, Any], embedded: bool = False) -> StudyResult:
+    """Run a study. In `flags`, None stands for the default, or for the value in a study file."""
+    study, out = _study_and_folder(arguments, {k: v for k, v in flags.items() if v is not None})
+    conditions = conditions_of(study.across)
+    folder = StudyFolder(out or Run.new(Path("runs"), "study").folder)
+    try:
+        cells = make_runs(study, conditions, folder, HydraLauncher(study, folder.path, embedded))
+    except (Exception, Stopped, KeyboardInterrupt):
+        if not out and not any(folder.path.iterdir()):
+            folder.path.rmdir()
+        elif folder.exists and folder.study_file.read_text("utf-8") == study.to_yaml():
+            log.info("To continue: %s", printing.command("study", folder.study_file))
+        raise
+    if study.test:
+        score_test_split(folder)
+    return conclude(study, cells, folder)
+
+
+def _study_and_folder(arguments: list[str], flags: dict[str, Any]) -> tuple[Study, str | None]:
+    """Read the arguments, the first of which may be a study file or a study's folder."""
+    out, saved = None, None
+    if arguments and (path := Path(arguments[0]).expanduser()).exists():
+        path, arguments = StudyFolder(path).study_file if path.is_dir() else path, arguments[1:]
+        require(path.is_file(), f"{path.parent} holds no study.yaml. For a new study, use out=DIR.")
+        saved = Study.read(path)
+        own = StudyFolder(path.parent)
+        out = str(own.path) if own.exists and path == own.study_file else None
+    elif arguments and arguments[0].endswith(".yaml"):
+        require("=" in arguments[0], f"There is no study file {arguments[0]}.")
+    overrides = []
+    for each in arguments:
+        if key_of(each) == "out":
+            out = each.partition("=")[2]
+        elif each.lower() != "resume=true":  # a study always continues what its folder holds
+            overrides.append(each)
+    if saved:
+        return dataclasses.replace(
+            saved, overrides=merged(saved.overrides, overrides), **flags
+        ), out
+    return Study(overrides, flags.pop("changes", []), **flags), out
+
+
+def _print(result: StudyResult) -> None:
+    summary = result.summary
+    if summary["trials"]:
+        _print_trials(summary["trials"])
+    if result.comparisons and not result.comparisons[0].by:
+        printing.heading("Fresh seeds at the best values" if summary["trials"] else "Results")
+    print_tables(result.comparisons)
+    for note in summary["notes"]:
+        printing.say(f"warning: {note}")
+    printing.say(f"\nThe tables, the report and study.yaml are in {summary['folder']}.\n")
+    for sentence in summary["findings"]:
+        printing.say(sentence)
+
+
+def _print_trials(trials: list[dict[str, Any]]) -> None:
+    key, rows = trials[0]["key"], []
+    for each in trials:
+        values = [trial["value"] for trial in each["losses"]]
+        losses = [trial["loss"] for trial in each["losses"] if trial["loss"] is not None]
+        rows.append(
+            [
+                " ".join(filter(None, [each["name"], settings_text(each["condition"])])),
+                f"{len(values)}",
+                f"{min(values):g} to {max(values):g}",
+                *([f"{each['best']:g}", number(min(losses), 4)] if losses else ["", "diverged"]),
+            ]
+        )
+    printing.heading(f"Tuning {key} on the validation text")
+    printing.table(["arm", "trials", "range", "best", "its loss"], rows, right=(1, 3, 4))

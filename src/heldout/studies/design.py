@@ -1,0 +1,180 @@
+"""What a study consists of: its arms, its conditions, and the overrides of each."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from heldout.runs.study_folder import BASELINE
+from heldout.support import files, schema
+from heldout.support.errors import HeldoutError, require
+
+DEFAULT_TUNED_KEY = "lr_scale"
+_SET_BY_THE_STUDY = ("out", "resume", "choices_from", "trainer.fast_dev_run")
+_OVERRIDE = re.compile(r"~[\w./@]+|[+~]*[\w./@]+=.*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Study:
+    """The arguments of `heldout study`, which are also the keys of study.yaml."""
+
+    overrides: list[str]
+    changes: list[str]
+    across: list[str] = dataclasses.field(default_factory=list)
+    tune: str = DEFAULT_TUNED_KEY
+    seeds: int = 3
+    min_effect: float | None = None
+    test: bool = False
+    config_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.changes, 'Name what to test, as in --change "model.layers=4".')
+        require(1 <= self.seeds <= 1000, f"--seeds must be from 1 to 1,000, not {self.seeds}.")
+        require(
+            self.min_effect is None or self.min_effect > 0,
+            f"--min-effect must be above 0, not {self.min_effect}.",
+        )
+        changed = [each for arm in self.arms() for each in arm.overrides]
+        for override in (*self.overrides, *changed, *self.across):
+            require(
+                _OVERRIDE.fullmatch(override),
+                f"{override} is not an override. Write KEY=VALUE, as in model.layers=4.",
+            )
+            key = key_of(override)
+            require(key not in _SET_BY_THE_STUDY, f"A study sets {key} itself. Leave it out.")
+        varied = [key_of(each) for each in self.across]
+        for key in (*map(key_of, changed), *varied):
+            require(
+                not key.startswith(("hydra.", "hydra/")),
+                f"All jobs of a study share {key}. Give it outside --change and --across.",
+            )
+        for key in varied:
+            require(key != "seed", "A study varies the seed itself. Use --seeds N.")
+            require(
+                varied.count(key) == 1 and key not in (self.tune, *map(key_of, changed)),
+                f"--across varies {key}, so no --change, --tune or other --across may set it.",
+            )
+        require(self.tune != "seed", "Tuning the seed would only select luck. Use --tune none.")
+
+    @property
+    def tuned_key(self) -> str | None:
+        return None if self.tune.lower() == "none" else self.tune
+
+    def arms(self) -> list["Arm"]:
+        """Return the baseline, and then an arm for each change."""
+        arms = [Arm(BASELINE, "", ())]
+        parsed = [_split_change(each) for each in self.changes]
+        require(len(set(parsed)) == len(parsed), "The same --change is given twice.")
+        names = [_short_name(each) for each in parsed]
+        for text, overrides, name in zip(self.changes, parsed, names, strict=True):
+            is_clear = names.count(name) == 1 and name != BASELINE
+            arms.append(Arm(name if is_clear else text, text, overrides))
+        return arms
+
+    def to_yaml(self) -> str:
+        heading = "# To run this study again: heldout study THIS_FILE out=NEW_FOLDER\n"
+        content = yaml.safe_dump(dataclasses.asdict(self), sort_keys=False, allow_unicode=True)
+        return heading + content
+
+    @staticmethod
+    def read(path: Path) -> "Study":
+        try:
+            content = yaml.safe_load(path.read_bytes())
+        except yaml.YAMLError as error:
+            raise HeldoutError(f"{path} is not valid YAML: {error}") from None
+        require(
+            isinstance(content, dict) and "changes" in content,
+            f"{path} is not a study file. Name the study.yaml in a study's folder.",
+        )
+        return schema.build(Study, content, "")
+
+
+@dataclass(frozen=True)
+class Arm:
+    """The baseline, or one change to it."""
+
+    name: str
+    change: str  # as it was typed; empty for the baseline
+    overrides: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One value for each key of --across. A study without that flag has one empty condition."""
+
+    values: Mapping[str, Any]
+    overrides: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.values.items())
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One arm under one condition. It is tuned by itself, and its seeds pool."""
+
+    arm: Arm
+    condition: Condition
+    overrides: list[str]
+    folder: Path
+
+    @staticmethod
+    def of(study: Study, arm: Arm, condition: Condition, out: Path) -> "Cell":
+        overrides = merged(study.overrides, condition.overrides, arm.overrides)
+        folder = out / _folder_name(_short_name(arm.overrides) or BASELINE, arm.overrides)
+        if condition.values:
+            folder /= _folder_name(condition.name, condition.overrides)
+        return Cell(arm, condition, overrides, folder)
+
+    @property
+    def name(self) -> str:
+        return ", ".join(filter(None, [self.arm.name, self.condition.name]))
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
+def merged(*groups: Iterable[str]) -> list[str]:
+    """Join lists of overrides. A later value for a key replaces the earlier one."""
+    by_key: dict[str, str] = {}
+    for override in (each for group in groups for each in group):
+        key = key_of(override)
+        was_added = by_key.pop(key, "").startswith("+")  # so configs/ lacks this key
+        if not was_added:
+            by_key[key] = override
+        elif not override.startswith("~"):
+            by_key[key] = "++" + override.lstrip("+")
+    return list(by_key.values())
+
+
+def _split_change(change: str) -> tuple[str, ...]:
+    try:
+        overrides = tuple(shlex.split(change))
+    except ValueError as error:
+        raise HeldoutError(f"--change {change} cannot be read: {error}.") from None
+    require(overrides, 'A --change is empty. Give overrides, as in --change "model.layers=4".')
+    return overrides
+
+
+def _short_name(overrides: Sequence[str]) -> str:
+    """Name a change by its overrides, with a `_target_` shortened to the name of its class."""
+    return " ".join(
+        each.rpartition(".")[2] if key_of(each).endswith("._target_") else each.lstrip("+")
+        for each in overrides
+    )
+
+
+def _folder_name(name: str, overrides: Sequence[str]) -> str:
+    """Make a readable name. A hash tells it apart from others if it leaves anything out."""
+    readable = re.sub(r"[^\w.]+", "-", name, flags=re.ASCII).strip("-.")[:60]
+    whole = " ".join(overrides)
+    if not overrides or re.fullmatch(r"[a-z0-9_.]{1,30}=[a-z0-9_.]{1,29}", whole):
+        return readable
+    return f"{readable}-{files.sha256(whole.encode())[:6]}"

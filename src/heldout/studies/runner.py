@@ -1,0 +1,183 @@
+"""Makes the runs of a study: the tuning trials, and then fresh seeds at each best value."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from heldout.runs.folder import Run
+from heldout.runs.record import requested_config
+from heldout.runs.study_folder import FinalRun, StudyFolder
+from heldout.studies import checks, tuning
+from heldout.studies.design import Cell, Condition, Study, key_of, merged
+from heldout.studies.jobs import Launcher, StudyJob
+from heldout.studies.progress import StudyProgress
+from heldout.support.errors import HeldoutError, log
+from heldout.training import train
+from heldout.training.config.settings import Settings
+
+_OWN_VALUE_FOLDER = "default"  # it holds the runs in which the tuned setting has the arm's value
+
+
+@dataclass
+class CellRuns:
+    """The runs of one arm under one condition."""
+
+    cell: Cell
+    settings: Settings
+    tuned_key: str | None
+    trials: dict[int, StudyJob] = field(default_factory=dict)  # by their point on the grid
+    finals: list[StudyJob] = field(default_factory=list)
+
+    @property
+    def losses(self) -> tuning.Losses:
+        return {point: job.loss for point, job in self.trials.items()}
+
+    @property
+    def best_point(self) -> int:
+        return tuning.best_point(self.losses) if self.trials else 0
+
+    @property
+    def first_run(self) -> Run | None:
+        """The run whose automatic choices all others repeat."""
+        runs = Run.all_in(self.cell.folder / _OWN_VALUE_FOLDER)
+        return next((run for run in runs if run.finished or "failure" in run.meta()), None)
+
+    def value_at(self, point: int) -> float:
+        assert self.tuned_key
+        assert self.first_run
+        own = checks.own_value(requested_config(self.first_run), self.tuned_key)
+        return tuning.value_at(point, own)
+
+    def job(self, point: int, seed_offset: int) -> StudyJob:
+        """Describe a run. Trials have the arm's own seed, and final runs the seeds after it."""
+        seed, is_trial = self.settings.seed + seed_offset, seed_offset == 0
+        name, folder, added = self.cell.name, _OWN_VALUE_FOLDER, [f"seed={seed}"]
+        if point and self.value_at(point) != self.value_at(0):
+            override = f"{self.tuned_key}={self.value_at(point)}"
+            name, folder = f"{name}, {override}", override.replace("=", "-")
+            added.append(f"++{override}")
+        if self.first_run:
+            added.append(f"choices_from={self.first_run.folder}")
+        if is_trial and "sample_tokens" not in map(key_of, self.cell.overrides):
+            added.append("sample_tokens=0")
+        return StudyJob(
+            name=f"{name}, {'tuning' if is_trial else f'seed {seed}'}",
+            overrides=merged(self.cell.overrides, added),
+            run=Run(self.cell.folder / folder / f"seed-{seed}"),
+            tries_new_value=is_trial and point != 0,
+        )
+
+
+def make_runs(
+    study: Study, conditions: Sequence[Condition], folder: StudyFolder, launcher: Launcher
+) -> list[CellRuns]:
+    """Train whatever the folder still lacks, and return the runs of each arm and condition."""
+    folder.require_unused_or_study()
+    cells = [Cell.of(study, arm, each, folder.path) for each in conditions for arm in study.arms()]
+    all_runs = [
+        CellRuns(cell, settings, study.tuned_key if checks.is_tuned(study, settings) else None)
+        for cell, settings in zip(cells, checks.check_cells(study, cells, launcher), strict=True)
+    ]
+    with folder.locked():
+        folder.write_study(study.to_yaml())
+        for each in all_runs:
+            checks.record_settings(each.cell, each.settings)
+        _Runner(study, all_runs, folder, launcher).run()
+    return all_runs
+
+
+class _Runner:
+    """Launches jobs in waves. The jobs of a wave are independent, so a cluster runs them at once.
+
+    Every decision follows from the saved losses, so a study that is started again takes the same
+    path, and passes over the runs that are done.
+    """
+
+    def __init__(
+        self, study: Study, cells: Sequence[CellRuns], folder: StudyFolder, launcher: Launcher
+    ) -> None:
+        self._study, self._cells, self._folder, self._launcher = study, cells, folder, launcher
+        self._tuned = [each for each in cells if each.tuned_key]
+        finals = sum(map(self._seeds_of, cells))
+        self._progress = StudyProgress(
+            least=finals + tuning.LEAST_TRIALS * len(self._tuned),
+            most=finals + tuning.MOST_TRIALS * len(self._tuned),
+        )
+
+    def run(self) -> None:
+        # The first run of each cell makes its automatic choices, so the others have to wait for it.
+        self._try((each, 0) for each in self._tuned)
+        while trials := self._wider_trials():
+            self._try(trials)
+        self._try((each, p) for each in self._tuned for p in tuning.finer_points(each.losses))
+
+        self._add_finals([each for each in self._cells if not each.tuned_key], seeds=[1])
+        self._add_finals(self._cells, seeds=range(1, self._study.seeds + 1))
+        self._progress.finish()
+
+    def _seeds_of(self, cell: CellRuns) -> int:
+        return 1 if cell.settings.model_kind == "ngram" else self._study.seeds
+
+    def _wider_trials(self) -> list[tuple[CellRuns, int]]:
+        """Return the next trials. The arms of one condition widen their grid together."""
+        trials = []
+        for condition in dict.fromkeys(each.cell.condition.name for each in self._tuned):
+            arms = [each for each in self._tuned if each.cell.condition.name == condition]
+            points = tuning.wider_points([each.losses for each in arms])
+            trials += [(each, point) for point in points for each in arms]
+            if points and len(arms[0].trials) > 1:
+                self._progress.planned += len(points) * len(arms)
+                log.info(
+                    "A best %s lies at the edge of the grid%s, so every arm also tries %s times "
+                    "its own value.",
+                    *(self._study.tune, condition and f" for {condition}"),
+                    " and ".join(f"{tuning.value_at(point, 1.0):g}" for point in points),
+                )
+        return trials
+
+    def _try(self, trials: Iterable[tuple[CellRuns, int]]) -> None:
+        jobs: dict[str, StudyJob] = {}
+        for each, point in trials:
+            job = each.trials[point] = each.job(point, seed_offset=0)
+            # Two points can round to one value, and a value such as a dropout of 3 cannot be tried.
+            if str(job.run.folder) in jobs or (point and not self._is_valid(job)):
+                self._progress.planned -= 1
+            else:
+                jobs[str(job.run.folder)] = job
+        self._launch([*jobs.values()])
+
+    def _is_valid(self, job: StudyJob) -> bool:
+        if self._study.tune == "lr_scale" or job.is_done:
+            return True
+        try:
+            settings = self._launcher.settings(job.overrides)
+            if self._launcher.is_local:
+                train.check(settings)
+        except HeldoutError as error:
+            log.info("%s: left out. %s", job.name, error)
+            return False
+        return True
+
+    def _add_finals(self, cells: Sequence[CellRuns], seeds: Iterable[int]) -> None:
+        jobs = []
+        for seed in seeds:  # arms take turns, so that a busy hour slows them all alike
+            for each in cells:
+                if not len(each.finals) < seed <= self._seeds_of(each):
+                    continue
+                if each.trials and math.isinf(each.losses[each.best_point]):
+                    self._progress.planned -= 1
+                    continue
+                each.finals.append(each.job(each.best_point, seed))
+                jobs.append(each.finals[-1])
+        if jobs:
+            self._folder.write_final_runs(
+                FinalRun(job.run, each.cell.arm.name, dict(each.cell.condition.values))
+                for each in self._cells
+                for job in each.finals
+            )
+        self._launch(jobs)
+
+    def _launch(self, jobs: Sequence[StudyJob]) -> None:
+        self._progress.skip([job for job in jobs if job.is_done])
+        if pending := [job for job in jobs if not job.is_done]:
+            self._launcher.launch(pending, self._progress.report)

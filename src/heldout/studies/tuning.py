@@ -1,0 +1,51 @@
+"""The logarithmic grid on which a study tunes every arm with the same number of trials.
+
+A point of the grid is a whole number, and stands for the factor 10 ** (point / 4) on an arm's own
+value. The search uses the even points, which are about 3 times apart. It ends with the two odd
+points beside each arm's best, so that no arm loses because its optimum lies between two points.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+Losses = Mapping[int, float]  # the validation loss at each point tried; infinite for a bad trial
+
+LIMIT = 8  # a factor of 100
+LEAST_TRIALS, MOST_TRIALS = 3 + 2, 9 + 2
+
+
+def value_at(point: int, own_value: float) -> float:
+    """Return the value to try. A setting that is a whole number stays one."""
+    if point == 0:
+        return own_value
+    value = float(f"{own_value * 10 ** (point / 4):.3g}")
+    return max(1, round(value)) if isinstance(own_value, int) else value
+
+
+def best_point(losses: Losses) -> int:
+    """Return the point with the lowest loss. Of equal ones, it is the nearest to the centre."""
+    if all(map(math.isinf, losses.values())):
+        return min(losses)  # if every trial diverged, the only hope is a lower value
+    return min(losses, key=lambda point: (losses[point], abs(point)))
+
+
+def wider_points(arms: Sequence[Losses]) -> list[int]:
+    """Return the even points that all these arms should try next, or [] if none."""
+    tried = sorted(_even(arms[0]))
+    if tried == [0]:
+        return [-2, 2]
+    best = {best_point(_even(each)) for each in arms}
+    beyond = {tried[0]: tried[0] - 2, tried[-1]: tried[-1] + 2}
+    return [point for edge, point in beyond.items() if edge in best and abs(point) <= LIMIT]
+
+
+def finer_points(losses: Losses) -> list[int]:
+    """Return the two odd points nearest to an arm's best, within the limits."""
+    best = best_point(_even(losses))
+    if abs(best) < LIMIT:
+        return [best - 1, best + 1]
+    return [best - step if best > 0 else best + step for step in (1, 3)]
+
+
+def _even(losses: Losses) -> Losses:
+    return {point: loss for point, loss in losses.items() if point % 2 == 0}

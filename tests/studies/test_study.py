@@ -1,0 +1,234 @@
+"""Whole studies, with tiny nets."""
+
+import json
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+from support import HELDOUT, TINY, finish, prose, snapshot, started, wait_for, weight_gap
+
+import heldout
+from heldout.runs.folder import Run
+from heldout.studies.design import merged
+
+DATA = ["data=custom", "data.path=my.txt", "data.split=[0.8,0.1,0.1]"]
+BASE = [*DATA, *TINY["transformer"]]
+UNTUNED = ["--tune", "none", "--seeds", "2", "out=study"]
+NO_TABLE = ["--change", "model.ngram_rows=0"]
+OPTIMIZER = """
+import torch
+
+class Scaled(torch.optim.SGD):
+    def __init__(self, params, lr, factor=1.0, fragile=False, **settings):
+        super().__init__(params, lr * factor, **settings)
+        self.fails = fragile and factor
+
+    def step(self, closure):
+        if self.fails and self.param_groups[0]["initial_lr"] > 0.2:
+            raise torch.linalg.LinAlgError("no decomposition")
+        return super().step(closure)
+"""
+
+
+@pytest.fixture(autouse=True)
+def text(own_cache):
+    Path("my.txt").write_text(prose(2500))
+
+
+@pytest.fixture
+def own_optimizer():
+    Path("scaled.py").write_text(OPTIMIZER)
+    yield ["optimizer=sgd", "optimizer._target_=scaled.Scaled"]
+    sys.modules.pop("scaled", None)
+
+
+def runs_in(folder):
+    return sorted(meta.parent for meta in Path(folder).rglob("seed-*/meta.json"))
+
+
+def loss(folder, split="validation"):
+    return Run(folder).summary()[split]["loss"]
+
+
+def test_a_study_from_its_command_to_its_files(cli, own_cache):
+    result = cli("study", *BASE, *NO_TABLE, *UNTUNED, "--test", "--json")
+    [found] = result.json()["results"]
+    assert "This study makes 4 runs." in result.err
+    assert "warning" not in result.err
+    baseline, change = runs_in("study/baseline"), runs_in("study/model.ngram_rows-0")
+    assert found["difference"] == pytest.approx(
+        fmean(loss(each, "test") for each in change) - fmean(loss(e, "test") for e in baseline)
+    )
+    assert (found["change"], found["condition"]) == ("model.ngram_rows=0", {})
+    for name in ("table.md", "table.csv", "table.tex", "report.html"):
+        assert "baseline" in Path("study", name).read_text()
+
+    assert cli("train", *BASE, "model.ngram_rows=0", "seed=2", "out=alone").code == 0
+    assert weight_gap("alone", change[1]) == 0
+
+    shutil.move("study", "moved")
+    [difference] = cli("compare", "moved", "--split", "test", "--json").json()["differences"]
+    assert (difference["b"], difference["ci95"]) == ("baseline", [*found["ci95"]])
+
+    [log] = (own_cache / "test-looks").glob("*.json")
+    assert len(json.loads(log.read_text())) == 1
+    assert "tunes on the test set" not in cli("eval", "moved", "--split", "test").err
+    assert cli("train", *BASE, "seed=9", "out=late").code == 0
+    assert "tunes on the test set" in cli("eval", "late", "--split", "test").err
+
+
+def test_eval_scores_a_sweep_as_one_evaluation(cli):
+    assert cli("train", "-m", *DATA, "model=ngram", "model.order=2,3,4", "out=sweep").code == 0
+    result = cli("eval", "sweep", "--split", "test", "--json")
+    assert "warning" not in result.err
+    assert [each["loss"] for each in result.json()["runs"]] == [
+        loss(f"sweep/{job}", "test") for job in range(3)
+    ]
+    assert cli("eval", "sweep", "--text", "my.txt", "--out", "scores").code == 0
+    assert len(cli("compare", "scores", "--json").json()["runs"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        ([], "--change"),
+        (["--change", "model.widht=32"], "model.width"),
+        (["--change", "swiglu"], "not an override"),
+        (["--change", "+model.mlp._target_=nowhere.MLP"], "nowhere"),
+        (["--change", "data.split=[0.5,0.3,0.2]"], "held-out text differs"),
+        ([*NO_TABLE, *NO_TABLE], "twice"),
+        ([*NO_TABLE, "--across", "model.width=16"], "two or more"),
+        ([*NO_TABLE, "--across", "model.ngram_rows=8,16"], "--across varies"),
+        ([*NO_TABLE, "--tune", "model.dropout"], "above 0"),
+        ([*NO_TABLE, "--tune", "optimizer.rl"], "optimizer.lr"),
+        ([*NO_TABLE, "--test", "data.split=[0.9,0.1]"], "needs a test split"),
+        ([*NO_TABLE, "data.split=[0.99,0.01]"], "no verdict"),
+        ([*NO_TABLE, "trainer.devices=2"], "several ranks"),
+        ([*NO_TABLE, "--seeds", "0"], "--seeds"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_run(cli, arguments, phrase):
+    assert cli("study", *BASE, *arguments, "out=study").refused(phrase)
+    assert not Path("study").exists()
+
+
+def test_later_overrides_replace_earlier_ones():
+    assert merged(["a=1", "+b=1", "+c=1"], ["a=2", "+b=2", "~c"]) == ["a=2", "++b=2"]
+
+
+@pytest.mark.slow
+def test_a_change_that_only_moves_the_learning_rate_is_worse_unless_tuned(cli, own_optimizer):
+    study = ["study", *BASE, *own_optimizer, "optimizer.lr=1", "--json"]
+    study += ["--change", "+optimizer.factor=31.6"]
+    assert cli(*study, "--tune", "none", "out=study").json()["results"][0]["verdict"] == "worse"
+    result = cli(*study, "--min-effect", "0.01", "out=study")
+    summary = result.json()
+    [found], trials = summary["results"], summary["trials"]
+    assert found["verdict"] == "equivalent"
+    tuned = found["tuned"]
+    assert tuned["baseline"]["lr_scale"] == pytest.approx(tuned["change"]["lr_scale"] * 31.6, 0.01)
+    assert len(trials[0]["losses"]) == len(trials[1]["losses"])
+    least, most = map(
+        int, re.search(r"at least (\d+) runs, and at most (\d+)", result.err).groups()
+    )
+    assert least < 2 * len(trials[0]["losses"]) + 6 <= most
+    finals = json.loads(Path("study/final_runs.json").read_text())
+    assert {Run(f"study/{each['run']}").config()["seed"] for each in finals} == {1, 2, 3}
+
+
+@pytest.mark.slow
+def test_bad_trials_do_not_end_a_study(cli, own_optimizer):
+    changes = ["--change", "+optimizer.fragile=true", "--change", "optimizer.lr=1e9"]
+    study = ["study", *BASE, *own_optimizer, "budget.steps=4", "trainer.gradient_clip_val=null"]
+    summary = cli(*study, *changes, "--seeds", "1", "out=study", "--json").json()
+    fragile, diverging = summary["results"]
+    assert fragile["tuned"]["change"]["lr_scale"] < 2
+    assert any("LinAlgError" in note for note in summary["notes"])
+    assert (diverging["verdict"], diverging["difference"]) == ("worse", None)
+    assert summary["findings"][1] == "optimizer.lr=1e9 diverged in every tuning trial."
+    before = snapshot("study/optimizer.lr-1e9")
+    assert cli("study", "study").code == 0
+    assert snapshot("study/optimizer.lr-1e9") == before
+
+
+@pytest.mark.slow
+def test_a_killed_study_goes_on_and_its_file_repeats_it(cli):
+    study = ["study", *BASE, *NO_TABLE, "--across", "model.width=8,16", *UNTUNED]
+    with started([*HELDOUT, *study]) as process:
+        wait_for(lambda: len(runs_in("study")) >= 3)
+        process.send_signal(signal.SIGKILL)
+    finished = {each: snapshot(each) for each in runs_in("study") if Run(each).finished}
+    resumed = cli(*study, "--json").json()
+    assert len(finished) >= 2
+    assert finished == {each: snapshot(each) for each in finished}
+
+    shutil.copy("study/study.yaml", "mine.yaml")
+    again = heldout.study("mine.yaml", "out=again")
+    assert [each["condition"] for each in again["results"]] == [{"model.width": w} for w in (8, 16)]
+    assert [each["ci95"] for each in again["results"]] == [e["ci95"] for e in resumed["results"]]
+    assert "8 of 12 runs were finished already" in cli("study", "study", "--seeds", "3").err
+
+
+@pytest.mark.slow
+def test_saved_runs_are_not_credited_to_other_settings_text_or_code(cli, own_optimizer):
+    study = ["study", *BASE, "--change", " ".join(own_optimizer), *UNTUNED]
+    assert cli(*study).code == 0
+    before = snapshot("study")
+    assert cli(*study, "model.width=8").refused("baseline", "model.width: 16 -> 8")
+    Path("my.txt").write_text(prose(2500, seed=1))
+    assert cli(*study).refused("the train text")
+    Path("my.txt").write_text(prose(2500))
+    Path("scaled.py").write_text(OPTIMIZER.replace("lr * factor", "lr * factor / 2"))
+    assert "the code of scaled" in finish([*HELDOUT, *study], code=2)
+    assert snapshot("study") == before
+
+
+@pytest.mark.slow
+def test_another_key_is_tuned_and_impossible_values_are_left_out(cli):
+    study = ["study", *BASE, "budget.steps=3", *NO_TABLE, "--seeds", "1", "out=study", "--json"]
+    result = cli(*study, "--tune", "optimizer.momentum")
+    assert "optimizer.momentum=2.85, tuning: left out" in result.err
+    [baseline, _] = result.json()["trials"]
+    best = min(baseline["losses"], key=lambda trial: trial["loss"])["value"]
+    final = json.loads(Path("study/final_runs.json").read_text())[0]["run"]
+    assert Run(f"study/{final}").config()["optimizer"]["momentum"] == best
+
+
+@pytest.mark.slow
+def test_an_ngram_arm_and_a_users_config_folder(cli):
+    Path("mine/model").mkdir(parents=True)
+    Path("mine/model/trigram.yaml").write_text("defaults: [ngram, _self_]\norder: 3\n")
+    study = [*DATA, "model=ngram", "--config-dir", "mine", "--change", "model=trigram"]
+    result = cli("study", *study, "--across", "tokenizer=char,word", "out=study")
+    assert "This study makes 4 runs." in result.err
+    assert [Run(each).config()["model"]["order"] for each in runs_in("study")[2:]] == [3, 3]
+    assert result.out.splitlines()[-1].startswith("model=trigram ")
+
+
+@pytest.mark.slow
+def test_seeds_pool_under_a_time_budget(cli, monkeypatch):
+    timings = iter([1e-5, 1e-5, 1.0, 1.0] * 20)  # each timing would lead to another net
+    monkeypatch.setattr(
+        "heldout.training.budget.speed.seconds_per_step", lambda *_, **__: next(timings)
+    )
+    timed = [*DATA, "trainer=cpu", "model.layers=1", "budget.minutes=0.03", "sample_tokens=0"]
+    assert cli("study", *timed, *NO_TABLE, *UNTUNED).code == 0
+    rows = cli("compare", "study", "--json").json()["runs"]
+    assert [row["seeds"] for row in rows] == [[1, 2], [1, 2]]
+
+
+@pytest.mark.slow
+def test_submitit_runs_the_same_study(cli):
+    pytest.importorskip("submitit")
+    study = ["study", *BASE, *NO_TABLE, "--tune", "none", "--seeds", "1"]
+    output = finish([*HELDOUT, *study, "hydra/launcher=submitit_local", "out=submitted"])
+    assert "Submitting 2 jobs." in output
+    assert "[2/2]" in output
+    assert cli(*study, "out=here").code == 0
+    for submitted, here in zip(runs_in("submitted"), runs_in("here"), strict=True):
+        assert Run(submitted).meta()["job"]
+        assert loss(submitted) == pytest.approx(loss(here), abs=1e-5)

@@ -1,0 +1,57 @@
+"""The grid, on made-up losses whose optimum is known."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from heldout.studies import tuning
+
+
+def search(*curves):
+    """Tunes one arm for each curve, which maps a factor to a loss."""
+    arms, points = [{} for _ in curves], [0]
+    while points:
+        for losses, curve in zip(arms, curves, strict=True):
+            losses |= {point: curve(tuning.value_at(point, 1.0)) for point in points}
+        points = tuning.wider_points(arms)
+    for losses, curve in zip(arms, curves, strict=True):
+        losses |= {p: curve(tuning.value_at(p, 1.0)) for p in tuning.finer_points(losses)}
+    return arms
+
+
+def parabola(optimum):
+    return lambda factor: math.log(factor / optimum) ** 2
+
+
+@given(st.lists(st.floats(-3, 3), min_size=2, max_size=4))
+def test_arms_get_equal_trials_and_end_near_their_optimum(exponents):
+    arms = search(*(parabola(10**each) for each in exponents))
+    assert len({len(each) for each in arms}) == 1
+    assert tuning.LEAST_TRIALS <= len(arms[0]) <= tuning.MOST_TRIALS
+    for losses, exponent in zip(arms, exponents, strict=True):
+        assert all(0.01 <= tuning.value_at(point, 1.0) <= 100 for point in losses)
+        best = tuning.value_at(tuning.best_point(losses), 1.0)
+        assert abs(math.log10(best) - max(-2, min(2, exponent))) <= 1 / 8 + 0.01
+
+
+def test_the_grid_grows_only_on_the_side_that_needs_it():
+    baseline, change = search(parabola(1), parabola(1 / 30))
+    assert sorted(baseline) == [-8, -6, -4, -2, -1, 0, 1, 2]
+    assert sorted(change) == [-8, -7, -6, -5, -4, -2, 0, 2]
+
+
+def test_it_goes_down_while_every_trial_diverges():
+    _, change = search(parabola(1), lambda f: math.inf if f > 0.05 else parabola(0.03)(f))
+    assert tuning.value_at(tuning.best_point(change), 1.0) == 0.0316
+
+
+def test_a_setting_with_no_effect_keeps_its_value():
+    [losses] = search(lambda _: 2.0)
+    assert (tuning.best_point(losses), len(losses)) == (0, tuning.LEAST_TRIALS)
+
+
+@pytest.mark.parametrize(("point", "value"), [(-8, 1), (-1, 18), (0, 32), (2, 101)])
+def test_a_whole_number_stays_one(point, value):
+    assert tuning.value_at(point, 32) == value
