@@ -58,7 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _add_compare_options(command("compare", "compare:run", "rank runs, with paired 95%% intervals"))
     _add_report_options(
-        command("report", "compare:report", "write one self-contained HTML page about runs")
+        command("report", "report:run", "write one self-contained HTML page about runs")
     )
     _add_mix_options(command("mix", "mix:run", "make one better model of saved runs"))
     _add_export_options(
@@ -247,7 +247,11 @@ def _add_compare_options(sub: argparse.ArgumentParser) -> None:
 
 def _add_report_options(sub: argparse.ArgumentParser) -> None:
     _add_runs(sub)
-    sub.add_argument("--out", metavar="FILE", help="default: report.html")
+    _add_comparison_options(sub)
+    sub.add_argument("--out", metavar="FILE", help="the page to write (default: report.html)")
+    sub.add_argument(
+        "--figures", metavar="DIR", help="also write each chart as PDF and SVG, with a CSV file"
+    )
 
 
 def _add_mix_options(sub: argparse.ArgumentParser) -> None:

@@ -1,20 +1,15 @@
 """The command `heldout compare`."""
 
 import argparse
-import mimetypes
 from collections.abc import Sequence
-from pathlib import Path
 
 from heldout.analysis.comparison import tables
 from heldout.analysis.comparison.options import CompareOptions
 from heldout.analysis.comparison.ranking import Comparison, as_json, compare_folders
-from heldout.analysis.comparison.scored_runs import load_scored_runs
 from heldout.analysis.formatting import settings_text
 from heldout.cli import printing
 from heldout.support.errors import log, require
 from heldout.support.files import to_json
-
-_HTML_SUFFIXES = (".html", ".htm")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -93,21 +88,3 @@ def _unmet(comparisons: Sequence[Comparison], verdicts: Sequence[str]) -> list[s
             if difference["verdict"] not in verdicts
         ]
     return failures
-
-
-def report(options: argparse.Namespace) -> None:
-    from heldout.analysis.report.page import write_report
-
-    path = Path(options.out or "report.html").expanduser()
-    require(not path.is_dir(), f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
-    # A name such as lr-0.01 has a suffix too, but it promises no format.
-    names_a_format = path.suffix[1:].isalpha() or any(mimetypes.guess_type(path.name))
-    inner = path.with_suffix("")  # page.html for page.html.gz
-    page = inner if inner.suffix.lower() in _HTML_SUFFIXES else path.with_suffix(".html")
-    require(
-        path.suffix.lower() in _HTML_SUFFIXES or not names_a_format,
-        f"The report is an HTML page, and not a {path.suffix} file. Use --out "
-        f"{page}. A browser can print that page to PDF.",
-    )
-    write_report(load_scored_runs(options.runs, options.split), path)
-    printing.say(str(path))

@@ -4,6 +4,7 @@ import math
 import shlex
 import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 
@@ -45,14 +46,19 @@ def demo(settings: Settings) -> Run | None:
         return None
     log.info("Counting n-gram baselines and writing the report.")
     baselines = train_baselines(settings, run)
-    models = {**baselines, model_label(settings.model["_target_"]): run}
+    label = model_label(settings.model["_target_"])
+    models = {**baselines, label: run}
     if settings.model_kind == "neural":
         models["the last two, mixed"] = _mixed(run, [*baselines.values()][-1])
 
     from heldout.analysis.comparison.scored_runs import load_scored_runs
     from heldout.analysis.report.page import write_report
 
-    write_report(load_scored_runs([str(each.folder) for each in models.values()]), run.report)
+    # The report ranks its rows, so "the last two" would mean nothing there.
+    names = [name.replace("the last two", f"{label} and n-gram") for name in models]
+    scored = load_scored_runs([str(each.folder) for each in models.values()])
+    named_runs = [replace(each, arm=name) for each, name in zip(scored, names, strict=True)]
+    write_report(named_runs, run.report, headline=named_runs[names.index(label)])
     printing.heading(f"A sample, learned from {settings.data.label}")
     say(run.samples().strip("\n"))
     printing.heading("Beside n-gram baselines on the same tokens (lower is better)")

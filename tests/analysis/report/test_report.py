@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import prose, skip_the_sample_of_mix
 
-from heldout.analysis.report import charts, passages
+from heldout.analysis.report import passages, positions
 from heldout.runs.folder import Run
 from heldout.scoring.scores import Scores, ScoringProtocol
 
@@ -118,4 +118,4 @@ def test_the_most_surprising_passage_is_found_in_whole_characters():
 
 def test_loss_by_position_by_hand():
     log_probs = [-9, -9, *[-2, -1] * 300]  # window 4, stride 2: the 3rd and 4th positions repeat
-    assert charts.loss_by_position(scores_of(log_probs, b"a" * 602, 4, 2)) == ([3, 4], [2, 1])
+    assert positions.loss_by_position(scores_of(log_probs, b"a" * 602, 4, 2)) == ([3, 4], [2, 1])

@@ -1,15 +1,19 @@
-"""Picks passages from scored text, with each token's surprisal."""
+"""Picks the passages that the report shows, with a value for each of their tokens."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from heldout.analysis.report.differences import TextDifference
 from heldout.scoring.scores import Scores
+from heldout.scoring.statistics import Floats
 from heldout.scoring.token_text import token_texts
 from heldout.support.terminal import printable
 
-_OPENING_BYTES, _PASSAGE_BYTES, _PASSAGES = 700, 120, 5
+_OPENING_BYTES, _PASSAGE_BYTES, _PASSAGES = 700, 120, 6
+_EXAMPLE_TOKENS, _EXAMPLE_SEARCH, _EXAMPLE_CONTEXT = 6, 5000, 24
 
 
 @dataclass(frozen=True)
@@ -17,26 +21,94 @@ class Passage:
     """Consecutive tokens of a scored text."""
 
     offset: int  # in bytes
-    bits_per_token: float
-    pieces: list[tuple[str, float]]  # text, and its surprisal in bits
+    mean: float  # of the values, for each token or byte
+    pieces: list[tuple[str, float]]  # text, and its surprisal or difference in surprisal
+
+
+@dataclass(frozen=True)
+class WorkedExample:
+    """A few tokens, from which a reader can work out a perplexity by hand."""
+
+    before: str
+    tokens: list[tuple[str, float]]  # text, and the probability that the model gave it
+
+    @property
+    def losses(self) -> list[float]:
+        return [-math.log(probability) for _, probability in self.tokens]
+
+    @property
+    def loss(self) -> float:
+        return sum(self.losses) / len(self.tokens)
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(self.loss)
 
 
 def opening(scores: Scores) -> Passage:
-    """Return the beginning of the text."""
-    return _passage(scores, 0, _mean_token_count(scores, _OPENING_BYTES))
+    """Return the beginning of the text, with surprisal in bits."""
+    return _passage(scores, 0, _mean_count(len(scores.log_probs), scores.text, _OPENING_BYTES))
 
 
 def most_surprising(scores: Scores) -> list[Passage]:
     """Cut the text into short passages, and return those with the highest loss."""
-    length = _mean_token_count(scores, _PASSAGE_BYTES)
-    count = len(scores.log_probs) // length
-    totals = scores.log_probs[: count * length].reshape(count, length).sum(1)
-    worst = np.argsort(totals, kind="stable")[:_PASSAGES]
+    length = _mean_count(len(scores.log_probs), scores.text, _PASSAGE_BYTES)
+    worst = np.argsort(_totals(scores.log_probs, length), kind="stable")[:_PASSAGES]
     return [_passage(scores, int(index) * length, length) for index in worst]
 
 
-def _mean_token_count(scores: Scores, byte_count: int) -> int:
-    return max(1, byte_count * len(scores.log_probs) // len(scores.text))
+def difference_opening(difference: TextDifference) -> Passage:
+    """Return the beginning of the text, with the change's surprisal minus the baseline's."""
+    length = _mean_count(len(difference.ends), difference.text, _OPENING_BYTES)
+    return _difference_passage(difference, 0, length)
+
+
+def gains_and_losses(difference: TextDifference) -> tuple[list[Passage], list[Passage]]:
+    """Return the short passages whose loss the change lowers most, and those it raises most."""
+    length = _mean_count(len(difference.ends), difference.text, _PASSAGE_BYTES)
+    means = _totals(difference.values, length) / _totals(difference.sizes, length)
+
+    def lowest_below_zero(values: Floats) -> list[Passage]:
+        best = np.argsort(values, kind="stable")[: _PASSAGES // 2].tolist()
+        return [_difference_passage(difference, i * length, length) for i in best if values[i] < 0]
+
+    return lowest_below_zero(means), lowest_below_zero(-means)
+
+
+def worked_example(scores: Scores) -> WorkedExample | None:
+    """Return an early passage that starts a word, and whose loss is near the whole text's."""
+    texts = list(token_texts(scores.text, scores.byte_lengths[:_EXAMPLE_SEARCH]))
+    log_probs = scores.log_probs[:_EXAMPLE_SEARCH].astype(np.float64).tolist()
+    length, typical = min(_EXAMPLE_TOKENS, len(texts)), -scores.nats / len(scores.log_probs)
+
+    def faults(start: int) -> tuple[bool, bool, float]:
+        own = texts[start : start + length]
+        is_readable = all(each and each.isprintable() for each in own)
+        is_whole_words = all(
+            0 < at < len(texts) and (texts[at - 1][-1:] + texts[at][:1]).count(" ") == 1
+            for at in (start, start + length)
+        )
+        distance = abs(sum(log_probs[start : start + length]) / length - typical)
+        return not is_readable, not (is_whole_words and own[0].strip()), distance
+
+    if not math.isfinite(typical):
+        return None
+    start = min(range(len(texts) - length + 1), key=faults)
+    tokens = [(printable(texts[i]), math.exp(log_probs[i])) for i in range(start, start + length)]
+    if not all(probability for _, probability in tokens):  # too small for a float
+        return None
+    return WorkedExample(printable("".join(texts[:start])[-_EXAMPLE_CONTEXT:]), tokens)
+
+
+def _mean_count(pieces: int, text: bytes, byte_count: int) -> int:
+    """Return how many of the text's pieces make about `byte_count` bytes."""
+    return max(1, byte_count * pieces // len(text))
+
+
+def _totals(values: NDArray[np.floating], length: int) -> Floats:
+    """Return the sum of each whole stretch of `length` values."""
+    count = len(values) // length
+    return np.asarray(values[: count * length].reshape(count, length).sum(1, dtype=np.float64))
 
 
 def _passage(scores: Scores, start: int, length: int) -> Passage:
@@ -50,3 +122,13 @@ def _passage(scores: Scores, start: int, length: int) -> Passage:
             pieces.append((printable(text), pending_bits))
             pending_bits = 0.0
     return Passage(offset, float(bits.mean()), pieces)
+
+
+def _difference_passage(difference: TextDifference, start: int, length: int) -> Passage:
+    part = slice(start, start + length)
+    values, texts = difference.values[part], map(printable, difference.texts(part))
+    return Passage(
+        offset=int(difference.ends[start - 1]) if start else 0,
+        mean=float(values.sum() / difference.sizes[part].sum()),
+        pieces=list(zip(texts, values.tolist(), strict=True)),
+    )

@@ -1,0 +1,201 @@
+"""Splits the difference between a change and its baseline over the text.
+
+Both are cut into the same pieces, at each character boundary where both end a token. With one
+tokenizer a piece is a token, or a character that takes several. The pieces' differences add up to
+the difference in the comparison's table.
+"""
+
+import dataclasses
+import math
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from heldout.analysis.report.positions import window_positions
+from heldout.scoring import statistics
+from heldout.scoring.scores import Scores, block_edges
+from heldout.scoring.statistics import Floats, SeedLosses
+
+Indices = NDArray[np.int64]
+
+# The bootstrap's intervals are too narrow for a handful of tokens.
+MIN_PIECES = 100
+_KINDS = (
+    *("capital letter", "first letter of a word", "later letter of a word", "digit"),
+    *("punctuation", "other symbol", "space", "line break"),
+)
+_CAPITAL, _FIRST_LETTER, _LATER_LETTER, _DIGIT, _PUNCTUATION, _SYMBOL, _SPACE, _LINE = range(8)
+
+
+@dataclass(frozen=True)
+class Category:
+    """The pieces that have something in common, such as all digits."""
+
+    name: str
+    size: int  # in tokens, or in bytes if the tokenizers differ
+    difference: float  # for each of those
+    interval: tuple[float, float] | None
+    contribution: float  # to the difference on the whole text
+
+
+@dataclass(frozen=True)
+class TextDifference:
+    """The losses of a change and its baseline on each piece of one text."""
+
+    text: bytes
+    ends: Indices  # [pieces], byte offsets
+    sizes: Floats  # [pieces], in tokens or bytes
+    change: Floats  # [seeds, pieces], in nats or bits
+    baseline: Floats
+    positions: Indices | None  # [pieces], of each piece's first token in its window
+    scores: Scores  # those that `positions` are from
+    seeds: tuple[SeedLosses, SeedLosses]  # on the whole text, for what they say of the seeds
+    paired: bool  # whether each seed is set against the same seed of the baseline
+
+    @staticmethod
+    def between(
+        change: Sequence[Scores],
+        baseline: Sequence[Scores],
+        seeds: tuple[SeedLosses, SeedLosses],
+        per_byte: bool = False,
+        paired: bool = False,
+    ) -> "TextDifference | None":
+        """Line up two sets of seeds. Return None if their losses cannot be subtracted."""
+        ours, theirs = change[0], baseline[0]
+        has_same_count = len(ours.log_probs) == len(theirs.log_probs)
+        is_finite = all(math.isfinite(each.nats) for each in (*change, *baseline))
+        if not (is_finite and (per_byte or has_same_count)):
+            return None
+        ends = _shared_ends(ours, theirs)
+
+        def piece_of_each_token(scores: Scores) -> Indices:
+            return np.searchsorted(ends[:-1], scores.byte_ends())
+
+        def losses(runs: Sequence[Scores]) -> Floats:
+            pieces = piece_of_each_token(runs[0])
+            nats = np.array([np.bincount(pieces, -each.log_probs, len(ends)) for each in runs])
+            return nats / math.log(2) if per_byte else nats
+
+        windowed = theirs if theirs.protocol.window else ours
+        token_counts = np.bincount(piece_of_each_token(windowed), minlength=len(ends))
+        positions = window_positions(windowed)
+        return TextDifference(
+            text=ours.text,
+            ends=ends,
+            sizes=(np.diff(ends, prepend=0) if per_byte else token_counts).astype(np.float64),
+            change=losses(change),
+            baseline=losses(baseline),
+            positions=None
+            if positions is None
+            else positions[token_counts.cumsum() - token_counts],
+            scores=windowed,
+            seeds=seeds,
+            paired=paired,
+        )
+
+    @cached_property
+    def values(self) -> Floats:
+        """Each piece's loss with the change minus its loss without, averaged over the seeds."""
+        return np.asarray(self.change.mean(0) - self.baseline.mean(0))
+
+    def texts(self, part: slice = slice(None)) -> Iterator[str]:
+        offsets = [int(self.ends[part.start - 1]) if part.start else 0, *self.ends[part].tolist()]
+        return (self.text[low:high].decode() for low, high in pairwise(offsets))
+
+    def by_frequency(self) -> list[Category]:
+        """Group the pieces by how often they occur in this text, in powers of ten."""
+        distinct, ids = self._distinct
+        if self.scores.protocol.tokenizer == "word":  # the spaces before a word are no part of it
+            ids = np.unique([each.lstrip(" \t") for each in distinct], return_inverse=True)[1][ids]
+        return self._by_range(np.bincount(ids)[ids], [1, 2, *(10**n for n in range(1, 12))])
+
+    def by_position(self) -> list[Category]:
+        """Group the pieces by their position in the window. N-gram models have no window."""
+        window, stride = self.scores.protocol.window, self.scores.protocol.stride
+        if self.positions is None or not window or not stride:
+            return []
+        if stride == window:  # the first few positions differ most
+            starts = [1, *(2**n + 1 for n in range((window - 1).bit_length()))]
+        else:  # only the text's first window scores the earlier positions
+            starts = [1, *range(window - stride + 1, window + 1, math.ceil(stride / 8))]
+        return self._by_range(self.positions, [*starts, window + 1])
+
+    def by_kind(self) -> list[Category]:
+        """Group the pieces by the kind of their first character other than white space."""
+        distinct, ids = self._distinct
+        kinds = np.array([_kind(each) for each in distinct])[ids]
+        ends_in_letter = np.array([_is_letter(each[-1]) for each in distinct])[ids]
+        starts_with_letter = np.array([_is_letter(each[0]) for each in distinct])[ids]
+        continues_word = np.append(False, ends_in_letter[:-1]) & starts_with_letter
+        kinds[continues_word & (kinds == _FIRST_LETTER)] = _LATER_LETTER
+        return self._categories(kinds, _KINDS)
+
+    @cached_property
+    def _distinct(self) -> tuple[list[str], Indices]:
+        """The different texts that pieces have, and each piece's index among them."""
+        index: dict[str, int] = {}
+        ids = np.fromiter((index.setdefault(each, len(index)) for each in self.texts()), np.int64)
+        return list(index), ids
+
+    def _by_range(self, values: Indices, edges: Sequence[int]) -> list[Category]:
+        names = [f"{a:,}" if a + 1 == b else f"{a:,} to {b - 1:,}" for a, b in pairwise(edges)]
+        return self._categories(np.searchsorted(edges, values, side="right") - 1, names)
+
+    def _categories(self, index: Indices, names: Sequence[str]) -> list[Category]:
+        """Return the categories that occur. Their intervals hold together, at 95%."""
+        edges = block_edges(len(self.text))
+        shape = len(names), len(edges) - 1
+        cells = index * shape[1] + np.searchsorted(edges[1:-1], self.ends)
+
+        def by_block(values: Floats) -> Floats:  # [categories, blocks]
+            return np.bincount(cells, values, math.prod(shape)).reshape(shape).astype(np.float64)
+
+        sizes, counts = by_block(self.sizes), np.bincount(index, minlength=len(names))
+        sides = [[by_block(seed) for seed in side] for side in (self.change, self.baseline)]
+        tested, categories = int((counts >= MIN_PIECES).sum()), []
+        for each in np.flatnonzero(counts):
+            change, baseline = (
+                _like(whole, SeedLosses.of([(seed[each], sizes[each]) for seed in side]))
+                for whole, side in zip(self.seeds, sides, strict=True)
+            )
+            size = int(sizes[each].sum())
+            difference = float(change.losses.mean() - baseline.losses.mean())
+            interval = None
+            if counts[each] >= MIN_PIECES:
+                interval = statistics.difference_interval(change, baseline, tested, self.paired)
+            contribution = difference * size / float(sizes.sum())
+            categories.append(Category(names[each], size, difference, interval, contribution))
+        return categories
+
+
+def _like(whole: SeedLosses, part: SeedLosses) -> SeedLosses:
+    return dataclasses.replace(whole, losses=part.losses, draws=part.draws, blocks=part.blocks)
+
+
+def _shared_ends(a: Scores, b: Scores) -> Indices:
+    """Return the offsets at which both end a token and a character, and last the text's end."""
+    ours, theirs = a.byte_ends(), b.byte_ends()
+    is_shared = np.zeros((2, len(a.text) + 1), bool)
+    is_shared[0, ours] = is_shared[1, theirs] = True
+    last = min(ours[-1], theirs[-1])
+    starts_character = np.frombuffer(a.text, np.uint8)[1:last] & 0xC0 != 0x80
+    inner = np.flatnonzero(is_shared[:, 1:last].all(0) & starts_character) + 1
+    return np.append(inner, len(a.text))
+
+
+def _is_letter(character: str) -> bool:
+    return unicodedata.category(character)[0] in "LM"  # M is an accent or a vowel sign
+
+
+def _kind(piece: str) -> int:
+    if piece.isspace():
+        return _LINE if "\n" in piece or "\r" in piece else _SPACE
+    first = piece.lstrip()[0]
+    if _is_letter(first):
+        return _CAPITAL if first.isupper() else _FIRST_LETTER
+    return {"N": _DIGIT, "P": _PUNCTUATION}.get(unicodedata.category(first)[0], _SYMBOL)

@@ -1,0 +1,218 @@
+"""Draws a chart with matplotlib, for the page or as files for a paper."""
+
+import csv
+import io
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from heldout.analysis.formatting import escape_formula
+from heldout.support import files
+from heldout.support.terminal import printable
+
+# Okabe and Ito's palette, which stays distinct under colour blindness. Markers tell the series
+# apart in black and white.
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888", "#8c6d31"]
+_MARKERS = "osD^vPX"
+MAX_SERIES = len(_COLOURS)
+# The page replaces these with its CSS variables, so that a chart follows a dark theme.
+_THEME = {"ink": "#1c1e21", "rule": "#e3e5e8", "paper": "#fefefe"}
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "heldout",
+    "pdf.fonttype": 42,  # TrueType, since publishers refuse matplotlib's default of Type 3
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": _THEME["rule"],
+    "legend.frameon": False,
+    "savefig.transparent": True,
+    **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor"], _THEME["ink"]),
+    **dict.fromkeys(["xtick.color", "ytick.color"], _THEME["ink"]),
+}
+# Without dates, the same runs give the same files.
+_METADATA = {"svg": ["Date", "Creator", "Type", "Format"], "pdf": ["CreationDate"]}
+_WIDTH_INCHES, _LEGEND_COLUMNS, _CATEGORY_COLUMNS = 4.8, 50, 24
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float | str  # a number, or the name of a category
+    y: float
+    interval: Sequence[float] | None = None
+    more: Mapping[str, Any] = field(default_factory=dict)  # further columns of the CSV file
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    style: int  # picks the colour and the marker
+    points: Sequence[Point]
+    is_background: bool = False  # a faint dashed line, without markers
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Lines over a numeric axis, or differences with their intervals for named categories."""
+
+    name: str  # of its files
+    title: str
+    caption: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    log_x: bool = False
+    y_range: tuple[float, float] | None = None
+    line_names: tuple[str, str] | None = None  # what solid and dashed lines stand for
+
+    @property
+    def categories(self) -> list[str]:
+        names = (point.x for series in self.series for point in series.points)
+        return [name for name in dict.fromkeys(names) if isinstance(name, str)]
+
+
+def colour(style: int) -> str:
+    return _COLOURS[style % len(_COLOURS)]
+
+
+def inline_svg(chart: Chart) -> str:
+    """Return the chart as an element of the page, in the colours of the page's theme."""
+    with _drawn(chart) as figure:
+        svg = _saved(figure, "svg").decode()
+    for name, value in _THEME.items():
+        svg = re.sub(f"(fill|stroke): {value}", rf"\1: var(--{name})", svg)
+    # matplotlib's style sheet would apply to the whole page.
+    return re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], count=1, flags=re.S)
+
+
+def write_files(chart: Chart, folder: Path) -> None:
+    """Write the chart as PDF and SVG, and the numbers that it shows as CSV."""
+    with _drawn(chart) as figure:
+        for kind in _METADATA:
+            files.write(folder / f"{chart.name}.{kind}", _saved(figure, kind))
+    rows = [
+        {"model": series.name, chart.x_label: point.x, chart.y_label: point.y}
+        | dict(zip(("ci95_low", "ci95_high"), point.interval or (), strict=False))
+        | dict(point.more)
+        for series in chart.series
+        for point in series.points
+    ]
+    table = io.StringIO()
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    writer = csv.writer(table, lineterminator="\n")
+    for cells in [header, *([row.get(key) for key in header] for row in rows)]:
+        writer.writerow(escape_formula(printable(c)) if isinstance(c, str) else c for c in cells)
+    files.write(folder / f"{chart.name}.csv", table.getvalue())
+
+
+@contextmanager
+def _drawn(chart: Chart) -> Iterator[Figure]:
+    # "default" sets aside the user's matplotlibrc, which may ask for LaTeX.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure = Figure(layout="constrained")
+        draw = _draw_intervals if chart.categories else _draw_lines
+        height = draw(figure.add_subplot(), chart)
+        figure.set_size_inches(_WIDTH_INCHES, height + _add_legend(figure, chart))
+        yield figure
+
+
+def _saved(figure: Figure, kind: str) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format=kind, metadata=dict.fromkeys(_METADATA[kind]))
+    return content.getvalue()
+
+
+def _draw_lines(axes: Axes, chart: Chart) -> float:
+    """Draw each series as a line, and return the height in inches that the axes need."""
+    for series in chart.series:
+        x, y = [point.x for point in series.points], [point.y for point in series.points]
+        if series.is_background:
+            axes.plot(x, y, "--", color=colour(series.style), alpha=0.6, linewidth=1)
+            continue
+        axes.plot(x, y, **_look(series), markevery=max(1, len(x) // 20))
+        for point in series.points:
+            if point.interval:
+                axes.plot([point.x] * 2, point.interval, "_-", color=colour(series.style), lw=1)
+    axes.set(xlabel=_literal(chart.x_label), ylabel=_literal(chart.y_label), ylim=chart.y_range)
+    if chart.log_x:
+        axes.set_xscale("log")
+        low, high = axes.get_xlim()
+        steps = (1,) if high > 300 * low else (1, 2, 5) if high > 5 * low else range(1, 10)
+        axes.xaxis.set_major_locator(LogLocator(subs=steps))
+        axes.xaxis.set_major_formatter(FuncFormatter(_power_of_ten))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    return 2.9
+
+
+def _draw_intervals(axes: Axes, chart: Chart) -> float:
+    """Draw a row for each category, and return the height in inches that the axes need."""
+    categories = chart.categories
+    crowding = max(
+        sum(point.x == name for series in chart.series for point in series.points)
+        for name in categories
+    )
+    axes.axvline(0, color=_THEME["ink"], linewidth=0.8)
+    for index, series in enumerate(chart.series):
+        shift = 0.7 * ((index + 0.5) / len(chart.series) - 0.5) * (crowding > 1)
+        for point in series.points:
+            row = categories.index(str(point.x)) + shift
+            if point.interval:
+                axes.plot(point.interval, [row] * 2, "|-", color=colour(series.style), lw=1.2)
+            is_clear = point.interval and not point.interval[0] <= 0 <= point.interval[1]
+            fill = colour(series.style) if is_clear else _THEME["paper"]
+            axes.plot(point.y, row, **_look(series), markerfacecolor=fill)
+    labels = [_literal(name, _CATEGORY_COLUMNS) for name in categories]
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xlabel=_literal(chart.y_label, 32), ylim=(len(labels) - 0.5, -0.5))
+    if chart.x_label != "row":
+        axes.set_ylabel(_literal(chart.x_label, 28))
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.grid(False, axis="y")
+    lines = max(label.count("\n") + 1 for label in labels)
+    return max(1.6, 0.9 + len(labels) * max(0.3, 0.19 * lines, 0.16 * crowding))
+
+
+def _add_legend(figure: Figure, chart: Chart) -> float:
+    """Name the series below the axes, and return the height in inches that this needs."""
+    entries = {each.name: Line2D([], [], **_look(each)) for each in chart.series}
+    if set(entries) == set(chart.categories):
+        return 0
+    labels, handles = [_literal(name, _LEGEND_COLUMNS) for name in entries], [*entries.values()]
+    for name, dashes in zip(chart.line_names or (), ("-", "--"), strict=False):
+        labels.append(name)
+        handles.append(Line2D([], [], color=_THEME["ink"], linestyle=dashes, linewidth=1))
+    columns = 2 if max(map(len, labels)) < _LEGEND_COLUMNS // 2 - 3 else 1
+    # A leading space keeps matplotlib from hiding a name that starts with an underscore.
+    figure.legend(handles, [f" {e}" for e in labels], loc="outside lower center", ncols=columns)
+    return 0.15 + 0.21 * -(-sum(label.count("\n") + 1 for label in labels) // columns)
+
+
+def _look(series: Series) -> dict[str, Any]:
+    marker = _MARKERS[series.style % len(_MARKERS)]
+    return {"color": colour(series.style), "marker": marker, "markersize": 5, "linewidth": 1.4}
+
+
+def _literal(text: str, columns: int = 60) -> str:
+    """Wrap a label, and keep matplotlib from reading its dollar signs as a formula."""
+    return textwrap.fill(printable(text), columns, max_lines=4).replace("$", r"\$")
+
+
+def _power_of_ten(value: float, _position: int) -> str:
+    digit, exponent = f"{value:.0e}".split("e")
+    raised = str(int(exponent)).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
+    return f"10{raised}" if digit == "1" else f"{digit}×10{raised}"
