@@ -8,6 +8,7 @@ from heldout.analysis.comparison.ranking import load_with_baseline
 from heldout.analysis.report.page import write_report
 from heldout.cli import printing
 from heldout.cli.compare import comparison_options
+from heldout.runs.study_folder import StudyFolder
 from heldout.support.errors import require
 
 _HTML_SUFFIXES = (".html", ".htm")
@@ -18,7 +19,11 @@ def run(options: argparse.Namespace) -> None:
     require(path != figures, f"--out and --figures both name {path}. Give each its own name.")
     comparing = comparison_options(options)
     runs = load_with_baseline(options.runs, options.split, comparing)
-    write_report(runs, path, comparing, figures)
+    study = (StudyFolder(options.runs[0]).results() if len(options.runs) == 1 else None) or {}
+    # A study's own sentences hold only for the comparison that it made.
+    is_as_studied = not comparing.arguments() and study.get("split") == runs[0].split
+    findings = study["findings"] if is_as_studied else []
+    write_report(runs, path, comparing, figures, findings, warnings=study.get("notes", []))
     for written in filter(None, (path, figures)):
         printing.say(str(written))
 

@@ -35,6 +35,7 @@ class StudyFolder:
         self.path = Path(path).expanduser()
         self.study_file = self.path / "study.yaml"
         self._final_runs_file = self.path / "final_runs.json"
+        self._results_file = self.path / "results.json"
 
     @property
     def exists(self) -> bool:
@@ -61,12 +62,21 @@ class StudyFolder:
             lock.release()
 
     def write_study(self, content: str) -> None:
+        self._results_file.unlink(missing_ok=True)  # they are out of date until the study ends
         self.write_final_runs([])
         files.write(self.study_file, content)
 
     def min_effect(self) -> float | None:
         value: float | None = yaml.safe_load(self.study_file.read_bytes()).get("min_effect")
         return value
+
+    def write_results(self, summary: dict[str, Any]) -> None:
+        files.write(self._results_file, files.to_json(summary, indent=2) + "\n")
+
+    def results(self) -> dict[str, Any] | None:
+        """Return what `study --json` printed, if the study has ended."""
+        has_ended = self.exists and self._results_file.is_file()
+        return json.loads(self._results_file.read_bytes()) if has_ended else None
 
     def write_final_runs(self, runs: Iterable[FinalRun]) -> None:
         # The paths are relative, so that the folder can be moved.

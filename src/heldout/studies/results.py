@@ -141,11 +141,12 @@ def _tuning_notes(cell: CellRuns) -> Iterator[str]:
 def _write(folder: StudyFolder, comparisons: Sequence[Comparison], summary: dict[str, Any]) -> None:
     from heldout.analysis.report.page import write_report
 
-    files.write(folder.path / "results.json", files.to_json(summary, indent=2) + "\n")
+    folder.write_results(summary)
     if not comparisons:
         return
     files.write(folder.path / "table.md", tables.markdown(comparisons))
     files.write(folder.path / "table.csv", tables.csv_text(comparisons))
     files.write(folder.path / "table.tex", tables.latex(comparisons))
     runs = load_scored_runs([str(folder.path)], summary["split"])
-    write_report(runs, folder.path / "report.html")
+    path = folder.path / "report.html"
+    write_report(runs, path, findings=summary["findings"], warnings=summary["notes"])

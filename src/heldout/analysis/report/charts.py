@@ -212,7 +212,7 @@ def _compute_series(rows: Sequence[tuple[Section, Row]], options: CompareOptions
         point = Point(row.result["train_flops"], row.result["value"], more=more)
         # Runs of edited code have the same settings, and are another arm.
         arms[name, None if first.arm else first.settings.get("code")].append((row, point))
-    series = []
+    series: list[Series] = []
     styles = [members[0][0].style for members in arms.values()]
     for (name, _), members in arms.items():
         labels = {row.label for row, _ in members}

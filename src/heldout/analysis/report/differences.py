@@ -158,7 +158,7 @@ class TextDifference:
         sizes, counts = by_block(self.sizes), np.bincount(index, minlength=len(names))
         sides = [[by_block(seed) for seed in side] for side in (self.change, self.baseline)]
         tested, categories = int((counts >= MIN_PIECES).sum()), []
-        for each in np.flatnonzero(counts):
+        for each in np.flatnonzero(counts).tolist():
             change, baseline = (
                 _like(whole, SeedLosses.of([(seed[each], sizes[each]) for seed in side]))
                 for whole, side in zip(self.seeds, sides, strict=True)

@@ -4,19 +4,18 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
-from heldout.analysis import commands
 from heldout.analysis.comparison.options import CompareOptions
 from heldout.analysis.comparison.ranking import compare_all
 from heldout.analysis.comparison.scored_runs import ScoredRun
-from heldout.analysis.formatting import number, protocol_details_text, settings_text
+from heldout.analysis.formatting import number
 from heldout.analysis.report import charts, drawing
 from heldout.analysis.report.differences import MIN_PIECES
 from heldout.analysis.report.drawing import Chart
 from heldout.analysis.report.headline import headline_of
+from heldout.analysis.report.provenance import compare_command, provenance_of
 from heldout.analysis.report.rows import Row, Section, sections_of
 from heldout.analysis.report.views import View, finding, view_of
 from heldout.support import files
@@ -32,29 +31,25 @@ def write_report(
     figures: Path | None = None,
     findings: Sequence[str] = (),
     *,
+    warnings: Sequence[str] = (),
     headline: ScoredRun | None = None,
 ) -> None:
     """Write one self-contained HTML page, and its charts into the folder `figures`.
 
-    The page opens with the sentences in `findings`. It then explains the result of `headline`,
-    which by default is the best row of the first comparison.
+    The page opens with the sentences in `findings` and `warnings`. It then explains the result of
+    `headline`, which by default is the best row of the first comparison.
     """
     options = options or CompareOptions()
     sections = sections_of(compare_all(runs, options), options)
-    has_overview = len(sections) > 1 and options.baseline is not None
+    has_overview = len(sections) > 1 and sections[0].has_baseline
     views = [view_of(section, with_differences=not has_overview) for section in sections]
     overview = charts.across(sections) if has_overview else []
     overview += charts.compute(sections, options)
     section, row = _headline_row(sections, headline)
-    arguments = [*(each.name for each in runs), *_flags(runs, sections, options)]
     page = _template().render(
         title=", ".join(dict.fromkeys(each.comparison.result["data"] for each in sections)),
         findings=findings or _own_findings(sections),
-        warnings=[
-            f"With {view.section.condition}: {each}" if view.section.condition else each
-            for view in views
-            for each in view.warnings
-        ],
+        warnings=[*warnings, *_own_warnings(views)],
         overview=overview,
         headline=headline_of(section, row),
         views=views,
@@ -64,8 +59,8 @@ def write_report(
             if (sample := each.group[0].run.samples().strip("\n"))
         ],
         min_pieces=MIN_PIECES,
-        compare_command=len(runs) > 1 and commands.heldout_command("compare", *arguments),
-        runs=[_details(r, each) for s in sections for r in s.rows for each in r.group],
+        compare_command=compare_command(runs, options),
+        runs=[provenance_of(r, each) for s in sections for r in s.rows for each in r.group],
     )
     files.write(path, printable(page))
     if figures:
@@ -96,15 +91,10 @@ def _own_findings(sections: Sequence[Section]) -> list[str]:
     return found if len(found) <= _MAX_FINDINGS else []
 
 
-def _flags(
-    runs: Sequence[ScoredRun], sections: Sequence[Section], options: CompareOptions
-) -> list[str]:
-    """Return the flags with which `compare` gives the report's tables."""
-    if any(each.arm and each.arm == options.baseline for each in runs):
-        # The command line knows no arms, and finds the other comparisons' baselines from this one.
-        options = dataclasses.replace(options, baseline=sections[0].reference.group[0].name)
-    is_test = sections[0].comparison.result["split"] == "test"
-    return [*options.arguments(), *(["--split", "test"] if is_test else [])]
+def _own_warnings(views: Sequence[View]) -> Iterator[str]:
+    for view in views:
+        place = f"With {view.section.condition}: " if view.section.condition else ""
+        yield from (place + each for each in view.warnings)
 
 
 def _named_by_condition(views: Sequence[View]) -> Iterator[Chart]:
@@ -118,21 +108,3 @@ def _named_by_condition(views: Sequence[View]) -> Iterator[Chart]:
         used.add(suffix.lower())
         for chart in [*view.charts, *view.breakdowns]:
             yield dataclasses.replace(chart, name=chart.name + suffix)
-
-
-def _details(row: Row, scored_run: ScoredRun) -> dict[str, Any]:
-    run, protocol = scored_run.run, scored_run.scores.protocol
-    window = ["--window", str(protocol.window), "--stride", str(protocol.stride)]
-    options = window if protocol.window and not run.is_evaluation else []
-    to_reproduce = [scored_run.eval_command(options)]
-    if train_command := commands.train_command(run):
-        to_reproduce.append(train_command)
-    return {
-        "row": row,
-        "name": scored_run.name,
-        "settings": settings_text(row.result["settings"]),
-        "protocol": protocol,
-        "conditions": protocol_details_text(protocol.to_dict()),
-        "commands": to_reproduce,
-        "resumed": train_command and scored_run.settings.get("resumed"),
-    }

@@ -85,7 +85,10 @@ def sections_of(comparisons: Sequence[Comparison], options: CompareOptions) -> l
         for label in [labels[comparison.reference], *labels]:
             styles.setdefault(label, len(styles))
         columns = labels, comparison.groups, comparison.result["runs"], comparison.differences
-        rows = [Row(label, styles[label], *rest) for label, *rest in zip(*columns, strict=True)]
+        rows = [
+            Row(label, styles[label], group, result, difference)
+            for label, group, result, difference in zip(*columns, strict=True)
+        ]
         sections.append(Section(comparison, rows))
     return sections
 
