@@ -74,6 +74,13 @@ def test_a_study_from_its_command_to_its_files(cli, own_cache):
     [difference] = cli("compare", "moved", "--split", "test", "--json").json()["differences"]
     assert (difference["b"], difference["ci95"]) == ("baseline", [*found["ci95"]])
 
+    [sentence] = result.json()["findings"]
+    assert cli("report", "moved", "--split", "test", "--figures", "figures").code == 0
+    for page in ("moved/report.html", "report.html"):
+        assert sentence in Path(page).read_text("utf-8")
+    assert "heldout compare moved --split test<" in Path("report.html").read_text("utf-8")
+    assert str(found["difference"]) in Path("figures/differences.csv").read_text()
+
     [log] = (own_cache / "test-looks").glob("*.json")
     assert len(json.loads(log.read_text())) == 1
     assert "tunes on the test set" not in cli("eval", "moved", "--split", "test").err

@@ -79,7 +79,7 @@ class TextDifference:
         def losses(runs: Sequence[Scores]) -> Floats:
             pieces = piece_of_each_token(runs[0])
             nats = np.array([np.bincount(pieces, -each.log_probs, len(ends)) for each in runs])
-            return nats / math.log(2) if per_byte else nats
+            return np.asarray(nats / (math.log(2) if per_byte else 1), np.float64)
 
         windowed = theirs if theirs.protocol.window else ours
         token_counts = np.bincount(piece_of_each_token(windowed), minlength=len(ends))

@@ -114,7 +114,8 @@ def write_files(chart: Chart, folder: Path) -> None:
     table = io.StringIO()
     header = list(dict.fromkeys(key for row in rows for key in row))
     writer = csv.writer(table, lineterminator="\n")
-    for cells in [header, *([row.get(key) for key in header] for row in rows)]:
+    lines: list[list[Any]] = [header, *([row.get(key) for key in header] for row in rows)]
+    for cells in lines:
         writer.writerow(escape_formula(printable(c)) if isinstance(c, str) else c for c in cells)
     files.write(folder / f"{chart.name}.csv", table.getvalue())
 
@@ -193,9 +194,10 @@ def _add_legend(figure: Figure, chart: Chart) -> float:
     if set(entries) == set(chart.categories):
         return 0
     labels, handles = [_literal(name, _LEGEND_COLUMNS) for name in entries], [*entries.values()]
-    for name, dashes in zip(chart.line_names or (), ("-", "--"), strict=False):
-        labels.append(name)
-        handles.append(Line2D([], [], color=_THEME["ink"], linestyle=dashes, linewidth=1))
+    if chart.line_names:
+        labels += chart.line_names
+        handles.append(Line2D([], [], color=_THEME["ink"], linewidth=1))
+        handles.append(Line2D([], [], color=_THEME["ink"], linewidth=1, linestyle="--"))
     columns = 2 if max(map(len, labels)) < _LEGEND_COLUMNS // 2 - 3 else 1
     # A leading space keeps matplotlib from hiding a name that starts with an underscore.
     figure.legend(handles, [f" {e}" for e in labels], loc="outside lower center", ncols=columns)
