@@ -174,7 +174,7 @@ def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
         raise HeldoutError(
             "A pretrained model has no text of its own. Add --data NAME, --data RUN or --text FILE."
         )
-    corpus_name = corpus_name or (run and run.config()["data"]["name"])
+    corpus_name = corpus_name or (run.config()["data"]["name"] if run else None)
     if request.protocol == "hf" and str(corpus_name).startswith("wikitext"):
         return _EvalText(source, "\n\n".join(named.hub_rows(source)), [])
     if not request.per:

@@ -6,9 +6,8 @@ docs/comparing.md gives the method and its limits.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -144,7 +143,8 @@ def seeds_needed(
     return math.inf
 
 
-class _SeedSpread(NamedTuple):
+@dataclass(frozen=True)
+class _SeedSpread:
     """How the seeds of one side, or the differences of paired seeds, vary."""
 
     count: int
@@ -192,7 +192,7 @@ class _Variance:
     def with_seeds(self, count: int) -> "_Variance":
         """Return the variance to expect on this text with `count` seeds on each side."""
         spreads = [
-            each._replace(count=count, has_twin=False)
+            replace(each, count=count, has_twin=False)
             for each in self.seeds
             for _ in range(1 + each.has_twin)
         ]

@@ -43,7 +43,7 @@ def log_at_step(trainer: lightning.Trainer, step: int, metrics: Mapping[str, Any
 
 def source_metrics(stage: str, total: HeldOutLoss) -> dict[str, float]:
     """Return each source's metrics under names such as `val_loss/code`, which loggers group."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, source in total.sources.items():
         values = {"loss": source.loss, "loss_margin": source.margin}
         values |= {"perplexity": exp(source.loss), "tokens": source.tokens}
