@@ -105,6 +105,15 @@ def substantive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flat.items() if affects_training(key)}
 
 
+def source_weights(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the sources' weights among dotted settings. No hash of the text shows them."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if key.startswith("data.sources.") and key.endswith(".weight") and value is not None
+    }
+
+
 def training_fingerprint(
     config: Mapping[str, Any], code_files: Mapping[str, str], splits: Mapping[str, str]
 ) -> dict[str, Any]:
@@ -114,7 +123,7 @@ def training_fingerprint(
         key: value
         for key, value in settings.items()
         if not key.startswith("data.") or (value and key.endswith(TOKENIZING_DATA_KEYS))
-    }
+    } | source_weights(settings)
     code = sha256(json.dumps(code_files, sort_keys=True).encode())[:8]
     texts = {f"text.{name}": splits[name][:8] for name in ("train", "validation") if name in splits}
     return settings | {"code": code} | flatten(code_files, "code.") | texts

@@ -96,6 +96,10 @@ class BatchOrder:
         starts = random.integers(self.tokens) + windows * self.context
         return np.asarray(starts.reshape(self.sequences_per_step, -1).T)
 
+    def advance(self, positions: Ids, distances: Ids) -> Ids:
+        """Return the positions that lie these distances further on in the text."""
+        return np.asarray((positions + distances) % self.tokens)
+
 
 @dataclass
 class TrainingLoader:
@@ -120,7 +124,7 @@ class TrainingLoader:
         for index in range(first_index, len(self)):
             step, micro_batch = divmod(index, self.accumulation_steps)
             rows = slice(micro_batch * size + self.rank, (micro_batch + 1) * size, self.world_size)
-            positions = (starts[step, rows, None] + offsets) % len(self.tokens)
+            positions = order.advance(starts[step, rows, None], offsets)
             yield Batch(
                 torch.from_numpy(self.tokens[positions].astype(np.int64)),
                 rows,

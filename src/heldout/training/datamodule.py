@@ -24,7 +24,8 @@ from heldout.training.batches import (
 )
 from heldout.training.config.defaults import DEFAULT_NET, defaults_in
 from heldout.training.resume import loop
-from heldout.training.validation import ScoringBatch, ScoringLoader
+from heldout.training.validation import ScoringBatch, ScoringLoader, source_blocks
+from heldout.training.weighted_order import WeightedBatchOrder
 
 
 @dataclass(frozen=True)
@@ -130,8 +131,12 @@ class TextDataModule(lightning.LightningDataModule):
 
     def batch_order(self, spec: BatchSpec, accumulation_steps: int) -> BatchOrder:
         seed = [self.seed, spec.earlier_steps] if spec.earlier_steps else [self.seed]
-        sequences = self.batch_size * accumulation_steps
-        return BatchOrder(len(self.corpus.train), spec.context, sequences, spec.recurrent, seed)
+        corpus, sequences = self.corpus, self.batch_size * accumulation_steps
+        if corpus.is_weighted:
+            return WeightedBatchOrder(
+                corpus.train_sources, corpus.shares, spec.context, sequences, spec.recurrent, seed
+            )
+        return BatchOrder(len(corpus.train), spec.context, sequences, spec.recurrent, seed)
 
     def _scoring_loader(self, split: str, tokens: Ids, max_tokens: int | None) -> ScoringLoader:
         trainer, spec = self._running_trainer(), self._batch_spec()
@@ -144,9 +149,13 @@ class TextDataModule(lightning.LightningDataModule):
         ]
         # Empty batches even out the ranks, where Lightning's sampler would score some text twice.
         padding = [spans[:0]] * (max(map(len, shards)) - len(shards[rank]))
-        windowing, text_sha256 = (spec.window, spec.stride), self.corpus.splits[split].sha256
+        windowing, text = (spec.window, spec.stride), self.corpus.splits[split]
+        blocks = source_blocks(text.read(), tokens, self.tokenizer) if text.sources else {}
         return ScoringLoader(
-            [ScoringBatch(tokens, each, windowing, text_sha256) for each in shards[rank] + padding]
+            [
+                ScoringBatch(tokens, each, windowing, text.sha256, blocks)
+                for each in shards[rank] + padding
+            ]
         )
 
     def _running_trainer(self) -> Any:

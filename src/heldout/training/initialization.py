@@ -6,6 +6,7 @@ import torch
 
 from heldout.data.corpus import Corpus
 from heldout.data.hf_models import PRETRAINED_PREFIX, HfModel
+from heldout.data.tokenizers.base import Ids
 from heldout.nets.head import Head
 from heldout.nets.network import Network
 from heldout.runs.folder import Run
@@ -20,10 +21,22 @@ def initialize_weights(network: Network, corpus: Corpus, init_from: str | None) 
     elif init_from:
         network.load_weights(Run.open(init_from).model(lambda _, raw: safetensors.torch.load(raw)))
     elif isinstance(network.head, Head):  # the net keeps its random weights
-        tokens = corpus.train[:_TOKENS_FOR_UNIGRAM_COUNTS]
-        counts = torch.from_numpy(np.bincount(tokens, minlength=network.vocab_size))
+        counts = torch.from_numpy(_unigram_counts(corpus, network.vocab_size))
         ids_follow_frequency = corpus.tokenizer.kind != "pretrained"
         network.head.init_from_unigram_counts(counts, ids_follow_frequency)
+
+
+def _unigram_counts(corpus: Corpus, vocab_size: int) -> Ids:
+    """Count the tokens at the start of the text, or of each source in proportion to its weight."""
+    total = min(len(corpus.train), _TOKENS_FOR_UNIGRAM_COUNTS)
+    if not corpus.is_weighted:
+        return np.bincount(corpus.train[:total], minlength=vocab_size)
+    counts = np.zeros(vocab_size)
+    for name, (start, end) in corpus.train_sources.items():
+        tokens = corpus.train[start:end][:total]
+        scale = corpus.shares[name] * total / max(1, len(tokens))
+        counts += scale * np.bincount(tokens, minlength=vocab_size)
+    return counts.round().astype(np.int64)
 
 
 def _load_pretrained(network: Network, corpus: Corpus, init_from: str) -> None:

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from heldout.analysis.comparison.scored_runs import ScoredRun
 from heldout.runs.folder import Run
+from heldout.runs.record import source_weights
 from heldout.support.errors import HeldoutError
 from heldout.support.files import sha256, to_json
 
@@ -20,7 +21,7 @@ SeedGroup = list[ScoredRun]
 
 # These say where a text was. The hashes of the splits say what it was.
 _LOCATIONS = ("data.path", "data.validation", "data.test", "data.dataset")
-# With the text, the tokenizer and the seed, these decide which tokens each step trains on.
+# With the text, its weights, the tokenizer and the seed, these decide each step's tokens.
 _BATCH_KEYS = ("batch_size", "model.context", "trainer.accumulate_grad_batches")
 
 
@@ -96,6 +97,7 @@ def shares_seeds(a: SeedGroup, b: SeedGroup) -> bool:
         and ours.has_same_tokenizer(theirs)
         and ours.run.meta()["splits"].get("train") == theirs.run.meta()["splits"].get("train")
         and all(ours.settings.get(key) == theirs.settings.get(key) for key in _BATCH_KEYS)
+        and source_weights(ours.settings) == source_weights(theirs.settings)
     )
 
 

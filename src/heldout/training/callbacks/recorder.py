@@ -21,6 +21,7 @@ from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter
 from heldout.training import cost
 from heldout.training.callbacks import describe
+from heldout.training.callbacks.source_epochs import source_epochs
 from heldout.training.jobs import run_folder
 from heldout.training.jobs.base import TrainedModel
 from heldout.training.metrics import ValidationResult, log_at_step
@@ -208,6 +209,8 @@ class RunRecorder(lightning.Callback):
             train_flops=round(total.tokens * per_token) if is_whole and per_token else None,
             train_seconds=round(total.seconds, 3) if is_whole else None,
         )
+        if sources := source_epochs(module.trainer, module.trainer.global_step):
+            self.run.update_meta(training=self.run.meta()["training"] | {"sources": sources})
 
     def _write(self, module: LanguageModule, with_model: bool) -> None:
         if self.run is None:

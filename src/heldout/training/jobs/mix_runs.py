@@ -27,7 +27,7 @@ from heldout.runs import leakage, provenance
 from heldout.runs.cost import mixture_cost
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import load_model
-from heldout.runs.record import substantive_settings, training_of
+from heldout.runs.record import source_weights, substantive_settings, training_of
 from heldout.scoring.model import CompositeModel, Ids, LogProbs
 from heldout.scoring.scorer import make_scores, score_by_spans
 from heldout.scoring.source_ranges import source_token_ends
@@ -171,6 +171,7 @@ def _member_label(run: Run, with_text: bool) -> str:
     """Return a member's kind, with a hash of how it was trained that leaves out the seed."""
     settings = substantive_settings(run.config()) | training_of(run) | {"seed": None}
     kept = {key: value for key, value in settings.items() if not key.startswith("data.")}
+    kept |= {} if "ngrams" in run.meta()["training"] else source_weights(settings)
     kept |= {"text": run.meta()["splits"]["train"]} if with_text else {}
     digest = sha256(json.dumps(kept, sort_keys=True).encode())[:4]
     return f"{model_label(run.config()['model']['_target_'])}#{digest}"

@@ -27,6 +27,7 @@ from heldout.training.callbacks.checkpoints import CheckpointSaver
 from heldout.training.callbacks.early_stopping import EarlyStoppingByHistory
 from heldout.training.callbacks.progress import ProgressBar, ProgressLog
 from heldout.training.callbacks.recorder import RunRecorder
+from heldout.training.callbacks.source_epochs import SourceEpochs
 from heldout.training.callbacks.validation_schedule import ValidationSchedule
 from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.config.saved import resumed_run
@@ -204,6 +205,7 @@ class NeuralJob(Job):
         callbacks += [
             recorder,
             ProgressLog(recorder),
+            SourceEpochs(),
             EarlyStoppingByHistory(settings.early_stopping, recorder),
             ValidationSchedule(settings.trainer.val_check_interval or 1.0),
         ]

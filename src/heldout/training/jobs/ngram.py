@@ -5,6 +5,7 @@ from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
 from heldout.runs.folder import Run
 from heldout.support import schema
+from heldout.support.errors import log
 from heldout.training.budget.time_budget import TimeBudget
 from heldout.training.config.settings import Settings
 from heldout.training.jobs.base import Job, TrainedModel
@@ -20,6 +21,8 @@ class NgramJob(Job):
             require_known_arguments(settings.trainer)
 
     def build(self, corpus: Corpus) -> None:
+        if corpus.is_weighted:
+            log.info("An n-gram model ignores the sources' weights, and counts each text once.")
         # Counting is all of the work. Doing it here leaves no folder behind if it is refused.
         self._model = NgramModel.train(corpus.train, corpus.tokenizer, self._ngram_settings)
 

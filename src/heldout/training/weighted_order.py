@@ -1,0 +1,96 @@
+"""The order of training batches when each source of the text has a given share of the tokens."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from heldout.data.tokenizers.base import Ids
+from heldout.support.errors import require
+from heldout.training.batches import BatchOrder
+
+# A recurrent net reads about this many consecutive tokens of a source before its row moves on.
+_RECURRENT_PASSAGE_TOKENS = 2048
+
+
+class WeightedBatchOrder(BatchOrder):
+    """Divides the rows of each step among the sources, in proportion to their shares.
+
+    A row holds a passage of one source. That is a single window, or for a recurrent net several
+    consecutive windows, which the row reads over as many steps. Each source supplies its passages
+    in shuffled order, and repeats none until it has supplied them all. An epoch has as many steps
+    as it would have without weights, and the sources carry on across epochs.
+    """
+
+    def __init__(
+        self,
+        spans: Mapping[str, tuple[int, int]],
+        shares: Mapping[str, float],
+        context: int,
+        sequences_per_step: int,
+        sequential: bool,
+        seed: Sequence[int],
+    ) -> None:
+        """`spans` holds each source's first token and its end, in the order of the text."""
+        for name, (start, end) in spans.items():
+            require(end > start, f"The source {name} gives no training tokens. Leave it out.")
+        self._names, self._shares = list(spans), [shares[name] for name in spans]
+        self._firsts, ends = np.array(list(spans.values())).T
+        self._sizes = ends - self._firsts
+        super().__init__(int(ends[-1]), context, sequences_per_step, sequential, seed)
+        longest = min(_RECURRENT_PASSAGE_TOKENS // context, self.steps_per_epoch)
+        self._steps_per_passage = max(1, longest) if sequential else 1
+
+    def starts(self, epoch: int) -> Ids:  # [steps, sequences_per_step]
+        steps = epoch * self.steps_per_epoch + np.arange(self.steps_per_epoch)
+        # In each round, every row reads one passage.
+        rounds, windows_read = np.divmod(steps, self._steps_per_passage)
+        supplied = self._passages_before(np.arange(rounds[0], rounds[-1] + 2))
+        counts = np.diff(supplied, axis=0)  # [rounds, sources]
+        source_of = np.repeat(np.arange(counts.size) % len(self._names), counts.ravel())
+        starts = np.empty(len(source_of), np.int64)
+        for source, (first, end) in enumerate(zip(supplied[0], supplied[-1], strict=True)):
+            starts[source_of == source] = self._passage_starts(source, int(first), int(end))
+        starts = starts.reshape(-1, self.sequences_per_step)[rounds - rounds[0]]
+        return self.advance(starts, windows_read[:, None] * self.context)
+
+    def advance(self, positions: Ids, distances: Ids) -> Ids:
+        """Return the positions that lie further on. Each source wraps around at its own end."""
+        source = np.searchsorted(self._firsts, positions, side="right") - 1
+        first = self._firsts[source]
+        return np.asarray(first + (positions - first + distances) % self._sizes[source])
+
+    def tokens_by_source(self, steps: int) -> dict[str, int]:
+        """Return how many tokens of each source the first `steps` steps train on."""
+        rounds, windows_read = divmod(steps, self._steps_per_passage)
+        finished, begun = self._passages_before(np.array([rounds, rounds + 1]))
+        windows = finished * self._steps_per_passage + (begun - finished) * windows_read
+        return dict(zip(self._names, (windows * self.context).tolist(), strict=True))
+
+    def _passages_before(self, rounds: Ids) -> Ids:  # [rounds, sources]
+        """Return how many passages each source has supplied before each of these rounds.
+
+        Each source takes its share of what the earlier ones left. So the counts add up exactly and
+        never fall from one round to the next, and rounding errors do not accumulate over the run.
+        """
+        left, counts = rounds * self.sequences_per_step, []
+        for index, share in enumerate(self._shares):
+            counts.append(np.round(left * (share / sum(self._shares[index:]))).astype(np.int64))
+            left = left - counts[-1]
+        return np.stack(counts, axis=1)
+
+    def _passage_starts(self, source: int, first: int, end: int) -> Ids:
+        """Return where a source's passages start, from its `first` in the run to before `end`."""
+        size, length = int(self._sizes[source]), self._steps_per_passage * self.context
+        per_pass = max(1, size // length)
+        passes = np.arange(first // per_pass, -(-end // per_pass))
+        bits = np.random.PCG64([*self.seed, source])
+        random = np.random.Generator(bits)
+        origin = int(random.random() * size)
+        # Each float takes one draw of the generator, so the earlier passes can be skipped.
+        bits.advance(first // per_pass * (per_pass + 1))
+        draws = random.random((len(passes), per_pass + 1))
+        # A pass begins where the one before ended, and is shifted so that its windows are new ones.
+        shifts = (draws[:, :1] * self.context).astype(np.int64)
+        passages = passes[:, None] * per_pass + draws[:, 1:].argsort(axis=1)
+        starts = (origin + shifts + passages * length).ravel()[first % per_pass :][: end - first]
+        return np.asarray(self._firsts[source] + starts % size)
