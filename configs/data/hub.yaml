@@ -3,8 +3,8 @@ dataset: null # OWNER/NAME, or a local folder
 configuration: null
 revision: null
 column: null
-split: [0.9, 0.1] # only for a data set with no validation split
-split_by: contiguous
+split: null # only for a data set with no validation split; as in custom.yaml
+split_by: auto
 separator: null
 shuffle: false
 special_tokens: false # read a pretrained tokenizer's markers, such as <|im_end|>, as its tokens

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from heldout.data.corpus import split_texts
 from heldout.data.settings import DataSettings
+from heldout.data.texts import split_texts
 
 
 def write_files(files):

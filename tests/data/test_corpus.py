@@ -5,8 +5,9 @@ import pytest
 from support import prose
 
 from heldout.data import overlap
-from heldout.data.corpus import prepare, split_texts
+from heldout.data.corpus import prepare
 from heldout.data.settings import DataSettings
+from heldout.data.texts import split_texts
 from heldout.data.tokenizers.vocabulary import TokenizerSettings
 
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 from support import prose
 
-from heldout.data.corpus import prepare, split_texts
+from heldout.data.corpus import prepare
 from heldout.data.documents import DocumentText
 from heldout.data.settings import DataSettings
+from heldout.data.texts import split_texts
 from heldout.data.tokenizers.pretrained import load_tokenizer
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model

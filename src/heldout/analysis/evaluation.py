@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from heldout.analysis.per_item import score_pooled
-from heldout.data import corpus, named
+from heldout.data import named
 from heldout.data.documents import DocumentRecorder, DocumentText, document_unit, sources_of
 from heldout.data.files.finding import find_files
 from heldout.data.files.options import ReadOptions
 from heldout.data.files.text import normalise
 from heldout.data.reading import segments, sources
 from heldout.data.settings import DataSettings
+from heldout.data.texts import split_texts
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.runs import leakage
 from heldout.runs.evaluation_log import JointEvaluation, record_if_test_text
@@ -261,7 +262,7 @@ def _split_from_source(run: Run, split: str) -> str:
     fix += older_reader_hint(run)
     data = run.config()["data"]
     try:
-        found = corpus.split_texts(DataSettings(**data)).get(split)
+        found = split_texts(DataSettings(**data)).get(split)
     except HeldoutError as error:
         raise HeldoutError(
             f"The {split} text is read from its source again. {error}\n{fix}"

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from heldout.data import tails
 from heldout.data.files.finding import expand_home, short_names
 from heldout.data.files.options import ReadOptions
 from heldout.data.files.pipes import cached_copy
@@ -93,6 +93,12 @@ class DataSettings:
         return DEFAULT_RATIOS if self.split is None else self.split
 
     @property
+    def max_validation_bytes(self) -> int | None:
+        """The cap on the validation text, which stated ratios or a contiguous split lift."""
+        is_capped = self.split is None and self.split_by != "contiguous"
+        return tails.MAX_VALIDATION_BYTES if is_capped else None
+
+    @property
     def label(self) -> str:
         if self.name == "python-docs":
             return "Python's documentation (pydoc_data.topics)"
@@ -150,9 +156,23 @@ class DataSettings:
             sources=sources,
         )
 
+    def settled(self, total_bytes: int) -> "DataSettings":
+        """Return these settings with the plain split spelled out, where the default came to that.
+
+        A run on one file then records what earlier versions did, and compares as their equal.
+        """
+        cap = self.max_validation_bytes
+        is_cut = self.name in _KEYS_BY_NAME and not self.validation
+        is_one_file = self.dataset or (isinstance(self.path, str) and Path(self.path).is_file())
+        if is_cut and (not is_one_file or (cap and total_bytes * self.ratios[1] > cap)):
+            return self
+        split_by = "contiguous" if self.split_by == "auto" else self.split_by
+        return dataclasses.replace(self, split=self.ratios, split_by=split_by)
+
     def _stated(self) -> dict[str, Any]:
         """Return the keys whose values are not the defaults."""
-        defaults = {each.name: each.default for each in dataclasses.fields(self)} | {"sources": {}}
+        defaults = {each.name: each.default for each in dataclasses.fields(self)}
+        defaults["sources"] = {}
         return {key: value for key, value in vars(self).items() if value != defaults[key]}
 
     def _keys_of_sources(self) -> Iterator[tuple[str, Any]]:
@@ -166,8 +186,8 @@ class DataSettings:
         """Check one source's keys. Those of `data` that say how to read and split are defaults."""
         section = f"data.sources.{name}"
         require(
-            isinstance(name, str) and (not self.sources or re.fullmatch(r"[^\s.]+", name)),
-            f"A source's name is text without spaces or dots, not {name!r}.",
+            isinstance(name, str) and name,
+            f"A source's name must begin with a letter, and {name!r} does not.",
         )
         require(
             isinstance(keys, Mapping) and any(map(keys.get, ("path", "dataset", "name"))),
@@ -194,7 +214,8 @@ class DataSettings:
             shared -= {"separator"}
         values = {key: getattr(self, key) for key in shared} | own
         arguments = schema.checked(DataSettings, values, f"{section}.", supplied={"sources"})
+        arguments["end_token"] = self.end_token
         try:
-            return DataSettings(**arguments | {"end_token": self.end_token})
+            return DataSettings(**arguments)
         except HeldoutError as error:
             raise HeldoutError(f"In the source {name}: {error}") from None

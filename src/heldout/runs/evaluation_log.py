@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from heldout.data import corpus, named
+from heldout.data import named, texts
 from heldout.data.cache import cache_root, lock_for
 from heldout.runs.folder import Run
 from heldout.support import files
@@ -89,7 +89,7 @@ def record_test_evaluation(text_sha256: str, model_name: str, *model_ids: str) -
 
 def _known_test_hash(content: bytes, model: Run | str) -> str | None:
     """Return the hash under which this text is known as a test split, if it is one."""
-    known = corpus.cached_test_hashes()
+    known = texts.cached_test_hashes()
     known |= {splits["test"].sha256 for splits in named.CORPORA.values() if "test" in splits}
     if isinstance(model, Run) and model.exists:
         known.add(model.meta()["splits"].get("test", ""))

@@ -17,10 +17,11 @@ import safetensors.numpy
 
 from heldout.data import named
 from heldout.data.cache import cached
-from heldout.data.corpus import Corpus, split_texts
+from heldout.data.corpus import Corpus
 from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.overlap import SKETCH_SIZE, WARNING_FRACTION, Sketch, overlap_fraction
 from heldout.data.settings import DataSettings
+from heldout.data.texts import split_texts
 from heldout.runs.folder import Run
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, log, require
@@ -204,8 +205,11 @@ def _cached_sketch(text: TrainingText, path: Path | None = None) -> Sketch:
 def _source(text: TrainingText) -> Path:
     """Read a training text from its source again, without a download, or raise HeldoutError."""
     data = schema.build(DataSettings, dict(text.data or {}), "data.")
-    is_local = named.is_downloaded(data.name) if data.name in named.CORPORA else data.path != "-"
-    require(is_local and Path(data.dataset or ".").exists(), "The source is not a local file.")
+    for each in data.named_sources().values() or [data]:
+        is_local = (
+            named.is_downloaded(each.name) if each.name in named.CORPORA else each.path != "-"
+        )
+        require(is_local and Path(each.dataset or ".").exists(), "The source is not a local file.")
     was_disabled, log.disabled = log.disabled, True  # its notices were for the run that trained
     try:
         train = split_texts(data)["train"]

@@ -59,7 +59,7 @@ def older_reader_hint(run: Run) -> str:
     data = run.config()["data"] if run.has_config else {}
     if run.meta().get("reader") == READER_VERSION or data.get("name") not in ("custom", "hub"):
         return ""
-    places = [Path(data[key]) for key in ("path", "validation", "test") if data.get(key)]
+    places = [Path(str(data[key])) for key in ("path", "validation", "test") if data.get(key)]
     if places and all(each.is_file() and not format_of(each) for each in places):
         return ""
     faults = "leave out a chat's turns or a JSON table's rows, and misread a workbook's cells"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from heldout.data.corpus import Split, split_texts
+from heldout.data.texts import Split, split_texts
 from heldout.runs import record
 from heldout.runs.folder import Run
 from heldout.runs.module_hashes import add_with_imports

@@ -41,10 +41,12 @@ def train(settings: Settings) -> Run | None:
 
     with _job_for(settings) as job:  # wrong settings are refused here, before any work
         require(
-            job.world_size == 1 or settings.data.path != "-", "Ranks cannot share standard input."
+            job.world_size == 1 or "-" not in settings.data.locations,
+            "Ranks cannot share standard input.",
         )
         job.settings = job.settings.with_values({"data": settings.data.with_absolute_paths()})
         corpus = load_corpus(job.settings)
+        job.settings = job.settings.with_values({"data": corpus.data_settings})
         if resumed:
             require_same_job(resumed, job.settings.to_config(), corpus)
 

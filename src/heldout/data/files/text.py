@@ -19,7 +19,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from heldout.data.files.options import option
 from heldout.support.errors import HeldoutError, require
@@ -75,6 +75,12 @@ def read_verbatim(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8", newline="") as file:
         while chunk := file.read(CHUNK_SIZE):
             yield chunk
+
+
+def read_characters(file: IO[str], characters: int) -> Iterator[str]:
+    """Streams the next so many characters of an open file."""
+    for start in range(0, characters, CHUNK_SIZE):
+        yield file.read(min(CHUNK_SIZE, characters - start))
 
 
 def normalise(text: str, final_newline: bool = True) -> str:

@@ -59,12 +59,16 @@ class Files:
         return len(self.files) == 1 and not self.is_table(self.files[0])
 
     def parts(self) -> Iterator[Iterable[str]]:
+        return chain.from_iterable(self.by_file())
+
+    def by_file(self) -> Iterator[Iterable[Iterable[str]]]:
+        """Yields the parts of each file: a table's records, or a plain text as one part."""
         self.require_tables()
         for path in self.files:
             if self.is_table(path):
-                yield from ([r.text] for r in read_records(path, self.options) if r.text)
+                yield ([r.text] for r in read_records(path, self.options) if r.text)
             else:
-                yield text.read_chunks(path, self.options.encoding)
+                yield [text.read_chunks(path, self.options.encoding)]
 
     def is_table(self, path: Path) -> bool:
         """Returns whether a file is a table. A pipe is one if an option for tables is set."""

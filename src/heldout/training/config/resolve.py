@@ -23,6 +23,7 @@ from heldout.runs.folder import Run
 from heldout.runs.record import flatten
 from heldout.training.config import fine_tuning, saved
 from heldout.training.config.choices_from import with_choices_of
+from heldout.training.config.inherited_split import with_split_of
 from heldout.training.config.length import changes_length, without_planned_steps
 from heldout.training.config.settings import Invocation, Origins, Settings, model_kind
 
@@ -48,6 +49,8 @@ def resolve(
         # Every value in a saved config is deliberate, and so has to agree with the starting model.
         deliberate = list(flatten(config)) if is_saved_config else typed
         config = saved.starting_from(config, deliberate)
+        if not fine_tuning.hf_model_of(config["init_from"]):
+            config = with_split_of(Run.open(config["init_from"]), config, deliberate)
     if changes_length(typed):
         config = without_planned_steps(config)
     is_inherited = is_saved_config and _holds_its_choices(config)

@@ -1,0 +1,319 @@
+"""Turns data settings into the text of each split, as a file in the cache."""
+
+import dataclasses
+import json
+import logging.handlers
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from heldout.data import hub, named
+from heldout.data.cache import cache_root, cached, content_hashes
+from heldout.data.documents import DocumentRecorder, DocumentText, document_unit
+from heldout.data.files import finding, text
+from heldout.data.files.options import ReadOptions
+from heldout.data.files.text import read_characters
+from heldout.data.reading import sources
+from heldout.data.settings import DEFAULT_RATIOS, DataSettings
+from heldout.data.splits import SPLIT_NAMES, Layout, write_splits
+from heldout.data.tables import formats
+from heldout.data.tokenizers.base import Ids, Tokenizer
+from heldout.data.tokenizers.pretrained import PretrainedTokenizer
+from heldout.support.errors import HeldoutError, log, require
+from heldout.support.files import sha256
+from heldout.support.terminal import metered
+
+
+@dataclass(frozen=True)
+class Split:
+    """One split's text, as a file in the cache."""
+
+    path: Path
+    sha256: str
+    # A text of named sources is theirs end to end. These hold the start and end of each source in
+    # UTF-8 bytes, and its own split. They are empty for a single text.
+    sources: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    by_source: Mapping[str, "Split"] = field(default_factory=dict)
+    files: tuple[Path, ...] = field(default=(), repr=False)  # that it was cut from, unless shuffled
+
+    @property
+    def bytes(self) -> int:
+        return self.path.stat().st_size
+
+    @property
+    def document_ends(self) -> Ids:
+        """The character offsets at which its documents end."""
+        path = self.path.with_suffix(".ends")
+        return np.fromfile(path, np.int64) if path.exists() else np.zeros(0, np.int64)
+
+    @property
+    def file_lengths(self) -> Ids:
+        """How many of its characters came from each of `files`."""
+        return np.fromfile(self.path.with_suffix(".files"), np.int64)
+
+    def read(self) -> str:
+        content, ends = self.path.read_bytes().decode(), self.document_ends
+        source_ends = {name: end for name, (_, end) in self.sources.items()}
+        return DocumentText(content, ends, source_ends) if len(ends) or source_ends else content
+
+    def tokens(self, tokenizer: Tokenizer) -> Ids:
+        """Return its token ids, memory-mapped from the cache."""
+        return self._tokenize(tokenizer, [])[0]
+
+    def tokens_by_source(self, tokenizer: Tokenizer) -> tuple[Ids, dict[str, tuple[int, int]]]:
+        """Tokenize each source apart. Return all token ids, and each source's start and end."""
+        if not self.sources:
+            return self.tokens(tokenizer), {}
+        *cuts, _ = json.loads(self.path.with_suffix(".sources").read_text())["characters"]
+        tokens, ends = self._tokenize(tokenizer, cuts)
+        spans = pairwise([0, *ends, len(tokens)])
+        return tokens, dict(zip(self.sources, spans, strict=True))
+
+    def _tokenize(self, tokenizer: Tokenizer, cuts: list[int]) -> tuple[Ids, list[int]]:
+        """Return the token ids, and how many precede each cut. No token spans a cut."""
+        dtype = np.min_scalar_type(tokenizer.size - 1)
+
+        def build(folder: Path) -> None:
+            counts = []
+            with (folder / "tokens").open("wb") as file:
+                for stretch in self._encode(tokenizer, cuts):
+                    file.writelines(ids.astype(dtype).tobytes() for ids in stretch)
+                    counts.append(file.tell() // dtype.itemsize)
+            if cuts:
+                (folder / "cuts.json").write_text(json.dumps(counts[:-1]))
+
+        key: list[object] = [self.sha256, sha256(tokenizer.to_json().encode()), *cuts]
+        if tokenizer.closes_documents:
+            key.append(sha256(self.document_ends.tobytes()))
+        path = cached("tokens", key, build) / "tokens"
+        ids = np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
+        return ids, json.loads(path.with_name("cuts.json").read_text()) if cuts else []
+
+    def _encode(self, tokenizer: Tokenizer, cuts: list[int]) -> Iterator[Iterator[Ids]]:
+        """Yield a stream of token ids for each stretch between the cuts, which count characters."""
+        with self.path.open(encoding="utf-8", newline="") as file:
+            rest = iter(partial(file.read, text.CHUNK_SIZE), "")
+            for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+                if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.closes_documents:
+                    ends = self.document_ends  # each cut is one of them
+                    ends = ends[(ends > start) & (ends <= (end or math.inf))]
+                    spans = pairwise([start, *ends.tolist()])
+                    finished = ((read_characters(file, high - low), True) for low, high in spans)
+                    unfinished = [] if end else [(rest, False)]
+                    yield tokenizer.encode_documents(chain(finished, unfinished))
+                else:
+                    chunks = read_characters(file, end - start) if end else rest
+                    size = end - start if end else self.bytes - start
+                    yield tokenizer.encode_stream(metered(chunks, "Tokenizing", size))
+
+
+def split_texts(data: DataSettings) -> dict[str, Split]:
+    """Return the text of each split, which depends on neither the tokenizer nor the seed."""
+    if named_sources := data.named_sources():
+        return _join_sources({name: _split_source(name, e) for name, e in named_sources.items()})
+    if data.name in named.CORPORA:
+        names = SPLIT_NAMES[:2] if data.name == "tinyshakespeare" else SPLIT_NAMES
+        return _cache_contents({name: named.read_split(data.name, name) for name in names})
+    if data.name == "python-docs":
+        return _cache_contents(_python_docs())
+    given = _given_sources(data.with_absolute_paths())
+    if "validation" in given:
+        # Both shuffling and end tokens have a use for data.split_by, though nothing is split.
+        uses_units = data.shuffle or (data.end_token and data.split_by == "document")
+        require(
+            tuple(data.ratios) == DEFAULT_RATIOS
+            and (uses_units or data.split_by in ("auto", "contiguous")),
+            f"{data.label} comes with ready-made splits, so data.split and data.split_by do not "
+            "apply. Leave them out, or give only the training file as data.path.",
+        )
+    elif "test" in given:
+        require(
+            len(data.ratios) == 2, "There is a ready-made test split: give data.split 2 ratios."
+        )
+        log.info("There is no ready-made validation split, so one is cut from the training text.")
+    splits: dict[str, Split] = {}
+    for name, source in given.items():
+        to_cut = name == "train" and "validation" not in given
+        names = SPLIT_NAMES[: len(data.ratios)] if to_cut else (name,)
+        splits |= _cache_source(source, names, data)
+    return {name: splits[name] for name in SPLIT_NAMES if name in splits}
+
+
+def _split_source(name: str, data: DataSettings) -> dict[str, Split]:
+    try:
+        splits = split_texts(data)
+    except HeldoutError as error:
+        raise type(error)(f"In the source {name}: {error}") from None
+    require(
+        all(split.bytes for split in splits.values()),
+        f"The source {name} is too short to split. Give it more text, or a file of its own to "
+        f"validate on, with +data.sources.{name}.validation=FILE.",
+    )
+    return splits
+
+
+def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Split]:
+    """Return each split as the sources' own, end to end. Not every source needs a test split."""
+    members = {
+        name: {source: splits[name] for source, splits in by_source.items() if name in splits}
+        for name in SPLIT_NAMES
+    }
+    members = {name: each for name, each in members.items() if each}
+
+    def write(outputs: list[Path]) -> None:
+        for path, splits in zip(outputs, members.values(), strict=True):
+            _concatenate(splits.values(), path)
+
+    key = [[each.path.parent.name for each in splits.values()] for splits in members.values()]
+    joined = _cached_splits(tuple(members), ["sources", key], write)
+    for name, splits in members.items():
+        ends = json.loads(joined[name].path.with_suffix(".sources").read_text())["bytes"]
+        spans = dict(zip(splits, pairwise([0, *ends]), strict=True))
+        joined[name] = dataclasses.replace(joined[name], sources=spans, by_source=splits)
+    return joined
+
+
+def _concatenate(splits: Iterable[Split], output: Path) -> None:
+    """Write the texts end to end, and beside them where their documents and they themselves end."""
+    ends: dict[str, list[int]] = {"bytes": [], "characters": []}
+    start = 0
+    with output.open("wb") as file, output.with_suffix(".ends").open("wb") as document_ends:
+        for split in splits:
+            length, chunk = 0, ""
+            for chunk in text.read_verbatim(split.path):
+                file.write(chunk.encode())
+                length += len(chunk)
+            # A source's last document ends with it, even if the split cut that one short.
+            inner = split.document_ends[split.document_ends < length]
+            if not chunk[-1:].isspace():  # no word may span two sources
+                length += file.write(b"\n")
+            document_ends.write((np.append(inner, length) + start).tobytes())
+            start += length
+            ends["bytes"].append(file.tell())
+            ends["characters"].append(start)
+    output.with_suffix(".sources").write_text(json.dumps(ends))
+
+
+def cached_test_hashes() -> set[str]:
+    """Return the SHA-256 of every test split in the cache."""
+    found = set()
+    for path in cache_root().glob("texts/*/facts.json"):
+        with suppress(OSError, ValueError, KeyError):  # no test split, or a damaged entry
+            found.add(json.loads(path.read_bytes())[0]["test"])
+    return found
+
+
+def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
+    """Return the source of the training text, and of each ready-made split."""
+    if data.dataset:
+        return hub.hub_splits(data.dataset, data.configuration, data.revision, data.column)
+    locations = {"train": str(data.path), "validation": data.validation, "test": data.test}
+    found = {} if data.validation or data.test else finding.ready_made_splits(str(data.path))
+    if found:
+        log.info("Taking the files in %s as ready-made splits: %s.", data.path, ", ".join(found))
+    else:
+        found = {name: finding.find_files(place) for name, place in locations.items() if place}
+    # A validation or test file may be inside the training folder, so leave it out of training.
+    held_out = {finding.file_identity(f) for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
+    found["train"] = tuple(f for f in found["train"] if finding.file_identity(f) not in held_out)
+    require(found["train"], "data.path names only held-out files. Give a separate one.")
+    for file in found["train"] if data.validation or data.test else ():
+        if finding.split_named_by(file.stem) in SPLIT_NAMES[1:]:
+            log.warning("%s is named like held-out text, but data.path trains on it.", file)
+    return {name: sources.Files(files, ReadOptions.of(data)) for name, files in found.items()}
+
+
+def _cache_source(
+    source: sources.Source, names: tuple[str, ...], data: DataSettings
+) -> dict[str, Split]:
+    is_cut = len(names) > 1
+    max_bytes = data.max_validation_bytes if is_cut else None
+
+    def write(outputs: list[Path]) -> None:
+        if is_cut or data.shuffle:
+            ratios = data.ratios if is_cut else [1.0]
+            layouts = write_splits(
+                source, outputs, ratios, data.split_by, data.separator, data.shuffle, max_bytes
+            )
+        else:
+            unit = document_unit(data.split_by, data.shuffle)
+            recorder = DocumentRecorder(source, unit, data.separator)
+            with outputs[0].open("w", encoding="utf-8", newline="") as file:
+                file.writelines(metered(sources.chunks_of(recorder), "Reading", None))
+            layouts = [Layout(recorder.ends, ())]
+        for path, layout in zip(outputs, layouts, strict=True):
+            for suffix, numbers in (".ends", layout.document_ends), (".files", layout.file_lengths):
+                if numbers:
+                    np.asarray(numbers, np.int64).tofile(path.with_suffix(suffix))
+        require(
+            any(path.stat().st_size for path in outputs),
+            f"{data.dataset or source.files[0]} is empty, or holds no text. Give another.",
+        )
+
+    table_formats = [formats.format_of(path) for path in source.files]
+    settings = [vars(ReadOptions.of(data)), data.ratios, data.split_by, data.separator]
+    key = [content_hashes(source.files), table_formats, settings, data.shuffle, max_bytes]
+    splits = _cached_splits(names, key, write)
+    total = sum(split.bytes for split in splits.values())
+    if max_bytes and total * data.ratios[1] > max_bytes:
+        held_out = splits["validation"].bytes
+        log.info(
+            "%s has %.0f MB, so only %.1f MB of it (%.2g%%) is held out, which is enough for a "
+            "tight interval. For a tenth, set data.split=[0.9,0.1].",
+            *(data.label, total / 1e6, held_out / 1e6, 100 * held_out / total),
+        )
+    if is_cut and not data.shuffle and isinstance(source, sources.Files):
+        return {name: dataclasses.replace(e, files=source.files) for name, e in splits.items()}
+    return splits
+
+
+def _cache_contents(contents: Mapping[str, bytes]) -> dict[str, Split]:
+    def write(outputs: list[Path]) -> None:
+        for path, content in zip(outputs, contents.values(), strict=True):
+            path.write_bytes(content)
+
+    return _cached_splits(
+        tuple(contents), [sha256(content) for content in contents.values()], write
+    )
+
+
+def _cached_splits(
+    names: Iterable[str], key: object, write: Callable[[list[Path]], None]
+) -> dict[str, Split]:
+    """Return the cached splits for `key`, which `write` makes once. Its warnings are repeated."""
+    built = []
+
+    def build(folder: Path) -> None:
+        notices = logging.handlers.BufferingHandler(sys.maxsize)
+        log.addHandler(notices)
+        try:
+            write([folder / f"{name}.txt" for name in names])
+        finally:
+            log.removeHandler(notices)
+        hashes = {name: sha256(folder / f"{name}.txt") for name in names}
+        warnings = [each.getMessage() for each in notices.buffer if each.levelno >= logging.WARNING]
+        (folder / "facts.json").write_text(json.dumps([hashes, warnings]))
+        built.append(folder)
+
+    folder = cached("texts", [names, key], build)
+    hashes, warnings = json.loads((folder / "facts.json").read_text())
+    for warning in () if built else warnings:  # text that was left out is still left out
+        log.warning("%s", warning)
+    return {name: Split(folder / f"{name}.txt", digest) for name, digest in hashes.items()}
+
+
+def _python_docs() -> dict[str, bytes]:
+    from pydoc_data.topics import topics
+
+    # Many topics quote others whole, which would leak validation text into training.
+    paragraphs = (each for name in sorted(topics) for each in topics[name].split("\n\n"))
+    unique = [text.normalise(each) + "\n" for each in dict.fromkeys(paragraphs)]
+    cut = len(unique) * 9 // 10
+    return {"train": "".join(unique[:cut]).encode(), "validation": "".join(unique[cut:]).encode()}
