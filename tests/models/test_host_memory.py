@@ -8,7 +8,7 @@ import pytest
 from support import finish, tokenizer_for
 
 from heldout import HeldoutError
-from heldout.models import gate
+from heldout.models import gate, ngram_merging
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import Gates, Member, MixtureModel, expert_outputs_of
 from heldout.models.ngram import NgramModel
@@ -75,17 +75,35 @@ def check_estimate(monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("order", [2, 3, 8, 32])
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Counts a short text in many pieces, as a long text is counted."""
+    monkeypatch.setattr(ngram_merging, "PIECE_TOKENS", 4096)
+    monkeypatch.setattr(ngram_merging, "BLOCK_NGRAMS", 2048)
+
+
+@pytest.mark.parametrize("order", [5, 8, 16])
 @pytest.mark.parametrize("tokenizer", [CHARS, WORDS], ids=["char", "word"])
-def test_counting_ngrams(check_estimate, tokenizer, order):
+def test_counting_ngrams(check_estimate, small_pieces, tokenizer, order):
     tokens, settings = random_tokens(tokenizer, 30_000), NgramSettings(order)
-    check_estimate(lambda: NgramModel.train(tokens, tokenizer, settings).weights(), "model.order")
+    check_estimate(
+        lambda: NgramModel.train(tokens, tokenizer, settings).weight_parts(), "model.order"
+    )
 
 
-def test_loading_ngrams(check_estimate):
+def test_counting_takes_memory_for_the_distinct_ngrams_and_not_for_the_tokens(small_pieces):
+    short, long = (np.tile(random_tokens(CHARS, 5000), copies) for copies in (10, 100))
+    settings = NgramSettings(7)
+    peak = peak_bytes(lambda: NgramModel.train(short, CHARS, settings))
+    assert peak_bytes(lambda: NgramModel.train(long, CHARS, settings)) < 1.3 * peak
+
+
+def test_saving_and_loading_ngrams_copies_no_table():
     model = NgramModel.train(random_tokens(CHARS, 30_000), CHARS, NgramSettings(8))
     weights = model.weights()
-    check_estimate(lambda: NgramModel.load(model.description(), weights, CHARS), "model.order")
+    assert peak_bytes(model.weight_parts) < len(weights) / 20
+    loading = peak_bytes(lambda: NgramModel.load(model.description(), weights, CHARS))
+    assert loading < len(weights) / 20
 
 
 def ngram_model(order):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 from support import prose, tokenizer_for
@@ -12,9 +13,9 @@ from heldout import HeldoutError
 from heldout.data.corpus import prepare
 from heldout.data.settings import DataSettings
 from heldout.data.tokenizers.vocabulary import TokenizerSettings
-from heldout.models import ngram
+from heldout.models import ngram, ngram_merging
 from heldout.models.ngram import NgramModel
-from heldout.models.ngram_counts import NgramSettings
+from heldout.models.ngram_counts import NgramSettings, count_ngrams
 from heldout.scoring.items import score_items
 from heldout.scoring.scorer import score_text
 from heldout.support import machine
@@ -101,6 +102,29 @@ def test_distributions_sum_to_one_and_agree_with_the_scorer(train, test, kind, o
         assert total == pytest.approx(1, abs=1e-6) or (smoothing == "mle" and total == 0)
         assert math.exp(log_probs[token]) == pytest.approx(scored, rel=1e-5)
         previous = token
+
+
+@pytest.mark.parametrize("sentences", [False, True])
+@pytest.mark.parametrize(("vocab_size", "order"), [(4, 6), (300, 12), (5_000_000, 5)])
+def test_counting_in_pieces_equals_counting_each_ngram(monkeypatch, vocab_size, order, sentences):
+    monkeypatch.setattr(ngram_merging, "PIECE_TOKENS", 37)
+    monkeypatch.setattr(ngram_merging, "BLOCK_NGRAMS", 50)
+    tokens = np.random.default_rng(0).choice([0, 1, vocab_size - 1], 900, p=[0.1, 0.7, 0.2])
+    stream, ngrams = [0, *tokens.tolist()], {each: (each,) for each in (0, 1, vocab_size - 1)}
+    for length, found in enumerate(count_ngrams(tokens, vocab_size, 0, sentences, order)[1:], 2):
+        spans = (tuple(stream[i : i + length]) for i in range(len(stream) - length + 1))
+        expected = Counter(each for each in spans if not (sentences and 0 in each[1:-1]))
+        ngrams = [(*ngrams[key // vocab_size], key % vocab_size) for key in found.keys.tolist()]
+        assert list(zip(ngrams, found.counts.tolist(), strict=True)) == sorted(expected.items())
+
+
+@pytest.mark.parametrize("kind", ["char", "word"])
+def test_the_saved_model_does_not_depend_on_the_pieces_and_is_safetensors(monkeypatch, kind):
+    whole = fit(prose(60), kind).weights()
+    assert safetensors.numpy.save(safetensors.numpy.load(whole)) == whole
+    monkeypatch.setattr(ngram_merging, "PIECE_TOKENS", 37)
+    monkeypatch.setattr(ngram_merging, "BLOCK_NGRAMS", 50)
+    assert fit(prose(60), kind).weights() == whole
 
 
 def test_tiny_text_falls_back_and_says_so(cli):

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.ngram_counts import NgramSettings, Table, build_tables, sort_together
 from heldout.scoring.model import Ids, LogProbs, Mask
+from heldout.support import array_files
 from heldout.support.hash_index import HashIndex
-from heldout.support.machine import require_memory
 
 # An order gets a hash table once it has fewer than this many keys for each look-up in a batch.
 _KEYS_PER_LOOK_UP = 50
@@ -41,13 +40,8 @@ class NgramModel:
 
     @staticmethod
     def load(description: Mapping[str, Any], weights: bytes, tokenizer: Tokenizer) -> "NgramModel":
-        require_memory(
-            len(weights),  # the tables are copied out of the file's bytes
-            "Unpacking this n-gram model",
-            "Use a machine with more memory, or train it again with a lower model.order.",
-        )
         settings = NgramSettings(**description["arguments"])
-        arrays = safetensors.numpy.load(weights)
+        arrays = array_files.views_of(weights)
         tables = [
             Table(*(arrays[f"{order}.{field.name}"] for field in dataclasses.fields(Table)))
             for order in range(1, settings.order + 1)
@@ -58,7 +52,11 @@ class NgramModel:
         return {"kind": "ngram", "arguments": dataclasses.asdict(self.settings)}
 
     def weights(self) -> bytes:
-        return safetensors.numpy.save(
+        return b"".join(self.weight_parts())
+
+    def weight_parts(self) -> list[memoryview]:
+        """Return the contents of model.safetensors in parts, which share the tables' memory."""
+        return array_files.parts_of(
             {
                 f"{order}.{name}": array
                 for order, table in enumerate(self.tables, 1)

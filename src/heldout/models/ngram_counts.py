@@ -6,13 +6,15 @@ Every smoothing comes out in one form: P(token | context) = weight + backoff * P
 weight belongs to the n-gram and the backoff to its context.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from heldout.models import ngram_merging as merging
 from heldout.scoring.model import Ids
 from heldout.support import machine
 from heldout.support.errors import log, require, require_positive
@@ -20,11 +22,10 @@ from heldout.support.errors import log, require, require_positive
 MAX_ORDER = 32
 _PACKED_BITS = 63
 _FIXED_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
-# These are measured peaks. Counting holds arrays of all tokens for up to three orders at a time,
-# and temporary arrays for one order's n-grams.
-_COUNTING_BYTES_PER_TOKEN, _COUNTING_BYTES_PER_NGRAM = 30, 64
-# A table has 16 bytes for each n-gram, and safetensors makes two copies of it when it is saved.
-_TABLE_BYTES_PER_NGRAM = 3 * 16
+# These are measured peaks, for the temporary arrays of one piece of the text.
+_PIECE_BYTES_PER_TOKEN, _PIECE_BYTES_PER_COLUMN = 70, 16
+# A table has 16 bytes for each n-gram. One order at a time also has counts and suffixes.
+_TABLE_BYTES_PER_NGRAM, _SMOOTHING_BYTES_PER_NGRAM = 16, 16
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,11 @@ class Table:
 
 
 @dataclass(frozen=True)
-class _Counts:
+class Counts:
     """The raw counts of one order."""
 
-    keys: Ids
-    counts: Ids
-    # For each position of the stream, the index of the n-gram that ends there, or -1.
-    indices: Ids
-    examples: Ids  # for each n-gram longer than one token, a position where it ends
+    keys: Ids  # [n-grams], sorted
+    counts: Ids  # [n-grams]
 
 
 def build_tables(
@@ -71,54 +69,31 @@ def build_tables(
 
     With `sentences`, a line end is both </s> and the next <s>, and no n-gram reaches past it.
     """
-    line_ends = int(np.count_nonzero(tokens == start_id)) if sentences else 0
-    all_distinct = [max(vocab_size, len(tokens))] * settings.order
-    if (
-        _bytes_to_train(len(tokens), line_ends, all_distinct, settings.order)
-        > machine.available_memory()
-    ):
-        machine.release_freed_memory()  # not always, since getting the pages back takes time
-    available = machine.available_memory()
-
-    def require_room(sizes: list[int]) -> None:
-        needed = _bytes_to_train(len(tokens), line_ends, sizes, settings.order)
-        require(
-            needed <= available,
-            f"Counting and saving the {settings.order}-grams of {len(tokens):,} tokens may take "
-            f"{needed / 1e9:,.2f} GB of memory or more, and {available / 1e9:,.2f} GB is available."
-            "\nUse a lower model.order, or count less of the text with model.max_tokens=N.",
-        )
-
-    sizes = [vocab_size]  # how many n-grams each order has
-    require_room(sizes)
-    stream = np.insert(tokens.astype(np.int64), 0, start_id)
-    orders = _count(stream, vocab_size, start_id if sentences else None, settings.order)
+    orders = count_ngrams(tokens, vocab_size, start_id, sentences, settings.order)
     tables: list[Table] = []
-    fixed_orders, contexts = [], 1
-    current: _Counts | None = next(orders)
-    while current is not None:
-        longer = next(orders, None)
-        if longer is not None:
-            sizes.append(len(longer.keys))
-            require_room(sizes)
-        counts, discounted = current.counts, current.counts.astype(np.float64)
+    fixed_orders = []
+    suffixes = None  # for each n-gram of this order, the index of its last n - 1 tokens
+    starts = range(start_id, start_id + 1)  # the n-grams that begin with the start token
+    while orders:
+        current = orders.pop(0)  # so that its raw counts are freed once it is smoothed
+        keys, counts, discounts = current.keys, current.counts, np.zeros(4)
+        if tables:
+            starts = _extensions(starts, keys, vocab_size)
+        if settings.smoothing == "kneser-ney" and orders:
+            # A lower order counts the distinct tokens that precede each n-gram.
+            suffixes = _suffix_indices(orders[0].keys, keys, suffixes, vocab_size)
+            counts = _histogram(suffixes, len(keys), counts.dtype)
+            # Nothing precedes the start of a sentence or of the text, so each occurrence counts.
+            if tables and sentences:
+                counts[starts.start : starts.stop] = current.counts[starts.start : starts.stop]
+            elif tables and len(tokens) >= len(tables):
+                counts[_index_of_opening(tokens, start_id, [*tables, current], vocab_size)] += 1
         if settings.smoothing == "kneser-ney":
-            counts = counts if longer is None else _continuation_counts(current, longer)
-            discounts = _discounts(counts)
-            if discounts is None:
-                discounts = _FIXED_DISCOUNTS
+            if (estimated := _discounts(counts)) is None:
                 fixed_orders.append(len(tables) + 1)
-            discounted = counts - discounts[np.minimum(counts, 3)]
-        context = current.keys // vocab_size
-        totals = np.bincount(context, counts, contexts).astype(np.float64)
-        if settings.smoothing == "add-k":
-            totals += settings.k * vocab_size
-        backoff_mass = totals - np.bincount(context, discounted, contexts)
-        unseen = np.full(contexts, float(settings.smoothing != "mle"))
-        backoffs = np.divide(backoff_mass, totals, out=unseen, where=totals > 0)
-        weights = discounted / totals[context]
-        tables.append(Table(current.keys, weights.astype(np.float32), backoffs.astype(np.float32)))
-        contexts, current = len(current.keys), longer
+            discounts = _FIXED_DISCOUNTS if estimated is None else estimated
+        contexts = len(tables[-1].keys) if tables else 1
+        tables.append(_smooth(Counts(keys, counts), contexts, vocab_size, discounts, settings))
     if fixed_orders:
         log.info(
             "Kneser-Ney uses fixed discounts (0.5, 1, 1.5) for order %s: the text has too few "
@@ -128,37 +103,70 @@ def build_tables(
     return tables
 
 
-def _bytes_to_train(tokens: int, line_ends: int, sizes: list[int], order: int) -> int:
-    """Estimate the peak memory of training, from the numbers of n-grams of the first orders.
+def count_ngrams(
+    tokens: Ids, vocab_size: int, start_id: int, sentences: bool, order: int
+) -> list[Counts]:
+    """Return the raw counts of every order, or refuse if the model would not fit into memory."""
+    packing = merging.Packing(vocab_size, order)
+    bytes_per_token = _PIECE_BYTES_PER_TOKEN + _PIECE_BYTES_PER_COLUMN * len(packing.columns)
+    piece_bytes = bytes_per_token * min(len(tokens), merging.PIECE_TOKENS)
+    if bytes_per_token * order * len(tokens) > machine.available_memory():
+        machine.release_freed_memory()  # not always, since getting the pages back takes time
+    available = machine.available_memory()
 
-    How many n-grams a text has is unknown until they are counted. But each one extends to a longer
-    one unless it ends a line, so a few low orders suffice to refuse a model that is far too large.
-    """
-    uncounted = [max(0, sizes[-1] - more * line_ends) for more in range(1, order - len(sizes) + 1)]
-    counting = tokens * min(order, 3) * _COUNTING_BYTES_PER_TOKEN
-    counting += max(sizes) * _COUNTING_BYTES_PER_NGRAM
-    # The two add up, because the copies may not fit into the blocks that counting has freed.
-    return counting + sum([*sizes, *uncounted]) * _TABLE_BYTES_PER_NGRAM
-
-
-def _count(stream: Ids, vocab_size: int, line_end: int | None, order: int) -> Iterator[_Counts]:
-    # Unigrams are indexed by token id, seen or not. stream[0] is context only.
-    indices = stream
-    yield _Counts(
-        np.arange(vocab_size), np.bincount(stream[1:], minlength=vocab_size), indices, stream[:0]
-    )
-    for length in range(2, order + 1):
-        extends = indices[:-1] >= 0
-        if line_end is not None and length > 2:
-            extends &= stream[:-1] != line_end
-        keys, ends = sort_together(
-            (indices[:-1] * vocab_size + stream[1:])[extends], np.flatnonzero(extends) + 1
+    # How many n-grams a text has is unknown until they are counted, so each stage checks anew.
+    def require_room(stage_bytes: int) -> None:
+        needed = piece_bytes + stage_bytes
+        require(
+            needed <= available,
+            f"Counting the {order}-grams of {len(tokens):,} tokens may take "
+            f"{needed / 1e9:,.2f} GB of memory or more, and {available / 1e9:,.2f} GB is available."
+            "\nUse a lower model.order, or count less of the text with model.max_tokens=N.",
         )
-        is_new = np.diff(keys, prepend=-1) != 0
-        firsts = np.flatnonzero(is_new)
-        indices = np.full(len(stream), -1)
-        indices[ends] = np.cumsum(is_new) - 1
-        yield _Counts(keys[firsts], np.diff(firsts, append=len(keys)), indices, ends[firsts])
+
+    require_room(0)
+    longest = merging.count_longest(tokens, packing, start_id, sentences, require_room)
+    # Unigrams are indexed by token id, seen or not.
+    unigrams = Counts(np.arange(vocab_size), _histogram(tokens, vocab_size, longest.counts.dtype))
+    return [unigrams, *_count_prefixes(longest, packing, require_room)]
+
+
+def _count_prefixes(
+    longest: merging.PackedCounts, packing: merging.Packing, require_room: Callable[[int], None]
+) -> list[Counts]:
+    """Return the counts of orders 2 and up, each summed over the longest n-grams that it begins."""
+    dtype, orders = longest.counts.dtype, range(packing.order - 1)
+    keys: list[list[Ids]] = [[] for _ in orders]
+    # An n-gram can span blocks, so this keeps the running total of the counts before each.
+    totals_before: list[list[Ids]] = [[] for _ in orders]
+    sizes, totals, last_keys = [0 for _ in orders], [0 for _ in orders], [-1 for _ in orders]
+    for start in range(0, len(longest), merging.BLOCK_NGRAMS):
+        block = longest[start : start + merging.BLOCK_NGRAMS]
+        columns, counts = block.columns, block.counts
+        indices = packing.unpack(columns, 0)  # of each n-gram's prefix so far
+        for i in orders:
+            tokens = packing.unpack(columns, i + 1)
+            own = indices * packing.vocab_size + tokens
+            if not (is_kept := tokens != packing.padding).all():
+                own, counts = own[is_kept], counts[is_kept]
+                columns = [column[is_kept] for column in columns]
+            if not len(own):
+                break
+            is_new = np.diff(own, prepend=last_keys[i]) != 0
+            firsts, running = np.flatnonzero(is_new), np.cumsum(counts, dtype=dtype) + totals[i]
+            keys[i].append(own.take(firsts))
+            totals_before[i].append((running - counts).take(firsts))
+            indices = np.cumsum(is_new) + (sizes[i] - 1)
+            sizes[i], totals[i], last_keys[i] = sizes[i] + len(firsts), int(running[-1]), own[-1]
+            beside_tables = max(longest.bytes, _SMOOTHING_BYTES_PER_NGRAM * max(sizes))
+            require_room(_TABLE_BYTES_PER_NGRAM * sum(sizes) + beside_tables)
+    return [
+        Counts(
+            np.concatenate([np.zeros(0, np.int64), *keys.pop(0)]),
+            np.diff(np.concatenate([*totals_before.pop(0), np.array([total], dtype)])),
+        )
+        for total in totals
+    ]
 
 
 def sort_together(keys: Ids, positions: Ids) -> tuple[Ids, Ids]:
@@ -172,16 +180,78 @@ def sort_together(keys: Ids, positions: Ids) -> tuple[Ids, Ids]:
     return packed >> bits, packed & ((1 << bits) - 1)
 
 
-def _continuation_counts(current: _Counts, longer: _Counts) -> Ids:
-    """Count the distinct tokens before each n-gram. At a start, every occurrence counts."""
-    suffixes, indices = current.indices[longer.examples], current.indices[1:]
-    at_start = indices[(longer.indices[1:] < 0) & (indices >= 0)]
-    return np.bincount(np.concatenate([suffixes, at_start]), minlength=len(current.keys))
+def _histogram(values: Ids, size: int, dtype: np.dtype[np.integer]) -> Ids:
+    """Return `np.bincount(values)`, without its copy of all values as 64-bit integers."""
+    counts = np.zeros(size, dtype)
+    for start in range(0, len(values), merging.PIECE_TOKENS):
+        np.add.at(counts, values[start : start + merging.PIECE_TOKENS], dtype.type(1))
+    return counts
+
+
+def _extensions(contexts: range, keys: Ids, vocab_size: int) -> range:
+    """Return the indices of the n-grams whose contexts are in a range of the order below."""
+    return range(*np.searchsorted(keys, [contexts.start * vocab_size, contexts.stop * vocab_size]))
+
+
+def _index_of_opening(
+    tokens: Ids, start_id: int, orders: list[Table | Counts], vocab_size: int
+) -> int:
+    """Return the index, in the last of `orders`, of the n-gram that the text begins with."""
+    index = start_id
+    for each, token in zip(orders[1:], tokens, strict=False):
+        index = int(np.searchsorted(each.keys, index * vocab_size + int(token)))
+    return index
+
+
+def _suffix_indices(longer: Ids, keys: Ids, suffixes: Ids | None, vocab_size: int) -> Ids:
+    """Return the index in `keys` of each n-gram of `longer` without its first token.
+
+    `suffixes` is this function's result for `keys`, or None if they are unigrams.
+    """
+    found = np.empty(len(longer), np.min_scalar_type(len(keys)))
+    for start in range(0, len(longer), merging.PIECE_TOKENS):
+        own, rows = longer[start : start + merging.PIECE_TOKENS], found[start:]
+        contexts = own // vocab_size
+        wanted: Ids = own - contexts * vocab_size
+        if suffixes is None:
+            rows[: len(own)] = wanted
+            continue
+        wanted += suffixes.take(contexts).astype(np.int64) * vocab_size
+        wanted, positions = sort_together(wanted, np.arange(len(wanted)))
+        rows[positions] = np.searchsorted(keys, wanted)
+    return found
+
+
+def _smooth(
+    ngrams: Counts,
+    contexts: int,
+    vocab_size: int,
+    discounts: NDArray[np.float64],
+    settings: NgramSettings,
+) -> Table:
+    """Turn one order's counts into weights and backoffs, a block of whole contexts at a time."""
+    keys, unseen = ngrams.keys, float(settings.smoothing != "mle")
+    weights, backoffs = np.empty(len(keys), np.float32), np.full(contexts, unseen, np.float32)
+    cuts = np.unique(
+        np.searchsorted(keys, keys[:: merging.BLOCK_NGRAMS] // vocab_size * vocab_size)
+    )
+    for start, end in pairwise([*cuts.tolist(), len(keys)]):
+        counts, first = ngrams.counts[start:end], keys[start] // vocab_size
+        context = keys[start:end] // vocab_size - first
+        discounted = counts - discounts.take(np.minimum(counts, 3))
+        totals = np.bincount(context, counts).astype(np.float64)
+        if settings.smoothing == "add-k":
+            totals += settings.k * vocab_size
+        backoff_mass = totals - np.bincount(context, discounted)
+        own_backoffs = backoffs[first : first + len(totals)]
+        np.divide(backoff_mass, totals, out=own_backoffs, where=totals > 0)
+        weights[start:end] = discounted / totals.take(context)
+    return Table(keys, weights, backoffs)
 
 
 def _discounts(counts: Ids) -> NDArray[np.float64] | None:
     """Return Chen and Goodman's discounts for counts 0, 1, 2 and 3+, or None if they fail."""
-    n = np.bincount(np.minimum(counts, 5), minlength=6)  # n[c] n-grams were seen c times
+    n = np.array([np.count_nonzero(counts == c) for c in range(5)])  # n[c] were seen c times
     if not n[1:4].all():
         return None
     y = n[1] / (n[1] + 2 * n[2])

@@ -203,7 +203,9 @@ class Run:
     def model_description(self) -> dict[str, Any]:
         return self._read("model.json", lambda content: dict(json.loads(content)))
 
-    def write_model(self, description: Mapping[str, Any], weights: bytes) -> None:
+    def write_model(
+        self, description: Mapping[str, Any], weights: bytes | list[memoryview]
+    ) -> None:
         self._write_json("model.json", with_code_written(description, self.code))
         files.write(self.folder / "model.safetensors", weights)
 

@@ -35,10 +35,11 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write(path: Path, content: str | bytes) -> None:
-    """Write the file atomically, and text as UTF-8."""
+def write(path: Path, content: str | bytes | list[memoryview]) -> None:
+    """Write the file atomically, from text as UTF-8, from bytes, or from a list of their parts."""
+    content = content.encode() if isinstance(content, str) else content
     with atomic(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        file.writelines(content if isinstance(content, list) else [content])
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

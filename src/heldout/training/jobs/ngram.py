@@ -31,7 +31,7 @@ class NgramJob(Job):
             return None
         sizes = [len(table.keys) for table in self._model.tables]
         run.update_meta(training={"ngrams": sizes, "device": "cpu"})
-        run.write_model(self._model.description(), self._model.weights())
+        run.write_model(self._model.description(), self._model.weight_parts())
         if self.settings.length.minutes:
             TimeBudget(self.settings).record_in(run)
         return TrainedModel(self._model)
