@@ -33,9 +33,9 @@ ABLATIONS = {
 class SameMLP(heldout.MLP):
     """The stock MLP, with other random numbers for its initial weights."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, mlp_ratio: int) -> None:
         torch.rand(1)
-        super().__init__(width, mlp_ratio=1)
+        super().__init__(width, mlp_ratio)
 
 
 class FasterAdamW(torch.optim.AdamW):

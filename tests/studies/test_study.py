@@ -201,8 +201,10 @@ def test_another_key_is_tuned_and_impossible_values_are_left_out(cli):
     assert "optimizer.momentum=2.85, tuning: left out" in result.err
     [baseline, _] = result.json()["trials"]
     best = min(baseline["losses"], key=lambda trial: trial["loss"])["value"]
+    tuned = result.json()["results"][0]["tuned"]["baseline"]["optimizer.momentum"]
+    assert best / 1.78 < tuned < best * 1.78
     final = json.loads(Path("study/final_runs.json").read_text())[0]["run"]
-    assert Run(f"study/{final}").config()["optimizer"]["momentum"] == best
+    assert Run(f"study/{final}").config()["optimizer"]["momentum"] == tuned
 
 
 @pytest.mark.slow

@@ -1,7 +1,9 @@
 """The grid, on made-up losses whose optimum is known."""
 
 import math
+import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -36,6 +38,35 @@ def test_arms_get_equal_trials_and_end_near_their_optimum(exponents):
         assert abs(math.log10(best) - max(-2, min(2, exponent))) <= 1 / 8 + 0.01
 
 
+@given(st.floats(-1.7, 1.7))
+def test_the_final_value_is_the_optimum_even_between_two_points(exponent):
+    [losses] = search(parabola(10**exponent))
+    assert tuning.value_at(tuning.optimum(losses), 1.0) == pytest.approx(10**exponent, rel=0.01)
+
+
+def test_two_minima_are_averaged_and_a_diverged_neighbour_is_not_fitted():
+    assert tuning.optimum({-2: 2.1, -1: 2.0, 0: 2.01, 1: 2.0, 2: 2.1}) == pytest.approx(0)
+    assert tuning.optimum({-2: 2.3, -1: 2.2, 0: 2.1, 1: 2.0, 2: math.inf}) == 1
+
+
+def test_arms_that_differ_only_in_their_best_value_are_seldom_told_apart():
+    """Simulates studies with three paired seeds, whose noise is small beside a step of the grid."""
+    rng = random.Random(0)
+
+    def final_losses(choose):
+        curve = parabola(10 ** rng.uniform(-1, 1))
+        [losses] = search(lambda factor: 0.09 * curve(factor) + rng.gauss(0, 0.001))
+        loss = 0.09 * curve(tuning.value_at(choose(losses), 1.0))
+        return [loss + rng.gauss(0, 0.001) for _ in range(3)]
+
+    def false_verdicts(choose):
+        gaps = [np.subtract(final_losses(choose), final_losses(choose)) for _ in range(1000)]
+        return np.mean([abs(each.mean()) > 4.303 * each.std(ddof=1) / 3**0.5 for each in gaps])
+
+    assert false_verdicts(tuning.optimum) < 0.07
+    assert false_verdicts(tuning.best_point) > 0.3
+
+
 def test_the_grid_grows_only_on_the_side_that_needs_it():
     baseline, change = search(parabola(1), parabola(1 / 30))
     assert sorted(baseline) == [-8, -6, -4, -2, -1, 0, 1, 2]
@@ -49,7 +80,7 @@ def test_it_goes_down_while_every_trial_diverges():
 
 def test_a_setting_with_no_effect_keeps_its_value():
     [losses] = search(lambda _: 2.0)
-    assert (tuning.best_point(losses), len(losses)) == (0, tuning.LEAST_TRIALS)
+    assert (tuning.optimum(losses), len(losses)) == (0, tuning.LEAST_TRIALS)
 
 
 @pytest.mark.parametrize(("point", "value"), [(-8, 1), (-1, 18), (0, 32), (2, 101)])

@@ -97,7 +97,7 @@ def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparis
 
 
 def _tuned(cell: CellRuns) -> dict[str, float]:
-    return {cell.tuned_key: cell.value_at(cell.best_point)} if cell.tuned_key else {}
+    return {cell.tuned_key: cell.value_at(cell.final_point)} if cell.tuned_key else {}
 
 
 def _diverged_in(cell: CellRuns) -> str | None:

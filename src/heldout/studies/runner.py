@@ -37,18 +37,25 @@ class CellRuns:
         return tuning.best_point(self.losses) if self.trials else 0
 
     @property
+    def final_point(self) -> float:
+        """The point of the final runs. A whole number, such as a width, keeps a tried value."""
+        if not self.trials or isinstance(self.value_at(0), int):
+            return self.best_point
+        return tuning.optimum(self.losses)
+
+    @property
     def first_run(self) -> Run | None:
         """The run whose automatic choices all others repeat."""
         runs = Run.all_in(self.cell.folder / _OWN_VALUE_FOLDER)
         return next((run for run in runs if run.finished or "failure" in run.meta()), None)
 
-    def value_at(self, point: int) -> float:
+    def value_at(self, point: float) -> float:
         assert self.tuned_key
         assert self.first_run
         own = checks.own_value(requested_config(self.first_run), self.tuned_key)
         return tuning.value_at(point, own)
 
-    def job(self, point: int, seed_offset: int) -> StudyJob:
+    def job(self, point: float, seed_offset: int) -> StudyJob:
         """Describe a run. Trials have the arm's own seed, and final runs the seeds after it."""
         seed, is_trial = self.settings.seed + seed_offset, seed_offset == 0
         name, folder, added = self.cell.name, _OWN_VALUE_FOLDER, [f"seed={seed}"]
@@ -167,7 +174,7 @@ class _Runner:
                 if each.trials and math.isinf(each.losses[each.best_point]):
                     self._progress.planned -= 1
                     continue
-                each.finals.append(each.job(each.best_point, seed))
+                each.finals.append(each.job(each.final_point, seed))
                 jobs.append(each.finals[-1])
         if jobs:
             self._folder.write_final_runs(

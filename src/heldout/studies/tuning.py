@@ -2,11 +2,13 @@
 
 A point of the grid is a whole number, and stands for the factor 10 ** (point / 4) on an arm's own
 value. The search uses the even points, which are about 3 times apart. It ends with the two odd
-points beside each arm's best, so that no arm loses because its optimum lies between two points.
+points beside each arm's best, and a parabola through the losses there gives the value to use.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 Losses = Mapping[int, float]  # the validation loss at each point tried; infinite for a bad trial
 
@@ -14,7 +16,7 @@ LIMIT = 8  # a factor of 100
 LEAST_TRIALS, MOST_TRIALS = 3 + 2, 9 + 2
 
 
-def value_at(point: int, own_value: float) -> float:
+def value_at(point: float, own_value: float) -> float:
     """Return the value to try. A setting that is a whole number stays one."""
     if point == 0:
         return own_value
@@ -27,6 +29,24 @@ def best_point(losses: Losses) -> int:
     if all(map(math.isinf, losses.values())):
         return min(losses)  # if every trial diverged, the only hope is a lower value
     return min(losses, key=lambda point: (losses[point], abs(point)))
+
+
+def optimum(losses: Losses) -> float:
+    """Return the minimum of a parabola through the best point and its two neighbours.
+
+    The best point alone would not be fair: seeds are compared precisely enough to find an arm
+    "worse" merely because its optimum lies between two points of the grid.
+    """
+    best, centre = best_point(losses), best_point(_even(losses))
+    points = range(best - 1, best + 2)
+    if all(losses.get(centre + side, math.inf) < losses[centre] for side in (-1, 1)):
+        points = range(centre - 2, centre + 3)  # two minima are noise, which more points average
+    fitted = [losses.get(point, math.inf) for point in points]
+    if not all(map(math.isfinite, fitted)) or len(set(fitted)) == 1:
+        return best
+    curvature, slope, _ = np.polyfit(points, fitted, deg=2)
+    vertex = float(-slope / (2 * curvature)) if curvature > 0 else math.inf
+    return vertex if points[0] < vertex < points[-1] else best
 
 
 def wider_points(arms: Sequence[Losses]) -> list[int]:
