@@ -20,7 +20,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from heldout.cli import sweeps, train
+from heldout.cli import data, sweeps, train
 from heldout.cli.overrides import chosen_groups, for_hydra, typed_keys
 from heldout.runs.folder import Run
 from heldout.support import schema
@@ -127,6 +127,9 @@ class Task:
 
     def _run_job(self, config: dict[str, Any]) -> float | None:
         settings = self._settings(config)
+        if self.command == "data":
+            data.describe(settings)
+            return None
         run: Run | None = getattr(train, self.command)(settings)
         if run is None:
             return None

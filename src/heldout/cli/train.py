@@ -1,18 +1,14 @@
-"""What `train`, `demo` and `data` do with checked settings, and what they print."""
+"""What `train` and `demo` do with checked settings, and what they print."""
 
-import math
 import shlex
 import shutil
 import sys
 from dataclasses import replace
 
-import numpy as np
-
 from heldout.analysis.formatting import number
 from heldout.cli import advice, printing
 from heldout.cli.printing import command, say
 from heldout.data import named
-from heldout.data.corpus_warnings import warn_of_flaws
 from heldout.data.settings import DataSettings
 from heldout.runs.folder import Run, model_label
 from heldout.support.errors import log
@@ -90,28 +86,3 @@ def _mixed(net: Run, ngram: Run) -> Run:
         device = "cpu" if net.meta()["training"]["device"].startswith("cpu") else "auto"
         mix(paths, str(result.folder), device, trust_code=True, command=typed)
     return result
-
-
-def data(settings: Settings) -> None:
-    corpus = training.load_corpus(settings)
-    tokenizer, overlaps, rows = corpus.tokenizer, corpus.overlaps(), []
-    for name, split in corpus.splits.items():
-        tokens = split.tokens(tokenizer)
-        parts = np.array_split(tokens, math.ceil(len(tokens) / 1e7) or 1)
-        unknown = 0
-        if tokenizer.unknown_id is not None:
-            unknown = sum(int(np.count_nonzero(part == tokenizer.unknown_id)) for part in parts)
-        share = f"{unknown:,} ({unknown / max(1, len(tokens)):.2%})"
-        overlap = f"{overlaps[name]:.1%}" if name in overlaps else ""
-        rows.append([name, f"{split.bytes:,}", f"{len(tokens):,}", share, overlap])
-    printing.heading(corpus.label)
-    header = ["split", "bytes", "tokens", "unknown", "also in training"]
-    printing.table(header, rows, right=(1, 2, 3, 4))
-    vocabulary = f"Vocabulary: {tokenizer.size:,} {tokenizer.kind} tokens"
-    if tokenizer.kind == "char":
-        seen = sum(len(piece) == 1 for piece in tokenizer.pieces)
-        vocabulary += (
-            f" ({seen:,} characters, and {tokenizer.size - seen} bytes to spell any other)"
-        )
-    say(vocabulary)
-    warn_of_flaws(corpus)

@@ -1,8 +1,9 @@
-"""Says which of a corpus's files and subfolders each split is made of."""
+"""Says which of a corpus's sources, files and subfolders each split is made of."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +22,14 @@ class Part:
     files_in: dict[str, int]  # how many of its files give text to each split
 
 
+def splits_by_source(splits: Mapping[str, Split]) -> dict[str, dict[str, Split]]:
+    """Return each named source's own splits, or {} for a single text."""
+    return {
+        source: {name: e.by_source[source] for name, e in splits.items() if source in e.by_source}
+        for source in splits["train"].by_source
+    }
+
+
 def parts_of(splits: Mapping[str, Split]) -> list[Part]:
     """Return the parts of a text that was cut from several files, the largest first."""
     files = splits["train"].files
@@ -28,7 +37,7 @@ def parts_of(splits: Mapping[str, Split]) -> list[Part]:
         return []
     lengths = {name: split.file_lengths for name, split in splits.items() if split.files}
     total = sum(lengths.values(), np.zeros(len(files), np.int64))
-    depth = len(files[0].parts) - len(files[0].relative_to(os.path.commonpath(files)).parts)
+    depth = len(Path(os.path.commonpath(files)).parts)
     groups: dict[str, list[int]] = {}
     for index, file in enumerate(files):
         groups.setdefault(file.parts[depth] + "/" * (len(file.parts) > depth + 1), []).append(index)
@@ -50,9 +59,12 @@ def parts_of(splits: Mapping[str, Split]) -> list[Part]:
     ]
 
 
-def unvalidated_share(splits: Mapping[str, Split]) -> float:
-    """Return the share of the training text that is in files which give no validation text."""
-    if len(splits["train"].files) < 2 or not splits["validation"].files:
+def imbalance(splits: Mapping[str, Split]) -> float:
+    """Return how differently training and validation draw on the files, from 0 to 1.
+
+    It is the total variation distance between the files' shares of the two splits.
+    """
+    if len(splits["train"].files) < 2 or not splits["validation"].bytes:
         return 0.0
     train, validation = splits["train"].file_lengths, splits["validation"].file_lengths
-    return float(train[validation == 0].sum() / max(1, train.sum()))
+    return float(np.abs(train / max(1, train.sum()) - validation / validation.sum()).sum() / 2)

@@ -1,9 +1,9 @@
 """A corpus that is ready for training: its splits, its tokenizer and its tokens, all cached."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from heldout.data import overlap
@@ -46,17 +46,22 @@ class Corpus:
 
     def overlaps(self) -> dict[str, float]:
         """Return, for each held-out split, the fraction that also occurs in the training split."""
-        train = self.splits["train"]
-
-        def build(split: Split, folder: Path) -> None:
-            (folder / "share").write_text(repr(overlap.overlap_fraction(train.path, split.path)))
-
-        folders = {
-            name: cached("overlap", [train.sha256, split.sha256], partial(build, split))
+        return {
+            name: overlaps_with(self.splits["train"], {name: split})[name]
             for name, split in self.splits.items()
             if name != "train"
         }
-        return {name: float((folder / "share").read_text()) for name, folder in folders.items()}
+
+
+def overlaps_with(train: Split, held_out: Mapping[str, Split]) -> dict[str, float]:
+    """Return the fraction of each held-out text that also occurs in `train`."""
+
+    def build(folder: Path) -> None:
+        shares = overlap.overlap_fractions(train.path, [each.path for each in held_out.values()])
+        (folder / "shares.json").write_text(json.dumps(shares))
+
+    folder = cached("overlap", [train.sha256, [each.sha256 for each in held_out.values()]], build)
+    return dict(zip(held_out, json.loads((folder / "shares.json").read_text()), strict=True))
 
 
 def prepare(data: DataSettings, tokenizer: vocabulary.TokenizerSettings | Tokenizer) -> Corpus:

@@ -1,22 +1,41 @@
 """Warnings about a corpus whose text or tokenizer would make a perplexity mislead."""
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
-from heldout.data import overlap, shuffling
-from heldout.data.corpus import Corpus
+from heldout.data import composition, overlap, shuffling
+from heldout.data.corpus import Corpus, overlaps_with
 from heldout.data.files import text
+from heldout.data.settings import DataSettings
+from heldout.data.texts import Split
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
 from heldout.support.errors import log
 
 _BYTES_OF_A_SUSPICIOUS_WORD = 30
+_MAX_IMBALANCE = 0.25
 _SAMPLE_TOKENS, _SAMPLE_CHARACTERS = 1_000_000, 100_000  # what the warnings look at
 _SENTENCE_MARKER = re.compile(r"<[/|]?\w+\|?>|\[(/?s|[bes]os|start|end|cls|sep)\]", re.IGNORECASE)
 
 
 def warn_of_flaws(corpus: Corpus) -> None:
     """Warn of whatever in the text or the tokenizer would make a perplexity mislead."""
+    if sources := corpus.data_settings.named_sources():
+        _warn_of_leaks_across_sources(corpus.splits)
+        for name, splits in composition.splits_by_source(corpus.splits).items():
+            _warn_of_order(sources[name], splits, name)
+    else:
+        _warn_of_leaks(corpus)
+        _warn_of_order(corpus.data_settings, corpus.splits, None)
+    if corpus.tokenizer.kind == "word":
+        _warn_of_few_spaces(corpus)
+        _warn_of_sentence_markers(corpus)
+    if isinstance(corpus.tokenizer, PretrainedTokenizer):
+        _warn_of_misread_text(corpus, corpus.tokenizer)
+
+
+def _warn_of_leaks(corpus: Corpus) -> None:
     for name, share in corpus.overlaps().items():
         if share >= overlap.WARNING_FRACTION:
             log.warning(
@@ -26,20 +45,47 @@ def warn_of_flaws(corpus: Corpus) -> None:
                 100 * share,
                 name,
             )
-    data = corpus.data_settings
-    may_be_sorted = data.name in ("custom", "hub") and not data.shuffle
-    if may_be_sorted and (in_order := shuffling.sorted_share(corpus.splits["train"].path)):
+
+
+def _warn_of_leaks_across_sources(splits: Mapping[str, Split]) -> None:
+    """Check each source alone, because a small one's leak would be lost in the whole."""
+    train = splits["train"]
+    for name in (each for each in splits if each != "train"):
+        held_out = splits[name].by_source
+        shares = overlaps_with(train, held_out)
+        leaked = {k: held_out[k] for k, v in shares.items() if v >= overlap.WARNING_FRACTION}
+        if not leaked:
+            continue
+        found = {origin: overlaps_with(each, leaked) for origin, each in train.by_source.items()}
+        for source in leaked:
+            _, origin = max((each[source], origin) for origin, each in found.items())
+            log.warning(
+                "%.0f%% of the %s text of %s also occurs in the training text, most of all in that "
+                "of %s. Its perplexity therefore rewards memorising. Remove the duplicates.",
+                *(100 * shares[source], name, source, origin),
+            )
+
+
+def _warn_of_order(data: DataSettings, splits: Mapping[str, Split], source: str | None) -> None:
+    """Warn where the order of a text's lines or files makes its validation loss mislead."""
+    if data.name not in ("custom", "hub") or data.shuffle:
+        return
+    of_source, section = (f" of {source}", f"+data.sources.{source}") if source else ("", "data")
+    if in_order := shuffling.sorted_share(splits["train"].path):
         log.warning(
-            "The lines look sorted: %.0f%% follow the one before in alphabetical order. A net "
+            "The lines%s look sorted: %.0f%% follow the one before in alphabetical order. A net "
             "then predicts each from its neighbour, which flatters it. If they are separate "
-            "items, add data.shuffle=true.",
-            100 * in_order,
+            "items, add %s.shuffle=true.",
+            *(of_source, 100 * in_order, section),
         )
-    if corpus.tokenizer.kind == "word":
-        _warn_of_few_spaces(corpus)
-        _warn_of_sentence_markers(corpus)
-    if isinstance(corpus.tokenizer, PretrainedTokenizer):
-        _warn_of_misread_text(corpus, corpus.tokenizer)
+    if data.split_by == "contiguous" and composition.imbalance(splits) > _MAX_IMBALANCE:
+        validation = splits["validation"]
+        used, files = np.flatnonzero(validation.file_lengths), validation.files
+        log.warning(
+            "The contiguous split%s is lopsided: the validation text comes from %s of the %s "
+            "files, starting in %s. To hold out a part of every file, set %s.split_by=auto.",
+            *(of_source, f"{len(used):,}", f"{len(files):,}", files[used[0]].name, section),
+        )
 
 
 def _warn_of_misread_text(corpus: Corpus, tokenizer: PretrainedTokenizer) -> None:

@@ -6,8 +6,9 @@ shared whole lines, since shuffling lines or records breaks up the longer passag
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ _SPAN_BYTES, _MIN_LINE_BYTES = 64, 30
 # With training spans this far apart, any shared passage of 64 + 15 bytes is found.
 _TRAIN_STRIDE_BYTES = 16
 _SAMPLE_BYTES, _SKETCH_SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES = 2_000_000, 20_000_000, 20_000
+_MIN_SAMPLE_BYTES = 100_000  # of each of several held-out texts
 _BLOCK_BYTES = 1 << 16  # small enough for its hashes to stay in the CPU's cache
 _MIN_SAMPLED_HASHES, _MIN_MATCHES = 30, 4
 _FILTER_BITS = 24
@@ -30,8 +32,15 @@ _MULTIPLIER, _MAX_HASH = np.uint64(0x9E3779B97F4A7C15), np.uint64(2**64 - 1)
 
 def overlap_fraction(train: Path, held_out: Path | bytes) -> float:
     """Return the fraction of the held-out text's bytes that also occur in the training text."""
-    sample = b"".join(_sample_blocks(held_out, _SAMPLE_BYTES))
-    return max(_fraction_in_spans(train, sample), _fraction_in_lines(train, sample))
+    return overlap_fractions(train, [held_out])[0]
+
+
+def overlap_fractions(train: Path, held_out: Sequence[Path | bytes]) -> list[float]:
+    """Return the `overlap_fraction` of each held-out text, at the cost of about one."""
+    size = max(_MIN_SAMPLE_BYTES, _SAMPLE_BYTES // len(held_out))
+    samples = [b"".join(_sample_blocks(each, size)) for each in held_out]
+    shared = map(max, _bytes_in_spans(train, samples), _bytes_in_lines(train, samples))
+    return [count / max(1, len(sample)) for count, sample in zip(shared, samples, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -122,28 +131,30 @@ def _is_in(hashes: Hashes, sorted_hashes: Hashes) -> NDArray[np.bool_]:
     return np.asarray(sorted_hashes[indices] == hashes)
 
 
-def _fraction_in_lines(train: Path, sample: bytes) -> float:
-    lines = _long_lines(sample)
-    unseen = set(lines)
+def _bytes_in_lines(train: Path, samples: list[bytes]) -> list[int]:
+    lines = [_long_lines(sample) for sample in samples]
+    unseen = set(chain.from_iterable(lines))
     for block in _line_blocks(train):
         if not unseen:
             break
         unseen.difference_update(block.split(b"\n"))
-    return sum(len(line) + 1 for line in lines if line not in unseen) / max(1, len(sample))
+    return [sum(len(line) + 1 for line in each if line not in unseen) for each in lines]
 
 
-def _fraction_in_spans(train: Path, sample: bytes) -> float:
-    held_out = _strided_span_hashes(sample, 1)
-    wanted, shared = _HashSet(held_out), [held_out[:0]]
+def _bytes_in_spans(train: Path, samples: list[bytes]) -> list[int]:
+    held_out = [_strided_span_hashes(sample, 1) for sample in samples]
+    wanted, shared = _HashSet(np.concatenate(held_out)), [held_out[0][:0]]
     with train.open("rb") as file:
         tail = b""
         while block := file.read(1 << 20):
             hashes = _strided_span_hashes(tail + block, _TRAIN_STRIDE_BYTES)
             shared.append(np.unique(hashes[wanted.find(hashes)]))
             tail = block[_TRAIN_STRIDE_BYTES - _SPAN_BYTES :]
-    starts = _HashSet(np.concatenate(shared)).find(held_out)
-    covered = np.minimum(np.diff(starts, append=len(sample)), _SPAN_BYTES).sum()
-    return float(covered / max(1, len(sample)))
+    found = _HashSet(np.concatenate(shared))
+    return [
+        int(np.minimum(np.diff(found.find(hashes), append=len(sample)), _SPAN_BYTES).sum())
+        for hashes, sample in zip(held_out, samples, strict=True)
+    ]
 
 
 def _line_blocks(path: Path) -> Iterator[bytes]:

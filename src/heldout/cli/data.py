@@ -1,0 +1,81 @@
+"""`heldout data`, which describes a corpus and its splits."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from heldout.cli import printing
+from heldout.data import composition
+from heldout.data.corpus import Corpus, overlaps_with
+from heldout.data.corpus_warnings import warn_of_flaws
+from heldout.data.texts import Split
+from heldout.training.config.settings import Settings
+from heldout.training.train import load_corpus
+
+
+def describe(settings: Settings) -> None:
+    corpus = load_corpus(settings)
+    _print_splits(corpus)
+    _print_parts("What each split is made of", corpus.splits)
+    if by_source := composition.splits_by_source(corpus.splits):
+        _print_sources(corpus.splits, by_source)
+    for name, splits in by_source.items():
+        _print_parts(f"What the splits of {name} are made of", splits)
+    warn_of_flaws(corpus)
+
+
+def _print_splits(corpus: Corpus) -> None:
+    tokenizer, overlaps, rows = corpus.tokenizer, corpus.overlaps(), []
+    for name, split in corpus.splits.items():
+        tokens = corpus.train if name == "train" else split.tokens(tokenizer)
+        parts = np.array_split(tokens, math.ceil(len(tokens) / 1e7) or 1)
+        unknown = 0
+        if tokenizer.unknown_id is not None:
+            unknown = sum(int(np.count_nonzero(part == tokenizer.unknown_id)) for part in parts)
+        share = f"{unknown:,} ({unknown / max(1, len(tokens)):.2%})"
+        overlap = f"{overlaps[name]:.1%}" if name in overlaps else ""
+        rows.append([name, f"{split.bytes:,}", f"{len(tokens):,}", share, overlap])
+    printing.heading(corpus.label)
+    header = ["split", "bytes", "tokens", "unknown", "also in training"]
+    printing.table(header, rows, right=(1, 2, 3, 4))
+    vocabulary = f"Vocabulary: {tokenizer.size:,} {tokenizer.kind} tokens"
+    if tokenizer.kind == "char":
+        seen = sum(len(piece) == 1 for piece in tokenizer.pieces)
+        vocabulary += (
+            f" ({seen:,} characters, and {tokenizer.size - seen} bytes to spell any other)"
+        )
+    printing.say(vocabulary)
+
+
+def _print_sources(
+    whole: Mapping[str, Split], by_source: Mapping[str, Mapping[str, Split]]
+) -> None:
+    held_out = (name for name in whole if name != "train")
+    overlaps = {name: overlaps_with(whole["train"], whole[name].by_source) for name in held_out}
+    rows = [
+        [
+            *(source, name, f"{split.bytes:,}", f"{split.bytes / whole[name].bytes:.1%}"),
+            f"{overlaps[name][source]:.1%}" if name in overlaps else "",
+        ]
+        for source, splits in by_source.items()
+        for name, split in splits.items()
+    ]
+    printing.heading("What each split is made of")
+    header = ["source", "split", "bytes", "share of the split", "also in training"]
+    printing.table(header, rows, right=(2, 3, 4))
+
+
+def _print_parts(title: str, splits: Mapping[str, Split]) -> None:
+    """Print each file's or subfolder's share of each split, if they were cut from several files."""
+    parts = composition.parts_of(splits)
+    if not parts:
+        return
+    names, rows = list(parts[0].shares), []
+    for part in parts:
+        shares = [f"{part.shares[name]:.1%}" for name in names]
+        counts = [f"{part.files:,}", f"{part.files_in['validation']:,}"]
+        rows.append([part.name, *shares, *counts])
+    header = ["part", *names, "files", "files in validation"]
+    printing.heading(title)
+    printing.table(header, rows, right=range(1, len(header)))

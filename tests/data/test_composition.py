@@ -1,0 +1,130 @@
+"""Corpora of several files or sources: how they are split, described, checked and continued."""
+
+import json
+import random
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from data.data_support import read_splits, write_files
+
+from heldout.data import overlap
+
+
+def noise(seed, lines):
+    """Return lines of 50 bytes that share nothing with those of another seed."""
+    pick = random.Random(seed)
+    return "".join("".join(pick.choices("abcdefgh", k=49)) + "\n" for _ in range(lines))
+
+
+@pytest.fixture
+def folder():
+    sizes = {"code.txt": 500, "law/a.txt": 100, "law/b.txt": 200, "logs.txt": 200}
+    write_files({f"d/{name}": noise(name, lines) for name, lines in sizes.items()})
+    return ["data=custom", "data.path=d"]
+
+
+def row(output, *start):
+    [cells] = [c for c in map(str.split, output.splitlines()) if c[: len(start)] == list(start)]
+    return cells[len(start) :]
+
+
+def test_data_shows_each_files_and_subfolders_share(cli, folder):
+    result = cli("data", *folder)
+    assert row(result.out, "code.txt") == ["50.0%", "50.0%", "1", "1"]
+    assert row(result.out, "law/") == ["30.0%", "30.0%", "2", "2"]
+    assert "lopsided" not in result.err
+
+
+def test_a_contiguous_split_takes_the_end_and_warns(cli, folder):
+    assert (
+        read_splits(path="d", split_by="contiguous")["validation"] == noise("logs.txt", 200)[5000:]
+    )
+    result = cli("data", *folder, "data.split_by=contiguous")
+    assert row(result.out, "logs.txt") == ["11.1%", "100.0%", "1", "1"]
+    assert "comes from 1 of the 4 files, starting in logs.txt" in result.err
+
+
+def test_each_source_is_read_and_split_by_its_own_keys(folder):
+    table = "".join(json.dumps({"a": "no", "b": f"row {i}"}) + "\n" for i in range(10))
+    write_files(
+        {"t.jsonl": table, "set/train.csv": "text\nhub\n", "set/validation.csv": "text\nv\n"}
+    )
+    sources = {
+        "table": {"path": "t.jsonl", "column": "b", "split": [0.5, 0.3, 0.2]},
+        "folder": {"path": "d"},
+        "hub": {"dataset": "set"},
+    }
+    splits, alone = read_splits(sources=sources), read_splits(path="d")
+    assert splits["train"] == alone["train"] + "hub\nrow 0\nrow 1\nrow 2\nrow 3\nrow 4\n"
+    assert splits["validation"] == alone["validation"] + "v\nrow 5\nrow 6\nrow 7\n"
+    assert splits["test"] == "row 8\nrow 9\n"
+
+
+def test_a_small_sources_leak_into_another_is_named(cli):
+    small = noise("small", 100)
+    write_files({"big.txt": small + noise("big", 3000), "small.txt": small, "z.txt": noise(1, 100)})
+    result = cli("data", "data=custom", "data.path=[big.txt,small.txt,z.txt]")
+    assert float(row(result.out, "validation")[-1][:-1]) < 4  # no warning for the whole
+    assert row(result.out, "small", "validation") == ["500", "3.1%", "100.0%"]
+    assert row(result.out, "z", "validation")[-1] == "0.0%"
+    [warning] = re.findall(r".*also occurs.*", result.err)
+    assert re.search("100% of the validation text of small .* in that of big", warning)
+
+
+def test_several_texts_are_measured_as_each_is_alone():
+    write_files({"train": noise(0, 100).replace("\n", " ")})
+    known = Path("train").read_bytes()
+    texts = [known[:1024] + b"x" * 3072, b"", b"y" * 500, known[2048:3072]]
+    assert overlap.overlap_fractions(Path("train"), texts) == [0.25, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["data.path=[d,d]"], "lists a path twice"),
+        (["data.path=[d,gone.txt]"], "In the source gone"),
+        (["data.path=d", "+data.sources.a.path=d"], "not both"),
+        (["+data.sources.a.path=d", "+data.sources.a.colum=x"], "data.sources.a.column"),
+        (["+data.sources.a.column=x"], "names no text"),
+        (["+data.sources.a.path=d", "data.validation=d/logs.txt"], "belongs to one of them"),
+    ],
+)
+def test_mistakes_in_sources_are_explained(cli, folder, overrides, message):
+    result = cli("data", "data=custom", *overrides)
+    assert result.code == 2
+    assert message in result.err
+
+
+def split_hashes(run):
+    return json.loads(Path(run, "meta.json").read_text())["splits"]
+
+
+def test_one_file_records_the_split_that_earlier_versions_did(train):
+    train("out=run", model="ngram")
+    saved = yaml.safe_load(Path("run/config.yaml").read_text())["data"]
+    assert (saved["split"], saved["split_by"]) == ([0.9, 0.1], "contiguous")
+
+
+@pytest.mark.slow
+def test_init_from_inherits_the_split_of_the_same_text(train, cli, folder):
+    train("out=parent", "data.path=d", "data.split_by=line", "data.split=[0.8,0.2]")
+    write_files({"new.txt": noise("new", 100)})
+
+    def continued(out, *overrides):
+        result = cli(
+            "train", "data=custom", "init_from=parent", "budget.steps=1", f"out={out}", *overrides
+        )
+        assert result.code == 0, result.err
+        return json.loads(Path(out, "summary.json").read_text())["validation"]
+
+    continued("same", "data.path=d")
+    assert split_hashes("same") == split_hashes("parent")
+    assert continued("typed", "data.path=d", "data.split=[0.9,0.1]")["bytes"] == 5000
+    sources = continued("more", "data.path=[d,new.txt]")["sources"]
+    assert {name: each["bytes"] for name, each in sources.items()} == {"d": 10_000, "new": 500}
+    shutil.move("d", "moved/d")
+    continued("found", "data.path=moved/d")
+    assert split_hashes("found") == split_hashes("parent")
