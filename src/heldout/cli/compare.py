@@ -13,8 +13,8 @@ from heldout.support.files import to_json
 
 
 def run(options: argparse.Namespace) -> None:
-    _require_possible_verdicts(options)
     comparisons = compare_folders(options.runs, options.split, comparison_options(options))
+    _require_possible_verdicts(comparisons[0], options.require)
     if options.format == "json":
         print(to_json(as_json(comparisons), indent=2))
     elif options.format == "markdown":
@@ -64,13 +64,14 @@ def print_tables(comparisons: Sequence[Comparison]) -> None:
             printing.say(note)
 
 
-def _require_possible_verdicts(options: argparse.Namespace) -> None:
+def _require_possible_verdicts(comparison: Comparison, verdicts: Sequence[str]) -> None:
+    """Check the comparison and not the flags, since a study's folder brings its own options."""
     require(
-        options.baseline or "better" not in options.require,
+        comparison.baseline is not None or "better" not in verdicts,
         "--require better needs --baseline. Without one, each row is compared with the best.",
     )
     require(
-        options.min_effect is not None or "equivalent" not in options.require,
+        comparison.judge.min_effect is not None or "equivalent" not in verdicts,
         "--require equivalent needs --min-effect X, the largest difference that does not matter.",
     )
 

@@ -7,7 +7,7 @@ docs/comparing.md gives the method and its limits.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ def block_count(text_bytes: int) -> int:
     return max(1, min(MAX_BLOCKS, text_bytes // MIN_BLOCK_BYTES))
 
 
+@lru_cache
 def t_quantile(confidence: float, degrees: float) -> float:
     """Return the t for which Student's distribution has P(|T| < t) = confidence."""
     # With t = sqrt(degrees) tan(angle), the density is proportional to cos(angle)^(degrees - 1).
@@ -164,6 +165,7 @@ class _Variance:
     text: float  # from the bootstrap, so it includes each side's `within`
     blocks: int
     seeds: list[_SeedSpread]
+    is_paired: bool
 
     @staticmethod
     def of(a: SeedLosses, b: SeedLosses, paired: bool) -> "_Variance":
@@ -183,7 +185,8 @@ class _Variance:
             for losses, draws in sides
             if len(losses) > 1
         ]
-        return _Variance(float((a.draws.mean(0) - b.draws.mean(0)).var()), a.blocks, spreads)
+        text = float((a.draws.mean(0) - b.draws.mean(0)).var())
+        return _Variance(text, a.blocks, spreads, paired)
 
     @property
     def of_seeds(self) -> float:
@@ -197,12 +200,14 @@ class _Variance:
             for _ in range(1 + each.has_twin)
         ]
         before, after = (sum(e.weight * e.within for e in each) for each in (self.seeds, spreads))
-        return _Variance(max(0.0, self.text - before) + after, self.blocks, spreads)
+        return replace(self, text=max(0.0, self.text - before) + after, seeds=spreads)
 
     def margin(self, confidence: float) -> float:
         """Return half the width of the interval."""
         beyond_text = [each.weight * (each.between - each.within) for each in self.seeds]
         variance = max(self.text + sum(beyond_text), self.text, self.of_seeds)
+        if self.is_paired:
+            return self._paired_margin(confidence, variance)
         # Satterthwaite's formula: a spread that is known from few seeds widens the interval.
         denominator = self.text**2 / (self.blocks - 1) + sum(
             max(0.0, part) ** 2 / (each.count - 1)
@@ -210,3 +215,15 @@ class _Variance:
         )
         degrees = min(self.blocks - 1, max(1.0, variance**2 / denominator)) if denominator else 1.0
         return t_quantile(confidence, degrees) * math.sqrt(variance)
+
+    def _paired_margin(self, confidence: float, variance: float) -> float:
+        """Weigh each part of the variance by its own t quantile, as Banerjee's interval does.
+
+        Pairing halves the seeds' degrees of freedom. With three seeds, Satterthwaite's formula then
+        covers as little as 89%, since it trusts a spread that came out small by chance. For the
+        same reason, only (n - 1) / n of what the blocks show is taken off the seeds' part.
+        """
+        [seeds] = self.seeds
+        t_text, t_seeds = (t_quantile(confidence, n - 1) for n in (self.blocks, seeds.count))
+        of_seeds = seeds.weight * max(0.0, seeds.between - seeds.within * (1 - 1 / seeds.count))
+        return math.sqrt(t_text**2 * variance + max(0.0, t_seeds**2 - t_text**2) * of_seeds)

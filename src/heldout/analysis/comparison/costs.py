@@ -9,9 +9,9 @@ from heldout.runs.cost import COST_KEYS, training_cost
 
 Row = Mapping[str, Any]
 
-_TOLERANCE = 1.1
+_TOLERANCE = 0.1
 # A clock is noisy. Two runs of one job on a shared machine can easily differ by a third.
-_MIN_SECONDS_APART, _ONE_SEED_TOLERANCE = 5.0, 1.5
+_MIN_SECONDS_APART, _ONE_SEED_TOLERANCE = 5.0, 0.5
 _NOUNS = {
     "train_flops": ("FLOPs", "fewer"),
     "parameters": ("parameters", "fewer"),
@@ -64,13 +64,13 @@ def _differences(row: Row, reference: Row) -> list[str]:
     phrases = [
         _phrase(row[key] / reference[key], *_NOUNS[key])
         for key in _NOUNS
-        if _ratio(row[key], reference[key]) > _TOLERANCE
+        if _is_unequal(row[key], reference[key])
         and (key != "train_seconds" or _is_beyond_noise(row, reference))
     ]
     # Large embedding tables would hide a difference in the layers, where parameters count most.
     own, other = non_embedding_parameters(row), non_embedding_parameters(reference)
-    totals = _ratio(row["parameters"], reference["parameters"])
-    if own and other and _ratio(own, other) > _TOLERANCE >= totals:
+    totals_differ = _is_unequal(row["parameters"], reference["parameters"])
+    if own and other and _is_unequal(own, other) and not totals_differ:
         phrases.append(_phrase(own / other, "non-embedding parameters", "fewer"))
     return phrases
 
@@ -80,9 +80,9 @@ def non_embedding_parameters(row: Row) -> int | None:
     return None if total is None or embedding is None else int(total - embedding)
 
 
-def _ratio(a: float | None, b: float | None) -> float:
-    """Return the larger value over the smaller one, or 1 if one of them is unknown."""
-    return max(a, b) / min(a, b) if a and b else 1.0
+def _is_unequal(value: float | None, reference: float | None) -> bool:
+    """Tell whether both are known, and more than 10% of the reference apart."""
+    return bool(value and reference and abs(value - reference) > _TOLERANCE * reference)
 
 
 def _is_beyond_noise(a: Row, b: Row) -> bool:
@@ -90,7 +90,7 @@ def _is_beyond_noise(a: Row, b: Row) -> bool:
     faster, slower = sorted(each["train_seconds_range"] for each in (a, b))
     has_seeds = min(len(a["members"]), len(b["members"])) > 1
     tolerance = _TOLERANCE if has_seeds else _ONE_SEED_TOLERANCE
-    return bool(slower[0] > max(faster[1] * tolerance, faster[1] + _MIN_SECONDS_APART))
+    return bool(slower[0] > max(faster[1] * (1 + tolerance), faster[1] + _MIN_SECONDS_APART))
 
 
 def _phrase(ratio: float, noun: str, less: str) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from heldout.analysis.comparison.differences import UNCLEAR
-from heldout.analysis.comparison.scored_runs import ScoredRun, window_notes
+from heldout.analysis.comparison.equal_terms import window_notes
+from heldout.analysis.comparison.scored_runs import ScoredRun
 from heldout.analysis.comparison.seed_groups import SeedGroup, repeated_seeds
 from heldout.analysis.comparison.settings import chosen_settings
 from heldout.analysis.formatting import override_value
@@ -187,8 +188,8 @@ def how_to_settle(difference: Mapping[str, Any]) -> str:
         return ""
     if difference["needs_more_text"]:
         return (
-            "The text is too short for any number of seeds to settle a difference this small, so "
-            "score a longer one."
+            "The text is too short for any number of seeds to settle a difference this small. "
+            "Score a longer text, or say with --min-effect how small a difference does not matter."
         )
     if seeds := difference["seeds_needed"]:
         count = f"About {seeds}" if seeds <= 100 else "More than 100"

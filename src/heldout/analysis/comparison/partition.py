@@ -58,12 +58,15 @@ def require_same_text(runs: Sequence[ScoredRun]) -> None:
             f"{first.name} and {other.name} differ in --per, and so in the text that they scored. "
             "Evaluate both with the same --per.",
         )
-        require(
-            text_hash(other) == text_hash(first),
-            f"{first.name} ({first.split}) and {other.name} ({other.split}) were scored on "
-            "different texts, so their results cannot be compared.\nScore each on one text with "
-            "`heldout eval RUN --text FILE --out DIR`, and compare those folders.",
-        )
+        if text_hash(other) != text_hash(first):
+            [key] = _text_labels(_grouped(runs, text_hash))[0]
+            by = f" Or compare only the runs on each text, with --by {key}."
+            raise HeldoutError(
+                f"{first.name} ({first.split}) and {other.name} ({other.split}) were scored on "
+                "different texts, so their results cannot be compared.\nScore each on one text "
+                "with `heldout eval RUN --text FILE --out DIR`, and compare those folders."
+                + (by if len(runs) > 2 and key != "text" else "")
+            )
 
 
 def _grouped(

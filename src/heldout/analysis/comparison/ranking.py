@@ -19,6 +19,7 @@ from heldout.analysis.comparison.differences import (
     seed_losses,
     source_losses,
 )
+from heldout.analysis.comparison.equal_terms import on_equal_terms
 from heldout.analysis.comparison.options import CompareOptions
 from heldout.analysis.comparison.partition import (
     Part,
@@ -26,7 +27,7 @@ from heldout.analysis.comparison.partition import (
     require_known_key,
     require_same_text,
 )
-from heldout.analysis.comparison.scored_runs import ScoredRun, load_scored_runs, on_equal_terms
+from heldout.analysis.comparison.scored_runs import ScoredRun, load_scored_runs
 from heldout.analysis.comparison.seed_groups import SeedGroup, group_by_seed
 from heldout.analysis.comparison.settings import settings_to_show
 from heldout.analysis.comparison.tuning import keep_best

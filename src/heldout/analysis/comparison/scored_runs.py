@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from heldout.analysis.commands import eval_command, heldout_command, unused_folder_beside
+from heldout.analysis.commands import eval_command, heldout_command
 from heldout.analysis.comparison.options import CompareOptions
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.folder import Run, model_label
@@ -87,8 +87,8 @@ class ScoredRun:
 
     def saved_by_window(self) -> dict[WindowAndStride, Scores]:
         """Return the run's saved scores whose protocol differs from this one only in these two."""
-        saved = _scores_by_window(self.run, self.split, self.scores.protocol.no_end_token)
-        return saved | {_window_and_stride(self.scores): self.scores}
+        saved = scores_by_window(self.run, self.split, self.scores.protocol.no_end_token)
+        return saved | {window_and_stride(self.scores): self.scores}
 
     def has_same_tokenizer(self, other: "ScoredRun") -> bool:
         """Whether the vocabularies are equal, and the merges and normalizers where recorded."""
@@ -122,13 +122,6 @@ def load_scored_runs(paths: Sequence[str], split: str | None = None) -> list[Sco
     if split:
         _require_split(scored_runs, split)
     return scored_runs
-
-
-def on_equal_terms(scored_runs: Sequence[ScoredRun]) -> list[ScoredRun]:
-    """Pick, for runs on one text, saved scores with the same end tokens and if possible window."""
-    equal = _with_shared_window(_with_same_end_tokens(list(scored_runs)))
-    _require_same_end_tokens(equal)
-    return equal
 
 
 def _load_path(path: str, split: str | None) -> list[ScoredRun]:
@@ -218,8 +211,8 @@ def _load(run: Run, split: str | None) -> ScoredRun:
     split = run.meta()["split"] if run.is_evaluation else split or "validation"
     others: list[Scores] = []
     if not run.has_scores(split):
-        others += _scores_by_window(run, split).values()
-        others += _scores_by_window(run, split, no_end_token=True).values()
+        others += scores_by_window(run, split).values()
+        others += scores_by_window(run, split, no_end_token=True).values()
     if split == "test" and not (others or run.has_scores(split)):
         command = eval_command(run, split)
         raise HeldoutError(f"{run.folder} has no test scores. `{command}` saves them.")
@@ -228,7 +221,7 @@ def _load(run: Run, split: str | None) -> ScoredRun:
 
 def _scored_run(run: Run, split: str, scores: Scores) -> ScoredRun:
     family, settings, seed = _training_settings(run)
-    return ScoredRun(run, split, scores, family, settings | _protocol_settings(scores), seed)
+    return ScoredRun(run, split, scores, family, settings | protocol_settings(scores), seed)
 
 
 def _training_settings(run: Run) -> tuple[ModelFamily, dict[str, Any], int | None]:
@@ -257,7 +250,7 @@ def _family(target: str) -> ModelFamily:
     return _FAMILIES.get(model_label(target), "net") if target.startswith("heldout.") else "net"
 
 
-def _protocol_settings(scores: Scores) -> dict[str, Any]:
+def protocol_settings(scores: Scores) -> dict[str, Any]:
     protocol = scores.protocol
     values = {
         "adapt": bool(protocol.adapt),
@@ -284,11 +277,11 @@ def _require_split(scored_runs: Sequence[ScoredRun], split: str) -> None:
         )
 
 
-def _window_and_stride(scores: Scores) -> WindowAndStride:
+def window_and_stride(scores: Scores) -> WindowAndStride:
     return scores.protocol.window, scores.protocol.stride
 
 
-def _scores_by_window(
+def scores_by_window(
     run: Run, split: str, no_end_token: bool = False
 ) -> dict[WindowAndStride, Scores]:
     """Return the saved scores whose protocol differs from the run's own only in these two."""
@@ -296,96 +289,7 @@ def _scores_by_window(
         return {}
     own = ScoringProtocol(**run.summary()["validation"]["protocol"], no_end_token=no_end_token)
     return {
-        _window_and_stride(scores): scores
+        window_and_stride(scores): scores
         for scores in map(run.scores, run.other_scores(split))
         if (scores.protocol.name, scores.protocol.variant) == (own.name, own.variant)
     }
-
-
-def _end_tokens_differ(scored_runs: Sequence[ScoredRun]) -> bool:
-    return len({tuple(each.scores.document_ends) for each in scored_runs}) > 1
-
-
-def _with_same_end_tokens(scored_runs: list[ScoredRun]) -> list[ScoredRun]:
-    """If the runs differ in their end tokens, take the scores that `--no-end-token` has saved."""
-
-    def without_end_tokens(each: ScoredRun) -> ScoredRun:
-        saved = _scores_by_window(each.run, each.split, no_end_token=True)
-        if not (saved and each.scores.document_ends):
-            return each
-        scores = saved.get(_window_and_stride(each.scores)) or next(iter(saved.values()))
-        settings = each.settings | _protocol_settings(scores)
-        return dataclasses.replace(each, scores=scores, settings=settings)
-
-    differ = _end_tokens_differ(scored_runs)
-    return list(map(without_end_tokens, scored_runs)) if differ else scored_runs
-
-
-def _require_same_end_tokens(scored_runs: Sequence[ScoredRun]) -> None:
-    """Refuse runs that differ in whether or where they scored end tokens, and say how to fix it."""
-    if not _end_tokens_differ(scored_runs):
-        return
-    windowed = [each for each in scored_runs if each.scores.protocol.window]
-    window, stride = min(_window_and_stride(each.scores) for each in windowed)
-    commands, names = [], []
-    for each in scored_runs:
-        options = ["--no-end-token"] if each.scores.document_ends else []
-        has_other_window = _window_and_stride(each.scores) not in ((window, stride), (None, None))
-        if has_other_window or (options and each.uses_shared_window):
-            options += ["--window", str(window), "--stride", str(stride)]
-        commands += [each.eval_command(options, save=True)] if options else []
-        moves = options and each.run.is_evaluation
-        names.append(unused_folder_beside(each.run) if moves else each.name)
-    split = ["--split", "test"] if any(each.split == "test" for each in scored_runs) else []
-    commands.append(heldout_command("compare", *names, *split))
-    closing = next(each for each in scored_runs if each.scores.document_ends)
-    other = next(each for each in scored_runs if _end_tokens_differ([closing, each]))
-    raise HeldoutError(
-        f"{closing.name} scored an end token after each document, and {other.name} scored "
-        f"{'them at other places' if other.scores.document_ends else 'none'}. End tokens add to "
-        "the loss of the same text, so these results cannot be ranked. For equal terms, run:\n  "
-        + "\n  ".join(commands)
-    )
-
-
-def _with_shared_window(scored_runs: list[ScoredRun]) -> list[ScoredRun]:
-    windowed = [each for each in scored_runs if each.scores.protocol.window]
-    if len({_window_and_stride(each.scores) for each in windowed}) < 2:
-        return scored_runs
-    available = {each.name: each.saved_by_window() for each in windowed}
-    if not (shared := set.intersection(*map(set, available.values()))):
-        return scored_runs
-    most_context = max(shared, key=lambda pair: (pair[0] or 0, -(pair[1] or 0)))
-    return [
-        dataclasses.replace(
-            each, scores=available[each.name][most_context], uses_shared_window=True
-        )
-        if each.name in available
-        else each
-        for each in scored_runs
-    ]
-
-
-def window_notes(scored_runs: Sequence[ScoredRun]) -> list[str]:
-    """Say which window the runs share, or which commands would give them one."""
-    windowed = [each for each in scored_runs if each.scores.protocol.window]
-    pairs = sorted({_window_and_stride(each.scores) for each in windowed})
-    if any(each.uses_shared_window for each in scored_runs):
-        return [
-            "The runs' own windows differ, so all are compared at window {} and stride {}, which "
-            "each was scored with.".format(*pairs[0])
-        ]
-    if len(pairs) < 2:
-        return []
-    options = ["--window", str(pairs[0][0]), "--stride", str(pairs[0][1])]
-    commands = [
-        f"`{each.eval_command(options, save=True)}`"
-        for each in windowed
-        if pairs[0] not in each.saved_by_window()
-    ]
-    listed = ", ".join(f"{window}/{stride}" for window, stride in pairs)
-    more = ", and the same for the others" * (len(commands) > 3)
-    return [
-        f"Windows or strides differ ({listed}), and more context alone lowers a loss. For equal "
-        f"terms, run {', '.join(commands[:3])}{more}."
-    ]

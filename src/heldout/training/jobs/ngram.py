@@ -1,8 +1,11 @@
 """Counts an n-gram model."""
 
+import time
+
 from heldout.data.corpus import Corpus
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
+from heldout.runs.cost import record_cost
 from heldout.runs.folder import Run
 from heldout.support import schema
 from heldout.support.errors import log
@@ -24,7 +27,10 @@ class NgramJob(Job):
         if corpus.is_weighted:
             log.info("An n-gram model ignores the sources' weights, and counts each text once.")
         # Counting is all of the work. Doing it here leaves no folder behind if it is refused.
+        started = time.perf_counter()
         self._model = NgramModel.train(corpus.train, corpus.tokenizer, self._ngram_settings)
+        self._seconds = round(time.perf_counter() - started, 3)
+        self._tokens = len(corpus.train[-(self._ngram_settings.max_tokens or 0) :])
 
     def fit(self, run: Run | None) -> TrainedModel | None:
         if run is None:
@@ -32,6 +38,7 @@ class NgramJob(Job):
         sizes = [len(table.keys) for table in self._model.tables]
         run.update_meta(training={"ngrams": sizes, "device": "cpu"})
         run.write_model(self._model.description(), self._model.weight_parts())
+        record_cost(run, train_tokens=self._tokens, train_seconds=self._seconds)
         if self.settings.length.minutes:
             TimeBudget(self.settings).record_in(run)
         return TrainedModel(self._model)
