@@ -11,6 +11,7 @@ from heldout.scoring.statistics import (
     difference_interval,
     loss_interval,
     mean_interval,
+    seeds_needed,
     t_quantile,
 )
 
@@ -96,3 +97,45 @@ def test_too_little_text_gives_no_interval():
     short = blocks(np.ones(4500))
     assert loss_interval(*short) is None
     assert difference_interval(SeedLosses.of([short]), SeedLosses.of([short])) is None
+
+
+def arms_with_shared_seeds(random, seeds, shared, own, by_block, gain=0.1, count=20):
+    """Two arms' losses on each block. A seed moves both by `shared`, and each by `own`.
+
+    `by_block` is how much the gain varies over the text.
+    """
+    text = 3 + random.exponential(0.3, count)
+    both = text + random.normal(0, shared, (seeds, 1)) + random.normal(0, 0.02, (seeds, count))
+    arms = []
+    for offset in (0, gain):
+        losses = both + offset + by_block * (random.exponential(size=count) - 1)
+        losses += random.normal(0, own, (seeds, 1)) + random.normal(0, 0.02, (seeds, count))
+        arms.append(SeedLosses.of([(each, np.ones(count)) for each in losses], seeds=range(seeds)))
+    return arms[::-1]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "shared", "own", "by_block"),
+    [
+        (3, 0.05, 0.02, 0.03),  # a seed moves both arms mostly alike
+        (3, 0.02, 0.007, 0.0),  # the change only draws other random numbers: the hardest case
+        pytest.param(3, 0.05, 0.0, 0.03, marks=pytest.mark.slow),  # wholly alike
+        pytest.param(3, 0.0, 0.05, 0.03, marks=pytest.mark.slow),  # pairing gains nothing
+        pytest.param(5, 0.05, 0.02, 0.03, marks=pytest.mark.slow),
+        pytest.param(10, 0.05, 0.05, 0.01, marks=pytest.mark.slow),
+    ],
+)
+def test_an_interval_over_paired_seeds_covers_the_true_difference(seeds, shared, own, by_block):
+    random = np.random.default_rng(5)
+    pairs = (arms_with_shared_seeds(random, seeds, shared, own, by_block) for _ in range(2000))
+    found = [difference_interval(a, b, paired=True) for a, b in pairs]
+    assert 0.92 <= np.mean([low < 0.1 < high for low, high in found]) <= 0.98
+
+
+@pytest.mark.slow
+def test_the_advised_number_of_seeds_usually_settles_the_difference():
+    random, spread = np.random.default_rng(6), {"shared": 0.05, "own": 0.02, "by_block": 0.01}
+    pilots = (arms_with_shared_seeds(random, 3, **spread, gain=0.03) for _ in range(200))
+    seeds = int(np.median([seeds_needed(a, b, paired=True) for a, b in pilots]))
+    studies = (arms_with_shared_seeds(random, seeds, **spread, gain=0.03) for _ in range(200))
+    assert 0.5 < np.mean([difference_interval(a, b, paired=True)[0] > 0 for a, b in studies]) < 0.95

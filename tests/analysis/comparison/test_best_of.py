@@ -1,0 +1,76 @@
+"""`--best-of`, and the notes on tuning that was not fair."""
+
+import pytest
+
+LR = "optimizer.lr"
+FLAGS = ("--baseline", "model.layers=1", "--best-of", LR, "--json")
+
+
+@pytest.fixture
+def arm(make_run):
+    def make(layers, losses, key=LR):
+        return {
+            value: make_run(f"s/{layers}-{value}", loss, {"model.layers": layers, key: value})
+            for value, loss in losses.items()
+        }
+
+    return make
+
+
+def notes(cli, *flags):
+    return " ".join(cli("compare", "s", *flags).json()["notes"])
+
+
+def test_each_arm_is_judged_at_its_own_best_value(cli, arm):
+    arm(1, {0.01: 2.3, 0.03: 2.0, 0.1: 2.2, 0.3: 2.6})
+    arm(2, {0.01: 2.5, 0.03: 2.3, 0.1: 1.9, 0.3: 2.1})
+    result = cli("compare", "s", *FLAGS).json()
+    assert [row["settings"][LR] for row in result["runs"]] == [0.1, 0.03]
+    assert result["differences"][0]["difference"] == pytest.approx(-0.1)
+    text = " ".join(result["notes"])
+    assert "flatters" in text
+    assert not any(word in text for word in ("edge", "unequal", "widened"))
+    assert cli("compare", "s", "--best-of", "seed").refused("luck")
+    assert cli("compare", "s", "--best-of", LR, "--by", LR).refused("not to both")
+
+
+def test_the_best_value_is_that_of_the_mean_and_not_of_a_lucky_seed(cli, make_seeds, arm):
+    arm(1, {0.01: 2.0})
+    make_seeds("s/lucky", [1.5, 2.5], {"model.layers": 2, LR: 0.01})
+    make_seeds("s/steady", [1.9, 1.9], {"model.layers": 2, LR: 0.1})
+    assert cli("compare", "s", *FLAGS).json()["runs"][0]["members"] == ["s/steady0", "s/steady1"]
+
+
+def test_an_edge_and_unequal_trials_are_pointed_out_with_or_without_the_flag(cli, arm):
+    arm(1, {0.01: 2.0, 0.03: 2.1})
+    arm(2, {0.01: 2.5, 0.03: 2.3, 0.1: 1.9})
+    for flags in (FLAGS, ["--json"]):
+        text = notes(cli, *flags)
+        assert "the lowest (0.01 in s/1-0.01)" in text
+        assert "the highest (0.1 in s/2-0.1)" in text
+        assert "unequal numbers of trials of optimizer.lr: 3 for s/2-0.1, 2 for s/1-0.01" in text
+
+
+def test_a_trial_that_diverged_counts_as_tried(cli, arm):
+    arm(1, {0.01: 2.1, 0.03: 2.0, 0.1: 2.2})
+    arm(2, {0.01: 2.5, 0.03: 2.3, 0.1: 9.0})[0.1].update_meta(status="failed")
+    assert not any(word in notes(cli, *FLAGS) for word in ("edge", "unequal"))
+
+
+def test_nothing_lies_below_a_dropout_of_zero(cli, arm):
+    arm(1, {0.0: 2.0, 0.1: 2.1}, "model.dropout")
+    arm(2, {0.0: 1.9, 0.1: 2.1}, "model.dropout")
+    assert "edge" not in notes(cli, "--best-of", "model.dropout", "--json")
+
+
+def test_the_test_split_never_chooses_the_value(cli, arm):
+    for layers in (1, 2):
+        runs = arm(layers, {0.01: 2.0, 0.1: 2.5})
+        # On the test split, each value gets the scores that the other has on validation.
+        for run, other in zip(runs.values(), reversed(runs.values()), strict=True):
+            run.write_scores("test", other.scores("validation"))
+    rows = cli("compare", "s", "--split", "test", *FLAGS).json()["runs"]
+    assert {row["name"]: round(row["loss"], 4) for row in rows} == {
+        "s/1-0.01": 2.5,
+        "s/2-0.01": 2.5,
+    }
