@@ -1,12 +1,14 @@
 """Refuses to resume a run if its text, or a setting that must stay fixed, has changed."""
 
+import math
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from heldout.data.corpus import Corpus
 from heldout.runs import record
 from heldout.runs.folder import Run
-from heldout.support.errors import log, require
+from heldout.support.errors import HeldoutError, log, require
 
 # These may change on resuming, as when a run that diverged continues at a lower learning rate.
 _MAY_CHANGE = (
@@ -14,6 +16,10 @@ _MAY_CHANGE = (
     *("batch_size", "lr_scale"),
 )
 _MAY_NOT_CHANGE = ("optimizer.kind", "optimizer._target_", "optimizer.average")
+_LENGTH_KEYS = (
+    *("budget.minutes", "budget.epochs", "budget.steps"),
+    *("trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
+)
 _GROUP_KEYS = ("embedding_lr", "embedding_weight_decay", "other_lr")
 
 
@@ -26,6 +32,8 @@ def require_same_job(run: Run, config: Mapping[str, Any], corpus: Corpus) -> Non
     changed = {}
     if run.has_config:
         changed = record.changes(_comparable(record.requested_config(run)), _comparable(config))
+    if run.finished and not _text_changes(run, corpus):
+        _refuse_more_training(run, changed)
     refused = {
         key: values
         for key, values in changed.items()
@@ -43,6 +51,30 @@ def require_same_job(run: Run, config: Mapping[str, Any], corpus: Corpus) -> Non
     )
     outcome = "is finished, and ignores" if run.finished else "continues with"
     log.warning("%s %s these changes: %s", run.folder, outcome, listed)
+
+
+def _refuse_more_training(run: Run, changed: Mapping[str, list[Any]]) -> None:
+    """Refuse a larger budget for a finished run, whose learning rate has decayed to zero."""
+    if run.model_description()["kind"] == "ngram":
+        return
+    last = (Run.all_in(run.members) or [run])[-1].metrics()[-1]
+    done = {"steps": last["step"], "epochs": last["epoch"], "minutes": 0}
+    for key in (key for key in _LENGTH_KEYS if key in changed):
+        before, now = changed[key]
+        before = done.get(key.replace("_", ".").rpartition(".")[2]) if before is None else before
+        further = f"{key}={now}"
+        if isinstance(now, int | float) and isinstance(before, int | float) and now > 0:
+            if not 0 <= before < now:
+                continue
+            more = now - before if key == "budget.minutes" else math.ceil(now - before)
+            further = f"{key}={round(more, 6)}"
+        elif key != "trainer.max_time" or now is None:
+            continue
+        raise HeldoutError(
+            f"{run.folder} is finished, so resume=true cannot train it to {key}={now}. To train it "
+            "further, start a new run from its weights:\n"
+            f"  heldout train init_from={shlex.quote(str(run.folder))} {further} out=NEW_FOLDER"
+        )
 
 
 def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
