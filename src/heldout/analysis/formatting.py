@@ -39,10 +39,11 @@ def protocol_details_text(protocol: Mapping[str, Any]) -> str:
 
 def member_rows(members: Sequence[Mapping[str, Any]], loss: float) -> list[list[str]]:
     """Return the table under MEMBER_HEADER, for a mixture whose own loss is `loss`."""
-    return [
-        [m["name"], number(m["loss"], 4), f"{m['weight']:.0%}", f"{m['loss_without'] - loss:+.4f}"]
-        for m in members
-    ]
+    rows = []
+    for each in members:
+        rise = "" if each["loss_without"] is None else f"{each['loss_without'] - loss:+.4f}"
+        rows.append([each["name"], number(each["loss"], 4), f"{each['weight']:.0%}", rise])
+    return rows
 
 
 def source_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:

@@ -1,7 +1,11 @@
 """Suggests what to change next, from a finished run's validation curve and its time."""
 
+import shlex
 from collections.abc import Iterator
+from typing import Any
 
+from heldout.cli import forgetting
+from heldout.data.hf_models import PRETRAINED_NET
 from heldout.runs.folder import Run
 from heldout.training.config.length import TrainingLength
 
@@ -24,29 +28,56 @@ def suggestions(run: Run) -> Iterator[str]:
             f"It took longer than budget.minutes={minutes:g}. Starting, reading the text and "
             "scoring its validation split need their time: give more, or less text."
         )
-    if nets:
-        yield from _suggestions_from_curve(
-            nets[0], nets[0] is not run, minutes if used >= 1 - _TOLERANCE else 0
-        )
+    yield from _changes_from_parent(run, nets)
+    if nets and not _has_kept_its_start(run, nets):
+        yield from _suggestions_from_curve(run, nets[0], minutes if used >= 1 - _TOLERANCE else 0)
 
 
-def _suggestions_from_curve(net: Run, is_member: bool, minutes: float | None) -> Iterator[str]:
-    rows, config = net.metrics(), net.config()
-    best, last = min(rows, key=lambda row: row["val_loss"]), rows[-1]
-    subject = "The first net" if is_member else "The net"
-    is_falling = len(rows) == 1 or rows[-2]["val_loss"] > last["val_loss"] + _CLEAR_CHANGE
-    if not rows[0]["step"]:  # it was validated before training
-        before, after = rows[0]["val_loss"], best["val_loss"]
-        yield f"Fine-tuning took the validation loss from {before:.4f} to {after:.4f}."
-        if net.summary()["validation"]["protocol"].get("end_token"):
+def _has_kept_its_start(run: Run, nets: list[Run]) -> bool:
+    if run.meta().get("continuation", {}).get("kept_parent"):
+        return True
+    return bool(nets) and not any(_best_row(net)["step"] for net in nets)
+
+
+def _best_row(net: Run) -> dict[str, Any]:
+    return min(net.metrics(), key=lambda row: row["val_loss"])
+
+
+def _changes_from_parent(run: Run, nets: list[Run]) -> Iterator[str]:
+    """Say what training did to a model that was trained already."""
+    config, rows = run.config(), run.metrics()
+    is_pretrained = config["model"].get("_target_") == PRETRAINED_NET
+    on_parents_text = run.meta().get("continuation", {}).get("parent_validation")
+    is_same_text = on_parents_text and on_parents_text["is_own_validation"]
+    losses = None
+    if is_same_text:
+        losses = on_parents_text["before"], on_parents_text["after"]
+    elif nets and nets[0] is run and not rows[0]["step"]:  # it was validated before training
+        losses = rows[0]["val_loss"], _best_row(run)["val_loss"]
+    if losses:
+        subject = "Fine-tuning" if is_pretrained else "Further training"
+        yield f"{subject} took the validation loss from {losses[0]:.4f} to {losses[1]:.4f}."
+        if run.summary()["validation"]["protocol"].get("end_token"):
             yield (
                 "Both losses include the end token after each document, so part of the gain is "
                 "from learning where to stop. `eval --no-end-token` scores the text alone."
             )
-    if not best["step"]:
-        yield "No step improved on the pretrained model. Try a lower optimizer.lr, or more text."
-    elif (
-        best["step"] <= 0.75 * last["step"] and last["val_loss"] > best["val_loss"] + _CLEAR_CHANGE
+    if _has_kept_its_start(run, nets):
+        start = "the pretrained model" if is_pretrained else config.get("init_from") or "its start"
+        kept = "that model" if nets[:1] == [run] else "its nets"
+        lower = f"lr_scale={nets[0].config().get('lr_scale', 1) / 4:.2g}" if nets else "more time"
+        yield f"No step improved on {start}, so this run keeps {kept}. Try {lower}, or more text."
+    if on_parents_text and not is_same_text:
+        yield from forgetting.describe(run, on_parents_text)
+
+
+def _suggestions_from_curve(run: Run, net: Run, minutes: float | None) -> Iterator[str]:
+    rows, config, is_member = net.metrics(), net.config(), net is not run
+    best, last = _best_row(net), rows[-1]
+    subject = "The first net" if is_member else "The net"
+    is_falling = len(rows) == 1 or rows[-2]["val_loss"] > last["val_loss"] + _CLEAR_CHANGE
+    if 0 < best["step"] <= 0.75 * last["step"] and (
+        last["val_loss"] > best["val_loss"] + _CLEAR_CHANGE
     ):
         key = "++model.net.dropout" if is_member else "model.dropout"
         more = min(0.9, config["model"].get("dropout", 0) + 0.2)
@@ -55,10 +86,14 @@ def _suggestions_from_curve(net: Run, is_member: bool, minutes: float | None) ->
             f"{subject} overfitted after step {best['step']} of {last['step']}. Try {remedy}, or "
             "give it more text."
         )
-    elif best is last and is_falling and last["epoch"] < _FEW_EPOCHS:
+    elif best == last and is_falling and last["epoch"] < _FEW_EPOCHS:
         longer = _length(net).override_to_double_length(last["epoch"], last["step"])
         longer = f"budget.minutes={2 * minutes:g}" if minutes else longer
-        yield f"{subject} was still improving. For a better model, train with {longer}."
+        further = f"init_from={shlex.quote(str(run.folder))}"
+        yield (
+            f"{subject} was still improving. For a better model, train with {longer}, or go on "
+            f"from this one with {further}."
+        )
 
 
 def _length(run: Run) -> TrainingLength:

@@ -1,4 +1,4 @@
-"""The weights that training starts from: a pretrained model's, a saved run's, or new ones."""
+"""The weights that training starts from: a pretrained model's, a saved net's, or new ones."""
 
 import numpy as np
 import safetensors.torch
@@ -9,17 +9,18 @@ from heldout.data.hf_models import PRETRAINED_PREFIX, HfModel
 from heldout.data.tokenizers.base import Ids
 from heldout.nets.head import Head
 from heldout.nets.network import Network
-from heldout.runs.folder import Run
 from heldout.support.errors import require
 
 _TOKENS_FOR_UNIGRAM_COUNTS = 10_000_000
 
 
-def initialize_weights(network: Network, corpus: Corpus, init_from: str | None) -> None:
-    if init_from and init_from.startswith(PRETRAINED_PREFIX):
-        _load_pretrained(network, corpus, init_from)
+def initialize_weights(
+    network: Network, corpus: Corpus, init_from: str | None, saved_weights: bytes | None
+) -> None:
+    if saved_weights is not None:
+        network.load_weights(safetensors.torch.load(saved_weights))
     elif init_from:
-        network.load_weights(Run.open(init_from).model(lambda _, raw: safetensors.torch.load(raw)))
+        _load_pretrained(network, corpus, init_from)
     elif isinstance(network.head, Head):  # the net keeps its random weights
         counts = torch.from_numpy(_unigram_counts(corpus, network.vocab_size))
         ids_follow_frequency = corpus.tokenizer.kind != "pretrained"

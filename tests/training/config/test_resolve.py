@@ -13,7 +13,7 @@ from heldout.models.ngram_counts import NgramSettings
 from heldout.runs.folder import Run
 from heldout.support import schema
 from heldout.training.config import defaults
-from heldout.training.jobs.mixture import MixtureSettings
+from heldout.training.jobs.mixture_members import MixtureSettings
 
 DATA = ["data=custom", "data.path=short.txt", "trainer=cpu", "sample_tokens=1"]
 

@@ -157,7 +157,10 @@ def test_a_run_from_init_from_resumes_when_its_start_is_gone(train, cli, signal_
     shutil.rmtree("start")
     train(*JOB, "init_from=start", "out=run")
     assert weight_gap("run", "straight") == 0
-    assert Run("run").meta()["training"] == Run("straight").meta()["training"]
+    records = [Run(each).meta()["training"] for each in ("run", "straight")]
+    for cost in (each[key] for each in records for key in ("cost", "own_cost")):
+        assert cost.pop("train_seconds") > 0
+    assert records[0] == records[1]
 
 
 def test_a_signal_after_the_last_step_marks_the_run_too(train, monkeypatch):

@@ -34,10 +34,10 @@ _SHORT_TEXT_TRAINING_TOKENS = 1_200_000
 _SMALLEST_BATCH = 16
 
 
-def announce(reason: str, choices: Overrides) -> None:
+def announce(heading: str, choices: Overrides) -> None:
     hidden = ("budget.ends", "budget.steps", "budget.by_steps")  # the clock decides the steps
     if shown := {k: v for k, v in choices.items() if v is not None and k not in hidden}:
-        log.info("Chosen for %s: %s", reason, settings_text(shown))
+        log.info("%s: %s", heading, settings_text(shown))
 
 
 def for_short_text(settings: Settings, net_class: type[Net], corpus: Corpus) -> Overrides:
@@ -88,9 +88,7 @@ def candidate_sizes(
     previous = None
     for millions_of_tokens, values in presets.sizes.items():
         size: Overrides = dict(zip(presets.size_keys, values, strict=True))
-        # A short text needs small batches, so that an epoch has a hundred steps or more.
-        largest_batch = max(_SMALLEST_BATCH, len(corpus.train) // (100 * size["model.context"]))
-        size["batch_size"] = min(size["batch_size"], largest_batch)
+        size["batch_size"] = min(size["batch_size"], largest_batch(corpus, size["model.context"]))
         if not net_class.presets:
             size = {"batch_size": size["batch_size"]}
         elif _has_large_vocabulary(corpus):
@@ -99,6 +97,11 @@ def candidate_sizes(
         if size != previous:
             yield millions_of_tokens * 1e6, size
         previous = size
+
+
+def largest_batch(corpus: Corpus, context: int) -> int:
+    """Return the largest batch size that leaves an epoch a hundred steps or more."""
+    return max(_SMALLEST_BATCH, len(corpus.train) // (100 * context))
 
 
 def regularisation(
@@ -157,7 +160,7 @@ def _arguments(settings: Settings, net_class: type[Net]) -> dict[str, Any]:
 
 def _applicable(settings: Settings, net_class: type[Net], choices: Overrides) -> Overrides:
     """Keep the choices that this job has a setting for, and that the user left at its default."""
-    if settings.init_from:  # trained weights keep their net, and suit none of these choices
+    if settings.init_from:  # trained weights keep their net; continuing.py chooses for them
         return {}
     arguments = _arguments(settings, net_class)
 

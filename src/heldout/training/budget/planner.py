@@ -1,7 +1,9 @@
 """Chooses a net's size and length of training for a time budget, from this machine's speed."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -10,12 +12,12 @@ from heldout.models.neural import NeuralModel, import_net
 from heldout.nets.base import Net
 from heldout.nets.network import Network
 from heldout.scoring.scorer import choose_window
-from heldout.support.errors import HeldoutError, is_out_of_gpu_memory
+from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log
 from heldout.training.budget import automatic, sizing, speed
 from heldout.training.budget.deadline import Deadline, Overhead
 from heldout.training.budget.time_budget import TimeBudget
 from heldout.training.config.length import BUDGET_LIMITS
-from heldout.training.config.origins import Origin, origin_of
+from heldout.training.config.origins import Origin, left_at_default, origin_of
 from heldout.training.config.settings import Overrides, Settings
 from heldout.training.distributed import launch
 from heldout.training.distributed.collectives import Collectives
@@ -23,11 +25,19 @@ from heldout.training.hardware import Hardware, choose_precision
 from heldout.training.optim.muon import parameter_groups
 
 _MAX_PARAMETERS_PER_TOKEN = 4  # per training token; a larger net learns no more from the text
-_SCORING_COST = 0.3  # the time to score a token, relative to training on it
+_SCORING_COST = 0.3  # the least time to score a token, relative to training on it
 _VALIDATION_SHARE = 0.03  # the fraction of the time for validations before the last one
+# The whole of a long validation text is scored once, at the end. Before that a sample will do.
+_LONG_VALIDATION_TOKENS, _VALIDATION_SAMPLE_TOKENS = 500_000, 200_000
 _MIN_STEPS = 5
+_LATE = 1.1  # a run that needs this multiple of its budget says so before it trains
+_UNUSABLE_SECONDS = 1e9  # stands for the step of a net that does not fit in memory
 _MAX_FINE_TUNING_EPOCHS = 3  # a pretrained model soon memorises a text
 _CLOSING_SECONDS_PER_PARAMETER = 3e-7  # to write the last checkpoint and the run, and to sample
+_CLOSING_SECONDS = 1.5  # to start Python, write the run and exit
+_CLOSING_SECONDS_PER_MEMBER = 0.6  # to fit a mixture's gates, to sample and to write
+# For each validation token: to save its score, and for each member of a mixture to weigh it.
+_CLOSING_SECONDS_PER_TOKEN, _MIXING_SECONDS_PER_TOKEN = 5e-7, 5e-7
 
 
 @dataclass(frozen=True)
@@ -42,10 +52,16 @@ class _Candidate:
     size: Overrides
     workload: _Workload
     steps: int  # the optimizer steps that fit in the time budget
+    scoring_steps: float  # the time to score the validation text, in optimizer steps
 
     @property
     def training_tokens(self) -> int:
         return self.steps * self.workload.tokens_per_step
+
+
+class _Speed(NamedTuple):
+    seconds_per_batch: float  # of training
+    seconds_per_token_read: float  # of scoring
 
 
 class Planner:
@@ -55,18 +71,57 @@ class Planner:
     """
 
     def __init__(
-        self, settings: Settings, corpus: Corpus, hardware: Hardware, device: torch.device
+        self,
+        settings: Settings,
+        corpus: Corpus,
+        hardware: Hardware,
+        device: torch.device,
+        parent_tokens: int = 0,
     ) -> None:
+        """`parent_tokens` is the length of another validation text that is scored at the end."""
+        self._parent_tokens = parent_tokens
         self.time_budget = TimeBudget(settings)
         self._corpus, self._hardware, self._device = corpus, hardware, device
         self._collectives = Collectives(hardware.topology.world_size)
-        self._measured_seconds: dict[str, float] = {}  # for one batch, by the net and batch size
+        self._speeds: dict[str, _Speed] = {}  # by the net and batch size
 
     def seconds_left(self) -> float:
         """Return the time that is left by the first rank's clock."""
         milliseconds = round(1000 * self.time_budget.seconds_left())
         own = milliseconds if launch.global_rank() == 0 else -(1 << 60)
         return self._collectives.max(own)[0] / 1000
+
+    def closing_seconds(self, members: int) -> float:
+        """Return the time to reserve after the last net. A single net has no `members`."""
+        tokens = len(self._corpus.validation) + self._parent_tokens
+        per_member = _CLOSING_SECONDS_PER_MEMBER + tokens * _MIXING_SECONDS_PER_TOKEN
+        return _CLOSING_SECONDS + tokens * _CLOSING_SECONDS_PER_TOKEN + members * per_member
+
+    def seconds_for_parent_text(self, settings: Settings) -> float:
+        """Return the time that this net takes to score its parent's validation text."""
+        if not self._parent_tokens:
+            return 0.0
+        cost = self._scoring_steps(settings, self._workload(settings), self._parent_tokens)
+        return cost * self._seconds_per_step(settings)
+
+    def warn_if_too_short(self, nets: Sequence[Settings], other_seconds: float) -> None:
+        """Say why the budget cannot hold, if even the shortest training of these nets overruns."""
+        allowed, scoring = self.time_budget.allowed_seconds, other_seconds
+        for settings in nets:
+            least = self._largest_affordable(settings, 0, extra_scoring_passes=0)
+            step_seconds = self._seconds_per_step(settings.with_values(least.size))
+            scoring += (least.scoring_steps + least.steps) * step_seconds
+        used = allowed - self.seconds_left()
+        if used + scoring > _LATE * allowed and scoring < _UNUSABLE_SECONDS:
+            remedy = "Run it again, now that the tokens are cached, or give it more minutes."
+            if used < scoring:
+                remedy = "Give it more minutes, a smaller net, or less validation text."
+            log.warning(
+                "budget.minutes=%g cannot hold, and leaves next to no time for training. Starting "
+                "and preparing the text took %.0f s, and a few steps, scoring %s validation tokens "
+                "and saving will take about %.0f s more. %s",
+                *(allowed / 60, used, f"{len(self._corpus.validation):,}", scoring, remedy),
+            )
 
     def plan(self, settings: Settings, seconds: float, extra_scoring_passes: int = 0) -> Overrides:
         """Choose the size, regularisation and number of steps of a net that has this much time.
@@ -87,7 +142,9 @@ class Planner:
             settings, net_class, self._corpus, steps / steps_per_epoch, steps_per_epoch
         )
         if settings.trainer.val_check_interval is None:
-            interval = self._validation_cost(settings, best.workload) / _VALIDATION_SHARE
+            # This follows from the size alone, and not from a timing, so that seeds can be pooled.
+            tokens = self._tokens_per_validation(settings.with_values(best.size))
+            interval = _least_scoring_steps(tokens, best.workload) / _VALIDATION_SHARE
             choices["trainer.val_check_interval"] = max(_MIN_STEPS, round(interval))
         return choices | {"budget.ends": [[0, steps]]}
 
@@ -95,6 +152,16 @@ class Planner:
         """Return the epochs that a mixture's member would get, if it had this much time."""
         best = self._largest_affordable(settings, seconds, extra_scoring_passes=1)
         return best.training_tokens / len(self._corpus.train)
+
+    def is_worth_training(self, settings: Settings, seconds: float, least_epochs: float) -> bool:
+        """Tell whether a mixture's member can train for this many epochs, or to the user's limit.
+
+        It must also train for longer than it takes to score.
+        """
+        best = self._largest_affordable(settings, seconds, extra_scoring_passes=1)
+        wanted = max(best.scoring_steps, least_epochs * self._steps_per_epoch(best.workload))
+        limit = self._user_step_limit(settings.with_values(best.size), best.workload)
+        return best.steps >= min(wanted, max(limit or math.inf, _MIN_STEPS + 1))
 
     def deadline(
         self, settings: Settings, reserved_seconds: float, extra_scoring_passes: int = 0
@@ -112,7 +179,11 @@ class Planner:
         """Try ever larger sizes, until the time or the text is too short for one."""
         best: _Candidate | None = None
         text_tokens, net_class = len(self._corpus.train), _net_class(settings)
+        sample = {}
+        if len(self._corpus.validation) > _LONG_VALIDATION_TOKENS:
+            sample = left_at_default(settings, {"validation.max_tokens": _VALIDATION_SAMPLE_TOKENS})
         for needed_tokens, size in automatic.candidate_sizes(settings, net_class, self._corpus):
+            size = size | sample
             sized = settings.with_values(size)
             workload = self._workload(sized)
             if limit := self._user_step_limit(sized, workload):
@@ -122,10 +193,13 @@ class Planner:
             if best and (too_large or 2 * best.training_tokens < needed_tokens):
                 break
             overhead = self._overhead(sized, workload, extra_scoring_passes)
+            if settings.init_from:  # it validates before its first step too
+                first = self._scoring_steps(sized, workload, self._tokens_per_validation(sized))
+                overhead = replace(overhead, final_scoring=overhead.final_scoring + first)
             steps = overhead.steps_within(seconds, self._seconds_per_step(sized))
             if best and steps * workload.tokens_per_step < needed_tokens:
                 break
-            best = _Candidate(size, workload, max(_MIN_STEPS, steps))
+            best = _Candidate(size, workload, max(_MIN_STEPS, steps), overhead.final_scoring)
         assert best is not None
         return best
 
@@ -138,45 +212,63 @@ class Planner:
 
     def _overhead(self, settings: Settings, workload: _Workload, extra_passes: int) -> Overhead:
         tokens, interval = len(self._corpus.validation), settings.trainer.val_check_interval
-        validation = self._validation_cost(settings, workload)
+        sample = self._tokens_per_validation(settings)
+        validation = self._scoring_steps(settings, workload, sample)
         # The first rank alone scores the whole text after training, if validation was capped.
-        whole_text = _scoring_cost(tokens, workload) * self._collectives.world_size
-        extra_passes += tokens > (settings.validation.max_tokens or tokens)
+        later_tokens = tokens * max(extra_passes, sample < tokens) + self._parent_tokens
+        later = self._scoring_steps(settings, workload, later_tokens) * self._collectives.world_size
         return Overhead(
             validation_per_step=validation / interval
             if type(interval) is int
             else _VALIDATION_SHARE,
-            final_scoring=validation + extra_passes * whole_text,
+            final_scoring=validation + later,
         )
 
-    def _validation_cost(self, settings: Settings, workload: _Workload) -> float:
-        tokens = min(len(self._corpus.validation), settings.validation.max_tokens or math.inf)
-        return _scoring_cost(tokens, workload)
+    def _tokens_per_validation(self, settings: Settings) -> int:
+        tokens = len(self._corpus.validation)
+        return min(tokens, settings.validation.max_tokens or tokens)
+
+    def _scoring_steps(self, settings: Settings, workload: _Workload, tokens: int) -> float:
+        """Return the time in which all ranks together score this many tokens, in training steps."""
+        reads = tokens * workload.reads_per_scored_token / self._collectives.world_size
+        seconds = reads * self._speed(settings).seconds_per_token_read
+        # Scoring is in float32, which can be far slower than training in half precision.
+        return max(
+            _least_scoring_steps(tokens, workload), seconds / self._seconds_per_step(settings)
+        )
 
     def _network(self, settings: Settings) -> Network:
         vocab_size = self._corpus.tokenizer.size
         return Network(_net_class(settings), vocab_size, **settings.model_arguments)
 
+    def _model(self, settings: Settings, network: Network) -> NeuralModel:
+        model, validation = NeuralModel(network, self._corpus.tokenizer), settings.validation
+        model.window, model.stride = choose_window(model, validation.window, validation.stride)
+        return model
+
     def _workload(self, settings: Settings) -> _Workload:
         with torch.device("meta"):
             network = self._network(settings)
-        model, validation = NeuralModel(network, self._corpus.tokenizer), settings.validation
-        window, stride = choose_window(model, validation.window, validation.stride)
+        model = self._model(settings, network)
         sequences = settings.batch_size * settings.trainer.accumulate_grad_batches
         return _Workload(
             sum(each.numel() for each in parameter_groups(network)["matrices"]),
             min(len(self._corpus.train), sequences * network.net.context),
-            window / stride,
+            model.window / model.stride,
         )
 
     def _seconds_per_step(self, settings: Settings) -> float:
-        key = repr((settings.model, settings.batch_size))
-        if key not in self._measured_seconds:
-            slowest = self._collectives.max(round(1e6 * self._time_one_batch(settings)))[0]
-            self._measured_seconds[key] = slowest / 1e6
-        return self._measured_seconds[key] * settings.trainer.accumulate_grad_batches
+        return self._speed(settings).seconds_per_batch * settings.trainer.accumulate_grad_batches
 
-    def _time_one_batch(self, settings: Settings) -> float:
+    def _speed(self, settings: Settings) -> _Speed:
+        """Return the speed of the slowest rank."""
+        key = repr((settings.model, settings.batch_size))
+        if key not in self._speeds:
+            nanoseconds = self._collectives.max(*(round(1e9 * s) for s in self._measure(settings)))
+            self._speeds[key] = _Speed(*(each / 1e9 for each in nanoseconds))
+        return self._speeds[key]
+
+    def _measure(self, settings: Settings) -> _Speed:
         sequences = math.ceil(settings.batch_size / self._collectives.world_size)
         hardware = self._hardware  # in a mixture, this was chosen for the first net
         precision = choose_precision(
@@ -186,17 +278,17 @@ class Planner:
             with torch.device("meta"):
                 meta_network = self._network(settings)
             sizing.require_training_memory(meta_network, sequences, hardware)
-            return speed.seconds_per_step(
-                self._network(settings).to(self._device),
-                self._corpus.train,
-                sequences,
-                precision,
-                uses_muon=settings.optimizer.get("kind") == "muon",
+            network, text = self._network(settings).to(self._device), self._corpus.train
+            uses_muon = settings.optimizer.get("kind") == "muon"
+            training = speed.seconds_per_step(network, text, sequences, precision, uses_muon)
+            return _Speed(
+                training, speed.seconds_per_token_read(self._model(settings, network), text)
             )
         except (HeldoutError, RuntimeError) as error:
             if not (isinstance(error, HeldoutError) or is_out_of_gpu_memory(error)):
                 raise
-            return 1e9  # so it is not chosen. If it is the smallest size, the job reports the error
+            # It is then not chosen. If it is the smallest size, the job reports the error.
+            return _Speed(_UNUSABLE_SECONDS, 0.0)
 
 
 def _net_class(settings: Settings) -> type[Net]:
@@ -208,6 +300,6 @@ def _cleared_limits(settings: Settings) -> Overrides:
     return {key: None for key in BUDGET_LIMITS if origin_of(settings, key) is not Origin.TYPED}
 
 
-def _scoring_cost(tokens: float, workload: _Workload) -> float:
-    """Return the time to score this many tokens, measured in training steps."""
+def _least_scoring_steps(tokens: float, workload: _Workload) -> float:
+    """Return the least time to score this many tokens, measured in training steps."""
     return tokens * workload.reads_per_scored_token * _SCORING_COST / workload.tokens_per_step

@@ -1,4 +1,4 @@
-"""Times a few real training steps of a net, to learn what this machine can afford."""
+"""Times a few real steps of training and of scoring, to learn what this machine can afford."""
 
 import time
 
@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from heldout.data.tokenizers.base import Ids
+from heldout.models.neural import NeuralModel
 from heldout.nets.network import Network
 from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.loss import loss_function
@@ -13,6 +14,7 @@ from heldout.training.optim.muon import MuonAdamW
 from heldout.training.precision import AUTOCAST_DTYPES
 
 _TIMED_STEPS = 3
+_SCORED_ROWS, _SCORED_ROW_TOKENS = 32, 128
 # Lightning's own work in each step: a factor on the measured time, and a fixed time.
 _OVERHEAD_FACTOR, _OVERHEAD_SECONDS = 1.05, 0.002
 
@@ -37,3 +39,17 @@ def seconds_per_step(
         network.head.bias[0].item()  # waits for a GPU to finish
         times.append(time.perf_counter() - start)
     return float(np.median(times[1:])) * _OVERHEAD_FACTOR + _OVERHEAD_SECONDS
+
+
+def seconds_per_token_read(model: NeuralModel, text: Ids) -> float:
+    """Score a few batches, and return the time for each token in their windows."""
+    length = min(model.window, _SCORED_ROW_TOKENS)
+    rows = max(1, min(_SCORED_ROWS, model.batch_tokens // length))
+    ids = np.resize(text[: 1 << 20], (rows, length + 1)).astype(np.int64)
+    scored, times = np.zeros((rows, length), bool), []
+    scored[:, -max(1, length * model.stride // model.window) :] = True
+    for _ in range(_TIMED_STEPS):
+        start = time.perf_counter()
+        model.log_probs(ids[:, :-1].copy(), ids[:, 1:].copy(), scored)
+        times.append(time.perf_counter() - start)
+    return min(times) / scored.size

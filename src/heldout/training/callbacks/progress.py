@@ -29,7 +29,7 @@ class ProgressLog(lightning.Callback):
             *(summary["ranks"], summary["device"], summary["precision"]),
         )
         for row in self._recorder.history[-1:]:
-            if not row["step"]:  # a pretrained model is validated before training
+            if not row["step"]:  # a trained model is validated before the first step
                 log.info("%s", _describe(row, best=False))
 
     def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:

@@ -80,9 +80,10 @@ class RunRecorder(lightning.Callback):
         # A killed job may have written rows and a model that are newer than its checkpoint.
         self._write(pl_module, with_model=bool(self._best_weights))
         is_new = pl_module.steps_done == pl_module.earlier_steps and not self.history
-        if is_new and pl_module.network.net.gives_logits and not trainer.fast_dev_run:
-            # A pretrained model is validated before training, so that the gain shows. There is
-            # nothing to save yet, so a signal need not wait.
+        is_trained = pl_module.network.net.gives_logits or self.config.get("init_from")
+        if is_new and is_trained and not trainer.fast_dev_run:
+            # A trained model is validated first, so that the gain shows, and so that it is kept if
+            # no step beats it. There is nothing to save yet, so a signal need not wait.
             with stopping_at_once() if self.config.get("init_from") else nullcontext():
                 self._validate(trainer, pl_module, _weights_of(pl_module))
 

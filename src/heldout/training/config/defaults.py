@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 DEFAULT_NET = "transformer"  # its file supplies the context and the head where a net has none
+DEFAULT_DATA = "tinyshakespeare"
 
 
 def config_folder() -> Path:

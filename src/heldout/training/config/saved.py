@@ -9,12 +9,15 @@ from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.folder import Run
 from heldout.runs.record import PLACEMENT, TOKENIZING_DATA_KEYS, flatten, requested_config, upgraded
 from heldout.support.errors import log, require
+from heldout.training.config.defaults import DEFAULT_DATA, defaults_in
 from heldout.training.config.fine_tuning import (
     OTHER_LEARNING_RATES,
     absolute_if_folder,
     hf_model_of,
     starting_from_hf,
 )
+from heldout.training.config.settings import model_kind
+from heldout.training.parent import model_section
 
 _GROUPS = ("data", "tokenizer", "model", "optimizer", "scheduler")
 _ABSENT = object()
@@ -138,17 +141,19 @@ def starting_from(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any
     if hf_model := hf_model_of(config["init_from"]):
         return starting_from_hf(config, hf_model, typed)
     start = Run.open(config["init_from"])
-    description = start.model(lambda description, _: description)
+    require(not start.is_evaluation, f"{start.folder} holds scores from `eval --out`, no model.")
+    description = start.model_description()
     require(
-        description["kind"] == "neural",
-        "init_from needs a net. N-grams are counted anew, and a mixture's nets are in members/.",
+        description["kind"] != "ngram",
+        f"init_from needs a net or a mixture, and {start.folder} is an n-gram model. Count a new "
+        "one on all of the text, with model=ngram.",
     )
+    config = _with_data_of(start, config, typed)
     composed, tokenizer = flatten(config), start.config()["tokenizer"]
-    model = {
-        "_target_": description["class"],
-        **description["arguments"],
-        "head": description["head"],
-    }
+    if description["kind"] == "mixture":
+        model = _mixture_section(start, config["model"], typed)
+    else:
+        model = model_section(description)
     inherited = flatten({"tokenizer": tokenizer, "model": model})
     for key in typed:
         key = {"tokenizer": "tokenizer.kind", "model": "model._target_"}.get(key, key)
@@ -172,3 +177,31 @@ def starting_from(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any
             config = config | {"data": config["data"] | {key: True}}
     folder = str(start.folder.absolute())
     return config | {"init_from": folder, "model": model, "tokenizer": tokenizer}
+
+
+def _with_data_of(start: Run, config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any]:
+    """Return `config` with the starting run's text, unless it names a text of its own."""
+    is_named = any(key.partition(".")[0] in ("data", "experiment") for key in typed)
+    data = upgraded(start.config())["data"]
+    if is_named or config["data"] != defaults_in(f"data/{DEFAULT_DATA}"):
+        return config
+    if data["name"] != DEFAULT_DATA:
+        log.info("No data is named, so it goes on with the text of %s.", start.folder)
+    return config | {"data": data}
+
+
+def _mixture_section(start: Run, composed: dict[str, Any], typed: Sequence[str]) -> dict[str, Any]:
+    """Return the `model` section that continues a mixture. The job reads its members itself."""
+    if model_kind(composed) == "mixture":
+        return composed
+    section = defaults_in("model/mixture")
+    for key in typed:
+        path = key.split(".")
+        if path[0] == "model":
+            require(
+                path[1:2] and path[1] in section.keys() - {"_target_"},
+                f"{start.folder} is a mixture, so {key} does not apply. Change its nets' dropout "
+                "with +model.net.dropout=P, or start from one net in its members/ folder.",
+            )
+            _copy(path[1:], composed, section)
+    return section

@@ -12,7 +12,7 @@ import numpy as np
 from heldout.analysis.comparison.seed_groups import net_weight_hashes
 from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.tokenizers.loading import tokenizer_from_json
-from heldout.models.gate import ExpertOutputs, logsumexp
+from heldout.models.gate import logsumexp
 from heldout.models.mixture import (
     Gates,
     Member,
@@ -119,13 +119,13 @@ def fit_mixture(
     gates = Gates.fit(experts, source_ends)
     log_weights, contributions = gates.cross_fitted_log_weights(experts), []  # [tokens, members]
     for index, member in enumerate(members):
-        others = expert_outputs_of([*outputs[:index], *outputs[index + 1 :]])
+        others = [*outputs[:index], *outputs[index + 1 :]]
         contributions.append(
             {
                 "name": member.name,
                 "loss": _loss(outputs[index][:, 0]),
                 "weight": float(np.exp(log_weights[:, index]).mean(dtype=np.float64)),
-                "loss_without": _cross_fitted_loss(others, source_ends),
+                "loss_without": _cross_fitted_loss(others, source_ends) if others else None,
             }
         )
     model = MixtureModel(members, gates, tokens_sha256(validation))
@@ -136,8 +136,9 @@ def _loss(log_probs: LogProbs) -> float:
     return -float(log_probs.mean(dtype=np.float64))
 
 
-def _cross_fitted_loss(experts: ExpertOutputs, source_ends: Sequence[int]) -> float:
-    if experts.log_probs.shape[1] == 1:
+def _cross_fitted_loss(outputs: Sequence[LogProbs], source_ends: Sequence[int]) -> float:
+    experts = expert_outputs_of(outputs)
+    if len(outputs) == 1:
         return _loss(experts.log_probs)
     log_weights = Gates.fit(experts, source_ends).cross_fitted_log_weights(experts)
     return _loss(logsumexp(log_weights + experts.log_probs))

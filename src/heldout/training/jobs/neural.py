@@ -20,7 +20,7 @@ from heldout.runs.folder import Run
 from heldout.scoring.scorer import choose_window
 from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log, require
 from heldout.training import loggers
-from heldout.training.budget import automatic, sizing
+from heldout.training.budget import automatic, continuing, sizing
 from heldout.training.budget.deadline import Deadline
 from heldout.training.budget.planner import Planner
 from heldout.training.callbacks.checkpoints import CheckpointSaver
@@ -29,29 +29,39 @@ from heldout.training.callbacks.progress import ProgressBar, ProgressLog
 from heldout.training.callbacks.recorder import RunRecorder
 from heldout.training.callbacks.source_epochs import SourceEpochs
 from heldout.training.callbacks.validation_schedule import ValidationSchedule
+from heldout.training.config.fine_tuning import hf_model_of
 from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.config.saved import resumed_run
-from heldout.training.config.settings import Settings
+from heldout.training.config.settings import Overrides, Settings
 from heldout.training.config.subclasses import with_base_class_defaults
 from heldout.training.datamodule import TextDataModule
 from heldout.training.distributed.process_group import ProcessGroup
 from heldout.training.hardware import choose_hardware
 from heldout.training.initialization import initialize_weights
+from heldout.training.jobs import continuation
 from heldout.training.jobs.base import Job, TrainedModel
 from heldout.training.module import LanguageModule
 from heldout.training.optim import schedules
 from heldout.training.optim.optimizers import make_optimizer
+from heldout.training.parent import ParentNet, nets_of
 from heldout.training.resume import migrations
 from heldout.training.resume.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from heldout.training.trainer import has_progress_bar, make_trainer, make_user_callbacks
 
-_CLOSING_SECONDS = 1.5  # reserved from a time budget, to start Python, write the run and exit
-
 
 class NeuralJob(Job):
-    def __init__(self, settings: Settings, process_group: ProcessGroup | None = None) -> None:
-        """A mixture passes its own `process_group`, which then outlives this net's fit."""
+    def __init__(
+        self,
+        settings: Settings,
+        process_group: ProcessGroup | None = None,
+        parent: ParentNet | None = None,
+    ) -> None:
+        """A mixture passes its own `process_group`, which then outlives this net's fit.
+
+        If it continues another mixture, it also says which of that one's nets is the `parent`.
+        """
         super().__init__(settings)
+        self._parent = parent or self._open_parent()
         # A net in the user's own configuration is trusted. One from init_from needs trust_code.
         trusted = settings.trust_code or not settings.init_from
         require_trust(settings.model["_target_"], settings.model, trusted)
@@ -73,18 +83,35 @@ class NeuralJob(Job):
         self.deadline: Deadline | None = None
 
     def plan(self, corpus: Corpus) -> None:
-        settings, length = self.settings, self.settings.length
+        length, parent = self.settings.length, self._parent
+        if parent:
+            choices = continuing.inherited(self.settings, self.net_class, corpus, parent)
+            self._choose("Kept from the parent run", choices)
         if not length.minutes:
-            choices = automatic.for_short_text(settings, self.net_class, corpus)
-            automatic.announce("this short text", choices)
-            self.settings = settings.with_choices(choices)
+            choices = automatic.for_short_text(self.settings, self.net_class, corpus)
+            self._choose("Chosen for this short text", choices)
         elif length.follows_clock:
-            planner = self.make_planner(corpus, settings)
+            planner = self.make_planner(corpus, self.settings)
+            closing_seconds = planner.closing_seconds(members=0)
             if not length.planned_ends:  # a resumed run has its plan already
-                choices = planner.plan(settings, planner.seconds_left() - _CLOSING_SECONDS)
-                automatic.announce(f"{length.minutes:g} minutes", choices)
-                self.settings = settings.with_choices(choices)
-            self.deadline = planner.deadline(self.settings, _CLOSING_SECONDS)
+                planner.warn_if_too_short([self.settings], closing_seconds)
+                choices = planner.plan(self.settings, planner.seconds_left() - closing_seconds)
+                self._choose(f"Chosen for {length.minutes:g} minutes", choices)
+            self.deadline = planner.deadline(self.settings, closing_seconds)
+        if parent:
+            choices = continuing.for_length(self.settings, self.net_class, corpus, parent)
+            self._choose("Chosen for trained weights", choices)
+
+    def _choose(self, heading: str, choices: Overrides) -> None:
+        automatic.announce(heading, choices)
+        self.settings = self.settings.with_choices(choices)
+
+    def _open_parent(self) -> ParentNet | None:
+        """Return the net that `init_from` names, unless a checkpoint has taken its place."""
+        init_from = self.settings.init_from
+        if not init_from or hf_model_of(init_from) or self._checkpoint_to_resume():
+            return None
+        return nets_of(Run.open(init_from))[0]
 
     def _require_trainable(self, corpus: Corpus) -> None:
         """Report now what `build` would refuse, before any timing and before other ranks start."""
@@ -97,7 +124,8 @@ class NeuralJob(Job):
         """Start all ranks, which have to agree on a plan, and return their planner."""
         self._require_trainable(corpus)
         self.process_group.join(start_local_ranks=True)
-        return Planner(whole_job, corpus, self.hardware, self.process_group.device)
+        parent_tokens = continuation.tokens_to_rescore(whole_job, corpus)
+        return Planner(whole_job, corpus, self.hardware, self.process_group.device, parent_tokens)
 
     def build(self, corpus: Corpus) -> None:
         meta_network = self._meta_network(corpus.tokenizer.size)
@@ -113,8 +141,12 @@ class NeuralJob(Job):
             used = network.arguments | head
             settings = settings.with_values({"model": settings.model | used})
         self.settings, validation = settings, settings.validation
+        self._earlier = resumed.meta().get("continuation", {}) if resumed else {}
+        if self._parent:
+            self._earlier = self._earlier | self._parent.record(corpus)
+        data_seed = settings.seed + (self._earlier.get("batch_seed", 0) << 32)
         self.data = TextDataModule(
-            corpus, corpus.tokenizer, settings.batch_size, settings.seed, validation.max_tokens
+            corpus, corpus.tokenizer, settings.batch_size, data_seed, validation.max_tokens
         )
         self.module = LanguageModule(
             network,
@@ -140,6 +172,8 @@ class NeuralJob(Job):
             log.info("Resuming from step %d.", step)
         if run and self._owns_process_group and self.deadline and self.deadline.time_budget:
             self.deadline.time_budget.record_in(run)
+        if run and self._earlier:
+            continuation.record(run, **self._earlier)
         recorder = RunRecorder(run, settings.to_config(), settings.origins.chosen)
         callbacks = [*self._core_callbacks(run, recorder), *self._user_callbacks]
         folder = run.folder if run else Path(settings.out or "").expanduser()
@@ -178,7 +212,8 @@ class NeuralJob(Job):
         torch.default_generator.manual_seed(settings.seed)
         network = Network(self.net_class, vocab_size, **settings.model_arguments)
         if not (settings.init_from and self._checkpoint_to_resume()):  # init_from may be gone
-            initialize_weights(network, corpus, settings.init_from)
+            saved_weights = self._parent.weights if self._parent else None
+            initialize_weights(network, corpus, settings.init_from, saved_weights)
         network.require_causal()
         return network
 

@@ -4,7 +4,6 @@ import math
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 from heldout.data.corpus import Corpus
@@ -17,7 +16,9 @@ from heldout.scoring.scorer import make_scores, score_text
 from heldout.scoring.scores import Scores
 from heldout.support.errors import Stopped
 from heldout.training.config.settings import Settings
+from heldout.training.jobs import continuation
 from heldout.training.jobs.base import TrainedModel
+from heldout.training.parent import parent_run
 from heldout.training.signals import stopping_at_once
 
 
@@ -58,8 +59,8 @@ def begin(run: Run, corpus: Corpus, config: Mapping[str, Any], **meta: Any) -> N
 
 def record_ancestry(run: Run, corpus: Corpus, init_from: str | None) -> None:
     """Keep what the run needs of the model that it starts from, and check for leaked text."""
-    parent = Run(Path(init_from)) if init_from else None
-    leakage.record_and_check(run, corpus, parent if parent and parent.exists else None)
+    leakage.record_and_check(run, corpus, parent_run(init_from))
+    continuation.record_parent(run, init_from)
     if init_from:
         save_base_model_files(run, init_from)
 
@@ -76,6 +77,7 @@ def save_results(
     """Write the validation scores and a sample of text, and mark the run as finished."""
     assert trained is not None
     with nullcontext() if settings.model_kind == "ngram" else stopping_at_once():
+        trained = continuation.conclude(run, settings, corpus, trained)
         summary = write_validation_scores(run, corpus, trained)
         if settings.model_kind != "neural":
             write_single_metrics_row(run, summary)
