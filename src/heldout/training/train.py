@@ -15,6 +15,7 @@ from heldout.runs.loading import run_tokenizer
 from heldout.support import machine, user_code
 from heldout.support.errors import Stopped, log, require
 from heldout.training import runtime
+from heldout.training.budget import preparing
 from heldout.training.config.fine_tuning import hf_model_of
 from heldout.training.config.inherited_code import inherited_code
 from heldout.training.config.saved import resumed_run
@@ -45,7 +46,8 @@ def train(settings: Settings) -> Run | None:
             "Ranks cannot share standard input.",
         )
         job.settings = job.settings.with_values({"data": settings.data.with_absolute_paths()})
-        corpus = load_corpus(job.settings)
+        with preparing.warning_if_slow(job.settings):
+            corpus = load_corpus(job.settings)
         job.settings = job.settings.with_values({"data": corpus.data_settings})
         if resumed:
             require_same_job(resumed, job.settings.to_config(), corpus)
