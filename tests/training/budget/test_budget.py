@@ -1,5 +1,6 @@
 """`budget.minutes` and `model=mixture`. A made-up clock stands in for the machine's speed."""
 
+import itertools
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,11 +11,14 @@ from support import HELDOUT, TINY, TINY_MIXTURE, finish, losses, prose, weight_g
 
 from heldout import LanguageModule
 from heldout.cli import advice
+from heldout.data.files import text
 from heldout.models import gate
 from heldout.models.precision import has_bfloat16
 from heldout.runs.folder import Run
+from heldout.support import terminal
 from heldout.training import hardware
 from heldout.training.budget import deadline, speed, time_budget
+from heldout.training.jobs import mixture
 from heldout.training.optim import muon
 
 
@@ -242,6 +246,35 @@ def test_a_timed_mixture_takes_more_nets_for_a_short_text_and_repeats(cli, timed
     machine.step_seconds = 7
     repeat(cli, "run")
     assert weight_gap("run", "again") == 0
+
+
+def test_a_mixture_with_no_time_for_a_net_says_why_and_has_none(cli, timed, machine):
+    said = timed(*TINY_MIXTURE, "budget.minutes=0.05", "out=run").err
+    assert said.index("budget.minutes=0.05 cannot hold") < said.index("no time to train a net")
+    assert machine.used == 0
+    [member] = Run("run").meta()["members"]
+    assert member["name"] == "0-ngram"
+    assert cli("eval", "run", "--json").json()["loss"] == pytest.approx(member["loss"], abs=1e-5)
+    assert cli("report", "run").code == 0
+
+
+def test_a_net_that_harms_a_timed_mixture_is_left_out(timed, machine, monkeypatch):
+    monkeypatch.setattr(mixture, "_LEAST_TOKENS_TO_JUDGE_A_NET", 0)
+    untrained = ["lr_scale=1e-9", "data.split=[0.99,0.01]"]
+    said = timed(*TINY_MIXTURE, *untrained, "budget.minutes=0.3", "out=run").err
+    assert "Leaving out 1-lstm" in said
+    assert "cannot hold" not in said
+    losses = [Run(each).summary()["validation"]["loss"] for each in ("run", "run/members/0-ngram")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+@pytest.mark.parametrize(("minutes", "phrase"), [(1, "cannot hold"), (60, None)])
+def test_slow_tokenizing_is_reported_before_it_ends(timed, own_cache, monkeypatch, minutes, phrase):
+    monkeypatch.setattr(text, "CHUNK_SIZE", 1000)  # each chunk then takes some seconds
+    monkeypatch.setattr(terminal, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    said = timed("model=ngram", "model.order=2", f"budget.minutes={minutes}").err
+    assert said.count("`heldout data`") == bool(phrase)
+    assert not phrase or said.index(phrase) < said.index("Tokenizing:")
 
 
 def test_wrong_settings_of_a_mixture_are_refused_before_any_work(timed):
