@@ -116,6 +116,11 @@ class TokensOnly(Transformer):
         return super().forward(tokens)
 
 
+class TwoInputs(nn.Identity):
+    def forward(self, x, mask):
+        return x
+
+
 class Pooled(nn.Identity):
     def forward(self, x):
         return x[..., :1]
@@ -135,6 +140,7 @@ class LossForEachToken(nn.Identity):
     ("net", "part", "message"),
     [
         (TokensOnly, None, r"forward\(self, tokens, state=None\)"),
+        (Transformer, TwoInputs, r"model\.mlp \(TwoInputs\).*forward\(self, x\)"),
         (Transformer, Pooled, r"model\.mlp \(Pooled\).*\[2, 32, 1\]"),
         (Transformer, Pair, r"a tuple.*auxiliary_loss"),
         (Transformer, LossForEachToken, "must return a scalar"),

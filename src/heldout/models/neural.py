@@ -54,7 +54,10 @@ def import_net(path: str, trust_code: bool) -> type[Net]:
     require_trust(path, {}, trust_code)
     net = import_class(path, f"the net {path}")
     if not (isinstance(net, type) and issubclass(net, Net)):
-        raise HeldoutError(f"{path} is not a net: it must be a subclass of heldout.Net.")
+        raise HeldoutError(
+            f"{path} is not a net: it must be a subclass of heldout.Net. docs/architectures.md "
+            "shows how to adapt a PyTorch model, or to replace only the MLP or the attention."
+        )
     return net
 
 

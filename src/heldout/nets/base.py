@@ -64,6 +64,12 @@ class Net(nn.Module):
         yield from ()
 
 
+def name_of(net: Net) -> str:
+    """Return a net's name for messages, such as "Transformer with SwiGLU"."""
+    parts = sorted({type(part).__name__ for _, part in net.replaced_parts()})
+    return type(net).__name__ + (f" with {' and '.join(parts)}" if parts else "")
+
+
 def _auxiliary_loss_within(module: nn.Module) -> Tensor | float:
     total: Tensor | float = 0.0
     for child in module.children():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heldout.nets.base import Net, copy_module
+from heldout.nets.base import Net, copy_module, name_of
 from heldout.support.errors import HeldoutError, is_out_of_host_memory, log, require
 from heldout.support.importing import describe_error
 
@@ -74,21 +74,26 @@ def _is_close(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).abs().max() <= 1e-3 * second.abs().max())
 
 
-def _name(net: Net) -> str:
-    parts = sorted({type(part).__name__ for _, part in net.replaced_parts()})
-    return type(net).__name__ + (f" with {' and '.join(parts)}" if parts else "")
+def _takes_arguments(module: nn.Module, count: int) -> bool:
+    try:
+        inspect.signature(module.forward).bind(*range(count))
+    except TypeError:
+        return False
+    return True
 
 
 def _require_signature(net: Net) -> None:
-    try:
-        inspect.signature(net.forward).bind("tokens", "state")
-        is_defined = type(net).forward is not Net.forward or "forward" in vars(net)
-    except TypeError:
-        is_defined = False
+    for key, part in net.replaced_parts():
+        require(
+            _takes_arguments(part, 1),
+            f"model.{key} ({type(part).__name__}) must define forward(self, x), from [batch, time, "
+            "width] to the same. It gets no mask and no positions, so wrap one that needs them.",
+        )
+    is_defined = type(net).forward is not Net.forward or "forward" in vars(net)
     require(
-        is_defined,
-        f"{_name(net)} must define forward(self, tokens, state=None), and return (hidden, state). "
-        "A net with no use for a state ignores it, and returns (hidden, None).",
+        is_defined and _takes_arguments(net, 2),
+        f"{name_of(net)} must define forward(self, tokens, state=None), and return (hidden, "
+        "state). A net with no use for a state ignores it, and returns (hidden, None).",
     )
 
 
@@ -121,24 +126,25 @@ def _run(net: Net, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         if isinstance(error, HeldoutError | MemoryError) or is_out_of_host_memory(error):
             raise
         raise HeldoutError(
-            f"{_name(net)} fails on tokens of shape {list(tokens.shape)}: {describe_error(error)}\n"
+            f"{name_of(net)} fails on tokens of shape {list(tokens.shape)}: "
+            f"{describe_error(error)}\n"
             f"It must take any number of rows, and from 1 to context={net.context} tokens in each."
         ) from None
     require(
         isinstance(output, tuple | list) and len(output) == 2,
-        f"{_name(net)}.forward must return the pair (hidden, state), and returned "
+        f"{name_of(net)}.forward must return the pair (hidden, state), and returned "
         f"{_describe(output)}. A net with no use for a state returns (hidden, None).",
     )
     hidden, expected = output[0], [*tokens.shape, net.width]
     require(
         isinstance(hidden, Tensor) and list(hidden.shape) == expected,
-        f"{_name(net)}.forward must return hidden vectors [batch, time, width], here {expected}, "
+        f"{name_of(net)}.forward must return hidden vectors [batch, time, width], here {expected}, "
         f"and returned {_describe(hidden)}. Return every position, and leave out the output layer: "
         "heldout adds its own.",
     )
     require(
         bool(hidden.isfinite().all()),
-        f"{_name(net)} returns NaN or infinity, with a little noise on its initial weights. Look "
+        f"{name_of(net)} returns NaN or infinity, with a little noise on its initial weights. Look "
         "for a division by zero, or for a row of attention in which every position is masked.",
     )
     return hidden, output[1]
@@ -149,12 +155,12 @@ def _require_scalar_auxiliary_loss(net: Net) -> None:
         loss: Any = net.auxiliary_loss()
     except Exception as error:
         raise HeldoutError(
-            f"The auxiliary_loss() of {_name(net)} fails: {describe_error(error)}\nIt takes no "
+            f"The auxiliary_loss() of {name_of(net)} fails: {describe_error(error)}\nIt takes no "
             "arguments, and returns a scalar from the last forward pass."
         ) from None
     require(
         isinstance(loss, int | float) or (isinstance(loss, Tensor) and loss.numel() == 1),
-        f"The auxiliary_loss() of {_name(net)} must return a scalar, and returned "
+        f"The auxiliary_loss() of {name_of(net)} must return a scalar, and returned "
         f"{_describe(loss)}. Return a mean over the batch.",
     )
 
@@ -162,8 +168,8 @@ def _require_scalar_auxiliary_loss(net: Net) -> None:
 def _require_deterministic(net: Net, tokens: Tensor) -> None:
     require(
         torch.allclose(_run(net, tokens)[0], _run(net, tokens)[0], atol=1e-5, rtol=1e-4),
-        f"{_name(net)} gives two outputs for the same tokens in eval mode, so its perplexity could "
-        "not be repeated. Apply dropout and noise only if self.training, and keep no memory "
+        f"{name_of(net)} gives two outputs for the same tokens in eval mode, so its perplexity "
+        "could not be repeated. Apply dropout and noise only if self.training, and keep no memory "
         "between calls outside of `state`.",
     )
 
@@ -182,7 +188,7 @@ def _require_causal(net: Net, tokens: Tensor, vocab_size: int) -> None:
             changed[0, cut:] = others[0, cut:]
             require(
                 torch.allclose(first_row(changed)[:cut], before[:cut], atol=1e-5, rtol=1e-4),
-                f"{_name(net)} sees the future: changing later tokens changed its output at "
+                f"{name_of(net)} sees the future: changing later tokens changed its output at "
                 "earlier ones, so its perplexity would mean nothing. Make it causal.",
             )
         # Windows overlap, so one row holds the future of another.
@@ -190,7 +196,7 @@ def _require_causal(net: Net, tokens: Tensor, vocab_size: int) -> None:
         changed = torch.cat([tokens[:1], others[1:]])
         require(
             torch.allclose(first_row(changed)[compared], before[compared], atol=1e-5, rtol=1e-4),
-            f"{_name(net)} sees the future through the other rows of its batch: changing one row "
+            f"{name_of(net)} sees the future through the other rows of its batch: changing one row "
             "changed the output of another. Keep rows apart. torch's own attention and recurrent "
             "layers need batch_first=True.",
         )
@@ -202,7 +208,7 @@ def _require_same_on_a_prefix(net: Net, window: Tensor) -> None:
     for length in sorted({1, max(1, net.context // 2 - 1)}):
         require(
             _is_close(_run(net, window[:, :length])[0][:1], whole[:, :length]),
-            f"The output of {_name(net)} at a position changes when later tokens or other rows "
+            f"The output of {name_of(net)} at a position changes when later tokens or other rows "
             "are added, so it sees the future or depends on the shape of the batch. In eval mode, "
             "only a row's earlier tokens may count.",
         )
@@ -217,7 +223,7 @@ def _check_state(net: Net, tokens: Tensor) -> None:
             shapes[0] is not None
             and all(shape[:1] == [len(tokens)] for shape in shapes[0])
             and shapes[1] == [[1, *shape[1:]] for shape in shapes[0]],
-            f"{_name(net)} is recurrent, so its state must be a tuple of tensors of fixed size, "
+            f"{name_of(net)} is recurrent, so its state must be a tuple of tensors of fixed size, "
             f"each with the batch first. For {len(tokens)} rows it returned "
             f"{shapes[0] or _describe(state)}.",
         )
@@ -225,7 +231,7 @@ def _check_state(net: Net, tokens: Tensor) -> None:
             _run(net, piece, state)  # to show an error, if there is one
         require(
             continues_from_state(net, tokens),
-            f"{_name(net)} is recurrent, but a text in pieces, each with the state from the one "
+            f"{name_of(net)} is recurrent, but a text in pieces, each with the state from the one "
             "before, gives another output than the whole text. Carry everything in the state, or "
             "set recurrent = False.",
         )
@@ -233,7 +239,7 @@ def _check_state(net: Net, tokens: Tensor) -> None:
         log.warning(
             "The state that %s returns does not continue the text, so generation will reread the "
             "window for each token. Correct the state, or return None in its place.",
-            _name(net),
+            name_of(net),
         )
 
 

@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 import re
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -42,7 +44,9 @@ class Network(nn.Module):
             elif isinstance(part := arguments.get(key), type):  # a saved run can hold only its name
                 self.arguments[key] = {"_target_": class_path(part)}
         self.head_settings = schema.build(HeadSettings, head or {}, "model.head.")
-        self.net = _build_net(net, vocab_size, self.arguments)
+        # A constructor may print, as nanoGPT's does, and standard output is kept for results.
+        with redirect_stdout(sys.stderr):
+            self.net = _build_net(net, vocab_size, self.arguments)
         require_attributes(self.net, vocab_size)
         # The user's own source files, read now so that a later edit does not reach the saved run.
         inside = [self.net] if self.net.gives_logits else self.net.modules()

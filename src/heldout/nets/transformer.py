@@ -171,7 +171,9 @@ class Transformer(Net):
             "embedding_dropout": embedding_dropout,
         }
         self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)
-        # A replaced part may look at earlier positions, and knows nothing of a cache.
+        # A replaced part knows nothing of a cache, and even an MLP may look at earlier positions,
+        # as a causal convolution or a router with a capacity does. No test on sample inputs can
+        # rule that out, so generation gives every part the whole window.
         self._rereads = attention is not None or mlp is not None
         self.blocks = nn.ModuleList()
         for index in range(layers):

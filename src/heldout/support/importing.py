@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,8 @@ def import_class(path: str, description: str) -> Any:
     module_name = module_aliases.get({}).get(top, top) + module_name.removeprefix(top)
     search_current_directory_for(module_name)
     try:
-        module = importlib.import_module(module_name)
+        with redirect_stdout(sys.stderr):  # what a module prints must not mix with results
+            module = importlib.import_module(module_name)
     except Exception as error:  # a user's module can raise anything on import
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         fix = (

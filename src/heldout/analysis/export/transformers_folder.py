@@ -28,8 +28,8 @@ def write(run: Run, path: Path) -> None:
     net = description["class"]
     require(
         net.startswith("heldout.nets."),
-        f"{net} is a net from outside heldout, and its code cannot be copied with all that it "
-        "imports. Only the transformer, the LSTM and fine-tuned models can be exported.",
+        f"{net} is a net from outside heldout. Only the transformer, the LSTM and fine-tuned "
+        "models can be exported. To share this one, copy its run folder.",
     )
     for key in PART_KEYS:
         require(

@@ -4,6 +4,7 @@ from typing import Any
 
 import lightning
 
+from heldout.nets.base import name_of
 from heldout.support.errors import log
 from heldout.support.terminal import ProgressMeter
 from heldout.training.callbacks.recorder import RunRecorder
@@ -25,7 +26,7 @@ class ProgressLog(lightning.Callback):
             length = f"for {steps:,} steps, {steps / summary['steps_per_epoch']:.3g} epochs"
         log.info(
             "Training %s (%s parameters) %s, on %d x %s, %s.",
-            *(type(pl_module.network.net).__name__, f"{summary['parameters']:,}", length),
+            *(name_of(pl_module.network.net), f"{summary['parameters']:,}", length),
             *(summary["ranks"], summary["device"], summary["precision"]),
         )
         for row in self._recorder.history[-1:]:

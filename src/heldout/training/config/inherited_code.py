@@ -33,8 +33,9 @@ def inherited_code(settings: Settings) -> Code:
             "run its own copy of that code, add trust_code=true.",
         )
         log.warning(
-            "Using the copy of %s in %s, and not the present version.",
+            "Using the copy of %s in %s, since the original %s.",
             ", ".join(changed),
             run.folder,
+            "has changed" if has_originals(code) else "is not here",
         )
     return code

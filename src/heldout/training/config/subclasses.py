@@ -5,7 +5,7 @@ import inspect
 from heldout.nets.base import Net
 from heldout.nets.parts import part_class
 from heldout.support import schema
-from heldout.support.errors import log
+from heldout.support.errors import log, require
 from heldout.training.config.defaults import defaults_in
 from heldout.training.config.origins import Origin, origin_of
 from heldout.training.config.settings import Settings
@@ -16,7 +16,11 @@ _SETTINGS_OF_PART = {"attention": ("heads", "attention_dropout"), "mlp": ("mlp_r
 
 def with_base_class_defaults(settings: Settings, net_class: type[Net]) -> Settings:
     """Give a new net the output head of its base class, where its own YAML file names none."""
-    if not net_class.presets or settings.origins.is_inherited or settings.init_from:
+    if settings.origins.is_inherited or settings.init_from:
+        return settings
+    if "model._target_" in settings.origins.typed:
+        _refuse_keys_of_another_net(settings, net_class)
+    if not net_class.presets:
         return settings
     config_name = net_class.presets.config_name
     defaults = defaults_in(f"model/{config_name}")
@@ -27,6 +31,19 @@ def with_base_class_defaults(settings: Settings, net_class: type[Net]) -> Settin
     if not isinstance(head, dict):  # building the network reports that
         return settings
     return settings.with_values({"model.head": defaults["head"] | head})
+
+
+def _refuse_keys_of_another_net(settings: Settings, net_class: type[Net]) -> None:
+    known = {"_target_", "head", *schema.parameters_of(net_class)}
+    left = [key for key in settings.model if f"model.{key}" not in settings.origins.typed]
+    unknown = [key for key in left if key not in known]
+    require(
+        not unknown,
+        f"Overriding model._target_ keeps the other keys of the model's YAML file, and "
+        f"{net_class.__name__} does not take {', '.join(unknown)}.\nWrite `_target_: "
+        f"{settings.model['_target_']}` and its settings in my_configs/model/mine.yaml, and train "
+        "with --config-dir my_configs model=mine.",
+    )
 
 
 def _warn_of_replaced_defaults(settings: Settings, net_class: type[Net], config_name: str) -> None:
