@@ -188,7 +188,7 @@ def test_the_modules_work_with_a_users_own_trainer(text_file):
 
 
 def test_a_net_from_outside_trains_and_loads_only_on_trust(cli, text_file, monkeypatch):
-    guide = (ROOT / "docs/architectures.md").read_text()
+    guide = (ROOT / "tests/released/v2/architectures.md").read_text()
     code, config = (guide.split(f"```{kind}\n")[1].split("```")[0] for kind in ("python", "yaml"))
     Path("my_configs/model").mkdir(parents=True)
     Path("my_configs/model/gru.yaml").write_text(config)
