@@ -15,6 +15,8 @@ from torch import Tensor
 from heldout.data.tokenizers.base import Ids
 from heldout.support.errors import HeldoutError
 
+_STEPS_AT_ONCE = 256  # whose starts are computed together; a whole epoch's would grow with the text
+
 
 class RandomStream(IntEnum):
     DROPOUT = 0
@@ -69,6 +71,13 @@ def token_rows(batch: Any) -> Tensor:
     )
 
 
+def permutation(size: int, random: np.random.Generator) -> Ids:
+    """Return `random.permutation(size)` in the narrowest type, since every rank holds one."""
+    indices = np.arange(size, dtype=np.min_scalar_type(size))
+    random.shuffle(indices)
+    return indices
+
+
 class BatchOrder:
     """Says where in the text each training sequence starts.
 
@@ -86,15 +95,27 @@ class BatchOrder:
         self.tokens, self.context, self.sequences_per_step = tokens, context, sequences_per_step
         self.sequential, self.seed = sequential, seed
         self.steps_per_epoch = max(1, tokens // (context * sequences_per_step))
+        self._epoch: tuple[int, Ids | None, int] | None = None  # the last one, as `_draw` gives it
 
-    def starts(self, epoch: int) -> Ids:  # [steps, sequences_per_step]
-        random = np.random.default_rng([*self.seed, epoch])
+    def starts(self, epoch: int, steps: range | None = None) -> Ids:  # [steps, sequences_per_step]
+        """Return where the sequences of some steps of an epoch start, by default of all steps."""
+        if not self._epoch or self._epoch[0] != epoch:
+            self._epoch = None  # so that two orders are never in memory together
+            self._epoch = self._draw(epoch)
+        _, shuffled, offset = self._epoch
         # Unshuffled, row r of each step follows on from row r of the step before.
-        windows = np.arange(self.steps_per_epoch * self.sequences_per_step)
-        if not self.sequential:
-            random.shuffle(windows)
-        starts = random.integers(self.tokens) + windows * self.context
-        return np.asarray(starts.reshape(self.sequences_per_step, -1).T)
+        first_windows = np.arange(self.sequences_per_step) * self.steps_per_epoch
+        windows = np.array(steps or range(self.steps_per_epoch))[:, None] + first_windows
+        if shuffled is not None:
+            windows = shuffled[windows].astype(np.int64)
+        return np.asarray(offset + windows * self.context)
+
+    def _draw(self, epoch: int) -> tuple[int, Ids | None, int]:
+        """Return the epoch, the order of its windows if they are shuffled, and their offset."""
+        random = np.random.default_rng([*self.seed, epoch])
+        windows = self.steps_per_epoch * self.sequences_per_step
+        shuffled = None if self.sequential else permutation(windows, random)
+        return epoch, shuffled, int(random.integers(self.tokens))
 
     def advance(self, positions: Ids, distances: Ids) -> Ids:
         """Return the positions that lie these distances further on in the text."""
@@ -120,11 +141,14 @@ class TrainingLoader:
         # A generator runs this at its first batch, when Lightning has restored its counters.
         epoch, first_index = self.position()
         order, size = self.order, self.order.sequences_per_step // self.accumulation_steps
-        starts, offsets = order.starts(epoch), np.arange(order.context + 1)
+        steps, offsets = range(0), np.arange(order.context + 1)
         for index in range(first_index, len(self)):
             step, micro_batch = divmod(index, self.accumulation_steps)
+            if step not in steps:
+                steps = range(step, min(step + _STEPS_AT_ONCE, order.steps_per_epoch))
+                starts = order.starts(epoch, steps)
             rows = slice(micro_batch * size + self.rank, (micro_batch + 1) * size, self.world_size)
-            positions = order.advance(starts[step, rows, None], offsets)
+            positions = order.advance(starts[step - steps.start, rows, None], offsets)
             yield Batch(
                 torch.from_numpy(self.tokens[positions].astype(np.int64)),
                 rows,

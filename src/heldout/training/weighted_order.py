@@ -6,10 +6,12 @@ import numpy as np
 
 from heldout.data.tokenizers.base import Ids
 from heldout.support.errors import require
-from heldout.training.batches import BatchOrder
+from heldout.training.batches import BatchOrder, permutation
 
 # A recurrent net reads about this many consecutive tokens of a source before its row moves on.
 _RECURRENT_PASSAGE_TOKENS = 2048
+# A source with more passages is shuffled in a way that takes less memory for each.
+_MANY_PASSAGES = 1 << 16
 
 
 class WeightedBatchOrder(BatchOrder):
@@ -39,11 +41,12 @@ class WeightedBatchOrder(BatchOrder):
         super().__init__(int(ends[-1]), context, sequences_per_step, sequential, seed)
         longest = min(_RECURRENT_PASSAGE_TOKENS // context, self.steps_per_epoch)
         self._steps_per_passage = max(1, longest) if sequential else 1
+        self._passes: dict[int, tuple[int, Ids]] = {}  # each large source's last, and its order
 
-    def starts(self, epoch: int) -> Ids:  # [steps, sequences_per_step]
-        steps = epoch * self.steps_per_epoch + np.arange(self.steps_per_epoch)
+    def starts(self, epoch: int, steps: range | None = None) -> Ids:  # [steps, sequences_per_step]
+        in_run = epoch * self.steps_per_epoch + np.array(steps or range(self.steps_per_epoch))
         # In each round, every row reads one passage.
-        rounds, windows_read = np.divmod(steps, self._steps_per_passage)
+        rounds, windows_read = np.divmod(in_run, self._steps_per_passage)
         supplied = self._passages_before(np.arange(rounds[0], rounds[-1] + 2))
         counts = np.diff(supplied, axis=0)  # [rounds, sources]
         source_of = np.repeat(np.arange(counts.size) % len(self._names), counts.ravel())
@@ -86,6 +89,12 @@ class WeightedBatchOrder(BatchOrder):
         bits = np.random.PCG64([*self.seed, source])
         random = np.random.Generator(bits)
         origin = int(random.random() * size)
+        if per_pass > _MANY_PASSAGES:
+            starts = np.arange(first, end)
+            for number in passes.tolist():
+                own = starts[max(0, number * per_pass - first) : (number + 1) * per_pass - first]
+                own[:] = self._starts_in_pass(source, number, own % per_pass, per_pass)
+            return np.asarray(self._firsts[source] + (origin + starts) % size)
         # Each float takes one draw of the generator, so the earlier passes can be skipped.
         bits.advance(first // per_pass * (per_pass + 1))
         draws = random.random((len(passes), per_pass + 1))
@@ -94,3 +103,13 @@ class WeightedBatchOrder(BatchOrder):
         passages = passes[:, None] * per_pass + draws[:, 1:].argsort(axis=1)
         starts = (origin + shifts + passages * length).ravel()[first % per_pass :][: end - first]
         return np.asarray(self._firsts[source] + starts % size)
+
+    def _starts_in_pass(self, source: int, number: int, places: Ids, per_pass: int) -> Ids:
+        """Return where the passages at these places in one pass over a large source start."""
+        random = np.random.default_rng([*self.seed, source, number + 1])
+        shift = int(random.integers(self.context))
+        if self._passes.get(source, [None])[0] != number:
+            self._passes.pop(source, None)  # so that two orders are never in memory together
+            self._passes[source] = number, permutation(per_pass, random)
+        passages = number * per_pass + self._passes[source][1][places].astype(np.int64)
+        return np.asarray(shift + passages * self._steps_per_passage * self.context)
