@@ -1,6 +1,7 @@
 import socket
 import threading
 import zipfile
+from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
@@ -101,3 +102,77 @@ def test_penn_treebank_has_its_published_counts():
     corpus = prepare(DataSettings("ptb"), TokenizerSettings("word"))
     sizes = [len(split.tokens(corpus.tokenizer)) for split in corpus.splits.values()]
     assert (sizes, corpus.tokenizer.size) == ([929_589, 73_760, 82_430], 10_000)
+
+
+def test_text8_comes_from_its_archive_and_is_cut_in_three(url, monkeypatch, own_cache, cli):
+    content = b" one line of lower case words without an end" * 10
+    official = replace(named.CORPORA["text8"]["all"], sha256=sha256(content), archive=url)
+    monkeypatch.setitem(named.CORPORA, "text8", {"all": official})
+    spans = {
+        split: tuple(each * len(content) // 10**8 for each in span)
+        for split, span in named._SPANS["text8"].items()
+    }
+    monkeypatch.setitem(named._SPANS, "text8", spans)
+    with zipfile.ZipFile("site/file", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("text8", content)
+    assert cli("train", "data=text8", "model=ngram", "out=run").code == 0
+    splits = prepare(DataSettings("text8"), TokenizerSettings("char")).splits.values()
+    assert [e.read().encode() for e in splits] == [content[:396], content[396:418], content[418:]]
+    assert cli("eval", "run", "--split", "test", "--json").json()["tokens"] == 22
+
+
+@pytest.fixture
+def small_wikitext_103(monkeypatch, own_cache):
+    """Gives WikiText-103 the counts of CONTENT, which has 10 tokens of 6 types."""
+    splits = named.CORPORA["wikitext-103"]
+    small = {name: replace(e, tokens=10, types=e.types and 6) for name, e in splits.items()}
+    monkeypatch.setitem(named.CORPORA, "wikitext-103", small)
+
+
+def test_wikitext_103_is_rebuilt_from_the_hubs_rows(small_wikitext_103, monkeypatch, cli):
+    Path("wikitext").mkdir()
+    for split in ("train", "validation", "test"):
+        rows = named.hub_rows(CONTENT.decode())
+        parquet.write_table(pyarrow.table({"text": rows}), f"wikitext/{split}.parquet")
+
+    def load(name, configuration, load=hub.load):
+        assert (name, configuration) == ("Salesforce/wikitext", "wikitext-103-v1")
+        return load("wikitext", None)
+
+    monkeypatch.setattr(hub, "is_reachable", lambda: True)
+    monkeypatch.setattr(hub, "load", load)
+    assert cli("train", "data=wikitext-103", "model=ngram", "out=run").code == 0
+    assert named.read_split("wikitext-103", "train") == CONTENT
+    assert cli("eval", "run", "--split", "test", "--json").json()["tokens"] == 10
+
+
+@pytest.mark.parametrize(
+    ("content", "flaw"),
+    [
+        (CONTENT[2:], "has 9 words and line ends, and should have 10"),
+        (CONTENT.replace(b"Some", b"words"), "has 5 distinct words, and should have 6"),
+        (CONTENT.replace(b"Some", b"Other"), "a copy of toy/other.txt"),
+        (b"\xff", "not UTF-8"),
+    ],
+)
+def test_a_file_without_a_checksum_is_checked_by_its_counts(
+    small_wikitext_103, monkeypatch, content, flaw
+):
+    other = named.CorpusFile("toy/other.txt", sha256(CONTENT.replace(b"Some", b"Other")))
+    monkeypatch.setitem(named.CORPORA, "toy", {"train": other})
+    monkeypatch.setenv("HELDOUT_DATA", "given")
+    path = Path("given/wikitext-103/wiki.train.tokens")
+    path.parent.mkdir(parents=True)
+    path.write_bytes(CONTENT)
+    assert named.locate("wikitext-103", "train") == path
+    path.write_bytes(content)
+    with pytest.raises(HeldoutError, match=flaw):
+        named.locate("wikitext-103", "train")
+
+
+@pytest.mark.corpora
+def test_words_are_counted_as_the_wikitext_paper_counts_them():
+    assert named._count_words(named.locate("wikitext-2", "train")) == (2_088_628, 33_278)
+    for split in ("validation", "test"):  # WikiText-103 has the same articles
+        tokens, _ = named._count_words(named.locate("wikitext-2", split))
+        assert tokens == named.CORPORA["wikitext-103"][split].tokens

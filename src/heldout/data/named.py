@@ -1,20 +1,25 @@
 """The corpora that heldout knows by name, with their download addresses and checksums."""
 
-import io
+import json
 import os
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 from heldout.data import hub, web
-from heldout.data.cache import cache_root, lock_for
+from heldout.data.cache import cache_root, cached, content_hashes, lock_for
+from heldout.data.files.text import read_verbatim
+from heldout.data.tokenizers.word import cut_between_words, split_words
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log, require
 
-_TINYSHAKESPEARE_TRAIN_BYTES = 1_003_854  # the first 90%
-_MAX_DOWNLOAD_BYTES = 1 << 25
+_MAX_DOWNLOAD_BYTES = 1 << 28  # of a file that does not come from the Hub
+_BLOCK_BYTES = 1 << 20
 _GITHUB = "https://raw.githubusercontent.com"
 _PYTORCH_EXAMPLES = f"{_GITHUB}/pytorch/examples/main/word_language_model/data/wikitext-2"
 
@@ -28,10 +33,12 @@ class CorpusFile:
     """One file of a named corpus: its checksum, and the places to get it from."""
 
     path: str  # below HELDOUT_DATA
-    sha256: str
+    sha256: str | None  # None if no checksum is published, and the counts are checked instead
     url: str | None = None
     hub_configuration: str | None = None  # a configuration of the data set Salesforce/wikitext
     archive: str | None = None  # the URL of a zip file that holds it
+    tokens: int | None = None  # the published number of words and line ends
+    types: int | None = None  # the published number of distinct tokens
 
 
 CORPORA = {
@@ -71,6 +78,27 @@ CORPORA = {
             ("test", "test", "173c87a53759e0201f33e0ccf978e510c2042d7f2cb78229d9a50d79b9e7dd08"),
         ]
     },
+    "wikitext-103": {
+        split: CorpusFile(
+            f"wikitext-103/wiki.{stem}.tokens",
+            sha256=None,
+            hub_configuration="wikitext-103-v1",
+            tokens=tokens,
+            types=types,
+        )
+        for split, stem, tokens, types in [
+            ("train", "train", 103_227_021, 267_735),
+            ("validation", "valid", 217_646, None),
+            ("test", "test", 245_569, None),
+        ]
+    },
+    "text8": {
+        "all": CorpusFile(
+            "text8/text8",
+            "6e890197040d37d85beb962ae1f041ff1d9a9ca8d20c7d99c85027eebf51dca7",
+            archive="https://mattmahoney.net/dc/text8.zip",
+        )
+    },
     "ptb": {
         split: CorpusFile(
             f"ptb/ptb.{stem}.txt",
@@ -89,20 +117,52 @@ CORPORA = {
         ]
     },
 }
+# Where each split starts and ends in a corpus of one file. Both are ASCII, so bytes are characters.
+_SPANS = {
+    "tinyshakespeare": {"train": (0, 1_003_854), "validation": (1_003_854, 1_115_394)},
+    "text8": {
+        "train": (0, 90_000_000),
+        "validation": (90_000_000, 95_000_000),
+        "test": (95_000_000, 100_000_000),
+    },
+}
 
 
-def read_split(name: str, split: str) -> bytes:
+@dataclass(frozen=True)
+class FileSpan:
+    """The bytes of a verified file that make up one split."""
+
+    path: Path
+    start: int
+    end: int
+
+    def blocks(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for start in range(self.start, self.end, _BLOCK_BYTES):
+                yield file.read(min(_BLOCK_BYTES, self.end - start))
+
+
+def split_names(name: str) -> tuple[str, ...]:
+    return tuple(_SPANS.get(name) or CORPORA[name])
+
+
+def find_split(name: str, split: str) -> FileSpan:
+    """Returns where a split of a corpus is, and downloads it if need be."""
     require(name in CORPORA, f"There is no corpus {name}. Choose from {', '.join(CORPORA)}.")
-    if name != "tinyshakespeare":
-        return locate(name, split).read_bytes()
     require(
-        split != "test",
+        (name, split) != ("tinyshakespeare", "test"),
         "TinyShakespeare has no test split. To make one, train on its input.txt with "
         "data=custom data.path=FILE data.split=[0.8,0.1,0.1].",
     )
-    whole = locate(name, "all").read_bytes()  # ASCII, so bytes are characters
-    cut = _TINYSHAKESPEARE_TRAIN_BYTES
-    return whole[:cut] if split == "train" else whole[cut:]
+    if name in _SPANS:
+        return FileSpan(locate(name, "all"), *_SPANS[name][split])
+    path = locate(name, split)
+    return FileSpan(path, 0, path.stat().st_size)
+
+
+def read_split(name: str, split: str) -> bytes:
+    return b"".join(find_split(name, split).blocks())
 
 
 def locate(name: str, split: str) -> Path:
@@ -111,10 +171,11 @@ def locate(name: str, split: str) -> Path:
     if folder := os.environ.get("HELDOUT_DATA"):
         provided = Path(folder, official.path).expanduser()
         if provided.exists():
+            flaw = _flaw_of(provided, official)
             require(
-                files.sha256(provided) == official.sha256,
-                f"{provided} is not the official file: its checksum should be SHA-256 "
-                f"{official.sha256}.\nReplace or remove it, or use it as data=custom data.path=...",
+                not flaw,
+                f"{provided} is not the official file: {flaw}.\n"
+                "Replace or remove it, or use it as data=custom data.path=...",
             )
             return provided
     target = cache_root() / "corpora" / official.path
@@ -123,8 +184,8 @@ def locate(name: str, split: str) -> Path:
     with lock_for(target):
         if not _is_intact(target, official):
             if target.exists():
-                log.warning("%s fails its checksum, so it is downloaded again.", target)
-            files.write(target, _download(official, split, target))
+                log.warning("%s is not the official file, so it is downloaded again.", target)
+            _download(official, split, target)
     return target
 
 
@@ -143,49 +204,95 @@ def hub_rows(text: str) -> list[str]:
 
 
 def _is_intact(path: Path, official: CorpusFile) -> bool:
-    return path.exists() and files.sha256(path) == official.sha256
+    return path.exists() and not _flaw_of(path, official)
 
 
-def _download(official: CorpusFile, split: str, target: Path) -> bytes:
+def _flaw_of(path: Path, official: CorpusFile) -> str | None:
+    """Returns how a file differs from the official one, or None if it passes every check."""
+    if official.sha256:
+        is_official = files.sha256(path) == official.sha256
+        return None if is_official else f"its checksum should be SHA-256 {official.sha256}"
+
+    def describe(folder: Path) -> None:
+        (folder / "facts.json").write_text(json.dumps([files.sha256(path), *_count_words(path)]))
+
+    try:
+        folder = cached("word-counts", content_hashes([path]), describe)
+    except UnicodeDecodeError:
+        return "it is not UTF-8 text"
+    digest, tokens, types = json.loads((folder / "facts.json").read_text())
+    # The held-out files of all WikiText corpora hold the same articles, and have the same counts.
+    for other in (each for corpus in CORPORA.values() for each in corpus.values()):
+        if other.sha256 == digest:
+            return f"it is a copy of {other.path}"
+    if tokens != official.tokens:
+        return f"it has {tokens:,} words and line ends, and should have {official.tokens:,}"
+    if official.types not in (None, types):
+        return f"it has {types:,} distinct words, and should have {official.types:,}"
+    return None
+
+
+def _count_words(path: Path) -> tuple[int, int]:
+    """Returns how many tokens the word tokenizer finds in a file, and how many are distinct."""
+    tokens, types = 0, set()
+    for words in map(split_words, cut_between_words(read_verbatim(path))):
+        tokens += len(words)
+        types.update(words)
+    return tokens, len(types)
+
+
+def _download(official: CorpusFile, split: str, target: Path) -> None:
+    """Writes the file from the first source whose copy passes the checks, a block at a time."""
     from http.client import HTTPException
 
-    attempts: dict[str, Callable[[], bytes]] = {}
+    attempts: dict[str, Callable[[], Iterator[bytes]]] = {}
     if official.hub_configuration:
-        attempts["the Hub's Salesforce/wikitext"] = lambda: _from_hub(official, split)
+        attempts["the Hub's Salesforce/wikitext"] = partial(_from_hub, official, split)
     if official.url:
-        attempts[official.url] = lambda: _from_url(str(official.url))
+        attempts[official.url] = partial(_from_url, official.url)
     if official.archive:
-        attempts[official.archive] = lambda: _from_archive(official)
+        attempts[official.archive] = partial(_from_archive, official, target.parent)
     failures = []
     for origin, attempt in attempts.items():
         log.info("Downloading %s from %s", official.path, origin)
         try:
-            content = attempt()
+            with files.atomic(target) as file:
+                file.writelines(attempt())
+                file.flush()
+                flaw = _flaw_of(Path(file.name), official)
+                require(not flaw, f"the download is corrupt ({flaw})")
+            return
         except (OSError, HTTPException, HeldoutError, zipfile.BadZipFile, zlib.error) as error:
             failures.append(f"  {origin}: {str(error).partition(chr(10))[0] or 'no answer'}")
-            continue
-        if files.sha256(content) == official.sha256:
-            return content
-        failures.append(f"  {origin}: the download is corrupt (wrong checksum)")
     raise Unavailable(
         f"Could not get {official.path}:\n" + "\n".join(failures) + f"\nPut that file at {target},"
         f"\nor set HELDOUT_DATA to a folder that holds {official.path}."
     )
 
 
-def _from_hub(official: CorpusFile, split: str) -> bytes:
+def _from_hub(official: CorpusFile, split: str) -> Iterator[bytes]:
     require(hub.is_reachable(), "no answer")
-    rows = hub.load("Salesforce/wikitext", official.hub_configuration)[split]["text"]
-    return "".join(row or " \n" for row in rows).encode()
+    dataset = hub.load("Salesforce/wikitext", official.hub_configuration)[split]
+    for rows in dataset.iter(batch_size=4096):
+        yield "".join(row or " \n" for row in rows["text"]).encode()
 
 
-def _from_archive(official: CorpusFile) -> bytes:
-    with zipfile.ZipFile(io.BytesIO(_from_url(str(official.archive)))) as archive:
-        names = [each for each in archive.namelist() if Path(each).name == Path(official.path).name]
-        require(names, "the archive lacks that file")
-        return archive.open(names[0]).read(_MAX_DOWNLOAD_BYTES)
+def _from_archive(official: CorpusFile, folder: Path) -> Iterator[bytes]:
+    with tempfile.TemporaryFile(dir=folder) as download:
+        download.writelines(_from_url(str(official.archive)))
+        with zipfile.ZipFile(download) as archive:
+            names = [e for e in archive.namelist() if Path(e).name == Path(official.path).name]
+            require(names, "the archive lacks that file")
+            yield from _blocks_of(archive.open(names[0]))
 
 
-def _from_url(url: str) -> bytes:
-    with web.open_url(url) as response:
-        return bytes(response.read(_MAX_DOWNLOAD_BYTES))
+def _from_url(url: str) -> Iterator[bytes]:
+    return _blocks_of(web.open_url(url))
+
+
+def _blocks_of(stream: IO[bytes]) -> Iterator[bytes]:
+    with stream:
+        left = _MAX_DOWNLOAD_BYTES
+        while block := stream.read(min(left, _BLOCK_BYTES)):
+            left -= len(block)
+            yield block

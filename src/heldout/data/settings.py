@@ -34,7 +34,15 @@ class DataSettings:
     """The `data` section of a configuration. configs/data/custom.yaml describes its keys."""
 
     name: Literal[
-        "tinyshakespeare", "wikitext-2", "wikitext-2-raw", "ptb", "python-docs", "custom", "hub"
+        "tinyshakespeare",
+        "wikitext-2",
+        "wikitext-2-raw",
+        "wikitext-103",
+        "text8",
+        "ptb",
+        "python-docs",
+        "custom",
+        "hub",
     ] = "custom"
     path: str | Sequence[str] | None = None
     validation: str | None = None

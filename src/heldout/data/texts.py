@@ -119,8 +119,7 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
     if named_sources := data.named_sources():
         return _join_sources({name: _split_source(name, e) for name, e in named_sources.items()})
     if data.name in named.CORPORA:
-        names = SPLIT_NAMES[:2] if data.name == "tinyshakespeare" else SPLIT_NAMES
-        return _cache_contents({name: named.read_split(data.name, name) for name in names})
+        return _cache_named_corpus(data.name)
     if data.name == "python-docs":
         return _cache_contents(_python_docs())
     given = _given_sources(data.with_absolute_paths())
@@ -272,6 +271,18 @@ def _cache_source(
     if is_cut and not data.shuffle and isinstance(source, sources.Files):
         return {name: dataclasses.replace(e, files=source.files) for name, e in splits.items()}
     return splits
+
+
+def _cache_named_corpus(name: str) -> dict[str, Split]:
+    spans = {split: named.find_split(name, split) for split in named.split_names(name)}
+
+    def write(outputs: list[Path]) -> None:
+        for path, span in zip(outputs, spans.values(), strict=True):
+            with path.open("wb") as file:
+                file.writelines(span.blocks())
+
+    key = [[*content_hashes([span.path]), span.start, span.end] for span in spans.values()]
+    return _cached_splits(tuple(spans), key, write)
 
 
 def _cache_contents(contents: Mapping[str, bytes]) -> dict[str, Split]:

@@ -90,7 +90,8 @@ def record_test_evaluation(text_sha256: str, model_name: str, *model_ids: str) -
 def _known_test_hash(content: bytes, model: Run | str) -> str | None:
     """Return the hash under which this text is known as a test split, if it is one."""
     known = texts.cached_test_hashes()
-    known |= {splits["test"].sha256 for splits in named.CORPORA.values() if "test" in splits}
+    tests = (splits["test"] for splits in named.CORPORA.values() if "test" in splits)
+    known |= {each.sha256 for each in tests if each.sha256}
     if isinstance(model, Run) and model.exists:
         known.add(model.meta()["splits"].get("test", ""))
     # Reading a file adds a final newline, which a split that was cut at a sentence lacks.

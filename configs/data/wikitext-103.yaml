@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /tokenizer: word
+
+data:
+  name: wikitext-103
