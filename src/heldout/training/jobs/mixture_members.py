@@ -66,9 +66,10 @@ class MemberSettings:
         given = {k: v for k, v in self._mixture.net.items() if k in _keys_of(section)}
         typed = {key for key in settings.origins.typed if not key.startswith("model.")}
         parent = self.parent_net(index)
+        start = str(parent.run.folder) if parent and parent.run else settings.init_from
         return dataclasses.replace(
             settings,
-            init_from=parent and str(parent.run.folder if parent.run else settings.init_from),
+            init_from=start if parent else None,
             model=section | given | {"head": section["head"] | given.get("head", {})},
             seed=(settings.seed * 64 + index) % 2**32,
             out=None,
