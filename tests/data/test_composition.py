@@ -68,7 +68,7 @@ def test_a_small_sources_leak_into_another_is_named(cli):
     write_files({"big.txt": small + noise("big", 3000), "small.txt": small, "z.txt": noise(1, 100)})
     result = cli("data", "data=custom", "data.path=[big.txt,small.txt,z.txt]")
     assert float(row(result.out, "validation")[-1][:-1]) < 4  # no warning for the whole
-    assert row(result.out, "small", "validation") == ["500", "3.1%", "100.0%"]
+    assert row(result.out, "small", "validation") == ["500", "3.0%", "100.0%"]  # of 16,500
     assert row(result.out, "z", "validation")[-1] == "0.0%"
     [warning] = re.findall(r".*also occurs.*", result.err)
     assert re.search("100% of the validation text of small .* in that of big", warning)

@@ -69,6 +69,13 @@ def test_one_file_splits_as_a_contiguous_text(text, ratios):
     assert read_splits(path="d", split=ratios) == contiguous
 
 
+@pytest.mark.parametrize("ratios", [None, THREE_WAYS])
+def test_each_files_part_is_a_document_of_its_own(ratios):
+    write_files({f"d/{name}.txt": lines(name, 400) for name in "abc"})
+    for text in read_splits(path="d", split=ratios).values():
+        assert ["".join(speakers(each)) for each, ended in text.documents() if ended] == [*"abc"]
+
+
 def held_out_positions(files, ratios, cap):
     """Return, for each file, a mask of the characters that are not trained on."""
     lengths = np.array([len(text) for text, _ in files])

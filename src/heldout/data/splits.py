@@ -81,6 +81,8 @@ def write_splits(
         ends, written = [array("q") for _ in outputs], [0] * len(outputs)
         file_ends = array("q", [] if shuffle else accumulate(by_file.characters))
         file_lengths = [array("q", [0]) * len(file_ends) for _ in outputs]
+        # A file that is cut short must not run on into the next as one document.
+        ends_at_cuts = split_by == "auto" and len(file_ends) > 1
         position = done = 0  # the characters, and the ends of documents, that have been written
         for split, length in plan:
             files[split].writelines(read_characters(whole, length))
@@ -89,6 +91,8 @@ def write_splits(
             else:
                 first, done = done, bisect_right(recorder.ends, position + length, done)
                 ends[split].extend(e - position + written[split] for e in recorder.ends[first:done])
+                if ends_at_cuts and length and written[split] + length not in ends[split][-1:]:
+                    ends[split].append(written[split] + length)
             _attribute_to_files(position, position + length, file_ends, file_lengths[split])
             position += length
             written[split] += length
