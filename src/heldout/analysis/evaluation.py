@@ -165,6 +165,11 @@ def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
     corpus_name = None if request.data_run else request.data
     run = request.data_run or run
     if corpus_name:
+        require(
+            corpus_name in named.CORPORA,
+            f"There is no corpus {corpus_name}, and no run folder of that name. Choose from "
+            f"{', '.join(named.CORPORA)}, or score a file with --text FILE.",
+        )
         source = named.read_split(corpus_name, request.split_name).decode()
     elif run:
         source = _run_split_text(run, request.split_name)

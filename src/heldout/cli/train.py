@@ -21,7 +21,8 @@ from heldout.training.jobs.mix_runs import mix
 def train(settings: Settings) -> Run | None:
     run = training.train(settings)
     if run is not None:
-        printing.run_result(run)
+        if "sources" in printing.run_result(run):
+            say()  # the next line is no row of their table
         say(f"  {'saved in':<16} {run.folder}")
         sys.stdout.flush()
         for line in advice.suggestions(run):
