@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from heldout.scoring.scores import ScoredSource, Scores
 from heldout.scoring.statistics import (
     SeedLosses,
     block_count,
@@ -139,3 +140,23 @@ def test_the_advised_number_of_seeds_usually_settles_the_difference():
     seeds = int(np.median([seeds_needed(a, b, paired=True) for a, b in pilots]))
     studies = (arms_with_shared_seeds(random, seeds, **spread, gain=0.03) for _ in range(200))
     assert 0.5 < np.mean([difference_interval(a, b, paired=True)[0] > 0 for a, b in studies]) < 0.95
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(16_000, 4000), pytest.param((3000, 3000, 3000, 100), marks=pytest.mark.slow)],
+)
+def test_sources_of_unequal_difficulty_do_not_widen_the_interval(sizes):
+    random, ends, covered = np.random.default_rng(7), np.cumsum(sizes).tolist(), []
+    means = np.repeat(np.arange(len(sizes)) * 2 + 3, sizes)
+    spans = list(itertools.pairwise([0, *ends]))
+    sources = [ScoredSource(str(span), *span, *span, 0, None) for span in spans]
+    for _ in range(TRIALS):
+        losses = means + np.concatenate([correlated(random, size) for size in sizes])
+        lengths = np.ones(ends[-1], int)
+        scores = Scores(b"x" * ends[-1], -losses, lengths, 0, True, None, sources=sources)
+        nats, tokens, text_bytes = scores.blocks()
+        low, high = loss_interval(nats, tokens)
+        covered.append(low < means.mean() < high)
+    assert (nats.sum(), list(tokens)) == (pytest.approx(losses.sum()), list(text_bytes))
+    assert 0.92 <= np.mean(covered) <= 0.98

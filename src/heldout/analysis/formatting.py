@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 MEMBER_HEADER = ["member", "loss alone", "mean weight", "rise in loss without it"]
@@ -70,28 +70,6 @@ def scored_text_name(comparison: Mapping[str, Any]) -> str:
     """Name the text that a comparison is on, as in "the test split of ptb"."""
     split, data = comparison["split"], comparison["data"]
     return f"the text {data}" if split == "text" else f"the {split} split of {data}"
-
-
-def comparison_header(comparison: Mapping[str, Any]) -> list[str]:
-    return ["run", "settings", comparison["unit"], "perplexity", "difference [95%]", "verdict"]
-
-
-def comparison_rows(comparison: Mapping[str, Any]) -> Iterator[list[str]]:
-    for run, difference in zip(comparison["runs"], [None, *comparison["differences"]], strict=True):
-        seeds = len(run["members"])
-        difference_text = ""
-        if difference and math.isfinite(difference["difference"]):
-            difference_text = f"{difference['difference']:+.4f}"
-            if difference["ci95"]:
-                difference_text += " [{:+.4f}, {:+.4f}]".format(*difference["ci95"])
-        yield [
-            run["name"] + (f" ({seeds} seeds)" if seeds > 1 else ""),
-            settings_text(run["settings"]),
-            number(run["value"], 4) + ("" if run["spread"] is None else f" ± {run['spread']:.4f}"),
-            number(run["perplexity"]),
-            difference_text,
-            difference["verdict"] if difference else "lowest loss",
-        ]
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:

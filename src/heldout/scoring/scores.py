@@ -138,18 +138,21 @@ class Scores:
     def blocks(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
         """Return the nats, tokens and bytes of each block of the bootstrap.
 
-        Blocks are cut by bytes, so they are the same for every tokenizer.
+        Blocks are cut by bytes, so they are the same for every tokenizer. With several sources,
+        each block takes an equal slice of every one. Their shares are fixed, so that one source is
+        harder than another must not count as noise.
         """
-        edges = block_edges(len(self.text))
-        count = len(edges) - 1
+        source_ends = [each.byte_end for each in self.sources] or [len(self.text)]
+        edges = _slice_edges(np.diff(source_ends, prepend=0))
+        count = (len(edges) - 1) // len(source_ends)
         nats, tokens, offset = np.zeros(count), np.zeros(count), 0
         for start in range(0, len(self.log_probs), _SLICE):
             ends = offset + np.cumsum(self.byte_lengths[start : start + _SLICE], dtype=np.int64)
-            block = np.searchsorted(edges[1:-1], ends)
+            block = np.searchsorted(edges[1:-1], ends) % count
             nats -= np.bincount(block, self.log_probs[start : start + _SLICE], count)
             tokens += np.bincount(block, minlength=count)
             offset = int(ends[-1])
-        return nats, tokens, np.diff(edges).astype(np.float64)
+        return nats, tokens, np.diff(edges).reshape(-1, count).sum(0, dtype=np.float64)
 
     def summary(self) -> dict[str, Any]:
         """Return the metrics that `eval --json` prints and summary.json holds."""
@@ -219,6 +222,17 @@ def block_edges(text_bytes: int) -> NDArray[np.int64]:
     """Return the byte offsets at which the bootstrap cuts a text, with 0 and its end."""
     count = statistics.block_count(text_bytes)
     return np.arange(count + 1) * text_bytes // count
+
+
+def _slice_edges(source_bytes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the offsets that cut each source into as many slices as there are blocks."""
+    total = int(source_bytes.sum())
+    # The size of the source that a random byte is in, so that most slices are long enough.
+    typical = sum(size**2 for size in source_bytes.tolist()) // max(1, total)
+    count = max(statistics.block_count(typical), statistics.MIN_BLOCKS)
+    count = min(count, statistics.block_count(total))
+    starts = source_bytes.cumsum() - source_bytes
+    return np.append(starts[:, None] + np.arange(count) * source_bytes[:, None] // count, total)
 
 
 def with_sources(

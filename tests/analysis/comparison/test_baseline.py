@@ -143,11 +143,13 @@ def test_an_unclear_difference_says_what_would_settle_it(cli, make_seeds):
 
 
 def test_no_number_of_seeds_makes_up_for_a_short_text(cli, make_seeds):
-    make_seeds("s/base", [{"a": 2.0, "b": 2.0}] * 3)
-    make_seeds("s/deep", [{"a": 1.9, "b": 2.098}] * 3, DEEP)  # the parts of the text disagree
+    make_seeds("s/base", [2.0] * 3)
+    # The halves of the text disagree. Only one row calls them sources, so they count as none.
+    make_seeds("s/deep", [{"a": 1.9, "b": 2.098}] * 3, DEEP)
     result = cli("compare", "s", *BASELINE, "--json").json()
     [difference] = result["differences"]
     assert (difference["seeds_needed"], difference["needs_more_text"]) == (None, True)
+    assert difference["sources"] == {}
     assert "too short for any number of seeds" in " ".join(result["notes"])
 
 
@@ -157,11 +159,12 @@ def test_a_change_that_helps_on_average_and_harms_a_source_shows_as_such(cli, ma
     result = cli("compare", "s", *BASELINE, "--json").json()
     [whole] = result["differences"]
     assert (whole["difference"], whole["verdict"]) == (pytest.approx(-0.225), "better")
+    assert margin(whole) < 0.005  # that the sources disagree is no noise, and would give 0.1
     assert {name: (d["difference"], d["verdict"]) for name, d in whole["sources"].items()} == {
         "code": (pytest.approx(-0.5), "better"),
         "law": (pytest.approx(0.05, abs=1e-6), "worse"),
     }
     assert result["runs"][0]["sources"]["law"]["value"] == pytest.approx(3.05)
-    assert result["notes"][0].startswith("s/deep0 is worse than s/base0 on law.")
+    assert result["notes"][0].startswith("s/deep0 is worse than s/base0 on law, although")
     assert "| law | s/deep0 | 3.0500" in cli("compare", "s", *BASELINE, "--markdown").out
     assert "sources.law.verdict" in cli("compare", "s", *BASELINE, "--csv").out

@@ -29,11 +29,7 @@ def seed_losses(group: SeedGroup, unit: str, scores: Sequence[Scores] | None = N
 
 
 def source_losses(groups: Sequence[SeedGroup], unit: str) -> list[dict[str, SeedLosses]]:
-    """Return each row's losses on each source, if all runs divide the text into the same ones."""
-    runs = [each for group in groups for each in group]
-    layouts = {tuple((s.name, s.byte_end) for s in each.scores.sources) for each in runs}
-    if len(layouts) > 1:
-        return [{} for _ in groups]
+    """Return each row's losses on each source. All runs must have the same sources."""
     losses = []
     for group in groups:
         parts = [each.scores.by_source() for each in group]

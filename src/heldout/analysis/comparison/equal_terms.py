@@ -17,7 +17,17 @@ def on_equal_terms(scored_runs: Sequence[ScoredRun]) -> list[ScoredRun]:
     """Pick, for runs on one text, saved scores with the same end tokens and if possible window."""
     equal = _with_shared_window(_with_same_end_tokens(list(scored_runs)))
     _require_same_end_tokens(equal)
-    return equal
+    return _with_same_sources(equal)
+
+
+def _with_same_sources(scored_runs: list[ScoredRun]) -> list[ScoredRun]:
+    """Drop the sources unless all runs have the same, since the bootstrap's blocks follow them."""
+    if len({tuple((s.name, s.byte_end) for s in each.scores.sources) for each in scored_runs}) < 2:
+        return scored_runs
+    return [
+        dataclasses.replace(each, scores=dataclasses.replace(each.scores, sources=()))
+        for each in scored_runs
+    ]
 
 
 def _end_tokens_differ(scored_runs: Sequence[ScoredRun]) -> bool:

@@ -207,10 +207,9 @@ def opposed_sources(differences: Sequence[Mapping[str, Any]]) -> list[str]:
                 n for n, own in each["sources"].items() if own["verdict"].startswith(verdict)
             ]
             if sources and overall != verdict:
-                direction = "lower" if each["difference"] < 0 else "higher"
                 notes.append(
-                    f"{each['a']} is {verdict} than {each['b']} on {listed(sources)}. On the whole "
-                    f"text its loss is {direction} ({each['verdict']})."
+                    f"{each['a']} is {verdict} than {each['b']} on {listed(sources)}, although the "
+                    f'verdict on the whole text is "{each["verdict"]}".'
                 )
     return notes
 

@@ -35,8 +35,6 @@ from heldout.scoring.scores import exp
 from heldout.scoring.statistics import SeedLosses
 from heldout.support.errors import require
 
-__all__ = ["NATS_PER_TOKEN", "seed_losses"]
-
 
 @dataclass(frozen=True)
 class Comparison:
@@ -85,11 +83,6 @@ def as_json(comparisons: Sequence[Comparison]) -> dict[str, Any]:
     if not comparisons[0].by:
         return comparisons[0].result
     return {"groups": [{"by": each.by} | each.result for each in comparisons]}
-
-
-def compare(runs: Sequence[ScoredRun]) -> Comparison:
-    require_same_text(runs)
-    return compare_all(runs, CompareOptions())[0]
 
 
 def compare_all(runs: Sequence[ScoredRun], options: CompareOptions) -> list[Comparison]:
