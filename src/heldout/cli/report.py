@@ -47,7 +47,8 @@ def _figures_folder(name: str | None) -> Path | None:
     if name is None:
         return None
     folder = Path(name).expanduser()
-    is_file = folder.is_file() or folder.suffix.lower() in (".pdf", ".svg", ".png", ".csv")
+    is_file = any(each.is_file() for each in (folder, *folder.parents))
+    is_file |= folder.suffix.lower() in (".pdf", ".svg", ".png", ".csv")
     require(
         name and not is_file,
         f"--figures takes a folder, in which each chart gets its own files, and {name!r} is not "

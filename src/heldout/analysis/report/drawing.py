@@ -179,9 +179,11 @@ def _draw_intervals(axes: Axes, chart: Chart) -> float:
             axes.plot(point.y, row, **_look(series), markerfacecolor=fill)
     labels = [_literal(name, _CATEGORY_COLUMNS) for name in categories]
     axes.set_yticks(range(len(labels)), labels)
-    axes.set(xlabel=_literal(chart.y_label, 32), ylim=(len(labels) - 0.5, -0.5))
+    # Beside long category names, the axis is too short for its name and its unit on one line.
+    name = _literal(chart.y_label).replace(" (", "\n(")
+    axes.set(xlabel=name, ylim=(len(labels) - 0.5, -0.5))
     if chart.x_label != "row":
-        axes.set_ylabel(_literal(chart.x_label, 28))
+        axes.set_ylabel(_literal(chart.x_label, 14 if len(labels) < 6 else 28))
     axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.grid(False, axis="y")
     lines = max(label.count("\n") + 1 for label in labels)

@@ -12,6 +12,7 @@ from heldout.analysis.comparison.ranking import compare_all
 from heldout.analysis.comparison.scored_runs import ScoredRun
 from heldout.analysis.formatting import number
 from heldout.analysis.report import charts, drawing
+from heldout.analysis.report.compute import loss_against_compute
 from heldout.analysis.report.differences import MIN_PIECES
 from heldout.analysis.report.drawing import Chart
 from heldout.analysis.report.headline import headline_of
@@ -37,14 +38,14 @@ def write_report(
     """Write one self-contained HTML page, and its charts into the folder `figures`.
 
     The page opens with the sentences in `findings` and `warnings`. It then explains the result of
-    `headline`, which by default is the best row of the first comparison.
+    `headline`, which by default is the best row on the first text.
     """
     options = options or CompareOptions()
     sections = sections_of(compare_all(runs, options), options)
     has_overview = len(sections) > 1 and sections[0].has_baseline
     views = [view_of(section, with_differences=not has_overview) for section in sections]
     overview = charts.across(sections) if has_overview else []
-    overview += charts.compute(sections, options)
+    overview += loss_against_compute(sections, options)
     section, row = _headline_row(sections, headline)
     page = _template().render(
         title=", ".join(dict.fromkeys(each.comparison.result["data"] for each in sections)),
@@ -83,7 +84,8 @@ def _template() -> jinja2.Template:
 def _headline_row(sections: Sequence[Section], run: ScoredRun | None) -> tuple[Section, Row]:
     rows = [(section, row) for section in sections for row in section.rows]
     named = (pair for pair in rows if run and run.name in pair[1].result["members"])
-    return next(named, rows[0])
+    comparable = (pair for pair in rows if pair[0].axis == sections[0].axis)
+    return next(named, None) or min(comparable, key=lambda pair: pair[1].result["value"])
 
 
 def _own_findings(sections: Sequence[Section]) -> list[str]:

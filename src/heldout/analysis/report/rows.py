@@ -7,6 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from heldout.analysis.comparison.differences import NATS_PER_TOKEN
 from heldout.analysis.comparison.options import CompareOptions
 from heldout.analysis.comparison.ranking import Comparison
 from heldout.analysis.comparison.seed_groups import SeedGroup
@@ -62,6 +63,13 @@ class Section:
     @property
     def unit(self) -> str:
         return str(self.comparison.result["unit"])
+
+    @property
+    def axis(self) -> tuple[str, ...]:
+        """A value that two comparisons share if their losses can be set side by side."""
+        protocol = self.rows[0].group[0].scores.protocol
+        tokenizer = protocol.tokenizer_sha256 if self.unit == NATS_PER_TOKEN else ""
+        return protocol.text_sha256, self.unit, tokenizer
 
     @property
     def reference(self) -> Row:

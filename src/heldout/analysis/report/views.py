@@ -74,13 +74,12 @@ def view_of(section: Section, with_differences: bool) -> View:
         changes.append(_change_text(row, difference))
         for grouping, (*_, split) in zip(groupings, _GROUPINGS, strict=True):
             grouping.categories.append((row, split(difference)))
-    costs = tables.cost_table(result)
     return View(
         section=section,
         text_name=scored_text_name(result),
         losses=_loss_table(section),
         sources=_source_table(section),
-        costs=costs and costs._replace(rows=[["", *cells[1:]] for cells in costs.rows]),
+        costs=_cost_table(section),
         mixtures=[(row, table) for row in section.rows if (table := _member_table(section, row))],
         warnings=warnings,
         notes=[note for note in result["notes"] if note not in warnings],
@@ -114,13 +113,20 @@ def _loss_table(section: Section) -> Table:
     return Table(["model", *header[2:]], rows, [index - 1 for index in numeric])
 
 
+def _cost_table(section: Section) -> Table | None:
+    if not (table := tables.cost_table(section.comparison.result)):
+        return None
+    rows = [["", *cells[1:]] for cells in table.rows]
+    return Table(["model", *table.header[1:]], rows, table.numeric)
+
+
 def _source_table(section: Section) -> Table | None:
     table = tables.source_table(section.comparison.result)
     if not (table and section.others):
         return None
     labels = {row.result["name"]: row.label for row in section.rows}
     rows = [[source, labels[name], *rest] for source, name, *rest in table.rows]
-    return table._replace(rows=rows)
+    return Table(["source", "model", *table.header[2:]], rows, table.numeric)
 
 
 def _member_table(section: Section, row: Row) -> Table | None:
