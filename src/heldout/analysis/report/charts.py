@@ -15,7 +15,6 @@ from heldout.analysis.report.positions import loss_by_position
 from heldout.analysis.report.rows import Row, Section
 
 _LOSS = "loss (nats per token)"
-_INTERVALS = "Bars are 95% intervals. A point is hollow if its interval includes zero."
 
 
 def training(section: Section) -> Chart | None:
@@ -30,13 +29,6 @@ def training(section: Section) -> Chart | None:
                 series.append(Series(row.label, row.style, points, kind == "training"))
     if not series:
         return None
-    # The first steps' losses are so high that they would flatten the rest.
-    shown = [
-        point.y
-        for each in series
-        for point in each.points[len(each.points) // 10 if each.is_background else 0 :]
-    ]
-    margin = 0.06 * (max(shown) - min(shown)) or 0.1
     return Chart(
         "training",
         "Loss during training",
@@ -45,7 +37,7 @@ def training(section: Section) -> Chart | None:
         "epoch",
         _LOSS,
         series,
-        y_range=(min(shown) - margin, max(shown) + margin),
+        y_range=loss_range(series, at_least=0.02),
         line_names=("validation text", "training text"),
     )
 
@@ -62,9 +54,6 @@ def position(section: Section) -> Chart | None:
             series.append(Series(row.label, row.style, points))
     if not series:
         return None
-    losses = [point.y for each in series for point in each.points]
-    low, high = min(losses), max(losses)
-    margin = 0.06 * (high - low) or 0.1
     return Chart(
         "loss-by-position",
         "Loss by position in the window",
@@ -73,8 +62,7 @@ def position(section: Section) -> Chart | None:
         "position in the window (tokens)",
         _LOSS,
         series,
-        # A floor on the range, so that noise does not fill the chart and pass for a trend.
-        y_range=(min(low - margin, 0.85 * high), max(high + margin, 1.15 * low)),
+        y_range=loss_range(series, at_least=0.2),
     )
 
 
@@ -94,7 +82,7 @@ def differences(sections: Sequence[Section]) -> Chart | None:
     return Chart(
         "differences",
         "Difference from the baseline" if first.has_baseline else "Difference from the best",
-        f"Left of zero is better than {_reference_name(sections)}. {_INTERVALS}",
+        _difference_caption(sections),
         "row",
         _difference_label(first),
         [Series(*key, each) for key, each in points.items()],
@@ -120,7 +108,7 @@ def sources(section: Section) -> Chart | None:
         finite = {name: each for name, each in parts.items() if math.isfinite(each["difference"])}
         if points := [_difference_point(*each) for each in finite.items()]:
             series.append(Series(row.label, row.style, points))
-    caption = f"Left of zero is better than {section.reference.label}. {_INTERVALS}{left_out}"
+    caption = _difference_caption([section]) + left_out
     names = "difference-by-source", "Difference by source", caption
     return Chart(*names, "source", _difference_label(section), series) if series else None
 
@@ -152,6 +140,22 @@ def breakdown(section: Section, grouping: Breakdown) -> Chart | None:
     return Chart(*names, grouping.label, _difference_label(section), series)
 
 
+def loss_range(series: Sequence[Series], at_least: float) -> tuple[float, float]:
+    """Return the limits of a loss axis, which span `at_least` that share of the loss.
+
+    Without such a floor, noise would fill the chart and pass for a trend.
+    """
+    # The first steps' training losses are so high that they would flatten the rest.
+    shown = [
+        point.y
+        for each in series
+        for point in each.points[len(each.points) // 10 if each.is_background else 0 :]
+    ]
+    middle = (min(shown) + max(shown)) / 2
+    span = max(1.12 * (max(shown) - min(shown)), at_least * middle) or 0.2
+    return middle - span / 2, middle + span / 2
+
+
 def _has_steps(row: Row) -> bool:
     return any(each["step"] for each in row.group[0].run.metrics())
 
@@ -167,9 +171,13 @@ def _curves(
         middle_steps = [(row["first_step"] - 1 + row["last_step"]) / 2 for row in loss_curve]
         middles = np.interp(middle_steps, steps, epochs).tolist()
         losses = [row["train_loss"] for row in loss_curve]
-    return {
-        "training": [(x, y) for x, y in zip(middles, losses, strict=True) if y is not None],
+    curves = {
+        "training": list(zip(middles, losses, strict=True)),
         "validation": [(row["epoch"], row["val_loss"]) for row in metrics],
+    }
+    return {
+        kind: [(x, y) for x, y in curve if y is not None and math.isfinite(y)]
+        for kind, curve in curves.items()
     }
 
 
@@ -196,6 +204,10 @@ def _difference_label(section: Section) -> str:
     return f"difference in loss ({section.unit})"
 
 
-def _reference_name(sections: Sequence[Section]) -> str:
+def _difference_caption(sections: Sequence[Section]) -> str:
     names = {section.reference.label for section in sections}
-    return names.pop() if len(names) == 1 else "the baseline"
+    name = names.pop() if len(names) == 1 else "the baseline"
+    return (
+        f"Each point is a model's loss minus that of {name}, so further left is better. Bars are "
+        "95% intervals. A point is hollow if its interval includes zero."
+    )

@@ -9,6 +9,7 @@ from typing import Any
 from heldout.analysis.comparison.options import CompareOptions
 from heldout.analysis.comparison.settings import chosen_settings
 from heldout.analysis.formatting import settings_text
+from heldout.analysis.report.charts import loss_range
 from heldout.analysis.report.drawing import Chart, Point, Series
 from heldout.analysis.report.rows import Row, Section, without_hashes
 
@@ -41,6 +42,7 @@ def loss_against_compute(sections: Sequence[Section], options: CompareOptions) -
             f"loss ({section.unit})",
             series,
             log_x=True,
+            y_range=loss_range(series, at_least=0.02),
         )
         for number, (section, series) in enumerate(found, 1)
     ]

@@ -16,6 +16,7 @@ from heldout.analysis.formatting import settings_text
 # These are hashes or hold one. They stand only in the folded part of the page.
 _HASHES = ("code", "members", "start", "text", "resumed")
 _MAX_LABEL = 48
+RUNNING = " (running)"  # ends the label of a job that is still training
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Row:
     def details(self) -> str:
         """What its label leaves out: the name that notes call it by, its seeds and its settings."""
         name, settings = self.result["name"], without_hashes(self.result["settings"])
+        if settings.get("model") == self.label:
+            del settings["model"]
         typed = (settings_text({key: value}) for key, value in settings.items())
         parts = [
             name if name not in self.label else "",
@@ -122,7 +125,7 @@ def _labels(comparison: Comparison, options: CompareOptions) -> list[str]:
         is_from_sweep = len(group) > 1 or group[0].run.folder.name.isdigit()
         is_apt = is_from_sweep and 0 < len(text) <= _MAX_LABEL
         label = group[0].arm or (text if is_apt else folders[index])
-        labels.append(label + " (running)" * group[0].is_running)
+        labels.append(label + RUNNING * group[0].is_running)
     counts = Counter(labels)
     return [
         label if counts[label] == 1 or label == folder else f"{label} ({folder})"

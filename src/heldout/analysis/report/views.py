@@ -1,6 +1,7 @@
 """What the report shows of one comparison: its tables, its charts, and where each change helps."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from heldout.analysis.formatting import MEMBER_HEADER, member_rows, scored_text_
 from heldout.analysis.report import charts, passages
 from heldout.analysis.report.differences import TextDifference
 from heldout.analysis.report.drawing import MAX_SERIES, Chart
-from heldout.analysis.report.rows import Row, Section
+from heldout.analysis.report.rows import RUNNING, Row, Section
 
 _GROUPINGS = (
     ("frequency", "By token frequency", "occurrences in the text", TextDifference.by_frequency),
@@ -53,11 +54,7 @@ class View:
 def view_of(section: Section, with_differences: bool) -> View:
     """Gather a comparison's part of the page. Its chart of differences may stand elsewhere."""
     result = section.comparison.result
-    warnings = [
-        *section.comparison.leakage_warnings,
-        *notes.running_jobs(result["runs"]),
-        *notes.opposed_sources(result["differences"]),
-    ]
+    as_noted = _warnings(section, lambda row: row.result["name"])
     own_charts = [
         charts.differences([section]) if with_differences else None,
         charts.sources(section),
@@ -81,13 +78,13 @@ def view_of(section: Section, with_differences: bool) -> View:
         sources=_source_table(section),
         costs=_cost_table(section),
         mixtures=[(row, table) for row in section.rows if (table := _member_table(section, row))],
-        warnings=warnings,
-        notes=[note for note in result["notes"] if note not in warnings],
+        warnings=_warnings(section, lambda row: row.label.removesuffix(RUNNING)),
+        notes=[note for note in result["notes"] if note not in as_noted],
         charts=[chart for chart in own_charts if chart],
         breakdowns=[chart for each in groupings if (chart := charts.breakdown(section, each))],
         changes=changes,
         not_split=not_split,
-        remark=f" Only the best {MAX_SERIES} changes are shown." * (len(rows) > MAX_SERIES),
+        remark=_remark(rows),
     )
 
 
@@ -95,15 +92,38 @@ def finding(section: Section, row: Row) -> str:
     """Say in a sentence how a change differs from the baseline."""
     assert row.difference is not None
     value, interval = row.difference["difference"], row.difference["ci95"]
-    subject = f"With {section.condition}, {row.label}" if section.condition else row.label
+    place = f" at {section.condition}" if section.condition else ""
+    subject = f"Compared with {section.reference.label}{place}, {row.label}"
     if not math.isfinite(value):
-        return f"{subject} cannot be compared with {section.reference.label}: a loss is infinite."
+        return f"{subject} cannot be judged, because a loss is infinite."
     bounds = " (95% interval: {:+.4f} to {:+.4f})".format(*interval) if interval else ""
     cost = cost_phrase(row.result, section.reference.result)
     return (
-        f"{subject} changes the loss of {section.reference.label} by {value:+.4f} {section.unit}"
+        f"{subject} changes the loss by {value:+.4f} {section.unit}"
         f"{bounds}{', ' + cost if cost else ''}. Verdict: {row.difference['verdict']}."
     )
+
+
+def _warnings(section: Section, name: Callable[[Row], str]) -> list[str]:
+    """Return those notes of `compare` that belong at the top of the page."""
+    rows = [{**row.result, "name": name(row)} for row in section.rows]
+    differences = [
+        {**row.difference, "a": name(row), "b": name(section.reference)}
+        for row in section.rows
+        if row.difference
+    ]
+    leakage = section.comparison.leakage_warnings
+    return [*leakage, *notes.running_jobs(rows), *notes.opposed_sources(differences)]
+
+
+def _remark(rows: list[Row]) -> str:
+    """Return the limits of the charts that show where these changes help."""
+    remarks = []
+    if any(row.difference and not row.difference["counts_seeds"] for row in rows[:MAX_SERIES]):
+        remarks.append("With one seed, the intervals do not count the variation between seeds.")
+    if len(rows) > MAX_SERIES:
+        remarks.append(f"Only the best {MAX_SERIES} changes are shown.")
+    return " ".join(remarks)
 
 
 def _loss_table(section: Section) -> Table:
