@@ -89,6 +89,29 @@ def test_the_headline_of_a_group_of_seeds_is_their_mean(cli, trained):
     assert math.log(high) - loss == pytest.approx(12.706 * 0.1, rel=0.1)  # Student's t, one degree
 
 
+def test_the_worked_example_is_a_passage_of_the_text_with_its_own_probabilities():
+    text = b"one two abcdef three four"
+    probabilities = np.full(len(text), 0.25)
+    probabilities[8:14] = [1 / 2, 1 / 8, 1 / 4, 1 / 4, 1, 1 / 16]
+    example = passages.worked_example(scores_of(np.log(probabilities), text))
+    assert example.before == "one two "
+    assert [token for token, _ in example.tokens] == list("abcdef")
+    assert [probability for _, probability in example.tokens] == pytest.approx(probabilities[8:14])
+    assert example.perplexity == pytest.approx(4)
+
+
+def test_the_page_explains_its_result_and_folds_hashes_away(cli, make_run):
+    for folder, code in [("old", "e1855048"), ("new", "0badc0de")]:
+        run = make_run(folder, 2.0)
+        run.update_meta(training=run.meta()["training"] | {"code": code})
+    assert cli("report", "old", "new").code == 0
+    shown, _, folded = Page("report.html").text.partition("Methods")
+    assert "A token here is one character." in shown
+    assert "Lower is better" in shown
+    assert "code=e1855048" in folded
+    assert "e1855048" not in shown
+
+
 @pytest.mark.parametrize("name", ["figure.pdf", "page.html.gz", "notes.docx", "page.bz2"])
 def test_a_name_that_promises_another_format_is_refused(cli, trained, name):
     assert cli("report", trained["ngram"], "--out", name).refused(

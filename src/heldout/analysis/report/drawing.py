@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.style
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -118,6 +119,15 @@ def write_files(chart: Chart, folder: Path) -> None:
     for cells in lines:
         writer.writerow(escape_formula(printable(c)) if isinstance(c, str) else c for c in cells)
     files.write(folder / f"{chart.name}.csv", table.getvalue())
+
+
+def missing_characters(charts: Sequence[Chart]) -> str:
+    """Return the characters of the charts' names that the font of the PDF files lacks."""
+    font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
+    names = [series.name for chart in charts for series in chart.series]
+    names += [name for chart in charts for name in chart.categories]
+    characters = dict.fromkeys(" ".join(printable(" ".join(names)).split()))
+    return "".join(each for each in characters if not font.get_char_index(ord(each)))
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from heldout.analysis.report.provenance import compare_command, provenance_of
 from heldout.analysis.report.rows import Row, Section, sections_of
 from heldout.analysis.report.views import View, finding, view_of
 from heldout.support import files
+from heldout.support.errors import log
 from heldout.support.terminal import printable
 
 _MAX_FINDINGS = 6  # more are easier to read in the tables
@@ -65,8 +66,19 @@ def write_report(
     )
     files.write(path, printable(page))
     if figures:
-        for chart in [*overview, *_named_by_condition(views)]:
-            drawing.write_files(chart, figures)
+        _write_figures([*overview, *_named_by_condition(views)], figures)
+
+
+def _write_figures(all_charts: Sequence[Chart], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for chart in all_charts:
+        drawing.write_files(chart, folder)
+    if not all_charts:
+        log.warning("There are no charts for %s. A chart needs a net, or two models.", folder)
+    if missing := drawing.missing_characters(all_charts):
+        log.warning(
+            "The PDF files show boxes for %s, which their font lacks. Use the SVG files.", missing
+        )
 
 
 def _template() -> jinja2.Template:

@@ -1,0 +1,141 @@
+"""The report's comparisons, read back from the CSV files of --figures."""
+
+import csv
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from heldout import LanguageModule
+from heldout.analysis.report import drawing
+from heldout.runs.folder import Run
+
+DIFFERENCE, LOSS = "difference in loss (nats per token)", "loss (nats per token)"
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Leaves the charts blank, since drawing takes most of a report's time."""
+    monkeypatch.setattr(drawing, "_drawn", lambda chart: nullcontext())
+    monkeypatch.setattr(drawing, "_saved", lambda figure, kind: b"<svg></svg>")
+
+
+def numbers(name, *columns):
+    with Path(f"figures/{name}.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    return [tuple(cell(row[column]) for column in columns) for row in rows]
+
+
+def cell(text):
+    try:
+        return round(float(text), 5)
+    except ValueError:
+        return text
+
+
+def page():
+    return Path("report.html").read_text("utf-8")
+
+
+def test_a_chart_is_written_with_names_and_the_same_bytes_each_time():
+    points = [drawing.Point("=1+1", -0.5, (-0.75, -0.25))]
+    chart = drawing.Chart("c", "", "", "source", "loss", [drawing.Series("_a $x^$", 0, points)])
+    for folder in ("figures", "again"):
+        drawing.write_files(chart, Path(folder))
+    for name in ("c.pdf", "c.svg", "c.csv"):
+        assert Path("figures", name).read_bytes() == Path("again", name).read_bytes()
+    pdf = Path("figures/c.pdf").read_bytes()
+    assert pdf.startswith(b"%PDF")
+    assert b"/Type3" not in pdf
+    labels = {each.strip() for each in ElementTree.parse("figures/c.svg").getroot().itertext()}
+    assert {"_a $x^$", "=1+1", "source", "loss"} <= labels
+    assert numbers("c", "source", "loss", "ci95_low") == [("'=1+1", -0.5, -0.75)]
+
+
+def test_a_change_that_helps_on_average_and_harms_one_source(cli, make_seeds, undrawn):
+    make_seeds("runs/a", [{"code": 2.0, "logs": 1.0}] * 2)
+    make_seeds("runs/b", [{"code": 1.5, "logs": 1.1}] * 2, {"model.dropout": 0.1})
+    result = cli("report", "runs", "--baseline", "model.dropout=0", "--figures", "figures")
+    assert result.out == "report.html\nfigures\n"
+    assert numbers("differences", DIFFERENCE, "verdict") == [(-0.2, "better")]
+    assert numbers("difference-by-source", "model", "source", DIFFERENCE, "verdict") == [
+        ("model.dropout=0.1", "code", -0.5, "better"),
+        ("model.dropout=0.1", "logs", 0.1, "worse"),
+    ]
+    top, _, rest = page().partition("Result for each source")
+    assert "by -0.2000 nats per token" in top
+    assert "model.dropout=0.1 is worse than model.dropout=0 on logs" in top
+    assert ">1.5000<" in rest
+    assert ">1.1000<" in rest
+    gains, _, losses = rest.partition("that gain most")[2].partition("that lose most")
+    assert (gains.count(", in code<"), gains.count(", in logs<")) == (3, 0)
+    assert losses.partition("</details>")[0].count(", in logs<") == 3
+    assert "do not count the variation between seeds" not in rest
+
+
+def test_each_arm_is_a_line_of_loss_against_compute_at_its_best_values(cli, make_run, undrawn):
+    for width, flops, loss in [(16, 10**9, 3.0), (32, 4 * 10**9, 2.5)]:
+        for dropout, gain in [(0.0, 0), (0.1, 0.2)]:
+            for scale, harm in [(1, width == 16), (2, width == 32)]:
+                settings = {"model.width": width, "model.dropout": dropout, "lr_scale": scale}
+                folder = f"runs/{width}-{dropout}-{scale}"
+                make_run(folder, loss - gain + harm, settings, cost={"train_flops": flops})
+    flags = ["--baseline", "model.dropout=0", "--by", "model.width", "--best-of", "lr_scale"]
+    assert cli("report", "runs", *flags, "--figures", "figures").code == 0
+    assert sorted(numbers("loss-against-compute", "model", "training compute (FLOPs)", LOSS)) == [
+        ("model.dropout=0.0", 1e9, 3.0),
+        ("model.dropout=0.0", 4e9, 2.5),
+        ("model.dropout=0.1", 1e9, 2.8),
+        ("model.dropout=0.1", 4e9, 2.3),
+    ]
+    assert numbers("differences", "row", DIFFERENCE) == [
+        ("model.width=16", -0.2),
+        ("model.width=32", -0.2),
+    ]
+    assert numbers("difference-by-character-model-width-32", DIFFERENCE)
+    assert " ".join(flags) in page()
+    assert "compared with model.width=32, the lowest loss" in page()
+    assert "do not count the variation between seeds" in page()
+
+
+def test_a_running_job_is_marked_and_has_a_curve_within_its_first_epoch(
+    cli, train, monkeypatch, undrawn
+):
+    original = LanguageModule.training_step
+
+    def copying(self, batch):
+        if self.steps_done == 7:
+            shutil.copytree("done", "going")
+        return original(self, batch)
+
+    monkeypatch.setattr(LanguageModule, "training_step", copying)
+    train("trainer.max_steps=8", "trainer.val_check_interval=3", "sample_tokens=0", "out=done")
+    assert cli("report", "going", "--baseline", "done", "--figures", "figures").code == 0
+    assert "step 6 of 8" in page()
+    assert "Verdict: worse (so far)" in page()
+    assert "heldout eval going" not in page()
+    assert not Path("figures/loss-against-compute.csv").exists()
+    points = numbers("training", "model", "text", "epoch", LOSS)
+    assert 0 < max(epoch for _, _, epoch, _ in points) < 1
+    for name, folder, steps in [("done", "done", 8), ("going (running)", "going", 6)]:
+        losses = [loss for *key, _, loss in points if key == [name, "training"]]
+        assert losses == [round(row["train_loss"], 5) for row in Run(folder).loss_curve()]
+        assert len(losses) == steps
+
+    assert cli("report", "going").code == 0
+    assert "step 6 of 8" in page()
+
+
+def test_it_says_when_figures_are_missing_or_cannot_show_a_name(cli, trained, undrawn):
+    assert "no charts" in cli("report", trained["ngram"], "--figures", "figures").err
+    shutil.copytree(trained["lstm"], "é西")
+    assert "boxes for 西," in cli("report", "é西", "--figures", "figures").err
+
+
+@pytest.mark.parametrize("name", ["plot.pdf", "taken", "taken/inner", "report.html"])
+def test_figures_need_a_folder(cli, trained, name):
+    Path("taken").write_text("")
+    assert cli("report", trained["ngram"], "--figures", name).refused("--figures")
+    assert not Path("report.html").exists()
