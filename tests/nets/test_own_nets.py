@@ -10,6 +10,7 @@ from torch import nn
 from heldout import HeldoutError, Net, Network, Transformer
 from heldout.models.neural import NeuralModel
 from heldout.models.sampling import IncrementalPredictor
+from heldout.support.errors import log
 
 TOKENIZER = tokenizer_for("abcdefghij")
 
@@ -141,6 +142,7 @@ class LossForEachToken(nn.Identity):
     [
         (TokensOnly, None, r"forward\(self, tokens, state=None\)"),
         (Transformer, TwoInputs, r"model\.mlp \(TwoInputs\).*forward\(self, x\)"),
+        (Transformer, nn.LazyLinear, "lazy layer"),
         (Transformer, Pooled, r"model\.mlp \(Pooled\).*\[2, 32, 1\]"),
         (Transformer, Pair, r"a tuple.*auxiliary_loss"),
         (Transformer, LossForEachToken, "must return a scalar"),
@@ -149,3 +151,18 @@ class LossForEachToken(nn.Identity):
 def test_a_wrong_interface_is_named(net, part, message):
     with pytest.raises(HeldoutError, match=message):
         Network(net, 20, width=12, mlp=part).require_causal()
+
+
+@pytest.mark.parametrize("detached", [False, True])
+def test_an_auxiliary_loss_without_a_gradient_draws_a_warning(detached, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(log, "warning", lambda message, *_: warnings.append(message))
+
+    def auxiliary_loss(net):
+        loss = net.embedding.weight.square().mean()
+        return loss.item() if detached else loss
+
+    network = network_with(summing)
+    type(network.net).auxiliary_loss = auxiliary_loss
+    network.require_causal()
+    assert ["no gradient" in each for each in warnings] == [True] * detached

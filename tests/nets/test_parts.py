@@ -7,6 +7,7 @@ from support import losses, shaken
 from torch import nn
 
 from heldout import MLP, Attention, HeldoutError, Network, RotaryEmbedding, Transformer
+from heldout.runs.folder import Run
 from heldout.training.optim.muon import parameter_groups
 
 SIZES = {"width": 12, "heads": 2, "layers": 2, "context": 16, "ngram_rows": 16}
@@ -14,7 +15,7 @@ TOKENS = torch.randint(20, (2, 9), generator=torch.Generator().manual_seed(1))
 
 
 class Wide(nn.Module):
-    def __init__(self, dim: int, hidden: int = 100):
+    def __init__(self, dim: int, hidden: int = 100, dropout: float = 0.5):
         super().__init__()
         self.up, self.down = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
 
@@ -144,3 +145,16 @@ def test_a_setting_that_misses_the_part_draws_a_warning(train):
 
     assert "model.mlp_ratio=2 does not reach Wide" in messages(Wide)
     assert "does not reach" not in messages(Stock)
+
+
+@pytest.mark.slow
+def test_init_from_never_drops_a_part_or_its_settings(train, trained, cli):
+    wide = f"+model.mlp._target_={part(Wide)['_target_']}"
+    assert cli("train", f"init_from={trained['transformer']}", wide).refused("without model.mlp")
+    train(wide, "budget.steps=1", "out=first")
+    again = ["train", "init_from=first", "trust_code=true", "budget.steps=1", "sample_tokens=0"]
+    assert cli(*again, "+model.mlp.hidden=5").refused("without model.mlp.hidden")
+    assert cli(*again, "+model.mlp._target_=heldout.MLP").refused("Wide, not heldout.MLP")
+    assert cli(*again, wide, "+model.mlp.dropout=0", "out=second").code == 0
+    first, second = (Run(each).model_description()["arguments"] for each in ("first", "second"))
+    assert second == first | {"mlp": part(Wide, dropout=0)}

@@ -22,6 +22,11 @@ def require_attributes(net: Net, vocab_size: int) -> None:
             hasattr(value, "__index__") and value is not None and value > 0,
             f"{name} must set self.{key} to a positive whole number, and it is {value!r}. {_GUIDE}",
         )
+    require(
+        not any(map(nn.parameter.is_lazy, net.parameters())),
+        f"{name_of(net)} has a lazy layer, such as nn.LazyLinear, whose weights cannot be counted "
+        "or saved before it runs. Give every layer its input size.",
+    )
     embedding = getattr(net, "embedding", None)
     require(
         net.gives_logits or getattr(embedding, "num_embeddings", 0) >= vocab_size,
@@ -41,8 +46,7 @@ def require_contract(original: Net, vocab_size: int) -> None:
             parameter.add_(torch.randn_like(parameter), alpha=0.05)
         window = torch.randint(vocab_size, (2, net.context))
         tokens = window[:, :_LENGTH]
-        _run(net.train(), tokens)
-        _require_scalar_auxiliary_loss(net)
+        _check_auxiliary_loss(net.train(), tokens)
         _require_deterministic(net.eval(), tokens)
         _require_causal(net, tokens, vocab_size)
         _require_same_on_a_prefix(net.eval(), window)
@@ -150,7 +154,9 @@ def _run(net: Net, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
     return hidden, output[1]
 
 
-def _require_scalar_auxiliary_loss(net: Net) -> None:
+@torch.enable_grad()
+def _check_auxiliary_loss(net: Net, tokens: Tensor) -> None:
+    _run(net, tokens)
     try:
         loss: Any = net.auxiliary_loss()
     except Exception as error:
@@ -163,6 +169,12 @@ def _require_scalar_auxiliary_loss(net: Net) -> None:
         f"The auxiliary_loss() of {name_of(net)} must return a scalar, and returned "
         f"{_describe(loss)}. Return a mean over the batch.",
     )
+    if loss and not (isinstance(loss, Tensor) and loss.requires_grad):
+        log.warning(
+            "The auxiliary_loss() of %s has no gradient, so it changes nothing in training. "
+            "Compute it without .item(), .detach() or torch.no_grad().",
+            name_of(net),
+        )
 
 
 def _require_deterministic(net: Net, tokens: Tensor) -> None:

@@ -155,7 +155,16 @@ def starting_from(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any
     else:
         model = model_section(description)
     inherited = flatten({"tokenizer": tokenizer, "model": model})
-    for key in typed:
+    # No default names a replaced part, so its keys are deliberate even if they come from a file.
+    parts = [key for key in composed if key.startswith(("model.mlp.", "model.attention."))]
+    for key in parts:
+        require(
+            key in inherited or (key.endswith("dropout") and key.split(".")[1] in model),
+            f"init_from keeps its run's net, and {start.folder} was trained without {key}. Leave "
+            "that setting out, or train from scratch.",
+        )
+        inherited.setdefault(key, None)  # the part's own default, which may not be 0
+    for key in [*typed, *parts]:
         key = {"tokenizer": "tokenizer.kind", "model": "model._target_"}.get(key, key)
         # A run that is older than a kind of dropout was trained without it.
         saved = inherited.get(
@@ -169,8 +178,7 @@ def starting_from(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any
             f"init_from keeps its run's net and tokenizer, where {key} is {saved}, not "
             f"{composed[key]}. Only dropout and context can change: leave that override out.",
         )
-        section = model["head"] if key.startswith("model.head.") else model
-        section[key.rpartition(".")[2]] = composed[key]
+        _copy(key.split(".")[1:], config["model"], model)
     # The text is tokenized as the starting run's was, so that the two can be compared.
     for key in TOKENIZING_DATA_KEYS:
         if start.config()["data"].get(key) and f"data.{key}" not in typed:

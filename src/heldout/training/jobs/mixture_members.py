@@ -106,8 +106,10 @@ class MemberSettings:
             require_trust(section["_target_"], section, self._settings.trust_code)
             saved = flatten(section)
             for key, value in flatten(self._mixture.net).items():
+                is_of_a_part = key.startswith(("mlp.", "attention."))  # absent unless replaced
+                is_same = saved.get(key, None if is_of_a_part else value) == value
                 require(
-                    saved.get(key, value) == value or key.endswith(("dropout", "context")),
+                    is_same or key.endswith(("dropout", "context")),
                     f"init_from keeps its mixture's nets, where {key} is {saved.get(key)}, not "
                     f"{value}. Only dropout and context can change: leave that override out.",
                 )
