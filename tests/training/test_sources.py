@@ -70,7 +70,7 @@ def test_weights_are_reported_recorded_and_compared(train, cli):
     assert "data.sources.digits.weight=3" in cli("compare", "plain", "weighted").out
 
 
-@pytest.mark.parametrize("model", ["transformer", "lstm"])
+@pytest.mark.parametrize("model", [pytest.param("transformer", marks=pytest.mark.slow), "lstm"])
 def test_a_weighted_run_resumes_exactly_and_keeps_its_weights(train, signal_at, model):
     train(*WEIGHTS, "out=straight", model=model)
     with signal_at(5):
@@ -80,6 +80,11 @@ def test_a_weighted_run_resumes_exactly_and_keeps_its_weights(train, signal_at, 
     assert train(*other, "out=stopped", "resume=true", model=model, ok=False).refused(
         "data.sources.digits.weight: 3 -> 2"
     )
+    with signal_at(8):
+        train(*WEIGHTS, "out=stopped", "resume=true", model=model, ok=False)
+    training = Run("stopped").meta()["training"]
+    tokens = sum(each["tokens"] for each in training["sources"].values())
+    assert tokens == training["cost"]["train_tokens"] > 0
     train(*WEIGHTS, "out=stopped", "resume=true", model=model)
     assert weight_gap("straight", "stopped") == 0
 

@@ -201,8 +201,9 @@ class RunRecorder(lightning.Callback):
         if self.run is None:
             return
         total, per_token = module.metrics_buffer.total, self._flops_per_token
+        steps = module.steps_done - module.earlier_steps  # a resuming Trainer has none yet
         # Steps go uncounted before an older checkpoint, and in a subclass's own training_step.
-        is_whole = total.steps == module.steps_done - module.earlier_steps
+        is_whole = total.steps == steps
         record_cost(
             self.run,
             embedding_parameters=cost.embedding_parameters(module.network),
@@ -210,7 +211,7 @@ class RunRecorder(lightning.Callback):
             train_flops=round(total.tokens * per_token) if is_whole and per_token else None,
             train_seconds=round(total.seconds, 3) if is_whole else None,
         )
-        if sources := source_epochs(module.trainer, module.trainer.global_step):
+        if sources := source_epochs(module.trainer, steps):
             self.run.update_meta(training=self.run.meta()["training"] | {"sources": sources})
 
     def _write(self, module: LanguageModule, with_model: bool) -> None:
