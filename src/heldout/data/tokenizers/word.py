@@ -15,6 +15,7 @@ from heldout.data.tokenizers.word_index import WordIndex
 UNKNOWN = "<unk>"
 # The word tokenizer's <eos>. No typed word can hold white space, so none can collide with it.
 LINE_END = "\n"
+_CHARACTERS_PER_TYPE = 10  # of the vocabulary; on a longer text, building a `WordIndex` pays off
 
 
 def split_words(text: str) -> list[str]:
@@ -55,7 +56,7 @@ class WordTokenizer(Tokenizer):
         return np.fromiter(ids, np.int32, len(words))
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
-        is_worth_an_index = sum(map(len, texts)) > 10 * self.size
+        is_worth_an_index = sum(map(len, texts)) > _CHARACTERS_PER_TYPE * self.size
         return self._index.encode_each(texts) if is_worth_an_index else super().encode_each(texts)
 
     @cached_property
@@ -63,7 +64,11 @@ class WordTokenizer(Tokenizer):
         return WordIndex(self.vocabulary, self.pieces, self.vocabulary[UNKNOWN])
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
-        return map(self.encode, cut_between_words(chunks))
+        characters = 0
+        for chunk in cut_between_words(chunks):
+            characters += len(chunk)
+            is_long = characters > _CHARACTERS_PER_TYPE * self.size
+            yield self._index.encode_each([chunk])[0] if is_long else self.encode(chunk)
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self.pieces[i] for i in ids).replace(" \n", "\n").replace("\n ", "\n")
