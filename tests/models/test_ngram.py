@@ -16,6 +16,7 @@ from heldout.data.tokenizers.vocabulary import TokenizerSettings
 from heldout.models import ngram, ngram_merging
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings, count_ngrams
+from heldout.runs.loading import load_model
 from heldout.scoring.items import score_items
 from heldout.scoring.scorer import score_text
 from heldout.support import machine
@@ -179,3 +180,13 @@ def test_many_lines_through_hash_tables_score_as_each_does_by_search(monkeypatch
     monkeypatch.setattr(ngram, "_KEYS_PER_LOOK_UP", 0)
     for item, line in zip(together, lines, strict=True):
         assert item.log_probs.tolist() == score_items(searched, [line])[0].log_probs.tolist()
+
+
+def test_a_limit_on_the_tokens_takes_the_end_of_each_source(cli):
+    Path("a.txt").write_text("x" * 500 + "a" * 2500)
+    Path("b.txt").write_text("y" * 500 + "b" * 500)
+    data = ["data=custom", "data.path=[a.txt,b.txt]"]
+    model = ["model=ngram", "model.order=1", "model.smoothing=mle", "model.max_tokens=400"]
+    assert cli("train", *data, *model, "out=run").code == 0
+    model = load_model("run")
+    assert probabilities(model, "abxy") == pytest.approx([0.75, 0.25, 0, 0], abs=0.01)

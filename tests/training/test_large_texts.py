@@ -1,12 +1,15 @@
-"""The order of batches on a text too large for an epoch's positions to be computed at once."""
+"""The batches of a large text, and how much of it a mixture counts."""
 
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from heldout.support import machine
 from heldout.training import batches, weighted_order
 from heldout.training.batches import BatchOrder, TrainingLoader
+from heldout.training.budget.automatic import ngram_settings
 from heldout.training.weighted_order import WeightedBatchOrder
 
 
@@ -51,3 +54,14 @@ def test_a_large_source_supplies_each_token_once_before_it_repeats_any(monkeypat
     for each in (first, second):
         assert sorted(order.advance(each[:, None], np.arange(5)).ravel()) == list(range(200))
     assert (np.diff(first) != np.diff(second)).any()
+
+
+@pytest.mark.parametrize("vocab_size", [256, 30_000])
+def test_a_mixture_counts_all_that_its_time_and_memory_allow(monkeypatch, vocab_size):
+    corpus = SimpleNamespace(train=range(20_000_000), tokenizer=SimpleNamespace(size=vocab_size))
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 16e9)
+    assert ngram_settings(corpus, None)["max_tokens"] is None
+    assert ngram_settings(corpus, 10)["max_tokens"] is None
+    assert ngram_settings(corpus, 0.5)["max_tokens"] < 20_000_000
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 1e9)
+    assert ngram_settings(corpus, None)["max_tokens"] < 20_000_000

@@ -6,13 +6,13 @@ from itertools import cycle, pairwise
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from heldout.models.gate import ExpertOutputs, Floats, Gate, fit_gate, logsumexp
 from heldout.models.ngram import NgramModel
 from heldout.models.sampling import IncrementalPredictor
 from heldout.scoring.model import Ids, LogProbs, SpanModel
 from heldout.scoring.scorer import score_by_spans
+from heldout.support import array_files
 from heldout.support.errors import require
 from heldout.support.files import sha256
 from heldout.support.machine import require_memory
@@ -113,12 +113,13 @@ class MixtureModel:
         weights: bytes,
         load_member: Callable[[Mapping[str, Any], bytes], SpanModel],
     ) -> "MixtureModel":
-        arrays, members = safetensors.numpy.load(weights), []
+        arrays, members = array_files.views_of(weights), []
         for index, each in enumerate(description["members"]):
             own = arrays.pop(f"member.{index}").tobytes()
             members.append(
                 Member(each["name"], load_member(each["model"], own), each["model"], own)
             )
+        arrays = {name: each.copy() for name, each in arrays.items()}  # so that `weights` is freed
         whole, first, second = (
             Gate(arrays[f"{name}.hidden"], arrays[f"{name}.output"]) for name in _GATE_NAMES
         )
@@ -138,7 +139,7 @@ class MixtureModel:
         }
         for index, member in enumerate(self.members):
             arrays[f"member.{index}"] = np.frombuffer(member.weights, np.uint8)
-        return safetensors.numpy.save(arrays)
+        return b"".join(array_files.parts_of(arrays))
 
     def protocol_fields(self, tokens: Ids) -> dict[str, Any]:
         is_validation = tokens_sha256(tokens) == self.fitted_on

@@ -17,7 +17,7 @@ from heldout.nets.base import Net
 from heldout.nets.network import Network
 from heldout.nets.presets import LSTM_PRESETS, TRANSFORMER_PRESETS
 from heldout.runs.record import flatten
-from heldout.support import schema
+from heldout.support import machine, schema
 from heldout.support.errors import log
 from heldout.training.config.defaults import DEFAULT_NET, defaults_in, optimizer_defaults
 from heldout.training.config.origins import Origin, left_at_default, origin_of
@@ -32,6 +32,9 @@ _TINY_TEXT_TOKENS = 40_000
 # On a short text, a run with the default budget trains on about this many tokens.
 _SHORT_TEXT_TRAINING_TOKENS = 1_200_000
 _SMALLEST_BATCH = 16
+# A mixture's n-gram: its order, and the seconds and bytes that it takes for each training token.
+# Both are about twice what English takes, since a text with more distinct n-grams takes more.
+_CHARACTER_NGRAM, _WORD_NGRAM = (7, 0.25e-6, 40), (4, 1.5e-6, 200)
 
 
 def announce(heading: str, choices: Overrides) -> None:
@@ -131,9 +134,12 @@ def regularisation(
 
 
 def ngram_settings(corpus: Corpus, minutes: float | None) -> dict[str, Any]:
-    """Choose a mixture's n-gram, which gets about a tenth of the time and a gigabyte of memory."""
-    max_tokens = int(min(6e6, 2e6 * (minutes or math.inf)))
-    order = 4 if _has_large_vocabulary(corpus) else 7
+    """Choose a mixture's n-gram, which gets at most a tenth of the time and half of the memory."""
+    order, seconds_per_token, bytes_per_token = (
+        _WORD_NGRAM if _has_large_vocabulary(corpus) else _CHARACTER_NGRAM
+    )
+    in_time = 0.1 * 60 * (minutes or math.inf) / seconds_per_token
+    max_tokens = int(min(in_time, 0.5 * machine.memory_bytes() / bytes_per_token))
     return {"order": order, "max_tokens": max_tokens if max_tokens < len(corpus.train) else None}
 
 

@@ -2,7 +2,10 @@
 
 import time
 
+import numpy as np
+
 from heldout.data.corpus import Corpus
+from heldout.data.tokenizers.base import Ids
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
 from heldout.runs.cost import record_cost
@@ -26,9 +29,10 @@ class NgramJob(Job):
     def build(self, corpus: Corpus) -> None:
         if corpus.is_weighted:
             log.info("An n-gram model ignores the sources' weights, and counts each text once.")
+        tokens = _tokens_to_count(corpus, self._ngram_settings.max_tokens)
         # Counting is all of the work. Doing it here leaves no folder behind if it is refused.
         started = time.perf_counter()
-        self._model = NgramModel.train(corpus.train, corpus.tokenizer, self._ngram_settings)
+        self._model = NgramModel.train(tokens, corpus.tokenizer, self._ngram_settings)
         self._seconds = round(time.perf_counter() - started, 3)
         self._tokens = len(corpus.train[-(self._ngram_settings.max_tokens or 0) :])
 
@@ -42,3 +46,12 @@ class NgramJob(Job):
         if self.settings.length.minutes:
             TimeBudget(self.settings).record_in(run)
         return TrainedModel(self._model)
+
+
+def _tokens_to_count(corpus: Corpus, max_tokens: int | None) -> Ids:
+    """Return the training tokens. Under a limit, each named source gives its last ones."""
+    total, spans = len(corpus.train), corpus.train_sources.values()
+    if not spans or not max_tokens or max_tokens >= total:
+        return corpus.train
+    sizes = [(end * max_tokens // total - start * max_tokens // total, end) for start, end in spans]
+    return np.concatenate([corpus.train[end - size : end] for size, end in sizes])
