@@ -208,7 +208,9 @@ def _add_study_options(sub: argparse.ArgumentParser) -> None:
 
 
 def _add_runs(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("runs", nargs="+", metavar="RUN", help="a run, a sweep, or an eval --out")
+    sub.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a run, a sweep, a study, or an eval --out"
+    )
     sub.add_argument("--split", choices=["validation", "test"], help="default: validation")
 
 
@@ -235,13 +237,17 @@ def _add_compare_options(sub: argparse.ArgumentParser) -> None:
         default=[],
         choices=["better", "worse", "equivalent", "no clear difference"],
         metavar="VERDICT",
-        help="exit 1 unless every difference is better, worse, equivalent or 'no clear difference'"
-        ", as named; repeat it to accept either",
+        help="exit 1 unless every difference has this verdict: better, worse, equivalent or "
+        "'no clear difference'; repeat it to accept several",
     )
     formats = sub.add_mutually_exclusive_group()
-    for name in ("json", "csv", "markdown", "latex"):
+    for name in ("JSON", "CSV", "Markdown", "LaTeX"):
         formats.add_argument(
-            f"--{name}", dest="format", action="store_const", const=name, help=f"print {name}"
+            f"--{name.lower()}",
+            dest="format",
+            action="store_const",
+            const=name.lower(),
+            help=f"print {name}",
         )
 
 

@@ -32,6 +32,15 @@ def test_each_arm_is_judged_at_its_own_best_value(cli, arm):
     assert not any(word in text for word in ("edge", "unequal", "widened"))
     assert cli("compare", "s", "--best-of", "seed").refused("luck")
     assert cli("compare", "s", "--best-of", LR, "--by", LR).refused("not to both")
+    assert cli("compare", "s", "--best-of", LR, "--baseline", f"{LR}=0.01").refused("cannot fix")
+
+
+def test_the_chosen_value_is_shown_even_if_all_arms_share_it(cli, arm):
+    arm(1, {1: 2.0, 3: 2.1})
+    arm(2, {1.0: 1.9, 3.0: 2.1})
+    assert [row["settings"][LR] for row in cli("compare", "s", *FLAGS).json()["runs"]] == [1, 1]
+    groups = cli("compare", "s", "--by", LR, "--json").json()["groups"]  # 1 is 1.0
+    assert [list(each["runs"][0]["settings"]) for each in groups] == [["model.layers"]] * 2
 
 
 def test_the_best_value_is_that_of_the_mean_and_not_of_a_lucky_seed(cli, make_seeds, arm):

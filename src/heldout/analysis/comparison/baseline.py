@@ -30,6 +30,11 @@ class Baseline:
             self._values = _parse_values(self._text)
             for key in self._values:
                 require_known_key(runs, key, "--baseline")
+                require(
+                    key not in options.best_of,
+                    f"--best-of chooses the baseline's {key} too, so --baseline cannot fix it. "
+                    "Name the baseline by another setting, or by its folder.",
+                )
 
     def with_shared_runs(self, parts: Sequence[Part]) -> list[Part]:
         """Add to each part a baseline that lacks the `--by` keys, as an n-gram lacks a width."""

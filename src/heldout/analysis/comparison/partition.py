@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from heldout.analysis.comparison.scored_runs import ScoredRun
-from heldout.analysis.formatting import override_value
+from heldout.analysis.comparison.settings import comparable
 from heldout.support.errors import HeldoutError, require
 
 
@@ -18,7 +18,7 @@ class Part(NamedTuple):
 def partition(runs: Sequence[ScoredRun], keys: Sequence[str]) -> list[Part]:
     """Return the runs of each comparison, in the order in which they were named."""
     parts = []
-    for same in _grouped(runs, lambda each: tuple(override_value(each.setting(k)) for k in keys)):
+    for same in _grouped(runs, lambda each: tuple(comparable(each.setting(k)) for k in keys)):
         by = {key: same[0].setting(key) for key in keys}
         texts = _grouped(same, text_hash)
         # A run that is alone with its text was meant to be compared with the others.
@@ -84,7 +84,7 @@ def _text_labels(texts: Sequence[Sequence[ScoredRun]]) -> list[dict[str, Any]]:
     if not any(each.run.is_evaluation for runs in texts for each in runs):
         keys = [key for key in texts[0][0].settings if key.startswith("data.")]
         for key in ("data.name", "data.path", *keys):
-            values = [{override_value(each.setting(key)) for each in runs} for runs in texts]
+            values = [{comparable(each.setting(key)) for each in runs} for runs in texts]
             if all(len(each) == 1 for each in values) and len(set.union(*values)) == len(texts):
                 return [{key: runs[0].setting(key)} for runs in texts]
     return [{"text": text_hash(runs[0])[:8]} for runs in texts]

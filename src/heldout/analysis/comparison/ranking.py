@@ -113,6 +113,7 @@ class _Ranking:
     unit: str
     groups: list[SeedGroup]  # best first
     tuning_notes: list[str]
+    tuned_keys: Sequence[str]
 
 
 def _rank(part: Part, options: CompareOptions) -> _Ranking:
@@ -120,19 +121,15 @@ def _rank(part: Part, options: CompareOptions) -> _Ranking:
     runs = on_equal_terms(part.runs)
     unit = _common_unit(runs)
     ranked = sorted(group_by_seed(runs), key=lambda group: seed_losses(group, unit).losses.mean())
-    return _Ranking(part.by, unit, *keep_best(ranked, options.best_of))
+    return _Ranking(part.by, unit, *keep_best(ranked, options.best_of), options.best_of)
 
 
 def _comparison(ranking: _Ranking, baseline: int | None, judge: Judge) -> Comparison:
     groups, unit, reference = ranking.groups, ranking.unit, baseline or 0
     runs, firsts = [each for group in groups for each in group], [group[0] for group in groups]
     losses, sources = [seed_losses(group, unit) for group in groups], source_losses(groups, unit)
-    rows = [
-        _row(*each)
-        for each in zip(
-            groups, _names(firsts), settings_to_show(firsts), losses, sources, strict=True
-        )
-    ]
+    shown = settings_to_show(firsts, always=ranking.tuned_keys)
+    rows = [_row(*e) for e in zip(groups, _names(firsts), shown, losses, sources, strict=True)]
     source_judge = judge.for_parts(len(sources[0]))
     differences = []
     for index in (index for index in range(len(groups)) if index != reference):

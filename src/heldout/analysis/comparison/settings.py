@@ -15,6 +15,11 @@ class HasSettings(Protocol):
     def settings(self) -> dict[str, Any]: ...
 
 
+def comparable(value: Any) -> str:
+    """Return a text that equal values of a setting share, such as 1 and 1.0."""
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def differing_keys(a: HasSettings, b: HasSettings) -> set[str]:
     ours, theirs = a.settings, b.settings
     return {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
@@ -36,9 +41,9 @@ def chosen_settings(run: Run) -> dict[str, Any]:
     return dict(run.meta().get("training", {}).get("chosen", {}))
 
 
-def settings_to_show(runs: Sequence[ScoredRun]) -> list[dict[str, Any]]:
-    """Return, for each run, its values of the settings in which any two of the runs differ."""
-    differing: set[str] = set()
+def settings_to_show(runs: Sequence[ScoredRun], always: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """Return each run's values of the keys in `always`, and of those in which two runs differ."""
+    differing = set(always)
     shows_text = False
     texts = {each.name: each.run.meta()["splits"].get("train") for each in runs}
     for own, other in itertools.permutations(runs, 2):
@@ -57,7 +62,7 @@ def settings_to_show(runs: Sequence[ScoredRun]) -> list[dict[str, Any]]:
 def _differs(key: str, own: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether this key is worth showing. That an LSTM lacks a transformer's heads is not."""
     if key in other:
-        return repr(own[key]) != repr(other[key])
+        return comparable(own[key]) != comparable(other[key])
     if key in PROTOCOL_SETTINGS:
         return True
     section = key.partition(".")[0]

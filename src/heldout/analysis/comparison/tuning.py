@@ -12,8 +12,7 @@ from typing import Any
 from heldout.analysis.comparison.notes import listed
 from heldout.analysis.comparison.scored_runs import FailedJob, ScoredRun
 from heldout.analysis.comparison.seed_groups import SeedGroup
-from heldout.analysis.comparison.settings import differing_keys, varies_with
-from heldout.analysis.formatting import override_value
+from heldout.analysis.comparison.settings import comparable, differing_keys, varies_with
 from heldout.support.errors import require
 
 _LEARNING_RATE = re.compile(r"lr_scale|optimizer\.(\w+_)?lr")
@@ -34,7 +33,7 @@ class _Arm:
         return finished + [each.settings.get(key) for each in self.failed]
 
     def trial_count(self, keys: Sequence[str]) -> int:
-        return len(set(zip(*(map(override_value, self.values(key)) for key in keys), strict=True)))
+        return len(set(zip(*(map(comparable, self.values(key)) for key in keys), strict=True)))
 
 
 def keep_best(
