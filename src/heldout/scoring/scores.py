@@ -142,9 +142,7 @@ class Scores:
         each block takes an equal slice of every one. Their shares are fixed, so that one source is
         harder than another must not count as noise.
         """
-        source_ends = [each.byte_end for each in self.sources] or [len(self.text)]
-        edges = _slice_edges(np.diff(source_ends, prepend=0))
-        count = (len(edges) - 1) // len(source_ends)
+        edges, count = self.block_slices()
         nats, tokens, offset = np.zeros(count), np.zeros(count), 0
         for start in range(0, len(self.log_probs), _SLICE):
             ends = offset + np.cumsum(self.byte_lengths[start : start + _SLICE], dtype=np.int64)
@@ -153,6 +151,12 @@ class Scores:
             tokens += np.bincount(block, minlength=count)
             offset = int(ends[-1])
         return nats, tokens, np.diff(edges).reshape(-1, count).sum(0, dtype=np.float64)
+
+    def block_slices(self) -> tuple[NDArray[np.int64], int]:
+        """Return the slices' byte offsets and the block count. Slice i is in block i % count."""
+        source_ends = [each.byte_end for each in self.sources] or [len(self.text)]
+        edges = _slice_edges(np.diff(source_ends, prepend=0))
+        return edges, (len(edges) - 1) // len(source_ends)
 
     def summary(self) -> dict[str, Any]:
         """Return the metrics that `eval --json` prints and summary.json holds."""

@@ -75,6 +75,14 @@ def test_a_change_that_helps_on_average_and_harms_one_source(cli, make_seeds, un
     assert "do not count the variation between seeds" not in rest
 
 
+def test_a_group_that_holds_every_token_has_the_interval_of_the_whole(cli, make_seeds, undrawn):
+    make_seeds("runs/a", [{"code": 2.0, "logs": 1.0}] * 2, text="7")
+    make_seeds("runs/b", [{"code": 1.5, "logs": 1.1}] * 2, {"model.dropout": 0.1}, text="7")
+    assert cli("report", "runs", "--baseline", "model.dropout=0", "--figures", "figures").code == 0
+    columns = DIFFERENCE, "ci95_low", "ci95_high"
+    assert numbers("difference-by-character", *columns) == numbers("differences", *columns)
+
+
 def test_each_arm_is_a_line_of_loss_against_compute_at_its_best_values(cli, make_run, undrawn):
     for width, flops, loss in [(16, 10**9, 3.0), (32, 4 * 10**9, 2.5)]:
         for dropout, gain in [(0.0, 0), (0.1, 0.2)]:

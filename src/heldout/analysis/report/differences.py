@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from heldout.analysis.report.positions import window_positions
 from heldout.scoring import statistics
-from heldout.scoring.scores import Scores, block_edges
+from heldout.scoring.scores import Scores
 from heldout.scoring.statistics import Floats, SeedLosses
 
 Indices = NDArray[np.int64]
@@ -148,9 +148,9 @@ class TextDifference:
 
     def _categories(self, index: Indices, names: Sequence[str]) -> list[Category]:
         """Return the categories that occur. Their intervals hold together, at 95%."""
-        edges = block_edges(len(self.text))
-        shape = len(names), len(edges) - 1
-        cells = index * shape[1] + np.searchsorted(edges[1:-1], self.ends)
+        edges, blocks = self.scores.block_slices()
+        shape = len(names), blocks
+        cells = index * blocks + np.searchsorted(edges[1:-1], self.ends) % blocks
 
         def by_block(values: Floats) -> Floats:  # [categories, blocks]
             return np.bincount(cells, values, math.prod(shape)).reshape(shape).astype(np.float64)

@@ -49,12 +49,14 @@ def headline_of(section: Section, row: Row) -> Headline:
     token = _TOKEN_NAMES.get(first.protocol.tokenizer, "token")
     is_best = row is section.rows[0]
     lead = f"Of the {len(section.rows)} models compared" * bool(is_best and section.others)
-    lead += f" with {section.condition}" * bool(lead and section.condition)
+    place = f" with {section.condition}" if section.condition else ""
     return Headline(
         row=row,
         token=token,
         summary=summary,
-        lead=f"{lead}, the lowest loss is that of " if lead else "These results are for ",
+        lead=f"{lead}{place}, the lowest loss is that of "
+        if lead
+        else f"These results{place} are for ",
         description=_description(section, row),
         meaning=_meaning(token, summary["perplexity"]),
         better=None if is_best else section.rows[0],
