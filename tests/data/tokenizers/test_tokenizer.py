@@ -38,6 +38,7 @@ def test_streaming_equals_the_library_on_the_whole_text(text, cuts, kind, copies
     tokenizer, text = TOKENIZERS[kind], text * copies
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bpe, "_SEGMENT_CHARACTERS", 60)
+        patch.setattr(bpe, "_MAX_CACHED_BYTES", 2000)
         streamed = [i for ids in tokenizer.encode_stream(chunked(text, cuts)) for i in ids]
     assert streamed == tokenizer.backend.encode(text).ids == tokenizer.encode(text).tolist()
 

@@ -1,6 +1,7 @@
 """The byte-level BPE tokenizer."""
 
 import re
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
@@ -17,6 +18,10 @@ _BYTE_OF_SYMBOL = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _SEGMENT_CHARACTERS = 2048
 _WORD_END = re.compile(r"\S(?=[ \n])")
+# The text up to the next _WORD_END. No token spans that, so each such word can be encoded alone.
+_WORD = re.compile(r"\s*\S+(?:[^\S \n]\s*\S*)*|\s+")
+_MAX_CACHED_BYTES = 1 << 26
+_BYTES_PER_CACHED_WORD = 150  # beside its ids
 
 
 class BpeTokenizer(FixedBytesTokenizer):
@@ -39,9 +44,18 @@ class BpeTokenizer(FixedBytesTokenizer):
         ]
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
+        # Most words of a long text have occurred before, and a look-up is faster than the library.
+        cache: dict[str, bytes] = {}
+        cached_bytes = 0
         for batch in segment_batches(chunks, self.backend.pre_tokenizer):
-            encodings = self.backend.encode_batch_fast(batch)
-            yield np.fromiter(chain.from_iterable(each.ids for each in encodings), np.int32)
+            if cached_bytes > _MAX_CACHED_BYTES:
+                cache, cached_bytes = {}, 0
+            words = list(chain.from_iterable(map(_WORD.findall, batch)))
+            new = list(set(words).difference(cache))
+            for word, encoding in zip(new, self.backend.encode_batch_fast(new), strict=True):
+                cache[word] = ids = array("i", encoding.ids).tobytes()
+                cached_bytes += _BYTES_PER_CACHED_WORD + len(ids)
+            yield np.frombuffer(bytearray().join(map(cache.__getitem__, words)), np.int32)
 
 
 def segment_batches(
