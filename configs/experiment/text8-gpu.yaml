@@ -1,5 +1,5 @@
 # @package _global_
-# A transformer of 25 million parameters, for about 7 epochs of text8 on one GPU.
+# A transformer of 30 million parameters, for about 7 epochs of text8 on one GPU.
 # Not measured: it has not been run or tuned on a GPU.
 defaults:
   - override /data: text8

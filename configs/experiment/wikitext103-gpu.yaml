@@ -1,6 +1,6 @@
 # @package _global_
 # A transformer for about 5 epochs of WikiText-103 on one GPU. The embedding table, which the head
-# shares, holds 137 million of its 162 million parameters.
+# shares, holds 137 million of its 163 million parameters.
 # Not measured: it has not been run or tuned on a GPU.
 defaults:
   - override /data: wikitext-103

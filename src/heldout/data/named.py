@@ -1,4 +1,4 @@
-"""The corpora that heldout knows by name, with their download addresses and checksums."""
+"""The corpora that heldout knows by name, with their download addresses and their checks."""
 
 import json
 import os
