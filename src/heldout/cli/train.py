@@ -52,7 +52,7 @@ def demo(settings: Settings) -> Run | None:
     from heldout.analysis.report.page import write_report
 
     # The report ranks its rows, so "the last two" would mean nothing there.
-    names = [name.replace("the last two", f"{label} and n-gram") for name in models]
+    names = [name.replace("the last two, mixed", "mixture") for name in models]
     scored = load_scored_runs([str(each.folder) for each in models.values()])
     named_runs = [replace(each, arm=name) for each, name in zip(scored, names, strict=True)]
     write_report(named_runs, run.report, headline=named_runs[names.index(label)])
