@@ -32,9 +32,9 @@ class Benchmark:
         if path.exists():
             return path
         if self.source:
-            with path.open("wb") as file:
-                head = ["head", "-c", str(megabytes * 10**6), str(self.source)]
-                subprocess.run(head, stdout=file, check=True)
+            with self.source.open("rb") as source, path.open("wb") as file:
+                file.writelines(source.read(10**6) for _ in range(megabytes))
+                file.write(source.readline())
         else:
             subprocess.run([*GENERATOR, str(megabytes), str(path)], check=True)
         return path
