@@ -139,6 +139,11 @@ def checkpoint_record(run: Run) -> dict[str, Any]:
     return {"course": stated, "resumes": training.get("resumes", [])}
 
 
+def upgraded_fingerprint(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the keys that an older checkpoint's fingerprint lacks, so they do not seem changed."""
+    return {"lr_scale": 1.0, **saved}
+
+
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
     """Return [old, new] for each key that differs between two training fingerprints."""
     return {

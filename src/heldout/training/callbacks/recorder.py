@@ -103,7 +103,7 @@ class RunRecorder(lightning.Callback):
             if self._starts_from_other_weights(module):
                 start = sha256(safetensors.torch.save(module.network.weights()))[:12]
         elif changes := (
-            record.changes(saved["course"], fingerprint)
+            record.changes(record.upgraded_fingerprint(saved["course"]), fingerprint)
             | record.changes(saved.get("hardware", hardware), hardware)
         ):
             resumes.append({"step": module.steps_done - module.earlier_steps, "changes": changes})
