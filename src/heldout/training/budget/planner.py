@@ -79,7 +79,7 @@ class Planner:
         parent_tokens: int = 0,
     ) -> None:
         """`parent_tokens` is the length of another validation text that is scored at the end."""
-        self._parent_tokens = parent_tokens
+        self._parent_tokens, self._is_mixture = parent_tokens, settings.model_kind == "mixture"
         self.time_budget = TimeBudget(settings)
         self._corpus, self._hardware, self._device = corpus, hardware, device
         self._collectives = Collectives(hardware.topology.world_size)
@@ -281,9 +281,9 @@ class Planner:
             network, text = self._network(settings).to(self._device), self._corpus.train
             uses_muon = settings.optimizer.get("kind") == "muon"
             training = speed.seconds_per_step(network, text, sequences, precision, uses_muon)
-            return _Speed(
-                training, speed.seconds_per_token_read(self._model(settings, network), text)
-            )
+            model = self._model(settings, network)
+            scoring = speed.seconds_per_token_read(model, text, sequences, self._is_mixture)
+            return _Speed(training, scoring)
         except (HeldoutError, RuntimeError) as error:
             if not (isinstance(error, HeldoutError) or is_out_of_gpu_memory(error)):
                 raise

@@ -14,7 +14,8 @@ from heldout.training.optim.muon import MuonAdamW
 from heldout.training.precision import AUTOCAST_DTYPES
 
 _TIMED_STEPS = 3
-_SCORED_ROWS, _SCORED_ROW_TOKENS = 32, 128
+_SCORED_ROWS, _SCORED_ROW_TOKENS = 64, 256
+_SCORED_BATCHES = 4  # at most the tokens of so many training batches
 # Lightning's own work in each step: a factor on the measured time, and a fixed time.
 _OVERHEAD_FACTOR, _OVERHEAD_SECONDS = 1.05, 0.002
 
@@ -41,15 +42,23 @@ def seconds_per_step(
     return float(np.median(times[1:])) * _OVERHEAD_FACTOR + _OVERHEAD_SECONDS
 
 
-def seconds_per_token_read(model: NeuralModel, text: Ids) -> float:
-    """Score a few batches, and return the time for each token in their windows."""
+def seconds_per_token_read(
+    model: NeuralModel, text: Ids, sequences: int, with_features: bool
+) -> float:
+    """Score a batch, and return the time for each token in its windows.
+
+    `sequences` is the size of a training batch, which bounds the time that this takes. A mixture's
+    member also has to compute the gate's features.
+    """
     length = min(model.window, _SCORED_ROW_TOKENS)
-    rows = max(1, min(_SCORED_ROWS, model.batch_tokens // length))
+    tokens = min(model.batch_tokens, _SCORED_BATCHES * sequences * model.network.net.context)
+    rows = max(1, min(_SCORED_ROWS, tokens // length))
     ids = np.resize(text[: 1 << 20], (rows, length + 1)).astype(np.int64)
     scored, times = np.zeros((rows, length), bool), []
     scored[:, -max(1, length * model.stride // model.window) :] = True
-    for _ in range(_TIMED_STEPS):
+    score = model.log_probs_and_features if with_features else model.log_probs
+    for _ in range(2):  # the first pass warms up
         start = time.perf_counter()
-        model.log_probs(ids[:, :-1].copy(), ids[:, 1:].copy(), scored)
+        score(ids[:, :-1].copy(), ids[:, 1:].copy(), scored)
         times.append(time.perf_counter() - start)
     return min(times) / scored.size
