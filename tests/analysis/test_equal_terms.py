@@ -87,6 +87,15 @@ def test_the_commands_of_the_refusal_make_equal_weights_tie(shell, tuned, base, 
     assert "--no-end-token" in Path("report.html").read_text().rpartition("heldout compare")[2]
 
 
+def test_a_fine_tuned_models_cost_is_said_to_leave_out_pretraining(shell, trained):
+    shutil.copytree(trained["lstm"], "scratch")
+    Path("held.txt").write_text("\n".join(HELD_OUT))
+    for run in ("run", "scratch"):
+        assert shell(f"eval {run} --text held.txt --no-end-token --out {run}-scores").code == 0
+    notes = " ".join(shell("compare run-scores scratch-scores --json").json()["notes"])
+    assert "The cost of run-scores leaves out pretraining" in notes
+
+
 def test_end_tokens_at_other_places_are_refused(shell):
     write_records("joined.jsonl", ["\n".join(HELD_OUT)])
     assert shell("eval run --text joined.jsonl --out a").code == 0

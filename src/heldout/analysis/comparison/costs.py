@@ -5,6 +5,7 @@ from typing import Any
 
 from heldout.analysis.comparison.notes import listed
 from heldout.analysis.comparison.seed_groups import SeedGroup
+from heldout.data.hf_models import PRETRAINED_NET
 from heldout.runs.cost import COST_KEYS, training_cost
 
 Row = Mapping[str, Any]
@@ -58,6 +59,20 @@ def cost_notes(groups: Sequence[SeedGroup], rows: Sequence[Row], reference: int)
         f"The costs differ by more than 10% from those of {rows[reference]['name']}: "
         f"{listed(unequal, '; ')}. That alone may explain a difference in loss."
     ]
+
+
+def pretraining_notes(groups: Sequence[SeedGroup], rows: Sequence[Row]) -> list[str]:
+    """Return a note if the cost of a fine-tuned model stands beside that of another kind."""
+    with_cost = [
+        (own, row) for (own, *_), row in zip(groups, rows, strict=True) if row["train_tokens"]
+    ]
+    tuned = [
+        row["name"] for own, row in with_cost if own.setting("model._target_") == PRETRAINED_NET
+    ]
+    starts = {own.settings.get("start") for own, _ in with_cost}
+    if not tuned or len(starts) == 1:
+        return []
+    return [f"The cost of {listed(tuned, ', ')} leaves out pretraining, whose cost is not known."]
 
 
 def _differences(row: Row, reference: Row) -> list[str]:

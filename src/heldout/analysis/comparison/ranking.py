@@ -11,7 +11,7 @@ import numpy as np
 
 from heldout.analysis.comparison import notes as comparison_notes
 from heldout.analysis.comparison.baseline import Baseline
-from heldout.analysis.comparison.costs import cost_columns, cost_notes
+from heldout.analysis.comparison.costs import cost_columns, cost_notes, pretraining_notes
 from heldout.analysis.comparison.differences import (
     BITS_PER_BYTE,
     NATS_PER_TOKEN,
@@ -152,6 +152,7 @@ def _comparison(ranking: _Ranking, baseline: int | None, judge: Judge) -> Compar
         *comparison_notes.protocols(runs, tokens_differ=unit == BITS_PER_BYTE),
         *comparison_notes.automatic_choices(groups),
         *cost_notes(groups, rows, reference),
+        *pretraining_notes(groups, rows),
         *comparison_notes.seeds_and_intervals(groups, losses, judge.comparisons),
         *comparison_notes.unclear_differences(differences),
         *unchecked,
