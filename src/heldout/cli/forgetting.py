@@ -23,7 +23,10 @@ def describe(run: Run, losses: Mapping[str, Any]) -> Iterator[str]:
     )
     if (parent := parent_run(run.config()["init_from"])) is None:
         return
-    sources, old = _sources_of(run, "new"), _sources_of(parent, "old")
+    # A run records how its text was split. The same text is split that way again by default.
+    typed = {key.rpartition(".")[2] for key in run.meta().get("kept", ())}
+    sources = _sources_of(run, "new", left_out={"split", "split_by"} - typed)
+    old = _sources_of(parent, "old", left_out=set())
     places = [_place(keys) for keys in sources.values()]
     missing = {name: keys for name, keys in old.items() if _place(keys) not in places}
     if not missing:
@@ -48,7 +51,7 @@ def describe(run: Run, losses: Mapping[str, Any]) -> Iterator[str]:
     )
 
 
-def _sources_of(run: Run, name: str) -> dict[str, dict[str, Any]]:
+def _sources_of(run: Run, name: str, left_out: set[str]) -> dict[str, dict[str, Any]]:
     """Return the keys that read and split a run's text as it did, by the name of each source."""
     data = DataSettings(**run.config()["data"])
     defaults = {each.name: each.default for each in dataclasses.fields(DataSettings)}
@@ -56,7 +59,7 @@ def _sources_of(run: Run, name: str) -> dict[str, dict[str, Any]]:
         "_".join(each.replace(".", " ").split()): {
             key: value
             for key, value in vars(source).items()
-            if value != defaults[key] and key not in ("sources", *TOKENIZING_KEYS)
+            if value != defaults[key] and key not in ("sources", *TOKENIZING_KEYS, *left_out)
         }
         for each, source in (data.named_sources() or {name: data}).items()
     }

@@ -65,6 +65,11 @@ def run_result(run: Run) -> dict[str, Any]:
     if "members" in meta:
         heading("What each member adds")
         table(MEMBER_HEADER, member_rows(meta["members"], summary["loss"]), right=(1, 2, 3))
+    earlier = meta.get("continuation", {}).get("parent_validation")
+    if earlier and not earlier["is_own_validation"]:
+        heading(f"The parent's validation text, from {earlier['data']}")
+        for label in ("before", "after"):
+            say(f"  {'loss ' + label:<16} {number(earlier[label], 4)} nats per token")
     title = f"Validation on {meta['data']}"
     best = min(rows, key=lambda row: row["val_loss"])
     if meta.get("continuation", {}).get("kept_parent") or (rows[-1]["step"] and not best["step"]):
@@ -72,11 +77,6 @@ def run_result(run: Run) -> dict[str, Any]:
     elif rows[-1]["step"]:
         title += f": the best model, from epoch {round(best['epoch'], 2):g} (step {best['step']})"
     metrics(title, summary)
-    earlier = meta.get("continuation", {}).get("parent_validation")
-    if earlier and not earlier["is_own_validation"]:
-        heading(f"The parent's validation text, from {earlier['data']}")
-        for label in ("before", "after"):
-            say(f"  {'loss ' + label:<16} {number(earlier[label], 4)} nats per token")
     return summary
 
 
