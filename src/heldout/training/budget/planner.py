@@ -34,6 +34,7 @@ _LATE = 1.1  # a run that needs this multiple of its budget says so before it tr
 _UNUSABLE_SECONDS = 1e9  # stands for the step of a net that does not fit in memory
 _MAX_FINE_TUNING_EPOCHS = 3  # a pretrained model soon memorises a text
 _CLOSING_SECONDS_PER_PARAMETER = 3e-7  # to write the last checkpoint and the run, and to sample
+_CLOSING_SECONDS_PER_BYTE = 5e-9
 _CLOSING_SECONDS = 1.5  # to start Python, write the run and exit
 _CLOSING_SECONDS_PER_MEMBER = 0.6  # to fit a mixture's gates, to sample and to write
 # For each validation token: to save its score, and for each member of a mixture to weigh it.
@@ -91,11 +92,19 @@ class Planner:
         own = milliseconds if launch.global_rank() == 0 else -(1 << 60)
         return self._collectives.max(own)[0] / 1000
 
-    def closing_seconds(self, members: int) -> float:
-        """Return the time to reserve after the last net. A single net has no `members`."""
+    def largest(self, value: int) -> int:
+        """Return the largest of the ranks' values."""
+        return self._collectives.max(value)[0]
+
+    def closing_seconds(self, members: int, member_bytes: int = 0) -> float:
+        """Return the time to reserve after the last net. A single net has no `members`.
+
+        `member_bytes` is the size of the members so far, which the mixture has to write again.
+        """
         tokens = len(self._corpus.validation) + self._parent_tokens
         per_member = _CLOSING_SECONDS_PER_MEMBER + tokens * _MIXING_SECONDS_PER_TOKEN
-        return _CLOSING_SECONDS + tokens * _CLOSING_SECONDS_PER_TOKEN + members * per_member
+        writing = tokens * _CLOSING_SECONDS_PER_TOKEN + member_bytes * _CLOSING_SECONDS_PER_BYTE
+        return _CLOSING_SECONDS + writing + members * per_member
 
     def seconds_for_parent_text(self, settings: Settings) -> float:
         """Return the time that this net takes to score its parent's validation text."""

@@ -102,7 +102,13 @@ class MixtureJob(Job):
             1 if self._members.budget_chooses_nets else self._members.net_count,
             self._planner,
         )
-        counting = _NGRAM_SHARE * planner.time_budget.allowed_seconds
+        # A continued mixture counts as much text as its parent did, which may not fit in its share.
+        fitting = automatic.ngram_settings(self._corpus, self.settings.length.minutes)
+        counted, affordable = (
+            sum(each["max_tokens"] or len(self._corpus.train) for each in ngrams)
+            for ngrams in (self._members.ngram_arguments(self._corpus), [fitting])
+        )
+        counting = _NGRAM_SHARE * planner.time_budget.allowed_seconds * counted / max(1, affordable)
         nets = [self._settings_to_plan(index)[0] for index in range(count)]
         planner.warn_if_too_short(nets, counting + planner.closing_seconds(1 + count))
 
@@ -134,7 +140,9 @@ class MixtureJob(Job):
         """Return a net's choices and its `until`, or None if it would not pay for its time."""
         planner, nets_left = self._planner, self._members.net_count - index
         seconds_left, allowed = planner.seconds_left(), planner.time_budget.allowed_seconds
-        seconds = seconds_left - planner.closing_seconds(members=index + 2)
+        # Only the first rank holds the members, and every rank has to make the same plan.
+        member_bytes = planner.largest(sum(len(member.weights) for _, member, _ in self._trained))
+        seconds = seconds_left - planner.closing_seconds(index + 2, member_bytes)
         for earlier in range(index if self._members.parent_net(index) else 0):
             seconds -= planner.seconds_for_parent_text(self._settings_to_plan(earlier)[0])
         if self._members.budget_chooses_nets:
