@@ -16,6 +16,7 @@ seed: 0
 out: null # a new folder under runs/
 resume: false
 init_from: null
+continuing: true # false takes init_from=RUN as initial weights alone, as older releases did
 choices_from: null # a run whose automatic choices of size and precision this one repeats
 trust_code: false # lets init_from load a net from outside heldout
 

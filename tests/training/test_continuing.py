@@ -93,6 +93,13 @@ def test_a_model_that_no_step_improves_is_kept(go, parent):
     assert "the best model" not in result.out
     assert training_cost(Run("child"))["train_tokens"] is None
 
+    go("init_from=parent", "trainer.max_steps=6", "continuing=false", "out=plain")
+    assert losses("plain")[0][0] > 0
+    assert (Run("plain").config()["optimizer"]["lr"], Run("plain").config()["lr_scale"]) == (
+        0.02,
+        1,
+    )
+
 
 def test_new_text_reports_forgetting_and_its_remedy_works(cli, go, parent):
     steps = "trainer.max_steps=30"

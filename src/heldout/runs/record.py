@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from heldout.data.hf_models import PRETRAINED_NET
+from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.data.tables.formats import format_of
 from heldout.runs.folder import Run
 from heldout.runs.provenance import READER_VERSION
@@ -102,6 +102,9 @@ def substantive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     if model["_target_"] == PRETRAINED_NET:  # too long to show
         model["config"] = sha256(model["config"].encode())[:8]
     flat = flatten(upgraded(config) | {"callbacks": callbacks, "model": model})
+    start = config.get("init_from")
+    if not (flat.get("continuing") and start and not start.startswith(PRETRAINED_PREFIX)):
+        flat.pop("continuing", None)  # it has no effect then, and older runs lack it
     return {key: value for key, value in flat.items() if affects_training(key)}
 
 

@@ -25,7 +25,7 @@ def inherited(
     settings: Settings, net_class: type[Net], corpus: Corpus, parent: ParentNet
 ) -> Overrides:
     """Return the parent's optimizer, batch size and validation window."""
-    if net_class.gives_logits:  # fine-tuning has defaults of its own
+    if net_class.gives_logits or not settings.continuing:  # fine-tuning has defaults of its own
         return {}
     if parent.run is None:
         return automatic.regularisation(_as_new(settings, net_class), net_class, corpus, 0, 1)
@@ -60,7 +60,7 @@ def for_length(
     settings: Settings, net_class: type[Net], corpus: Corpus, parent: ParentNet
 ) -> Overrides:
     """Choose the learning rate, its schedule and the regularisation, once the length is known."""
-    if net_class.gives_logits or settings.origins.is_inherited:
+    if net_class.gives_logits or settings.origins.is_inherited or not settings.continuing:
         return {}
     length, earlier = settings.length, parent.training_so_far(corpus)
     context = settings.model.get("context", parent.description["window"])

@@ -80,7 +80,8 @@ class RunRecorder(lightning.Callback):
         # A killed job may have written rows and a model that are newer than its checkpoint.
         self._write(pl_module, with_model=bool(self._best_weights))
         is_new = pl_module.steps_done == pl_module.earlier_steps and not self.history
-        is_trained = pl_module.network.net.gives_logits or self.config.get("init_from")
+        is_continued = self.config.get("init_from") and self.config.get("continuing")
+        is_trained = pl_module.network.net.gives_logits or is_continued
         if is_new and is_trained and not trainer.fast_dev_run:
             # A trained model is validated first, so that the gain shows, and so that it is kept if
             # no step beats it. There is nothing to save yet, so a signal need not wait.

@@ -116,6 +116,7 @@ class Settings:
     sample_tokens: int
     scheduler: dict[str, Any] = field(default_factory=lambda: {"kind": "linear"})
     lr_scale: float = 1.0
+    continuing: bool = False
     choices_from: str | None = None
     callbacks: dict[str, Any] | None = None
     logger: dict[str, Any] | None = None  # each logger's settings, by its name

@@ -65,7 +65,11 @@ def conclude(run: Run, settings: Settings, corpus: Corpus, trained: TrainedModel
     protocol = protocol_of(model, before.text, corpus.validation, model.window, model.stride)
     if protocol.label == before.protocol.label and len(log_probs) == len(before.log_probs):
         has_gained = _loss(log_probs) < _loss(before.log_probs)
-        if not has_gained and parent.weights_sha256() != run.weights_sha256():
+        if (
+            settings.continuing
+            and not has_gained
+            and parent.weights_sha256() != run.weights_sha256()
+        ):
             parent.model(run.write_model)
             if "members" in parent.meta():
                 run.update_meta(members=parent.meta()["members"])

@@ -144,7 +144,8 @@ class NeuralJob(Job):
         self._earlier = resumed.meta().get("continuation", {}) if resumed else {}
         if self._parent:
             self._earlier = self._earlier | self._parent.record(corpus)
-        data_seed = settings.seed + (self._earlier.get("batch_seed", 0) << 32)
+        batch_seed = self._earlier.get("batch_seed", 0) if settings.continuing else 0
+        data_seed = settings.seed + (batch_seed << 32)
         self.data = TextDataModule(
             corpus, corpus.tokenizer, settings.batch_size, data_seed, validation.max_tokens
         )
