@@ -66,6 +66,24 @@ def test_a_trial_that_diverged_counts_as_tried(cli, arm):
     assert not any(word in notes(cli, *FLAGS) for word in ("edge", "unequal"))
 
 
+def test_a_row_that_lost_a_seed_is_pointed_out(cli, make_seeds, make_run):
+    make_seeds("s/a", [2.0, 2.0, 2.0], {"model.layers": 1})
+    make_seeds("s/b", [1.9, 1.9], {"model.layers": 2})
+    make_run("s/other", 9.0, {"model.layers": 3}, seed=2).update_meta(status="failed")
+    assert "seeds failed" not in notes(cli, "--json")
+    make_run("s/b2", 9.0, {"model.layers": 2}, seed=2).update_meta(status="failed")
+    assert "left out: s/b0 lacks s/b2." in notes(cli, "--json")
+
+
+def test_a_setting_with_no_effect_is_not_blamed_on_a_short_text(cli, make_run):
+    for seed in (0, 1):
+        scores = make_run(f"s/a{seed}", 2 + seed / 10, seed=seed).scores("validation")
+        make_run(f"s/b{seed}", 2, {LR: 7}, seed).write_scores("validation", scores)
+    result = cli("compare", "s", "--baseline", f"{LR}=7", "--json").json()
+    assert not result["differences"][0]["needs_more_text"]
+    assert "has no effect" in " ".join(result["notes"])
+
+
 def test_nothing_lies_below_a_dropout_of_zero(cli, arm):
     arm(1, {0.0: 2.0, 0.1: 2.1}, "model.dropout")
     arm(2, {0.0: 1.9, 0.1: 2.1}, "model.dropout")

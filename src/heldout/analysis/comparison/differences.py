@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,11 @@ def source_losses(groups: Sequence[SeedGroup], unit: str) -> list[dict[str, Seed
     return losses
 
 
+def is_exactly_zero(difference: Mapping[str, Any]) -> bool:
+    """Tell whether two rows have the same loss in every block of the text."""
+    return bool(difference["ci95"] == [0, 0])
+
+
 @dataclass(frozen=True)
 class Judge:
     """Gives intervals and verdicts at the level that all comparisons of one command share."""
@@ -63,9 +68,9 @@ class Judge:
         seeds_needed = None
         if any(group[0].is_running for group in groups):
             verdict += " (so far)"
-        elif verdict == UNCLEAR:
+        elif verdict == UNCLEAR and interval != (0, 0):
             seeds_needed = statistics.seeds_needed(a, b, self.comparisons, paired, self.min_effect)
-        elif interval and not counts_seeds:
+        elif verdict != UNCLEAR and interval and not counts_seeds:
             verdict += " (one seed)"
         return {
             "difference": difference,

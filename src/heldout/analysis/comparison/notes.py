@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from heldout.analysis.comparison.differences import UNCLEAR
+from heldout.analysis.comparison.differences import UNCLEAR, is_exactly_zero
 from heldout.analysis.comparison.equal_terms import window_notes
 from heldout.analysis.comparison.scored_runs import ScoredRun
 from heldout.analysis.comparison.seed_groups import SeedGroup, repeated_seeds
-from heldout.analysis.comparison.settings import chosen_settings
+from heldout.analysis.comparison.settings import chosen_settings, differing_keys
 from heldout.analysis.formatting import override_value
 from heldout.runs.leakage import find_leaks
 from heldout.scoring import statistics
@@ -186,6 +186,8 @@ def how_to_settle(difference: Mapping[str, Any]) -> str:
     """Return a sentence on what would give an unclear difference a verdict, or else ""."""
     if difference["verdict"] != UNCLEAR:
         return ""
+    if is_exactly_zero(difference):
+        return "Their losses are exactly equal, so whatever sets them apart has no effect."
     if difference["needs_more_text"]:
         return (
             "The text is too short for any number of seeds to settle a difference this small. "
@@ -212,6 +214,22 @@ def opposed_sources(differences: Sequence[Mapping[str, Any]]) -> list[str]:
                     f'verdict on the whole text is "{each["verdict"]}".'
                 )
     return notes
+
+
+def failed_seeds(groups: Sequence[SeedGroup]) -> list[str]:
+    """Return a note on the rows that lack a seed because its job failed."""
+    folders = [
+        f"{group[0].label} lacks {job.run.folder}"
+        for group in groups
+        for job in (job for each in group for job in each.failed_jobs)
+        if not differing_keys(group[0], job)
+        and job.run.config().get("seed") not in [each.seed for each in group]
+    ]
+    note = (
+        f"Some seeds failed and are left out: {listed(folders, '; ')}. If they diverged, the "
+        "remaining seeds flatter that row."
+    )
+    return [note] if folders else []
 
 
 def running_jobs(rows: Sequence[Mapping[str, Any]]) -> list[str]:
