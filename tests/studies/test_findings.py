@@ -48,6 +48,10 @@ def result(verdict, difference, ci95, cost="at equal cost", diverged=(None, None
             "+0.008).",
         ),
         (
+            [result("no clear difference", 0.0, [0.0, 0.0])],
+            "SwiGLU has no effect, and gives exactly the baseline's loss at equal cost.",
+        ),
+        (
             [result("diverged", None, None, "", diverged=(None, "1 of 3 seeds"))],
             "SwiGLU diverged in 1 of 3 seeds.",
         ),

@@ -13,7 +13,9 @@ from support import HELDOUT, TINY, finish, prose, snapshot, started, wait_for, w
 
 import heldout
 from heldout.runs.folder import Run
+from heldout.studies.checks import own_value
 from heldout.studies.design import merged
+from heldout.studies.tuning import value_at
 
 DATA = ["data=custom", "data.path=my.txt", "data.split=[0.8,0.1,0.1]"]
 BASE = [*DATA, *TINY["transformer"]]
@@ -107,6 +109,8 @@ def test_eval_scores_a_sweep_as_one_evaluation(cli):
         (["--change", "swiglu"], "not an override"),
         (["--change", "+model.mlp._target_=nowhere.MLP"], "nowhere"),
         (["--change", "data.split=[0.5,0.3,0.2]"], "held-out text differs"),
+        (["--change", "tokenizer=word tokenizer.vocab_size=8"], "loses text"),
+        (["--change", "model.layers=2,3"], "its own --change"),
         ([*NO_TABLE, *NO_TABLE], "twice"),
         ([*NO_TABLE, "--across", "model.width=16"], "two or more"),
         ([*NO_TABLE, "--across", "model.ngram_rows=8,16"], "--across varies"),
@@ -121,6 +125,17 @@ def test_eval_scores_a_sweep_as_one_evaluation(cli):
 def test_a_mistake_is_refused_before_any_run(cli, arguments, phrase):
     assert cli("study", *BASE, *arguments, "out=study").refused(phrase)
     assert not Path("study").exists()
+
+
+def test_an_override_that_fell_out_of_an_unquoted_change_draws_a_warning(cli):
+    assert '--change "a=1 b=2"' in cli("study", "--change", "a=1", "b=2", "--seeds", "0").err
+    assert "warning" not in cli("study", "b=2", "--change", "a=1", "out=c", "--seeds", "0").err
+
+
+def test_a_learning_rate_that_is_typed_as_a_whole_number_is_tuned_downwards_too():
+    config = {"lr_scale": 1, "optimizer": {"lr": 1}, "model": {"width": 48}}
+    keys = ("lr_scale", "optimizer.lr", "model.width")
+    assert [value_at(-2, own_value(config, key)) for key in keys] == [0.316, 0.316, 15]
 
 
 def test_later_overrides_replace_earlier_ones():
@@ -171,6 +186,7 @@ def test_a_killed_study_goes_on_and_its_file_repeats_it(cli):
     finished = {each: snapshot(each) for each in runs_in("study") if Run(each).finished}
     resumed = cli(*study, "--json").json()
     assert len(finished) >= 2
+    assert any("across 2 comparisons" in note for note in resumed["results"][0]["notes"])
     assert finished == {each: snapshot(each) for each in finished}
 
     shutil.copy("study/study.yaml", "mine.yaml")
@@ -202,7 +218,7 @@ def test_another_key_is_tuned_and_impossible_values_are_left_out(cli):
     [baseline, _] = result.json()["trials"]
     best = min(baseline["losses"], key=lambda trial: trial["loss"])["value"]
     tuned = result.json()["results"][0]["tuned"]["baseline"]["optimizer.momentum"]
-    assert best / 1.78 < tuned < best * 1.78
+    assert best / 1.78 < tuned == baseline["chosen"] < best * 1.78
     final = json.loads(Path("study/final_runs.json").read_text())[0]["run"]
     assert Run(f"study/{final}").config()["optimizer"]["momentum"] == tuned
 

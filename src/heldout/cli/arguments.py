@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from heldout.support.errors import log
+
 HYDRA_COMMANDS = {
     "demo": "train a small transformer on TinyShakespeare, and explain its score",
     "train": "train a model; takes Hydra overrides, such as data=wikitext-2 model=lstm",
@@ -24,10 +26,24 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if rest and hasattr(options, "files") and not any(each.startswith("--") for each in rest):
         options.files += rest  # files on both sides of a flag
         return options
+    if hasattr(options, "changes"):
+        _warn_of_unquoted_changes(arguments)
     if rest and hasattr(options, "overrides") and not any(each.startswith("-") for each in rest):
         options.overrides += rest
         return options
     return parser.parse_args(arguments) if rest else options
+
+
+def _warn_of_unquoted_changes(arguments: list[str]) -> None:
+    """The shell gives --change one word, so a second override would silently join the baseline."""
+    for flag, change, after in zip(arguments, arguments[1:], arguments[2:], strict=False):
+        is_setting = "=" in after and not after.startswith(("-", "out=", "resume=", "hydra"))
+        if flag == "--change" and is_setting:
+            log.warning(
+                "%s applies to every arm, the baseline too. If it is part of the change, write "
+                '--change "%s %s".',
+                *(after, change, after),
+            )
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -215,4 +216,9 @@ def _explaining_errors(overrides: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException) as error:
+        if sweep := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
+            raise HeldoutError(  # Hydra would advise --multirun, which a study does not take
+                f"{sweep[1]} has several values. Give each its own --change, repeat the study at "
+                "each with --across, or for seeds use --seeds N. A list is written [A,B]."
+            ) from None
         raise HeldoutError(hydra_app.explain(error, list(overrides))) from None

@@ -75,7 +75,7 @@ def _print(result: StudyResult) -> None:
     if summary["trials"]:
         _print_trials(summary["trials"])
     if result.comparisons and not result.comparisons[0].by:
-        printing.heading("Fresh seeds at the best values" if summary["trials"] else "Results")
+        printing.heading("Fresh seeds at the chosen values" if summary["trials"] else "Results")
     print_tables(result.comparisons)
     for note in summary["notes"]:
         printing.say(f"warning: {note}")
@@ -89,13 +89,17 @@ def _print_trials(trials: list[dict[str, Any]]) -> None:
     for each in trials:
         values = [trial["value"] for trial in each["losses"]]
         losses = [trial["loss"] for trial in each["losses"] if trial["loss"] is not None]
+        outcome = ["", "diverged", ""]
+        if losses:
+            outcome = [f"{each['best']:g}", number(min(losses), 4), f"{each['chosen']:g}"]
         rows.append(
             [
                 " ".join(filter(None, [each["name"], settings_text(each["condition"])])),
                 f"{len(values)}",
                 f"{min(values):g} to {max(values):g}",
-                *([f"{each['best']:g}", number(min(losses), 4)] if losses else ["", "diverged"]),
+                *outcome,
             ]
         )
     printing.heading(f"Tuning {key} on the validation text")
-    printing.table(["arm", "trials", "range", "best", "its loss"], rows, right=(1, 3, 4))
+    header = ["arm", "trials", "range", "best", "its loss", "chosen"]
+    printing.table(header, rows, right=(1, 3, 4, 5))

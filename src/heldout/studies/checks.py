@@ -1,9 +1,11 @@
 """What a study checks before its first run, so that no time goes into a study that cannot end."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from heldout.data.corpus import Corpus
 from heldout.data.texts import Split, split_texts
 from heldout.runs import record
 from heldout.runs.folder import Run
@@ -17,12 +19,15 @@ from heldout.training import train
 from heldout.training.config.settings import Settings
 
 _SETTINGS_FILE = "settings.json"
+# Other settings that start as a whole number, such as a width, stay one while they are tuned.
+_REAL_NUMBERS = re.compile(r"lr_scale|.*[._](lr|weight_decay|gradient_clip_val)")
 _MIN_BYTES = statistics.MIN_BLOCKS * statistics.MIN_BLOCK_BYTES
 
 
 def check_cells(study: Study, cells: Sequence[Cell], launcher: Launcher) -> list[Settings]:
     """Return each cell's settings, after checking that it can be trained and compared."""
     checked, baseline_texts = [], dict[str, object]()
+    baseline_corpora: dict[str, Corpus] = {}
     for cell in cells:
         with _naming(cell):
             settings = launcher.settings(cell.overrides)
@@ -30,7 +35,8 @@ def check_cells(study: Study, cells: Sequence[Cell], launcher: Launcher) -> list
             if study.tuned_key and is_tuned(study, settings):
                 own_value(settings.to_config(), study.tuned_key)
             if launcher.is_local:  # a cluster's login node may lack the hardware that jobs ask for
-                train.check(settings)
+                corpus = train.check(settings)
+                _require_one_unit(corpus, baseline_corpora.setdefault(cell.condition.name, corpus))
             splits = split_texts(settings.data)
             texts = {name: split.sha256 for name, split in splits.items()}
             held_out = texts["validation"], texts.get("test") if study.test else None
@@ -70,7 +76,7 @@ def own_value(config: dict[str, object], key: str) -> float:
             f"--tune multiplies {key}, so it must start as a number above 0, and not as {value}. "
             f"Add an override such as {key}=0.1."
         )
-    return value
+    return float(value) if _REAL_NUMBERS.fullmatch(key) else value
 
 
 @contextmanager
@@ -81,11 +87,23 @@ def _naming(cell: Cell) -> Iterator[None]:
         raise HeldoutError(f"{cell.name}: {error}") from None
 
 
+def _require_one_unit(corpus: Corpus, baseline: Corpus) -> None:
+    """Different tokenizers are compared in bits per byte, which needs each to keep all the text."""
+    if corpus.tokenizer.sha256 != baseline.tokenizer.sha256:
+        for each in (corpus, baseline):
+            text = each.splits["validation"].path.read_bytes().decode()
+            require(
+                each.tokenizer.is_lossless(text, each.validation),
+                "Its vocabulary differs from the baseline's, and one of the two loses text, so "
+                "their losses cannot be compared. Use tokenizers that lose nothing (char, bpe).",
+            )
+
+
 def _require_text_to_judge(splits: Mapping[str, Split], name: str) -> None:
     require(
         name in splits,
-        "--test needs a test split. For your own text, add data.split=[0.8,0.1,0.1] or "
-        "data.test=FILE.",
+        "--test needs a test split. For your own text, start the study with "
+        "data.split=[0.8,0.1,0.1] or data.test=FILE. Finished runs cannot be given one later.",
     )
     require(
         splits[name].bytes >= _MIN_BYTES,

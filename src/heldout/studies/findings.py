@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from heldout.analysis.comparison.differences import is_exactly_zero
 from heldout.studies.jobs import DIVERGED
 
 Result = Mapping[str, Any]  # one entry of "results" in `study --json`
@@ -17,7 +18,7 @@ def finding(results: Sequence[Result], min_effect: float | None) -> str:
     groups: dict[tuple[Any, ...], list[Result]] = {}
     for each in results:
         # A loss that the change lowers and one that it raises are never averaged.
-        key = each["verdict"], each["unit"], tuple(each["diverged"].values())
+        key = each["verdict"], each["unit"], is_exactly_zero(each), *each["diverged"].values()
         groups.setdefault(key, []).append(each)
     clauses = []
     for same in groups.values():
@@ -35,6 +36,8 @@ def _effect(results: Sequence[Result], min_effect: float | None) -> str:
     verdict, unit = first["verdict"], first["unit"].removesuffix(" per token")
     if first["ci95"] is None:
         return f"cannot be judged ({verdict})"
+    if is_exactly_zero(first):
+        return "has no effect, and gives exactly the baseline's loss"
     # The intervals hold together, so the mean of their ends bounds the mean difference.
     difference = fmean(each["difference"] for each in results)
     low, high = (fmean(each["ci95"][end] for each in results) for end in (0, 1))

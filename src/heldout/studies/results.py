@@ -71,13 +71,14 @@ def _result(own: CellRuns, baseline: CellRuns, comparisons: Sequence[Comparison]
             "verdict": verdict,
             "unit": None,
             "cost": "",
+            "notes": [],
         }
     comparison, index = _row_of(own, comparisons)
     rows, difference = comparison.result["runs"], comparison.differences[index]
     assert difference is not None
     result |= {key: value for key, value in difference.items() if key not in ("a", "b")}
     cost = cost_phrase(rows[index], rows[comparison.reference])
-    return result | {"unit": comparison.result["unit"], "cost": cost}
+    return result | {"cost": cost} | {key: comparison.result[key] for key in ("unit", "notes")}
 
 
 def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparison, int]:
@@ -115,6 +116,7 @@ def _trials(cell: CellRuns) -> dict[str, Any]:
         "condition": dict(cell.cell.condition.values),
         "key": cell.tuned_key,
         "best": cell.value_at(cell.best_point),
+        "chosen": cell.value_at(cell.final_point),
         "losses": [
             {"value": value, "loss": job.loss if job.run.finished else None}
             for value, job in jobs.items()
@@ -132,6 +134,11 @@ def _tuning_notes(cell: CellRuns) -> Iterator[str]:
         yield (
             f"The best {key} of {name}, {cell.value_at(cell.best_point):g}, lies at the limit of "
             "the search, so that arm may be badly tuned. Start it nearer to that value."
+        )
+    elif finite and isinstance(best := cell.value_at(cell.best_point), int) and best == 1:
+        yield (
+            f"The best {key} of {name} is 1, and no lower value was tried, because it started as "
+            "a whole number. If it can be a fraction, start it at a value such as 1.0."
         )
     for job in cell.trials.values():
         if job.failure not in (None, DIVERGED):

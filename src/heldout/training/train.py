@@ -66,13 +66,13 @@ def train(settings: Settings) -> Run | None:
     return run
 
 
-def check(settings: Settings) -> None:
+def check(settings: Settings) -> Corpus:
     """Refuse settings that `train` would refuse at its start. This trains and writes nothing.
 
     It also imports the libraries and tokenizes the text, so that no job's time budget has to.
     """
     with _job_for(settings) as job:
-        load_corpus(job.settings)
+        return load_corpus(job.settings)
 
 
 def load_corpus(settings: Settings) -> Corpus:
