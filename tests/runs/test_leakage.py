@@ -64,6 +64,33 @@ def test_another_split_of_the_parents_text_is_reported_everywhere(cli, monkeypat
     assert "Leakage in child: 100%" in Path("report.html").read_text("utf-8")
 
 
+def test_a_small_source_that_was_trained_on_is_reported_everywhere(cli, family):
+    Path("large.txt").write_text(prose(8000, seed=7))
+    sources = ["+data.sources.large.path=large.txt", f"+data.sources.old.path={family}/first.txt"]
+    trained = cli("train", *ONE_STEP, *sources, f"init_from={family}/first", "out=child")
+    [large, old] = Run("child").scores("validation").by_source().values()
+    assert len(old.text) < len(large.text) / 20
+    assert "100% of the source old in the validation text is also in" in trained.err
+    assert "+data.sources.old.validation=FILE" in trained.err
+    evaluated = cli("eval", family / "first", "--data", "child", "--out", "scores")
+    assert "100% of the source old in this text is also in the training text" in evaluated.err
+    assert "source large" not in trained.err + evaluated.err
+    notes = cli("compare", "child", "scores", "--json").json()["notes"]
+    assert any(each.startswith("Leakage in scores: 100% of the source old") for each in notes)
+
+
+def test_continuing_an_older_run_on_its_grown_folder_warns(cli, own_cache):
+    Path("texts").mkdir()
+    Path("texts/b.txt").write_text(prose(300))
+    data = [*ONE_STEP, "data.path=texts"]
+    assert cli("train", *data, "data.split_by=contiguous", "out=parent").code == 0
+    Path("parent", SKETCHES).unlink()
+    shutil.rmtree(own_cache)
+    Path("texts/a.txt").write_text(prose(300, seed=1))  # the last tenth now reaches further back
+    warnings = cli("train", *data, "init_from=parent", "out=child").err
+    assert f"warning: {Path.cwd() / 'parent'} kept no record of its training text" in warnings
+
+
 def test_a_grandparents_text_is_checked(family):
     assert leaks(family / "second") == {}
     assert leaks(family / "third") == {str(family / "first"): 1}

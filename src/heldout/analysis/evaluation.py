@@ -110,7 +110,7 @@ def evaluate(
         scores = score_text(model, text.scored, *spans)
     record_if_test_text(text.source, run or request.model, request.split == "test", joint)
     if run:
-        leakage.warn_if_trained_on(run, text.source.encode())
+        leakage.warn_if_trained_on(run, text.source)
         if not request.adapt:
             _save_in_run(run, request.split_name, scores)
     if out:

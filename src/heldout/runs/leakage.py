@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import safetensors.numpy
 from heldout.data import named
 from heldout.data.cache import cached
 from heldout.data.corpus import Corpus
+from heldout.data.documents import sources_of
 from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.overlap import SKETCH_SIZE, WARNING_FRACTION, Sketch, overlap_fraction
 from heldout.data.settings import DataSettings
@@ -46,6 +48,11 @@ class Leak:
 
     origin: str | None  # as in TrainingText
     fraction: float | None  # of the held-out text; None if unknown
+    part: str | None = None  # the held-out text's named source, if the fraction is of that alone
+
+    def share_of(self, text: str) -> str:
+        """Return a phrase such as "40% of the source code in this text"."""
+        return f"{self.fraction:.0%} of {f'the source {self.part} in ' if self.part else ''}{text}"
 
     @property
     def source(self) -> str:
@@ -67,42 +74,54 @@ def record_and_check(run: Run, corpus: Corpus, parent: Run | None) -> None:
     for name, split in corpus.splits.items():
         if name == "train" or not ancestors:
             continue
-        for leak in _find(ancestors, split.path.read_bytes()):
+        source_ends = {source: end for source, (_, end) in split.sources.items()}
+        for leak in _find(ancestors, split.path.read_bytes(), source_ends):
             if leak.fraction is None:
                 unchecked[leak.origin] = None
             else:
                 log.warning(
-                    "%.0f%% of the %s text is also in %s, which this run descends from, so its "
-                    "perplexity rewards memorising. Keep that run's splits, or name clean text "
-                    "with data.%s=FILE.",
-                    *(100 * leak.fraction, name, leak.source, name),
+                    "%s is also in %s, which this run descends from, so its perplexity rewards "
+                    "memorising. Keep that run's splits, or name clean text with %s.%s=FILE.",
+                    *(leak.share_of(f"the {name} text"), leak.source),
+                    *(f"+data.sources.{leak.part or 'NAME'}" if source_ends else "data", name),
                 )
+    for text in ancestors:
+        if text.origin in unchecked and text.data and not text.sketch:
+            del unchecked[text.origin]
+            log.warning(
+                "%s kept no record of its training text, and its files have changed or are gone. "
+                "If this run holds out text from those files, the model may have trained on it "
+                "already, and its perplexity is then too low. To be sure, validate on new text, "
+                "with data.validation=FILE.",
+                text.origin,
+            )
     if unchecked:
         log.info("Leakage from the training text of %s is unknown.", ", ".join(map(str, unchecked)))
 
 
-def find_leaks(run: Run, text: bytes) -> list[Leak]:
+def find_leaks(run: Run, text: bytes, source_ends: Mapping[str, int] | None = None) -> list[Leak]:
     """Return the leaks into a scored text. If a sketch is too sparse, this rereads its source."""
     texts = _training_texts(run)
     if sha256(text) not in _held_out_hashes(run):
-        return _find(texts, text)
+        return _find(texts, text, source_ends)
     # Training has checked this pair and warned, so its source is not read again.
     texts = [each if each.origin else dataclasses.replace(each, data=None) for each in texts]
-    return [leak for leak in _find(texts, text) if leak.origin or leak.fraction]
+    return [leak for leak in _find(texts, text, source_ends) if leak.origin or leak.fraction]
 
 
-def warn_if_trained_on(run: Run, text: bytes, name: str = "this text") -> None:
+def warn_if_trained_on(run: Run, text: str, name: str = "this text") -> None:
     """Warn if the run's weights were trained on much of a text that is being evaluated."""
-    texts = _training_texts(run)
-    if sha256(text) not in _held_out_hashes(run):
+    texts, content = _training_texts(run), text.encode()
+    if sha256(content) not in _held_out_hashes(run):
         texts = list(map(_with_sketch, texts))
     # Without the data settings, a short text never costs a pass over a long source.
-    for leak in _find([dataclasses.replace(each, data=None) for each in texts], text):
+    texts = [dataclasses.replace(each, data=None) for each in texts]
+    for leak in _find(texts, content, sources_of(text)):
         if leak.fraction:
             log.warning(
-                "%.0f%% of %s is also in %s, so its perplexity rewards memorising. For a held-out "
-                "result, score a text that the model never trained on.",
-                *(100 * leak.fraction, name, leak.source),
+                "%s is also in %s, so its perplexity rewards memorising. For a held-out result, "
+                "score a text that the model never trained on.",
+                *(leak.share_of(name), leak.source),
             )
 
 
@@ -123,9 +142,20 @@ def _held_out_hashes(run: Run) -> set[str]:
     return {digest for name, digest in run.meta()["splits"].items() if name != "train"}
 
 
-def _find(texts: Iterable[TrainingText], held_out: bytes) -> list[Leak]:
-    leaks = (Leak(text.origin, _overlap(text, held_out)) for text in texts)
-    return [leak for leak in leaks if leak.fraction is None or leak.fraction >= WARNING_FRACTION]
+def _find(
+    texts: Iterable[TrainingText], held_out: bytes, source_ends: Mapping[str, int] | None = None
+) -> list[Leak]:
+    """Return the leaks into `held_out`, whose named sources end at these byte offsets."""
+    leaks, ends = [], source_ends or {}
+    for text in texts:
+        fraction = _overlap(text, held_out)
+        if fraction is None or fraction >= WARNING_FRACTION:
+            leaks.append(Leak(text.origin, fraction))
+        elif text.sketch:  # a small source's leak is lost in the whole, yet spoils its own result
+            for part, (start, end) in zip(ends, pairwise([0, *ends.values()]), strict=True):
+                if (fraction := text.sketch.overlap(held_out[start:end]) or 0) >= WARNING_FRACTION:
+                    leaks.append(Leak(text.origin, fraction, part))
+    return leaks
 
 
 def _overlap(text: TrainingText, held_out: bytes) -> float | None:
@@ -138,7 +168,7 @@ def _overlap(text: TrainingText, held_out: bytes) -> float | None:
         (folder / "share").write_text(repr(overlap_fraction(_source(text), held_out)))
 
     if text.data:
-        with suppress(HeldoutError, OSError):  # Corpus.overlaps shares this part of the cache
+        with suppress(HeldoutError, OSError):
             folder = cached("overlap", [text.sha256, sha256(held_out)], build)
             return float((folder / "share").read_text())
     return None

@@ -24,15 +24,16 @@ def leakage(groups: Sequence[SeedGroup]) -> tuple[list[str], list[str]]:
     """Return warnings of scored text that was trained on, and a note on what is unknown."""
     leaking, unchecked = defaultdict(list), []
     for each in (each for group in groups for each in group):
-        leaks = find_leaks(each.run, each.scores.text)
+        source_ends = {source.name: source.byte_end for source in each.scores.sources}
+        leaks = find_leaks(each.run, each.scores.text, source_ends)
         unchecked += [leak.origin or each.name for leak in leaks if leak.fraction is None]
         worst = max(leaks, key=lambda leak: leak.fraction or 0, default=None)
         if worst and worst.fraction:
-            leaking[f"{worst.fraction:.0%}", worst.source].append(each.name)
+            leaking[worst.share_of("the scored text"), worst.source].append(each.name)
     warnings = [
-        f"Leakage in {listed(names)}: {percentage} of the scored text is also in {source}. That "
-        "rewards memorising and lowers the loss, so score all runs on a text that none trained on."
-        for (percentage, source), names in leaking.items()
+        f"Leakage in {listed(names)}: {share} is also in {source}. That rewards memorising and "
+        "lowers the loss, so score all runs on a text that none trained on."
+        for (share, source), names in leaking.items()
     ]
     unknown = f"Leakage from the training text of {listed(unchecked)} is unknown."
     return warnings, [unknown] if unchecked else []

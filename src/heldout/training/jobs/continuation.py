@@ -55,8 +55,9 @@ def conclude(run: Run, settings: Settings, corpus: Corpus, trained: TrainedModel
     before, (model, log_probs) = parent.scores("validation"), trained
     if not has_same_text(parent, corpus, "validation"):
         log.info("Scoring the validation text of %s, to see what was forgotten.", parent.folder)
-        after = score_text(model, before.scored_text())
-        leakage.warn_if_trained_on(run, before.text, f"the validation text of {parent.folder}")
+        text = before.scored_text()
+        after = score_text(model, text)
+        leakage.warn_if_trained_on(run, text, f"the validation text of {parent.folder}")
         _record_losses(run, parent, before.log_probs, after.log_probs, is_own_validation=False)
         return trained
 

@@ -72,7 +72,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
             | ({"seed": min(seeds)} if seeds else {})  # the same in any order of the runs
         )
         leakage.record_mixture(result, runs)
-        leakage.warn_if_trained_on(result, text.encode(), "the validation text")
+        leakage.warn_if_trained_on(result, text, "the validation text")
         result.write_model(model.description(), model.weights())
         scores = make_scores(model, text, tokens, log_probs, model.window, model.stride)
         run_folder.write_single_metrics_row(result, result.write_scores("validation", scores))
