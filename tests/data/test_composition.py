@@ -47,6 +47,19 @@ def test_a_contiguous_split_takes_the_end_and_warns(cli, folder):
     assert "comes from 1 of the 4 files, starting in logs.txt" in result.err
 
 
+def test_data_shows_what_the_weights_come_to(cli, folder):
+    sources = ["+data.sources.code.path=d/code.txt", "+data.sources.law.path=d/law"]
+    assert "weights" not in cli("data", *sources).out
+    # Without a weight, law has its 3/8 of the text as one, against the 1/8 of code.
+    assert "code 25.0%, law 75.0%" in cli("data", *sources, "+data.sources.code.weight=0.125").out
+
+
+def test_compare_names_the_split_that_keeps_two_runs_apart(cli, folder):
+    for split_by in ("auto", "contiguous"):
+        cli("train", "model=ngram", *folder, f"data.split_by={split_by}", f"out={split_by}")
+    assert cli("compare", "auto", "contiguous").refused("auto with data.split_by=contiguous")
+
+
 def test_each_source_is_read_and_split_by_its_own_keys(folder):
     table = "".join(json.dumps({"a": "no", "b": f"row {i}"}) + "\n" for i in range(10))
     write_files(
@@ -88,6 +101,7 @@ def test_several_texts_are_measured_as_each_is_alone():
         (["data.path=[d,gone.txt]"], "In the source gone"),
         (["data.path=d", "+data.sources.a.path=d"], "not both"),
         (["+data.sources.a.path=d", "+data.sources.a.colum=x"], "data.sources.a.column"),
+        (["data.sources.a.path=d"], "write +data.sources.a.path=VALUE"),
         (["+data.sources.a.column=x"], "names no text"),
         (["+data.sources.a.path=d", "data.validation=d/logs.txt"], "belongs to one of them"),
     ],

@@ -20,6 +20,9 @@ def describe(settings: Settings) -> None:
     _print_parts("What each split is made of", corpus.splits)
     if by_source := composition.splits_by_source(corpus.splits):
         _print_sources(corpus.splits, by_source)
+    if corpus.is_weighted:
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in corpus.shares.items())
+        printing.say(f"With the weights, a net's training tokens are: {shares}.")
     for name, splits in by_source.items():
         _print_parts(f"What the splits of {name} are made of", splits)
     warn_of_flaws(corpus)

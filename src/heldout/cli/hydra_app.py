@@ -166,7 +166,7 @@ def explain(error: Exception, arguments: list[str]) -> str:
     except HydraException:  # the groups come from --config-dir
         known = None
     if not isinstance(known, DictConfig):
-        if section.startswith(("callbacks", "model.mlp", "model.attention")):
+        if section.startswith(("callbacks", "data.sources", "model.mlp", "model.attention")):
             return f"There is no setting {key} yet. To add it, write +{key}=VALUE."
         return f"There is no setting {key}. `heldout train --help` lists them."
     advice = "\nFor your own text, add data=custom." if list(known) == ["name"] else ""

@@ -60,9 +60,10 @@ def _warn_of_leaks_across_sources(splits: Mapping[str, Split]) -> None:
         for source in leaked:
             _, origin = max((each[source], origin) for origin, each in found.items())
             log.warning(
-                "%.0f%% of the %s text of %s also occurs in the training text, most of all in that "
-                "of %s. Its perplexity therefore rewards memorising. Remove the duplicates.",
-                *(100 * shares[source], name, source, origin),
+                "%.0f%% of the %s text of %s also occurs in the training text, most of all in %s. "
+                "Its perplexity therefore rewards memorising. Remove the duplicates.",
+                *(100 * shares[source], name, source),
+                "its own" if origin == source else f"that of {origin}",
             )
 
 

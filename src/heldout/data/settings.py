@@ -19,6 +19,7 @@ DEFAULT_RATIOS = (0.9, 0.1)
 LOCATION_KEYS = ("path", "validation", "test", "dataset")
 # These keys change the tokens, and leave the text and its hash as they are.
 TOKENIZING_KEYS = ("special_tokens", "end_token")
+_WHOLE_CORPUS_KEYS = ("sources", *TOKENIZING_KEYS)  # which a source cannot have
 _SPLITTING_KEYS = {"split", "split_by", "separator", "shuffle"}
 _READING_KEYS = set(vars(ReadOptions()))
 _KEYS_BY_NAME = {
@@ -207,13 +208,15 @@ class DataSettings:
             weight is None or (type(weight) in (int, float) and 0 < weight < math.inf),
             f"{section}.weight must be a number above 0, not {weight!r}.",
         )
-        for key in ("sources", *TOKENIZING_KEYS):
+        for key in _WHOLE_CORPUS_KEYS:
             require(key not in own, f"{key} holds for the whole corpus. Write data.{key}.")
         require(
             not isinstance(own.get("path"), list | tuple),
             f"{section}.path is one file, folder or glob. Make a source of each path in the list.",
         )
-        known = [each.name for each in dataclasses.fields(self)]
+        known = [
+            each.name for each in dataclasses.fields(self) if each.name not in _WHOLE_CORPUS_KEYS
+        ]
         for key in own.keys() - known:
             raise HeldoutError(schema.unknown_key(key, [*known, "weight"], f"{section}."))
         kind = own.setdefault("name", "hub" if own.get("dataset") else "custom")

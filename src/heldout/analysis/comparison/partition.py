@@ -66,7 +66,21 @@ def require_same_text(runs: Sequence[ScoredRun]) -> None:
                 "different texts, so their results cannot be compared.\nScore each on one text "
                 "with `heldout eval RUN --text FILE --out DIR`, and compare those folders."
                 + (by if len(runs) > 2 and key != "text" else "")
+                + _split_advice(first, other)
             )
+
+
+def _split_advice(a: ScoredRun, b: ScoredRun) -> str:
+    """Return how to train comparable runs, if these two split one text in different ways."""
+    path, ways = a.setting("data.path"), [each.setting("data.split_by") for each in (a, b)]
+    is_same_text = path and path == b.setting("data.path")
+    if not is_same_text or ways[0] == ways[1] or a.run.is_evaluation or b.run.is_evaluation:
+        return ""
+    return (
+        "\nThey split the same files differently, so each may have trained on the other's "
+        f"held-out text. To compare them, train {b.name} again with data.split_by={ways[0]}, or "
+        f"{a.name} with data.split_by={ways[1]}."
+    )
 
 
 def _grouped(
