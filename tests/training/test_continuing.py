@@ -74,6 +74,7 @@ def test_it_goes_on_with_the_parents_text_and_optimizer_on_other_batches(cli, go
     assert second["train_seconds"] == pytest.approx(first["train_seconds"] + own_seconds, abs=0.002)
 
 
+@pytest.mark.slow
 def test_a_typed_learning_rate_holds_and_a_short_run_gets_a_lower_one(go, parent):
     two_steps = ["init_from=parent", "trainer.max_steps=2", "optimizer.warmup_steps=0", WATCHED]
     go(*two_steps, "out=short")
@@ -134,6 +135,7 @@ def mixture(go):
     return Run("mix")
 
 
+@pytest.mark.slow
 def test_a_mixtures_nets_go_on_and_its_ngram_is_counted_again(cli, go, mixture):
     go("init_from=mix", "trainer.max_steps=20", "out=more")
     for name in ("1-lstm", "2-transformer"):

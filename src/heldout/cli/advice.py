@@ -16,6 +16,8 @@ _FEW_EPOCHS = 8  # beyond this, a loss that still falls is put down to the learn
 
 def suggestions(run: Run) -> Iterator[str]:
     nets = [each for each in Run.all_in(run.members) or [run] if each.metrics()[-1]["step"]]
+    if members := run.meta().get("members"):  # a mixture may have left a net out
+        nets = [each for each in nets if each.folder.name in {e["name"] for e in members}]
     minutes = _length(run).minutes
     # A run that repeats another by its steps has not looked at the clock.
     used = run.meta().get("seconds", 60 * minutes) / 60 / minutes if minutes else 1

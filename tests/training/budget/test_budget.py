@@ -248,6 +248,7 @@ def test_a_timed_mixture_takes_more_nets_for_a_short_text_and_repeats(cli, timed
     assert weight_gap("run", "again") == 0
 
 
+@pytest.mark.slow
 def test_a_mixture_with_no_time_for_a_net_says_why_and_has_none(cli, timed, machine):
     said = timed(*TINY_MIXTURE, "budget.minutes=0.05", "out=run").err
     assert said.index("budget.minutes=0.05 cannot hold") < said.index("no time to train a net")
@@ -255,7 +256,9 @@ def test_a_mixture_with_no_time_for_a_net_says_why_and_has_none(cli, timed, mach
     [member] = Run("run").meta()["members"]
     assert member["name"] == "0-ngram"
     assert cli("eval", "run", "--json").json()["loss"] == pytest.approx(member["loss"], abs=1e-5)
-    assert cli("report", "run").code == 0
+    assert cli("report", "run").code == cli("eval", "run", "--adapt").code == 0
+    timed(*TINY_MIXTURE, "init_from=run", "trainer.max_steps=1", "out=more")
+    assert len(Run.all_in(Run("more").members)) == 3
 
 
 def test_a_net_that_harms_a_timed_mixture_is_left_out(timed, machine, monkeypatch):
@@ -264,6 +267,7 @@ def test_a_net_that_harms_a_timed_mixture_is_left_out(timed, machine, monkeypatc
     said = timed(*TINY_MIXTURE, *untrained, "budget.minutes=0.3", "out=run").err
     assert "Leaving out 1-lstm" in said
     assert "cannot hold" not in said
+    assert "The first net" not in said
     losses = [Run(each).summary()["validation"]["loss"] for each in ("run", "run/members/0-ngram")]
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 

@@ -27,6 +27,7 @@ _EPOCHS_FOR_EACH_NET = 16
 # A net that is added in time left over has to get this many, or it lags too far behind the others.
 _LEAST_EPOCHS_FOR_ANOTHER_NET = 8
 _LEAST_TOKENS_TO_JUDGE_A_NET = 20_000  # on less validation text, a small gain is lost in the noise
+_LEAST_GAIN = 0.0005  # nats per token; a net that adds less would only slow the mixture down
 _NGRAM_SHARE = 0.1  # of a time budget
 
 
@@ -79,7 +80,7 @@ class MixtureJob(Job):
                 model, log_probs, contributions = mix_runs.fit_mixture(
                     members, scores, self._corpus.validation, text
                 )
-                if not self._drop_harmful_net(contributions, -log_probs.mean(dtype="float64")):
+                if not self._drop_useless_net(contributions, -log_probs.mean(dtype="float64")):
                     break
         run.update_meta(training=mix_runs.training_record(runs), members=contributions)
         # The parent mixture knows its cost even if its members' folders have been deleted.
@@ -225,8 +226,8 @@ class MixtureJob(Job):
         self._trained.append((run, member, outputs))
         return outputs
 
-    def _drop_harmful_net(self, contributions: list[dict[str, Any]], loss: float) -> bool:
-        """Leave out the net that raises the loss most, if any does and heldout chose the nets."""
+    def _drop_useless_net(self, contributions: list[dict[str, Any]], loss: float) -> bool:
+        """Leave out the net that adds least, if it adds nothing and heldout chose the nets."""
         if (
             not self._members.budget_chooses_nets
             or len(self._corpus.validation) < _LEAST_TOKENS_TO_JUDGE_A_NET
@@ -234,9 +235,12 @@ class MixtureJob(Job):
             return False
         nets = [i for i, each in enumerate(self._trained) if each[1].description["kind"] != "ngram"]
         worst = min(nets, key=lambda index: contributions[index]["loss_without"], default=None)
-        if worst is None or contributions[worst]["loss_without"] >= loss:
+        if worst is None or contributions[worst]["loss_without"] >= loss + _LEAST_GAIN:
             return False
-        log.info("Leaving out %s: the mixture is better without it.", contributions[worst]["name"])
+        log.info(
+            "Leaving out %s, which does not improve the mixture. A net needs more minutes to help.",
+            contributions[worst]["name"],
+        )
         del self._trained[worst]
         return True
 
