@@ -73,7 +73,7 @@ def measure(name: str, arguments: list[str], scratch: Path) -> tuple[Result, str
         assert process.stdout is not None
         for line in process.stdout:
             lines.append(line)
-            if match := re.search(r"validation loss (\S+)", line):
+            if match := re.search(r"validation loss (\d\S*)", line):
                 curve.append((round(time.perf_counter() - start, 2), float(match[1])))
         _, status, usage = os.wait4(process.pid, 0)
     if status:

@@ -115,6 +115,8 @@ def test_new_text_reports_forgetting_and_its_remedy_works(cli, go, parent):
     [remedy] = [line for line in result.err.splitlines() if line.startswith("  init_from=")]
     assert "also in" not in go(*shlex.split(remedy), steps, "out=both").err
     assert Run("both").meta()["continuation"]["parent_validation"]["after"] < after - 0.2
+    only_new = go("init_from=both", "+data.sources.new.path=new.txt", "trainer.max_steps=1")
+    assert "name its old again" in only_new.err
 
 
 def test_a_larger_budget_for_a_finished_run_names_init_from(cli, parent):

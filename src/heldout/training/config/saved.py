@@ -192,6 +192,13 @@ def _with_data_of(start: Run, config: dict[str, Any], typed: Sequence[str]) -> d
     is_named = any(key.partition(".")[0] in ("data", "experiment") for key in typed)
     data = upgraded(start.config())["data"]
     if is_named or config["data"] != defaults_in(f"data/{DEFAULT_DATA}"):
+        sources = config["data"].get("sources") or {}
+        if sources and (dropped := [name for name in data["sources"] if name not in sources]):
+            log.warning(
+                "This run trains only on the sources that you name: %s. They are not added to "
+                "those of %s, so name its %s again if you want to keep them.",
+                *(", ".join(sources), start.folder, ", ".join(dropped)),
+            )
         return config
     if data["name"] != DEFAULT_DATA:
         log.info("No data is named, so it goes on with the text of %s.", start.folder)

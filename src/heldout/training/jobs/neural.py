@@ -86,7 +86,7 @@ class NeuralJob(Job):
         length, parent = self.settings.length, self._parent
         if parent:
             choices = continuing.inherited(self.settings, self.net_class, corpus, parent)
-            self._choose("Kept from the parent run", choices)
+            self._choose("Based on the parent run's settings", choices)
         if not length.minutes:
             choices = automatic.for_short_text(self.settings, self.net_class, corpus)
             self._choose("Chosen for this short text", choices)
