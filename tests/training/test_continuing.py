@@ -117,6 +117,10 @@ def test_new_text_reports_forgetting_and_its_remedy_works(cli, go, parent):
     assert Run("both").meta()["continuation"]["parent_validation"]["after"] < after - 0.2
     only_new = go("init_from=both", "+data.sources.new.path=new.txt", "trainer.max_steps=1")
     assert "name its old again" in only_new.err
+    weights = ["+data.sources.old.weight=3", "+data.sources.new.weight=1"]
+    go("init_from=both", *weights, "trainer.max_steps=1", "out=weighted")
+    assert Run("weighted").meta()["splits"] == Run("both").meta()["splits"]
+    assert Run("weighted").config()["data"]["sources"]["old"]["weight"] == 3
 
 
 def test_a_larger_budget_for_a_finished_run_names_init_from(cli, parent):

@@ -191,8 +191,12 @@ def _with_data_of(start: Run, config: dict[str, Any], typed: Sequence[str]) -> d
     """Return `config` with the starting run's text, unless it names a text of its own."""
     is_named = any(key.partition(".")[0] in ("data", "experiment") for key in typed)
     data = upgraded(start.config())["data"]
+    sources = config["data"].get("sources") or {}
+    weights = {f"data.sources.{name}.weight" for name in data["sources"]}
+    if sources and flatten(sources, "data.sources.").keys() <= weights:  # they name no text
+        reweighted = {name: keys | sources.get(name, {}) for name, keys in data["sources"].items()}
+        return config | {"data": data | {"sources": reweighted}}
     if is_named or config["data"] != defaults_in(f"data/{DEFAULT_DATA}"):
-        sources = config["data"].get("sources") or {}
         if sources and (dropped := [name for name in data["sources"] if name not in sources]):
             log.warning(
                 "This run trains only on the sources that you name: %s. They are not added to "
