@@ -37,6 +37,17 @@ class Unmasked(Attention):
         return F.scaled_dot_product_attention(queries, keys, values)
 
 
+class LateSummary(nn.Module):
+    """From the second chunk of 32 on, it adds the mean of a position's own chunk by mistake."""
+
+    def __init__(self, width: int):
+        super().__init__()
+
+    def forward(self, x):
+        first, *later = x.split(32, dim=1)
+        return torch.cat([first, *(each + each.mean(1, keepdim=True) for each in later)], 1)
+
+
 class Told(nn.Module):
     def __init__(self, width, heads, layer_index, mlp_ratio=7, **settings):
         super().__init__()
@@ -136,6 +147,8 @@ def test_mistakes_are_named(config, message):
 def test_a_leaking_part_is_refused():
     with pytest.raises(HeldoutError, match="sees the future"):
         build(attention=part(Unmasked)).require_causal()
+    with pytest.raises(HeldoutError, match="sees the future"):
+        build(mlp=part(LateSummary), context=64).require_causal()
 
 
 def test_a_setting_that_misses_the_part_draws_a_warning(train):

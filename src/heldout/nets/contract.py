@@ -217,7 +217,7 @@ def _require_causal(net: Net, tokens: Tensor, vocab_size: int) -> None:
 def _require_same_on_a_prefix(net: Net, window: Tensor) -> None:
     """Compare with a whole window, which also finds a leak from beyond the first tokens."""
     whole = _run(net, window[:1])[0]
-    for length in sorted({1, max(1, net.context // 2 - 1)}):
+    for length in sorted({1, *(max(1, net.context * quarters // 4 - 1) for quarters in (2, 3))}):
         require(
             _is_close(_run(net, window[:, :length])[0][:1], whole[:, :length]),
             f"The output of {name_of(net)} at a position changes when later tokens or other rows "
