@@ -203,7 +203,9 @@ def test_saved_runs_are_not_credited_to_other_settings_text_or_code(cli, own_opt
     before = snapshot("study")
     assert cli(*study, "model.width=8").refused("baseline", "model.width: 16 -> 8")
     Path("my.txt").write_text(prose(2500, seed=1))
-    assert cli(*study).refused("the train text")
+    edited = cli(*study)
+    assert edited.refused("the train text")
+    assert "To continue" not in edited.err
     Path("my.txt").write_text(prose(2500))
     Path("scaled.py").write_text(OPTIMIZER.replace("lr * factor", "lr * factor / 2"))
     assert "the code of scaled" in finish([*HELDOUT, *study], code=2)

@@ -38,7 +38,7 @@ def run_study(arguments: list[str], flags: dict[str, Any], embedded: bool = Fals
     except (Exception, Stopped, KeyboardInterrupt):
         if not out and not any(folder.path.iterdir()):
             folder.path.rmdir()
-        elif folder.exists and folder.study_file.read_text("utf-8") == study.to_yaml():
+        elif folder.is_under_way and folder.study_file.read_text("utf-8") == study.to_yaml():
             log.info("To continue: %s", printing.command("study", folder.study_file))
         raise
     if study.test:

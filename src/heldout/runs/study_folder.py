@@ -41,6 +41,10 @@ class StudyFolder:
     def exists(self) -> bool:
         return self._final_runs_file.is_file()  # a user may keep a copy of study.yaml anywhere
 
+    @property
+    def is_under_way(self) -> bool:
+        return self.exists and not self._results_file.is_file()
+
     def require_unused_or_study(self) -> None:
         if not self.exists:
             require(not Run(self.path).exists, f"{self.path} holds a run. Name a new folder.")
