@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from heldout.analysis.comparison import tables
+from heldout.analysis.comparison.notes import failed_seeds
 from heldout.analysis.comparison.options import CompareOptions
 from heldout.analysis.comparison.ranking import Comparison, as_json, compare_folders
 from heldout.analysis.formatting import settings_text
@@ -77,7 +78,7 @@ def _require_possible_verdicts(comparison: Comparison, verdicts: Sequence[str]) 
 
 
 def _unmet(comparisons: Sequence[Comparison], verdicts: Sequence[str]) -> list[str]:
-    """Describe each difference whose verdict is not among `verdicts`."""
+    """Describe each difference whose verdict is not among `verdicts`, or lacks a failed seed."""
     failures = []
     for each in comparisons:
         place = f" with {settings_text(each.by)}" if each.by else ""
@@ -88,4 +89,5 @@ def _unmet(comparisons: Sequence[Comparison], verdicts: Sequence[str]) -> list[s
             for difference in each.result["differences"]
             if difference["verdict"] not in verdicts
         ]
+        failures += failed_seeds(each.groups)
     return failures

@@ -70,9 +70,11 @@ def test_a_row_that_lost_a_seed_is_pointed_out(cli, make_seeds, make_run):
     make_seeds("s/a", [2.0, 2.0, 2.0], {"model.layers": 1})
     make_seeds("s/b", [1.9, 1.9], {"model.layers": 2})
     make_run("s/other", 9.0, {"model.layers": 3}, seed=2).update_meta(status="failed")
-    assert "seeds failed" not in notes(cli, "--json")
+    required = ["compare", "s", "--baseline", "model.layers=1", "--require", "better"]
+    assert cli(*required).code == 0
     make_run("s/b2", 9.0, {"model.layers": 2}, seed=2).update_meta(status="failed")
     assert "left out: s/b0 lacks s/b2." in notes(cli, "--json")
+    assert cli(*required).code == 1
 
 
 def test_a_setting_with_no_effect_is_not_blamed_on_a_short_text(cli, make_run):
