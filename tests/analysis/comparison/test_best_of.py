@@ -1,5 +1,7 @@
 """`--best-of`, and the notes on tuning that was not fair."""
 
+from pathlib import Path
+
 import pytest
 
 LR = "optimizer.lr"
@@ -75,6 +77,8 @@ def test_a_row_that_lost_a_seed_is_pointed_out(cli, make_seeds, make_run):
     make_run("s/b2", 9.0, {"model.layers": 2}, seed=2).update_meta(status="failed")
     assert "left out: s/b0 lacks s/b2." in notes(cli, "--json")
     assert cli(*required).code == 1
+    assert cli("report", "s").code == 0
+    assert 'class="warning">Some seeds failed' in Path("report.html").read_text("utf-8")
 
 
 def test_a_setting_with_no_effect_is_not_blamed_on_a_short_text(cli, make_run):

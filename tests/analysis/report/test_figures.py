@@ -3,6 +3,7 @@
 import csv
 import shutil
 from contextlib import nullcontext
+from itertools import pairwise
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -52,6 +53,18 @@ def test_a_chart_is_written_with_names_and_the_same_bytes_each_time():
     labels = {each.strip() for each in ElementTree.parse("figures/c.svg").getroot().itertext()}
     assert {"_a $x^$", "=1+1", "source", "loss"} <= labels
     assert numbers("c", "source", "loss", "ci95_low") == [("'=1+1", -0.5, -0.75)]
+
+
+@pytest.mark.parametrize("flops", [(5.5e9, 1.5e10), (3e10, 1.2e11), (7e10, 1.2e11)])
+def test_the_labels_of_a_logarithmic_axis_do_not_overlap(flops):
+    line = drawing.Series("a", 0, [drawing.Point(each, 2.0) for each in flops])
+    with drawing._drawn(drawing.Chart("c", "", "", "x", "y", [line], log_x=True)) as figure:
+        figure.draw_without_rendering()
+        labels = figure.axes[0].get_xticklabels()
+        shown = [e for e in labels if flops[0] <= e.get_position()[0] <= flops[1]]
+        boxes = [each.get_window_extent() for each in shown]
+    assert len(boxes) > 1
+    assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
 
 
 def test_a_change_that_helps_on_average_and_harms_one_source(cli, make_seeds, undrawn):

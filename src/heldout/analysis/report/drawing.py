@@ -48,6 +48,8 @@ _STYLE = {
 # Without dates, the same runs give the same files.
 _METADATA = {"svg": ["Date", "Creator", "Type", "Format"], "pdf": ["CreationDate"]}
 _WIDTH_INCHES, _LEGEND_COLUMNS, _CATEGORY_COLUMNS = 4.8, 50, 24
+# The ticks in each power of ten whose labels fit, by the least ratio between the axis's ends.
+_LOG_TICKS = {300: (1,), 5: (1, 2, 5), 1.9: (1, 2, 3, 5, 7), 0: range(1, 10)}
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ def _draw_lines(axes: Axes, chart: Chart) -> float:
     if chart.log_x:
         axes.set_xscale("log")
         low, high = axes.get_xlim()
-        steps = (1,) if high > 300 * low else (1, 2, 5) if high > 5 * low else range(1, 10)
+        steps = next(steps for ratio, steps in _LOG_TICKS.items() if high > ratio * low)
         axes.xaxis.set_major_locator(LogLocator(subs=steps))
         axes.xaxis.set_major_formatter(FuncFormatter(_power_of_ten))
         axes.xaxis.set_minor_formatter(NullFormatter())

@@ -113,7 +113,8 @@ def _warnings(section: Section, name: Callable[[Row], str]) -> list[str]:
         if row.difference
     ]
     leakage = section.comparison.leakage_warnings
-    return [*leakage, *notes.running_jobs(rows), *notes.opposed_sources(differences)]
+    failed = notes.failed_seeds(section.comparison.groups)
+    return [*leakage, *failed, *notes.running_jobs(rows), *notes.opposed_sources(differences)]
 
 
 def _remark(rows: list[Row]) -> str:
