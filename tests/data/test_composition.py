@@ -123,6 +123,17 @@ def test_one_file_records_the_split_that_earlier_versions_did(train):
 
 
 @pytest.mark.slow
+def test_a_continued_run_is_not_misled_about_another_split(train, cli, folder):
+    train("out=parent", "data.path=d", "data.split_by=contiguous", "data.split=[0.8,0.2]")
+    again = ["train", "data=custom", "data.path=d", "init_from=parent", "budget.steps=1"]
+    same, other = cli(*again), cli(*again, "data.split_by=auto")
+    assert (same.code, other.code) == (0, 0)
+    assert "is split as it was" in same.err
+    assert "only when you train from scratch" in same.err
+    assert "is split as it was" not in other.err
+
+
+@pytest.mark.slow
 def test_init_from_inherits_the_split_of_the_same_text(train, cli, folder):
     train("out=parent", "data.path=d", "data.split_by=line", "data.split=[0.8,0.2]")
     write_files({"new.txt": noise("new", 100)})

@@ -17,17 +17,24 @@ _BYTES_OF_A_SUSPICIOUS_WORD = 30
 _MAX_IMBALANCE = 0.25
 _SAMPLE_TOKENS, _SAMPLE_CHARACTERS = 1_000_000, 100_000  # what the warnings look at
 _SENTENCE_MARKER = re.compile(r"<[/|]?\w+\|?>|\[(/?s|[bes]os|start|end|cls|sep)\]", re.IGNORECASE)
+_OTHER_SPLIT_CAVEAT = (
+    " If the run in init_from trained on this text, do that only when you train from scratch: "
+    "another split would hold out text that the model has seen."
+)
 
 
-def warn_of_flaws(corpus: Corpus) -> None:
-    """Warn of whatever in the text or the tokenizer would make a perplexity mislead."""
+def warn_of_flaws(corpus: Corpus, has_parent: bool = False) -> None:
+    """Warn of whatever in the text or the tokenizer would make a perplexity mislead.
+
+    `has_parent` says that the model starts from a run, which may have trained on this text.
+    """
     if sources := corpus.data_settings.named_sources():
         _warn_of_leaks_across_sources(corpus.splits)
         for name, splits in composition.splits_by_source(corpus.splits).items():
-            _warn_of_order(sources[name], splits, name)
+            _warn_of_order(sources[name], splits, name, has_parent)
     else:
         _warn_of_leaks(corpus)
-        _warn_of_order(corpus.data_settings, corpus.splits, None)
+        _warn_of_order(corpus.data_settings, corpus.splits, None, has_parent)
     if corpus.tokenizer.kind == "word":
         _warn_of_few_spaces(corpus)
         _warn_of_sentence_markers(corpus)
@@ -67,25 +74,28 @@ def _warn_of_leaks_across_sources(splits: Mapping[str, Split]) -> None:
             )
 
 
-def _warn_of_order(data: DataSettings, splits: Mapping[str, Split], source: str | None) -> None:
+def _warn_of_order(
+    data: DataSettings, splits: Mapping[str, Split], source: str | None, has_parent: bool
+) -> None:
     """Warn where the order of a text's lines or files makes its validation loss mislead."""
     if data.name not in ("custom", "hub") or data.shuffle:
         return
     of_source, section = (f" of {source}", f"+data.sources.{source}") if source else ("", "data")
+    caveat = _OTHER_SPLIT_CAVEAT if has_parent else ""
     if in_order := shuffling.sorted_share(splits["train"].path):
         log.warning(
             "The lines%s look sorted: %.0f%% follow the one before in alphabetical order. A net "
             "then predicts each from its neighbour, which flatters it. If they are separate "
-            "items, add %s.shuffle=true.",
-            *(of_source, 100 * in_order, section),
+            "items, add %s.shuffle=true.%s",
+            *(of_source, 100 * in_order, section, caveat),
         )
     if data.split_by == "contiguous" and composition.imbalance(splits) > _MAX_IMBALANCE:
         validation = splits["validation"]
         used, files = np.flatnonzero(validation.file_lengths), validation.files
         log.warning(
             "The contiguous split%s is lopsided: the validation text comes from %s of the %s "
-            "files, starting in %s. To hold out a part of every file, set %s.split_by=auto.",
-            *(of_source, f"{len(used):,}", f"{len(files):,}", files[used[0]].name, section),
+            "files, starting in %s. To hold out a part of every file, set %s.split_by=auto.%s",
+            *(of_source, f"{len(used):,}", f"{len(files):,}", files[used[0]].name, section, caveat),
         )
 
 

@@ -24,6 +24,7 @@ from heldout.training.distributed import launch
 from heldout.training.jobs import run_folder
 from heldout.training.jobs.base import Job
 from heldout.training.jobs.ngram import NgramJob
+from heldout.training.parent import parent_run
 from heldout.training.resume.same_job import require_same_job
 
 
@@ -135,7 +136,7 @@ def _job_for(settings: Settings) -> Iterator[Job]:
 def _claimed_folder(job: Job, corpus: Corpus) -> Iterator[Run]:
     """Lock the job's folder, which is a new one under runs/ if `out` names none."""
     settings = job.settings
-    warn_of_flaws(corpus)
+    warn_of_flaws(corpus, has_parent=bool(parent_run(settings.init_from)))
     run = settings.requested_run or Run.new(Path("runs"), model_label(settings.model["_target_"]))
     with run.locked():
         if run.finished or not (settings.resume and run.exists):  # another job may have been first

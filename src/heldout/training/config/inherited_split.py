@@ -30,7 +30,9 @@ def with_split_of(parent: Run, config: dict[str, Any], typed: Sequence[str]) -> 
         }
         if keys.get("split_by", text.split_by) != "document":
             keys.pop("separator", None)
-        if keys:
+        if keys and all(
+            keys.get(key, getattr(text, key)) == getattr(same, key) for key in _DEFAULTS
+        ):
             log.info("%s is split as it was for %s.", text.label, parent.folder)
         return keys
 
