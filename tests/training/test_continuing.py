@@ -123,6 +123,19 @@ def test_new_text_reports_forgetting_and_its_remedy_works(cli, go, parent):
     assert Run("weighted").config()["data"]["sources"]["old"]["weight"] == 3
 
 
+def test_a_parent_that_was_copied_without_its_scores_can_be_continued(go, parent):
+    shutil.rmtree("parent/scores")
+    Path("parent/summary.json").unlink()
+    new_text = ["data=custom", "data.path=new.txt", "budget.minutes=0.01"]
+    own = ["trainer.max_steps=2", "model.weight_dropout=0.1"]
+    own += ["validation.max_tokens=50", "validation.window=16"]
+    result = go("init_from=parent", *new_text, *own, "out=child")
+    assert "no saved validation scores" in result.err
+    assert "on a sample of the text" in result.err
+    assert Run("child").finished
+    assert Run("child").config()["model"]["weight_dropout"] == 0.1
+
+
 def test_a_larger_budget_for_a_finished_run_names_init_from(cli, parent):
     before, again = snapshot("parent"), ["train", "out=parent", "resume=true"]
     assert cli(*again, "trainer.max_steps=50").refused("init_from=parent trainer.max_steps=20")
@@ -204,10 +217,29 @@ def test_a_mixture_from_mix_goes_on_without_the_runs_that_it_was_made_of(cli, go
     for kind in ("lstm", "ngram"):
         shutil.copytree(trained[kind], kind)
     assert cli("mix", "lstm", "ngram", "--out", "both").code == 0
-    go("init_from=both", "trainer.max_steps=4", "out=with")
+    go("init_from=both", "trainer.max_steps=4", "model.order=2", "out=with")
+    assert Run("with/members/0-ngram").config()["model"]["order"] == 2
     assert Run("with/members/1-lstm").meta()["continuation"]["earlier_tokens"] > 0
     shutil.rmtree("lstm")
     go("init_from=both", "trainer.max_steps=4", "out=without")
     assert losses("without/members/1-lstm")[0][2] == pytest.approx(loss_of(trained["lstm"]))
     assert Run("without/members/0-ngram").config()["model"]["order"] == 4
     assert loss_of("without") <= loss_of("both")
+
+
+@pytest.mark.slow
+def test_a_mixture_without_nets_gets_one_and_is_compared_with_its_parent(cli, go):
+    for order in (1, 3):
+        go(
+            "data=custom",
+            "data.path=old.txt",
+            "model=ngram",
+            f"model.order={order}",
+            f"out=n{order}",
+        )
+    assert cli("mix", "n1", "n3", "--out", "counts").code == 0
+    net = ["model.nets=[lstm]", "+model.net.hidden=8", "+model.net.width=8"]
+    result = go("init_from=counts", *net, "trainer.max_steps=2", "out=more")
+    assert Run("more/members/1-lstm").finished
+    assert f"from {loss_of('counts'):.4f} to {loss_of('more'):.4f}" in result.err
+    assert loss_of("more") <= loss_of("counts")

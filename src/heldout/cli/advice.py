@@ -51,14 +51,15 @@ def _changes_from_parent(run: Run, nets: list[Run]) -> Iterator[str]:
     is_pretrained = config["model"].get("_target_") == PRETRAINED_NET
     on_parents_text = run.meta().get("continuation", {}).get("parent_validation")
     is_same_text = on_parents_text and on_parents_text["is_own_validation"]
-    losses = None
+    losses, text = None, ""
     if is_same_text:
         losses = on_parents_text["before"], on_parents_text["after"]
     elif nets and nets[0] is run and not rows[0]["step"]:  # it was validated before training
         losses = rows[0]["val_loss"], _best_row(run)["val_loss"]
+        text = ", on a sample of the text" if rows[0].get("val_capped") else ""
     if losses:
         subject = "Fine-tuning" if is_pretrained else "Further training"
-        yield f"{subject} took the validation loss from {losses[0]:.4f} to {losses[1]:.4f}."
+        yield f"{subject} took the validation loss from {losses[0]:.4f} to {losses[1]:.4f}{text}."
         if run.summary()["validation"]["protocol"].get("end_token"):
             yield (
                 "Both losses include the end token after each document, so part of the gain is "

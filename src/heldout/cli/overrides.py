@@ -7,7 +7,10 @@ from typing import Any
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from heldout.runs.record import flatten
+from heldout.training.config.defaults import defaults_in
 from heldout.training.config.saved import loggers_by_name, resumed_run
+from heldout.training.config.settings import model_kind
+from heldout.training.parent import parent_run
 
 PATH_KEYS = {
     *("data.path", "data.validation", "data.test", "data.dataset"),
@@ -29,7 +32,8 @@ def for_hydra(arguments: list[str]) -> list[str]:
     """Return the overrides, quoted where needed, and then the flags. Hydra cannot mix the two."""
     sweeping = "--multirun" in arguments or "-m" in arguments
     overrides = [each for each in arguments if _OVERRIDE.fullmatch(each)]
-    saved = _keys_of_resumed_run(overrides)
+    values = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
+    saved = _keys_of_resumed_run(values) | _model_keys_of_parent(values)
     # Hydra cannot set a group to null, which these two are by default.
     overrides = [each for each in overrides if each != "experiment=null"]
     overrides = ["logger=[]" if each == "logger=null" else each for each in overrides]
@@ -48,8 +52,18 @@ def chosen_groups(context: Any) -> dict[str, Any]:
     return {group: option for group, option in context.runtime.choices.items() if "/" not in group}
 
 
-def _keys_of_resumed_run(overrides: list[str]) -> set[str]:
-    values = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
+def _model_keys_of_parent(values: dict[str, str]) -> set[str]:
+    """Return the `model` keys of the run in init_from, whose kind of model need not be named."""
+    parent = parent_run(values.get("init_from", "").strip("'\""))
+    if not (parent and parent.has_config):
+        return set()
+    model = parent.config()["model"]
+    if model_kind(model) == "mixture":  # one from `heldout mix` has saved none of these keys
+        model = defaults_in("model/mixture")
+    return set(flatten(model, "model."))
+
+
+def _keys_of_resumed_run(values: dict[str, str]) -> set[str]:
     run = resumed_run(
         values.get("out", "").strip("'\""), values.get("resume", "").lower() == "true"
     )
@@ -65,7 +79,7 @@ def _keys_of_resumed_run(overrides: list[str]) -> set[str]:
 
 
 def _force_if_known(override: str, saved: set[str]) -> str:
-    """Add ++ to a key that exists in the resumed run or in the logger, though not in configs/."""
+    """Add ++ to a key that exists in a saved run or in the logger, though not in configs/."""
     key = override.partition("=")[0]
     if key.startswith("~callbacks.") and key[1:] in saved:
         return f"++{key[1:]}=null"

@@ -37,9 +37,10 @@ def is_parent(parent: Run | None, run: Run) -> bool:
 def tokens_to_rescore(settings: Settings, corpus: Corpus) -> int:
     """Return the length of the parent's validation text, if `conclude` is going to score it."""
     parent = parent_run(settings.init_from)
-    if not (parent and parent.finished) or has_same_text(parent, corpus, "validation"):
+    if not (parent and parent.finished and parent.has_scores("validation")):
         return 0
-    return int(parent.summary()["validation"]["tokens"])
+    is_same_text = has_same_text(parent, corpus, "validation")
+    return 0 if is_same_text else len(parent.scores("validation").log_probs)
 
 
 def conclude(run: Run, settings: Settings, corpus: Corpus, trained: TrainedModel) -> TrainedModel:
@@ -51,6 +52,12 @@ def conclude(run: Run, settings: Settings, corpus: Corpus, trained: TrainedModel
     """
     parent = parent_run(settings.init_from)  # a mixture's members have no parent on record
     if not (parent and parent.finished and is_parent(parent, run)):
+        return trained
+    if not parent.has_scores("validation"):  # only its model may have been copied
+        log.warning(
+            "%s has no saved validation scores, so this run's result is not compared with it.",
+            parent.folder,
+        )
         return trained
     before, (model, log_probs) = parent.scores("validation"), trained
     if not has_same_text(parent, corpus, "validation"):
@@ -64,7 +71,9 @@ def conclude(run: Run, settings: Settings, corpus: Corpus, trained: TrainedModel
     if log_probs is None:
         [log_probs] = score_sequences(model, [corpus.validation], model.window, model.stride)
     protocol = protocol_of(model, before.text, corpus.validation, model.window, model.stride)
-    if protocol.label == before.protocol.label and len(log_probs) == len(before.log_probs):
+    # A mixture of n-gram models alone has no window, and gets one with its first net.
+    is_comparable = protocol.label == before.protocol.label or not before.protocol.window
+    if is_comparable and len(log_probs) == len(before.log_probs):
         has_gained = _loss(log_probs) < _loss(before.log_probs)
         if (
             settings.continuing
