@@ -188,7 +188,9 @@ def test_a_mixture_that_comes_out_worse_gives_way_to_its_parent(cli, go, mixture
         return model, log_probs - 1, contributions
 
     monkeypatch.setattr(mix_runs, "fit_mixture", spoilt)
-    assert "No step improved" in go("init_from=mix", "trainer.max_steps=4", "out=more").err
+    messages = go("init_from=mix", "trainer.max_steps=4", "out=more").err
+    assert "this run keeps that model" in messages
+    assert "unfinished" not in messages
     assert Run("more").weights_sha256() == mixture.weights_sha256()
     assert Run("more").meta()["members"] == mixture.meta()["members"]
     assert loss_of("more") == loss_of("mix")

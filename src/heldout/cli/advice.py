@@ -67,7 +67,8 @@ def _changes_from_parent(run: Run, nets: list[Run]) -> Iterator[str]:
             )
     if _has_kept_its_start(run, nets):
         start = "the pretrained model" if is_pretrained else config.get("init_from") or "its start"
-        kept = "that model" if nets[:1] == [run] else "its nets"
+        is_whole = nets[:1] == [run] or run.meta().get("continuation", {}).get("kept_parent")
+        kept = "that model" if is_whole else "its nets"
         lower = f"lr_scale={nets[0].config().get('lr_scale', 1) / 4:.2g}" if nets else "more time"
         yield f"No step improved on {start}, so this run keeps {kept}. Try {lower}, or more text."
     if on_parents_text and not is_same_text:

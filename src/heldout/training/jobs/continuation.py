@@ -84,7 +84,8 @@ def conclude(run: Run, settings: Settings, corpus: Corpus, trained: TrainedModel
             if "members" in parent.meta():
                 run.update_meta(members=parent.meta()["members"])
             record(run, kept_parent=True, discarded_loss=_loss(log_probs))
-            model, log_probs = load_model(run.folder, "cpu", settings.trust_code), before.log_probs
+            model = load_model(parent.folder, "cpu", settings.trust_code)
+            log_probs = before.log_probs
         _record_losses(run, parent, before.log_probs, log_probs, is_own_validation=True)
     return TrainedModel(model, log_probs)
 
