@@ -12,6 +12,7 @@ def result(verdict, difference, ci95, cost="at equal cost", diverged=(None, None
         "ci95": ci95,
         "unit": "nats per token",
         "cost": cost,
+        "caveats": [],
         "diverged": dict(zip(("baseline", "change"), diverged, strict=True)),
     }
 

@@ -138,6 +138,19 @@ def test_a_learning_rate_that_is_typed_as_a_whole_number_is_tuned_downwards_too(
     assert [value_at(-2, own_value(config, key)) for key in keys] == [0.316, 0.316, 15]
 
 
+@pytest.mark.slow
+def test_unequal_windows_and_leakage_stand_beside_the_verdict(cli):
+    study = ["study", *BASE, "budget.steps=2", "--tune", "none", "--seeds", "1", "--json"]
+    changes = ["--change", "model.context=8", *NO_TABLE]
+    shorter, other = cli(*study, *changes, "out=clean").json()["findings"]
+    assert "different windows" in shorter
+    assert "windows" not in other
+    assert "training text" not in other
+    Path("my.txt").write_text(prose(400) * 5)
+    [leaky] = cli(*study, *NO_TABLE, "out=leaky").json()["findings"]
+    assert "training text" in leaky
+
+
 def test_later_overrides_replace_earlier_ones():
     assert merged(["a=1", "+b=1", "+c=1"], ["a=2", "+b=2", "~c"]) == ["a=2", "++b=2"]
 

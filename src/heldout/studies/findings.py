@@ -26,7 +26,8 @@ def finding(results: Sequence[Result], min_effect: float | None) -> str:
         costs = {each["cost"] for each in same}
         cost = costs.pop() if len(costs) == 1 else "at unequal cost"
         clauses.append(" ".join(filter(None, [_effect(same, min_effect), cost])) + place)
-    return f"{results[0]['name']} {'; it '.join(clauses)}."
+    caveats = dict.fromkeys(caveat for each in results for caveat in each["caveats"])
+    return " ".join([f"{results[0]['name']} {'; it '.join(clauses)}.", *caveats])
 
 
 def _effect(results: Sequence[Result], min_effect: float | None) -> str:

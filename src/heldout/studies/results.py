@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from heldout.analysis.comparison import tables
+from heldout.analysis.comparison import notes, tables
 from heldout.analysis.comparison.costs import cost_phrase
 from heldout.analysis.comparison.options import CompareOptions
 from heldout.analysis.comparison.ranking import Comparison, compare_all
 from heldout.analysis.comparison.scored_runs import load_scored_runs
+from heldout.analysis.comparison.seed_groups import SeedGroup
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies import tuning
 from heldout.studies.design import Study
@@ -72,13 +73,25 @@ def _result(own: CellRuns, baseline: CellRuns, comparisons: Sequence[Comparison]
             "unit": None,
             "cost": "",
             "notes": [],
+            "caveats": [],
         }
     comparison, index = _row_of(own, comparisons)
     rows, difference = comparison.result["runs"], comparison.differences[index]
     assert difference is not None
     result |= {key: value for key, value in difference.items() if key not in ("a", "b")}
     cost = cost_phrase(rows[index], rows[comparison.reference])
+    result["caveats"] = _caveats([comparison.groups[i] for i in (index, comparison.reference)])
     return result | {"cost": cost} | {key: comparison.result[key] for key in ("unit", "notes")}
+
+
+def _caveats(groups: Sequence[SeedGroup]) -> list[str]:
+    """Return the warnings that must stand beside the verdict, and not only below its table."""
+    caveats = []
+    if len({group[0].scores.protocol.window for group in groups} - {None}) > 1:
+        caveats.append("The arms are scored with different windows, which alone changes a loss.")
+    if notes.leakage(groups)[0]:
+        caveats.append("Some of the scored text is in the training text, which rewards memorising.")
+    return caveats
 
 
 def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparison, int]:

@@ -191,8 +191,9 @@ def how_to_settle(difference: Mapping[str, Any]) -> str:
         return "Their losses are exactly equal, so whatever sets them apart has no effect."
     if difference["needs_more_text"]:
         return (
-            "The text is too short for any number of seeds to settle a difference this small. "
-            "Score a longer text, or say with --min-effect how small a difference does not matter."
+            "If the difference is as small as it seems, the text is too short for any number of "
+            "seeds to settle it. Score a longer text, or say with --min-effect how small a "
+            "difference does not matter."
         )
     if seeds := difference["seeds_needed"]:
         count = f"About {seeds}" if seeds <= 100 else "More than 100"

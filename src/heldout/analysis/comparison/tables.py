@@ -128,7 +128,7 @@ def latex(comparisons: Sequence[Comparison]) -> str:
     for comparison in comparisons:
         comments = [settings_text(comparison.by), caption(comparison), *comparison.result["notes"]]
         blocks.append("\n".join(f"% {_one_line(each)}" for each in comments if each))
-        for header, rows, numeric in all_tables(comparison.result):
+        for header, rows, numeric in all_tables(_without_code_hashes(comparison.result)):
             alignment = "".join("r" if i in numeric else "l" for i in range(len(header)))
             lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
             if comparison.by:
@@ -140,6 +140,16 @@ def latex(comparisons: Sequence[Comparison]) -> str:
                 lines.append(" & ".join(cells) + r" \\")
             blocks.append("\n".join([*lines, r"\bottomrule", r"\end{tabular}"]))
     return "\n\n".join(blocks) + "\n"
+
+
+def _without_code_hashes(result: Result) -> Result:
+    """Return a comparison for a paper, whose readers cannot look a hash up."""
+
+    def shown(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in settings.items() if key.partition(".")[0] != "code"}
+
+    runs = [{**row, "settings": shown(row["settings"])} for row in result["runs"]]
+    return {**result, "runs": runs}
 
 
 def csv_text(comparisons: Sequence[Comparison]) -> str:
