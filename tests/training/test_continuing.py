@@ -84,7 +84,7 @@ def test_a_typed_learning_rate_holds_and_a_short_run_gets_a_lower_one(go, parent
     assert Run("typed").config()["optimizer"]["other_lr"] < 0.15 * 0.02
 
 
-def test_a_model_that_no_step_improves_is_kept(go, parent):
+def test_a_model_that_no_step_improves_is_kept(cli, go, parent):
     parent.update_meta(training=parent.meta()["training"] | {"cost": {}})  # as in an older run
     result = go("init_from=parent", "trainer.max_steps=6", "lr_scale=30", "out=child")
     assert losses("child")[-1][2] > loss_of("parent")
@@ -96,6 +96,7 @@ def test_a_model_that_no_step_improves_is_kept(go, parent):
 
     go("init_from=parent", "trainer.max_steps=6", "continuing=false", "out=plain")
     assert losses("plain")[0][0] > 0
+    assert "did not help in child." in cli("compare", "parent", "child", "plain").out
     assert (Run("plain").config()["optimizer"]["lr"], Run("plain").config()["lr_scale"]) == (
         0.02,
         1,

@@ -234,6 +234,23 @@ def failed_seeds(groups: Sequence[SeedGroup]) -> list[str]:
     return [note] if folders else []
 
 
+def untrained_continuations(groups: Sequence[SeedGroup]) -> list[str]:
+    """Return a note on the runs whose saved model is the one that `init_from` gave them."""
+    names = [
+        each.name
+        for group in groups
+        for each in group
+        if (parent := each.run.meta().get("continuation", {}).get("parent_sha256"))
+        and each.run.finished
+        and parent == each.run.weights_sha256()
+    ]
+    note = (
+        f"Further training did not help in {listed(names)}. Such a run keeps the model that it "
+        "started from, so its loss is not a result of its own settings."
+    )
+    return [note] if names else []
+
+
 def running_jobs(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     names = [row["name"] for row in rows if row["running"]]
     note = (

@@ -148,6 +148,7 @@ def _comparison(ranking: _Ranking, baseline: int | None, judge: Judge) -> Compar
         *warnings,
         *comparison_notes.running_jobs(rows),
         *comparison_notes.failed_seeds(groups),
+        *comparison_notes.untrained_continuations(groups),
         *comparison_notes.opposed_sources(differences),
         *ranking.tuning_notes,
         *comparison_notes.protocols(runs, tokens_differ=unit == BITS_PER_BYTE),
