@@ -69,7 +69,7 @@ def test_a_half_written_folder_names_its_file(cli, trained, name, command):
 
 def test_unfinished_and_newer_folders(cli, trained):
     shutil.copytree(trained["ngram"], "run")
-    Run("run").update_meta(status="running")
+    Run("run").update_meta(status="interrupted")
     assert cli("compare", "run", trained["lstm"]).refused("unfinished", "resume=true")
     Run("run").update_meta(format_version=99)
     assert cli("eval", "run").refused("format version 99", "Upgrade")

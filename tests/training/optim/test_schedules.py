@@ -105,7 +105,7 @@ def test_the_contributors_examples_train(train, monkeypatch):
             Path(first[2:]).parent.mkdir(parents=True, exist_ok=True)
             Path(first[2:]).write_text(content)
     monkeypatch.syspath_prepend(Path.cwd())
-    commands = [line.split()[3:] for line in guide.splitlines() if "./run.sh train" in line]
+    commands = [line.split()[2:] for line in guide.splitlines() if "./run.sh train" in line]
     frozen, signed = (
         train(*command, "data.path=short.txt", f"out={out}")
         for out, command in zip("ab", commands, strict=True)
