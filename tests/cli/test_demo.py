@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,9 @@ def test_the_demo_alone_falls_back_and_names_its_text(cli, own_cache):
         assert phrase in result.out
     assert f"{Run('run').summary()['validation']['loss']:.4f} nats" in result.out
     assert len(cli("compare", "run", "run/baselines", "--json").json()["runs"]) == 5
+    assert "These results are for a transformer with" in page
+    suggested = result.out.partition("Try next\n")[2].partition("\n\n")[0].splitlines()
+    assert [cli(*shlex.split(line)[1:]).code for line in suggested] == [0, 0, 0]
 
 
 @pytest.mark.corpora

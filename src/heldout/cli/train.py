@@ -73,8 +73,9 @@ def demo(settings: Settings) -> Run | None:
     printing.heading("Try next")
     say("  " + command("generate", run.folder, "--tokens", "500"))
     say("  " + command("compare", run.folder, run.baselines))
-    say("  " + command("score", run.folder, "my.txt", "--per", "token"))
-    own_text = ["data=custom", "data.path=my.txt", "model=mixture", "budget.minutes=3"]
+    say("  " + command("next", run.folder, "--prompt", "What is th"))
+    say("\nTo train on your own text, put its path in the place of FILE:")
+    own_text = ["data=custom", "data.path=FILE", "model=mixture", "budget.minutes=3"]
     say("  " + command("train", *own_text))
     return run
 

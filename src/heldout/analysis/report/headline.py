@@ -27,7 +27,8 @@ class Headline:
     token: str  # what to call one, such as "character"
     summary: dict[str, Any]  # of the mean over the seeds
     lead: str  # the words before the row's name
-    description: str  # and those after it
+    name: str  # empty if it would only repeat the kind of model, as in the demo
+    description: str  # the words after the name
     meaning: str
     better: Row | None  # the best row, if it is another one
     example: passages.WorkedExample | None
@@ -57,6 +58,7 @@ def headline_of(section: Section, row: Row) -> Headline:
         lead=f"{lead}{place}, the lowest loss is that of "
         if lead
         else f"These results{place} are for ",
+        name="" if row.label.lower() == row.group[0].settings.get("model") else row.label,
         description=_description(section, row),
         meaning=_meaning(token, summary["perplexity"]),
         better=None if is_best else section.rows[0],
@@ -105,7 +107,7 @@ def _description(section: Section, row: Row) -> str:
     token = _TOKEN_MEANINGS.get(first.scores.protocol.tokenizer, "a word or a piece of a word")
     seeds = f" The results are the mean of {len(row.group)} seeds." * (len(row.group) > 1)
     return (
-        f", {_model_text(row)}. It read {text} and predicted each of its "
+        f"{_model_text(row)}. It read {text} and predicted each of its "
         f"{len(first.scores.log_probs):,} tokens from those before it. A token here is {token}."
         f"{seeds}"
     )
