@@ -16,10 +16,11 @@ from support import ROOT, losses, own_trainer, snapshot, weight_gap
 import heldout
 from heldout.runs.folder import Run
 
-TRAINED = ["transformer", "lstm", "ngram", "mixture", "timed", "timed-mixture", "fine-tuned"]
+TIMED = ["timed", "timed-mixture"]
+TRAINED = ["transformer", "lstm", "ngram", "mixture", *TIMED, "fine-tuned"]
 TRAINED += ["tiny-text", "short-text", "continued"]
 # Another processor rounds in another order, and the differences grow with the number of steps.
-CLOSE, CLOSE_AFTER_TRAINING = 1e-5, 1e-3
+CLOSE, CLOSE_AFTER_TRAINING = 1e-5, 1e-4
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +34,9 @@ def version_2(work_in_a_temporary_folder):
 def largest_gap(first, second):
     """Compares two runs' weights, or for mixtures, whose members are stored as bytes, losses."""
     if "members" not in Run(first).meta():
-        return weight_gap(first, second)
+        # GPT-2's bias of the attention keys has a true gradient of zero, so Adam fills it with
+        # amplified rounding errors, which differ between processors and change no prediction.
+        return weight_gap(first, second, but="net.model.transformer.h.0.attn.c_attn.bias")
     return abs(losses(first)[-1][2] - losses(second)[-1][2])
 
 
@@ -50,13 +53,28 @@ def test_a_run_opens_with_the_same_results(cli, name):
     assert snapshot(name) == before
 
 
-@pytest.mark.parametrize("name", TRAINED)
-def test_its_configuration_trains_the_same_weights_again(cli, name):
+def train_again(cli, name, *overrides):
     saved = ["--config-path", Path(name).absolute(), "--config-name", "config"]
-    result = cli("train", *saved, "out=again")
+    result = cli("train", *saved, *overrides, "out=again")
     assert result.code == 0, result.err
     assert [row[0] for row in losses("again")] == [row[0] for row in losses(name)]
+
+
+@pytest.mark.parametrize("name", [name for name in TRAINED if name not in TIMED])
+def test_its_configuration_trains_the_same_weights_again(cli, name):
+    train_again(cli, name)
     assert largest_gap(name, "again") < CLOSE_AFTER_TRAINING
+
+
+@pytest.mark.parametrize("name", TIMED)
+def test_a_timed_runs_configuration_trains_the_same_steps_to_the_same_loss(cli, name):
+    # These were trained in float32. For a timed LSTM, `auto` is bfloat16 on some processors.
+    train_again(cli, name, "trainer.precision=32-true")
+    # Over hundreds of steps, rounding alone moves a weight by 0.06 between AVX2 and AVX-512. So the
+    # first validation is compared closely, and the later ones within what rounding explains.
+    ours, theirs = ([row[2] for row in losses(folder)] for folder in ("again", name))
+    assert ours[0] == pytest.approx(theirs[0], abs=1e-3)
+    assert ours == pytest.approx(theirs, abs=0.01)
 
 
 def test_saved_seeds_still_pool_and_every_kind_of_folder_reports(cli):
@@ -82,7 +100,7 @@ def test_a_stopped_run_resumes_to_where_the_unbroken_one_ended(cli, stopped, unb
     assert "Resuming from step" in result.err
     for ours, theirs in zip(losses(stopped), losses(unbroken), strict=True):
         assert ours == pytest.approx(theirs, abs=CLOSE)
-    assert largest_gap(stopped, unbroken) < 10 * CLOSE
+    assert largest_gap(stopped, unbroken) < CLOSE_AFTER_TRAINING
     [resume] = Run(stopped).meta()["training"]["resumes"]
     assert {key.partition(".")[0] for key in resume["changes"]} == {"code"}
 
@@ -99,7 +117,7 @@ def test_a_checkpoint_of_a_users_own_trainer_resumes():
     data = heldout.TextDataModule({"path": "prose.txt"}, module.tokenizer, batch_size=4)
     trainer = own_trainer(heldout.RunWriter("again"), max_steps=30)
     trainer.fit(module, data, ckpt_path="own-trainer.ckpt")
-    assert weight_gap("again", "own-trainer") < 10 * CLOSE
+    assert weight_gap("again", "own-trainer") < CLOSE_AFTER_TRAINING
 
 
 @pytest.mark.slow
