@@ -86,10 +86,10 @@ def losses(folder):
     return [(row["step"], row["train_loss"], row["val_loss"]) for row in metrics(folder)]
 
 
-def weight_gap(first, second, but=None):
+def weight_gap(first, second):
     a, b = (load_file(Path(folder, "model.safetensors")) for folder in (first, second))
     assert a.keys() == b.keys()
-    return max(float(np.abs(a[name] - b[name]).max()) for name in a if name != but)
+    return max(float(np.abs(a[name] - b[name]).max()) for name in a)
 
 
 def snapshot(folder):

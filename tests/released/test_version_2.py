@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load, save_file
 from support import ROOT, losses, own_trainer, snapshot, weight_gap
 
 import heldout
@@ -34,9 +35,7 @@ def version_2(work_in_a_temporary_folder):
 def largest_gap(first, second):
     """Compares two runs' weights, or for mixtures, whose members are stored as bytes, losses."""
     if "members" not in Run(first).meta():
-        # GPT-2's bias of the attention keys has a true gradient of zero, so Adam fills it with
-        # amplified rounding errors, which differ between processors and change no prediction.
-        return weight_gap(first, second, but="net.model.transformer.h.0.attn.c_attn.bias")
+        return weight_gap(first, second)
     return abs(losses(first)[-1][2] - losses(second)[-1][2])
 
 
@@ -53,6 +52,18 @@ def test_a_run_opens_with_the_same_results(cli, name):
     assert snapshot(name) == before
 
 
+def clear_key_bias(folder):
+    """Zeroes GPT-2's bias of the attention keys, which changes no prediction.
+
+    Its true gradient is zero, so Adam fills it with rounding errors that differ between processors.
+    """
+    path = Path(folder, "model.safetensors")
+    weights = load(path.read_bytes())
+    _query, key, _value = weights["net.model.transformer.h.0.attn.c_attn.bias"].chunk(3)
+    key.zero_()
+    save_file(weights, path)
+
+
 def train_again(cli, name, *overrides):
     saved = ["--config-path", Path(name).absolute(), "--config-name", "config"]
     result = cli("train", *saved, *overrides, "out=again")
@@ -63,6 +74,9 @@ def train_again(cli, name, *overrides):
 @pytest.mark.parametrize("name", [name for name in TRAINED if name not in TIMED])
 def test_its_configuration_trains_the_same_weights_again(cli, name):
     train_again(cli, name)
+    if name == "fine-tuned":
+        clear_key_bias(name)
+        clear_key_bias("again")
     assert largest_gap(name, "again") < CLOSE_AFTER_TRAINING
 
 
