@@ -27,6 +27,12 @@ def test_the_demo_alone_falls_back_and_names_its_text(cli, own_cache):
     ]:
         assert phrase in result.out
     assert f"{Run('run').summary()['validation']['loss']:.4f} nats" in result.out
+    assert "in float32" in result.err
+    for jargon in ["32-true", "word perplexity", "protocol", "stride"]:
+        assert jargon not in result.out + result.err
+    details = cli("eval", "run").out
+    assert "word perplexity" in details
+    assert "protocol         char tokens, window" in details
     assert len(cli("compare", "run", "run/baselines", "--json").json()["runs"]) == 5
     assert "These results are for a transformer with" in page
     suggested = result.out.partition("Try next\n")[2].partition("\n\n")[0].splitlines()

@@ -76,39 +76,56 @@ def run_result(run: Run) -> dict[str, Any]:
         title += ": the model that it started from, which training did not improve"
     elif rows[-1]["step"]:
         title += f": the best model, from epoch {round(best['epoch'], 2):g} (step {best['step']})"
-    metrics(title, summary)
+    lines = _main_rows(summary)
+    if summary["protocol"].get("mixing") == "cross-fitted":
+        lines["mixing weights"] = "cross-fitted (fitted on one half, scored on the other)"
+    _print_metrics(title, summary, lines)
     return summary
 
 
 def metrics(title: str, summary: Mapping[str, Any]) -> None:
-    """Print the metrics of `Scores.summary` under a heading."""
-    protocol, interval = summary["protocol"], summary["perplexity_ci95"]
-    if interval:
+    """Print all metrics of `Scores.summary` under a heading, with their protocol."""
+    loss, bits = number(summary["loss"], 4), number(summary["bits_per_token"], 4)
+    rows = _main_rows(summary) | {"loss": f"{loss} nats per token ({bits} bits)"}
+    text = rows.pop("text")
+    if per_word := number(summary["word_perplexity"]):
+        rows["word perplexity"] = f"{per_word} (the perplexity per word instead of per token)"
+    rows |= {"text": text, "protocol": _protocol_text(summary["protocol"])}
+    _print_metrics(title, summary, rows)
+
+
+def _main_rows(summary: Mapping[str, Any]) -> dict[str, str]:
+    """Return the lines that end a training run. `eval` adds those for a closer look."""
+    if interval := summary["perplexity_ci95"]:
         remark = f"95% interval {number(interval[0])} to {number(interval[1])}"
     elif zeros := summary["zero_probability_tokens"]:
         remark = f"{zeros:,} tokens have probability zero"
     else:
         remark = "too little text for an interval"
-    window = (
-        f", window {protocol['window']}, stride {protocol['stride']}" if protocol["window"] else ""
-    )
-    recipe = ", Hugging Face recipe" if protocol["name"] == "hf" else ""
-    recipe += protocol_details_text(protocol)
-    loss, bits = number(summary["loss"], 4), number(summary["bits_per_token"], 4)
     unknown = ""
     if summary["unknown_tokens"]:
         unknown = "{unknown_tokens:,} tokens ({unknown_rate:.2%}) were <unk>".format(**summary)
         if summary["perplexity_known"] is not None:
             unknown += f"; without them the perplexity is {number(summary['perplexity_known'])}"
-    rows = {
-        "loss": f"{loss} nats per token ({bits} bits)",
+    return {
+        "loss": f"{number(summary['loss'], 4)} nats per token (the natural log of the perplexity)",
         "perplexity": f"{number(summary['perplexity'])} ({remark})",
         "bits per byte": number(summary["bits_per_byte"], 4),
-        "word perplexity": number(summary["word_perplexity"]),
         "unknown": unknown,
         "text": "{tokens:,} tokens, {words:,} words, {bytes:,} bytes".format(**summary),
-        "protocol": f"{protocol['tokenizer']} tokens{window}, {protocol['precision']}{recipe}",
     }
+
+
+def _protocol_text(protocol: Mapping[str, Any]) -> str:
+    window = (
+        f", window {protocol['window']}, stride {protocol['stride']}" if protocol["window"] else ""
+    )
+    recipe = ", Hugging Face recipe" if protocol["name"] == "hf" else ""
+    details = protocol_details_text(protocol)
+    return f"{protocol['tokenizer']} tokens{window}, {protocol['precision']}{recipe}{details}"
+
+
+def _print_metrics(title: str, summary: Mapping[str, Any], rows: Mapping[str, str]) -> None:
     heading(title)
     for label, value in rows.items():
         if value:

@@ -58,7 +58,7 @@ def demo(settings: Settings) -> Run | None:
     write_report(named_runs, run.report, headline=named_runs[names.index(label)])
     printing.heading(f"A sample, learned from {settings.data.label}")
     say(run.samples().strip("\n"))
-    printing.heading("Beside n-gram baselines on the same tokens (lower is better)")
+    printing.heading("Compared with n-gram models, which only count (lower is better)")
     results = {name: each.summary()["validation"] for name, each in models.items()}
     rows = [[name, number(r["loss"], 4), number(r["perplexity"])] for name, r in results.items()]
     printing.table(["model", "loss", "perplexity"], rows, right=(1, 2))

@@ -143,7 +143,8 @@ def _claimed_folder(job: Job, corpus: Corpus) -> Iterator[Run]:
             run.require_unused()
         job.settings = settings.with_values({"out": str(run.folder)})
         log.info(
-            "%s: %s training and %s validation tokens (%s, vocabulary %s). Writing to %s",
+            "%s: %s training and %s validation tokens (%s tokenizer, vocabulary of %s). "
+            "Writing to %s",
             *(corpus.label, f"{len(corpus.train):,}", f"{len(corpus.validation):,}"),
             *(corpus.tokenizer.kind, f"{corpus.tokenizer.size:,}", run.folder),
         )

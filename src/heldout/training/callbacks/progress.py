@@ -11,6 +11,11 @@ from heldout.training.callbacks.recorder import RunRecorder
 from heldout.training.optim import schedules
 
 _SOURCES_PER_LINE = 3
+_PRECISION_NAMES = {
+    "32-true": "float32",
+    "bf16-mixed": "bfloat16 mixed precision",
+    "16-mixed": "float16 mixed precision",
+}
 
 
 class ProgressLog(lightning.Callback):
@@ -23,11 +28,13 @@ class ProgressLog(lightning.Callback):
         summary, self._rows_logged = self._recorder.summary, len(self._recorder.history)
         length = "until its time is up"
         if steps := summary["steps"]:
-            length = f"for {steps:,} steps, {steps / summary['steps_per_epoch']:.3g} epochs"
+            length = f"for {steps:,} steps ({steps / summary['steps_per_epoch']:.3g} epochs)"
+        copies = f"{summary['ranks']} x " if summary["ranks"] > 1 else ""
+        precision = _PRECISION_NAMES.get(summary["precision"], summary["precision"])
         log.info(
-            "Training %s (%s parameters) %s, on %d x %s, %s.",
+            "Training %s (%s parameters) %s on %s, in %s.",
             *(name_of(pl_module.network.net), f"{summary['parameters']:,}", length),
-            *(summary["ranks"], summary["device"], summary["precision"]),
+            *(copies + summary["device"], precision),
         )
         for row in self._recorder.history[-1:]:
             if not row["step"]:  # a trained model is validated before the first step
