@@ -7,8 +7,8 @@ from heldout.support.errors import log
 
 HYDRA_COMMANDS = {
     "demo": "train a small transformer on TinyShakespeare, and explain its score",
-    "train": "train a model; takes Hydra overrides, such as data=wikitext-2 model=lstm",
-    "data": "fetch, split and describe a corpus without training",
+    "train": "train a model, with KEY=VALUE settings such as data=wikitext-2 model=lstm",
+    "data": "download, split and tokenize a corpus, and describe it without training",
 }
 
 
@@ -40,8 +40,8 @@ def _warn_of_unquoted_changes(arguments: list[str]) -> None:
         is_setting = "=" in after and not after.startswith(("-", "out=", "resume=", "hydra"))
         if flag == "--change" and is_setting:
             log.warning(
-                "%s applies to every arm, the baseline too. If it is part of the change, write "
-                '--change "%s %s".',
+                "%s is outside --change, so it applies to the baseline too. If it is part of the "
+                'change, write --change "%s %s".',
                 *(after, change, after),
             )
 
@@ -70,15 +70,35 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _add_score_options(command("score", "score:run", "score each line, document, word or token"))
     _add_study_options(
-        command("study", "study:run", "test whether a change helps, with equal tuning and seeds")
+        command(
+            "study",
+            "study:run",
+            "test whether a change helps, by tuning and training with and without it",
+        )
     )
-    _add_compare_options(command("compare", "compare:run", "rank runs, with paired 95%% intervals"))
+    _add_compare_options(
+        command(
+            "compare",
+            "compare:run",
+            "rank runs by loss, with a 95%% confidence interval for each difference",
+        )
+    )
     _add_report_options(
-        command("report", "report:run", "write one self-contained HTML page about runs")
+        command(
+            "report",
+            "report:run",
+            "write an HTML page with the results and charts of one or more runs",
+        )
     )
-    _add_mix_options(command("mix", "mix:run", "make one better model of saved runs"))
+    _add_mix_options(
+        command(
+            "mix", "mix:run", "combine saved runs into a mixture (an ensemble) of their predictions"
+        )
+    )
     _add_export_options(
-        command("export", "export:run", "write a run's model for transformers or KenLM")
+        command(
+            "export", "export:run", "export a run's model for Hugging Face transformers or KenLM"
+        )
     )
     generate = command("generate", "generate:generate", "continue a prompt")
     generate.add_argument(
@@ -93,18 +113,21 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _add_model_options(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("model", metavar="MODEL", help="a run folder, or hf:NAME_OR_FOLDER")
+    sub.add_argument(
+        "model", metavar="MODEL", help="a run folder, or a Hugging Face model as hf:NAME_OR_FOLDER"
+    )
     _add_device_options(sub)
     sub.add_argument(
         "--start-token",
         choices=["auto", "every", "first"],
         default="auto",
-        help="which windows begin with a pretrained model's start token",
+        help="put a pretrained model's start (BOS) token before every window, or only the first "
+        "(default: auto, as the model expects)",
     )
     sub.add_argument(
         "--start-token-text",
         metavar="TEXT",
-        help="the token that precedes a text, in place of a pretrained model's own",
+        help="put this token before each text, instead of a pretrained model's own start token",
     )
     sub.add_argument(
         "--special-tokens",
@@ -114,8 +137,16 @@ def _add_model_options(sub: argparse.ArgumentParser) -> None:
 
 
 def _add_device_options(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("--device", default="auto", help="cpu, cuda, ... (default: a GPU if any)")
-    sub.add_argument("--trust-code", action="store_true", help="let the model import its own code")
+    sub.add_argument(
+        "--device",
+        default="auto",
+        help="a torch device, such as cpu or cuda (default: a CUDA GPU if there is one)",
+    )
+    sub.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="allow running Python code that comes with the model",
+    )
 
 
 def window(value: str) -> int | str:
@@ -126,63 +157,149 @@ def window(value: str) -> int | str:
 def _add_scoring_options(sub: argparse.ArgumentParser) -> None:
     _add_model_options(sub)
     add = sub.add_argument
-    add("--window", type=window, metavar="N|all", help="the most tokens that the model sees")
-    add("--stride", type=int, metavar="N", help="how far the window moves")
-    add("--batch-size", type=int, metavar="N", help="windows per batch; changes only the speed")
+    add(
+        "--window",
+        type=window,
+        metavar="N|all",
+        help="the sliding window's length in tokens; `all` lets an LSTM carry its state through "
+        "the whole text (default: the model's own)",
+    )
+    add(
+        "--stride",
+        type=int,
+        metavar="N",
+        help="how many tokens the window moves each time; a smaller stride gives more context and "
+        "takes longer (default: the model's own, or half of a different --window)",
+    )
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="how many windows to score at once; affects speed and memory, but not the result",
+    )
     add("--adapt", action="store_true", help="dynamic evaluation: learn from the text once scored")
-    add("--separator", metavar="REGEX", help="what ends a document (default: blank lines)")
+    add(
+        "--separator",
+        metavar="REGEX",
+        help="with --per document, the pattern that ends a document (default: blank lines)",
+    )
     add = sub.add_argument_group("reading files").add_argument
-    add("--column", metavar="NAME", help="the text column of a table; meta.body for a nested key")
-    add("--delimiter", metavar="MARK", help="comma, semicolon, tab, bar, any character, or none")
-    add("--header-row", type=int, metavar="N", help="from 1; 0 where there is no header")
-    add("--sheet", metavar="NAME", help="of an Excel workbook")
-    add("--encoding", metavar="NAME", help="of a file that is not UTF-8 or UTF-16")
+    add(
+        "--column",
+        metavar="NAME",
+        help="the column of a table that holds the text; write a nested JSON key as meta.body",
+    )
+    add(
+        "--delimiter",
+        metavar="MARK",
+        help="a table's delimiter: comma, semicolon, tab, bar, any single character, or none for a "
+        "file of one column (default: detected)",
+    )
+    add(
+        "--header-row",
+        type=int,
+        metavar="N",
+        help="the number of a table's header row, counting from 1, or 0 if it has no header",
+    )
+    add("--sheet", metavar="NAME", help="the sheet to read from an Excel workbook")
+    add(
+        "--encoding",
+        metavar="NAME",
+        help="the text encoding, such as cp1252, if it is not UTF-8 or UTF-16",
+    )
 
 
 def _add_eval_options(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("--split", choices=["validation", "test"], help="default: validation")
+    sub.add_argument(
+        "--split",
+        choices=["validation", "test"],
+        help="which held-out split to use (default: validation)",
+    )
     text = sub.add_mutually_exclusive_group()
     text.add_argument(
         "--data",
         metavar="NAME|RUN",
-        help="a named corpus such as wikitext-2, or a run whose split to score",
+        help="score a split of this corpus, such as wikitext-2, or of this other run",
     )
-    text.add_argument("--text", metavar="FILE", help="a file, folder or glob; - for standard input")
+    text.add_argument(
+        "--text",
+        metavar="FILE",
+        help="the text to score: a file, a folder, a glob, or - for standard input",
+    )
     _add_scoring_options(sub)
     add = sub.add_argument
     add(
-        "--protocol", choices=["heldout", "hf"], default="heldout", help="hf: Hugging Face's recipe"
+        "--protocol",
+        choices=["heldout", "hf"],
+        default="heldout",
+        help="`hf` follows Hugging Face's perplexity recipe, to reproduce published results "
+        "(default: heldout, which scores every token once)",
     )
-    add("--per", choices=["line", "document"], help="score each alone, and pool the results")
+    add(
+        "--per",
+        choices=["line", "document"],
+        help="score each line or document without the text before it, and add up the results",
+    )
     add(
         "--no-end-token",
         action="store_true",
-        help="score no end token after a fine-tuned run's documents, as for any other model",
+        help="do not score the end (EOS) token after each document, so that a fine-tuned run can "
+        "be compared with other models",
     )
     add("--json", action="store_true", help="print JSON")
-    add("--out", metavar="DIR", help="save the scores, for compare and report")
+    add("--out", metavar="DIR", help="save the scores in a folder that compare and report accept")
 
 
 def _add_score_options(sub: argparse.ArgumentParser) -> None:
     _add_scoring_options(sub)
     add = sub.add_argument
-    add("files", nargs="+", metavar="FILE", help="a file, folder or glob; - for standard input")
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="the text to score: a file, a folder, a glob, or - for standard input",
+    )
     units = ["line", "document", "word", "token"]
-    add("--per", choices=units, default="line", help="the unit of a row (default: line)")
-    add("--no-newline", action="store_true", help="leave out each text's final newline")
+    add(
+        "--per",
+        choices=units,
+        default="line",
+        help="print one result for each of these (default: line)",
+    )
+    add("--no-newline", action="store_true", help="do not score the newline that ends each text")
     add(
         "--trailing-space",
         action="store_true",
-        help="with --per word, give each space to the word before it (Oh and Schuler, 2024)",
+        help="with --per word, count the probability of each space with the word before it (Oh and "
+        "Schuler, 2024)",
     )
-    add("--keep", action="append", default=[], metavar="COLUMNS|all", help="input columns to copy")
-    add("--shard", metavar="I/N", help="score the I-th of N disjoint parts; I counts from 1")
+    add(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COLUMNS|all",
+        help="copy these comma-separated columns of a table into the output",
+    )
+    add(
+        "--shard",
+        metavar="I/N",
+        help="split the work among N jobs, and do the part of job I (from 1 to N)",
+    )
     add = sub.add_mutually_exclusive_group().add_argument
-    add("--prefix", default="", metavar="TEXT", help="context before each text, not scored")
+    add(
+        "--prefix",
+        default="",
+        metavar="TEXT",
+        help="put this context before each text, without scoring it",
+    )
     add("--prefix-column", metavar="NAME", help="the column that holds each text's prefix")
     add = sub.add_mutually_exclusive_group().add_argument
-    add("--json", action="store_true", help="JSON for --per token on a terminal too, not colours")
-    add("--csv", action="store_true", help="a table for a spreadsheet, in place of JSON lines")
+    add(
+        "--json",
+        action="store_true",
+        help="print JSON lines even for --per token on a terminal, instead of coloured text",
+    )
+    add("--csv", action="store_true", help="print CSV instead of JSON lines")
 
 
 def _add_next_options(sub: argparse.ArgumentParser) -> None:
@@ -201,33 +318,62 @@ def _add_study_options(sub: argparse.ArgumentParser) -> None:
         "overrides",
         nargs="*",
         metavar="OVERRIDE",
-        help="the baseline, as for `heldout train`, and out=DIR; or a study.yaml to run again",
+        help="the baseline's settings, as for `heldout train`, with out=DIR for the study's "
+        "folder; or an earlier study's folder or study.yaml",
     )
     add(
         "--change",
         dest="changes",
         action="append",
         metavar='"OVERRIDE ..."',
-        help="what to add to the baseline; repeat it to test several changes",
+        help="the overrides to test against the baseline; repeat it to test several changes",
     )
-    add("--across", action="append", metavar="KEY=A,B", help="repeat the study at each value")
-    add("--seeds", type=int, metavar="N", help="final runs of each arm (default: 3)")
+    add(
+        "--across",
+        action="append",
+        metavar="KEY=A,B",
+        help="repeat the study at each of these values, as in model.width=48,96",
+    )
+    add(
+        "--seeds",
+        type=int,
+        metavar="N",
+        help="how many seeds to train for the baseline and each change, after tuning (default: 3)",
+    )
     add(
         "--tune",
         metavar="KEY|none",
-        help="the setting to tune for each arm (default: lr_scale, a factor on all learning rates)",
+        help="the setting to tune separately for the baseline and each change (default: lr_scale, "
+        "a factor on all learning rates)",
     )
-    add("--min-effect", type=float, metavar="X", help="a difference within X is `equivalent`")
-    add("--test", action="store_true", default=None, help="judge the final runs on the test split")
+    add(
+        "--min-effect",
+        type=float,
+        metavar="X",
+        help="give the verdict `equivalent` if a loss difference's interval is within -X to X",
+    )
+    add(
+        "--test",
+        action="store_true",
+        default=None,
+        help="take the final results from the test split; tuning still uses validation",
+    )
     add("--config-dir", metavar="DIR", help="a folder with your own YAML files")
     add("--json", action="store_true", help="print JSON")
 
 
 def _add_runs(sub: argparse.ArgumentParser) -> None:
     sub.add_argument(
-        "runs", nargs="+", metavar="RUN", help="a run, a sweep, a study, or an eval --out"
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="the folder of a run, a sweep or a study, or one saved by eval --out",
     )
-    sub.add_argument("--split", choices=["validation", "test"], help="default: validation")
+    sub.add_argument(
+        "--split",
+        choices=["validation", "test"],
+        help="which held-out split to use (default: validation)",
+    )
 
 
 def _add_comparison_options(sub: argparse.ArgumentParser) -> None:
@@ -236,12 +382,27 @@ def _add_comparison_options(sub: argparse.ArgumentParser) -> None:
     add(
         "--baseline",
         metavar="RUN|KEY=VALUE",
-        help="the row to subtract from the others (default: the best); KEY=null if it lacks KEY",
+        help="the run to compare the others with, named by its folder or by a setting; KEY=null "
+        "names the run that lacks KEY (default: the run with the lowest loss)",
     )
     repeatable: dict[str, Any] = {"action": "append", "default": [], "metavar": "KEY"}
-    add("--by", **repeatable, help="one comparison for each value of KEY; repeatable")
-    add("--best-of", **repeatable, help="keep each arm's best value of KEY; repeatable")
-    add("--min-effect", type=float, metavar="X", help="call an interval within -X to X equivalent")
+    add(
+        "--by",
+        **repeatable,
+        help="make a separate comparison for each value of this setting; repeatable",
+    )
+    add(
+        "--best-of",
+        **repeatable,
+        help="of runs that differ only in this setting, such as lr_scale, keep those with its best "
+        "value; repeatable",
+    )
+    add(
+        "--min-effect",
+        type=float,
+        metavar="X",
+        help="give the verdict `equivalent` if a loss difference's interval is within -X to X",
+    )
 
 
 def _add_compare_options(sub: argparse.ArgumentParser) -> None:
@@ -253,8 +414,8 @@ def _add_compare_options(sub: argparse.ArgumentParser) -> None:
         default=[],
         choices=["better", "worse", "equivalent", "no clear difference"],
         metavar="VERDICT",
-        help="exit 1 unless every difference has this verdict: better, worse, equivalent or "
-        "'no clear difference'; repeat it to accept several",
+        help="exit with status 1 unless every difference has this verdict: better, worse, "
+        "equivalent or 'no clear difference'; repeat it to accept several",
     )
     formats = sub.add_mutually_exclusive_group()
     for name in ("JSON", "CSV", "Markdown", "LaTeX"):
@@ -277,17 +438,27 @@ def _add_report_options(sub: argparse.ArgumentParser) -> None:
 
 
 def _add_mix_options(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("runs", nargs="+", metavar="RUN", help="a run or a sweep")
+    sub.add_argument("runs", nargs="+", metavar="RUN", help="the folder of a run or a sweep")
     sub.add_argument("--out", metavar="DIR", required=True, help="a new folder for the mixture")
     _add_device_options(sub)
 
 
 def _add_export_options(sub: argparse.ArgumentParser) -> None:
     add = sub.add_argument
-    add("run", metavar="RUN", help="a finished run")
+    add("run", metavar="RUN", help="the folder of a finished run")
     formats = ["transformers", "arpa"]
-    add("--format", choices=formats, required=True, help="transformers (nets) or arpa (n-grams)")
-    add("--out", metavar="PATH", required=True, help="a new folder, or for arpa a new file")
+    add(
+        "--format",
+        choices=formats,
+        required=True,
+        help="transformers for a neural net, or arpa for an n-gram model",
+    )
+    add(
+        "--out",
+        metavar="PATH",
+        required=True,
+        help="the folder to create, or with --format arpa the file",
+    )
 
 
 def _add_sampling_options(sub: argparse.ArgumentParser) -> None:
