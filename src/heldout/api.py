@@ -54,7 +54,9 @@ class Model:
     ) -> dict[str, Any]:
         """Return the metrics that `heldout eval --json` prints for this text."""
         require_within_limits({"window": window, "stride": stride})
-        require(per in (None, "line", "document"), f"per is line or document, not {per!r}.")
+        require(
+            per in (None, "line", "document"), f"per must be 'line' or 'document', not {per!r}."
+        )
         text = normalise(text)
         if per is None:
             scores = score_text(self._model, text, window, stride)
@@ -224,7 +226,10 @@ def compare(
     min_effect: float | None = None,
 ) -> dict[str, Any]:
     """Return what `heldout compare --json` prints. The keywords are that command's flags."""
-    require(split in (None, "validation", "test"), f"split is validation or test, not {split!r}.")
+    require(
+        split in (None, "validation", "test"),
+        f"split must be 'validation' or 'test', not {split!r}.",
+    )
     options = CompareOptions(None if baseline is None else str(baseline), by, best_of, min_effect)
     result: dict[str, Any] = json.loads(to_json(as_json(compare_folders(runs, split, options))))
     return result

@@ -41,9 +41,9 @@ def test_a_run_whose_table_was_misread_says_why_its_text_differs(train, cli):
     train("data.path=a.jsonl", "data.split=[0.8,0.1,0.1]", "out=run", model="ngram")
     run = Run("run")
     run.update_meta(splits=run.meta()["splits"] | {"test": "another"})
-    assert "corrected reading" not in cli("eval", "run", "--split", "test").err
+    assert "reads them differently" not in cli("eval", "run", "--split", "test").err
     run.update_meta(reader=None)
-    assert cli("eval", "run", "--split", "test").refused("has changed", "corrected reading")
+    assert cli("eval", "run", "--split", "test").refused("has changed", "reads them differently")
     assert cli("eval", "run").code == 0
 
 

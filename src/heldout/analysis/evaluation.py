@@ -84,7 +84,10 @@ def evaluate(
         out.require_unused()
     require(request.per or not request.separator, "--separator needs --per document.")
     is_hf = request.protocol == "hf"
-    require(not (is_hf and request.per), "--protocol hf takes no --per.")
+    require(
+        not (is_hf and request.per),
+        "--protocol hf cannot be combined with --per. Leave one of them out.",
+    )
     require(
         not is_hf or (request.start_token != "every" and request.start_token_text is None),
         "--protocol hf has no start token. Leave out --start-token and --start-token-text.",
@@ -161,7 +164,11 @@ def _read_whole(files: sources.Files, data: Mapping[str, Any]) -> str:
 
 
 def _read_split(request: EvalRequest, run: Run | None) -> _EvalText:
-    require(request.read_options == ReadOptions(), "--column and the like go with --text.")
+    require(
+        request.read_options == ReadOptions(),
+        "Options for reading files, such as --column, apply only to --text. Leave them out, or "
+        "add --text FILE.",
+    )
     corpus_name = None if request.data_run else request.data
     run = request.data_run or run
     if corpus_name:

@@ -26,13 +26,17 @@ def next_tokens(
         sampler.append(prompt)
         if prompt.endswith(" ") and tokenizer.kind not in ("char", "word"):
             log.info(
-                "The prompt ends in a space, which this model expects with the next word. Leave "
-                "it out, or add --token-healing."
+                "The prompt ends in a space, but this model's tokens attach a space to the word "
+                "after it. Leave it out, or add --token-healing."
             )
         log_probs = require_no_nan(sampler.next_log_probs()).astype(np.float64)
     probs = np.exp(log_probs)
     possible = np.flatnonzero(probs)
-    require(len(possible), "This maximum-likelihood model never saw that context. Try another.")
+    require(
+        len(possible),
+        "This n-gram model has no smoothing and never saw that context, so it predicts nothing. "
+        "Try another prompt.",
+    )
     likeliest = possible[np.argsort(-log_probs[possible], kind="stable")[:top]].tolist()
     last = sampler.history[-1:]
     context = [] if REPLACEMENT_CHARACTER in tokenizer.decode(last) else last

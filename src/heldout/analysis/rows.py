@@ -115,8 +115,9 @@ class RowScorer:
         if is_many and self._is_first("unknown"):
             log.warning(
                 "%.1f%% of the tokens so far are unknown to this model, and are scored as <unk>. "
-                "In a word model that stands for every rare word and so is likely, which makes "
-                "gibberish and foreign text look good. To rank texts, train with tokenizer=bpe.",
+                "A word model gives <unk> a high probability, because it stands for all rare "
+                "words, so gibberish and foreign text look good. To rank texts, train with "
+                "tokenizer=bpe.",
                 100 * self._unknown_tokens / self._tokens,
             )
 
@@ -126,9 +127,9 @@ class RowScorer:
         overlap = item.scored_prefix.strip() if is_word_model else item.scored_prefix
         if overlap and self._is_first("straddle"):
             log.warning(
-                "A token straddles the join: it holds the prefix's %r with the start of %r, and "
-                "is scored whole. To avoid that, end the prefix with a whole word, and begin the "
-                "text with the space.",
+                "A token straddles the prefix and the text: it joins the prefix's %r with the "
+                "start of %r, and all of it is scored. To avoid that, end the prefix with a whole "
+                "word, and begin the text with the space.",
                 *(overlap, item.text[:20]),
             )
         lacks_space = re.fullmatch(r"[a-z,.]\w", item.prefix[-1] + item.text[:1], re.I)

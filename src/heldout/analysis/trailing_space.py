@@ -78,5 +78,5 @@ class TrailingSpace:
             require(
                 self._is_boundary[self._model.tokenizer.encode(space)].all(),
                 f"This model has no token that begins with the white space {space!r}, so "
-                "--trailing-space cannot give it to the word before. Replace it with a space.",
+                "--trailing-space cannot count it with the previous word. Replace it with a space.",
             )

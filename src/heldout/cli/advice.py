@@ -22,13 +22,16 @@ def suggestions(run: Run) -> Iterator[str]:
     # A run that repeats another by its steps has not looked at the clock.
     used = run.meta().get("seconds", 60 * minutes) / 60 / minutes if minutes else 1
     if used < 1 - _TOLERANCE:
-        reason = "this text has no more to give, or it met a limit of yours"
-        reason = reason if nets else "counting is quick"
+        reason = (
+            "this text is too short to gain from more epochs, or training reached a limit that "
+            "you set"
+        )
+        reason = reason if nets else "an n-gram model needs no more time"
         yield f"It ended before budget.minutes={minutes:g}: {reason}."
     if used > 1 + _TOLERANCE:
         yield (
-            f"It took longer than budget.minutes={minutes:g}. Starting, reading the text and "
-            "scoring its validation split need their time: give more, or less text."
+            f"It took longer than budget.minutes={minutes:g}. Starting up, reading the text and "
+            "scoring its validation split cannot be cut short. Give it more minutes, or less text."
         )
     yield from _changes_from_parent(run, nets)
     if nets and not _has_kept_its_start(run, nets):

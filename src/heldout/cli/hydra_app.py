@@ -173,5 +173,7 @@ def explain(error: Exception, arguments: list[str]) -> str:
     if section == "trainer":
         advice = f"\nFor any other argument of Lightning's Trainer, write ++{key}=VALUE."
     if section == "model":
-        advice = "\nFor another net's settings, choose it too, as in model=lstm."
+        advice = (
+            "\nIf the setting belongs to another model, choose that model too, as in model=lstm."
+        )
     return schema.unknown_key(name, list(map(str, known)), section and f"{section}.") + advice

@@ -131,7 +131,7 @@ class HydraLauncher:
         try:
             returns = launcher.launch(overrides, initial_job_idx=self._launched)
         except RuntimeError as error:  # submitit's errors, when a job is cancelled or killed
-            raise HeldoutError(f"The launcher lost a job. {error}") from None
+            raise HeldoutError(f"Hydra's launcher returned no result for a job. {error}") from None
         self._launched += len(jobs)
         for job, returned in zip(jobs, returns, strict=True):
             try:
@@ -218,7 +218,8 @@ def _explaining_errors(overrides: Sequence[str]) -> Iterator[None]:
     except (HydraException, OmegaConfBaseException) as error:
         if sweep := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
             raise HeldoutError(  # Hydra would advise --multirun, which a study does not take
-                f"{sweep[1]} has several values. Give each its own --change, repeat the study at "
-                "each with --across, or for seeds use --seeds N. A list is written [A,B]."
+                f"{sweep[1]} has several values. To test each value, give it its own --change. To "
+                "repeat the study at each value, use --across. For seeds, use --seeds N. A list "
+                "is written [A,B]."
             ) from None
         raise HeldoutError(hydra_app.explain(error, list(overrides))) from None

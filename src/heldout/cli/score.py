@@ -71,7 +71,11 @@ def _csv_header(inputs: Inputs, per: str) -> list[str]:
         kept = {}
         for source in inputs.sources:
             for path in filter(source.is_table, source.files):
-                require(path.is_file(), "From a pipe, --csv needs names, as in --keep id,url.")
+                require(
+                    path.is_file(),
+                    "With --csv, --keep all cannot find a pipe's columns in advance. Name them, "
+                    "as in --keep id,url.",
+                )
                 with suppress(HeldoutError):  # a bad record is reported when its turn comes
                     for _, row in formats.preview_rows(path, source.options):
                         kept |= dict.fromkeys(row)

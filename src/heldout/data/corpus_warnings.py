@@ -85,8 +85,8 @@ def _warn_of_order(
     if in_order := shuffling.sorted_share(splits["train"].path):
         log.warning(
             "The lines%s look sorted: %.0f%% follow the one before in alphabetical order. A net "
-            "then predicts each from its neighbour, which flatters it. If they are separate "
-            "items, add %s.shuffle=true.%s",
+            "can then predict each line from the previous one, which makes its perplexity too "
+            "low. If they are separate items, add %s.shuffle=true.%s",
             *(of_source, 100 * in_order, section, caveat),
         )
     if data.split_by == "contiguous" and composition.imbalance(splits) > _MAX_IMBALANCE:
@@ -120,8 +120,8 @@ def _warn_of_sentence_markers(corpus: Corpus) -> None:
     if found := list(filter(_SENTENCE_MARKER.fullmatch, words)):
         log.warning(
             "Most lines are marked with %s, which the word tokenizer counts as ordinary words. "
-            "They are nearly certain, so they flatter the perplexity. Remove them from the "
-            "text: heldout adds its own token at each line end.",
+            "They are very easy to predict, so they make the perplexity too low. Remove them from "
+            "the text: heldout adds its own token at each line end.",
             " and ".join(found),
         )
 

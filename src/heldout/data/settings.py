@@ -209,10 +209,14 @@ class DataSettings:
             f"{section}.weight must be a number above 0, not {weight!r}.",
         )
         for key in _WHOLE_CORPUS_KEYS:
-            require(key not in own, f"{key} holds for the whole corpus. Write data.{key}.")
+            require(
+                key not in own,
+                f"{key} applies to the whole corpus, and not to one source. Write data.{key}.",
+            )
         require(
             not isinstance(own.get("path"), list | tuple),
-            f"{section}.path is one file, folder or glob. Make a source of each path in the list.",
+            f"{section}.path must be one file, folder or glob, and not a list. Give each path its "
+            "own source.",
         )
         known = [
             each.name for each in dataclasses.fields(self) if each.name not in _WHOLE_CORPUS_KEYS

@@ -134,7 +134,9 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
         )
     elif "test" in given:
         require(
-            len(data.ratios) == 2, "There is a ready-made test split: give data.split 2 ratios."
+            len(data.ratios) == 2,
+            "There is a ready-made test split, so data.split takes only 2 ratios, for "
+            "training and validation, as in [0.9,0.1].",
         )
         log.info("There is no ready-made validation split, so one is cut from the training text.")
     splits: dict[str, Split] = {}
@@ -222,10 +224,17 @@ def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
     # A validation or test file may be inside the training folder, so leave it out of training.
     held_out = {finding.file_identity(f) for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
     found["train"] = tuple(f for f in found["train"] if finding.file_identity(f) not in held_out)
-    require(found["train"], "data.path names only held-out files. Give a separate one.")
+    require(
+        found["train"],
+        "data.path names only the validation or test files, so nothing is left to train on. Give "
+        "it a separate training file.",
+    )
     for file in found["train"] if data.validation or data.test else ():
         if finding.split_named_by(file.stem) in SPLIT_NAMES[1:]:
-            log.warning("%s is named like held-out text, but data.path trains on it.", file)
+            log.warning(
+                "%s is named like held-out text, but it is in data.path, so it will be trained on.",
+                file,
+            )
     return {name: sources.Files(files, ReadOptions.of(data)) for name, files in found.items()}
 
 

@@ -150,7 +150,9 @@ class Sampler:
         while True:
             log_probs = self.next_log_probs()
             if np.isneginf(log_probs).all():
-                log.warning("Stopped: this maximum-likelihood model never saw that context.")
+                log.warning(
+                    "Stopped: this n-gram model has no smoothing and never saw that context."
+                )
                 return
             token = sample_index(log_probs, self.settings, self.random)
             self.history.append(token)

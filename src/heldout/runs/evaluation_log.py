@@ -41,8 +41,8 @@ def record_if_test_text(
             if not is_test_split and _is_only_validation_text(model, digest):
                 log.warning(
                     "The validation text of %s is the test split of another run or of a named "
-                    "corpus. Models are chosen on validation, so this run's result on that text "
-                    "is no test result.",
+                    "corpus. Models are selected by their validation loss, so do not report this "
+                    "run's result on that text as a test result.",
                     model.folder,
                 )
                 return

@@ -303,7 +303,10 @@ class Run:
         if name != _META and self.exists and not self.finished:
             fix = f"The run is unfinished. Wait for it, or {self.how_to_finish()}."
         else:
-            fix = "The run was changed or not copied whole. Copy it again, or make it anew."
+            fix = (
+                "The run was changed or not copied whole. Copy it again, or repeat the command "
+                "that made it."
+            )
         raise HeldoutError(f"{path} {problem}. {fix}")
 
 

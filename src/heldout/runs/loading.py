@@ -59,7 +59,7 @@ def load_model(
     """
     require(
         start_token in ("auto", "every", "first"),
-        f"start_token is auto, every or first, not {start_token!r}.",
+        f"start_token must be auto, every or first, not {start_token!r}.",
     )
     model: LanguageModel
     if run := run_of(name):

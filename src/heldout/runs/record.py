@@ -67,8 +67,9 @@ def older_reader_hint(run: Run) -> str:
         earlier = "misread a table's header, delimiter, spaces or NaN, read a linked file twice"
         faults = f"{earlier}, {faults}"
     return (
-        "\nIf the files are unchanged, the cause is a corrected reading. The heldout that trained "
-        f"this run could {faults}. Its saved validation text still evaluates as before."
+        "\nIf the files are unchanged, the cause is that heldout now reads them differently. The "
+        f"older release that trained this run could {faults}. The run's saved validation text "
+        "still evaluates as before."
     )
 
 

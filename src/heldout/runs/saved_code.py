@@ -47,7 +47,7 @@ def _read_checked(folder: Path, hashes: Mapping[str, str]) -> dict[str, str]:
         require(
             (folder / path).is_file() and files.sha256(folder / path) == digest,
             f"{folder / path} is missing, or is not the file that this model was trained with. "
-            "Copy the run again, whole. To change the code, edit the original and train anew.",
+            "Copy the run again, whole. To change the code, edit the original and train a new run.",
         )
     return {path: decode((folder / path).read_bytes()) for path in hashes}
 

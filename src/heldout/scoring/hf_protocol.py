@@ -25,9 +25,15 @@ def score_as_hf(
 ) -> Scores:
     """Score a text by the Hugging Face recipe. The stride defaults to the window."""
     if isinstance(model, CompositeModel):
-        raise HeldoutError("--protocol hf is for one net, with no mixture and no --adapt.")
+        raise HeldoutError(
+            "--protocol hf works only for one net, and not for a mixture or with --adapt. Leave "
+            "it out."
+        )
     require_positive("The ", batch_size=batch_size)
-    require(not model.ignores_window, "--protocol hf is about windows, and n-grams have none.")
+    require(
+        not model.ignores_window,
+        "--protocol hf scores in windows, and an n-gram model has none. Leave it out.",
+    )
     source_ends = sources_of(text)
     text = str(text)  # without the ends of a DocumentText, since the recipe adds no end tokens
     tokens = model.tokenizer.encode(text)

@@ -43,8 +43,8 @@ def check_cells(study: Study, cells: Sequence[Cell], launcher: Launcher) -> list
             require(
                 baseline_texts.setdefault(cell.condition.name, held_out) == held_out,
                 "Its held-out text differs from the baseline's, so their losses cannot be "
-                "compared. Give all arms one text with data.validation=FILE, or to repeat the "
-                "study on several texts, use --across.",
+                "compared. Give the baseline and all changes the same text, with "
+                "data.validation=FILE. To repeat the study on several texts, use --across.",
             )
             _require_text_to_judge(splits, "test" if study.test else "validation")
             _require_same_experiment(cell, settings, texts)
@@ -68,7 +68,8 @@ def own_value(config: dict[str, object], key: str) -> float:
     values = record.flatten(config)
     require(
         key in values,
-        f"Every arm needs the setting that --tune names. {schema.unknown_key(key, [*values], '')}",
+        "The baseline and every change must have the setting that --tune names. "
+        f"{schema.unknown_key(key, [*values], '')}",
     )
     value = values[key]
     if isinstance(value, bool) or not isinstance(value, int | float) or value <= 0:
@@ -94,8 +95,9 @@ def _require_one_unit(corpus: Corpus, baseline: Corpus) -> None:
             text = each.splits["validation"].path.read_bytes().decode()
             require(
                 each.tokenizer.is_lossless(text, each.validation),
-                "Its vocabulary differs from the baseline's, and one of the two loses text, so "
-                "their losses cannot be compared. Use tokenizers that lose nothing (char, bpe).",
+                "Its vocabulary differs from the baseline's, and one of the two loses text, for "
+                "example as <unk>, so their losses cannot be compared. Use tokenizers that can "
+                "represent any text (char, bpe).",
             )
 
 

@@ -135,8 +135,8 @@ class _Runner:
             if points and len(arms[0].trials) > 1:
                 self._progress.planned += len(points) * len(arms)
                 log.info(
-                    "A best %s lies at the edge of the grid%s, so every arm also tries %s times "
-                    "its own value.",
+                    "The best %s so far lies at the edge of the grid%s, so the baseline and each "
+                    "change also try %s times their starting value.",
                     *(self._study.tune, condition and f" for {condition}"),
                     " and ".join(f"{tuning.value_at(point, 1.0):g}" for point in points),
                 )

@@ -44,7 +44,7 @@ def train(settings: Settings) -> Run | None:
     with _job_for(settings) as job:  # wrong settings are refused here, before any work
         require(
             job.world_size == 1 or "-" not in settings.data.locations,
-            "Ranks cannot share standard input.",
+            "Several ranks cannot share standard input. Name a file in data.path.",
         )
         job.settings = job.settings.with_values({"data": settings.data.with_absolute_paths()})
         with preparing.warning_if_slow(job.settings):
@@ -58,7 +58,7 @@ def train(settings: Settings) -> Run | None:
 
         if not (is_first_rank and saves):
             job.fit(None)
-            log.info("The fast_dev_run went through. It saves nothing.")  # other ranks log nothing
+            log.info("The fast_dev_run succeeded. It saves nothing.")  # other ranks log nothing
             return None
         with _claimed_folder(job, corpus) as run, run_folder.writing(run, job.settings, corpus):
             run_folder.record_ancestry(run, corpus, settings.init_from)

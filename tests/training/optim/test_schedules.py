@@ -37,7 +37,7 @@ def test_the_shipped_schedules_by_hand(train, kind, factors):
     shape = ["optimizer.warmup_steps=1", "optimizer.decay_share=0.5", "optimizer.lr=0.1"]
     result = train(*JOB, f"scheduler={kind}", *shape)
     assert Hooks.last.learning_rates == pytest.approx([0.1 * factor for factor in factors])
-    assert ("decay_share shapes" in result.err) == (kind != "linear")
+    assert ("decay_share applies only" in result.err) == (kind != "linear")
 
 
 @pytest.mark.parametrize(

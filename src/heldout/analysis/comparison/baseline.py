@@ -108,7 +108,11 @@ def _parse_values(text: str) -> dict[str, str]:
         f"--baseline {text} is neither one of these runs nor KEY=VALUE, such as model.layers=2.",
     )
     values = {key: value for key, _, value in pairs}
-    require("seed" not in values, "Seeds are averaged into one row, so no seed is a baseline.")
+    require(
+        "seed" not in values,
+        "--baseline cannot be a seed, because seeds are averaged into one row. Name another "
+        "setting, or a run's folder.",
+    )
     return values
 
 

@@ -23,7 +23,8 @@ class CompareOptions:
                 require("=" not in key, f"{flag} takes a key alone: {flag} {key.split('=')[0]}")
         require(
             "seed" not in self.best_of,
-            "The best seed is luck, so --best-of does not take it. Seeds are averaged.",
+            "--best-of cannot take seed, because the best seed is only luck. Leave it out, and "
+            "the seeds are averaged.",
         )
         for key in self.by:
             require(key not in self.best_of, f"Give {key} to --by or to --best-of, not to both.")

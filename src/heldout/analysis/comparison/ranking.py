@@ -180,7 +180,7 @@ def _common_unit(runs: Sequence[ScoredRun]) -> str:
         "some tokens unscored, so it has no bits per byte to rank them by.\nEvaluate each again "
         "without --protocol hf.",
     )
-    fix = "Use one tokenizer, or tokenizers that lose nothing (char, bpe)."
+    fix = "Use one tokenizer, or tokenizers that can represent any text (char, bpe)."
     fix = f"Evaluate all with the same {option}." if option else fix
     for each in runs:
         unknown = each.scores.unknown_tokens

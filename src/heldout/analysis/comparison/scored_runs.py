@@ -156,7 +156,10 @@ def _load_study(study: StudyFolder, split: str | None) -> list[ScoredRun]:
     finals, loaded = study.comparable_runs(), []
     for each in study.final_runs():
         if each.has_diverged:
-            log.warning("%s diverged, so no seed of that arm is compared.", each.run.folder)
+            log.warning(
+                "%s diverged, so the other seeds with its settings are left out too.",
+                each.run.folder,
+            )
     for each in finals:
         if split == "test" and each.run.finished and not each.run.has_scores(split):
             command = heldout_command("eval", str(study.path), "--split", "test")

@@ -89,7 +89,9 @@ def write(run: Run, path: Path) -> None:
     if has_sentences:
         _report_escaped_words(tokenizer, names.tolist())
     if len(orders) not in _KENLM_ORDERS:
-        log.warning("KenLM's usual build reads orders 2 to 6, and this file has %d.", len(orders))
+        log.warning(
+            "KenLM's usual build reads orders 2 to 6, and this model has order %d.", len(orders)
+        )
 
 
 def _orders(model: NgramModel) -> Iterator[_Order]:
@@ -150,7 +152,7 @@ def _report_escaped_words(tokenizer: Tokenizer, names: list[str]) -> None:
     escaped = [f"{word!r} as {name}" for word, name in pairs if name not in (word, "</s>")]
     if escaped:
         log.warning(
-            "ARPA's readers reserve some of this model's words, so the file spells %s%s. Spell "
-            "them the same way in the text that you score with it.",
+            "Programs that read ARPA files reserve some of this model's words, so the file spells "
+            "%s%s. Spell them the same way in the text that you score with it.",
             *(", ".join(escaped[:5]), f" and {len(escaped) - 5} more" * (len(escaped) > 5)),
         )

@@ -10,8 +10,8 @@ from heldout.support.staging import staged
 
 _MODEL_KIND_OF_FORMAT = {"arpa": "ngram", "transformers": "neural"}
 _WRONG_FORMAT = {
-    "mixture": "is a mixture, whose weights change from token to token, and neither format can say "
-    "that. Export its members, which are runs of their own.",
+    "mixture": "is a mixture, whose weights change from token to token, which neither format can "
+    "express. Export its members, which are runs of their own.",
     "ngram": "is an n-gram model, for which transformers has no architecture. Use --format arpa.",
     "neural": "is a net, and an ARPA file holds n-grams. Use --format transformers.",
 }

@@ -96,7 +96,7 @@ def _walk(paths: Iterable[Path], only_folders: bool = False) -> Iterator[Path]:
             key = file_identity(path)
         except OSError as error:
             is_broken_link = error.errno == errno.ENOENT and path.is_symlink()
-            require(not is_broken_link, f"{path} is a broken link. Mend or remove it.")
+            require(not is_broken_link, f"{path} is a broken link. Fix or remove it.")
             if error.errno != errno.ELOOP:
                 raise
             continue

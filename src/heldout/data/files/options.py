@@ -26,7 +26,11 @@ class ReadOptions:
             f"The delimiter is one character, or comma, semicolon, tab, bar or {ONE_COLUMN} (for "
             f"one column), not {self.delimiter!r}.",
         )
-        require((self.header_row or 0) >= 0, "The header's row counts from 1, and 0 means none.")
+        require(
+            (self.header_row or 0) >= 0,
+            "The header's row cannot be negative. Count rows from 1, or give 0 if there is no "
+            "header.",
+        )
 
     @staticmethod
     def of(settings: Any) -> "ReadOptions":

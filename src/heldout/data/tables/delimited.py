@@ -104,8 +104,8 @@ def _delimiter_includes_space(
     has_spaces = [all(cell[:1] in " " for cell in row[1:]) for row in rows]
     if has_spaces[1:] and all(has_spaces[1:]) and not (has_spaces[0] or given):
         log.warning(
-            "%s: the cells begin with a space, which is read as text. That suits the end of a "
-            "sentence after a prefix. Otherwise leave it out with %s.",
+            "%s: the cells begin with a space, which is read as text. That is right if they "
+            "continue a prefix. Otherwise, drop the space with %s.",
             *(name, option(delimiter=repr(layout.delimiter + " "))),
         )
     return any(has_spaces[:1])

@@ -13,7 +13,7 @@ from heldout.data.tables.rows import LocatedRow
 from heldout.support.errors import HeldoutError, require
 
 _WHITESPACE = re.compile(r"\s*")
-_FIX = "Mend or remove it. To read the file as plain text, name it *.txt."
+_FIX = "Fix or remove it. To read the file as plain text, name it *.txt."
 
 
 def json_rows(chunks: Iterator[str], name: str, column: str | None) -> Iterator[LocatedRow]:

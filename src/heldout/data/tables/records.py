@@ -73,7 +73,7 @@ def records_of(
         if not content.isascii() and _SURROGATE.search(content):
             raise HeldoutError(
                 f"{name}: record {count} ({place}) holds half of a surrogate pair, which is not a "
-                "character. Mend or remove that record."
+                "character. Fix or remove that record."
             )
         yield Record(text.normalise(content), row)
     warn_of_skipped_keys(name, skipped_keys)

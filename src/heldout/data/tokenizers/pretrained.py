@@ -227,7 +227,11 @@ def load_tokenizer(
     else:
         source = HfModel(name)
         loaded = source.tokenizer()
-        require(loaded.is_fast, f"{name} has no tokenizer.json, which a run needs to hold.")
+        require(
+            loaded.is_fast,
+            f"{name} has no tokenizer.json, which heldout needs to save in the run. Use a model "
+            "that has a fast tokenizer.",
+        )
         backend = loaded.backend_tokenizer
         if with_start_token:
             start_id = start_id_of(loaded) if start_id is None else start_id

@@ -39,7 +39,10 @@ class TokenizerSettings:
 
     def __post_init__(self) -> None:
         is_learned = self.kind != "pretrained"
-        require(not (is_learned and self.name), "tokenizer.name goes with tokenizer=pretrained.")
+        require(
+            not (is_learned and self.name),
+            "tokenizer.name applies only to tokenizer=pretrained. Add that, or leave the name out.",
+        )
         require(
             is_learned or (self.min_count, self.vocab_size) == (1, None),
             "A pretrained tokenizer keeps its vocabulary. Leave min_count and vocab_size out.",

@@ -42,7 +42,11 @@ class CheckpointSaver(lightning.Callback):
     def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         steps = pl_module.steps_done
         highest, lowest = Collectives(trainer.world_size).max(steps, -steps)
-        require(highest == -lowest, "Ranks found different checkpoints. Put out= on a shared disk.")
+        require(
+            highest == -lowest,
+            "The ranks found different checkpoints. Put the run folder (out=) on a disk that all "
+            "nodes share.",
+        )
         trainer.should_stop = self._stopped  # Lightning forgets that a callback had ended training
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:

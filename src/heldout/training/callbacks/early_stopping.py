@@ -29,5 +29,5 @@ class EarlyStoppingByHistory(lightning.Callback):
             lowest, waited = (row["val_loss"], 0) if improved else (lowest, waited + 1)
         patience = self._settings.patience
         if patience is not None and waited >= patience and not trainer.should_stop:
-            log.info("Stopping early: no gain in %d validations.", patience)
+            log.info("Stopping early: the loss has not improved in %d validations.", patience)
             trainer.should_stop = True

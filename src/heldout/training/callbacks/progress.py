@@ -51,7 +51,8 @@ class ProgressLog(lightning.Callback):
         if timer and (timer.time_remaining() or 0) <= 0 and trainer.global_step < (steps or 0):
             log.warning(
                 "trainer.max_time ended training at step %d of %d, before the learning rate had "
-                "decayed. With trainer.max_steps=-1 it decays by the clock, for a better model.",
+                "decayed. For a better model, add trainer.max_steps=-1, so that it decays over "
+                "the time limit.",
                 *(trainer.global_step, steps),
             )
 

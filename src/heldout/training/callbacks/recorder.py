@@ -121,7 +121,10 @@ class RunRecorder(lightning.Callback):
 
     def _apply_changes(self, changes: Mapping[str, Any], module: LanguageModule) -> None:
         if record.invalidates_validation(changes):
-            log.warning("Validation has changed, so the best model is chosen anew from here on.")
+            log.warning(
+                "The validation text or settings have changed, so the best model is chosen only "
+                "from the validations that follow."
+            )
             self.history, self._best_weights = [], {}
         keys = [key for key in changes if key.startswith(("optimizer.", "scheduler."))]
         if keys and module.uses_user_optimizer:

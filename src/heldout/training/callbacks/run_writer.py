@@ -68,8 +68,8 @@ class RunWriter(RunRecorder):
         )
         require(
             trainer.ckpt_path and run.meta().get("own_trainer"),
-            f"{self.folder} holds an unfinished run. Continue it as it was begun, as with "
-            "fit(ckpt_path=...), or name a new folder.",
+            f"{self.folder} holds an unfinished run. Continue it with fit(ckpt_path=...), or with "
+            "resume=true if `heldout train` began it. Or name a new folder.",
         )
         require_same_text(run, trainer.datamodule.corpus)
 

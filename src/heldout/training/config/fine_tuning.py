@@ -52,7 +52,11 @@ def starting_from_hf(
         config["model"].get("_target_") == PRETRAINED_NET
     ):  # this is the config.yaml of a fine-tuned run
         base = config["tokenizer"]["name"]
-        require(name == base, f"This configuration describes {base}. Start {name} without it.")
+        require(
+            name == base,
+            f"This configuration is from fine-tuning {base}. To fine-tune {name}, start without "
+            "that config.yaml.",
+        )
         return config
     for key in typed:
         require(

@@ -49,7 +49,8 @@ class TrainingLength:
         )
         require(
             self.epochs or self.steps or self.max_time or self.minutes,
-            "Training needs an end: set budget.minutes, trainer.max_steps, max_epochs or max_time.",
+            "Training would never end. Set budget.minutes, trainer.max_steps, max_epochs or "
+            "max_time.",
         )
 
     def step_limit(self, steps_per_epoch: int) -> int | None:

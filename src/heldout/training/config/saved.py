@@ -40,8 +40,9 @@ def loggers_by_name(loggers: Any) -> Any:
         return named | {name: unnamed}
     require(
         not unnamed or len(named) == 1,
-        f"logger.{next(iter(unnamed), '')} belongs to no one logger. Choose one, as in logger=csv; "
-        "with several, name it, as in logger.wandb.project=NAME.",
+        f"logger.{next(iter(unnamed), '')} does not say which logger it is for. Choose one, as in "
+        "logger=csv. If you use several, put the logger's name in the key, as in "
+        "logger.wandb.project=NAME.",
     )
     return {name: keys | unnamed for name, keys in named.items()} or None
 
@@ -58,7 +59,10 @@ def resumed_config(
         not run.meta().get("own_trainer"),
         f"{run.folder} was trained by a Trainer of your own. Resume it there, with ckpt_path.",
     )
-    require("command" not in run.meta(), f"{run.folder} is from `heldout mix`. Mix its runs again.")
+    require(
+        "command" not in run.meta(),
+        f"{run.folder} is from `heldout mix`, which cannot be resumed. Mix its runs again.",
+    )
     config = upgraded(requested_config(run))
     config["logger"] = loggers_by_name(config.get("logger"))
     typed_groups = {key: groups[key] for key in typed if key in groups}
@@ -141,7 +145,9 @@ def starting_from(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any
     if hf_model := hf_model_of(config["init_from"]):
         return starting_from_hf(config, hf_model, typed)
     start = Run.open(config["init_from"])
-    require(not start.is_evaluation, f"{start.folder} holds scores from `eval --out`, no model.")
+    require(
+        not start.is_evaluation, f"{start.folder} holds scores from `eval --out`, and no model."
+    )
     description = start.model_description()
     require(
         description["kind"] != "ngram",
@@ -205,7 +211,7 @@ def _with_data_of(start: Run, config: dict[str, Any], typed: Sequence[str]) -> d
             )
         return config
     if data["name"] != DEFAULT_DATA:
-        log.info("No data is named, so it goes on with the text of %s.", start.folder)
+        log.info("No data is named, so training goes on with the text of %s.", start.folder)
     return config | {"data": data}
 
 

@@ -132,7 +132,10 @@ class Settings:
             sample_tokens=self.sample_tokens,
         )
         require("_target_" in self.model, "model._target_ must name a class. See configs/model.")
-        require("vocab_size" not in self.model, "The vocabulary's size is tokenizer.vocab_size.")
+        require(
+            "vocab_size" not in self.model,
+            "The model takes its vocabulary from the tokenizer. Set tokenizer.vocab_size instead.",
+        )
         require(
             self.compile != "reduce-overhead" or self.trainer.accumulate_grad_batches == 1,
             "compile=reduce-overhead replays CUDA graphs, which overwrite accumulated gradients. "
@@ -159,7 +162,10 @@ class Settings:
             return
         kind = SchedulerSettings.of(self.scheduler).kind
         if kind != "linear" and optimizer.decay_share != optimizer_defaults()["decay_share"]:
-            log.warning("optimizer.decay_share shapes scheduler=linear, and not %s.", kind)
+            log.warning(
+                "optimizer.decay_share applies only to scheduler=linear, and has no effect on %s.",
+                kind,
+            )
 
     def to_config(self) -> dict[str, Any]:
         """Return what config.yaml holds."""

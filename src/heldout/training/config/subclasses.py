@@ -53,8 +53,8 @@ def _warn_of_replaced_defaults(settings: Settings, net_class: type[Net], config_
         differs = parameter.default is not parameter.empty and value != parameter.default
         if differs and origin_of(settings, f"model.{name}", config_name) is Origin.DEFAULT:
             log.warning(
-                "%s has the default %s=%s, but model=%s passes it %s. To keep its own, add "
-                "model.%s=%s.",
+                "%s has the default %s=%s, but model=%s passes it %s. To use the class's default, "
+                "add model.%s=%s.",
                 *(net_class.__name__, name, parameter.default, config_name, value),
                 *(name, parameter.default),
             )

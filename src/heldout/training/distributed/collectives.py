@@ -35,8 +35,8 @@ def _all_reduce(values: torch.Tensor, operation: Any) -> None:
         dist.all_reduce(values, operation, _host_group())
     except RuntimeError as error:
         raise HeldoutError(
-            f"Rank {dist.get_rank()} has lost the others. Look for the error of the one that "
-            f"failed first. ({str(error)[:200]})"
+            f"Rank {dist.get_rank()} has lost its connection to the other ranks. Look for the "
+            f"error of the rank that failed first. ({str(error)[:200]})"
         ) from None
 
 

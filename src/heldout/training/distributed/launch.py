@@ -102,7 +102,8 @@ def plan_topology(trainer: TrainerSettings, gpus: int) -> Topology:
     )
     require(
         gpus or not isinstance(trainer.devices, list),
-        "A list in trainer.devices names GPUs. For CPU ranks give their number.",
+        "A list in trainer.devices names GPUs. On a CPU, give the number of processes, as in "
+        "trainer.devices=2.",
     )
     if devices == "auto" and topology.ranks_per_node < gpus:
         log.warning(

@@ -38,8 +38,8 @@ def step() -> Step:
     counts = {int(count) for count in re.findall(r"(?:^|,)(\d+)", spread or "")}
     require(
         tasks == 1 or (counts == {tasks // nodes} and tasks % nodes == 0),
-        f"SLURM started {tasks} tasks on {nodes} node(s) with no fixed number on each. "
-        "Ask with --nodes and --ntasks-per-node, not --ntasks.",
+        f"SLURM started {tasks} tasks on {nodes} node(s) with no fixed number on each. Request "
+        "them with --nodes and --ntasks-per-node, not --ntasks.",
     )
     return Step(nodes, tasks // nodes)
 

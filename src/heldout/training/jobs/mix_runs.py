@@ -212,7 +212,8 @@ def _open_runs(paths: Sequence[str]) -> list[Run]:
     for path in paths:
         require(
             not path.startswith(PRETRAINED_PREFIX),
-            f"{path} is no run. `heldout mix` takes run folders that share a validation text.",
+            f"{path} is not a run folder. `heldout mix` takes run folders that share a validation "
+            "text.",
         )
         folder = Path(path).expanduser()
         runs += (not Run(folder).exists and Run.all_in(folder)) or [Run.open(path)]
@@ -220,12 +221,15 @@ def _open_runs(paths: Sequence[str]) -> list[Run]:
     tokenizers = set()
     for run in runs:
         run.require_finished()
-        require(not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, no model.")
+        require(
+            not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model."
+        )
         first, own = (each.summary()["validation"]["protocol"] for each in (runs[0], run))
         require(
             first["text_sha256"] == own["text_sha256"],
             f"{runs[0].folder} and {run.folder} have different validation texts, so one may have "
-            "trained on the text that would weigh it. Train both with the same data settings.",
+            "trained on the text on which the mixing weights would be fitted. Train both with the "
+            "same data settings.",
         )
         tokenizer = run.tokenizer(tokenizer_from_json)
         tokenizers.add((tokenizer.sha256, tokenizer.rules_sha256, tokenizer.special_tokens))

@@ -103,6 +103,7 @@ def _refuse(run: Run, differences: list[str]) -> None:
     listed = "".join(f"\n  {each}" for each in differences)
     require(
         not differences,
-        f"Cannot resume {run.folder}, because this is another job:{listed}\n"
-        "Leave those settings out, to keep its own, or use init_from= with a new out=.",
+        f"Cannot resume {run.folder}, because these settings make it another job:{listed}\n"
+        "Leave them out to resume with the run's saved settings. To start a new run from its "
+        "weights, use init_from= with a new out=.",
     )
