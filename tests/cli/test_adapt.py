@@ -28,7 +28,7 @@ def test_adapting_learns_a_new_text_and_leaves_the_run_alone(cli, trained, kind)
 
     comparison = cli("compare", "static", "adapted", "--json").json()
     assert [row["settings"] for row in comparison["runs"]] == [{"adapt": True}, {}]
-    assert any("no ranking of the models" in note for note in comparison["notes"])
+    assert any("does not show which model is better" in note for note in comparison["notes"])
 
 
 def test_an_adapting_model_samples_as_the_saved_one_does(trained):

@@ -129,7 +129,7 @@ def test_a_continued_run_is_not_misled_about_another_split(train, cli, folder):
     same, other = cli(*again), cli(*again, "data.split_by=auto")
     assert (same.code, other.code) == (0, 0)
     assert "is split as it was" in same.err
-    assert "only when you train from scratch" in same.err
+    assert "But keep this split" in same.err
     assert "is split as it was" not in other.err
 
 

@@ -120,7 +120,7 @@ def test_init_from_continues_a_model_on_other_text(cli, trained):
     assert losses("run")[0][2] < 1.1
     assert Run("run").config()["model"] == Run(trained["lstm"]).config()["model"] | {"dropout": 0.1}
     assert cli(*common, "model.width=32").refused("model.width is 16, not 32")
-    assert cli(*common, "tokenizer=bpe").refused("keeps its run's")
+    assert cli(*common, "tokenizer=bpe").refused("keeps the parent run's")
 
 
 def test_a_short_text_shrinks_the_batch_or_is_refused_with_counts(cli):

@@ -250,7 +250,7 @@ def _collect_within_memory(parts: Iterable[str]) -> list[str]:
         size += len(chunk)
         if size > checked + 10_000_000:
             fix = "`heldout score` streams a text of any size."
-            require_memory(size * _MEMORY_PER_TEXT_BYTE, "Evaluating this text as one", fix)
+            require_memory(size * _MEMORY_PER_TEXT_BYTE, "Evaluating this text in one piece", fix)
             checked = size
     return chunks
 

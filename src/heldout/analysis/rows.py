@@ -134,7 +134,10 @@ class RowScorer:
             )
         lacks_space = re.fullmatch(r"[a-z,.]\w", item.prefix[-1] + item.text[:1], re.I)
         if lacks_space and not overlap and self._is_first("space"):
-            log.info("No space is added after a prefix: %r", item.prefix[-20:] + item.text[:20])
+            log.info(
+                "No space is added after a prefix, so the model reads %r",
+                item.prefix[-20:] + item.text[:20],
+            )
 
 
 def kept_column_name(key: str) -> str:

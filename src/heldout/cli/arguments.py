@@ -104,7 +104,9 @@ def make_parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--prompt", default="", metavar="TEXT", help="the text to continue (default: none)"
     )
-    generate.add_argument("--samples", type=int, default=1, metavar="N", help="how many samples")
+    generate.add_argument(
+        "--samples", type=int, default=1, metavar="N", help="how many samples to print (default: 1)"
+    )
     generate.add_argument("--json", action="store_true", help="print a JSON line for each text")
     _add_sampling_options(generate)
     _add_next_options(command("next", "next_token:run", "show the likeliest next tokens"))
@@ -177,7 +179,11 @@ def _add_scoring_options(sub: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many windows to score at once; affects speed and memory, but not the result",
     )
-    add("--adapt", action="store_true", help="dynamic evaluation: learn from the text once scored")
+    add(
+        "--adapt",
+        action="store_true",
+        help="let the model learn from each part of the text after scoring it (dynamic evaluation)",
+    )
     add(
         "--separator",
         metavar="REGEX",
@@ -264,7 +270,7 @@ def _add_score_options(sub: argparse.ArgumentParser) -> None:
         "--per",
         choices=units,
         default="line",
-        help="print one result for each of these (default: line)",
+        help="print one result for each line (the default), document, word or token",
     )
     add("--no-newline", action="store_true", help="do not score the newline that ends each text")
     add(
@@ -307,7 +313,11 @@ def _add_next_options(sub: argparse.ArgumentParser) -> None:
     add = sub.add_argument
     add("--prompt", default="", metavar="TEXT", help="the text to continue (default: none)")
     add("--top", type=int, default=10, metavar="N", help="how many tokens to show (default: 10)")
-    add("--token-healing", action="store_true", help="let the token complete the prompt's last one")
+    add(
+        "--token-healing",
+        action="store_true",
+        help="show the tokens that could replace and complete the prompt's last token",
+    )
     add("--json", action="store_true", help="print JSON")
 
 
@@ -394,7 +404,7 @@ def _add_comparison_options(sub: argparse.ArgumentParser) -> None:
     add(
         "--best-of",
         **repeatable,
-        help="of runs that differ only in this setting, such as lr_scale, keep those with its best "
+        help="treat this setting, such as lr_scale, as tuned, and compare each variant at its best "
         "value; repeatable",
     )
     add(
@@ -464,16 +474,42 @@ def _add_export_options(sub: argparse.ArgumentParser) -> None:
 def _add_sampling_options(sub: argparse.ArgumentParser) -> None:
     _add_model_options(sub)
     add = sub.add_argument
-    add("--tokens", type=int, default=200, metavar="N", help="the most new tokens (default: 200)")
-    add("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest token")
+    add(
+        "--tokens",
+        type=int,
+        default=200,
+        metavar="N",
+        help="generate at most this many tokens (default: 200)",
+    )
+    add(
+        "--temperature",
+        type=float,
+        default=1.0,
+        metavar="T",
+        help="lower values favour the likelier tokens, and 0 always takes the likeliest "
+        "(default: 1)",
+    )
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="nucleus sampling, with mass P")
+    add(
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="P",
+        help="sample from the likeliest tokens whose probabilities add up to P (nucleus sampling)",
+    )
     add("--seed", type=int, metavar="N", help="the random seed, to repeat a sample")
-    add("--stop", action="append", default=[], metavar="TEXT", help="end before TEXT; repeatable")
-    add("--ignore-eos", action="store_true", help="go on past a pretrained model's end token")
+    add(
+        "--stop",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="end the sample just before this text; repeatable",
+    )
+    add("--ignore-eos", action="store_true", help="go on past a pretrained model's end (EOS) token")
     add(
         "--no-token-healing",
         dest="token_healing",
         action="store_false",
-        help="keep the prompt's last token, even if the prompt ends inside a word",
+        help="keep the prompt's last token as it is; by default the model may choose it again, in "
+        "case the prompt ends inside a word",
     )

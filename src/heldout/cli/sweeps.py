@@ -110,8 +110,8 @@ def _folder_to_resume(numbered: Path, config: Mapping[str, Any], context: Any) -
     if found := next(filter(is_this_job, own_first), None):
         if kept := differing_saved_overrides(found):
             log.warning(
-                "%s keeps its own %s. A new job of this sweep takes the default, unless you repeat "
-                "that override.",
+                "%s keeps its own %s, which this command leaves out. New jobs of this sweep take "
+                "the default instead, unless you repeat that override.",
                 *(found.folder, ", ".join(kept)),
             )
         return found.folder

@@ -18,8 +18,8 @@ _MAX_IMBALANCE = 0.25
 _SAMPLE_TOKENS, _SAMPLE_CHARACTERS = 1_000_000, 100_000  # what the warnings look at
 _SENTENCE_MARKER = re.compile(r"<[/|]?\w+\|?>|\[(/?s|[bes]os|start|end|cls|sep)\]", re.IGNORECASE)
 _OTHER_SPLIT_CAVEAT = (
-    " If the run in init_from trained on this text, do that only when you train from scratch: "
-    "another split would hold out text that the model has seen."
+    " But keep this split if the run in init_from trained on this text, because another split "
+    "would hold out text that the model has already seen."
 )
 
 

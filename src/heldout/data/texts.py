@@ -262,7 +262,8 @@ def _cache_source(
                     np.asarray(numbers, np.int64).tofile(path.with_suffix(suffix))
         require(
             any(path.stat().st_size for path in outputs),
-            f"{data.dataset or source.files[0]} is empty, or holds no text. Give another.",
+            f"{data.dataset or source.files[0]} is empty, or holds no text. Name another source "
+            "of text.",
         )
 
     table_formats = [formats.format_of(path) for path in source.files]

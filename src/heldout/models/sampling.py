@@ -33,7 +33,10 @@ class SamplingSettings:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop)
 
     def __post_init__(self) -> None:
-        require(all(self.stop_texts), "An empty stop text would end every sample before it began.")
+        require(
+            all(self.stop_texts),
+            "An empty stop text would end every sample before it began. Leave it out.",
+        )
         require_not_negative("", tokens=self.tokens, temperature=self.temperature)
         require_not_negative("", seed=self.seed or 0)
         require_positive("", top_k=self.top_k)

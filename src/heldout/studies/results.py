@@ -142,11 +142,15 @@ def _tuning_notes(cell: CellRuns) -> Iterator[str]:
     name, key = cell.cell.name, cell.tuned_key
     finite = [loss for loss in cell.losses.values() if math.isfinite(loss)]
     if len(finite) > 1 and len(set(finite)) == 1:
-        yield f"{key} has no effect on {name}, which is thus untuned. Give --tune another key."
+        yield (
+            f"{key} has no effect on {name}, so that arm was not really tuned. Give --tune "
+            "another key."
+        )
     elif finite and abs(cell.best_point) == tuning.LIMIT:
         yield (
             f"The best {key} of {name}, {cell.value_at(cell.best_point):g}, lies at the limit of "
-            "the search, so that arm may be badly tuned. Start it nearer to that value."
+            "the search, so that arm may be badly tuned. Run the study again with a starting "
+            "value nearer to that one."
         )
     elif finite and isinstance(best := cell.value_at(cell.best_point), int) and best == 1:
         yield (
@@ -155,7 +159,7 @@ def _tuning_notes(cell: CellRuns) -> Iterator[str]:
         )
     for job in cell.trials.values():
         if job.failure not in (None, DIVERGED):
-            yield f"{job.name} failed with {job.failure}, and counts as a bad trial."
+            yield f"{job.name} failed with {job.failure}, so the tuning ruled out that value."
 
 
 def _write(folder: StudyFolder, comparisons: Sequence[Comparison], summary: dict[str, Any]) -> None:

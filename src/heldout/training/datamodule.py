@@ -84,7 +84,8 @@ class TextDataModule(lightning.LightningDataModule):
             return TrainingLoader(tokens, order, 1, 0, 1, lambda: (next(epochs), 0))
         require(
             self.batch_size >= trainer.world_size,
-            f"batch_size={self.batch_size} is less than the number of ranks.",
+            f"batch_size={self.batch_size} is less than the number of ranks. It is the total over "
+            "all ranks, so raise it or use fewer ranks.",
         )
 
         def position() -> tuple[int, int]:

@@ -93,7 +93,8 @@ class LanguageModule(lightning.LightningModule):
         self.tokenizer = tokenizer_from_json(tokenizer) if isinstance(tokenizer, str) else tokenizer
         require(
             network.vocab_size >= self.tokenizer.size,
-            f"The network has {network.vocab_size} tokens. Give it all {self.tokenizer.size}.",
+            f"The network has a vocabulary of {network.vocab_size} tokens, and the tokenizer has "
+            f"{self.tokenizer.size}. Build the network with tokenizer.size.",
         )
         self.optimizer_settings = OptimizerSettings.of(given["optimizer"])
         has_ema = self.optimizer_settings.average

@@ -30,11 +30,11 @@ def test_each_arm_is_judged_at_its_own_best_value(cli, arm):
     assert [row["settings"][LR] for row in result["runs"]] == [0.1, 0.03]
     assert result["differences"][0]["difference"] == pytest.approx(-0.1)
     text = " ".join(result["notes"])
-    assert "flatters" in text
+    assert "optimistic" in text
     assert not any(word in text for word in ("edge", "unequal", "widened"))
     assert cli("compare", "s", "--best-of", "seed").refused("luck")
     assert cli("compare", "s", "--best-of", LR, "--by", LR).refused("not to both")
-    assert cli("compare", "s", "--best-of", LR, "--baseline", f"{LR}=0.01").refused("cannot fix")
+    assert cli("compare", "s", "--best-of", LR, "--baseline", f"{LR}=0.01").refused("cannot set")
 
 
 def test_the_chosen_value_is_shown_even_if_all_arms_share_it(cli, arm):

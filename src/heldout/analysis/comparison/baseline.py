@@ -32,7 +32,7 @@ class Baseline:
                 require_known_key(runs, key, "--baseline")
                 require(
                     key not in options.best_of,
-                    f"--best-of chooses the baseline's {key} too, so --baseline cannot fix it. "
+                    f"--best-of chooses the baseline's {key} too, so --baseline cannot set it. "
                     "Name the baseline by another setting, or by its folder.",
                 )
 
@@ -76,9 +76,9 @@ class Baseline:
         if not found:
             raise HeldoutError(f"No run{place} fits --baseline {self._text}. There are:{listed}")
         raise HeldoutError(
-            f"--baseline {self._text} fits {len(found)} rows{place}:{listed}\nName one of them. Or "
-            "keep the best of a key in which they differ with --best-of KEY, or compare at each of "
-            "its values with --by KEY."
+            f"--baseline {self._text} fits {len(found)} rows{place}:{listed}\nName one of them. "
+            "If they differ in a setting, you can also keep its best value with --best-of KEY, or "
+            "compare at each of its values with --by KEY."
         )
 
     def _names(self, run: ScoredRun) -> bool:

@@ -71,8 +71,8 @@ def _require_same_end_tokens(scored_runs: Sequence[ScoredRun]) -> None:
     raise HeldoutError(
         f"{closing.name} scored an end token after each document, and {other.name} scored "
         f"{'them at other places' if other.scores.document_ends else 'none'}. End tokens add to "
-        "the loss of the same text, so these results cannot be ranked. For equal terms, run:\n  "
-        + "\n  ".join(commands)
+        "the loss of the same text, so these results cannot be ranked. To score them in the same "
+        "way, run:\n  " + "\n  ".join(commands)
     )
 
 
@@ -100,8 +100,8 @@ def window_notes(scored_runs: Sequence[ScoredRun]) -> list[str]:
     pairs = sorted({window_and_stride(each.scores) for each in windowed})
     if any(each.uses_shared_window for each in scored_runs):
         return [
-            "The runs' own windows differ, so all are compared at window {} and stride {}, which "
-            "each was scored with.".format(*pairs[0])
+            "The runs' own windows differ, so all are compared at window {} and stride {}, for "
+            "which all have saved scores.".format(*pairs[0])
         ]
     if len(pairs) < 2:
         return []
@@ -114,6 +114,6 @@ def window_notes(scored_runs: Sequence[ScoredRun]) -> list[str]:
     listed = ", ".join(f"{window}/{stride}" for window, stride in pairs)
     more = ", and the same for the others" * (len(commands) > 3)
     return [
-        f"Windows or strides differ ({listed}), and more context alone lowers a loss. For equal "
-        f"terms, run {', '.join(commands[:3])}{more}."
+        f"Windows or strides differ ({listed}), and more context alone lowers a loss. To score "
+        f"them in the same way, run {', '.join(commands[:3])}{more}."
     ]

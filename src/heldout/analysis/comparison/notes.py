@@ -32,7 +32,7 @@ def leakage(groups: Sequence[SeedGroup]) -> tuple[list[str], list[str]]:
             leaking[worst.share_of("the scored text"), worst.source].append(each.name)
     warnings = [
         f"Leakage in {listed(names)}: {share} is also in {source}. That rewards memorising and "
-        "lowers the loss, so score all runs on a text that none trained on."
+        "lowers the loss, so score all runs on a text that none of them trained on."
         for (share, source), names in leaking.items()
     ]
     unknown = f"Leakage from the training text of {listed(unchecked)} is unknown."
@@ -68,13 +68,13 @@ def protocols(runs: Sequence[ScoredRun], tokens_differ: bool) -> list[str]:
         notes.append("The tokenizers differ, so runs are ranked in bits per byte, not perplexity.")
     if len({bool(each.adapt) for each in used}) > 1:
         notes.append(
-            "The rows with adapt=true learned from this text as they scored it, and the others did "
-            "not. That alone lowers a loss, so it is no ranking of the models."
+            "The rows with adapt=true learned from this text as they scored it, and the others "
+            "did not. That alone lowers a loss, so this table does not show which model is better."
         )
     if len({each.per for each in used}) > 1:
         notes.append(
-            "The rows with `per` scored each item alone, without the text before it. That alone "
-            "raises a loss, so evaluate all with the same --per."
+            "The rows evaluated with --per scored each line or document alone, without the text "
+            "before it. That alone raises a loss, so evaluate all with the same --per."
         )
     if len({each.special_tokens for each in used}) > 1:
         notes.append(
@@ -166,7 +166,8 @@ def seeds_and_intervals(
         notes.append(f"There is too little text for an interval, which needs {needed:,} bytes.")
     elif comparisons > 1:
         notes.append(
-            f"The intervals are widened so that all hold together across {comparisons} comparisons."
+            f"The intervals are widened by a Bonferroni correction across {comparisons} "
+            "comparisons."
         )
     return notes
 
@@ -192,8 +193,8 @@ def how_to_settle(difference: Mapping[str, Any]) -> str:
     if difference["needs_more_text"]:
         return (
             "If the difference is as small as it seems, the text is too short for any number of "
-            "seeds to settle it. Score a longer text, or say with --min-effect how small a "
-            "difference does not matter."
+            "seeds to settle it. Score a longer text, or give --min-effect the largest difference "
+            "that you would ignore."
         )
     if seeds := difference["seeds_needed"]:
         count = f"About {seeds}" if seeds <= 100 else "More than 100"
@@ -229,7 +230,7 @@ def failed_seeds(groups: Sequence[SeedGroup]) -> list[str]:
     ]
     note = (
         f"Some seeds failed and are left out: {listed(folders, '; ')}. If they diverged, the "
-        "remaining seeds flatter that row."
+        "remaining seeds make that row look better than it is."
     )
     return [note] if folders else []
 
@@ -254,8 +255,9 @@ def untrained_continuations(groups: Sequence[SeedGroup]) -> list[str]:
 def running_jobs(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     names = [row["name"] for row in rows if row["running"]]
     note = (
-        f"Still running, unless killed: {listed(names)}. Such a row shows the best validation so "
-        "far, and most of a net's gain from a decaying learning rate comes at the end."
+        f"Still running, unless killed: {listed(names)}. Such a row shows its best validation so "
+        "far. It may improve a lot, because a net gains most from the learning-rate decay at the "
+        "end."
     )
     return [note] if names else []
 

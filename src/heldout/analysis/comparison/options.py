@@ -20,7 +20,10 @@ class CompareOptions:
             keys = [key.lstrip("+") for key in ([given] if isinstance(given, str) else given)]
             object.__setattr__(self, name, tuple(dict.fromkeys(keys)))
             for key in keys:
-                require("=" not in key, f"{flag} takes a key alone: {flag} {key.split('=')[0]}")
+                require(
+                    "=" not in key,
+                    f"{flag} takes a key alone, without a value. Write {flag} {key.split('=')[0]}",
+                )
         require(
             "seed" not in self.best_of,
             "--best-of cannot take seed, because the best seed is only luck. Leave it out, and "

@@ -56,8 +56,8 @@ def keep_best(
     notes = _notes(arms, keys)
     if len(kept) < len(ranked) and ranked[0][0].split != "test":
         notes.append(
-            f"Each arm's best {' and '.join(keys)} was chosen on this text, which flatters its "
-            "loss a little. For a final result, train new seeds with the chosen values."
+            f"Each arm's best {' and '.join(keys)} was chosen on this text, so its loss is a "
+            "little optimistic. For a final result, train new seeds with the chosen values."
         )
     return kept, notes
 

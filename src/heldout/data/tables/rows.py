@@ -23,7 +23,7 @@ def rows_below_header(
     """Yields the records of a table. A blank line is skipped, but a row of empty cells is kept."""
     top_rows = [row for _, row in islice(rows, layout.header_index + 1)]
     if titles := sum(bool(count_filled(row)) for row in top_rows[:-1]):
-        log.info("%s: left out what stands above the header (rows: %d).", name, titles)
+        log.info("%s: left out %d row(s) above the header.", name, titles)
     header = top_rows[-1] if top_rows else None
     columns = _column_names(layout.names if header is None else header, name)
     _warn_of_second_header(layout, name)

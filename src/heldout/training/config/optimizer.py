@@ -37,7 +37,10 @@ class OptimizerSettings:
             "optimizer.", momentum=self.momentum, beta2=self.beta2, average=self.average
         )
         require_positive("optimizer.", epsilon=self.epsilon)
-        require(self.decay_share <= 1, "optimizer.decay_share is a share of training: at most 1.")
+        require(
+            self.decay_share <= 1,
+            "optimizer.decay_share is a fraction of training, so it can be at most 1.",
+        )
 
     @staticmethod
     def of(section: Mapping[str, Any]) -> "OptimizerSettings":

@@ -166,8 +166,8 @@ def starting_from(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any
     for key in parts:
         require(
             key in inherited or (key.endswith("dropout") and key.split(".")[1] in model),
-            f"init_from keeps its run's net, and {start.folder} was trained without {key}. Leave "
-            "that setting out, or train from scratch.",
+            f"init_from keeps the parent run's net, and {start.folder} was trained without {key}. "
+            "Leave that setting out, or train from scratch.",
         )
         inherited.setdefault(key, None)  # the part's own default, which may not be 0
     for key in [*typed, *parts]:
@@ -181,8 +181,8 @@ def starting_from(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any
         # Even a setting that keeps the shapes, such as heads, can change what the weights mean.
         require(
             key.endswith(("dropout", ".context")),
-            f"init_from keeps its run's net and tokenizer, where {key} is {saved}, not "
-            f"{composed[key]}. Only dropout and context can change: leave that override out.",
+            f"init_from keeps the parent run's net and tokenizer, where {key} is {saved}, not "
+            f"{composed[key]}. Only dropout and context can change, so leave that override out.",
         )
         _copy(key.split(".")[1:], config["model"], model)
     # The text is tokenized as the starting run's was, so that the two can be compared.

@@ -73,7 +73,7 @@ def _warn_of_settings_that_miss_a_part(settings: Settings, config_name: str) -> 
             is_set = origin_of(settings, f"model.{name}", config_name) is not Origin.DEFAULT
             if own.default not in (own.empty, value) if own else is_set:
                 log.warning(
-                    "model.%s=%s does not reach %s. To receive it, its constructor needs a "
-                    "parameter %s with no default.",
+                    "model.%s=%s does not reach %s. To receive that value, the class's "
+                    "constructor needs a parameter %s with no default.",
                     *(name, value, part.__name__, name),
                 )

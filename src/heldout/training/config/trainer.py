@@ -60,10 +60,14 @@ class TrainerSettings:
             if numbers.get(key) == -1:
                 del numbers[key]
         require_positive("trainer.", **numbers)
-        require(self.devices != [], "trainer.devices is an empty list. Give a number or [0,1].")
+        require(
+            self.devices != [],
+            "trainer.devices is an empty list. Give a number, or a list of GPUs such as [0,1].",
+        )
         require(
             not isinstance(self.val_check_interval, float) or self.val_check_interval <= 1,
-            "trainer.val_check_interval is a whole number of steps or a share of an epoch up to 1.",
+            "trainer.val_check_interval must be a whole number of steps, or a fraction of an "
+            "epoch up to 1.",
         )
         for key in ("max_time", "val_check_interval"):
             value = getattr(self, key)
