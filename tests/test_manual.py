@@ -65,6 +65,22 @@ def test_the_tutorial_ends_with_its_table_and_its_plot(cli, texts):
     assert any("compute" in path.name for path in Path("figures").glob("*.pdf"))
 
 
+def test_the_bigram_by_hand_prints_what_its_tutorial_shows(cli, own_cache):
+    page = PAGES[ROOT / "docs/ngrams.md"]
+    for text, name in re.findall(r"^printf '(.*)' > (\S+)$", page, re.M):
+        Path(name).write_text(text.replace("\\n", "\n"))
+    [command] = [each for each in commands("docs/ngrams.md") if "out=runs/bigram" in each]
+    [shown] = re.findall(r"```\n(Validation on train.txt.*?)```", page, re.S)
+    assert shown in cli(*command).out
+
+
+def test_a_run_folder_holds_the_files_that_its_page_lists(cli, texts):
+    assert cli(*shortened(commands("docs/run-folder.md")[0])).code == 0
+    [shown] = re.findall(r"ls -F .*?```\n\n```\n(.*?)```", PAGES[ROOT / "docs/run-folder.md"], re.S)
+    found = [each.name + "/" * each.is_dir() for each in Path("runs/lstm").glob("[!.]*")]
+    assert sorted(found) == shown.split()
+
+
 def anchors(text):
     headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", text, flags=re.S), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
