@@ -20,7 +20,7 @@ continuing: true # false takes init_from=RUN as initial weights alone, as older 
 choices_from: null # a run whose automatic choices of size and precision this one repeats
 trust_code: false # lets init_from load a net from outside heldout
 
-batch_size: 32 # sequences, over all ranks
+batch_size: auto # sequences over all ranks; auto is 2,048 tokens, in 8 to 32 sequences
 lr_scale: 1.0 # multiplies every learning rate of the optimizer
 
 # Training ends at whichever comes first. trainer.max_epochs or trainer.max_steps replaces both.

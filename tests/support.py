@@ -30,12 +30,12 @@ _NET = ["trainer.accelerator=cpu", "batch_size=6", "budget.steps=12", "sample_to
 _NET += ["model.width=16", "model.context=16", "model.layers=1", "model.ngram_rows=64"]
 _NET += ["model.dropout=0", "model.embedding_dropout=0"]
 TINY = {
-    "transformer": ["model=transformer", "model.heads=2", *_NET],
+    "transformer": ["model=transformer", "model.heads=2", "model.word_rows=32", *_NET],
     "lstm": ["model=lstm", "model.hidden=24", *_NET],
     "ngram": ["model=ngram", "model.order=4", "sample_tokens=5"],
 }
 TINY_MIXTURE = ["model=mixture", "trainer.accelerator=cpu", "batch_size=6", "sample_tokens=5"]
-TINY_MIXTURE += ["+model.net={width:12,hidden:16,context:16,layers:1,ngram_rows:64}"]
+TINY_MIXTURE += ["+model.net={width:12,hidden:16,context:16,layers:1,ngram_rows:64,word_rows:32}"]
 
 
 def prose(sentences, seed=0):

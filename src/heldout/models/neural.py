@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -19,6 +19,7 @@ from heldout.nets.head import CONFIDENCE_FEATURES, Head, LogitsHead, confidence_
 from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network
 from heldout.nets.parts import MLP, PART_KEYS, Attention
+from heldout.nets.pointer import Copying
 from heldout.nets.pretrained import Pretrained
 from heldout.nets.transformer import Transformer
 from heldout.scoring.model import Ids, LogProbs, Mask
@@ -71,6 +72,12 @@ def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
         return Network(
             net, description["vocab_size"], description["head"], **description["arguments"]
         )
+
+
+class _GenerationState(NamedTuple):
+    tokens: torch.Tensor  # the window so far, [1, time]
+    hidden: torch.Tensor  # for a head with a pointer, the net's output at each of those tokens
+    net: Any  # the net's own state, such as a KV cache
 
 
 class NeuralModel:
@@ -167,12 +174,9 @@ class NeuralModel:
         for part, hidden in self._hidden_states(tokens):
             # Only scored positions pass through the head.
             chosen = mask[:, part]
-            pairs = zip(
-                hidden[chosen].split(rows), wanted[:, part][chosen].split(rows), strict=True
-            )
-            result[:, part][chosen] = torch.cat(
-                [_apply_head(head, *pair, with_features) for pair in pairs]
-            )
+            copying = self.network.copying(hidden, tokens[:, part])
+            selected = hidden[chosen], wanted[:, part][chosen], copying and copying.at(chosen)
+            result[:, part][chosen] = _apply_head(head, *selected, rows, with_features)
         return result[mask].cpu().numpy()
 
     def _hidden_states(self, tokens: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
@@ -200,17 +204,23 @@ class NeuralModel:
         else:  # one block's residual stream, queries, keys and values, and two MLP activations
             linear = [m.out_features for m in net.modules() if isinstance(m, torch.nn.Linear)]
             floats_per_token = 10 * net.width + 2 * max(linear, default=4 * net.width)
+            floats_per_token += 8 * time if self.network.head.pointer else 0
         logits = min(tokens, self._head_rows()) * max(self.network.head.sizes)
         return 4 * (tokens * floats_per_token + 3 * logits)  # the softmax copies its logits twice
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
+        network, ids = self.network, torch.tensor([tokens], device=self.device)
         with self._eval_mode():
-            if self._rereads_window:  # the state is then the window's tokens
-                state = [*(state or ()), *tokens]
-                hidden = self.network.hidden_states(torch.tensor([state], device=self.device))
+            window = torch.cat([state.tokens, ids], 1) if state else ids
+            if self._rereads_window:
+                hidden, net_state = network.hidden_states(window), None
             else:
-                hidden, state = self.network.net(torch.tensor([tokens], device=self.device), state)
-            return self.network.head.distribution(hidden[:, -1])[0].cpu().numpy(), state
+                hidden, net_state = network.net(ids, state.net if state else None)
+                if state and network.head.pointer:
+                    hidden = torch.cat([state.hidden, hidden], 1)
+            copying = network.copying(hidden, window, first=hidden.shape[1] - 1)
+            log_probs = network.head.distribution(hidden[:, -1], copying)[0]
+        return log_probs.cpu().numpy(), _GenerationState(window, hidden, net_state)
 
     @cached_property
     def _rereads_window(self) -> bool:
@@ -261,8 +271,19 @@ class NeuralModel:
 
 
 def _apply_head(
-    head: Head | LogitsHead, hidden: torch.Tensor, targets: torch.Tensor, with_features: bool
+    head: Head | LogitsHead,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    copying: Copying | None,
+    rows_at_once: int,
+    with_features: bool,
 ) -> torch.Tensor:
     """Return the targets' log-probabilities [n, 1], and if asked, columns of gate features."""
-    log_probs: torch.Tensor = head(hidden, targets)[:, None]
-    return torch.cat([log_probs, head.confidence(hidden)], 1) if with_features else log_probs
+    results = []
+    for start in range(0, max(1, len(targets)), rows_at_once):
+        rows = slice(start, start + rows_at_once)
+        copied = copying and copying.at(rows)
+        features = [head.confidence(hidden[rows], copied)] if with_features else []
+        log_probs = head(hidden[rows], targets[rows], copied)
+        results.append(torch.cat([log_probs[:, None], *features], 1))
+    return torch.cat(results)

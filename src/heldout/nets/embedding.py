@@ -6,44 +6,81 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heldout.support.errors import require_not_negative
+from heldout.support.errors import require_fraction, require_not_negative
 
 NgramRows = int | Literal["auto"]
 
 # The weights are stored at the small scale that a tied head needs, and scaled up for the input.
 _INIT_STD, _INPUT_SCALE = 0.05, 10.0
+_SMALL_VOCABULARY = 512  # in a larger one, n-grams are too rare to learn
+_LONGEST_WORD = 8  # of a longer word, only the last so many characters count
+_PRIME = 2_147_483_647
 
 
 class TokenEmbedding(nn.Embedding):
-    """Sums the embeddings of a token and of the 2-gram and 3-gram that end in it.
+    """Sums the embeddings of a token, and of the 2-gram, the 3-gram and the word that end in it.
 
-    The n-grams are hashed into `ngram_rows` rows. A look-up costs almost nothing, and spares the
-    layers above from learning spelling.
+    The n-grams are hashed into `ngram_rows` rows, and the word so far into `word_rows`. A look-up
+    costs almost nothing, and spares the layers above from learning spelling. `ngram_dropout` drops
+    single look-ups in those two tables, which would otherwise memorise the training text.
     """
 
-    def __init__(self, vocab_size: int, width: int, dropout: float, ngram_rows: NgramRows) -> None:
+    # Whether each id is a letter, a digit or an apostrophe. Training sets this from the tokenizer.
+    is_in_word: Tensor
+
+    def __init__(
+        self,
+        vocab_size: int,
+        width: int,
+        dropout: float,
+        ngram_rows: NgramRows,
+        word_rows: NgramRows = 0,
+        ngram_dropout: float = 0.0,
+    ) -> None:
         super().__init__(vocab_size, width, _weight=torch.randn(vocab_size, width) * _INIT_STD)
-        self.dropout = dropout
-        if ngram_rows == "auto":  # in a large vocabulary, n-grams are too rare to learn
-            ngram_rows = 8192 if vocab_size <= 512 else 0
-        require_not_negative("model.", ngram_rows=ngram_rows)
-        self.ngrams = None
-        if ngram_rows:
-            self.ngrams = nn.Embedding(ngram_rows, width, _weight=torch.zeros(ngram_rows, width))
+        self.dropout, self.ngram_dropout = dropout, ngram_dropout
+        if ngram_rows == "auto":
+            ngram_rows = 8192 if vocab_size <= _SMALL_VOCABULARY else 0
+        if word_rows == "auto":
+            word_rows = 16384 if vocab_size <= _SMALL_VOCABULARY else 0
+        require_not_negative("model.", ngram_rows=ngram_rows, word_rows=word_rows)
+        require_fraction("model.", ngram_dropout=ngram_dropout)
+        self.ngrams, self.words = _table(ngram_rows, width), _table(word_rows, width)
+        self.history = _LONGEST_WORD - 1 if word_rows else 2  # the earlier tokens that it needs
+        if word_rows:
+            self.register_buffer("is_in_word", torch.zeros(vocab_size + 1, dtype=torch.bool))
 
     def embed(self, tokens: Tensor, last_tokens: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return vectors [batch, time, width], and `last_tokens` [batch, 2] for the next call."""
+        """Return vectors [batch, time, width], and the `last_tokens` for the next call."""
         if last_tokens is None:  # an id outside the vocabulary stands for the start of the text
-            last_tokens = tokens.new_full((len(tokens), 2), self.num_embeddings)
-        history = torch.cat([last_tokens, tokens], dim=1)
+            last_tokens = tokens.new_full((len(tokens), self.history), self.num_embeddings)
+        text = torch.cat([last_tokens, tokens], dim=1)
+        recent = text.unfold(1, self.history + 1, 1).flip(-1)  # [batch, time, tokens back]
         vectors = self(tokens)
         if self.ngrams is not None:
-            bigram = (history[:, 1:-1] + 1) * 1_000_003 + tokens * 7_919
-            trigram = bigram + (history[:, :-2] + 1) * 998_244_353
-            rows = torch.stack([bigram, trigram]) % 2_147_483_647 % self.ngrams.num_embeddings
-            vectors = vectors + self.ngrams(rows).sum(0)
+            bigram = (recent[..., 1] + 1) * 1_000_003 + tokens * 7_919
+            trigram = bigram + (recent[..., 2] + 1) * 998_244_353
+            vectors = vectors + self._look_up(self.ngrams, torch.stack([bigram, trigram])).sum(0)
+        if self.words is not None:
+            vectors = vectors + self._look_up(self.words, self._hash_word_so_far(recent))
         scale: Tensor | float = _INPUT_SCALE
         if self.training and self.dropout:  # embedding dropout drops every occurrence of an id
             kept = F.dropout(self.weight.new_ones(self.num_embeddings, 1), self.dropout)
             scale = kept[tokens] * _INPUT_SCALE
-        return vectors * scale, history[:, -2:]
+        return vectors * scale, text[:, -self.history :]
+
+    def _hash_word_so_far(self, recent: Tensor) -> Tensor:
+        """Hash each token together with the unbroken run of word characters just before it."""
+        earlier = (recent[..., 1:] + 1) * self.is_in_word[recent[..., 1:]].cumprod(-1)
+        factors = earlier.new_tensor([pow(48_271, n, _PRIME) for n in range(2, _LONGEST_WORD + 1)])
+        return recent[..., 0] * 48_271 + (earlier * factors).sum(-1)
+
+    def _look_up(self, table: nn.Embedding, hashes: Tensor) -> Tensor:
+        vectors: Tensor = table(hashes % _PRIME % table.num_embeddings)
+        if self.training and self.ngram_dropout:
+            return vectors * F.dropout(vectors.new_ones(*hashes.shape, 1), self.ngram_dropout)
+        return vectors
+
+
+def _table(rows: int, width: int) -> nn.Embedding | None:
+    return nn.Embedding(rows, width, _weight=torch.zeros(rows, width)) if rows else None

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from heldout.nets.pointer import Copying, Pointer
 from heldout.support.errors import require, require_fraction
 
 # The most logits that training holds at once: half a gigabyte in float32, and about three times
@@ -26,6 +27,7 @@ class HeadSettings:
     tied: bool = False
     cutoffs: Sequence[int] = ()
     dropout: float = 0.0
+    pointer: bool | Literal["auto"] = False  # "auto" is true for a net that is not recurrent
 
     def __post_init__(self) -> None:
         require_fraction("model.head.", dropout=self.dropout)
@@ -67,6 +69,9 @@ class Head(nn.Module):
     a full-width vector, which lets the head be tied to the embedding. Where a tokenizer's ids have
     another order, `ranks` maps each id to its frequency rank, by which the head's rows are ordered.
     `gate_weight` and `gate_bias` give the first softmax's logits for the other clusters.
+
+    A head with a `pointer` can also copy a token from the window. The caller, which has the whole
+    window, runs the pointer and passes its result as `copying`.
     """
 
     ranks: Tensor | None
@@ -93,6 +98,7 @@ class Head(nn.Module):
         self.bias = nn.Parameter(torch.zeros(vocab_size))
         self.gate_weight = nn.Parameter(torch.zeros(tails, width)) if tails else None
         self.gate_bias = nn.Parameter(torch.zeros(tails)) if tails else None
+        self.pointer = Pointer(width) if settings.pointer else None
 
     @torch.no_grad()
     def init_from_unigram_counts(self, counts: Tensor, are_ranked: bool = True) -> None:
@@ -118,7 +124,7 @@ class Head(nn.Module):
         ids = torch.arange(len(self.ranks), device=self.ranks.device)
         return self.weight.index_select(0, ids.scatter(0, self.ranks, ids))
 
-    def distribution(self, hidden: Tensor) -> Tensor:
+    def distribution(self, hidden: Tensor, copying: Copying | None = None) -> Tensor:
         """Return log-probabilities [n, vocab_size] from hidden vectors [n, width]."""
         weights, biases = self.table().split(self.sizes), self.bias.split(self.sizes)
         first = self._first_softmax_logits(hidden, weights[0], biases[0]).float().log_softmax(-1)
@@ -126,17 +132,28 @@ class Head(nn.Module):
         for tail, gate in enumerate(first[:, self.sizes[0] :].unbind(1), 1):
             logits = F.linear(hidden, weights[tail], biases[tail])
             parts.append(gate[:, None] + logits.float().log_softmax(-1))
-        return torch.cat(parts, 1) if self.ranks is None else torch.cat(parts, 1)[:, self.ranks]
+        log_probs = torch.cat(parts, 1)
+        log_probs = log_probs if self.ranks is None else log_probs[:, self.ranks]
+        return copying.mix_distribution(log_probs) if copying else log_probs
 
     @torch.no_grad()
-    def confidence(self, hidden: Tensor) -> Tensor:
+    def confidence(self, hidden: Tensor, copying: Copying | None = None) -> Tensor:
         """Return `confidence_features` of the first softmax, which is cheap in any vocabulary."""
         size = self.sizes[0]
         logits = self._first_softmax_logits(hidden, self.table()[:size], self.bias[:size])
-        return confidence_features(logits.float().softmax(-1), size)
+        if not copying:
+            return confidence_features(logits.float().softmax(-1), size)
+        ranks = copying.tokens if self.ranks is None else self.ranks[copying.tokens]
+        copying = copying._replace(tokens=self._first_softmax_entries(ranks)[0])
+        log_probs = copying.mix_distribution(logits.float().log_softmax(-1))
+        return confidence_features(log_probs.exp(), size)
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor, copying: Copying | None = None) -> Tensor:
         """Return the log-probabilities [n] of targets [n], from hidden vectors [n, width]."""
+        log_probs = self._softmax_log_probs(hidden, targets)
+        return copying.mix_targets(log_probs, targets) if copying else log_probs
+
+    def _softmax_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         # Selecting each cluster's rows would synchronise the GPU, or break the compiled graph.
         static_shapes = hidden.is_cuda or torch.compiler.is_compiling()
         rows = max(1, LOGITS_AT_ONCE // (self.cutoffs[-1] if static_shapes else max(self.sizes)))
@@ -160,8 +177,7 @@ class Head(nn.Module):
             return _log_probs(F.linear(hidden, self.weight, self.bias), targets)
         weights, biases = self.table().split(self.sizes), self.bias.split(self.sizes)
         targets = targets if self.ranks is None else self.ranks[targets]
-        clusters = torch.stack([targets >= cutoff for cutoff in self.cutoffs[1:-1]]).sum(0)
-        choices = torch.where(clusters == 0, targets, self.sizes[0] + clusters - 1)
+        choices, clusters = self._first_softmax_entries(targets)
         result = _log_probs(self._first_softmax_logits(hidden, weights[0], biases[0]), choices)
         tails = [
             TailCluster(*each)
@@ -169,6 +185,11 @@ class Head(nn.Module):
         ]
         within = _tail_log_probs_static if static_shapes else _tail_log_probs
         return result + within(tails, hidden, targets, clusters)
+
+    def _first_softmax_entries(self, ranks: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each token's entry in the first softmax, and the number of its cluster."""
+        clusters = sum((ranks >= cutoff for cutoff in self.cutoffs[1:-1]), torch.zeros_like(ranks))
+        return torch.where(clusters == 0, ranks, self.sizes[0] + clusters - 1), clusters
 
     def _first_softmax_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if self.gate_weight is not None and self.gate_bias is not None:
@@ -180,7 +201,7 @@ class LogitsHead(nn.Module):
     """The head of a net that outputs logits itself. It has `Head`'s methods, and no weights."""
 
     bias: Tensor
-    weight = ranks = None
+    weight = ranks = pointer = None
 
     def __init__(self, vocab_size: int) -> None:
         super().__init__()
@@ -188,13 +209,13 @@ class LogitsHead(nn.Module):
         # Callers read the network's device from the head's bias.
         self.register_buffer("bias", torch.zeros(1), persistent=False)
 
-    def distribution(self, logits: Tensor) -> Tensor:
+    def distribution(self, logits: Tensor, copying: Copying | None = None) -> Tensor:
         return logits.float().log_softmax(-1)
 
-    def confidence(self, logits: Tensor) -> Tensor:
+    def confidence(self, logits: Tensor, copying: Copying | None = None) -> Tensor:
         return confidence_features(logits.detach().float().softmax(-1), self.sizes[0])
 
-    def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, targets: Tensor, copying: Copying | None = None) -> Tensor:
         return _log_probs(logits, targets)
 
 

@@ -15,6 +15,7 @@ from heldout.nets.base import Net
 from heldout.nets.contract import require_attributes, require_contract
 from heldout.nets.head import Head, HeadSettings, LogitsHead
 from heldout.nets.parts import PART_KEYS
+from heldout.nets.pointer import Copying
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
 from heldout.support.importing import class_path
@@ -57,6 +58,7 @@ class Network(nn.Module):
             require(is_plain, "A pretrained model keeps its own head. Leave model.head out.")
             self.head = LogitsHead(self.net.width)
         else:
+            self.head_settings = _with_pointer_decided(self.head_settings, self.net)
             self.head = Head(self.net.embedding, self.net.width, self.head_settings)
         self.register_load_state_dict_pre_hook(_add_ranks_buffer)
         self._initial_sample = self._sample_weights()
@@ -64,7 +66,12 @@ class Network(nn.Module):
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         """Map ids [batch, time] to the next token's log-probabilities [batch, time, vocab]."""
         hidden = self.hidden_states(tokens)
-        return self.head.distribution(hidden.flatten(0, 1)).view(*tokens.shape, -1)
+        log_probs = self.head.distribution(hidden.flatten(0, 1), self.copying(hidden, tokens))
+        return log_probs.view(*tokens.shape, -1)
+
+    def copying(self, hidden: torch.Tensor, tokens: torch.Tensor, first: int = 0) -> Copying | None:
+        """Run the head's pointer, if it has one, on a window and the net's output for it."""
+        return self.head.pointer(hidden, tokens, first) if self.head.pointer else None
 
     def hidden_states(self, tokens: torch.Tensor) -> torch.Tensor:
         """Return the net's output [batch, time, width], without a KV cache if the net allows it."""
@@ -149,6 +156,17 @@ def _build_net(net: type[Net], vocab_size: int, arguments: Mapping[str, Any]) ->
             f"{net.__name__} sets {clash[1]} itself, and also passes on model.{clash[1]}. Name "
             f"{clash[1]} among its constructor's parameters, with that value as the default."
         ) from None
+
+
+def _with_pointer_decided(settings: HeadSettings, net: Net) -> HeadSettings:
+    if settings.pointer == "auto":
+        return dataclasses.replace(settings, pointer=not net.recurrent)
+    require(
+        not (settings.pointer and net.recurrent),
+        f"model.head.pointer copies from a window of fixed length, and {type(net).__name__} is "
+        "recurrent and has none. Set model.head.pointer=false.",
+    )
+    return settings
 
 
 def _add_ranks_buffer(network: Network, weights: Mapping[str, Any], prefix: str, *_: Any) -> None:

@@ -23,6 +23,23 @@ PartConfig = dict[str, Any] | type[nn.Module]
 PartFactory = Callable[[], nn.Module]
 
 
+def causal_attention(queries: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Tensor:
+    """Attend over [batch, heads, time, head_width]. A KV cache may put more keys before these."""
+    time, cached = queries.shape[2], keys.shape[2] - queries.shape[2]
+    if queries.is_cpu and queries.dtype == torch.bfloat16:
+        # On a CPU, the fused kernel's backward pass in bfloat16 takes several times as long.
+        mask = queries.new_full((time, cached + time), -torch.inf).triu(cached + 1)
+        scale = queries.shape[-1] ** -0.5
+        scores = torch.baddbmm(mask, queries.flatten(0, 1), keys.flatten(0, 1).mT, alpha=scale)
+        weights = F.dropout(scores.softmax(-1), dropout)  # [batch * heads, time, cached + time]
+        return weights.view(*queries.shape[:3], -1) @ values
+    if not cached:
+        return F.scaled_dot_product_attention(queries, keys, values, None, dropout, is_causal=True)
+    # is_causal would align the new queries with the oldest keys.
+    mask = queries.new_ones(time, cached + time, dtype=torch.bool).tril(cached)
+    return F.scaled_dot_product_attention(queries, keys, values, mask, dropout)
+
+
 class Attention(nn.Module):
     """Causal multi-head self-attention with rotary position embeddings."""
 
@@ -51,7 +68,7 @@ class Attention(nn.Module):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Return each position's weighted mean of the values [batch, heads, time, head_width]."""
         dropout = self.attention_dropout if self.training else 0.0
-        return F.scaled_dot_product_attention(queries, keys, values, None, dropout, is_causal=True)
+        return causal_attention(queries, keys, values, dropout)
 
 
 class MLP(nn.Module):

@@ -14,32 +14,42 @@ class Presets:
     size_keys: tuple[str, ...]
     # Values for `size_keys`, by the millions of training tokens that a net of this size needs.
     sizes: Mapping[float, tuple[int, ...]]
-    # Each kind of dropout, as a multiple of the strength that the number of epochs calls for.
-    dropouts: Mapping[str, float]
-    # Keys below `optimizer.`, for a small vocabulary such as characters and for a large one.
+    dropout_keys: tuple[str, ...]
+    # Values for `dropout_keys`, by the least number of epochs that calls for them. The first table
+    # is for a small vocabulary such as characters, and the second for a large one.
+    dropouts: Mapping[float, tuple[float, ...]]
+    dropouts_for_words: Mapping[float, tuple[float, ...]]
+    # Keys below `optimizer.`, for a small vocabulary and for a large one.
     optimizer: Mapping[str, float] = field(default_factory=dict)
     optimizer_for_words: Mapping[str, float] = field(default_factory=dict)
     # Regularisation for a text so short that the net reads it dozens of times.
     for_tiny_text: Mapping[str, float] = field(default_factory=dict)
     # Whether `model.heads` has to divide `model.width`.
     has_attention_heads: bool = False
-    gains_from_cpu_bfloat16: bool = False
 
 
 TRANSFORMER_PRESETS = Presets(
     config_name="transformer",
     size_keys=("model.layers", "model.width", "model.context", "batch_size"),
     sizes={
-        0: (2, 64, 64, 24),
-        2: (2, 96, 64, 32),
-        8: (3, 128, 128, 24),
-        35: (4, 192, 128, 32),
+        0: (2, 64, 256, 6),
+        3: (2, 96, 256, 8),
+        7: (2, 128, 256, 8),
+        16: (3, 192, 256, 12),
+        45: (4, 192, 256, 16),
         100: (4, 256, 256, 32),
         400: (6, 384, 256, 64),
         1500: (8, 512, 512, 64),
         5000: (12, 768, 512, 128),
     },
-    dropouts={"model.dropout": 0.5, "model.embedding_dropout": 0.15, "model.head.dropout": 0.25},
+    dropout_keys=(
+        "model.ngram_dropout",
+        "model.input_dropout",
+        "model.embedding_dropout",
+        "model.head.dropout",
+    ),
+    dropouts={3: (0.2, 0, 0, 0), 7: (0.3, 0.05, 0, 0.05), 14: (0.4, 0.1, 0, 0.1)},
+    dropouts_for_words={2: (0, 0.1, 0, 0.1), 5: (0, 0.2, 0.05, 0.15)},
     for_tiny_text={"model.dropout": 0.2, "optimizer.weight_decay": 0.45},
     has_attention_heads=True,
 )
@@ -57,7 +67,15 @@ LSTM_PRESETS = Presets(
         300: (2, 384, 1024, 128, 64),
         1500: (2, 512, 1536, 128, 128),
     },
-    dropouts={"model.dropout": 1.0, "model.input_dropout": 1.0, "model.embedding_dropout": 0.2},
+    dropout_keys=("model.dropout", "model.input_dropout", "model.embedding_dropout"),
+    dropouts={6: (0.05, 0.05, 0.01), 8: (0.1, 0.1, 0.02), 20: (0.2, 0.2, 0.04)},
+    dropouts_for_words={
+        2: (0.05, 0.05, 0.01),
+        3.5: (0.15, 0.15, 0.03),
+        8: (0.25, 0.25, 0.05),
+        14: (0.35, 0.35, 0.07),
+        24: (0.45, 0.45, 0.09),
+    },
     optimizer={
         "embedding_lr": 0.01,
         "other_lr": 0.01,
@@ -71,5 +89,4 @@ LSTM_PRESETS = Presets(
         "weight_decay": 0.03,
         "embedding_weight_decay": 0.06,
     },
-    gains_from_cpu_bfloat16=True,
 )

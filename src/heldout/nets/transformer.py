@@ -8,8 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from heldout.nets.base import Net
+from heldout.nets.dropout import locked_dropout
 from heldout.nets.embedding import NgramRows, TokenEmbedding
-from heldout.nets.parts import PART_KEYS, PartConfig, PartFactory, build_replacement, part_factory
+from heldout.nets.parts import (
+    PART_KEYS,
+    PartConfig,
+    PartFactory,
+    build_replacement,
+    causal_attention,
+    part_factory,
+)
 from heldout.nets.presets import TRANSFORMER_PRESETS
 from heldout.nets.rotary import apply_rotary_emb, rotary_cos_sin
 from heldout.support.errors import require, require_fraction, require_positive
@@ -25,8 +33,8 @@ class KVCache(NamedTuple):
     mlp_input: Tensor
 
 
-# The last two tokens [batch, 2], and each block's KV cache. With a replaced part, it is all tokens
-# so far and no caches.
+# The last few tokens, for the embedding, and each block's KV cache. With a replaced part, it is all
+# tokens so far and no caches.
 State = tuple[Tensor, list[KVCache]]
 
 
@@ -113,21 +121,18 @@ class Block(nn.Module):
         values = self.value(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
         both = apply_rotary_emb(self.query_key(x).unflatten(-1, (2 * self.heads, -1)), cos_sin)
         queries, keys = both.to(values.dtype).transpose(1, 2).chunk(2, dim=1)
-        mask = None
-        if cache:  # is_causal would align the new queries with the oldest keys
+        if cache:
             keys, values = torch.cat([cache.keys, keys], 2), torch.cat([cache.values, values], 2)
-            mask = x.new_ones(x.shape[1], keys.shape[2], dtype=torch.bool).tril(cache.keys.shape[2])
         dropout = self.attention_dropout if self.training else 0.0
-        attended = F.scaled_dot_product_attention(
-            queries, keys, values, mask, dropout, is_causal=mask is None
-        )
+        attended = causal_attention(queries, keys, values, dropout)
         return attended.transpose(1, 2).flatten(2), keys, values
 
 
 class Transformer(Net):
     """A decoder-only transformer. Its state holds the KV cache.
 
-    `attention` and `mlp` replace that part of each block (see parts.py).
+    `attention` and `mlp` replace that part of each block (see parts.py). The defaults here never
+    change, because saved runs rely on them. Those of `heldout train` are in transformer.yaml.
     """
 
     presets = TRANSFORMER_PRESETS
@@ -147,30 +152,38 @@ class Transformer(Net):
         attention_dropout: float = 0.0,
         attention: PartConfig | None = None,
         mlp: PartConfig | None = None,
+        word_rows: NgramRows = 0,
+        ngram_dropout: float = 0.0,
+        input_dropout: float = 0.0,
     ) -> None:
         super().__init__()
         require_positive(
             "model.", layers=layers, width=width, heads=heads, mlp_ratio=mlp_ratio, context=context
         )
         require_fraction("model.", dropout=dropout, embedding_dropout=embedding_dropout)
-        require_fraction("model.", attention_dropout=attention_dropout)
+        require_fraction("model.", attention_dropout=attention_dropout, input_dropout=input_dropout)
         require(
             width % (2 * heads) == 0,
             f"model.heads={heads} must divide model.width={width} into even parts. Try "
             f"model.width={max(1, round(width / (2 * heads))) * 2 * heads}.",
         )
         self.width, self.context, self.dropout = width, context, dropout
-        self.head_width = width // heads
+        self.head_width, self.input_dropout = width // heads, input_dropout
         self.preset_arguments = {
             "layers": layers,
             "width": width,
             "heads": heads,
             "context": context,
             "ngram_rows": ngram_rows,
+            "word_rows": word_rows,
             "dropout": dropout,
+            "ngram_dropout": ngram_dropout,
+            "input_dropout": input_dropout,
             "embedding_dropout": embedding_dropout,
         }
-        self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)
+        self.embedding = TokenEmbedding(
+            vocab_size, width, embedding_dropout, ngram_rows, word_rows, ngram_dropout
+        )
         # A replaced part knows nothing of a cache, and even an MLP may look at earlier positions,
         # as a causal convolution or a router with a capacity does. No test on sample inputs can
         # rule that out, so generation gives every part the whole window.
@@ -209,6 +222,7 @@ class Transformer(Net):
         last_tokens, caches = state or (None, [])
         x, last_tokens = self.embedding.embed(tokens, last_tokens)
         x = F.dropout(x, self.dropout, self.training)
+        x = locked_dropout(x, self.input_dropout, self.training)
         cos_sin = self.cos_sin(caches[0].keys.shape[2] if caches else 0, tokens)
         new_caches = []
         for index, block in enumerate(self.blocks):

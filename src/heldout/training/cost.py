@@ -48,7 +48,8 @@ def flops_per_token(network: Network, text: Ids) -> float | None:
             probe = network.eval() if network.net.gives_logits else copy.deepcopy(network).train()
             with counter:
                 hidden = probe.hidden_states(tokens[:, :-1])
-                probe.head(hidden.flatten(0, 1), tokens[:, 1:].flatten())
+                copying = probe.copying(hidden, tokens[:, :-1])
+                probe.head(hidden.flatten(0, 1), tokens[:, 1:].flatten(), copying)
     except Exception as error:  # a user's net may do anything, and its cost must not stop training
         log.warning("The FLOPs of this net could not be counted: %s", error)
         return None

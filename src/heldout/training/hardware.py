@@ -1,6 +1,6 @@
 """Chooses the accelerator, the number of ranks and the precision of a job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,7 +8,9 @@ import torch
 from heldout.models.devices import use_cuda
 from heldout.models.precision import has_bfloat16
 from heldout.nets.base import Net
+from heldout.nets.lstm import LSTM
 from heldout.support.errors import require
+from heldout.training.config.origins import Origin, origin_of
 from heldout.training.config.settings import Settings
 from heldout.training.distributed.launch import Topology, plan_topology
 
@@ -19,6 +21,17 @@ class Hardware:
     precision: Any  # as Lightning's Trainer takes it
     topology: Topology
     first_gpu: int  # the index of the first GPU that the job uses, if it uses any
+
+    def with_precision_for(self, settings: Settings, net_class: type[Net]) -> "Hardware":
+        precision = _choose_precision(settings, net_class, self.accelerator, self.topology)
+        return replace(self, precision=precision)
+
+    def precisions_to_time(self, settings: Settings, net_class: type[Net]) -> list[Any]:
+        """Return the precisions that a time budget chooses among, the most exact one first."""
+        is_open = settings.trainer.precision == "auto" and not net_class.gives_logits
+        if is_open and _has_cpu_bfloat16(self.accelerator, self.topology):
+            return ["32-true", "bf16-mixed"]
+        return [self.with_precision_for(settings, net_class).precision]
 
 
 def choose_hardware(settings: Settings, net_class: type[Net]) -> Hardware:
@@ -31,26 +44,33 @@ def choose_hardware(settings: Settings, net_class: type[Net]) -> Hardware:
         "heldout.train cannot start other ranks, which would run your whole program again. "
         "Use the command `heldout train`, or start your script with torchrun.",
     )
-    precision = choose_precision(settings, net_class, accelerator, topology)
+    precision = _choose_precision(settings, net_class, accelerator, topology)
     devices = settings.trainer.devices
     return Hardware(
         accelerator, precision, topology, devices[0] if isinstance(devices, list) else 0
     )
 
 
-def choose_precision(
+def _choose_precision(
     settings: Settings, net_class: type[Net], accelerator: str, topology: Topology
 ) -> Any:
-    if settings.trainer.precision != "auto":
+    has_cpu_bfloat16 = _has_cpu_bfloat16(accelerator, topology)
+    # A precision that a time budget chose for one CPU does not follow the run to other hardware.
+    has_moved = origin_of(settings, "trainer.precision") is Origin.CHOSEN and not has_cpu_bfloat16
+    if settings.trainer.precision != "auto" and not has_moved:
         return settings.trainer.precision
     if net_class.gives_logits:  # half precision ruins some models; see training/precision.py
         return "32-true"
     if accelerator == "cuda":
         return "bf16-mixed" if has_bfloat16("cuda") else "16-mixed"
-    # Only a run with a time budget may depend on the kind of CPU, and nodes may differ in theirs.
-    may_depend_on_cpu = settings.length.minutes and topology.nodes == 1
-    gains = net_class.presets and net_class.presets.gains_from_cpu_bfloat16
-    return "bf16-mixed" if may_depend_on_cpu and gains and has_bfloat16(accelerator) else "32-true"
+    # A plan now names its precision. One from an older release meant bfloat16 for an LSTM.
+    is_older_plan = settings.length.minutes and settings.length.planned_ends
+    is_lstm = issubclass(net_class, LSTM)
+    return "bf16-mixed" if is_older_plan and is_lstm and has_cpu_bfloat16 else "32-true"
+
+
+def _has_cpu_bfloat16(accelerator: str, topology: Topology) -> bool:
+    return accelerator == "cpu" and topology.nodes == 1 and has_bfloat16("cpu")  # nodes may differ
 
 
 def _choose_accelerator(requested: str) -> str:

@@ -6,7 +6,8 @@ import torch
 
 from heldout.data.corpus import Corpus
 from heldout.data.hf_models import PRETRAINED_PREFIX, HfModel
-from heldout.data.tokenizers.base import Ids
+from heldout.data.tokenizers.base import Ids, Tokenizer
+from heldout.nets.embedding import TokenEmbedding
 from heldout.nets.head import Head
 from heldout.nets.network import Network
 from heldout.support.errors import require
@@ -25,6 +26,17 @@ def initialize_weights(
         counts = torch.from_numpy(_unigram_counts(corpus, network.vocab_size))
         ids_follow_frequency = corpus.tokenizer.kind != "pretrained"
         network.head.init_from_unigram_counts(counts, ids_follow_frequency)
+
+
+def mark_word_characters(network: Network, tokenizer: Tokenizer) -> None:
+    """Tell an embedding of the word so far which tokens continue a word."""
+    for each in network.modules():
+        if isinstance(each, TokenEmbedding) and each.words is not None and tokenizer.kind != "word":
+            texts = tokenizer.decode_each([[token] for token in range(tokenizer.size)])
+            marks = [
+                text.isalnum() or text in ("'", "\N{RIGHT SINGLE QUOTATION MARK}") for text in texts
+            ]
+            each.is_in_word[: len(marks)] = torch.tensor(marks)
 
 
 def _unigram_counts(corpus: Corpus, vocab_size: int) -> Ids:

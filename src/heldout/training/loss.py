@@ -27,10 +27,11 @@ def loss_function(network: Network, compile: bool | str) -> LossFunction:
 
 
 def _head_loss(
-    network: Network, settings: OptimizerSettings, hidden: Tensor, targets: Tensor
+    network: Network, settings: OptimizerSettings, hidden: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Any]:
+    copying = network.copying(hidden, tokens[:, :-1])
     dropped = locked_dropout(hidden, network.head_settings.dropout, training=True)
-    loss = -network.head(dropped.flatten(0, 1), targets.flatten()).mean()
+    loss = -network.head(dropped.flatten(0, 1), tokens[:, 1:].flatten(), copying).mean()
     penalty: Tensor | float = 0.0
     # AWD-LSTM's activation regularisation (AR), and its temporal form (TAR).
     if settings.activation_penalty:
@@ -48,6 +49,6 @@ def _network_loss(
     head_loss: Callable[..., tuple[Tensor, Any]] = _head_loss,
 ) -> tuple[Tensor, Any, Any]:
     hidden, state = network.net(tokens[:, :-1], state)  # [rows, context, width]
-    loss, penalty = head_loss(network, settings, hidden, tokens[:, 1:])
+    loss, penalty = head_loss(network, settings, hidden, tokens)
     penalty = penalty + network.net.auxiliary_loss()
     return loss, penalty, state if network.net.recurrent else None

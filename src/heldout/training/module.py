@@ -26,6 +26,7 @@ from heldout.training.config.trainer import require_float32_weights
 from heldout.training.datamodule import BatchSpec
 from heldout.training.distributed.collectives import Collectives
 from heldout.training.hooks import always_runs, keep_base_hooks
+from heldout.training.initialization import mark_word_characters
 from heldout.training.loss import loss_function
 from heldout.training.metrics import (
     MetricsBuffer,
@@ -96,6 +97,7 @@ class LanguageModule(lightning.LightningModule):
             f"The network has a vocabulary of {network.vocab_size} tokens, and the tokenizer has "
             f"{self.tokenizer.size}. Build the network with tokenizer.size.",
         )
+        mark_word_characters(network, self.tokenizer)
         self.optimizer_settings = OptimizerSettings.of(given["optimizer"])
         has_ema = self.optimizer_settings.average
         self.average = copy_module(network).requires_grad_(False) if has_ema else None

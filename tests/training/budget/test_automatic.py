@@ -92,7 +92,7 @@ def test_any_net_gets_the_same_batches_and_length_and_keeps_its_own_size(run_wit
 
 
 def test_a_time_budget_gives_a_net_with_no_presets_the_same_batch_size(run_with, monkeypatch):
-    monkeypatch.setattr(speed, "seconds_per_step", lambda *_, **__: 0.01)
+    monkeypatch.setattr(speed, "seconds_per_step", lambda *args: [0.01] * len(args[3]))
     timed = ["budget.minutes=1", "trainer.max_steps=2"]
     stock, own = (
         run_with("stock", *timed),

@@ -26,6 +26,7 @@ from heldout.training.optim import muon
 def machine(monkeypatch):
     """Each step takes `machine.step_seconds`, where the speed test reads `tested_seconds`."""
     machine = SimpleNamespace(step_seconds=1.0, tested_seconds=1.0, used=0.0)
+    machine.slowdowns = {}  # a factor on `tested_seconds`, by precision or by class of net
     training_step = LanguageModule.training_step
 
     def step(self, batch):
@@ -35,8 +36,12 @@ def machine(monkeypatch):
     def started_now(self, settings, original=time_budget.TimeBudget.__init__):
         original(self, settings.with_values({"invocation.started": machine.used}))
 
+    def seconds_per_step(network, text, sequences, precisions, *_):
+        seconds = machine.tested_seconds * machine.slowdowns.get(type(network.net).__name__, 1)
+        return [seconds * machine.slowdowns.get(each, 1) for each in precisions]
+
     monkeypatch.setattr(LanguageModule, "training_step", step)
-    monkeypatch.setattr(speed, "seconds_per_step", lambda *_, **__: machine.tested_seconds)
+    monkeypatch.setattr(speed, "seconds_per_step", seconds_per_step)
     monkeypatch.setattr(time_budget.TimeBudget, "__init__", started_now)
     for module in (time_budget, deadline):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: machine.used))
@@ -118,18 +123,20 @@ def test_a_faster_machine_gets_a_larger_net_and_typed_settings_stay(timed, machi
 
 
 @pytest.mark.parametrize(
-    ("native", "settings", "expected"),
+    ("native", "slowdown", "settings", "expected"),
     [
-        (True, ["budget.minutes=0.1"], "bf16-mixed"),
-        (False, ["budget.minutes=0.1"], "32-true"),
-        (True, ["budget.minutes=0.1", "trainer.precision=32-true"], "32-true"),
-        (True, ["trainer.max_steps=2"], "32-true"),
-        (True, ["budget.minutes=0.1", "model=transformer"], "32-true"),
+        (True, 0.6, ["budget.minutes=0.1"], "bf16-mixed"),
+        (True, 0.6, ["budget.minutes=0.1", "model=transformer"], "bf16-mixed"),
+        (True, 1.4, ["budget.minutes=0.1"], "32-true"),
+        (False, 0.6, ["budget.minutes=0.1"], "32-true"),
+        (True, 0.6, ["budget.minutes=0.1", "trainer.precision=32-true"], "32-true"),
+        (True, 0.6, ["trainer.max_steps=2"], "32-true"),
     ],
 )
-def test_only_a_timed_lstm_takes_a_cpus_bfloat16(
-    timed, machine, monkeypatch, native, settings, expected
+def test_a_time_budget_takes_a_cpus_bfloat16_only_where_it_is_faster(
+    timed, machine, monkeypatch, native, slowdown, settings, expected
 ):
+    machine.slowdowns = {"bf16-mixed": slowdown}
     if native and not has_bfloat16("cpu"):
         pytest.skip("This CPU has no bfloat16.")
     monkeypatch.setattr(hardware, "has_bfloat16", lambda _: native)
@@ -143,18 +150,36 @@ def test_only_a_timed_lstm_takes_a_cpus_bfloat16(
     timed(*net, *settings, "out=run")
     assert in_bfloat16 == {expected == "bf16-mixed"}
     assert Run("run").meta()["training"]["precision"] == expected
+    is_timed = "budget.minutes=0.1" in settings
+    assert Run("run").config()["trainer"]["precision"] == (expected if is_timed else "auto")
     assert Run("run").summary()["validation"]["protocol"]["precision"] == "float32"
 
 
 @pytest.mark.skipif(not has_bfloat16("cpu"), reason="This CPU has no bfloat16.")
 @pytest.mark.parametrize("typed", [[], ["trainer.precision=32-true"]])
 def test_resuming_without_bfloat16_is_recorded(timed, machine, monkeypatch, signal_at, typed):
+    machine.slowdowns = {"bf16-mixed": 0.6}
     with signal_at(5):
         timed(*NET, "budget.minutes=0.3", "out=run", code=143)
     monkeypatch.setattr(hardware, "has_bfloat16", lambda _: False)
     timed("out=run", "resume=true", *typed)
     [resume] = Run("run").meta()["training"]["resumes"]
     assert resume["changes"] == {"trainer.precision": ["bf16-mixed", "32-true"]}
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "net", "expected"),
+    [(1, "", "1-transformer"), (10, "", "1-lstm"), (1, ",hidden:16", "1-lstm")],
+)
+def test_a_timed_mixture_takes_the_kind_of_net_that_suits_the_machine(
+    timed, machine, monkeypatch, slowdown, net, expected
+):
+    monkeypatch.setattr(mixture, "_MAX_NETS", 1)
+    Path("short.txt").write_text(prose(30))
+    machine.slowdowns = {"Transformer": slowdown}
+    job = [*TINY_MIXTURE[:-1], "+model.net={width:12,context:16" + net + "}"]
+    timed(*job, "data.path=short.txt", "budget.minutes=1", "trainer.max_steps=2", "out=run")
+    assert [each["name"] for each in Run("run").meta()["members"]] == ["0-ngram", expected]
 
 
 def test_a_short_text_ends_sooner_and_says_so(timed, machine):
@@ -170,11 +195,11 @@ def test_a_short_text_gets_more_epochs_unless_a_length_is_typed(timed):
     timed("trainer=cpu", "data.path=short.txt", "sample_tokens=1", "out=open")
     timed("trainer=cpu", "data.path=short.txt", "sample_tokens=1", "budget.epochs=4", "out=typed")
     assert Run("open").config()["budget"]["epochs"] > 4
-    assert Run("open").config()["model"]["dropout"] > 0
+    assert Run("open").config()["model"]["input_dropout"] > 0
     timed("trainer=cpu", "data.path=short.txt", "budget.epochs=8", "out=8")
-    assert Run("8").config()["model"]["dropout"] > 0
+    assert Run("8").config()["model"]["input_dropout"] > 0
     assert Run("8").metrics()[-1]["epoch"] == 8
-    assert Run("typed").config()["model"]["dropout"] == 0
+    assert Run("typed").config()["model"]["input_dropout"] == 0
     assert Run("typed").metrics()[-1]["epoch"] == 4
 
 

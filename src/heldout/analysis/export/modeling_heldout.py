@@ -3,6 +3,7 @@
 This file is copied into an export, with the source files that it imports.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from operator import itemgetter
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -36,6 +37,7 @@ class Window(NamedTuple):
 
     tokens: Tensor  # [batch, time]
     state: Any = None  # a KV cache or an LSTM's state, with the batch first in every tensor
+    hidden: Any = None  # for a head with a pointer, the net's output [batch, time, width]
 
 
 @dataclass
@@ -43,7 +45,7 @@ class HeldoutCache:
     """What a batch needs in order to continue. Like any cache, `forward` updates it in place."""
 
     windows: list[Window]  # one for each row, since padding leaves them at different positions
-    last_hidden: Tensor  # [batch, 1, width], at each row's last token that is not padding
+    last_log_probs: Tensor  # [batch, 1, vocab], at each row's last token that is not padding
     length: int = 0  # with the padding
     is_compileable = False
     is_croppable = False
@@ -53,7 +55,7 @@ class HeldoutCache:
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.windows = [self.windows[row] for row in beam_idx.tolist()]
-        self.last_hidden = self.last_hidden[beam_idx]
+        self.last_log_probs = self.last_log_probs[beam_idx]
 
 
 class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
@@ -68,7 +70,8 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         self.net: Net = {"Transformer": Transformer, "LSTM": LSTM}[config.net](
             vocab_size, **config.arguments
         )
-        self.head = Head(self.net.embedding, self.net.width, HeadSettings(cutoffs=config.cutoffs))
+        settings = HeadSettings(cutoffs=config.cutoffs, pointer=config.has_pointer)
+        self.head = Head(self.net.embedding, self.net.width, settings)
         self.head.ranks = torch.arange(vocab_size) if config.has_ranks else None
         self.post_init()
 
@@ -105,20 +108,21 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         is_token = mask[:, -ids.shape[1] :].bool()  # the mask covers the cached positions too
         empty = Window(ids[:1, :0])
         if cache is None:
-            zeros = self.head.weight.new_zeros(len(ids), 1, self.net.width)
-            cache = HeldoutCache([empty] * len(ids), zeros)
+            size = len(self.head.bias)  # padding before the first token gets a uniform distribution
+            uniform = torch.full((len(ids), 1, size), -math.log(size), device=ids.device)
+            cache = HeldoutCache([empty] * len(ids), uniform)
 
         if use_cache or (is_token[:, 1:] & ~is_token[:, :-1]).any():
-            hidden = self._read_without_padding(ids, is_token, cache.windows)
+            log_probs = self._read_without_padding(ids, is_token, cache.windows)
         else:  # padding on the right cannot reach any token, so the batch is read in one piece
-            hidden, _ = self._read(ids, Window(ids[:, :0]))
+            log_probs, _ = self._read(ids, Window(ids[:, :0]))
         # For each position, the last one up to it that holds a token. 0 is the cached one.
         positions = torch.arange(1, ids.shape[1] + 1, device=ids.device)
         latest = (positions * is_token).cummax(1).values
-        hidden = torch.cat([cache.last_hidden, hidden], 1).take_along_dim(latest[..., None], 1)
-        cache.last_hidden, cache.length = hidden[:, -1:], cache.length + ids.shape[1]
+        rows = torch.arange(len(ids), device=ids.device)[:, None]
+        log_probs = torch.cat([cache.last_log_probs, log_probs], 1)[rows, latest]
+        cache.last_log_probs, cache.length = log_probs[:, -1:].clone(), cache.length + ids.shape[1]
 
-        log_probs = self.head.distribution(hidden.flatten(0, 1)).unflatten(0, ids.shape)
         logits, loss = F.pad(log_probs, (0, 1), value=-1e30), None
         if labels is not None:
             # With gradient accumulation, Trainer passes `num_items_in_batch` to divide the sum by.
@@ -130,22 +134,22 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         return ids.masked_fill(ids == self.config.vocab_size - 1, self.config.line_end_id)
 
     def _read_without_padding(self, ids: Tensor, is_token: Tensor, windows: list[Window]) -> Tensor:
-        """Return hidden vectors [batch, time, width], and move each row's window on in place."""
+        """Return log-probabilities [batch, time, vocab], and advance the windows in place."""
         # The nets take no mask, so only rows with equally many old and new tokens share a call.
         groups = defaultdict(list)
         for row, count in enumerate(is_token.sum(1).tolist()):
             if count:
                 groups[windows[row].tokens.shape[1], count].append(row)
-        hidden = self.head.weight.new_zeros(*ids.shape, self.net.width)
+        log_probs = torch.zeros(*ids.shape, len(self.head.bias), device=ids.device)
         for (_, count), rows in groups.items():
             chosen = torch.zeros_like(is_token)
             chosen[rows] = is_token[rows]
             before = tree_map(_concatenate, *(windows[row] for row in rows))
             output, after = self._read(ids[chosen].view(len(rows), count), before)
-            hidden[chosen] = output.flatten(0, 1).to(hidden.dtype)
+            log_probs[chosen] = output.flatten(0, 1)
             for index, row in enumerate(rows):
-                windows[row] = tree_map(itemgetter(slice(index, index + 1)), after)
-        return hidden
+                windows[row] = tree_map_only(Tensor, itemgetter(slice(index, index + 1)), after)
+        return log_probs
 
     def _read(self, ids: Tensor, window: Window) -> tuple[Tensor, Window]:
         """Continue `window` with ids [batch, time]. A full window moves on by the stride."""
@@ -158,8 +162,13 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
             room = self.config.max_seq_len - window.tokens.shape[1]
             new, ids = ids[:, :room], ids[:, room:]
             hidden, state = self.net(torch.cat([overlap, new], 1), window.state)
-            outputs.append(hidden[:, overlap.shape[1] :])
-            window = Window(torch.cat([window.tokens, new], 1), state)
+            tokens, copying = torch.cat([window.tokens, new], 1), None
+            if self.head.pointer:
+                hidden = hidden if window.hidden is None else torch.cat([window.hidden, hidden], 1)
+                copying = self.head.pointer(hidden, tokens, first=window.tokens.shape[1])
+            log_probs = self.head.distribution(hidden[:, -new.shape[1] :].flatten(0, 1), copying)
+            outputs.append(log_probs.unflatten(0, new.shape))
+            window = Window(tokens, state, hidden if self.head.pointer else None)
         return torch.cat(outputs, 1), window
 
 

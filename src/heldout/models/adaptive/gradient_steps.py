@@ -14,6 +14,7 @@ from heldout.models.precision import exact_float32
 from heldout.nets.base import copy_module
 from heldout.nets.head import CONFIDENCE_FEATURES
 from heldout.nets.network import Network
+from heldout.nets.pointer import Copying
 from heldout.scoring.model import Ids, LogProbs
 from heldout.scoring.scorer import require_no_nan, span_arrays
 from heldout.scoring.windows import Spans, plan_spans
@@ -59,10 +60,10 @@ def score_with_gradient_steps(
                 module.train().dropout = 0.0
         optimizer = _optimizer(network)
         # A chunk is scored before the net has trained on it, and is later used only as context.
-        for hidden, targets in _chunks(network, tokens, spans, start_id, stride):
+        for hidden, targets, copying in _chunks(network, tokens, spans, start_id, stride):
             rows, done = slice(done, done + len(targets)), done + len(targets)
-            log_probs = network.head(hidden, targets)
-            features = network.head.confidence(hidden.detach())
+            log_probs = network.head(hidden, targets, copying)
+            features = network.head.confidence(hidden.detach(), copying)
             net_outputs[rows] = torch.cat([log_probs.detach()[:, None], features], 1).cpu().numpy()
             if not network.net.gives_logits:  # logits are too wide to cache
                 cache_columns[rows] = cache.score_and_store(hidden, targets).cpu().numpy()
@@ -104,8 +105,8 @@ def _optimizer(network: Network) -> torch.optim.Optimizer:
 
 def _chunks(
     network: Network, tokens: Ids, spans: Spans, start_id: int, stride: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each chunk's hidden vectors and targets, computed with the weights of that moment."""
+) -> Iterator[tuple[Tensor, Tensor, Copying | None]]:
+    """Yield the head's inputs for each chunk, computed with the weights of that moment."""
     net, device = network.net, network.head.bias.device
     spans_per_step = 1 if net.recurrent else max(1, STEP_TOKENS // stride)
     for index in range(0, len(spans), spans_per_step):
@@ -117,4 +118,5 @@ def _chunks(
             hidden, state = net(inputs[:, part], state)
             state = tuple(each.detach() for each in state) if net.recurrent else None
             if (chosen := scored[:, part]).any():
-                yield hidden[chosen], targets[:, part][chosen]
+                copying = network.copying(hidden, inputs[:, part])
+                yield hidden[chosen], targets[:, part][chosen], copying and copying.at(chosen)

@@ -25,13 +25,11 @@ from heldout.training.config.settings import Overrides, Settings
 
 MAX_EPOCHS = 40  # more epochs gain a single net next to nothing
 _LARGE_VOCABULARY = 512
-# (minimum epochs, dropout strength) pairs. `Presets.dropouts` scales the strength for each key.
-_DROPOUT = ((6, 0.05), (8, 0.1), (20, 0.2))
-_DROPOUT_FOR_WORDS = ((2, 0.05), (3.5, 0.15), (8, 0.25), (14, 0.35), (24, 0.45))
 _TINY_TEXT_TOKENS = 40_000
 # On a short text, a run with the default budget trains on about this many tokens.
 _SHORT_TEXT_TRAINING_TOKENS = 1_200_000
-_SMALLEST_BATCH = 16
+# The smallest batch has this many sequences, or fewer if those would exceed this many tokens.
+_SMALLEST_BATCH, _SMALLEST_BATCH_TOKENS = 16, 1024
 # A mixture's n-gram: its order, and the seconds and bytes that it takes for each training token.
 # Both are about twice what English takes, since a text with more distinct n-grams takes more.
 _CHARACTER_NGRAM, _WORD_NGRAM = (7, 0.25e-6, 40), (4, 1.5e-6, 200)
@@ -60,17 +58,19 @@ def for_short_text(settings: Settings, net_class: type[Net], corpus: Corpus) -> 
     if settings.init_from or has_other_length or not is_short or epochs <= default_epochs:
         return {}
 
-    sizes: Overrides = {"batch_size": _SMALLEST_BATCH}
+    sizes = Overrides()
     if presets and _has_large_vocabulary(corpus):
         sizes["model.head.tied"] = True
     if tokens < _TINY_TEXT_TOKENS:
         sizes |= {"model.width": 64} if presets else {}
-        if not (settings.validation.window or settings.validation.stride):
+        has_pointer = _meta_network(settings, net_class).head.pointer  # it gains from a long window
+        if not (has_pointer or settings.validation.window or settings.validation.stride):
             sizes["model.context"] = 32
     sizes = _with_attention_heads(settings, net_class, _applicable(settings, net_class, sizes))
-    sized = settings.with_values(sizes)
-    context = _arguments(sized, net_class).get("context", _default_context())
-    steps_per_epoch = max(1, tokens // (sized.batch_size * context))
+    context = _context(settings.with_values(sizes), net_class)
+    most_tokens = _SMALLEST_BATCH_TOKENS // (2 if tokens < _TINY_TEXT_TOKENS else 1)
+    sizes |= _applicable(settings, net_class, {"batch_size": _smallest_batch(context, most_tokens)})
+    steps_per_epoch = max(1, tokens // (settings.with_values(sizes).sequences_per_batch * context))
 
     choices = left_at_default(settings, {"budget.epochs": epochs}) | sizes
     choices |= regularisation(settings, net_class, corpus, epochs, steps_per_epoch)
@@ -87,16 +87,22 @@ def candidate_sizes(
     A net with no presets keeps its own size, and takes the batch sizes of the shipped net that is
     most like it.
     """
+    if settings.init_from:  # trained weights keep their size
+        yield 0, {}
+        return
     presets = net_class.presets or (LSTM_PRESETS if net_class.recurrent else TRANSFORMER_PRESETS)
     previous = None
     for millions_of_tokens, values in presets.sizes.items():
         size: Overrides = dict(zip(presets.size_keys, values, strict=True))
-        size["batch_size"] = min(size["batch_size"], largest_batch(corpus, size["model.context"]))
+        tokens_per_step = size.pop("batch_size") * size["model.context"]
         if not net_class.presets:
-            size = {"batch_size": size["batch_size"]}
+            size = {}
         elif _has_large_vocabulary(corpus):
             size["model.head.tied"] = True
         size = _with_attention_heads(settings, net_class, _applicable(settings, net_class, size))
+        context = _context(settings.with_values(size), net_class)
+        batch_size = min(max(1, tokens_per_step // context), largest_batch(corpus, context))
+        size |= _applicable(settings, net_class, {"batch_size": batch_size})
         if size != previous:
             yield millions_of_tokens * 1e6, size
         previous = size
@@ -104,7 +110,11 @@ def candidate_sizes(
 
 def largest_batch(corpus: Corpus, context: int) -> int:
     """Return the largest batch size that leaves an epoch a hundred steps or more."""
-    return max(_SMALLEST_BATCH, len(corpus.train) // (100 * context))
+    return max(_smallest_batch(context), len(corpus.train) // (100 * context))
+
+
+def _smallest_batch(context: int, most_tokens: int = _SMALLEST_BATCH_TOKENS) -> int:
+    return max(1, min(_SMALLEST_BATCH, most_tokens // context))
 
 
 def regularisation(
@@ -115,12 +125,14 @@ def regularisation(
     optimizer: dict[str, float] = {}
     has_ngram_table = False
     if presets := net_class.presets:
-        levels = _DROPOUT_FOR_WORDS if has_words else _DROPOUT
-        if strength := max((level for since, level in levels if epochs >= since), default=0.0):
-            choices |= {key: round(strength * each, 3) for key, each in presets.dropouts.items()}
+        levels = presets.dropouts_for_words if has_words else presets.dropouts
+        if reached := [since for since in levels if epochs >= since]:
+            rates = zip(presets.dropout_keys, levels[max(reached)], strict=True)
+            choices |= {key: rate for key, rate in rates if rate}
         optimizer |= presets.optimizer_for_words if has_words else presets.optimizer
         has_ngram_table = not has_words
-        if has_ngram_table and epochs >= 8 and len(corpus.train) < 10 * _TINY_TEXT_TOKENS:
+        is_reread = epochs >= 8 and len(corpus.train) < 10 * _TINY_TEXT_TOKENS
+        if has_ngram_table and is_reread and "ngram_dropout" not in _arguments(settings, net_class):
             choices["model.ngram_rows"], has_ngram_table = 0, False  # it would memorise the text
     if epochs >= 3:
         # Weights should decay by about the same fraction in each epoch, however few its steps.
@@ -148,8 +160,13 @@ def _has_large_vocabulary(corpus: Corpus) -> bool:
     return corpus.tokenizer.size > _LARGE_VOCABULARY
 
 
-def _default_context() -> int:
-    return int(defaults_in(f"model/{DEFAULT_NET}")["context"])
+def _meta_network(settings: Settings, net_class: type[Net]) -> Network:
+    with torch.device("meta"):
+        return Network(net_class, 256, **settings.model_arguments)
+
+
+def _context(settings: Settings, net_class: type[Net]) -> int:
+    return _meta_network(settings, net_class).net.context
 
 
 def _arguments(settings: Settings, net_class: type[Net]) -> dict[str, Any]:
@@ -158,8 +175,7 @@ def _arguments(settings: Settings, net_class: type[Net]) -> dict[str, Any]:
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     named = inspect.signature(net_class).parameters.keys() | settings.model.keys()
     if passed_on := defaults.keys() - named:  # by **kwargs, which the subclass may have changed
-        with torch.device("meta"):
-            used = Network(net_class, 256, **settings.model_arguments).net.preset_arguments
+        used = _meta_network(settings, net_class).net.preset_arguments
         defaults |= {key: used[key] for key in passed_on & used.keys()}
     return defaults | settings.model
 

@@ -64,7 +64,9 @@ def for_length(
         return {}
     length, earlier = settings.length, parent.training_so_far(corpus)
     context = settings.model.get("context", parent.description["window"])
-    tokens_per_step = settings.batch_size * settings.trainer.accumulate_grad_batches * context
+    tokens_per_step = (
+        settings.sequences_per_batch * settings.trainer.accumulate_grad_batches * context
+    )
     steps_per_epoch = max(1, len(corpus.train) // tokens_per_step)
     steps = (
         length.planned_ends[-1][1] if length.planned_ends else length.step_limit(steps_per_epoch)
@@ -135,7 +137,7 @@ def _regularisation(
 def _as_new(settings: Settings, net_class: type[Net]) -> Settings:
     """Return the settings with the default regularisation and optimizer of an untrained net."""
     values = flatten(settings.to_config())
-    dropouts = net_class.presets.dropouts if net_class.presets else ()
+    dropouts = net_class.presets.dropout_keys if net_class.presets else ()
     defaults = {key: 0.0 for key in dropouts if key in values}
     defaults |= {
         k: v for k, v in flatten(optimizer_defaults(), "optimizer.").items() if k in _WEIGHT_DECAYS

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,7 @@ from heldout.data.corpus import Corpus
 from heldout.models.neural import NeuralModel, import_net
 from heldout.nets.base import Net
 from heldout.nets.network import Network
+from heldout.runs.record import flatten
 from heldout.scoring.scorer import choose_window
 from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log
 from heldout.training.budget import automatic, sizing, speed
@@ -21,7 +22,7 @@ from heldout.training.config.origins import Origin, left_at_default, origin_of
 from heldout.training.config.settings import Overrides, Settings
 from heldout.training.distributed import launch
 from heldout.training.distributed.collectives import Collectives
-from heldout.training.hardware import Hardware, choose_precision
+from heldout.training.hardware import Hardware
 from heldout.training.optim.muon import parameter_groups
 
 _MAX_PARAMETERS_PER_TOKEN = 4  # per training token; a larger net learns no more from the text
@@ -30,6 +31,10 @@ _VALIDATION_SHARE = 0.03  # the fraction of the time for validations before the 
 # The whole of a long validation text is scored once, at the end. Before that a sample will do.
 _LONG_VALIDATION_TOKENS, _VALIDATION_SAMPLE_TOKENS = 500_000, 200_000
 _MIN_STEPS = 5
+_TIMING_SHARE = 0.004  # the fraction of the time for timing one size in one precision
+# bfloat16 is taken if its steps need at most the first fraction of float32's time. Below the
+# second, larger nets are not timed in float32 at all, since they gain more from bfloat16.
+_BFLOAT16_PAYS, _BFLOAT16_WINS = 0.95, 0.8
 _LATE = 1.1  # a run that needs this multiple of its budget says so before it trains
 _UNUSABLE_SECONDS = 1e9  # stands for the step of a net that does not fit in memory
 _MAX_FINE_TUNING_EPOCHS = 3  # a pretrained model soon memorises a text
@@ -63,6 +68,7 @@ class _Candidate:
 class _Speed(NamedTuple):
     seconds_per_batch: float  # of training
     seconds_per_token_read: float  # of scoring
+    precision: Any  # in which it trained, as Lightning's Trainer takes it
 
 
 class Planner:
@@ -85,6 +91,7 @@ class Planner:
         self._corpus, self._hardware, self._device = corpus, hardware, device
         self._collectives = Collectives(hardware.topology.world_size)
         self._speeds: dict[str, _Speed] = {}  # by the net and batch size
+        self._faster_in_bfloat16: set[type[Net]] = set()
 
     def seconds_left(self) -> float:
         """Return the time that is left by the first rank's clock."""
@@ -140,6 +147,8 @@ class Planner:
         best = self._largest_affordable(settings, seconds, extra_scoring_passes)
         net_class, steps_per_epoch = _net_class(settings), self._steps_per_epoch(best.workload)
         choices = best.size | _cleared_limits(settings)
+        if settings.trainer.precision == "auto" and self._hardware.accelerator == "cpu":
+            choices["trainer.precision"] = self._speed(settings.with_values(best.size)).precision
         limit = self._user_step_limit(settings, best.workload)
         if limit is None:
             epochs = _MAX_FINE_TUNING_EPOCHS if net_class.gives_logits else automatic.MAX_EPOCHS
@@ -161,6 +170,12 @@ class Planner:
         """Return the epochs that a mixture's member would get, if it had this much time."""
         best = self._largest_affordable(settings, seconds, extra_scoring_passes=1)
         return best.training_tokens / len(self._corpus.train)
+
+    def tokens_per_second(self, settings: Settings) -> float:
+        """Return the speed at which the smallest size of this net trains."""
+        least = self._largest_affordable(settings, 0, extra_scoring_passes=0)
+        seconds = self._seconds_per_step(settings.with_values(least.size))
+        return least.workload.tokens_per_step / seconds
 
     def is_worth_training(self, settings: Settings, seconds: float, least_epochs: float) -> bool:
         """Tell whether a mixture's member can train for this many epochs, or to the user's limit.
@@ -198,9 +213,11 @@ class Planner:
             if limit := self._user_step_limit(sized, workload):
                 needed_tokens = limit * workload.tokens_per_step
             too_large = workload.matrix_parameters > _MAX_PARAMETERS_PER_TOKEN * text_tokens
-            # A larger batch can make a larger net faster per token, but not twice as fast.
-            if best and (too_large or 2 * best.training_tokens < needed_tokens):
-                break
+            if best:
+                # A larger batch can make a larger net faster per token, but not twice as fast.
+                speedup = min(2, workload.tokens_per_step / best.workload.tokens_per_step)
+                if too_large or speedup * best.training_tokens < needed_tokens:
+                    break
             overhead = self._overhead(sized, workload, extra_scoring_passes)
             if settings.init_from:  # it validates before its first step too
                 first = self._scoring_steps(sized, workload, self._tokens_per_validation(sized))
@@ -259,45 +276,63 @@ class Planner:
         with torch.device("meta"):
             network = self._network(settings)
         model = self._model(settings, network)
-        sequences = settings.batch_size * settings.trainer.accumulate_grad_batches
+        sequences = self._batch_size(settings) * settings.trainer.accumulate_grad_batches
         return _Workload(
             sum(each.numel() for each in parameter_groups(network)["matrices"]),
             min(len(self._corpus.train), sequences * network.net.context),
             model.window / model.stride,
         )
 
+    def _batch_size(self, settings: Settings) -> int:
+        return max(settings.sequences_per_batch, self._collectives.world_size)
+
     def _seconds_per_step(self, settings: Settings) -> float:
         return self._speed(settings).seconds_per_batch * settings.trainer.accumulate_grad_batches
 
     def _speed(self, settings: Settings) -> _Speed:
-        """Return the speed of the slowest rank."""
-        key = repr((settings.model, settings.batch_size))
-        if key not in self._speeds:
-            nanoseconds = self._collectives.max(*(round(1e9 * s) for s in self._measure(settings)))
-            self._speeds[key] = _Speed(*(each / 1e9 for each in nanoseconds))
+        """Return the speed of the slowest rank, in the precision that suits this machine."""
+        key, net_class = _speed_key(settings), _net_class(settings)
+        if key in self._speeds:
+            return self._speeds[key]
+        precisions = self._hardware.precisions_to_time(settings, net_class)
+        if net_class in self._faster_in_bfloat16:
+            precisions = precisions[-1:]
+        nanoseconds = [round(1e9 * each) for each in self._measure(settings, precisions)]
+        scoring, *training = (each / 1e9 for each in self._collectives.max(*nanoseconds))
+        if training[-1] < _BFLOAT16_WINS * training[0]:
+            self._faster_in_bfloat16.add(net_class)
+        best = -1 if training[-1] <= _BFLOAT16_PAYS * training[0] else 0
+        self._speeds[key] = _Speed(training[best], scoring, precisions[best])
         return self._speeds[key]
 
-    def _measure(self, settings: Settings) -> _Speed:
-        sequences = math.ceil(settings.batch_size / self._collectives.world_size)
-        hardware = self._hardware  # in a mixture, this was chosen for the first net
-        precision = choose_precision(
-            settings, _net_class(settings), hardware.accelerator, hardware.topology
-        )
+    def _measure(self, settings: Settings, precisions: Sequence[Any]) -> list[float]:
+        """Return the seconds to read a token in scoring, and those of a step in each precision."""
+        sequences = math.ceil(self._batch_size(settings) / self._collectives.world_size)
+        seconds = _TIMING_SHARE * self.time_budget.allowed_seconds
         try:
             with torch.device("meta"):
                 meta_network = self._network(settings)
-            sizing.require_training_memory(meta_network, sequences, hardware)
+            sizing.require_training_memory(meta_network, sequences, self._hardware)
             network, text = self._network(settings).to(self._device), self._corpus.train
             uses_muon = settings.optimizer.get("kind") == "muon"
-            training = speed.seconds_per_step(network, text, sequences, precision, uses_muon)
+            training = speed.seconds_per_step(
+                network, text, sequences, precisions, uses_muon, seconds
+            )
             model = self._model(settings, network)
             scoring = speed.seconds_per_token_read(model, text, sequences, self._is_mixture)
-            return _Speed(training, scoring)
+            return [scoring, *training]
         except (HeldoutError, RuntimeError) as error:
             if not (isinstance(error, HeldoutError) or is_out_of_gpu_memory(error)):
                 raise
             # It is then not chosen. If it is the smallest size, the job reports the error.
-            return _Speed(_UNUSABLE_SECONDS, 0.0)
+            return [0.0, *(_UNUSABLE_SECONDS for _ in precisions)]
+
+
+def _speed_key(settings: Settings) -> str:
+    """Identify a net and its batch. Dropout is left out, or the final plan would be timed anew."""
+    model = flatten(settings.model)
+    sizes = {key: value for key, value in model.items() if not key.endswith("dropout")}
+    return repr((sizes, settings.sequences_per_batch))
 
 
 def _net_class(settings: Settings) -> type[Net]:

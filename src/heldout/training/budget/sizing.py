@@ -7,6 +7,7 @@ from heldout.nets.head import LOGITS_AT_ONCE
 from heldout.nets.network import Network
 from heldout.support.errors import log, require
 from heldout.support.machine import require_memory
+from heldout.training.config.origins import Origin, origin_of
 from heldout.training.config.settings import Settings
 from heldout.training.hardware import Hardware
 
@@ -16,10 +17,17 @@ _SHORTEST_CONTEXT = 8
 _BYTES_PER_PARAMETER = 32
 
 
+def sequences_for_ranks(settings: Settings, world_size: int) -> int:
+    """Return the batch size. One that the user left to heldout gives every rank a sequence."""
+    if settings.batch_size == "auto" or origin_of(settings, "batch_size") is Origin.CHOSEN:
+        return max(settings.sequences_per_batch, world_size)
+    return settings.sequences_per_batch
+
+
 def require_enough_text(
     settings: Settings, corpus: Corpus, meta_network: Network, world_size: int
 ) -> None:
-    batch_size, tokens = settings.batch_size, len(corpus.train)
+    batch_size, tokens = sequences_for_ranks(settings, world_size), len(corpus.train)
     require(
         batch_size >= world_size,
         f"batch_size={batch_size} counts all ranks together, so it must be {world_size} or more.",
@@ -38,7 +46,8 @@ def shrink_to_text(
 ) -> Settings:
     """Return settings whose context and batch size let one step fit in the training text."""
     require_enough_text(settings, corpus, meta_network, world_size)
-    context, batch_size = meta_network.net.context, settings.batch_size
+    context, batch_size = meta_network.net.context, sequences_for_ranks(settings, world_size)
+    settings = settings.with_values({"batch_size": batch_size})
     tokens = len(corpus.train) // settings.trainer.accumulate_grad_batches  # for one micro-batch
     if tokens >= context * batch_size:
         return settings

@@ -172,10 +172,9 @@ def starting_from(config: dict[str, Any], typed: Sequence[str]) -> dict[str, Any
         inherited.setdefault(key, None)  # the part's own default, which may not be 0
     for key in [*typed, *parts]:
         key = {"tokenizer": "tokenizer.kind", "model": "model._target_"}.get(key, key)
-        # A run that is older than a kind of dropout was trained without it.
-        saved = inherited.get(
-            key, 0 if key.startswith("model.") and key.endswith("dropout") else _ABSENT
-        )
+        # A run that is older than one of these settings was trained without it.
+        is_optional = key.startswith("model.") and key.endswith(("dropout", "_rows", ".pointer"))
+        saved = inherited.get(key, 0 if is_optional else _ABSENT)
         if saved is _ABSENT or composed.get(key, saved) == saved:
             continue
         # Even a setting that keeps the shapes, such as heads, can change what the weights mean.

@@ -21,6 +21,9 @@ from heldout.training.config.trainer import TrainerSettings
 NGRAM_PATH = "heldout.models.ngram.NgramModel"
 MIXTURE_PATH = "heldout.models.mixture.MixtureModel"
 
+# batch_size=auto takes this many tokens, in a number of sequences between these two limits.
+_AUTO_BATCH_TOKENS, _AUTO_BATCH_LIMITS = 2048, (8, 32)
+
 ModelKind = Literal["neural", "ngram", "mixture"]
 Overrides = dict[str, Any]  # values by dotted key, as they would be typed
 
@@ -105,7 +108,7 @@ class Settings:
     budget: BudgetSettings
     validation: ValidationSettings
     early_stopping: EarlyStoppingSettings
-    batch_size: int
+    batch_size: int | Literal["auto"]  # read it through `sequences_per_batch`
     seed: int
     out: str | None
     resume: bool
@@ -124,7 +127,7 @@ class Settings:
     origins: Origins = Origins()
 
     def __post_init__(self) -> None:
-        require_positive("", batch_size=self.batch_size, lr_scale=self.lr_scale)
+        require_positive("", batch_size=self.sequences_per_batch, lr_scale=self.lr_scale)
         require_not_negative(
             "",
             seed=self.seed,
@@ -194,6 +197,15 @@ class Settings:
     @property
     def length(self) -> TrainingLength:
         return TrainingLength.of(vars(self.budget), vars(self.trainer))
+
+    @property
+    def sequences_per_batch(self) -> int:
+        if self.batch_size != "auto":
+            return self.batch_size
+        context, (fewest, most) = self.model.get("context"), _AUTO_BATCH_LIMITS
+        if not (isinstance(context, int) and context > 0):
+            return most
+        return min(most, max(fewest, _AUTO_BATCH_TOKENS // context))
 
     @property
     def model_kind(self) -> ModelKind:

@@ -1,36 +1,90 @@
 """The defaults of a net that is a subclass of a shipped one, or has a replaced part."""
 
 import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
 
 from heldout.nets.base import Net
+from heldout.nets.network import Network
 from heldout.nets.parts import part_class
 from heldout.support import schema
-from heldout.support.errors import log, require
+from heldout.support.errors import HeldoutError, log, require
 from heldout.training.config.defaults import defaults_in
 from heldout.training.config.origins import Origin, origin_of
 from heldout.training.config.settings import Settings
 
 # The transformer's settings that configure each stock part, and nothing else.
 _SETTINGS_OF_PART = {"attention": ("heads", "attention_dropout"), "mlp": ("mlp_ratio",)}
+# A class that was written for an earlier transformer.yaml does not take these keys.
+_NEWER_KEYS = ("word_rows", "input_dropout", "ngram_dropout")
 
 
 def with_base_class_defaults(settings: Settings, net_class: type[Net]) -> Settings:
-    """Give a new net the output head of its base class, where its own YAML file names none."""
+    """Give a new net its base class's defaults, where its own YAML file and code name none."""
     if settings.origins.is_inherited or settings.init_from:
         return settings
     if "model._target_" in settings.origins.typed:
+        settings = _without_newer_keys(settings, net_class)
         _refuse_keys_of_another_net(settings, net_class)
-    if not net_class.presets:
-        return settings
-    config_name = net_class.presets.config_name
-    defaults = defaults_in(f"model/{config_name}")
-    if "model._target_" in settings.origins.typed:
-        _warn_of_replaced_defaults(settings, net_class, config_name)
-    _warn_of_settings_that_miss_a_part(settings, config_name)
-    head = settings.model.get("head") or {}
-    if not isinstance(head, dict):  # building the network reports that
-        return settings
-    return settings.with_values({"model.head": defaults["head"] | head})
+    if net_class.presets:
+        config_name = net_class.presets.config_name
+        if "model._target_" in settings.origins.typed:
+            _warn_of_replaced_defaults(settings, net_class, config_name)
+        _warn_of_settings_that_miss_a_part(settings, config_name)
+    return settings.with_values({"model": completed_section(settings.model, net_class)})
+
+
+def completed_section(section: Mapping[str, Any], net_class: type[Net]) -> dict[str, Any]:
+    """Add to a `model` section the net's context, and the values in its base class's YAML file."""
+    section, parameters = dict(section), schema.parameters_of(net_class)
+    head = section.get("head") or {}
+    if net_class.presets and isinstance(head, dict):  # building the network reports any other head
+        defaults = defaults_in(f"model/{net_class.presets.config_name}")
+        section["head"] = defaults["head"] | head
+        for key in [key for key in defaults if key in parameters and key not in section]:
+            if _leaves_to_base_class(net_class, section, key, defaults[key]):
+                section[key] = defaults[key]
+    own_context = inspect.signature(net_class).parameters.get("context")
+    if own_context and own_context.default is not own_context.empty:  # for batch_size=auto
+        section.setdefault("context", own_context.default)
+    return section
+
+
+def _leaves_to_base_class(
+    net_class: type[Net], section: Mapping[str, Any], key: str, value: Any
+) -> bool:
+    """Tell whether a subclass would use a shipped constructor's default where YAML has `value`."""
+    shipped = next(each for each in net_class.__mro__ if each.__module__.startswith("heldout."))
+    default = inspect.signature(shipped).parameters.get(key)
+    if default is None or default.default == value:
+        return False
+    if schema.parameters_of(net_class)[key].default != default.default:
+        return False
+    arguments = {name: each for name, each in section.items() if name != "_target_"}
+    try:
+        with torch.device("meta"):
+            without, given = (
+                Network(net_class, 256, **arguments, **extra).net.preset_arguments.get(key)
+                for extra in ({}, {key: value})
+            )
+    except HeldoutError:  # it sets the key itself, or has a fault that the job reports
+        return False
+    return bool(without == default.default and given == value)
+
+
+def _without_newer_keys(settings: Settings, net_class: type[Net]) -> Settings:
+    known, model = schema.parameters_of(net_class), dict(settings.model)
+    for key in _NEWER_KEYS:
+        is_open = key not in known and f"model.{key}" not in settings.origins.typed
+        if is_open and model.pop(key, None):
+            log.warning(
+                "%s does not take %s, which the shipped transformer uses. To compare the two on "
+                "equal terms, pass **kwargs on to Transformer, or train that with model.%s=0.",
+                *(net_class.__name__, key, key),
+            )
+    return settings.with_values({"model": model})
 
 
 def _refuse_keys_of_another_net(settings: Settings, net_class: type[Net]) -> None:

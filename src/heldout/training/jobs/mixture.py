@@ -46,7 +46,7 @@ class MixtureJob(Job):
         ]
         self.process_group = self._first_job.process_group
         self.world_size = self._first_job.world_size
-        self._choices_per_net = [*self._members.saved_choices]
+        self._choices_per_net = self._members.choices
         self._trained: list[tuple[Run, Member, LogProbs]] = []
 
     def build(self, corpus: Corpus) -> None:
@@ -55,6 +55,8 @@ class MixtureJob(Job):
         self._planner = self._first_job.make_planner(corpus, self.settings)
 
     def fit(self, run: Run | None) -> TrainedModel | None:
+        if self.settings.length.follows_clock and self._members.budget_chooses_nets:
+            self._members.keep_better_kind(self._planner.tokens_per_second)
         if self.settings.length.follows_clock and not self._choices_per_net:
             self._warn_if_too_short()
         if run:
@@ -134,7 +136,8 @@ class MixtureJob(Job):
         if parent := self._members.parent_net(index):
             settings = settings.with_choices(choices)
             choices |= continuing.for_length(settings, net_class, self._corpus, parent)
-        self._choices_per_net.append(kept | choices | share)
+        own = {} if parent else {"net": self._members.section(index)}
+        self._choices_per_net.append(own | kept | choices | share)
         return True
 
     def _plan_within_budget(self, index: int, settings: Settings) -> tuple[Overrides, float] | None:
@@ -171,7 +174,7 @@ class MixtureJob(Job):
 
         if not (member and member.finished):
             typed = settings.origins.typed
-            choices = {k: v for k, v in planned.items() if k != "until" and k not in typed}
+            choices = {k: v for k, v in planned.items() if k not in {"net", "until", *typed}}
             automatic.announce(f"Chosen for member {name}", choices)
             settings = settings.with_choices(choices)
             if member:

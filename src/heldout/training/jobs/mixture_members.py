@@ -1,6 +1,7 @@
 """Which members `model=mixture` has, and their settings: new ones, or those of its parent."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,10 +16,13 @@ from heldout.training.budget import automatic
 from heldout.training.config.defaults import DEFAULT_NET, defaults_in
 from heldout.training.config.saved import resumed_run
 from heldout.training.config.settings import Origins, Overrides, Settings
+from heldout.training.config.subclasses import completed_section
 from heldout.training.jobs import continuation
 from heldout.training.parent import ParentNet, has_same_text, model_section, nets_of, parent_run
 
 _SHIPPED_NETS = ("lstm", "transformer")
+# The LSTM needs about this many times the transformer's training tokens to reach the same loss.
+_LSTM_TOKENS_FOR_EQUAL_LOSS = 4
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,8 @@ class MixtureSettings:
     nets: Literal["auto"] | list[str] = "auto"
     order: Literal["auto"] | int = "auto"
     net: dict[str, Any] = field(default_factory=dict)
-    # heldout writes its choices for each net here. With a time budget, `until` is the fraction of
-    # the time by which that net has to end.
+    # heldout writes its choices for each net here. `net` is the `model` section that they change.
+    # With a time budget, `until` is the fraction of the time by which that net has to end.
     members: list[Overrides] | None = None
 
     def __post_init__(self) -> None:
@@ -42,7 +46,7 @@ class MemberSettings:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._mixture = schema.build(MixtureSettings, settings.model_arguments, "model.")
-        self.saved_choices = self._mixture.members or []
+        self.choices = [*(self._mixture.members or [])]  # the job appends each further net's
         self._parent = _open_parent(settings)
         self._parent_nets = nets_of(self._parent) if self._parent else []
         self._net_sections = self._sections_of_parent() or self._new_sections()
@@ -60,9 +64,40 @@ class MemberSettings:
         is_open = self._mixture.nets == "auto" and not self._parent_nets
         return is_open and bool(self._settings.length.minutes)
 
+    def keep_better_kind(self, tokens_per_second: Callable[[Settings], float]) -> None:
+        """Make all further nets of the kind that this machine trains to the lower loss."""
+        sections = self._net_sections
+        # A key of model.net that only one kind has is a request for that kind.
+        sections = [e for e in sections if self._mixture.net.keys() <= _keys_of(e)] or sections
+        if len(sections) == 2:
+            lstm, transformer = (
+                tokens_per_second(self._net_settings(each, 0, self._settings)) for each in sections
+            )
+            sections = [sections[0 if lstm > _LSTM_TOKENS_FOR_EQUAL_LOSS * transformer else 1]]
+        self._net_sections = sections
+
+    def section(self, index: int) -> dict[str, Any]:
+        """Return a net's `model` section, before `model.net` and any automatic choice."""
+        section = self._net_sections[index % len(self._net_sections)]
+        if self._parent_nets or index >= len(self.choices):
+            return section
+        saved: dict[str, Any] = self.choices[index].get("net") or self._older_section(index)
+        is_replaced = self._mixture.nets != "auto" and saved["_target_"] != section["_target_"]
+        return section if is_replaced else saved
+
+    def _older_section(self, index: int) -> dict[str, Any]:
+        """Return the section that a mixture used, from the time when none were recorded."""
+        automatic_nets = ["lstm"] * bool(self._settings.length.minutes) + ["lstm", "transformer"]
+        names = automatic_nets if self._mixture.nets == "auto" else self._mixture.nets
+        section = _default_section(names[index % len(names)])
+        return {"_target_": section["_target_"], "head": section["head"] | {"pointer": False}}
+
     def of_net(self, index: int, settings: Settings) -> Settings:
         """Return one net's settings before any automatic choice, given the mixture's."""
-        section = self._net_sections[index % self.net_count]
+        return self._net_settings(self.section(index), index, settings)
+
+    def _net_settings(self, section: dict[str, Any], index: int, settings: Settings) -> Settings:
+        is_older = index < len(self.choices) and "net" not in self.choices[index]
         given = {k: v for k, v in self._mixture.net.items() if k in _keys_of(section)}
         typed = {key for key in settings.origins.typed if not key.startswith("model.")}
         parent = self.parent_net(index)
@@ -75,7 +110,10 @@ class MemberSettings:
             out=None,
             resume=False,
             sample_tokens=0,
-            origins=Origins(typed=frozenset({*typed, *flatten(given, "model.")})),
+            origins=Origins(
+                typed=frozenset({*typed, *flatten(given, "model.")}),
+                is_inherited=is_older and not parent,
+            ),
         )
 
     def ngram_arguments(self, corpus: Corpus) -> list[dict[str, Any]]:
@@ -95,8 +133,7 @@ class MemberSettings:
         return result[: 1 if typed else None] or [chosen | typed]
 
     def _new_sections(self) -> list[dict[str, Any]]:
-        automatic_nets = ["lstm"] * bool(self._settings.length.minutes) + ["lstm", "transformer"]
-        names = automatic_nets if self._mixture.nets == "auto" else self._mixture.nets
+        names = _SHIPPED_NETS if self._mixture.nets == "auto" else self._mixture.nets
         return [_default_section(name) for name in names]
 
     def _sections_of_parent(self) -> list[dict[str, Any]]:
@@ -142,7 +179,8 @@ def _default_section(name: str) -> dict[str, Any]:
     if name in _SHIPPED_NETS:
         return defaults_in(f"model/{name}")
     require("." in name, f"model.nets takes lstm, transformer or a class, not {name}.")
-    return {"_target_": name, "head": defaults_in(f"model/{DEFAULT_NET}")["head"]}
+    section = {"_target_": name, "head": defaults_in(f"model/{DEFAULT_NET}")["head"]}
+    return completed_section(section, import_net(name, trust_code=True))
 
 
 def _keys_of(section: dict[str, Any]) -> set[str]:

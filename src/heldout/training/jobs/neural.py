@@ -97,6 +97,7 @@ class NeuralJob(Job):
                 planner.warn_if_too_short([self.settings], closing_seconds)
                 choices = planner.plan(self.settings, planner.seconds_left() - closing_seconds)
                 self._choose(f"Chosen for {length.minutes:g} minutes", choices)
+                self.hardware = self.hardware.with_precision_for(self.settings, self.net_class)
             self.deadline = planner.deadline(self.settings, closing_seconds)
         if parent:
             choices = continuing.for_length(self.settings, self.net_class, corpus, parent)
@@ -147,7 +148,7 @@ class NeuralJob(Job):
         batch_seed = self._earlier.get("batch_seed", 0) if settings.continuing else 0
         data_seed = settings.seed + (batch_seed << 32)
         self.data = TextDataModule(
-            corpus, corpus.tokenizer, settings.batch_size, data_seed, validation.max_tokens
+            corpus, corpus.tokenizer, settings.sequences_per_batch, data_seed, validation.max_tokens
         )
         self.module = LanguageModule(
             network,
@@ -207,7 +208,10 @@ class NeuralJob(Job):
             )
 
     def _make_network(self, settings: Settings, corpus: Corpus) -> Network:
-        vocab_size, sequences = corpus.tokenizer.size, settings.batch_size // self.world_size
+        vocab_size, sequences = (
+            corpus.tokenizer.size,
+            settings.sequences_per_batch // self.world_size,
+        )
         meta_network = self._meta_network(vocab_size, settings)
         sizing.require_training_memory(meta_network, sequences, self.hardware)
         torch.default_generator.manual_seed(settings.seed)

@@ -37,6 +37,8 @@ def parameter_groups(network: Network) -> dict[str, list[nn.Parameter]]:
     if network.head.weight is not None:
         tables.add(network.head.weight)
     inside = set(network.net.parameters())
+    if network.head.pointer:
+        inside.add(network.head.pointer.query)
     groups: dict[str, list[nn.Parameter]] = {"matrices": [], "embeddings": [], "other": []}
     for p in network.parameters():
         is_matrix = p.ndim == 2 and p in inside

@@ -81,9 +81,13 @@ def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that affect training, plus derived values that must not change."""
     settings = record.training_fingerprint(config, {}, {})
     accumulation_steps = settings["trainer.accumulate_grad_batches"]
+    batch_size = settings["batch_size"]  # a mixture's can be "auto"
+    sequences = (
+        f"auto x {accumulation_steps}" if batch_size == "auto" else batch_size * accumulation_steps
+    )
     has_groups = any(settings.get(f"optimizer.{key}") is not None for key in _GROUP_KEYS)
     return settings | {
-        "sequences in a step": settings["batch_size"] * accumulation_steps,
+        "sequences in a step": sequences,
         "whether budget.minutes is set": settings.get("budget.minutes") is not None,
         f"any of optimizer.{', '.join(_GROUP_KEYS)} is set": has_groups,
     }

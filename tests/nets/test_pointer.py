@@ -1,0 +1,81 @@
+"""The head's pointer, against a loop that follows its definition."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from support import shaken, tokenizer_for
+
+from heldout import LSTM, HeldoutError, Network, Transformer
+from heldout.models.neural import NeuralModel
+
+TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(18)), "word")
+TOKENS = torch.randint(TOKENIZER.size, (2, 12), generator=torch.Generator().manual_seed(1))
+
+
+@pytest.fixture(params=["full", "adaptive", "ranked"])
+def network(request):
+    head = {"pointer": True, "tied": True, "cutoffs": [] if request.param == "full" else [5, 11]}
+    network = Network(Transformer, TOKENIZER.size, head, width=8, heads=2, context=12, ngram_rows=0)
+    if request.param == "ranked":
+        network.head.init_from_unigram_counts(torch.arange(TOKENIZER.size) * 7 % 11, False)
+    network.head.pointer.sentinel_bias.data.fill_(2.0)  # so that copying has a large share
+    return shaken(network).eval().requires_grad_(False)
+
+
+def by_definition(network, row):
+    pointer, hidden = network.head.pointer, network.hidden_states(row[None])[0]
+    result = network.head.distribution(hidden).exp()
+    for now in range(len(row)):
+        query = pointer.query @ hidden[now] * 8 / network.net.width
+        sentinel = math.exp(query @ pointer.sentinel + pointer.sentinel_bias[0])
+        result[now] *= sentinel
+        for position in range(1, now + 1):
+            nearness = (now - position + 10) ** -pointer.recency.item()
+            result[now, row[position]] += math.exp(query @ hidden[position - 1]) * nearness
+    return result / result.sum(-1, keepdim=True)
+
+
+def test_the_distribution_is_the_defined_one_and_sums_to_one(network):
+    probs = network(TOKENS).exp()
+    torch.testing.assert_close(probs, torch.stack([by_definition(network, row) for row in TOKENS]))
+    torch.testing.assert_close(probs.sum(-1), torch.ones(TOKENS.shape))
+    softmax_alone = network.head.distribution(network.hidden_states(TOKENS)[0]).exp()
+    assert (probs[0] - softmax_alone).abs().max() > 0.1
+
+
+def test_it_never_sees_a_later_token(network):
+    whole = network(TOKENS)
+    for length in range(1, TOKENS.shape[1]):
+        torch.testing.assert_close(network(TOKENS[:, :length]), whole[:, :length])
+
+
+def test_scoring_and_generation_give_that_distribution_and_the_same_features(network, monkeypatch):
+    monkeypatch.setattr(NeuralModel, "_head_rows", lambda _: 5)
+    model, ids = NeuralModel(network, TOKENIZER), TOKENS.numpy()
+    scored = np.arange(11) >= np.array([[3], [0]])
+    found = model.log_probs_and_features(ids[:, :-1], ids[:, 1:], scored)
+    expected = network(TOKENS[:, :-1]).gather(2, TOKENS[:, 1:, None])[..., 0].numpy()
+    np.testing.assert_allclose(found[:, 0], expected[scored], atol=1e-5)
+
+    state, read = None, 0
+    for end in (4, 5, 6, 9):
+        log_probs, state = model.next_log_probs(ids[0, read:end].tolist(), state)
+        generated = [log_probs[ids[0, end]], *model.next_features(log_probs, state)]
+        np.testing.assert_allclose(generated, found[end - 4], atol=1e-5)
+        read = end
+
+
+def test_a_target_that_is_not_in_the_window_leaves_the_gradient_finite(network):
+    tokens = torch.arange(12)[None]
+    hidden = network.requires_grad_().hidden_states(tokens)
+    network.head(hidden[0], tokens[0] + 1, network.copying(hidden, tokens)).sum().backward()
+    assert all(each.grad.isfinite().all() for each in network.parameters())
+
+
+def test_a_recurrent_net_has_no_pointer():
+    assert Network(LSTM, 9, {"pointer": "auto"}).description()["head"]["pointer"] is False
+    assert Network(Transformer, 9, {"pointer": "auto"}).description()["head"]["pointer"] is True
+    with pytest.raises(HeldoutError, match="LSTM is recurrent"):
+        Network(LSTM, 9, {"pointer": True})
