@@ -50,6 +50,7 @@ early_stopping:
 
 checkpoint_seconds: 60
 sample_tokens: 300
+context_mixing: auto # saves counts of the training text for --adapt; auto does so for a mixture
 compile: false
 
 hydra:

@@ -167,11 +167,15 @@ def signal_at(monkeypatch):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, text_file, isolated_environment):
-    """A finished run of each kind, with a test split. Tests must not change them."""
+    """A finished run of each kind, with a test split. Tests must not change them.
+
+    The LSTM's has the counts for context mixing.
+    """
     folder = tmp_path_factory.mktemp("trained")
     for kind, overrides in TINY.items():
         data = ["data=custom", f"data.path={text_file}", "data.split=[0.8,0.1,0.1]"]
         steps = ["trainer.max_steps=120", "trainer.val_check_interval=60"]
+        steps += ["context_mixing=true"] if kind == "lstm" else []
         assert main.run(["train", *data, *overrides, *steps, f"out={folder / kind}"]) == 0
     return {kind: Path(folder, kind) for kind in TINY}
 

@@ -89,7 +89,7 @@ def losses(folder):
 def weight_gap(first, second):
     a, b = (load_file(Path(folder, "model.safetensors")) for folder in (first, second))
     assert a.keys() == b.keys()
-    return max(float(np.abs(a[name] - b[name]).max()) for name in a)
+    return max(float(np.abs(a[name].astype(float) - b[name]).max()) for name in a)
 
 
 def snapshot(folder):

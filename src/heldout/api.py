@@ -18,7 +18,7 @@ from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.sampling import Sampler, SamplingSettings
 from heldout.runs.evaluation_log import record_if_test_text
 from heldout.runs.folder import Run
-from heldout.runs.loading import load_model, run_of
+from heldout.runs.loading import adapting, load_model, run_of
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, score_text
 from heldout.support import schema
@@ -37,10 +37,11 @@ class Model:
         self._source: Run | str | None = None
 
     def adapting(self) -> "Model":
-        """Return this model with dynamic evaluation (`--adapt`): it learns as it scores."""
+        """Return this model with dynamic evaluation (`--adapt`): it learns from what it reads."""
         if isinstance(self._model, AdaptiveModel):
             return self
-        adaptive = Model(AdaptiveModel(self._model))
+        run = self._source if isinstance(self._source, Run) else None
+        adaptive = Model(adapting(self._model, run))
         adaptive._source = self._source
         return adaptive
 

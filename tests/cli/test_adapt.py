@@ -2,12 +2,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import snapshot
+from support import TINY_MIXTURE, prose, snapshot
 
 import heldout
+from heldout.runs.folder import Run
 
 
-@pytest.mark.parametrize("kind", ["transformer", "ngram"])
+@pytest.mark.parametrize("kind", ["transformer", "lstm", "ngram"])
 def test_adapting_learns_a_new_text_and_leaves_the_run_alone(cli, trained, kind):
     shutil.copytree(trained[kind], "run")
     Path("new.txt").write_text("so the sea rose, and she sailed on it\n" * 60)
@@ -18,7 +19,7 @@ def test_adapting_learns_a_new_text_and_leaves_the_run_alone(cli, trained, kind)
     ).json()
     assert adapted["loss"] < static["loss"] / 3
     assert "adapt" not in static["protocol"]
-    assert adapted["protocol"]["adapt"].startswith("counts")
+    assert adapted["protocol"]["adapt"].startswith("context mixing" if kind == "lstm" else "counts")
     by_python = heldout.load("run").adapting().evaluate(Path("new.txt").read_text())
     assert by_python["loss"] == pytest.approx(adapted["loss"], abs=1e-6)
     rows = cli("score", "run", "new.txt", "--adapt").rows()
@@ -31,6 +32,48 @@ def test_adapting_learns_a_new_text_and_leaves_the_run_alone(cli, trained, kind)
     assert any("does not show which model is better" in note for note in comparison["notes"])
 
 
-def test_an_adapting_model_samples_as_the_saved_one_does(trained):
-    model = heldout.load(trained["transformer"])
-    assert model.adapting().generate(tokens=80, seed=0) == model.generate(tokens=80, seed=0)
+def test_a_short_prompt_is_continued_as_the_saved_model_does(cli, trained):
+    job = ["generate", trained["transformer"], "--prompt", "the cat", "--seed", "0"]
+    adapted = cli(*job, "--adapt")
+    assert adapted.out == cli(*job).out
+    assert "too short to adapt to" in adapted.err
+
+
+@pytest.mark.parametrize("kind", ["transformer", "ngram", "mixture"])
+def test_a_completion_learns_from_a_long_prompt(cli, trained, mixed, kind):
+    run, line = (trained | {"mixture": mixed})[kind], "so hot is the ash in this tin\n"
+    prompt = line * 12 + "so hot is"
+    job = ["generate", run, "--prompt", prompt, "--temperature", "0", "--tokens", "21", "--json"]
+    assert cli(*job).rows()[0]["text"] != line[9:]
+    assert [row["text"] for row in cli(*job, "--adapt", "--samples", "2").rows()] == [line[9:]] * 2
+
+    result = cli("next", run, "--prompt", prompt + " the a", "--adapt", "--top", "999", "--json")
+    tokens = result.json()["tokens"]
+    assert (tokens[0]["text"], tokens[0]["probability"] > 0.8) == ("s", True)
+    assert sum(each["probability"] for each in tokens) == pytest.approx(1, abs=1e-4)
+    by_python = heldout.load(run).adapting().next(prompt + " the a", top=1)["tokens"]
+    assert by_python[0]["probability"] == pytest.approx(tokens[0]["probability"], abs=1e-5)
+
+
+def test_a_pretrained_model_heals_the_end_of_a_prompt_that_it_adapts_to(gpt2_folder):
+    model = heldout.load(f"hf:{gpt2_folder}").adapting()
+    prompt = "the old cat sleeps there\n" * 30 + "the old ca"
+    assert model.generate(prompt, tokens=12, temperature=0).startswith("t sleeps")
+
+
+def test_a_mixture_saves_counts_unless_it_is_told_not_to_or_has_words(cli):
+    Path("text.txt").write_text(prose(60))
+    job = ["train", "data=custom", "data.path=text.txt", *TINY_MIXTURE[:-1], "model.nets=[lstm]"]
+    for name, override, has_counts in [
+        ("a", "seed=0", True),
+        ("b", "context_mixing=false", False),
+        ("c", "tokenizer=word", False),
+    ]:
+        assert cli(*job, "trainer.max_steps=1", override, f"out={name}").code == 0
+        assert Run(name).has_context_model == has_counts
+    assert cli(*job, "tokenizer=word", "context_mixing=true").refused("needs tokenizer=char")
+
+    counts = Path("a/context_model.safetensors")
+    counts.write_bytes(counts.read_bytes()[:-8])
+    assert cli("eval", "a", "--adapt").refused("context_model.safetensors is damaged")
+    assert cli("eval", "a").code == 0

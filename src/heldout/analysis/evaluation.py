@@ -14,11 +14,10 @@ from heldout.data.files.text import normalise
 from heldout.data.reading import segments, sources
 from heldout.data.settings import DataSettings
 from heldout.data.texts import split_texts
-from heldout.models.adaptive.model import AdaptiveModel
 from heldout.runs import leakage
 from heldout.runs.evaluation_log import JointEvaluation, record_if_test_text
 from heldout.runs.folder import Run
-from heldout.runs.loading import has_pretrained_tokenizer, load_model, run_of
+from heldout.runs.loading import adapting, has_pretrained_tokenizer, load_model, run_of
 from heldout.runs.record import older_reader_hint
 from heldout.scoring.hf_protocol import score_as_hf
 from heldout.scoring.model import LanguageModel
@@ -133,7 +132,7 @@ def _load_model(request: EvalRequest) -> LanguageModel:
         start_token_text=request.start_token_text,
         special_tokens=special_tokens,
     )
-    return AdaptiveModel(model) if request.adapt else model
+    return adapting(model, run_of(request.model)) if request.adapt else model
 
 
 def _read_files(request: EvalRequest, pattern: str, run: Run | None) -> _EvalText:

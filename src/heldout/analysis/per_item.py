@@ -73,6 +73,6 @@ def _non_space_offsets(content: bytes) -> Ids:
 def _models_for_halves(model: LanguageModel) -> Sequence[LanguageModel]:
     """Return a mixture for each half of the validation text, with the other half's gate."""
     if isinstance(model, AdaptiveModel):
-        return [AdaptiveModel(each) for each in _models_for_halves(model.saved)]
+        return [AdaptiveModel(e, model.context_model) for e in _models_for_halves(model.saved)]
     assert isinstance(model, MixtureModel)
     return model.cross_fitted_halves()

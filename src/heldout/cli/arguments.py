@@ -109,8 +109,11 @@ def make_parser() -> argparse.ArgumentParser:
     )
     generate.add_argument("--json", action="store_true", help="print a JSON line for each text")
     _add_sampling_options(generate)
+    _add_prompt_adaptation(generate)
     _add_next_options(command("next", "next_token:run", "show the likeliest next tokens"))
-    _add_sampling_options(command("chat", "generate:chat", "continue each line that you type"))
+    chat = command("chat", "generate:chat", "continue each line that you type")
+    _add_sampling_options(chat)
+    chat.set_defaults(adapt=False)
     return parser
 
 
@@ -318,7 +321,16 @@ def _add_next_options(sub: argparse.ArgumentParser) -> None:
         action="store_true",
         help="show the tokens that could replace and complete the prompt's last token",
     )
+    _add_prompt_adaptation(sub)
     add("--json", action="store_true", help="print JSON")
+
+
+def _add_prompt_adaptation(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument(
+        "--adapt",
+        action="store_true",
+        help="let the model learn from a long prompt before it continues it (dynamic evaluation)",
+    )
 
 
 def _add_study_options(sub: argparse.ArgumentParser) -> None:

@@ -2,12 +2,12 @@
 
 import argparse
 
-from heldout.runs.loading import load_model
+from heldout.runs.loading import adapting, load_model, run_of
 from heldout.scoring.model import LanguageModel
 
 
 def load_from_options(options: argparse.Namespace) -> LanguageModel:
-    return load_model(
+    model = load_model(
         options.model,
         options.device,
         options.trust_code,
@@ -15,3 +15,4 @@ def load_from_options(options: argparse.Namespace) -> LanguageModel:
         start_token_text=options.start_token_text,
         special_tokens=options.special_tokens,
     )
+    return adapting(model, run_of(options.model)) if options.adapt else model

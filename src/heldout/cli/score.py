@@ -15,7 +15,6 @@ from heldout.data.files.options import ReadOptions
 from heldout.data.reading.inputs import Inputs
 from heldout.data.reading.segments import Segmentation
 from heldout.data.tables import formats
-from heldout.models.adaptive.model import AdaptiveModel
 from heldout.scoring.items import METRICS, Row, ScoredItem
 from heldout.support import machine
 from heldout.support.errors import HeldoutError, require
@@ -42,8 +41,7 @@ def run(options: argparse.Namespace) -> None:
         stride=options.stride,
         batch_size=options.batch_size,
     )
-    model = load_from_options(options)
-    scorer = RowScorer(AdaptiveModel(model) if options.adapt else model, settings, warned=set())
+    scorer = RowScorer(load_from_options(options), settings, warned=set())
     gc.set_threshold(100_000)  # rows hold no reference cycles, so collecting often wastes time
     on_terminal = sys.stdout.isatty()
     wants_rows = options.json or options.csv or options.keep

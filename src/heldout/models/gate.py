@@ -24,7 +24,11 @@ _NEW_TOKENS, _REPLAYED_TOKENS, _ONLINE_LEARNING_RATE = 32, 160, 0.015
 
 @dataclass(frozen=True)
 class ExpertOutputs:
-    """What the experts give for each token of a text, which is all that the gate sees."""
+    """What the experts give for each token of a text, which is all that the gate sees.
+
+    For a next token that is not known yet, `log_probs` has a row for each token in the vocabulary,
+    and the other two have a single row.
+    """
 
     log_probs: Floats  # [tokens, experts], of the target tokens
     features: Floats  # [tokens, features], scaled to about 1

@@ -193,17 +193,24 @@ class MixtureModel:
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         predictors = state or [IncrementalPredictor(model) for model in self.models]
-        distributions = [predictor.feed(tokens) for predictor in predictors]
-        features = [
-            model.next_features(log_probs, predictor.state)
-            for model, predictor, log_probs in zip(
-                self.models, predictors, distributions, strict=True
-            )
-        ]
-        # There is no target yet, and the gate does not look at its log-probability.
-        rows = [np.concatenate([[0], each], dtype=np.float32)[None] for each in features]
-        log_weights = self.gates.whole.log_weights(expert_outputs_of(rows))  # [1, members]
-        return logsumexp(log_weights + np.stack(distributions, axis=1)), predictors
+        outputs = next_expert_outputs(self.models, predictors, tokens)
+        return logsumexp(self.gates.whole.log_weights(outputs[:1]) + outputs.log_probs), predictors
+
+
+def next_expert_outputs(
+    models: Sequence[SpanModel], predictors: Sequence[IncrementalPredictor], tokens: Sequence[int]
+) -> ExpertOutputs:
+    """Feed `tokens` to each model's predictor, and return their outputs for the next token."""
+    distributions = [predictor.feed(tokens) for predictor in predictors]
+    features = [
+        model.next_features(log_probs, predictor.state)
+        for model, predictor, log_probs in zip(models, predictors, distributions, strict=True)
+    ]
+    return ExpertOutputs(
+        np.stack(distributions, axis=1),
+        np.concatenate(features, dtype=np.float32)[None],
+        np.zeros((1, len(models)), np.float32),
+    )
 
 
 def output_columns(models: Sequence[SpanModel]) -> int:

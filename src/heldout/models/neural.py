@@ -10,6 +10,8 @@ import torch
 
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.adaptive import gradient_steps
+from heldout.models.adaptive.context_mixing.token_tree import TokenTree
+from heldout.models.adaptive.outputs import STEP_TOKENS, MemberOutputs
 from heldout.models.devices import choose_device
 from heldout.models.gpu_memory import BatchSplitter
 from heldout.models.precision import exact_float32
@@ -246,16 +248,16 @@ class NeuralModel:
 
     def bytes_to_adapt(self, tokens: int, window: int, stride: int) -> int:
         """Estimate the host memory that dynamic evaluation's gradient steps take on a text."""
-        if self.device.type != "cpu" or tokens <= min(window, gradient_steps.STEP_TOKENS):
+        if self.device.type != "cpu" or tokens <= min(window, STEP_TOKENS):
             return 0
         return gradient_steps.bytes_needed(self.network, min(window, tokens), stride)
 
     def score_adaptively(
-        self, sequences: Sequence[Ids], window: int, stride: int
-    ) -> list[gradient_steps.AdaptedOutputs]:
+        self, sequences: Sequence[Ids], window: int, stride: int, tree: TokenTree | None = None
+    ) -> list[MemberOutputs]:
         """Score each sequence by dynamic evaluation, starting from the saved weights."""
         # Sequences that end before the first gradient step share batches.
-        limit = min(window, gradient_steps.STEP_TOKENS)
+        limit = min(window, STEP_TOKENS)
         short = [each for each in sequences if len(each) <= limit]
         static = iter(
             score_by_spans(self, short, window, stride, with_features=True) if short else []
@@ -263,11 +265,18 @@ class NeuralModel:
         return [
             gradient_steps.with_empty_cache(next(static))
             if len(each) <= limit
-            else gradient_steps.score_with_gradient_steps(
-                self.network, each, self.tokenizer.start_id, window, stride
-            )
+            else self.learn_from(each, window, stride, tree)[0]
             for each in sequences
         ]
+
+    def learn_from(
+        self, tokens: Ids, window: int, stride: int, tree: TokenTree | None
+    ) -> tuple[MemberOutputs, "NeuralModel"]:
+        """Score one text by dynamic evaluation. Return a copy of the model that has learned it."""
+        outputs, network = gradient_steps.score_with_gradient_steps(
+            self.network, tokens, self.tokenizer.start_id, window, stride, tree
+        )
+        return outputs, NeuralModel(network, self.tokenizer)
 
 
 def _apply_head(

@@ -24,9 +24,10 @@ T = TypeVar("T")
 FORMAT_VERSION = 2
 SCORES_SO_FAR = "best-so-far"  # the name of the scores that a job keeps until it has finished
 _META, _LOCK, _SKETCHES = "meta.json", ".lock", "training_texts.safetensors"
+_CONTEXT_MODEL = "context_model.safetensors"
 _FILES = (
     *("config.yaml", "model.json", "model.safetensors", "tokenizer.json", "metrics.jsonl"),
-    *("summary.json", "samples.txt", "loss_curve.jsonl", "scores", _SKETCHES),
+    *("summary.json", "samples.txt", "loss_curve.jsonl", "scores", _SKETCHES, _CONTEXT_MODEL),
 )
 
 
@@ -225,6 +226,17 @@ class Run:
 
     def write_sketches(self, content: bytes) -> None:
         files.write(self.folder / _SKETCHES, content)
+
+    @property
+    def has_context_model(self) -> bool:
+        return (self.folder / _CONTEXT_MODEL).exists()
+
+    def context_model(self, load: Callable[[bytes], T]) -> T:
+        """Call `load` with the counts of the training text that context mixing starts from."""
+        return self._read(_CONTEXT_MODEL, load)
+
+    def write_context_model(self, content: bytes | list[memoryview]) -> None:
+        files.write(self.folder / _CONTEXT_MODEL, content)
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the lines of metrics.jsonl, one for each validation during training."""

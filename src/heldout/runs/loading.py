@@ -10,6 +10,7 @@ from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, valid_end_
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer, single_token_id
+from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
 from heldout.runs.folder import Run
 from heldout.scoring.model import LanguageModel, SpanModel
@@ -76,6 +77,15 @@ def load_model(
     elif start_token != "auto":
         model.starts_every_window = start_token == "every"  # type: ignore[union-attr]
     return model
+
+
+def adapting(model: LanguageModel, run: Run | None) -> AdaptiveModel:
+    """Return a loaded model with dynamic evaluation, and with context mixing if its run has it."""
+    if not (run and run.has_context_model):
+        return AdaptiveModel(model)
+    from heldout.models.adaptive.context_mixing.context_model import ContextModel
+
+    return AdaptiveModel(model, run.context_model(ContextModel.from_bytes))
 
 
 def run_tokenizer(run: Run) -> Tokenizer:

@@ -42,6 +42,7 @@ def _train(settings: Settings, run: Run, order: int) -> Run:
             model={"_target_": NGRAM_PATH, "order": order},
             out=str(run.baselines / f"{order}-gram"),
             resume=True,
+            context_mixing=False,
             origins=Origins(),
             sample_tokens=min(200, settings.sample_tokens),
         )

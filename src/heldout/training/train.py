@@ -21,7 +21,7 @@ from heldout.training.config.inherited_code import inherited_code
 from heldout.training.config.saved import resumed_run
 from heldout.training.config.settings import Settings
 from heldout.training.distributed import launch
-from heldout.training.jobs import run_folder
+from heldout.training.jobs import context_counts, run_folder
 from heldout.training.jobs.base import Job
 from heldout.training.jobs.ngram import NgramJob
 from heldout.training.parent import parent_run
@@ -52,6 +52,7 @@ def train(settings: Settings) -> Run | None:
         job.settings = job.settings.with_values({"data": corpus.data_settings})
         if resumed:
             require_same_job(resumed, job.settings.to_config(), corpus)
+        counts_contexts = context_counts.is_wanted(job.settings, corpus)
 
         job.plan(corpus)  # chooses what the user left open, from the text and the time budget
         job.build(corpus)  # makes the model, and for a net its LightningModule and DataModule
@@ -62,6 +63,8 @@ def train(settings: Settings) -> Run | None:
             return None
         with _claimed_folder(job, corpus) as run, run_folder.writing(run, job.settings, corpus):
             run_folder.record_ancestry(run, corpus, settings.init_from)
+            if counts_contexts and not run.has_context_model:  # a resumed run has them already
+                context_counts.save(run, job.settings, corpus)
             trained = job.fit(run)
             run_folder.save_results(run, job.settings, corpus, trained)
     return run
@@ -73,7 +76,9 @@ def check(settings: Settings) -> Corpus:
     It also imports the libraries and tokenizes the text, so that no job's time budget has to.
     """
     with _job_for(settings) as job:
-        return load_corpus(job.settings)
+        corpus = load_corpus(job.settings)
+        context_counts.is_wanted(job.settings, corpus)
+        return corpus
 
 
 def load_corpus(settings: Settings) -> Corpus:

@@ -8,11 +8,15 @@ import pytest
 import torch
 from support import prose
 
+from heldout.models import neural
 from heldout.models.adaptive import gradient_steps, neural_cache, ngram_cache
+from heldout.models.adaptive import model as adaptive_model
+from heldout.models.adaptive.context_mixing import mixer
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.gate import ExpertOutputs, Gate, logsumexp
 from heldout.models.sampling import IncrementalPredictor
-from heldout.runs.loading import load_model
+from heldout.runs.folder import Run
+from heldout.runs.loading import adapting, load_model
 from heldout.scoring.scorer import score_sequences
 
 KINDS = ["transformer", "lstm", "ngram", "mixture"]
@@ -23,8 +27,10 @@ EVERY_WAY = pytest.mark.parametrize(
 
 @pytest.fixture
 def model(kind, adapts, trained, mixed):
-    saved = load_model(mixed if kind == "mixture" else trained[kind], "cpu")
-    return AdaptiveModel(saved) if adapts else saved
+    folder = mixed if kind == "mixture" else trained[kind]
+    with_counts = Run(mixed) if kind == "mixture" else None
+    saved = load_model(folder, "cpu")
+    return adapting(saved, with_counts) if adapts else saved
 
 
 def scored(model, *sequences, batch_size=None):
@@ -37,7 +43,8 @@ def some_text(model, length):
 
 @EVERY_WAY
 def test_the_whole_vocabulary_sums_to_one(model, monkeypatch):
-    monkeypatch.setattr(gradient_steps, "STEP_TOKENS", 32)
+    for module in (gradient_steps, mixer, neural, adaptive_model):
+        monkeypatch.setattr(module, "STEP_TOKENS", 32)
     # Long enough that the nets and the gate have learned. The text repeats, so counts take part.
     before = np.tile(some_text(model, 18), 2)
     endings = scored(model, *(np.append(before, token) for token in range(model.tokenizer.size)))
@@ -45,7 +52,8 @@ def test_the_whole_vocabulary_sums_to_one(model, monkeypatch):
 
 
 @EVERY_WAY
-def test_later_text_moves_no_earlier_score(model):
+def test_later_text_moves_no_earlier_score(model, monkeypatch):
+    monkeypatch.setattr(mixer, "BLOCK_TOKENS", 256)
     tokens = some_text(model, 600)
     [whole] = scored(model, tokens)
     for cut in (1, 100, 129, 300, 599):
@@ -123,14 +131,17 @@ def test_the_neural_cache_helps_on_a_text_that_repeats(trained, monkeypatch):
         monkeypatch.setattr(gradient_steps, name, 0.0)
     monkeypatch.setattr(ngram_cache, "CONTEXT_LENGTHS", (1,))
     [with_it] = scored(model, tokens)
-    monkeypatch.setattr(gradient_steps, "STEP_TOKENS", len(tokens))
+    for module in (gradient_steps, neural):
+        monkeypatch.setattr(module, "STEP_TOKENS", len(tokens))
     assert with_it.mean() > scored(model, tokens)[0].mean() + 0.05
 
 
-def test_the_protocol_names_each_way_of_adapting(trained):
-    models = [AdaptiveModel(load_model(trained[kind], "cpu")) for kind in ("ngram", "lstm")]
+def test_the_protocol_names_each_way_of_adapting(trained, mixed):
+    folders = [trained["ngram"], trained["transformer"], mixed]
+    models = [adapting(load_model(each, "cpu"), Run(each)) for each in folders]
     ways = [model.protocol_fields(some_text(model, 5))["adapt"] for model in models]
-    assert ways == ["counts", "counts, like states and gradient steps"]
+    of_a_net = "counts, like states and gradient steps"
+    assert ways == ["counts", of_a_net, f"context mixing, {of_a_net}"]
 
 
 def test_gradient_steps_agree_with_a_loop(trained):
@@ -149,7 +160,7 @@ def test_gradient_steps_agree_with_a_loop(trained):
         optimizer.step()
         optimizer.zero_grad()
         state = tuple(each.detach() for each in state)
-    [(net_outputs, _)] = model.score_adaptively([tokens], model.window, model.stride)
+    [(net_outputs, *_)] = model.score_adaptively([tokens], model.window, model.stride)
     np.testing.assert_allclose(net_outputs[:, 0], expected, atol=1e-3)
     assert np.abs(net_outputs[:, 0] - scored(model, tokens)[0]).max() > 0.01
 

@@ -61,6 +61,10 @@ def run_with(cli, monkeypatch):
     return run
 
 
+def tokens_per_step(run):
+    return run.config()["batch_size"] * run.config()["model"]["context"]
+
+
 @pytest.mark.slow
 def test_a_subclass_or_another_spelling_trains_the_same_weights(run_with):
     stock = run_with("stock", "budget.epochs=6")
@@ -84,21 +88,21 @@ def test_a_subclass_or_another_spelling_trains_the_same_weights(run_with):
 def test_any_net_gets_the_same_batches_and_length_and_keeps_its_own_size(run_with, cli, net, width):
     stock = run_with("stock", "budget.epochs=6")
     own = run_with("own", "budget.epochs=6", model_file=f"_target_: own_nets.{net}")
-    for key in ("batch_size", "steps"):
-        assert own.meta()["training"][key] == stock.meta()["training"][key]
+    assert tokens_per_step(own) == tokens_per_step(stock)
+    assert own.meta()["training"]["steps"] == stock.meta()["training"]["steps"]
     assert own.config()["model"]["width"] == width
     notes = cli("compare", "own", "stock", "--json").json()["notes"]
     assert any("model.width" in note for note in notes)
 
 
-def test_a_time_budget_gives_a_net_with_no_presets_the_same_batch_size(run_with, monkeypatch):
+def test_a_time_budget_gives_a_net_with_no_presets_as_many_tokens_a_step(run_with, monkeypatch):
     monkeypatch.setattr(speed, "seconds_per_step", lambda *args: [0.01] * len(args[3]))
     timed = ["budget.minutes=1", "trainer.max_steps=2"]
     stock, own = (
         run_with("stock", *timed),
         run_with("own", *timed, model_file="_target_: own_nets.Bigram"),
     )
-    assert own.config()["batch_size"] == stock.config()["batch_size"] == 16
+    assert tokens_per_step(own) == tokens_per_step(stock) == 1024
 
 
 def test_a_subclass_keeps_a_size_that_it_passes_on_and_hears_of_one_that_it_loses(run_with, cli):

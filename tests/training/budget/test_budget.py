@@ -290,7 +290,7 @@ def test_a_net_that_harms_a_timed_mixture_is_left_out(timed, machine, monkeypatc
     monkeypatch.setattr(mixture, "_LEAST_TOKENS_TO_JUDGE_A_NET", 0)
     untrained = ["lr_scale=1e-9", "data.split=[0.99,0.01]"]
     said = timed(*TINY_MIXTURE, *untrained, "budget.minutes=0.3", "out=run").err
-    assert "Leaving out 1-lstm" in said
+    assert "Leaving out 1-transformer" in said
     assert "cannot hold" not in said
     assert "The first net" not in said
     losses = [Run(each).summary()["validation"]["loss"] for each in ("run", "run/members/0-ngram")]

@@ -29,7 +29,7 @@ def retuned(monkeypatch):
     for name, old, new in [
         ("optimizer/muon", "\nlr: 0.02", "\nlr: 3e-2"),
         ("optimizer/muon", "weight_decay: 0.05", "weight_decay: 0.07"),
-        ("train", "batch_size: 32", "batch_size: 48"),
+        ("train", "batch_size: auto", "batch_size: 48"),
         ("model/transformer", "width: 96", "width: 120"),
     ]:
         path = Path("retuned", f"{name}.yaml")
@@ -47,7 +47,8 @@ def test_a_retuned_default_is_still_a_default(cli, retuned, gpt2_folder):
     assert (config["optimizer"]["lr"], config["optimizer"]["weight_decay"]) == (1e-5, 0.01)
     assert config["batch_size"] == 8
     assert cli("train", *DATA, "budget.epochs=5", "out=b").code == 0
-    assert (Run("b").config()["batch_size"], Run("b").config()["model"]["width"]) == (16, 64)
+    assert Run("b").config()["model"]["width"] == 64
+    assert "batch_size" in Run("b").meta()["chosen"]
     assert parts()[0].optimizer_settings.lr == 0.03
 
 
@@ -58,7 +59,7 @@ def test_a_value_from_a_users_file_is_kept_and_so_is_a_typed_default(cli):
     assert cli("train", *DATA, *own, "out=run").code == 0
     model = Run("run").config()["model"]
     assert (model["width"], model["dropout"]) == (12, 0)
-    assert model["embedding_dropout"] == Run("run").meta()["chosen"]["model.embedding_dropout"] > 0
+    assert model["input_dropout"] == Run("run").meta()["chosen"]["model.input_dropout"] > 0
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,9 @@ def test_a_value_from_a_users_file_is_kept_and_so_is_a_typed_default(cli):
 def test_a_constructor_has_the_defaults_of_its_yaml_file(name, constructor):
     """A class that is built from Python, or from an export, cannot read that file."""
     parameters = schema.parameters_of(constructor)
-    for key, value in defaults.defaults_in(f"model/{name}").items():
+    # Programs and saved runs rely on these, so only the YAML file's may be retuned.
+    released = {"context": 64, "word_rows": 0} if name == "transformer" else {}
+    for key, value in (defaults.defaults_in(f"model/{name}") | released).items():
         if key not in ("_target_", "head", "net"):
             assert parameters[key].default == value, key
 

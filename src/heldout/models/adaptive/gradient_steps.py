@@ -1,5 +1,6 @@
 """Dynamic evaluation (Krause et al., 2018): a net takes a gradient step on what it has scored."""
 
+from array import array
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from heldout.models.adaptive import neural_cache
+from heldout.models.adaptive.context_mixing.token_tree import TokenTree
+from heldout.models.adaptive.outputs import STEP_TOKENS, MemberOutputs
 from heldout.models.devices import cuda_hidden
 from heldout.models.gate import ExpertOutputs, Floats
 from heldout.models.precision import exact_float32
@@ -20,32 +23,31 @@ from heldout.scoring.scorer import require_no_nan, span_arrays
 from heldout.scoring.windows import Spans, plan_spans
 from heldout.support.terminal import ProgressMeter
 
-STEP_TOKENS = 128  # tokens scored between gradient steps
 _SMALL_VOCAB_SIZE = 512
 # This is measured. Most of it is torch._dynamo, which building a torch optimizer imports.
 _FIXED_BYTES = 120_000_000
 # The learning rates are relative to each tensor's root mean square.
 _LEARNING_RATE, _EMBEDDING_LEARNING_RATE = 0.005, 0.02
 
-# The net's log-probabilities and gate features [tokens, 1 + features], and the neural cache's.
-AdaptedOutputs = tuple[LogProbs, ExpertOutputs]
 
-
-def with_empty_cache(net_outputs: LogProbs) -> AdaptedOutputs:
+def with_empty_cache(net_outputs: LogProbs) -> MemberOutputs:
     """Return the net's outputs with an empty neural cache, as for a text too short for a step."""
-    return net_outputs, _cache_outputs(
-        np.full((len(net_outputs), neural_cache.COLUMNS), np.nan, np.float32)
-    )
+    columns = np.full((len(net_outputs), neural_cache.COLUMNS), np.nan, np.float32)
+    return MemberOutputs(net_outputs, _cache_outputs(columns))
 
 
 def score_with_gradient_steps(
-    saved: Network, tokens: Ids, start_id: int, window: int, stride: int
-) -> AdaptedOutputs:
-    """Score `tokens` with a copy of the network that trains on each chunk after scoring it."""
+    saved: Network, tokens: Ids, start_id: int, window: int, stride: int, tree: TokenTree | None
+) -> tuple[MemberOutputs, Network]:
+    """Score `tokens` with a copy of the network that trains on each chunk after scoring it.
+
+    Return that copy too. With a `tree`, the outputs include the log-odds of its decisions.
+    """
     spans, done = plan_spans([len(tokens)], window, stride), 0
     # Keeping a small array from every step instead would fragment the heap, by 1 kB per token.
     net_outputs = np.full((len(tokens), 1 + CONFIDENCE_FEATURES), np.nan, np.float32)
     cache_columns = np.full((len(tokens), neural_cache.COLUMNS), np.nan, np.float32)
+    decision_logits = array("f")
     cache = neural_cache.NeuralCache(saved.net.width, saved.head.bias.device)
     with (
         exact_float32(saved.head.bias.device),
@@ -67,11 +69,17 @@ def score_with_gradient_steps(
             net_outputs[rows] = torch.cat([log_probs.detach()[:, None], features], 1).cpu().numpy()
             if not network.net.gives_logits:  # logits are too wide to cache
                 cache_columns[rows] = cache.score_and_store(hidden, targets).cpu().numpy()
+            if tree:
+                with torch.no_grad():
+                    distributions = network.head.distribution(hidden, copying).cpu().numpy()
+                logits = tree.logits(distributions, tree.decisions(tokens[rows]))
+                decision_logits.frombytes(logits.tobytes())
             (log_probs.sum() / -STEP_TOKENS).backward()
             optimizer.step()
             optimizer.zero_grad()
             meter.advance(len(targets))
-    return require_no_nan(net_outputs), _cache_outputs(cache_columns)
+    outputs = require_no_nan(net_outputs), _cache_outputs(cache_columns)
+    return MemberOutputs(*outputs, np.array(decision_logits)), network
 
 
 def bytes_needed(network: Network, window: int, stride: int) -> int:

@@ -1,5 +1,8 @@
 """The n-gram cache: experts that predict from counts in the text so far. It needs only NumPy."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,44 +19,68 @@ _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 def expert_outputs(tokens: Ids) -> ExpertOutputs:
     """Return each expert's outputs: a token's probability is its relative frequency so far."""
     all_probs, all_features = [], []
-    # A hash of the tokens before each position. A collision only merges two counts.
-    contexts, ids = np.zeros(len(tokens), np.uint64), tokens.astype(np.uint64) + np.uint64(1)
-    for length in range(1, max(CONTEXT_LENGTHS) + 1):
-        contexts[1:] = _extend_hash(contexts, ids)[:-1]
-        if length in CONTEXT_LENGTHS:
-            probs, features = _ngram_expert(contexts, ids)
-            all_probs.append(probs)
-            all_features += features
+    for contexts in _context_hashes(tokens):
+        probs, features = _ngram_expert(contexts, tokens, np.arange(len(tokens)))
+        all_probs.append(probs)
+        all_features += features
     all_probs += [_unigram_expert(tokens, window) for window in UNIGRAM_WINDOWS]
     return ExpertOutputs.from_cache_probs(
         *(np.stack(e, axis=1, dtype=np.float32) for e in (all_probs, all_features))
     )
 
 
-def _extend_hash(hashes: NDArray[np.uint64], ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def next_outputs(tokens: Ids, vocab_size: int) -> ExpertOutputs:
+    """Return each expert's outputs for the token that follows `tokens`."""
+    text = np.append(tokens, 0)  # the 0 stands for the unknown token, which no feature reads
+    counts, all_features = [], []
+    for contexts in _context_hashes(text):
+        same = np.flatnonzero(contexts == contexts[-1])
+        all_features += [each[-1] for each in _ngram_expert(contexts[same], text[same], same)[1]]
+        counts.append(np.bincount(text[same[:-1]], np.arange(1, len(same)), vocab_size))
+    counts += [np.bincount(tokens[-window:], minlength=vocab_size) for window in UNIGRAM_WINDOWS]
+    with np.errstate(invalid="ignore"):
+        probs = np.stack([each / each.sum() for each in counts], axis=1, dtype=np.float32)
+    outputs = ExpertOutputs.from_cache_probs(probs, np.array([all_features]))
+    return replace(outputs, prior_logits=outputs.prior_logits[:1])
+
+
+def _context_hashes(tokens: Ids) -> Iterator[NDArray[np.uint64]]:
+    """Yield a hash of the tokens before each position, for each length of context.
+
+    A collision only merges two counts.
+    """
+    contexts = np.zeros(len(tokens), np.uint64)
+    for length in range(1, max(CONTEXT_LENGTHS) + 1):
+        contexts = np.append(np.uint64(0), _extend_hash(contexts, tokens)[:-1])
+        if length in CONTEXT_LENGTHS:
+            yield contexts
+
+
+def _extend_hash(hashes: NDArray[np.uint64], tokens: Ids) -> NDArray[np.uint64]:
+    ids = tokens.astype(np.uint64) + np.uint64(1)
     return (hashes ^ (hashes >> np.uint64(29)) ^ ids) * _HASH_MULTIPLIER
 
 
 def _ngram_expert(
-    contexts: NDArray[np.uint64], ids: NDArray[np.uint64]
+    contexts: NDArray[np.uint64], tokens: Ids, positions: Ids
 ) -> tuple[Floats, list[Floats]]:
     """Return each token's probability after its hashed context, and five gate features.
 
     The n-th occurrence of a context counts n times, which favours the latest.
     """
-    same_context, same_pair = _Groups(contexts), _Groups(_extend_hash(contexts, ids))
-    ones, positions = np.ones(len(ids), np.int64), np.arange(len(ids))
-    count = same_context.earlier_sum(ones)
+    same_context, same_pair = _Groups(contexts), _Groups(_extend_hash(contexts, tokens))
+    count = same_context.earlier_sum(np.ones(len(tokens), np.int64))
     hits = same_pair.earlier_sum(count + 1)
     with np.errstate(invalid="ignore"):
         probs = hits / (count * (count + 1) / 2)
     seen, last = count > 0, same_context.previous()
     distinct_followers = same_context.earlier_sum((hits == 0).astype(np.int64))
+    distance = positions - positions[last] + ~seen
     features = [
         seen,
         np.log1p(count) / 3,
         np.log1p(distinct_followers) / 2,
-        np.where(seen, 1 - np.log(positions - last + ~seen) / 10, 0),  # how recent the context is
+        np.where(seen, 1 - np.log(distance) / 10, 0),  # how recent the context is
         np.where(seen, np.nan_to_num(probs[last]), 0),  # this expert's success last time
     ]
     return probs, [each.astype(np.float32) for each in features]

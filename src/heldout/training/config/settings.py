@@ -121,6 +121,7 @@ class Settings:
     lr_scale: float = 1.0
     continuing: bool = False
     choices_from: str | None = None
+    context_mixing: bool | Literal["auto"] = False
     callbacks: dict[str, Any] | None = None
     logger: dict[str, Any] | None = None  # each logger's settings, by its name
     invocation: Invocation = Invocation()

@@ -74,6 +74,8 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
         leakage.record_mixture(result, runs)
         leakage.warn_if_trained_on(result, text, "the validation text")
         result.write_model(model.description(), model.weights())
+        if counted := [run for run in runs if run.has_context_model]:
+            result.write_context_model(counted[0].context_model(bytes))
         scores = make_scores(model, text, tokens, log_probs, model.window, model.stride)
         run_folder.write_single_metrics_row(result, result.write_scores("validation", scores))
         run_folder.finish(result, model, defaults_in("train")["sample_tokens"], seed=0)

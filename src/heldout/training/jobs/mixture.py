@@ -202,7 +202,8 @@ class MixtureJob(Job):
             self._load_member(member)
             return
         own = {"model": {"_target_": NGRAM_PATH, **arguments}, "out": str(member.folder)}
-        settings = self.settings.with_values(own | {"sample_tokens": 0, "init_from": None})
+        own |= {"sample_tokens": 0, "init_from": None, "context_mixing": False}
+        settings = self.settings.with_values(own)
         self._run_member(NgramJob(settings), member)
 
     def _run_member(self, job: Job, run: Run | None) -> None:

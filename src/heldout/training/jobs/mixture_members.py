@@ -110,6 +110,7 @@ class MemberSettings:
             out=None,
             resume=False,
             sample_tokens=0,
+            context_mixing=False,  # the mixture itself holds the counts
             origins=Origins(
                 typed=frozenset({*typed, *flatten(given, "model.")}),
                 is_inherited=is_older and not parent,

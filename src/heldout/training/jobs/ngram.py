@@ -29,7 +29,7 @@ class NgramJob(Job):
     def build(self, corpus: Corpus) -> None:
         if corpus.is_weighted:
             log.info("An n-gram model ignores the sources' weights, and counts each text once.")
-        tokens = _tokens_to_count(corpus, self._ngram_settings.max_tokens)
+        tokens = tokens_to_count(corpus, self._ngram_settings.max_tokens)
         # Counting is all of the work. Doing it here leaves no folder behind if it is refused.
         started = time.perf_counter()
         self._model = NgramModel.train(tokens, corpus.tokenizer, self._ngram_settings)
@@ -48,7 +48,7 @@ class NgramJob(Job):
         return TrainedModel(self._model)
 
 
-def _tokens_to_count(corpus: Corpus, max_tokens: int | None) -> Ids:
+def tokens_to_count(corpus: Corpus, max_tokens: int | None) -> Ids:
     """Return the training tokens. Under a limit, each named source gives its last ones."""
     total, spans = len(corpus.train), corpus.train_sources.values()
     if not spans or not max_tokens or max_tokens >= total:
