@@ -4,7 +4,11 @@ defaults:
   - override /data: tinyshakespeare
   - override /model: transformer
 
-batch_size: 32
+model:
+  ngram_dropout: 0.15
+optimizer:
+  embedding_weight_decay: 0.5
+batch_size: 8
 budget:
   epochs: null
   steps: 1470

@@ -24,6 +24,9 @@ class Presets:
     optimizer_for_words: Mapping[str, float] = field(default_factory=dict)
     # Regularisation for a text so short that the net reads it dozens of times.
     for_tiny_text: Mapping[str, float] = field(default_factory=dict)
+    # Once each of a mixture's nets can have this many epochs, another net gains more than longer
+    # training does.
+    epochs_in_mixture: float = 16
     # Whether `model.heads` has to divide `model.width`.
     has_attention_heads: bool = False
 
@@ -33,9 +36,9 @@ TRANSFORMER_PRESETS = Presets(
     size_keys=("model.layers", "model.width", "model.context", "batch_size"),
     sizes={
         0: (2, 64, 256, 6),
-        3: (2, 96, 256, 8),
-        7: (2, 128, 256, 8),
-        16: (3, 192, 256, 12),
+        2.5: (2, 96, 256, 8),
+        5: (2, 128, 256, 8),
+        14: (3, 192, 256, 12),
         45: (4, 192, 256, 16),
         100: (4, 256, 256, 32),
         400: (6, 384, 256, 64),
@@ -48,8 +51,25 @@ TRANSFORMER_PRESETS = Presets(
         "model.embedding_dropout",
         "model.head.dropout",
     ),
-    dropouts={3: (0.2, 0, 0, 0), 7: (0.3, 0.05, 0, 0.05), 14: (0.4, 0.1, 0, 0.1)},
-    dropouts_for_words={2: (0, 0.1, 0, 0.1), 5: (0, 0.2, 0.05, 0.15)},
+    dropouts={
+        3: (0.2, 0, 0, 0),
+        7: (0.3, 0.05, 0, 0.05),
+        12: (0.45, 0.1, 0, 0.1),
+        24: (0.6, 0.15, 0.03, 0.15),
+    },
+    dropouts_for_words={
+        2: (0, 0.1, 0, 0.1),
+        5: (0, 0.2, 0.04, 0.15),
+        12: (0, 0.3, 0.1, 0.25),
+        24: (0, 0.4, 0.15, 0.3),
+    },
+    optimizer_for_words={
+        "embedding_lr": 0.02,
+        "other_lr": 0.01,
+        "epsilon": 3e-5,
+        "embedding_weight_decay": 0.1,
+    },
+    epochs_in_mixture=5,
     for_tiny_text={"model.dropout": 0.2, "optimizer.weight_decay": 0.45},
     has_attention_heads=True,
 )

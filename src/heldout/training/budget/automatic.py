@@ -41,42 +41,49 @@ def announce(heading: str, choices: Overrides) -> None:
         log.info("%s: %s", heading, settings_text(shown))
 
 
-def for_short_text(settings: Settings, net_class: type[Net], corpus: Corpus) -> Overrides:
-    """Choose more epochs, smaller batches and more regularisation, if the text is short."""
-    tokens, length, presets = len(corpus.train), settings.length, net_class.presets
-    default_epochs = defaults_in("train")["budget"]["epochs"] or MAX_EPOCHS
-    epochs = min(MAX_EPOCHS, _SHORT_TEXT_TRAINING_TOKENS // tokens)
-    is_short, epochs_origin = epochs > default_epochs, origin_of(settings, "budget.epochs")
-    if epochs_origin is Origin.TYPED:
-        epochs = length.epochs or 0
+def without_time_budget(settings: Settings, net_class: type[Net], corpus: Corpus) -> Overrides:
+    """Choose the regularisation, and for a short text also more epochs and smaller batches."""
+    tokens, length = len(corpus.train), settings.length
+    epochs_origin = origin_of(settings, "budget.epochs")
     has_other_length = (
         length.is_from_trainer
         or length.max_time
         or origin_of(settings, "budget.steps") is Origin.TYPED
         or epochs_origin not in (Origin.DEFAULT, Origin.TYPED)
     )
-    if settings.init_from or has_other_length or not is_short or epochs <= default_epochs:
+    if settings.init_from or has_other_length or not length.epochs:
         return {}
 
-    sizes = Overrides()
-    if presets and _has_large_vocabulary(corpus):
+    default_epochs = defaults_in("train")["budget"]["epochs"] or MAX_EPOCHS
+    suited_epochs = min(MAX_EPOCHS, _SHORT_TEXT_TRAINING_TOKENS // tokens)
+    epochs, choices = length.epochs, Overrides()
+    if epochs_origin is Origin.DEFAULT:
+        epochs = max(epochs, suited_epochs)
+    if min(epochs, suited_epochs) > default_epochs:
+        choices = left_at_default(settings, {"budget.epochs": epochs})
+        choices |= _sizes_for_short_text(settings, net_class, corpus)
+
+    sized = settings.with_values(choices)
+    sequences = sized.sequences_per_batch * settings.trainer.accumulate_grad_batches
+    steps_per_epoch = max(1, tokens // (sequences * _context(sized, net_class)))
+    steps = sized.length.step_limit(steps_per_epoch) or 0
+    choices |= regularisation(settings, net_class, corpus, steps / steps_per_epoch, steps_per_epoch)
+    return choices
+
+
+def _sizes_for_short_text(settings: Settings, net_class: type[Net], corpus: Corpus) -> Overrides:
+    sizes, is_tiny = Overrides(), len(corpus.train) < _TINY_TEXT_TOKENS
+    if net_class.presets and _has_large_vocabulary(corpus):
         sizes["model.head.tied"] = True
-    if tokens < _TINY_TEXT_TOKENS:
-        sizes |= {"model.width": 64} if presets else {}
-        has_pointer = _meta_network(settings, net_class).head.pointer  # it gains from a long window
-        if not (has_pointer or settings.validation.window or settings.validation.stride):
-            sizes["model.context"] = 32
+    if is_tiny:
+        sizes |= {"model.width": 64} if net_class.presets else {}
+        if not (settings.validation.window or settings.validation.stride):
+            # A pointer has more to copy from in a longer window.
+            sizes["model.context"] = 64 if _meta_network(settings, net_class).head.pointer else 32
     sizes = _with_attention_heads(settings, net_class, _applicable(settings, net_class, sizes))
     context = _context(settings.with_values(sizes), net_class)
-    most_tokens = _SMALLEST_BATCH_TOKENS // (2 if tokens < _TINY_TEXT_TOKENS else 1)
-    sizes |= _applicable(settings, net_class, {"batch_size": _smallest_batch(context, most_tokens)})
-    steps_per_epoch = max(1, tokens // (settings.with_values(sizes).sequences_per_batch * context))
-
-    choices = left_at_default(settings, {"budget.epochs": epochs}) | sizes
-    choices |= regularisation(settings, net_class, corpus, epochs, steps_per_epoch)
-    if presets and tokens < _TINY_TEXT_TOKENS and epochs == MAX_EPOCHS:
-        choices |= _applicable(settings, net_class, dict(presets.for_tiny_text))
-    return choices
+    batch_size = _smallest_batch(context, _SMALLEST_BATCH_TOKENS // (2 if is_tiny else 1))
+    return sizes | _applicable(settings, net_class, {"batch_size": batch_size})
 
 
 def candidate_sizes(
@@ -130,10 +137,16 @@ def regularisation(
             rates = zip(presets.dropout_keys, levels[max(reached)], strict=True)
             choices |= {key: rate for key, rate in rates if rate}
         optimizer |= presets.optimizer_for_words if has_words else presets.optimizer
-        has_ngram_table = not has_words
-        is_reread = epochs >= 8 and len(corpus.train) < 10 * _TINY_TEXT_TOKENS
-        if has_ngram_table and is_reread and "ngram_dropout" not in _arguments(settings, net_class):
-            choices["model.ngram_rows"], has_ngram_table = 0, False  # it would memorise the text
+        # The hashed tables would memorise a short text. With dropout of their own, it takes a
+        # tenth of the length.
+        can_drop = "ngram_dropout" in _arguments(settings, net_class)
+        is_memorised = epochs >= 8 and len(corpus.train) < _TINY_TEXT_TOKENS * (
+            1 if can_drop else 10
+        )
+        has_ngram_table = not (has_words or is_memorised)
+        if is_memorised and not has_words:
+            choices |= {"model.ngram_rows": 0, "model.word_rows": 0}
+            choices.pop("model.ngram_dropout", None)
     if epochs >= 3:
         # Weights should decay by about the same fraction in each epoch, however few its steps.
         decays = {
@@ -142,7 +155,10 @@ def regularisation(
         }
         usual = optimizer_defaults() | optimizer
         optimizer |= {key: round(max(usual[key], decay), 2) for key, decay in decays.items()}
-    return _applicable(settings, net_class, choices | flatten(optimizer, "optimizer."))
+    choices |= flatten(optimizer, "optimizer.")
+    if presets and len(corpus.train) < _TINY_TEXT_TOKENS and epochs >= MAX_EPOCHS:
+        choices |= presets.for_tiny_text
+    return _applicable(settings, net_class, choices)
 
 
 def ngram_settings(corpus: Corpus, minutes: float | None) -> dict[str, Any]:

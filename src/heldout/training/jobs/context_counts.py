@@ -8,8 +8,8 @@ from heldout.training.jobs.ngram import tokens_to_count
 from heldout.training.signals import stopping_at_once
 
 # For each minute of a time budget: the tokens that are counted, and those on which the network that
-# reads the counts is trained. Both together take about a twentieth of that minute on two cores.
-_COUNTED_PER_MINUTE, _TRAINED_PER_MINUTE = 600_000, 60_000
+# reads the counts is trained. Together they take up to a tenth of that minute on two slow cores.
+_COUNTED_PER_MINUTE, _TRAINED_PER_MINUTE = 500_000, 35_000
 _MINUTES_WITHOUT_A_BUDGET = 2
 _LEAST_TOKENS = 1000
 
@@ -46,7 +46,7 @@ def save(run: Run, settings: Settings, corpus: Corpus) -> None:
         max(_LEAST_TOKENS, round(minutes * each))
         for each in (_COUNTED_PER_MINUTE, _TRAINED_PER_MINUTE)
     )
-    counted = min(counted, MAX_COUNTED_TOKENS)
+    counted, trained = min(counted, MAX_COUNTED_TOKENS), min(trained, MAX_COUNTED_TOKENS // 2)
     tokens = tokens_to_count(corpus, counted)[-counted:].astype("int64")
     texts = tokenizer.decode_each([[token] for token in range(tokenizer.size)])
     run.write_context_model(ContextModel.train(tokens, texts, trained).to_bytes())

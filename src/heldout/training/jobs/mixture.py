@@ -7,6 +7,7 @@ from heldout.data.corpus import Corpus
 from heldout.models.mixture import Member
 from heldout.models.neural import import_net
 from heldout.nets.base import Net
+from heldout.nets.presets import Presets
 from heldout.runs.cost import mixture_cost, record_cost
 from heldout.runs.folder import Run, model_label
 from heldout.runs.record import requested_config
@@ -22,10 +23,6 @@ from heldout.training.jobs.ngram import NgramJob
 from heldout.training.signals import stopping_at_once
 
 _MAX_NETS = 8
-# Once each net can have this many epochs, another net gains more than a longer run of one.
-_EPOCHS_FOR_EACH_NET = 16
-# A net that is added in time left over has to get this many, or it lags too far behind the others.
-_LEAST_EPOCHS_FOR_ANOTHER_NET = 8
 _LEAST_TOKENS_TO_JUDGE_A_NET = 20_000  # on less validation text, a small gain is lost in the noise
 _LEAST_GAIN = 0.0005  # nats per token; a net that adds less would only slow the mixture down
 _NGRAM_SHARE = 0.1  # of a time budget
@@ -128,7 +125,7 @@ class MixtureJob(Job):
         settings, kept = self._settings_to_plan(index)
         net_class, share = _net_class(settings), {}
         if not is_timed:
-            choices = automatic.for_short_text(settings, net_class, self._corpus)
+            choices = automatic.without_time_budget(settings, net_class, self._corpus)
         elif planned := self._plan_within_budget(index, settings):
             choices, share = planned[0], {"until": planned[1]}
         else:
@@ -150,7 +147,9 @@ class MixtureJob(Job):
         for earlier in range(index if self._members.parent_net(index) else 0):
             seconds -= planner.seconds_for_parent_text(self._settings_to_plan(earlier)[0])
         if self._members.budget_chooses_nets:
-            least_epochs = _LEAST_EPOCHS_FOR_ANOTHER_NET if index else 0
+            epochs = (_net_class(settings).presets or Presets).epochs_in_mixture
+            # With fewer epochs, a net that is added in time left over lags too far behind.
+            least_epochs = epochs / 2 if index else 0
             if index and seconds < 0.1 * allowed:
                 return None
             if not planner.is_worth_training(settings, seconds, least_epochs):
@@ -160,7 +159,7 @@ class MixtureJob(Job):
             affordable_counts = (
                 count
                 for count in range(2, _MAX_NETS - index + 1)
-                if planner.epochs_within(settings, seconds / count) >= _EPOCHS_FOR_EACH_NET
+                if planner.epochs_within(settings, seconds / count) >= epochs
             )
             nets_left = max(affordable_counts, default=1)
         choices = planner.plan(settings, seconds / nets_left, extra_scoring_passes=1)

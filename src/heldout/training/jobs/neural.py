@@ -88,8 +88,8 @@ class NeuralJob(Job):
             choices = continuing.inherited(self.settings, self.net_class, corpus, parent)
             self._choose("Based on the parent run's settings", choices)
         if not length.minutes:
-            choices = automatic.for_short_text(self.settings, self.net_class, corpus)
-            self._choose("Chosen for this short text", choices)
+            choices = automatic.without_time_budget(self.settings, self.net_class, corpus)
+            self._choose("Chosen for this text", choices)
         elif length.follows_clock:
             planner = self.make_planner(corpus, self.settings)
             closing_seconds = planner.closing_seconds(members=0)

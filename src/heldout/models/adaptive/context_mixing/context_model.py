@@ -27,7 +27,7 @@ from heldout.support import array_files
 MAX_COUNTED_TOKENS = 1 << 20
 BLOCK_TOKENS = 1 << 14  # the features of so many tokens are held at once
 _VERSION = 1
-_BATCH_SIZE, _LEARNING_RATE, _WARMUP_STEPS, _WEIGHT_DECAY = 384, 0.004, 20, 0.1
+_BATCH_SIZE, _LEARNING_RATE, _WARMUP_STEPS, _WEIGHT_DECAY = 384, 0.007, 20, 0.1
 _MAX_EPOCHS = 2
 
 
