@@ -1,5 +1,5 @@
 # @package _global_
-# Two epochs of a narrow transformer (see for_model/), in about a minute.
+# A minute or two of training. The transformer has its own width and length, in for_model/.
 batch_size: 24
 budget:
   epochs: 2

@@ -13,6 +13,7 @@ model:
   dropout: 0.1
   attention_dropout: 0.1
   ngram_rows: 8192
+  ngram_dropout: 0.3
 optimizer:
   weight_decay: 0.2
   embedding_weight_decay: 1.0

@@ -5,6 +5,7 @@ model:
   mlp_ratio: 4
   context: 512
   dropout: 0.2
+  input_dropout: 0.3
   attention_dropout: 0.2
   head:
     dropout: 0.2

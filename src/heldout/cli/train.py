@@ -16,6 +16,7 @@ from heldout.training import train as training
 from heldout.training.baselines import train_baselines
 from heldout.training.config.settings import Settings
 from heldout.training.jobs.mix_runs import mix
+from heldout.training.jobs.run_folder import SAMPLE_TOP_P
 
 
 def train(settings: Settings) -> Run | None:
@@ -71,7 +72,7 @@ def demo(settings: Settings) -> Run | None:
     )
     say(f"\nReport: {run.report}")
     printing.heading("Try next")
-    say("  " + command("generate", run.folder, "--tokens", "500"))
+    say("  " + command("generate", run.folder, "--tokens", "500", "--top-p", str(SAMPLE_TOP_P)))
     say("  " + command("compare", run.folder, run.baselines))
     say("  " + command("next", run.folder, "--prompt", "What is th"))
     say("\nTo train on your own text, put its path in the place of FILE:")

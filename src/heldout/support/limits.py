@@ -21,7 +21,7 @@ LIMITS = {
     ),
     10**7: ("model.context", "batch_size", "--batch-size", "tokenizer.vocab_size"),
     10**9: (
-        *("model.ngram_rows", "--tokens"),
+        *("model.ngram_rows", "model.word_rows", "--tokens"),
         *("budget.steps", "trainer.max_steps", "trainer.min_steps"),
     ),
     2**32 - 1: ("seed",),

@@ -21,6 +21,8 @@ from heldout.training.jobs.base import TrainedModel
 from heldout.training.parent import parent_run
 from heldout.training.signals import stopping_at_once
 
+SAMPLE_TOP_P = 0.85  # the unlikeliest tokens would put a misspelling in almost every line
+
 
 @contextmanager
 def writing(run: Run, settings: Settings, corpus: Corpus) -> Iterator[None]:
@@ -109,8 +111,7 @@ def write_single_metrics_row(run: Run, summary: Mapping[str, Any]) -> None:
 
 
 def finish(run: Run, model: LanguageModel, sample_tokens: int, seed: int) -> None:
-    run.write_samples(
-        "".join(Sampler(model, SamplingSettings(sample_tokens, seed=seed)).generate())
-    )
+    sampling = SamplingSettings(sample_tokens, top_p=SAMPLE_TOP_P, seed=seed)
+    run.write_samples("".join(Sampler(model, sampling).generate()))
     run.update_meta(status="finished")
     run.delete_scores_so_far()
