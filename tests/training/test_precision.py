@@ -42,11 +42,11 @@ def test_a_typed_precision_gets_a_warning_only_if_it_ruins_the_gradients(
 
 
 def test_auto_means_float32_for_a_pretrained_model_on_a_gpu(cli, gpt2_folder, train, monkeypatch):
-    def as_on_a_gpu(settings, net_class, _, topology, choose=hardware.choose_precision):
+    def as_on_a_gpu(settings, net_class, _, topology, choose=hardware._choose_precision):
         return choose(settings, net_class, "cuda", topology)
 
     monkeypatch.setattr(hardware, "has_bfloat16", lambda _: True)
-    monkeypatch.setattr(hardware, "choose_precision", as_on_a_gpu)
+    monkeypatch.setattr(hardware, "_choose_precision", as_on_a_gpu)
     Path("a.txt").write_text(prose(40))
     job = ["train", "data=custom", "data.path=a.txt", "trainer=cpu", "trainer.max_steps=1"]
     cli(*job, f"init_from=hf:{gpt2_folder}", "sample_tokens=1", "out=first")

@@ -25,7 +25,8 @@ class TokenEmbedding(nn.Embedding):
     single look-ups in those two tables, which would otherwise memorise the training text.
     """
 
-    # Whether each id is a letter, a digit or an apostrophe. Training sets this from the tokenizer.
+    # 1 for each id that is a letter, a digit or an apostrophe. Training sets this from the
+    # tokenizer. It is a float, because Lightning's WeightAveraging also averages buffers.
     is_in_word: Tensor
 
     def __init__(
@@ -48,7 +49,7 @@ class TokenEmbedding(nn.Embedding):
         self.ngrams, self.words = _table(ngram_rows, width), _table(word_rows, width)
         self.history = _LONGEST_WORD - 1 if word_rows else 2  # the earlier tokens that it needs
         if word_rows:
-            self.register_buffer("is_in_word", torch.zeros(vocab_size + 1, dtype=torch.bool))
+            self.register_buffer("is_in_word", torch.zeros(vocab_size + 1))
 
     def embed(self, tokens: Tensor, last_tokens: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return vectors [batch, time, width], and the `last_tokens` for the next call."""
@@ -71,7 +72,7 @@ class TokenEmbedding(nn.Embedding):
 
     def _hash_word_so_far(self, recent: Tensor) -> Tensor:
         """Hash each token together with the unbroken run of word characters just before it."""
-        earlier = (recent[..., 1:] + 1) * self.is_in_word[recent[..., 1:]].cumprod(-1)
+        earlier = (recent[..., 1:] + 1) * (self.is_in_word[recent[..., 1:]] > 0.5).cumprod(-1)
         factors = earlier.new_tensor([pow(48_271, n, _PRIME) for n in range(2, _LONGEST_WORD + 1)])
         return recent[..., 0] * 48_271 + (earlier * factors).sum(-1)
 

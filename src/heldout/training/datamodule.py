@@ -22,10 +22,11 @@ from heldout.training.batches import (
     ResumableTrainingLoader,
     TrainingLoader,
 )
-from heldout.training.config.defaults import DEFAULT_NET, defaults_in
 from heldout.training.resume import loop
 from heldout.training.validation import ScoringBatch, ScoringLoader, source_blocks
 from heldout.training.weighted_order import WeightedBatchOrder
+
+_CONTEXT_WITHOUT_TRAINER = 64
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class TextDataModule(lightning.LightningDataModule):
     `TextDataModule({"path": "my.txt"}, {"kind": "bpe", "vocab_size": 1000})`. `tokenizer` can also
     be a module's own. `batch_size` counts sequences over all ranks.
 
-    Under a Trainer, sequences are as long as the module's context. Without one, they have the
-    default context, and each pass over the training loader is the next epoch.
+    Under a Trainer, sequences are as long as the module's context. Without one, they have
+    64 tokens, and each pass over the training loader is the next epoch.
     """
 
     def __init__(
@@ -166,7 +167,7 @@ class TextDataModule(lightning.LightningDataModule):
 
     def _batch_spec(self) -> BatchSpec:
         if self.trainer is None:
-            context = defaults_in(f"model/{DEFAULT_NET}")["context"]
+            context = _CONTEXT_WITHOUT_TRAINER
             batch_tokens = self.batch_size * context
             return BatchSpec(self.tokenizer, context, False, context, context // 2, batch_tokens)
         spec: BatchSpec = self.trainer.lightning_module.batch_spec()  # type: ignore[operator]

@@ -22,14 +22,16 @@ def test_the_recorded_cost_is_that_of_a_count_by_hand(cli, trained, mixed):
     head = width * 256  # a character tokenizer falls back on bytes
     # A weight costs 2 FLOPs forward and 4 backward. Attention has two products over the context.
     block = 4 * width**2 + 2 * 3 * width**2 + 2 * context * width
+    pointer = width**2 + context * width  # its queries, and their products with the keys
     assert transformer["train_tokens"] == lstm["train_tokens"] == tokens
-    assert transformer["train_flops"] == 6 * (block + head) * tokens
+    assert transformer["train_flops"] == 6 * (block + pointer + head) * tokens
     assert (
         lstm["train_flops"] == 6 * (4 * hidden * (width + hidden) + hidden * width + head) * tokens
     )
     weights = Run(trained["transformer"]).model(lambda _, content: load(content))
+    del weights["net.embedding.is_in_word"]  # a buffer
     assert transformer["parameters"] == sum(each.size for each in weights.values())
-    assert transformer["embedding_parameters"] == 2 * head + 64 * width  # and the hashed n-grams
+    assert transformer["embedding_parameters"] == 2 * head + (64 + 32) * width  # hashed tables
 
     assert ngram["train_tokens"] == pytest.approx(0.8 * len(prose(2500)), abs=300)
     assert ngram["train_flops"] is None

@@ -32,6 +32,13 @@ class Deep(heldout.Transformer):
     def __init__(self, vocab_size, layers: int = 4, **kwargs):
         super().__init__(vocab_size, layers=layers, **kwargs)
 
+class Earlier(heldout.Transformer):
+    def __init__(
+        self, vocab_size, layers, width, heads, mlp_ratio, context, ngram_rows, dropout,
+        embedding_dropout, attention_dropout,
+    ):
+        super().__init__(vocab_size, layers, width, heads, mlp_ratio, context, ngram_rows)
+
 class Bigram(heldout.Net):
     def __init__(self, vocab_size, width: int = 8, context: int = 64):
         super().__init__()
@@ -120,3 +127,17 @@ def test_resuming_makes_no_new_choice_for_a_key_that_config_yaml_lacks(run_with,
     result = cli("train", "out=run", "resume=true", "budget.epochs=10")
     assert (result.code, "Chosen" in result.err) == (0, False)
     assert Run("run").meta()["training"]["resumes"][0]["changes"] == {"budget.epochs": [5, 10]}
+
+
+def test_a_run_of_the_default_length_is_regularised_by_its_number_of_epochs(cli, text_file):
+    Path("long.txt").write_text(text_file.read_text() * 4)
+    job = ["train", "data=custom", "data.path=long.txt", "trainer.fast_dev_run=true"]
+    assert "model.ngram_dropout=0.2" in cli(*job).err
+    for override in ("budget.epochs=1", "trainer.max_steps=900", "model.ngram_dropout=0.0"):
+        assert "ngram_dropout" not in cli(*job, override).err
+
+
+def test_a_subclass_from_before_the_word_table_trains_and_is_told_what_it_lacks(run_with, cli):
+    job = ["train", "data=custom", "data.path=short.txt", "trainer.fast_dev_run=true"]
+    result = cli(*job, "model._target_=own_nets.Earlier")
+    assert (result.code, "Earlier does not take word_rows" in result.err) == (0, True)
