@@ -55,10 +55,12 @@ def test_a_completion_learns_from_a_long_prompt(cli, trained, mixed, kind):
     assert by_python[0]["probability"] == pytest.approx(tokens[0]["probability"], abs=1e-5)
 
 
-def test_a_pretrained_model_heals_the_end_of_a_prompt_that_it_adapts_to(gpt2_folder):
-    model = heldout.load(f"hf:{gpt2_folder}").adapting()
+def test_a_pretrained_model_heals_the_end_of_a_prompt_that_it_adapts_to(cli, gpt2_folder):
     prompt = "the old cat sleeps there\n" * 30 + "the old ca"
-    assert model.generate(prompt, tokens=12, temperature=0).startswith("t sleeps")
+    flags = ["--adapt", "--tokens", "12", "--temperature", "0", "--json"]
+    result = cli("generate", f"hf:{gpt2_folder}", "--prompt", prompt, *flags)
+    assert result.rows()[0]["text"].startswith("t sleeps")
+    assert "too short" not in result.err
 
 
 def test_a_mixture_saves_counts_unless_it_is_told_not_to_or_has_words(cli):
@@ -72,6 +74,9 @@ def test_a_mixture_saves_counts_unless_it_is_told_not_to_or_has_words(cli):
         assert cli(*job, "trainer.max_steps=1", override, f"out={name}").code == 0
         assert Run(name).has_context_model == has_counts
     assert cli(*job, "tokenizer=word", "context_mixing=true").refused("needs tokenizer=char")
+
+    assert cli("train", "out=b", "resume=true", "context_mixing=true").code == 0
+    assert "context mixing" in cli("eval", "b", "--adapt").out
 
     counts = Path("a/context_model.safetensors")
     counts.write_bytes(counts.read_bytes()[:-8])

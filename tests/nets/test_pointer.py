@@ -9,6 +9,7 @@ from support import shaken, tokenizer_for
 
 from heldout import LSTM, HeldoutError, Network, Transformer
 from heldout.models.neural import NeuralModel
+from heldout.nets.pointer import Pointer
 
 TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(18)), "word")
 TOKENS = torch.randint(TOKENIZER.size, (2, 12), generator=torch.Generator().manual_seed(1))
@@ -79,3 +80,9 @@ def test_a_recurrent_net_has_no_pointer():
     assert Network(Transformer, 9, {"pointer": "auto"}).description()["head"]["pointer"] is True
     with pytest.raises(HeldoutError, match="LSTM is recurrent"):
         Network(LSTM, 9, {"pointer": True})
+
+
+def test_a_pointer_runs_in_half_precision_without_autocast():
+    pointer = Pointer(8).to(torch.bfloat16)
+    copying = pointer(torch.randn(2, 5, 8).bfloat16(), torch.arange(10).view(2, 5))
+    torch.testing.assert_close(copying.weights.sum(-1), torch.ones(2, 5))

@@ -28,8 +28,8 @@ class TrailingSpace:
     def __init__(self, model: LanguageModel, window: Window, stride: int | None) -> None:
         require(
             not isinstance(model, AdaptiveModel),
-            "--trailing-space needs whole next-token distributions, which --adapt does not "
-            "compute. Leave one of them out.",
+            "--trailing-space needs the whole distribution after every word, and scoring with "
+            "--adapt computes only each token's own probability. Leave one of them out.",
         )
         self._model, self._window, self._stride = model, window, stride
         texts, end_ids = vocabulary_texts(model), list(model.tokenizer.end_ids)

@@ -78,7 +78,7 @@ def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
 
 class _GenerationState(NamedTuple):
     tokens: torch.Tensor  # the window so far, [1, time]
-    hidden: torch.Tensor  # for a head with a pointer, the net's output at each of those tokens
+    hidden: torch.Tensor | None  # only for a pointer: the net's output at each of those tokens
     net: Any  # the net's own state, such as a KV cache
 
 
@@ -222,7 +222,8 @@ class NeuralModel:
                     hidden = torch.cat([state.hidden, hidden], 1)
             copying = network.copying(hidden, window, first=hidden.shape[1] - 1)
             log_probs = network.head.distribution(hidden[:, -1], copying)[0]
-        return log_probs.cpu().numpy(), _GenerationState(window, hidden, net_state)
+        kept = hidden if network.head.pointer else None
+        return log_probs.cpu().numpy(), _GenerationState(window, kept, net_state)
 
     @cached_property
     def _rereads_window(self) -> bool:

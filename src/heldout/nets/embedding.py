@@ -73,8 +73,9 @@ class TokenEmbedding(nn.Embedding):
     def _hash_word_so_far(self, recent: Tensor) -> Tensor:
         """Hash each token together with the unbroken run of word characters just before it."""
         earlier = (recent[..., 1:] + 1) * (self.is_in_word[recent[..., 1:]] > 0.5).cumprod(-1)
-        factors = earlier.new_tensor([pow(48_271, n, _PRIME) for n in range(2, _LONGEST_WORD + 1)])
-        return recent[..., 0] * 48_271 + (earlier * factors).sum(-1)
+        # The factors are Python's integers, since a tensor of them would be copied to the GPU.
+        columns = enumerate(earlier.unbind(-1), 2)
+        return sum((each * pow(48_271, n, _PRIME) for n, each in columns), recent[..., 0] * 48_271)
 
     def _look_up(self, table: nn.Embedding, hashes: Tensor) -> Tensor:
         vectors: Tensor = table(hashes % _PRIME % table.num_embeddings)

@@ -70,6 +70,6 @@ class Pointer(nn.Module):
         distance = positions[first:, None] - positions  # [queries, keys]
         bias = -self.recency * (distance.abs() + _RECENCY_OFFSET).log()
         bias = torch.where(positions == 0, self.sentinel_bias, bias)
-        bias = bias.masked_fill(distance < 0, -torch.inf)
+        bias = bias.masked_fill(distance < 0, -torch.inf).to(queries.dtype)
         scores = torch.baddbmm(bias, queries, keys.mT, alpha=_SCORE_SCALE / width)
         return Copying(scores.softmax(-1, torch.float32), tokens[:, None].expand_as(scores))

@@ -22,7 +22,7 @@ _INCIDENTAL = {
     *(f"trainer.{key}" for key in ("default_root_dir", "num_sanity_val_steps", "deterministic")),
     *(f"trainer.{key}" for key in ("fast_dev_run", "inference_mode", "limit_test_batches")),
     "trainer.barebones",
-    "context_mixing",  # it changes only results with --adapt, whose protocol names it
+    "context_mixing",  # --adapt's protocol names it, and the cost shows any steps that it displaced
     "choices_from",  # the choices themselves are among the settings
     *("budget.ends", "budget.by_steps"),  # the steps that budget.minutes came to this time
 }

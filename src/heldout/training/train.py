@@ -37,8 +37,11 @@ def train(settings: Settings) -> Run | None:
     require(settings.out or not settings.resume, "resume=true needs out=DIR, the run to continue.")
     resumed = _check_folder(settings) if saves else None
     if resumed and resumed.finished:
-        require_same_job(resumed, settings.to_config(), load_corpus(settings))
+        corpus = load_corpus(settings)
+        require_same_job(resumed, settings.to_config(), corpus)
         log.info("%s is already finished.", resumed.folder)
+        if is_first_rank and "context_mixing" in settings.origins.typed:
+            context_counts.add_to_finished_run(resumed, settings, corpus)
         return resumed if is_first_rank else None
 
     with _job_for(settings) as job:  # wrong settings are refused here, before any work

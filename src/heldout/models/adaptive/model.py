@@ -82,7 +82,8 @@ class AdaptiveModel:
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         """The tokens of the first call are the prompt, from which the model learns."""
         if state is None and len(tokens) <= 1 + STEP_TOKENS:
-            log.info("A prompt of up to %d tokens is too short to adapt to.", STEP_TOKENS)
+            if len(tokens) > 1:  # more than the start token, with which callers probe a model
+                log.info("A prompt of up to %d tokens is too short to adapt to.", STEP_TOKENS)
             state = IncrementalPredictor(self.saved)
         elif state is None:
             if not (self._learned and self._learned.prompt == list(tokens)):

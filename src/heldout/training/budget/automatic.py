@@ -25,7 +25,7 @@ from heldout.training.config.settings import Overrides, Settings
 
 MAX_EPOCHS = 40  # more epochs gain a single net next to nothing
 _LARGE_VOCABULARY = 512
-_TINY_TEXT_TOKENS = 40_000
+_TINY_TEXT_TOKENS, _MEMORISED_TEXT_TOKENS = 40_000, 400_000
 # On a short text, a run with the default budget trains on about this many tokens.
 _SHORT_TEXT_TRAINING_TOKENS = 1_200_000
 # The smallest batch has this many sequences, or fewer if those would exceed this many tokens.
@@ -137,12 +137,10 @@ def regularisation(
             rates = zip(presets.dropout_keys, levels[max(reached)], strict=True)
             choices |= {key: rate for key, rate in rates if rate}
         optimizer |= presets.optimizer_for_words if has_words else presets.optimizer
-        # The hashed tables would memorise a short text. With dropout of their own, it takes a
-        # tenth of the length.
+        # In many epochs, the hashed tables memorise a short text. Their own dropout delays that.
         can_drop = "ngram_dropout" in _arguments(settings, net_class)
-        is_memorised = epochs >= 8 and len(corpus.train) < _TINY_TEXT_TOKENS * (
-            1 if can_drop else 10
-        )
+        least_tokens = _TINY_TEXT_TOKENS if can_drop else _MEMORISED_TEXT_TOKENS
+        is_memorised = epochs >= 8 and len(corpus.train) < least_tokens
         has_ngram_table = not (has_words or is_memorised)
         if is_memorised and not has_words:
             choices |= {"model.ngram_rows": 0, "model.word_rows": 0}

@@ -12,6 +12,7 @@ from heldout.training.signals import stopping_at_once
 _COUNTED_PER_MINUTE, _TRAINED_PER_MINUTE = 500_000, 35_000
 _MINUTES_WITHOUT_A_BUDGET = 2
 _LEAST_TOKENS = 1000
+BUDGET_SHARE = 0.08  # a single net is planned before the counting, and leaves it this share
 
 
 def is_wanted(settings: Settings, corpus: Corpus) -> bool:
@@ -31,6 +32,12 @@ def is_wanted(settings: Settings, corpus: Corpus) -> bool:
         f"vocabulary of {tokenizer.size:,} and {len(corpus.train):,} tokens. Leave it out.",
     )
     return is_possible
+
+
+def add_to_finished_run(run: Run, settings: Settings, corpus: Corpus) -> None:
+    if not run.has_context_model and is_wanted(settings, corpus):
+        with run.locked():
+            save(run, settings, corpus)
 
 
 @stopping_at_once()

@@ -38,7 +38,7 @@ from heldout.training.datamodule import TextDataModule
 from heldout.training.distributed.process_group import ProcessGroup
 from heldout.training.hardware import choose_hardware
 from heldout.training.initialization import initialize_weights
-from heldout.training.jobs import continuation
+from heldout.training.jobs import context_counts, continuation
 from heldout.training.jobs.base import Job, TrainedModel
 from heldout.training.module import LanguageModule
 from heldout.training.optim import schedules
@@ -95,7 +95,10 @@ class NeuralJob(Job):
             closing_seconds = planner.closing_seconds(members=0)
             if not length.planned_ends:  # a resumed run has its plan already
                 planner.warn_if_too_short([self.settings], closing_seconds)
-                choices = planner.plan(self.settings, planner.seconds_left() - closing_seconds)
+                seconds = planner.seconds_left() - closing_seconds
+                if context_counts.is_wanted(self.settings, corpus):
+                    seconds -= context_counts.BUDGET_SHARE * planner.time_budget.allowed_seconds
+                choices = planner.plan(self.settings, seconds)
                 self._choose(f"Chosen for {length.minutes:g} minutes", choices)
                 self.hardware = self.hardware.with_precision_for(self.settings, self.net_class)
             self.deadline = planner.deadline(self.settings, closing_seconds)

@@ -47,8 +47,8 @@ class ContextModel:
         tree = TokenTree.build(texts, np.bincount(tokens, minlength=len(texts)))
         contexts = context_hashes(np.append(tokens[0], tokens[:-1]), texts)
         first = max(len(tokens) - training_tokens, len(tokens) // 8)
-        starts = [*range(first, len(tokens), BLOCK_TOKENS)]
-        starts *= min(_MAX_EPOCHS, round(training_tokens / (len(tokens) - first)))
+        epochs = min(_MAX_EPOCHS, round(training_tokens / (len(tokens) - first)))
+        starts = [*range(first, len(tokens), BLOCK_TOKENS)] * epochs
         with learning_on_cpu():
             tables = count_contexts(contexts[:, :first], tokens[:first], tree)
             model = ContextModel(texts, tree, tables, CountNet(len(contexts), len(texts)))
@@ -66,11 +66,12 @@ class ContextModel:
             nodes, targets = torch.tensor(decisions.nodes), torch.tensor(decisions.goes_right)
             for rows in torch.randperm(len(nodes)).split(_BATCH_SIZE):
                 scale = min((step + 1) / _WARMUP_STEPS, 1 - step / steps)
-                optimizer.param_groups[0]["lr"], step = _LEARNING_RATE * scale, step + 1
+                optimizer.param_groups[0]["lr"] = _LEARNING_RATE * scale
                 logits, _ = self.net(features.index_select(0, rows), nodes[rows])
                 F.binary_cross_entropy_with_logits(logits, targets[rows].float()).backward()
                 optimizer.step()
                 optimizer.zero_grad()
+                step += 1
 
     def features(self, contexts: Hashes, before: Ids, decisions: Decisions) -> Tensor:
         """Return the net's input for a block of `decisions`, which follows the tokens `before`.

@@ -50,7 +50,8 @@ class ContextMixer:
             optimizer = torch.optim.Adam(groups, betas=(0.0, 0.999), fused=True)  # RMSprop
             for start in range(0, len(tokens), BLOCK_TOKENS):
                 decisions = saved.tree.decisions(tokens[start : start + BLOCK_TOKENS])
-                rows, done = slice(done, done + len(decisions.nodes)), done + len(decisions.nodes)
+                rows = slice(done, done + len(decisions.nodes))
+                done = rows.stop
                 features = saved.features(contexts, tokens[:start], decisions)
                 of_nets = _as_columns([each[rows] for each in net_logits], len(features))
                 results.append(self._read_block(features, of_nets, decisions, optimizer))
