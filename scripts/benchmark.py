@@ -24,16 +24,18 @@ ON_CPU = ["shakespeare-sprint", "shakespeare-cpu", "shakespeare-lstm"]
 ON_CPU += ["wikitext2-sprint", "wikitext2-cpu"]
 TRAINING = {name: f"train experiment={name} trainer=cpu" for name in ON_CPU} | {
     "demo": "demo trainer=cpu",
-    "shakespeare-mixture": "train model=mixture budget.minutes=1.8 trainer=cpu",
-    "wikitext2-mixture": "train data=wikitext-2 model=mixture budget.minutes=25 trainer=cpu",
+    "shakespeare-transformer": "train budget.minutes=2 trainer=cpu",
+    "shakespeare-mixture": "train model=mixture budget.minutes=3 trainer=cpu",
+    "ptb-mixture": "train data=ptb model=mixture budget.minutes=8 trainer=cpu",
+    "wikitext2-mixture": "train data=wikitext-2 model=mixture budget.minutes=12 trainer=cpu",
     "kneser-ney": "train data=wikitext-2 model=ngram model.order=5",
     "shakespeare-gpu": "train experiment=shakespeare-gpu trainer=gpu",
     "wikitext2-gpu": "train experiment=wikitext2-gpu trainer=gpu",
     "wikitext2-gpu-lstm": "train experiment=wikitext2-gpu model=lstm trainer=gpu",
 }
 GROUPS = {
-    "cpu": ["help", "kneser-ney", "distilgpt2", "demo", *ON_CPU],
-    "mixtures": ["shakespeare-mixture", "wikitext2-mixture"],
+    "cpu": ["help", "kneser-ney", "distilgpt2", "demo", "shakespeare-transformer", *ON_CPU],
+    "mixtures": ["shakespeare-mixture", "ptb-mixture", "wikitext2-mixture"],
     "scoring": ["score-ngram", "score-distilgpt2"],
     "gpu": [name for name in TRAINING if "gpu" in name],
     "data": ["data-10", "data-100", "data-1000"],  # megabytes

@@ -31,7 +31,7 @@ _VALIDATION_SHARE = 0.03  # the fraction of the time for validations before the 
 # The whole of a long validation text is scored once, at the end. Before that a sample will do.
 _LONG_VALIDATION_TOKENS, _VALIDATION_SAMPLE_TOKENS = 500_000, 200_000
 _MIN_STEPS = 5
-_TIMING_SHARE = 0.004  # the fraction of the time for timing one size in one precision
+_TIMING_SHARE = 0.008  # the fraction of the time for timing one size in one precision
 # bfloat16 is taken if its steps need at most the first fraction of float32's time. Below the
 # second, larger nets are not timed in float32 at all, since they gain more from bfloat16.
 _BFLOAT16_PAYS, _BFLOAT16_WINS = 0.95, 0.8
