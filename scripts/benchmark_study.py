@@ -1,6 +1,7 @@
 """Checks `heldout study` on changes whose true effect is known, for docs/benchmarks.md.
 
-Run it with .venv/bin/python. Only `overhead` needs an idle machine.
+Run it with .venv/bin/python.
+Only `overhead` and the `equal_time` studies need an idle machine.
 """
 
 import argparse
@@ -16,13 +17,15 @@ from heldout.data import named
 from heldout.runs.folder import Run
 
 SPRINT = ["experiment=shakespeare-sprint", "trainer=cpu"]
+PLAIN = ["model.context=64", "model.word_rows=0", "model.head.pointer=false"]
+HALF_A_MINUTE = ["budget.minutes=0.5", "trainer=cpu", "sample_tokens=0"]
 # The ablations of docs/benchmarks.md: each baseline, and the changes that take something from it.
 ABLATIONS = {
     "A": (
         SPRINT,
         ["model.ngram_rows=0", "optimizer.embedding_lr=0.002", "optimizer.decay_share=0.1"],
     ),
-    "B": (["trainer=cpu", "batch_size=16", "trainer.max_steps=600"], ["optimizer=adamw"]),
+    "B": ([*PLAIN, "trainer=cpu", "batch_size=16", "trainer.max_steps=600"], ["optimizer=adamw"]),
     "C": (
         ["experiment=wikitext2-sprint", "trainer=cpu", "trainer.max_steps=200"],
         ["optimizer.epsilon=1e-10", "model.head.tied=false"],
@@ -51,11 +54,16 @@ class FasterAdamW(torch.optim.AdamW):
         return loss
 
 
-def small_job(folder: Path) -> list[str]:
-    """Return a job of about a second, on the first 200 kB of TinyShakespeare's training text."""
+def short_text(folder: Path) -> list[str]:
+    """Return the overrides for the first 200 kB of TinyShakespeare's training text."""
     path = folder / "text.txt"
     path.write_bytes(named.read_split("tinyshakespeare", "train")[:200_000])
-    return [*SPRINT, "data=custom", f"data.path={path}", "batch_size=24", "sample_tokens=0"]
+    return ["data=custom", f"data.path={path}"]
+
+
+def small_job(folder: Path) -> list[str]:
+    """Return a job of about a second."""
+    return [*SPRINT, *short_text(folder), "batch_size=24", "sample_tokens=0"]
 
 
 def show(label: str, summary: dict) -> None:
@@ -80,6 +88,7 @@ def learning_rate(folder: Path) -> None:
     (folder / "optimizer").mkdir(exist_ok=True)
     (folder / "optimizer/plain.yaml").write_text("_target_: torch.optim.AdamW\nlr: 0.01\n")
     job = ["trainer=cpu", "optimizer=plain", "model.width=48", "model.layers=1", "budget.steps=100"]
+    job += PLAIN
     for tune in ("none", "lr_scale"):
         summary = heldout.study(
             *(*job, f"out={folder}/learning-rate"),
@@ -100,6 +109,24 @@ def ablations(folder: Path) -> None:
         show(name, heldout.study(*job, f"out={folder}/ablations-{name}", change=changes))
 
 
+def equal_time_characters(folder: Path) -> None:
+    changes = ["model=lstm", "model.head.pointer=false", "model.word_rows=0"]
+    out = f"out={folder}/characters"
+    show("characters", heldout.study(*HALF_A_MINUTE, out, change=changes, tune="none"))
+
+
+def equal_time_bpe(folder: Path) -> None:
+    job = [*HALF_A_MINUTE, "tokenizer=bpe", f"out={folder}/bpe"]
+    show("BPE", heldout.study(*job, change="model=lstm", tune="none"))
+
+
+def equal_time_words(folder: Path) -> None:
+    """The text is short, so that the net reads it several times and can overfit."""
+    job = [*HALF_A_MINUTE, *short_text(folder), "tokenizer=word", f"out={folder}/words"]
+    penalties = "optimizer.activation_penalty=0.05 optimizer.temporal_penalty=0.05"
+    show("words", heldout.study(*job, change=["optimizer.average=0.98", penalties], tune="none"))
+
+
 def overhead(folder: Path) -> None:
     """Time studies of one-step jobs. All that a further job adds then counts as overhead."""
     job, seconds = [*small_job(folder), "budget.steps=1"], []
@@ -112,7 +139,9 @@ def overhead(folder: Path) -> None:
 
 
 def main() -> None:
-    benchmarks = {each.__name__: each for each in (null, learning_rate, gain, ablations, overhead)}
+    equal_time = equal_time_characters, equal_time_bpe, equal_time_words
+    known = null, learning_rate, gain, ablations, overhead, *equal_time
+    benchmarks = {each.__name__: each for each in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=benchmarks)
     parser.add_argument("--keep", type=Path, help="a folder for the studies, which then resume")
