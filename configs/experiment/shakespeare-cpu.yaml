@@ -5,10 +5,9 @@ defaults:
   - override /model: transformer
 
 model:
-  ngram_dropout: 0.15
-optimizer:
-  embedding_weight_decay: 0.5
-batch_size: 8
+  width: 64
+  heads: 2
+batch_size: 6
 budget:
   epochs: null
-  steps: 1470
+  steps: 1500
