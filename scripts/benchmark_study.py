@@ -1,7 +1,7 @@
 """Checks `heldout study` on changes whose true effect is known, for docs/benchmarks.md.
 
 Run it with .venv/bin/python.
-Only `overhead` and the `equal_time` studies need an idle machine.
+Only `overhead` and `against_lstm` need an idle machine.
 """
 
 import argparse
@@ -18,7 +18,6 @@ from heldout.runs.folder import Run
 
 SPRINT = ["experiment=shakespeare-sprint", "trainer=cpu"]
 PLAIN = ["model.context=64", "model.word_rows=0", "model.head.pointer=false"]
-HALF_A_MINUTE = ["budget.minutes=0.5", "trainer=cpu", "sample_tokens=0"]
 # The ablations of docs/benchmarks.md: each baseline, and the changes that take something from it.
 ABLATIONS = {
     "A": (
@@ -109,20 +108,24 @@ def ablations(folder: Path) -> None:
         show(name, heldout.study(*job, f"out={folder}/ablations-{name}", change=changes))
 
 
-def equal_time_characters(folder: Path) -> None:
-    changes = ["model=lstm", "model.head.pointer=false", "model.word_rows=0"]
-    out = f"out={folder}/characters"
-    show("characters", heldout.study(*HALF_A_MINUTE, out, change=changes, tune="none"))
+def against_lstm(folder: Path) -> None:
+    for tokenizer in ("char", "bpe"):
+        job = ["budget.minutes=0.5", "trainer=cpu", f"tokenizer={tokenizer}", "sample_tokens=0"]
+        out = f"out={folder}/lstm-{tokenizer}"
+        show(tokenizer, heldout.study(*job, out, change="model=lstm", tune="none"))
 
 
-def equal_time_bpe(folder: Path) -> None:
-    job = [*HALF_A_MINUTE, "tokenizer=bpe", f"out={folder}/bpe"]
-    show("BPE", heldout.study(*job, change="model=lstm", tune="none"))
+def transformer_parts(folder: Path) -> None:
+    """A net without a part is faster, and gets as many more steps as fit in the same time."""
+    job = ["experiment=demo", "budget.steps=500", "trainer.val_check_interval=1.0", "trainer=cpu"]
+    changes = ["model.head.pointer=false budget.steps=610", "model.word_rows=0 budget.steps=530"]
+    show("parts", heldout.study(*job, f"out={folder}/parts", change=changes, tune="none"))
 
 
-def equal_time_words(folder: Path) -> None:
+def word_regularisation(folder: Path) -> None:
     """The text is short, so that the net reads it several times and can overfit."""
-    job = [*HALF_A_MINUTE, *short_text(folder), "tokenizer=word", f"out={folder}/words"]
+    job = [*short_text(folder), "tokenizer=word", "budget.epochs=8", "model.width=64"]
+    job += ["model.heads=2", "trainer=cpu", f"out={folder}/words"]
     penalties = "optimizer.activation_penalty=0.05 optimizer.temporal_penalty=0.05"
     show("words", heldout.study(*job, change=["optimizer.average=0.98", penalties], tune="none"))
 
@@ -139,7 +142,7 @@ def overhead(folder: Path) -> None:
 
 
 def main() -> None:
-    equal_time = equal_time_characters, equal_time_bpe, equal_time_words
+    equal_time = against_lstm, transformer_parts, word_regularisation
     known = null, learning_rate, gain, ablations, overhead, *equal_time
     benchmarks = {each.__name__: each for each in known}
     parser = argparse.ArgumentParser(description=__doc__)
