@@ -253,7 +253,8 @@ def test_an_ngram_arm_and_a_users_config_folder(cli):
 def test_seeds_pool_under_a_time_budget(cli, monkeypatch):
     timings = iter([1e-5, 1e-5, 1.0, 1.0] * 20)  # each timing would lead to another net
     monkeypatch.setattr(
-        "heldout.training.budget.speed.seconds_per_step", lambda *_, **__: next(timings)
+        "heldout.training.budget.speed.seconds_per_step",
+        lambda *args: [next(timings)] * len(args[3]),
     )
     timed = [*DATA, "trainer=cpu", "model.layers=1", "budget.minutes=0.03", "sample_tokens=0"]
     assert cli("study", *timed, *NO_TABLE, *UNTUNED).code == 0

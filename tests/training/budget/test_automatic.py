@@ -75,7 +75,7 @@ def tokens_per_step(run):
 @pytest.mark.slow
 def test_a_subclass_or_another_spelling_trains_the_same_weights(run_with):
     stock = run_with("stock", "budget.epochs=6")
-    assert stock.meta()["chosen"].keys() > {"batch_size", "model.width", "model.dropout"}
+    assert stock.meta()["chosen"].keys() > {"batch_size", "model.width", "model.ngram_dropout"}
     copied = (ROOT / "configs/model/transformer.yaml").read_text()
     copied = copied.replace("heldout.nets.transformer.Transformer", "own_nets.Keywords")
     for other in [

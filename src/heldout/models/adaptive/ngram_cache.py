@@ -58,7 +58,7 @@ def _context_hashes(tokens: Ids) -> Iterator[NDArray[np.uint64]]:
 
 def _extend_hash(hashes: NDArray[np.uint64], tokens: Ids) -> NDArray[np.uint64]:
     ids = tokens.astype(np.uint64) + np.uint64(1)
-    return (hashes ^ (hashes >> np.uint64(29)) ^ ids) * _HASH_MULTIPLIER
+    return np.asarray((hashes ^ (hashes >> np.uint64(29)) ^ ids) * _HASH_MULTIPLIER)
 
 
 def _ngram_expert(

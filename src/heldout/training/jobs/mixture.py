@@ -200,7 +200,7 @@ class MixtureJob(Job):
         if member.finished:
             self._load_member(member)
             return
-        own = {"model": {"_target_": NGRAM_PATH, **arguments}, "out": str(member.folder)}
+        own: Overrides = {"model": {"_target_": NGRAM_PATH, **arguments}, "out": str(member.folder)}
         own |= {"sample_tokens": 0, "init_from": None, "context_mixing": False}
         settings = self.settings.with_values(own)
         self._run_member(NgramJob(settings), member)
