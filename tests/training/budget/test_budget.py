@@ -289,7 +289,7 @@ def test_a_mixture_with_no_time_for_a_net_says_why_and_has_none(cli, timed, mach
 def test_a_net_that_harms_a_timed_mixture_is_left_out(timed, machine, monkeypatch):
     monkeypatch.setattr(mixture, "_LEAST_TOKENS_TO_JUDGE_A_NET", 0)
     untrained = ["lr_scale=1e-9", "+model.net.head.pointer=false", "data.split=[0.99,0.01]"]
-    said = timed(*TINY_MIXTURE, *untrained, "budget.minutes=0.3", "out=run").err
+    said = timed(*TINY_MIXTURE, *untrained, "budget.minutes=0.6", "out=run").err
     assert "Leaving out 1-transformer" in said
     assert "cannot hold" not in said
     assert "The first net" not in said
