@@ -158,14 +158,15 @@ def test_later_overrides_replace_earlier_ones():
 @pytest.mark.slow
 def test_a_change_that_only_moves_the_learning_rate_is_worse_unless_tuned(cli, own_optimizer):
     study = ["study", *BASE, *own_optimizer, "optimizer.lr=1", "--json"]
-    study += ["--change", "+optimizer.factor=31.6"]
+    # The change lowers the rate. With a much higher one, rounding decides which seeds diverge.
+    study += ["--change", "+optimizer.factor=0.1"]
     assert cli(*study, "--tune", "none", "out=study").json()["results"][0]["verdict"] == "worse"
     result = cli(*study, "--min-effect", "0.01", "out=study")
     summary = result.json()
     [found], trials = summary["results"], summary["trials"]
     assert found["verdict"] == "equivalent"
     tuned = found["tuned"]
-    assert tuned["baseline"]["lr_scale"] == pytest.approx(tuned["change"]["lr_scale"] * 31.6, 0.01)
+    assert tuned["baseline"]["lr_scale"] == pytest.approx(tuned["change"]["lr_scale"] * 0.1, 0.01)
     assert len(trials[0]["losses"]) == len(trials[1]["losses"])
     least, most = map(
         int, re.search(r"at least (\d+) runs, and at most (\d+)", result.err).groups()
