@@ -30,7 +30,8 @@ def shortened(command):
     """Return a command that trains for a few steps on a small text, with fewer runs."""
     if command[0] not in ("train", "data", "study"):
         return command
-    kept = [each for each in command if not re.match(r"data=|data\.path=|budget\.", each)]
+    replaced = r"data=|data\.path=|budget\.|trainer\.max_steps="
+    kept = [each for each in command if not re.match(replaced, each)]
     kept = [each.replace("24,48,96", "12,24") for each in kept]
     return [kept[0], *SHORT_JOB, *kept[1:], *(FEW_RUNS if command[0] == "study" else [])]
 
@@ -70,7 +71,7 @@ def test_the_bigram_by_hand_prints_what_its_tutorial_shows(cli, own_cache):
     for text, name in re.findall(r"^printf '(.*)' > (\S+)$", page, re.M):
         Path(name).write_text(text.replace("\\n", "\n"))
     [command] = [each for each in commands("docs/ngrams.md") if "out=runs/bigram" in each]
-    [shown] = re.findall(r"```\n(Validation on train.txt.*?)```", page, re.S)
+    [shown] = re.findall(r"```\n(Validation on valid.txt.*?)```", page, re.S)
     assert shown in cli(*command).out
 
 

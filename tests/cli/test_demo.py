@@ -22,7 +22,7 @@ def test_the_demo_alone_falls_back_and_names_its_text(cli, own_cache):
         "trigram",
         "the best order",
         "transformer",
-        "the last two, mixed",
+        "-gram + transformer",
         "equally likely",
     ]:
         assert phrase in result.out

@@ -14,7 +14,8 @@ from heldout.models.neural import import_net
 GUIDE = (ROOT / "docs/architectures.md").read_text("utf-8")
 FILES = dict(re.findall(r"`([\w/]+\.(?:py|yaml))`:\n\n```\w+\n(.*?)```", GUIDE, re.S))
 COMMANDS = re.findall(r"```sh\n(.*?)```", GUIDE, re.S)
-SHORT_JOB = ["data=custom", "data.path=a.txt", "budget.steps=2", "sample_tokens=2", "batch_size=4"]
+SHORT_JOB = ["data=custom", "data.path=a.txt", "trainer.max_steps=2", "sample_tokens=2"]
+SHORT_JOB += ["batch_size=4"]
 
 
 @pytest.fixture(autouse=True)

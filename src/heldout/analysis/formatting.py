@@ -25,9 +25,11 @@ def protocol_details_text(protocol: Mapping[str, Any]) -> str:
     """Describe what a protocol holds beside its tokenizer, window and precision."""
     token = protocol.get("start_token_text") or ""
     token = token if token.isprintable() and token == token.strip() else repr(token)
+    # Saved scores are matched by their `adapt` value, so only its printed form uses these terms.
+    methods = (protocol.get("adapt") or "").replace("counts", "an n-gram cache")
     parts = {
         "mixing": f"weights {protocol.get('mixing')}",
-        "adapt": f"adapting by {protocol.get('adapt')}",
+        "adapt": f"adapting by {methods.replace('like states', 'a neural cache')}",
         "per": f"each {protocol.get('per')} alone",
         "start_token": f"start token {token}".rstrip() + f": {protocol.get('start_token')}",
         "special_tokens": "special tokens",

@@ -7,9 +7,11 @@ import numpy as np
 
 from heldout.cli import printing
 from heldout.data import composition
+from heldout.data.cache import cache_root
 from heldout.data.corpus import Corpus, overlaps_with
 from heldout.data.corpus_warnings import warn_of_flaws
 from heldout.data.texts import Split
+from heldout.support.errors import log
 from heldout.training.config.settings import Settings
 from heldout.training.train import load_corpus
 
@@ -26,6 +28,7 @@ def describe(settings: Settings) -> None:
     for name, splits in by_source.items():
         _print_parts(f"What the splits of {name} are made of", splits)
     warn_of_flaws(corpus)
+    log.info("The tokens are cached in %s.", cache_root())
 
 
 def _print_splits(corpus: Corpus) -> None:
@@ -46,7 +49,8 @@ def _print_splits(corpus: Corpus) -> None:
     if tokenizer.kind == "char":
         seen = sum(len(piece) == 1 for piece in tokenizer.pieces)
         vocabulary += (
-            f" ({seen:,} characters, and {tokenizer.size - seen} bytes to spell any other)"
+            f" ({seen:,} characters from the training text, and {tokenizer.size - seen} byte "
+            "tokens for unseen characters)"
         )
     printing.say(vocabulary)
 

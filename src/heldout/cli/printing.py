@@ -70,17 +70,24 @@ def run_result(run: Run) -> dict[str, Any]:
         heading(f"The parent's validation text, from {earlier['data']}")
         for label in ("before", "after"):
             say(f"  {'loss ' + label:<16} {number(earlier[label], 4)} nats per token")
-    title = f"Validation on {meta['data']}"
+    title = f"Validation on {_validation_name(run)}"
     best = min(rows, key=lambda row: row["val_loss"])
     if meta.get("continuation", {}).get("kept_parent") or (rows[-1]["step"] and not best["step"]):
         title += ": the model that it started from, which training did not improve"
     elif rows[-1]["step"]:
-        title += f": the best model, from epoch {round(best['epoch'], 2):g} (step {best['step']})"
+        epoch = round(best["epoch"], 2)
+        title += f": the net's best checkpoint, from epoch {epoch:g} (step {best['step']})"
     lines = _main_rows(summary)
     if summary["protocol"].get("mixing") == "cross-fitted":
-        lines["mixing weights"] = "cross-fitted (fitted on one half, scored on the other)"
+        lines["mixing weights"] = "cross-fitted (for each half of this text, fitted on the other)"
     _print_metrics(title, summary, lines)
     return summary
+
+
+def _validation_name(run: Run) -> str:
+    """Return the name of the run's validation file if it has one, or else that of its corpus."""
+    path = run.config().get("data", {}).get("validation")
+    return Path(path).name if path else str(run.meta()["data"])
 
 
 def metrics(title: str, summary: Mapping[str, Any]) -> None:

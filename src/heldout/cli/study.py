@@ -103,3 +103,5 @@ def _print_trials(trials: list[dict[str, Any]]) -> None:
     printing.heading(f"Tuning {key} on the validation text")
     header = ["arm", "trials", "range", "best", "its loss", "chosen"]
     printing.table(header, rows, right=(1, 3, 4, 5))
+    if any(each["chosen"] != each["best"] for each in trials):
+        printing.say("A chosen value is estimated from the best trial and its two neighbours.")

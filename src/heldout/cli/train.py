@@ -46,14 +46,15 @@ def demo(settings: Settings) -> Run | None:
     baselines = train_baselines(settings, run)
     label = model_label(settings.model["_target_"])
     models = {**baselines, label: run}
+    names = list(models)
     if settings.model_kind == "neural":
-        models["the last two, mixed"] = _mixed(run, [*baselines.values()][-1])
+        ngram_name, ngram = [*baselines.items()][-1]
+        models[f"{ngram_name.split()[0]} + {label}"] = _mixed(run, ngram)
+        names.append("mixture")  # the report describes a mixture's members itself
 
     from heldout.analysis.comparison.scored_runs import load_scored_runs
     from heldout.analysis.report.page import write_report
 
-    # The report ranks its rows, so "the last two" would mean nothing there.
-    names = [name.replace("the last two, mixed", "mixture") for name in models]
     scored = load_scored_runs([str(each.folder) for each in models.values()])
     named_runs = [replace(each, arm=name) for each, name in zip(scored, names, strict=True)]
     write_report(named_runs, run.report, headline=named_runs[names.index(label)])
@@ -63,13 +64,18 @@ def demo(settings: Settings) -> Run | None:
     results = {name: each.summary()["validation"] for name, each in models.items()}
     rows = [[name, number(r["loss"], 4), number(r["perplexity"])] for name, r in results.items()]
     printing.table(["model", "loss", "perplexity"], rows, right=(1, 2))
+    if settings.model_kind == "neural":
+        say("The last row is a mixture: a weighted average of those two models' predictions.")
 
     summary = printing.run_result(run)
     unit = {"char": "character", "word": "word"}.get(settings.tokenizer.kind, "token")
     say(
         f"\nOn text it never trained on, the model is as unsure of each next {unit} as if it\n"
-        f"were choosing among {number(summary['perplexity'], 1)} equally likely ones."
+        f"were choosing among {number(summary['perplexity'], 1)} equally likely ones. The 95% "
+        "interval shows how far\nthat number might move on another text of the same kind."
     )
+    if summary["bits_per_byte"]:
+        say("Bits per byte is the size to which this model could compress each byte of the text.")
     say(f"\nReport: {run.report}")
     printing.heading("Try next")
     say("  " + command("generate", run.folder, "--tokens", "500", "--top-p", str(SAMPLE_TOP_P)))

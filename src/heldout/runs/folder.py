@@ -116,7 +116,8 @@ class Run:
             return
         if self.exists:
             raise HeldoutError(
-                f"{self.folder} holds a finished run, which is never overwritten. Name another."
+                f"{self.folder} holds a finished run, which is never overwritten. Name a new "
+                "folder for the output."
                 if self.finished
                 else f"{self.folder} holds an unfinished run. Name a new folder, or "
                 f"{self.how_to_finish()}."

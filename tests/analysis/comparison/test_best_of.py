@@ -57,8 +57,8 @@ def test_an_edge_and_unequal_trials_are_pointed_out_with_or_without_the_flag(cli
     arm(2, {0.01: 2.5, 0.03: 2.3, 0.1: 1.9})
     for flags in (FLAGS, ["--json"]):
         text = notes(cli, *flags)
-        assert "the lowest (0.01 in s/1-0.01)" in text
-        assert "the highest (0.1 in s/2-0.1)" in text
+        assert "the lowest (optimizer.lr=0.01 in s/1-0.01)" in text
+        assert "the highest (optimizer.lr=0.1 in s/2-0.1)" in text
         assert "unequal numbers of trials of optimizer.lr: 3 for s/2-0.1, 2 for s/1-0.01" in text
 
 

@@ -65,7 +65,7 @@ def test_a_note_names_each_cost_that_differs_by_over_a_tenth(cli, make_seeds, co
     make_seeds("s/deep", [1.9, 1.9], {"model.layers": 2}, cost=ROUND | cost)
     notes = cli("compare", "s", "--baseline", "s/base0", "--json").json()["notes"]
     found = [note.partition(": ")[2].partition(". ")[0] for note in notes if "costs differ" in note]
-    assert found == ([f"s/deep0 {phrase}"] if phrase else [])
+    assert found == ([f"s/deep0 was trained {phrase}"] if phrase else [])
 
 
 def test_times_that_overlap_between_seeds_are_not_called_unequal(cli, make_run):

@@ -46,7 +46,7 @@ def cost_notes(groups: Sequence[SeedGroup], rows: Sequence[Row], reference: int)
     """Return a note on the rows whose cost differs from the reference's by more than 10%."""
     other = groups[reference][0]
     unequal = [
-        f"{row['name']} {cost_phrase(row, rows[reference])}"
+        f"{row['name']} was trained {cost_phrase(row, rows[reference])}"
         for (own, *_), row in zip(groups, rows, strict=True)
         # Nobody takes an n-gram to cost what a net does, or half a run what a whole one does.
         if (own.family == "ngram") == (other.family == "ngram")
@@ -57,7 +57,7 @@ def cost_notes(groups: Sequence[SeedGroup], rows: Sequence[Row], reference: int)
         return []
     return [
         f"The costs differ by more than 10% from those of {rows[reference]['name']}: "
-        f"{listed(unequal, '; ')}. That alone may explain a difference in loss."
+        f"{listed(unequal, '; ')}. Any difference in loss may be due to that."
     ]
 
 

@@ -158,8 +158,9 @@ def seeds_and_intervals(
         )
     if len(losses) > 1 and any(each.has_one_seed for each in losses):
         notes.append(
-            "With one seed, an interval does not count that run's own variation between seeds. "
-            "For a firmer answer, train with --multirun seed=0,1,2."
+            "A net here has only one seed, so the intervals cannot show how much it varies between "
+            "seeds. To include that, train with --multirun seed=0,1,2. With budget.minutes, also "
+            "pass choices_from=RUN, so that all seeds get the same size of net."
         )
     if any(each.draws is None and np.isfinite(each.losses).all() for each in losses):
         needed = statistics.MIN_BLOCKS * statistics.MIN_BLOCK_BYTES
@@ -167,7 +168,7 @@ def seeds_and_intervals(
     elif comparisons > 1:
         notes.append(
             f"The intervals are widened by a Bonferroni correction across {comparisons} "
-            "comparisons."
+            "comparisons. Without a baseline, every pair of rows counts as one comparison."
         )
     return notes
 
@@ -198,7 +199,7 @@ def how_to_settle(difference: Mapping[str, Any]) -> str:
         )
     if seeds := difference["seeds_needed"]:
         count = f"About {seeds}" if seeds <= 100 else "More than 100"
-        return f"{count} seeds of each would settle it, if the difference stays as it is."
+        return f"{count} seeds of each would probably settle it, if the difference stays as it is."
     return "One seed cannot show how many seeds would settle it, so begin with 3 of each."
 
 

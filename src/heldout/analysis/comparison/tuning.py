@@ -127,7 +127,7 @@ def _edge_notes(arms: Sequence[_Arm], key: str) -> list[str]:
         # Nothing lies beyond a dropout or a weight decay of 0.
         if len(numbers) > 1 and best != 0 and best in (min(numbers), max(numbers)):
             edge = "lowest" if best == min(numbers) else "highest"
-            edges[edge].append(f"{best} in {arm.best.label}")
+            edges[edge].append(f"{key}={best} in {arm.best.label}")
     return [
         f"The best {key} lies at the edge of those tried: it is the {edge} ({listed(places)}). "
         f"Try {edge.replace('est', 'er')} values too, since one of them may change the ranking."

@@ -24,7 +24,7 @@ pipeline_tag: text-generation
 Protocol: every token is scored once, in float32, with window {window} and
 stride {stride}{conditions}. The model was chosen on the validation split.
 The first token is predicted after {start_token}.
-A perplexity compares only with one for the same text and tokens.
+Compare this perplexity only with results on the same text and with the same tokenizer.
 
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -56,7 +56,7 @@ def model_card(run: Run, model: NeuralModel, is_fine_tuned: bool) -> str:
     protocol, data = summary["validation"]["protocol"], config["data"]["name"]
     return _TEMPLATE.format(
         origin=origin,
-        data=data if data in CORPORA else "its owner's text",
+        data=data if data in CORPORA else "a custom text",
         parameters=run.meta()["training"]["parameters"],
         tokenizer=protocol["tokenizer"],
         rows="\n".join(rows),

@@ -28,7 +28,8 @@ class ProgressLog(lightning.Callback):
         summary, self._rows_logged = self._recorder.summary, len(self._recorder.history)
         length = "until its time is up"
         if steps := summary["steps"]:
-            length = f"for {steps:,} steps ({steps / summary['steps_per_epoch']:.3g} epochs)"
+            epochs = f"{steps / summary['steps_per_epoch']:.3g}"
+            length = f"for {steps:,} steps ({epochs} epoch{'' if epochs == '1' else 's'})"
         copies = f"{summary['ranks']} x " if summary["ranks"] > 1 else ""
         precision = _PRECISION_NAMES.get(summary["precision"], summary["precision"])
         log.info(
@@ -94,7 +95,7 @@ class ProgressBar(lightning.Callback):
         meter, loss = self._meter, pl_module.metrics_buffer.recent_loss
         meter.total = trainer.max_steps if self._length.moving_end else meter.total
         meter.note = f"step {trainer.global_step}" + (f"/{meter.total}" if meter.total else "")
-        meter.note += "" if loss is None else f"  loss {loss:.3f}"
+        meter.note += "" if loss is None else f"  recent train loss {loss:.3f}"
         meter.advance(trainer.global_step - meter.done)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:

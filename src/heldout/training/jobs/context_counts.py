@@ -47,7 +47,9 @@ def save(run: Run, settings: Settings, corpus: Corpus) -> None:
         ContextModel,
     )
 
-    log.info("Counting contexts in the training text, for --adapt.")
+    log.info(
+        "Saving counts of the text for `eval --adapt`. To skip this, set context_mixing=false."
+    )
     tokenizer, minutes = corpus.tokenizer, settings.length.minutes or _MINUTES_WITHOUT_A_BUDGET
     counted, trained = (
         max(_LEAST_TOKENS, round(minutes * each))
