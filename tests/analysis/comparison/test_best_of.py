@@ -31,7 +31,7 @@ def test_each_arm_is_judged_at_its_own_best_value(cli, arm):
     assert result["differences"][0]["difference"] == pytest.approx(-0.1)
     text = " ".join(result["notes"])
     assert "optimistic" in text
-    assert not any(word in text for word in ("edge", "unequal", "widened"))
+    assert not any(word in text for word in ("one tried", "unequal", "widened"))
     assert cli("compare", "s", "--best-of", "seed").refused("luck")
     assert cli("compare", "s", "--best-of", LR, "--by", LR).refused("not to both")
     assert cli("compare", "s", "--best-of", LR, "--baseline", f"{LR}=0.01").refused("cannot set")
@@ -57,15 +57,15 @@ def test_an_edge_and_unequal_trials_are_pointed_out_with_or_without_the_flag(cli
     arm(2, {0.01: 2.5, 0.03: 2.3, 0.1: 1.9})
     for flags in (FLAGS, ["--json"]):
         text = notes(cli, *flags)
-        assert "the lowest (optimizer.lr=0.01 in s/1-0.01)" in text
-        assert "the highest (optimizer.lr=0.1 in s/2-0.1)" in text
+        assert "the lowest one tried (optimizer.lr=0.01 in s/1-0.01)" in text
+        assert "the highest one tried (optimizer.lr=0.1 in s/2-0.1)" in text
         assert "unequal numbers of trials of optimizer.lr: 3 for s/2-0.1, 2 for s/1-0.01" in text
 
 
 def test_a_trial_that_diverged_counts_as_tried(cli, arm):
     arm(1, {0.01: 2.1, 0.03: 2.0, 0.1: 2.2})
     arm(2, {0.01: 2.5, 0.03: 2.3, 0.1: 9.0})[0.1].update_meta(status="failed")
-    assert not any(word in notes(cli, *FLAGS) for word in ("edge", "unequal"))
+    assert not any(word in notes(cli, *FLAGS) for word in ("one tried", "unequal"))
 
 
 def test_a_row_that_lost_a_seed_is_pointed_out(cli, make_seeds, make_run):
@@ -93,7 +93,7 @@ def test_a_setting_with_no_effect_is_not_blamed_on_a_short_text(cli, make_run):
 def test_nothing_lies_below_a_dropout_of_zero(cli, arm):
     arm(1, {0.0: 2.0, 0.1: 2.1}, "model.dropout")
     arm(2, {0.0: 1.9, 0.1: 2.1}, "model.dropout")
-    assert "edge" not in notes(cli, "--best-of", "model.dropout", "--json")
+    assert "one tried" not in notes(cli, "--best-of", "model.dropout", "--json")
 
 
 def test_the_test_split_never_chooses_the_value(cli, arm):

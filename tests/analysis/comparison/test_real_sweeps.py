@@ -39,7 +39,7 @@ def test_an_added_part_is_tuned_and_compared_on_each_of_two_texts(cli, train, mo
         groups = cli("compare", "stock", "own", *flags).json()["groups"]
         assert [Path(each["by"]["data.path"]).name for each in groups] == ["a.txt", "b.txt"]
         assert [each["differences"][0]["difference"] for each in groups] == pytest.approx(expected)
-        assert all("lr_scale lies at the edge" in " ".join(each["notes"]) for each in groups)
+        assert all("The best lr_scale was the" in " ".join(each["notes"]) for each in groups)
 
 
 def test_a_baseline_without_the_key_of_by_stands_in_every_comparison(cli, train):

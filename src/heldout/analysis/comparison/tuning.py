@@ -129,7 +129,7 @@ def _edge_notes(arms: Sequence[_Arm], key: str) -> list[str]:
             edge = "lowest" if best == min(numbers) else "highest"
             edges[edge].append(f"{key}={best} in {arm.best.label}")
     return [
-        f"The best {key} lies at the edge of those tried: it is the {edge} ({listed(places)}). "
+        f"The best {key} was the {edge} one tried ({listed(places)}). "
         f"Try {edge.replace('est', 'er')} values too, since one of them may change the ranking."
         for edge, places in edges.items()
         if places
