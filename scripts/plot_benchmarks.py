@@ -27,7 +27,7 @@ def main() -> None:
         axes.set(title=title, xlabel="seconds on two CPU cores", ylabel="validation loss (nats)")
         axes.set_xlim(left=0)
         axes.grid(color="#e8e8e8")
-        axes.legend(fontsize=8, loc="center right")
+        axes.legend(fontsize=8, loc="upper right" if axes is characters else "center right")
     figure.savefig(DOCS / "loss-against-time.png", dpi=110)
 
 
