@@ -1,7 +1,7 @@
 """Loads data sets from the Hugging Face Hub, through `datasets`."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -75,12 +75,17 @@ def hub_splits(
     name: str, configuration: str | None, revision: str | None, column: str | None
 ) -> dict[str, HubSplit]:
     """Returns the splits of a data set under the names train, validation and test."""
-    loaded = load(name, configuration, revision)
+    loaded = by_split_name(load(name, configuration, revision), name)
+    return {split: HubSplit(each, f"{name} ({split})", column) for split, each in loaded.items()}
+
+
+def by_split_name(splits: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Return a data set's splits under the names train, validation and test."""
     found = {
-        split: HubSplit(loaded[hub_name], f"{name} ({hub_name})", column)
+        split: splits[synonym]
         for split, synonyms in _HUB_SPLIT_NAMES.items()
-        for hub_name in reversed(synonyms)
-        if hub_name in loaded
+        for synonym in reversed(synonyms)
+        if synonym in splits
     }
-    require("train" in found, f"{name} has no train split, only {', '.join(loaded)}.")
+    require("train" in found, f"{name} has no train split, only {', '.join(splits)}.")
     return found

@@ -1,0 +1,76 @@
+"""Text that a program holds in memory: a list of documents, or a `datasets.Dataset`.
+
+It is saved in the cache as a JSONL file, under a hash of its content. From there on it is a table
+like any other, so it gets the same split, and a run can record it and read its test split again.
+"""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from heldout.data.cache import cached, content_hashes
+from heldout.data.hub import by_split_name
+from heldout.data.settings import DataSettings
+from heldout.data.tables.records import records_of
+from heldout.support import schema
+from heldout.support.errors import require
+
+_FILE_NAME = "in-memory.jsonl"  # which is also the corpus's name in results
+
+
+def is_in_memory(data: object) -> bool:
+    """Return whether `data` is records, or splits of records, and not a name or data settings."""
+    if isinstance(data, Mapping):
+        return bool(data) and "path" not in data and all(map(_is_records, data.values()))
+    return _is_records(data)
+
+
+def settings_for(data: Any, **keys: Any) -> DataSettings:
+    """Save text that `is_in_memory`, and return the data settings that read it.
+
+    `keys` are more data settings, such as `column` and `split`.
+    """
+    splits = by_split_name(data, "The data") if isinstance(data, Mapping) else {"train": data}
+    column = keys.pop("column", None)
+    places = {
+        "path" if name == "train" else name: str(_saved(records, column, f"The {name} data"))
+        for name, records in splits.items()
+    }
+    for key in keys.keys() & places:
+        require(keys[key] is None, f"The data in memory takes the place of {key}. Leave that out.")
+    return schema.build(DataSettings, keys | places, "data.").with_absolute_paths()
+
+
+def _is_records(data: object) -> bool:
+    # `datasets` takes a second to import, so its class is known by its name.
+    is_dataset = any(
+        (each.__module__, each.__name__) == ("datasets.arrow_dataset", "Dataset")
+        for each in type(data).__mro__
+    )
+    return is_dataset or (isinstance(data, Sequence) and not isinstance(data, str | bytes))
+
+
+def _saved(records: Iterable[Any], column: str | None, name: str) -> Path:
+    texts = records_of(_rows(records, name), _rows(records, name), column, name)
+    with tempfile.NamedTemporaryFile() as file:
+        lines = (json.dumps({"text": e.text}, ensure_ascii=False) + "\n" for e in texts if e.text)
+        file.writelines(map(str.encode, lines))
+        file.flush()
+        require(file.tell(), f"{name} holds no text. Give it some strings, or name its column.")
+        key = content_hashes([Path(file.name)])
+        folder = cached("in-memory", key, lambda new: shutil.copyfile(file.name, new / _FILE_NAME))
+    return folder / _FILE_NAME
+
+
+def _rows(records: Iterable[Any], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for index, record in enumerate(records):
+        row = {"text": record} if isinstance(record, str | None) else record
+        require(
+            isinstance(row, Mapping),
+            f"{name} must hold strings or dictionaries, and index {index} holds "
+            f"{type(record).__name__}. Give each document as one string.",
+        )
+        yield f"index {index}", dict(row)
