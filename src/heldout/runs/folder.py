@@ -13,6 +13,8 @@ import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from heldout.runs.migrations.record import upgrade_record
+from heldout.runs.record import FORMAT_VERSION, RunRecord
 from heldout.runs.saved_code import with_code_read, with_code_written
 from heldout.scoring.scores import Scores
 from heldout.support import files, schema
@@ -21,7 +23,6 @@ from heldout.support.staging import remove_leftover
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 2
 SCORES_SO_FAR = "best-so-far"  # the name of the scores that a job keeps until it has finished
 _META, _LOCK, _SKETCHES = "meta.json", ".lock", "training_texts.safetensors"
 _CONTEXT_MODEL = "context_model.safetensors"
@@ -64,7 +65,7 @@ class Run:
         run = Run(Path(folder).expanduser())
         require(run.folder.exists(), f"There is no run folder {folder}.")
         require(run.exists, f"{folder} is not a run folder: it has no {_META}.")
-        run.meta()
+        _ = run.record  # refuses one that is damaged or too new
         return run
 
     @staticmethod
@@ -79,33 +80,32 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return self.exists and self.meta()["status"] == "finished"
+        return self.exists and self.record.status == "finished"
 
     @property
     def is_evaluation(self) -> bool:
-        return bool(self.meta()["kind"] == "evaluation")
+        return self.record.kind == "evaluation"
 
     @property
     def is_restartable(self) -> bool:
         """Whether this is an unfinished `mix` or `eval --out`, which has nothing to resume."""
-        meta = self.meta() if self.exists else {}
-        return "command" in meta and meta["status"] != "finished"
+        return self.exists and self.record.command is not None and not self.finished
 
     def require_finished(self) -> None:
         require(
             self.finished,
-            f"{self.folder} is unfinished (status: {self.meta()['status']}). Wait for it, or "
+            f"{self.folder} is unfinished (status: {self.record.status}). Wait for it, or "
             f"{self.how_to_finish()}.",
         )
 
     def how_to_finish(self) -> str:
         """Return the advice for an unfinished folder, which depends on what was writing it."""
-        meta = self.meta()
-        if "command" in meta:
-            directory = meta.get("working_directory")
+        record = self.record
+        if record.command is not None:
+            directory = record.working_directory
             place = f" in {directory}" if directory not in (None, str(Path.cwd())) else ""
-            return f"run its command again{place}: `{meta['command']}`"
-        if meta.get("own_trainer"):
+            return f"run its command again{place}: `{record.command}`"
+        if record.own_trainer:
             return "continue it in your own Trainer, with fit(ckpt_path=...)"
         return "continue it with its own train command and resume=true"
 
@@ -161,19 +161,34 @@ class Run:
             else:
                 path.unlink(missing_ok=True)
 
-    def meta(self) -> dict[str, Any]:
-        def parse(content: bytes) -> dict[str, Any]:
-            meta: dict[str, Any] = json.loads(content)
-            require(
-                meta["format_version"] <= FORMAT_VERSION,
-                f"{self.folder} has format version {meta['format_version']}, and this heldout "
-                f"reads up to {FORMAT_VERSION}. Upgrade heldout.",
-            )
-            return meta | {"status": meta["status"], "kind": meta["kind"]}
+    @property
+    def record(self) -> RunRecord:
+        """The run's meta.json as it is now. To change it, use `updating`."""
+        return self._read(_META, lambda content: RunRecord(**self._upgraded_meta(content)))
 
-        return self._read(_META, parse)
+    def _upgraded_meta(self, content: bytes) -> dict[str, Any]:
+        meta = json.loads(content)
+        require(
+            meta["format_version"] <= FORMAT_VERSION,
+            f"{self.folder} has format version {meta['format_version']}, and this heldout "
+            f"reads up to {FORMAT_VERSION}. Upgrade heldout.",
+        )
+        return upgrade_record(meta)
 
-    def update_meta(self, **fields: Any) -> None:
+    def write_record(self, record: RunRecord) -> None:
+        self._write_json(_META, record.model_dump())
+
+    @contextmanager
+    def updating(self) -> Iterator[RunRecord]:
+        """Yield the record, and save it with the changes that the block has made."""
+        record = self.record
+        yield record
+        self.write_record(record)
+
+    def meta(self) -> dict[str, Any]:  # TEMPORARY
+        return self._read(_META, self._upgraded_meta)
+
+    def update_meta(self, **fields: Any) -> None:  # TEMPORARY
         before = self.meta() if self.exists else {"format_version": FORMAT_VERSION}
         self._write_json(_META, before | fields)
 
@@ -247,7 +262,7 @@ class Run:
         self._write_lines("metrics.jsonl", rows)
 
     def loss_curve(self) -> list[dict[str, Any]]:
-        """Return the mean training loss of each stretch of steps. Older runs have none."""
+        """Return the mean training loss of each stretch of steps."""
         return self._read_lines("loss_curve.jsonl")
 
     def write_loss_curve(self, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -1,191 +1,199 @@
-"""The record of how a run was trained, and which differences between two runs matter."""
+"""A run's meta.json: its status, where it came from, and what it cost.
 
-import json
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+docs/run-folder.md describes the keys that users' scripts read.
+"""
 
-from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
-from heldout.data.tables.formats import format_of
-from heldout.runs.folder import Run
-from heldout.runs.provenance import READER_VERSION
-from heldout.support.files import sha256
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
 
-# The Trainer arguments that say which devices a job runs on.
-PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
-# These settings say where and how a job runs, and do not change what it learns.
-_INCIDENTAL = {
-    *("out", "resume", "trust_code", "checkpoint_seconds", "sample_tokens", "logger", "compile"),
-    *(f"trainer.{key}" for key in PLACEMENT),
-    *(f"trainer.enable_{key}" for key in ("progress_bar", "checkpointing", "model_summary")),
-    *(f"trainer.{key}" for key in ("profiler", "detect_anomaly", "log_every_n_steps", "benchmark")),
-    *(f"trainer.{key}" for key in ("default_root_dir", "num_sanity_val_steps", "deterministic")),
-    *(f"trainer.{key}" for key in ("fast_dev_run", "inference_mode", "limit_test_batches")),
-    "trainer.barebones",
-    "context_mixing",  # --adapt's protocol names it, and the cost shows any steps that it displaced
-    "choices_from",  # the choices themselves are among the settings
-    *("budget.ends", "budget.by_steps"),  # the steps that budget.minutes came to this time
-}
-# These keys below `data.` change the tokens, and leave the text and its hash as they are.
-TOKENIZING_DATA_KEYS = ("special_tokens", "end_token")
-_MONITORING_CALLBACKS = ("Checkpoint", "Monitor", "ProgressBar", "ModelSummary")
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
+
+FORMAT_VERSION = 3
+
+# JSON has no infinity, so such a loss is stored as null.
+Loss = Annotated[float, BeforeValidator(lambda loss: math.inf if loss is None else loss)]
+# The [from_step, max_steps] pairs of a timed net, whose last step moves as its speed becomes known.
+Ends = list[list[int]]
 
 
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return a nested configuration with dotted keys, as they are typed on the command line."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = list(value) if isinstance(value, tuple) else value
-    return flat
+class _Stored(BaseModel):
+    # TEMPORARY: extra="allow" keeps the keys that only Run.update_meta writes.
+    model_config = ConfigDict(defer_build=True, protected_namespaces=(), extra="allow")
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """Leave out what does not apply to this kind of run, such as an n-gram's precision."""
+        values = serialize(self)
+        return {key: each for key, each in values.items() if each or key in self.model_fields_set}
 
 
-def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the keys that older runs lack, with the values that do what those runs did."""
-    added = {"scheduler": {"kind": "linear"}, "lr_scale": 1.0} if "optimizer" in config else {}
-    budget = {"budget": {"minutes": None} | config["budget"]} if "budget" in config else {}
-    reading: dict[str, Any]
-    reading = {"shuffle": False, "delimiter": None, "header_row": None, "sheet": None}
-    reading |= {"sources": {}}
-    reading |= dict.fromkeys(TOKENIZING_DATA_KEYS, False)
-    data = {"data": reading | config["data"]} if "data" in config else {}
-    tokenizer = {"tokenizer": {"name": None} | config["tokenizer"]} if "tokenizer" in config else {}
-    return added | dict(config) | budget | data | tokenizer
+class Cost(_Stored):
+    """A model's size, and what was spent on training it. What is not known is None."""
+
+    parameters: int | None = None
+    embedding_parameters: int | None = None
+    train_tokens: int | None = None
+    train_flops: int | None = None
+    train_seconds: float | None = None
+
+    def spending(self) -> "Cost":
+        """Return the part of the cost that a run passes on to one that continues it."""
+        return Cost(**{key: getattr(self, key) for key in _SPENDING})
 
 
-def older_reader_hint(run: Run) -> str:
-    """Return a sentence on why an unchanged file may now be read differently, if it may."""
-    data = run.config()["data"] if run.has_config else {}
-    if run.meta().get("reader") == READER_VERSION or data.get("name") not in ("custom", "hub"):
-        return ""
-    places = [Path(str(data[key])) for key in ("path", "validation", "test") if data.get(key)]
-    if places and all(each.is_file() and not format_of(each) for each in places):
-        return ""
-    faults = "leave out a chat's turns or a JSON table's rows, and misread a workbook's cells"
-    if run.meta().get("reader") is None:  # the first reader did not record its version
-        earlier = "misread a table's header, delimiter, spaces or NaN, read a linked file twice"
-        faults = f"{earlier}, {faults}"
-    return (
-        "\nIf the files are unchanged, the cause is that heldout now reads them differently. The "
-        f"older release that trained this run could {faults}. The run's saved validation text "
-        "still evaluates as before."
-    )
+_SPENDING = ("train_tokens", "train_flops", "train_seconds")
 
 
-def only_monitors(callback: str) -> bool:
-    """Tell whether the callback class with this path is known not to affect training."""
-    ours = callback.startswith("heldout.")  # heldout's callbacks are covered by other settings
-    return ours or (callback.startswith("lightning.") and callback.endswith(_MONITORING_CALLBACKS))
+class Resume(_Stored):
+    """What had changed when a run was resumed."""
+
+    step: int
+    changes: dict[str, list[Any]]  # [before, after], by dotted key
 
 
-def requested_config(run: Run) -> dict[str, Any]:
-    """Return the run's config.yaml as it was before its batches were shrunk to fit a tiny text."""
-    config = run.config()
-    for key, value in run.meta().get("requested", {}).items():
-        section, _, name = key.rpartition(".")
-        (config[section] if section else config)[name] = value
-    return config
+class SourceUse(_Stored):
+    """How much a net has trained on one of several weighted sources."""
+
+    share: float
+    tokens: int
+    epochs: float
 
 
-def affects_training(key: str) -> bool:
-    return not {key.partition(".")[0], ".".join(key.split(".")[:2])} & _INCIDENTAL
+class Training(_Stored):
+    """How the model was trained, beyond what its settings say."""
+
+    device: str | None = None
+    precision: str | None = None
+    ranks: int | None = None
+    parameters: int | None = None
+    steps: int | None = None  # None if the clock decides when training ends
+    steps_per_epoch: int | None = None
+    batch_size: int | None = None
+    sources: dict[str, SourceUse] = {}
+    ngrams: list[int] = []  # the number of n-grams of each order, for an n-gram model
+    cost: Cost = Field(default_factory=Cost)  # with that of the run's ancestors
+    own_cost: Cost | None = None  # without it, if there are any
+
+    # Seeds of one experiment agree on these (see identity.py).
+    code: str | None = None  # a hash of code_files
+    code_files: dict[str, str] = {}  # a hash of the code, by module
+    start: str | None = None  # a hash of the initial weights, unless they were random
+    resumes: list[Resume] = []
+    members: str | None = None  # a mixture's members, each with a hash of how it was trained
+    net_weights: list[str] | None = None  # a hash of each of a mixture's nets
 
 
-def substantive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return, by dotted key, the settings that can change what is learned."""
-    callbacks = {
-        name: keys
-        for name, keys in (config.get("callbacks") or {}).items()
-        if keys and not only_monitors(keys["_target_"])
-    }
-    model = {key: value for key, value in config["model"].items() if key != "members"}
-    if model["_target_"] == PRETRAINED_NET:  # too long to show
-        model["config"] = sha256(model["config"].encode())[:8]
-    flat = flatten(upgraded(config) | {"callbacks": callbacks, "model": model})
-    start = config.get("init_from")
-    if not (flat.get("continuing") and start and not start.startswith(PRETRAINED_PREFIX)):
-        flat.pop("continuing", None)  # it has no effect then, and older runs lack it
-    return {key: value for key, value in flat.items() if affects_training(key)}
+class ParentValidation(_Stored):
+    """The loss on the parent's validation text, before and after further training."""
+
+    data: str
+    is_own_validation: bool
+    before: Loss
+    after: Loss
 
 
-def source_weights(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the sources' weights among dotted settings. No hash of the text shows them."""
-    return {
-        key: value
-        for key, value in settings.items()
-        if key.startswith("data.sources.") and key.endswith(".weight") and value is not None
-    }
+class Continuation(_Stored):
+    """What a run that began with `init_from=RUN` keeps of its parent, which it may outlive."""
+
+    parent_sha256: str | None = None  # a mixture's members have none
+    parent_cost: Cost | None = None
+    parent_validation: ParentValidation | None = None
+    kept_parent: bool = False  # whether the parent's model replaced one that was no better
+    discarded_loss: Loss | None = None
+    earlier_tokens: int = 0
+    earlier_epochs: float = 0
+    batch_seed: int | None = None
 
 
-def training_fingerprint(
-    config: Mapping[str, Any], code_files: Mapping[str, str], splits: Mapping[str, str]
-) -> dict[str, Any]:
-    """Return the settings, code hashes and text hashes that are compared when a run resumes."""
-    settings = substantive_settings(json.loads(json.dumps(config)))
-    settings = {
-        key: value
-        for key, value in settings.items()
-        if not key.startswith("data.") or (value and key.endswith(TOKENIZING_DATA_KEYS))
-    } | source_weights(settings)
-    code = sha256(json.dumps(code_files, sort_keys=True).encode())[:8]
-    texts = {f"text.{name}": splits[name][:8] for name in ("train", "validation") if name in splits}
-    return settings | {"code": code} | flatten(code_files, "code.") | texts
+class Contribution(_Stored):
+    """What one member adds to a mixture."""
+
+    name: str
+    loss: Loss
+    weight: float
+    loss_without: float | None  # None for a mixture's only member
 
 
-def checkpoint_record(run: Run) -> dict[str, Any]:
-    """Rebuild from a run's folder the record that checkpoints of format version 1 lack."""
-    training = run.meta().get("training", {})
-    stated = training_fingerprint(
-        run.config(), training.get("code_files", {}), run.meta()["splits"]
-    )
-    stated["code"] = training.get("code")
-    return {"course": stated, "resumes": training.get("resumes", [])}
+class MemberPlan(_Stored):
+    """How `model=mixture` trains one of its nets."""
+
+    config: dict[str, Any]  # the net's whole config.yaml
+    chosen: dict[str, Any] = {}
+    ends: Ends | None = None
+    until: float | None = None  # the share of the time budget by which the net is to be done
 
 
-def upgraded_fingerprint(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the keys that an older checkpoint's fingerprint lacks, so they do not seem changed."""
-    return {"lr_scale": 1.0, **saved}
+class RunRecord(_Stored):
+    """Everything that a run knows of itself, except its settings, its model and its results."""
+
+    format_version: int = FORMAT_VERSION
+    status: Literal["running", "interrupted", "failed", "finished"]
+    kind: Literal["training", "evaluation"]
+    id: str | None = None
+    failure: str | None = None  # why a study gave up on this run
+
+    started: str | None = None
+    versions: dict[str, str] = {}
+    hardware: dict[str, Any] = {}
+    git_commit: str | None = None
+    job: str | None = None  # the id that submitit gave the job
+    own_trainer: bool = False  # whether RunWriter wrote the folder
+    command: str | None = None  # of `mix` and `eval --out`
+    working_directory: str | None = None
+    model: str | None = None  # what `eval --out` scored
+    split: str | None = None  # and on which text: "validation", "test" or "text"
+
+    data: str = ""  # the text's name, for tables and messages
+    splits: dict[str, str] = {}  # the SHA-256 of each split's text
+    reader: int | None = None  # the version of the code that read the data files
+    tables: dict[str, dict[str, dict[str, Any]]] = {}  # how each file was read, by split and file
+
+    choices: dict[str, Any] = {}  # the option of each of Hydra's config groups
+    chosen: dict[str, Any] = {}  # the value that heldout filled in for `auto`, by dotted key
+    ends: Ends | None = None
+    member_plans: list[MemberPlan] = []
+
+    training: Training = Field(default_factory=Training)
+    continuation: Continuation | None = None
+    members: list[Contribution] = []
+    seconds: float | None = None  # the time used so far, under `budget.minutes`
+    peak_gpu_bytes: int | None = None
+
+    @property
+    def cost(self) -> Cost:
+        """The model's size and the cost of its training, with that of its ancestors."""
+        training = self.training
+        size = training.cost.parameters or sum(training.ngrams) or training.parameters
+        return Cost(**dict(training.cost) | {"parameters": size})
+
+    def set_cost(self, own: Cost) -> None:
+        """Record what this job has spent. `training.cost` adds the parent's cost to it."""
+        self.training.cost = own
+        if parent := self.continuation and self.continuation.parent_cost:
+            spent = {key: _total([own, parent], key) for key in _SPENDING}
+            self.training.cost, self.training.own_cost = own.model_copy(update=spent), own
 
 
-def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Return [old, new] for each key that differs between two training fingerprints."""
-    return {
-        key: [before.get(key), now.get(key)]
-        for key in {**before, **now}
-        if before.get(key) != now.get(key)
-        and (not key.startswith("code.") or key in before.keys() & now.keys())
-    }
+def mixture_cost(members: Sequence[RunRecord], with_parents: bool = True) -> Cost:
+    """Return the sum of the members' costs. An n-gram model adds only its seconds."""
+    nets, ngrams = list[Cost](), list[Cost]()
+    for member in members:
+        own = None if with_parents else member.training.own_cost
+        cost = member.cost.model_copy(update=dict(own.spending()) if own else {})
+        (ngrams if member.training.ngrams else nets).append(cost)
+    totals = {key: _total(nets, key) for key in Cost.model_fields}
+    return Cost(**totals | {"train_seconds": _total(nets + ngrams, "train_seconds")})
 
 
-def invalidates_validation(changed: Mapping[str, Any]) -> bool:
-    """Tell whether these changes make earlier validation losses incomparable with later ones."""
-    keys = (
-        "text.validation",
-        "validation.",
-        "trainer.limit_val_batches",
-        "trainer.overfit_batches",
-    )
-    return any(key.startswith(keys) for key in changed)
+def _total(costs: Sequence[Cost], key: str) -> Any:
+    values = [getattr(each, key) for each in costs]
+    return sum(values) if values and None not in values else None
 
 
-def describe_changes(changed: Mapping[str, list[Any]]) -> list[str]:
-    return [f"{key}: {before} -> {now}" for key, (before, now) in changed.items()]
+def __getattr__(name: str) -> Any:  # TEMPORARY: these have moved to identity.py
+    if name.startswith("__"):
+        raise AttributeError(name)
+    from heldout.runs import identity
 
-
-def training_of(run: Run) -> dict[str, Any]:
-    """Return what, besides their settings, two runs must share to be seeds of one experiment."""
-    training = run.meta().get("training", {})
-    facts = {key: training[key] for key in ("code", "start", "members") if training.get(key)}
-    facts |= flatten(training.get("code_files", {}), "code.")
-    if "precision" in training:  # what "auto" came to
-        facts["trainer.precision"] = (
-            "32-true" if training["precision"] == "32" else training["precision"]
-        )
-    if resumes := training.get("resumes"):
-        facts["resumed"] = "; ".join(
-            f"(step {each['step']}, {', '.join(describe_changes(each['changes']))})"
-            for each in resumes
-        )
-    return facts
+    return getattr(identity, name)

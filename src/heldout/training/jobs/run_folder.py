@@ -10,7 +10,7 @@ from heldout.data.corpus import Corpus
 from heldout.models.sampling import Sampler, SamplingSettings
 from heldout.runs import leakage, provenance
 from heldout.runs.base_model import save_base_model_files
-from heldout.runs.folder import FORMAT_VERSION, Run
+from heldout.runs.folder import Run
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import make_scores, score_text
 from heldout.scoring.scores import Scores
@@ -48,7 +48,6 @@ def writing(run: Run, settings: Settings, corpus: Corpus) -> Iterator[None]:
 def begin(run: Run, corpus: Corpus, config: Mapping[str, Any], **meta: Any) -> None:
     before = run.meta() if run.exists else {}
     run.update_meta(
-        format_version=FORMAT_VERSION,
         status="running",
         id=before.get("id") or uuid.uuid4().hex[:12],
         **provenance.describe(corpus),
