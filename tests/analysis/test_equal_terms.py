@@ -13,7 +13,8 @@ from support import prose
 from heldout.cli import main
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model
-from heldout.scoring.hf_protocol import possible_token_counts, score_as_hf
+from heldout.scoring.scorer import score_as_hf
+from heldout.scoring.scores import possible_token_counts
 
 RECORDS = list(filter(None, prose(60).splitlines()))
 HELD_OUT = RECORDS[-6:]

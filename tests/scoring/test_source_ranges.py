@@ -12,8 +12,7 @@ from heldout.data.documents import DocumentText
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
 from heldout.scoring.scorer import score_text
-from heldout.scoring.scores import Scores
-from heldout.scoring.source_ranges import find_source_ranges
+from heldout.scoring.scores import Scores, find_source_ranges
 
 TRAINING = prose(200) + "é\n\n\n   x\n" * 30
 

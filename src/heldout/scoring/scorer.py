@@ -1,4 +1,8 @@
-"""The scorer that validation, `eval` and `score` share."""
+"""The scorer that validation, `eval` and `score` share.
+
+It plans sliding windows ("spans") that together score each token of a text once, runs the model on
+batches of them, and returns the log-probabilities with the protocol that they were made under.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,6 +11,7 @@ from itertools import pairwise
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from heldout.data.documents import DocumentText, sources_of
 from heldout.scoring.model import (
@@ -19,13 +24,57 @@ from heldout.scoring.model import (
     SpanModel,
 )
 from heldout.scoring.scores import Scores, ScoringProtocol, unknown_token_totals, with_sources
-from heldout.scoring.windows import END, FIRST, START, Spans, batch_spans, plan_spans, scored_count
-from heldout.support.errors import require, require_positive
+from heldout.support.errors import HeldoutError, require, require_positive
 from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter
 
 Window = int | Literal["all"] | None
 _MAX_PACKED_TOKENS = 1 << 21
+
+# [spans, 3]: a span reads the positions start <= i < end and scores first <= i < end.
+Spans = NDArray[np.int64]
+START, FIRST, END = range(3)
+
+
+def plan_spans(lengths: Sequence[int], window: int, stride: int) -> Spans:
+    """Return the spans for texts of these lengths, packed end to end. No span covers two texts.
+
+    With window 4 and stride 2, seven tokens give (0, 0, 4), (2, 4, 6) and (4, 6, 7).
+    """
+    sizes = np.asarray(lengths, np.int64)
+    counts = np.where(sizes > 0, 1 + -(-np.maximum(0, sizes - window) // stride), 0)
+    text = np.repeat(np.arange(len(sizes)), counts)
+    start = (np.arange(len(text)) - (np.cumsum(counts) - counts)[text]) * stride
+    first = np.where(start == 0, 0, start + max(0, window - stride))
+    end = np.minimum(start + window, sizes[text])
+    spans = np.stack([start, first, end], axis=1) + (np.cumsum(sizes) - sizes)[text, None]
+    return np.asarray(spans[first < end])
+
+
+def batch_spans(spans: Spans, batch_tokens: int, batch_size: int | None = None) -> list[Spans]:
+    """Group spans of similar length into batches, so that little of a batch is padding."""
+    spans = spans[np.argsort(spans[:, START] - spans[:, END], kind="stable")]
+    batches, done = [], 0
+    while done < len(spans):
+        longest = int(spans[done, END] - spans[done, START])
+        rows = batch_size or max(1, batch_tokens // longest)
+        batches.append(spans[done : done + rows])
+        done += rows
+    return batches
+
+
+def scored_count(spans: Spans) -> int:
+    """Return the number of tokens that the spans score."""
+    return int((spans[:, END] - spans[:, FIRST]).sum())
+
+
+def thin_spans(spans: Spans, max_tokens: int | None) -> Spans:
+    """Return an evenly spaced subset of the spans that scores about `max_tokens` tokens."""
+    total = scored_count(spans)
+    if max_tokens is None or total <= max_tokens:
+        return spans
+    keep = max(1, len(spans) * max_tokens // total)
+    return spans[np.arange(keep) * len(spans) // keep]
 
 
 def choose_window(
@@ -197,3 +246,52 @@ def protocol_of(
         special_tokens=tokenizer.special_tokens,
         **(model.protocol_fields(tokens) if isinstance(model, CompositeModel) else {}),
     )
+
+
+def score_as_hf(
+    model: LanguageModel,
+    text: str,
+    window: Window = None,
+    stride: int | None = None,
+    batch_size: int | None = None,
+) -> Scores:
+    """Score a text by the Hugging Face recipe, to check a model against published perplexities.
+
+    It has no start token. So a window of W tokens makes W - 1 predictions, and the first token
+    goes unscored: that of every window, if they are disjoint, as they are by default.
+    """
+    if isinstance(model, CompositeModel):
+        raise HeldoutError(
+            "--protocol hf works only for one net, and not for a mixture or with --adapt. Leave "
+            "it out."
+        )
+    require_positive("The ", batch_size=batch_size)
+    require(
+        not model.ignores_window,
+        "--protocol hf scores in windows, and an n-gram model has none. Leave it out.",
+    )
+    source_ends = sources_of(text)
+    text = str(text)  # without the ends of a DocumentText, since the recipe adds no end tokens
+    tokens = model.tokenizer.encode(text)
+    window, checked_stride = choose_window(model, window, stride, len(tokens))
+    stride = checked_stride if stride else window
+    require(
+        min(len(tokens), window) > 1, "--protocol hf needs a text and window of 2 tokens or more."
+    )
+    [rest] = score_by_spans(model, [tokens[1:]], window - 1, stride, batch_size, int(tokens[0]))
+    scores = make_scores(model, text, tokens, np.insert(rest, 0, np.nan), window, stride)
+    scored = ~np.isnan(scores.log_probs)
+    scores = dataclasses.replace(
+        scores,
+        log_probs=scores.log_probs[scored],
+        # An unscored token's bytes go to the next scored one, so that offsets stay true.
+        byte_lengths=np.diff(scores.byte_ends()[scored], prepend=0),
+        lossless=False,
+        protocol=dataclasses.replace(
+            scores.protocol, name="hf", start_token=None, start_token_text=None
+        ),
+        **unknown_token_totals(
+            tokens[scored], scores.log_probs[scored], model.tokenizer.unknown_id
+        ),
+    )
+    return with_sources(scores, source_ends, tokens[scored], model.tokenizer)

@@ -10,10 +10,9 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from heldout.data.documents import DocumentText
+from heldout.data.documents import DocumentText, sources_of
 from heldout.scoring import statistics
 from heldout.scoring.model import Ids, LogProbs, TokenizerLike
-from heldout.scoring.source_ranges import SourceRange, find_source_ranges
 from heldout.support.files import sha256
 
 _SLICE = 1 << 22  # tokens or characters handled at once, to bound the temporary arrays
@@ -35,7 +34,7 @@ class ScoringProtocol:
     per: str | None = None  # "line" or "document", if each was scored alone
     # Where a pretrained model's start token stands: in "every window" or the "first window".
     start_token: str | None = None
-    start_token_text: str | None = None  # that token, which older files do not name
+    start_token_text: str | None = None  # that token, if it is known
     start_token_overridden: bool = False  # whether it is another one than the model's own
     special_tokens: bool = False  # whether markers such as <|endoftext|> were read as special
     end_token: bool = False  # whether the model's end token was scored after each document
@@ -44,10 +43,7 @@ class ScoringProtocol:
 
     @property
     def variant(self) -> tuple[str | None, ...]:
-        """The options that change one model's result on one text, other than `name` and window.
-
-        The model's own start token is left out, so that older protocols equal today's.
-        """
+        """The options that change one model's result on one text, other than `name` and window."""
         start = self.start_token_text if self.start_token_overridden else None
         return (
             *(self.per, self.start_token, self.adapt),
@@ -70,6 +66,29 @@ class ScoringProtocol:
 
 
 @dataclass(frozen=True)
+class SourceRange:
+    """The bytes and the tokens of one named source. As in a slice, each end is left out.
+
+    The text is tokenized and scored as one sequence, so a token can straddle two sources. It
+    belongs to the one that holds its last byte, as it does to a block of the bootstrap.
+    """
+
+    name: str
+    byte_start: int
+    byte_end: int
+    token_start: int
+    token_end: int
+
+    @property
+    def tokens(self) -> slice:
+        return slice(self.token_start, self.token_end)
+
+    def own_byte_ends(self, byte_ends: Ids) -> Ids:
+        """Return where its tokens end in its own text, given where all tokens end in the whole."""
+        return byte_ends[self.tokens] - self.byte_start
+
+
+@dataclass(frozen=True)
 class ScoredSource(SourceRange):
     """A source's range, with the two totals that need the token ids, which are not saved."""
 
@@ -87,8 +106,7 @@ class Scores:
     unknown_tokens: int
     lossless: bool  # whether the tokens spell out the text exactly
     protocol: ScoringProtocol
-    # The negative log-likelihood of the other tokens, if any are unknown. Older files lack it.
-    known_nats: float | None = None
+    known_nats: float | None = None  # the negative log-likelihood without the unknown tokens
     document_ends: Sequence[int] = ()  # the character offsets at which an end token was scored
     sources: Sequence[ScoredSource] = ()  # empty unless the text has several named sources
 
@@ -213,12 +231,10 @@ class Scores:
             text=arrays["text"].tobytes(),
             log_probs=arrays["log_probs"],
             byte_lengths=arrays["byte_lengths"],
-            unknown_tokens=metadata["unknown_tokens"],
-            lossless=metadata["lossless"],
-            protocol=ScoringProtocol(**metadata["protocol"]),
-            known_nats=metadata.get("known_nats"),
+            protocol=ScoringProtocol(**metadata.pop("protocol")),
             document_ends=arrays["document_ends"].tolist() if "document_ends" in arrays else (),
-            sources=[ScoredSource(**each) for each in metadata.get("sources", ())],
+            sources=[ScoredSource(**each) for each in metadata.pop("sources", ())],
+            **metadata,
         )
 
 
@@ -237,6 +253,43 @@ def _slice_edges(source_bytes: NDArray[np.int64]) -> NDArray[np.int64]:
     count = min(count, statistics.block_count(total))
     starts = source_bytes.cumsum() - source_bytes
     return np.append(starts[:, None] + np.arange(count) * source_bytes[:, None] // count, total)
+
+
+def find_source_ranges(
+    source_ends: Mapping[str, int], tokens: Ids, byte_lengths: Ids, tokenizer: TokenizerLike
+) -> list[SourceRange]:
+    """Return the sources' ranges, given the byte offset at which each ends, in the text's order.
+
+    A source in which no token ends, such as an empty one, has no result and is left out.
+    """
+    if not source_ends:
+        return []
+    byte_ends, text_bytes = np.cumsum(byte_lengths, dtype=np.int64), max(source_ends.values())
+    ranges: list[SourceRange] = []
+    byte_start = token_start = 0
+    for name, byte_end in source_ends.items():
+        token_end = int(np.searchsorted(byte_ends, byte_end, side="right"))
+        if token_end == len(tokens):
+            byte_end = text_bytes
+        elif tokenizer.start_id not in tokenizer.end_ids:
+            # In `text</s><s>text` neither marker has bytes, and <s> belongs to the second source.
+            first_empty = int(np.searchsorted(byte_ends, byte_end)) + 1
+            if tokenizer.start_id in (empty := tokens[first_empty:token_end].tolist()):
+                token_end = first_empty + empty.index(tokenizer.start_id)
+        if token_end > token_start:
+            ranges.append(SourceRange(name, byte_start, byte_end, token_start, token_end))
+            byte_start, token_start = byte_end, token_end
+    return ranges
+
+
+def source_token_ends(text: str, tokens: Ids, tokenizer: TokenizerLike) -> list[int]:
+    """Return the token at which each source of a text ends, or [] if it has no named sources."""
+    if not (source_ends := sources_of(text)):
+        return []
+    ranges = find_source_ranges(
+        source_ends, tokens, tokenizer.byte_lengths(text, tokens), tokenizer
+    )
+    return [each.token_end for each in ranges]
 
 
 def with_sources(
@@ -263,6 +316,18 @@ def unknown_token_totals(
         # Not the total less the unknown tokens' share, since both can be infinite.
         "known_nats": 0.0 - float(log_probs.sum(dtype=np.float64, where=is_known)),
     }
+
+
+def possible_token_counts(scores: Scores) -> set[int]:
+    """Return how many tokens a text had, of which the Hugging Face recipe scored only some.
+
+    There are two answers if the last window may have held only its unscored first token.
+    """
+    scored, window = len(scores.log_probs), scores.protocol.window
+    if window is None or scores.protocol.stride != window:
+        return {scored + 1}
+    total = scored + math.ceil(scored / (window - 1))
+    return {total} if total % window else {total, total + 1}
 
 
 def exp(value: float) -> float:

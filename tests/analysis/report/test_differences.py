@@ -10,9 +10,9 @@ import pytest
 
 from heldout.analysis.report import passages
 from heldout.analysis.report.differences import TextDifference
+from heldout.scoring.scorer import plan_spans
 from heldout.scoring.scores import Scores, ScoringProtocol
 from heldout.scoring.statistics import SeedLosses
-from heldout.scoring.windows import plan_spans
 
 WORDS = ["the", "the", "the", "The", "cat", "sat", "on", "42", ",", "+", "\n", "rare"]
 

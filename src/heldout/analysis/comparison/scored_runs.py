@@ -12,8 +12,7 @@ from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.folder import Run, model_label
 from heldout.runs.record import substantive_settings, training_of
 from heldout.runs.study_folder import BASELINE, StudyFolder
-from heldout.scoring.hf_protocol import possible_token_counts
-from heldout.scoring.scores import Scores, ScoringProtocol
+from heldout.scoring.scores import Scores, ScoringProtocol, possible_token_counts
 from heldout.support.errors import HeldoutError, log, require
 
 WindowAndStride = tuple[int | None, int | None]
