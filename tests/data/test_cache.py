@@ -9,8 +9,7 @@ from support import prose
 
 from heldout.data import cache
 from heldout.data.corpus import prepare
-from heldout.data.settings import DataSettings
-from heldout.data.tokenizers.vocabulary import TokenizerSettings
+from heldout.data.settings import DataSettings, TokenizerSettings
 
 
 def test_an_edit_that_keeps_size_and_date_is_seen():

@@ -6,9 +6,8 @@ from support import prose
 
 from heldout.data import overlap
 from heldout.data.corpus import prepare
-from heldout.data.settings import DataSettings
+from heldout.data.settings import DataSettings, TokenizerSettings
 from heldout.data.texts import split_texts
-from heldout.data.tokenizers.vocabulary import TokenizerSettings
 
 
 def write(files):
@@ -45,7 +44,7 @@ def test_warnings_about_leakage_and_spaces(cli):
 
 @pytest.mark.corpora
 def test_wikitext_has_its_published_counts():
-    corpus = prepare(DataSettings("wikitext-2"), TokenizerSettings("word"))
+    corpus = prepare(DataSettings(name="wikitext-2"), TokenizerSettings(kind="word"))
     sizes = [len(split.tokens(corpus.tokenizer)) for split in corpus.splits.values()]
     assert (sizes, corpus.tokenizer.size) == ([2_088_628, 217_646, 245_569], 33_278)
     assert (corpus.validation == corpus.tokenizer.unknown_id).sum() == 11_718
@@ -54,7 +53,7 @@ def test_wikitext_has_its_published_counts():
 
 @pytest.mark.corpora
 def test_tinyshakespeare_has_its_published_counts():
-    corpus = prepare(DataSettings("tinyshakespeare"), TokenizerSettings())
+    corpus = prepare(DataSettings(name="tinyshakespeare"), TokenizerSettings())
     assert (len(corpus.train), len(corpus.validation)) == (1_003_854, 111_540)
     assert sum(len(piece) == 1 for piece in corpus.tokenizer.pieces) == 65
     assert corpus.overlaps()["validation"] < overlap.WARNING_FRACTION / 5

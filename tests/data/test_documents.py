@@ -37,7 +37,7 @@ def test_each_record_or_file_ends_a_document_however_the_text_is_split(path, spl
     Path("folder").mkdir()
     for index, record in enumerate(["", *RECORDS]):
         Path(f"folder/{index:02}.txt").write_text(record)
-    found = marked(path=path, split_by=split_by, split=(0.5, 0.27, 0.23))
+    found = marked(path=path, split_by=split_by, split=[0.5, 0.27, 0.23])
     assert all("|" in each for each in found)
     assert [each.replace("|", "").replace("$\n", "$\n|") for each in found] == found
 

@@ -13,8 +13,7 @@ from pyarrow import parquet
 from heldout import HeldoutError
 from heldout.data import hub, named, web
 from heldout.data.corpus import prepare
-from heldout.data.settings import DataSettings
-from heldout.data.tokenizers.vocabulary import TokenizerSettings
+from heldout.data.settings import DataSettings, TokenizerSettings
 from heldout.support.files import sha256
 
 CONTENT = b" \n = Title = \n \n Some words . \n"
@@ -99,7 +98,7 @@ def test_a_zip_archive_is_the_second_source(url, monkeypatch, own_cache):
 def test_penn_treebank_has_its_published_counts():
     if not named.is_downloaded("ptb"):
         pytest.skip("HELDOUT_DATA has no ptb folder")
-    corpus = prepare(DataSettings("ptb"), TokenizerSettings("word"))
+    corpus = prepare(DataSettings(name="ptb"), TokenizerSettings(kind="word"))
     sizes = [len(split.tokens(corpus.tokenizer)) for split in corpus.splits.values()]
     assert (sizes, corpus.tokenizer.size) == ([929_589, 73_760, 82_430], 10_000)
 
@@ -116,7 +115,7 @@ def test_text8_comes_from_its_archive_and_is_cut_in_three(url, monkeypatch, own_
     with zipfile.ZipFile("site/file", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("text8", content)
     assert cli("train", "data=text8", "model=ngram", "out=run").code == 0
-    splits = prepare(DataSettings("text8"), TokenizerSettings("char")).splits.values()
+    splits = prepare(DataSettings(name="text8"), TokenizerSettings(kind="char")).splits.values()
     assert [e.read().encode() for e in splits] == [content[:396], content[396:418], content[418:]]
     assert cli("eval", "run", "--split", "test", "--json").json()["tokens"] == 22
 

@@ -11,7 +11,7 @@ from data.data_support import read_splits, write_files
 
 from heldout.data import tails
 
-THREE_WAYS = (0.8, 0.1, 0.1)
+THREE_WAYS = [0.8, 0.1, 0.1]
 
 
 def lines(name, count):
@@ -113,7 +113,7 @@ def test_adding_files_never_moves_training_text_out_of_training(seed, ratios, ca
 
 @pytest.fixture
 def small_cap(monkeypatch):
-    monkeypatch.setattr(tails, "MAX_VALIDATION_BYTES", 5000)
+    monkeypatch.setattr("heldout.data.settings.MAX_VALIDATION_BYTES", 5000)
     monkeypatch.setattr(tails, "_BLOCK_CHARACTERS", 400)
 
 

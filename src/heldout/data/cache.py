@@ -3,10 +3,12 @@
 Each folder in it is built once under a lock, appears atomically, and is rebuilt if it is damaged.
 """
 
+import io
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from heldout.support.errors import log
 from heldout.support.files import PARTIAL_SUFFIX, sha256, write
 
 # Raise this whenever the same input and settings would be cached as different bytes.
-_VERSION = 3
+_VERSION = 4
 _MANIFEST = "manifest.json"
 # A larger file is hashed again only if its size or times have changed. No program can set ctime.
 _ALWAYS_HASHED_BYTES = 1 << 25
@@ -29,7 +31,7 @@ def cache_root() -> Path:
 
 
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
-    """Returns the cached folder for a key, first calling `build` to fill it if that is needed."""
+    """Return the cached folder for a key, first calling `build` to fill it if that is needed."""
     name = sha256(json.dumps([_VERSION, key], sort_keys=True).encode())[:32]
     folder = cache_root() / kind / name
     if _is_intact(folder):
@@ -56,8 +58,23 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
     return folder
 
 
+def cached_bytes(kind: str, key: object, compute: Callable[[], bytes]) -> bytes:
+    """Return the cached result for a key, first calling `compute` if that is needed."""
+    folder = cached(kind, key, lambda new: (new / "content").write_bytes(compute()))
+    return (folder / "content").read_bytes()
+
+
+def cached_file(name: str, blocks: Iterable[bytes]) -> Path:
+    """Save content that has no file of its own under its hash, and return the file."""
+    with tempfile.NamedTemporaryFile() as copy:
+        copy.writelines(blocks)
+        copy.flush()
+        key = [name, content_hashes([Path(copy.name)])]
+        return cached("files", key, lambda new: shutil.copyfile(copy.name, new / name)) / name
+
+
 def _is_intact(folder: Path) -> bool:
-    """Returns whether every file in a folder's manifest still has its recorded hash."""
+    """Return whether every file in a folder's manifest still has its recorded hash."""
     try:
         manifest, current = json.loads((folder / _MANIFEST).read_bytes()), {}
         for name, (saved_status, digest) in manifest.items():
@@ -80,7 +97,7 @@ def _size_and_times(path: Path) -> list[int]:
 
 
 def lock_for(path: Path) -> FileLock:
-    """Returns a lock for a path, not yet acquired, and logs a notice if another job holds it."""
+    """Return a lock for a path, not yet acquired, and log a notice if another job holds it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
@@ -92,7 +109,7 @@ def lock_for(path: Path) -> FileLock:
 
 
 def content_hashes(files: Iterable[Path]) -> list[str]:
-    """Returns a hash of each file's content. Sizes and dates can stay the same through an edit."""
+    """Return a hash of each file's content. Sizes and dates can stay the same through an edit."""
     digests = []
     for path in files:
         digest = xxhash.xxh3_128()
@@ -101,3 +118,12 @@ def content_hashes(files: Iterable[Path]) -> list[str]:
                 digest.update(block)
         digests.append(digest.hexdigest())
     return digests
+
+
+def sample_blocks(text: Path | bytes, sample_bytes: int, block_bytes: int) -> Iterator[bytes]:
+    """Yield evenly spaced blocks of about `sample_bytes` in all, or the whole of a shorter text."""
+    with io.BytesIO(text) if isinstance(text, bytes) else text.open("rb") as file:
+        size = file.seek(0, io.SEEK_END)
+        for start in range(0, max(1, size), max(block_bytes, size * block_bytes // sample_bytes)):
+            file.seek(start)
+            yield file.read(block_bytes)

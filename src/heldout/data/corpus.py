@@ -1,17 +1,16 @@
 """A corpus that is ready for training: its splits, its tokenizer and its tokens, all cached."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from heldout.data import overlap
-from heldout.data.cache import cached
-from heldout.data.settings import DataSettings
+from heldout.data.cache import cached, cached_bytes
+from heldout.data.settings import DataSettings, TokenizerSettings
 from heldout.data.texts import Split, split_texts
-from heldout.data.tokenizers import vocabulary
 from heldout.data.tokenizers.base import Ids, Tokenizer
+from heldout.data.tokenizers.learned import learn
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer, load_tokenizer
 from heldout.support.errors import log, require
@@ -22,7 +21,7 @@ class Corpus:
     """The splits of a text, its tokenizer, and the token ids of the two splits used in training."""
 
     data_settings: DataSettings
-    tokenizer_settings: vocabulary.TokenizerSettings  # only its kind, if it was learned elsewhere
+    tokenizer_settings: TokenizerSettings  # only its kind, if it was learned elsewhere
     splits: Mapping[str, Split]
     tokenizer: Tokenizer
     train: Ids
@@ -64,11 +63,11 @@ def overlaps_with(train: Split, held_out: Mapping[str, Split]) -> dict[str, floa
     return dict(zip(held_out, json.loads((folder / "shares.json").read_text()), strict=True))
 
 
-def prepare(data: DataSettings, tokenizer: vocabulary.TokenizerSettings | Tokenizer) -> Corpus:
+def prepare(data: DataSettings, tokenizer: TokenizerSettings | Tokenizer) -> Corpus:
     """Split and tokenize a text, with the given tokenizer or one built from the given settings."""
     splits = split_texts(data)
     if isinstance(tokenizer, Tokenizer):
-        settings = vocabulary.TokenizerSettings(tokenizer.kind)  # type: ignore[arg-type]
+        settings = TokenizerSettings(kind=tokenizer.kind)  # type: ignore[arg-type]
     else:
         settings, tokenizer = tokenizer, _build_tokenizer(splits["train"], tokenizer)
     tokenizer = _with_special_token_settings(tokenizer, data, splits["train"])
@@ -106,13 +105,10 @@ def _with_special_token_settings(
     )
 
 
-def _build_tokenizer(train: Split, settings: vocabulary.TokenizerSettings) -> Tokenizer:
+def _build_tokenizer(train: Split, settings: TokenizerSettings) -> Tokenizer:
     if settings.kind == "pretrained":
         require(settings.name, "tokenizer=pretrained needs tokenizer.name=NAME_OR_FILE.")
         return load_tokenizer(str(settings.name))
-
-    def build(folder: Path) -> None:
-        vocabulary.learn(train.path, settings).save(str(folder / "tokenizer.json"), pretty=False)
-
-    folder = cached("tokenizers", [train.sha256, dataclasses.asdict(settings)], build)
-    return tokenizer_from_json((folder / "tokenizer.json").read_text("utf-8"))
+    key = [train.sha256, settings.model_dump()]
+    content = cached_bytes("tokenizers", key, lambda: learn(train.path, settings).to_str().encode())
+    return tokenizer_from_json(content.decode())

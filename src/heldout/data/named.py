@@ -14,7 +14,7 @@ from typing import IO
 from heldout.data import hub, web
 from heldout.data.cache import cache_root, cached, content_hashes, lock_for
 from heldout.data.files.text import read_verbatim
-from heldout.data.tokenizers.word import cut_between_words, split_words
+from heldout.data.tokenizers.learned import cut_between_words, split_words
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log, require
 

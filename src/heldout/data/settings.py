@@ -1,13 +1,13 @@
-"""Which text to use, and how to split it."""
+"""Which text to use, how to split it, and which tokenizer to read it with."""
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from heldout.data import tails
+from pydantic import Field, model_validator
+
 from heldout.data.files.finding import expand_home, short_names
 from heldout.data.files.options import ReadOptions
 from heldout.data.files.pipes import cached_copy
@@ -15,8 +15,9 @@ from heldout.data.reading.sources import compile_separator
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
 
-DEFAULT_RATIOS = (0.9, 0.1)
-LOCATION_KEYS = ("path", "validation", "test", "dataset")
+DEFAULT_RATIOS = [0.9, 0.1]
+MAX_VALIDATION_BYTES = 1_500_000  # more would cost time, and narrow an interval but little
+_LOCATION_KEYS = ("path", "validation", "test", "dataset")
 # These keys change the tokens, and leave the text and its hash as they are.
 TOKENIZING_KEYS = ("special_tokens", "end_token")
 _WHOLE_CORPUS_KEYS = ("sources", *TOKENIZING_KEYS)  # which a source cannot have
@@ -26,12 +27,27 @@ _KEYS_BY_NAME = {
     "custom": {"path", "validation", "test", "sources", *_SPLITTING_KEYS, *_READING_KEYS},
     "hub": {"dataset", "configuration", "revision", "column", *_SPLITTING_KEYS},
 }
-# Saved runs state these two even where nothing is split.
-PLAIN_SPLIT: dict[str, Any] = {"split": DEFAULT_RATIOS, "split_by": "contiguous"}
+# `settled` records these two for every text, so they are accepted even where nothing is split.
+_PLAIN_SPLIT = {"split": DEFAULT_RATIOS, "split_by": "contiguous"}
 
 
-@dataclass(frozen=True)
-class DataSettings:
+# TEMPORARY: until no caller uses dataclasses.asdict or a positional argument.
+def _like_a_dataclass(cls: Any) -> Any:
+    fields = [
+        (k, Any, dataclasses.field(default=v.default if k != "sources" else None))
+        for k, v in cls.model_fields.items()
+    ]
+    cls.__dataclass_fields__ = dataclasses.make_dataclass("Fields", fields).__dataclass_fields__
+
+    def init(self: Any, *first: Any, **keys: Any) -> None:
+        schema.Section.__init__(self, **dict(zip(cls.model_fields, first, strict=False)), **keys)
+
+    cls.__init__ = init
+    return cls
+
+
+@_like_a_dataclass
+class DataSettings(schema.Section):
     """The `data` section of a configuration. configs/data/custom.yaml describes its keys."""
 
     name: Literal[
@@ -45,10 +61,10 @@ class DataSettings:
         "custom",
         "hub",
     ] = "custom"
-    path: str | Sequence[str] | None = None
+    path: str | list[str] | None = None
     validation: str | None = None
     test: str | None = None
-    split: Sequence[float] | None = None
+    split: list[schema.PositiveFloat] | None = None
     split_by: Literal["auto", "contiguous", "document", "line", "sentence"] = "auto"
     separator: str | None = None
     column: str | None = None
@@ -58,28 +74,27 @@ class DataSettings:
     revision: str | None = None
     shuffle: bool = False
     delimiter: str | None = None
-    header_row: int | None = None
+    header_row: schema.NonNegativeInt | None = None
     sheet: str | None = None
     special_tokens: bool = False
     end_token: bool = False
-    sources: dict[str, Any] = field(default_factory=dict)  # the keys of each, and its weight
+    sources: dict[Any, Any] = Field(default={})  # each one's keys and weight, by its name
 
-    def __post_init__(self) -> None:
-        ratios = list(self.ratios)
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
         require(
-            len(ratios) in (2, 3) and min(ratios) > 0 and math.isclose(sum(ratios), 1),
-            "data.split must be two or three ratios above 0 that sum to 1, such as [0.9,0.1] or "
-            f"[0.8,0.1,0.1]. {ratios} sums to {sum(ratios):g}.",
+            len(self.ratios) in (2, 3) and math.isclose(sum(self.ratios), 1),
+            "data.split must be two or three ratios that sum to 1, such as [0.9,0.1] or "
+            f"[0.8,0.1,0.1]. {self.ratios} sums to {sum(self.ratios):g}.",
         )
         require(
             self.name != "custom" or self.path or self.sources, "data=custom needs data.path=FILE."
         )
         require(self.name != "hub" or self.dataset, "data=hub needs data.dataset=OWNER/NAME.")
         usable = {"name", *TOKENIZING_KEYS, *_KEYS_BY_NAME.get(self.name, ())}
-        for key, value in self._stated().items():
+        for key, value in self.model_dump(exclude_defaults=True).items():
             require(
-                key in usable
-                or (tuple(ratios) if key == "split" else value) == PLAIN_SPLIT.get(key),
+                key in usable or value == _PLAIN_SPLIT.get(key),
                 f"data.{key} does not apply to data={self.name}. For your own text, use "
                 f"data=custom{'' if key == 'sources' else ' data.path=FILE'}.",
             )
@@ -96,16 +111,17 @@ class DataSettings:
             "With several sources, a ready-made split belongs to one of them. Write "
             "+data.sources.NAME.path=PATH +data.sources.NAME.validation=FILE.",
         )
+        return self
 
     @property
-    def ratios(self) -> Sequence[float]:
+    def ratios(self) -> list[float]:
         return DEFAULT_RATIOS if self.split is None else self.split
 
     @property
     def max_validation_bytes(self) -> int | None:
         """The cap on the validation text, which stated ratios or a contiguous split lift."""
         is_capped = self.split is None and self.split_by != "contiguous"
-        return tails.MAX_VALIDATION_BYTES if is_capped else None
+        return MAX_VALIDATION_BYTES if is_capped else None
 
     @property
     def label(self) -> str:
@@ -126,7 +142,7 @@ class DataSettings:
         """Every path and data set that the settings name, those of the sources included."""
         if sources := self.named_sources():
             return [place for source in sources.values() for place in source.locations]
-        return [getattr(self, key) for key in LOCATION_KEYS if getattr(self, key)]
+        return [getattr(self, key) for key in _LOCATION_KEYS if getattr(self, key)]
 
     def shares(self, sizes: Mapping[str, int]) -> dict[str, float]:
         """Return each source's share of training. Its weight defaults to its share of `sizes`."""
@@ -154,10 +170,9 @@ class DataSettings:
         sources = {}
         for name, keys in self.sources.items():
             source = self._source(name, keys).with_absolute_paths()
-            sources[name] = keys | {k: getattr(source, k) for k in LOCATION_KEYS if k in keys}
+            sources[name] = keys | {k: getattr(source, k) for k in _LOCATION_KEYS if k in keys}
         local = self.dataset is not None and expand_home(self.dataset).exists()
-        return dataclasses.replace(
-            self,
+        return self.replace(
             path=absolute(self.path),
             validation=absolute(self.validation),
             test=absolute(self.test),
@@ -168,7 +183,7 @@ class DataSettings:
     def settled(self, total_bytes: int) -> "DataSettings":
         """Return these settings with the plain split spelled out, where the default came to that.
 
-        A run on one file then records what earlier versions did, and compares as their equal.
+        Two runs that spelled the same split differently then record the same settings.
         """
         cap = self.max_validation_bytes
         is_cut = self.name in _KEYS_BY_NAME and not self.validation
@@ -176,17 +191,10 @@ class DataSettings:
         if is_cut and (not is_one_file or (cap and total_bytes * self.ratios[1] > cap)):
             return self
         split_by = "contiguous" if self.split_by == "auto" else self.split_by
-        return dataclasses.replace(self, split=self.ratios, split_by=split_by)
-
-    def _stated(self) -> dict[str, Any]:
-        """Return the keys whose values are not the defaults."""
-        defaults = {each.name: each.default for each in dataclasses.fields(self)}
-        defaults["sources"] = {}
-        return {key: value for key, value in vars(self).items() if value != defaults[key]}
+        return self.replace(split=self.ratios, split_by=split_by)
 
     def _keys_of_sources(self) -> Iterator[tuple[str, Any]]:
-        if self.path is not None and not isinstance(self.path, str):
-            paths = list(self.path)
+        if isinstance(paths := self.path, list):
             require(len(set(paths)) == len(paths), "data.path lists a path twice. Leave one out.")
             yield from zip(short_names(paths), ({"path": each} for each in paths), strict=True)
         yield from sorted(self.sources.items(), key=lambda item: str(item[0]))
@@ -203,11 +211,7 @@ class DataSettings:
             f"{section} names no text. Add +{section}.path=PATH or +{section}.dataset=OWNER/NAME.",
         )
         own = dict(keys)
-        weight = own.pop("weight", None)
-        require(
-            weight is None or (type(weight) in (int, float) and 0 < weight < math.inf),
-            f"{section}.weight must be a number above 0, not {weight!r}.",
-        )
+        schema.check(own.pop("weight", None), schema.PositiveFloat | None, f"{section}.weight")
         for key in _WHOLE_CORPUS_KEYS:
             require(
                 key not in own,
@@ -218,19 +222,44 @@ class DataSettings:
             f"{section}.path must be one file, folder or glob, and not a list. Give each path its "
             "own source.",
         )
-        known = [
-            each.name for each in dataclasses.fields(self) if each.name not in _WHOLE_CORPUS_KEYS
-        ]
+        known = [key for key in DataSettings.model_fields if key not in _WHOLE_CORPUS_KEYS]
         for key in own.keys() - known:
             raise HeldoutError(schema.unknown_key(key, [*known, "weight"], f"{section}."))
         kind = own.setdefault("name", "hub" if own.get("dataset") else "custom")
         shared = (_SPLITTING_KEYS | _READING_KEYS) & _KEYS_BY_NAME.get(str(kind), set())
         if own.get("split_by", "document") != "document":
             shared -= {"separator"}
-        values = {key: getattr(self, key) for key in shared} | own
-        arguments = schema.checked(DataSettings, values, f"{section}.", supplied={"sources"})
-        arguments["end_token"] = self.end_token
+        values = {key: getattr(self, key) for key in {*shared, "end_token"}} | own
         try:
-            return DataSettings(**arguments)
+            return schema.build(DataSettings, values, f"{section}.")
         except HeldoutError as error:
             raise HeldoutError(f"In the source {name}: {error}") from None
+
+
+@_like_a_dataclass
+class TokenizerSettings(schema.Section):
+    """The `tokenizer` section of a configuration."""
+
+    kind: Literal["char", "word", "bpe", "pretrained"] = "char"
+    min_count: schema.PositiveInt = 1
+    vocab_size: int | None = None
+    name: str | None = None  # a pretrained tokenizer's Hub name, folder or file
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        is_learned = self.kind != "pretrained"
+        require(
+            not (is_learned and self.name),
+            "tokenizer.name applies only to tokenizer=pretrained. Add that, or leave the name out.",
+        )
+        require(
+            is_learned or (self.min_count, self.vocab_size) == (1, None),
+            "A pretrained tokenizer keeps its vocabulary. Leave min_count and vocab_size out.",
+        )
+        smallest = 3 if self.kind == "word" else 256
+        require(
+            self.vocab_size is None or self.vocab_size >= smallest,
+            f"tokenizer.vocab_size must be at least {smallest} for {self.kind}, "
+            f"not {self.vocab_size}.",
+        )
+        return self

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from heldout.data.files.text import read_characters
 
-MAX_VALIDATION_BYTES = 1_500_000  # more would cost time, and narrow an interval but little
 _SHORT_FILE_CHARACTERS = 4_000
 _MIN_WHOLE_FILES = 5  # while a split has fewer, the other short files give their tails too
 _BLOCK_CHARACTERS = 20_000  # the cap shortens a tail in steps of about this size

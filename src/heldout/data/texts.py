@@ -127,7 +127,7 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
         # Both shuffling and end tokens have a use for data.split_by, though nothing is split.
         uses_units = data.shuffle or (data.end_token and data.split_by == "document")
         require(
-            tuple(data.ratios) == DEFAULT_RATIOS
+            data.ratios == DEFAULT_RATIOS
             and (uses_units or data.split_by in ("auto", "contiguous")),
             f"{data.label} comes with ready-made splits, so data.split and data.split_by do not "
             "apply. Leave them out, or give only the training file as data.path.",

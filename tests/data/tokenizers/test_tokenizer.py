@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import chunked, prose, tokenizer_for
 
-from heldout.data.tokenizers import bpe, vocabulary
+from heldout.data.tokenizers import learned
 
 TRAIN = prose(50) + "é 中文 <unk> <eos> <0x41>\n"
 TOKENIZERS = {kind: tokenizer_for(TRAIN, kind) for kind in ("char", "word", "bpe")}
@@ -37,8 +37,8 @@ def test_lossless_tokenizers_give_back_any_text(text, kind):
 def test_streaming_equals_the_library_on_the_whole_text(text, cuts, kind, copies):
     tokenizer, text = TOKENIZERS[kind], text * copies
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bpe, "_SEGMENT_CHARACTERS", 60)
-        patch.setattr(bpe, "_MAX_CACHED_BYTES", 2000)
+        patch.setattr(learned, "_SEGMENT_CHARACTERS", 60)
+        patch.setattr(learned, "_MAX_CACHED_BYTES", 2000)
         streamed = [i for ids in tokenizer.encode_stream(chunked(text, cuts)) for i in ids]
     assert streamed == tokenizer.backend.encode(text).ids == tokenizer.encode(text).tolist()
 
@@ -77,10 +77,10 @@ def test_an_unseen_character_becomes_its_bytes():
 
 
 def test_the_bpe_sample_is_bounded_and_spread(monkeypatch, tmp_path):
-    monkeypatch.setattr(vocabulary, "BPE_SAMPLE_BYTES", 1000)
-    monkeypatch.setattr(vocabulary, "_SAMPLE_BLOCK_BYTES", 100)
+    monkeypatch.setattr(learned, "_BPE_SAMPLE_BYTES", 1000)
+    monkeypatch.setattr(learned, "_SAMPLE_BLOCK_BYTES", 100)
     (tmp_path / "train").write_bytes(b"a" * 5000 + b"b" * 5000)
-    assert "".join(vocabulary._bpe_sample(tmp_path / "train")) == "a" * 500 + "b" * 500
+    assert "".join(learned._bpe_sample(tmp_path / "train")) == "a" * 500 + "b" * 500
 
 
 KNOWN = " ".join("a" * n + end for n in range(20) for end in ("b", "é", "ab\n"))

@@ -1,9 +1,4 @@
-"""What every tokenizer does. Each is saved as an ordinary `tokenizers` file.
-
-heldout's own have no special tokens, so nothing that a user types can act as one (but for `<unk>`
-among words). Characters and words are looked up directly, which is many times faster than the
-library and tested to give the same ids.
-"""
+"""What every tokenizer does. Each is saved as an ordinary `tokenizers` file."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence

@@ -3,10 +3,8 @@
 import tokenizers
 
 from heldout.data.tokenizers.base import Tokenizer
-from heldout.data.tokenizers.bpe import BpeTokenizer
-from heldout.data.tokenizers.char import CharTokenizer
+from heldout.data.tokenizers.learned import BpeTokenizer, CharTokenizer, WordTokenizer
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
-from heldout.data.tokenizers.word import WordTokenizer
 
 
 def tokenizer_from_json(content: str) -> Tokenizer:

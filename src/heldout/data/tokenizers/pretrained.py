@@ -1,12 +1,14 @@
-"""A pretrained model's tokenizer as a run holds it: one tokenizer.json, with its ids unchanged.
+"""Pretrained tokenizers: the copy that a run holds, and the one behind an `hf:` model.
 
-The file always has a post-processor, which tells it from heldout's own tokenizers and stores the
-`Conventions`. So a run folder or a checkpoint needs nothing else to tokenize as in training.
+A run holds one tokenizer.json, with its ids unchanged. The file always has a post-processor, which
+tells it from heldout's own tokenizers and stores the `Conventions`. So a run folder or a checkpoint
+needs nothing else to tokenize as in training.
 """
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -15,18 +17,20 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+from tokenizers import AddedToken
 from tokenizers.processors import TemplateProcessing
 
 from heldout.data.documents import DocumentText
 from heldout.data.hf_models import PRETRAINED_PREFIX, HfModel, start_id_of
 from heldout.data.tokenizers.base import Ids, Tokenizer, byte_lengths_from
-from heldout.data.tokenizers.checks import TextChecks
-from heldout.data.tokenizers.identity import rules_sha256, vocabulary_sha256
-from heldout.support.errors import HeldoutError, require
+from heldout.support.errors import HeldoutError, log, require
+from heldout.support.files import sha256
 
 # A long text is encoded in windows of this many characters, which overlap by the margin.
 _WINDOW, _MARGIN = 1 << 17, 1 << 10
 _TAIL_TOKENS = 32  # of a document, in which its own end token is looked for
+# These settings of a tokenizer.json change no token id. heldout turns BPE dropout off.
+_IGNORED = ("trim_offsets", "dropout")
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class PretrainedTokenizer(Tokenizer):
 
     @cached_property
     def sha256(self) -> str:
-        return vocabulary_sha256(self.vocabulary)
+        return _vocabulary_sha256(self.vocabulary)
 
     @cached_property
     def rules_sha256(self) -> str | None:
@@ -271,3 +275,173 @@ def single_token_id(tokenizer: Any, text: str) -> int:
         + (f" Its special tokens include {markers}." if markers else ""),
     )
     return int(ids[0])
+
+
+class TransformersTokenizer:
+    """The tokenizer of an `hf:` model, called through `transformers` so that any class of it works.
+
+    It has those attributes and methods of `Tokenizer` that scoring needs.
+    """
+
+    kind = "pretrained"
+    closes_documents = False
+
+    def __init__(
+        self,
+        backend: Any,
+        end_ids: Sequence[int] = (),
+        start_token_text: str | None = None,
+        special_tokens: bool = False,
+    ) -> None:
+        self.backend, self.special_tokens = backend, special_tokens
+        self.start_id, self.end_ids = start_id_of(backend), frozenset(end_ids)
+        unknown = backend.unk_token_id
+        if unknown is None and backend.is_fast:  # its model may have one that is not special
+            name = getattr(backend.backend_tokenizer.model, "unk_token", None)
+            unknown = backend.backend_tokenizer.token_to_id(name) if name else None
+        # GPT-2 names its end token as its unknown one, and never produces it.
+        self.unknown_id = None if unknown in (backend.eos_token_id, self.start_id) else unknown
+        self.checks = TextChecks(backend.added_tokens_decoder, self.unknown_id, special_tokens)
+        self.special_ids, own_start_id = frozenset(self.checks.markers), self.start_id
+        self.start_token_text: str | None = None  # looking up another token encodes its text
+        if start_token_text is not None:
+            self.start_id = single_token_id(self, start_token_text)
+        self.start_token_overridden = self.start_id != own_start_id
+        self.start_token_text = self.decode([self.start_id])
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self.backend.get_vocab())
+
+    @cached_property
+    def sha256(self) -> str:
+        return _vocabulary_sha256(self.vocabulary)
+
+    @cached_property
+    def rules_sha256(self) -> str | None:
+        return rules_sha256(self.backend.backend_tokenizer) if self.backend.is_fast else None
+
+    def encode(self, text: str) -> Ids:
+        return self.encode_each([text])[0]
+
+    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
+        self.checks.warn_of_markers(texts)
+        self.checks.warn_of_second_start_token(texts, self.start_token_text)
+        return [np.array(ids, np.int64) for ids in self._tokenize(list(texts))["input_ids"]]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.backend.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        if not self.backend.is_fast:
+            return [self.decode(ids) for ids in sequences]
+        fast = self.backend.backend_tokenizer
+        return list(fast.decode_batch(sequences, skip_special_tokens=False))
+
+    def byte_lengths(self, text: str, ids: Ids) -> Ids:
+        offsets = self._tokenize(text, return_offsets_mapping=True)["offset_mapping"]
+        return byte_lengths_from(text, np.array([end for _, end in offsets], np.int64))
+
+    def is_lossless(self, text: str, ids: Ids) -> bool:
+        return self.checks.check_round_trip(text, ids, self.decode(ids.tolist()))
+
+    def _tokenize(self, text: str | list[str], **options: bool) -> Any:
+        options["split_special_tokens"] = not self.special_tokens
+        return self.backend(text, add_special_tokens=False, verbose=False, **options)
+
+
+class TextChecks:
+    """Warns, once each, of the ways in which a pretrained tokenizer can misread a text."""
+
+    def __init__(
+        self, added_tokens: Mapping[int, AddedToken], unknown_id: int | None, special_tokens: bool
+    ) -> None:
+        """`special_tokens` says that markers are read as their tokens, which needs no warning."""
+        self.markers = {i: each.content for i, each in sorted(added_tokens.items()) if each.special}
+        self._unknown_id = unknown_id
+        self._looks_for_markers = bool(self.markers) and not special_tokens
+        self._looks_for_start_token = special_tokens
+        self._looks_for_loss = True
+
+    @cached_property
+    def _marker_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.markers.values())))
+
+    def warn_of_markers(self, texts: Iterable[str]) -> None:
+        """Warn if a text spells a special token, such as <|im_start|>, that is read as text."""
+        if not self._looks_for_markers:
+            return
+        if found := next(filter(None, map(self._marker_pattern.search, texts)), None):
+            self._looks_for_markers = False
+            log.warning(
+                "The text holds %s, one of this tokenizer's special tokens, and it is read as "
+                "plain text. To read such markers as special tokens, add --special-tokens "
+                "(data.special_tokens=true when training).",
+                found[0],
+            )
+
+    def warn_of_second_start_token(self, texts: Iterable[str], start_token: str | None) -> None:
+        """Warn if a text begins with the start token, as the output of a chat template may."""
+        if not self._looks_for_start_token or start_token not in self.markers.values():
+            return
+        if any(text.startswith(str(start_token)) for text in texts):
+            self._looks_for_start_token = False
+            log.warning(
+                "The text begins with %s, the start token that heldout puts before every text "
+                "(except under --protocol hf). Remove it, or the model sees it twice.",
+                start_token,
+            )
+
+    def check_round_trip(self, text: str, ids: Ids, decoded: str) -> bool:
+        """Return whether `ids` decode to `text`, and warn if they lose a part of it."""
+        # Llama's decoder strips the space that its encoder adds, and so a text's own first space.
+        if text in (decoded, " " + decoded):
+            return True
+        adds_spaces = len(decoded) > len(text) and decoded.replace(" ", "") == text.replace(" ", "")
+        has_unknown = self._unknown_id is not None and self._unknown_id in ids  # reported already
+        if self._looks_for_loss and not adds_spaces and not has_unknown:
+            self._looks_for_loss = False
+            same = next((i for i, c in enumerate(text) if decoded[i : i + 1] != c), len(text))
+            around = slice(max(0, same - 10), same + 10)
+            log.warning(
+                "This tokenizer drops or changes part of the text: %r is read as %r. What it "
+                "loses is never predicted, so the perplexity is too low for the text as written, "
+                "and there are no bits per byte.",
+                text[around],
+                decoded[around],
+            )
+        return False
+
+
+def _vocabulary_sha256(vocabulary: Mapping[str, int]) -> str:
+    return sha256("\0".join(sorted(vocabulary, key=vocabulary.__getitem__)).encode())
+
+
+def rules_sha256(backend: tokenizers.Tokenizer) -> str:
+    """Hash what turns a text into tokens: normalizer, pre-tokenizer, merges and added tokens."""
+    content = json.loads(backend.to_str())
+    model = content["model"]
+    # A Unigram model's vocabulary holds the scores by which it segments a text.
+    scores = [round(score, 6) for _, score in model["vocab"]] if model["type"] == "Unigram" else []
+    rules = {
+        "normalizer": _steps(content["normalizer"]),
+        "pre_tokenizer": _steps(content["pre_tokenizer"]),
+        "model": _without_defaults(model | {"vocab": scores}),
+        "added": [_without_defaults(e) for e in content["added_tokens"] if not e["special"]],
+    }
+    return sha256(json.dumps(rules, sort_keys=True).encode())
+
+
+def _steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """List a normalizer's or pre-tokenizer's steps, however its Sequences are nested."""
+    if component is None:
+        return []
+    if component["type"] != "Sequence":
+        return [_without_defaults(component)]
+    parts = component.get("normalizers") or component.get("pretokenizers") or []
+    return [step for part in parts for step in _steps(part)]
+
+
+def _without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drop the unset settings, which one library writes as null and another as "" or false."""
+    return {key: value for key, value in settings.items() if value and key not in _IGNORED}
