@@ -5,8 +5,7 @@ import re
 import torch
 from support import tokenizer_for
 
-from heldout import LanguageModule, Network, Transformer
-from heldout.nets.parts import causal_attention
+from heldout import Attention, LanguageModule, Network, Transformer
 
 TEXT = (
     "the cat's hat, then\nthe 2cats (at) the hat; naïve naïvety intercontinental transcontinental"
@@ -28,8 +27,9 @@ def test_two_positions_share_a_row_exactly_if_they_end_the_same_word_so_far():
 
 def test_attention_in_bfloat16_agrees_with_float32_with_and_without_a_cache():
     queries, keys, values = torch.randn(3, 2, 2, 9, 8, generator=torch.Generator().manual_seed(0))
-    exact = causal_attention(queries, keys, values, 0.0)
+    attend = Attention(16, 2, 0.0).attend
+    exact = attend(queries, keys, values)
     for first in (0, 6):
         rounded = (each.bfloat16() for each in (queries[:, :, first:], keys, values))
-        found = causal_attention(*rounded, 0.0).float()
+        found = attend(*rounded).float()
         torch.testing.assert_close(found, exact[:, :, first:], atol=0.03, rtol=0)

@@ -9,7 +9,7 @@ from support import shaken, tokenizer_for
 
 from heldout import LSTM, HeldoutError, Network, Transformer
 from heldout.models.neural import NeuralModel
-from heldout.nets.pointer import Pointer
+from heldout.nets.head import Pointer
 
 TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(18)), "word")
 TOKENS = torch.randint(TOKENIZER.size, (2, 12), generator=torch.Generator().manual_seed(1))

@@ -17,18 +17,17 @@ from heldout.models.gpu_memory import BatchSplitter
 from heldout.models.precision import exact_float32
 from heldout.nets.base import Net
 from heldout.nets.contract import continues_from_state
-from heldout.nets.head import CONFIDENCE_FEATURES, Head, LogitsHead, confidence_features
+from heldout.nets.head import CONFIDENCE_FEATURES, Copying, Head, LogitsHead, confidence_features
 from heldout.nets.lstm import LSTM
-from heldout.nets.network import Network
-from heldout.nets.parts import MLP, PART_KEYS, Attention
-from heldout.nets.pointer import Copying
+from heldout.nets.network import Network, net_class
+from heldout.nets.parts import PART_KEYS
 from heldout.nets.pretrained import Pretrained
-from heldout.nets.transformer import Transformer
+from heldout.nets.transformer import MLP, Attention, Transformer
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.scoring.scorer import score_by_spans
 from heldout.support import user_code
-from heldout.support.errors import HeldoutError, require
-from heldout.support.importing import class_path, import_class
+from heldout.support.errors import require
+from heldout.support.importing import class_path
 
 # A recurrent net's scoring window, and the overlap that is read only to warm up its hidden state.
 _RECURRENT_WINDOW, _RECURRENT_WARM_UP = 2048, 256
@@ -37,12 +36,14 @@ _RECURRENT_SLICE = 256
 # On a CPU, batches and logits that fit its cache are faster than larger ones.
 _BATCH_TOKENS = {"cpu": 4096, "recurrent cpu": 1 << 16, "gpu": 1 << 16, "recurrent gpu": 1 << 18}
 _LOGITS_AT_ONCE = 1 << 26
+# A net's description has a version of its own, since it also travels in mixtures and checkpoints.
+_FORMAT_VERSION = 3
 
 
 def require_trust(path: str, arguments: Mapping[str, Any], trust_code: bool) -> None:
     """Refuse a saved net that is from outside heldout, or has such a part, unless it is trusted."""
-    shipped = {*map(class_path, (Transformer, LSTM, Pretrained, Attention, MLP))}
-    shipped |= {"heldout.Attention", "heldout.MLP"}
+    public = Transformer, LSTM, Attention, MLP
+    shipped = {*map(class_path, (*public, Pretrained)), *(f"heldout.{e.__name__}" for e in public)}
     parts = {key: arguments[key] for key in PART_KEYS if isinstance(arguments.get(key), Mapping)}
     for name, target in [("net", path), *((k, v.get("_target_")) for k, v in parts.items())]:
         require(
@@ -55,13 +56,7 @@ def require_trust(path: str, arguments: Mapping[str, Any], trust_code: bool) -> 
 def import_net(path: str, trust_code: bool) -> type[Net]:
     """Import a net by its dotted path. One from outside heldout needs `trust_code`."""
     require_trust(path, {}, trust_code)
-    net = import_class(path, f"the net {path}")
-    if not (isinstance(net, type) and issubclass(net, Net)):
-        raise HeldoutError(
-            f"{path} is not a net: it must be a subclass of heldout.Net. docs/architectures.md "
-            "shows how to adapt a PyTorch model, or to replace only the MLP or the attention."
-        )
-    return net
+    return net_class(path)
 
 
 def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
@@ -70,10 +65,8 @@ def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
     code = description.get("code", {}) if trust_code else {}
     # Loading leaves the caller's random state alone.
     with user_code.using(code), torch.random.fork_rng(devices=[]):
-        net = import_net(description["class"], trust_code)
-        return Network(
-            net, description["vocab_size"], description["head"], **description["arguments"]
-        )
+        net, vocab_size = description["class"], description["vocab_size"]
+        return Network(net, vocab_size, description["head"], **description["arguments"])
 
 
 class _GenerationState(NamedTuple):
@@ -114,6 +107,7 @@ class NeuralModel:
     def description(self) -> dict[str, Any]:
         return {
             "kind": "neural",
+            "format_version": _FORMAT_VERSION,
             "class": class_path(type(self.network.net)),
             **self.network.description(),
             "window": self.window,

@@ -44,9 +44,14 @@ class Net(nn.Module):
     starts_every_window: bool | None = None
     # The sizes and regularisation that heldout may choose from. None keeps the net as configured.
     presets: ClassVar[Presets | None] = None
-    # The values that reached the constructor of the class with the presets, for the keys that they
-    # cover. This shows which of them a subclass has set by itself.
+    # The values that reached the constructor of the transformer or the LSTM, or of a copy of one.
+    # heldout chooses such a net's sizes and dropout, except those that a subclass sets by itself.
     preset_arguments: Mapping[str, Any] = MappingProxyType({})
+
+    def keep_arguments(self, variables: Mapping[str, Any]) -> None:
+        """Set `preset_arguments` from the `locals()` at the top of a constructor."""
+        others = "self", "vocab_size", "__class__"
+        self.preset_arguments = {k: v for k, v in variables.items() if k not in others}
 
     def forward(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         raise NotImplementedError

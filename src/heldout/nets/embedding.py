@@ -1,4 +1,4 @@
-"""The input embedding of the transformer and the LSTM."""
+"""What the transformer and the LSTM share: the input embedding, and variational dropout."""
 
 from typing import Literal
 
@@ -86,3 +86,10 @@ class TokenEmbedding(nn.Embedding):
 
 def _table(rows: int, width: int) -> nn.Embedding | None:
     return nn.Embedding(rows, width, _weight=torch.zeros(rows, width)) if rows else None
+
+
+def locked_dropout(x: Tensor, p: float, training: bool) -> Tensor:
+    """Drop the same channels of [batch, time, channels] at all times (Gal and Ghahramani, 2016)."""
+    if not training or not p:
+        return x
+    return x * F.dropout(x.new_ones(x.shape[0], 1, x.shape[2]), p)

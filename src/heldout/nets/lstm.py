@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from heldout.nets.base import Net
-from heldout.nets.dropout import locked_dropout
-from heldout.nets.embedding import NgramRows, TokenEmbedding
+from heldout.nets.embedding import NgramRows, TokenEmbedding, locked_dropout
 from heldout.nets.presets import LSTM_PRESETS
 from heldout.support.errors import require_fraction, require_positive
 
@@ -81,6 +80,7 @@ class LSTM(Net):
         weight_dropout: float = 0.0,
     ) -> None:
         super().__init__()
+        self.keep_arguments(locals())
         require_positive("model.", layers=layers, width=width, hidden=hidden, context=context)
         require_fraction("model.", dropout=dropout, input_dropout=input_dropout)
         require_fraction(
@@ -88,16 +88,6 @@ class LSTM(Net):
         )
         self.width, self.hidden, self.context = width, hidden, context
         self.dropout, self.input_dropout = dropout, input_dropout
-        self.preset_arguments = {
-            "layers": layers,
-            "width": width,
-            "hidden": hidden,
-            "context": context,
-            "ngram_rows": ngram_rows,
-            "dropout": dropout,
-            "input_dropout": input_dropout,
-            "embedding_dropout": embedding_dropout,
-        }
         self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)
         self.layers = nn.ModuleList(
             LSTMLayer(hidden if index else width, hidden, weight_dropout) for index in range(layers)

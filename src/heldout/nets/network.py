@@ -4,8 +4,9 @@ import dataclasses
 import inspect
 import re
 import sys
-from collections.abc import Mapping
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,54 +14,56 @@ from torch import nn
 
 from heldout.nets.base import Net
 from heldout.nets.contract import require_attributes, require_contract
-from heldout.nets.head import Head, HeadSettings, LogitsHead
+from heldout.nets.head import Copying, Head, HeadSettings, LogitsHead
 from heldout.nets.parts import PART_KEYS
-from heldout.nets.pointer import Copying
+from heldout.nets.transformer import Transformer
+from heldout.runs.migrations.model import rename_weights
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
-from heldout.support.importing import class_path
+from heldout.support.importing import class_path, import_class
 from heldout.support.user_code import code_of
 
 
 class Network(nn.Module):
     """A backbone (`Net`) with its output head.
 
-    `arguments` go to the net's constructor, and `head` holds the keys of `HeadSettings`.
+    `net` is a class, its dotted path, or a `functools.partial` of it, and `arguments` go to its
+    constructor. `head` holds the keys of `HeadSettings`. `transformer_defaults` replaces defaults
+    of `Transformer`, for a net that is built on it and does not pass those arguments on.
     """
 
     def __init__(
         self,
-        net: type[Net],
-        vocab_size: int,
+        net: type[Net] | str | partial[Net],
+        vocab_size: int = 0,
         head: Mapping[str, Any] | None = None,
+        *,
+        transformer_defaults: Mapping[str, Any] | None = None,
         **arguments: Any,
     ) -> None:
         super().__init__()
-        self.vocab_size = vocab_size
-        self.arguments = schema.checked(net, arguments, "model.", supplied={"vocab_size"})
-        for key in PART_KEYS:
-            # A part that is not replaced is no setting of the run.
-            if key not in arguments and self.arguments.get(key) is None:
-                self.arguments.pop(key, None)
-            elif isinstance(part := arguments.get(key), type):  # a saved run can hold only its name
-                self.arguments[key] = {"_target_": class_path(part)}
-        self.head_settings = schema.build(HeadSettings, head or {}, "model.head.")
+        bound = net.keywords if isinstance(net, partial) else {}
+        net = net_class(net.func if isinstance(net, partial) else net)
+        self.vocab_size: int = schema.check(
+            schema.plain(vocab_size), schema.PositiveInt, "vocab_size"
+        )
         # A constructor may print, as nanoGPT's does, and standard output is kept for results.
-        with redirect_stdout(sys.stderr):
-            self.net = _build_net(net, vocab_size, self.arguments)
-        require_attributes(self.net, vocab_size)
+        with _with_transformer_defaults(transformer_defaults), redirect_stdout(sys.stderr):
+            self.arguments = _checked_arguments(net, schema.plain(bound | arguments))
+            self.net = _build_net(net, self.vocab_size, self.arguments)
+        if transformer_defaults:
+            self.arguments["transformer_defaults"] = schema.plain(transformer_defaults)
+        require_attributes(self.net, self.vocab_size)
         # The user's own source files, read now so that a later edit does not reach the saved run.
         inside = [self.net] if self.net.gives_logits else self.net.modules()
         self.code = code_of({type(each) for each in inside})
-        self.head: Head | LogitsHead
-        if self.net.gives_logits:
-            is_plain = not any(vars(self.head_settings).values())
-            require(is_plain, "A pretrained model keeps its own head. Leave model.head out.")
-            self.head = LogitsHead(self.net.width)
-        else:
-            self.head_settings = _with_pointer_decided(self.head_settings, self.net)
-            self.head = Head(self.net.embedding, self.net.width, self.head_settings)
-        self.register_load_state_dict_pre_hook(_add_ranks_buffer)
+        self.head_settings = _head_settings(schema.plain(head or {}), self.net)
+        self.head = (
+            LogitsHead(self.net.width)
+            if self.net.gives_logits
+            else Head(self.net.embedding, self.net.width, self.head_settings)
+        )
+        self.register_load_state_dict_pre_hook(_prepare_to_load)
         self._initial_sample = self._sample_weights()
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -118,7 +121,8 @@ class Network(nn.Module):
         return state
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
-        _add_ranks_buffer(self, weights, "")
+        weights = dict(weights)
+        _prepare_to_load(self, weights, "")
         wanted = self._state_without_duplicates()
         for name in wanted.keys() | weights.keys():
             shapes = [
@@ -136,6 +140,54 @@ class Network(nn.Module):
         if self.net.gives_logits:  # too large to copy, and checked when it is loaded
             return
         require_contract(self.net, self.vocab_size)
+
+
+def net_class(net: Any) -> type[Net]:
+    """Return the subclass of `Net` that is given, or that a dotted path names."""
+    found = import_class(net, f"the net {net}") if isinstance(net, str) else net
+    require(
+        not isinstance(found, Net),
+        f"Network builds the net itself. Give it the class, as in Network({type(found).__name__}, "
+        "vocab_size, width=128). Under Hydra, give its dotted path, or add `_partial_: true`.",
+    )
+    if not (isinstance(found, type) and issubclass(found, Net)):
+        name = type(net).__name__ if isinstance(net, nn.Module) else getattr(net, "__name__", net)
+        raise HeldoutError(
+            f"{name} is not a net: it must be a subclass of heldout.Net, such as "
+            "heldout.Transformer. docs/architectures.md shows how to adapt a PyTorch model, or to "
+            "replace only the MLP or the attention."
+        )
+    return found
+
+
+@contextmanager
+def _with_transformer_defaults(values: Mapping[str, Any] | None) -> Iterator[None]:
+    """Swap the constructor's defaults, since no argument passes through a user's own signature."""
+    if not values:
+        yield
+        return
+    constructor = Transformer.__init__
+    parameters = inspect.signature(constructor).parameters.values()
+    usual = {each.name: each.default for each in parameters if each.default is not each.empty}
+    values = schema.checked(Transformer, values, "model.transformer_defaults.", {"vocab_size"})
+    constructor.__defaults__ = tuple(values[name] for name in usual)
+    try:
+        yield
+    finally:
+        constructor.__defaults__ = tuple(usual.values())
+
+
+def _checked_arguments(net: type[Net], given: dict[str, Any]) -> dict[str, Any]:
+    """Return the constructor's arguments with its defaults, as a saved run can hold them."""
+    for key in PART_KEYS:
+        if isinstance(part := given.get(key), type):
+            given[key] = {"_target_": class_path(part)}
+        elif isinstance(part, partial) and isinstance(part.func, type):
+            given[key] = {"_target_": class_path(part.func), **schema.plain(part.keywords)}
+    arguments = schema.checked(net, given, "model.", supplied={"vocab_size"})
+    # A part that is not replaced is no setting of the run.
+    unused = {key for key in PART_KEYS if key not in given and arguments.get(key) is None}
+    return {key: value for key, value in arguments.items() if key not in unused}
 
 
 def _build_net(net: type[Net], vocab_size: int, arguments: Mapping[str, Any]) -> Net:
@@ -158,18 +210,24 @@ def _build_net(net: type[Net], vocab_size: int, arguments: Mapping[str, Any]) ->
         ) from None
 
 
-def _with_pointer_decided(settings: HeadSettings, net: Net) -> HeadSettings:
-    if settings.pointer == "auto":
-        return dataclasses.replace(settings, pointer=not net.recurrent)
+def _head_settings(given: Mapping[str, Any], net: Net) -> HeadSettings:
+    settings: HeadSettings = schema.check(given, HeadSettings, "model.head")
+    if net.gives_logits:
+        require(
+            not any(given.values()), "A pretrained model keeps its own head. Leave model.head out."
+        )
+        return HeadSettings(cutoffs=[], pointer=False)
+    pointer = not net.recurrent if settings.pointer == "auto" else settings.pointer
     require(
-        not (settings.pointer and net.recurrent),
+        not (pointer and net.recurrent),
         f"model.head.pointer copies from a window of fixed length, and {type(net).__name__} is "
         "recurrent and has none. Set model.head.pointer=false.",
     )
-    return settings
+    return dataclasses.replace(settings, cutoffs=list(settings.cutoffs), pointer=pointer)
 
 
-def _add_ranks_buffer(network: Network, weights: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """Give the head a `ranks` buffer to load into, if the saved weights hold one."""
+def _prepare_to_load(network: Network, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Give saved weights the network's names, and the head a `ranks` buffer if they hold one."""
+    rename_weights(weights, network.state_dict(prefix=prefix).keys())
     if f"{prefix}head.ranks" in weights and isinstance(network.head, Head):
         network.head.ranks = torch.arange(network.vocab_size, device=network.head.bias.device)

@@ -20,6 +20,15 @@ from heldout.support.errors import require
 _PACKAGE = Path(__file__).parents[2]
 _OWN_IMPORT = re.compile(r"^from heldout\.([\w.]+)\.(\w+) import", re.MULTILINE)
 _START_TOKEN = "<|start|>"
+# An export has no replaced parts, so it need not depend on the libraries that check their settings.
+_PARTS_MODULE = '''"""This model has the stock attention and MLP."""
+
+PartConfig = dict
+
+
+def build_part(key, config, build_stock, net_arguments, layer_index):
+    return build_stock()
+'''
 
 
 def write(run: Run, path: Path) -> None:
@@ -50,6 +59,7 @@ def write(run: Run, path: Path) -> None:
 
 
 def _write_code(folder: Path) -> None:
+    (folder / "parts.py").write_text(_PARTS_MODULE, "utf-8")
     _copy_source("analysis.export", "modeling_heldout", folder)
     modules = sorted({path.stem for path in folder.glob("*.py")} - {"modeling_heldout"})
     with (folder / "modeling_heldout.py").open("a", encoding="utf-8") as file:

@@ -15,9 +15,8 @@ from heldout.models.devices import cuda_hidden
 from heldout.models.gate import ExpertOutputs, Floats
 from heldout.models.precision import exact_float32
 from heldout.nets.base import copy_module
-from heldout.nets.head import CONFIDENCE_FEATURES
+from heldout.nets.head import CONFIDENCE_FEATURES, Copying
 from heldout.nets.network import Network
-from heldout.nets.pointer import Copying
 from heldout.scoring.model import Ids, LogProbs
 from heldout.scoring.scorer import require_no_nan, span_arrays
 from heldout.scoring.windows import Spans, plan_spans

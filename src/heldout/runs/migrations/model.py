@@ -1,0 +1,86 @@
+"""Upgrades the models of format versions 1 and 2: their descriptions, settings and weights.
+
+A stored model relied on the constructors' defaults of its time for whatever it does not name.
+"""
+
+import re
+from collections.abc import Collection, Mapping, MutableMapping
+from typing import Any
+
+_HEAD = {"tied": False, "cutoffs": [], "dropout": 0.0, "pointer": False}
+# The defaults of `Transformer` that have changed since.
+_TRANSFORMER_DEFAULTS = {"context": 64, "word_rows": 0}
+# The arguments that a class gained after its first release, with the values that turn them off.
+_LATER_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "Transformer": {"attention_dropout": 0.0, "ngram_dropout": 0.0, "input_dropout": 0.0}
+    | _TRANSFORMER_DEFAULTS,
+    "NgramModel": {"max_tokens": None},
+}
+_MOVED_PARTS = {
+    "heldout.nets.parts.Attention": "heldout.nets.transformer.Attention",
+    "heldout.nets.parts.MLP": "heldout.nets.transformer.MLP",
+}
+# The stock layers belonged to a transformer's block itself. Their order is unchanged, and with it
+# that of an optimizer's state.
+_RENAMED_LAYERS = {
+    "attention_mix": "attention_shift",
+    "mlp_mix": "mlp_shift",
+    "query_key": "attention.query_key",
+    "value": "attention.value",
+    "attention_out": "attention.out",
+    "mlp_in": "mlp.up",
+    "mlp_out": "mlp.down",
+}
+_LAYER = re.compile(r"\w+(?=\.\w+$)")  # as in net.blocks.0.LAYER.weight
+
+
+def upgrade_description(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Upgrade a model.json, or the network in a checkpoint. A current one stays as it is."""
+    result = dict(description)
+    if result["kind"] == "mixture":
+        result["members"] = [
+            each | {"model": upgrade_description(each["model"])} for each in result["members"]
+        ]
+    elif result["kind"] == "neural" and "format_version" not in result:
+        result["format_version"] = 3
+        result["arguments"] = _upgrade_arguments(result["class"], result["arguments"])
+        result["head"] = _HEAD | result["head"]
+    return result
+
+
+def upgrade_model_section(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Upgrade the `model` section of a config.yaml of version 1 or 2, which the caller knows."""
+    target = section.get("_target_", "hf:")
+    if target.startswith("hf:") or target.endswith((".MixtureModel", "pretrained.Pretrained")):
+        return dict(section)
+    result = _upgrade_arguments(target, section)
+    if target != "heldout.models.ngram.NgramModel":
+        result["head"] = _HEAD | (section.get("head") or {})
+    return result
+
+
+def _upgrade_arguments(target: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(arguments)
+    if target.startswith("heldout."):
+        for key, value in _LATER_ARGUMENTS.get(target.rpartition(".")[2], {}).items():
+            result.setdefault(key, value)
+    elif not result.keys() >= _TRANSFORMER_DEFAULTS.keys():
+        # A user's class may be built on `Transformer`, and may not take these keys. Only importing
+        # it would tell. For any other class this setting has no effect.
+        result.setdefault("transformer_defaults", dict(_TRANSFORMER_DEFAULTS))
+    for key in ("attention", "mlp"):
+        if isinstance(part := result.get(key), Mapping) and part.get("_target_") in _MOVED_PARTS:
+            result[key] = {**part, "_target_": _MOVED_PARTS[part["_target_"]]}
+    return result
+
+
+def rename_weights(weights: MutableMapping[str, Any], wanted: Collection[str]) -> None:
+    """Give stored weights, in place, the names that the net which loads them has for them.
+
+    Going by that net's names leaves alone a user's own layer that is called `value`, say. Since
+    only loaded tensors are renamed, the stored bytes and all hashes of them stay as they are.
+    """
+    for name in [name for name in weights if name not in wanted]:
+        renamed = _LAYER.sub(lambda layer: _RENAMED_LAYERS.get(layer[0], layer[0]), name)
+        if renamed in wanted and renamed not in weights:
+            weights[renamed] = weights.pop(name)
