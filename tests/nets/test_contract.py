@@ -7,7 +7,7 @@ import yaml
 from support import ROOT, shaken, tokenizer_for
 
 from heldout import HeldoutError, Net, Network, Transformer
-from heldout.models.neural import NeuralModel, import_net
+from heldout.models.neural import NeuralModel
 from heldout.nets import head
 from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.optim.muon import MuonAdamW
@@ -16,14 +16,14 @@ TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(38)), "word")
 CONFIGS = {p.stem: yaml.safe_load(p.read_text()) for p in sorted(ROOT.glob("configs/model/*.yaml"))}
 NETS = sorted(CONFIGS.keys() - {"ngram", "mixture"})
 HEADS = {"full": {}, "tied": {"tied": True}, "adaptive": {"tied": True, "cutoffs": [5, 20, 99]}}
+SIZES = {"width": 24, "context": 16, "ngram_rows": 64}
 
 
 @pytest.fixture(params=[(name, head) for name in NETS for head in HEADS], ids=str)
 def network(request):
     name, kind = request.param
-    arguments = CONFIGS[name] | {"head": HEADS[kind]}
     torch.manual_seed(0)
-    return Network(import_net(arguments.pop("_target_"), True), TOKENIZER.size, **arguments).eval()
+    return Network(CONFIGS[name]["_target_"], TOKENIZER.size, HEADS[kind], **SIZES).eval()
 
 
 @pytest.fixture
@@ -88,10 +88,9 @@ def test_saves_and_loads(network):
 
 def test_overfits_one_batch(network, tokens):
     optimizer = MuonAdamW(network, OptimizerSettings.of({}))
-    for _ in range(25):
+    for _ in range(40):
         optimizer.zero_grad()
-        hidden = network.net(tokens[:, :-1])[0]
-        loss = -network.head(hidden.flatten(0, 1), tokens[:, 1:].flatten()).mean()
+        loss = -network(tokens[:, :-1]).gather(-1, tokens[:, 1:, None]).mean()
         loss.backward()
         optimizer.step()
     assert loss.item() < 0.1

@@ -75,7 +75,7 @@ class Chunked(Transformer):
 @pytest.mark.parametrize("head", [{}, {"tied": True, "cutoffs": [5]}], ids=["full", "adaptive"])
 @pytest.mark.parametrize("net", [Transformer, LSTM, Chunked])
 def test_forward_gives_what_the_net_gives_token_by_token(net, head):
-    network, state, expected = build(net, head=head), None, []
+    network, state, expected = build(net, head=head | {"pointer": False}), None, []
     for token in TOKENS.split(1, dim=1):
         hidden, state = network.net(token, state)
         expected.append(network.head.distribution(hidden[:, 0]))

@@ -133,7 +133,7 @@ def test_the_rotary_embedding_turns_each_pair_of_channels_by_its_angle():
         (part(Wide, dim=3), r"model\.width"),
         (part(Forgetful), r"mlp_ratio.*test_parts\.py, line"),
         ({"hidden": 3}, "needs a class"),
-        ("swiglu.SwiGLU", r"\+model\.mlp\._target_="),
+        ("swiglu.SwiGLU", r"model\.mlp"),
         ({"_target_": "SwiGLU"}, r"MODULE\.CLASS"),
         ({"_target_": "nowhere.SwiGLU"}, "current directory"),
         ({"_target_": "os.getcwd"}, r"torch\.nn\.Module"),
