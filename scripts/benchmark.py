@@ -16,9 +16,10 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from heldout.data import named
+from run_folder import RunFolder
+
 from heldout.data.cache import cache_root
-from heldout.runs.folder import Run
+from heldout.data.named import CORPORA, locate, read_split
 
 ON_CPU = ["shakespeare-sprint", "shakespeare-cpu", "shakespeare-lstm"]
 ON_CPU += ["wikitext2-sprint", "wikitext2-cpu"]
@@ -84,10 +85,10 @@ def measure(name: str, arguments: list[str], scratch: Path) -> tuple[Result, str
 
 
 def train(name: str, seed: int, scratch: Path, keep: Path | None) -> list[Result]:
-    run = Run((keep or scratch) / name / str(seed))
+    run = RunFolder((keep or scratch) / name / str(seed))
     arguments = [*TRAINING[name].split(), f"seed={seed}", f"out={run.folder}"]
     result, _ = measure(f"{name} seed={seed}", arguments, scratch)
-    summary = run.summary()["validation"]
+    summary = run.validation()
     result.loss, result.perplexity = summary["loss"], summary["perplexity"]
     if speeds := [row["tokens_per_second"] for row in run.metrics() if row["tokens_per_second"]]:
         result.tokens_per_second = len(speeds) / sum(1 / speed for speed in speeds)
@@ -107,7 +108,7 @@ def evaluate(name: str, arguments: list[str], scratch: Path) -> Result:
 
 
 def pretrained(scratch: Path) -> Result:
-    text = named.read_split("wikitext-2-raw", "test").decode()[:PRETRAINED_CHARACTERS]
+    text = read_split("wikitext-2-raw", "test").decode()[:PRETRAINED_CHARACTERS]
     (scratch / "text.txt").write_bytes(text.encode())
     arguments = ["eval", "hf:distilbert/distilgpt2", "--text", str(scratch / "text.txt")]
     return evaluate("distilgpt2", [*arguments, "--device", "cpu"], scratch)
@@ -131,19 +132,19 @@ def score(name: str, model: str, content: bytes, copies: int, scratch: Path) -> 
 
 def score_lines(name: str, scratch: Path) -> list[Result]:
     if name == "score-distilgpt2":
-        text = named.read_split("wikitext-2-raw", "test").decode()
+        text = read_split("wikitext-2-raw", "test").decode()
         lines = [each.strip() + " .\n" for each in text.split(" . ") if "\n" not in each]
         content = "".join(lines[:PRETRAINED_LINES]).encode()
         return [score(name, "hf:distilbert/distilgpt2", content, 1, scratch)]
     run = str(scratch / "run")
     measure(name, [*TRAINING["kneser-ney"].split(), f"out={run}"], scratch)
-    content = b"".join(named.read_split("wikitext-2", split) for split in ("test", "validation"))
+    content = b"".join(read_split("wikitext-2", split) for split in ("test", "validation"))
     return [score(f"{name} x{copies}", run, content, copies, scratch) for copies in (9, 90)]
 
 
 def prepare_data(megabytes: int, scratch: Path) -> list[Result]:
     """Times data preparation on WikiText-2's words, shuffled so that no passage repeats."""
-    words, draw = named.read_split("wikitext-2", "train").split(), random.Random(0)
+    words, draw = read_split("wikitext-2", "train").split(), random.Random(0)
     with (scratch / "text.txt").open("wb") as file:
         while file.tell() < megabytes * 1e6:
             file.write(b" ".join(draw.choices(words, k=40)) + b"\n")
@@ -178,8 +179,8 @@ def main() -> None:
     options = parser.parse_args()
     if "HELDOUT_DATA" not in os.environ:  # downloads are not part of the time
         for corpus in ("tinyshakespeare", "wikitext-2"):
-            for split in named.CORPORA[corpus]:
-                named.locate(corpus, split)
+            for split in CORPORA[corpus]:
+                locate(corpus, split)
         os.environ["HELDOUT_DATA"] = str(cache_root() / "corpora")
     print(f"{'':36}{'seconds':>9}{'tokens/s':>11}{'peak MB':>9}{'loss':>9}{'perplexity':>12}")
     for name in (name for each in options.names for name in GROUPS.get(each, [each])):

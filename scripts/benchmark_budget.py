@@ -12,24 +12,20 @@ from pathlib import Path
 
 import stand_in_text
 from benchmark import measure
-
-from heldout.runs.folder import Run
-from heldout.runs.record import flatten
+from run_folder import RunFolder
 
 MAX_GAP = 0.02  # nats per token
 MAX_OVERRUN = 0.1
 SIZE_KEYS = ("layers", "width", "heads", "hidden", "context")
 
 
-def train(name: str, overrides: list[str], folder: Path) -> tuple[Run, float, str]:
+def train(name: str, overrides: list[str], folder: Path) -> tuple[RunFolder, float, str]:
     """Train in a new process. Return the run, its seconds, and what it printed."""
-    run = Run(folder / name)
+    run = RunFolder(folder / name)
     result, output = measure(
         name, ["train", "trainer=cpu", *overrides, f"out={run.folder}"], folder
     )
-    result.loss, result.perplexity = (
-        run.summary()["validation"][k] for k in ("loss", "perplexity")
-    )
+    result.loss, result.perplexity = run.validation()["loss"], run.validation()["perplexity"]
     (folder / f"{name}.log").write_text(output)
     print(result.row(), flush=True)
     return run, result.seconds, output
@@ -38,10 +34,11 @@ def train(name: str, overrides: list[str], folder: Path) -> tuple[Run, float, st
 def continuing(overrides: list[str], folder: Path) -> bool:
     first, *_ = train("2-minutes", [*overrides, "budget.minutes=2"], folder)
     more, *_ = train("2-more", [f"init_from={first.folder}", "budget.minutes=2"], folder)
-    config, keys = flatten(first.config()), [*(f"model.{key}" for key in SIZE_KEYS), "batch_size"]
-    same_net = [f"{key}={config[key]}" for key in keys if key in config]
+    config = first.config()
+    same_net = [f"model.{key}={size}" for key, size in config["model"].items() if key in SIZE_KEYS]
+    same_net.append(f"batch_size={config['batch_size']}")
     whole, *_ = train("4-minutes", [*overrides, *same_net, "budget.minutes=4"], folder)
-    gap = more.summary()["validation"]["loss"] - whole.summary()["validation"]["loss"]
+    gap = more.validation()["loss"] - whole.validation()["loss"]
     steps = [run.metrics()[-1]["step"] for run in (first, more, whole)]
     print(f"  {' '.join(same_net)}: {steps[0]} + {steps[1]} steps against {steps[2]}")
     print(f"  two minutes and two more, minus four at once: {gap:+.4f} nats")

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from heldout.runs.folder import Run
+from run_folder import RunFolder
 
 HELDOUT = [sys.executable, "-m", "heldout"]
 GENERATOR = [sys.executable, str(Path(__file__).with_name("stand_in_text.py"))]
@@ -64,10 +64,10 @@ class Benchmark:
         )
 
     def train(self, name: str, *overrides: str, cold: bool = True) -> float:
-        run = Run(self.scratch / "run")
+        run = RunFolder(self.scratch / "run")
         shutil.rmtree(run.folder, ignore_errors=True)
         self.measure(name, [*HELDOUT, "train", *overrides, f"out={run.folder}"], cold)
-        return float(run.summary()["validation"]["perplexity"])
+        return float(run.validation()["perplexity"])
 
     def ngrams(self) -> None:
         validation = self.scratch / "validation.txt"

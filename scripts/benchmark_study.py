@@ -13,8 +13,7 @@ from pathlib import Path
 import torch
 
 import heldout
-from heldout.data import named
-from heldout.runs.folder import Run
+from heldout.data.named import read_split
 
 SPRINT = ["experiment=shakespeare-sprint", "trainer=cpu"]
 PLAIN = ["model.context=64", "model.word_rows=0", "model.head.pointer=false"]
@@ -56,7 +55,7 @@ class FasterAdamW(torch.optim.AdamW):
 def short_text(folder: Path) -> list[str]:
     """Return the overrides for the first 200 kB of TinyShakespeare's training text."""
     path = folder / "text.txt"
-    path.write_bytes(named.read_split("tinyshakespeare", "train")[:200_000])
+    path.write_bytes(read_split("tinyshakespeare", "train")[:200_000])
     return ["data=custom", f"data.path={path}"]
 
 
@@ -137,7 +136,7 @@ def overhead(folder: Path) -> None:
         start, out = time.perf_counter(), folder / f"overhead-{index}"
         heldout.study(*job, f"out={out}", change="model.width=16", tune="none", seeds=seeds)
         seconds.append(time.perf_counter() - start)
-        assert len(Run.all_in(out / "baseline/default")) == seeds
+        assert len(list(out.glob("baseline/default/seed-*"))) == seeds
     print(f"{(seconds[2] - seconds[1]) / 20:.2f} s for each further job")
 
 

@@ -22,11 +22,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from run_folder import RunFolder
 
-from heldout.data import named
+from heldout import HeldoutError
+from heldout.data.named import is_downloaded
 from heldout.models.devices import use_cuda
-from heldout.runs.folder import Run
-from heldout.support.errors import HeldoutError
 
 ROOT = Path(__file__).resolve().parents[1]
 HELDOUT = [sys.executable, "-m", "heldout"]
@@ -38,6 +38,11 @@ RECIPES = {
     "wikitext2-gpu-lstm": ("wikitext-2", ["experiment=wikitext2-gpu", "model=lstm"], 100),
 }
 SMALL = ["model.width=48", "model.ngram_rows=512", "batch_size=8", "sample_tokens=5"]
+# Each rank draws its own dropout masks, so only runs without dropout can be compared closely.
+NO_DROPOUT = [
+    f"model.{key}=0"
+    for key in ("dropout", "input_dropout", "ngram_dropout", "embedding_dropout", "head.dropout")
+]
 ON_A_CPU = ["batch_size=1", "trainer.max_steps=2", "validation.max_tokens=500", "sample_tokens=5"]
 
 Facts = dict[str, Any]
@@ -72,16 +77,16 @@ class Checks:
 
     def same_result(self) -> Facts:
         run = self.small_run()
-        found = {"saved": run.summary()["validation"]["loss"]}
+        found = {"saved": run.validation()["loss"]}
         for device in dict.fromkeys([self.device, "cpu"]):
             output = self.call([*HELDOUT, "eval", str(run.folder), "--json", "--device", device])
             found[device] = json.loads(output[output.index("{\n") :])["loss"]
         return close(found, 1e-4)
 
     def resume(self) -> Facts:
-        run = Run(self.scratch / "stopped")
+        run = RunFolder(self.scratch / "stopped")
         self.call(self.command(run, self.small()), stop_when=run.metrics)
-        step = torch.load(run.checkpoint, map_location="cpu")["global_step"]
+        step = torch.load(run.folder / "checkpoints/last.ckpt", map_location="cpu")["global_step"]
         self.call([*HELDOUT, "train", f"out={run.folder}", "resume=true"])
         return self.beside_small_run(run) | {"stopped_at_step": step}
 
@@ -110,20 +115,22 @@ class Checks:
 
     def small(self) -> list[str]:
         steps = ["trainer.max_steps=300", "trainer.val_check_interval=50"]
-        return [*self.stand_in("tinyshakespeare"), *SMALL, *steps]
+        return [*self.stand_in("tinyshakespeare"), *SMALL, *NO_DROPOUT, *steps]
 
-    def small_run(self) -> Run:
-        run = Run(self.scratch / "small")
-        return run if run.finished else self.train("small", *self.small(), "resume=true")
+    def small_run(self) -> RunFolder:
+        run = RunFolder(self.scratch / "small")
+        if (run.folder / "summary.json").exists():
+            return run
+        return self.train("small", *self.small(), "resume=true")
 
-    def beside_small_run(self, run: Run) -> Facts:
+    def beside_small_run(self, run: RunFolder) -> Facts:
         """Compares a run's loss with the small run's, loosely: a GPU adds in no fixed order."""
         runs = {"loss": run, "loss_of_plain_run": self.small_run()}
-        found = {name: each.summary()["validation"]["loss"] for name, each in runs.items()}
+        found = {name: each.validation()["loss"] for name, each in runs.items()}
         return close(found, 0.03)
 
     def data(self, corpus: str) -> list[str]:
-        return [] if named.is_downloaded(corpus) and not self.rehearsal else self.stand_in(corpus)
+        return [] if is_downloaded(corpus) and not self.rehearsal else self.stand_in(corpus)
 
     def stand_in(self, corpus: str) -> list[str]:
         path = self.scratch / f"{corpus}.txt"
@@ -139,13 +146,14 @@ class Checks:
         kind = "char" if corpus == "tinyshakespeare" else "word"
         return ["data=custom", f"data.path={path}", f"tokenizer={kind}"]
 
-    def results(self, run: Run, data: list[str]) -> Facts:
-        summary, meta = run.summary()["validation"], run.meta()
+    def results(self, run: RunFolder, data: list[str]) -> Facts:
+        summary, meta = run.validation(), run.meta()
         speeds = [row["tokens_per_second"] for row in run.metrics()]
         speeds = speeds[1:] or speeds
+        corpus = run.config()["data"]["name"]
         return {
-            "data": "a stand-in, so the loss means nothing" if data else meta["data"],
-            "steps": meta["training"]["steps"],
+            "data": "a stand-in, so the loss means nothing" if data else corpus,
+            "steps": run.metrics()[-1]["step"],
             "precision": meta["training"]["precision"],
             "loss": summary["loss"],
             "perplexity": summary["perplexity"],
@@ -153,12 +161,12 @@ class Checks:
             "peak_gpu_bytes": meta.get("peak_gpu_bytes"),
         }
 
-    def command(self, run: Run, overrides: list[str], command: str = "train") -> list[str]:
+    def command(self, run: RunFolder, overrides: list[str], command: str = "train") -> list[str]:
         place = [f"trainer.accelerator={self.device}", f"out={run.folder}"]
         return [*HELDOUT, command, *overrides, *place]
 
-    def train(self, name: str, *overrides: str, command: str = "train") -> Run:
-        run = Run(self.scratch / name)
+    def train(self, name: str, *overrides: str, command: str = "train") -> RunFolder:
+        run = RunFolder(self.scratch / name)
         self.call(self.command(run, list(overrides), command))
         return run
 

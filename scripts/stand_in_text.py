@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from heldout.data import named
+from heldout.data.named import read_split
 
 INVENTED_WORDS = 240_000
 RARE_COUNT = 6  # a word that occurs at most so often is replaced, like <unk>
@@ -23,7 +23,7 @@ WALKS, STEPS = 1024, 512  # of one block
 def blocks(seed: int) -> Iterator[bytes]:
     """Yield blocks of about 3 MB without end."""
     random = np.random.default_rng(seed)
-    lines = named.read_split("wikitext-2", "train").split(b"\n")
+    lines = read_split("wikitext-2", "train").split(b"\n")
     index: dict[bytes, int] = {}
     paragraphs = ([*line.split(), b"\n"] for line in lines if len(line) > 100)
     text = np.array([index.setdefault(word, len(index)) for each in paragraphs for word in each])

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
@@ -356,3 +357,15 @@ def test_heldout_python_is_used_as_it_is():
     environment = os.environ | {"HELDOUT_PYTHON": sys.executable}
     assert finish(["./run.sh", "eval", "hf:gpt2"], env=environment) == "from the checkout\n"
     assert not Path(".venv").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["gpu_check.py", *sorted(path.name for path in ROOT.glob("scripts/benchmark*.py"))]
+)
+def test_a_script_finds_what_it_imports(name, monkeypatch):
+    """The benchmarks take too long to run here, and would otherwise break unnoticed."""
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(ROOT / "scripts" / name), run_name="__main__")
+    assert stop.value.code == 0
