@@ -216,7 +216,7 @@ def test_a_run_of_the_first_format_resumes_with_some_of_its_settings_typed(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize("release", ["v2", LAST])
 def test_a_stopped_timed_run_ends_like_one_that_took_the_same_steps_unbroken(cli):
-    resume(cli, "stopped-timed", "train")
+    resume(cli, "stopped-timed", "train", "trainer.precision=32-true")
     train_again(cli, "stopped-timed")
     assert_same_training("again", "stopped-timed")
 
@@ -290,7 +290,7 @@ def test_a_stopped_study_ends_like_the_unbroken_one(cli):
     [theirs] = read_json("study/results.json")["results"]
     assert len(finished) == 2
     assert {run: snapshot(run) for run in finished} == finished
-    assert ours["tuned"] == pytest.approx(theirs["tuned"], rel=0.01)
+    assert ours["tuned"] == theirs["tuned"]
     assert ours["difference"] == pytest.approx(theirs["difference"], abs=CLOSE_AFTER_TRAINING)
 
 
