@@ -1,11 +1,13 @@
-"""Hashes of the code that decides what is learned, so that `compare` never takes runs of edited
-code for seeds of one another.
+"""Hashes of a user's own code, so that `compare` never takes runs of edited code for seeds.
 
-Code from a module counts with that whole module (see module_hashes.py). Code in a script or a
-notebook counts by its own definitions and the values that they refer to, because the rest of a
-script sets seeds and folders.
+A module counts by its source, without comments and layout, together with every module that it
+imports. An installed package counts as a whole. Code in a script or a notebook counts by its own
+compiled definitions and the values that they refer to, because the rest of a script sets seeds and
+folders, and a notebook's cell has no file. heldout's own code counts by a version number instead
+(see training/identity.py).
 """
 
+import ast
 import dis
 import functools
 import inspect
@@ -13,22 +15,20 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from importlib import metadata
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from heldout.runs.module_hashes import add_with_imports
+from heldout.support import user_code
 from heldout.support.files import sha256
-from heldout.support.importing import original_name
+from heldout.support.importing import is_installed, original_name
 
 _MAX_DEPTH = 8
 # Objects of these classes hold the state of a run, and not its settings.
 _STATEFUL = {
-    "Trainer",
-    "LightningModule",
-    "LightningDataModule",
-    "Optimizer",
-    "Logger",
-    "RunRecorder",
+    *("Trainer", "LightningModule", "LightningDataModule", "Optimizer", "Logger", "RunRecorder")
 }
 
 
@@ -38,8 +38,46 @@ def hash_code(things: Iterable[object]) -> dict[str, str]:
     for thing in things:
         hasher.describe(thing)
     own = {name: _short_hash(repr(sorted(each))) for name, each in hasher.definitions.items()}
-    files = {original_name(name): digest for name, digest in hasher.files.items()}
-    return dict(sorted((files | own).items()))
+    return dict(sorted((hash_modules(hasher.modules) | own).items()))
+
+
+def hash_modules(names: Iterable[str]) -> dict[str, str]:
+    """Return a hash of each of these modules, and of each that they import in turn."""
+    hashes = {}
+    for spec in user_code.reachable(set(names) - {"__main__"}, lambda s: not _installed_files(s)):
+        if listing := _installed_files(spec):
+            hashes[spec.name.partition(".")[0]] = _short_hash(listing)
+        elif user_code.is_python(spec):
+            hashes[original_name(spec.name)] = hash_source(user_code.source_of(spec))
+        else:  # a compiled extension
+            hashes[spec.name] = sha256(Path(spec.origin or ""))[:8]
+    return hashes
+
+
+def hash_source(source: bytes) -> str:
+    """Return a hash that comments, docstrings and layout do not change."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [statement for statement in body if not _is_docstring(statement)]
+    return _short_hash(ast.unparse(tree))  # unlike ast.dump, this is alike in every Python
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _installed_files(spec: ModuleSpec) -> str:
+    """Return the names and hashes of an installed package's Python files, as pip recorded them."""
+    return _pip_record(spec.name.partition(".")[0]) if is_installed(Path(spec.origin or "")) else ""
+
+
+@functools.cache
+def _pip_record(package: str) -> str:
+    names = metadata.packages_distributions().get(package, [])
+    listings = [metadata.distribution(name).read_text("RECORD") or "" for name in names]
+    lines = (line for listing in listings for line in listing.splitlines())
+    return "\n".join(sorted(e for e in lines if e.startswith(package) and ".py," in e))
 
 
 def name_with_hash(value: object) -> str:
@@ -53,10 +91,10 @@ def _short_hash(text: str) -> str:
 
 
 class _Hasher:
-    """Follows values to the code that defines them, and collects the hashes of that code."""
+    """Follows values to the code that defines them, which is in a module or a script."""
 
     def __init__(self) -> None:
-        self.files: dict[str, str] = {}
+        self.modules: set[str] = set()
         self.definitions: dict[str, set[str]] = {}  # lambdas share a name
         self._defined: set[object] = set()
 
@@ -68,7 +106,7 @@ class _Hasher:
         if value is None or isinstance(value, bool | int | float | str | bytes):
             return repr(value)
         if isinstance(value, ModuleType):
-            add_with_imports(value.__name__, self.files)
+            self.modules.add(value.__name__)
             return value.__name__
         for each in value.__mro__ if isinstance(value, type) else type(value).__mro__:
             self._add(each)
@@ -109,7 +147,7 @@ class _Hasher:
         self._defined.add(defined)
         module = defined.__module__
         if module != "__main__" and getattr(sys.modules.get(module), "__spec__", None):
-            add_with_imports(module, self.files)
+            self.modules.add(module)
             return
         if isinstance(defined, type):
             members = vars(defined).items()

@@ -1,7 +1,6 @@
 """Reads and writes a run folder. docs/run-folder.md describes its files."""
 
 import json
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -19,7 +18,6 @@ from heldout.runs.saved_code import with_code_read, with_code_written
 from heldout.scoring.scores import Scores
 from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
-from heldout.support.staging import remove_leftover
 
 T = TypeVar("T")
 
@@ -146,7 +144,7 @@ class Run:
             ) from None
         try:
             for leftover in list(self.folder.rglob(f".*{files.PARTIAL_SUFFIX}")):
-                remove_leftover(leftover)
+                files.remove_leftover(leftover)
             if self.is_restartable:
                 self._delete_run_files()
             yield
@@ -155,11 +153,8 @@ class Run:
 
     def _delete_run_files(self) -> None:
         # meta.json goes last, so that the folder stays restartable if this is interrupted too.
-        for path in (self.folder / name for name in (*_FILES, _META)):
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+        for name in (*_FILES, _META):
+            files.remove(self.folder / name)
 
     @property
     def record(self) -> RunRecord:

@@ -1,38 +1,91 @@
 """Atomic writes, strict JSON and hashes."""
 
+import glob
 import hashlib
 import json
 import math
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+_LOCK = ".writing"
 _NOT_ASCII = re.compile("[^\0-\x7f]+")
+# safetensors and tokenizers are written in Rust, and report an errno only in their message.
+_RUST_ERRNO = re.compile(r"\(os error (\d+)\)")
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """Yield an unused hidden path from which to replace `target`, and remove it afterwards.
+
+    A write that fails, as on a full disk, leaves nothing and raises an OSError that names `target`.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Beside the target, because a rename is only atomic within one file system.
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+    except OSError as error:
+        if error.errno and (error.filename is None or partial.name in str(error.filename)):
+            error.filename = str(target)
+        raise
+    except Exception as error:
+        if match := _RUST_ERRNO.search(str(error)):
+            raise OSError(int(match[1]), os.strerror(int(match[1])), str(target)) from error
+        raise
+    finally:
+        remove(partial)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Open a file that replaces `path` only once it is whole and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Beside the target, because a rename is only atomic within one file system.
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
-    try:
+    with _replacing(path) as partial:
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):
-            error.filename = str(path)
-        raise
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yield a path for a library to write a file or folder to, and then rename it to `target`."""
+    from filelock import FileLock
+
+    for leftover in target.parent.glob(f".{glob.escape(target.name)}.*{PARTIAL_SUFFIX}"):
+        remove_leftover(leftover)
+    with _replacing(target) as partial:
+        partial.mkdir()
+        with FileLock(partial / _LOCK):
+            yield partial / target.name
+            (partial / target.name).rename(target)
+
+
+def remove_leftover(path: Path) -> None:
+    """Remove a partial file, or a staging folder unless a live process is still writing it."""
+    from filelock import FileLock
+
+    # A held lock raises Timeout, which is an OSError. So does a folder of another user.
+    with suppress(OSError):
+        if path.is_dir() and not path.is_symlink():
+            with FileLock(path / _LOCK, timeout=0):
+                pass  # the system drops a lock when its holder dies
+        remove(path)
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a folder, if it exists."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def write(path: Path, content: str | bytes | list[memoryview]) -> None:

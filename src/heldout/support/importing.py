@@ -1,24 +1,29 @@
-"""Imports the class that a dotted path names, from a library or from the current directory."""
+"""Imports and builds the class that a `_target_` names, from a library or the current directory."""
 
 import importlib
 import importlib.util
+import inspect
 import re
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import redirect_stdout
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from heldout.support.errors import HeldoutError
+from heldout.support import schema
+from heldout.support.errors import HeldoutError, require
+
+T = TypeVar("T")
 
 # A run's saved code is imported below a package whose name begins so (see user_code.py).
 SAVED_PREFIX = "_heldout_saved_"
 # The modules that `import_class` takes in place of top-level ones, while saved code is in use.
 module_aliases: ContextVar[Mapping[str, str]] = ContextVar("module_aliases")
 _imported_from: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()
+_HYDRAS_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
 
 
 def class_path(cls: type) -> str:
@@ -49,33 +54,86 @@ def search_current_directory_for(path: str) -> None:
         sys.path.append("")
 
 
-def import_class(path: str, description: str) -> Any:
+def import_class(path: str, description: str, base: type | None = None) -> Any:
     """Return what MODULE.NAME names. `description` says in messages what was asked for."""
     module_name, _, name = path.rpartition(".")
-    if not all(each.isidentifier() for each in [*module_name.split("."), name]):
-        raise HeldoutError(f"Cannot import {description}. Write MODULE.CLASS, as in swiglu.SwiGLU.")
+    require(
+        all(each.isidentifier() for each in [*module_name.split("."), name]),
+        f"Cannot import {description}. Write MODULE.CLASS, as in swiglu.SwiGLU.",
+    )
     top = path.partition(".")[0]
     module_name = module_aliases.get({}).get(top, top) + module_name.removeprefix(top)
-    search_current_directory_for(module_name)
+    module = _import_module(module_name, description)
+    if not hasattr(module, name):
+        file, local = getattr(module, "__file__", None), Path(f"{module_name}.py")
+        hides = local.is_file() and not (file and local.resolve() == Path(file).resolve())
+        fix = f"That module hides your {local}: rename yours." if hides else "Check the spelling."
+        raise HeldoutError(
+            f"Cannot import {description}: {file or module_name} has no {name}.\n{fix}"
+        )
+    if isinstance(found := getattr(module, name), type):
+        _imported_from.setdefault(found, set()).add(module_name)
+    if base and not (isinstance(found, type) and issubclass(found, base)):
+        raise HeldoutError(f"Cannot use {description}: it must be a subclass of {base.__name__}.")
+    return found
+
+
+def _import_module(name: str, description: str) -> object:
+    search_current_directory_for(name)
     try:
         with redirect_stdout(sys.stderr):  # what a module prints must not mix with results
-            module = importlib.import_module(module_name)
+            return importlib.import_module(name)
     except Exception as error:  # a user's module can raise anything on import
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         fix = (
             "Check the spelling, and put its file in the current directory or on PYTHONPATH."
-            if missing and f"{module_name}.".startswith(f"{missing}.")
+            if missing and f"{name}.".startswith(f"{missing}.")
             else "Correct that file, or install what it needs."
         )
         raise HeldoutError(f"Cannot import {description}: {describe_error(error)}\n{fix}") from None
-    if hasattr(module, name):
-        if isinstance(found := getattr(module, name), type):
-            _imported_from.setdefault(found, set()).add(module_name)
-        return found
-    file, local = getattr(module, "__file__", None), Path(f"{module_name}.py")
-    is_hidden = local.is_file() and not (file and local.resolve() == Path(file).resolve())
-    fix = f"That module hides your {local}: rename yours." if is_hidden else "Check the spelling."
-    raise HeldoutError(f"Cannot import {description}: {file or module_name} has no {name}.\n{fix}")
+
+
+def class_of(section: Any, name: str, base: type) -> type:
+    """Import the class that `section` names. `name` is the section's key, for messages."""
+    require(
+        isinstance(section, Mapping) and isinstance(section.get("_target_"), str),
+        f"{name} needs a class: add +{name}._target_=MODULE.CLASS.",
+    )
+    found: type = import_class(section["_target_"], f"{name}._target_={section['_target_']}", base)
+    return found
+
+
+def require_known_keys(target: type, keys: Collection[str], name: str) -> None:
+    parameters = inspect.signature(target).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        for key in keys:
+            if key not in parameters and key not in _HYDRAS_KEYS:
+                raise HeldoutError(schema.unknown_key(key, parameters, f"{name}."))
+
+
+def instantiate(section: Any, name: str, base: type[T], *arguments: Any, **objects: Any) -> T:
+    """Call the section's class with `arguments`, `objects` and the section's own keys."""
+    target = class_of(section, name, base)
+    require_known_keys(target, section, name)
+    keys = {key: each for key, each in schema.plain(section).items() if key not in _HYDRAS_KEYS}
+    try:
+        if section.get("_recursive_", True) and _names_a_class(keys):
+            import hydra.utils  # only here, because loading a model must not need it
+
+            keys = hydra.utils.instantiate(keys, _convert_="all")
+        built: T = target(*section.get("_args_", ()), *arguments, **keys | objects)
+    except Exception as error:
+        cause = describe_error(error.__cause__ or error)
+        raise HeldoutError(
+            f"Cannot build {name} ({target.__name__}): {cause}\nCheck its settings."
+        ) from None
+    return built
+
+
+def _names_a_class(value: Any) -> bool:
+    if isinstance(value, dict):
+        return "_target_" in value or any(map(_names_a_class, value.values()))
+    return isinstance(value, list) and any(map(_names_a_class, value))
 
 
 def describe_error(error: BaseException) -> str:

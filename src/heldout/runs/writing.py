@@ -1,0 +1,162 @@
+"""Begins and finishes a run folder, for `train`, `mix`, `eval --out` and `RunWriter` alike."""
+
+import math
+import os
+import platform
+import subprocess
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from heldout.data.corpus import Corpus
+from heldout.models.sampling import Sampler, SamplingSettings
+from heldout.runs import leakage
+from heldout.runs.folder import Run
+from heldout.runs.record import READER_VERSION, RunRecord
+from heldout.scoring.model import LanguageModel, LogProbs
+from heldout.scoring.scorer import make_scores, score_text
+from heldout.scoring.scores import Scores
+from heldout.support import machine
+from heldout.support.errors import Stopped
+
+SAMPLE_TOKENS = 300  # for the writers that have no `sample_tokens` setting
+SAMPLE_TOP_P = 0.85  # the unlikeliest tokens would put a misspelling in almost every line
+_PACKAGES = ("heldout", "torch", "lightning", "tokenizers", "numpy")
+
+
+def begin(run: Run, corpus: Corpus, config: Mapping[str, Any]) -> None:
+    """Write a training run's record, tokenizer and settings. A resumed run keeps its history."""
+    record = _started(run.record if run.exists else RunRecord(status="running", kind="training"))
+    record.data, record.reader = corpus.label, READER_VERSION
+    record.splits = {name: split.sha256 for name, split in corpus.splits.items()}
+    # The record goes first, because upgrading it may need what the old config.yaml holds.
+    run.write_record(record)
+    run.write_tokenizer(corpus.tokenizer.to_json())
+    run.write_config(config)
+
+
+@contextmanager
+def writing_anew(
+    run: Run, record: RunRecord, config: Mapping[str, Any], command: str
+) -> Iterator[None]:
+    """Begin the folder of a command that cannot be resumed, and hold its lock for the block."""
+    record.command, record.working_directory = command, str(Path.cwd())
+    with run.locked():
+        run.require_unused()
+        run.write_record(_started(record))
+        run.write_config(config)
+        yield
+
+
+def save_evaluation(
+    out: Run, run: Run | None, scores: Scores, *, model: str, split: str, data: str, command: str
+) -> None:
+    """Write the folder of `eval --out`, which `compare` and `report` take like a run.
+
+    `run` is the run that was scored, or None for a pretrained model.
+    """
+    record = RunRecord(status="running", kind="evaluation", model=model, split=split, data=data)
+    if run:
+        scored = run.record
+        record.training, record.splits = scored.training, {"train": scored.splits["train"]}
+        record.chosen, record.member_plans = scored.chosen, scored.member_plans
+    config = run.config() if run else {"model": {"_target_": model}}
+    with writing_anew(out, record, config, command):
+        out.write_scores(split, scores)
+        if run:
+            leakage.record_evaluation(out, run)
+        with out.updating() as record:
+            record.status = "finished"
+
+
+@contextmanager
+def marking_stops(run: Run) -> Iterator[None]:
+    """Mark the run as interrupted or failed if the block raises."""
+    try:
+        yield
+    except BaseException as error:
+        mark_stopped(run, error)
+        raise
+
+
+def mark_stopped(run: Run, error: BaseException) -> None:
+    if not isinstance(error, OSError):  # a full disk would refuse the status too
+        is_interrupted = isinstance(error, Stopped | KeyboardInterrupt | SystemExit)
+        with run.updating() as record:
+            record.status = "interrupted" if is_interrupted else "failed"
+
+
+def validation_scores(
+    corpus: Corpus, model: LanguageModel, log_probs: LogProbs | None = None
+) -> Scores:
+    """Score the validation text, unless training has already found its `log_probs`."""
+    text, tokens = corpus.splits["validation"].read(), corpus.validation
+    if log_probs is None:
+        return score_text(model, text, tokens=tokens)
+    return make_scores(model, text, tokens, log_probs, model.window, model.stride)
+
+
+def finish(
+    run: Run,
+    model: LanguageModel,
+    scores: Scores,
+    sample_tokens: int = SAMPLE_TOKENS,
+    seed: int = 0,
+) -> None:
+    """Write the validation scores and a sample of text, and mark the run as finished."""
+    summary = run.write_scores("validation", scores)
+    if run.record.training.steps_per_epoch is None:  # the model took no optimizer steps
+        run.write_metrics([_only_metrics_row(summary)])
+    sampling = SamplingSettings(sample_tokens, top_p=SAMPLE_TOP_P, seed=seed)
+    run.write_samples("".join(Sampler(model, sampling).generate()))
+    with run.updating() as record:
+        record.status = "finished"
+    run.delete_scores_so_far()
+
+
+def _only_metrics_row(summary: Mapping[str, Any]) -> dict[str, Any]:
+    row = {"epoch": 1, "step": 0, "train_loss": None, "val_loss": summary["loss"]}
+    row |= {"val_perplexity": summary["perplexity"], "val_tokens": summary["tokens"]}
+    row |= {"val_capped": False, "tokens_per_second": None}
+    for name, source in summary.get("sources", {}).items():
+        row |= {f"val_{key}/{name}": source[key] for key in ("loss", "perplexity", "tokens")}
+        if interval := source["perplexity_ci95"]:
+            row[f"val_loss_margin/{name}"] = math.log(interval[1]) - source["loss"]
+    return row
+
+
+def _started(record: RunRecord) -> RunRecord:
+    """Note in the record that this process now writes the run, and on what software and machine."""
+    record.status, record.id = "running", record.id or uuid.uuid4().hex[:12]
+    record.started = datetime.now(UTC).isoformat(timespec="seconds")
+    record.versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            record.versions[package] = metadata.version(package)
+    record.hardware = {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cores": machine.cores(),
+        "memory_bytes": machine.memory_bytes(),
+    }
+    record.git_commit = _git_commit()
+    return record
+
+
+def _git_commit() -> str | None:
+    """Return the commit of the checkout that heldout runs from, or None if it is installed."""
+    checkout = Path(__file__).parents[3]
+    if not (checkout / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        environment = os.environ | {"GIT_OPTIONAL_LOCKS": "0"}
+        done = subprocess.run(
+            command, cwd=checkout, env=environment, capture_output=True, text=True
+        )
+    except OSError:
+        return None
+    return done.stdout.strip() or None
