@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
 
 FORMAT_VERSION = 3
+# The version of the code that reads data files. Raise it whenever a file would give another text.
+READER_VERSION = 3
 
 # JSON has no infinity, so such a loss is stored as null.
 Loss = Annotated[float, BeforeValidator(lambda loss: math.inf if loss is None else loss)]
