@@ -1,6 +1,5 @@
 import io
 import sys
-from contextlib import closing
 
 from heldout.support import terminal
 from heldout.support.errors import log
@@ -20,7 +19,7 @@ def test_one_progress_bar_shows_at_a_time(monkeypatch, caplog):
     def show(label):
         meter = terminal.ProgressMeter(label, 10)
         meter.advance()
-        return closing(meter)
+        return meter
 
     with show("Training"), show("Scoring"):
         pass

@@ -13,9 +13,7 @@ if TYPE_CHECKING:
     from heldout.nets.base import Net
     from heldout.nets.lstm import LSTM
     from heldout.nets.network import Network
-    from heldout.nets.parts import MLP, Attention
-    from heldout.nets.rotary import RotaryEmbedding
-    from heldout.nets.transformer import Transformer
+    from heldout.nets.transformer import MLP, Attention, RotaryEmbedding, Transformer
     from heldout.training.callbacks.run_writer import RunWriter
     from heldout.training.datamodule import TextDataModule
     from heldout.training.module import LanguageModule
@@ -50,9 +48,9 @@ _MODULES = {
     "Network": "nets.network",
     "LSTM": "nets.lstm",
     "Transformer": "nets.transformer",
-    "Attention": "nets.parts",
-    "MLP": "nets.parts",
-    "RotaryEmbedding": "nets.rotary",
+    "Attention": "nets.transformer",
+    "MLP": "nets.transformer",
+    "RotaryEmbedding": "nets.transformer",
     "TextDataModule": "training.datamodule",
     "LanguageModule": "training.module",
     "RunWriter": "training.callbacks.run_writer",

@@ -5,9 +5,9 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from heldout.support.errors import log
 
@@ -20,6 +20,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 _forecast_listener = ContextVar[Callable[[str, float], None] | None]("forecasts", default=None)
 _SECONDS_TO_FORECAST = 3.0  # a loop's pace is not known sooner
 _SECONDS_BEFORE_BAR = 0.5
+_SECONDS_BETWEEN_DRAWINGS = 0.25
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -29,9 +30,10 @@ def printable(text: str) -> str:
 
 
 class ProgressMeter:
-    """Shows a bar on a terminal, and an occasional line in a log. Short jobs show nothing.
+    """Shows rich's progress bar on a terminal, and an occasional line in a log.
 
-    While one bar is on the screen, other meters, such as those of the job's parts, stay silent.
+    A short job shows nothing, and does not import rich. While one bar is on the screen, other
+    meters, such as those of the job's parts, stay silent.
     """
 
     def __init__(self, label: str, total: int | None, done: int = 0) -> None:
@@ -42,51 +44,48 @@ class ProgressMeter:
         wait = _SECONDS_BEFORE_BAR if self._on_terminal else _SECONDS_BETWEEN_LINES
         self._due = time.monotonic() + wait
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def advance(self, amount: int = 1) -> None:
         self.done += amount
         now = time.monotonic()
         if now < self._due or not log.isEnabledFor(logging.INFO):
             return
-        if self._bar is None and _is_bar_on_screen():
-            return
-        if self._on_terminal:
-            self._due = now + 0.25
-            self._draw()
-        else:
+        if not self._on_terminal:
             self._due = now + _SECONDS_BETWEEN_LINES
             share = f"{min(1, self.done / self.total):.0%}" if self.total else f"{self.done:,}"
             log.info("%s", f"{self.label}: {share} {self.note}".rstrip())
-
-    def _draw(self) -> None:
-        from rich import console, progress
-
-        if self._bar is None:
-            self._bar = progress.Progress(
-                progress.TextColumn("{task.description}", markup=False),
-                progress.BarColumn(),
-                progress.TaskProgressColumn(),
-                progress.TimeRemainingColumn(),
-                progress.TextColumn("{task.fields[note]}", markup=False),
-                console=console.Console(file=sys.stderr),
-                auto_refresh=False,  # a drawing thread would take time from the work
-                transient=True,
-                redirect_stdout=False,
-            )
-            self._bar.add_task("", total=self.total, completed=self.done, note="")
-            self._bar.start()
-        self._bar.update(
-            self._bar.task_ids[0],
-            description=printable(self.label),
-            total=self.total,
-            completed=self.done,
-            note=self.note,
-            refresh=True,
-        )
+        elif self._bar or not _is_bar_on_screen():
+            self._due = now + _SECONDS_BETWEEN_DRAWINGS
+            self._bar = bar = self._bar or _start_bar(self.label, self.done)
+            [task] = bar.task_ids
+            bar.update(task, total=self.total, completed=self.done, note=self.note, refresh=True)
 
     def close(self) -> None:
-        if self._bar is not None:
+        if self._bar:
             self._bar.stop()
             self._bar = None
+
+
+def _start_bar(label: str, done: int) -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+
+    bar = Progress(
+        *Progress.get_default_columns(),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=Console(file=sys.stderr),
+        auto_refresh=False,  # a drawing thread would take time from the work
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.add_task(label, total=None, completed=done, note="")
+    bar.start()
+    return bar
 
 
 def _is_bar_on_screen() -> bool:
@@ -97,7 +96,7 @@ def _is_bar_on_screen() -> bool:
 def metered(items: Iterable[SizedT], label: str, total: int | None) -> Iterator[SizedT]:
     """Pass `items` through, counting their lengths toward `total`."""
     started = time.monotonic()
-    with closing(ProgressMeter(label, total)) as meter:
+    with ProgressMeter(label, total) as meter:
         for item in items:
             yield item
             meter.advance(len(item))
