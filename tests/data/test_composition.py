@@ -91,7 +91,7 @@ def test_several_texts_are_measured_as_each_is_alone():
     write_files({"train": noise(0, 100).replace("\n", " ")})
     known = Path("train").read_bytes()
     texts = [known[:1024] + b"x" * 3072, b"", b"y" * 500, known[2048:3072]]
-    assert overlap.overlap_fractions(Path("train"), texts) == [0.25, 0, 0, 1]
+    assert overlap.fractions(Path("train"), texts) == [0.25, 0, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def split_hashes(run):
     return json.loads(Path(run, "meta.json").read_text())["splits"]
 
 
-def test_one_file_records_the_split_that_earlier_versions_did(train):
+def test_one_file_records_the_plain_split(train):
     train("out=run", model="ngram")
     saved = yaml.safe_load(Path("run/config.yaml").read_text())["data"]
     assert (saved["split"], saved["split_by"]) == ([0.9, 0.1], "contiguous")

@@ -30,7 +30,7 @@ def test_overlap_measures_a_planted_passage():
     Path("train").write_bytes(train)
     straddling_two_blocks = train[(1 << 20) - 501 :][:1000]
     Path("held").write_bytes(fresh[:4000] + straddling_two_blocks + fresh[4000:])
-    assert 0.097 <= overlap.overlap_fraction(Path("train"), Path("held")) <= 0.1005
+    assert 0.097 <= overlap.fractions(Path("train"), [Path("held")])[0] <= 0.1005
 
 
 def test_warnings_about_leakage_and_spaces(cli):

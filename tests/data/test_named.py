@@ -1,17 +1,18 @@
-import socket
 import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow
 import pytest
 from pyarrow import parquet
 
 from heldout import HeldoutError
-from heldout.data import hub, named, web
+from heldout.data import hub, named
 from heldout.data.corpus import prepare
 from heldout.data.settings import DataSettings, TokenizerSettings
 from heldout.support.files import sha256
@@ -20,12 +21,34 @@ CONTENT = b" \n = Title = \n \n Some words . \n"
 
 
 @pytest.fixture
-def url(tmp_path):
+def faults():
+    """How the server fails its next requests, in order. It serves files once none is left."""
+    return []
+
+
+@pytest.fixture
+def url(tmp_path, faults, monkeypatch):
+    over = threading.Event()
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            fault = faults.pop(0) if faults else None
+            if fault == "busy":
+                self.send_error(503)
+            elif fault in ("cut short", "silent"):
+                self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 99\r\n\r\nthe start")
+                over.wait(None if fault == "silent" else 0)
+            else:
+                over.wait(6 if fault == "stall" else 0)
+                super().do_GET()
+
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     (tmp_path / "site").mkdir()
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
-    with HTTPServer(("127.0.0.1", 0), handler) as server:
+    handler = partial(Handler, directory=tmp_path / "site")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/file"
+        over.set()
         server.shutdown()
 
 
@@ -53,12 +76,37 @@ def test_a_download_is_checked_cached_and_repaired(url, add_corpus):
     assert named.read_split("toy", "train") == CONTENT
 
 
-def test_a_server_that_never_answers_is_given_up_on(add_corpus, monkeypatch):
-    monkeypatch.setattr(web, "TIMEOUT_SECONDS", 0.2)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        add_corpus(f"http://127.0.0.1:{silent.getsockname()[1]}/file")
-        with pytest.raises(named.Unavailable, match="HELDOUT_DATA"):
-            named.locate("toy", "train")
+@pytest.mark.parametrize(
+    "fault", ["busy", "cut short", "silent", pytest.param("stall", marks=pytest.mark.slow)]
+)
+def test_a_download_outlasts_a_passing_fault(url, faults, add_corpus, monkeypatch, fault):
+    if fault == "silent":
+        monkeypatch.setattr(named, "_SECONDS_OF_SILENCE", 0.3)
+    Path("site/file").write_bytes(CONTENT)
+    target = add_corpus(url)
+    faults.append(fault)
+    assert named.read_split("toy", "train") == CONTENT
+    assert not faults
+    assert [each.name for each in target.parent.glob("[!.]*")] == ["train.txt"]
+
+
+@pytest.mark.parametrize("fault", ["busy", "silent"])
+def test_a_server_that_keeps_failing_is_given_up_on(url, faults, add_corpus, monkeypatch, fault):
+    monkeypatch.setattr(named, "_SECONDS_OF_SILENCE", 0.05)
+    target = add_corpus(url)
+    faults.extend([fault] * 9)
+    with pytest.raises(named.Unavailable, match="HELDOUT_DATA"):
+        named.locate("toy", "train")
+    assert not target.exists()
+
+
+def test_ranks_that_start_together_download_once(url, faults, add_corpus):
+    Path("site/file").write_bytes(CONTENT)
+    add_corpus(url)
+    faults.extend([None] * 4)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: named.read_split("toy", "train"), range(4))) == {CONTENT}
+    assert len(faults) == 3
 
 
 def test_the_hubs_rows_give_back_the_official_file(add_corpus, monkeypatch):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heldout.data.reading import sources
-from heldout.data.splits import write_splits
+from heldout.data.splitting import write_splits
 
 METHODS = ["contiguous", "document", "line", "sentence"]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from data.data_support import read_splits, write_files
 
-from heldout.data import tails
+from heldout.data import splitting
 
 THREE_WAYS = [0.8, 0.1, 0.1]
 
@@ -81,7 +81,7 @@ def held_out_positions(files, ratios, cap):
     lengths = np.array([len(text) for text, _ in files])
     whole, draws = io.StringIO("".join(text for text, _ in files)), np.array([d for _, d in files])
     splits, counts = zip(
-        *tails.plan_tails(whole, lengths, lengths, draws, ratios, cap), strict=True
+        *splitting.plan_tails(whole, lengths, lengths, draws, ratios, cap), strict=True
     )
     assert sum(counts) == lengths.sum()
     return np.split(np.repeat(splits, counts) > 0, np.cumsum(lengths)[:-1])
@@ -92,8 +92,8 @@ def held_out_positions(files, ratios, cap):
 )
 @pytest.mark.parametrize("seed", range(4))
 def test_adding_files_never_moves_training_text_out_of_training(seed, ratios, cap, monkeypatch):
-    monkeypatch.setattr(tails, "_BLOCK_CHARACTERS", 100)
-    monkeypatch.setattr(tails, "_SHORT_FILE_CHARACTERS", 100)
+    monkeypatch.setattr(splitting, "_BLOCK_CHARACTERS", 100)
+    monkeypatch.setattr(splitting, "_SHORT_FILE_CHARACTERS", 100)
     pick = random.Random(seed)
     material = "".join(pick.choices("ab \n", [20, 20, 5 * (seed > 0), seed > 1], k=9000))
 
@@ -114,7 +114,7 @@ def test_adding_files_never_moves_training_text_out_of_training(seed, ratios, ca
 @pytest.fixture
 def small_cap(monkeypatch):
     monkeypatch.setattr("heldout.data.settings.MAX_VALIDATION_BYTES", 5000)
-    monkeypatch.setattr(tails, "_BLOCK_CHARACTERS", 400)
+    monkeypatch.setattr(splitting, "_BLOCK_CHARACTERS", 400)
 
 
 @pytest.mark.usefixtures("small_cap")

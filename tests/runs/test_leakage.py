@@ -107,6 +107,15 @@ def test_a_mixture_keeps_every_members_text_when_it_is_mixed_again(cli, family, 
     assert leaks("outer", (family / "third.txt").read_bytes()) == {"other": 1}
 
 
+def test_a_member_is_checked_by_its_mixtures_sketches(family):
+    shutil.copytree(family / "third", "mixture")
+    older_copy(family / "third", "mixture/members/continued")
+    older_copy(family / "first", "mixture/members/fresh")
+    assert leaks("mixture/members/continued") == {str(family / "first"): 1}
+    assert leaks("mixture/members/fresh", (family / "third.txt").read_bytes()) == {None: 1}
+    assert leaks("mixture/members/fresh", (family / "second.txt").read_bytes()) == {}
+
+
 def test_a_run_folder_holds_none_of_the_training_text(family):
     content = (family / "third" / SKETCHES).read_bytes()
     assert b"the " not in content.replace(str(family).encode(), b"")
@@ -153,7 +162,7 @@ def test_a_short_text_is_checked_against_the_source_where_the_sketch_is_too_spar
 def test_the_sketches_of_many_ancestors_share_a_bounded_file():
     Path("text").write_text("".join(f"{index:040}\n" for index in range(40_000)))
     sketch = overlap.Sketch.of(Path("text"))
-    texts = [leakage.TrainingText(str(index), str(index), None, sketch) for index in range(30)]
+    texts = [overlap.TrainingText(str(index), str(index), None, sketch) for index in range(30)]
     leakage._write(Run("run"), texts)
     assert Path("run", SKETCHES).stat().st_size < 2_200_000
     assert Run("run").sketches(leakage._parse)[-1].sketch.overlap(Path("text").read_bytes()) == 1

@@ -1,12 +1,10 @@
 """A corpus that is ready for training: its splits, its tokenizer and its tokens, all cached."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from heldout.data import overlap
-from heldout.data.cache import cached, cached_bytes
+from heldout.data.cache import cached_bytes
+from heldout.data.overlap import overlaps_with
 from heldout.data.settings import DataSettings, TokenizerSettings
 from heldout.data.texts import Split, split_texts
 from heldout.data.tokenizers.base import Ids, Tokenizer
@@ -50,17 +48,6 @@ class Corpus:
             for name, split in self.splits.items()
             if name != "train"
         }
-
-
-def overlaps_with(train: Split, held_out: Mapping[str, Split]) -> dict[str, float]:
-    """Return the fraction of each held-out text that also occurs in `train`."""
-
-    def build(folder: Path) -> None:
-        shares = overlap.overlap_fractions(train.path, [each.path for each in held_out.values()])
-        (folder / "shares.json").write_text(json.dumps(shares))
-
-    folder = cached("overlap", [train.sha256, [each.sha256 for each in held_out.values()]], build)
-    return dict(zip(held_out, json.loads((folder / "shares.json").read_text()), strict=True))
 
 
 def prepare(data: DataSettings, tokenizer: TokenizerSettings | Tokenizer) -> Corpus:

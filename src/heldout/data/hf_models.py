@@ -4,7 +4,6 @@ import importlib.util
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -137,10 +136,7 @@ class HfModel:
     def _source(self) -> tuple[str, bool]:
         """Return the name or path for `from_pretrained`, and whether to stay off the network."""
         folder = Path(self.name).expanduser()
-        return (str(folder), True) if folder.exists() else (self.name, not _hub_is_reachable())
-
-
-_hub_is_reachable = cache(hub.is_reachable)
+        return (str(folder), True) if folder.exists() else (self.name, not hub.is_reachable())
 
 
 def valid_end_ids(values: Iterable[int | list[int] | None], vocab_size: int) -> list[int]:

@@ -1,12 +1,14 @@
-"""Loads data sets from the Hugging Face Hub, through `datasets`."""
+"""The Hugging Face Hub: whether it answers, and its data sets."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from heldout.data import web
 from heldout.data.tables.records import records_of
 from heldout.support.errors import HeldoutError, require
 
@@ -43,14 +45,34 @@ class HubSplit:
         return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
+@cache
 def is_reachable() -> bool:
-    """Returns whether the Hub responds. Without this check, `load_dataset` retries for minutes."""
-    offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-    return not offline and web.is_reachable(os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
+    """Return whether the Hub answers its client. If not, the client is to use its offline mode.
+
+    Left to find that out by itself, the client tries each missing file for 23 seconds where
+    connections are refused, and for six minutes behind a firewall that drops them.
+    """
+    from huggingface_hub import constants, get_session
+
+    # The client reads this only when it is imported, and a notebook may set it later.
+    if os.environ.get("HF_HUB_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES:
+        return False
+    answered = threading.Event()
+
+    def ask() -> None:
+        with suppress(Exception):  # its classes of errors change with the client's version
+            get_session().head(constants.ENDPOINT, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            answered.set()  # even by an error such as 503, which the client retries
+
+    # A socket's timeout leaves out the DNS look-up, and starts anew for each of a host's addresses.
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(constants.HF_HUB_ETAG_TIMEOUT)
+    return answered.is_set()
 
 
 def load(name: str, configuration: str | None, revision: str | None = None) -> Any:
-    """Loads all splits of a data set from a folder, the Hub, or offline from a past download."""
+    """Load all splits of a data set from a folder, the Hub, or offline from a past download."""
     offline = not Path(name).exists() and not is_reachable()
 
     import datasets
@@ -74,7 +96,7 @@ def load(name: str, configuration: str | None, revision: str | None = None) -> A
 def hub_splits(
     name: str, configuration: str | None, revision: str | None, column: str | None
 ) -> dict[str, HubSplit]:
-    """Returns the splits of a data set under the names train, validation and test."""
+    """Return the splits of a data set under the names train, validation and test."""
     loaded = by_split_name(load(name, configuration, revision), name)
     return {split: HubSplit(each, f"{name} ({split})", column) for split, each in loaded.items()}
 

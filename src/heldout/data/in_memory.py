@@ -5,13 +5,11 @@ like any other, so it gets the same split, and a run can record it and read its 
 """
 
 import json
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from heldout.data.cache import cached, content_hashes
+from heldout.data.cache import cached_file
 from heldout.data.hub import by_split_name
 from heldout.data.settings import DataSettings
 from heldout.data.tables.records import records_of
@@ -55,14 +53,10 @@ def _is_records(data: object) -> bool:
 
 def _saved(records: Iterable[Any], column: str | None, name: str) -> Path:
     texts = records_of(_rows(records, name), _rows(records, name), column, name)
-    with tempfile.NamedTemporaryFile() as file:
-        lines = (json.dumps({"text": e.text}, ensure_ascii=False) + "\n" for e in texts if e.text)
-        file.writelines(map(str.encode, lines))
-        file.flush()
-        require(file.tell(), f"{name} holds no text. Give it some strings, or name its column.")
-        key = content_hashes([Path(file.name)])
-        folder = cached("in-memory", key, lambda new: shutil.copyfile(file.name, new / _FILE_NAME))
-    return folder / _FILE_NAME
+    lines = (json.dumps({"text": e.text}, ensure_ascii=False) + "\n" for e in texts if e.text)
+    path = cached_file(_FILE_NAME, map(str.encode, lines))
+    require(path.stat().st_size, f"{name} holds no text. Give it some strings, or name its column.")
+    return path
 
 
 def _rows(records: Iterable[Any], name: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
 
-from heldout.data import hub, web
-from heldout.data.cache import cache_root, cached, content_hashes, lock_for
-from heldout.data.files.text import read_verbatim
+from heldout.data import hub
+from heldout.data.cache import cache_root, cached_bytes, cached_file, content_hashes, lock_for
+from heldout.data.files.text import normalise, read_verbatim
 from heldout.data.tokenizers.learned import cut_between_words, split_words
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log, require
 
-_MAX_DOWNLOAD_BYTES = 1 << 28  # of a file that does not come from the Hub
+# The first wait is short, so that a machine without a network soon learns what to do.
+_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE, _RETRIES = 3, 30, 2
 _BLOCK_BYTES = 1 << 20
 _GITHUB = "https://raw.githubusercontent.com"
 _PYTORCH_EXAMPLES = f"{_GITHUB}/pytorch/examples/main/word_language_model/data/wikitext-2"
@@ -136,6 +136,10 @@ class FileSpan:
     start: int
     end: int
 
+    @staticmethod
+    def whole(path: Path) -> "FileSpan":
+        return FileSpan(path, 0, path.stat().st_size)
+
     def blocks(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:
             file.seek(self.start)
@@ -143,12 +147,15 @@ class FileSpan:
                 yield file.read(min(_BLOCK_BYTES, self.end - start))
 
 
-def split_names(name: str) -> tuple[str, ...]:
-    return tuple(_SPANS.get(name) or CORPORA[name])
+def splits_of(name: str) -> dict[str, FileSpan]:
+    """Return where each split of a corpus is, and download what is missing."""
+    if name == "python-docs":
+        return _python_docs()
+    return {split: find_split(name, split) for split in _SPANS.get(name) or CORPORA[name]}
 
 
 def find_split(name: str, split: str) -> FileSpan:
-    """Returns where a split of a corpus is, and downloads it if need be."""
+    """Return where a split of a corpus is, and download it if need be."""
     require(name in CORPORA, f"There is no corpus {name}. Choose from {', '.join(CORPORA)}.")
     require(
         (name, split) != ("tinyshakespeare", "test"),
@@ -157,8 +164,7 @@ def find_split(name: str, split: str) -> FileSpan:
     )
     if name in _SPANS:
         return FileSpan(locate(name, "all"), *_SPANS[name][split])
-    path = locate(name, split)
-    return FileSpan(path, 0, path.stat().st_size)
+    return FileSpan.whole(locate(name, split))
 
 
 def read_split(name: str, split: str) -> bytes:
@@ -166,7 +172,7 @@ def read_split(name: str, split: str) -> bytes:
 
 
 def locate(name: str, split: str) -> Path:
-    """Returns a split's verified file, from HELDOUT_DATA, else the cache, else a download."""
+    """Return a split's verified file, from HELDOUT_DATA, else the cache, else a download."""
     official = CORPORA[name][split]
     if folder := os.environ.get("HELDOUT_DATA"):
         provided = Path(folder, official.path).expanduser()
@@ -190,7 +196,7 @@ def locate(name: str, split: str) -> Path:
 
 
 def is_downloaded(name: str) -> bool:
-    """Returns whether all files of a corpus are on this machine, so that none is downloaded."""
+    """Return whether all files of a corpus are on this machine, so that none is downloaded."""
     folders = [Path(each).expanduser() for each in [os.environ.get("HELDOUT_DATA")] if each]
     return all(
         any(_is_intact(folder / each.path, each) for folder in (*folders, cache_root() / "corpora"))
@@ -199,7 +205,7 @@ def is_downloaded(name: str) -> bool:
 
 
 def hub_rows(text: str) -> list[str]:
-    """Splits WikiText into the Hub's rows, which keep their newline and are empty if blank."""
+    """Split WikiText into the Hub's rows, which keep their newline and are empty if blank."""
     return ["" if line == " " else line + "\n" for line in text.removesuffix("\n").split("\n")]
 
 
@@ -208,19 +214,18 @@ def _is_intact(path: Path, official: CorpusFile) -> bool:
 
 
 def _flaw_of(path: Path, official: CorpusFile) -> str | None:
-    """Returns how a file differs from the official one, or None if it passes every check."""
+    """Return how a file differs from the official one, or None if it passes every check."""
     if official.sha256:
         is_official = files.sha256(path) == official.sha256
         return None if is_official else f"its checksum should be SHA-256 {official.sha256}"
 
-    def describe(folder: Path) -> None:
-        (folder / "facts.json").write_text(json.dumps([files.sha256(path), *_count_words(path)]))
+    def describe() -> bytes:
+        return json.dumps([files.sha256(path), *_count_words(path)]).encode()
 
     try:
-        folder = cached("word-counts", content_hashes([path]), describe)
+        digest, tokens, types = json.loads(cached_bytes("words", content_hashes([path]), describe))
     except UnicodeDecodeError:
         return "it is not UTF-8 text"
-    digest, tokens, types = json.loads((folder / "facts.json").read_text())
     # The held-out files of all WikiText corpora hold the same articles, and have the same counts.
     for other in (each for corpus in CORPORA.values() for each in corpus.values()):
         if other.sha256 == digest:
@@ -233,7 +238,7 @@ def _flaw_of(path: Path, official: CorpusFile) -> str | None:
 
 
 def _count_words(path: Path) -> tuple[int, int]:
-    """Returns how many tokens the word tokenizer finds in a file, and how many are distinct."""
+    """Return how many tokens the word tokenizer finds in a file, and how many are distinct."""
     tokens, types = 0, set()
     for words in map(split_words, cut_between_words(read_verbatim(path))):
         tokens += len(words)
@@ -242,16 +247,12 @@ def _count_words(path: Path) -> tuple[int, int]:
 
 
 def _download(official: CorpusFile, split: str, target: Path) -> None:
-    """Writes the file from the first source whose copy passes the checks, a block at a time."""
-    from http.client import HTTPException
-
+    """Write the file from the first source whose copy passes the checks, a block at a time."""
     attempts: dict[str, Callable[[], Iterator[bytes]]] = {}
     if official.hub_configuration:
         attempts["the Hub's Salesforce/wikitext"] = partial(_from_hub, official, split)
-    if official.url:
-        attempts[official.url] = partial(_from_url, official.url)
-    if official.archive:
-        attempts[official.archive] = partial(_from_archive, official, target.parent)
+    for url in filter(None, [official.url, official.archive]):
+        attempts[url] = partial(_from_url, url, official, target.parent)
     failures = []
     for origin, attempt in attempts.items():
         log.info("Downloading %s from %s", official.path, origin)
@@ -262,8 +263,8 @@ def _download(official: CorpusFile, split: str, target: Path) -> None:
                 flaw = _flaw_of(Path(file.name), official)
                 require(not flaw, f"the download is corrupt ({flaw})")
             return
-        except (OSError, HTTPException, HeldoutError, zipfile.BadZipFile, zlib.error) as error:
-            failures.append(f"  {origin}: {str(error).partition(chr(10))[0] or 'no answer'}")
+        except (OSError, HeldoutError, zipfile.BadZipFile, zlib.error) as error:
+            failures.append(f"  {origin}: {error}".splitlines()[0])
     raise Unavailable(
         f"Could not get {official.path}:\n" + "\n".join(failures) + f"\nPut that file at {target},"
         f"\nor set HELDOUT_DATA to a folder that holds {official.path}."
@@ -277,22 +278,40 @@ def _from_hub(official: CorpusFile, split: str) -> Iterator[bytes]:
         yield "".join(row or " \n" for row in rows["text"]).encode()
 
 
-def _from_archive(official: CorpusFile, folder: Path) -> Iterator[bytes]:
-    with tempfile.TemporaryFile(dir=folder) as download:
-        download.writelines(_from_url(str(official.archive)))
-        with zipfile.ZipFile(download) as archive:
-            names = [e for e in archive.namelist() if Path(e).name == Path(official.path).name]
-            require(names, "the archive lacks that file")
-            yield from _blocks_of(archive.open(names[0]))
+def _from_url(url: str, official: CorpusFile, scratch: Path) -> Iterator[bytes]:
+    import pooch
+    import requests
+
+    pooch.get_logger().setLevel("WARNING")
+    name = Path(official.path).name
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        site = pooch.Pooch(folder, "", {name: None}, {name: url}, retry_if_failed=_RETRIES)
+        timeout = (_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE)
+        downloader = pooch.HTTPDownloader(chunk_size=_BLOCK_BYTES, timeout=timeout)
+        try:
+            path = Path(site.fetch(name, downloader=downloader))
+        except requests.ConnectionError as error:  # its message is a nest of three others
+            is_tls = isinstance(error, requests.exceptions.SSLError)
+            raise HeldoutError(str(error) if is_tls else "no answer") from None
+        if url != official.archive:
+            yield from FileSpan.whole(path).blocks()
+            return
+        with zipfile.ZipFile(path) as archive:
+            members = [each for each in archive.namelist() if Path(each).name == name]
+            require(members, "the archive lacks that file")
+            with archive.open(members[0]) as member:
+                yield from iter(partial(member.read, _BLOCK_BYTES), b"")
 
 
-def _from_url(url: str) -> Iterator[bytes]:
-    return _blocks_of(web.open_url(url))
+def _python_docs() -> dict[str, FileSpan]:
+    """Return the text that every Python has, on which the demo runs if it can download none."""
+    from pydoc_data.topics import topics
 
-
-def _blocks_of(stream: IO[bytes]) -> Iterator[bytes]:
-    with stream:
-        left = _MAX_DOWNLOAD_BYTES
-        while block := stream.read(min(left, _BLOCK_BYTES)):
-            left -= len(block)
-            yield block
+    # Many topics quote others whole, which would leak validation text into training.
+    paragraphs = (each for name in sorted(topics) for each in topics[name].split("\n\n"))
+    unique = [(normalise(each) + "\n").encode() for each in dict.fromkeys(paragraphs)]
+    path, cut = (
+        cached_file("python-docs.txt", unique),
+        sum(map(len, unique[: len(unique) * 9 // 10])),
+    )
+    return {"train": FileSpan(path, 0, cut), "validation": FileSpan(path, cut, path.stat().st_size)}

@@ -1,19 +1,30 @@
-"""Measures how much of a held-out text also occurs in a training text.
+"""Finds held-out text that also occurs in a training text, and warns of it.
 
-`overlap_fraction` reads the training text. A `Sketch` is a bounded sample of its hashes, from which
-the same fraction is estimated once the text is gone. Both look for shared 64-byte spans, and for
-shared whole lines, since shuffling lines or records breaks up the longer passages.
+The check looks for shared 64-byte spans, and for shared whole lines, since shuffling lines or
+records breaks up the longer passages. It reads the training text where that is at hand. Otherwise
+it estimates the same fraction from a `Sketch`, a bounded sample of the same hashes.
 """
 
-import io
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import xxhash
 from numpy.typing import NDArray
+
+from heldout.data import named
+from heldout.data.cache import cached_bytes, sample_blocks
+from heldout.data.settings import DataSettings
+from heldout.data.texts import Split, split_texts
+from heldout.support import schema
+from heldout.support.errors import HeldoutError, log, require
+from heldout.support.files import sha256
 
 Hashes = NDArray[np.uint64]
 
@@ -30,17 +41,133 @@ _FILTER_BITS = 24
 _MULTIPLIER, _MAX_HASH = np.uint64(0x9E3779B97F4A7C15), np.uint64(2**64 - 1)
 
 
-def overlap_fraction(train: Path, held_out: Path | bytes) -> float:
-    """Return the fraction of the held-out text's bytes that also occur in the training text."""
-    return overlap_fractions(train, [held_out])[0]
+def overlaps_with(train: Split, held_out: Mapping[str, Split]) -> dict[str, float]:
+    """Return the fraction of each held-out text's bytes that also occur in `train`."""
+    paths = [each.path for each in held_out.values()]
+    return dict(
+        zip(held_out, _cached_fractions(train.sha256, lambda: train.path, paths), strict=True)
+    )
 
 
-def overlap_fractions(train: Path, held_out: Sequence[Path | bytes]) -> list[float]:
-    """Return the `overlap_fraction` of each held-out text, at the cost of about one."""
+def warn_of_leaks(splits: Mapping[str, Split]) -> None:
+    """Warn of each held-out split that has leaked into the training split.
+
+    Named sources are checked one by one, because a small one's leak would be lost in the whole.
+    """
+    train = splits["train"]
+    for name in (each for each in splits if each != "train"):
+        held_out = splits[name].by_source or {name: splits[name]}
+        for part, fraction in overlaps_with(train, held_out).items():
+            if fraction < WARNING_FRACTION:
+                continue
+            of_source, where, fix = "", "", f", or name clean splits with data.{name}=FILE"
+            if train.by_source:
+                found = {k: overlaps_with(v, held_out)[part] for k, v in train.by_source.items()}
+                origin = max(found, key=found.__getitem__)
+                of_source, fix = f" of {part}", ""
+                where = ", most of all in " + ("its own" if origin == part else f"that of {origin}")
+            log.warning(
+                "%.0f%% of the %s text%s also occurs in the training text%s, so its perplexity "
+                "rewards memorising. Remove the duplicates%s.",
+                *(100 * fraction, name, of_source, where, fix),
+            )
+
+
+@dataclass(frozen=True)
+class TrainingText:
+    """One text that a run's weights were trained on, which may be gone by now."""
+
+    origin: str | None  # the ancestor or member that trained on it; None for the run itself
+    sha256: str | None = None  # None if nothing is known of the text, as for a pretrained model
+    data: Mapping[str, Any] | None = None  # the data settings that it was read with
+    sketch: "Sketch | None" = None
+
+    def inherited_from(self, run: str) -> "TrainingText":
+        """Return one of that run's texts as its descendants know it."""
+        return replace(self, origin=self.origin or run)
+
+    def overlap(self, held_out: bytes) -> float | None:
+        """Return the fraction of `held_out` that also occurs in this text, or None if unknown."""
+        if self.sketch and (fraction := self.sketch.overlap(held_out)) is not None:
+            return fraction
+        if self.sha256 and self.data:
+            with suppress(HeldoutError, OSError):
+                return _cached_fractions(self.sha256, self.read_again, [held_out])[0]
+        return None
+
+    def read_again(self) -> Path:
+        """Return the text from its source, without a download, or raise HeldoutError."""
+        data = schema.build(DataSettings, self.data or {}, "data.")
+        for each in data.named_sources().values() or [data]:
+            is_named = each.name in named.CORPORA
+            is_local = named.is_downloaded(each.name) if is_named else each.path != "-"
+            require(is_local and Path(each.dataset or ".").exists(), "The source is not local.")
+        was_disabled, log.disabled = log.disabled, True  # its notices were for the run that trained
+        try:
+            train = split_texts(data)["train"]
+        finally:
+            log.disabled = was_disabled
+        require(train.sha256 == self.sha256, "The source has changed.")
+        return train.path
+
+
+@dataclass(frozen=True)
+class Leak:
+    """A training text that holds much of a held-out text, or that could not be checked."""
+
+    origin: str | None  # as in TrainingText
+    fraction: float | None  # of the held-out text; None if unknown
+    part: str | None = None  # the held-out text's named source, if the fraction is of that alone
+
+    def share_of(self, text: str) -> str:
+        """Return a phrase such as "40% of the source code in this text"."""
+        return f"{self.fraction:.0%} of {f'the source {self.part} in ' if self.part else ''}{text}"
+
+    @property
+    def source(self) -> str:
+        return f"the training text of {self.origin}" if self.origin else "the training text"
+
+
+def leaks_into(
+    held_out: bytes, source_ends: Mapping[str, int], texts: Iterable[TrainingText]
+) -> list[Leak]:
+    """Return the leaks into `held_out`, whose named sources end at these byte offsets."""
+    leaks, spans = [], list(pairwise([0, *source_ends.values()]))
+    for text in texts:
+        fraction = text.overlap(held_out)
+        if fraction is None or fraction >= WARNING_FRACTION:
+            leaks.append(Leak(text.origin, fraction))
+        elif text.sketch:  # a small source's leak is lost in the whole, yet spoils its own result
+            for part, (start, end) in zip(source_ends, spans, strict=True):
+                if (fraction := text.sketch.overlap(held_out[start:end]) or 0) >= WARNING_FRACTION:
+                    leaks.append(Leak(text.origin, fraction, part))
+    return leaks
+
+
+def fractions(train: Path, held_out: Sequence[Path | bytes]) -> list[float]:
+    """Return the fraction of each held-out text that `train` has too, at the cost of about one."""
     size = max(_MIN_SAMPLE_BYTES, _SAMPLE_BYTES // len(held_out))
-    samples = [b"".join(_sample_blocks(each, size)) for each in held_out]
+    samples = [b"".join(sample_blocks(each, size, _SAMPLE_BLOCK_BYTES)) for each in held_out]
     shared = map(max, _bytes_in_spans(train, samples), _bytes_in_lines(train, samples))
     return [count / max(1, len(sample)) for count, sample in zip(shared, samples, strict=True)]
+
+
+def _cached_fractions(
+    train_sha256: str, find_train: Callable[[], Path], held_out: Sequence[Path | bytes]
+) -> list[float]:
+    def compute() -> bytes:
+        return json.dumps(fractions(find_train(), held_out)).encode()
+
+    key = [train_sha256, *map(sha256, held_out)]
+    return list(json.loads(cached_bytes("overlap", key, compute)))
+
+
+def cached_sketch(text_sha256: str, find_text: Callable[[], Path]) -> "Sketch":
+    def compute() -> bytes:
+        return safetensors.numpy.save(vars(Sketch.of(find_text())))
+
+    content = cached_bytes("sketches", [text_sha256, SKETCH_SIZE], compute)
+    return Sketch(**safetensors.numpy.load(content))
 
 
 @dataclass(frozen=True)
@@ -71,7 +198,7 @@ class Sketch:
 
         Returns None if the sketch is too sparse for a text this short.
         """
-        blocks = list(_sample_blocks(held_out, _SKETCH_SAMPLE_BYTES))
+        blocks = list(sample_blocks(held_out, _SKETCH_SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES))
         spans = np.concatenate([h[h <= self.spans[-1]] for h in map(_span_hashes, blocks)])
         matches = int(_is_in(spans, self.spans).sum())
         fraction = matches / max(1, len(spans))
@@ -142,12 +269,12 @@ def _bytes_in_lines(train: Path, samples: list[bytes]) -> list[int]:
 
 
 def _bytes_in_spans(train: Path, samples: list[bytes]) -> list[int]:
-    held_out = [_strided_span_hashes(sample, 1) for sample in samples]
+    held_out = [_span_hashes(sample) for sample in samples]
     wanted, shared = _HashSet(np.concatenate(held_out)), [held_out[0][:0]]
     with train.open("rb") as file:
         tail = b""
         while block := file.read(1 << 20):
-            hashes = _strided_span_hashes(tail + block, _TRAIN_STRIDE_BYTES)
+            hashes = _span_hashes(tail + block, stride=8)[:: _TRAIN_STRIDE_BYTES // 8]
             shared.append(np.unique(hashes[wanted.find(hashes)]))
             tail = block[_TRAIN_STRIDE_BYTES - _SPAN_BYTES :]
     found = _HashSet(np.concatenate(shared))
@@ -164,16 +291,6 @@ def _line_blocks(path: Path) -> Iterator[bytes]:
             yield block
 
 
-def _sample_blocks(text: Path | bytes, sample_bytes: int) -> Iterator[bytes]:
-    """Yield evenly spaced blocks of about `sample_bytes` in all, or the whole of a shorter text."""
-    with io.BytesIO(text) if isinstance(text, bytes) else text.open("rb") as file:
-        size = file.seek(0, io.SEEK_END)
-        step = max(_SAMPLE_BLOCK_BYTES, size * _SAMPLE_BLOCK_BYTES // sample_bytes)
-        for start in range(0, max(1, size), step):
-            file.seek(start)
-            yield file.read(_SAMPLE_BLOCK_BYTES)
-
-
 def _long_lines(content: bytes) -> list[bytes]:
     return [line for line in content.split(b"\n") if len(line.strip()) >= _MIN_LINE_BYTES]
 
@@ -182,25 +299,18 @@ def _line_hashes(lines: list[bytes]) -> Hashes:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, lines), np.uint64, len(lines))
 
 
-def _span_hashes(content: bytes) -> Hashes:
-    """Hash the span that starts at each byte, by joining the hashes of 8, 16 and 32 bytes."""
+def _span_hashes(content: bytes, stride: int = 1) -> Hashes:
+    """Hash the span that starts every `stride` bytes, by joining the hashes of 8, 16 and 32 bytes.
+
+    `stride` must divide 8.
+    """
     if len(content) < _SPAN_BYTES:
         return np.zeros(0, np.uint64)
-    hashes: Hashes = np.ndarray(len(content) - 7, "<u8", content, 0, (1,)) * _MULTIPLIER
+    words = (len(content) - 8) // stride + 1
+    hashes: Hashes = np.ndarray(words, "<u8", content, 0, (stride,)) * _MULTIPLIER
     hashes ^= hashes >> np.uint64(29)
     for width, multiplier in (8, 0xBF58476D1CE4E5B9), (16, 0x94D049BB133111EB), (32, _MULTIPLIER):
-        joined = hashes[:-width] * np.uint64(multiplier)
-        joined += hashes[width:]
+        joined = hashes[: -width // stride] * np.uint64(multiplier)
+        joined += hashes[width // stride :]
         hashes = joined
-    return hashes
-
-
-def _strided_span_hashes(content: bytes, stride: int) -> Hashes:
-    """Hash the span that starts every `stride` bytes, without work on the spans in between."""
-    count = max(0, (len(content) - _SPAN_BYTES) // stride + 1)
-    hashes = np.zeros(count, np.uint64)
-    for offset in range(0, _SPAN_BYTES if count else 0, 8):
-        hashes ^= np.ndarray(count, "<u8", content, offset, (stride,))
-        hashes *= _MULTIPLIER
-        hashes ^= hashes >> np.uint64(29)
     return hashes

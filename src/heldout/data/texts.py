@@ -22,7 +22,7 @@ from heldout.data.files.options import ReadOptions
 from heldout.data.files.text import read_characters
 from heldout.data.reading import sources
 from heldout.data.settings import DEFAULT_RATIOS, DataSettings
-from heldout.data.splits import SPLIT_NAMES, Layout, write_splits
+from heldout.data.splitting import SPLIT_NAMES, Layout, write_splits
 from heldout.data.tables import formats
 from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
@@ -118,10 +118,8 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
     """Return the text of each split, which depends on neither the tokenizer nor the seed."""
     if named_sources := data.named_sources():
         return _join_sources({name: _split_source(name, e) for name, e in named_sources.items()})
-    if data.name in named.CORPORA:
+    if data.name not in ("custom", "hub"):
         return _cache_named_corpus(data.name)
-    if data.name == "python-docs":
-        return _cache_contents(_python_docs())
     given = _given_sources(data.with_absolute_paths())
     if "validation" in given:
         # Both shuffling and end tokens have a use for data.split_by, though nothing is split.
@@ -284,7 +282,7 @@ def _cache_source(
 
 
 def _cache_named_corpus(name: str) -> dict[str, Split]:
-    spans = {split: named.find_split(name, split) for split in named.split_names(name)}
+    spans = named.splits_of(name)
 
     def write(outputs: list[Path]) -> None:
         for path, span in zip(outputs, spans.values(), strict=True):
@@ -293,16 +291,6 @@ def _cache_named_corpus(name: str) -> dict[str, Split]:
 
     key = [[*content_hashes([span.path]), span.start, span.end] for span in spans.values()]
     return _cached_splits(tuple(spans), key, write)
-
-
-def _cache_contents(contents: Mapping[str, bytes]) -> dict[str, Split]:
-    def write(outputs: list[Path]) -> None:
-        for path, content in zip(outputs, contents.values(), strict=True):
-            path.write_bytes(content)
-
-    return _cached_splits(
-        tuple(contents), [sha256(content) for content in contents.values()], write
-    )
 
 
 def _cached_splits(
@@ -328,13 +316,3 @@ def _cached_splits(
     for warning in () if built else warnings:  # text that was left out is still left out
         log.warning("%s", warning)
     return {name: Split(folder / f"{name}.txt", digest) for name, digest in hashes.items()}
-
-
-def _python_docs() -> dict[str, bytes]:
-    from pydoc_data.topics import topics
-
-    # Many topics quote others whole, which would leak validation text into training.
-    paragraphs = (each for name in sorted(topics) for each in topics[name].split("\n\n"))
-    unique = [text.normalise(each) + "\n" for each in dict.fromkeys(paragraphs)]
-    cut = len(unique) * 9 // 10
-    return {"train": "".join(unique[:cut]).encode(), "validation": "".join(unique[cut:]).encode()}

@@ -1,0 +1,63 @@
+"""Makes up for what older runs did not record of their text."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from heldout.data.hf_models import PRETRAINED_PREFIX
+from heldout.data.overlap import TrainingText, cached_sketch
+from heldout.data.tables.formats import format_of
+from heldout.runs.folder import Run
+from heldout.support.errors import HeldoutError
+
+
+def training_texts(run: Run, texts_of: Callable[[Run], list[TrainingText]]) -> list[TrainingText]:
+    """Return what training_texts.safetensors would hold, for a run from before that file.
+
+    The sketches are made from the sources, where those are unchanged. `texts_of` gives the
+    training texts of any other run.
+    """
+    record, config = run.record, run.config()
+    own = TrainingText(None, record.splits["train"], config["data"])
+    with suppress(HeldoutError, OSError):
+        own = dataclasses.replace(own, sketch=cached_sketch(record.splits["train"], own.read_again))
+    texts = [own]
+    if name := config.get("init_from"):
+        if parent := _parent(run, name):
+            texts += [text.inherited_from(str(parent.folder)) for text in texts_of(parent)]
+        else:
+            texts.append(TrainingText(name))
+    if record.members and record.command:  # `heldout mix` kept no record of them
+        texts.append(TrainingText("the members' ancestors"))
+    return texts
+
+
+def _parent(run: Run, name: str) -> Run | None:
+    start = run.record.training.start
+    if start and not name.startswith(PRETRAINED_PREFIX):
+        with suppress(HeldoutError, OSError):
+            parent = Run.open(name)
+            # Another run may have taken the parent's place, so its weights must match the record.
+            if parent.weights_sha256().startswith(start) and not parent.folder.samefile(run.folder):
+                return parent
+    return None
+
+
+def reader_hint(run: Run) -> str:
+    """Return why a run's unchanged files may now give another text, or "" if they cannot."""
+    data, reader = run.config()["data"] if run.has_config else {}, run.record.reader
+    if reader not in (1, 2) or data.get("name") not in ("custom", "hub"):
+        return ""
+    places = [Path(str(data[key])) for key in ("path", "validation", "test") if data.get(key)]
+    if places and all(each.is_file() and not format_of(each) for each in places):
+        return ""
+    faults = "leave out a chat's turns or a JSON table's rows, and misread a workbook's cells"
+    if reader == 1:
+        earlier = "misread a table's header, delimiter, spaces or NaN, read a linked file twice"
+        faults = f"{earlier}, {faults}"
+    return (
+        "\nIf the files are unchanged, the cause is that heldout now reads them differently. The "
+        f"older release that trained this run could {faults}. The run's saved validation text "
+        "still evaluates as before."
+    )
