@@ -1,1 +1,4 @@
-"""Finds files and turns their bytes into text."""
+# MOVED
+# ruff: noqa
+from heldout.data.reading import files as finding
+from heldout.data.reading import text as text

@@ -1,1 +1,1 @@
-"""Streams the text of files and tables, whole or cut into lines and documents."""
+"""Reads text: from files to bytes, to text or a table's records, to documents and lines."""

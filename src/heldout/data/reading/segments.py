@@ -4,20 +4,17 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from heldout.data.files import text
-from heldout.data.reading import sources
-from heldout.data.tables import columns, formats
-from heldout.data.tables.cells import is_empty
-from heldout.data.tables.columns import ABSENT
-from heldout.data.tables.records import read_records
-from heldout.data.tables.rows import Row
-from heldout.data.tables.values import NotText, text_of, warn_of_skipped_keys
+from heldout.data.reading import records, sources, tables, text
+from heldout.data.reading.files import find_files
+from heldout.data.reading.layouts import ReadOptions
+from heldout.data.reading.records import Row
 from heldout.support.errors import HeldoutError, log, require
 
+_MAX_GROUP_SEGMENTS, _SEGMENTS_PER_SIZE_CHECK = 1 << 13, 128
 _ALL_COLUMNS = "all"
 _LEADING_BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 
@@ -58,6 +55,79 @@ class Segmentation:
         return list(self.keep) == [_ALL_COLUMNS]
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """The files to score, how to cut them into segments, and which shard of those to take."""
+
+    sources: Sequence[sources.Files]
+    segmentation: Segmentation
+    shard: tuple[int, int] = (1, 1)  # its number, from 1, and the number of shards
+
+    @staticmethod
+    def of(
+        locations: Sequence[str],
+        options: ReadOptions,
+        segmentation: Segmentation,
+        shard: str | None = None,
+    ) -> "Inputs":
+        """Finds the files at each location. `shard` is the text of --shard, such as "2/8"."""
+        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", (shard or "1/1").strip())
+        index, total = map(int, match.groups()) if match else (0, 0)
+        require(1 <= index <= total, f"--shard is I/N with I from 1 to N, as in 2/8, not {shard}.")
+        found = [find_files(location) for location in locations]
+        sources.Files(tuple(chain.from_iterable(found)), options).require_tables()
+        return Inputs(
+            [sources.Files(files, options) for files in found], segmentation, (index, total)
+        )
+
+    @property
+    def has_tables(self) -> bool:
+        return any(source.is_table(path) for source in self.sources for path in source.files)
+
+    @property
+    def size(self) -> int | None:
+        """The approximate number of characters to score, or None if only reading can tell."""
+        files = [path for source in self.sources for path in source.files]
+        if self.has_tables or any(not p.is_file() or tables.is_compressed(p) for p in files):
+            return None
+        return sum(path.stat().st_size for path in files) // self.shard[1]
+
+    def groups(self, characters: int) -> Iterator[list[Segment]]:
+        """Yields the segments in groups of about this many characters.
+
+        A bad record raises only after the segments before it have been yielded.
+        """
+        (index, total), group, size = self.shard, list[Segment](), 0
+        segments_read, has_text = 0, False
+        try:
+            for source in self.sources:
+                is_piped = source.files == (text.STDIN,) and source.is_one_text
+                is_interactive = is_piped and self.segmentation.unit == "line"  # score each at once
+                for batch in segment_groups(source, self.segmentation):
+                    has_text = has_text or any(each.text for each in batch)
+                    in_shard = batch[(index - 1 - segments_read) % total :: total]
+                    segments_read += len(batch)
+                    for start in range(0, len(in_shard), _SEGMENTS_PER_SIZE_CHECK):
+                        added = in_shard[start : start + _SEGMENTS_PER_SIZE_CHECK]
+                        group += added
+                        size += sum([len(e.text or "") + len(e.prefix) for e in added])
+                        size += len(str(added[0].kept or ""))  # the lines of a record share it
+                        if size >= characters or len(group) >= _MAX_GROUP_SEGMENTS:
+                            yield group
+                            group, size = [], 0
+                    if is_interactive:
+                        yield group
+                        group, size = [], 0
+        except HeldoutError:
+            yield group
+            raise
+        yield group
+        if not has_text:  # an empty text file may be one part of a corpus, so it only warns
+            first = text.display_name(self.sources[0].files[0])
+            require(not self.has_tables, f"{first} holds no text, so nothing was scored.")
+            log.warning("%s holds no text.", first)
+
+
 def segment_groups(source: sources.Files, segmentation: Segmentation) -> Iterator[list[Segment]]:
     """Yields a source's segments in lists, each of what could be read without blocking."""
     for number, path in enumerate(source.files, 1):
@@ -68,7 +138,7 @@ def segment_groups(source: sources.Files, segmentation: Segmentation) -> Iterato
         require(
             not segmentation.keep and not segmentation.prefix_column,
             f"--keep and --prefix-column name columns, but {text.display_name(path)} is read as "
-            f"plain text. Tables end in {formats.TABLE_EXTENSIONS}; for a pipe, add --column NAME.",
+            f"plain text. Tables end in {tables.TABLE_EXTENSIONS}; for a pipe, add --column NAME.",
         )
         chunks = text.read_chunks(path, source.options.encoding)
         if not path.is_file():
@@ -127,9 +197,11 @@ def _table_segments(
 ) -> Iterator[list[Segment]]:
     prefix_columns = [segmentation.prefix_column] if segmentation.prefix_column else []
     required = [*prefix_columns, *(() if segmentation.keeps_all else segmentation.keep)]
+    table = source.table(path, excluded=prefix_columns)
+    fix = "Give one of these to --keep or --prefix-column."
+    records.require_columns(table.preview(), required, table.name, fix)
     line, skipped_keys = 1, Counter[str]()
-    records = read_records(path, source.options, required, excluded=prefix_columns)
-    for number, record in enumerate(records, 1):
+    for number, record in enumerate(table.records(), 1):
         place, row = {"file": str(path), "document": number}, record.row
         kept = (
             row
@@ -148,21 +220,21 @@ def _table_segments(
             parts = [({"part": n} if segmentation.separator else {}, each) for n, each in found]
         parts = parts or [({}, None)]  # a record with no text still gets its row of output
         yield [Segment(place | numbers, each, prefix, kept) for numbers, each in parts]
-    warn_of_skipped_keys(text.display_name(path), skipped_keys)
+    records.warn_of_skipped_keys(table.name, skipped_keys)
 
 
 def _column_value(row: Row, key: str) -> Any:
-    value = columns.look_up(row, key)
-    return None if value is ABSENT else value
+    value = records.look_up(row, key)
+    return None if value is records.ABSENT else value
 
 
 def _prefix_text(row: Row, key: str, place: dict[str, Any], skipped_keys: Counter[str]) -> str:
     value = _column_value(row, key)
-    if is_empty(value) and not isinstance(value, str):  # a space is a prefix
+    if records.is_empty(value) and not isinstance(value, str):  # a space is a prefix
         return ""
     try:
-        prefix = text_of(value, skipped_keys)
-    except NotText as error:
+        prefix = records.text_of(value, skipped_keys)
+    except records.NotText as error:
         where = f"{place['file']}: {key!r} in record {place['document']}"
         raise HeldoutError(f"{where} {error}") from None
     return text.normalise(prefix, final_newline=isinstance(value, list))

@@ -1,18 +1,26 @@
 """Streams a source's text for every command, and marks where documents, lines or sentences end."""
 
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from itertools import chain
+from os.path import commonpath
 from pathlib import Path
-from typing import Protocol
+from typing import Any, BinaryIO, Protocol, Self
 
-from heldout.data.files import text
-from heldout.data.files.options import ReadOptions
-from heldout.data.tables import formats
-from heldout.data.tables.records import read_records
+from heldout.data.cache import cached, cached_bytes, content_hashes
+from heldout.data.reading import records, tables, text
+from heldout.data.reading.layouts import ReadOptions, TableLayout
 from heldout.support.errors import HeldoutError, require
 
+# How a source's tables are read, as JSON: the fields of each `TableLayout`, by the file's name.
+Layouts = dict[str, dict[str, Any]]
 # A chunk of text, and whether it is the last of its unit (a document, line or sentence).
 MarkedChunk = tuple[str, bool]
 
@@ -21,6 +29,7 @@ _WIKITEXT_START = re.compile(r" \n = [^=\n][^\n]* = \n \n")
 _WIKITEXT_ARTICLE = rf"\n(?={_WIKITEXT_START.pattern})"
 _SENTENCE_END = r"""[.!?؟।]["'”’)\]]*\s+|[。！？]+[”」』]*\s*|""" + _BLANK_LINES
 _MAX_SEPARATOR_LENGTH = 4096
+_OTHER_TABLES = "*"  # the name under which Layouts hold the layout of each table that is not listed
 
 
 class Source(Protocol):
@@ -38,12 +47,23 @@ class Source(Protocol):
         """Yields each file or record as a stream of chunks."""
 
 
+class Origin(Source, Protocol):
+    """A source that reads its text itself, and can tell a run how it does."""
+
+    @property
+    def layouts(self) -> Layouts: ...
+
+    def with_layouts(self, recorded: Layouts | None = None) -> Self:
+        """Returns this source with its tables' layouts fixed: a run's own, or those found now."""
+
+
 @dataclass(frozen=True)
 class Files:
     """A source made of local files, each read as plain text or as a table."""
 
     files: tuple[Path, ...]
     options: ReadOptions = field(default_factory=ReadOptions)
+    layouts: Layouts = field(default_factory=dict)
 
     def require_tables(self) -> None:
         """Raises if an option for tables is set, and none of the files is a table."""
@@ -51,7 +71,7 @@ class Files:
         require(
             not named or any(map(self.is_table, self.files)),
             f"A {(named or [''])[0].replace('_', ' ')} was named, but {self.files[0]} is read as "
-            f"plain text. Tables are known by their extensions: {formats.TABLE_EXTENSIONS}.",
+            f"plain text. Tables are known by their extensions: {tables.TABLE_EXTENSIONS}.",
         )
 
     @property
@@ -66,13 +86,88 @@ class Files:
         self.require_tables()
         for path in self.files:
             if self.is_table(path):
-                yield ([r.text] for r in read_records(path, self.options) if r.text)
+                yield ([each.text] for each in self.table(path).records() if each.text)
             else:
                 yield [text.read_chunks(path, self.options.encoding)]
 
     def is_table(self, path: Path) -> bool:
         """Returns whether a file is a table. A pipe is one if an option for tables is set."""
-        return bool(formats.format_of(path) or (self.options.table_options and not path.is_file()))
+        return bool(tables.format_of(path) or (self.options.table_options and not path.is_file()))
+
+    def table(self, path: Path, excluded: Collection[str] = ()) -> tables.Table:
+        """Opens one of the files. The `excluded` columns are never chosen as its text."""
+        layout = None
+        if self.layouts:
+            fields = self.layouts.get(self._names[path], self.layouts.get(_OTHER_TABLES))
+            layout = None if fields is None else TableLayout(**fields)
+        return tables.Table(path, self.options, layout, excluded)
+
+    def with_layouts(self, recorded: Layouts | None = None) -> Self:
+        if recorded or not self._names:
+            return replace(self, layouts=recorded or {})
+        # Finding a layout can take a pass over a whole TSV file or workbook.
+        key = [content_hashes(self._names), list(self._names.values()), vars(self.options)]
+        found = cached_bytes("layouts", key, lambda: json.dumps(self._find_layouts()).encode())
+        return replace(self, layouts=json.loads(found))
+
+    def _find_layouts(self) -> Layouts:
+        found = {name: self.table(path).layout for path, name in self._names.items()}
+        [(commonest, count)] = Counter(found.values()).most_common(1)
+        if count > 1:  # a corpus may have a million files
+            found = {_OTHER_TABLES: commonest} | {k: v for k, v in found.items() if v != commonest}
+        return {name: layout.fields() for name, layout in found.items()}
+
+    @cached_property
+    def _names(self) -> dict[Path, str]:
+        """The name of each table below the folder that holds them all, wherever that is."""
+        paths = {path: path.absolute() for path in self.files if self.is_table(path)}
+        folder = commonpath([each.parent for each in paths.values()] or ["."])
+        return {path: each.relative_to(folder).as_posix() for path, each in paths.items()}
+
+
+@dataclass(frozen=True)
+class Records:
+    """A source of records that are not read from files here, such as a list or a Hub data set."""
+
+    rows: Callable[[], Iterable[Mapping[str, Any] | str | None]]
+    name: str
+    column: str | None = None
+    files: tuple[Path, ...] = ()
+    layouts: Layouts = field(default_factory=dict)
+    is_one_text: bool = False
+
+    def parts(self) -> Iterator[Iterable[str]]:
+        [layout] = self.with_layouts(self.layouts).layouts.values()
+        found = records.read_records(self._located_rows(), layout.get("column"), self.name)
+        return ([each.text] for each in found if each.text)
+
+    def with_layouts(self, recorded: Layouts | None = None) -> Self:
+        if recorded:
+            return replace(self, layouts=recorded)
+        column = records.find_text_column(self._located_rows(), self.column, self.name)
+        return replace(self, layouts={_OTHER_TABLES: TableLayout(column).fields()})
+
+    def _located_rows(self) -> Iterator[records.LocatedRow]:
+        for number, row in enumerate(self.rows(), 1):
+            yield f"row {number}", row if isinstance(row, Mapping) else {"text": row}
+
+
+def cached_copy(location: str, options: ReadOptions) -> Path:
+    """Copies standard input ("-") or a named pipe into the cache, since training reads it often."""
+    pipe = sys.stdin.buffer if location == "-" else Path(location)
+    return _copy(pipe, bool(options.table_options), options.encoding)
+
+
+@cache  # a sweep's later jobs and the demo's baselines would find the pipe empty
+def _copy(pipe: BinaryIO | Path, is_table: bool, encoding: str | None) -> Path:
+    with tempfile.NamedTemporaryFile() as copy:
+        with pipe.open("rb") if isinstance(pipe, Path) else pipe as stream:
+            shutil.copyfileobj(stream, copy)
+        copy.flush()
+        chunks = text.read_chunks(Path(copy.name), encoding)
+        name = f"piped.{tables.extension_of_pipe(chunks) if is_table else 'txt'}"
+        key = [content_hashes([Path(copy.name)]), name]
+        return cached("piped", key, lambda folder: shutil.copyfile(copy.name, folder / name)) / name
 
 
 def chunks_of(source: Source) -> Iterator[str]:

@@ -1,1 +1,2 @@
-"""Reads the records of CSV, Excel, JSON and Parquet files."""
+# MOVED
+# ruff: noqa

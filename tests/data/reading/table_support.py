@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from heldout.data.files.options import ReadOptions
-from heldout.data.tables.records import read_records
+from heldout.data.reading.layouts import ReadOptions
+from heldout.data.reading.tables import Table
 
 RECORDS = ["one, two; three\n", 'say "hi"\nagain\n', "a\u2028b\n"]
 RECORDS_AS_CSV = 'id,body\n1,"one, two; three"\n2,"say ""hi""\nagain"\n3,a\u2028b\n'
@@ -12,7 +12,7 @@ RECORDS_AS_CSV = 'id,body\n1,"one, two; three"\n2,"say ""hi""\nagain"\n3,a\u2028
 
 def texts(path, column=None, **options):
     """Returns the text of each record that has any."""
-    return [e.text for e in read_records(Path(path), ReadOptions(column, **options)) if e.text]
+    return [e.text for e in Table(Path(path), ReadOptions(column, **options)).records() if e.text]
 
 
 def read(name, content, column=None, **options):

@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from data.tables.table_support import lines, read, texts
+from data.reading.table_support import lines, read, texts
 from support import CASES
 
 from heldout import HeldoutError
@@ -123,3 +123,30 @@ def test_a_table_is_read_right_or_refused(content, column, expected):
 def test_with_no_header_the_commas_of_sentences_are_asked_about():
     with pytest.raises(HeldoutError, match="--delimiter none"):
         read("a.csv", "Well, yes\nNo\nOh, well, fine\n", "1", header_row=0)
+
+
+def test_quotation_marks_in_a_plain_tsv_are_text():
+    assert read("a.tsv", 'n\ttext\n1\t"No," she said\n2\t"open\n') == [
+        '"No," she said\n',
+        '"open\n',
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "message"),
+    [
+        ("a.csv", "id,text\n1,a\n2,b\n3,c, d\n", None, "line 4 has 3 cells"),
+        ("a.csv", 'id,text\n1,"never closed\n2,b\n', None, "quoting"),
+        ("a.csv", "text,text\na,b\n", None, "two columns"),
+    ],
+    ids=range(3),
+)
+def test_malformed_csv_is_refused(name, content, column, message):
+    with pytest.raises(HeldoutError, match=message):
+        read(name, content, column)
+
+
+def test_a_given_delimiter_overrides_the_one_that_the_file_declares():
+    content = "sep=;\nwho;text\nAnn;good\n"
+    assert read("a.csv", content) == ["good\n"]
+    assert read("a.csv", content, delimiter="none") == ["Ann;good\n"]

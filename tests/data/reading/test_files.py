@@ -6,7 +6,7 @@ from data.data_support import read_splits, write_files
 from support import prose
 
 from heldout import HeldoutError
-from heldout.data.files.finding import find_files
+from heldout.data.reading.files import find_files
 
 
 def test_folders_and_globs_are_ordered_and_skip_hidden_files():

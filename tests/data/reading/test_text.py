@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -10,14 +11,20 @@ from hypothesis import strategies as st
 from support import chunked
 
 from heldout import HeldoutError
-from heldout.data.files import text
+from heldout.data.reading import text
+from heldout.data.reading.layouts import ReadOptions
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 CLEAN = "Café naïve 한국어\n\nsecond\u2028line\x0c 😀\n"
 
 
-def read(content, encoding=None):
-    Path("file").write_bytes(content)
-    return "".join(text.read_chunks(Path("file"), encoding))
+def read(content, encoding=None, name="file"):
+    Path(name).write_bytes(content)
+    return "".join(text.read_chunks(Path(name), encoding))
 
 
 @pytest.mark.parametrize(
@@ -35,8 +42,9 @@ def read(content, encoding=None):
         gzip.compress(CLEAN.encode("utf-16")),
         bz2.compress(CLEAN.encode()),
         lzma.compress(CLEAN.encode()),
+        zstd.compress(CLEAN[:5].encode()) + zstd.compress(CLEAN[5:].encode()),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_every_way_of_saving_gives_the_same_text(content, monkeypatch):
     assert read(content) == CLEAN
@@ -61,7 +69,22 @@ def test_another_encoding_is_refused_at_its_byte_or_read_when_named(monkeypatch)
         read(content)
     assert read(content, "cp1252") == "hello, café\n"
     with pytest.raises(HeldoutError, match="no text encoding"):
-        read(content, "klingon")
+        ReadOptions(encoding="klingon")
+
+
+def test_a_byte_order_mark_outranks_the_encoding_named_for_a_whole_folder():
+    for marked in ("utf-8-sig", "utf-16", "utf-32"):
+        assert read(CLEAN.encode(marked), "cp1252") == CLEAN
+    assert read(CLEAN.encode("utf-16-le"), "UTF-16") == CLEAN
+
+
+def test_a_file_that_was_unpacked_and_kept_its_name_is_read():
+    assert read(CLEAN.encode(), name="book.txt.gz") == CLEAN
+
+
+def test_the_skippable_frame_that_pzstd_writes_first_is_skipped():
+    frame = b"\x50\x2a\x4d\x18\x04\0\0\0size"
+    assert read(frame + zstd.compress(CLEAN.encode()), name="book.txt.zst") == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -72,9 +95,11 @@ def test_another_encoding_is_refused_at_its_byte_or_read_when_named(monkeypatch)
         (b"ab\0\1", "binary"),
         ("hi".encode("utf-16-le"), "utf-16-le"),
         (gzip.compress(b"some text" * 50)[:-12], "damaged"),
+        (zstd.compress(b"some text" * 50)[:-3], "damaged"),
+        (lzma.compress(b"some text" * 50).replace(b"some", b"same"), "damaged"),
         (b"cut in a character \xc3", "position 19"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_what_is_not_text_is_refused_by_name(content, message):
     with pytest.raises(HeldoutError, match=message):

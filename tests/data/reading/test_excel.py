@@ -5,14 +5,14 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from data.tables.table_support import RECORDS, lines, texts
+from data.reading.table_support import RECORDS, lines, texts
 from openpyxl.styles import Font
 from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from heldout import HeldoutError
-from heldout.data.files import text
-from heldout.data.files.options import ReadOptions
-from heldout.data.tables.records import read_records
+from heldout.data.reading import text
+from heldout.data.reading.layouts import ReadOptions
+from heldout.data.reading.tables import Table
 
 PATH = Path("a.xlsx")
 TWO_RECORDS = [["n", "text"], [1, "one"], [2, "two"]]
@@ -39,7 +39,7 @@ def save(book, replacements=()):
 
 
 def records():
-    return list(read_records(PATH, ReadOptions()))
+    return list(Table(PATH, ReadOptions()).records())
 
 
 def test_the_header_is_found_below_a_title():

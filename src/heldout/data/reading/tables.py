@@ -1,0 +1,344 @@
+"""Reads the rows of CSV, TSV, JSON, Excel and Parquet files.
+
+A table is read in two steps. Its layout is found from its first rows, unless a run has recorded it.
+Then a strict reader follows that layout, and refuses whatever does not fit.
+"""
+
+import csv
+import datetime
+import json
+import math
+import re
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, islice, tee
+from pathlib import Path
+from typing import Any
+
+from heldout.data.reading import records, text
+from heldout.data.reading.layouts import (
+    ONE_COLUMN,
+    Cells,
+    ReadOptions,
+    TableLayout,
+    count_filled,
+    csv_rows,
+    find_delimited_layout,
+    find_sheet_layout,
+    normalise_name,
+    numbered_columns,
+)
+from heldout.data.reading.records import ABSENT, UNNAMED_PREFIX, LocatedRow, Record
+from heldout.data.reading.text import option
+from heldout.support.errors import HeldoutError, log, require
+
+_FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "xlsx": "xlsx", "xlsm": "xlsx"}
+_FORMATS |= {name: name for name in ("csv", "tsv", "parquet")}
+TABLE_EXTENSIONS = ", ".join(f".{extension}" for extension in _FORMATS)
+_COMPRESSION_EXTENSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+
+_PIPE_PREVIEW_ROWS = 10_000
+# calamine gives an error cell as empty, but some programs save an error as a string.
+_EXCEL_ERRORS = {"#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A"}
+_BETWEEN_JSON_RECORDS = re.compile(r"[\s,]*")
+_JSON_FIX = "Fix or remove it. To read the file as plain text, name it *.txt."
+
+
+def format_of(path: Path) -> str | None:
+    """Returns the table format that a file's extension names, or None for plain text."""
+    suffixes = [e for e in map(str.lower, path.suffixes) if e not in _COMPRESSION_EXTENSIONS]
+    return _FORMATS.get(suffixes[-1][1:]) if suffixes else None
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in _COMPRESSION_EXTENSIONS
+
+
+def extension_of_pipe(chunks: Iterator[str]) -> str:
+    """Tells JSON from CSV by a table's first characters, since a pipe has no extension."""
+    return "jsonl" if re.match(r"\s*(\{|\[\s*[{\"\]]|\[\s*$)", next(chunks, "")) else "csv"
+
+
+class Table:
+    """A table in a file or a pipe. The `excluded` columns are never chosen as its text."""
+
+    def __init__(
+        self,
+        path: Path,
+        options: ReadOptions,
+        layout: TableLayout | None = None,
+        excluded: Collection[str] = (),
+    ) -> None:
+        self.name, self._path = text.display_name(path), path
+        self.layout = layout or TableLayout(options.column, options.encoding, options.sheet)
+        self._pipe = None if path.is_file() else self._read_chunks()
+        self._format = format_of(path) or _FORMATS[extension_of_pipe(self._chunks())]
+        require(
+            self._format == "xlsx" or options.sheet is None,
+            f"{self.name} is not a workbook, so it has no sheet to name.",
+        )
+        if layout is None:
+            self.layout = self._find_layout(options)
+            column = records.find_text_column(self.preview(), options.column, self.name, excluded)
+            self.layout = replace(self.layout, column=column)
+
+    def preview(self) -> Iterator[LocatedRow]:
+        """Yields the rows for a look ahead. Of a pipe, which must keep them, only the first."""
+        return islice(self._rows(is_preview=True), _PIPE_PREVIEW_ROWS if self._pipe else None)
+
+    def records(self) -> Iterator[Record]:
+        """Yields every record, including those without text. This uses up a pipe."""
+        rows, self._pipe = self._rows(is_preview=False), None
+        return records.read_records(rows, self.layout.column, self.name)
+
+    def _find_layout(self, options: ReadOptions) -> TableLayout:
+        """Returns all of the layout but the text's column, which can be chosen only from rows."""
+        if self._format == "parquet":
+            return TableLayout()
+        if self._format == "xlsx":
+            sheet, values = self._sheet
+            layout = find_sheet_layout(map(_excel_cells, values), options, self.name)
+            return replace(layout, sheet=sheet)
+        if self._format == "json":
+            layout = TableLayout(options.column)
+        else:
+            layout = find_delimited_layout(self._lines, self._format == "tsv", options, self.name)
+        if self._pipe:
+            return replace(layout, encoding=options.encoding)
+        return replace(layout, encoding=text.encoding_of(self._path, options.encoding))
+
+    def _rows(self, is_preview: bool) -> Iterator[LocatedRow]:
+        if self._format == "parquet":
+            return _parquet_rows(self._path)
+        if self._format == "json":
+            return _json_rows(self._chunks(), self.layout.column, self.name)
+        if self._format == "xlsx":
+            rows = ((f"row {n}", _excel_cells(row)) for n, row in enumerate(self._sheet[1], 1))
+        else:
+            rows = _delimited_rows(self._lines(), self.layout, self.name)
+        return _rows_below_header(rows, self.layout, self.name, is_preview)
+
+    @cached_property
+    def _sheet(self) -> tuple[str | None, list[list[Any]]]:
+        return _read_sheet(self._path, self.layout.sheet)
+
+    def _lines(self) -> Iterator[str]:
+        return chain.from_iterable(text.line_batches(self._chunks()))
+
+    def _chunks(self) -> Iterator[str]:
+        """Streams the text from its start. What is read of a pipe is kept for the next call."""
+        if self._pipe is None:
+            return self._read_chunks()
+        self._pipe, chunks = tee(self._pipe)
+        return chunks
+
+    def _read_chunks(self) -> Iterator[str]:
+        # Only the text column is normalised to NFC, later, so that an id comes through as it is.
+        return text.read_chunks(self._path, self.layout.encoding, nfc=False)
+
+
+def _rows_below_header(
+    rows: Iterator[tuple[str, Cells]], layout: TableLayout, name: str, is_preview: bool
+) -> Iterator[LocatedRow]:
+    """Yields the rows as dictionaries. A blank line is skipped, but a row of empty cells is not."""
+    if layout.header_row is None:
+        return
+    top_rows = [row for _, row in islice(rows, layout.header_row)]
+    header = top_rows[-1] if top_rows else None
+    names = [cell.strip() for cell in header or numbered_columns(layout.width or 0)]
+    repeated = [each for each, count in Counter(names).items() if each and count > 1]
+    require(not repeated, f"{name} has two columns named {repeated}. Rename one.")
+    columns = [each or f"{UNNAMED_PREFIX}{number}" for number, each in enumerate(names, 1)]
+    width = len(columns)
+    for place, row in rows:
+        if width > 1 and row == header:  # files that were joined with `cat`
+            if not is_preview:
+                log.info("%s: left out %s, which repeats the header.", name, place)
+            continue
+        if len(row) != width:
+            if len(row) < 2 and not count_filled(row):
+                continue
+            require(
+                not count_filled(row[width:]),
+                f"{name}: {place} has {len(row)} cells and the header has {width}. Put text that "
+                f"holds {layout.delimiter!r} in double quotes.",
+            )
+            row = [*row, *[""] * width][:width]
+        yield place, dict(zip(columns, row, strict=True))
+
+
+def _delimited_rows(
+    lines: Iterator[str], layout: TableLayout, name: str
+) -> Iterator[tuple[str, Cells]]:
+    reader = csv_rows(
+        lines,
+        layout.delimiter or ONE_COLUMN,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
+        skipinitialspace=bool(layout.space_after_delimiter),
+    )
+    line = 1
+    try:
+        for row in reader:
+            yield f"line {line}", row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        cause = str(error).replace(f"'{reader.dialect.delimiter}'", "the cell's end")
+        raise HeldoutError(
+            f"{name}: broken quoting in the record at line {line} ({cause}). "
+            'Inside a quoted cell, write a quotation mark as "".'
+        ) from None
+
+
+def _json_rows(chunks: Iterator[str], column: str | None, name: str) -> Iterator[LocatedRow]:
+    """Yields the records of JSON Lines, of an array, or of objects printed over several lines."""
+    values = _json_values(chunks, name)
+    first_values = list(islice(values, 1))
+    if first_values and _is_whole_table(first_values[0][1], column):
+        first_values += islice(values, 1)
+        require(
+            len(first_values) > 1,
+            f"{name} holds a whole table in one JSON object, as pandas writes it by default. Save "
+            'one object for each record, as `to_json(path, orient="records", lines=True)` does.\n'
+            f"If it is one record, name the key of its text with {option(column='KEY.KEY')}.",
+        )
+    for line, value in chain(first_values, values):
+        if not isinstance(value, dict | str | None):
+            raise HeldoutError(f"{name}: the record at line {line} is not an object. {_JSON_FIX}")
+        yield f"line {line}", value if isinstance(value, dict) else {"text": value}
+
+
+def _json_values(chunks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
+    """Yields consecutive values, or the items of one array, each after the number of its line.
+
+    ijson would refuse the NaN that Python writes for a missing cell, and gives no line numbers.
+    """
+    decode, buffer = json.JSONDecoder().raw_decode, ""
+    while not buffer.strip() and (chunk := next(chunks, "")):
+        buffer += chunk
+    in_array = buffer.lstrip().startswith("[")
+    line, start, end = 1, 0, buffer.index("[") + 1 if in_array else 0
+    while True:
+        previous = start
+        start = _BETWEEN_JSON_RECORDS.match(buffer, end).end()  # type: ignore[union-attr]
+        line += buffer.count("\n", previous, start)
+        if in_array and buffer.startswith("]", start):
+            in_array, end = False, start + 1
+            continue
+        try:
+            value, end = decode(buffer, start)
+        except (ValueError, RecursionError) as error:
+            rest = buffer[start:]
+            text.require_record_fits(len(rest))
+            # No JSON token spans lines, so more input cannot mend an error in a whole line.
+            # Doubling the input keeps a long record from being parsed once for each chunk.
+            is_cut = isinstance(error, json.JSONDecodeError) and "\n" not in buffer[error.pos :]
+            if is_cut and (more := "".join(islice(chunks, 1 + len(rest) // text.CHUNK_SIZE))):
+                buffer, start, end = rest + more, 0, 0
+                continue
+            cause = getattr(error, "msg", error)
+            require(
+                not rest, f"{name}: the record at line {line} is not JSON ({cause}). {_JSON_FIX}"
+            )
+            require(not in_array, f"{name} ends before its array does. Copy it again.")
+            return
+        yield line, value
+
+
+def _is_whole_table(value: Any, column: str | None) -> bool:
+    """Returns whether an object has the shape {column: {row: cell}} or {row: {column: cell}}.
+
+    Reading such an object as one record would keep one cell and lose the other rows.
+    """
+    if not isinstance(value, dict):
+        return False
+    named = records.look_up(value, column) if column else ABSENT
+    if named is not ABSENT and not isinstance(named, dict):
+        return False
+    inner = list(value.values())
+    if len(inner) > 1 and all(isinstance(e, dict) and e.keys() == inner[0].keys() for e in inner):
+        return True
+    # A single column shows itself only by its row numbers.
+    rows = inner[0] if len(inner) == 1 and isinstance(inner[0], dict) else value
+    return len(rows) > 1 and all(map(str.isdigit, rows))
+
+
+def _read_sheet(path: Path, wanted: str | None) -> tuple[str | None, list[list[Any]]]:
+    """Returns the name and values of the wanted worksheet, or of the only one that holds any."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
+
+    with path.open("rb") as file:
+        try:
+            _check_archive(zipfile.ZipFile(file), path)
+            file.seek(0)
+            book = CalamineWorkbook.from_filelike(file)
+            names = [e.name for e in book.sheets_metadata if e.typ == SheetTypeEnum.WorkSheet]
+            chosen = [e for e in names if not wanted or normalise_name(e) == normalise_name(wanted)]
+            sheets = [(each, values) for each in chosen if (values := _sheet_values(book, each))]
+        # zipfile reports damage in all of these ways.
+        except (
+            *(CalamineError, zipfile.BadZipFile, zlib.error),
+            *(EOFError, OSError, RuntimeError, ValueError),
+        ) as error:
+            raise HeldoutError(
+                f"{path} is not a whole Excel workbook, or has a password ({str(error)[:200]}). "
+                "Save it again as .xlsx, or save its sheet as CSV."
+            ) from None
+    require(names, f"{path} has no worksheet. Save the sheet with the text as .xlsx or CSV.")
+    require(
+        chosen and len(sheets) < 2,
+        f"{path} has the sheets {', '.join(map(repr, names))}. Name one with "
+        f"{option(sheet='NAME')}.",
+    )
+    return sheets[0] if sheets else (None, [])
+
+
+def _check_archive(archive: zipfile.ZipFile, path: Path) -> None:
+    text.require_expansion_fits(path, sum(each.file_size for each in archive.infolist()))
+    # calamine stops at a sheet's last cell, before the checksum that would show a changed letter.
+    if damaged := archive.testzip():
+        raise zipfile.BadZipFile(f"{damaged} is damaged")
+
+
+def _sheet_values(book: Any, sheet: str) -> list[list[Any]]:
+    """Returns a sheet's rows from A1 on, all of one width, without the blank rows at its end."""
+    rows: list[list[Any]] = book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
+    while rows and not count_filled(_excel_cells(rows[-1])):
+        rows.pop()
+    return rows
+
+
+def _excel_cells(row: list[Any]) -> Cells:
+    """Spells each value. Saved runs check their text by hash, so the spelling must stay."""
+
+    def spell(value: Any) -> str:
+        if isinstance(value, str):
+            return "" if value in _EXCEL_ERRORS else value
+        if isinstance(value, float):  # a workbook stores whole numbers as floats too
+            return str(value).removesuffix(".0") if math.isfinite(value) else ""
+        return f"{value} 00:00:00" if type(value) is datetime.date else str(value)
+
+    return [spell(value) for value in row]
+
+
+def _parquet_rows(path: Path) -> Iterator[LocatedRow]:
+    import pyarrow
+    from pyarrow import parquet
+
+    with path.open("rb") as file:
+        try:
+            table = parquet.ParquetFile(
+                file, buffer_size=text.CHUNK_SIZE, pre_buffer=False, page_checksum_verification=True
+            )
+            batches = (batch.to_pylist() for batch in table.iter_batches(batch_size=256))
+            for number, row in enumerate(chain.from_iterable(batches), 1):
+                yield f"row {number}", row
+        # A damaged page, string or date raises one of the last three.
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
+            raise HeldoutError(
+                f"{path} is not a whole Parquet file ({str(error).strip()}). Copy it again."
+            ) from None
