@@ -1,1 +1,1 @@
-"""`heldout compare`. Begin with compare.py, which goes from folders to verdicts."""
+"""`heldout compare`: which runs to set side by side, and what their differences show."""
