@@ -96,7 +96,7 @@ def test_the_skippable_frame_that_pzstd_writes_first_is_skipped():
         ("hi".encode("utf-16-le"), "utf-16-le"),
         (gzip.compress(b"some text" * 50)[:-12], "damaged"),
         (zstd.compress(b"some text" * 50)[:-3], "damaged"),
-        (lzma.compress(b"some text" * 50).replace(b"some", b"same"), "damaged"),
+        (lzma.compress(b"some text" * 50)[:30] + bytes(50), "damaged"),
         (b"cut in a character \xc3", "position 19"),
     ],
     ids=range(8),

@@ -46,10 +46,16 @@ class ReadOptions:
     """What the user says about how to read a file. The rest is found from the file."""
 
     column: str | None = None
+    """The column of a table that holds the text. Write a nested JSON key as meta.body."""
     encoding: str | None = None
+    """The text encoding, such as cp1252, if it is not UTF-8 or UTF-16."""
     delimiter: str | None = None
-    header_row: int | None = None  # counted from 1, as in a spreadsheet; 0 means no header
+    """A table's delimiter: comma, semicolon, tab, bar, any single character, or none for a file of
+    one column. By default it is detected."""
+    header_row: int | None = None
+    """The number of a table's header row, counting from 1, or 0 if it has no header."""
     sheet: str | None = None
+    """The sheet to read from an Excel workbook."""
 
     def __post_init__(self) -> None:
         given = self.literal_delimiter
@@ -73,7 +79,7 @@ class ReadOptions:
 
     @staticmethod
     def of(settings: Any) -> "ReadOptions":
-        """Takes the options from the data settings, or from parsed command-line arguments."""
+        """Takes the options from the data settings."""
         return ReadOptions(*(getattr(settings, f.name) for f in dataclasses.fields(ReadOptions)))
 
     @property
