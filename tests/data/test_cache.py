@@ -34,13 +34,21 @@ def test_an_interrupted_build_is_not_trusted_and_two_jobs_build_once(own_cache):
     assert not (folder / "half").exists()
 
 
-@pytest.mark.parametrize("always_hashed", [0, 1 << 25])
-def test_a_damaged_cache_is_built_again(cli, own_cache, monkeypatch, always_hashed):
-    def flip(path):
-        status, content = path.stat(), path.read_bytes()
-        path.write_bytes(content[:1] + bytes([content[1] ^ 1]) + content[2:])
-        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+def flip(path):
+    status, content = path.stat(), path.read_bytes()
+    path.write_bytes(content[:1] + bytes([content[1] ^ 1]) + content[2:])
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
+
+def halve(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+# With 0, every file counts as large, and is hashed only if its size or times have changed.
+@pytest.mark.parametrize(
+    ("damage", "always_hashed"), [(Path.unlink, 0), (halve, 0), (flip, 0), (flip, 1 << 25)]
+)
+def test_a_damaged_cache_is_built_again(own_cache, monkeypatch, damage, always_hashed):
     def state():
         corpus = prepare(DataSettings(path="a.txt"), TokenizerSettings())
         return corpus.train.tolist(), corpus.splits["validation"].read(), corpus.overlaps()
@@ -49,7 +57,6 @@ def test_a_damaged_cache_is_built_again(cli, own_cache, monkeypatch, always_hash
     write_files({"a.txt": prose(100)})
     before = state()
     for path in list(own_cache.glob("*/[!.]*/*")):
-        for damage in (Path.unlink, lambda p: os.truncate(p, p.stat().st_size // 2), flip):
-            time.sleep(0.01)  # the file system's clock ticks slowly
-            damage(path)
-            assert state() == before, path
+        time.sleep(0.01)  # the file system's clock ticks slowly
+        damage(path)
+        assert state() == before, path

@@ -2,27 +2,17 @@ import os
 from pathlib import Path
 
 import pytest
+from data.data_support import read_splits, write_files
 from support import prose
 
 from heldout.data import overlap
 from heldout.data.corpus import prepare
 from heldout.data.settings import DataSettings, TokenizerSettings
-from heldout.data.texts import split_texts
-
-
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_bytes(text.encode())
-
-
-def texts(**settings):
-    return {name: split.read() for name, split in split_texts(DataSettings(**settings)).items()}
 
 
 def test_a_held_out_file_inside_the_training_folder_does_not_train():
-    write({"d/a.txt": "a", "d/b.txt": "b"})
-    assert texts(path="d", validation="d/b.txt") == {"train": "a\n", "validation": "b\n"}
+    write_files({"d/a.txt": "a", "d/b.txt": "b"})
+    assert read_splits(path="d", validation="d/b.txt") == {"train": "a\n", "validation": "b\n"}
 
 
 def test_overlap_measures_a_planted_passage():
@@ -34,7 +24,7 @@ def test_overlap_measures_a_planted_passage():
 
 
 def test_warnings_about_leakage_and_spaces(cli):
-    write(
+    write_files(
         {"once.txt": prose(300), "twice.txt": prose(300) * 2, "zh.txt": ("中文" * 30 + "\n") * 50}
     )
     assert "warning" not in cli("data", "data=custom", "data.path=once.txt").err
@@ -60,18 +50,30 @@ def test_tinyshakespeare_has_its_published_counts():
 
 
 def test_duplicates_are_found_after_lines_are_shuffled(cli):
-    write({"twice.txt": prose(300) * 2})
+    write_files({"twice.txt": prose(300) * 2})
     assert (
         "also occurs" in cli("data", "data=custom", "data.path=twice.txt", "data.split_by=line").err
     )
 
 
 def test_text_that_is_left_out_or_misplaced_is_reported_every_time(cli):
-    write({"a.jsonl": '{"text": "a b"}\n' * 9 + '{"content": "lost"}'})
+    write_files({"a.jsonl": '{"text": "a b"}\n' * 9 + '{"content": "lost"}'})
     for _ in range(2):
         assert cli("data", "data=custom", "data.path=a.jsonl").err.count("no key 'text'") == 1
-    write({f"d/{name}.txt": name for name in ("train", "valid", "test")})
+    write_files({f"d/{name}.txt": name for name in ("train", "valid", "test")})
     assert (
         "named like held-out"
         in cli("data", "data=custom", "data.path=d", "data.validation=d/valid.txt").err
     )
+
+
+def test_a_recorded_layout_takes_the_place_of_a_guess():
+    write_files({"a.csv": "text;other\n" + "left;right\n" * 20, "b.txt": prose(20)})
+    data = DataSettings(sources={"table": {"path": "a.csv"}, "plain": {"path": "b.txt"}})
+    tables = prepare(data, TokenizerSettings()).tables
+    assert list(tables) == ["table/train"]
+    assert tables["table/train"]["a.csv"]["column"] == "text"
+    tables["table/train"]["a.csv"]["column"] = "other"
+    again = prepare(data, TokenizerSettings(), tables)
+    assert again.splits["validation"].by_source["table"].read() == "right\n" * 2
+    assert again.tables == tables

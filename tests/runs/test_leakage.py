@@ -42,6 +42,7 @@ def older_copy(source, target):
     shutil.copytree(source, target, ignore=shutil.ignore_patterns(SKETCHES))
 
 
+@pytest.mark.slow
 def test_another_split_of_the_parents_text_is_reported_everywhere(cli, monkeypatch):
     skip_the_sample_of_mix(monkeypatch)
     Path("text.txt").write_text(prose(400))
@@ -65,7 +66,7 @@ def test_another_split_of_the_parents_text_is_reported_everywhere(cli, monkeypat
 
 
 def test_a_small_source_that_was_trained_on_is_reported_everywhere(cli, family):
-    Path("large.txt").write_text(prose(8000, seed=7))
+    Path("large.txt").write_text(prose(6500, seed=7))
     sources = ["+data.sources.large.path=large.txt", f"+data.sources.old.path={family}/first.txt"]
     trained = cli("train", *ONE_STEP, *sources, f"init_from={family}/first", "out=child")
     [large, old] = Run("child").scores("validation").by_source().values()
@@ -79,14 +80,11 @@ def test_a_small_source_that_was_trained_on_is_reported_everywhere(cli, family):
     assert any(each.startswith("Leakage in scores: 100% of the source old") for each in notes)
 
 
-def test_continuing_an_older_run_on_its_grown_folder_warns(cli, own_cache):
-    Path("texts").mkdir()
-    Path("texts/b.txt").write_text(prose(300))
-    data = [*ONE_STEP, "data.path=texts"]
-    assert cli("train", *data, "data.split_by=contiguous", "out=parent").code == 0
-    Path("parent", SKETCHES).unlink()
-    shutil.rmtree(own_cache)
-    Path("texts/a.txt").write_text(prose(300, seed=1))  # the last tenth now reaches further back
+def test_continuing_an_older_run_whose_text_is_gone_warns(cli, family, own_cache):
+    older_copy(family / "first", "parent")
+    config = Path("parent/config.yaml")
+    config.write_text(config.read_text().replace("first.txt", "gone.txt"))
+    data = [*ONE_STEP, f"data.path={family}/second.txt"]
     warnings = cli("train", *data, "init_from=parent", "out=child").err
     assert f"warning: {Path.cwd() / 'parent'} kept no record of its training text" in warnings
 

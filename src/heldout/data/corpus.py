@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from heldout.data.cache import cached_bytes
 from heldout.data.overlap import overlaps_with
+from heldout.data.reading.sources import Layouts
 from heldout.data.settings import DataSettings, TokenizerSettings
-from heldout.data.texts import Split, split_texts
+from heldout.data.texts import Split, Tables, split_texts
 from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.data.tokenizers.learned import learn
 from heldout.data.tokenizers.loading import tokenizer_from_json
@@ -41,6 +42,11 @@ class Corpus:
     def label(self) -> str:
         return self.data_settings.label
 
+    @property
+    def tables(self) -> dict[str, Layouts]:
+        """How each table was read, for the run's record."""
+        return {key: each for split in self.splits.values() for key, each in split.tables.items()}
+
     def overlaps(self) -> dict[str, float]:
         """Return, for each held-out split, the fraction that also occurs in the training split."""
         return {
@@ -50,9 +56,14 @@ class Corpus:
         }
 
 
-def prepare(data: DataSettings, tokenizer: TokenizerSettings | Tokenizer) -> Corpus:
-    """Split and tokenize a text, with the given tokenizer or one built from the given settings."""
-    splits = split_texts(data)
+def prepare(
+    data: DataSettings, tokenizer: TokenizerSettings | Tokenizer, tables: Tables | None = None
+) -> Corpus:
+    """Split and tokenize a text, with the given tokenizer or one built from the given settings.
+
+    `tables` is the `Corpus.tables` of a run whose text is prepared again.
+    """
+    splits = split_texts(data, tables)
     if isinstance(tokenizer, Tokenizer):
         settings = TokenizerSettings(kind=tokenizer.kind)  # type: ignore[arg-type]
     else:

@@ -2,14 +2,13 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from heldout.data.tables.records import records_of
+from heldout.data.reading.sources import Records
 from heldout.support.errors import HeldoutError, require
 
 _HUB_SPLIT_NAMES = {
@@ -17,32 +16,6 @@ _HUB_SPLIT_NAMES = {
     "validation": ("validation", "valid", "val", "dev"),
     "test": ("test",),
 }
-
-
-@dataclass(frozen=True)
-class HubSplit:
-    """One split of a Hub data set, as a source of text in which each record is a document."""
-
-    dataset: Any = field(repr=False)
-    name: str
-    column: str | None
-    is_one_text: bool = False
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return tuple(Path(each["filename"]) for each in self.dataset.cache_files)
-
-    def parts(self) -> Iterator[Iterable[str]]:
-        records = records_of(self._rows(), self._rows(), self.column, self.name)
-        return ([record.text] for record in records if record.text)
-
-    def _rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        rows = (
-            dict(zip(batch, values, strict=True))
-            for batch in self.dataset.iter(batch_size=256)
-            for values in zip(*batch.values(), strict=True)
-        )
-        return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 @cache
@@ -95,10 +68,18 @@ def load(name: str, configuration: str | None, revision: str | None = None) -> A
 
 def hub_splits(
     name: str, configuration: str | None, revision: str | None, column: str | None
-) -> dict[str, HubSplit]:
+) -> dict[str, Records]:
     """Return the splits of a data set under the names train, validation and test."""
     loaded = by_split_name(load(name, configuration, revision), name)
-    return {split: HubSplit(each, f"{name} ({split})", column) for split, each in loaded.items()}
+    return {
+        split: Records(
+            partial(_rows, dataset),
+            f"{name} ({split})",
+            column,
+            files=tuple(Path(each["filename"]) for each in dataset.cache_files),
+        )
+        for split, dataset in loaded.items()
+    }
 
 
 def by_split_name(splits: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -111,3 +92,9 @@ def by_split_name(splits: Mapping[str, Any], name: str) -> dict[str, Any]:
     }
     require("train" in found, f"{name} has no train split, only {', '.join(splits)}.")
     return found
+
+
+def _rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    for batch in dataset.iter(batch_size=256):  # several times faster than a row at a time
+        for values in zip(*batch.values(), strict=True):
+            yield dict(zip(batch, values, strict=True))

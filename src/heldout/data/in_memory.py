@@ -11,8 +11,8 @@ from typing import Any
 
 from heldout.data.cache import cached_file
 from heldout.data.hub import by_split_name
+from heldout.data.reading.sources import Records, chunks_of
 from heldout.data.settings import DataSettings
-from heldout.data.tables.records import records_of
 from heldout.support import schema
 from heldout.support.errors import require
 
@@ -52,19 +52,18 @@ def _is_records(data: object) -> bool:
 
 
 def _saved(records: Iterable[Any], column: str | None, name: str) -> Path:
-    texts = records_of(_rows(records, name), _rows(records, name), column, name)
-    lines = (json.dumps({"text": e.text}, ensure_ascii=False) + "\n" for e in texts if e.text)
+    texts = chunks_of(Records(lambda: _checked(records, name), name, column))
+    lines = (json.dumps({"text": each}, ensure_ascii=False) + "\n" for each in texts)
     path = cached_file(_FILE_NAME, map(str.encode, lines))
     require(path.stat().st_size, f"{name} holds no text. Give it some strings, or name its column.")
     return path
 
 
-def _rows(records: Iterable[Any], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _checked(records: Iterable[Any], name: str) -> Iterator[Any]:
     for index, record in enumerate(records):
-        row = {"text": record} if isinstance(record, str | None) else record
         require(
-            isinstance(row, Mapping),
+            isinstance(record, str | Mapping | None),
             f"{name} must hold strings or dictionaries, and index {index} holds "
             f"{type(record).__name__}. Give each document as one string.",
         )
-        yield f"index {index}", dict(row)
+        yield record

@@ -12,7 +12,7 @@ import numpy as np
 from heldout.data import overlap
 from heldout.data.cache import sample_blocks
 from heldout.data.corpus import Corpus
-from heldout.data.files import text
+from heldout.data.reading import text
 from heldout.data.settings import DataSettings
 from heldout.data.texts import Split
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from heldout.data import hub
 from heldout.data.cache import cache_root, cached_bytes, cached_file, content_hashes, lock_for
-from heldout.data.files.text import normalise, read_verbatim
+from heldout.data.reading.text import normalise, read_verbatim
 from heldout.data.tokenizers.learned import cut_between_words, split_words
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log, require

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from heldout.data import named
 from heldout.data.cache import cached_bytes, sample_blocks
 from heldout.data.settings import DataSettings
-from heldout.data.texts import Split, split_texts
+from heldout.data.texts import Split, Tables, split_texts
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import sha256
@@ -81,6 +81,7 @@ class TrainingText:
     sha256: str | None = None  # None if nothing is known of the text, as for a pretrained model
     data: Mapping[str, Any] | None = None  # the data settings that it was read with
     sketch: "Sketch | None" = None
+    tables: Tables | None = None  # how its tables were read
 
     def inherited_from(self, run: str) -> "TrainingText":
         """Return one of that run's texts as its descendants know it."""
@@ -104,7 +105,7 @@ class TrainingText:
             require(is_local and Path(each.dataset or ".").exists(), "The source is not local.")
         was_disabled, log.disabled = log.disabled, True  # its notices were for the run that trained
         try:
-            train = split_texts(data)["train"]
+            train = split_texts(data, self.tables)["train"]
         finally:
             log.disabled = was_disabled
         require(train.sha256 == self.sha256, "The source has changed.")

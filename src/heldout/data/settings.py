@@ -8,10 +8,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from heldout.data.files.finding import expand_home, short_names
-from heldout.data.files.options import ReadOptions
-from heldout.data.files.pipes import cached_copy
-from heldout.data.reading.sources import compile_separator
+from heldout.data.reading.files import expand_home, short_names
+from heldout.data.reading.layouts import ReadOptions
+from heldout.data.reading.sources import cached_copy, compile_separator
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
 

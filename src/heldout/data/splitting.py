@@ -21,8 +21,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from heldout.data.documents import DocumentRecorder, document_unit
-from heldout.data.files.text import read_characters
 from heldout.data.reading import sources
+from heldout.data.reading.text import read_characters
 from heldout.support.errors import require
 from heldout.support.terminal import metered
 

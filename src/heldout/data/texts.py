@@ -17,18 +17,21 @@ import numpy as np
 from heldout.data import hub, named
 from heldout.data.cache import cache_root, cached, content_hashes
 from heldout.data.documents import DocumentRecorder, DocumentText, document_unit
-from heldout.data.files import finding, text
-from heldout.data.files.options import ReadOptions
-from heldout.data.files.text import read_characters
-from heldout.data.reading import sources
+from heldout.data.reading import sources, text
+from heldout.data.reading.files import file_identity, find_files, ready_made_splits, split_named_by
+from heldout.data.reading.layouts import ReadOptions
+from heldout.data.reading.tables import format_of
+from heldout.data.reading.text import read_characters
 from heldout.data.settings import DEFAULT_RATIOS, DataSettings
 from heldout.data.splitting import SPLIT_NAMES, Layout, write_splits
-from heldout.data.tables import formats
 from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import sha256
 from heldout.support.terminal import metered
+
+# How each table was read, by the split that it was given as, such as "train" or "SOURCE/test".
+Tables = Mapping[str, sources.Layouts]
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Split:
     sources: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     by_source: Mapping[str, "Split"] = field(default_factory=dict)
     files: tuple[Path, ...] = field(default=(), repr=False)  # that it was cut from, unless shuffled
+    tables: Tables = field(default_factory=dict)  # none if it was cut from the training text
 
     @property
     def bytes(self) -> int:
@@ -114,10 +118,14 @@ class Split:
                     yield tokenizer.encode_stream(metered(chunks, "Tokenizing", size))
 
 
-def split_texts(data: DataSettings) -> dict[str, Split]:
-    """Return the text of each split, which depends on neither the tokenizer nor the seed."""
+def split_texts(data: DataSettings, tables: Tables | None = None) -> dict[str, Split]:
+    """Return the text of each split, which depends on neither the tokenizer nor the seed.
+
+    With the `tables` that a run recorded, each table is read as it was then, without a guess.
+    """
+    tables = tables or {}
     if named_sources := data.named_sources():
-        return _join_sources({name: _split_source(name, e) for name, e in named_sources.items()})
+        return _join_sources({k: _split_source(k, v, tables) for k, v in named_sources.items()})
     if data.name not in ("custom", "hub"):
         return _cache_named_corpus(data.name)
     given = _given_sources(data.with_absolute_paths())
@@ -138,16 +146,20 @@ def split_texts(data: DataSettings) -> dict[str, Split]:
         )
         log.info("There is no ready-made validation split, so one is cut from the training text.")
     splits: dict[str, Split] = {}
-    for name, source in given.items():
+    for name, unread in given.items():
+        source = unread.with_layouts(tables.get(name))
         to_cut = name == "train" and "validation" not in given
         names = SPLIT_NAMES[: len(data.ratios)] if to_cut else (name,)
         splits |= _cache_source(source, names, data)
+        if source.layouts:
+            splits[name] = dataclasses.replace(splits[name], tables={name: source.layouts})
     return {name: splits[name] for name in SPLIT_NAMES if name in splits}
 
 
-def _split_source(name: str, data: DataSettings) -> dict[str, Split]:
+def _split_source(name: str, data: DataSettings, tables: Tables) -> dict[str, Split]:
+    own = {split: tables.get(f"{name}/{split}", {}) for split in SPLIT_NAMES}
     try:
-        splits = split_texts(data)
+        splits = split_texts(data, own)
     except HeldoutError as error:
         raise type(error)(f"In the source {name}: {error}") from None
     require(
@@ -175,7 +187,10 @@ def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Spl
     for name, splits in members.items():
         ends = json.loads(joined[name].path.with_suffix(".sources").read_text())["bytes"]
         spans = dict(zip(splits, pairwise([0, *ends]), strict=True))
-        joined[name] = dataclasses.replace(joined[name], sources=spans, by_source=splits)
+        tables = {f"{k}/{name}": each.tables[name] for k, each in splits.items() if each.tables}
+        joined[name] = dataclasses.replace(
+            joined[name], sources=spans, by_source=splits, tables=tables
+        )
     return joined
 
 
@@ -209,26 +224,26 @@ def cached_test_hashes() -> set[str]:
     return found
 
 
-def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
+def _given_sources(data: DataSettings) -> Mapping[str, sources.Origin]:
     """Return the source of the training text, and of each ready-made split."""
     if data.dataset:
         return hub.hub_splits(data.dataset, data.configuration, data.revision, data.column)
     locations = {"train": str(data.path), "validation": data.validation, "test": data.test}
-    found = {} if data.validation or data.test else finding.ready_made_splits(str(data.path))
+    found = {} if data.validation or data.test else ready_made_splits(str(data.path))
     if found:
         log.info("Taking the files in %s as ready-made splits: %s.", data.path, ", ".join(found))
     else:
-        found = {name: finding.find_files(place) for name, place in locations.items() if place}
+        found = {name: find_files(place) for name, place in locations.items() if place}
     # A validation or test file may be inside the training folder, so leave it out of training.
-    held_out = {finding.file_identity(f) for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
-    found["train"] = tuple(f for f in found["train"] if finding.file_identity(f) not in held_out)
+    held_out = {file_identity(f) for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
+    found["train"] = tuple(f for f in found["train"] if file_identity(f) not in held_out)
     require(
         found["train"],
         "data.path names only the validation or test files, so nothing is left to train on. Give "
         "it a separate training file.",
     )
     for file in found["train"] if data.validation or data.test else ():
-        if finding.split_named_by(file.stem) in SPLIT_NAMES[1:]:
+        if split_named_by(file.stem) in SPLIT_NAMES[1:]:
             log.warning(
                 "%s is named like held-out text, but it is in data.path, so it will be trained on.",
                 file,
@@ -237,7 +252,7 @@ def _given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
 
 
 def _cache_source(
-    source: sources.Source, names: tuple[str, ...], data: DataSettings
+    source: sources.Origin, names: tuple[str, ...], data: DataSettings
 ) -> dict[str, Split]:
     is_cut = len(names) > 1
     max_bytes = data.max_validation_bytes if is_cut else None
@@ -264,9 +279,9 @@ def _cache_source(
             "of text.",
         )
 
-    table_formats = [formats.format_of(path) for path in source.files]
-    settings = [vars(ReadOptions.of(data)), data.ratios, data.split_by, data.separator]
-    key = [content_hashes(source.files), table_formats, settings, data.shuffle, max_bytes]
+    reading = [vars(ReadOptions.of(data)), list(map(format_of, source.files)), source.layouts]
+    splitting = [data.ratios, data.split_by, data.separator, data.shuffle, max_bytes]
+    key = [content_hashes(source.files), reading, splitting]
     splits = _cached_splits(names, key, write)
     total = sum(split.bytes for split in splits.values())
     if max_bytes and total * data.ratios[1] > max_bytes:

@@ -30,7 +30,8 @@ def record_and_check(run: Run, corpus: Corpus, parent: Run | None) -> None:
     if not run.has_sketches:
         train = corpus.splits["train"]
         sketch = cached_sketch(train.sha256, lambda: train.path)
-        texts = [TrainingText(None, train.sha256, corpus.data_settings.model_dump(), sketch)]
+        data = corpus.data_settings.model_dump()
+        texts = [TrainingText(None, train.sha256, data, sketch, corpus.tables)]
         if parent:
             texts += _inherited_from(parent)
         elif name := run.config().get("init_from"):
@@ -136,7 +137,7 @@ def _distinct(texts: Iterable[TrainingText]) -> list[TrainingText]:
 def _write(run: Run, texts: Iterable[TrainingText]) -> None:
     texts = _distinct(texts)
     size = SKETCH_SIZE * _FULL_SIZE_SKETCHES // max(_FULL_SIZE_SKETCHES, len(texts))
-    listed = [{"origin": text.origin, "sha256": text.sha256, "data": text.data} for text in texts]
+    listed = [{k: v for k, v in vars(text).items() if k != "sketch"} for text in texts]
     arrays = {"texts": np.frombuffer(json.dumps(listed).encode(), np.uint8)}
     for index, text in enumerate(texts):
         if text.sketch:

@@ -19,7 +19,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 
 from heldout.data.cache import sample_blocks
-from heldout.data.files.text import read_verbatim, require_record_fits
+from heldout.data.reading.text import read_verbatim, require_record_fits
 from heldout.data.settings import TokenizerSettings
 from heldout.data.tokenizers.base import (
     FixedBytesTokenizer,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.overlap import TrainingText, cached_sketch
-from heldout.data.tables.formats import format_of
+from heldout.data.reading.tables import format_of
 from heldout.runs.folder import Run
 from heldout.support.errors import HeldoutError
 
