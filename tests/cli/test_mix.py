@@ -21,10 +21,10 @@ def test_a_mixture_is_an_ordinary_run_that_needs_no_other(cli, trained):
     for kind in ("lstm", "ngram"):
         shutil.rmtree(kind)
 
-    saved, members = Run("both").summary()["validation"], Run("both").meta()["members"]
+    saved, members = Run("both").summary()["validation"], Run("both").record.members
     assert saved["loss"] < min(alone) + 1e-3
-    assert [each["loss"] for each in members] == pytest.approx(alone, abs=1e-5)
-    assert [each["loss_without"] for each in members] == pytest.approx(alone[::-1], abs=1e-5)
+    assert [each.loss for each in members] == pytest.approx(alone, abs=1e-5)
+    assert [each.loss_without for each in members] == pytest.approx(alone[::-1], abs=1e-5)
     again = cli("eval", "both", "--json").json()
     assert again["loss"] == pytest.approx(saved["loss"], abs=1e-5)
     assert again["protocol"]["mixing"] == "cross-fitted"
@@ -96,7 +96,7 @@ def test_an_interrupted_mix_starts_again(cli, trained, monkeypatch):
     skip_the_sample_of_mix(monkeypatch)
     command = ["mix", trained["lstm"], trained["ngram"], "--out", "both"]
     with monkeypatch.context() as patch:
-        patch.setattr("heldout.training.jobs.run_folder.finish", interrupt)
+        patch.setattr("heldout.runs.writing.Sampler", interrupt)
         assert cli(*command).code == 130
     assert cli("report", "both").refused("run its command again")
     with FileLock("both/.lock"):  # as if the first were still running

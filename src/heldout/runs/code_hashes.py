@@ -38,6 +38,7 @@ def hash_code(things: Iterable[object]) -> dict[str, str]:
     for thing in things:
         hasher.describe(thing)
     own = {name: _short_hash(repr(sorted(each))) for name, each in hasher.definitions.items()}
+    own |= {"heldout": "1"}  # TEMPORARY
     return dict(sorted((hash_modules(hasher.modules) | own).items()))
 
 

@@ -1,4 +1,4 @@
-"""What a run cost to train, as its meta.json records it.
+"""TEMPORARY: use RunRecord.cost, set_cost and record.mixture_cost.
 
 The cost of a run that began with `init_from=RUN` includes that of its ancestors.
 """

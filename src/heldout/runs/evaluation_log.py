@@ -93,7 +93,7 @@ def _known_test_hash(content: bytes, model: Run | str) -> str | None:
     tests = (splits["test"] for splits in named.CORPORA.values() if "test" in splits)
     known |= {each.sha256 for each in tests if each.sha256}
     if isinstance(model, Run) and model.exists:
-        known.add(model.meta()["splits"].get("test", ""))
+        known.add(model.record.splits.get("test", ""))
     # Reading a file adds a final newline, which a split that was cut at a sentence lacks.
     hashes = map(files.sha256, (content, content.removesuffix(b"\n")))
     return next((each for each in hashes if each in known or _log_path(each).exists()), None)
@@ -101,10 +101,9 @@ def _known_test_hash(content: bytes, model: Run | str) -> str | None:
 
 def _is_only_validation_text(run: Run, text_sha256: str) -> bool:
     """Return whether a text is the run's validation split, and not its test split as well."""
-    splits = run.meta()["splits"] if run.exists else {}
+    splits = run.record.splits if run.exists else {}
     return bool(splits.get("validation") == text_sha256 != splits.get("test"))
 
 
 def _log_path(text_sha256: str) -> Path:
-    # The folder keeps the name that earlier releases gave it, so that their records still count.
     return cache_root() / "test-looks" / f"{text_sha256}.json"

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 import yaml
 from filelock import FileLock, Timeout
+from pydantic_core import to_jsonable_python
 from safetensors import SafetensorError
 
+from heldout.runs.migrations.model import upgrade_description
 from heldout.runs.migrations.record import upgrade_record
 from heldout.runs.record import FORMAT_VERSION, RunRecord
 from heldout.runs.saved_code import with_code_read, with_code_written
@@ -185,7 +187,7 @@ class Run:
 
     def update_meta(self, **fields: Any) -> None:  # TEMPORARY
         before = self.meta() if self.exists else {"format_version": FORMAT_VERSION}
-        self._write_json(_META, before | fields)
+        self._write_json(_META, before | to_jsonable_python(fields))
 
     def config(self) -> dict[str, Any]:
         def parse(content: bytes) -> dict[str, Any]:
@@ -204,16 +206,14 @@ class Run:
 
     def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:
         """Call `load` with the model's description and its weights."""
-        description = self._read(
-            "model.json", lambda content: with_code_read(json.loads(content), self.code)
-        )
+        description = with_code_read(self.model_description(), self.code)
         return self._read("model.safetensors", lambda weights: load(description, weights))
 
     def weights_sha256(self) -> str:
         return files.sha256(self.folder / "model.safetensors")
 
     def model_description(self) -> dict[str, Any]:
-        return self._read("model.json", lambda content: dict(json.loads(content)))
+        return self._read("model.json", lambda content: upgrade_description(json.loads(content)))
 
     def write_model(
         self, description: Mapping[str, Any], weights: bytes | list[memoryview]

@@ -1,16 +1,20 @@
-"""The record of how a run was trained, and which differences between two runs matter."""
+"""What makes runs seeds of one experiment, and which differences between two runs matter."""
 
 import json
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
-from heldout.data.tables.formats import format_of
+from heldout.runs.code_hashes import hash_modules
 from heldout.runs.folder import Run
-from heldout.runs.provenance import READER_VERSION
+from heldout.runs.migrations.record import recover_net_weights, upgrade_fingerprint
+from heldout.runs.record import Training, hash_of_code
 from heldout.support.files import sha256
 from heldout.support.schema import flatten
+
+# Raise this whenever the same settings and seed come to learn other weights, so that runs from
+# before and after the change do not pool. tests/runs/test_training_version.py fails until you do.
+TRAINING_VERSION = 1
 
 # The Trainer arguments that say which devices a job runs on.
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
@@ -23,60 +27,83 @@ _INCIDENTAL = {
     *(f"trainer.{key}" for key in ("default_root_dir", "num_sanity_val_steps", "deterministic")),
     *(f"trainer.{key}" for key in ("fast_dev_run", "inference_mode", "limit_test_batches")),
     "trainer.barebones",
+    "format_version",
     "context_mixing",  # --adapt's protocol names it, and the cost shows any steps that it displaced
     "choices_from",  # the choices themselves are among the settings
     *("budget.ends", "budget.by_steps"),  # the steps that budget.minutes came to this time
 }
 # These keys below `data.` change the tokens, and leave the text and its hash as they are.
 TOKENIZING_DATA_KEYS = ("special_tokens", "end_token")
+# A mixture passes these on to its nets in another form, so its own values are the ones to compare.
+_OF_THE_WHOLE_MIXTURE = ("model._target_", "seed", "init_from", "budget.minutes")
 _MONITORING_CALLBACKS = ("Checkpoint", "Monitor", "ProgressBar", "ModelSummary")
 
 
-def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the keys that older runs lack, with the values that do what those runs did."""
-    added = {"scheduler": {"kind": "linear"}, "lr_scale": 1.0} if "optimizer" in config else {}
-    budget = {"budget": {"minutes": None} | config["budget"]} if "budget" in config else {}
-    reading: dict[str, Any]
-    reading = {"shuffle": False, "delimiter": None, "header_row": None, "sheet": None}
-    reading |= {"sources": {}}
-    reading |= dict.fromkeys(TOKENIZING_DATA_KEYS, False)
-    data = {"data": reading | config["data"]} if "data" in config else {}
-    tokenizer = {"tokenizer": {"name": None} | config["tokenizer"]} if "tokenizer" in config else {}
-    return added | dict(config) | budget | data | tokenizer
+def compared_settings(run: Run) -> dict[str, Any]:
+    """Return, by dotted key, the settings and facts that say how a run was trained.
+
+    Runs are seeds of one experiment if these differ only in the seed. For `model=mixture`, they
+    hold the values that its nets used, in a list where the nets differ.
+    """
+    record = run.record
+    settings = substantive_settings(run.config()) | _training_facts(record.training)
+    if record.member_plans:
+        nets = merged([substantive_settings(each.config) for each in record.member_plans])
+        settings |= {key: each for key, each in nets.items() if key not in _OF_THE_WHOLE_MIXTURE}
+        # The values say all that the hashes in the members' labels do.
+        if labels := record.training.members:
+            settings["members"] = "+".join(each.partition("#")[0] for each in labels.split("+"))
+        if record.continuation and record.continuation.parent_sha256:
+            settings["start"] = record.continuation.parent_sha256[:12]
+    return settings
 
 
-def older_reader_hint(run: Run) -> str:
-    """Return a sentence on why an unchanged file may now be read differently, if it may."""
-    data = run.config()["data"] if run.has_config else {}
-    if run.meta().get("reader") == READER_VERSION or data.get("name") not in ("custom", "hub"):
-        return ""
-    places = [Path(str(data[key])) for key in ("path", "validation", "test") if data.get(key)]
-    if places and all(each.is_file() and not format_of(each) for each in places):
-        return ""
-    faults = "leave out a chat's turns or a JSON table's rows, and misread a workbook's cells"
-    if run.record.reader in (None, 1):
-        earlier = "misread a table's header, delimiter, spaces or NaN, read a linked file twice"
-        faults = f"{earlier}, {faults}"
-    return (
-        "\nIf the files are unchanged, the cause is that heldout now reads them differently. The "
-        f"older release that trained this run could {faults}. The run's saved validation text "
-        "still evaluates as before."
+def chosen_settings(run: Run) -> dict[str, Any]:
+    """Return the values that heldout chose for a run, or for a mixture's nets."""
+    record = run.record
+    return record.chosen | merged([each.chosen for each in record.member_plans])
+
+
+def merged(members: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Merge the settings of a mixture's members, with a list of their values where they differ."""
+    result = {}
+    for key in dict.fromkeys(key for each in members for key in each):
+        values = [each[key] for each in members if key in each]
+        result[key] = values[0] if values.count(values[0]) == len(values) else values
+    return result
+
+
+def _training_facts(training: Training) -> dict[str, Any]:
+    resumes = (
+        f"(step {each.step}, {', '.join(describe_changes(each.changes))})"
+        for each in training.resumes
     )
+    facts = {"code": training.code, "start": training.start, "members": training.members}
+    facts |= flatten(training.code_files, "code.")
+    facts |= {"trainer.precision": training.precision, "resumed": "; ".join(resumes)}
+    return {key: value for key, value in facts.items() if value}
+
+
+def net_weight_hashes(run: Run) -> list[str]:
+    """Return a short hash of the weights of each net in a run, which may be a mixture."""
+    training = run.record.training
+    if training.members:
+        return recover_net_weights(run) if training.net_weights is None else training.net_weights
+    return [] if training.ngrams else [run.weights_sha256()[:12]]
+
+
+def changed_code(run: Run) -> list[str]:
+    """Return the modules that a run trained with, and that have changed since."""
+    recorded = run.record.training.code_files
+    now = hash_modules(recorded) | {"heldout": str(TRAINING_VERSION)}
+    changed = (name for name, digest in recorded.items() if now.get(name) != digest)
+    return sorted({"heldout" if name.startswith("heldout.") else name for name in changed})
 
 
 def only_monitors(callback: str) -> bool:
     """Tell whether the callback class with this path is known not to affect training."""
     ours = callback.startswith("heldout.")  # heldout's callbacks are covered by other settings
     return ours or (callback.startswith("lightning.") and callback.endswith(_MONITORING_CALLBACKS))
-
-
-def requested_config(run: Run) -> dict[str, Any]:
-    """Return the run's config.yaml as it was before its batches were shrunk to fit a tiny text."""
-    config = run.config()
-    for key, value in run.meta().get("requested", {}).items():
-        section, _, name = key.rpartition(".")
-        (config[section] if section else config)[name] = value
-    return config
 
 
 def affects_training(key: str) -> bool:
@@ -119,24 +146,14 @@ def training_fingerprint(
         for key, value in settings.items()
         if not key.startswith("data.") or (value and key.endswith(TOKENIZING_DATA_KEYS))
     } | source_weights(settings)
-    code = sha256(json.dumps(code_files, sort_keys=True).encode())[:8]
     texts = {f"text.{name}": splits[name][:8] for name in ("train", "validation") if name in splits}
-    return settings | {"code": code} | flatten(code_files, "code.") | texts
+    return settings | {"code": hash_of_code(code_files)} | flatten(code_files, "code.") | texts
 
 
-def checkpoint_record(run: Run) -> dict[str, Any]:
-    """Rebuild from a run's folder the record that checkpoints of format version 1 lack."""
-    training = run.meta().get("training", {})
-    stated = training_fingerprint(
-        run.config(), training.get("code_files", {}), run.meta()["splits"]
-    )
-    stated["code"] = training.get("code")
-    return {"course": stated, "resumes": training.get("resumes", [])}
-
-
-def upgraded_fingerprint(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the keys that an older checkpoint's fingerprint lacks, so they do not seem changed."""
-    return {"lr_scale": 1.0, **saved}
+def fingerprint_of(run: Run) -> dict[str, Any]:
+    """Return the training fingerprint that a run's folder states."""
+    training, splits = run.record.training, run.record.splits
+    return training_fingerprint(run.config(), training.code_files, splits) | {"code": training.code}
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -164,18 +181,41 @@ def describe_changes(changed: Mapping[str, list[Any]]) -> list[str]:
     return [f"{key}: {before} -> {now}" for key, (before, now) in changed.items()]
 
 
-def training_of(run: Run) -> dict[str, Any]:
-    """Return what, besides their settings, two runs must share to be seeds of one experiment."""
-    training = run.meta().get("training", {})
-    facts = {key: training[key] for key in ("code", "start", "members") if training.get(key)}
-    facts |= flatten(training.get("code_files", {}), "code.")
-    if "precision" in training:  # what "auto" came to
-        facts["trainer.precision"] = (
-            "32-true" if training["precision"] == "32" else training["precision"]
-        )
-    if resumes := training.get("resumes"):
-        facts["resumed"] = "; ".join(
-            f"(step {each['step']}, {', '.join(describe_changes(each['changes']))})"
-            for each in resumes
-        )
-    return facts
+def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:  # TEMPORARY
+    """Add the keys that older runs lack, with the values that do what those runs did."""
+    added = {"scheduler": {"kind": "linear"}, "lr_scale": 1.0} if "optimizer" in config else {}
+    budget = {"budget": {"minutes": None} | config["budget"]} if "budget" in config else {}
+    reading: dict[str, Any]
+    reading = {"shuffle": False, "delimiter": None, "header_row": None, "sheet": None}
+    reading |= {"sources": {}}
+    reading |= dict.fromkeys(TOKENIZING_DATA_KEYS, False)
+    data = {"data": reading | config["data"]} if "data" in config else {}
+    tokenizer = {"tokenizer": {"name": None} | config["tokenizer"]} if "tokenizer" in config else {}
+    return added | dict(config) | budget | data | tokenizer
+
+
+def requested_config(run: Run) -> dict[str, Any]:  # TEMPORARY
+    """Return the run's config.yaml as it was before its batches were shrunk to fit a tiny text."""
+    config = run.config()
+    for key, value in run.meta().get("requested", {}).items():
+        section, _, name = key.rpartition(".")
+        (config[section] if section else config)[name] = value
+    return config
+
+
+def training_of(run: Run) -> dict[str, Any]:  # TEMPORARY
+    return _training_facts(run.record.training)
+
+
+def checkpoint_record(run: Run) -> dict[str, Any]:  # TEMPORARY
+    resumes = [each.model_dump() for each in run.record.training.resumes]
+    return {"course": fingerprint_of(run), "resumes": resumes}
+
+
+upgraded_fingerprint = upgrade_fingerprint  # TEMPORARY
+
+
+def older_reader_hint(run: Run) -> str:  # TEMPORARY
+    from heldout.runs.migrations.data import reader_hint
+
+    return reader_hint(run)

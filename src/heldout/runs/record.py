@@ -3,15 +3,16 @@
 docs/run-folder.md describes the keys that users' scripts read.
 """
 
+import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
 
+from heldout.support.files import sha256
+
 FORMAT_VERSION = 3
-# The version of the code that reads data files. Raise it whenever a file would give another text.
-READER_VERSION = 3
 
 # JSON has no infinity, so such a loss is stored as null.
 Loss = Annotated[float, BeforeValidator(lambda loss: math.inf if loss is None else loss)]
@@ -79,7 +80,7 @@ class Training(_Stored):
 
     # Seeds of one experiment agree on these (see identity.py).
     code: str | None = None  # a hash of code_files
-    code_files: dict[str, str] = {}  # a hash of the code, by module
+    code_files: dict[str, str] = {}  # heldout's training version, and a hash of each other module
     start: str | None = None  # a hash of the initial weights, unless they were random
     resumes: list[Resume] = []
     members: str | None = None  # a mixture's members, each with a hash of how it was trained
@@ -121,6 +122,7 @@ class MemberPlan(_Stored):
     """How `model=mixture` trains one of its nets."""
 
     config: dict[str, Any]  # the net's whole config.yaml
+    auto: list[str] = []
     chosen: dict[str, Any] = {}
     ends: Ends | None = None
     until: float | None = None  # the share of the time budget by which the net is to be done
@@ -148,11 +150,12 @@ class RunRecord(_Stored):
 
     data: str = ""  # the text's name, for tables and messages
     splits: dict[str, str] = {}  # the SHA-256 of each split's text
-    reader: int | None = None  # the version of the code that read the data files
+    reader: int | None = None  # which code read the data files, where `tables` does not say how
     tables: dict[str, dict[str, dict[str, Any]]] = {}  # how each file was read, by split and file
 
     choices: dict[str, Any] = {}  # the option of each of Hydra's config groups
-    chosen: dict[str, Any] = {}  # the value that heldout filled in for `auto`, by dotted key
+    auto: list[str] = []  # the dotted keys that the user left at `auto`
+    chosen: dict[str, Any] = {}  # the values filled in for them, where those are not the usual ones
     ends: Ends | None = None
     member_plans: list[MemberPlan] = []
 
@@ -175,6 +178,10 @@ class RunRecord(_Stored):
         if parent := self.continuation and self.continuation.parent_cost:
             spent = {key: _total([own, parent], key) for key in _SPENDING}
             self.training.cost, self.training.own_cost = own.model_copy(update=spent), own
+
+
+def hash_of_code(code_files: Mapping[str, str]) -> str:
+    return sha256(json.dumps(code_files, sort_keys=True).encode())[:8]
 
 
 def mixture_cost(members: Sequence[RunRecord], with_parents: bool = True) -> Cost:

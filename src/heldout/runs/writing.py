@@ -16,7 +16,7 @@ from heldout.data.corpus import Corpus
 from heldout.models.sampling import Sampler, SamplingSettings
 from heldout.runs import leakage
 from heldout.runs.folder import Run
-from heldout.runs.record import READER_VERSION, RunRecord
+from heldout.runs.record import RunRecord
 from heldout.scoring.model import LanguageModel, LogProbs
 from heldout.scoring.scorer import make_scores, score_text
 from heldout.scoring.scores import Scores
@@ -31,7 +31,7 @@ _PACKAGES = ("heldout", "torch", "lightning", "tokenizers", "numpy")
 def begin(run: Run, corpus: Corpus, config: Mapping[str, Any]) -> None:
     """Write a training run's record, tokenizer and settings. A resumed run keeps its history."""
     record = _started(run.record if run.exists else RunRecord(status="running", kind="training"))
-    record.data, record.reader = corpus.label, READER_VERSION
+    record.data = corpus.label
     record.splits = {name: split.sha256 for name, split in corpus.splits.items()}
     # The record goes first, because upgrading it may need what the old config.yaml holds.
     run.write_record(record)
@@ -63,7 +63,8 @@ def save_evaluation(
     if run:
         scored = run.record
         record.training, record.splits = scored.training, {"train": scored.splits["train"]}
-        record.chosen, record.member_plans = scored.chosen, scored.member_plans
+        record.auto, record.chosen = scored.auto, scored.chosen
+        record.member_plans = scored.member_plans
     config = run.config() if run else {"model": {"_target_": model}}
     with writing_anew(out, record, config, command):
         out.write_scores(split, scores)

@@ -1,4 +1,4 @@
-"""Describes a live Trainer for the run's record: its hardware, its code and its settings."""
+"""TEMPORARY: use training/identity.py."""
 
 import dataclasses
 import inspect
