@@ -25,7 +25,7 @@ def code_files(trainer: Any, module: LanguageModule) -> dict[str, str]:
     """Return heldout's training version, and hashes of the other code that decides the result."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     objects = [*module.modules(), trainer.datamodule, *trainer.optimizers, *schedulers]
-    objects += [*_callbacks_that_affect_training(trainer), trainer.precision_plugin]
+    objects += [*callbacks_that_affect_training(trainer), trainer.precision_plugin]
     # They may hold more code: a method replaced on an object, a function, or further schedulers.
     held = [value for each in objects for value in vars(each).values()]
     held += [item for value in held if type(value) in (list, tuple) for item in value]
@@ -40,7 +40,7 @@ def code_files(trainer: Any, module: LanguageModule) -> dict[str, str]:
 def callback_settings(trainer: Any) -> dict[str, Any]:
     """Return the `callbacks` section, before a checkpoint adds state to their attributes."""
     sections: dict[str, Any] = {}
-    for each in _callbacks_that_affect_training(trainer):
+    for each in callbacks_that_affect_training(trainer):
         name = type(each).__name__
         sections[name + f"-{len(sections)}" * (name in sections)] = _settings_of(each)
     return sections
@@ -71,7 +71,7 @@ def own_trainer_config(
     return sections
 
 
-def _callbacks_that_affect_training(trainer: Any) -> list[lightning.Callback]:
+def callbacks_that_affect_training(trainer: Any) -> list[lightning.Callback]:
     return [each for each in trainer.callbacks if not only_monitors(class_path(type(each)))]
 
 
