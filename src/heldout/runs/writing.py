@@ -31,7 +31,7 @@ _PACKAGES = ("heldout", "torch", "lightning", "tokenizers", "numpy")
 def begin(run: Run, corpus: Corpus, config: Mapping[str, Any]) -> None:
     """Write a training run's record, tokenizer and settings. A resumed run keeps its history."""
     record = _started(run.record if run.exists else RunRecord(status="running", kind="training"))
-    record.data = corpus.label
+    record.data, record.tables = corpus.label, corpus.tables
     record.splits = {name: split.sha256 for name, split in corpus.splits.items()}
     # The record goes first, because upgrading it may need what the old config.yaml holds.
     run.write_record(record)
