@@ -24,6 +24,7 @@ RELEASED = ROOT / "tests/released"
 LAST = "v2-2e8557a"
 COMMANDS = json.loads((RELEASED / LAST / "commands.json").read_text())
 RESULTS = json.loads((RELEASED / LAST / "results.json").read_text())
+FINISHED = [path.parent.parts[-2:] for path in sorted(RELEASED.glob("v*/*/samples.txt"))]
 # Another processor rounds in another order, and the differences grow with the number of steps.
 CLOSE, CLOSE_AFTER_TRAINING = 1e-5, 1e-3
 
@@ -34,11 +35,6 @@ def stored(release, quick="", slow=""):
         *(pytest.param(release, name) for name in quick.split()),
         *(pytest.param(release, name, marks=pytest.mark.slow) for name in slow.split()),
     ]
-
-
-def finished_in(release):
-    metas = sorted((RELEASED / release).glob("*/meta.json"))
-    return [each.parent.name for each in metas if (each.parent / "samples.txt").exists()]
 
 
 def read_json(*path):
@@ -104,14 +100,17 @@ def seeds_per_row(cli, *folders):
     return sorted(len(row["members"]) for row in cli("compare", *folders, "--json").json()["runs"])
 
 
-@pytest.mark.parametrize(
-    ("release", "name"),
-    [(release, name) for release in ("v1", "v2", LAST) for name in finished_in(release)],
-)
+@pytest.mark.parametrize(("release", "name"), FINISHED)
 def test_a_run_opens_with_the_same_results(cli, name):
-    before = snapshot(name)
     found = cli("eval", name, "--json", "--trust-code").json()
     assert_same_result(found, read_json(name, "summary.json")["validation"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("release", "name"), FINISHED)
+def test_using_or_resuming_a_finished_run_leaves_its_files_alone(cli, name):
+    before = snapshot(name)
+    succeed(cli, "eval", name, "--trust-code")
     succeed(cli, "generate", name, "--tokens", 3, "--trust-code")
     if name not in ("mixed", "own-trainer"):
         succeed(cli, "train", f"out={name}", "resume=true")
@@ -133,9 +132,11 @@ def test_an_earlier_runs_test_split_is_rebuilt(cli, name):
 @pytest.mark.parametrize(
     ("release", "name"),
     stored("v1", "transformer", slow="lstm ngram")
-    + stored("v2", "lstm continued", slow="transformer ngram mixture fine-tuned")
+    + stored("v2", "continued", slow="lstm transformer ngram mixture fine-tuned")
     + stored("v2", slow="tiny-text short-text")
-    + stored(LAST, "transformer ngram weighted table weights-only explicit-subclass own-net")
+    + stored(
+        LAST, "transformer weights-only explicit-subclass", slow="ngram weighted table own-net"
+    )
     + stored(LAST, slow="lstm averaged automatic folder continued own-mlp own-attention")
     + stored(LAST, slow="kwargs-subclass timed mixture timed-mixture continued-mixture"),
 )
@@ -216,7 +217,9 @@ def test_a_run_of_the_first_format_resumes_with_some_of_its_settings_typed(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize("release", ["v2", LAST])
 def test_a_stopped_timed_run_ends_like_one_that_took_the_same_steps_unbroken(cli):
-    resume(cli, "stopped-timed", "train", "trainer.precision=32-true")
+    # For the timed LSTM of v2, `auto` is bfloat16 on some processors.
+    result = succeed(cli, "train", "out=stopped-timed", "resume=true", "trainer.precision=32-true")
+    assert "from step" in result.err
     train_again(cli, "stopped-timed")
     assert_same_training("again", "stopped-timed")
 
