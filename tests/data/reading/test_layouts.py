@@ -150,3 +150,20 @@ def test_a_given_delimiter_overrides_the_one_that_the_file_declares():
     content = "sep=;\nwho;text\nAnn;good\n"
     assert read("a.csv", content) == ["good\n"]
     assert read("a.csv", content, delimiter="none") == ["Ann;good\n"]
+
+
+@pytest.mark.parametrize(
+    ("top", "row"),
+    [
+        ("Source,shop\nDate,2024-01-05\n\nwho,review\n", 4),
+        ("who,review\n", None),
+        ("who,review\nCy,Fine\n", None),
+    ],
+)
+def test_a_header_below_notes_that_look_like_a_table_is_pointed_out(top, row, caplog):
+    review = "It was the best film that I saw all year"
+    Path("a.csv").write_text(top + f"Ann,{review}\n" * 5)
+    texts("a.csv", "shop" if row else None)
+    offered = re.findall(r"--header-row (\d+)", caplog.text)
+    assert offered == ([str(row)] if row else [])
+    assert texts("a.csv", header_row=row)[-5:] == lines(*[review] * 5)

@@ -207,6 +207,10 @@ class Reading:
         return is_after_blank_row and any(map(count_filled, next_rows))
 
 
+def _words_in(row: Cells) -> int:
+    return count_words(" ".join(row))
+
+
 def numbered_columns(count: int) -> Cells:
     return [str(number) for number in range(1, count + 1)]
 
@@ -229,7 +233,7 @@ def find_sheet_layout(rows: Iterable[Cells], options: ReadOptions, name: str) ->
         f"{name} has nothing in its first {len(sample)} rows. Name the header's row with "
         f"{option(header_row='N')}.",
     )
-    return _layout_of(_choose_reading({"": sample}, options, name), name)
+    return _layout_of(_choose_reading({"": sample}, options, name), options, name)
 
 
 def find_delimited_layout(
@@ -245,7 +249,7 @@ def find_delimited_layout(
     if not any(map(count_filled, samples[delimiters[0]])):
         return TableLayout()
     reading = _choose_reading(samples, options, name)
-    layout = dataclasses.replace(_layout_of(reading, name), delimiter=reading.delimiter)
+    layout = dataclasses.replace(_layout_of(reading, options, name), delimiter=reading.delimiter)
     if reading.delimiter in ("\t", ONE_COLUMN):
         return dataclasses.replace(layout, quoted=not is_tsv or _is_quoted_tsv(read_lines))
     precedes_quote = reading.rows != list(csv_rows(lines, reading.delimiter))
@@ -284,18 +288,35 @@ def _is_quoted_tsv(read_lines: Callable[[], Iterator[str]]) -> bool:
     return not (len(tab_counts) == 1 and 0 not in tab_counts and rows < tab_counts.total())
 
 
-def _layout_of(reading: Reading, name: str) -> TableLayout:
-    """Returns a reading as a layout, and tells the user of what it may have got wrong."""
-    row = reading.header_index + 1
+def _layout_of(reading: Reading, options: ReadOptions, name: str) -> TableLayout:
+    """Returns a reading as a layout, and tells the user where it may be wrong."""
     if reading.titles:
         log.info("%s: left out %d row(s) above the header.", name, len(reading.titles))
-    lower = dataclasses.replace(reading, header_index=row)
-    if row and lower.body and lower.names_a_numeric_column and not reading.names_a_numeric_column:
+    if options.header_row is None and (row := _lower_header_row(reading)):
         log.warning(
-            "%s: row %d looks like a second header, and is read as a record. If it is one, add %s.",
-            *(name, row + 1, option(header_row=row + 1)),
+            "%s: row %d looks like a header, and is read as a record. If it is one, add %s.",
+            *(name, row, option(header_row=row)),
         )
-    return TableLayout(header_row=row, width=len(reading.names))
+    return TableLayout(header_row=reading.header_index + 1, width=len(reading.names))
+
+
+def _lower_header_row(reading: Reading) -> int | None:
+    """Returns the row that is the true header if the chosen one is a title or a note, if any."""
+    rows, below = reading.rows, reading.header_index + 1
+    indices = range(below, min(len(rows), _MAX_TITLE_ROWS))
+    after_gap = (i for i in indices if count_filled(rows[i]) and not count_filled(rows[i - 1]))
+    for index in [*islice(after_gap, 1), *indices[:1]]:
+        lower = Reading(reading.delimiter, rows, index)
+        if not lower.body or not count_filled(lower.names) or lower.header_looks_like_data:
+            continue
+        names_numbers = lower.names_a_numeric_column and not reading.names_a_numeric_column
+        # Names are shorter than the titles above them, and much shorter than the text below.
+        name_words, title_words = _words_in(lower.names), sum(map(_words_in, lower.titles))
+        body_words = statistics.median(map(_words_in, lower.body))
+        is_short = name_words < title_words and 3 * name_words <= body_words
+        if names_numbers or (is_short and not reading.has_column("text")):
+            return index + 1
+    return None
 
 
 def _choose_reading(samples: Samples, options: ReadOptions, name: str) -> Reading:
@@ -371,7 +392,7 @@ def _is_name_below_title(reading: Reading) -> bool:
     if normalise_name(name) == "text":
         return count_words(title) > 1
     is_title = title.startswith(("#", "```")) or (count_words(title) > 2 and title[-1] != "?")
-    lengths = [count_words(" ".join(row)) for row in reading.body] or [0]
+    lengths = [_words_in(row) for row in reading.body] or [0]
     return is_title and count_words(name) == 1 and statistics.median(lengths) > 2
 
 
@@ -417,9 +438,8 @@ def _has_header_evidence(reading: Reading) -> bool:
     is_after_title = reading.follows_title_and_blank_row
     if is_after_title and count_filled(reading.names) == 1:
         # A column's name is shorter than the title or than the text.
-        rows = [reading.names, *reading.titles, *reading.body]
-        name_words, title_words, *body_words = (count_words(" ".join(row)) for row in rows)
-        return name_words < max(title_words, statistics.median(body_words))
+        body_words = statistics.median(map(_words_in, reading.body))
+        return _words_in(reading.names) < max(_words_in(reading.titles[0]), body_words)
     if reading.has_column("text") and not reading.body_repeats_a_name:
         return True
     is_marked_off = is_after_title and not reading.header_looks_like_data
