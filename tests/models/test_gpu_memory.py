@@ -9,13 +9,14 @@ import torch
 from support import prose, shaken, tokenizer_for
 
 from heldout import LSTM, Network, Transformer
-from heldout.models import gpu_memory
+from heldout.models import devices
 from heldout.models.neural import NeuralModel
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_text
 
 TOKENIZER = tokenizer_for(prose(50))
+SIZES = {"context": 64, "ngram_rows": 16, "word_rows": 16}
 CUDA_ERROR = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 MPS_ERROR = RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)")
 
@@ -55,7 +56,7 @@ def peak_bytes(function):
 def test_the_peak_memory_does_not_grow_with_depth_and_is_near_its_estimate():
     ids, peaks = np.zeros((32, 64), np.int64), []
     for layers in (2, 6):
-        model = NeuralModel(Network(Transformer, TOKENIZER.size, layers=layers), TOKENIZER)
+        model = NeuralModel(Network(Transformer, TOKENIZER.size, layers=layers, **SIZES), TOKENIZER)
         peaks.append(peak_bytes(lambda model=model: model.log_probs(ids, ids, ids == 0)))
     assert peaks[1] < 1.02 * peaks[0]
     assert peaks[1] < model.bytes_to_score(*ids.shape) < 2 * peaks[1]
@@ -87,7 +88,7 @@ def test_a_failed_attempt_is_freed_before_the_next():
 
     ids = np.arange(12).reshape(4, 3)
     batch, cpu = (ids, ids, ids % 2 == 0), torch.device("cpu")
-    result = gpu_memory.BatchSplitter().score(log_probs, batch, cpu, lambda *_: 0)
+    result = devices.BatchSplitter().score(log_probs, batch, cpu, lambda *_: 0)
     assert result.tolist() == [0, 2, 4, 6, 8, 10]
 
 
@@ -99,16 +100,14 @@ def test_other_errors_are_not_retried(trained, limit_rows):
 
 
 def test_a_batch_is_split_to_the_free_memory_beforehand(monkeypatch, limit_rows):
-    model = NeuralModel(shaken(Network(Transformer, TOKENIZER.size)), TOKENIZER)
+    model = NeuralModel(shaken(Network(Transformer, TOKENIZER.size, **SIZES)), TOKENIZER)
     expected, planned = score_text(model, prose(40)).log_probs, model.batch_tokens
-    row, free_gpu_bytes = model.bytes_to_score(1, 64), gpu_memory.free_gpu_bytes
+    row, free_gpu_bytes = model.bytes_to_score(1, 64), devices.free_gpu_bytes
     # The driver has room for 4 rows, and torch keeps blocks for another 8 to reuse.
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (4 * row, 1000 * row))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 20 * row)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 12 * row)
-    monkeypatch.setattr(
-        gpu_memory, "free_gpu_bytes", lambda _: free_gpu_bytes(torch.device("cuda"))
-    )
+    monkeypatch.setattr(devices, "free_gpu_bytes", lambda _: free_gpu_bytes(torch.device("cuda")))
     seen = limit_rows(1000)
     np.testing.assert_allclose(score_text(model, prose(40)).log_probs, expected, atol=1e-5)
     assert 4 < max(seen) <= 12 < sum(seen)

@@ -8,7 +8,7 @@ import pytest
 from support import finish, tokenizer_for
 
 from heldout import HeldoutError
-from heldout.models import gate, ngram_merging
+from heldout.models import gate, ngram_counts
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import Gates, Member, MixtureModel, expert_outputs_of
 from heldout.models.ngram import NgramModel
@@ -78,8 +78,8 @@ def check_estimate(monkeypatch):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Counts a short text in many pieces, as a long text is counted."""
-    monkeypatch.setattr(ngram_merging, "PIECE_TOKENS", 4096)
-    monkeypatch.setattr(ngram_merging, "BLOCK_NGRAMS", 2048)
+    monkeypatch.setattr(ngram_counts, "PIECE_TOKENS", 4096)
+    monkeypatch.setattr(ngram_counts, "BLOCK_NGRAMS", 2048)
 
 
 @pytest.mark.parametrize("order", [5, 8, 16])

@@ -11,9 +11,8 @@ from support import prose, tokenizer_for
 
 from heldout import HeldoutError
 from heldout.data.corpus import prepare
-from heldout.data.settings import DataSettings
-from heldout.data.tokenizers.vocabulary import TokenizerSettings
-from heldout.models import ngram, ngram_merging
+from heldout.data.settings import DataSettings, TokenizerSettings
+from heldout.models import ngram, ngram_counts
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings, count_ngrams
 from heldout.runs.loading import load_model
@@ -108,8 +107,8 @@ def test_distributions_sum_to_one_and_agree_with_the_scorer(train, test, kind, o
 @pytest.mark.parametrize("sentences", [False, True])
 @pytest.mark.parametrize(("vocab_size", "order"), [(4, 6), (300, 12), (5_000_000, 5)])
 def test_counting_in_pieces_equals_counting_each_ngram(monkeypatch, vocab_size, order, sentences):
-    monkeypatch.setattr(ngram_merging, "PIECE_TOKENS", 37)
-    monkeypatch.setattr(ngram_merging, "BLOCK_NGRAMS", 50)
+    monkeypatch.setattr(ngram_counts, "PIECE_TOKENS", 37)
+    monkeypatch.setattr(ngram_counts, "BLOCK_NGRAMS", 50)
     tokens = np.random.default_rng(0).choice([0, 1, vocab_size - 1], 900, p=[0.1, 0.7, 0.2])
     stream, ngrams = [0, *tokens.tolist()], {each: (each,) for each in (0, 1, vocab_size - 1)}
     for length, found in enumerate(count_ngrams(tokens, vocab_size, 0, sentences, order)[1:], 2):
@@ -123,8 +122,8 @@ def test_counting_in_pieces_equals_counting_each_ngram(monkeypatch, vocab_size, 
 def test_the_saved_model_does_not_depend_on_the_pieces_and_is_safetensors(monkeypatch, kind):
     whole = fit(prose(60), kind).weights()
     assert safetensors.numpy.save(safetensors.numpy.load(whole)) == whole
-    monkeypatch.setattr(ngram_merging, "PIECE_TOKENS", 37)
-    monkeypatch.setattr(ngram_merging, "BLOCK_NGRAMS", 50)
+    monkeypatch.setattr(ngram_counts, "PIECE_TOKENS", 37)
+    monkeypatch.setattr(ngram_counts, "BLOCK_NGRAMS", 50)
     assert fit(prose(60), kind).weights() == whole
 
 

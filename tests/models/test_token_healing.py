@@ -9,7 +9,7 @@ from support import TINY
 
 import heldout
 from heldout.cli import main
-from heldout.models.token_healing import find_cuts
+from heldout.models.sampling import find_cuts
 from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_sequences
 

@@ -9,7 +9,6 @@ import pytest
 from support import ROOT, prose
 
 from heldout import Network
-from heldout.models.neural import import_net
 
 GUIDE = (ROOT / "docs/architectures.md").read_text("utf-8")
 FILES = dict(re.findall(r"`([\w/]+\.(?:py|yaml))`:\n\n```\w+\n(.*?)```", GUIDE, re.S))
@@ -65,5 +64,5 @@ def test_a_likely_slip_is_answered_with_its_fix(override, fix, cli):
 def test_what_a_net_prints_stays_out_of_the_results(capsys):
     talking = FILES["gru.py"].replace("super().__init__()", "super().__init__(); print('built')")
     Path("gru.py").write_text(f"{talking}print('imported')\n")
-    Network(import_net("gru.GRU", trust_code=True), 20)
+    Network("gru.GRU", 20)
     assert capsys.readouterr() == ("", "imported\nbuilt\n")

@@ -1,12 +1,14 @@
-"""`Network` builds subclasses of the shipped nets, and always runs their own `forward`."""
+"""`Network` builds the command's net by default, and subclasses of the shipped nets."""
 
 import warnings
+from functools import partial
 
+import hydra
 import pytest
 import torch
 from support import shaken
 
-from heldout import LSTM, HeldoutError, Network, Transformer
+from heldout import LSTM, MLP, HeldoutError, Net, Network, Transformer
 from heldout.models.neural import build_network
 from heldout.nets import lstm
 from heldout.support.importing import class_path
@@ -91,3 +93,76 @@ def test_only_the_lstms_own_call_hides_cudnns_warning():
             warnings.warn(message, stacklevel=1)
         warnings.warn(message, stacklevel=1)
     assert len(shown) == 1
+
+
+class Own(Net):
+    def __init__(self, vocab_size: int, recurrent: bool = False):
+        super().__init__()
+        self.width, self.context, self.recurrent = 8, 16, recurrent
+        self.embedding = torch.nn.Embedding(vocab_size, 8)
+
+
+def test_the_defaults_are_those_of_the_commands_net():
+    network = Network(Transformer, 256)
+    # The README's demo prints this number of parameters.
+    assert sum(each.numel() for each in network.parameters()) == 2_602_722
+    assert network.net.context == 256
+    assert Network(LSTM, 3000).head.sizes == [512, 488, 1000, 1000]
+
+
+def test_a_net_of_ones_own_gets_the_stock_head_unless_told_otherwise():
+    assert Network(Own, 3000).head_settings == Network(Transformer, 3000).head_settings
+    assert Network(Own, 3000, recurrent=True).head_settings == Network(LSTM, 3000).head_settings
+    plain = Network(Own, 3000, {"cutoffs": [], "pointer": False}).head
+    assert (plain.sizes, plain.pointer) == ([3000], None)
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        "heldout.Transformer",
+        {"_target_": "hydra.utils.get_class", "path": "heldout.Transformer"},
+        {"_target_": "heldout.Transformer", "_partial_": True},
+    ],
+    ids=["path", "class", "partial"],
+)
+def test_hydra_instantiates_it(net):
+    mlp = {"_target_": "heldout.MLP", "_partial_": True, "mlp_ratio": 2}
+    config = {"net": net, "vocab_size": 20, "head": {"cutoffs": [5]}, "mlp": mlp, **SIZES}
+    found = hydra.utils.instantiate({"_target_": "heldout.Network", **config}).description()
+    expected = build(Transformer, head={"cutoffs": [5]}, mlp=partial(MLP, mlp_ratio=2))
+    assert found == expected.description()
+    assert type(found["head"]["cutoffs"]) is list
+    assert found["arguments"]["mlp"] == {"_target_": class_path(MLP), "mlp_ratio": 2}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ((Own(20),), r"Network\(Own, vocab_size"),
+        ((torch.nn.Linear, 20), "heldout.Net"),
+        ((torch.nn.Linear(2, 2), 20), "heldout.Net"),
+        ((20, Transformer), "heldout.Net"),
+        (("transformer", 20), "MODULE.CLASS"),
+        ((Transformer,), "vocab_size"),
+        ((Transformer, 20, 2), "model.head"),
+    ],
+)
+def test_a_wrong_argument_is_refused_with_the_fix(arguments, named):
+    with pytest.raises(HeldoutError, match=named):
+        Network(*arguments)
+
+
+def test_a_state_can_be_continued_more_than_once():
+    net = build(Transformer).net
+    state = net(TOKENS[:, :4])[1]
+    net(TOKENS[:, :2], state)
+    torch.testing.assert_close(net(TOKENS[:, 4:], state)[0], net(TOKENS)[0][:, 4:])
+
+
+def test_a_net_trains_after_it_has_run_in_inference_mode():
+    net = build(Transformer, width=42).net  # a width whose rotations no other test has cached
+    with torch.inference_mode():
+        net(TOKENS)
+    net(TOKENS)[0].square().sum().backward()
+    assert net.blocks[0].attention.query_key.weight.grad.any()

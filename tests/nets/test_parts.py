@@ -1,5 +1,9 @@
 """`model.mlp` and `model.attention` replace one part of each block, and change nothing else."""
 
+import inspect
+import shutil
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,13 +76,17 @@ def build(seed=0, **arguments):
     return Network(Transformer, 20, **SIZES | arguments)
 
 
-def test_naming_the_stock_parts_trains_bit_for_bit_the_same(train, cli):
+def test_the_stock_parts_and_a_copy_of_their_file_train_bit_for_bit_the_same(train, cli):
     job = ["model.layers=2", "model.mlp_ratio=2", "model.attention_dropout=0.1", "budget.steps=4"]
     train(*job, "out=default")
     stock = ["+model.mlp._target_=heldout.MLP", "+model.attention._target_=heldout.Attention"]
     train(*job, *stock, "out=named")
     assert losses("named") == losses("default")
     assert cli("generate", "named", "--tokens", "3").code == 0  # with no --trust-code
+    shutil.copy(inspect.getfile(Transformer), "copied_net.py")
+    train(*job, "model._target_=copied_net.Transformer", "out=copied")
+    del sys.modules["copied_net"]
+    assert losses("copied") == losses("default")
 
 
 @pytest.mark.parametrize("key", ["mlp", "attention"])

@@ -89,9 +89,8 @@ class Gate:
         log_weights, activations = self._forward(outputs)
         joint, inputs = log_weights + outputs.log_probs, len(self.hidden)
         # A logit's gradient is its expert's weight, less its share of the token's probability.
-        logit_grads = (np.exp(log_weights) - np.exp(joint - logsumexp(joint)[:, None])) / len(
-            outputs
-        )
+        shares = np.exp(joint - logsumexp(joint)[:, None])
+        logit_grads = (np.exp(log_weights) - shares) / len(outputs)
         hidden_grads = (logit_grads @ self.output[inputs:].T) * (activations[:, inputs:] > 0)
         return activations[:, :inputs].T @ hidden_grads, activations.T @ logit_grads
 

@@ -9,12 +9,7 @@ import safetensors.torch
 import torch
 
 from heldout.data.tokenizers.base import Tokenizer
-from heldout.models.adaptive import gradient_steps
-from heldout.models.adaptive.context_mixing.token_tree import TokenTree
-from heldout.models.adaptive.outputs import STEP_TOKENS, MemberOutputs
-from heldout.models.devices import choose_device
-from heldout.models.gpu_memory import BatchSplitter
-from heldout.models.precision import exact_float32
+from heldout.models.devices import BatchSplitter, choose_device, exact_float32
 from heldout.nets.base import Net
 from heldout.nets.contract import continues_from_state
 from heldout.nets.head import CONFIDENCE_FEATURES, Copying, Head, LogitsHead, confidence_features
@@ -24,7 +19,6 @@ from heldout.nets.parts import PART_KEYS
 from heldout.nets.pretrained import Pretrained
 from heldout.nets.transformer import MLP, Attention, Transformer
 from heldout.scoring.model import Ids, LogProbs, Mask
-from heldout.scoring.scorer import score_by_spans
 from heldout.support import user_code
 from heldout.support.errors import require
 from heldout.support.importing import class_path
@@ -195,14 +189,17 @@ class NeuralModel:
         """Estimate the peak memory of scoring a batch [rows, time], beyond that of the weights."""
         net = self.network.net
         tokens = rows * (min(time, _RECURRENT_SLICE) if net.recurrent else time)
-        if net.gives_logits:
-            floats_per_token = 2 * net.width  # the logits, and a copy of the scored ones
-        else:  # one block's residual stream, queries, keys and values, and two MLP activations
-            linear = [m.out_features for m in net.modules() if isinstance(m, torch.nn.Linear)]
-            floats_per_token = 10 * net.width + 2 * max(linear, default=4 * net.width)
-            floats_per_token += 8 * time if self.network.head.pointer else 0
         logits = min(tokens, self._head_rows()) * max(self.network.head.sizes)
-        return 4 * (tokens * floats_per_token + 3 * logits)  # the softmax copies its logits twice
+        # The net's output with a copy of its scored rows, and the pointer's weights. The softmax
+        # copies its logits twice.
+        pointer = 8 * time if self.network.head.pointer else 0
+        in_head = tokens * (2 * net.width + pointer) + 3 * logits
+        if net.gives_logits:
+            return 4 * in_head
+        # One block's residual stream, queries, keys and values, and two MLP activations.
+        linear = [m.out_features for m in net.modules() if isinstance(m, torch.nn.Linear)]
+        in_net = tokens * (10 * net.width + 2 * max(linear, default=4 * net.width))
+        return 4 * max(in_net, in_head)
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         network, ids = self.network, torch.tensor([tokens], device=self.device)
@@ -236,42 +233,6 @@ class NeuralModel:
         first, *clusters = probs.split(head.sizes)
         probs = torch.cat([first, *(each.sum(0, keepdim=True) for each in clusters)])
         return confidence_features(probs[None], len(first))[0].numpy()
-
-    @property
-    def has_neural_cache(self) -> bool:
-        return not self.network.net.gives_logits
-
-    def bytes_to_adapt(self, tokens: int, window: int, stride: int) -> int:
-        """Estimate the host memory that dynamic evaluation's gradient steps take on a text."""
-        if self.device.type != "cpu" or tokens <= min(window, STEP_TOKENS):
-            return 0
-        return gradient_steps.bytes_needed(self.network, min(window, tokens), stride)
-
-    def score_adaptively(
-        self, sequences: Sequence[Ids], window: int, stride: int, tree: TokenTree | None = None
-    ) -> list[MemberOutputs]:
-        """Score each sequence by dynamic evaluation, starting from the saved weights."""
-        # Sequences that end before the first gradient step share batches.
-        limit = min(window, STEP_TOKENS)
-        short = [each for each in sequences if len(each) <= limit]
-        static = iter(
-            score_by_spans(self, short, window, stride, with_features=True) if short else []
-        )
-        return [
-            gradient_steps.with_empty_cache(next(static))
-            if len(each) <= limit
-            else self.learn_from(each, window, stride, tree)[0]
-            for each in sequences
-        ]
-
-    def learn_from(
-        self, tokens: Ids, window: int, stride: int, tree: TokenTree | None
-    ) -> tuple[MemberOutputs, "NeuralModel"]:
-        """Score one text by dynamic evaluation. Return a copy of the model that has learned it."""
-        outputs, network = gradient_steps.score_with_gradient_steps(
-            self.network, tokens, self.tokenizer.start_id, window, stride, tree
-        )
-        return outputs, NeuralModel(network, self.tokenizer)
 
 
 def _apply_head(

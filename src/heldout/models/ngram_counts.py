@@ -4,9 +4,14 @@ An n-gram's index is the place of its key among the sorted keys of its order, an
 `index of its first n - 1 tokens * vocab_size + last token`. So any order fits in 64 bits.
 Every smoothing comes out in one form: P(token | context) = weight + backoff * P(lower), where the
 weight belongs to the n-gram and the backoff to its context.
+
+Each position of the text starts one n-gram of the highest order, padded where a sentence or the
+text ends. Every shorter n-gram is a prefix of one of these, so they are all that has to be counted.
+They are counted in pieces of the text, each packed into a few integers that sort as its tokens do,
+and the pieces' counts are merged. So memory follows the number of distinct n-grams.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -14,18 +19,21 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.models import ngram_merging as merging
 from heldout.scoring.model import Ids
 from heldout.support import machine
 from heldout.support.errors import log, require, require_positive
 
 MAX_ORDER = 32
-_PACKED_BITS = 63
+_PACKED_BITS = 63  # of a signed integer, such as a packed n-gram's first column
 _FIXED_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
 # These are measured peaks, for the temporary arrays of one piece of the text.
 _PIECE_BYTES_PER_TOKEN, _PIECE_BYTES_PER_COLUMN = 70, 16
 # A table has 16 bytes for each n-gram. One order at a time also has counts and suffixes.
 _TABLE_BYTES_PER_NGRAM, _SMOOTHING_BYTES_PER_NGRAM = 16, 16
+PIECE_TOKENS = 1 << 20
+BLOCK_NGRAMS = 1 << 17  # few enough for a block's temporary arrays to stay in the CPU's cache
+_PIECES_PER_MERGE = 8  # at least; a merge waits until it would double the counts so far
+_OTHER_COLUMN_BITS = 40  # which leaves room for a rank by the earlier columns
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,51 @@ class Counts:
 
     keys: Ids  # [n-grams], sorted
     counts: Ids  # [n-grams]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Says where each token of an n-gram goes in its integers, which are called columns."""
+
+    vocab_size: int
+    order: int
+
+    @property
+    def padding(self) -> int:
+        return self.vocab_size
+
+    @property
+    def bits(self) -> int:
+        return self.padding.bit_length()
+
+    @property
+    def columns(self) -> list[range]:
+        """The positions in the n-gram that each column holds."""
+        cuts = range(_PACKED_BITS // self.bits, self.order, _OTHER_COLUMN_BITS // self.bits)
+        return [range(start, end) for start, end in pairwise([0, *cuts, self.order])]
+
+    def unpack(self, columns: list[Ids], position: int) -> Ids:
+        """Return each n-gram's token at a position."""
+        column, held = next(e for e in zip(columns, self.columns, strict=True) if position in e[1])
+        return (column >> (held[-1] - position) * self.bits) & ((1 << self.bits) - 1)
+
+
+@dataclass(frozen=True)
+class PackedCounts:
+    """Distinct packed n-grams in sorted order, and how often each occurs."""
+
+    columns: list[Ids]  # each [n-grams]
+    counts: Ids  # [n-grams]
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, rows: slice) -> "PackedCounts":
+        return PackedCounts([column[rows] for column in self.columns], self.counts[rows])
+
+    @property
+    def bytes(self) -> int:
+        return sum(each.nbytes for each in (*self.columns, self.counts))
 
 
 def build_tables(
@@ -107,9 +160,9 @@ def count_ngrams(
     tokens: Ids, vocab_size: int, start_id: int, sentences: bool, order: int
 ) -> list[Counts]:
     """Return the raw counts of every order, or refuse if the model would not fit into memory."""
-    packing = merging.Packing(vocab_size, order)
+    packing = Packing(vocab_size, order)
     bytes_per_token = _PIECE_BYTES_PER_TOKEN + _PIECE_BYTES_PER_COLUMN * len(packing.columns)
-    piece_bytes = bytes_per_token * min(len(tokens), merging.PIECE_TOKENS)
+    piece_bytes = bytes_per_token * min(len(tokens), PIECE_TOKENS)
     if bytes_per_token * order * len(tokens) > machine.available_memory():
         machine.release_freed_memory()  # not always, since getting the pages back takes time
     available = machine.available_memory()
@@ -125,14 +178,14 @@ def count_ngrams(
         )
 
     require_room(0)
-    longest = merging.count_longest(tokens, packing, start_id, sentences, require_room)
+    longest = _count_longest(tokens, packing, start_id, sentences, require_room)
     # Unigrams are indexed by token id, seen or not.
     unigrams = Counts(np.arange(vocab_size), _histogram(tokens, vocab_size, longest.counts.dtype))
     return [unigrams, *_count_prefixes(longest, packing, require_room)]
 
 
 def _count_prefixes(
-    longest: merging.PackedCounts, packing: merging.Packing, require_room: Callable[[int], None]
+    longest: PackedCounts, packing: Packing, require_room: Callable[[int], None]
 ) -> list[Counts]:
     """Return the counts of orders 2 and up, each summed over the longest n-grams that it begins."""
     dtype, orders = longest.counts.dtype, range(packing.order - 1)
@@ -140,8 +193,8 @@ def _count_prefixes(
     # An n-gram can span blocks, so this keeps the running total of the counts before each.
     totals_before: list[list[Ids]] = [[] for _ in orders]
     sizes, totals, last_keys = [0 for _ in orders], [0 for _ in orders], [-1 for _ in orders]
-    for start in range(0, len(longest), merging.BLOCK_NGRAMS):
-        block = longest[start : start + merging.BLOCK_NGRAMS]
+    for start in range(0, len(longest), BLOCK_NGRAMS):
+        block = longest[start : start + BLOCK_NGRAMS]
         columns, counts = block.columns, block.counts
         indices = packing.unpack(columns, 0)  # of each n-gram's prefix so far
         for i in orders:
@@ -183,8 +236,8 @@ def sort_together(keys: Ids, positions: Ids) -> tuple[Ids, Ids]:
 def _histogram(values: Ids, size: int, dtype: np.dtype[np.integer]) -> Ids:
     """Return `np.bincount(values)`, without its copy of all values as 64-bit integers."""
     counts = np.zeros(size, dtype)
-    for start in range(0, len(values), merging.PIECE_TOKENS):
-        np.add.at(counts, values[start : start + merging.PIECE_TOKENS], dtype.type(1))
+    for start in range(0, len(values), PIECE_TOKENS):
+        np.add.at(counts, values[start : start + PIECE_TOKENS], dtype.type(1))
     return counts
 
 
@@ -209,8 +262,8 @@ def _suffix_indices(longer: Ids, keys: Ids, suffixes: Ids | None, vocab_size: in
     `suffixes` is this function's result for `keys`, or None if they are unigrams.
     """
     found = np.empty(len(longer), np.min_scalar_type(len(keys)))
-    for start in range(0, len(longer), merging.PIECE_TOKENS):
-        own, rows = longer[start : start + merging.PIECE_TOKENS], found[start:]
+    for start in range(0, len(longer), PIECE_TOKENS):
+        own, rows = longer[start : start + PIECE_TOKENS], found[start:]
         contexts = own // vocab_size
         wanted: Ids = own - contexts * vocab_size
         if suffixes is None:
@@ -232,9 +285,7 @@ def _smooth(
     """Turn one order's counts into weights and backoffs, a block of whole contexts at a time."""
     keys, unseen = ngrams.keys, float(settings.smoothing != "mle")
     weights, backoffs = np.empty(len(keys), np.float32), np.full(contexts, unseen, np.float32)
-    cuts = np.unique(
-        np.searchsorted(keys, keys[:: merging.BLOCK_NGRAMS] // vocab_size * vocab_size)
-    )
+    cuts = np.unique(np.searchsorted(keys, keys[::BLOCK_NGRAMS] // vocab_size * vocab_size))
     for start, end in pairwise([*cuts.tolist(), len(keys)]):
         counts, first = ngrams.counts[start:end], keys[start] // vocab_size
         context = keys[start:end] // vocab_size - first
@@ -257,3 +308,104 @@ def _discounts(counts: Ids) -> NDArray[np.float64] | None:
     y = n[1] / (n[1] + 2 * n[2])
     discounts = np.array([0, *(c - (c + 1) * y * n[c + 1] / n[c] for c in (1, 2, 3))])
     return discounts if (discounts[1:] > 0).all() else None
+
+
+def _count_longest(
+    tokens: Ids,
+    packing: Packing,
+    start_id: int,
+    sentences: bool,
+    require_room: Callable[[int], None],
+) -> PackedCounts:
+    """Count the n-grams that begin at the start token before the text, and at each of its tokens.
+
+    `require_room` is told the bytes that each merge will need.
+    """
+    dtype = np.min_scalar_type(len(tokens) + 1)
+    parts: list[PackedCounts] = []
+    for start in range(-1, len(tokens), PIECE_TOKENS):
+        end = min(start + PIECE_TOKENS, len(tokens))
+        piece = np.full(end - start + packing.order - 1, packing.padding, np.int32)
+        text, first = tokens[max(0, start) : end + packing.order - 1], int(start < 0)
+        piece[:first], piece[first : first + len(text)] = start_id, text
+        columns = _pack(piece, packing, start_id if sentences else None)
+        parts.append(_count_piece(columns, dtype))
+        del piece, columns
+        is_due = sum(map(len, parts[1:])) >= max(len(parts[0]), _PIECES_PER_MERGE * PIECE_TOKENS)
+        if len(parts) > 1 and (is_due or end == len(tokens)):
+            require_room(2 * sum(part.bytes for part in parts))
+            parts = [_concatenate(list(_merged_blocks(parts)))]
+    return parts[0]
+
+
+def _pack(piece: Ids, packing: Packing, line_end: int | None) -> list[Ids]:
+    """Return the columns of the n-gram that starts at each position but the last `order - 1`."""
+    size = len(piece) - packing.order + 1
+    columns: list[Ids] = []
+    has_ended = np.zeros(size, bool)
+    for positions in packing.columns:
+        column = np.zeros(size, np.int64)
+        for position in positions:
+            tokens = piece[position : position + size]
+            if line_end is not None and position:  # at position 0, a line end starts a sentence
+                tokens = np.where(has_ended, packing.padding, tokens)
+                has_ended |= tokens == line_end
+            column <<= packing.bits
+            column |= tokens
+        columns.append(column)
+    return columns
+
+
+def _count_piece(columns: list[Ids], dtype: np.dtype[np.integer]) -> PackedCounts:
+    if len(columns) > 1:
+        return _sum_duplicates(PackedCounts(columns, np.ones(len(columns[0]), dtype)))
+    columns[0].sort()  # several times faster than argsort
+    firsts = np.flatnonzero(_is_first(columns[0]))
+    counts = np.diff(firsts, append=len(columns[0])).astype(dtype)
+    return PackedCounts([columns[0].take(firsts)], counts)
+
+
+def _merged_blocks(parts: list[PackedCounts]) -> Iterator[PackedCounts]:
+    """Yield the sum of the parts, one range of n-grams at a time, and then empty `parts`."""
+    step = max(1, BLOCK_NGRAMS // 256)
+    sample = np.sort(np.concatenate([part.columns[0][::step] for part in parts]))
+    bounds = np.unique(sample[:: BLOCK_NGRAMS // step])
+    cuts = [[*np.searchsorted(part.columns[0], bounds).tolist(), len(part)] for part in parts]
+    for block in range(len(bounds)):
+        slices = [part[own[block] : own[block + 1]] for part, own in zip(parts, cuts, strict=True)]
+        yield _sum_duplicates(_concatenate(slices))
+    parts.clear()  # which frees them before the blocks are joined
+
+
+def _concatenate(parts: list[PackedCounts]) -> PackedCounts:
+    columns = [np.concatenate(each) for each in zip(*(e.columns for e in parts), strict=True)]
+    return PackedCounts(columns, np.concatenate([part.counts for part in parts]))
+
+
+def _sum_duplicates(ngrams: PackedCounts) -> PackedCounts:
+    """Sort n-grams, and add up the counts of equal ones."""
+    first, *others = ngrams.columns
+    order = np.argsort(first)
+    is_first = _is_first(first.take(order))
+    for column in others:
+        # Sort again by the rank so far, with this column to break the ties.
+        ranks, values = np.cumsum(is_first), column.take(order)
+        if int(ranks[-1]).bit_length() + _OTHER_COLUMN_BITS <= _PACKED_BITS:
+            moves = np.argsort(ranks << _OTHER_COLUMN_BITS | values)
+        else:
+            moves = np.lexsort([values, ranks])
+        order = order.take(moves)
+        is_first |= _is_first(values.take(moves))
+    firsts = np.flatnonzero(is_first)
+    totals = np.cumsum(ngrams.counts.take(order), dtype=ngrams.counts.dtype)
+    counts = totals.take(np.append(firsts[1:], len(order)) - 1)
+    counts[1:] -= counts[:-1].copy()
+    kept = order.take(firsts)
+    return PackedCounts([column.take(kept) for column in ngrams.columns], counts)
+
+
+def _is_first(values: Ids) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+    """Return whether each value differs from the one before it."""
+    is_first = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=is_first[1:])
+    return is_first

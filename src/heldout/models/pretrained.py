@@ -9,10 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from heldout.data.hf_models import HfModel, context_limit_of, expects_start_token
-from heldout.data.tokenizers.transformers_wrapper import TransformersTokenizer
-from heldout.models.devices import choose_device
-from heldout.models.gpu_memory import BatchSplitter
-from heldout.models.precision import exact_float32
+from heldout.data.tokenizers.pretrained import TransformersTokenizer
+from heldout.models.devices import BatchSplitter, choose_device, exact_float32
 from heldout.nets.pretrained import forward_with_cache, fuse_gelu, is_causal
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support.errors import require

@@ -5,14 +5,20 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from heldout.models.token_healing import Cut, find_cuts
 from heldout.scoring.model import CompositeModel, LanguageModel, LogProbs, TokenizerLike
-from heldout.scoring.token_text import REPLACEMENT_CHARACTER, mid_text_context
+from heldout.scoring.token_text import (
+    REPLACEMENT_CHARACTER,
+    decode_mid_text,
+    mid_text_context,
+    vocabulary_texts,
+)
 from heldout.support.errors import log, require, require_not_negative, require_positive
+
+_MAX_CUT_CHARACTERS = 32
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,14 @@ class SamplingSettings:
         require_not_negative("", seed=self.seed or 0)
         require_positive("", top_k=self.top_k)
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
+
+
+class Cut(NamedTuple):
+    """One place at which the last token of a prompt could begin."""
+
+    kept_ids: tuple[int, ...]  # the prompt before that place
+    removed_text: str  # the prompt after it
+    candidates: list[int]  # the tokens whose text begins with `removed_text`
 
 
 class IncrementalPredictor:
@@ -144,9 +158,8 @@ class Sampler:
         total = np.logaddexp.reduce(log_probs)
         if not np.isfinite(total):  # a maximum-likelihood n-gram that never saw the prompt
             return [], np.zeros(0)
-        self._predictor = (
-            predictor  # every choice, the prompt's own tokens too, begins with `shared`
-        )
+        # Every choice begins with `shared`, as do the prompt's own tokens.
+        self._predictor = predictor
         return [(cut, token) for cut in cuts for token in cut.candidates], log_probs - total
 
     def _sample_tokens(self) -> Iterator[int]:
@@ -218,3 +231,34 @@ def _skip(characters: int, pieces: Iterable[str]) -> Iterator[str]:
     for piece in pieces:
         yield piece[characters:]
         characters = max(0, characters - len(piece))
+
+
+def find_cuts(model: LanguageModel, prompt: str) -> list[Cut]:
+    """Return every cut of a prompt for token healing, or none if it must be left as it is.
+
+    A prompt that stops inside a word, such as "this Licen", is tokenized in a way that the model
+    never saw before the rest of that word. So its end is cut off, and the model chooses a token
+    that begins with the text that was cut, such as " License".
+    """
+    tokenizer = model.tokenizer
+    if not prompt or tokenizer.kind in ("char", "word"):  # a prompt cannot end inside their tokens
+        return []
+    ids = tokenizer.encode(prompt).tolist()
+    # A special token is never cut, and plain text is never completed to one.
+    reserved = tokenizer.special_ids | {tokenizer.unknown_id}
+    fixed = max((index + 1 for index, token in enumerate(ids) if token in reserved), default=0)
+    ends = range(max(0, len(prompt) - _MAX_CUT_CHARACTERS), len(prompt))
+    shorter = [each.tolist() for each in tokenizer.encode_each([prompt[:end] for end in ends])]
+    beginnings = list(dict.fromkeys(map(tuple, [ids[:-1], *shorter])))
+    # Decoded texts are compared, since a tokenizer may add a space or change the case.
+    whole, *kept_texts = decode_mid_text(tokenizer, [ids, *beginnings])
+    texts = vocabulary_texts(model)
+    tokens = [i for i, text in enumerate(texts) if whole[-1:] in text and i not in reserved]
+    cuts = []
+    for kept_ids, kept_text in zip(beginnings, kept_texts, strict=True):
+        removed = whole[len(kept_text) :]
+        if removed and whole.startswith(kept_text) and kept_ids[:fixed] == tuple(ids[:fixed]):
+            cuts.append(Cut(kept_ids, removed, [i for i in tokens if texts[i].startswith(removed)]))
+    # The prompt's own tokens must remain a choice. They are not if the last is part of a character.
+    has_own = ids and any(c.kept_ids == tuple(ids[:-1]) and ids[-1] in c.candidates for c in cuts)
+    return [cut for cut in cuts if cut.candidates] if has_own else []

@@ -65,7 +65,7 @@ def forward_with_cache(
     seen = torch.cat([seen, tokens], 1)
     if cache is None:
         tokens = seen if start_id is None else with_start_token(seen, start_id)
-    else:  # newer versions of transformers call the argument `cache`
+    else:  # transformers 5.27 and later call the argument `cache`
         is_renamed = "cache" in inspect.signature(model.forward).parameters
         options["cache" if is_renamed else "past_key_values"] = cache
     output = model(input_ids=tokens, use_cache=use_cache, **options)

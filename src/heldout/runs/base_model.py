@@ -31,7 +31,7 @@ def copy_base_model_files(source: str, target: Path) -> None:
         with staged(target) as folder:
             shutil.copytree(run.base_model, folder)
     elif run.has_config and (config := run.config())["model"]["_target_"] == PRETRAINED_NET:
-        _save_from_pretrained(config["tokenizer"]["name"], target)  # an older run kept no copy
+        _save_from_pretrained(config["tokenizer"]["name"], target)
 
 
 def _save_from_pretrained(name: str, target: Path) -> None:
@@ -58,5 +58,5 @@ def _generation_config(name: str) -> Any:
     offline = Path(name).exists() or not hub.is_reachable()
     try:
         return load(name, local_files_only=offline)
-    except OSError:  # older models keep these settings in config.json
+    except OSError:  # some models keep these settings in config.json
         return load(name, "config.json", local_files_only=offline, _from_model_config=True)

@@ -1,19 +1,18 @@
 """Turns a MODEL argument into a model, importing only what that kind needs."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, valid_end_ids
+from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer, single_token_id
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
 from heldout.runs.folder import Run
-from heldout.runs.migrations.model import upgrade_description
+from heldout.runs.migrations.model import stored_end_ids, upgrade_description
 from heldout.scoring.model import LanguageModel, SpanModel
 from heldout.support.errors import log, require
 
@@ -84,21 +83,18 @@ def adapting(model: LanguageModel, run: Run | None) -> AdaptiveModel:
     """Return a loaded model with dynamic evaluation, and with context mixing if its run has it."""
     if not (run and run.has_context_model):
         return AdaptiveModel(model)
-    from heldout.models.adaptive.context_mixing.context_model import ContextModel
+    from heldout.models.adaptive.context_mixer import ContextModel
 
     return AdaptiveModel(model, run.context_model(ContextModel.from_bytes))
 
 
 def run_tokenizer(run: Run) -> Tokenizer:
-    """Load a run's tokenizer. An older fine-tuned run has its end tokens only in its config."""
     tokenizer = run.tokenizer(tokenizer_from_json)
-    if tokenizer.start_token_text is None or tokenizer.end_ids:
-        return tokenizer
-    assert isinstance(tokenizer, PretrainedTokenizer)
-    config = json.loads(run.config()["model"].get("config", "{}"))
-    values = (each.get("eos_token_id") for each in (config, config.get("text_config") or {}))
-    ids = valid_end_ids(values, tokenizer.size)
-    return tokenizer.with_conventions(end_ids=tuple(e for e in ids if e in tokenizer.special_ids))
+    is_fine_tuned = tokenizer.start_token_text is not None
+    if isinstance(tokenizer, PretrainedTokenizer) and is_fine_tuned and not tokenizer.end_ids:
+        end_ids = stored_end_ids(run.config()["model"], tokenizer.special_ids)
+        return tokenizer.with_conventions(end_ids=end_ids)
+    return tokenizer
 
 
 def _load_tokenizer(run: Run, start_token_text: str | None, special_tokens: bool) -> Tokenizer:

@@ -76,7 +76,7 @@ def test_an_export_keeps_the_settings_of_a_base_model_that_is_gone(cli, run):
     assert_base_settings_are_kept()
 
 
-def test_an_older_run_takes_the_settings_from_its_base_model(cli, run):
+def test_a_run_without_a_copy_takes_the_settings_from_its_base_model(cli, run):
     shutil.rmtree(run.base_model)
     before = snapshot("run")
     assert "has now" in export(cli).err
@@ -85,7 +85,7 @@ def test_an_older_run_takes_the_settings_from_its_base_model(cli, run):
 
 
 @pytest.mark.parametrize("is_replaced", [False, True])
-def test_an_older_run_without_its_base_model_uses_its_config(cli, run, is_replaced):
+def test_a_run_without_a_copy_or_its_base_model_uses_its_config(cli, run, is_replaced):
     shutil.rmtree(run.base_model)
     if is_replaced:  # by a tokenizer with the same vocabulary and other merges
         tokenizer = json.loads(Path("base/tokenizer.json").read_text("utf-8"))
@@ -118,10 +118,10 @@ def test_the_files_pass_from_run_to_run_and_are_never_replaced(run, trained):
     expected = files(run)
     save_base_model_files(Run("child"), "run")
     shutil.rmtree(run.base_model)
-    save_base_model_files(Run("child-of-older"), "run")
+    save_base_model_files(Run("child-of-copyless"), "run")
     Path("base/chat_template.jinja").write_text("changed")
     save_base_model_files(Run("child"), "hf:base")
-    assert files(Run("child")) == files(Run("child-of-older")) == expected
+    assert files(Run("child")) == files(Run("child-of-copyless")) == expected
     for source in (str(trained["lstm"]), "gone", f"hf:{Path.cwd()}/gone"):
         save_base_model_files(Run("other"), source)
     assert not Run("other").base_model.exists()

@@ -7,7 +7,7 @@ import torch
 from support import prose
 from torch.testing import assert_close
 
-from heldout.analysis.export.writing import export
+from heldout.analysis.export import export
 from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_text
 

@@ -10,9 +10,9 @@ from heldout.runs.folder import Run
 
 KILLED_WHILE_WRITING = """
 import os, signal, sys
-from heldout.analysis.export import arpa, writing
+from heldout.analysis.export import arpa, export
 arpa.metered = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-writing.export("run", "arpa", "run/a.arpa")
+export("run", "arpa", "run/a.arpa")
 """
 
 

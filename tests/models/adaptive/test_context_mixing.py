@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 from support import prose
 
-from heldout.models.adaptive import ngram_cache
-from heldout.models.adaptive.context_mixing import mixer
-from heldout.models.adaptive.context_mixing.context_model import ContextModel
-from heldout.models.adaptive.context_mixing.contexts import context_hashes
-from heldout.models.adaptive.context_mixing.counts import CountTable, decision_statistics
-from heldout.models.adaptive.context_mixing.token_tree import TokenTree, token_log_probs
+from heldout.models.adaptive import context_mixer, ngram_cache
+from heldout.models.adaptive.context_counts import (
+    CountTable,
+    TokenTree,
+    context_hashes,
+    decision_statistics,
+    token_log_probs,
+)
+from heldout.models.adaptive.context_mixer import ContextModel
 from heldout.runs.folder import Run
 from heldout.runs.loading import adapting, load_model
 from heldout.scoring.scorer import score_sequences
@@ -72,8 +75,8 @@ def test_the_next_token_gets_the_probability_that_scoring_gives_it(trained, monk
     np.testing.assert_array_equal(predicted.prior_logits, scored.prior_logits)
 
     for name in ("_COUNT_NET_LEARNING_RATE", "_MIXER_LEARNING_RATE"):
-        monkeypatch.setattr(mixer, name, 0.0)
-    reader = mixer.ContextMixer(saved, nets=0, start_id=1)
+        monkeypatch.setattr(context_mixer, name, 0.0)
+    reader = context_mixer.ContextMixer(saved, nets=0, start_id=1)
     expected = reader.expert_outputs(tokens, []).log_probs[-1]
     log_probs = reader.next_outputs(tokens[:-1], np.zeros((0, len(saved.texts)))).log_probs
     np.testing.assert_allclose(log_probs[tokens[-1]], expected, atol=1e-4)

@@ -6,18 +6,21 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import prose
+from support import prose, shaken, tokenizer_for
 
-from heldout.models import neural
-from heldout.models.adaptive import gradient_steps, neural_cache, ngram_cache
+from heldout import LSTM, Network, Transformer
+from heldout.models.adaptive import context_mixer, gradient_steps, ngram_cache
 from heldout.models.adaptive import model as adaptive_model
-from heldout.models.adaptive.context_mixing import mixer
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.gate import ExpertOutputs, Gate, logsumexp
+from heldout.models.mixture import Gates, Member, MixtureModel, expert_outputs_of
+from heldout.models.neural import NeuralModel
+from heldout.models.ngram import NgramModel
+from heldout.models.ngram_counts import NgramSettings
 from heldout.models.sampling import IncrementalPredictor
 from heldout.runs.folder import Run
 from heldout.runs.loading import adapting, load_model
-from heldout.scoring.scorer import score_sequences
+from heldout.scoring.scorer import score_by_spans, score_sequences
 
 KINDS = ["transformer", "lstm", "ngram", "mixture"]
 EVERY_WAY = pytest.mark.parametrize(
@@ -41,19 +44,39 @@ def some_text(model, length):
     return model.tokenizer.encode(prose(40, seed=5))[:length].astype(np.int64)
 
 
+@pytest.fixture(scope="module")
+def over_few_words():
+    """Random models of each kind and their context model, over few enough tokens to try each."""
+    tokenizer = tokenizer_for("a b c d e\n", "word")
+    tokens = np.random.default_rng(0).integers(tokenizer.size, size=400)
+    models = {"ngram": NgramModel.train(tokens, tokenizer, NgramSettings(order=3))}
+    for kind, net in [("transformer", Transformer), ("lstm", LSTM)]:
+        network = Network(net, tokenizer.size, {"cutoffs": [3]}, width=12, context=16)
+        models[kind] = NeuralModel(shaken(network), tokenizer)
+    outputs = [
+        score_by_spans(each, [tokens], each.window, each.stride, with_features=True)[0]
+        for each in models.values()
+    ]
+    members = [Member(kind, each, {}, b"") for kind, each in models.items()]
+    models["mixture"] = MixtureModel(members, Gates.fit(expert_outputs_of(outputs)), "")
+    return models, context_mixer.ContextModel.train(tokens, tokenizer.pieces, 200)
+
+
 @EVERY_WAY
-def test_the_whole_vocabulary_sums_to_one(model, monkeypatch):
-    for module in (gradient_steps, mixer, neural, adaptive_model):
+def test_the_whole_vocabulary_sums_to_one(kind, adapts, over_few_words, monkeypatch):
+    models, counts = over_few_words
+    model = AdaptiveModel(models[kind], counts) if adapts else models[kind]
+    for module in (gradient_steps, context_mixer, adaptive_model):
         monkeypatch.setattr(module, "STEP_TOKENS", 32)
     # Long enough that the nets and the gate have learned. The text repeats, so counts take part.
-    before = np.tile(some_text(model, 18), 2)
+    before = np.tile(np.random.default_rng(1).integers(model.tokenizer.size, size=25), 3)
     endings = scored(model, *(np.append(before, token) for token in range(model.tokenizer.size)))
     assert sum(math.exp(each[-1]) for each in endings) == pytest.approx(1, abs=1e-4)
 
 
 @EVERY_WAY
 def test_later_text_moves_no_earlier_score(model, monkeypatch):
-    monkeypatch.setattr(mixer, "BLOCK_TOKENS", 256)
+    monkeypatch.setattr(context_mixer, "BLOCK_TOKENS", 256)
     tokens = some_text(model, 600)
     [whole] = scored(model, tokens)
     for cut in (1, 100, 129, 300, 599):
@@ -106,18 +129,18 @@ def test_the_ngram_cache_agrees_with_a_loop():
 
 
 def test_the_neural_cache_agrees_with_a_loop(monkeypatch):
-    monkeypatch.setattr(neural_cache, "CACHE_SIZE", 12)
-    random, cache = np.random.default_rng(0), neural_cache.NeuralCache(4, torch.device("cpu"))
+    monkeypatch.setattr(gradient_steps, "CACHE_SIZE", 12)
+    random, cache = np.random.default_rng(0), gradient_steps.NeuralCache(4, torch.device("cpu"))
     states, tokens = random.normal(size=(40, 4)).astype(np.float32), random.integers(3, size=40)
     chunks = zip(torch.tensor(states).split(10), torch.tensor(tokens).split(10), strict=True)
     columns = torch.cat([cache.score_and_store(*each) for each in chunks])
     states /= np.linalg.norm(states, axis=1, keepdims=True)
     for at in range(1, 40):
         earlier = range(max(0, at // 10 * 10 - 12), at)
-        for column, (sharpness, decay) in enumerate(neural_cache.EXPERTS):
+        for column, (sharpness, decay) in enumerate(gradient_steps.CACHE_EXPERTS):
             weights = [
                 math.exp(sharpness * states[at] @ states[i])
-                / (at - i + neural_cache.DISTANCE_OFFSET) ** decay
+                / (at - i + gradient_steps.DISTANCE_OFFSET) ** decay
                 for i in earlier
             ]
             prob = np.average(tokens[earlier] == tokens[at], weights=weights)
@@ -131,8 +154,7 @@ def test_the_neural_cache_helps_on_a_text_that_repeats(trained, monkeypatch):
         monkeypatch.setattr(gradient_steps, name, 0.0)
     monkeypatch.setattr(ngram_cache, "CONTEXT_LENGTHS", (1,))
     [with_it] = scored(model, tokens)
-    for module in (gradient_steps, neural):
-        monkeypatch.setattr(module, "STEP_TOKENS", len(tokens))
+    monkeypatch.setattr(gradient_steps, "STEP_TOKENS", len(tokens))
     assert with_it.mean() > scored(model, tokens)[0].mean() + 0.05
 
 
@@ -160,7 +182,9 @@ def test_gradient_steps_agree_with_a_loop(trained):
         optimizer.step()
         optimizer.zero_grad()
         state = tuple(each.detach() for each in state)
-    [(net_outputs, *_)] = model.score_adaptively([tokens], model.window, model.stride)
+    [(net_outputs, *_)] = gradient_steps.score_each(
+        model, [tokens], model.window, model.stride, None
+    )
     np.testing.assert_allclose(net_outputs[:, 0], expected, atol=1e-3)
     assert np.abs(net_outputs[:, 0] - scored(model, tokens)[0]).max() > 0.01
 

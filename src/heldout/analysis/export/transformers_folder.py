@@ -2,20 +2,28 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import tokenizers
 
-from heldout.analysis.export.fine_tuned import write_fine_tuned
-from heldout.analysis.export.model_card import model_card
-from heldout.data.hf_models import PRETRAINED_NET
+from heldout.analysis.formatting import number, protocol_details_text
+from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, import_transformers
+from heldout.data.named import CORPORA
+from heldout.data.tokenizers.pretrained import (
+    PretrainedTokenizer,
+    rules_sha256,
+    start_token_processor,
+)
 from heldout.models.neural import NeuralModel
 from heldout.nets.head import Head
 from heldout.nets.parts import PART_KEYS
-from heldout.runs.folder import Run
+from heldout.runs.base_model import copy_base_model_files
+from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import load_model
-from heldout.support.errors import require
+from heldout.support.errors import log, require
 
 _PACKAGE = Path(__file__).parents[2]
 _OWN_IMPORT = re.compile(r"^from heldout\.([\w.]+)\.(\w+) import", re.MULTILINE)
@@ -29,6 +37,33 @@ PartConfig = dict
 def build_part(key, config, build_stock, net_arguments, layer_index):
     return build_stock()
 '''
+_MODEL_CARD = """---
+library_name: transformers
+pipeline_tag: text-generation
+---
+
+# A language model from heldout
+
+{origin} on {data}. It has {parameters:,} parameters, and a {tokenizer} tokenizer.
+
+| split | tokens | loss (nats per token) | perplexity | bits per byte | SHA-256 of the text |
+|---|---:|---:|---:|---:|---|
+{rows}
+
+Protocol: every token is scored once, in float32, with window {window} and
+stride {stride}{conditions}. The model was chosen on the validation split.
+The first token is predicted after {start_token}.
+Compare this perplexity only with results on the same text and with the same tokenizer.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(FOLDER{trust})
+model = AutoModelForCausalLM.from_pretrained(FOLDER{trust})
+ids = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=50, do_sample=True)
+print(tokenizer.decode(ids[0], skip_special_tokens=True))
+```
+"""
 
 
 def write(run: Run, path: Path) -> None:
@@ -36,7 +71,7 @@ def write(run: Run, path: Path) -> None:
     description = run.model_description()
     net = description["class"]
     require(
-        net.startswith("heldout.nets."),
+        net.startswith("heldout."),
         f"{net} is a net from outside heldout. Only the transformer, the LSTM and fine-tuned "
         "models can be exported. To share this one, copy its run folder.",
     )
@@ -49,13 +84,13 @@ def write(run: Run, path: Path) -> None:
     model = load_model(run.folder, "cpu")
     assert isinstance(model, NeuralModel)
     if net == PRETRAINED_NET:
-        write_fine_tuned(run, model, path)
+        _write_fine_tuned(run, model, path)
     else:
         path.mkdir()
         _write_code(path)
         _write_tokenizer(model, path)
         _write_model(model, path)
-    (path / "README.md").write_text(model_card(run, model, net == PRETRAINED_NET), "utf-8")
+    (path / "README.md").write_text(_model_card(run, model, net == PRETRAINED_NET), "utf-8")
 
 
 def _write_code(folder: Path) -> None:
@@ -128,3 +163,101 @@ def _write_model(model: NeuralModel, folder: Path) -> None:
 
 def _write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _write_fine_tuned(run: Run, model: NeuralModel, folder: Path) -> None:
+    """Create `folder`, with the run's weights and its base model's tokenizer and settings."""
+    hf_model: Any = model.network.net.get_submodule("model")
+    hf_model.save_pretrained(folder)
+    base_files, base = folder / "base_model", run.config()["tokenizer"]["name"]
+    copy_base_model_files(str(run.folder.absolute()), base_files)
+    # By now the base model's name may stand for another model.
+    if _is_same_tokenizer(base_files / "tokenizer.json", model.tokenizer.backend):
+        shutil.copytree(base_files, folder, dirs_exist_ok=True)
+        if not run.base_model.exists():
+            log.info(
+                "%s has no copy of its base model's tokenizer and generation settings, so the "
+                "export has those that %s has now.",
+                *(run.folder, base),
+            )
+    else:
+        _write_tokenizer_from_config(model, hf_model.config.get_text_config(), folder)
+        log.warning(
+            "%s has no copy of its base model's tokenizer and generation settings, and %s is gone "
+            "or has changed. The export has the start, end and pad tokens that config.json names, "
+            "and no chat template or sampling settings.",
+            *(run.folder, base),
+        )
+    shutil.rmtree(base_files, ignore_errors=True)
+    assert isinstance(model.tokenizer, PretrainedTokenizer)
+    if (conventions := model.tokenizer.conventions).closes_documents:
+        _add_end_token(folder / "generation_config.json", conventions.end_ids[0])
+
+
+def _add_end_token(file: Path, end_id: int) -> None:
+    """Make `generate` stop at the token that closed each document in training, if it would not."""
+    settings = json.loads(file.read_text("utf-8"))
+    listed = settings.get("eos_token_id")
+    ids = listed if isinstance(listed, list) else [] if listed is None else [listed]
+    if end_id not in ids:
+        # With that flag, transformers may build these settings anew from config.json.
+        settings.pop("_from_model_config", None)
+        _write_json(file, settings | {"eos_token_id": [*ids, end_id]})
+
+
+def _is_same_tokenizer(file: Path, backend: tokenizers.Tokenizer) -> bool:
+    """Return whether the tokenizer in `file` cuts a text into the same ids as `backend`."""
+    if not file.exists():
+        return False
+    other = tokenizers.Tokenizer.from_file(str(file))
+    return other.get_vocab() == backend.get_vocab() and rules_sha256(other) == rules_sha256(backend)
+
+
+def _write_tokenizer_from_config(model: NeuralModel, config: Any, folder: Path) -> None:
+    backend, start_id = model.tokenizer.backend, model.tokenizer.start_id
+    backend.post_processor = start_token_processor(
+        backend, start_id if model.starts_every_window else None
+    )
+    end_id = getattr(config, "eos_token_id", None)
+    ids = {
+        "bos_token": start_id,
+        "eos_token": end_id[0] if isinstance(end_id, list) else end_id,
+        "pad_token": getattr(config, "pad_token_id", None),
+    }
+    # Naming a token of the ordinary vocabulary would change how texts are cut.
+    added = backend.get_added_tokens_decoder()
+    special = {role: added[token].content for role, token in ids.items() if token in added}
+    import_transformers().PreTrainedTokenizerFast(
+        tokenizer_object=backend, **special
+    ).save_pretrained(folder)
+
+
+def _model_card(run: Run, model: NeuralModel, is_fine_tuned: bool) -> str:
+    """Return an export's README.md: the results and their protocol, and none of the user's text."""
+    config, summary = run.config(), run.summary()
+    origin = f"This {model_label(config['model']['_target_']).replace('lstm', 'LSTM')} was trained"
+    start_token = "`tokenizer.bos_token_id`"
+    if is_fine_tuned:
+        start_id = model.tokenizer.start_id
+        start_token = f"`{model.tokenizer.backend.id_to_token(start_id)}` (id {start_id})"
+        base = str(config["tokenizer"]["name"]).removeprefix(PRETRAINED_PREFIX)
+        origin = f"This is {Path(base).name if Path(base).is_absolute() else base}, fine-tuned"
+    rows = [
+        f"| {split} | {result['tokens']:,} | {number(result['loss'], 4)} "
+        f"| {number(result['perplexity'])} | {number(result['bits_per_byte'], 4)} "
+        f"| {result['protocol']['text_sha256'][:16]} |"
+        for split, result in summary.items()
+    ]
+    protocol, data = summary["validation"]["protocol"], config["data"]["name"]
+    return _MODEL_CARD.format(
+        origin=origin,
+        data=data if data in CORPORA else "a custom text",
+        parameters=sum(each.numel() for each in model.network.parameters()),
+        tokenizer=protocol["tokenizer"],
+        rows="\n".join(rows),
+        window=protocol["window"],
+        stride=protocol["stride"],
+        conditions=protocol_details_text(protocol),
+        start_token=start_token,
+        trust="" if is_fine_tuned else ", trust_remote_code=True",
+    )

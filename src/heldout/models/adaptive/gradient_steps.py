@@ -1,27 +1,37 @@
-"""Dynamic evaluation (Krause et al., 2018): a net takes a gradient step on what it has scored."""
+"""Dynamic evaluation (Krause et al., 2018): a net takes a gradient step on what it has scored.
+
+The same pass fills the neural cache of Grave, Joulin and Usunier (2017), whose experts predict the
+tokens that followed earlier hidden states similar to the present one, and prefer the latest.
+"""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from heldout.models.adaptive import neural_cache
-from heldout.models.adaptive.context_mixing.token_tree import TokenTree
-from heldout.models.adaptive.outputs import STEP_TOKENS, MemberOutputs
-from heldout.models.devices import cuda_hidden
+from heldout.models.adaptive import STEP_TOKENS, MemberOutputs
+from heldout.models.adaptive.context_counts import TokenTree
+from heldout.models.devices import exact_float32, gradients_enabled
 from heldout.models.gate import ExpertOutputs, Floats
-from heldout.models.precision import exact_float32
+from heldout.models.neural import NeuralModel
 from heldout.nets.base import copy_module
 from heldout.nets.head import CONFIDENCE_FEATURES, Copying
 from heldout.nets.network import Network
-from heldout.scoring.model import Ids, LogProbs
-from heldout.scoring.scorer import require_no_nan, span_arrays
-from heldout.scoring.windows import Spans, plan_spans
+from heldout.scoring.model import Ids
+from heldout.scoring.scorer import Spans, plan_spans, require_no_nan, score_by_spans, span_arrays
 from heldout.support.terminal import ProgressMeter
 
+CACHE_SIZE = 2048  # in tokens
+# An earlier token's weight is exp(sharpness * cosine) / (distance + DISTANCE_OFFSET) ** decay.
+CACHE_EXPERTS = ((12.0, 1.0), (30.0, 0.6))  # each expert's sharpness and decay
+DISTANCE_OFFSET = 20
+# Each expert gives a probability and a gate feature, and the highest cosine is one more feature.
+CACHE_COLUMNS = 2 * len(CACHE_EXPERTS) + 1
+_ROWS_AT_ONCE = 128  # so that memory does not grow with the window
 _SMALL_VOCAB_SIZE = 512
 # This is measured. Most of it is torch._dynamo, which building a torch optimizer imports.
 _FIXED_BYTES = 120_000_000
@@ -29,33 +39,75 @@ _FIXED_BYTES = 120_000_000
 _LEARNING_RATE, _EMBEDDING_LEARNING_RATE = 0.005, 0.02
 
 
-def with_empty_cache(net_outputs: LogProbs) -> MemberOutputs:
-    """Return the net's outputs with an empty neural cache, as for a text too short for a step."""
-    columns = np.full((len(net_outputs), neural_cache.COLUMNS), np.nan, np.float32)
-    return MemberOutputs(net_outputs, _cache_outputs(columns))
+class NeuralCache:
+    """Stores the latest hidden states, each with the token that followed it."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._states = torch.zeros(0, width, device=device)
+        self._tokens = torch.zeros(0, dtype=torch.int64, device=device)
+
+    @torch.no_grad()
+    def score_and_store(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Return [n, CACHE_COLUMNS]: the experts' probabilities of the targets, then gate features.
+
+        A row uses only the rows before it, so a text's first row is NaN.
+        """
+        slices = zip(hidden.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True)
+        return torch.cat([self._score_and_store(*each) for each in slices])
+
+    def _score_and_store(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        queries = F.normalize(hidden, dim=1)
+        self._states = torch.cat([self._states[-CACHE_SIZE:], queries])
+        self._tokens = torch.cat([self._tokens[-CACHE_SIZE:], targets])
+        positions = torch.arange(len(self._tokens), device=queries.device, dtype=queries.dtype)
+        distances = positions[-len(queries) :, None] - positions  # [n, cached + n]
+        cosines = (queries @ self._states.T).masked_fill_(distances <= 0, -torch.inf)
+        log_distances = distances.clamp_(min=0).add_(DISTANCE_OFFSET).log_()
+        is_target = targets[:, None] == self._tokens
+        probs, features = [], [5 * (cosines.amax(1).clamp(min=0) - 0.7)]  # scaled to about 1
+        for sharpness, decay in CACHE_EXPERTS:
+            weights = (sharpness * cosines).sub_(log_distances, alpha=decay).softmax(1)
+            probs.append((weights * is_target).sum(1))
+            features.append(weights.amax(1))
+        return torch.stack([*probs, *features], 1)
 
 
-def score_with_gradient_steps(
-    saved: Network, tokens: Ids, start_id: int, window: int, stride: int, tree: TokenTree | None
-) -> tuple[MemberOutputs, Network]:
-    """Score `tokens` with a copy of the network that trains on each chunk after scoring it.
+def score_each(
+    model: NeuralModel, sequences: Sequence[Ids], window: int, stride: int, tree: TokenTree | None
+) -> list[MemberOutputs]:
+    """Score each sequence by dynamic evaluation, starting from the saved weights."""
+    # Sequences that end before the first gradient step share batches, and get an empty cache.
+    limit = min(window, STEP_TOKENS)
+    short = [each for each in sequences if len(each) <= limit]
+    static = iter(score_by_spans(model, short, window, stride, with_features=True) if short else [])
+    return [
+        MemberOutputs(next(static), _cache_outputs(_no_values(len(each), CACHE_COLUMNS)))
+        if len(each) <= limit
+        else learn_from(model, each, window, stride, tree)[0]
+        for each in sequences
+    ]
+
+
+def learn_from(
+    model: NeuralModel, tokens: Ids, window: int, stride: int, tree: TokenTree | None
+) -> tuple[MemberOutputs, NeuralModel]:
+    """Score `tokens` with a copy of the model that trains on each chunk after scoring it.
 
     Return that copy too. With a `tree`, the outputs include the log-odds of its decisions.
     """
+    start_id = model.tokenizer.start_id
     spans, done = plan_spans([len(tokens)], window, stride), 0
     # Keeping a small array from every step instead would fragment the heap, by 1 kB per token.
-    net_outputs = np.full((len(tokens), 1 + CONFIDENCE_FEATURES), np.nan, np.float32)
-    cache_columns = np.full((len(tokens), neural_cache.COLUMNS), np.nan, np.float32)
+    net_outputs = _no_values(len(tokens), 1 + CONFIDENCE_FEATURES)
+    cache_columns = _no_values(len(tokens), CACHE_COLUMNS)
     decision_logits = array("f")
-    cache = neural_cache.NeuralCache(saved.net.width, saved.head.bias.device)
+    cache = NeuralCache(model.network.net.width, model.device)
     with (
-        exact_float32(saved.head.bias.device),
-        cuda_hidden(saved.head.bias.is_cpu),  # or Adam would start CUDA, even on an old driver
-        torch.inference_mode(False),
-        torch.enable_grad(),
+        exact_float32(model.device),
+        gradients_enabled(model.device),
         closing(ProgressMeter("Adapting", len(tokens))) as meter,
     ):
-        network = copy_module(saved).eval().requires_grad_()
+        network = copy_module(model.network).eval().requires_grad_()
         for module in network.modules():
             if isinstance(module, torch.nn.RNNBase):  # cuDNN has no backward pass in eval mode
                 module.train().dropout = 0.0
@@ -78,13 +130,15 @@ def score_with_gradient_steps(
             optimizer.zero_grad()
             meter.advance(len(targets))
     outputs = require_no_nan(net_outputs), _cache_outputs(cache_columns)
-    return MemberOutputs(*outputs, np.array(decision_logits)), network
+    return MemberOutputs(*outputs, np.array(decision_logits)), NeuralModel(network, model.tokenizer)
 
 
-def bytes_needed(network: Network, window: int, stride: int) -> int:
-    """Estimate the peak memory of `score_with_gradient_steps`, beyond that of its results."""
-    net = network.net
-    tokens = STEP_TOKENS if net.recurrent else window * max(1, STEP_TOKENS // stride)
+def bytes_needed(model: NeuralModel, length: int, window: int, stride: int) -> int:
+    """Estimate the peak host memory of `learn_from` on a text, beyond that of its results."""
+    if model.device.type != "cpu" or length <= min(window, STEP_TOKENS):
+        return 0
+    network, net = model.network, model.network.net
+    tokens = STEP_TOKENS if net.recurrent else min(window, length) * max(1, STEP_TOKENS // stride)
     layer_outputs = sum(m.out_features for m in net.modules() if isinstance(m, torch.nn.Linear))
     activations = 3 * tokens * (layer_outputs + max(network.head.sizes))
     # The copy of the weights, their gradients and Adam's two moments.
@@ -92,9 +146,13 @@ def bytes_needed(network: Network, window: int, stride: int) -> int:
     return 4 * (weights + activations) + _FIXED_BYTES
 
 
+def _no_values(rows: int, columns: int) -> Floats:
+    return np.full((rows, columns), np.nan, np.float32)
+
+
 def _cache_outputs(columns: Floats) -> ExpertOutputs:
-    columns[:STEP_TOKENS] = np.nan  # the first chunk has no cache, as in `with_empty_cache`
-    return ExpertOutputs.from_cache_probs(*np.hsplit(columns, [len(neural_cache.EXPERTS)]))
+    columns[:STEP_TOKENS] = np.nan  # the first chunk has no cache, however long the text is
+    return ExpertOutputs.from_cache_probs(*np.hsplit(columns, [len(CACHE_EXPERTS)]))
 
 
 def _optimizer(network: Network) -> torch.optim.Optimizer:

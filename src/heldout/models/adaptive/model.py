@@ -1,20 +1,19 @@
-"""Dynamic evaluation (`--adapt`) of any model. It changes no saved weights."""
+"""Dynamic evaluation (`--adapt`) of any model, in scoring and in generation."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
-from heldout.models.adaptive import ngram_cache
-from heldout.models.adaptive.context_mixing.token_tree import TokenTree
-from heldout.models.adaptive.outputs import STEP_TOKENS, MemberOutputs
-from heldout.models.adaptive.prompt import AdaptedPredictor, LearnedFromPrompt
-from heldout.models.gate import ExpertOutputs, fit_gate, mix_online
+from heldout.models.adaptive import STEP_TOKENS, MemberOutputs, ngram_cache
+from heldout.models.gate import ExpertOutputs, Floats, Gate, fit_gate, logsumexp, mix_online
 from heldout.models.mixture import (
     MixtureModel,
     expert_outputs_of,
     hash_index_bytes,
+    next_expert_outputs,
     output_columns,
     require_normalised,
 )
@@ -25,32 +24,14 @@ from heldout.support.errors import log
 from heldout.support.machine import require_memory
 
 if TYPE_CHECKING:  # these need torch, which an n-gram model does not
-    from heldout.models.adaptive.context_mixing.context_model import ContextModel
-    from heldout.models.adaptive.context_mixing.mixer import ContextMixer
+    from heldout.models.adaptive.context_mixer import ContextMixer, ContextModel
+    from heldout.models.neural import NeuralModel
 
 # These are measured peaks for each token: of the n-gram cache, of each neural cache, and of each
 # log-probability or gate feature from the models.
 _NGRAM_CACHE_BYTES, _NEURAL_CACHE_BYTES, _BYTES_PER_OUTPUT = 1200, 80, 12
 # Context mixing holds the features of one block of text, and each net's log-odds for every token.
 _CONTEXT_MIXING_BYTES, _DECISION_BYTES = 250_000_000, 60
-
-
-@runtime_checkable
-class TakesGradientSteps(Protocol):
-    """A model whose weights can be trained during scoring."""
-
-    @property
-    def has_neural_cache(self) -> bool: ...
-
-    def score_adaptively(
-        self, sequences: Sequence[Ids], window: int, stride: int, tree: TokenTree | None
-    ) -> Sequence[MemberOutputs]: ...
-
-    def learn_from(
-        self, tokens: Ids, window: int, stride: int, tree: TokenTree | None
-    ) -> tuple[MemberOutputs, SpanModel]: ...
-
-    def bytes_to_adapt(self, tokens: int, window: int, stride: int) -> int: ...
 
 
 class AdaptiveModel:
@@ -73,7 +54,7 @@ class AdaptiveModel:
         else:
             require_normalised(model, "This model")
             self._models = [model]
-        self._nets = [each for each in self._models if isinstance(each, TakesGradientSteps)]
+        self._nets = [each for each in self._models if _is_net(each)]
         self.tokenizer, self.precision = model.tokenizer, model.precision
         self.window, self.stride, self.max_window = model.window, model.stride, model.max_window
         self.starts_every_window = model.starts_every_window
@@ -91,12 +72,15 @@ class AdaptiveModel:
             state, tokens = AdaptedPredictor(self._learned), []
         return state.feed(tokens), state
 
-    def _learn_from_prompt(self, prompt: list[int]) -> LearnedFromPrompt:
+    def _learn_from_prompt(self, prompt: list[int]) -> "LearnedFromPrompt":
         """Adapt as in scoring, but with no neural cache, and with a gate fitted to all tokens."""
         tokens, models, outputs = np.array(prompt[1:]), [], []
+        adapted: SpanModel
         for model in self._models:
-            if isinstance(model, TakesGradientSteps):
-                own, adapted = model.learn_from(tokens, model.window, model.stride, self._tree)
+            if _is_net(model):
+                from heldout.models.adaptive.gradient_steps import learn_from
+
+                own, adapted = learn_from(model, tokens, model.window, model.stride, self._tree)
             else:
                 [own], adapted = self._score(model, [tokens], model.window, model.stride), model
             models.append(adapted)
@@ -105,7 +89,6 @@ class AdaptiveModel:
         return LearnedFromPrompt(
             prompt,
             models,
-            is_net=[isinstance(model, TakesGradientSteps) for model in models],
             mixture_gate=self._mixture.gates.whole if self._mixture else None,
             context_mixer=context_mixer,
             gate=fit_gate(experts),
@@ -114,7 +97,8 @@ class AdaptiveModel:
 
     def protocol_fields(self, tokens: Ids) -> dict[str, Any]:
         # Saved scores are compared by these words. "Like states" stands for the neural cache.
-        cache = ", like states" if any(net.has_neural_cache for net in self._nets) else ""
+        has_cache = any(not each.network.net.gives_logits for each in self._nets)
+        cache = ", like states" if has_cache else ""
         counts = "context mixing, counts" if self.context_model else "counts"
         own = {"adapt": f"{counts}{cache} and gradient steps" if self._nets else counts}
         return own | (self._mixture.protocol_fields(tokens) if self._mixture else {})
@@ -143,15 +127,16 @@ class AdaptiveModel:
         outputs = _BYTES_PER_OUTPUT * output_columns(self._models)
         outputs += (_NEURAL_CACHE_BYTES + _DECISION_BYTES * bool(self._tree)) * len(self._nets)
         # One net takes gradient steps at a time, and one sequence at a time has an n-gram cache.
-        gradient_steps = [
-            model.bytes_to_adapt(max(lengths), *own)
-            for model, own in zip(self._models, windows, strict=True)
-            if isinstance(model, TakesGradientSteps)
-        ]
+        learning = _CONTEXT_MIXING_BYTES * bool(self._tree)
+        for model, own in zip(self._models, windows, strict=True):
+            if _is_net(model):
+                from heldout.models.adaptive.gradient_steps import bytes_needed
+
+                learning = max(learning, bytes_needed(model, max(lengths), *own))
         return (
             sum(lengths) * outputs
             + max(lengths) * _NGRAM_CACHE_BYTES
-            + max([*gradient_steps, _CONTEXT_MIXING_BYTES * bool(self._tree)])
+            + learning
             + hash_index_bytes(self._models, sum(lengths))
         )
 
@@ -163,8 +148,10 @@ class AdaptiveModel:
         stride: int,
         batch_size: int | None = None,
     ) -> Sequence[MemberOutputs]:
-        if isinstance(model, TakesGradientSteps):
-            return model.score_adaptively(sequences, window, stride, self._tree)
+        if _is_net(model):
+            from heldout.models.adaptive.gradient_steps import score_each
+
+            return score_each(model, sequences, window, stride, self._tree)
         static = score_by_spans(model, sequences, window, stride, batch_size, with_features=True)
         return [MemberOutputs(each) for each in static]
 
@@ -179,7 +166,7 @@ class AdaptiveModel:
         parts.append(ngram_cache.expert_outputs(tokens))
         context_mixer = None
         if self.context_model:
-            from heldout.models.adaptive.context_mixing.mixer import ContextMixer, left_out
+            from heldout.models.adaptive.context_mixer import ContextMixer, left_out
 
             if len(tokens) > STEP_TOKENS:
                 nets = [e.decision_logits for e in outputs if e.decision_logits is not None]
@@ -188,6 +175,59 @@ class AdaptiveModel:
             else:
                 parts.append(left_out(len(tokens)))
         return _with_previous_probs(ExpertOutputs.concatenate(parts)), context_mixer
+
+
+@dataclass(frozen=True)
+class LearnedFromPrompt:
+    """What a prompt has trained. None of these weights change while text is generated."""
+
+    prompt: Sequence[int]  # it begins with the start token
+    models: Sequence[SpanModel]
+    mixture_gate: Gate | None
+    context_mixer: "ContextMixer | None"
+    gate: Gate
+    last_probs: Floats  # [experts], of the prompt's last token
+
+
+class AdaptedPredictor:
+    """Holds a text that begins with the prompt, and the distribution of its next token."""
+
+    def __init__(self, learned: LearnedFromPrompt) -> None:
+        self._learned = learned
+        self._predictors = [IncrementalPredictor(model) for model in learned.models]
+        self._predict(learned.prompt, learned.last_probs)
+
+    def feed(self, tokens: Sequence[int]) -> LogProbs:
+        """Append tokens to the text, and return the log-probabilities of the next token."""
+        for token in tokens:
+            self._predict([token], np.exp(self._experts.log_probs[token]))
+        log_weights = self._learned.gate.log_weights(self._experts[:1])
+        return logsumexp(log_weights + self._experts.log_probs)
+
+    def _predict(self, tokens: Sequence[int], last_probs: Floats) -> None:
+        """Find every expert's distribution after `tokens`, in the order that the gate knows."""
+        learned = self._learned
+        members = next_expert_outputs(learned.models, self._predictors, tokens)
+        if learned.mixture_gate:
+            members = replace(members, prior_logits=learned.mixture_gate.log_weights(members[:1]))
+        text = np.array(self._predictors[0].tokens[1:])
+        parts = [members, ngram_cache.next_outputs(text, len(members.log_probs))]
+        if learned.context_mixer:
+            nets = members.log_probs.T[np.array([_is_net(each) for each in learned.models])]
+            parts.append(learned.context_mixer.next_outputs(text, nets))
+        experts = ExpertOutputs.concatenate(parts)
+        self._experts = replace(experts, features=np.c_[experts.features, last_probs[None]])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "AdaptedPredictor":
+        """Copy the text and the models' states, and share what was learned."""
+        other = copy.copy(self)
+        other._predictors = copy.deepcopy(self._predictors, memo)
+        return other
+
+
+def _is_net(model: SpanModel) -> TypeGuard["NeuralModel"]:
+    """Tell whether a model takes gradient steps, without importing torch."""
+    return hasattr(model, "network")
 
 
 def _with_previous_probs(outputs: ExpertOutputs) -> ExpertOutputs:

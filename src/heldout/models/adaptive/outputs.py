@@ -1,17 +1,4 @@
-"""What one model gives to dynamic evaluation for a text. It needs only NumPy."""
-
-from typing import NamedTuple
-
-from heldout.models.gate import ExpertOutputs, Floats
-from heldout.scoring.model import LogProbs
-
-# A net scores this many tokens between gradient steps. The neural cache and context mixing begin
-# after the first of them, so that shorter texts need neither, and can share batches.
-STEP_TOKENS = 128
-
-
-class MemberOutputs(NamedTuple):
-    own: LogProbs  # [tokens, 1 + features]: log-probabilities and gate features
-    # Only a net has these two. The second holds its log-odds for each decision of context mixing.
-    neural_cache: ExpertOutputs | None = None
-    decision_logits: Floats | None = None
+# MOVED
+# ruff: noqa
+from heldout.models.adaptive import STEP_TOKENS as STEP_TOKENS
+from heldout.models.adaptive import MemberOutputs as MemberOutputs

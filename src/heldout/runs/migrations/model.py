@@ -3,6 +3,7 @@
 A stored model relied on the constructors' defaults of its time for whatever it does not name.
 """
 
+import json
 import re
 from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
@@ -84,3 +85,14 @@ def rename_weights(weights: MutableMapping[str, Any], wanted: Collection[str]) -
         renamed = _LAYER.sub(lambda layer: _RENAMED_LAYERS.get(layer[0], layer[0]), name)
         if renamed in wanted and renamed not in weights:
             weights[renamed] = weights.pop(name)
+
+
+def stored_end_ids(section: Mapping[str, Any], special_ids: Collection[int]) -> tuple[int, ...]:
+    """Return a fine-tuned run's end tokens from its `model` section, where its tokenizer has none.
+
+    The first fine-tuned runs kept them only in the base model's config.json.
+    """
+    config = json.loads(section.get("config", "{}"))
+    values = (each.get("eos_token_id") for each in (config, config.get("text_config") or {}))
+    ids = (each for value in values for each in (value if isinstance(value, list) else [value]))
+    return tuple(each for each in ids if each in special_ids)
