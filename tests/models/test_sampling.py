@@ -10,11 +10,11 @@ from support import chunked, prose, tokenizer_for
 import heldout
 from heldout.models.sampling import (
     Sampler,
-    SamplingSettings,
     decode_stream,
     sample_index,
     until_stop,
 )
+from heldout.options import SamplingSettings
 from heldout.runs.loading import load_model
 
 KINDS = ["transformer", "lstm", "ngram"]
@@ -80,7 +80,7 @@ def test_chat_answers_each_line(cli, trained, monkeypatch):
 
 
 def test_impossible_settings_are_refused(cli, trained):
-    assert cli("generate", trained["ngram"], "--top-p", 0).refused("top_p")
+    assert cli("generate", trained["ngram"], "--top-p", 0).refused("--top-p")
     with pytest.raises(heldout.HeldoutError, match="temperature"):
         heldout.load(trained["ngram"]).generate(temperature=-1)
 

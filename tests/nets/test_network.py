@@ -104,7 +104,7 @@ class Own(Net):
 
 def test_the_defaults_are_those_of_the_commands_net():
     network = Network(Transformer, 256)
-    # The README's demo prints this number of parameters.
+    # `heldout train` prints this number of parameters.
     assert sum(each.numel() for each in network.parameters()) == 2_602_722
     assert network.net.context == 256
     assert Network(LSTM, 3000).head.sizes == [512, 488, 1000, 1000]

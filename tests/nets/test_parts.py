@@ -144,7 +144,8 @@ def test_the_rotary_embedding_turns_each_pair_of_channels_by_its_angle():
         ("swiglu.SwiGLU", r"model\.mlp"),
         ({"_target_": "SwiGLU"}, r"MODULE\.CLASS"),
         ({"_target_": "nowhere.SwiGLU"}, "current directory"),
-        ({"_target_": "os.getcwd"}, r"torch\.nn\.Module"),
+        ({"_target_": "os.getcwd"}, "subclass of Module"),
+        (Wide(12), "an instance of Wide"),
     ],
 )
 def test_mistakes_are_named(config, message):

@@ -47,7 +47,7 @@ def require_trust(path: str, arguments: Mapping[str, Any], trust_code: bool) -> 
         )
 
 
-def import_net(path: str, trust_code: bool) -> type[Net]:
+def import_net(path: str, trust_code: bool) -> type[Net]:  # TEMPORARY: use `net_class`
     """Import a net by its dotted path. One from outside heldout needs `trust_code`."""
     require_trust(path, {}, trust_code)
     return net_class(path)

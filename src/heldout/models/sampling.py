@@ -3,12 +3,12 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from heldout.options import SamplingSettings
 from heldout.scoring.model import CompositeModel, LanguageModel, LogProbs, TokenizerLike
 from heldout.scoring.token_text import (
     REPLACEMENT_CHARACTER,
@@ -16,37 +16,9 @@ from heldout.scoring.token_text import (
     mid_text_context,
     vocabulary_texts,
 )
-from heldout.support.errors import log, require, require_not_negative, require_positive
+from heldout.support.errors import log
 
 _MAX_CUT_CHARACTERS = 32
-
-
-@dataclass(frozen=True)
-class SamplingSettings:
-    """The settings of generation. Each has the name of its keyword in the Python API."""
-
-    tokens: int = 200
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    seed: int | None = None
-    stop: str | Sequence[str] = ()
-    token_healing: bool = True
-    ignore_eos: bool = False
-
-    @property
-    def stop_texts(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else list(self.stop)
-
-    def __post_init__(self) -> None:
-        require(
-            all(self.stop_texts),
-            "An empty stop text would end every sample before it began. Leave it out.",
-        )
-        require_not_negative("", tokens=self.tokens, temperature=self.temperature)
-        require_not_negative("", seed=self.seed or 0)
-        require_positive("", top_k=self.top_k)
-        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
 
 
 class Cut(NamedTuple):
@@ -124,9 +96,9 @@ class Sampler:
                 # This token replaces the prompt's last, so it does not count as a new one.
                 ids = chain([token], samples)
                 pieces = decode_stream(tokenizer, mid_text_context(tokenizer), ids)
-                return until_stop(settings.stop_texts, _skip(len(cut.removed_text), pieces))
+                return until_stop(settings.stop, _skip(len(cut.removed_text), pieces))
         self.append(prompt)
-        return until_stop(settings.stop_texts, decode_stream(tokenizer, self.history[-1:], samples))
+        return until_stop(settings.stop, decode_stream(tokenizer, self.history[-1:], samples))
 
     def next_log_probs(self) -> LogProbs:
         """Return the log-probabilities of the token that follows the text so far."""

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from heldout.support.errors import HeldoutError, require
-from heldout.support.importing import describe_error, import_class
+from heldout.support.importing import class_of, describe_error
 from heldout.support.schema import checked, parameters_of
 
 PART_KEYS = ("attention", "mlp")
@@ -60,21 +60,15 @@ def build_part(
 
 
 def part_class(key: str, config: PartConfig) -> type[nn.Module]:
-    found: Any = config
     if isinstance(config, Mapping):
-        target = config.get("_target_")
-        if not isinstance(target, str):
-            raise HeldoutError(
-                f"model.{key} needs a class: add +model.{key}._target_=MODULE.CLASS."
-            )
-        found = import_class(target, f"model.{key}._target_={target}")
-    if not (isinstance(found, type) and issubclass(found, nn.Module)):
-        given = f"an instance of {type(found).__name__}" if isinstance(found, nn.Module) else None
-        raise HeldoutError(
-            f"model.{key}._target_ must name a subclass of torch.nn.Module, as in "
-            f"+model.{key}._target_=MODULE.CLASS, and not {given or repr(found)}."
-        )
-    return found
+        return class_of(config, f"model.{key}", nn.Module)
+    given = f"an instance of {type(config).__name__}" if isinstance(config, nn.Module) else config
+    require(
+        isinstance(config, type) and issubclass(config, nn.Module),
+        f"model.{key} must be a subclass of torch.nn.Module, which each block builds for itself, "
+        f"and not {given}. Name it as in +model.{key}._target_=MODULE.CLASS.",
+    )
+    return config
 
 
 def _constructor(
@@ -101,11 +95,3 @@ def _takes_any_keyword(part: type) -> bool:
         vars(each)["__init__"] for each in part.__mro__[:-1] if "__init__" in vars(each)
     )
     return all(inspect.getfullargspec(each).varkw for each in constructors)
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY: until heldout/__init__.py names their new module
-    if name not in ("Attention", "MLP"):
-        raise AttributeError(name)
-    from heldout.nets import transformer
-
-    return getattr(transformer, name)

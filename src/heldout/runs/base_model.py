@@ -8,7 +8,7 @@ from heldout.data import hub
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, HfModel, import_transformers
 from heldout.runs.folder import Run
 from heldout.support.errors import HeldoutError
-from heldout.support.staging import staged
+from heldout.support.files import staged
 
 
 def save_base_model_files(run: Run, init_from: str) -> None:

@@ -58,10 +58,6 @@ def load_model(
     `start_token` says which windows begin with it: auto, every or first. `special_tokens` reads a
     pretrained tokenizer's markers as its special tokens, as a run that was trained so always does.
     """
-    require(
-        start_token in ("auto", "every", "first"),
-        f"start_token must be auto, every or first, not {start_token!r}.",
-    )
     model: LanguageModel
     if run := run_of(name):
         require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")

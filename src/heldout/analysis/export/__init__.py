@@ -6,7 +6,7 @@ from pathlib import Path
 from heldout.analysis.export import arpa
 from heldout.runs.folder import Run
 from heldout.support.errors import require
-from heldout.support.staging import staged
+from heldout.support.files import staged
 
 _MODEL_KIND_OF_FORMAT = {"arpa": "ngram", "transformers": "neural"}
 _WRONG_FORMAT = {

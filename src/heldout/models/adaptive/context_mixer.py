@@ -8,7 +8,7 @@ a `ContextMixer` goes on from them as it reads a new text.
 import copy
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -229,7 +229,7 @@ class ContextMixer:
             {"params": self._count_net.parameters(), "lr": _COUNT_NET_LEARNING_RATE},
             {"params": self._mixer.parameters(), "lr": _MIXER_LEARNING_RATE},
         ]
-        with learning_on_cpu(), closing(ProgressMeter("Mixing contexts", len(tokens))) as meter:
+        with learning_on_cpu(), ProgressMeter("Mixing contexts", len(tokens)) as meter:
             optimizer = torch.optim.Adam(groups, betas=(0.0, 0.999), fused=True)  # RMSprop
             for start in range(0, len(tokens), BLOCK_TOKENS):
                 decisions = saved.tree.decisions(tokens[start : start + BLOCK_TOKENS])

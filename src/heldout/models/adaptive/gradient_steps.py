@@ -6,7 +6,6 @@ tokens that followed earlier hidden states similar to the present one, and prefe
 
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 
 import numpy as np
 import torch
@@ -105,7 +104,7 @@ def learn_from(
     with (
         exact_float32(model.device),
         gradients_enabled(model.device),
-        closing(ProgressMeter("Adapting", len(tokens))) as meter,
+        ProgressMeter("Adapting", len(tokens)) as meter,
     ):
         network = copy_module(model.network).eval().requires_grad_()
         for module in network.modules():
