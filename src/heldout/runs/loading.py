@@ -12,7 +12,7 @@ from heldout.data.tokenizers.pretrained import PretrainedTokenizer, single_token
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
 from heldout.runs.folder import Run
-from heldout.runs.migrations.model import stored_end_ids, upgrade_description
+from heldout.runs.migrations.model import stored_end_ids
 from heldout.scoring.model import LanguageModel, SpanModel
 from heldout.support.errors import log, require
 
@@ -129,7 +129,6 @@ def _load_run(run: Run, tokenizer: Tokenizer, device: str, trust_code: bool) -> 
         return NeuralModel.load(description, weights, tokenizer, device, trust_code)
 
     def load(description: Mapping[str, Any], weights: bytes) -> LanguageModel:
-        description = upgrade_description(description)
         if description["kind"] == "mixture":
             return MixtureModel.load(description, weights, load_member)
         return load_member(description, weights)
