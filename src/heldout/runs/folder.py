@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from pydantic_core import to_jsonable_python
 from safetensors import SafetensorError
 
+from heldout.runs.migrations.config import upgrade_config
 from heldout.runs.migrations.model import upgrade_description
 from heldout.runs.migrations.record import upgrade_record
 from heldout.runs.record import FORMAT_VERSION, RunRecord
@@ -24,10 +25,11 @@ from heldout.support.errors import HeldoutError, require
 T = TypeVar("T")
 
 SCORES_SO_FAR = "best-so-far"  # the name of the scores that a job keeps until it has finished
-_META, _LOCK, _SKETCHES = "meta.json", ".lock", "training_texts.safetensors"
-_CONTEXT_MODEL = "context_model.safetensors"
+_META, _CONFIG, _LOCK = "meta.json", "config.yaml", ".lock"
+_SKETCHES, _CONTEXT_MODEL = "training_texts.safetensors", "context_model.safetensors"
+_HAS_PLANS = (Path(__file__).parents[1] / "training" / "fit.py").exists()  # TEMPORARY
 _FILES = (
-    *("config.yaml", "model.json", "model.safetensors", "tokenizer.json", "metrics.jsonl"),
+    *(_CONFIG, "model.json", "model.safetensors", "tokenizer.json", "metrics.jsonl"),
     *("summary.json", "samples.txt", "loss_curve.jsonl", "scores", _SKETCHES, _CONTEXT_MODEL),
 )
 
@@ -164,13 +166,16 @@ class Run:
         return self._read(_META, lambda content: RunRecord(**self._upgraded_meta(content)))
 
     def _upgraded_meta(self, content: bytes) -> dict[str, Any]:
-        meta = json.loads(content)
+        meta: dict[str, Any] = json.loads(content)
         require(
             meta["format_version"] <= FORMAT_VERSION,
             f"{self.folder} has format version {meta['format_version']}, and this heldout "
             f"reads up to {FORMAT_VERSION}. Upgrade heldout.",
         )
-        return upgrade_record(meta)
+        if meta["format_version"] == FORMAT_VERSION:
+            return meta
+        has_config = self.has_config and _HAS_PLANS
+        return upgrade_record(meta, self._read(_CONFIG, _parse_yaml) if has_config else {})
 
     def write_record(self, record: RunRecord) -> None:
         self._write_json(_META, record.model_dump())
@@ -190,19 +195,20 @@ class Run:
         self._write_json(_META, before | to_jsonable_python(fields))
 
     def config(self) -> dict[str, Any]:
-        def parse(content: bytes) -> dict[str, Any]:
-            config = dict(yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-            return config | {"model": dict(config["model"])}
-
-        return self._read("config.yaml", parse)
+        if not _HAS_PLANS:
+            return self._read(_CONFIG, _parse_yaml)
+        return self._read(_CONFIG, lambda content: upgrade_config(_parse_yaml(content)))
 
     @property
     def has_config(self) -> bool:
-        return (self.folder / "config.yaml").exists()
+        return (self.folder / _CONFIG).exists()
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        content = yaml.safe_dump(schema.plain(config), sort_keys=False, allow_unicode=True)
-        files.write(self.folder / "config.yaml", content)
+        if self.has_config and self.exists:  # upgrading the record may need the file that goes
+            self.write_record(self.record)
+        values = ({"format_version": FORMAT_VERSION} if _HAS_PLANS else {}) | schema.plain(config)
+        content = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        files.write(self.folder / _CONFIG, content)
 
     def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:
         """Call `load` with the model's description and its weights."""
@@ -331,6 +337,11 @@ class Run:
                 "that made it."
             )
         raise HeldoutError(f"{path} {problem}. {fix}")
+
+
+def _parse_yaml(content: bytes) -> dict[str, Any]:
+    config = dict(yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    return config | {"model": dict(config["model"])}
 
 
 def model_label(target: str) -> str:

@@ -8,7 +8,7 @@ from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.code_hashes import hash_modules
 from heldout.runs.folder import Run
 from heldout.runs.migrations.record import recover_net_weights, upgrade_fingerprint
-from heldout.runs.record import Training, hash_of_code
+from heldout.runs.record import RunRecord, Training, hash_of_code
 from heldout.support.files import sha256
 from heldout.support.schema import flatten
 
@@ -47,14 +47,20 @@ def compared_settings(run: Run) -> dict[str, Any]:
     """
     record = run.record
     settings = substantive_settings(run.config()) | _training_facts(record.training)
-    if record.member_plans:
-        nets = merged([substantive_settings(each.config) for each in record.member_plans])
-        settings |= {key: each for key, each in nets.items() if key not in _OF_THE_WHOLE_MIXTURE}
-        # The values say all that the hashes in the members' labels do.
-        if labels := record.training.members:
-            settings["members"] = "+".join(each.partition("#")[0] for each in labels.split("+"))
-        if record.continuation and record.continuation.parent_sha256:
-            settings["start"] = record.continuation.parent_sha256[:12]
+    return settings | _members_settings(run, record) if record.member_plans else settings
+
+
+def _members_settings(run: Run, record: RunRecord) -> dict[str, Any]:
+    nets = merged([substantive_settings(each.config) for each in record.member_plans])
+    settings = {key: each for key, each in nets.items() if key not in _OF_THE_WHOLE_MIXTURE}
+    if record.continuation and record.continuation.parent_sha256:
+        settings["start"] = record.continuation.parent_sha256[:12]
+    if labels := record.training.members:  # the settings say all that the labels' hashes do
+        settings["members"] = "+".join(each.partition("#")[0] for each in labels.split("+"))
+    if record.status == "finished" and record.kind == "training":
+        models = (each["model"] for each in run.model_description()["members"])
+        ngram = next((each["arguments"] for each in models if each["kind"] == "ngram"), {})
+        settings |= {f"model.{key}": ngram.get(key) for key in ("order", "max_tokens")}
     return settings
 
 

@@ -33,7 +33,6 @@ def begin(run: Run, corpus: Corpus, config: Mapping[str, Any]) -> None:
     record = _started(run.record if run.exists else RunRecord(status="running", kind="training"))
     record.data, record.tables = corpus.label, corpus.tables
     record.splits = {name: split.sha256 for name, split in corpus.splits.items()}
-    # The record goes first, because upgrading it may need what the old config.yaml holds.
     run.write_record(record)
     run.write_tokenizer(corpus.tokenizer.to_json())
     run.write_config(config)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from heldout.runs.migrations.config import plan_outputs, upgrade_settings
 from heldout.runs.record import hash_of_code
 from heldout.support.errors import HeldoutError
 from heldout.support.files import sha256
@@ -29,8 +30,8 @@ _TRAINING_VERSION_1 = """
 """
 
 
-def upgrade_record(meta: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fields of a `RunRecord`, from the meta.json of any version."""
+def upgrade_record(meta: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of a `RunRecord`, from a run's meta.json and config.yaml as stored."""
     if meta["format_version"] >= 3:
         return dict(meta)
     training = dict(meta.get("training", {}))
@@ -46,13 +47,16 @@ def upgrade_record(meta: Mapping[str, Any]) -> dict[str, Any]:
         "training": training,
         "chosen": meta.get("chosen", training.get("chosen", {})),
         "reader": meta.get("reader") or 1,
+        **plan_outputs(config, meta),
     }
 
 
 def upgrade_fingerprint(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint's training fingerprint as it would be written now."""
+    """Upgrade the training fingerprint of a checkpoint that is known to be of version 1 or 2."""
     hashes = {key[5:]: each for key, each in saved.items() if key.startswith("code.")}
-    fingerprint = {"lr_scale": 1.0, **saved}
+    from heldout.runs.folder import _HAS_PLANS  # TEMPORARY
+
+    fingerprint = upgrade_settings(saved) if _HAS_PLANS else {"lr_scale": 1.0, **saved}
     if code_files := _with_training_version(hashes):
         fingerprint = {k: v for k, v in fingerprint.items() if not k.startswith("code.")}
         fingerprint |= {f"code.{name}": each for name, each in code_files.items()}
