@@ -2,29 +2,36 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from heldout.analysis.comparison.options import CompareOptions
 from heldout.analysis.comparison.ranking import as_json, compare_folders
-from heldout.analysis.next_tokens import next_tokens
-from heldout.analysis.per_item import score_pooled
-from heldout.analysis.rows import Per, RowScorer, RowSettings, score_inputs
-from heldout.data.files.options import ReadOptions
-from heldout.data.files.text import normalise
-from heldout.data.reading.inputs import Inputs
-from heldout.data.reading.segments import Segment, Segmentation, text_segments
+from heldout.analysis.evaluation import evaluate_string
+from heldout.analysis.prompts import as_typed, continuations, next_tokens
+from heldout.analysis.rows import RowScorer, find_inputs
+from heldout.data.reading.layouts import ReadOptions
+from heldout.data.reading.segments import Segment
+from heldout.data.reading.text import normalise
 from heldout.models.adaptive.model import AdaptiveModel
-from heldout.models.sampling import Sampler, SamplingSettings
-from heldout.runs.evaluation_log import record_if_test_text
+from heldout.options import (
+    CompareOptions,
+    EvalOptions,
+    ModelOptions,
+    NextOptions,
+    RowOptions,
+    SamplingSettings,
+    Split,
+    StudyOptions,
+)
 from heldout.runs.folder import Run
 from heldout.runs.loading import adapting, load_model, run_of
 from heldout.scoring.model import LanguageModel
-from heldout.scoring.scorer import Window, score_text
+from heldout.scoring.scorer import Window
 from heldout.support import schema
 from heldout.support.errors import require
 from heldout.support.files import to_json
-from heldout.support.limits import require_within_limits
 from heldout.support.terminal import set_up_logging
 
 
@@ -54,20 +61,8 @@ class Model:
         per: Literal["line", "document"] | None = None,
     ) -> dict[str, Any]:
         """Return the metrics that `heldout eval --json` prints for this text."""
-        require_within_limits({"window": window, "stride": stride})
-        require(
-            per in (None, "line", "document"), f"per must be 'line' or 'document', not {per!r}."
-        )
-        text = normalise(text)
-        if per is None:
-            scores = score_text(self._model, text, window, stride)
-        else:
-            batches = text_segments([text], Segmentation(per), {})
-            items = [segment.text or "" for batch in batches for segment in batch]
-            scores = score_pooled(self._model, items, per, window, stride, whole=text)
-        if self._source:
-            record_if_test_text(text, self._source)
-        return scores.summary()
+        options = EvalOptions(window=window, stride=stride, per=per)
+        return evaluate_string(self._model, text, options, self._source)
 
     def score(
         self, texts: Iterable[str], *, prefix: str | Iterable[str] = "", newline: bool = True
@@ -76,62 +71,48 @@ class Model:
         texts = [texts] if isinstance(texts, str) else list(texts)
         prefixes = [prefix] * len(texts) if isinstance(prefix, str) else list(prefix)
         require(len(prefixes) == len(texts), "Give one prefix, or as many as there are texts.")
-        return self._rows(texts, prefixes, RowSettings("line", newline))
+        return self._rows(texts, prefixes, RowOptions(newline=newline))
 
     def score_words(
         self, text: str, *, prefix: str = "", newline: bool = True, trailing_space: bool = False
     ) -> list[dict[str, Any]]:
         """Return a row for each word. `trailing_space` gives each space to the word before it."""
-        settings = RowSettings("word", newline, trailing_space=trailing_space)
-        return self._rows([text], [prefix], settings)
+        options = RowOptions(per="word", newline=newline, trailing_space=trailing_space)
+        return self._rows([text], [prefix], options)
 
     def score_tokens(
         self, text: str, *, prefix: str = "", newline: bool = True
     ) -> list[dict[str, Any]]:
         """Return a row for each token of one string."""
-        return self._rows([text], [prefix], RowSettings("token", newline))
+        return self._rows([text], [prefix], RowOptions(per="token", newline=newline))
 
     def _rows(
-        self, texts: list[str], prefixes: list[str], settings: RowSettings
+        self, texts: list[str], prefixes: list[str], options: RowOptions
     ) -> list[dict[str, Any]]:
-        scorer = RowScorer(self._model, settings, self._warned)
+        scorer = RowScorer(self._model, options, self._warned)
         segments = [
-            Segment({}, normalise(text) or "\n", normalise(prefix, final_newline=False))
+            Segment({}, normalise(text) or "\n", as_typed(prefix))
             for text, prefix in zip(texts, prefixes, strict=True)
         ]
         return list(scorer.rows(scorer.score(segments)))
 
-    def score_files(
-        self,
-        *files: str | Path,
-        per: Per = "line",
-        keep: str | Iterable[str] = (),
-        shard: str | None = None,
-        prefix: str = "",
-        prefix_column: str | None = None,
-        newline: bool = True,
-        separator: str | None = None,
-        trailing_space: bool = False,
-        **read_options: Any,
-    ) -> Iterator[dict[str, Any]]:
-        """Yield the rows of `heldout score`. `read_options` are `column` and the like."""
+    def score_files(self, *files: str | Path, **flags: Any) -> Iterator[dict[str, Any]]:
+        """Yield the rows of `heldout score`.
+
+        The keywords are its flags, such as `per`, `keep`, `shard`, `newline` and `column`.
+        """
         require(files, "Name a file to score.")
-        require(not (prefix and prefix_column), "Give prefix or prefix_column, and not both.")
-        segmentation = Segmentation.of(
-            per, separator, [keep] if isinstance(keep, str) else keep, prefix_column
-        )
-        options = schema.build(ReadOptions, read_options, "")
-        inputs = Inputs.of([str(file) for file in files], options, segmentation, shard)
-        scorer = RowScorer(
-            self._model, RowSettings(per, newline, prefix, trailing_space), self._warned
-        )
-        return (row for scored in score_inputs(scorer, inputs) for row in scorer.rows(scored))
+        own = {each.name: flags.pop(each.name) for each in fields(RowOptions) if each.name in flags}
+        options, reading = RowOptions(**own), schema.build(ReadOptions, flags)
+        inputs = find_inputs([str(file) for file in files], options, reading)
+        scorer = RowScorer(self._model, options, self._warned)
+        return (row for scored in scorer.score_inputs(inputs) for row in scorer.rows(scored))
 
     def next(
         self, prompt: str = "", *, top: int = 10, token_healing: bool = False
     ) -> dict[str, Any]:
         """Return the likeliest next tokens, as `heldout next --json` prints them."""
-        return next_tokens(self._model, normalise(prompt, final_newline=False), top, token_healing)
+        return next_tokens(self._model, prompt, NextOptions(top, token_healing))
 
     def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
         """Yield the continuation of `prompt` piece by piece.
@@ -139,8 +120,7 @@ class Model:
         The keywords are `tokens`, `temperature`, `top_k`, `top_p`, `seed`, `stop`, `token_healing`
         and `ignore_eos`, as for `heldout generate`.
         """
-        sampler = Sampler(self._model, SamplingSettings(**sampling))
-        return sampler.generate(normalise(prompt, final_newline=False))
+        return next(continuations(self._model, prompt, SamplingSettings(**sampling)))
 
     def generate(self, prompt: str = "", **sampling: Any) -> str:
         """Return the continuation of `prompt`, without the prompt. See `stream` for keywords."""
@@ -148,11 +128,9 @@ class Model:
 
     def samples(self, prompt: str, count: int, **sampling: Any) -> list[str]:
         """Return `count` continuations of `prompt`. See `stream` for keywords."""
-        sampler, texts = Sampler(self._model, SamplingSettings(**sampling)), []
-        for _ in range(count):
-            sampler.reset()
-            texts.append("".join(sampler.generate(normalise(prompt, final_newline=False))))
-        return texts
+        schema.check(count, schema.NonNegativeInt, "--samples")
+        samples = continuations(self._model, prompt, SamplingSettings(**sampling))
+        return ["".join(pieces) for pieces in islice(samples, count)]
 
 
 def load(
@@ -160,21 +138,13 @@ def load(
     *,
     device: str = "auto",
     trust_code: bool = False,
-    start_token: str = "auto",
+    start_token: Literal["auto", "every", "first"] = "auto",
     start_token_text: str | None = None,
     special_tokens: bool = False,
 ) -> Model:
     """Load a run folder, or `hf:NAME_OR_FOLDER`. The keywords are the flags of `heldout eval`."""
-    loaded = Model(
-        load_model(
-            model,
-            device,
-            trust_code,
-            start_token,
-            start_token_text=start_token_text,
-            special_tokens=special_tokens,
-        )
-    )
+    options = ModelOptions(device, trust_code, start_token, start_token_text, special_tokens)
+    loaded = Model(load_model(model, **vars(options)))
     run = run_of(model)
     loaded._source = Run(run.folder.absolute()) if run else str(model)
     return loaded
@@ -192,8 +162,8 @@ def train(*overrides: str) -> Path | None:
 
 def study(
     *overrides: str | Path,
-    change: str | Iterable[str] | None = None,
-    across: str | Iterable[str] | None = None,
+    change: str | Sequence[str] | None = None,
+    across: str | Sequence[str] | None = None,
     seeds: int | None = None,
     tune: str | None = None,
     min_effect: float | None = None,
@@ -207,30 +177,31 @@ def study(
     from heldout.cli import embedded
     from heldout.cli.study import run_study
 
-    flags: dict[str, Any] = {"seeds": seeds, "tune": tune, "min_effect": min_effect, "test": test}
-    flags["config_dir"] = config_dir and str(config_dir)
-    for name, given in {"changes": change, "across": across}.items():
-        flags[name] = [given] if isinstance(given, str) else given and list(given)
+    folder = None if config_dir is None else str(config_dir)
+    options = StudyOptions(
+        change or (), across or (), seeds, tune, test, folder, min_effect=min_effect
+    )
     with embedded.in_callers_process():
         set_up_logging()
-        summary = run_study([str(each) for each in overrides], flags, embedded=True).summary
-    result: dict[str, Any] = json.loads(to_json(summary))
-    return result
+        summary = run_study([str(each) for each in overrides], options, embedded=True).summary
+    return _as_printed(summary)
 
 
 def compare(
     *runs: str | Path,
-    split: str | None = None,
+    split: Split | None = None,
     baseline: str | Path | None = None,
     by: str | Sequence[str] = (),
     best_of: str | Sequence[str] = (),
     min_effect: float | None = None,
 ) -> dict[str, Any]:
     """Return what `heldout compare --json` prints. The keywords are that command's flags."""
-    require(
-        split in (None, "validation", "test"),
-        f"split must be 'validation' or 'test', not {split!r}.",
-    )
-    options = CompareOptions(None if baseline is None else str(baseline), by, best_of, min_effect)
-    result: dict[str, Any] = json.loads(to_json(as_json(compare_folders(runs, split, options))))
-    return result
+    schema.check(split, Split | None, "split")
+    named = None if baseline is None else str(baseline)
+    options = CompareOptions(named, by, best_of, min_effect=min_effect)
+    return _as_printed(as_json(compare_folders(runs, split, options)))
+
+
+def _as_printed(result: Any) -> dict[str, Any]:
+    """Return a result as a script reads it from --json, where an infinite number is null."""
+    return dict(json.loads(to_json(result)))

@@ -173,6 +173,10 @@ class SamplingSettings(Options):
             "An empty stop text would end every sample before it began. Leave it out.",
         )
 
+    @property
+    def stop_texts(self) -> Sequence[str]:  # TEMPORARY
+        return self.stop
+
 
 @dataclass(frozen=True, kw_only=True)
 class VerdictOptions(Options):

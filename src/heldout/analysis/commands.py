@@ -32,11 +32,11 @@ def eval_command(run: Run, split: str, options: Sequence[str] = (), save: bool =
 
 def train_command(run: Run) -> str | None:
     """Return the command that makes this run again in a new folder, if heldout made it."""
-    meta = run.meta()
-    if run.is_evaluation or meta.get("own_trainer"):
+    record = run.record
+    if run.is_evaluation or record.own_trainer:
         return None
-    if "command" in meta:  # `heldout mix`
-        trust_code = [] if "--trust-code" in shlex.split(meta["command"]) else _trust_code(run)
+    if record.command:  # `heldout mix`
+        trust_code = [] if "--trust-code" in shlex.split(record.command) else _trust_code(run)
         return _recorded_command(run, [*trust_code, *_new_out(run)])
     config = ["--config-path", str(run.folder.absolute()), "--config-name", "config"]
     return heldout_command("train", *config, "out=null", "resume=false")
@@ -44,14 +44,14 @@ def train_command(run: Run) -> str | None:
 
 def _recorded_command(run: Run, options: Sequence[str]) -> str:
     """Return the command that wrote this folder, with `options` in place of its `--out`."""
-    meta = run.meta()
-    kept, words = [], iter(shlex.split(meta["command"])[1:])
+    record = run.record
+    kept, words = [], iter(shlex.split(record.command or "")[1:])
     for word in words:
         if word == "--out":
             next(words, None)
         elif not word.startswith("--out="):
             kept.append(word)
-    return heldout_command(*kept, *options, directory=meta.get("working_directory"))
+    return heldout_command(*kept, *options, directory=record.working_directory)
 
 
 def _new_out(run: Run) -> list[str]:

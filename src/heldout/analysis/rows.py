@@ -2,21 +2,23 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Literal
 
-from heldout.analysis.trailing_space import TrailingSpace
-from heldout.data.files.text import normalise
-from heldout.data.reading.inputs import Inputs
-from heldout.data.reading.segments import Segment
+import numpy as np
+
+from heldout.data.files.options import ReadOptions
+from heldout.data.reading.segments import Inputs, Segment, Segmentation
+from heldout.data.reading.text import normalise
+from heldout.models.adaptive.model import AdaptiveModel
+from heldout.models.mixture import MixtureModel
+from heldout.models.sampling import IncrementalPredictor
+from heldout.options import RowOptions
 from heldout.scoring.items import METRICS, Row, ScoredItem, score_items
 from heldout.scoring.model import LanguageModel
-from heldout.scoring.scorer import Window, choose_window
+from heldout.scoring.scorer import Window, choose_window, require_no_nan
+from heldout.scoring.token_text import vocabulary_texts
 from heldout.support.errors import log, require
 from heldout.support.terminal import ProgressMeter
 
-Per = Literal["line", "document", "word", "token"]
 ScoredSegment = tuple[Segment, ScoredItem | None]  # None for a record that has no text
 
 _OUTPUT_KEY = re.compile(f"(input_)*(file|document|part|line|word|text|{'|'.join(METRICS)})")
@@ -25,42 +27,48 @@ _GROUP_CHARACTERS, _NGRAM_GROUP_CHARACTERS = 1 << 16, 1 << 20
 _HIGH_UNKNOWN_RATE = 0.02
 
 
-@dataclass(frozen=True)
-class RowSettings:
-    """The flags of `heldout score` that decide its rows."""
-
-    per: Per = "line"
-    newline: bool = True
-    prefix: str = ""
-    trailing_space: bool = False
-    window: Window = None
-    stride: int | None = None
-    batch_size: int | None = None
-
-    def __post_init__(self) -> None:
-        require(self.per in ("line", "document", "word", "token"), f"There is no per={self.per!r}.")
-        require(self.per == "word" or not self.trailing_space, "--trailing-space needs --per word.")
+def find_inputs(files: Sequence[str], options: RowOptions, reading: ReadOptions) -> Inputs:
+    """Find the files to score. This needs no model, so a wrong name is refused at once."""
+    cuts = Segmentation.of(options.per, options.separator, options.keep, options.prefix_column)
+    return Inputs.of(files, reading, cuts, options.shard)
 
 
 class RowScorer:
     """Scores groups of lines or documents, and turns the results into rows."""
 
-    def __init__(self, model: LanguageModel, settings: RowSettings, warned: set[str]) -> None:
+    def __init__(self, model: LanguageModel, options: RowOptions, warned: set[str]) -> None:
         """`warned` holds the names of the warnings that were given, so that none is repeated."""
-        choose_window(model, settings.window, settings.stride)  # refuses a bad one before any row
-        self.model, self.settings, self._warned = model, settings, warned
-        self._prefix = normalise(settings.prefix, final_newline=False)
+        choose_window(model, options.window, options.stride)  # refuses a bad one before any row
+        self.model, self.options, self._warned = model, options, warned
+        self._prefix = normalise(options.prefix, final_newline=False)
         self._tokens = self._unknown_tokens = 0
         self._trailing_space = None
-        if settings.trailing_space:
-            self._trailing_space = TrailingSpace(model, settings.window, settings.stride)
+        if options.trailing_space:
+            self._trailing_space = TrailingSpace(model, options.window, options.stride)
+
+    def score_inputs(
+        self, inputs: Inputs, show_progress: bool = True
+    ) -> Iterator[list[ScoredSegment]]:
+        """Stream the input files through the model, a group of segments at a time."""
+        characters = _NGRAM_GROUP_CHARACTERS if self.model.ignores_window else _GROUP_CHARACTERS
+        done, size = 0, inputs.size
+        with ProgressMeter(f"{inputs.segmentation.unit.capitalize()}s scored", size) as meter:
+            for group in inputs.groups(characters):
+                yield self.score(group)
+                done += len(group)
+                if show_progress:
+                    meter.note = f"({done:,})" if size else ""
+                    meter.advance(sum(len(e.text or "") for e in group) if size else len(group))
+        if self._unknown_tokens:
+            count = f"{self._unknown_tokens:,}"
+            log.info("%s words were unknown to this model, and were scored as <unk>.", count)
 
     def score(self, group: Sequence[Segment]) -> list[ScoredSegment]:
-        settings, with_text = self.settings, [each for each in group if each.text is not None]
+        options, with_text = self.options, [each for each in group if each.text is not None]
         texts = [each.text or "" for each in with_text]
-        texts = texts if settings.newline else [each.removesuffix("\n") for each in texts]
+        texts = texts if options.newline else [each.removesuffix("\n") for each in texts]
         prefixes = [each.prefix or self._prefix for each in with_text]
-        spans = settings.window, settings.stride, settings.batch_size
+        spans = options.window, options.stride, options.batch_size
         items = score_items(self.model, texts, *spans, prefixes)
         for item in items:
             if item.prefix:
@@ -70,7 +78,7 @@ class RowScorer:
         return [(each, None if each.text is None else next(scored)) for each in group]
 
     def rows(self, scored: Iterable[ScoredSegment]) -> Iterator[Row]:
-        per = self.settings.per
+        per = self.options.per
         for segment, item in scored:
             rows: list[Row] = []
             if item is not None and per in ("line", "document"):
@@ -80,9 +88,7 @@ class RowScorer:
                 rows = [item.row()]
             elif item is not None:
                 rows = list(item.word_rows() if per == "word" else item.token_rows())
-            lacks_newline_row = (
-                per == "word" and self.settings.newline and rows and rows[-1]["word"]
-            )
+            lacks_newline_row = per == "word" and self.options.newline and rows and rows[-1]["word"]
             if lacks_newline_row and self._is_first("newline"):
                 log.warning(
                     "This model has no token for the newline alone after %r, so that word's "
@@ -95,11 +101,6 @@ class RowScorer:
             kept = {kept_column_name(key): value for key, value in segment.kept.items()}
             null_row = dict.fromkeys([*["word"] * (per == "word"), *METRICS, "text"])
             yield from (segment.place | kept | row for row in rows or [null_row])
-
-    def log_unknown_words(self) -> None:
-        if self._unknown_tokens:
-            count = f"{self._unknown_tokens:,}"
-            log.info("%s words were unknown to this model, and were scored as <unk>.", count)
 
     def _is_first(self, warning: str) -> bool:
         is_first = warning not in self._warned
@@ -145,17 +146,68 @@ def kept_column_name(key: str) -> str:
     return f"input_{key}" if _OUTPUT_KEY.fullmatch(key) else key
 
 
-def score_inputs(
-    scorer: RowScorer, inputs: Inputs, show_progress: bool = True
-) -> Iterator[list[ScoredSegment]]:
-    """Stream the input files through the scorer, a group of segments at a time."""
-    characters = _NGRAM_GROUP_CHARACTERS if scorer.model.ignores_window else _GROUP_CHARACTERS
-    done, size = 0, inputs.size
-    with closing(ProgressMeter(f"{inputs.segmentation.unit.capitalize()}s scored", size)) as meter:
-        for group in inputs.groups(characters):
-            yield scorer.score(group)
-            done += len(group)
-            if show_progress:
-                meter.note = f"({done:,})" if size else ""
-                meter.advance(sum(len(e.text or "") for e in group) if size else len(group))
-    scorer.log_unknown_words()
+class TrailingSpace:
+    """Moves the probability that a word ends from the next token to the word's last token.
+
+    Most tokenizers put a space at the start of a token. The product of a word's token probabilities
+    then leaves open whether the word ends there, and the next word pays for that. Oh and Schuler
+    (arXiv 2406.10851) correct it, with B the set of tokens that begin with white space:
+
+        P(word | context) * P(B | context, word) / P(B | context)
+    """
+
+    def __init__(self, model: LanguageModel, window: Window, stride: int | None) -> None:
+        require(
+            not isinstance(model, AdaptiveModel),
+            "--trailing-space needs the whole distribution after every word, and scoring with "
+            "--adapt computes only each token's own probability. Leave one of them out.",
+        )
+        self._model, self._window, self._stride = model, window, stride
+        texts, end_ids = vocabulary_texts(model), list(model.tokenizer.end_ids)
+        # Both are [vocabulary]. The end of the text ends a word too.
+        self._is_boundary = np.array([text[:1].isspace() for text in texts])
+        self._ends_in_space = np.array([text[-1:].isspace() for text in texts])
+        self._is_boundary[end_ids] = self._ends_in_space[end_ids] = True
+
+    def apply(self, items: Sequence[ScoredItem]) -> list[ScoredItem]:
+        """Return the items with corrected `log_probs`, for their `word_rows`."""
+        if self._is_boundary.all():  # every token is a whole word
+            return list(items)
+        longest = 1 + max((len(item.ids) for item in items), default=0)
+        window, stride = choose_window(self._model, self._window, self._stride, longest)
+        return [self._corrected(item, self._new_predictor(window, stride)) for item in items]
+
+    def _new_predictor(self, window: int, stride: int) -> IncrementalPredictor:
+        """Return a predictor that sees the same context at each position as the scorer did."""
+        if not isinstance(self._model, MixtureModel):
+            return IncrementalPredictor(self._model, window, stride)
+        predictor = IncrementalPredictor(self._model)
+        members = zip(self._model.models, self._model.windows(window, stride), strict=True)
+        predictor.state = [IncrementalPredictor(member, *spans) for member, spans in members]
+        return predictor
+
+    def _corrected(self, item: ScoredItem, predictor: IncrementalPredictor) -> ScoredItem:
+        self._require_boundary_tokens(item.prefix[-1:] + item.text)
+        ids, first = item.ids, item.first_scored
+        inputs = [item.tokenizer.start_id, *ids.tolist()]
+        # [tokens]: whether a word ends with this token, and the next token pays for that.
+        ends_word = ~self._ends_in_space[ids] & np.append(self._is_boundary[ids[1:]], True)
+        log_probs = np.concatenate([np.zeros(first), item.log_probs, [0.0]])  # [tokens + 1]
+        for last in np.flatnonzero(ends_word).tolist():
+            if last + 1 < first:
+                continue
+            distribution = require_no_nan(predictor.feed(inputs[len(predictor.tokens) : last + 2]))
+            boundary = np.logaddexp.reduce(distribution[self._is_boundary], dtype=np.float64)
+            log_probs[last] += boundary
+            if boundary > -np.inf:  # otherwise the next token has probability zero, and keeps it
+                log_probs[last + 1] -= boundary
+        # Rounding can leave a token that is nearly certain a little above probability one.
+        return item._replace(log_probs=np.minimum(0.0, log_probs[first:-1]))
+
+    def _require_boundary_tokens(self, text: str) -> None:
+        for space in set(re.findall(r"\S(\s)", text)):
+            require(
+                self._is_boundary[self._model.tokenizer.encode(space)].all(),
+                f"This model has no token that begins with the white space {space!r}, so "
+                "--trailing-space cannot count it with the previous word. Replace it with a space.",
+            )

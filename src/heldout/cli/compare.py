@@ -1,41 +1,45 @@
-"""The command `heldout compare`."""
+"""What `heldout compare` prints, and where `heldout report` writes."""
 
-import argparse
+import mimetypes
 from collections.abc import Sequence
+from pathlib import Path
 
 from heldout.analysis.comparison import tables
 from heldout.analysis.comparison.notes import failed_seeds
-from heldout.analysis.comparison.options import CompareOptions
-from heldout.analysis.comparison.ranking import Comparison, as_json, compare_folders
+from heldout.analysis.comparison.ranking import (
+    Comparison,
+    as_json,
+    load_with_baseline,
+)
 from heldout.analysis.formatting import settings_text
 from heldout.cli import printing
+from heldout.options import CompareOptions
+from heldout.runs.study_folder import StudyFolder
 from heldout.support.errors import log, require
 from heldout.support.files import to_json
 
+_HTML_SUFFIXES = (".html", ".htm")
 
-def run(options: argparse.Namespace) -> None:
-    comparisons = compare_folders(options.runs, options.split, comparison_options(options))
-    _require_possible_verdicts(comparisons[0], options.require)
-    if options.format == "json":
+
+def print_comparisons(
+    comparisons: Sequence[Comparison], format: str | None, required: Sequence[str]
+) -> None:
+    """Print in this format, and exit with status 1 if a verdict is not among those `required`."""
+    _require_possible_verdicts(comparisons[0], required)
+    if format == "json":
         print(to_json(as_json(comparisons), indent=2))
-    elif options.format == "markdown":
+    elif format == "markdown":
         print(tables.markdown(comparisons), end="")
-    elif options.format:
-        print({"csv": tables.csv_text, "latex": tables.latex}[options.format](comparisons), end="")
+    elif format:
+        print({"csv": tables.csv_text, "latex": tables.latex}[format](comparisons), end="")
         for each in comparisons:
             for note in each.result["notes"]:
                 log.info("%s%s", f"{settings_text(each.by)}: " if each.by else "", note)
     else:
         print_tables(comparisons)
-    if options.require and (failures := _unmet(comparisons, options.require)):
-        log.error(
-            "--require %s is not met:\n  %s", " or ".join(options.require), "\n  ".join(failures)
-        )
+    if required and (failures := _unmet(comparisons, required)):
+        log.error("--require %s is not met:\n  %s", " or ".join(required), "\n  ".join(failures))
         raise SystemExit(1)
-
-
-def comparison_options(options: argparse.Namespace) -> CompareOptions:
-    return CompareOptions(options.baseline, options.by, options.best_of, options.min_effect)
 
 
 def print_tables(comparisons: Sequence[Comparison]) -> None:
@@ -91,3 +95,53 @@ def _unmet(comparisons: Sequence[Comparison], verdicts: Sequence[str]) -> list[s
         ]
         failures += failed_seeds(each.groups)
     return failures
+
+
+def report(
+    folders: Sequence[str],
+    split: str | None,
+    comparing: CompareOptions,
+    out: str,
+    charts: str | None,
+) -> None:
+    from heldout.analysis.report.page import write_report
+
+    path, figures = _page_path(out), _figures_folder(charts)
+    require(path != figures, f"--out and --figures both name {path}. Give each its own name.")
+    runs = load_with_baseline(folders, split, comparing)
+    study = (StudyFolder(folders[0]).results() if len(folders) == 1 else None) or {}
+    # A study's own sentences hold only for the comparison that it made.
+    is_as_studied = not comparing.arguments() and study.get("split") == runs[0].split
+    findings = study["findings"] if is_as_studied else []
+    write_report(runs, path, comparing, figures, findings, warnings=study.get("notes", []))
+    for written in filter(None, (path, figures)):
+        printing.say(str(written))
+
+
+def _page_path(out: str) -> Path:
+    path = Path(out or "report.html").expanduser()
+    require(not path.is_dir(), f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
+    # A name such as lr-0.01 has a suffix too, but it promises no format.
+    names_a_format = path.suffix[1:].isalpha() or any(mimetypes.guess_type(path.name))
+    inner = path.with_suffix("")  # page.html for page.html.gz
+    page = inner if inner.suffix.lower() in _HTML_SUFFIXES else path.with_suffix(".html")
+    require(
+        path.suffix.lower() in _HTML_SUFFIXES or not names_a_format,
+        f"The report is an HTML page, and not a {path.suffix} file. Use --out "
+        f"{page}. A browser can print that page to PDF, and --figures DIR writes its charts.",
+    )
+    return path
+
+
+def _figures_folder(name: str | None) -> Path | None:
+    if name is None:
+        return None
+    folder = Path(name).expanduser()
+    is_file = any(each.is_file() for each in (folder, *folder.parents))
+    is_file |= folder.suffix.lower() in (".pdf", ".svg", ".png", ".csv")
+    require(
+        name and not is_file,
+        f"--figures takes a folder, in which each chart gets its own files, and {name!r} is not "
+        "one. Use, for example, --figures figures.",
+    )
+    return folder

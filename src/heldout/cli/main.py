@@ -1,11 +1,11 @@
-"""The `heldout` command. It imports a command's code only once that command is chosen."""
+"""The `heldout` command: it starts the chosen command, and turns errors into exit statuses."""
 
+import os
 import signal
 import sys
-from importlib import import_module
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, TextIO
 
-from heldout.cli.arguments import HYDRA_COMMANDS, parse
 from heldout.support.errors import (
     HeldoutError,
     Stopped,
@@ -13,13 +13,11 @@ from heldout.support.errors import (
     is_out_of_host_memory,
     log,
 )
-from heldout.support.limits import require_within_limits
-from heldout.support.streams import StdoutClosed, handle_broken_pipes
 from heldout.support.terminal import set_up_logging
 
 
 def main() -> NoReturn:
-    handle_broken_pipes(only_prints=sys.argv[1:2] in (["score"], ["generate"], ["chat"]))
+    _handle_broken_pipes(only_prints=sys.argv[1:2] in (["score"], ["generate"], ["chat"]))
     sys.exit(run(sys.argv[1:]))
 
 
@@ -42,7 +40,7 @@ def run(arguments: list[str]) -> int:
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except StdoutClosed:
+    except _StdoutClosed:
         return 0
     except (MemoryError, RuntimeError) as error:
         on_gpu = is_out_of_gpu_memory(error)
@@ -59,6 +57,18 @@ def run(arguments: list[str]) -> int:
         )
         return 2
     return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    """Import only the side that parses this command: Hydra, or cyclopts."""
+    if arguments and arguments[0] in ("train", "demo", "data"):
+        from heldout.cli import hydra_app
+
+        hydra_app.run(arguments[0], arguments[1:])
+    else:
+        from heldout.cli import commands
+
+        commands.run(arguments)
 
 
 def _out_of_memory_message(arguments: list[str], error: Exception, on_gpu: bool) -> str:
@@ -92,11 +102,41 @@ def _out_of_memory_message(arguments: list[str], error: Exception, on_gpu: bool)
     )
 
 
-def _dispatch(arguments: list[str]) -> None:
-    if arguments and arguments[0] in HYDRA_COMMANDS:
-        import_module("heldout.cli.hydra_app").run(arguments[0], arguments[1:])
-        return
-    options = parse(arguments or ["--help"])
-    require_within_limits({"--" + key.replace("_", "-"): v for key, v in vars(options).items()})
-    module, function = options.handler.split(":")
-    getattr(import_module(f"heldout.cli.{module}"), function)(options)
+class _StdoutClosed(BaseException):
+    """Nobody reads the results any more, and the command has no other purpose."""
+
+
+class _GuardedStream:
+    """Wraps a stream, and redirects it to the null device once a write raises `failure`."""
+
+    def __init__(self, stream: TextIO, failure: type[OSError], ends_command: bool) -> None:
+        self._stream, self._failure, self._ends_command = stream, failure, ends_command
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[..., object], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except self._failure:
+            # Replacing the descriptor also covers child processes, C code and the last flush.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            if self._ends_command:
+                raise _StdoutClosed from None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _handle_broken_pipes(only_prints: bool) -> None:
+    """Make failed writes to standard error, and a broken pipe on standard output, harmless.
+
+    If the command `only_prints`, a broken pipe on standard output ends it instead.
+    """
+    out, error = (each or open(os.devnull, "w") for each in (sys.stdout, sys.stderr))  # noqa: SIM115
+    sys.stdout = _GuardedStream(out, BrokenPipeError, only_prints)
+    sys.stderr = _GuardedStream(error, OSError, ends_command=False)

@@ -1,17 +1,14 @@
-"""Prints results for people to read, on standard output. No text is taken as markup."""
+"""Prints results for people to read, on standard output. No text is taken as markup.
 
-import os
-import shlex
+rich is imported where it is used, so that a command which prints only JSON or rows starts sooner.
+"""
+
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
+from heldout.analysis.commands import heldout_command
 from heldout.analysis.formatting import (
     MEMBER_HEADER,
     member_rows,
@@ -22,8 +19,13 @@ from heldout.analysis.formatting import (
 from heldout.runs.folder import Run
 from heldout.support.terminal import printable
 
+if TYPE_CHECKING:
+    from rich.console import Console
 
-def console() -> Console:
+
+def console() -> "Console":
+    from rich.console import Console
+
     # In a file or a pipe there is no edge to wrap at.
     return Console(width=None if sys.stdout.isatty() else 10_000)
 
@@ -34,6 +36,8 @@ def say(text: str = "") -> None:
 
 
 def heading(text: str) -> None:
+    from rich.text import Text
+
     console().print(Text("\n" + printable(text), "bold"))
 
 
@@ -41,6 +45,10 @@ def table(
     header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[int] = ()
 ) -> None:
     """Print a table. `right` holds the indices of the columns that are aligned right."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, title in enumerate(header):
         numeric = index in right
@@ -54,25 +62,24 @@ def table(
 
 def command(*words: str | Path) -> str:
     """Return a shell command that starts heldout the same way as this process was started."""
-    return " ".join(
-        [os.environ.get("HELDOUT_COMMAND", "heldout"), *map(shlex.quote, map(str, words))]
-    )
+    return heldout_command(*map(str, words))
 
 
 def run_result(run: Run) -> dict[str, Any]:
     """Print the validation metrics of a finished run, and return them."""
-    summary, rows, meta = run.scores("validation").summary(), run.metrics(), run.meta()
-    if "members" in meta:
+    summary, rows, record = run.scores("validation").summary(), run.metrics(), run.record
+    if record.members:
         heading("What each member adds")
-        table(MEMBER_HEADER, member_rows(meta["members"], summary["loss"]), right=(1, 2, 3))
-    earlier = meta.get("continuation", {}).get("parent_validation")
-    if earlier and not earlier["is_own_validation"]:
-        heading(f"The parent's validation text, from {earlier['data']}")
-        for label in ("before", "after"):
-            say(f"  {'loss ' + label:<16} {number(earlier[label], 4)} nats per token")
+        table(MEMBER_HEADER, member_rows([*map(dict, record.members)], summary["loss"]), right=(1, 2, 3))
+    earlier = record.continuation and record.continuation.parent_validation
+    if earlier and not earlier.is_own_validation:
+        heading(f"The parent's validation text, from {earlier.data}")
+        for label, loss in [("loss before", earlier.before), ("loss after", earlier.after)]:
+            say(f"  {label:<16} {number(loss, 4)} nats per token")
     title = f"Validation on {_validation_name(run)}"
     best = min(rows, key=lambda row: row["val_loss"])
-    if meta.get("continuation", {}).get("kept_parent") or (rows[-1]["step"] and not best["step"]):
+    kept_parent = record.continuation and record.continuation.kept_parent
+    if kept_parent or (rows[-1]["step"] and not best["step"]):
         title += ": the model that it started from, which training did not improve"
     elif rows[-1]["step"]:
         epoch = round(best["epoch"], 2)
@@ -87,7 +94,7 @@ def run_result(run: Run) -> dict[str, Any]:
 def _validation_name(run: Run) -> str:
     """Return the name of the run's validation file if it has one, or else that of its corpus."""
     path = run.config().get("data", {}).get("validation")
-    return Path(path).name if path else str(run.meta()["data"])
+    return Path(path).name if path else run.record.data
 
 
 def metrics(title: str, summary: Mapping[str, Any]) -> None:
@@ -99,6 +106,16 @@ def metrics(title: str, summary: Mapping[str, Any]) -> None:
         rows["word perplexity"] = f"{per_word} (the perplexity per word instead of per token)"
     rows |= {"text": text, "protocol": _protocol_text(summary["protocol"])}
     _print_metrics(title, summary, rows)
+
+
+def metrics_of_runs(title: str, summaries: Mapping[Run, Mapping[str, Any]]) -> None:
+    """Print the main metrics of each run of a study or a sweep."""
+    heading(title)
+    rows = [
+        [str(run.folder), number(summary["loss"], 4), number(summary["perplexity"])]
+        for run, summary in summaries.items()
+    ]
+    table(["run", "loss", "perplexity"], rows, right=(1, 2))
 
 
 def _main_rows(summary: Mapping[str, Any]) -> dict[str, str]:

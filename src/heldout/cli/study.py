@@ -1,36 +1,29 @@
 """`heldout study`: runs a study, and prints its tables and its findings."""
 
-import argparse
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from heldout.analysis.evaluation import score_test_split
 from heldout.analysis.formatting import number, settings_text
-from heldout.analysis.joint_evaluation import score_test_split
 from heldout.cli import printing
 from heldout.cli.compare import print_tables
 from heldout.cli.launcher import HydraLauncher, conditions_of
+from heldout.options import StudyOptions
 from heldout.runs.folder import Run
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies.design import Study, key_of, merged
 from heldout.studies.results import StudyResult, conclude
 from heldout.studies.runner import make_runs
 from heldout.support.errors import Stopped, log, require
-from heldout.support.files import to_json
 
 
-def run(options: argparse.Namespace) -> None:
-    flags = [each.name for each in dataclasses.fields(Study) if each.name != "overrides"]
-    result = run_study(options.overrides, {name: getattr(options, name) for name in flags})
-    if options.json:
-        print(to_json(result.summary, indent=2))
-    else:
-        _print(result)
-
-
-def run_study(arguments: list[str], flags: dict[str, Any], embedded: bool = False) -> StudyResult:
-    """Run a study. In `flags`, None stands for the default, or for the value in a study file."""
-    study, out = _study_and_folder(arguments, {k: v for k, v in flags.items() if v is not None})
+def run_study(
+    arguments: Sequence[str], options: StudyOptions, embedded: bool = False
+) -> StudyResult:
+    """Run a study, or go on with one. If it is `embedded`, this process is the user's own."""
+    study, out = _study_and_folder(arguments, options)
     conditions = conditions_of(study.across)
     folder = StudyFolder(out or Run.new(Path("runs"), "study").folder)
     try:
@@ -46,7 +39,7 @@ def run_study(arguments: list[str], flags: dict[str, Any], embedded: bool = Fals
     return conclude(study, cells, folder)
 
 
-def _study_and_folder(arguments: list[str], flags: dict[str, Any]) -> tuple[Study, str | None]:
+def _study_and_folder(arguments: Sequence[str], options: StudyOptions) -> tuple[Study, str | None]:
     """Read the arguments, the first of which may be a study file or a study's folder."""
     out, saved = None, None
     if arguments and (path := Path(arguments[0]).expanduser()).exists():
@@ -63,14 +56,16 @@ def _study_and_folder(arguments: list[str], flags: dict[str, Any]) -> tuple[Stud
             out = each.partition("=")[2]
         elif each.lower() != "resume=true":  # a study always continues what its folder holds
             overrides.append(each)
+    flags = vars(options) | {"across": list(options.across), "changes": list(options.change)}
+    given = {key: each for key, each in flags.items() if key != "change" and each not in (None, [])}
     if saved:
-        return dataclasses.replace(
-            saved, overrides=merged(saved.overrides, overrides), **flags
-        ), out
-    return Study(overrides, flags.pop("changes", []), **flags), out
+        study = dataclasses.replace(saved, overrides=merged(saved.overrides, overrides), **given)
+    else:
+        study = Study(overrides, given.pop("changes", []), **given)
+    return study, out
 
 
-def _print(result: StudyResult) -> None:
+def print_study(result: StudyResult) -> None:
     summary = result.summary
     if summary["trials"]:
         _print_trials(summary["trials"])

@@ -1,27 +1,48 @@
-"""`heldout next`: the distribution of the token that follows a prompt."""
+"""What follows a prompt: samples for `generate` and `chat`, and the next token for `next`."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from heldout.models.sampling import Sampler, SamplingSettings
+from heldout.data.files.text import normalise
+from heldout.models.sampling import Sampler
+from heldout.options import NextOptions, SamplingSettings
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import require_no_nan
 from heldout.scoring.token_text import REPLACEMENT_CHARACTER, decode_mid_text
-from heldout.support.errors import log, require, require_positive
+from heldout.support.errors import log, require
 
 
-def next_tokens(
-    model: LanguageModel, prompt: str, top: int, token_healing: bool = False
-) -> dict[str, Any]:
+def as_typed(text: str) -> str:
+    """Return a prompt as a file with that text would be read, but with no newline added."""
+    return normalise(text, final_newline=False)
+
+
+def make_sampler(model: LanguageModel, settings: SamplingSettings) -> Sampler:
+    return Sampler(model, replace(settings, stop=[as_typed(each) for each in settings.stop]))
+
+
+def continuations(
+    model: LanguageModel, prompt: str, settings: SamplingSettings
+) -> Iterator[Iterator[str]]:
+    """Yield one sample after another, without end. Each is a stream of pieces of text."""
+    sampler, prompt = make_sampler(model, settings), as_typed(prompt)
+    while True:
+        yield sampler.generate(prompt)
+        sampler.reset()
+
+
+def next_tokens(model: LanguageModel, prompt: str, options: NextOptions) -> dict[str, Any]:
     """Return the likeliest next tokens, and the entropy of the whole distribution.
 
     With token healing the distribution is that of the token across the prompt's end, and a
     token's `text` is what it adds to the prompt.
     """
-    require_positive("", top=top)
+    prompt = as_typed(prompt)
     tokenizer, sampler = model.tokenizer, Sampler(model, SamplingSettings())
-    choices, log_probs = sampler.healing_choices(prompt if token_healing else "")
+    choices, log_probs = sampler.healing_choices(prompt if options.token_healing else "")
     if not choices:
         sampler.append(prompt)
         if prompt.endswith(" ") and tokenizer.kind not in ("char", "word"):
@@ -37,7 +58,7 @@ def next_tokens(
         "This n-gram model has no smoothing and never saw that context, so it predicts nothing. "
         "Try another prompt.",
     )
-    likeliest = possible[np.argsort(-log_probs[possible], kind="stable")[:top]].tolist()
+    likeliest = possible[np.argsort(-log_probs[possible], kind="stable")[: options.top]].tolist()
     last = sampler.history[-1:]
     context = [] if REPLACEMENT_CHARACTER in tokenizer.decode(last) else last
 

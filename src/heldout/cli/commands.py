@@ -1,0 +1,384 @@
+"""The commands that do not use Hydra, whose grammar would mangle free text.
+
+cyclopts makes a command's flags from its signature, and its help from its docstring. Each command
+imports its own code, so that none pays for another's libraries, and --help pays for none.
+"""
+
+# ruff: noqa: B008  (the defaults are frozen)
+
+import shlex
+import sys
+from collections.abc import Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+import cyclopts
+import pydantic
+from cyclopts import App, Group, Parameter, Token
+
+from heldout.data.reading.layouts import ReadOptions
+from heldout.options import (
+    CompareOptions,
+    DeviceOptions,
+    EvalOptions,
+    ModelOptions,
+    NextOptions,
+    RowOptions,
+    SamplingSettings,
+    Split,
+    StudyOptions,
+)
+from heldout.support import machine, schema
+from heldout.support.errors import HeldoutError, log
+from heldout.support.files import to_json
+from heldout.support.limits import require_within_limits
+
+if TYPE_CHECKING:
+    from heldout.scoring.model import LanguageModel
+
+T = TypeVar("T")
+
+# Each field of T is a flag. Its value may be any text, such as `--stop ---`.
+Flags = Annotated[T, Parameter(name="*", allow_leading_hyphen=True)]
+Loading = Annotated[Flags[ModelOptions], Parameter(group="Loading the model")]
+Reading = Annotated[Flags[ReadOptions], Parameter(group="Reading files")]
+
+ModelName = Annotated[
+    str, Parameter(help="A run folder, or a Hugging Face model as hf:NAME_OR_FOLDER.")
+]
+Runs = Annotated[
+    list[str], Parameter(help="Folders of runs, sweeps or studies, or ones saved by eval --out.")
+]
+RunSplit = Annotated[
+    Split | None, Parameter(help="Which held-out split to use, by default validation.")
+]
+Prompt = Annotated[str, Parameter(help="The text to continue.", allow_leading_hyphen=True)]
+Adapt = Annotated[
+    bool, Parameter(help="Let the model learn from the text as it reads it (dynamic evaluation).")
+]
+Json = Annotated[bool, Parameter(help="Print JSON.")]
+Format = Annotated[
+    bool, Parameter(group=Group("Output format", validator=cyclopts.validators.mutually_exclusive))
+]
+Verdict = Literal["better", "worse", "equivalent", "no clear difference"]
+
+
+def eval(
+    model: ModelName,
+    /,
+    *,
+    options: Flags[EvalOptions] = EvalOptions(),
+    adapt: Adapt = False,
+    json: Json = False,
+    out: str | None = None,
+    loading: Loading = ModelOptions(),
+    reading: Reading = ReadOptions(),
+) -> None:
+    """Measure the perplexity of a split or a file.
+
+    Args:
+        out: Save the scores in this folder, which compare and report accept like a run.
+    """
+    from heldout.analysis.evaluation import EvalRequest, evaluate, evaluate_together, runs_in
+    from heldout.cli import printing
+
+    request = EvalRequest(model, options, loading, reading, adapt, out, _command_line())
+    split = f"the {options.split_name} split" + (f" of {options.data}" if options.data else "")
+    title = f"{model} on {options.text or split}"
+    runs = runs_in(model)
+    if not runs and json:
+        _print_json(evaluate(request))
+    elif not runs:
+        printing.metrics(title, evaluate(request))
+    elif json:
+        results = evaluate_together(request, runs)
+        _print_json({"runs": [{"run": str(run.folder)} | summary for run, summary in results]})
+    else:
+        printing.metrics_of_runs(title, dict(evaluate_together(request, runs)))
+        if out:
+            log.info("To compare them: %s", printing.command("compare", out))
+        elif options.split == "test" and not (options.text or options.data or adapt):
+            log.info("To compare them: %s", printing.command("compare", model, "--split", "test"))
+
+
+def score(
+    model: ModelName,
+    files: list[str],
+    /,
+    *,
+    options: Flags[RowOptions] = RowOptions(),
+    adapt: Adapt = False,
+    json: Format = False,
+    csv: Format = False,
+    loading: Loading = ModelOptions(),
+    reading: Reading = ReadOptions(),
+) -> None:
+    """Score each line, document, word or token.
+
+    Args:
+        files: The text to score: files, folders, globs, or - for standard input.
+        json: Print JSON lines even for --per token on a terminal, instead of coloured text.
+        csv: Print CSV instead of JSON lines.
+    """
+    from heldout.analysis.rows import RowScorer, find_inputs
+    from heldout.cli.model_output import print_rows
+
+    machine.keep_freed_memory()
+    inputs = find_inputs(files, options, reading)
+    print_rows(RowScorer(_load(model, loading, adapt), options, warned=set()), inputs, json, csv)
+
+
+def study(
+    *overrides: str, options: Flags[StudyOptions] = StudyOptions(), json: Json = False
+) -> None:
+    """Test whether a change helps, by tuning and training with and without it.
+
+    Example: heldout study budget.steps=300 --change "model.layers=4" out=runs/depth
+
+    Args:
+        overrides: The baseline's settings, as for heldout train, with out=DIR for the study's
+            folder. The first may be an earlier study's folder or study.yaml.
+    """
+    from heldout.cli.study import print_study, run_study
+
+    result = run_study(overrides, options)
+    if json:
+        _print_json(result.summary)
+    else:
+        print_study(result)
+
+
+def compare(
+    runs: Runs,
+    /,
+    *,
+    split: RunSplit = None,
+    options: Flags[CompareOptions] = CompareOptions(),
+    require: Sequence[Verdict] = (),
+    json: Format = False,
+    csv: Format = False,
+    markdown: Format = False,
+    latex: Format = False,
+) -> None:
+    """Rank runs by loss, with a 95% confidence interval for each difference.
+
+    Args:
+        require: Exit with status 1 unless every difference has this verdict. Repeat it to accept
+            several.
+        json: Print JSON.
+        csv: Print CSV.
+        markdown: Print Markdown.
+        latex: Print LaTeX.
+    """
+    from heldout.analysis.comparison.ranking import compare_folders
+    from heldout.cli.compare import print_comparisons
+
+    formats = {"json": json, "csv": csv, "markdown": markdown, "latex": latex}
+    chosen = next((name for name, is_given in formats.items() if is_given), None)
+    print_comparisons(compare_folders(runs, split, options), chosen, require)
+
+
+def report(
+    runs: Runs,
+    /,
+    *,
+    split: RunSplit = None,
+    options: Flags[CompareOptions] = CompareOptions(),
+    out: str = "report.html",
+    figures: str | None = None,
+) -> None:
+    """Write an HTML page with the results and charts of one or more runs.
+
+    Args:
+        out: The page to write.
+        figures: Also write each chart to this folder as PDF and SVG, with a CSV file.
+    """
+    from heldout.cli.compare import report
+
+    report(runs, split, options, out, figures)
+
+
+def mix(runs: list[str], /, *, out: str, options: Flags[DeviceOptions] = DeviceOptions()) -> None:
+    """Combine saved runs into a mixture (an ensemble) of their predictions.
+
+    Args:
+        runs: Folders of runs or sweeps.
+        out: A new folder for the mixture.
+    """
+    from heldout.cli import printing
+    from heldout.training.jobs.mix_runs import mix
+
+    result = mix(runs, out, options.device, options.trust_code, _command_line())
+    printing.run_result(result)
+    printing.say(f"  {'saved in':<16} {result.folder}")
+
+
+def export(run: str, /, *, format: Literal["transformers", "arpa"], out: str) -> None:
+    """Export a run's model for Hugging Face transformers or KenLM.
+
+    Args:
+        run: The folder of a finished run.
+        format: transformers for a neural net, or arpa for an n-gram model.
+        out: The folder to create, or with --format arpa the file.
+    """
+    from heldout.analysis.export.writing import export
+    from heldout.cli import printing
+
+    printing.say(str(export(run, format, out)))
+
+
+def generate(
+    model: ModelName,
+    /,
+    *,
+    prompt: Prompt = "",
+    samples: schema.PositiveInt = 1,
+    sampling: Flags[SamplingSettings] = SamplingSettings(),
+    adapt: Adapt = False,
+    json: bool = False,
+    loading: Loading = ModelOptions(),
+) -> None:
+    """Continue a prompt.
+
+    Args:
+        samples: How many samples to print.
+        json: Print a JSON line for each sample.
+    """
+    from heldout.analysis.prompts import continuations
+    from heldout.cli.model_output import print_samples
+
+    texts = continuations(_load(model, loading, adapt), prompt, sampling)
+    print_samples(prompt, islice(texts, samples), json)
+
+
+def next_token(
+    model: ModelName,
+    /,
+    *,
+    prompt: Prompt = "",
+    options: Flags[NextOptions] = NextOptions(),
+    adapt: Adapt = False,
+    json: Json = False,
+    loading: Loading = ModelOptions(),
+) -> None:
+    """Show the likeliest next tokens."""
+    from heldout.analysis.prompts import next_tokens
+    from heldout.cli.model_output import print_next_tokens
+
+    result = next_tokens(_load(model, loading, adapt), prompt, options)
+    if json:
+        _print_json(result)
+    else:
+        print_next_tokens(prompt, result)
+
+
+def chat(
+    model: ModelName,
+    /,
+    *,
+    sampling: Flags[SamplingSettings] = SamplingSettings(),
+    loading: Loading = ModelOptions(),
+) -> None:
+    """Continue each line that you type."""
+    from heldout.analysis.prompts import make_sampler
+    from heldout.cli.model_output import chat
+
+    chat(make_sampler(_load(model, loading), sampling))
+
+
+def _load(name: str, loading: ModelOptions, adapt: bool = False) -> "LanguageModel":
+    from heldout.runs.loading import adapting, load_model, run_of
+
+    model = load_model(name, **vars(loading))
+    return adapting(model, run_of(name)) if adapt else model
+
+
+def _print_json(result: Any) -> None:
+    print(to_json(result, indent=2))
+
+
+def _command_line() -> str:
+    return shlex.join(["heldout", *sys.argv[1:]])
+
+
+# Parsing the command line.
+
+_HYDRA_COMMANDS = {
+    "demo": "Train a small transformer on TinyShakespeare, and explain its score.",
+    "train": "Train a model, with KEY=VALUE settings such as data=wikitext-2 model=lstm.",
+    "data": "Download, split and tokenize a corpus, and describe it without training.",
+}
+_COMMANDS = (eval, score, study, compare, report, mix, export, generate, next_token, chat)
+
+
+def run(arguments: list[str]) -> None:
+    """Parse a command line, and run its command."""
+    try:
+        command, bound, _ = _app().parse_args(arguments, print_error=False, exit_on_error=False)
+    except cyclopts.CycloptsError as error:
+        if (argument := error.argument) and isinstance(error.__cause__, pydantic.ValidationError):
+            # A number is out of range, which `check` says in fewer words than pydantic.
+            schema.check(argument.value, argument.field_info.annotation, argument.name)
+        words = " ".join(["heldout", *(error.command_chain or ()), "--help"])
+        raise HeldoutError(f"{error}\nSee `{words}`.") from None
+    if command is study:
+        _warn_of_unquoted_changes(arguments)
+    command(*bound.args, **bound.kwargs)
+
+
+def _app() -> App:
+    app = App(
+        name="heldout",
+        help="Train small language models, and get a perplexity that can be trusted.\n\n"
+        "Start with `heldout demo`. Every command takes --help.",
+        help_format="restructuredtext",
+        help_formatter=_print_help_panel,
+        version=_version,
+        # Text that looks like JSON stays text. Of a flag that is given twice, the last holds.
+        default_parameter=Parameter(
+            converter=_convert, json_list=False, json_dict=False, allow_repeating=True
+        ),
+    )
+    for name, summary in _HYDRA_COMMANDS.items():  # for --help; main.py hands these to Hydra
+        app.command(App(name=name, help=summary, sort_key=0))
+    for place, command in enumerate(_COMMANDS, 1):
+        name = "next" if command is next_token else command.__name__
+        app.command(command, name=name, sort_key=place, version_flags=[])
+    return app
+
+
+def _convert(hint: Any, tokens: Sequence[Token]) -> Any:
+    """Convert as cyclopts does, but do not round a fraction, and apply the flag's limit."""
+    value, typed = cyclopts.convert(hint, tokens), tokens[-1]
+    if type(value) is int and not typed.value.lstrip("+-").isdigit():
+        raise HeldoutError(f"{typed.keyword} must be a whole number, not {typed.value}.")
+    require_within_limits(value, typed.keyword or "")
+    return value
+
+
+def _print_help_panel(console: Any, options: Any, panel: Any) -> None:
+    """Show of each switch only the form that changes something, and no empty default."""
+    entries = []
+    for entry in panel.entries:
+        hidden = "positive_names" if entry.default == "True" else "negative_names"
+        default = None if entry.default in ("True", "False", '""', "()") else entry.default
+        entries.append(entry.copy(default=default, **{hidden: ()}))
+    cyclopts.help.DefaultFormatter()(console, options, panel.copy(entries=entries))
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"heldout {version('heldout')}"
+
+
+def _warn_of_unquoted_changes(arguments: list[str]) -> None:
+    """The shell gives --change one word, so a second override would silently join the baseline."""
+    for flag, change, after in zip(arguments, arguments[1:], arguments[2:], strict=False):
+        is_setting = "=" in after and not after.startswith(("-", "out=", "resume=", "hydra"))
+        if flag == "--change" and is_setting:
+            log.warning(
+                "%s is outside --change, so it applies to the baseline too. If it is part of the "
+                'change, write --change "%s %s".',
+                *(after, change, after),
+            )
