@@ -38,7 +38,7 @@ class DeviceOptions(Options):
     """Where a model runs, and which code it may run."""
 
     device: str = "auto"
-    """A torch device, such as cpu or cuda. auto takes a CUDA GPU if there is one."""
+    """A torch device, such as cpu or cuda. `auto` takes a CUDA GPU if there is one."""
     trust_code: bool = False
     """Allow running Python code that comes with the model."""
 
@@ -49,7 +49,7 @@ class ModelOptions(DeviceOptions):
 
     start_token: Literal["auto", "every", "first"] = "auto"
     """Put a pretrained model's start (BOS) token before every window, or only before the first.
-    auto does as the model expects."""
+    `auto` does as the model expects."""
     start_token_text: str | None = None
     """Put this token before each text, instead of a pretrained model's own start token."""
     special_tokens: bool = False
@@ -61,7 +61,7 @@ class ScoringOptions(Options):
     """What `eval` and `score` share."""
 
     window: PositiveInt | Literal["all"] | None = None
-    """The sliding window's length in tokens, by default the model's own. With all, an LSTM carries
+    """The sliding window's length in tokens, by default the model's own. `all` lets an LSTM carry
     its state through the whole text."""
     stride: PositiveInt | None = None
     """How many tokens the window moves each time. A smaller stride gives more context and takes
@@ -83,8 +83,8 @@ class EvalOptions(ScoringOptions):
     text: str | None = None
     """Score this file, folder or glob, or - for standard input."""
     protocol: Literal["heldout", "hf"] = "heldout"
-    """heldout scores every token once. hf follows Hugging Face's perplexity recipe, to reproduce
-    published results."""
+    """`heldout` scores every token once. `hf` follows Hugging Face's perplexity recipe, to
+    reproduce published results."""
     per: Literal["line", "document"] | None = None
     """Score each line or document without the text before it, and add up the results."""
     end_token: bool = True
@@ -110,7 +110,7 @@ class RowOptions(ScoringOptions):
     """What decides the rows of `score`."""
 
     per: Literal["line", "document", "word", "token"] = "line"
-    """Give one result for each of these."""
+    """What to give one result for."""
     newline: bool = True
     """Do not score the newline that ends each text."""
     trailing_space: bool = False
@@ -121,7 +121,7 @@ class RowOptions(ScoringOptions):
     prefix_column: str | None = None
     """The column of a table that holds each text's prefix."""
     keep: Sequence[str] = ()
-    """Copy these comma-separated columns of a table into the output, or all of them with all."""
+    """Copy these comma-separated columns of a table into the output. `all` copies every one."""
     shard: str | None = None
     """I/N splits the work among N jobs, and does the part of job I (from 1 to N)."""
 
@@ -183,7 +183,7 @@ class VerdictOptions(Options):
     """What `compare`, `report` and `study` share."""
 
     min_effect: PositiveFloat | None = None
-    """Give the verdict equivalent if a loss difference's interval is within plus or minus this."""
+    """Give the verdict `equivalent` if a loss difference's interval is within this much of 0."""
 
 
 @dataclass(frozen=True)
@@ -249,7 +249,7 @@ class StudyOptions(VerdictOptions):
     seeds: int | None = None
     """How many seeds to train for the baseline and each change after tuning, by default 3."""
     tune: str | None = None
-    """The setting to tune separately for the baseline and each change, or none. The default is
+    """The setting to tune separately for the baseline and each change, or `none`. The default is
     lr_scale, a factor on all learning rates."""
     test: bool | None = None
     """Take the final results from the test split. Tuning still uses validation."""

@@ -22,8 +22,8 @@ from heldout.runs import leakage
 from heldout.runs.evaluation_log import JointEvaluation, record_if_test_text
 from heldout.runs.folder import Run
 from heldout.runs.loading import adapting, has_pretrained_tokenizer, load_model, run_of
-from heldout.runs.study_folder import StudyFolder
 from heldout.runs.migrations.data import reader_hint
+from heldout.runs.study_folder import StudyFolder
 from heldout.runs.writing import save_evaluation
 from heldout.scoring.model import Ids, LanguageModel
 from heldout.scoring.scorer import (

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from heldout.data.files.text import normalise
+from heldout.data.reading.text import normalise
 from heldout.models.sampling import Sampler
 from heldout.options import NextOptions, SamplingSettings
 from heldout.scoring.model import LanguageModel

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from heldout.data.files.options import ReadOptions
+from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.segments import Inputs, Segment, Segmentation
 from heldout.data.reading.text import normalise
 from heldout.models.adaptive.model import AdaptiveModel

@@ -6,6 +6,7 @@ imports its own code, so that none pays for another's libraries, and --help pays
 
 # ruff: noqa: B008  (the defaults are frozen)
 
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -46,8 +47,9 @@ Reading = Annotated[Flags[ReadOptions], Parameter(group="Reading files")]
 ModelName = Annotated[
     str, Parameter(help="A run folder, or a Hugging Face model as hf:NAME_OR_FOLDER.")
 ]
+Paths = Annotated[str, Parameter(required=True)]
 Runs = Annotated[
-    list[str], Parameter(help="Folders of runs, sweeps or studies, or ones saved by eval --out.")
+    Paths, Parameter(help="Folders of runs, sweeps or studies, or ones saved by eval --out.")
 ]
 RunSplit = Annotated[
     Split | None, Parameter(help="Which held-out split to use, by default validation.")
@@ -103,9 +105,8 @@ def eval(
 
 def score(
     model: ModelName,
-    files: list[str],
     /,
-    *,
+    *files: Paths,
     options: Flags[RowOptions] = RowOptions(),
     adapt: Adapt = False,
     json: Format = False,
@@ -149,9 +150,7 @@ def study(
 
 
 def compare(
-    runs: Runs,
-    /,
-    *,
+    *runs: Runs,
     split: RunSplit = None,
     options: Flags[CompareOptions] = CompareOptions(),
     require: Sequence[Verdict] = (),
@@ -179,9 +178,7 @@ def compare(
 
 
 def report(
-    runs: Runs,
-    /,
-    *,
+    *runs: Runs,
     split: RunSplit = None,
     options: Flags[CompareOptions] = CompareOptions(),
     out: str = "report.html",
@@ -198,7 +195,7 @@ def report(
     report(runs, split, options, out, figures)
 
 
-def mix(runs: list[str], /, *, out: str, options: Flags[DeviceOptions] = DeviceOptions()) -> None:
+def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions()) -> None:
     """Combine saved runs into a mixture (an ensemble) of their predictions.
 
     Args:
@@ -331,7 +328,7 @@ def _app() -> App:
         name="heldout",
         help="Train small language models, and get a perplexity that can be trusted.\n\n"
         "Start with `heldout demo`. Every command takes --help.",
-        help_format="restructuredtext",
+        help_format="plaintext",
         help_formatter=_print_help_panel,
         version=_version,
         # Text that looks like JSON stays text. Of a flag that is given twice, the last holds.
@@ -339,9 +336,10 @@ def _app() -> App:
             converter=_convert, json_list=False, json_dict=False, allow_repeating=True
         ),
     )
-    for name, summary in _HYDRA_COMMANDS.items():  # for --help; main.py hands these to Hydra
-        app.command(App(name=name, help=summary, sort_key=0))
-    for place, command in enumerate(_COMMANDS, 1):
+    # main.py hands these to Hydra, so they are here only to be listed.
+    for place, (name, summary) in enumerate(_HYDRA_COMMANDS.items()):
+        app.command(App(name=name, help=summary, sort_key=place))
+    for place, command in enumerate(_COMMANDS, len(_HYDRA_COMMANDS)):
         name = "next" if command is next_token else command.__name__
         app.command(command, name=name, sort_key=place, version_flags=[])
     return app
@@ -350,7 +348,7 @@ def _app() -> App:
 def _convert(hint: Any, tokens: Sequence[Token]) -> Any:
     """Convert as cyclopts does, but do not round a fraction, and apply the flag's limit."""
     value, typed = cyclopts.convert(hint, tokens), tokens[-1]
-    if type(value) is int and not typed.value.lstrip("+-").isdigit():
+    if type(value) is int and not re.fullmatch(r"[-+]?[\d_]+", typed.value):
         raise HeldoutError(f"{typed.keyword} must be a whole number, not {typed.value}.")
     require_within_limits(value, typed.keyword or "")
     return value
@@ -358,12 +356,15 @@ def _convert(hint: Any, tokens: Sequence[Token]) -> Any:
 
 def _print_help_panel(console: Any, options: Any, panel: Any) -> None:
     """Show of each switch only the form that changes something, and no empty default."""
-    entries = []
-    for entry in panel.entries:
+    from cyclopts.help import DefaultFormatter
+
+    def tidied(entry: Any) -> Any:
         hidden = "positive_names" if entry.default == "True" else "negative_names"
         default = None if entry.default in ("True", "False", '""', "()") else entry.default
-        entries.append(entry.copy(default=default, **{hidden: ()}))
-    cyclopts.help.DefaultFormatter()(console, options, panel.copy(entries=entries))
+        text = " ".join(entry.description.primary_renderable.plain.split())  # to wrap it anew
+        return entry.copy(description=text, default=default, **{hidden: ()})
+
+    DefaultFormatter()(console, options, panel.copy(entries=[*map(tidied, panel.entries)]))
 
 
 def _version() -> str:

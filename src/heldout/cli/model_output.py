@@ -18,7 +18,6 @@ from heldout.analysis.prompts import as_typed
 from heldout.analysis.rows import RowScorer, kept_column_name
 from heldout.cli import printing
 from heldout.data.reading.segments import Inputs
-from heldout.data.tables import formats
 from heldout.models.sampling import Sampler
 from heldout.scoring.items import METRICS, Row, ScoredItem
 from heldout.scoring.token_text import REPLACEMENT_CHARACTER

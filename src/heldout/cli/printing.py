@@ -70,7 +70,11 @@ def run_result(run: Run) -> dict[str, Any]:
     summary, rows, record = run.scores("validation").summary(), run.metrics(), run.record
     if record.members:
         heading("What each member adds")
-        table(MEMBER_HEADER, member_rows([*map(dict, record.members)], summary["loss"]), right=(1, 2, 3))
+        table(
+            MEMBER_HEADER,
+            member_rows([*map(dict, record.members)], summary["loss"]),
+            right=(1, 2, 3),
+        )
     earlier = record.continuation and record.continuation.parent_validation
     if earlier and not earlier.is_own_validation:
         heading(f"The parent's validation text, from {earlier.data}")
