@@ -401,7 +401,7 @@ def _split_from_source(run: Run, split: str) -> str:
     fix += reader_hint(run)
     data = run.config()["data"]
     try:
-        found = split_texts(DataSettings(**data)).get(split)
+        found = split_texts(DataSettings(**data), run.record.tables).get(split)
     except HeldoutError as error:
         raise HeldoutError(
             f"The {split} text is read from its source again. {error}\n{fix}"
