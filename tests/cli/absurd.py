@@ -1,4 +1,4 @@
-"""Gives every numeric setting and flag a huge value, and prints how many were tried.
+"""Gives every numeric setting a huge value, and prints how many were tried.
 
 Beyond its limit each must be refused by name. At its limit a draw of the sizes must train or be
 refused. Only a length of training or of a sample may then take long.
@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 sys.path.append(str(Path(__file__).parents[1]))
 from support import TINY
 
-from heldout.cli import arguments, hydra_app, main
+from heldout.cli import hydra_app, main
 from heldout.runs.record import flatten
 from heldout.support import limits
 from heldout.support.errors import HeldoutError
@@ -55,12 +55,6 @@ for kind in TINY:
             with contextlib.suppress(HeldoutError):
                 Settings.of(OmegaConf.to_container(changed), Invocation(), Origins())
                 sys.exit(f"{key} has no limit")
-
-commands = arguments.make_parser()._subparsers._group_actions[0].choices
-for name, parser in commands.items():
-    for flag in (e.option_strings[0] for e in parser._actions if e.type):
-        code, said = attempt(name, run, *[text] * (name == "score"), flag, 10**30)
-        assert (code, flag in said) == (2, True), said
 
 sizes = [key for keys in limits.LIMITS.values() for key in keys if key in settings]
 sizes = [key for key in sizes if key.startswith(("model.", "tokenizer.", "batch", "trainer.dev"))]

@@ -1,5 +1,7 @@
 """The `heldout` command: it starts the chosen command, and turns errors into exit statuses."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -15,9 +17,17 @@ from heldout.support.errors import (
 )
 from heldout.support.terminal import set_up_logging
 
+_HYDRA_COMMANDS = ("train", "demo", "data")
+
 
 def main() -> NoReturn:
-    _handle_broken_pipes(only_prints=sys.argv[1:2] in (["score"], ["generate"], ["chat"]))
+    command = sys.argv[1] if sys.argv[1:] else None
+    _handle_broken_pipes(only_prints=command in ("score", "generate", "chat"))
+    if command not in (*_HYDRA_COMMANDS, "study"):
+        # Imports and rows make many objects and little garbage, so frequent collections, and the
+        # last one at exit, would take a fifth of a quick command's time.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     sys.exit(run(sys.argv[1:]))
 
 
@@ -61,7 +71,7 @@ def run(arguments: list[str]) -> int:
 
 def _dispatch(arguments: list[str]) -> None:
     """Import only the side that parses this command: Hydra, or cyclopts."""
-    if arguments and arguments[0] in ("train", "demo", "data"):
+    if arguments and arguments[0] in _HYDRA_COMMANDS:
         from heldout.cli import hydra_app
 
         hydra_app.run(arguments[0], arguments[1:])

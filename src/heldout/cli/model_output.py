@@ -34,7 +34,6 @@ _VISIBLE = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥"})
 
 def print_rows(scorer: RowScorer, inputs: Inputs, as_json: bool, as_csv: bool) -> None:
     """Stream rows as JSON lines or CSV, or on a terminal show tokens coloured by surprisal."""
-    gc.set_threshold(100_000)  # rows hold no reference cycles, so collecting often wastes time
     per, on_terminal = scorer.options.per, sys.stdout.isatty()
     wants_rows = as_json or as_csv or scorer.options.keep
     coloured = per == "token" and on_terminal and not wants_rows
