@@ -30,7 +30,12 @@ def test_help_lists_every_command(cli):
     for arguments in ([], ["-h"], ["--help"]):
         result = cli(*arguments)
         assert result.code == 0
-        assert re.findall(r"^. ([a-z]+)  ", result.out, re.M) == ["demo", "train", "data", *COMMANDS]
+        assert re.findall(r"^. ([a-z]+)  ", result.out, re.M) == [
+            "demo",
+            "train",
+            "data",
+            *COMMANDS,
+        ]
     assert re.fullmatch(r"heldout \d\S+\n", cli("--version").out)
 
 
@@ -53,7 +58,9 @@ def test_files_stand_on_both_sides_of_a_flag_and_the_last_value_holds(cli, run):
     assert [row["text"] for row in rows] == ["the", "cat", ""] * 2
 
 
-@pytest.mark.parametrize("text", ["1984", "-5", "- an item", "---", '["a"]', "{}", "None", "@a.txt"])
+@pytest.mark.parametrize(
+    "text", ["1984", "-5", "- an item", "---", '["a"]', "{}", "None", "@a.txt"]
+)
 def test_a_value_stays_text(cli, run, text):
     model = heldout.load(run)
     assert cli("generate", run, "--prompt", text, "--tokens", 0).out == text + "\n"

@@ -69,9 +69,11 @@ def test_a_half_written_folder_names_its_file(cli, trained, name, command):
 
 def test_unfinished_and_newer_folders(cli, trained):
     shutil.copytree(trained["ngram"], "run")
-    Run("run").update_meta(status="interrupted")
+    with Run("run").updating() as record:
+        record.status = "interrupted"
     assert cli("compare", "run", trained["lstm"]).refused("unfinished", "resume=true")
-    Run("run").update_meta(format_version=99)
+    with Run("run").updating() as record:
+        record.format_version = 99
     assert cli("eval", "run").refused("format version 99", "Upgrade")
     assert cli("eval", "nowhere").refused("no run folder")
 

@@ -39,10 +39,11 @@ def test_absurd_numbers_are_refused_or_harmless(trained, text_file):
 def test_a_run_whose_table_was_misread_says_why_its_text_differs(train, cli):
     Path("a.jsonl").write_text("".join(json.dumps(e) + "\n" for e in prose(100).splitlines()))
     train("data.path=a.jsonl", "data.split=[0.8,0.1,0.1]", "out=run", model="ngram")
-    run = Run("run")
-    run.update_meta(splits=run.meta()["splits"] | {"test": "another"})
+    with Run("run").updating() as record:
+        record.splits["test"] = "another"
     assert "reads them differently" not in cli("eval", "run", "--split", "test").err
-    run.update_meta(reader=None)
+    with Run("run").updating() as record:
+        record.reader = 1
     assert cli("eval", "run", "--split", "test").refused("has changed", "reads them differently")
     assert cli("eval", "run").code == 0
 

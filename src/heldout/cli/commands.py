@@ -203,7 +203,7 @@ def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions())
         out: A new folder for the mixture.
     """
     from heldout.cli import printing
-    from heldout.training.jobs.mix_runs import mix
+    from heldout.training.mix import mix
 
     result = mix(runs, out, options.device, options.trust_code, _command_line())
     printing.run_result(result)

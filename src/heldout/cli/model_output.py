@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import gc
 import json
 import math
 import os
