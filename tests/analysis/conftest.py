@@ -1,51 +1,79 @@
 import dataclasses
 import shutil
 import zlib
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import yaml
+from support import TINY, prose
 
+from heldout import LanguageModule
+from heldout.cli import main
 from heldout.runs.folder import Run
 from heldout.scoring.scores import ScoredSource
+from heldout.support import schema
 from heldout.support.files import sha256
 
 TEXT_BYTES = 12_000  # enough for an interval on each of two sources
 
 
 @pytest.fixture
-def make_run(trained):
+def undrawn(monkeypatch):
+    """Leaves the charts blank, since drawing takes most of a report's time."""
+    drawing = "heldout.analysis.report.drawing"
+    monkeypatch.setattr(f"{drawing}._drawn", lambda chart, palette: nullcontext())
+    monkeypatch.setattr(f"{drawing}._saved", lambda figure, kind: b"<svg></svg>")
+
+
+@pytest.fixture(scope="session")
+def stages(tmp_path_factory, isolated_environment):
+    """Holds a run, `done`, and its folder as it was after 2 and 7 steps, as `at2` and `at7`."""
+    folder, original = tmp_path_factory.mktemp("stages"), LanguageModule.training_step
+    (folder / "text.txt").write_text(prose(1500))
+
+    def copying(self, *batch):
+        if self.global_step in (2, 7):
+            shutil.copytree(folder / "done", folder / f"at{self.global_step}")
+        return original(self, *batch)
+
+    data = ["data=custom", f"data.path={folder}/text.txt", "sample_tokens=0"]
+    steps = ["trainer.max_steps=8", "trainer.val_check_interval=3"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LanguageModule, "training_step", copying)
+        assert main.run(["train", *TINY["transformer"], *data, *steps, f"out={folder}/done"]) == 0
+    return folder
+
+
+@pytest.fixture
+def make_run(stages):
     """Writes a run whose loss is exactly `loss`. A dict gives the loss on each of two sources."""
-    template = Run(trained["transformer"])
-    original, saved_config = template.scores("validation"), template.config()
+    template = Run(stages / "done")
+    original, config = template.scores("validation"), template.config()
     unused = shutil.ignore_patterns("checkpoints", "scores", "summary.json", "model.safetensors")
 
-    def make(folder, loss, settings=None, seed=0, noise=0.1, text="prose", cost=None):
-        shutil.copytree(template.folder, folder, ignore=unused)
-        run, config = Run(folder), saved_config | {"seed": seed}
-        for key, value in ({"data.path": f"/{text}.txt"} | (settings or {})).items():
-            section, _, name = key.rpartition(".")
-            config |= {section: config[section] | {name: value}} if section else {name: value}
-        run.write_config(config)
-        training = template.meta()["training"]
-        costs = training["cost"] | {"train_seconds": 60.0} | (cost or {})
-        training |= {"cost": costs, "parameters": costs.pop("parameters", training["parameters"])}
-        run.update_meta(training=training, data=f"{text}.txt")
+    def make(folder, loss, settings=None, seed=0, noise=0.1, text="prose", cost=None, **fields):
+        run = Run(shutil.copytree(template.folder, folder, ignore=unused))
+        own = {"seed": seed, "data.path": f"/{text}.txt"} | (settings or {})
+        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+        content = yaml.dump(schema.updated(config, own), Dumper=dumper, sort_keys=False)
+        (run.folder / "config.yaml").write_text(content)
+        record = template.record.model_copy(update={"data": f"{text}.txt", "chosen": {}} | fields)
+        record.set_cost(record.cost.model_copy(update={"train_seconds": 60.0} | (cost or {})))
+        run.write_record(record)
 
         content = (text.encode() * TEXT_BYTES)[:TEXT_BYTES]
         parts = loss if isinstance(loss, dict) else {None: loss}
-        random, size = (
-            np.random.default_rng(zlib.crc32(folder.encode())),
-            len(content) // len(parts),
-        )
+        random = np.random.default_rng(zlib.crc32(folder.encode()))
+        size = len(content) // len(parts)
         losses, sources = [], []
         for index, (name, mean) in enumerate(parts.items()):
             errors = random.normal(0, noise, size)
             losses.append(mean + errors - errors.mean())
             start, end = index * size, (index + 1) * size
             ranges = {"byte_start": start, "byte_end": end, "token_start": start, "token_end": end}
-            sources += [ScoredSource(name, **ranges, unknown_tokens=0, known_nats=None)] * bool(
-                name
-            )
+            if name:
+                sources.append(ScoredSource(name, **ranges, unknown_tokens=0, known_nats=None))
         scores = dataclasses.replace(
             original,
             text=content,

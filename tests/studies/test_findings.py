@@ -1,6 +1,6 @@
 import pytest
 
-from heldout.studies.findings import finding
+from heldout.studies.results import finding
 
 
 def result(verdict, difference, ci95, cost="at equal cost", diverged=(None, None), **condition):

@@ -13,12 +13,13 @@ from support import HELDOUT, TINY, finish, prose, snapshot, started, wait_for, w
 
 import heldout
 from heldout.runs.folder import Run
-from heldout.studies.checks import own_value
 from heldout.studies.design import merged
-from heldout.studies.tuning import value_at
+from heldout.studies.tuning import starting_value, value_at
 
+TEXT = prose(2500)
 DATA = ["data=custom", "data.path=my.txt", "data.split=[0.8,0.1,0.1]"]
-BASE = [*DATA, *TINY["transformer"]]
+BASE = [*DATA, *TINY["transformer"], "sample_tokens=0"]
+SHORT = [*BASE, "budget.steps=2"]
 UNTUNED = ["--tune", "none", "--seeds", "2", "out=study"]
 NO_TABLE = ["--change", "model.ngram_rows=0"]
 OPTIMIZER = """
@@ -37,8 +38,8 @@ class Scaled(torch.optim.SGD):
 
 
 @pytest.fixture(autouse=True)
-def text(own_cache):
-    Path("my.txt").write_text(prose(2500))
+def text(undrawn):
+    Path("my.txt").write_text(TEXT)
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def loss(folder, split="validation"):
 
 
 def test_a_study_from_its_command_to_its_files(cli, own_cache):
-    result = cli("study", *BASE, *NO_TABLE, *UNTUNED, "--test", "--json")
+    result = cli("study", *SHORT, *NO_TABLE, *UNTUNED, "--test", "--json")
     [found] = result.json()["results"]
     assert "This study makes 4 runs." in result.err
     assert "warning" not in result.err
@@ -69,7 +70,7 @@ def test_a_study_from_its_command_to_its_files(cli, own_cache):
     for name in ("table.md", "table.csv", "table.tex", "report.html"):
         assert "baseline" in Path("study", name).read_text()
 
-    assert cli("train", *BASE, "model.ngram_rows=0", "seed=2", "out=alone").code == 0
+    assert cli("train", *SHORT, "model.ngram_rows=0", "seed=2", "out=alone").code == 0
     assert weight_gap("alone", change[1]) == 0
 
     shutil.move("study", "moved")
@@ -86,11 +87,11 @@ def test_a_study_from_its_command_to_its_files(cli, own_cache):
     [log] = (own_cache / "test-looks").glob("*.json")
     assert len(json.loads(log.read_text())) == 1
     assert "tunes on the test set" not in cli("eval", "moved", "--split", "test").err
-    assert cli("train", *BASE, "seed=9", "out=late").code == 0
+    assert cli("train", *DATA, *TINY["ngram"], "out=late").code == 0
     assert "tunes on the test set" in cli("eval", "late", "--split", "test").err
 
 
-def test_eval_scores_a_sweep_as_one_evaluation(cli):
+def test_eval_scores_a_sweep_as_one_evaluation(cli, own_cache):
     assert cli("train", "-m", *DATA, "model=ngram", "model.order=2,3,4", "out=sweep").code == 0
     result = cli("eval", "sweep", "--split", "test", "--json")
     assert "warning" not in result.err
@@ -135,12 +136,12 @@ def test_an_override_that_fell_out_of_an_unquoted_change_draws_a_warning(cli):
 def test_a_learning_rate_that_is_typed_as_a_whole_number_is_tuned_downwards_too():
     config = {"lr_scale": 1, "optimizer": {"lr": 1}, "model": {"width": 48}}
     keys = ("lr_scale", "optimizer.lr", "model.width")
-    assert [value_at(-2, own_value(config, key)) for key in keys] == [0.316, 0.316, 15]
+    assert [value_at(-2, starting_value(config, key)) for key in keys] == [0.316, 0.316, 15]
 
 
 @pytest.mark.slow
 def test_unequal_windows_and_leakage_stand_beside_the_verdict(cli):
-    study = ["study", *BASE, "budget.steps=2", "--tune", "none", "--seeds", "1", "--json"]
+    study = ["study", *SHORT, "--tune", "none", "--seeds", "1", "--json"]
     changes = ["--change", "model.context=8", *NO_TABLE]
     shorter, other = cli(*study, *changes, "out=clean").json()["findings"]
     assert "different windows" in shorter
@@ -193,7 +194,7 @@ def test_bad_trials_do_not_end_a_study(cli, own_optimizer):
 
 @pytest.mark.slow
 def test_a_killed_study_goes_on_and_its_file_repeats_it(cli):
-    study = ["study", *BASE, *NO_TABLE, "--across", "model.width=8,16", *UNTUNED]
+    study = ["study", *SHORT, *NO_TABLE, "--across", "model.width=8,16", *UNTUNED]
     with started([*HELDOUT, *study]) as process:
         wait_for(lambda: len(runs_in("study")) >= 3)
         process.send_signal(signal.SIGKILL)
@@ -212,7 +213,7 @@ def test_a_killed_study_goes_on_and_its_file_repeats_it(cli):
 
 @pytest.mark.slow
 def test_saved_runs_are_not_credited_to_other_settings_text_or_code(cli, own_optimizer):
-    study = ["study", *BASE, "--change", " ".join(own_optimizer), *UNTUNED]
+    study = ["study", *SHORT, "--change", " ".join(own_optimizer), *UNTUNED]
     assert cli(*study).code == 0
     before = snapshot("study")
     assert cli(*study, "model.width=8").refused("baseline", "model.width: 16 -> 8")
@@ -220,7 +221,7 @@ def test_saved_runs_are_not_credited_to_other_settings_text_or_code(cli, own_opt
     edited = cli(*study)
     assert edited.refused("the train text")
     assert "To continue" not in edited.err
-    Path("my.txt").write_text(prose(2500))
+    Path("my.txt").write_text(TEXT)
     Path("scaled.py").write_text(OPTIMIZER.replace("lr * factor", "lr * factor / 2"))
     assert "the code of scaled" in finish([*HELDOUT, *study], code=2)
     assert snapshot("study") == before
@@ -266,11 +267,11 @@ def test_seeds_pool_under_a_time_budget(cli, monkeypatch):
 @pytest.mark.slow
 def test_submitit_runs_the_same_study(cli):
     pytest.importorskip("submitit")
-    study = ["study", *BASE, *NO_TABLE, "--tune", "none", "--seeds", "1"]
+    study = ["study", *SHORT, *NO_TABLE, "--tune", "none", "--seeds", "1"]
     output = finish([*HELDOUT, *study, "hydra/launcher=submitit_local", "out=submitted"])
     assert "Submitting 2 jobs." in output
     assert "[2/2]" in output
     assert cli(*study, "out=here").code == 0
     for submitted, here in zip(runs_in("submitted"), runs_in("here"), strict=True):
-        assert Run(submitted).meta()["job"]
+        assert Run(submitted).record.job
         assert loss(submitted) == pytest.approx(loss(here), abs=1e-5)

@@ -1,13 +1,34 @@
 """Formats results and comparisons as text, alike for the terminal and the report."""
 
+import csv
+import io
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-MEMBER_HEADER = ["member", "loss alone", "mean weight", "rise in loss without it"]
+from heldout.support.terminal import printable
+
+if TYPE_CHECKING:
+    from heldout.runs.record import Contribution
+
+MAX_LISTED = 5
 # A plain number is no formula, and an id such as -7 should come through as it is.
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[-=+@＝＋－＠]|[\t\r])")
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    numeric: Sequence[int]  # the indices of the columns that hold numbers
+
+    @staticmethod
+    def of_numbers(records: Iterable[Mapping[str, str]]) -> "Table":
+        """Return a table of a name and numbers in each row, without the columns that are empty."""
+        rows = list(records)
+        header = [title for title in rows[0] if any(row[title] for row in rows)]
+        cells = [[row[title] for title in header] for row in rows]
+        return Table(header, cells, range(1, len(header)))
 
 
 def number(value: float | None, decimals: int | None = None) -> str:
@@ -39,18 +60,19 @@ def protocol_details_text(protocol: Mapping[str, Any]) -> str:
     return "".join(f", {text}" for key, text in parts.items() if protocol.get(key))
 
 
-def member_rows(members: Sequence[Mapping[str, Any]], loss: float) -> list[list[str]]:
-    """Return the table under MEMBER_HEADER, for a mixture whose own loss is `loss`."""
+def member_table(members: Sequence["Contribution"], loss: float) -> Table:
+    """Return what each member adds to a mixture whose own loss is `loss`."""
     rows = []
     for each in members:
-        rise = "" if each["loss_without"] is None else f"{each['loss_without'] - loss:+.4f}"
-        rows.append([each["name"], number(each["loss"], 4), f"{each['weight']:.0%}", rise])
-    return rows
+        rise = "" if each.loss_without is None else f"{each.loss_without - loss:+.4f}"
+        rows.append([each.name, number(each.loss, 4), f"{each.weight:.0%}", rise])
+    header = ["member", "loss alone", "mean weight", "rise in loss without it"]
+    return Table(header, rows, (1, 2, 3))
 
 
-def source_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """Return the header and rows of a summary's sources, without the columns that do not apply."""
-    rows = [
+def source_results(summary: Mapping[str, Any]) -> Table:
+    """Return the metrics on each source of a result."""
+    return Table.of_numbers(
         {
             "source": name,
             "tokens": f"{each['tokens']:,}",
@@ -63,15 +85,14 @@ def source_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[str]]
             "unknown": f"{each['unknown_rate']:.2%}" if summary["unknown_tokens"] else "",
         }
         for name, each in summary["sources"].items()
-    ]
-    header = [title for title in rows[0] if any(row[title] for row in rows)]
-    return header, [[row[title] for title in header] for row in rows]
+    )
 
 
-def scored_text_name(comparison: Mapping[str, Any]) -> str:
-    """Name the text that a comparison is on, as in "the test split of ptb"."""
-    split, data = comparison["split"], comparison["data"]
-    return f"the text {data}" if split == "text" else f"the {split} split of {data}"
+def listed(names: Iterable[str], separator: str = ", ") -> str:
+    """Join the first few distinct names, and count the rest."""
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - MAX_LISTED
+    return separator.join(distinct[:MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:
@@ -91,3 +112,32 @@ def override_value(value: Any) -> str:
 def escape_formula(cell: Any) -> Any:
     """Put an apostrophe before a text that a spreadsheet would run as a formula."""
     return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def to_csv(records: Sequence[Mapping[str, Any]], last: str | None = None) -> str:
+    """Return a CSV file with a column for each key, in the order of appearance except `last`."""
+
+    def cell(value: Any) -> Any:
+        value = override_value(value) if isinstance(value, list) else value
+        return escape_formula(printable(value)) if isinstance(value, str) else value
+
+    keys = dict.fromkeys(key for each in records for key in each)
+    header, text = sorted(keys, key=lambda key: key == last), io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(cell, header))
+    writer.writerows([cell(each.get(key)) for key in header] for each in records)
+    return text.getvalue()
+
+
+# TEMPORARY, until cli/printing.py uses member_table and source_results.
+MEMBER_HEADER = ["member", "loss alone", "mean weight", "rise in loss without it"]
+
+
+def member_rows(members: Any, loss: float) -> list[list[str]]:
+    from heldout.runs.record import Contribution
+
+    return member_table([Contribution(**dict(each)) for each in members], loss).rows
+
+
+def source_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    return source_results(summary)[:2]

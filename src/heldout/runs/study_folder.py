@@ -27,7 +27,7 @@ class FinalRun:
 
     @property
     def has_diverged(self) -> bool:
-        return self.run.exists and "failure" in self.run.meta()
+        return self.run.exists and self.run.record.failure is not None
 
 
 class StudyFolder:

@@ -24,7 +24,7 @@ from heldout.scoring.model import (
     SpanModel,
 )
 from heldout.scoring.scores import Scores, ScoringProtocol, unknown_token_totals, with_sources
-from heldout.support.errors import HeldoutError, require, require_positive
+from heldout.support.errors import HeldoutError, require
 from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter
 
@@ -86,7 +86,6 @@ def choose_window(
     """
     if window == "all":
         window, stride = tokens, tokens
-    require_positive("The ", window=window, stride=stride)
     if model.ignores_window:
         return model.window, model.stride
     if window is None or window == model.window:
@@ -134,7 +133,6 @@ def score_sequences(
     batch_size: int | None = None,
 ) -> list[LogProbs]:
     """Return the log-probability of every token, with each sequence scored alone."""
-    require_positive("The ", batch_size=batch_size)
     if isinstance(model, CompositeModel):
         return model.score_sequences(sequences, window, stride, batch_size)
     lengths = np.array([len(each) for each in sequences])
@@ -265,7 +263,6 @@ def score_as_hf(
             "--protocol hf works only for one net, and not for a mixture or with --adapt. Leave "
             "it out."
         )
-    require_positive("The ", batch_size=batch_size)
     require(
         not model.ignores_window,
         "--protocol hf scores in windows, and an n-gram model has none. Leave it out.",

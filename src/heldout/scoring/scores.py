@@ -238,6 +238,23 @@ class Scores:
         )
 
 
+def mean_scores(seeds: Sequence[Scores]) -> Scores:
+    """Average each token's log-probability over the seeds, which gives their mean loss."""
+    first, *others = seeds
+    if not others:
+        return first
+    total = first.log_probs.astype(np.float64)
+    for scores in others:
+        total += scores.log_probs
+    known_nats = [each.known_nats for each in seeds if each.known_nats is not None]
+    return replace(
+        first,
+        log_probs=(total / len(seeds)).astype(np.float32),
+        known_nats=sum(known_nats) / len(seeds) if len(known_nats) == len(seeds) else None,
+        sources=(),
+    )
+
+
 def block_edges(text_bytes: int) -> NDArray[np.int64]:
     """Return the byte offsets at which the bootstrap cuts a text, with 0 and its end."""
     count = statistics.block_count(text_bytes)

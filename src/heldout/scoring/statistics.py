@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 MIN_BLOCKS, MAX_BLOCKS, MIN_BLOCK_BYTES = 10, 40, 500
+MIN_TEXT_BYTES = MIN_BLOCKS * MIN_BLOCK_BYTES  # a shorter text gets no interval
 _DRAWS = 4000
 _SEED_COUNTS = (*range(3, 11), 12, 15, 20, 25, 30, 40, 50, 75, 100, 200, 500, 1000, 10_000)
 _Z_FOR_POWER = 0.84  # the 80% quantile of the normal distribution
@@ -76,6 +77,16 @@ class SeedLosses:
     seeds: Sequence[int | None] = ()  # which seed each loss is from, if they are to be paired
 
     @property
+    def mean(self) -> float:
+        return float(self.losses.mean())
+
+    @property
+    def spread(self) -> float | None:
+        """The standard deviation between the seeds, if there are several and it is finite."""
+        has_spread = len(self.losses) > 1 and math.isfinite(self.mean)
+        return float(self.losses.std(ddof=1)) if has_spread else None
+
+    @property
     def has_one_seed(self) -> bool:
         """Whether the seed matters, and there is no second one to show by how much."""
         return self.seed_matters and len(self.losses) == 1
@@ -114,7 +125,7 @@ def difference_interval(
     if a.draws is None or b.draws is None:
         return None
     margin = _Variance.of(a, b, paired).margin(1 - 0.05 / comparisons)
-    difference = float(a.losses.mean() - b.losses.mean())
+    difference = a.mean - b.mean
     return difference - margin, difference + margin
 
 
@@ -133,7 +144,7 @@ def seeds_needed(
     variance, confidence = _Variance.of(a, b, paired), 1 - 0.05 / comparisons
     if not variance.seeds and (a.seed_matters or b.seed_matters):
         return None
-    size = abs(float(a.losses.mean() - b.losses.mean()))
+    size = abs(a.mean - b.mean)
     room = max(size, (min_effect or 0) - size)
     most = max(len(a.losses), len(b.losses))
     for count in _SEED_COUNTS if variance.seeds else ():

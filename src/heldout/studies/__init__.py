@@ -1,5 +1,5 @@
 """`heldout study`: tunes a baseline and each change equally, trains fresh seeds, and compares them.
 
-design.py says what a study consists of. runner.py makes its runs, on the grid of tuning.py.
-results.py compares the final runs, and findings.py puts the outcome into sentences.
+design.py turns the arguments into overrides, and checks.py refuses those that cannot give a
+verdict. runner.py launches them, on the grid of tuning.py. results.py calls `compare`.
 """

@@ -1,20 +1,23 @@
-"""What a study consists of: its arms, its conditions, and the overrides of each."""
+"""What a study consists of: its arms, its conditions, and the overrides of their jobs."""
 
 import dataclasses
+import math
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import yaml
 
+from heldout.runs.folder import Run
 from heldout.runs.study_folder import BASELINE
 from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
+from heldout.training.config.settings import Settings
 
-DEFAULT_TUNED_KEY = "lr_scale"
+DIVERGED = "diverged"
 _SET_BY_THE_STUDY = ("out", "resume", "choices_from", "trainer.fast_dev_run")
 _OVERRIDE = re.compile(r"~[\w./@]+|[+~]*[\w./@]+=.*", re.DOTALL)
 
@@ -26,7 +29,7 @@ class Study:
     overrides: list[str]
     changes: list[str]
     across: list[str] = dataclasses.field(default_factory=list)
-    tune: str = DEFAULT_TUNED_KEY
+    tune: str = "lr_scale"
     seeds: int = 3
     min_effect: float | None = None
     test: bool = False
@@ -61,9 +64,10 @@ class Study:
             )
         require(self.tune != "seed", "Tuning the seed would only select luck. Use --tune none.")
 
-    @property
-    def tuned_key(self) -> str | None:
-        return None if self.tune.lower() == "none" else self.tune
+    def key_to_tune(self, config: Settings) -> str | None:
+        """Return the key to tune in an arm, if any. An n-gram model has no optimizer to tune."""
+        applies = config.model_kind != "ngram" or self.tune.startswith("model.")
+        return self.tune if applies and self.tune.lower() != "none" else None
 
     def arms(self) -> list["Arm"]:
         """Return the baseline, and then an arm for each change."""
@@ -135,6 +139,44 @@ class Cell:
     @property
     def name(self) -> str:
         return ", ".join(filter(None, [self.arm.name, self.condition.name]))
+
+
+@dataclass(frozen=True)
+class StudyJob:
+    name: str
+    overrides: list[str]
+    run: Run
+    # In a trial of a new value, an error such as a failed matrix decomposition is that value's
+    # fault, since the same arm has trained with another. It makes a bad trial, as divergence does.
+    tries_new_value: bool = False
+
+    @property
+    def failure(self) -> str | None:
+        """Why this job gave no loss: DIVERGED, or an error's message. It is not run again."""
+        return self.run.record.failure if self.run.exists else None
+
+    @property
+    def is_done(self) -> bool:
+        return self.run.finished or self.failure is not None
+
+    @property
+    def loss(self) -> float:
+        loss = self.run.summary()["validation"]["loss"] if self.run.finished else None
+        return math.inf if loss is None else float(loss)
+
+
+class Launcher(Protocol):
+    """cli/launcher.py implements this with Hydra."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether jobs run in this process."""
+
+    def settings(self, overrides: Sequence[str]) -> Settings:
+        """Return the settings that a job with these overrides would have."""
+
+    def launch(self, jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> None:
+        """Run the jobs until all are done, and call `report` as each one ends."""
 
 
 def key_of(override: str) -> str:

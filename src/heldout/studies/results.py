@@ -1,24 +1,26 @@
-"""Compares the final runs of a study, and writes its tables and its report."""
+"""Compares the final runs of a study, says what each change did, and writes the study's files."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from heldout.analysis.comparison import notes, tables
-from heldout.analysis.comparison.costs import cost_phrase
-from heldout.analysis.comparison.options import CompareOptions
-from heldout.analysis.comparison.ranking import Comparison, compare_all
+from heldout.analysis.comparison.compare import Comparison, Row, compare_runs
+from heldout.analysis.comparison.grouping import grouped
 from heldout.analysis.comparison.scored_runs import load_scored_runs
-from heldout.analysis.comparison.seed_groups import SeedGroup
+from heldout.options import CompareOptions
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies import tuning
-from heldout.studies.design import Study
-from heldout.studies.findings import finding
-from heldout.studies.jobs import DIVERGED
+from heldout.studies.design import DIVERGED, Study
 from heldout.studies.runner import CellRuns
 from heldout.support import files
 from heldout.support.errors import require
+
+Result = dict[str, Any]  # one entry of "results" in `study --json`
+
+_NUMBERS = ("two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
 @dataclass(frozen=True)
@@ -28,34 +30,39 @@ class StudyResult:
 
 
 def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> StudyResult:
-    split, comparisons = "test" if study.test else "validation", []
-    if folder.comparable_runs():
-        comparisons = compare_all(load_scored_runs([str(folder.path)], split), CompareOptions())
-    baselines = {each.cell.condition.name: each for each in cells if not each.cell.arm.overrides}
+    from heldout.analysis.report.page import write_report
+
+    split = "test" if study.test else "validation"
+    runs = load_scored_runs([folder.path], split) if folder.comparable_runs() else []
+    comparisons = compare_runs(runs, CompareOptions()) if runs else []
+    baselines, *changes = grouped(cells, lambda each: each.cell.arm).values()
     by_change = [
-        [
-            _result(each, baselines[each.cell.condition.name], comparisons)
-            for each in cells
-            if each.cell.arm == arm
-        ]
-        for arm in study.arms()[1:]
+        [_result(*pair, comparisons) for pair in zip(change, baselines, strict=True)]
+        for change in changes
     ]
+    findings = [finding(results, study.min_effect) for results in by_change]
+    warnings = [note for each in cells for note in _tuning_notes(each)]
     summary = {
         "results": [result for results in by_change for result in results],
-        "findings": [finding(results, study.min_effect) for results in by_change],
-        "notes": [note for each in cells for note in _tuning_notes(each)],
+        "findings": findings,
+        "notes": warnings,
         "trials": [_trials(each) for each in cells if each.trials],
         "split": split,
         "folder": str(folder.path),
     }
-    _write(folder, comparisons, summary)
+    folder.write_results(summary)
+    if comparisons:
+        files.write(folder.path / "table.md", tables.markdown(comparisons))
+        files.write(folder.path / "table.csv", tables.csv_text(comparisons))
+        files.write(folder.path / "table.tex", tables.latex(comparisons))
+        write_report(runs, folder.path / "report.html", findings=findings, warnings=warnings)
     return StudyResult(comparisons, summary)
 
 
-def _result(own: CellRuns, baseline: CellRuns, comparisons: Sequence[Comparison]) -> dict[str, Any]:
+def _result(own: CellRuns, baseline: CellRuns, comparisons: Sequence[Comparison]) -> Result:
     arms = {"baseline": baseline, "change": own}
     diverged = {role: _diverged_in(each) for role, each in arms.items()}
-    result = {
+    result: Result = {
         "change": own.cell.arm.change,
         "name": own.cell.arm.name,
         "condition": dict(own.cell.condition.values),
@@ -65,42 +72,36 @@ def _result(own: CellRuns, baseline: CellRuns, comparisons: Sequence[Comparison]
     if any(diverged.values()):
         # Leaving out the seeds that diverged would flatter an arm, so there is no difference.
         always = not any(job.run.finished for job in own.finals) and not diverged["baseline"]
-        verdict = "worse" + " (one seed)" * (len(own.finals) == 1) if always else DIVERGED
-        return result | {
-            "difference": None,
-            "ci95": None,
-            "verdict": verdict,
-            "unit": None,
-            "cost": "",
-            "notes": [],
-            "caveats": [],
-        }
-    comparison, index = _row_of(own, comparisons)
-    rows, difference = comparison.result["runs"], comparison.differences[index]
-    assert difference is not None
-    result |= {key: value for key, value in difference.items() if key not in ("a", "b")}
-    cost = cost_phrase(rows[index], rows[comparison.reference])
-    result["caveats"] = _caveats([comparison.groups[i] for i in (index, comparison.reference)])
-    return result | {"cost": cost} | {key: comparison.result[key] for key in ("unit", "notes")}
+        worse = "worse (one seed)" if len(own.finals) == 1 else "worse"
+        result |= {"difference": None, "ci95": None, "verdict": worse if always else DIVERGED}
+        return result | {"unit": None, "cost": "", "notes": [], "caveats": []}
+    comparison, row = _row_of(own, comparisons)
+    assert row.difference is not None
+    return {
+        **result,
+        **tables.difference_json(row.difference),
+        "caveats": list(_caveats(row, comparison.reference)),
+        "cost": notes.cost_phrase(row, comparison.reference),
+        "unit": comparison.unit,
+        "notes": notes.all_notes(comparison),
+    }
 
 
-def _caveats(groups: Sequence[SeedGroup]) -> list[str]:
-    """Return the warnings that must stand beside the verdict, and not only below its table."""
-    caveats = []
-    if len({group[0].scores.protocol.window for group in groups} - {None}) > 1:
-        caveats.append("The arms are scored with different windows, which alone changes a loss.")
-    if notes.leakage(groups)[0]:
-        caveats.append("Some of the scored text is in the training text, which rewards memorising.")
-    return caveats
+def _caveats(row: Row, baseline: Row) -> Iterator[str]:
+    """Yield the warnings that must stand beside the verdict, and not only below its table."""
+    if len({row.first.protocol.window, baseline.first.protocol.window} - {None}) > 1:
+        yield "The arms are scored with different windows, which alone changes a loss."
+    if any(each.worst_leak for each in (*row.runs, *baseline.runs)):
+        yield "Some of the scored text is in the training text, which rewards memorising."
 
 
-def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparison, int]:
+def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparison, Row]:
     folders = {job.run.folder for job in cell.finals}
     found = [
-        (comparison, index)
+        (comparison, row)
         for comparison in comparisons
-        for index, group in enumerate(comparison.groups)
-        if any(each.run.folder in folders for each in group)
+        for row in comparison.rows
+        if row.first.run.folder in folders
     ]
     require(
         len(found) == 1,
@@ -162,15 +163,74 @@ def _tuning_notes(cell: CellRuns) -> Iterator[str]:
             yield f"{job.name} failed with {job.failure}, so the tuning ruled out that value."
 
 
-def _write(folder: StudyFolder, comparisons: Sequence[Comparison], summary: dict[str, Any]) -> None:
-    from heldout.analysis.report.page import write_report
+def finding(results: Sequence[Result], min_effect: float | None) -> str:
+    """Describe one change, given its result under each condition."""
+    # A loss that the change lowers and one that it raises are never averaged.
+    groups = grouped(
+        results,
+        lambda e: (e["verdict"], e["unit"], e["ci95"] == [0, 0], *e["diverged"].values()),
+    )
+    clauses = []
+    for same in groups.values():
+        place = _all_conditions(same) if len(groups) == 1 else _listed_conditions(same)
+        costs = {each["cost"] for each in same}
+        cost = costs.pop() if len(costs) == 1 else "at unequal cost"
+        clauses.append(" ".join(filter(None, [_effect(same, min_effect), cost])) + place)
+    caveats = dict.fromkeys(caveat for each in results for caveat in each["caveats"])
+    return " ".join([f"{results[0]['name']} {'; it '.join(clauses)}.", *caveats])
 
-    folder.write_results(summary)
-    if not comparisons:
-        return
-    files.write(folder.path / "table.md", tables.markdown(comparisons))
-    files.write(folder.path / "table.csv", tables.csv_text(comparisons))
-    files.write(folder.path / "table.tex", tables.latex(comparisons))
-    runs = load_scored_runs([str(folder.path)], summary["split"])
-    path = folder.path / "report.html"
-    write_report(runs, path, findings=summary["findings"], warnings=summary["notes"])
+
+def _effect(results: Sequence[Result], min_effect: float | None) -> str:
+    first = results[0]
+    if any(first["diverged"].values()):
+        return _divergence(first["diverged"])
+    verdict, unit = first["verdict"], first["unit"].removesuffix(" per token")
+    if first["ci95"] is None:
+        return f"cannot be judged ({verdict})"
+    if first["ci95"] == [0, 0]:
+        return "has no effect, and gives exactly the baseline's loss"
+    # The intervals hold together, so the mean of their ends bounds the mean difference.
+    difference = fmean(each["difference"] for each in results)
+    low, high = (fmean(each["ci95"][end] for each in results) for end in (0, 1))
+    digits = min(6, max(3, 1 - math.floor(math.log10(high - low or 1))))
+    average = " on average" if len(results) > 1 else ""
+    level = "95%, one seed" if verdict.endswith("(one seed)") else "95%"
+    if verdict.startswith(("better", "worse")):
+        verb = "lowers" if verdict.startswith("better") else "raises"
+        low, high = sorted([abs(low), abs(high)])
+        return (
+            f"{verb} the loss by {abs(difference):.{digits}f} {unit}{average} "
+            f"({level}: {low:.{digits}f} to {high:.{digits}f})"
+        )
+    claim = "makes no clear difference to the loss"
+    if verdict.startswith("equivalent"):
+        claim = f"changes the loss by less than {min_effect:g} {unit}"
+    return (
+        f"{claim} ({difference:+.{digits}f} {unit}{average}; "
+        f"{level}: {low:+.{digits}f} to {high:+.{digits}f})"
+    )
+
+
+def _divergence(diverged: dict[str, str | None]) -> str:
+    change, baseline = diverged["change"], diverged["baseline"]
+    if not change:
+        return f"cannot be judged, because the baseline {DIVERGED} in {baseline}"
+    return f"{DIVERGED} in {change}" + (f", and the baseline in {baseline}" if baseline else "")
+
+
+def _all_conditions(results: Sequence[Result]) -> str:
+    keys, count = list(results[0]["condition"]), len(results)
+    if count == 1:
+        return _listed_conditions(results)
+    every = "both" if count == 2 else f"all {_NUMBERS[count - 2] if count < 10 else count}"
+    if len(keys) > 1:
+        return f", in {every} conditions"
+    nouns = {"model.width": "widths", "model.layers": "depths", "data": "texts"}
+    nouns |= {"data.path": "texts", "model": "models", "tokenizer": "tokenizers"}
+    noun = nouns.get(keys[0], f"values of {keys[0]}")
+    return f", {'on' if noun == 'texts' else 'at' if '.' in keys[0] else 'with'} {every} {noun}"
+
+
+def _listed_conditions(results: Sequence[Result]) -> str:
+    names = [" ".join(f"{k}={v}" for k, v in each["condition"].items()) for each in results]
+    return f", at {' and '.join(names)}" if all(names) else ""

@@ -1,16 +1,24 @@
 """Makes the runs of a study: the tuning trials, and then fresh seeds at each best value."""
 
 import math
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from heldout.runs.folder import Run
-from heldout.runs.record import requested_config
 from heldout.runs.study_folder import FinalRun, StudyFolder
 from heldout.studies import checks, tuning
-from heldout.studies.design import Cell, Condition, Study, key_of, merged
-from heldout.studies.jobs import Launcher, StudyJob
-from heldout.studies.progress import StudyProgress
+from heldout.studies.design import (
+    DIVERGED,
+    Cell,
+    Condition,
+    Launcher,
+    Study,
+    StudyJob,
+    key_of,
+    merged,
+)
 from heldout.support.errors import HeldoutError, log
 from heldout.training import train
 from heldout.training.config.settings import Settings
@@ -23,7 +31,7 @@ class CellRuns:
     """The runs of one arm under one condition."""
 
     cell: Cell
-    settings: Settings
+    config: Settings
     tuned_key: str | None
     trials: dict[int, StudyJob] = field(default_factory=dict)  # by their point on the grid
     finals: list[StudyJob] = field(default_factory=list)
@@ -39,7 +47,7 @@ class CellRuns:
     @property
     def final_point(self) -> float:
         """The point of the final runs. A whole number, such as a width, keeps a tried value."""
-        if not self.trials or isinstance(self.value_at(0), int):
+        if not self.trials or isinstance(self._own_value, int):
             return self.best_point
         return tuning.optimum(self.losses)
 
@@ -47,19 +55,23 @@ class CellRuns:
     def first_run(self) -> Run | None:
         """The run whose automatic choices all others repeat."""
         runs = Run.all_in(self.cell.folder / _OWN_VALUE_FOLDER)
-        return next((run for run in runs if run.finished or "failure" in run.meta()), None)
+        return next((run for run in runs if run.finished or run.record.failure), None)
 
-    def value_at(self, point: float) -> float:
+    @cached_property
+    def _own_value(self) -> float:
+        """The tuned setting's value in the first run, which may have been chosen for it."""
         assert self.tuned_key
         assert self.first_run
-        own = checks.own_value(requested_config(self.first_run), self.tuned_key)
-        return tuning.value_at(point, own)
+        return tuning.starting_value(self.first_run.config(), self.tuned_key)
+
+    def value_at(self, point: float) -> float:
+        return tuning.value_at(point, self._own_value)
 
     def job(self, point: float, seed_offset: int) -> StudyJob:
         """Describe a run. Trials have the arm's own seed, and final runs the seeds after it."""
-        seed, is_trial = self.settings.seed + seed_offset, seed_offset == 0
+        seed, is_trial = self.config.seed + seed_offset, seed_offset == 0
         name, folder, added = self.cell.name, _OWN_VALUE_FOLDER, [f"seed={seed}"]
-        if point and self.value_at(point) != self.value_at(0):
+        if point and self.value_at(point) != self._own_value:
             override = f"{self.tuned_key}={self.value_at(point)}"
             name, folder = f"{name}, {override}", override.replace("=", "-")
             added.append(f"++{override}")
@@ -81,14 +93,15 @@ def make_runs(
     """Train whatever the folder still lacks, and return the runs of each arm and condition."""
     folder.require_unused_or_study()
     cells = [Cell.of(study, arm, each, folder.path) for each in conditions for arm in study.arms()]
+    configs = checks.check_cells(study, cells, folder, launcher)
     all_runs = [
-        CellRuns(cell, settings, study.tuned_key if checks.is_tuned(study, settings) else None)
-        for cell, settings in zip(cells, checks.check_cells(study, cells, launcher), strict=True)
+        CellRuns(cell, config, study.key_to_tune(config))
+        for cell, config in zip(cells, configs, strict=True)
     ]
     with folder.locked():
         folder.write_study(study.to_yaml())
         for each in all_runs:
-            checks.record_settings(each.cell, each.settings)
+            checks.record_settings(each.cell, each.config)
         _Runner(study, all_runs, folder, launcher).run()
     return all_runs
 
@@ -106,7 +119,7 @@ class _Runner:
         self._study, self._cells, self._folder, self._launcher = study, cells, folder, launcher
         self._tuned = [each for each in cells if each.tuned_key]
         finals = sum(map(self._seeds_of, cells))
-        self._progress = StudyProgress(
+        self._progress = _Progress(
             least=finals + tuning.LEAST_TRIALS * len(self._tuned),
             most=finals + tuning.MOST_TRIALS * len(self._tuned),
         )
@@ -123,7 +136,7 @@ class _Runner:
         self._progress.finish()
 
     def _seeds_of(self, cell: CellRuns) -> int:
-        return 1 if cell.settings.model_kind == "ngram" else self._study.seeds
+        return 1 if cell.config.model_kind == "ngram" else self._study.seeds
 
     def _wider_trials(self) -> list[tuple[CellRuns, int]]:
         """Return the next trials. The arms of one condition widen their grid together."""
@@ -157,9 +170,9 @@ class _Runner:
         if self._study.tune == "lr_scale" or job.is_done:
             return True
         try:
-            settings = self._launcher.settings(job.overrides)
+            config = self._launcher.settings(job.overrides)
             if self._launcher.is_local:
-                train.check(settings)
+                train.check(config)
         except HeldoutError as error:
             log.info("%s: left out. %s", job.name, error)
             return False
@@ -188,3 +201,38 @@ class _Runner:
         self._progress.skip([job for job in jobs if job.is_done])
         if pending := [job for job in jobs if not job.is_done]:
             self._launcher.launch(pending, self._progress.report)
+
+
+class _Progress:
+    """Reports each finished job on standard error, with the time that is left."""
+
+    def __init__(self, least: int, most: int) -> None:
+        self.planned = least  # it grows when the grid is widened
+        self._done = self._made = 0  # the runs that an earlier command left are done, and not made
+        self._started = time.monotonic()
+        if least == most:
+            log.info("This study makes %d runs.", least)
+        else:
+            log.info("This study makes at least %d runs, and at most %d.", least, most)
+
+    def skip(self, jobs: Sequence[StudyJob]) -> None:
+        self._done += len(jobs)
+
+    def report(self, job: StudyJob) -> None:
+        self._done, self._made = self._done + 1, self._made + 1
+        outcome = f"loss {job.loss:.4f}"
+        if job.failure:
+            outcome = DIVERGED if job.failure == DIVERGED else f"failed with {job.failure}"
+        seconds = (time.monotonic() - self._started) / self._made * (self.planned - self._done)
+        left = f" (about {_duration(seconds)} left)" if self._done < self.planned else ""
+        log.info("[%d/%d] %s: %s%s", self._done, self.planned, job.name, outcome, left)
+
+    def finish(self) -> None:
+        if reused := self._done - self._made:
+            log.info("%d of %d runs were finished already, and were reused.", reused, self._done)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{math.ceil(seconds)} s"
+    return f"{round(seconds / 60)} min" if seconds < 2 * 3600 else f"{seconds / 3600:.1f} h"

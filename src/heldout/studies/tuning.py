@@ -6,14 +6,38 @@ points beside each arm's best, and a parabola through the losses there gives the
 """
 
 import math
+import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+
+from heldout.support import schema
+from heldout.support.errors import HeldoutError, require
 
 Losses = Mapping[int, float]  # the validation loss at each point tried; infinite for a bad trial
 
 LIMIT = 8  # a factor of 100
 LEAST_TRIALS, MOST_TRIALS = 3 + 2, 9 + 2
+# Other settings that start as a whole number, such as a width, stay one while they are tuned.
+_REAL_NUMBERS = re.compile(r"lr_scale|.*[._](lr|weight_decay|gradient_clip_val)")
+
+
+def starting_value(config: Mapping[str, Any], key: str) -> float:
+    """Return the value around which a setting is tuned."""
+    values = schema.flatten(config)
+    require(
+        key in values,
+        "The baseline and every change must have the setting that --tune names. "
+        f"{schema.unknown_key(key, [*values], '')}",
+    )
+    value = values[key]
+    if isinstance(value, bool) or not isinstance(value, int | float) or value <= 0:
+        raise HeldoutError(
+            f"--tune multiplies {key}, so it must start as a number above 0, and not as {value}. "
+            f"Add an override such as {key}=0.1."
+        )
+    return float(value) if _REAL_NUMBERS.fullmatch(key) else value
 
 
 def value_at(point: float, own_value: float) -> float:

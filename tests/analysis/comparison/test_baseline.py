@@ -129,7 +129,7 @@ def test_min_effect_and_require(cli, make_seeds):
     assert code("s/base0", "s/base1", "--require", "better") == 1  # there is no difference at all
     assert cli("compare", "s", "--require", "better").refused("needs --baseline")
     assert cli("compare", "s", "--require", "equivalent").refused("needs --min-effect")
-    assert cli("compare", "s", "--min-effect", 0).refused("above 0")
+    assert cli("compare", "s", "--min-effect", 0).refused("--min-effect")
 
 
 def test_an_unclear_difference_says_what_would_settle_it(cli, make_seeds):

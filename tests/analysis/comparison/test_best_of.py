@@ -62,19 +62,20 @@ def test_an_edge_and_unequal_trials_are_pointed_out_with_or_without_the_flag(cli
         assert "unequal numbers of trials of optimizer.lr: 3 for s/2-0.1, 2 for s/1-0.01" in text
 
 
-def test_a_trial_that_diverged_counts_as_tried(cli, arm):
+def test_a_trial_that_diverged_counts_as_tried(cli, arm, make_run):
     arm(1, {0.01: 2.1, 0.03: 2.0, 0.1: 2.2})
-    arm(2, {0.01: 2.5, 0.03: 2.3, 0.1: 9.0})[0.1].update_meta(status="failed")
+    arm(2, {0.01: 2.5, 0.03: 2.3})
+    make_run("s/diverged", 9.0, {"model.layers": 2, LR: 0.1}, status="failed")
     assert not any(word in notes(cli, *FLAGS) for word in ("one tried", "unequal"))
 
 
-def test_a_row_that_lost_a_seed_is_pointed_out(cli, make_seeds, make_run):
+def test_a_row_that_lost_a_seed_is_pointed_out(cli, make_seeds, make_run, undrawn):
     make_seeds("s/a", [2.0, 2.0, 2.0], {"model.layers": 1})
     make_seeds("s/b", [1.9, 1.9], {"model.layers": 2})
-    make_run("s/other", 9.0, {"model.layers": 3}, seed=2).update_meta(status="failed")
+    make_run("s/other", 9.0, {"model.layers": 3}, seed=2, status="failed")
     required = ["compare", "s", "--baseline", "model.layers=1", "--require", "better"]
     assert cli(*required).code == 0
-    make_run("s/b2", 9.0, {"model.layers": 2}, seed=2).update_meta(status="failed")
+    make_run("s/b2", 9.0, {"model.layers": 2}, seed=2, status="failed")
     assert "left out: s/b0 lacks s/b2." in notes(cli, "--json")
     assert cli(*required).code == 1
     assert cli("report", "s").code == 0

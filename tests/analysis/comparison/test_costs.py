@@ -4,8 +4,8 @@ import pytest
 from safetensors.numpy import load
 from support import prose
 
-from heldout.runs.cost import COST_KEYS
 from heldout.runs.folder import Run
+from heldout.runs.record import Cost
 
 ROUND = {"parameters": 10_000, "embedding_parameters": 8000, "train_tokens": 1000}
 ROUND |= {"train_flops": 1_000_000, "train_seconds": 100.0}
@@ -41,12 +41,12 @@ def test_the_recorded_cost_is_that_of_a_count_by_hand(cli, trained, mixed):
     assert mixture["train_seconds"] == pytest.approx(seconds, abs=2e-3)
 
 
-def test_an_older_run_has_no_cost_but_its_parameters(cli, make_run):
-    make_run("new", 2.0)
-    run = make_run("old", 2.1, {"model.layers": 2})
-    run.update_meta(training={k: v for k, v in run.meta()["training"].items() if k != "cost"})
-    assert [key for key in COST_KEYS if rows_of(cli, "new", "old")["old"][key]] == ["parameters"]
-    assert "costs differ" not in cli("compare", "new", "old").out
+def test_a_cost_that_is_not_known_is_null_and_draws_no_note(cli, make_run):
+    make_run("known", 2.0)
+    make_run("unknown", 2.1, {"model.layers": 2}, cost=dict.fromkeys(Cost.model_fields))
+    row = rows_of(cli, "known", "unknown")["unknown"]
+    assert [key for key in Cost.model_fields if row[key] is not None] == ["parameters"]
+    assert "costs differ" not in cli("compare", "known", "unknown").out
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_csv_gives_each_setting_a_column_and_keeps_the_old_ones(cli, make_run):
 
 @pytest.fixture
 def latex(cli, make_seeds):
-    cost = {"train_flops": 1.5e12, "train_tokens": 1_234_567}
+    cost = {"train_flops": 15 * 10**11, "train_tokens": 1_234_567}
     make_seeds("s/base", [{"a_b": 8.0, "c": 8.0}, {"a_b": 8.2, "c": 8.2}], cost=cost)
     make_seeds(AWKWARD, [{"a_b": 7.0, "c": 7.0}], {"model.layers": 2})
     printed = cli("compare", "s", f"{AWKWARD}0", "--by", "model.width", "--latex")

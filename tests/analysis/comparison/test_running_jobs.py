@@ -4,28 +4,15 @@ import shutil
 
 import pytest
 
-from heldout import LanguageModule
 from heldout.runs.folder import Run
 
-STEPS = "trainer.max_steps=8", "trainer.val_check_interval=3", "sample_tokens=0"
+
+@pytest.fixture(autouse=True)
+def copied_stages(stages):
+    shutil.copytree(stages, ".", dirs_exist_ok=True)
 
 
-@pytest.fixture
-def copy_while_training(train, monkeypatch):
-    """Trains `done`, and keeps its folder as it was after 2 and 7 steps, as `at2` and `at7`."""
-    original = LanguageModule.training_step
-
-    def copying(self, batch):
-        if self.steps_done in (2, 7):
-            shutil.copytree("done", f"at{self.steps_done}")
-        return original(self, batch)
-
-    monkeypatch.setattr(LanguageModule, "training_step", copying)
-    return lambda *overrides: train(*STEPS, *overrides, "out=done")
-
-
-def test_a_running_job_is_marked_and_never_settles_anything(cli, copy_while_training):
-    copy_while_training()
+def test_a_running_job_is_marked_and_never_settles_anything(cli):
     result = cli("compare", "at7", "--baseline", "done", "--json").json()
     rows = {row["name"]: row for row in result["runs"]}
     assert (rows["done"]["running"], rows["at7"]["running"]) == (None, {"step": 6, "steps": 8})
@@ -44,6 +31,11 @@ def test_a_running_job_is_marked_and_never_settles_anything(cli, copy_while_trai
     assert "Leaving out at2" in sweep.err
 
 
-def test_a_part_of_the_validation_text_is_not_ranked_against_the_whole(cli, copy_while_training):
-    copy_while_training("validation.max_tokens=500")
-    assert cli("compare", "at7", "done").refused("only a part", "validation.max_tokens=null")
+@pytest.mark.slow
+def test_a_part_of_the_validation_text_is_not_ranked_against_the_whole(cli, train, signal_at):
+    steps = "trainer.max_steps=8", "trainer.val_check_interval=3"
+    with signal_at(7):
+        train(*steps, "validation.max_tokens=500", "out=capped", ok=False)
+    with Run("capped").updating() as record:
+        record.status = "running"
+    assert cli("compare", "capped", "done").refused("validation.max_tokens=null")

@@ -137,7 +137,8 @@ def test_the_passages_that_gain_and_lose_most_are_the_planted_ones():
     for word, loss in [("GAIN", 0), ("LOSS", 9)]:
         losses[slice(*re.search(word, text).span())] = loss
     difference = between([scores_of(text, losses)], [scores_of(text, [3] * len(text))])
-    [gain], [loss] = passages.gains_and_losses(difference)
+    found = passages.change_text(difference)
+    [gain], [loss] = found.gains, found.losses
     for passage, word, total in [(gain, "GAIN", -12), (loss, "LOSS", 24)]:
         shown = "".join(piece for piece, _ in passage.pieces)
         assert text[passage.offset :].startswith(shown)

@@ -2,25 +2,16 @@
 
 import csv
 import shutil
-from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from heldout import LanguageModule
 from heldout.analysis.report import drawing
 from heldout.runs.folder import Run
 
 DIFFERENCE, LOSS = "difference in loss (nats per token)", "loss (nats per token)"
-
-
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Leaves the charts blank, since drawing takes most of a report's time."""
-    monkeypatch.setattr(drawing, "_drawn", lambda chart: nullcontext())
-    monkeypatch.setattr(drawing, "_saved", lambda figure, kind: b"<svg></svg>")
 
 
 def numbers(name, *columns):
@@ -42,9 +33,9 @@ def page():
 
 def test_a_chart_is_written_with_names_and_the_same_bytes_each_time():
     points = [drawing.Point("=1+1", -0.5, (-0.75, -0.25))]
-    chart = drawing.Chart("c", "", "", "source", "loss", [drawing.Series("_a $x^$", 0, points)])
+    chart = drawing.Chart("c", "", "", "source", "loss", [drawing.Series("_a $x^$", points)])
     for folder in ("figures", "again"):
-        drawing.write_files(chart, Path(folder))
+        drawing.write_files(chart, Path(folder), drawing.Palette())
     for name in ("c.pdf", "c.svg", "c.csv"):
         assert Path("figures", name).read_bytes() == Path("again", name).read_bytes()
     pdf = Path("figures/c.pdf").read_bytes()
@@ -57,8 +48,9 @@ def test_a_chart_is_written_with_names_and_the_same_bytes_each_time():
 
 @pytest.mark.parametrize("flops", [(5.5e9, 1.5e10), (3e10, 1.2e11), (7e10, 1.2e11)])
 def test_the_labels_of_a_logarithmic_axis_do_not_overlap(flops):
-    line = drawing.Series("a", 0, [drawing.Point(each, 2.0) for each in flops])
-    with drawing._drawn(drawing.Chart("c", "", "", "x", "y", [line], log_x=True)) as figure:
+    line = drawing.Series("a", [drawing.Point(each, 2.0) for each in flops])
+    chart = drawing.Chart("c", "", "", "x", "y", [line], log_x=True)
+    with drawing._drawn(chart, drawing.Palette()) as figure:
         figure.draw_without_rendering()
         labels = figure.axes[0].get_xticklabels()
         shown = [e for e in labels if flops[0] <= e.get_position()[0] <= flops[1]]
@@ -121,18 +113,9 @@ def test_each_arm_is_a_line_of_loss_against_compute_at_its_best_values(cli, make
     assert "do not count the variation between seeds" in page()
 
 
-def test_a_running_job_is_marked_and_has_a_curve_within_its_first_epoch(
-    cli, train, monkeypatch, undrawn
-):
-    original = LanguageModule.training_step
-
-    def copying(self, batch):
-        if self.steps_done == 7:
-            shutil.copytree("done", "going")
-        return original(self, batch)
-
-    monkeypatch.setattr(LanguageModule, "training_step", copying)
-    train("trainer.max_steps=8", "trainer.val_check_interval=3", "sample_tokens=0", "out=done")
+def test_a_running_job_is_marked_and_has_a_curve_within_its_first_epoch(cli, stages, undrawn):
+    shutil.copytree(stages / "done", "done")
+    shutil.copytree(stages / "at7", "going")
     assert cli("report", "going", "--baseline", "done", "--figures", "figures").code == 0
     assert "step 6 of 8" in page()
     assert "Verdict: worse (so far)" in page()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import prose, skip_the_sample_of_mix
 
-from heldout.analysis.report import passages, positions
+from heldout.analysis.report import differences, passages
 from heldout.runs.folder import Run
 from heldout.scoring.scores import Scores, ScoringProtocol
 
@@ -71,7 +71,7 @@ def test_the_commands_for_an_own_net_its_mixture_and_its_scores_run(cli, train, 
     assert f"(cd {home} && heldout eval mixed --trust-code)" in Page("report.html").text
 
 
-def test_the_headline_of_a_group_of_seeds_is_their_mean(cli, trained):
+def test_the_headline_of_a_group_of_seeds_is_their_mean(cli, trained, undrawn):
     for seed, rise in enumerate([0, 0.2]):
         run = Run(shutil.copytree(trained["lstm"], f"seeds/{seed}"))
         run.write_config(run.config() | {"seed": seed})
@@ -100,10 +100,10 @@ def test_the_worked_example_is_a_passage_of_the_text_with_its_own_probabilities(
     assert example.perplexity == pytest.approx(4)
 
 
-def test_the_page_explains_its_result_and_folds_hashes_away(cli, make_run):
+def test_the_page_explains_its_result_and_folds_hashes_away(cli, make_run, undrawn):
     for folder, code in [("old", "e1855048"), ("new", "0badc0de")]:
-        run = make_run(folder, 2.0)
-        run.update_meta(training=run.meta()["training"] | {"code": code})
+        with make_run(folder, 2.0).updating() as record:
+            record.training.code = code
     assert cli("report", "old", "new").code == 0
     shown, _, folded = Page("report.html").text.partition("Methods")
     assert "A token here is one character." in shown
@@ -120,7 +120,7 @@ def test_a_name_that_promises_another_format_is_refused(cli, trained, name):
     assert not Path(name).exists()
 
 
-def test_text_and_names_stay_text(train, cli):
+def test_text_and_names_stay_text(train, cli, undrawn):
     Path("evil.txt").write_text(prose(50) + "<script>alert(1)</script>\x1b[2J\n" * 20)
     train("data.path=evil.txt", "tokenizer=word", "out=run", model="ngram")
     shutil.copytree("run", "<img src=x>")
@@ -141,4 +141,4 @@ def test_the_most_surprising_passage_is_found_in_whole_characters():
 
 def test_loss_by_position_by_hand():
     log_probs = [-9, -9, *[-2, -1] * 300]  # window 4, stride 2: the 3rd and 4th positions repeat
-    assert positions.loss_by_position(scores_of(log_probs, b"a" * 602, 4, 2)) == ([3, 4], [2, 1])
+    assert differences.loss_by_position(scores_of(log_probs, b"a" * 602, 4, 2)) == [(3, 2), (4, 1)]

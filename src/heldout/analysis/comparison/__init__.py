@@ -1,1 +1,1 @@
-"""`heldout compare`: which runs to set side by side, and what their differences show."""
+"""`heldout compare`. Begin with compare.py, which goes from folders to verdicts."""

@@ -1,74 +1,179 @@
-"""Picks, among each run's saved scores, those with the same end tokens and the same window."""
+"""Makes sure that the runs of a comparison measured the same thing.
 
-import dataclasses
-from collections.abc import Sequence
+Where their protocols differ, it picks other saved scores, or refuses, or gives a note.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from heldout.analysis.commands import heldout_command, unused_folder_beside
-from heldout.analysis.comparison.scored_runs import (
-    ScoredRun,
-    protocol_settings,
-    scores_by_window,
-    window_and_stride,
-)
-from heldout.support.errors import HeldoutError
+from heldout.analysis.comparison.grouping import by_text, grouped
+from heldout.analysis.comparison.scored_runs import ScoredRun, scores_by_window
+from heldout.analysis.formatting import listed
+from heldout.support.errors import HeldoutError, require
+
+NATS_PER_TOKEN, BITS_PER_BYTE = "nats per token", "bits per byte"
 
 
-def on_equal_terms(scored_runs: Sequence[ScoredRun]) -> list[ScoredRun]:
-    """Pick, for runs on one text, saved scores with the same end tokens and if possible window."""
-    equal = _with_shared_window(_with_same_end_tokens(list(scored_runs)))
-    _require_same_end_tokens(equal)
-    return _with_same_sources(equal)
+def on_equal_terms(runs: list[ScoredRun]) -> list[ScoredRun]:
+    """Return the runs with scores of one text, the same end tokens and if possible one window."""
+    _require_same_text(runs)
+    if _end_tokens_differ(runs):
+        runs = list(map(_without_end_tokens, runs))
+    runs = _with_shared_window(runs)
+    if _end_tokens_differ(runs):
+        raise HeldoutError(_how_to_equal_end_tokens(runs))
+    # The bootstrap's blocks follow the sources, so all runs need the same ones, or none.
+    if len({tuple((s.name, s.byte_end) for s in each.scores.sources) for each in runs}) > 1:
+        runs = [each.with_scores(replace(each.scores, sources=())) for each in runs]
+    return runs
 
 
-def _with_same_sources(scored_runs: list[ScoredRun]) -> list[ScoredRun]:
-    """Drop the sources unless all runs have the same, since the bootstrap's blocks follow them."""
-    if len({tuple((s.name, s.byte_end) for s in each.scores.sources) for each in scored_runs}) < 2:
-        return scored_runs
-    return [
-        dataclasses.replace(each, scores=dataclasses.replace(each.scores, sources=()))
-        for each in scored_runs
-    ]
+def common_unit(runs: Sequence[ScoredRun]) -> str:
+    """Return the unit in which the losses can be compared, or refuse if there is none."""
+    if all(a.has_same_tokens(b) for a, b in itertools.combinations(runs, 2)):
+        return NATS_PER_TOKEN
+    if option := _option_that_changes_tokens(runs):
+        cause, fix = f"differ in {option}", f"Evaluate all with the same {option}."
+    else:
+        vocabularies = {each.protocol.tokenizer_sha256 for each in runs}
+        cause = f"have different {'vocabularies' if len(vocabularies) > 1 else 'tokenizers'}"
+        fix = "Use one tokenizer, or tokenizers that can represent any text (char, bpe)."
+    require(
+        runs[0].protocol.name != "hf",
+        f"These runs {cause}, so they cut the text into different tokens. --protocol hf leaves "
+        "some tokens unscored, so it has no bits per byte to rank them by.\nEvaluate each again "
+        "without --protocol hf.",
+    )
+    for each in runs:
+        lost = each.scores.unknown_tokens
+        fault = f"turned {lost:,} tokens into <unk>" if lost else "does not score all of the text"
+        require(
+            each.scores.lossless,
+            f"These runs {cause}, and {each.name} {fault}. A model that predicts less gets a "
+            f"lower perplexity for it, so they cannot be compared.\n{fix}",
+        )
+    return BITS_PER_BYTE
 
 
-def _end_tokens_differ(scored_runs: Sequence[ScoredRun]) -> bool:
-    return len({tuple(each.scores.document_ends) for each in scored_runs}) > 1
+def protocol_notes(runs: Sequence[ScoredRun], unit: str) -> Iterator[str]:
+    """Yield notes on the differences that remain in how the runs were scored."""
+    used = [each.protocol for each in runs]
+    if option := _option_that_changes_tokens(runs):
+        counts = listed(f"{len(each.scores.log_probs):,}" for each in runs)
+        yield (
+            f"The runs have one tokenizer, but differ in {option}, and so in the number of tokens "
+            f"({counts}). They are ranked in bits per byte, not perplexity."
+        )
+    elif unit == BITS_PER_BYTE:
+        yield "The tokenizers differ, so runs are ranked in bits per byte, not perplexity."
+    if len({bool(each.adapt) for each in used}) > 1:
+        yield (
+            "The rows with adapt=true learned from this text as they scored it, and the others "
+            "did not. That alone lowers a loss, so this table does not show which model is better."
+        )
+    if len({each.per for each in used}) > 1:
+        yield (
+            "The rows evaluated with --per scored each line or document alone, without the text "
+            "before it. That alone raises a loss, so evaluate all with the same --per."
+        )
+    if len({each.special_tokens for each in used}) > 1:
+        yield (
+            "The rows with special_tokens=true read a marker in the text as one token, and the "
+            "others spelled it out. That alone changes a loss."
+        )
+    if any(each.no_end_token for each in used):
+        yield (
+            "Fine-tuned runs are compared by their scores from --no-end-token, so no row counts "
+            "end tokens."
+        )
+    yield from _start_token_notes(runs)
+    yield from _window_notes(runs)
 
 
-def _with_same_end_tokens(scored_runs: list[ScoredRun]) -> list[ScoredRun]:
-    """If the runs differ in their end tokens, take the scores that `--no-end-token` has saved."""
+def _require_same_text(runs: Sequence[ScoredRun]) -> None:
+    first = runs[0]
+    for other in runs:
+        require(
+            other.protocol.name == first.protocol.name,
+            f"{first.name} and {other.name} used different protocols, which score different "
+            "tokens. Evaluate both with the same --protocol.",
+        )
+        if other.protocol.text_sha256 == first.protocol.text_sha256:
+            continue
+        require(
+            other.protocol.per == first.protocol.per,
+            f"{first.name} and {other.name} differ in --per, and so in the text that they scored. "
+            "Evaluate both with the same --per.",
+        )
+        [key] = by_text(runs)[0].by
+        by = f" Or compare only the runs on each text, with --by {key}."
+        raise HeldoutError(
+            f"{first.name} ({first.split}) and {other.name} ({other.split}) were scored on "
+            "different texts, so their results cannot be compared.\nScore each on one text "
+            "with `heldout eval RUN --text FILE --out DIR`, and compare those folders."
+            + (by if len(runs) > 2 and key != "text" else "")
+            + _split_advice(first, other)
+        )
 
-    def without_end_tokens(each: ScoredRun) -> ScoredRun:
-        saved = scores_by_window(each.run, each.split, no_end_token=True)
-        if not (saved and each.scores.document_ends):
-            return each
-        scores = saved.get(window_and_stride(each.scores)) or next(iter(saved.values()))
-        settings = each.settings | protocol_settings(scores)
-        return dataclasses.replace(each, scores=scores, settings=settings)
 
-    differ = _end_tokens_differ(scored_runs)
-    return list(map(without_end_tokens, scored_runs)) if differ else scored_runs
+def _split_advice(a: ScoredRun, b: ScoredRun) -> str:
+    """Return how to train comparable runs, if these two split one text in different ways."""
+    path, ways = a.setting("data.path"), [each.setting("data.split_by") for each in (a, b)]
+    is_same_text = path and path == b.setting("data.path")
+    if not is_same_text or ways[0] == ways[1] or a.run.is_evaluation or b.run.is_evaluation:
+        return ""
+    return (
+        "\nThey split the same files differently, so each may have trained on the other's "
+        f"held-out text. To compare them, train {b.name} again with data.split_by={ways[0]}, or "
+        f"{a.name} with data.split_by={ways[1]}."
+    )
 
 
-def _require_same_end_tokens(scored_runs: Sequence[ScoredRun]) -> None:
-    """Refuse runs that differ in whether or where they scored end tokens, and say how to fix it."""
-    if not _end_tokens_differ(scored_runs):
-        return
-    windowed = [each for each in scored_runs if each.scores.protocol.window]
-    window, stride = min(window_and_stride(each.scores) for each in windowed)
+def _option_that_changes_tokens(runs: Sequence[ScoredRun]) -> str | None:
+    """Return the option of `eval` that explains why runs with one tokenizer have other tokens."""
+    options = set()
+    for a, b in itertools.combinations(runs, 2):
+        if a.has_same_tokens(b):
+            continue
+        differing = {"--per"} if a.protocol.per != b.protocol.per else set()
+        if a.protocol.special_tokens != b.protocol.special_tokens:
+            differing.add("--special-tokens")
+        if not (differing and a.has_same_tokenizer(b)):
+            return None
+        options |= differing
+    return " and ".join(sorted(options)) or None
+
+
+def _end_tokens_differ(runs: Sequence[ScoredRun]) -> bool:
+    return len({tuple(each.scores.document_ends) for each in runs}) > 1
+
+
+def _without_end_tokens(each: ScoredRun) -> ScoredRun:
+    """Take the scores that `--no-end-token` has saved, if the run needs and has them."""
+    saved = scores_by_window(each.run, each.split, no_end_token=True)
+    if not (saved and each.scores.document_ends):
+        return each
+    return each.with_scores(saved.get(each.window_and_stride) or next(iter(saved.values())))
+
+
+def _how_to_equal_end_tokens(runs: Sequence[ScoredRun]) -> str:
+    window, stride = min(each.window_and_stride for each in runs if each.protocol.window)
     commands, names = [], []
-    for each in scored_runs:
+    for each in runs:
         options = ["--no-end-token"] if each.scores.document_ends else []
-        has_other_window = window_and_stride(each.scores) not in ((window, stride), (None, None))
+        has_other_window = each.window_and_stride not in ((window, stride), (None, None))
         if has_other_window or (options and each.uses_shared_window):
             options += ["--window", str(window), "--stride", str(stride)]
         commands += [each.eval_command(options, save=True)] if options else []
         moves = options and each.run.is_evaluation
         names.append(unused_folder_beside(each.run) if moves else each.name)
-    split = ["--split", "test"] if any(each.split == "test" for each in scored_runs) else []
+    split = ["--split", "test"] if any(each.split == "test" for each in runs) else []
     commands.append(heldout_command("compare", *names, *split))
-    closing = next(each for each in scored_runs if each.scores.document_ends)
-    other = next(each for each in scored_runs if _end_tokens_differ([closing, each]))
-    raise HeldoutError(
+    closing = next(each for each in runs if each.scores.document_ends)
+    other = next(each for each in runs if _end_tokens_differ([closing, each]))
+    return (
         f"{closing.name} scored an end token after each document, and {other.name} scored "
         f"{'them at other places' if other.scores.document_ends else 'none'}. End tokens add to "
         "the loss of the same text, so these results cannot be ranked. To score them in the same "
@@ -76,44 +181,64 @@ def _require_same_end_tokens(scored_runs: Sequence[ScoredRun]) -> None:
     )
 
 
-def _with_shared_window(scored_runs: list[ScoredRun]) -> list[ScoredRun]:
-    windowed = [each for each in scored_runs if each.scores.protocol.window]
-    if len({window_and_stride(each.scores) for each in windowed}) < 2:
-        return scored_runs
-    available = {each.name: each.saved_by_window() for each in windowed}
-    if not (shared := set.intersection(*map(set, available.values()))):
-        return scored_runs
-    most_context = max(shared, key=lambda pair: (pair[0] or 0, -(pair[1] or 0)))
+def _with_shared_window(runs: list[ScoredRun]) -> list[ScoredRun]:
+    """If the windows differ, take the widest with which all runs have saved scores."""
+    windowed = [each for each in runs if each.protocol.window]
+    if len({each.window_and_stride for each in windowed}) < 2:
+        return runs
+    saved = {each.name: each.saved_by_window() for each in windowed}
+    if not (shared := set.intersection(*map(set, saved.values()))):
+        return runs
+    widest = max(shared, key=lambda pair: (pair[0] or 0, -(pair[1] or 0)))
     return [
-        dataclasses.replace(
-            each, scores=available[each.name][most_context], uses_shared_window=True
-        )
-        if each.name in available
+        replace(each, scores=saved[each.name][widest], uses_shared_window=True)
+        if each.name in saved
         else each
-        for each in scored_runs
+        for each in runs
     ]
 
 
-def window_notes(scored_runs: Sequence[ScoredRun]) -> list[str]:
+def _window_notes(runs: Sequence[ScoredRun]) -> Iterator[str]:
     """Say which window the runs share, or which commands would give them one."""
-    windowed = [each for each in scored_runs if each.scores.protocol.window]
-    pairs = sorted({window_and_stride(each.scores) for each in windowed})
-    if any(each.uses_shared_window for each in scored_runs):
-        return [
+    windowed = [each for each in runs if each.protocol.window]
+    pairs = sorted({each.window_and_stride for each in windowed})
+    if any(each.uses_shared_window for each in runs):
+        yield (
             "The runs' own windows differ, so all are compared at window {} and stride {}, for "
             "which all have saved scores.".format(*pairs[0])
+        )
+    elif len(pairs) > 1:
+        options = ["--window", str(pairs[0][0]), "--stride", str(pairs[0][1])]
+        commands = [
+            f"`{each.eval_command(options, save=True)}`"
+            for each in windowed
+            if pairs[0] not in each.saved_by_window()
         ]
-    if len(pairs) < 2:
-        return []
-    options = ["--window", str(pairs[0][0]), "--stride", str(pairs[0][1])]
-    commands = [
-        f"`{each.eval_command(options, save=True)}`"
-        for each in windowed
-        if pairs[0] not in each.saved_by_window()
+        windows = ", ".join(f"{window}/{stride}" for window, stride in pairs)
+        more = ", and the same for the others" if len(commands) > 3 else ""
+        yield (
+            f"Windows or strides differ ({windows}), and more context alone lowers a loss. To "
+            f"score them in the same way, run {', '.join(commands[:3])}{more}."
+        )
+
+
+def _start_token_notes(runs: Sequence[ScoredRun]) -> Iterator[str]:
+    """Yield a note for each vocabulary whose pretrained models may differ in the start token."""
+    started = [
+        each
+        for each in runs
+        if each.protocol.name != "hf" and (each.protocol.start_token or each.family == "pretrained")
     ]
-    listed = ", ".join(f"{window}/{stride}" for window, stride in pairs)
-    more = ", and the same for the others" * (len(commands) > 3)
-    return [
-        f"Windows or strides differ ({listed}), and more context alone lowers a loss. To score "
-        f"them in the same way, run {', '.join(commands[:3])}{more}."
-    ]
+    for same in grouped(started, lambda each: each.protocol.tokenizer_sha256).values():
+        by_token = grouped(same, lambda each: each.protocol.start_token_text)
+        if len(by_token) > 1:
+            tokens = "; ".join(
+                f"{'not recorded' if token is None else repr(token)} in "
+                + listed(each.name for each in own)
+                for token, own in by_token.items()
+            )
+            yield (
+                f"The start tokens {'may differ' if None in by_token else 'differ'} ({tokens}). "
+                "That alone changes a loss, most of all on short texts, so evaluate all again "
+                "with the same --start-token-text."
+            )

@@ -1,17 +1,18 @@
 """Loads the saved scores that `compare` and `report` set side by side."""
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from heldout.analysis.commands import eval_command, heldout_command
-from heldout.analysis.comparison.options import CompareOptions
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.folder import Run, model_label
-from heldout.runs.record import substantive_settings, training_of
-from heldout.runs.study_folder import BASELINE, StudyFolder
+from heldout.runs.identity import compared_settings
+from heldout.runs.leakage import Leak, find_leaks
+from heldout.runs.record import RunRecord
+from heldout.runs.study_folder import StudyFolder
 from heldout.scoring.scores import Scores, ScoringProtocol, possible_token_counts
 from heldout.support.errors import HeldoutError, log, require
 
@@ -27,71 +28,106 @@ _FAMILIES: dict[str, ModelFamily] = {"ngram": "ngram", "mixture": "mixture"}
 _GROUP_NAMES = {"data": "data.name", "tokenizer": "tokenizer.kind"}
 
 
-class Progress(NamedTuple):
-    step: int  # of the last validation
-    steps: int | None  # None if the clock decides when training ends
-
-
-class FailedJob(NamedTuple):
-    run: Run
-    settings: dict[str, Any]
-
-
 @dataclass(frozen=True)
-class ScoredRun:
-    """A folder's scores on one text, with the settings that may set it apart from other runs."""
+class Job:
+    """A run, with the settings that may set it apart from others. It need not have a result."""
 
     run: Run
-    split: str  # "validation", "test", or "text" for `eval --text`
-    scores: Scores
+    record: RunRecord
+    model_class: str
     family: ModelFamily
     settings: dict[str, Any]  # by dotted key, without the seed
     seed: int | None  # None where no seed can change the model
-    uses_shared_window: bool = False  # true if `scores` were picked because the windows differed
-    arm: str | None = None  # the name that a study gives this run's row
-    progress: Progress | None = None  # of a job that is still running
-    failed_jobs: Sequence[FailedJob] = ()  # those of the sweep that this run was loaded from
-    study_options: CompareOptions | None = None  # the defaults for the runs of a study's folder
+
+    @staticmethod
+    def of(run: Run) -> "Job":
+        settings = compared_settings(run)
+        target, seed = settings.pop("model._target_"), settings.pop("seed", None)
+        family, label = _family(target), model_label(target)
+        if target == PRETRAINED_NET:
+            label += f":{settings['tokenizer.name']}"
+        if family == "ngram":
+            sections, seed = ("data.", "tokenizer.", "model."), None
+            settings = {key: value for key, value in settings.items() if key.startswith(sections)}
+        return Job(run, run.record, target, family, {"model": label} | settings, seed)
 
     @property
     def name(self) -> str:
         return str(self.run.folder)
 
     @property
+    def training_text(self) -> str | None:
+        """The hash of the text that the model was trained on, if that is known."""
+        return self.record.splits.get("train")
+
+    def setting(self, key: str) -> Any:
+        """Return the value of a dotted key or of a config group such as `data`, or else None."""
+        groups = {} if self.family == "ngram" else self.record.choices
+        named = {group: self.settings.get(name) for group, name in _GROUP_NAMES.items()}
+        own = {"seed": self.seed, "model._target_": self.model_class}
+        return (groups | named | own | self.settings).get(key)
+
+
+class Progress(NamedTuple):
+    step: int  # of the last validation
+    steps: int | None  # None if the clock decides when training ends
+
+    def __str__(self) -> str:
+        return f"step {self.step} of {self.steps}" if self.steps else f"step {self.step}"
+
+
+@dataclass(frozen=True)
+class ScoredRun(Job):
+    """A run with its scores on one text."""
+
+    split: str  # "validation", "test", or "text" for `eval --text`
+    scores: Scores
+    progress: Progress | None = None  # of a running job, whose scores are its best so far
+    uses_shared_window: bool = False  # true if `scores` were picked because the windows differed
+    failed_jobs: Sequence[Job] = ()  # those of the sweep that this run was loaded from
+    study: StudyFolder | None = None  # the study that it was loaded from
+    arm: str | None = None  # the name that its study gives its row
+
+    @property
     def label(self) -> str:
         return self.arm or self.name
 
     @property
-    def is_running(self) -> bool:
-        """Whether training goes on. `scores` are then those of the best model so far."""
-        return self.progress is not None
+    def protocol(self) -> ScoringProtocol:
+        return self.scores.protocol
 
-    def setting(self, key: str) -> Any:
-        """Return the value of a dotted key or of a config group such as `data`, or else None."""
-        if key in self.settings:
-            return self.settings[key]
-        if key == "seed":
-            return self.seed
-        if key == "model._target_":
-            return self.run.config()["model"]["_target_"]
-        if named := _GROUP_NAMES.get(key):
-            return self.settings.get(named)
-        return None if self.family == "ngram" else self.run.meta().get("choices", {}).get(key)
+    @property
+    def window_and_stride(self) -> WindowAndStride:
+        return self.protocol.window, self.protocol.stride
+
+    @cached_property
+    def leaks(self) -> list[Leak]:
+        """The training texts that hold much of the scored text, or that cannot be checked."""
+        source_ends = {source.name: source.byte_end for source in self.scores.sources}
+        return find_leaks(self.run, self.scores.text, source_ends)
+
+    @property
+    def worst_leak(self) -> Leak | None:
+        known = (leak for leak in self.leaks if leak.fraction)
+        return max(known, key=lambda leak: leak.fraction or 0, default=None)
+
+    def with_scores(self, scores: Scores) -> "ScoredRun":
+        return replace(self, scores=scores, settings=self.settings | _protocol_settings(scores))
 
     def eval_command(self, options: Sequence[str] = (), save: bool = False) -> str:
         """Return the command that scores this text again, with more options."""
-        if self.scores.protocol.no_end_token and not self.run.is_evaluation:
+        if self.protocol.no_end_token and not self.run.is_evaluation:
             options = [*options, "--no-end-token"]
         return eval_command(self.run, self.split, options, save)
 
     def saved_by_window(self) -> dict[WindowAndStride, Scores]:
         """Return the run's saved scores whose protocol differs from this one only in these two."""
-        saved = scores_by_window(self.run, self.split, self.scores.protocol.no_end_token)
-        return saved | {window_and_stride(self.scores): self.scores}
+        saved = scores_by_window(self.run, self.split, self.protocol.no_end_token)
+        return saved | {self.window_and_stride: self.scores}
 
     def has_same_tokenizer(self, other: "ScoredRun") -> bool:
         """Whether the vocabularies are equal, and the merges and normalizers where recorded."""
-        a, b = self.scores.protocol, other.scores.protocol
+        a, b = self.protocol, other.protocol
         rules = {a.tokenizer_rules_sha256, b.tokenizer_rules_sha256} - {None}
         return a.tokenizer_sha256 == b.tokenizer_sha256 and len(rules) < 2
 
@@ -104,99 +140,126 @@ class ScoredRun:
             return bool(possible_token_counts(a) & possible_token_counts(b))
         if a.protocol.per != b.protocol.per and not (a.lossless and b.lossless):
             return True
-        # Older scores have no hash of the merges and the normalizer, which show in these.
+        # Options such as --special-tokens make one tokenizer cut a text differently.
         return (len(a.log_probs), a.lossless) == (len(b.log_probs), b.lossless)
 
 
-def load_scored_runs(paths: Sequence[str], split: str | None = None) -> list[ScoredRun]:
-    """Load runs, sweeps and `eval --out` folders."""
-    scored_runs = [each for path in paths for each in _load_path(path, split)]
-    require(scored_runs, f"There is no finished run in {', '.join(paths)}.")
+def load_scored_runs(
+    paths: Sequence[str | Path], split: str | None = None, baseline: str | None = None
+) -> list[ScoredRun]:
+    """Load runs, sweeps, studies and `eval --out` folders, and `baseline` if it names another."""
+    require(paths, "Name the runs to compare, or a sweep's folder.")
+    folders = [Path(path).expanduser() for path in paths]
+    if baseline and (path := Path(baseline).expanduser()).is_dir():
+        named = {each.resolve() for each in folders}
+        if named.isdisjoint({path.resolve(), path.resolve().parent}):
+            folders.append(path)
+    runs = [each for folder in folders for each in _load_folder(folder, split)]
+    require(runs, f"There is no finished run in {', '.join(map(str, folders))}.")
     # A sweep and one of its jobs may both be named. A lone run may be compared with itself.
     by_folder: dict[Path, ScoredRun] = {}
-    for each in scored_runs:
+    for each in runs:
         by_folder.setdefault(each.run.folder.resolve(), each)
     if len(by_folder) > 1:
-        scored_runs = list(by_folder.values())
+        runs = list(by_folder.values())
     if split:
-        _require_split(scored_runs, split)
-    return scored_runs
+        _require_split(runs, split)
+    return runs
 
 
-def _load_path(path: str, split: str | None) -> list[ScoredRun]:
-    folder = Path(path).expanduser()
+def scores_by_window(
+    run: Run, split: str, no_end_token: bool = False
+) -> dict[WindowAndStride, Scores]:
+    """Return the saved scores whose protocol differs from the run's own only in these two."""
+    if run.is_evaluation or not run.finished:
+        return {}
+    own = ScoringProtocol(**run.summary()["validation"]["protocol"], no_end_token=no_end_token)
+    return {
+        (scores.protocol.window, scores.protocol.stride): scores
+        for scores in map(run.scores, run.other_scores(split))
+        if (scores.protocol.name, scores.protocol.variant) == (own.name, own.variant)
+    }
+
+
+def _load_folder(folder: Path, split: str | None) -> list[ScoredRun]:
     if (study := StudyFolder(folder)).exists:
         return _load_study(study, split)
     if Run(folder).exists or not (jobs := Run.all_in(folder)):
-        run = Run.open(path)
-        if running := _load_running(run, split):
-            return [running]
-        require(not _is_training(run), f"{run.folder} {_why_no_scores(run, split)}")
-        run.require_finished()
-        return [_load(run, split)]
-    loaded, failed = [], []
-    for job in jobs:
-        if running := _load_running(job, split):
-            loaded.append(running)
-        elif job.finished:
-            loaded.append(_load(job, split))
-        elif _is_training(job):
-            log.warning("Leaving out %s, which %s", job.folder, _why_no_scores(job, split))
-        else:
-            log.warning("Leaving out %s, which is unfinished.", job.folder)
-            if job.meta()["status"] == "failed" and job.has_config:
-                failed.append(FailedJob(job, _training_settings(job)[1]))
-    return [dataclasses.replace(each, failed_jobs=failed) for each in loaded]
+        run = Run.open(folder)
+        if loaded := _load(run, split):
+            return [loaded]
+        raise HeldoutError(f"{run.folder} {_why_no_scores(run, split)}")
+    failed = [Job.of(run) for run in jobs if run.record.status == "failed" and run.has_config]
+    found = (_load_or_warn(run, split) for run in jobs)
+    return [replace(each, failed_jobs=failed) for each in found if each]
 
 
 def _load_study(study: StudyFolder, split: str | None) -> list[ScoredRun]:
     """Load a study's final runs, each with its arm and its condition."""
     study.require_final_runs()
-    finals, loaded = study.comparable_runs(), []
-    for each in study.final_runs():
-        if each.has_diverged:
+    for final in study.final_runs():
+        if final.has_diverged:
             log.warning(
                 "%s diverged, so the other seeds with its settings are left out too.",
-                each.run.folder,
+                final.run.folder,
             )
-    for each in finals:
-        if split == "test" and each.run.finished and not each.run.has_scores(split):
+    loaded = []
+    for final in study.comparable_runs():
+        run = final.run
+        if split == "test" and run.finished and not run.has_scores(split):
             command = heldout_command("eval", str(study.path), "--split", "test")
-            raise HeldoutError(f"{each.run.folder} has no test scores. `{command}` saves them all.")
-        own = _load(each.run, split) if each.run.finished else _load_running(each.run, split)
-        if own is None:
-            log.warning("Leaving out %s, which is unfinished.", each.run.folder)
-            continue
-        options = CompareOptions(BASELINE, [*each.condition], min_effect=study.min_effect())
-        settings = own.settings | each.condition  # a group such as `data` is no setting otherwise
-        loaded.append(
-            dataclasses.replace(own, arm=each.arm, settings=settings, study_options=options)
-        )
+            raise HeldoutError(f"{run.folder} has no test scores. `{command}` saves them all.")
+        if own := _load_or_warn(run, split):
+            settings = own.settings | final.condition  # a group such as `data` is none otherwise
+            loaded.append(replace(own, study=study, arm=final.arm, settings=settings))
     return loaded
 
 
+def _load_or_warn(run: Run, split: str | None) -> ScoredRun | None:
+    if not (loaded := _load(run, split)):
+        log.warning("Leaving out %s, which %s", run.folder, _why_no_scores(run, split))
+    return loaded
+
+
+def _load(run: Run, split: str | None) -> ScoredRun | None:
+    """Return a finished run, or a running one that has validated. Otherwise return None."""
+    split, progress = run.record.split or split or "validation", None
+    if run.finished:
+        scores: Scores | None = _saved_scores(run, split)
+    elif _is_training(run) and split != "test" and (validations := run.metrics()):
+        is_timed = run.config().get("budget", {}).get("minutes")
+        progress = Progress(
+            validations[-1]["step"], None if is_timed else run.record.training.steps
+        )
+        scores = run.scores_so_far()
+    else:
+        scores = None
+    if scores is None:
+        return None
+    loaded = ScoredRun(**vars(Job.of(run)), split=split, scores=scores, progress=progress)
+    return loaded.with_scores(scores)
+
+
+def _saved_scores(run: Run, split: str) -> Scores:
+    """Return the scores under the run's own protocol, or else under the nearest saved one."""
+    if split == "test" and not run.has_scores(split):
+        for no_end_token in (False, True):
+            if saved := scores_by_window(run, split, no_end_token):
+                return next(iter(saved.values()))
+        command = eval_command(run, split)
+        raise HeldoutError(f"{run.folder} has no test scores. `{command}` saves them.")
+    return run.scores(split)
+
+
 def _is_training(run: Run) -> bool:
-    return run.meta()["status"] == "running" and not run.is_restartable
-
-
-def _load_running(run: Run, split: str | None) -> ScoredRun | None:
-    if split == "test" or not _is_training(run):
-        return None
-    rows, scores = run.metrics(), run.scores_so_far()
-    if not (rows and scores):
-        return None
-    steps = (
-        None
-        if run.config().get("budget", {}).get("minutes")
-        else run.meta()["training"].get("steps")
-    )
-    return dataclasses.replace(
-        _scored_run(run, "validation", scores), progress=Progress(rows[-1]["step"], steps)
-    )
+    return run.record.status == "running" and not run.is_restartable
 
 
 def _why_no_scores(run: Run, split: str | None) -> str:
-    rows, state = run.metrics(), "is unfinished (status: running)"
+    state = f"is unfinished (status: {run.record.status})"
+    if not _is_training(run):
+        return f"{state}. To finish it, {run.how_to_finish()}."
+    rows = run.metrics()
     if split == "test":
         reason = "and so has no test scores"
     elif rows and rows[-1]["val_capped"]:
@@ -209,40 +272,16 @@ def _why_no_scores(run: Run, split: str | None) -> str:
     return f"{state}, {reason}. Wait for it, or if it was killed, {run.how_to_finish()}."
 
 
-def _load(run: Run, split: str | None) -> ScoredRun:
-    split = run.meta()["split"] if run.is_evaluation else split or "validation"
-    others: list[Scores] = []
-    if not run.has_scores(split):
-        others += scores_by_window(run, split).values()
-        others += scores_by_window(run, split, no_end_token=True).values()
-    if split == "test" and not (others or run.has_scores(split)):
-        command = eval_command(run, split)
-        raise HeldoutError(f"{run.folder} has no test scores. `{command}` saves them.")
-    return _scored_run(run, split, others[0] if others else run.scores(split))
-
-
-def _scored_run(run: Run, split: str, scores: Scores) -> ScoredRun:
-    family, settings, seed = _training_settings(run)
-    return ScoredRun(run, split, scores, family, settings | protocol_settings(scores), seed)
-
-
-def _training_settings(run: Run) -> tuple[ModelFamily, dict[str, Any], int | None]:
-    """Return a run's kind of model, its settings, and its seed if that matters."""
-    settings = substantive_settings(run.config())
-    target, seed = settings.pop("model._target_"), settings.pop("seed", None)
-    family, label = _family(target), model_label(target)
-    if target == PRETRAINED_NET:
-        label += f":{run.config()['tokenizer']['name']}"
-    if family == "ngram":
-        seed = None
-        settings = {
-            k: v for k, v in settings.items() if k.startswith(("data.", "tokenizer.", "model."))
-        }
-    else:
-        settings |= training_of(run)
-    if "members" in settings:  # older mixtures list them in the order in which they were named
-        settings["members"] = "+".join(sorted(settings["members"].split("+")))
-    return family, {"model": label} | settings, seed
+def _require_split(runs: Sequence[ScoredRun], split: str) -> None:
+    """Refuse an `eval --out` folder unless it, or another folder, shows its text to be `split`."""
+    texts = {each.protocol.text_sha256 for each in runs if each.split == split}
+    for each in runs:
+        held = "a text given with --text" if each.split == "text" else f"the {each.split} split"
+        require(
+            each.protocol.text_sha256 in texts,
+            f"{each.name} holds scores of {held}, not of the {split} split. Leave --split out, or "
+            f"save that split's scores with `heldout eval RUN --split {split} --out DIR`.",
+        )
 
 
 def _family(target: str) -> ModelFamily:
@@ -252,7 +291,8 @@ def _family(target: str) -> ModelFamily:
     return _FAMILIES.get(model_label(target), "net") if target.startswith("heldout.") else "net"
 
 
-def protocol_settings(scores: Scores) -> dict[str, Any]:
+def _protocol_settings(scores: Scores) -> dict[str, Any]:
+    """Return those of PROTOCOL_SETTINGS that apply to these scores."""
     protocol = scores.protocol
     values = {
         "adapt": bool(protocol.adapt),
@@ -267,31 +307,5 @@ def protocol_settings(scores: Scores) -> dict[str, Any]:
     return settings
 
 
-def _require_split(scored_runs: Sequence[ScoredRun], split: str) -> None:
-    """Refuse an `eval --out` folder unless it, or another folder, shows its text to be `split`."""
-    texts = {each.scores.protocol.text_sha256 for each in scored_runs if each.split == split}
-    for each in scored_runs:
-        held = "a text given with --text" if each.split == "text" else f"the {each.split} split"
-        require(
-            each.scores.protocol.text_sha256 in texts,
-            f"{each.name} holds scores of {held}, not of the {split} split. Leave --split out, or "
-            f"save that split's scores with `heldout eval RUN --split {split} --out DIR`.",
-        )
-
-
-def window_and_stride(scores: Scores) -> WindowAndStride:
-    return scores.protocol.window, scores.protocol.stride
-
-
-def scores_by_window(
-    run: Run, split: str, no_end_token: bool = False
-) -> dict[WindowAndStride, Scores]:
-    """Return the saved scores whose protocol differs from the run's own only in these two."""
-    if run.is_evaluation or not run.finished:
-        return {}
-    own = ScoringProtocol(**run.summary()["validation"]["protocol"], no_end_token=no_end_token)
-    return {
-        window_and_stride(scores): scores
-        for scores in map(run.scores, run.other_scores(split))
-        if (scores.protocol.name, scores.protocol.variant) == (own.name, own.variant)
-    }
+def load_with_baseline(paths: Any, split: Any, options: Any) -> list[ScoredRun]:  # TEMPORARY
+    return load_scored_runs(paths, split, options.baseline)

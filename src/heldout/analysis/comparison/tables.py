@@ -1,25 +1,17 @@
-"""Lays out comparisons as tables, and writes them as Markdown, CSV and LaTeX."""
+"""Writes comparisons as JSON, and as tables for a terminal, Markdown, LaTeX and CSV."""
 
-import csv
-import io
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-from heldout.analysis.comparison.costs import non_embedding_parameters
-from heldout.analysis.comparison.ranking import Comparison
-from heldout.analysis.formatting import (
-    escape_formula,
-    number,
-    override_value,
-    scored_text_name,
-    settings_text,
-)
-from heldout.runs.cost import COST_KEYS
+from heldout.analysis.comparison.compare import Comparison, Difference, Row
+from heldout.analysis.comparison.grouping import is_code_hash
+from heldout.analysis.comparison.notes import all_notes, non_embedding_parameters
+from heldout.analysis.formatting import Table, number, settings_text, to_csv
+from heldout.scoring.statistics import SeedLosses
 from heldout.support.terminal import printable
-
-Result = Mapping[str, Any]  # a comparison, a row or a difference, as `compare --json` prints it
 
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -35,62 +27,124 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
 }
 
 
-class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-    numeric: Sequence[int]  # the indices of the columns that hold numbers
+def as_json(comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    """Return what `heldout compare --json` prints."""
+    if not comparisons[0].by:
+        return _comparison_json(comparisons[0])
+    return {"groups": [{"by": each.by} | _comparison_json(each) for each in comparisons]}
+
+
+def _comparison_json(comparison: Comparison) -> dict[str, Any]:
+    reference = comparison.reference.name
+    return {
+        "unit": comparison.unit,
+        "split": comparison.split,
+        "data": comparison.data,
+        "baseline": reference if comparison.has_baseline else None,
+        "runs": [_row_json(row) for row in comparison.rows],
+        "differences": [
+            {"a": row.name, "b": reference} | difference_json(difference)
+            for row, difference in comparison.differences
+        ],
+        "notes": all_notes(comparison),
+    }
+
+
+def _row_json(row: Row) -> dict[str, Any]:
+    first = row.first
+    return {
+        "name": row.name,
+        "members": [each.name for each in row.runs],
+        "seeds": [each.seed for each in row.runs if each.seed is not None],
+        "settings": row.settings,
+        **_metrics(row),
+        **dict(row.cost),
+        "train_seconds_range": None if row.cost.train_seconds is None else [*row.seconds_range],
+        "arm": first.arm,
+        "running": first.progress and first.progress._asdict(),
+        "sources": {name: _value_and_spread(each) for name, each in row.source_losses.items()},
+    }
+
+
+def _metrics(row: Row) -> dict[str, Any]:
+    usual = {"loss": row.loss, "perplexity": row.perplexity, "bits_per_byte": row.bits_per_byte}
+    return _value_and_spread(row.losses) | usual
+
+
+def _value_and_spread(losses: SeedLosses) -> dict[str, Any]:
+    return {"value": losses.mean, "spread": losses.spread}
+
+
+def difference_json(whole: Difference) -> dict[str, Any]:
+    def fields(difference: Difference) -> dict[str, Any]:
+        needs_more_text = difference.seeds_needed == math.inf
+        return {
+            "difference": difference.value,
+            "ci95": difference.interval and list(difference.interval),
+            "significant": difference.is_significant,
+            "counts_seeds": difference.counts_seeds,
+            "verdict": difference.verdict,
+            "paired_seeds": difference.paired_seeds,
+            "seeds_needed": None if needs_more_text else difference.seeds_needed,
+            "needs_more_text": needs_more_text,
+        }
+
+    return fields(whole) | {"sources": {name: fields(each) for name, each in whole.sources.items()}}
 
 
 def caption(comparison: Comparison) -> str:
-    return f"Scored on {scored_text_name(comparison.result)}."
+    return f"Scored on {comparison.text_name}."
 
 
-def all_tables(result: Result) -> list[Table]:
-    return [each for each in (loss_table(result), source_table(result), cost_table(result)) if each]
+def all_tables(comparison: Comparison) -> list[Table]:
+    tables = loss_table(comparison), source_table(comparison), cost_table(comparison)
+    return [each for each in tables if each]
 
 
-def loss_table(result: Result) -> Table:
+def loss_table(comparison: Comparison) -> Table:
     rows = [
         [
-            row["name"] + _remark(row),
-            settings_text(row["settings"]),
-            _value_text(row),
-            number(row["perplexity"]),
-            _difference_text(difference),
-            _verdict(result, difference),
+            row.name + _remark(row),
+            settings_text(row.settings),
+            _loss_text(row.losses),
+            number(row.perplexity),
+            _difference_text(row.difference),
+            _verdict(comparison, row.difference),
         ]
-        for row, difference in _rows_with_differences(result)
+        for row in comparison.rows
     ]
-    header = ["run", "settings", result["unit"], "perplexity", "difference [95%]", "verdict"]
+    header = ["run", "settings", comparison.unit, "perplexity", "difference [95%]", "verdict"]
     return Table(header, rows, (2, 3, 4))
 
 
-def source_table(result: Result) -> Table | None:
+def source_table(comparison: Comparison) -> Table | None:
     """Return each row's loss and difference on each source, if the text has several."""
     rows = []
-    for source in result["runs"][0]["sources"]:
-        for row, difference in _rows_with_differences(result):
-            own = difference["sources"][source] if difference else {}
-            verdict = own.get("verdict", "baseline" if result["baseline"] else "")
-            value = _value_text(row["sources"][source])
-            rows.append([source, row["name"], value, _difference_text(own), verdict])
-    header = ["source", "run", result["unit"], "difference [95%]", "verdict"]
+    for source in comparison.reference.source_losses:
+        for row in comparison.rows:
+            own = row.difference.sources[source] if row.difference else None
+            # The row that is best on the whole text need not be so on this source.
+            verdict = _verdict(comparison, own) if own or comparison.has_baseline else ""
+            loss = _loss_text(row.source_losses[source])
+            rows.append([source, row.name, loss, _difference_text(own), verdict])
+    header = ["source", "run", comparison.unit, "difference [95%]", "verdict"]
     return Table(header, rows, (2, 3)) if rows else None
 
 
-def cost_table(result: Result) -> Table | None:
-    """Return what each row cost to train, without the columns that no row knows."""
-    runs = result["runs"]
-    columns = {
-        "parameters": [_count(row["parameters"]) for row in runs],
-        "non-embedding": [_count(non_embedding_parameters(row)) for row in runs],
-        "tokens": [_count(row["train_tokens"]) for row in runs],
-        "FLOPs": [f"{row['train_flops']:.2e}" if row["train_flops"] else "" for row in runs],
-        "seconds": [number(row["train_seconds"], 1) for row in runs],
-    }
-    known = {title: cells for title, cells in columns.items() if any(cells)}
-    rows = [[row["name"], *cells] for row, *cells in zip(runs, *known.values(), strict=True)]
-    return Table(["run", *known], rows, range(1, len(known) + 1)) if known else None
+def cost_table(comparison: Comparison) -> Table | None:
+    """Return what each row cost to train, if any row knows that."""
+    table = Table.of_numbers(
+        {
+            "run": row.name,
+            "parameters": _count(row.cost.parameters),
+            "non-embedding": _count(non_embedding_parameters(row.cost)),
+            "tokens": _count(row.cost.train_tokens),
+            "FLOPs": f"{row.cost.train_flops:.2e}" if row.cost.train_flops else "",
+            "seconds": number(row.cost.train_seconds, 1),
+        }
+        for row in comparison.rows
+    )
+    return table if table.numeric else None
 
 
 def markdown(comparisons: Sequence[Comparison]) -> str:
@@ -100,12 +154,12 @@ def markdown(comparisons: Sequence[Comparison]) -> str:
     paragraphs = []
     for comparison in comparisons:
         if comparison.by:
-            paragraphs.append(f"### {escaped(settings_text(comparison.by))}")
-        for header, rows, numeric in all_tables(comparison.result):
+            paragraphs.append(f"### {escaped(comparison.condition)}")
+        for header, rows, numeric in all_tables(comparison):
             rule = ["---:" if index in numeric else "---" for index in range(len(header))]
             body = [[c if i in numeric else escaped(c) for i, c in enumerate(row)] for row in rows]
             paragraphs.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body]))
-        for note in [caption(comparison), *comparison.result["notes"]]:
+        for note in [caption(comparison), *all_notes(comparison)]:
             # A note holds the user's names, and at the odd indices its commands as code spans.
             parts = enumerate(re.split(r"(`[^`\n]+`)", note))
             paragraphs.append("".join((printable if i % 2 else escaped)(p) for i, p in parts))
@@ -126,13 +180,13 @@ def latex(comparisons: Sequence[Comparison]) -> str:
 
     blocks = []
     for comparison in comparisons:
-        comments = [settings_text(comparison.by), caption(comparison), *comparison.result["notes"]]
+        comments = [comparison.condition, caption(comparison), *all_notes(comparison)]
         blocks.append("\n".join(f"% {_one_line(each)}" for each in comments if each))
-        for header, rows, numeric in all_tables(_without_code_hashes(comparison.result)):
+        for header, rows, numeric in all_tables(_without_code_hashes(comparison)):
             alignment = "".join("r" if i in numeric else "l" for i in range(len(header)))
             lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
             if comparison.by:
-                title = escaped(settings_text(comparison.by))
+                title = escaped(comparison.condition)
                 lines.append(rf"\multicolumn{{{len(header)}}}{{l}}{{{title}}} \\")
             lines += [" & ".join(map(escaped, header)) + r" \\", r"\midrule"]
             for row in rows:
@@ -142,94 +196,79 @@ def latex(comparisons: Sequence[Comparison]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _without_code_hashes(result: Result) -> Result:
+def _without_code_hashes(comparison: Comparison) -> Comparison:
     """Return a comparison for a paper, whose readers cannot look a hash up."""
-
-    def shown(settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in settings.items() if key.partition(".")[0] != "code"}
-
-    runs = [{**row, "settings": shown(row["settings"])} for row in result["runs"]]
-    return {**result, "runs": runs}
+    rows = [
+        replace(row, settings={k: v for k, v in row.settings.items() if not is_code_hash(k)})
+        for row in comparison.rows
+    ]
+    return replace(comparison, rows=rows)
 
 
 def csv_text(comparisons: Sequence[Comparison]) -> str:
     """Return one table for all comparisons, in which each setting that differs has a column."""
     keys = [key for each in comparisons for key in each.by]
-    keys += [key for each in comparisons for row in each.result["runs"] for key in row["settings"]]
+    keys += [key for each in comparisons for row in each.rows for key in row.settings]
     records = []
     for comparison in comparisons:
-        result = comparison.result
-        rows = zip(comparison.groups, _rows_with_differences(result), strict=True)
-        for group, (row, difference) in rows:
-            settings = {key: group[0].setting(key) for key in keys}
-            settings |= comparison.by | row["settings"]
-            record = _csv_record(result, row, difference)
+        for row in comparison.rows:
+            settings = {key: row.first.setting(key) for key in keys} | comparison.by | row.settings
+            record = _csv_record(comparison, row)
             records.append(record | {k: v for k, v in settings.items() if k not in record})
     # Scripts may count on the positions of the first columns, and on the split being the last.
-    header = [*dict.fromkeys(key for each in records for key in each if key != "split"), "split"]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_csv_cell, header))
-    writer.writerows([_csv_cell(each.get(key)) for key in header] for each in records)
-    return text.getvalue()
+    return to_csv(records, last="split")
 
 
-def _csv_record(result: Result, row: Result, difference: Result) -> dict[str, Any]:
-    def difference_cells(own: Result) -> dict[str, Any]:
-        low, high = own.get("ci95") or (None, None)
-        cells = {"difference": own.get("difference"), "ci95_low": low, "ci95_high": high}
-        return cells | {"significant": own.get("significant"), "verdict": _verdict(result, own)}
+def _csv_record(comparison: Comparison, row: Row) -> dict[str, Any]:
+    def difference_cells(own: Difference | None) -> dict[str, Any]:
+        low, high = (own and own.interval) or (None, None)
+        return {
+            "difference": own and own.value,
+            "ci95_low": low,
+            "ci95_high": high,
+            "significant": own and own.is_significant,
+            "verdict": _verdict(comparison, own),
+        }
 
     record = {
-        "name": row["name"],
-        "runs": len(row["members"]),
-        "settings": settings_text(row["settings"]),
-        "unit": result["unit"],
-        **{key: row[key] for key in ("value", "spread", "loss", "perplexity", "bits_per_byte")},
-        **difference_cells(difference),
-        **{key: row[key] for key in COST_KEYS},
-        "running": bool(row["running"]),
-        "split": result["split"],
+        "name": row.name,
+        "runs": len(row.runs),
+        "settings": settings_text(row.settings),
+        "unit": comparison.unit,
+        **_metrics(row),
+        **difference_cells(row.difference),
+        **dict(row.cost),
+        "running": bool(row.first.progress),
+        "split": comparison.split,
     }
-    for source, cells in row["sources"].items():
-        cells = cells | (difference_cells(difference["sources"][source]) if difference else {})
+    for source, losses in row.source_losses.items():
+        cells = _value_and_spread(losses)
+        cells |= difference_cells(row.difference.sources[source]) if row.difference else {}
         record |= {f"sources.{source}.{key}": value for key, value in cells.items()}
     return record
 
 
-def _csv_cell(value: Any) -> Any:
-    value = override_value(value) if isinstance(value, list) else value
-    return escape_formula(printable(value)) if isinstance(value, str) else value
+def _verdict(comparison: Comparison, difference: Difference | None) -> str:
+    if difference:
+        return difference.verdict
+    return "baseline" if comparison.has_baseline else "lowest loss"
 
 
-def _rows_with_differences(result: Result) -> list[tuple[Result, Result]]:
-    """Pair each row with its difference, which is empty for the baseline or else the best."""
-    names, differences = [row["name"] for row in result["runs"]], [*result["differences"]]
-    differences.insert(names.index(result["baseline"]) if result["baseline"] else 0, {})
-    return list(zip(result["runs"], differences, strict=True))
-
-
-def _verdict(result: Result, difference: Result) -> str:
-    return str(difference.get("verdict", "baseline" if result["baseline"] else "lowest loss"))
-
-
-def _remark(row: Result) -> str:
-    remarks = [f"{len(row['members'])} seeds"] if len(row["members"]) > 1 else []
-    if progress := row["running"]:
-        total = f" of {progress['steps']}" if progress["steps"] else ""
-        remarks.append(f"running, step {progress['step']}{total}")
+def _remark(row: Row) -> str:
+    remarks = [f"{len(row.runs)} seeds"] if len(row.runs) > 1 else []
+    remarks += [f"running, {row.first.progress}"] if row.first.progress else []
     return f" ({', '.join(remarks)})" if remarks else ""
 
 
-def _value_text(row: Result) -> str:
-    return number(row["value"], 4) + ("" if row["spread"] is None else f" ± {row['spread']:.4f}")
+def _loss_text(losses: SeedLosses) -> str:
+    return number(losses.mean, 4) + ("" if losses.spread is None else f" ± {losses.spread:.4f}")
 
 
-def _difference_text(difference: Result) -> str:
-    if not (difference and math.isfinite(difference["difference"])):
+def _difference_text(difference: Difference | None) -> str:
+    if not (difference and math.isfinite(difference.value)):
         return ""
-    interval = " [{:+.4f}, {:+.4f}]".format(*difference["ci95"]) if difference["ci95"] else ""
-    return f"{difference['difference']:+.4f}{interval}"
+    interval = " [{:+.4f}, {:+.4f}]".format(*difference.interval) if difference.interval else ""
+    return f"{difference.value:+.4f}{interval}"
 
 
 def _count(value: int | None) -> str:

@@ -9,24 +9,45 @@ from typing import Any
 
 import numpy as np
 
-from heldout.analysis.report.differences import Category
+from heldout.analysis.comparison.compare import Comparison, Difference, Row
+from heldout.analysis.comparison.equal_terms import BITS_PER_BYTE, NATS_PER_TOKEN
+from heldout.analysis.comparison.grouping import grouped
+from heldout.analysis.formatting import settings_text
+from heldout.analysis.report.differences import Category, loss_by_position
 from heldout.analysis.report.drawing import MAX_SERIES, Chart, Point, Series
-from heldout.analysis.report.positions import loss_by_position
-from heldout.analysis.report.rows import Row, Section
+from heldout.runs.folder import Run
+from heldout.runs.identity import chosen_settings
+
+Curve = list[tuple[float, float]]
 
 _LOSS = "loss (nats per token)"
+# The title of each of `TextDifference.breakdowns`, and the label of the axis that lists its groups.
+_BREAKDOWNS = {
+    "frequency": ("By token frequency", "occurrences in the text"),
+    "position": ("By position", "position in the window"),
+    "character": ("By kind of character", "kind of character"),
+}
+# Runs that differ only in these are one arm at several sizes.
+_SIZES = (
+    *("model.width", "model.layers", "model.hidden", "model.heads"),
+    *("budget.", "trainer.max_steps", "trainer.max_epochs"),
+)
+_MIN_COMPUTE_RATIO = 1.1
+# These are hashes or hold one. They stand only in the folded part of the page.
+_HASHES = ("code", "members", "start", "text", "resumed")
 
 
-def training(section: Section) -> Chart | None:
+def training(comparison: Comparison) -> Chart | None:
     """Return the training and validation loss of each net against the epoch."""
+    nets = [row for row in comparison.rows if any(e["step"] for e in row.first.run.metrics())]
+    rows, left_out = _drawn_rows(nets)
     series = []
-    rows, left_out = _drawn_rows([row for row in section.rows if _has_steps(row)], section)
     for row in rows:
-        curves = [_curves(each.run.metrics(), each.run.loss_curve()) for each in row.group]
+        curves = [_loss_curves(each.run) for each in row.runs]
         for kind in ("training", "validation"):
             for curve in _averaged([each[kind] for each in curves if each[kind]]):
                 points = [Point(x, y, more={"text": kind}) for x, y in curve]
-                series.append(Series(row.label, row.style, points, kind == "training"))
+                series.append(Series(row.name, points, is_background=kind == "training"))
     if not series:
         return None
     return Chart(
@@ -37,21 +58,38 @@ def training(section: Section) -> Chart | None:
         "epoch",
         _LOSS,
         series,
-        y_range=loss_range(series, at_least=0.02),
+        least_y_span=0.02,
         line_names=("validation text", "training text"),
     )
 
 
-def position(section: Section) -> Chart | None:
+def _loss_curves(run: Run) -> dict[str, Curve]:
+    """Return one run's losses by epoch. A mean training loss stands in the middle of its steps."""
+    metrics = run.metrics()
+    epochs, steps = ([0, *(row[key] for row in metrics)] for key in ("epoch", "step"))
+    if stretches := run.loss_curve():
+        middles = [(row["first_step"] - 1 + row["last_step"]) / 2 for row in stretches]
+    else:
+        stretches, middles = metrics, [(a + b) / 2 for a, b in itertools.pairwise(steps)]
+    losses = [row["train_loss"] for row in stretches]
+    curves = {
+        "training": list(zip(np.interp(middles, steps, epochs).tolist(), losses, strict=True)),
+        "validation": [(row["epoch"], row["val_loss"]) for row in metrics],
+    }
+    return {
+        kind: [(x, y) for x, y in curve if y is not None and math.isfinite(y)]
+        for kind, curve in curves.items()
+    }
+
+
+def position(comparison: Comparison) -> Chart | None:
     """Return the loss against the number of tokens that the model could see."""
+    rows, left_out = _drawn_rows([row for row in comparison.rows if row.first.protocol.window])
     series = []
-    windowed = [row for row in section.rows if row.group[0].scores.protocol.window]
-    rows, left_out = _drawn_rows(windowed, section)
     for row in rows:
-        curves = [list(zip(*loss_by_position(each.scores), strict=True)) for each in row.group]
-        if len(curves[0]) > 1 and math.isfinite(row.result["value"]):
-            points = [Point(x, y) for x, y in _averaged(curves)[0]]
-            series.append(Series(row.label, row.style, points))
+        curves = [loss_by_position(each.scores) for each in row.runs]
+        if len(curves[0]) > 1 and math.isfinite(row.losses.mean):
+            series.append(Series(row.name, [Point(x, y) for x, y in _averaged(curves)[0]]))
     if not series:
         return None
     return Chart(
@@ -62,152 +100,180 @@ def position(section: Section) -> Chart | None:
         "position in the window (tokens)",
         _LOSS,
         series,
-        y_range=loss_range(series, at_least=0.2),
+        least_y_span=0.2,
     )
 
 
-def differences(sections: Sequence[Section]) -> Chart | None:
-    """Return each row's difference from the reference, in one comparison or across several."""
-    points: dict[tuple[str, int], list[Point]] = defaultdict(list)
-    for section in sections:
-        for row in section.others:
-            if row.difference and row.difference["ci95"]:
-                name = section.condition if section.has_baseline else ""
-                points[row.label, row.style].append(
-                    _difference_point(name or row.label, row.difference)
-                )
-    if not points:
-        return None
-    first = sections[0]
-    return Chart(
-        "differences",
-        "Difference from the baseline" if first.has_baseline else "Difference from the best",
-        _difference_caption(sections),
-        "row",
-        _difference_label(first),
-        [Series(*key, each) for key, each in points.items()],
-    )
-
-
-def across(sections: Sequence[Section]) -> list[Chart]:
-    """Return the differences of several comparisons side by side, in one chart for each unit."""
-    units = dict.fromkeys(section.unit for section in sections)
-    found = (differences([each for each in sections if each.unit == unit]) for unit in units)
-    return [
-        dataclasses.replace(chart, name=chart.name + f"-{number}" * (number > 1))
-        for number, chart in enumerate(filter(None, found), 1)
-    ]
-
-
-def sources(section: Section) -> Chart | None:
-    """Return each row's difference from the reference on each source."""
-    rows, left_out = _drawn_rows(section.others, section)
-    series = []
-    for row in rows:
-        parts = (row.difference or {}).get("sources") or {}
-        finite = {name: each for name, each in parts.items() if math.isfinite(each["difference"])}
-        if points := [_difference_point(*each) for each in finite.items()]:
-            series.append(Series(row.label, row.style, points))
-    caption = _difference_caption([section]) + left_out
-    names = "difference-by-source", "Difference by source", caption
-    return Chart(*names, "source", _difference_label(section), series) if series else None
-
-
-@dataclasses.dataclass(frozen=True)
-class Breakdown:
-    """One way of grouping the tokens, with each change's difference in each group."""
-
-    name: str
-    title: str
-    label: str  # of the axis that lists the groups
-    categories: list[tuple[Row, list[Category]]]
-
-
-def breakdown(section: Section, grouping: Breakdown) -> Chart | None:
-    """Return the difference from the baseline in each group of tokens that has an interval."""
-    series = []
-    size = "bytes" if section.unit.endswith("byte") else "tokens"
-    for row, categories in grouping.categories:
-        points = [
-            Point(c.name, c.difference, c.interval, {size: c.size, "contribution": c.contribution})
-            for c in categories
-            if c.interval
-        ]
-        series += [Series(row.label, row.style, points)] if points else []
-    if not series:
-        return None
-    names = f"difference-by-{grouping.name}", grouping.title, ""
-    return Chart(*names, grouping.label, _difference_label(section), series)
-
-
-def loss_range(series: Sequence[Series], at_least: float) -> tuple[float, float]:
-    """Return the limits of a loss axis, which span `at_least` that share of the loss.
-
-    Without such a floor, noise would fill the chart and pass for a trend.
-    """
-    # The first steps' training losses are so high that they would flatten the rest.
-    shown = [
-        point.y
-        for each in series
-        for point in each.points[len(each.points) // 10 if each.is_background else 0 :]
-    ]
-    middle = (min(shown) + max(shown)) / 2
-    span = max(1.12 * (max(shown) - min(shown)), at_least * middle) or 0.2
-    return middle - span / 2, middle + span / 2
-
-
-def _has_steps(row: Row) -> bool:
-    return any(each["step"] for each in row.group[0].run.metrics())
-
-
-def _curves(
-    metrics: Sequence[Mapping[str, Any]], loss_curve: Sequence[Mapping[str, Any]]
-) -> dict[str, list[tuple[float, float]]]:
-    """Return one run's losses by epoch. A mean training loss stands in the middle of its steps."""
-    epochs, steps = ([0, *(row[key] for row in metrics)] for key in ("epoch", "step"))
-    middles = [(a + b) / 2 for a, b in itertools.pairwise(epochs)]
-    losses = [row["train_loss"] for row in metrics]
-    if loss_curve:
-        middle_steps = [(row["first_step"] - 1 + row["last_step"]) / 2 for row in loss_curve]
-        middles = np.interp(middle_steps, steps, epochs).tolist()
-        losses = [row["train_loss"] for row in loss_curve]
-    curves = {
-        "training": list(zip(middles, losses, strict=True)),
-        "validation": [(row["epoch"], row["val_loss"]) for row in metrics],
-    }
-    return {
-        kind: [(x, y) for x, y in curve if y is not None and math.isfinite(y)]
-        for kind, curve in curves.items()
-    }
-
-
-def _averaged(curves: list[list[tuple[float, float]]]) -> list[list[tuple[float, float]]]:
+def _averaged(curves: list[Curve]) -> list[Curve]:
     """Return the mean of the seeds' curves if they have the same x values, or else each one."""
     if len({tuple(x for x, _ in curve) for curve in curves}) != 1:
         return curves
     return [[(at[0][0], sum(y for _, y in at) / len(at)) for at in zip(*curves, strict=True)]]
 
 
-def _drawn_rows(rows: list[Row], section: Section) -> tuple[list[Row], str]:
+def _drawn_rows(rows: Sequence[Row]) -> tuple[list[Row], str]:
     """Return the reference and as many of the best rows as have colours, and a remark on that."""
-    ordered = sorted(rows, key=lambda row: row is not section.reference)
-    remark = f" Only {MAX_SERIES} of {len(rows)} rows are drawn." * (len(rows) > MAX_SERIES)
+    ordered = sorted(rows, key=lambda row: row.difference is not None)
+    remark = f" Only {MAX_SERIES} of {len(rows)} rows are drawn." if len(rows) > MAX_SERIES else ""
     return ordered[:MAX_SERIES], remark
 
 
-def _difference_point(name: str, difference: Mapping[str, Any]) -> Point:
-    more = {"verdict": difference["verdict"]}
-    return Point(name, difference["difference"], difference["ci95"], more)
+def differences(comparisons: Sequence[Comparison]) -> Chart | None:
+    """Return each row's difference from the reference, in one comparison or across several."""
+    points = defaultdict(list)
+    for comparison in comparisons:
+        condition = comparison.condition if comparison.has_baseline else ""
+        for row, difference in comparison.differences:
+            if difference.interval:
+                points[row.name].append(_difference_point(condition or row.name, difference))
+    first, caption = comparisons[0], _difference_caption(comparisons)
+    title = f"Difference from the {'baseline' if first.has_baseline else 'best'}"
+    return _difference_chart("differences", title, caption, "row", first.unit, points)
 
 
-def _difference_label(section: Section) -> str:
-    return f"difference in loss ({section.unit})"
+def differences_across(comparisons: Sequence[Comparison]) -> list[Chart]:
+    """Return the differences of several comparisons side by side, in one chart for each unit."""
+    found = map(differences, grouped(comparisons, lambda each: each.unit).values())
+    return [
+        dataclasses.replace(chart, name=f"{chart.name}-{number}") if number > 1 else chart
+        for number, chart in enumerate(filter(None, found), 1)
+    ]
 
 
-def _difference_caption(sections: Sequence[Section]) -> str:
-    names = {section.reference.label for section in sections}
+def sources(comparison: Comparison) -> Chart | None:
+    """Return each row's difference from the reference on each source."""
+    rows, left_out = _drawn_rows([row for row, _ in comparison.differences])
+    points = {
+        row.name: [
+            _difference_point(name, each)
+            for name, each in difference.sources.items()
+            if math.isfinite(each.value)
+        ]
+        for row, difference in comparison.differences[: len(rows)]
+    }
+    title, caption = "Difference by source", _difference_caption([comparison]) + left_out
+    name = "difference-by-source"
+    return _difference_chart(name, title, caption, "source", comparison.unit, points)
+
+
+def breakdowns(
+    comparison: Comparison, changes: Sequence[tuple[Row, Mapping[str, Sequence[Category]]]]
+) -> list[Chart]:
+    """Return the difference from the baseline in each group of tokens that has an interval."""
+    unit, found = comparison.unit, []
+    size = "bytes" if unit == BITS_PER_BYTE else "tokens"
+
+    def point(each: Category) -> Point:
+        more = {size: each.size, "contribution": each.contribution}
+        return Point(each.name, each.difference, each.interval, more)
+
+    for name, (title, label) in _BREAKDOWNS.items():
+        points = {row.name: [point(e) for e in own[name] if e.interval] for row, own in changes}
+        found.append(_difference_chart(f"difference-by-{name}", title, "", label, unit, points))
+    return [chart for chart in found if chart]
+
+
+def _difference_chart(
+    name: str, title: str, caption: str, label: str, unit: str, points: Mapping[str, list[Point]]
+) -> Chart | None:
+    series = [Series(row, own) for row, own in points.items() if own]
+    axis = f"difference in loss ({unit})"
+    return Chart(name, title, caption, label, axis, series) if series else None
+
+
+def _difference_point(name: str, difference: Difference) -> Point:
+    return Point(name, difference.value, difference.interval, {"verdict": difference.verdict})
+
+
+def _difference_caption(comparisons: Sequence[Comparison]) -> str:
+    names = {each.reference.name for each in comparisons}
     name = names.pop() if len(names) == 1 else "the baseline"
     return (
         f"Each point is a model's loss minus that of {name}, so further left is better. Bars are "
         "95% intervals. A point is hollow if its interval includes zero."
     )
+
+
+def loss_against_compute(comparisons: Sequence[Comparison]) -> list[Chart]:
+    """Return loss against training FLOPs for each text on which an arm has several sizes."""
+    found = []
+    for same_scale in grouped(comparisons, scale).values():
+        series = _compute_series(same_scale)
+        flops = [[float(point.x) for point in each.points] for each in series]
+        if any(each[-1] > _MIN_COMPUTE_RATIO * each[0] for each in flops):
+            found.append((same_scale[0], series))
+    return [
+        Chart(
+            "loss-against-compute" + (f"-{number}" if len(found) > 1 else ""),
+            "Loss against compute" + (f" on {comparison.data}" if len(found) > 1 else ""),
+            "Each line joins the sizes of one model. A lower line reaches a lower loss for the "
+            "same number of floating-point operations (FLOPs).",
+            "training compute (FLOPs)",
+            f"loss ({comparison.unit})",
+            series,
+            log_x=True,
+            least_y_span=0.02,
+        )
+        for number, (comparison, series) in enumerate(found, 1)
+    ]
+
+
+def _compute_series(comparisons: Sequence[Comparison]) -> list[Series]:
+    """Join the rows that differ only in size, or in settings that were tuned or chosen for it."""
+    rows = [
+        (comparison, row, without_hashes(row.settings) | comparison.by)
+        for comparison in comparisons
+        for row in comparison.rows
+        if row.cost.train_flops and math.isfinite(row.losses.mean) and not row.first.progress
+    ]
+    ignored = {*comparisons[0].options.best_of, *_keys_that_change_compute(comparisons)}
+    ignored |= {key for _, row, _ in rows for key in chosen_settings(row.first.run)}
+    pairs = itertools.permutations((settings for *_, settings in rows), 2)
+    varying = {key for a, b in pairs for key in a if a[key] != b.get(key)}
+    naming = {key for key in varying - ignored if not key.startswith(_SIZES)}
+    arms: dict[tuple[str, Any], list[tuple[Row, Point]]] = defaultdict(list)
+    for comparison, row, settings in rows:
+        arm, cost = row.first.arm, row.cost
+        # An arm's name stands for its own settings.
+        own = {k: v for k, v in (comparison.by if arm else settings).items() if k in naming}
+        more = {"row": row.name, "condition": comparison.condition, "spread": row.losses.spread}
+        more |= {"parameters": cost.parameters, "train_tokens": cost.train_tokens}
+        point = Point(cost.train_flops or 0, row.losses.mean, more=more)
+        # Runs of edited code have the same settings, and are another arm.
+        code = None if arm else row.first.settings.get("code")
+        arms[f"{arm or ''} {settings_text(own)}".strip(), code].append((row, point))
+    series = []
+    for (name, _), members in arms.items():
+        labels = {row.name for row, _ in members}
+        if sum(other == name for other, _ in arms) > 1:
+            name = " and ".join(sorted(labels))
+        elif not name:  # no setting but its size sets this arm apart
+            name = labels.pop() if len(labels) == 1 else members[0][0].first.settings["model"]
+        series.append(Series(name, sorted((point for _, point in members), key=lambda p: p.x)))
+    return series
+
+
+def _keys_that_change_compute(comparisons: Sequence[Comparison]) -> set[str]:
+    """Return the numeric keys of --by along which the baseline's FLOPs change."""
+    keys = set()
+    known = [(each.by, flops) for each in comparisons if (flops := each.reference.cost.train_flops)]
+    for (ours, flops), (theirs, other_flops) in itertools.permutations(known, 2):
+        differing = [key for key in ours if ours[key] != theirs.get(key)]
+        if len(differing) == 1 and flops > _MIN_COMPUTE_RATIO * other_flops:
+            keys |= {key for key in differing if isinstance(ours[key], int | float)}
+    return keys
+
+
+def scale(comparison: Comparison) -> tuple[str, ...]:
+    """Return a value that two comparisons share if their losses can be set side by side."""
+    protocol = comparison.reference.first.protocol
+    tokenizer = protocol.tokenizer_sha256 if comparison.unit == NATS_PER_TOKEN else ""
+    return protocol.text_sha256, comparison.unit, tokenizer
+
+
+def without_hashes(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in settings.items()
+        if key.partition(".")[0] not in _HASHES and key != "model.config"
+    }

@@ -16,7 +16,6 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.analysis.report.positions import window_positions
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores
 from heldout.scoring.statistics import Floats, SeedLosses
@@ -25,6 +24,7 @@ Indices = NDArray[np.int64]
 
 # The bootstrap's intervals are too narrow for a handful of tokens.
 MIN_PIECES = 100
+_MIN_TOKENS_PER_POINT = 200
 _KINDS = (
     *("capital letter", "first letter of a word", "later letter of a word", "digit"),
     *("punctuation", "other symbol", "space", "line break"),
@@ -107,6 +107,13 @@ class TextDifference:
         offsets = [int(self.ends[part.start - 1]) if part.start else 0, *self.ends[part].tolist()]
         return (self.text[low:high].decode() for low, high in pairwise(offsets))
 
+    def breakdowns(self) -> dict[str, list[Category]]:
+        return {
+            "frequency": self.by_frequency(),
+            "position": self.by_position(),
+            "character": self.by_kind(),
+        }
+
     def by_frequency(self) -> list[Category]:
         """Group the pieces by how often they occur in this text, in powers of ten."""
         distinct, ids = self._distinct
@@ -164,13 +171,37 @@ class TextDifference:
                 for whole, side in zip(self.seeds, sides, strict=True)
             )
             size = int(sizes[each].sum())
-            difference = float(change.losses.mean() - baseline.losses.mean())
+            difference = change.mean - baseline.mean
             interval = None
             if counts[each] >= MIN_PIECES:
                 interval = statistics.difference_interval(change, baseline, tested, self.paired)
             contribution = difference * size / float(sizes.sum())
             categories.append(Category(names[each], size, difference, interval, contribution))
         return categories
+
+
+def window_positions(scores: Scores) -> Indices | None:
+    """Return each token's position in its window, from 1, if the text was one sliding window."""
+    protocol = scores.protocol
+    window, stride = protocol.window, protocol.stride
+    if not window or not stride or protocol.name != "heldout" or protocol.per:
+        return None
+    index = np.arange(len(scores.log_probs))
+    return np.where(index < window, index, window - stride + (index - window) % stride) + 1
+
+
+def loss_by_position(scores: Scores) -> list[tuple[float, float]]:
+    """Return positions and the mean loss at each, in the bins that have enough tokens."""
+    positions = window_positions(scores)
+    if positions is None:
+        return []
+    bins = (positions - 1) // max(1, (scores.protocol.stride or 1) // 16)
+    counts = np.bincount(bins)
+    enough = counts >= _MIN_TOKENS_PER_POINT
+    x, y = (
+        np.bincount(bins, each)[enough] / counts[enough] for each in (positions, -scores.log_probs)
+    )
+    return list(zip(x.tolist(), y.tolist(), strict=True))
 
 
 def _like(whole: SeedLosses, part: SeedLosses) -> SeedLosses:

@@ -1,11 +1,10 @@
 """Draws a chart with matplotlib, for the page or as files for a paper."""
 
-import csv
 import io
 import re
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from heldout.analysis.formatting import escape_formula
+from heldout.analysis.formatting import to_csv
 from heldout.support import files
 from heldout.support.terminal import printable
 
@@ -63,7 +62,6 @@ class Point:
 @dataclass(frozen=True)
 class Series:
     name: str
-    style: int  # picks the colour and the marker
     points: Sequence[Point]
     is_background: bool = False  # a faint dashed line, without markers
 
@@ -79,7 +77,8 @@ class Chart:
     y_label: str
     series: Sequence[Series]
     log_x: bool = False
-    y_range: tuple[float, float] | None = None
+    # As a share of the middle value. Without it, noise would fill the chart and pass for a trend.
+    least_y_span: float = 0
     line_names: tuple[str, str] | None = None  # what solid and dashed lines stand for
 
     @property
@@ -88,13 +87,25 @@ class Chart:
         return [name for name in dict.fromkeys(names) if isinstance(name, str)]
 
 
-def colour(style: int) -> str:
-    return _COLOURS[style % len(_COLOURS)]
+class Palette:
+    """Gives each name the colour and the marker that it keeps throughout a report."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+
+    def colour(self, name: str) -> str:
+        return str(self.look(name)["color"])
+
+    def look(self, name: str) -> dict[str, Any]:
+        """Return the keywords with which matplotlib draws the series of this name."""
+        number = self._numbers.setdefault(name, len(self._numbers))
+        colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)]
+        return {"color": colour, "marker": marker, "markersize": 5, "linewidth": 1.4}
 
 
-def inline_svg(chart: Chart) -> str:
+def inline_svg(chart: Chart, palette: Palette) -> str:
     """Return the chart as an element of the page, in the colours of the page's theme."""
-    with _drawn(chart) as figure:
+    with _drawn(chart, palette) as figure:
         svg = _saved(figure, "svg").decode()
     for name, value in _THEME.items():
         svg = re.sub(f"(fill|stroke): {value}", rf"\1: var(--{name})", svg)
@@ -102,9 +113,9 @@ def inline_svg(chart: Chart) -> str:
     return re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], count=1, flags=re.S)
 
 
-def write_files(chart: Chart, folder: Path) -> None:
+def write_files(chart: Chart, folder: Path, palette: Palette) -> None:
     """Write the chart as PDF and SVG, and the numbers that it shows as CSV."""
-    with _drawn(chart) as figure:
+    with _drawn(chart, palette) as figure:
         for kind in _METADATA:
             files.write(folder / f"{chart.name}.{kind}", _saved(figure, kind))
     rows = [
@@ -114,13 +125,7 @@ def write_files(chart: Chart, folder: Path) -> None:
         for series in chart.series
         for point in series.points
     ]
-    table = io.StringIO()
-    header = list(dict.fromkeys(key for row in rows for key in row))
-    writer = csv.writer(table, lineterminator="\n")
-    lines: list[list[Any]] = [header, *([row.get(key) for key in header] for row in rows)]
-    for cells in lines:
-        writer.writerow(escape_formula(printable(c)) if isinstance(c, str) else c for c in cells)
-    files.write(folder / f"{chart.name}.csv", table.getvalue())
+    files.write(folder / f"{chart.name}.csv", to_csv(rows))
 
 
 def missing_characters(charts: Sequence[Chart]) -> str:
@@ -133,14 +138,14 @@ def missing_characters(charts: Sequence[Chart]) -> str:
 
 
 @contextmanager
-def _drawn(chart: Chart) -> Iterator[Figure]:
+def _drawn(chart: Chart, palette: Palette) -> Iterator[Figure]:
     # "default" sets aside the user's matplotlibrc, which may ask for LaTeX.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure = Figure(layout="constrained")
         draw = _draw_intervals if chart.categories else _draw_lines
-        height = draw(figure.add_subplot(), chart)
-        figure.set_size_inches(_WIDTH_INCHES, height + _add_legend(figure, chart))
+        height = draw(figure.add_subplot(), chart, palette)
+        figure.set_size_inches(_WIDTH_INCHES, height + _add_legend(figure, chart, palette))
         yield figure
 
 
@@ -150,18 +155,15 @@ def _saved(figure: Figure, kind: str) -> bytes:
     return content.getvalue()
 
 
-def _draw_lines(axes: Axes, chart: Chart) -> float:
+def _draw_lines(axes: Axes, chart: Chart, palette: Palette) -> float:
     """Draw each series as a line, and return the height in inches that the axes need."""
     for series in chart.series:
         x, y = [point.x for point in series.points], [point.y for point in series.points]
         if series.is_background:
-            axes.plot(x, y, "--", color=colour(series.style), alpha=0.6, linewidth=1)
-            continue
-        axes.plot(x, y, **_look(series), markevery=max(1, len(x) // 20))
-        for point in series.points:
-            if point.interval:
-                axes.plot([point.x] * 2, point.interval, "_-", color=colour(series.style), lw=1)
-    axes.set(xlabel=_literal(chart.x_label), ylabel=_literal(chart.y_label), ylim=chart.y_range)
+            axes.plot(x, y, "--", color=palette.colour(series.name), alpha=0.6, linewidth=1)
+        else:
+            axes.plot(x, y, **palette.look(series.name), markevery=max(1, len(x) // 20))
+    axes.set(xlabel=_literal(chart.x_label), ylabel=_literal(chart.y_label), ylim=_y_range(chart))
     if chart.log_x:
         axes.set_xscale("log")
         low, high = axes.get_xlim()
@@ -172,7 +174,19 @@ def _draw_lines(axes: Axes, chart: Chart) -> float:
     return 2.9
 
 
-def _draw_intervals(axes: Axes, chart: Chart) -> float:
+def _y_range(chart: Chart) -> tuple[float, float]:
+    # The first steps' training losses are so high that they would flatten the rest.
+    shown = [
+        point.y
+        for each in chart.series
+        for point in each.points[len(each.points) // 10 if each.is_background else 0 :]
+    ]
+    middle = (min(shown) + max(shown)) / 2
+    span = max(1.12 * (max(shown) - min(shown)), chart.least_y_span * middle) or 0.2
+    return middle - span / 2, middle + span / 2
+
+
+def _draw_intervals(axes: Axes, chart: Chart, palette: Palette) -> float:
     """Draw a row for each category, and return the height in inches that the axes need."""
     categories = chart.categories
     crowding = max(
@@ -182,13 +196,14 @@ def _draw_intervals(axes: Axes, chart: Chart) -> float:
     axes.axvline(0, color=_THEME["ink"], linewidth=0.8)
     for index, series in enumerate(chart.series):
         shift = 0.7 * ((index + 0.5) / len(chart.series) - 0.5) * (crowding > 1)
+        colour = palette.colour(series.name)
         for point in series.points:
             row = categories.index(str(point.x)) + shift
             if point.interval:
-                axes.plot(point.interval, [row] * 2, "|-", color=colour(series.style), lw=1.2)
+                axes.plot(point.interval, [row] * 2, "|-", color=colour, lw=1.2)
             is_clear = point.interval and not point.interval[0] <= 0 <= point.interval[1]
-            fill = colour(series.style) if is_clear else _THEME["paper"]
-            axes.plot(point.y, row, **_look(series), markerfacecolor=fill)
+            fill = colour if is_clear else _THEME["paper"]
+            axes.plot(point.y, row, **palette.look(series.name), markerfacecolor=fill)
     labels = [_literal(name, _CATEGORY_COLUMNS) for name in categories]
     axes.set_yticks(range(len(labels)), labels)
     # Beside long category names, the axis is too short for its name and its unit on one line.
@@ -202,9 +217,9 @@ def _draw_intervals(axes: Axes, chart: Chart) -> float:
     return max(1.6, 0.9 + len(labels) * max(0.3, 0.19 * lines, 0.16 * crowding))
 
 
-def _add_legend(figure: Figure, chart: Chart) -> float:
+def _add_legend(figure: Figure, chart: Chart, palette: Palette) -> float:
     """Name the series below the axes, and return the height in inches that this needs."""
-    entries = {each.name: Line2D([], [], **_look(each)) for each in chart.series}
+    entries = {each.name: Line2D([], [], **palette.look(each.name)) for each in chart.series}
     if set(entries) == set(chart.categories):
         return 0
     labels, handles = [_literal(name, _LEGEND_COLUMNS) for name in entries], [*entries.values()]
@@ -216,11 +231,6 @@ def _add_legend(figure: Figure, chart: Chart) -> float:
     # A leading space keeps matplotlib from hiding a name that starts with an underscore.
     figure.legend(handles, [f" {e}" for e in labels], loc="outside lower center", ncols=columns)
     return 0.15 + 0.21 * -(-sum(label.count("\n") + 1 for label in labels) // columns)
-
-
-def _look(series: Series) -> dict[str, Any]:
-    marker = _MARKERS[series.style % len(_MARKERS)]
-    return {"color": colour(series.style), "marker": marker, "markersize": 5, "linewidth": 1.4}
 
 
 def _literal(text: str, columns: int = 60) -> str:

@@ -26,6 +26,16 @@ class Passage:
 
 
 @dataclass(frozen=True)
+class ChangeText:
+    """Passages whose values are a change's surprisal minus the baseline's."""
+
+    scale: float  # the difference that gets the full colour
+    opening: Passage
+    gains: list[Passage]  # those whose loss the change lowers most
+    losses: list[Passage]
+
+
+@dataclass(frozen=True)
 class WorkedExample:
     """A few tokens, from which a reader can work out a perplexity by hand."""
 
@@ -57,14 +67,8 @@ def most_surprising(scores: Scores) -> list[Passage]:
     return [_passage(scores, int(index) * length, length) for index in worst]
 
 
-def difference_opening(difference: TextDifference) -> Passage:
-    """Return the beginning of the text, with the change's surprisal minus the baseline's."""
-    length = _mean_count(len(difference.ends), difference.text, _OPENING_BYTES)
-    return _difference_passage(difference, 0, length)
-
-
-def gains_and_losses(difference: TextDifference) -> tuple[list[Passage], list[Passage]]:
-    """Return the short passages whose loss the change lowers most, and those it raises most."""
+def change_text(difference: TextDifference) -> ChangeText:
+    opening_length = _mean_count(len(difference.ends), difference.text, _OPENING_BYTES)
     length = _mean_count(len(difference.ends), difference.text, _PASSAGE_BYTES)
     means = _totals(difference.values, length) / _totals(difference.sizes, length)
 
@@ -72,7 +76,13 @@ def gains_and_losses(difference: TextDifference) -> tuple[list[Passage], list[Pa
         best = np.argsort(values, kind="stable")[: _PASSAGES // 2].tolist()
         return [_difference_passage(difference, i * length, length) for i in best if values[i] < 0]
 
-    return lowest_below_zero(means), lowest_below_zero(-means)
+    return ChangeText(
+        # A few tokens differ by far more than the rest, and would leave the rest without colour.
+        scale=float(f"{np.quantile(np.abs(difference.values), 0.98):.1g}") or 1.0,
+        opening=_difference_passage(difference, 0, opening_length),
+        gains=lowest_below_zero(means),
+        losses=lowest_below_zero(-means),
+    )
 
 
 def worked_example(scores: Scores) -> WorkedExample | None:

@@ -18,6 +18,7 @@ from heldout.scoring.scores import possible_token_counts
 
 RECORDS = list(filter(None, prose(60).splitlines()))
 HELD_OUT = RECORDS[-6:]
+SLOW = pytest.mark.slow
 
 
 def write_records(path, records):
@@ -38,7 +39,7 @@ def fine_tuned(tmp_path_factory, gpt2_folder):
 
 
 @pytest.fixture
-def shell(cli, monkeypatch, fine_tuned, gpt2_folder):
+def shell(cli, monkeypatch, fine_tuned, gpt2_folder, undrawn):
     """Runs a command line, so that --out records it. BASE is the base model of the run `run`."""
     shutil.copytree(fine_tuned, "run")
     write_records("held.jsonl", HELD_OUT)
@@ -66,9 +67,9 @@ def change_scores(folder, drop_tokens=0, **protocol):
 @pytest.mark.parametrize(
     ("tuned", "base", "compared"),
     [
-        ("--text held.jsonl --out a", "--text held.jsonl", "a b"),
+        pytest.param("--text held.jsonl --out a", "--text held.jsonl", "a b", marks=SLOW),
         ("", "--text held.jsonl --window 8", "run b"),
-        ("--split test", "--text test.jsonl", "run b --split test"),
+        pytest.param("--split test", "--text test.jsonl", "run b --split test", marks=SLOW),
     ],
 )
 def test_the_commands_of_the_refusal_make_equal_weights_tie(shell, tuned, base, compared):

@@ -1,8 +1,8 @@
 """Which runs count as independent seeds of one experiment."""
 
-import json
 import shutil
 from pathlib import Path
+from statistics import fmean, stdev
 
 import pytest
 from support import TINY, prose, skip_the_sample_of_mix
@@ -38,6 +38,16 @@ def edit_config(folder, change):
     Run(folder).write_config(config)
 
 
+def test_a_row_has_the_mean_and_the_spread_of_its_seeds(cli, groups):
+    losses = [Run(f"sweep/{seed}").summary()["validation"]["loss"] for seed in range(3)]
+    rows = {row["name"]: row for row in cli("compare", "sweep", "ngram", "--json").json()["runs"]}
+    row = rows["sweep/0"]
+    assert (row["seeds"], rows["ngram"]["seeds"]) == ([0, 1, 2], [])
+    assert (row["loss"], row["spread"]) == pytest.approx((fmean(losses), stdev(losses)))
+    assert "one seed" not in cli("compare", "sweep", "ngram").out
+    assert "one seed" in cli("compare", "sweep/0", "ngram").out
+
+
 def test_a_folder_that_is_named_twice_counts_once(groups):
     Path("link").symlink_to("sweep/1")
     assert groups("sweep", "sweep/0", "link") == [["sweep/0", "sweep/1", "sweep/2"]]
@@ -53,9 +63,17 @@ def test_a_copy_with_another_seed_in_its_config_is_not_a_seed(cli, groups):
 def test_a_text_is_known_by_its_content_and_not_its_path(cli, groups):
     edit_config("sweep/1", lambda config: config["data"].update(path="moved.txt"))
     assert groups("sweep/0", "sweep/1") == [["sweep/0", "sweep/1"]]
-    Run("sweep/2").update_meta(splits=Run("sweep/2").meta()["splits"] | {"train": "edited"})
+    with Run("sweep/2").updating() as record:
+        record.splits["train"] = "edited"
     rows = cli("compare", "sweep/0", "sweep/2", "--json").json()["runs"]
     assert {row["name"]: row["settings"] for row in rows}["sweep/2"] == {"text.train": "edited"}
+
+
+def test_runs_of_edited_code_are_not_seeds_of_one_model(cli, groups):
+    with Run("sweep/1").updating() as record:
+        record.training.code = "edited"
+    assert groups("sweep") == [["sweep/0", "sweep/2"], ["sweep/1"]]
+    assert "code=edited" in cli("compare", "sweep").out
 
 
 def test_a_net_is_not_taken_for_an_ngram_by_its_name(groups):
@@ -64,23 +82,15 @@ def test_a_net_is_not_taken_for_an_ngram_by_its_name(groups):
     assert groups("sweep/0", "sweep/1") == [["sweep/0", "sweep/1"]]
 
 
-@pytest.mark.parametrize("older", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_mixtures_are_seeds_only_if_they_share_no_net(cli, groups, older):
+def test_mixtures_are_seeds_only_if_they_share_no_net(cli, groups):
     for out, *members in [
         ("ab", "sweep/0", "sweep/1"),
-        ("ba", "sweep/1", "sweep/0"),
         ("bc", "sweep/1", "sweep/2"),
         ("an", "sweep/0", "ngram"),
         ("nb", "ngram", "sweep/1"),
     ]:
         assert cli("mix", *members, "--out", out).code == 0
-        if older:  # it recorded no weights, and the seed of the first net that was named
-            meta = Run(out).meta()
-            del meta["training"]["net_weights"]
-            Path(out, "meta.json").write_text(json.dumps(meta))
-    if older:
-        edit_config("ba", lambda config: config.update(seed=1))
-    assert groups("ab", "ba", "bc", "an", "nb") == [["ab"], ["an", "nb"], ["ba"], ["bc"]]
+    assert groups("ab", "bc", "an", "nb") == [["ab"], ["an", "nb"], ["bc"]]
     for name in ("ab", "bc", "an", "nb"):
         assert cli("eval", name, "--out", f"e/{name}").code == 0
     assert groups("e") == [["e/ab"], ["e/an", "e/nb"], ["e/bc"]]

@@ -1,16 +1,20 @@
+"""`compare` on runs that were really trained and scored."""
+
 import csv
 import dataclasses
 import io
+import math
 import re
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tokenizers
 from support import prose
 
 from heldout.runs.folder import Run
+
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def loss(folder, key="loss"):
@@ -28,22 +32,6 @@ def test_a_real_gain_is_found_and_a_copy_is_no_different(train, cli):
     assert (worse["a"], worse["b"], worse["verdict"]) == ("bigram", "trigram", "worse")
     assert worse["difference"] == pytest.approx(loss("bigram") - loss("trigram"))
     assert 0 < worse["ci95"][0] < worse["difference"] < worse["ci95"][1]
-
-
-def test_seeds_are_grouped_and_one_seed_is_pointed_out(train, cli):
-    train("--multirun", "optimizer.lr=0.02,0.0201", "seed=0,1,2", "out=sweep")
-    result = cli("compare", "sweep", "--json").json()
-    for run in result["runs"]:
-        found = [loss(member) for member in run["members"]]
-        assert (run["seeds"], list(run["settings"])) == ([0, 1, 2], ["optimizer.lr"])
-        assert (run["loss"], run["spread"]) == pytest.approx(
-            (np.mean(found), np.std(found, ddof=1))
-        )
-    [difference] = result["differences"]
-    assert difference["counts_seeds"]
-    assert not difference["significant"]
-    assert "one seed" not in cli("compare", "sweep").out
-    assert "one seed" in cli("compare", "sweep/0", "sweep/3").out
 
 
 def test_tokenizers_meet_in_bits_per_byte_unless_one_loses_words(train, cli):
@@ -85,9 +73,9 @@ def test_saved_evaluations_compare_like_runs(cli, trained, gpt2_folder):
     assert cli("eval", trained["ngram"], "--out", "net").refused("never overwritten")
 
 
-def test_an_infinite_loss_ranks_last(train, cli):
-    train("model.order=30", "model.smoothing=mle", "out=mle", model="ngram")
-    train("out=kn", model="ngram")
+def test_an_infinite_loss_ranks_last(cli, make_run):
+    make_run("mle", math.inf)
+    make_run("kn", 2.0, {"model.layers": 2})
     [difference] = cli("compare", "mle", "kn", "--json").json()["differences"]
     assert (difference["a"], difference["difference"], difference["verdict"]) == (
         "mle",
@@ -105,14 +93,6 @@ def test_names_stay_text_in_every_format(cli, trained):
     rows = list(csv.DictReader(io.StringIO(cli("compare", *names, "--csv").out)))
     assert {row["name"] for row in rows} == {"'=1+1", "[red]a|<b>\\x1b[2J"}
     assert r"\[red\]a\|\<b\>" in cli("compare", *names, "--markdown").out
-
-
-def test_runs_of_edited_code_are_not_seeds_of_one_model(train, cli):
-    for seed in (0, 1):
-        train(f"seed={seed}", f"out=all/{seed}")
-    assert len(cli("compare", "all", "--json").json()["runs"]) == 1
-    Run("all/1").update_meta(training={"code": "edited"})
-    assert "code=edited" in cli("compare", "all").out
 
 
 def test_runs_with_other_windows_are_compared_on_one_that_they_share(cli, trained):
@@ -158,15 +138,15 @@ def test_every_table_names_its_split_and_another_split_is_refused(cli, trained):
     assert cli("report", "file", "--split", "test").refused("--text")
 
 
-@pytest.mark.parametrize("older", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_one_vocabulary_with_other_merges_is_another_tokenizer(train, cli, older):
+@pytest.mark.parametrize("has_rules_hash", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_one_vocabulary_with_other_merges_is_another_tokenizer(train, cli, has_rules_hash):
     vocabulary = {piece: index for index, piece in enumerate([*sorted(set(prose(99))), "th", "ox"])}
     for name, merge in [("th", ("t", "h")), ("ox", ("o", "x"))]:
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [merge]))
         tokenizer.decoder = tokenizers.decoders.Fuse()
         tokenizer.save(f"{name}.json")
         train("tokenizer=pretrained", f"tokenizer.name={name}.json", f"out={name}", model="ngram")
-        if older:
+        if not has_rules_hash:
             scores = Run(name).scores("validation")
             protocol = dataclasses.replace(scores.protocol, tokenizer_rules_sha256=None)
             Run(name).write_scores("validation", dataclasses.replace(scores, protocol=protocol))
@@ -180,7 +160,8 @@ def test_one_vocabulary_with_other_merges_is_another_tokenizer(train, cli, older
 def test_a_note_names_the_automatic_choices_that_differ(cli, trained):
     def note(**chosen):
         for name, values in chosen.items():
-            Run(name).update_meta(training=Run(name).meta()["training"] | {"chosen": values})
+            with Run(name).updating() as record:
+                record.chosen = values
         notes = cli("compare", "lstm", "transformer", "ngram", "--json").json()["notes"]
         return "".join(each for each in notes if "heldout chose" in each)
 

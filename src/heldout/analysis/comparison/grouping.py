@@ -1,0 +1,189 @@
+"""Decides which runs share a comparison, which share a row as seeds, and how the rows differ."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from heldout.analysis.comparison.scored_runs import PROTOCOL_SETTINGS, Job, ScoredRun
+from heldout.runs.identity import chosen_settings, net_weight_hashes, source_weights
+from heldout.support.files import sha256, to_json
+
+T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
+SeedGroup = list[ScoredRun]
+
+# These say where a text was. The hashes of the splits say what it was.
+_LOCATIONS = ("data.path", "data.validation", "data.test", "data.dataset")
+# With the text, its weights, the tokenizer and the seed, these decide each step's tokens.
+_BATCH_KEYS = ("batch_size", "model.context", "trainer.accumulate_grad_batches")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups = defaultdict(list)
+    for each in items:
+        groups[key(each)].append(each)
+    return dict(groups)
+
+
+def clustered(items: Iterable[T], fits: Callable[[T, list[T]], bool]) -> list[list[T]]:
+    """Put each item into the first group that it fits, or else into a new one."""
+    groups: list[list[T]] = []
+    for each in items:
+        if group := next((group for group in groups if fits(each, group)), None):
+            group.append(each)
+        else:
+            groups.append([each])
+    return groups
+
+
+class Part(NamedTuple):
+    """The runs of one comparison."""
+
+    by: dict[str, Any]  # the values that set them apart from the runs of other comparisons
+    runs: list[ScoredRun]
+
+
+def partition(runs: Sequence[ScoredRun], keys: Sequence[str]) -> list[Part]:
+    """Divide the runs by their values of `keys`, and by the text that they scored."""
+    parts = []
+    by_values = grouped(runs, lambda each: tuple(comparable(each.setting(key)) for key in keys))
+    for same in by_values.values():
+        by, texts = {key: same[0].setting(key) for key in keys}, by_text(same)
+        # A run that is alone with its text was meant to be compared with the others.
+        if len(texts) > 1 and min(len(text.runs) for text in texts) > 1:
+            parts += [Part(by | text.by, text.runs) for text in texts]
+        else:
+            parts.append(Part(by, same))
+    return parts
+
+
+def by_text(runs: Sequence[ScoredRun]) -> list[Part]:
+    """Divide the runs by their text. Name each by a setting that tells them apart, or by a hash."""
+    texts = grouped(runs, lambda each: each.protocol.text_sha256)
+    # The data settings of an `eval --out` folder are those of its model's training text.
+    if not any(each.run.is_evaluation for each in runs):
+        keys = [key for key in runs[0].settings if key.startswith("data.")]
+        for key in ("data.name", "data.path", *keys):
+            values = [{comparable(each.setting(key)) for each in same} for same in texts.values()]
+            if all(len(each) == 1 for each in values) and len(set.union(*values)) == len(texts):
+                return [Part({key: same[0].setting(key)}, same) for same in texts.values()]
+    return [Part({"text": digest[:8]}, same) for digest, same in texts.items()]
+
+
+def group_by_seed(runs: Sequence[ScoredRun]) -> list[SeedGroup]:
+    """Group the independent seeds of each experiment. A run that repeats one begins a new group."""
+    groups = clustered(map(_Seed, runs), lambda seed, group: all(map(seed.is_new_beside, group)))
+    return [[seed.scored for seed in group] for group in groups]
+
+
+def is_same_experiment(a: ScoredRun, b: ScoredRun) -> bool:
+    """Tell whether two runs were trained and scored alike, whatever their seeds and names."""
+    validation: list[Any] = [each.record.splits.get("validation") for each in (a, b)]
+    if None in validation:  # an `eval --out` folder does not record that hash
+        validation = [each.settings.get("data.validation") for each in (a, b)]
+    return (
+        _experiment(a) == _experiment(b) and validation[0] == validation[1] and a.has_same_tokens(b)
+    )
+
+
+def _experiment(run: ScoredRun) -> tuple[Any, ...]:
+    settings = {key: value for key, value in run.settings.items() if key not in _LOCATIONS}
+    if "start" in settings:  # a hash of the weights that init_from named
+        settings.pop("init_from", None)
+    used = run.protocol
+    scoring = used.window, used.stride, used.precision, used.mixing, used.variant
+    return settings, scoring, run.training_text, run.arm, run.progress
+
+
+class _Seed:
+    """A run, with the evidence of its independence: a run can be copied, a mixture made twice."""
+
+    def __init__(self, scored: ScoredRun) -> None:
+        self.scored = scored
+
+    def is_new_beside(self, other: "_Seed") -> bool:
+        is_repeat = is_same_experiment(self.scored, other.scored)
+        return is_repeat and self._randomness.isdisjoint(other._randomness)
+
+    @cached_property
+    def _randomness(self) -> set[str]:
+        """The seed and hashes of the result and any member nets. Independent runs share none."""
+        run, scores = self.scored.run, self.scored.scores
+        # Two real seeds can keep the same model, if neither improves on its initial weights.
+        train_losses = to_json([row["train_loss"] for row in run.metrics()])
+        result = sha256(scores.log_probs.tobytes() + train_losses.encode())
+        # The config of `heldout mix` has nothing in this section but the class.
+        is_from_mix = self.scored.family == "mixture" and len(run.config()["model"]) == 1
+        nets = net_weight_hashes(run) if is_from_mix else []
+        return {f"seed {self.scored.seed}", result, *nets}
+
+
+def shares_seeds(a: SeedGroup, b: SeedGroup) -> bool:
+    """Tell whether two rows can be paired: they have the same seeds, and so the same batches."""
+    if len(a) < 2 or {each.seed for each in a} != {each.seed for each in b}:
+        return False
+    ours, theirs = a[0], b[0]
+    return (
+        ours.family == theirs.family == "net"
+        and ours.has_same_tokenizer(theirs)
+        and ours.training_text == theirs.training_text
+        and all(ours.settings.get(key) == theirs.settings.get(key) for key in _BATCH_KEYS)
+        and source_weights(ours.settings) == source_weights(theirs.settings)
+    )
+
+
+def comparable(value: Any) -> str:
+    """Return a text that equal values of a setting share, such as 1 and 1.0."""
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def differing_keys(a: Job, b: Job) -> set[str]:
+    ours, theirs = a.settings, b.settings
+    return {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
+
+
+def unexplained_keys(a: Job, b: Job, named: Sequence[str]) -> set[str]:
+    """Return the keys in which two runs differ, except those that follow from the `named` ones."""
+    sections = tuple(f"{name.removesuffix('._target_')}." for name in named)
+    differing = differing_keys(a, b)
+    explained = {key for key in differing if f"{key}.".startswith(sections)}
+    if named:  # heldout's own choices follow the other settings
+        explained |= chosen_settings(a.run).keys() & chosen_settings(b.run).keys()
+    if any(key == "model" or key.endswith("_target_") for key in explained):
+        explained |= {key for key in differing if is_code_hash(key)}  # a class brings its code
+    return differing - explained
+
+
+def is_code_hash(key: str) -> bool:
+    return key.partition(".")[0] == "code"
+
+
+def settings_to_show(runs: Sequence[ScoredRun], always: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """Return each run's values of the keys in `always`, and of those in which two runs differ."""
+    differing, shows_text = set(always), False
+    for own, other in itertools.permutations(runs, 2):
+        keys = {key for key in own.settings if _is_worth_showing(key, own.settings, other.settings)}
+        differing |= keys
+        # A file that was edited between two runs differs in no setting.
+        if not any(key.startswith("data.") for key in keys):
+            shows_text |= len({own.training_text, other.training_text} - {None}) > 1
+    return [
+        {key: value for key, value in each.settings.items() if key in differing}
+        | ({"text.train": each.training_text[:8]} if shows_text and each.training_text else {})
+        for each in runs
+    ]
+
+
+def _is_worth_showing(key: str, own: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Another value is worth showing. That an LSTM lacks a transformer's heads is not."""
+    if key in other:
+        return comparable(own[key]) != comparable(other[key])
+    if key in PROTOCOL_SETTINGS:
+        return True
+    if own[key] is None or is_code_hash(key) or "batch_size" not in other:
+        return False
+    section = key.partition(".")[0]
+    class_key = "model" if section == "model" else f"{section}._target_"
+    return key == class_key or own.get(class_key) == other.get(class_key)
