@@ -7,9 +7,11 @@ import io
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import platformdirs
@@ -20,8 +22,8 @@ from heldout.support.errors import log
 from heldout.support.files import PARTIAL_SUFFIX, sha256, write
 
 # Raise this whenever the same input and settings would be cached as different bytes.
-_VERSION = 4
-_MANIFEST = "manifest.json"
+_VERSION = 5
+_MANIFEST, _WARNINGS = "manifest.json", "warnings.json"
 # A larger file is hashed again only if its size or times have changed. No program can set ctime.
 _ALWAYS_HASHED_BYTES = 1 << 25
 
@@ -31,30 +33,20 @@ def cache_root() -> Path:
 
 
 def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
-    """Return the cached folder for a key, first calling `build` to fill it if that is needed."""
+    """Return the cached folder for a key, first calling `build` to fill it if that is needed.
+
+    The warnings of `build` are repeated at every later use: text that was left out still is.
+    """
     name = sha256(json.dumps([_VERSION, key], sort_keys=True).encode())[:32]
     folder = cache_root() / kind / name
-    if _is_intact(folder):
-        return folder
-    with lock_for(folder):
-        if not _is_intact(folder):  # another job may have built it meanwhile
-            if folder.exists():
-                log.info("The cache's copy in %s is damaged, and is built again.", folder)
-                shutil.rmtree(folder)
-            partial = folder.with_suffix(PARTIAL_SUFFIX)
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
-                build(partial)
-                paths = list(partial.iterdir())
-                for path in paths:
-                    with path.open("rb+") as file:
-                        os.fsync(file.fileno())
-                manifest = {e.name: [_size_and_times(e), *content_hashes([e])] for e in paths}
-                write(partial / _MANIFEST, json.dumps(manifest))
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+    if not _is_intact(folder):
+        with lock_for(folder):
+            if not _is_intact(folder):  # another job may have built it meanwhile
+                _build_atomically(folder, build)
+                return folder
+    if (folder / _WARNINGS).exists():
+        for warning in json.loads((folder / _WARNINGS).read_bytes()):
+            log.warning("%s", warning)
     return folder
 
 
@@ -71,6 +63,32 @@ def cached_file(name: str, blocks: Iterable[bytes]) -> Path:
         copy.flush()
         key = [name, content_hashes([Path(copy.name)])]
         return cached("files", key, lambda new: shutil.copyfile(copy.name, new / name)) / name
+
+
+def _build_atomically(folder: Path, build: Callable[[Path], object]) -> None:
+    if folder.exists():
+        log.info("The cache's copy in %s is damaged, and is built again.", folder)
+        shutil.rmtree(folder)
+    partial = folder.with_suffix(PARTIAL_SUFFIX)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    warnings = BufferingHandler(sys.maxsize)
+    warnings.setLevel("WARNING")
+    log.addHandler(warnings)
+    try:
+        build(partial)
+        if messages := [each.getMessage() for each in warnings.buffer]:
+            (partial / _WARNINGS).write_text(json.dumps(messages))
+        paths = list(partial.iterdir())
+        for path in paths:
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        manifest = {each.name: [_size_and_times(each), *content_hashes([each])] for each in paths}
+        write(partial / _MANIFEST, json.dumps(manifest))
+        partial.rename(folder)
+    finally:
+        log.removeHandler(warnings)
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _is_intact(folder: Path) -> bool:

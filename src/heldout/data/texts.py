@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-import logging.handlers
 import math
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -218,9 +216,9 @@ def _concatenate(splits: Iterable[Split], output: Path) -> None:
 def cached_test_hashes() -> set[str]:
     """Return the SHA-256 of every test split in the cache."""
     found = set()
-    for path in cache_root().glob("texts/*/facts.json"):
+    for path in cache_root().glob("texts/*/hashes.json"):
         with suppress(OSError, ValueError, KeyError):  # no test split, or a damaged entry
-            found.add(json.loads(path.read_bytes())[0]["test"])
+            found.add(json.loads(path.read_bytes())["test"])
     return found
 
 
@@ -311,23 +309,13 @@ def _cache_named_corpus(name: str) -> dict[str, Split]:
 def _cached_splits(
     names: Iterable[str], key: object, write: Callable[[list[Path]], None]
 ) -> dict[str, Split]:
-    """Return the cached splits for `key`, which `write` makes once. Its warnings are repeated."""
-    built = []
+    """Return the cached splits for `key`, which `write` makes once."""
 
     def build(folder: Path) -> None:
-        notices = logging.handlers.BufferingHandler(sys.maxsize)
-        log.addHandler(notices)
-        try:
-            write([folder / f"{name}.txt" for name in names])
-        finally:
-            log.removeHandler(notices)
+        write([folder / f"{name}.txt" for name in names])
         hashes = {name: sha256(folder / f"{name}.txt") for name in names}
-        warnings = [each.getMessage() for each in notices.buffer if each.levelno >= logging.WARNING]
-        (folder / "facts.json").write_text(json.dumps([hashes, warnings]))
-        built.append(folder)
+        (folder / "hashes.json").write_text(json.dumps(hashes))
 
     folder = cached("texts", [names, key], build)
-    hashes, warnings = json.loads((folder / "facts.json").read_text())
-    for warning in () if built else warnings:  # text that was left out is still left out
-        log.warning("%s", warning)
+    hashes = json.loads((folder / "hashes.json").read_text())
     return {name: Split(folder / f"{name}.txt", digest) for name, digest in hashes.items()}
