@@ -218,7 +218,7 @@ def export(run: str, /, *, format: Literal["transformers", "arpa"], out: str) ->
         format: transformers for a neural net, or arpa for an n-gram model.
         out: The folder to create, or with --format arpa the file.
     """
-    from heldout.analysis.export.writing import export
+    from heldout.analysis.export import export
     from heldout.cli import printing
 
     printing.say(str(export(run, format, out)))
