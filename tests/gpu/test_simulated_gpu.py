@@ -53,8 +53,8 @@ def test_training_takes_the_gpu_by_itself_and_the_cpu_agrees_with_its_result(
     with simulated_gpu(kind) as gpu:
         train(*SHORT, "trainer.max_steps=12", *DROPOUT, *extras, *options, "out=run", model=net)
     assert dtype in gpu.dtypes
-    assert Run("run").meta()["training"]["precision"] == precision
-    assert "simulated" in Run("run").meta()["training"]["device"]
+    assert Run("run").record.training.precision == precision
+    assert "simulated" in Run("run").record.training.device
     assert loss_on_the_cpu(cli, "run") == pytest.approx(validation_loss("run"), abs=1e-5)
 
 
@@ -107,7 +107,7 @@ def test_two_ranks_each_take_a_gpu_and_learn_what_one_learns(train):
     command = [*script, "train", "trainer=ddp", *TINY["transformer"], *job, "out=two"]
     output = finish(command, env=os.environ | {"SIMULATED_GPUS": "2"})
     assert all(f"functions ran on cuda:{index}" in output for index in (0, 1))
-    assert Run("two").meta()["training"]["ranks"] == 2
+    assert Run("two").record.training.ranks == 2
     assert losses("two")[-1] == pytest.approx(losses("one")[-1], abs=1e-4)
 
 

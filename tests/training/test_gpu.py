@@ -35,7 +35,7 @@ def test_each_epoch_validates_on_the_gpu_and_the_cpu_agrees(train, cli, monkeypa
     )
     assert devices == {DEVICE}
     assert [row["epoch"] for row in metrics("run")] == [1, 2]
-    assert "16-mixed" in Run("run").meta()["training"]["precision"]
+    assert "16-mixed" in Run("run").record.training.precision
     best = min(loss for *_, loss in losses("run"))
     assert best < 2.2
     for device in (DEVICE, "cpu"):

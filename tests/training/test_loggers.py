@@ -108,9 +108,10 @@ def test_each_job_is_its_own_wandb_run_and_a_resumed_one_keeps_it(monkeypatch):
         "logger.offline=true",
     ]
     finish([*HELDOUT, "train", "--multirun", *job, "seed=0,1", "out=sweep"])
-    Run("sweep/1").update_meta(status="interrupted")
+    with Run("sweep/1").updating() as record:
+        record.status = "interrupted"
     finish([*HELDOUT, "train", "out=sweep/1", "resume=true", "trainer.max_steps=16"])
-    first, second = (Run(f"sweep/{number}").meta()["id"] for number in (0, 1))
+    first, second = (Run(f"sweep/{number}").record.id for number in (0, 1))
     found = [(path.parts[1], path.stem) for path in Path("sweep").glob("*/wandb/offline*/*.wandb")]
     assert first != second
     assert sorted(found) == [("0", f"run-{first}"), *[("1", f"run-{second}")] * 2]

@@ -3,7 +3,7 @@ import pytest
 from support import metrics
 
 from heldout.runs.folder import Run
-from heldout.training.loss_curve import LossCurve
+from heldout.training.metrics import LossCurve
 
 
 @pytest.mark.parametrize(("first", "last"), [(1, 5), (1, 128), (1, 129), (1, 3000), (300, 1100)])

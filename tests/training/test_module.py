@@ -1,12 +1,20 @@
 """`LanguageModule` and `TextDataModule` behave as a Lightning user expects."""
 
+import io
 import math
+import re
+from functools import partial
 from pathlib import Path
 
+import hydra
+import lightning
 import pytest
 import torch
+import yaml
 from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.tuner import Tuner
+from omegaconf import OmegaConf
 from support import Hooks, losses, own_trainer, parts, prose, same_weights, shaken
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -14,9 +22,9 @@ import heldout
 
 NETS = [heldout.Transformer, heldout.LSTM]
 HOOKS = [
-    name
-    for name in vars(heldout.LanguageModule)
-    if name.startswith("on_") or name in ("setup", "validation_step", "test_step")
+    *(name for name in vars(ModelHooks) if re.match(r"on_(?!.*(model|predict))", name)),
+    *("setup", "teardown", "configure_callbacks", "validation_step", "test_step"),
+    *("on_save_checkpoint", "on_load_checkpoint"),
 ]
 
 
@@ -126,9 +134,7 @@ def plain_optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure=No
     optimizer.step(closure=optimizer_closure)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("hook", [*HOOKS, "optimizer_step"])
-def test_a_hook_that_is_overridden_without_super_changes_no_result(hook):
+def test_hooks_that_are_overridden_without_super_change_no_result():
     def fit_and_test(kind, name):
         plain, data = parts(heldout.LSTM)
         module = kind(plain.network, data.tokenizer, {"average": 0.5})
@@ -136,13 +142,14 @@ def test_a_hook_that_is_overridden_without_super_changes_no_result(hook):
         trainer.fit(module, data)
         logged = trainer.callback_metrics["val_perplexity"].item()
         assert logged == pytest.approx(math.exp(exact_loss(module, data)), rel=1e-5)
-        trainer.save_checkpoint(f"{name}.ckpt")
+        trainer.save_checkpoint(f"{name}.ckpt", weights_only=True)
         [tested] = trainer.test(module, data, verbose=False)
         assert tested["test_loss"] == pytest.approx(exact_loss(module, data, "test"), abs=1e-5)
         return losses(name), kind.load_from_checkpoint(f"{name}.ckpt").steps_done
 
-    override = plain_optimizer_step if hook == "optimizer_step" else lambda *_, **__: None
-    subclass = type("Own", (heldout.LanguageModule,), {hook: override})
+    overrides = dict.fromkeys(HOOKS, lambda *_, **__: None)
+    mixin = type("Mixin", (), overrides | {"optimizer_step": plain_optimizer_step})
+    subclass = type("Own", (mixin, heldout.LanguageModule), {})
     assert fit_and_test(subclass, "own") == fit_and_test(heldout.LanguageModule, "plain")
 
 
@@ -167,13 +174,20 @@ def test_the_learning_rate_finder_works_as_a_callback_and_a_subclass_keeps_its_a
     assert same_weights(module, typed)
 
 
-def test_a_hook_that_is_replaced_on_the_instance_scores_each_token_once():
-    (module, data), trainer = parts(), own_trainer(max_steps=4, val_check_interval=2)
-    module.on_validation_epoch_start = lambda: None
-    trainer.fit(module, data)
-    assert module.last_validation.metrics["val_tokens"] == len(data.corpus.validation)
-    found = trainer.callback_metrics["val_loss"].item()
-    assert found == pytest.approx(exact_loss(module, data), abs=1e-6)
+@pytest.mark.parametrize("calls_super", [False, True])
+def test_a_subclass_adds_its_own_callbacks_and_reads_val_loss_in_its_hook(calls_super):
+    class Own(heldout.LanguageModule):
+        def configure_callbacks(self):
+            return [*super().configure_callbacks(), hooks] if calls_super else hooks
+
+        def on_validation_epoch_end(self):
+            self.seen = self.trainer.callback_metrics["val_loss"].item()
+
+    (plain, data), hooks = parts(), Hooks()
+    module = Own(plain.network, data.tokenizer)
+    own_trainer(max_steps=2, val_check_interval=2, num_sanity_val_steps=0).fit(module, data)
+    assert (len(hooks.batches), module.training_metrics.total.steps) == (2, 2)
+    assert module.seen == pytest.approx(exact_loss(module, data), abs=1e-6)
 
 
 @pytest.mark.parametrize("hook", ["validation_step", "on_validation_epoch_end"])
@@ -199,3 +213,119 @@ def test_a_subclass_may_validate_its_own_kind_of_batch():
     loader = DataLoader([{"input_ids": torch.tensor([2, 4])}])
     [found] = own_trainer().validate(Own(plain.network, data.tokenizer), loader, verbose=False)
     assert found == {"val_loss": 3}
+
+
+# What the constructor takes, and what it records.
+
+SIZES = {"width": 12, "layers": 1, "context": 16, "ngram_rows": 16, "word_rows": 16}
+SCHEDULERS = torch.optim.lr_scheduler
+
+
+@pytest.mark.parametrize(("model", "tokenizer"), [("transformer", "bpe"), ("lstm", "char")])
+def test_the_defaults_are_those_of_the_command(train, text_file, model, tokenizer):
+    Path("words.txt").write_text("".join(f"{7919 * n:x} {n}\n" for n in range(9000)))
+    job = ["data.path=words.txt", f"tokenizer={tokenizer}", "trainer.max_steps=1", "out=run"]
+    train(*job, "batch_size=auto", "trainer.limit_val_batches=1", model=model)
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    data = heldout.TextDataModule(Path("words.txt"), tokenizer, context=16)
+    module = heldout.LanguageModule(partial(NETS[model == "lstm"], **{"width": 12}), data.tokenizer)
+    assert module.hparams.optimizer == config["optimizer"]
+    assert data.hparams.tokenizer == config["tokenizer"]
+    assert data.batch_size == config["batch_size"]
+    assert data.max_validation_tokens == config["validation"]["max_tokens"]
+
+
+def test_partials_train_as_their_sections_do_and_load_from_a_checkpoint():
+    def fit(**options):
+        module, data = parts(**options)
+        trainer = own_trainer(max_steps=4, limit_val_batches=0)
+        trainer.fit(module, data)
+        trainer.save_checkpoint("a.ckpt")
+        return module
+
+    typed = fit(
+        optimizer={"_target_": "torch.optim.AdamW", "lr": 0.01, "betas": [0.8, 0.9]},
+        scheduler={"_target_": f"{SCHEDULERS.__name__}.CosineAnnealingLR", "T_max": 4},
+    )
+    module = fit(
+        optimizer=partial(torch.optim.AdamW, lr=0.01, betas=(0.8, 0.9)),
+        scheduler=partial(SCHEDULERS.CosineAnnealingLR, T_max="total_steps"),
+    )
+    assert same_weights(module, typed)
+    opened = io.BytesIO(Path("a.ckpt").read_bytes())
+    loaded = heldout.LanguageModule.load_from_checkpoint(opened, weights_only=True)
+    assert same_weights(loaded, module)
+    assert loaded.hparams == module.hparams
+    assert (module.hparams.optimizer["lr"], module.hparams.optimizer["average"]) == (0.01, 0)
+    assert module.hparams.network["arguments"]["width"] == 12
+
+
+def test_a_function_builds_the_optimizer_and_has_to_be_given_again_to_train_further():
+    options = {"optimizer": lambda weights: torch.optim.SGD(weights, lr=0.5)}
+    options["scheduler"] = partial(SCHEDULERS.LambdaLR, lr_lambda=lambda step: 0.5**step)
+    (module, data), hooks = parts(**options), Hooks()
+    trainer = own_trainer(hooks, max_steps=2)
+    trainer.fit(module, data)
+    trainer.save_checkpoint("a.ckpt")
+    loaded = heldout.LanguageModule.load_from_checkpoint("a.ckpt", weights_only=True)
+    assert same_weights(loaded, module)
+    with pytest.raises(heldout.HeldoutError, match="optimizer="):
+        own_trainer(max_steps=3).fit(loaded, data)
+    loaded = heldout.LanguageModule.load_from_checkpoint("a.ckpt", **options)
+    own_trainer(hooks, max_steps=3).fit(loaded, data, ckpt_path="a.ckpt")
+    assert hooks.learning_rates == [0.5, 0.25, 0.125]
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        {"_target_": "heldout.Transformer", "_partial_": True} | SIZES,
+        {"_target_": "heldout.Network", "_partial_": True, "net": "heldout.Transformer"} | SIZES,
+        {"_target_": "heldout.Network", "net": "heldout.Transformer", "vocab_size": 256} | SIZES,
+    ],
+)
+def test_hydra_instantiates_both_and_a_checkpoint_rebuilds_both(network):
+    optimizer = {"_target_": "torch.optim.AdamW", "_partial_": True, "betas": [0.8, "${beta}"]}
+    data = {"data": {"path": ["short.txt"], "split": [0.8, 0.2]}, "tokenizer": {"kind": "char"}}
+    config = {
+        "data": {"_target_": "heldout.TextDataModule", "seed": 1} | data,
+        "module": {"_target_": "heldout.LanguageModule", "network": network},
+        "beta": 0.9,
+    }
+    config["module"] |= {"optimizer": optimizer, "scheduler": {"kind": "cosine"}, "seed": 2}
+    config = OmegaConf.create(config)
+    data = hydra.utils.instantiate(config.data)
+    module = hydra.utils.instantiate(config.module, tokenizer=data.tokenizer)
+    trainer = own_trainer(max_steps=1, logger=lightning.pytorch.loggers.CSVLogger("log", "", ""))
+    trainer.fit(module, data)
+    assert tuple(trainer.optimizers[0].defaults["betas"]) == (0.8, 0.9)
+
+    logged = yaml.safe_load(Path("log/hparams.yaml").read_text())
+    assert (logged["seed"], logged["datamodule"]["seed"]) == (2, 1)
+    assert (logged["datamodule"]["batch_size"], logged["datamodule"]["context"]) == (32, 16)
+    assert logged["network"]["arguments"].items() >= SIZES.items()
+    trainer.save_checkpoint("a.ckpt")
+    for each in (module, data):
+        assert type(each).load_from_checkpoint("a.ckpt", weights_only=True).hparams == each.hparams
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fix"),
+    [
+        ({"network": torch.nn.Linear(2, 2)}, "heldout.Net"),
+        ({"network": heldout.LSTM(256, width=4, hidden=4)}, "Network(LSTM"),
+        ({"network": "transformer"}, "heldout.Network"),
+        ({"tokenizer": "char"}, "data.tokenizer"),
+        ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "functools.partial"),
+        ({"optimizer": 0.01}, "functools.partial"),
+        ({"optimizer": {"learning_rate": 0.01}}, "optimizer.learning_rate"),
+        ({"scheduler": "cosin"}, "scheduler.kind"),
+        ({"seed": -1}, "seed"),
+    ],
+)
+def test_a_wrong_argument_is_refused_with_the_fix(arguments, fix):
+    module, data = parts()
+    with pytest.raises(heldout.HeldoutError, match=re.escape(fix)):
+        heldout.LanguageModule(
+            **{"network": module.network, "tokenizer": data.tokenizer} | arguments
+        )

@@ -19,6 +19,7 @@ from support import Hooks, losses, own_trainer, parts, prose, same_weights
 
 import heldout
 from heldout.runs.folder import Run
+from heldout.training import schedules
 
 
 @pytest.fixture(autouse=True)
@@ -115,14 +116,30 @@ def test_a_finished_checkpoint_learns_on_under_a_later_limit():
     )
 
 
-def test_with_max_time_alone_the_learning_rate_follows_the_clock(monkeypatch):
+@pytest.mark.parametrize(
+    ("seconds", "limits"),
+    [(20, {}), (20, {"max_steps": 4500}), (20, {"max_epochs": 6}), (25, {"max_steps": 20})],
+)
+def test_the_learning_rate_decays_towards_the_limit_that_comes_first(monkeypatch, seconds, limits):
     hooks = Hooks()
-    monkeypatch.setattr(
-        time, "monotonic", lambda: float(len(hooks.learning_rates))
-    )  # a second a step
-    own_trainer(hooks, max_time={"seconds": 30}).fit(*parts(optimizer={"warmup_steps": 0}))
-    assert len(hooks.learning_rates) == 30
-    assert hooks.learning_rates == pytest.approx([0.02 * min(1, (30 - s) / 21) for s in range(30)])
+    monkeypatch.setattr(time, "monotonic", lambda: len(hooks.learning_rates))  # a second a step
+    trainer = own_trainer(hooks, max_time={"seconds": seconds}, limit_val_batches=0, **limits)
+    trainer.fit(*parts(optimizer={"warmup_steps": 0}))
+    assert hooks.learning_rates == pytest.approx([0.02 * min(1, (20 - s) / 14) for s in range(20)])
+
+
+def test_a_distant_time_limit_changes_nothing_and_the_ranks_seldom_compare_clocks():
+    def rates(clock):
+        length = schedules.FitLength(1000, 10, clock)
+        sections = module.hparams.optimizer, {"kind": "cosine"}
+        [factor, *_] = schedules.make_schedule(
+            module.network, length, *sections
+        ).scheduler.lr_lambdas
+        return [factor(step) for step in range(1000)]
+
+    (module, _), readings = parts(), []
+    assert rates(lambda: readings.append(1) or (9, 100)) == rates(None)  # after a slow start
+    assert len(readings) < 120
 
 
 def test_accumulation_goes_with_a_validation_interval_that_splits_a_step():
@@ -215,12 +232,12 @@ def test_what_would_give_a_wrong_result_is_refused():
     other = heldout.TextDataModule({"path": "other.txt"})
     with pytest.raises(heldout.HeldoutError, match="different tokenizers"):
         own_trainer(max_steps=1).fit(module, other)
-    with pytest.raises(heldout.HeldoutError, match="no test split"):
-        own_trainer().test(module, other)
     with pytest.raises(heldout.HeldoutError, match="float32 weights"):
         own_trainer(max_steps=1, precision="bf16-true").fit(module, data)
     same = heldout.TextDataModule({"path": "other.txt"}, module.tokenizer, batch_size=2)
     own_trainer(max_steps=1).fit(module, same)
+    with pytest.raises(heldout.HeldoutError, match="no test split"):
+        own_trainer().test(module, same)
 
 
 def test_a_written_run_is_an_ordinary_one(cli):
@@ -260,14 +277,14 @@ def test_a_written_run_resumes_after_a_crash():
 
     with pytest.raises(AssertionError):
         fit("runs/broken")
-    assert Run("runs/broken").meta()["status"] == "failed"
+    assert Run("runs/broken").record.status == "failed"
     with pytest.raises(heldout.HeldoutError, match="ckpt_path"):
         fit("runs/broken")
     Path("crashed").touch()
     fit("runs/broken", "saved/runs/broken/epoch=1-step=6.ckpt")
     fit("runs/straight")
     assert losses("runs/broken") == losses("runs/straight")
-    assert Run("runs/broken").meta()["training"]["resumes"] == []
+    assert Run("runs/broken").record.training.resumes == []
 
 
 class OnPlateau(heldout.LanguageModule):
@@ -338,4 +355,4 @@ def test_going_on_with_other_text_chooses_the_best_model_anew():
     own_trainer(writer, max_epochs=8).fit(module, other, ckpt_path="first.ckpt")
     assert losses("second")[0][0] > 24
     assert Run("second").summary()["validation"]["loss"] == min(row[2] for row in losses("second"))
-    assert "text.train" in Run("second").meta()["training"]["resumes"][0]["changes"]
+    assert "text.train" in Run("second").record.training.resumes[0].changes

@@ -52,5 +52,5 @@ def test_auto_means_float32_for_a_pretrained_model_on_a_gpu(cli, gpt2_folder, tr
     cli(*job, f"init_from=hf:{gpt2_folder}", "sample_tokens=1", "out=first")
     cli(*job, "init_from=first", "sample_tokens=1", "out=second")
     train("data.path=a.txt", "trainer.max_steps=1", "out=scratch")
-    found = [Run(each).meta()["training"]["precision"] for each in ("first", "second", "scratch")]
+    found = [Run(each).record.training.precision for each in ("first", "second", "scratch")]
     assert found == ["32-true", "32-true", "bf16-mixed"]

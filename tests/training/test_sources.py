@@ -53,7 +53,7 @@ def test_weights_are_reported_recorded_and_compared(train, cli):
     weighted = train(*WEIGHTS, "budget.steps=60", "out=weighted")
     assert "weights" not in plain.err
     epochs = 0.75 * 60 * 6 * 16 / (0.9 * Path("digits.txt").stat().st_size)
-    recorded = Run("weighted").meta()["training"]["sources"]
+    recorded = Run("weighted").record.training.model_dump()["sources"]
     assert recorded["digits"] == pytest.approx(
         {"share": 0.75, "tokens": 4320, "epochs": epochs}, 0.02
     )
@@ -82,7 +82,7 @@ def test_a_weighted_run_resumes_exactly_and_keeps_its_weights(train, signal_at, 
     )
     with signal_at(8):
         train(*WEIGHTS, "out=stopped", "resume=true", model=model, ok=False)
-    training = Run("stopped").meta()["training"]
+    training = Run("stopped").record.training.model_dump()
     tokens = sum(each["tokens"] for each in training["sources"].values())
     assert tokens == training["cost"]["train_tokens"] > 0
     train(*WEIGHTS, "out=stopped", "resume=true", model=model)

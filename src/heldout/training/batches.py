@@ -1,47 +1,62 @@
-"""Training batches. Their order is a pure function of the seed, the epoch and the batch's index.
+"""The batches that `TextDataModule` serves, and the loaders that yield them."""
 
-So a run resumes from Lightning's counters alone, and any number of ranks sees the same batches.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from heldout.data.tokenizers.base import Ids
+from heldout.scoring.scorer import END, FIRST, Spans, span_arrays
 from heldout.support.errors import HeldoutError
+from heldout.training.batch_order import BatchOrder
 
+NOT_SCORED = -100  # the target that torch's cross_entropy ignores
 _STEPS_AT_ONCE = 256  # whose starts are computed together; a whole epoch's would grow with the text
 
 
 class RandomStream(IntEnum):
     DROPOUT = 0
-    CALLBACKS = 1  # the random numbers that callbacks draw before the step
+    CALLBACKS = 1  # the random numbers that are drawn before `LanguageModule.training_step`
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Batch:
     """One rank's shard of a micro-batch. `accumulation_steps` micro-batches make one step."""
 
-    tokens: Tensor  # [rows, context + 1]; the targets are the inputs shifted by one
-    rows: slice  # which of the step's sequences these are
-    sequences_per_step: int  # over all ranks and micro-batches
-    accumulation_steps: int
-    micro_batch: int  # counted from 0 within the step
     step: int  # counted across epochs
-    starts_epoch: bool
+    micro_batch: int  # counted from 0 within the step
+    accumulation_steps: int
+    sequences_per_step: int  # over all ranks and micro-batches
+    rows: slice  # which of the step's sequences these are
+    world_size: int  # the number of ranks that the micro-batch was sharded among
+    starts_epoch: bool = False
     # Whether each row continues the same row of the step before, as truncated BPTT needs.
     is_sequential: bool = False
-    world_size: int = 1  # the number of ranks that the micro-batch was sharded among
+    # [rows, context + 1]. It comes last, or `self.log` would call the batch's size ambiguous.
+    tokens: Tensor
+
+    @property
+    def inputs(self) -> Tensor:  # [rows, context]
+        return self.tokens[:, :-1].contiguous()
+
+    @property
+    def targets(self) -> Tensor:  # [rows, context]
+        return self.tokens[:, 1:].contiguous()
 
     @property
     def global_size(self) -> int:
         """The number of sequences in this micro-batch, on all ranks together."""
         return self.sequences_per_step // self.accumulation_steps
+
+    def to(self, device: torch.device | str) -> Self:
+        # Only a copy from pinned memory lets the host run ahead of the GPU.
+        pins = self.tokens.is_cpu and torch.device(device).type == "cuda"
+        tokens = self.tokens.pin_memory() if pins else self.tokens
+        return replace(self, tokens=tokens.to(device, non_blocking=pins))
 
     def seed_torch(self, seed: int, earlier_steps: int, rank: int, stream: RandomStream) -> None:
         """Seed torch from this batch's position, so that a checkpoint needs no random state."""
@@ -69,57 +84,6 @@ def token_rows(batch: Any) -> Tensor:
         "A batch must be a tensor of token ids [batch, time] with at least two in each row, or a "
         "pair (inputs, targets) whose targets are the inputs shifted by one token."
     )
-
-
-def permutation(size: int, random: np.random.Generator) -> Ids:
-    """Return `random.permutation(size)` in the narrowest type, since every rank holds one."""
-    indices = np.arange(size, dtype=np.min_scalar_type(size))
-    random.shuffle(indices)
-    return indices
-
-
-class BatchOrder:
-    """Says where in the text each training sequence starts.
-
-    Each epoch cuts the text into windows from a new random offset, and wraps around at its end.
-    """
-
-    def __init__(
-        self,
-        tokens: int,
-        context: int,
-        sequences_per_step: int,
-        sequential: bool,
-        seed: Sequence[int],
-    ) -> None:
-        self.tokens, self.context, self.sequences_per_step = tokens, context, sequences_per_step
-        self.sequential, self.seed = sequential, seed
-        self.steps_per_epoch = max(1, tokens // (context * sequences_per_step))
-        self._epoch: tuple[int, Ids | None, int] | None = None  # the last one, as `_draw` gives it
-
-    def starts(self, epoch: int, steps: range | None = None) -> Ids:  # [steps, sequences_per_step]
-        """Return where the sequences of some steps of an epoch start, by default of all steps."""
-        if not self._epoch or self._epoch[0] != epoch:
-            self._epoch = None  # so that two orders are never in memory together
-            self._epoch = self._draw(epoch)
-        _, shuffled, offset = self._epoch
-        # Unshuffled, row r of each step follows on from row r of the step before.
-        first_windows = np.arange(self.sequences_per_step) * self.steps_per_epoch
-        windows = np.array(steps or range(self.steps_per_epoch))[:, None] + first_windows
-        if shuffled is not None:
-            windows = shuffled[windows].astype(np.int64)
-        return np.asarray(offset + windows * self.context)
-
-    def _draw(self, epoch: int) -> tuple[int, Ids | None, int]:
-        """Return the epoch, the order of its windows if they are shuffled, and their offset."""
-        random = np.random.default_rng([*self.seed, epoch])
-        windows = self.steps_per_epoch * self.sequences_per_step
-        shuffled = None if self.sequential else permutation(windows, random)
-        return epoch, shuffled, int(random.integers(self.tokens))
-
-    def advance(self, positions: Ids, distances: Ids) -> Ids:
-        """Return the positions that lie these distances further on in the text."""
-        return np.asarray((positions + distances) % self.tokens)
 
 
 @dataclass
@@ -150,15 +114,15 @@ class TrainingLoader:
             rows = slice(micro_batch * size + self.rank, (micro_batch + 1) * size, self.world_size)
             positions = order.advance(starts[step - steps.start, rows, None], offsets)
             yield Batch(
-                torch.from_numpy(self.tokens[positions].astype(np.int64)),
-                rows,
-                order.sequences_per_step,
-                self.accumulation_steps,
-                micro_batch,
+                tokens=torch.from_numpy(self.tokens[positions].astype(np.int64)),
                 step=epoch * order.steps_per_epoch + step,
+                micro_batch=micro_batch,
+                accumulation_steps=self.accumulation_steps,
+                sequences_per_step=order.sequences_per_step,
+                rows=rows,
+                world_size=self.world_size,
                 starts_epoch=step == 0,
                 is_sequential=order.sequential,
-                world_size=self.world_size,
             )
 
 
@@ -170,3 +134,73 @@ class ResumableTrainingLoader(TrainingLoader):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+@dataclass(frozen=True)
+class HeldOutText:
+    """A whole validation or test split, and how it is cut into sliding windows."""
+
+    tokens: Ids
+    start_id: int  # the input from which the first token is predicted
+    window_and_stride: tuple[int, int]
+    sha256: str
+    # For each source of the text, the token at which each of its bootstrap blocks starts.
+    source_blocks: Mapping[str, Ids] = field(default_factory=dict)
+
+
+@dataclass(init=False, eq=False)
+class ScoringBatch:
+    """Some windows of a held-out text. Over all batches and ranks, each token is a target once.
+
+    `self.log` weights a batch by the length of the tensors in its fields. The only field has one
+    entry for each scored token, so the mean cross-entropy of each batch logs as the exact loss.
+    """
+
+    positions: Tensor  # [scored tokens], in the text
+
+    def __init__(self, text: HeldOutText, spans: Spans, device: torch.device | str = "cpu") -> None:
+        self.text, self.spans, self.device = text, spans, device
+        scored = [np.arange(first, end) for first, end in spans[:, [FIRST, END]]]
+        self.positions = torch.from_numpy(np.concatenate(scored))
+
+    @property
+    def inputs(self) -> Tensor:  # [windows, time], padded on the right
+        _, inputs, _, _ = span_arrays(self.text.tokens, self.spans, self.text.start_id)
+        return torch.from_numpy(inputs).to(self.device)
+
+    @property
+    def targets(self) -> Tensor:  # [windows, time], with NOT_SCORED for context and padding
+        _, _, targets, scored = span_arrays(self.text.tokens, self.spans, self.text.start_id)
+        return torch.from_numpy(np.where(scored, targets, NOT_SCORED)).to(self.device)
+
+    def to(self, device: torch.device | str) -> Self:
+        self.device = device
+        return self
+
+
+@dataclass
+class ScoringLoader:
+    text: HeldOutText
+    batches: list[Spans]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[ScoringBatch]:
+        return (ScoringBatch(self.text, spans) for spans in self.batches)
+
+
+def shard_spans(spans: Spans, rows: int, rank: int, world_size: int) -> list[Spans]:
+    """Return one rank's batches of about `rows` spans. All ranks get equally many, none empty.
+
+    Lightning's sampler would even out the ranks by scoring some text twice.
+    """
+    while len(spans) < world_size:  # two ranks then read one window, and each scores a half
+        index = int(np.argmax(spans[:, END] - spans[:, FIRST]))
+        start, first, end = spans[index]
+        middle = (first + end) // 2
+        halves = np.array([[start, first, middle], [start, middle, end]])
+        spans = np.concatenate([spans[:index], halves, spans[index + 1 :]])
+    size = rows * world_size
+    batches = np.split(spans, range(size, len(spans) - world_size + 1, size))
+    return [each[rank::world_size] for each in batches]

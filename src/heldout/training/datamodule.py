@@ -1,88 +1,123 @@
 """The LightningDataModule: it prepares a corpus, and serves it for training and evaluation."""
 
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import lightning
 import torch
+from lightning_utilities import apply_to_collection
 
-from heldout.data import corpus as corpora
-from heldout.data.settings import DataSettings
+from heldout.config import default_tokenizer, defaults_in
+from heldout.data import in_memory
+from heldout.data.corpus import Corpus, prepare
+from heldout.data.settings import DataSettings, TokenizerSettings
 from heldout.data.tokenizers.base import Ids, Tokenizer
-from heldout.data.tokenizers.vocabulary import TokenizerSettings
-from heldout.scoring.windows import batch_spans, plan_spans, thin_spans
+from heldout.data.tokenizers.loading import tokenizer_from_json
+from heldout.scoring.scorer import plan_spans, scored_count, thin_spans
+from heldout.sizing import VALIDATION_TOKENS, default_batch_size
 from heldout.support import schema
-from heldout.support.errors import require, require_not_negative, require_positive
+from heldout.support.errors import require
+from heldout.training import loop
+from heldout.training.batch_order import BatchOrder, WeightedBatchOrder
 from heldout.training.batches import (
     Batch,
-    BatchOrder,
+    HeldOutText,
     RandomStream,
     ResumableTrainingLoader,
+    ScoringLoader,
     TrainingLoader,
+    shard_spans,
 )
-from heldout.training.resume import loop
-from heldout.training.validation import ScoringBatch, ScoringLoader, source_blocks
-from heldout.training.weighted_order import WeightedBatchOrder
+from heldout.training.module import LanguageModule
+from heldout.training.validation import source_blocks
 
-_CONTEXT_WITHOUT_TRAINER = 64
+_DEFAULT_CONTEXT = 64
 
 
-@dataclass(frozen=True)
-class BatchSpec:
-    """What the DataModule needs to know about a `LanguageModule` to build its batches."""
-
-    tokenizer: Tokenizer
-    context: int  # tokens in a training sequence
-    recurrent: bool
-    window: int  # tokens in a validation window
-    stride: int
-    scoring_batch_tokens: int
-    earlier_steps: int = 0  # optimizer steps of earlier fits; it reseeds the batch order
+class _Sizes(schema.Section):
+    batch_size: schema.PositiveInt | Literal["auto"]
+    max_validation_tokens: schema.PositiveInt | None
+    context: schema.PositiveInt | None
 
 
 class TextDataModule(lightning.LightningDataModule):
-    """Serves a corpus to a `LanguageModule`, and shards it among the ranks by itself.
+    """Serves a text to any LightningModule, and shards it among the ranks by itself.
 
-    `data` and `tokenizer` are each a name, or the keys of that config group, as in
-    `TextDataModule({"path": "my.txt"}, {"kind": "bpe", "vocab_size": 1000})`. `tokenizer` can also
-    be a module's own. `batch_size` counts sequences over all ranks.
+    Every batch has `inputs` and `targets`, which are ids [batch, time]. Held-out text is read in
+    overlapping windows, in which a target that is not scored is -100.
 
-    Under a Trainer, sequences are as long as the module's context. Without one, they have
-    64 tokens, and each pass over the training loader is the next epoch.
+    Args:
+        data: A corpus's name, a `Path`, a list of strings, a `datasets.Dataset`, or the keys of
+            the `data` config group. Further keywords, such as `split`, are added to those keys.
+        tokenizer: A kind such as "bpe", the keys of that config group, or a module's tokenizer.
+        batch_size: The number of sequences, over all ranks. "auto" makes about 2,048 tokens.
+        seed: Fixes the order of the batches.
+        max_validation_tokens: Validation scores an even sample of a text that is longer.
+        context: The length of a sequence. By default it is that of a `LanguageModule`'s net, or 64.
     """
 
     def __init__(
         self,
-        data: str | Mapping[str, Any] | corpora.Corpus = "tinyshakespeare",
-        tokenizer: str | Mapping[str, Any] | Tokenizer = "char",
-        batch_size: int = 16,
+        data: str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | Any = "tinyshakespeare",
+        tokenizer: str | Mapping[str, Any] | Tokenizer = "auto",
+        batch_size: int | Literal["auto"] = "auto",
         seed: int = 0,
-        max_validation_tokens: int | None = None,
+        max_validation_tokens: int | None = VALIDATION_TOKENS,
+        *,
+        context: int | None = None,
+        **data_keys: Any,
     ) -> None:
         super().__init__()
-        require_positive("", batch_size=batch_size, max_validation_tokens=max_validation_tokens)
-        require_not_negative("", seed=seed)
-        if not isinstance(data, corpora.Corpus):
-            keys = {"name": data} if isinstance(data, str) else data
-            tokenizer = {"kind": tokenizer} if isinstance(tokenizer, str) else tokenizer
+        given = {"batch_size": batch_size, "context": context}
+        sizes = schema.build(_Sizes, given | {"max_validation_tokens": max_validation_tokens})
+        self._batch_size, self.context = sizes.batch_size, sizes.context
+        self.seed: int = schema.plain(seed)  # of any size, since a continued run's includes a hash
+        require(type(self.seed) is int and seed >= 0, "seed must be a whole number, 0 or more.")
+        self.max_validation_tokens = sizes.max_validation_tokens
+
+        if isinstance(data, Corpus):
+            self.corpus, settings = data, data.data_settings
+            tokenizer_or_settings: Tokenizer | TokenizerSettings = data.tokenizer
+        else:
+            settings = _data_settings(data, data_keys)
+            tokenizer_or_settings = _tokenizer_or_settings(tokenizer, settings.name)
             # Here and not in prepare_data: the net needs the vocabulary, and the cache has a lock.
-            data = corpora.prepare(
-                schema.build(DataSettings, keys, "data.").with_absolute_paths(),
-                tokenizer
-                if isinstance(tokenizer, Tokenizer)
-                else schema.build(TokenizerSettings, tokenizer, "tokenizer."),
-            )
-        self.corpus, self.tokenizer = data, data.tokenizer
-        self.batch_size, self.seed = schema.plain([batch_size, seed])
-        self.max_validation_tokens = max_validation_tokens
+            self.corpus = prepare(settings, tokenizer_or_settings)
+        self.tokenizer = self.corpus.tokenizer
+        text = {
+            "data": settings.model_dump(exclude_defaults=True),
+            "tokenizer": tokenizer_or_settings.model_dump()
+            if isinstance(tokenizer_or_settings, TokenizerSettings)
+            else self.tokenizer.to_json(),
+        }
+        self.save_hyperparameters(text | sizes.model_dump() | {"seed": self.seed})
+
+    @property
+    def hparams_initial(self) -> dict[str, Any]:  # type: ignore[override]
+        """What loggers are given. Lightning would refuse a module with a `seed` of its own."""
+        tokenizer = {"kind": self.tokenizer.kind, "size": self.tokenizer.size}
+        return {"datamodule": dict(self.hparams) | {"tokenizer": tokenizer}}
+
+    @property
+    def batch_size(self) -> int:
+        is_auto = self._batch_size == "auto"
+        return default_batch_size(self._training_context()) if is_auto else int(self._batch_size)
+
+    @batch_size.setter
+    def batch_size(self, sequences: int) -> None:
+        self._batch_size = sequences
+
+    def setup(self, stage: str) -> None:
+        self.hparams.update(batch_size=self.batch_size, context=self._training_context())
 
     def train_dataloader(self) -> TrainingLoader:
-        trainer, spec, tokens = self._running_trainer(), self._batch_spec(), self.corpus.train
+        """Return the training batches. Without a Trainer, each pass over them is the next epoch."""
+        trainer, tokens = self._running_trainer(), self.corpus.train
         if trainer is None:
-            order, epochs = self.batch_order(spec, 1), itertools.count()
-            return TrainingLoader(tokens, order, 1, 0, 1, lambda: (next(epochs), 0))
+            epochs = itertools.count()
+            return TrainingLoader(tokens, self.batch_order(1), 1, 0, 1, lambda: (next(epochs), 0))
         require(
             self.batch_size >= trainer.world_size,
             f"batch_size={self.batch_size} is less than the number of ranks. It is the total over "
@@ -94,70 +129,67 @@ class TextDataModule(lightning.LightningDataModule):
             return epoch, loop.batch_index(trainer) + 1
 
         accumulation_steps = trainer.accumulate_grad_batches
-        order = self.batch_order(spec, accumulation_steps)
+        order = self.batch_order(accumulation_steps)
         return ResumableTrainingLoader(
             tokens, order, accumulation_steps, trainer.global_rank, trainer.world_size, position
         )
 
     def val_dataloader(self) -> ScoringLoader:
-        return self._scoring_loader(
-            "validation", self.corpus.validation, self.max_validation_tokens
-        )
+        limit = self.max_validation_tokens
+        return self._scoring_loader("validation", self.corpus.validation, limit)
 
     def test_dataloader(self) -> ScoringLoader:
         require(
             "test" in self.corpus.splits,
-            f'{self.corpus.label} has no test split. For your own text, give the data "split": '
-            '[0.8, 0.1, 0.1] or "test": FILE.',
+            f"{self.corpus.label} has no test split. For your own text, pass "
+            "split=[0.8, 0.1, 0.1] or test=FILE.",
         )
-        return self._scoring_loader("test", self.corpus.splits["test"].tokens(self.tokenizer), None)
+        return self._scoring_loader("test", self.corpus.splits["test"].tokens(self.tokenizer))
 
     def predict_dataloader(self) -> ScoringLoader:
         """Serve the whole validation split, since the test set is only for `trainer.test`."""
-        return self._scoring_loader("validation", self.corpus.validation, None)
+        return self._scoring_loader("validation", self.corpus.validation)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        if isinstance(batch, ScoringBatch):  # the model copies each window to its device itself
-            return batch
-        if not isinstance(batch, Batch):
-            return super().transfer_batch_to_device(batch, device, dataloader_idx)
-        pinned = device.type == "cuda"  # only a copy from pinned memory lets the host run ahead
-        batch.tokens = batch.tokens.pin_memory() if pinned else batch.tokens
-        batch.tokens = batch.tokens.to(device, non_blocking=pinned)
-        module: Any = self.trainer and self.trainer.lightning_module
-        steps, rank = module.earlier_steps, module.global_rank
-        batch.seed_torch(self.seed, steps, rank, RandomStream.CALLBACKS)
+        batch = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        if isinstance(batch, Batch) and self.trainer:
+            rank = self.trainer.global_rank
+            batch.seed_torch(self.seed, self._earlier_steps(), rank, RandomStream.CALLBACKS)
         return batch
 
-    def batch_order(self, spec: BatchSpec, accumulation_steps: int) -> BatchOrder:
-        seed = [self.seed, spec.earlier_steps] if spec.earlier_steps else [self.seed]
-        corpus, sequences = self.corpus, self.batch_size * accumulation_steps
+    def batch_order(self, accumulation_steps: int, *_TEMPORARY: Any) -> BatchOrder:
+        corpus, module, context = self.corpus, self._language_module(), self._training_context()
+        sequences = self.batch_size * accumulation_steps
+        sequential = module is not None and module.network.net.recurrent
+        # A second fit of a module reads the batches in a new order.
+        seed = [self.seed, steps] if (steps := self._earlier_steps()) else [self.seed]
         if corpus.is_weighted:
             return WeightedBatchOrder(
-                corpus.train_sources, corpus.shares, spec.context, sequences, spec.recurrent, seed
+                corpus.train_sources, corpus.shares, context, sequences, sequential, seed
             )
-        return BatchOrder(len(corpus.train), spec.context, sequences, spec.recurrent, seed)
+        return BatchOrder(len(corpus.train), context, sequences, sequential, seed)
 
-    def _scoring_loader(self, split: str, tokens: Ids, max_tokens: int | None) -> ScoringLoader:
-        trainer, spec = self._running_trainer(), self._batch_spec()
+    def _scoring_loader(self, split: str, tokens: Ids, limit: int | None = None) -> ScoringLoader:
+        trainer, module = self._running_trainer(), self._language_module()
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
-        require(len(tokens), f"The {split} split is empty. Give more text.")
-        spans = thin_spans(plan_spans([len(tokens)], spec.window, spec.stride), max_tokens)
-        shards = [
-            batch_spans(spans[each::world_size], spec.scoring_batch_tokens)
-            for each in range(world_size)
-        ]
-        # Empty batches even out the ranks, where Lightning's sampler would score some text twice.
-        padding = [spans[:0]] * (max(map(len, shards)) - len(shards[rank]))
-        windowing, text = (spec.window, spec.stride), self.corpus.splits[split]
-        blocks = source_blocks(text.read(), tokens, self.tokenizer) if text.sources else {}
+        if module is not None:
+            window, stride = module.model.window, module.model.stride
+            rows = module.model.batch_tokens // window
+        else:
+            window, rows = self._training_context(), self.batch_size // world_size
+            stride = max(1, window // 2)
+        spans = thin_spans(plan_spans([len(tokens)], window, stride), limit)
+        require(
+            scored_count(spans) >= world_size,
+            f"The {split} split has only {len(tokens)} tokens. Give more text.",
+        )
+        text, tokenizer = self.corpus.splits[split], self.tokenizer
+        blocks = source_blocks(text.read(), tokens, tokenizer) if text.sources else {}
         return ScoringLoader(
-            [
-                ScoringBatch(tokens, each, windowing, text.sha256, blocks)
-                for each in shards[rank] + padding
-            ]
+            HeldOutText(tokens, tokenizer.start_id, (window, stride), text.sha256, blocks),
+            shard_spans(spans, max(1, rows), rank, world_size),
         )
 
     def _running_trainer(self) -> Any:
@@ -165,18 +197,75 @@ class TextDataModule(lightning.LightningDataModule):
         is_running = self.trainer is not None and self.trainer.state.status == "running"
         return self.trainer if is_running else None
 
-    def _batch_spec(self) -> BatchSpec:
-        if self.trainer is None:
-            context = _CONTEXT_WITHOUT_TRAINER
-            batch_tokens = self.batch_size * context
-            return BatchSpec(self.tokenizer, context, False, context, context // 2, batch_tokens)
-        spec: BatchSpec = self.trainer.lightning_module.batch_spec()  # type: ignore[operator]
+    def _language_module(self) -> LanguageModule | None:
+        """Return the Trainer's module if it is a `LanguageModule`, whose net shapes the batches."""
+        module = self.trainer.lightning_module if self.trainer else None
+        if not isinstance(module, LanguageModule):
+            return None
         require(
-            _identity(spec.tokenizer) == _identity(self.tokenizer),
+            _identity(module.tokenizer) == _identity(self.tokenizer),
             "The module and the DataModule have different tokenizers, so their ids mean different "
             "things. Build it with the module's: TextDataModule(data, module.tokenizer).",
         )
-        return spec
+        return module
+
+    def _earlier_steps(self) -> int:
+        return module.earlier_steps if (module := self._language_module()) else 0
+
+    def _training_context(self) -> int:
+        if (module := self._language_module()) is None:
+            return self.context or _DEFAULT_CONTEXT
+        context, longest = self.context or module.network.net.context, module.model.max_window
+        require(
+            longest is None or context <= longest,
+            f"The DataModule has context={context}, and the net reads at most {longest} tokens. "
+            "Leave the DataModule's context out, or give the net a longer one.",
+        )
+        return context
+
+
+def _data_settings(data: Any, keys: Mapping[str, Any]) -> DataSettings:
+    if in_memory.is_in_memory(data):
+        return in_memory.settings_for(data, **_with_paths_as_text(keys))
+    if isinstance(data, str):
+        require(
+            not os.path.splitext(data)[1] and os.sep not in data and len(data.split()) == 1,
+            'As a string, data names a corpus, such as "wikitext-2". For a file or a folder, pass '
+            'a Path or {"path": ...}. For the text itself, pass a list of strings.',
+        )
+        data = {"name": data}
+    elif isinstance(data, os.PathLike):
+        data = {"path": data}
+    require(
+        isinstance(data, Mapping),
+        f"data cannot be a {type(data).__name__}. Pass a corpus's name, a Path, a list of strings, "
+        'a datasets.Dataset, or settings such as {"path": "my.txt"}.',
+    )
+    return schema.build(
+        DataSettings, _with_paths_as_text({**data, **keys}), "data."
+    ).with_absolute_paths()
+
+
+def _with_paths_as_text(settings: Mapping[str, Any]) -> Any:
+    return apply_to_collection(schema.plain(settings), os.PathLike, os.fspath)
+
+
+def _tokenizer_or_settings(tokenizer: Any, data_name: str) -> Tokenizer | TokenizerSettings:
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
+    if isinstance(tokenizer, str):
+        if tokenizer.startswith("{"):  # from a checkpoint
+            return tokenizer_from_json(tokenizer)
+        tokenizer = {} if tokenizer == "auto" else {"kind": tokenizer}
+    require(
+        isinstance(tokenizer, Mapping),
+        f'tokenizer cannot be a {type(tokenizer).__name__}. Pass "char", "word", "bpe", a '
+        'module\'s tokenizer, or for one from the Hub, {"kind": "pretrained", "name": NAME}.',
+    )
+    kind = tokenizer.get("kind", default_tokenizer(data_name))
+    schema.check(kind, TokenizerSettings.model_fields["kind"].annotation, "tokenizer.kind")
+    keys = defaults_in(f"tokenizer/{kind}") | dict(tokenizer)
+    return schema.build(TokenizerSettings, keys, "tokenizer.")
 
 
 def _identity(tokenizer: Tokenizer) -> tuple[object, ...]:

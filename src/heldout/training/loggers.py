@@ -13,25 +13,28 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, Wand
 
 from heldout.runs.folder import Run
 from heldout.support.errors import log
-from heldout.training.config import instantiate
-from heldout.training.config.settings import Settings
+from heldout.support.importing import class_of, instantiate, require_known_keys
 
 _CSV = {"_target_": "lightning.pytorch.loggers.CSVLogger", "save_dir": None}
 _CSV |= {"name": "csv", "version": ""}
 
 
-def check(sections: Mapping[str, Any] | None) -> None:
+def check_loggers(sections: Mapping[str, Any] | None) -> None:
     for name, section in (sections or {}).items():
-        target = instantiate.class_of(section, f"logger.{name}", Logger)
-        instantiate.require_known_keys(target, section, f"logger.{name}")
+        target = class_of(section, f"logger.{name}", Logger)
+        require_known_keys(target, section, f"logger.{name}")
 
 
 @contextmanager
-def opened(
-    settings: Settings, run: Run | None, callbacks: Sequence[lightning.Callback], step: int
+def open_loggers(
+    sections: Mapping[str, Any] | None,
+    run: Run | None,
+    config: dict[str, Any],
+    callbacks: Sequence[lightning.Callback],
+    step: int,
 ) -> Iterator[list[Logger]]:
     """Open the loggers for a fit that starts at `step`. Without a `run`, nothing is written."""
-    sections = settings.logger or {}
+    sections = sections or {}
     if not sections and any(
         isinstance(c, LearningRateMonitor | DeviceStatsMonitor) for c in callbacks
     ):
@@ -42,7 +45,7 @@ def opened(
         return
     with ExitStack() as stack:
         yield [
-            _open(section, f"logger.{name}", run, step, settings.to_config(), stack)
+            _open(section, f"logger.{name}", run, step, config, stack)
             for name, section in sections.items()
         ]
 
@@ -55,14 +58,14 @@ def _open(
     config: dict[str, Any],
     stack: ExitStack,
 ) -> Logger:
-    target, keys = instantiate.class_of(section, name, Logger), dict(section)
+    target, keys = class_of(section, name, Logger), dict(section)
     if keys.get("save_dir", "") is None:
         keys["save_dir"] = str(run.folder)
     if issubclass(target, TensorBoardLogger) and step:
         keys.setdefault("purge_step", step + 1)  # drops events logged after the checkpoint
     if issubclass(target, WandbLogger) and not (keys.get("id") or keys.get("version")):
-        keys |= {"id": run.meta()["id"], "name": keys.get("name") or str(run.folder)}
-    logger = instantiate.build(keys, name, Logger)  # type: ignore[type-abstract]
+        keys |= {"id": run.record.id, "name": keys.get("name") or str(run.folder)}
+    logger = instantiate(keys, name, Logger)  # type: ignore[type-abstract]
     if isinstance(logger, WandbLogger):
         import wandb
 
@@ -87,3 +90,10 @@ def _restore_csv_rows(logger: CSVLogger, last_step: int) -> None:
         if last_step and (step := int(float(row.pop("step")))) <= last_step:
             logger.log_metrics({key: float(value) for key, value in row.items() if value}, step)
     logger.save()
+
+
+check = check_loggers  # TEMPORARY: for jobs/neural.py
+
+
+def opened(settings: Any, run: Any, callbacks: Any, step: int) -> Any:  # TEMPORARY
+    return open_loggers(settings.logger, run, settings.to_config(), callbacks, step)

@@ -7,7 +7,7 @@ a time, and each is then logged at its own step number.
 import dataclasses
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +15,12 @@ import lightning
 import torch
 from torch import Tensor
 
-from heldout.scoring.model import LogProbs
-from heldout.scoring.scores import exp
 from heldout.support.errors import Diverged
-from heldout.training.distributed.collectives import Collectives
-from heldout.training.loss_curve import LossCurve
-from heldout.training.validation import HeldOutLoss
+from heldout.training import loop
+from heldout.training.process_group import Collectives
 
-_VALIDATION_METRICS = ("val_loss", "val_loss_margin", "val_perplexity", "val_tokens", "val_capped")
 _STEPS_BETWEEN_FLUSHES = 50
+_MAX_CURVE_POINTS = 128
 
 
 def require_finite(value: float, what: str) -> None:
@@ -39,27 +36,6 @@ def log_at_step(trainer: lightning.Trainer, step: int, metrics: Mapping[str, Any
     for logger in trainer.loggers:
         logger.log_metrics({k: float(v) for k, v in metrics.items() if v is not None}, step)
         logger.save()
-
-
-def source_metrics(stage: str, total: HeldOutLoss) -> dict[str, float]:
-    """Return each source's metrics under names such as `val_loss/code`, which loggers group."""
-    metrics: dict[str, float] = {}
-    for name, source in total.sources.items():
-        values = {"loss": source.loss, "loss_margin": source.margin}
-        values |= {"perplexity": exp(source.loss), "tokens": source.tokens}
-        metrics |= {f"{stage}_{k}/{name}": v for k, v in values.items() if v is not None}
-    return metrics
-
-
-def is_validation_metric(name: str) -> bool:
-    """Return whether heldout logs `name` at a validation, for the whole text or for a source."""
-    return name.partition("/")[0] in _VALIDATION_METRICS
-
-
-@dataclass(frozen=True)
-class ValidationResult:
-    metrics: dict[str, Any]  # a line of metrics.jsonl, except for its epoch
-    log_probs: LogProbs | None  # of each validation token, if all of them were scored
 
 
 @dataclass
@@ -90,38 +66,61 @@ class _BufferedStep:
     grad_norm: Tensor | None
 
 
-class MetricsBuffer:
-    def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
-        saved = saved or {}
+class TrainingMetrics(loop.ModuleCallback):
+    """Sums up and logs the batches that `LanguageModule.training_step` reports."""
+
+    def __init__(self) -> None:
+        self._start({})
+
+    def _start(self, saved: Mapping[str, Any]) -> None:
         self._since_validation = _RunningSums(**saved.get("since_validation", {}))
-        self._since_logging = _RunningSums(**saved.get("since_point", {}))
+        self._since_logging = _RunningSums(**saved.get("since_logging", {}))
         self.total = _RunningSums(**saved.get("total", {}))
-        self._last_step: dict[str, Any] = dict(saved.get("last", {}))
+        self._last_step: dict[str, Any] = dict(saved.get("last_step", {}))
         self.loss_curve = LossCurve(saved.get("loss_curve", ()))
         self._micro_batches: dict[int, tuple[Tensor, int]] = {}  # loss and tokens, by batch index
         self._buffer: list[_BufferedStep] = []
         self._grad_norm: Tensor | None = None
         self.recent_loss: float | None = None
-        self.restart_timer()
+        self._restart_timer()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
+    def prepare(self, trainer: lightning.Trainer, module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._start({})
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        self.flush(trainer)
+        checkpoint.setdefault("heldout", {})["training_metrics"] = {
             "since_validation": dataclasses.asdict(self._since_validation),
-            "since_point": dataclasses.asdict(self._since_logging),
+            "since_logging": dataclasses.asdict(self._since_logging),
             "total": dataclasses.asdict(self.total),
-            "last": dict(self._last_step),
+            "last_step": dict(self._last_step),
             "loss_curve": list(self.loss_curve.points),
         }
 
-    def restart_timer(self) -> None:
-        self._timer_start = time.perf_counter()
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":
+            self._start(checkpoint["heldout"]["training_metrics"])
+
+    def on_train_start(self, *_: Any) -> None:
+        self._restart_timer()
+
+    def on_before_optimizer_step(self, trainer: lightning.Trainer, module: Any, *_: Any) -> None:
+        if trainer.loggers:
+            gradients = [each.grad for each in module.parameters() if each.grad is not None]
+            self._grad_norm = torch.nn.utils.get_total_norm(gradients)
+
+    def on_validation_epoch_start(self, trainer: lightning.Trainer, module: Any) -> None:
+        self.flush(trainer)
+
+    def on_validation_end(self, *_: Any) -> None:
+        self._restart_timer()
+
+    def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
+        self.flush(trainer)
 
     def add_batch(self, index: int, loss: Tensor, tokens: int) -> None:
         self._micro_batches.setdefault(index, (loss, tokens))  # L-BFGS evaluates a batch again
-
-    def add_gradient_norm(self, parameters: Iterable[Tensor]) -> None:
-        gradients = [each.grad for each in parameters if each.grad is not None]
-        self._grad_norm = torch.nn.utils.get_total_norm(gradients)
 
     def finish_step(self, trainer: lightning.Trainer, number: int) -> None:
         if not self._micro_batches:  # a subclass has a training_step of its own
@@ -144,7 +143,7 @@ class MetricsBuffer:
         shares = torch.stack([step.loss for step in steps]).cpu().double()
         losses = Collectives(trainer.world_size).sum(shares).tolist()
         seconds = (time.perf_counter() - self._timer_start) / len(steps)
-        self.restart_timer()
+        self._restart_timer()
         self.recent_loss = sum(losses) / len(losses)
         for step, loss in zip(steps, losses, strict=True):
             require_finite(loss, f"The training loss at step {step.number}")
@@ -157,26 +156,47 @@ class MetricsBuffer:
             if trainer.log_every_n_steps and step.number % trainer.log_every_n_steps == 0:
                 self._log(trainer, step.number)
 
-    def add_validation(self, trainer: lightning.Trainer, total: HeldOutLoss) -> ValidationResult:
-        """Return a validation's metrics, with the training means since the one before."""
-        step = trainer.global_step
-        require_finite(total.loss, f"The validation loss at step {step}")
+    def finish_interval(self, trainer: lightning.Trainer) -> dict[str, float | None]:
+        """Log a point at a validation, and return the means since the one before."""
         self.flush(trainer)
         if self._since_logging.steps:
-            self._log(trainer, step)
+            self._log(trainer, trainer.global_step)
         means, self._since_validation = self._since_validation.means(), _RunningSums()
-        metrics = {
-            "step": step,
-            "train_loss": means["train_loss"],
-            "val_loss": total.loss,
-            "val_perplexity": exp(total.loss),
-            "val_tokens": total.tokens,
-            "val_capped": total.is_partial,
-            "tokens_per_second": means["tokens_per_second"],
-            **source_metrics("val", total),
-        }
-        return ValidationResult(metrics, total.log_probs)
+        return means
 
     def _log(self, trainer: lightning.Trainer, step: int) -> None:
         log_at_step(trainer, step, self._since_logging.means() | self._last_step)
         self._since_logging = _RunningSums()
+
+    def _restart_timer(self) -> None:
+        self._timer_start = time.perf_counter()
+
+
+class LossCurve:
+    """Averages the training loss over stretches of steps, which double as the run grows.
+
+    Each point is [first step, last step, sum of the losses]. They are plain lists, because they go
+    into the checkpoint.
+    """
+
+    def __init__(self, saved: Sequence[Sequence[float]] = ()) -> None:
+        self.points = [list(point) for point in saved]
+
+    def add(self, step: int, loss: float) -> None:
+        width = 1 << ((step - 1) // _MAX_CURVE_POINTS).bit_length()
+        has_doubled = step - 1 == _MAX_CURVE_POINTS * width // 2
+        pending: list[list[float]] = [[step, step, loss]]
+        if has_doubled:
+            pending, self.points = self.points + pending, []
+        for first, last, total in pending:
+            if self.points and (self.points[-1][0] - 1) // width == (first - 1) // width:
+                self.points[-1] = [self.points[-1][0], last, self.points[-1][2] + total]
+            else:
+                self.points.append([first, last, total])
+
+    def rows(self) -> list[dict[str, float]]:
+        """Return the lines of loss_curve.jsonl."""
+        return [
+            {"first_step": first, "last_step": last, "train_loss": total / (last - first + 1)}
+            for first, last, total in self.points
+        ]

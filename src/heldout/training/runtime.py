@@ -4,14 +4,19 @@ import gc
 import logging
 import os
 import re
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from heldout.support import machine
+from heldout.support.errors import Stopped
 from heldout.support.terminal import logger_restored
 
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 # What Lightning says on every run. The rest, such as a profiler's report, is shown.
 _ROUTINE_MESSAGES = re.compile(
     r"[GTH]PU available|.{,3}Tip: |`Trainer\.fit` stopped|`Trainer\(.*\)` was configured|Loading "
@@ -88,3 +93,23 @@ def _quiet_lightning(stack: ExitStack) -> None:
     stack.enter_context(warnings.catch_warnings())
     for message in _IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Return the signals to handle. Only the main thread may handle any."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return [getattr(signal, name) for name in _STOP_SIGNALS if is_main and hasattr(signal, name)]
+
+
+@contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """Raise `Stopped` as soon as a signal arrives. Use it where there is no checkpoint to save."""
+
+    def stop(number: int, frame: Any) -> None:
+        raise Stopped(number)
+
+    with ExitStack() as stack:
+        for number in stop_signals():
+            if signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, stop))
+        yield

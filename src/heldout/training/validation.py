@@ -1,33 +1,182 @@
-"""Scores held-out text batch by batch, and sums the validation or test loss over all ranks."""
+"""The exact validation and test loss: each token is scored once, and summed over all ranks."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
+import lightning
 import numpy as np
+import safetensors.torch
 import torch
 
+from heldout.config import require_float32_weights
 from heldout.data.documents import sources_of
 from heldout.data.tokenizers.base import Ids, Tokenizer
+from heldout.runs.evaluation_log import record_test_evaluation
 from heldout.scoring.model import LogProbs, SpanModel
-from heldout.scoring.scorer import score_spans
-from heldout.scoring.scores import block_edges
-from heldout.scoring.source_ranges import find_source_ranges
+from heldout.scoring.scorer import END, FIRST, plan_spans, score_spans
+from heldout.scoring.scores import block_edges, exp, find_source_ranges
 from heldout.scoring.statistics import loss_interval
-from heldout.scoring.windows import END, FIRST, Spans, plan_spans
-from heldout.support.errors import require
-from heldout.training.batches import token_rows
-from heldout.training.distributed.collectives import Collectives
+from heldout.support.errors import log, require
+from heldout.support.files import sha256
+from heldout.support.terminal import ProgressMeter
+from heldout.training import loop
+from heldout.training.batches import HeldOutText, ScoringBatch, token_rows
+from heldout.training.metrics import log_at_step, require_finite
+from heldout.training.process_group import Collectives
 
 
-@dataclass
-class ScoringBatch:
-    tokens: Ids  # the whole split
-    spans: Spans  # the windows of it that this batch scores
-    window_and_stride: tuple[int, int]
-    text_sha256: str | None  # None for a batch from a user's own DataLoader
-    source_blocks: Mapping[str, Ids] = field(default_factory=dict)  # see `source_blocks`
+@dataclass(frozen=True)
+class ValidationResult:
+    metrics: dict[str, Any]  # a line of metrics.jsonl, except for its epoch
+    log_probs: LogProbs | None  # of each validation token, if all of them were scored
+
+
+@dataclass(frozen=True)
+class _Total:
+    loss: float  # in nats per token
+    tokens: int
+    log_probs: LogProbs | None  # of each token of the split, if all of it was scored
+    is_partial: bool  # whether a limit left part of the split unscored
+    by_source: dict[str, float]  # under names such as `loss/code`, which loggers group
+
+
+class ExactLoss(loop.ModuleCallback):
+    """Collects the scores of held-out batches, and logs `val_loss`, `test_loss` and the rest."""
+
+    def __init__(self) -> None:
+        self.last_validation: ValidationResult | None = None
+        self._scored: list[tuple[Ids, LogProbs]] = []  # this rank's positions and their scores
+        self._text: HeldOutText | None = None  # None for a user's own DataLoader
+
+    def prepare(self, trainer: lightning.Trainer, module: Any, stage: str) -> None:
+        require_float32_weights(trainer.precision)
+        if stage == "fit":
+            module.network.require_causal()
+
+    def add(self, model: SpanModel, batch: Any) -> None:
+        self._text = batch.text if isinstance(batch, ScoringBatch) else None
+        self._scored.append(score_batch(model, batch))
+
+    def on_validation_epoch_start(self, *_: Any) -> None:
+        self._scored = []
+
+    def on_validation_batch_end(
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any
+    ) -> None:
+        """Score a `TextDataModule` batch that an overridden step did not pass to `super()`."""
+        if isinstance(batch, ScoringBatch) and len(self._scored) <= batch_idx:
+            self.add(module.model, batch)
+
+    def on_validation_epoch_end(self, trainer: lightning.Trainer, module: Any) -> None:
+        if trainer.sanity_checking or not self._scored:
+            return
+        metrics = self._finish_validation(trainer, module).metrics
+        if module.schedule and loop.is_fitting(trainer):
+            module.schedule.after_validation(metrics["val_loss"])
+        # Logging "step" makes it the loggers' x-axis, in place of Lightning's count from 0.
+        logged = {k: v for k, v in metrics.items() if k == "step" or k.startswith("val_")}
+        loop.log_overridably(module, logged)
+
+    def on_validation_end(self, trainer: lightning.Trainer, module: Any) -> None:
+        # ModelCheckpoint would otherwise use this stale "step" for {step} in later file names.
+        trainer.callback_metrics.pop("step", None)
+
+    def validate_outside_the_loop(self, trainer: Any, module: Any) -> ValidationResult:
+        """Validate before or after a fit, where Lightning cannot. All ranks must call this."""
+        batches, device, self._scored = trainer.datamodule.val_dataloader(), module.device, []
+        module.to(trainer.strategy.root_device)
+        with ProgressMeter("Validating", len(batches)) as meter:
+            for batch in batches:
+                self.add(module.model, batch)
+                meter.advance()
+        module.to(device)
+        result = self._finish_validation(trainer, module)
+        metrics = {k: v for k, v in result.metrics.items() if k.startswith("val_")}
+        log_at_step(trainer, trainer.global_step, metrics)
+        return result
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_end = on_validation_batch_end
+
+    def on_test_epoch_end(self, trainer: lightning.Trainer, module: Any) -> None:
+        if not self._scored:
+            return
+        total = self._total(Collectives(trainer.world_size))
+        metrics = {"loss": total.loss, "perplexity": exp(total.loss)} | total.by_source
+        loop.log_overridably(module, {f"test_{name}": value for name, value in metrics.items()})
+        if trainer.is_global_zero and self._text:
+            if total.is_partial:
+                log.warning("The Trainer limits these results to %d test tokens.", total.tokens)
+            weights = safetensors.torch.save(module.model.network.weights())
+            record_test_evaluation(self._text.sha256, "trainer.test", sha256(weights))
+
+    def _finish_validation(self, trainer: lightning.Trainer, module: Any) -> ValidationResult:
+        total, step = self._total(Collectives(trainer.world_size)), trainer.global_step
+        require_finite(total.loss, f"The validation loss at step {step}")
+        training = module.training_metrics.finish_interval(trainer)
+        metrics = {
+            "step": step,
+            "train_loss": training["train_loss"],
+            "val_loss": total.loss,
+            "val_perplexity": exp(total.loss),
+            "val_tokens": total.tokens,
+            "val_capped": total.is_partial,
+            "tokens_per_second": training["tokens_per_second"],
+            **{f"val_{name}": value for name, value in total.by_source.items()},
+        }
+        self.last_validation = ValidationResult(metrics, total.log_probs)
+        return self.last_validation
+
+    def _total(self, collectives: Collectives) -> _Total:
+        """Sum the loss over all batches and ranks in float64. All ranks must call this."""
+        text, scored, self._scored = self._text, self._scored, []
+        nats = -sum(values.sum(dtype=np.float64) for _, values in scored)
+        tokens = sum(len(values) for _, values in scored)
+        nats, tokens = collectives.sum(torch.tensor([nats, tokens], dtype=torch.float64)).tolist()
+        if text is None:
+            if collectives.world_size > 1:
+                warnings.warn(
+                    "Lightning's sampler repeats rows of your DataLoader to even out the ranks, so "
+                    "this loss may not be exact. A TextDataModule scores each token once.",
+                    stacklevel=1,
+                )
+            return _Total(nats / tokens, int(tokens), None, False, {})
+        require(
+            tokens <= len(text.tokens),
+            "Some tokens were scored twice. Pass the DataModule itself, as in "
+            "trainer.fit(module, data), and call super().validation_step only once.",
+        )
+        log_probs = None
+        if tokens == len(text.tokens):
+            log_probs = np.zeros(len(text.tokens), np.float32)
+            for positions, values in scored:
+                log_probs[positions] = values
+            log_probs = collectives.sum(torch.from_numpy(log_probs)).numpy()
+        by_source = _source_metrics(text, scored, collectives) if text.source_blocks else {}
+        return _Total(nats / tokens, int(tokens), log_probs, log_probs is None, by_source)
+
+
+def score_batch(model: SpanModel, batch: Any) -> tuple[Ids, LogProbs]:
+    """Score any held-out batch in the model's own windows. Return the positions and scores."""
+    own = model.window, model.stride
+    if isinstance(batch, ScoringBatch):
+        tokens, spans = batch.text.tokens, batch.spans
+        if batch.text.window_and_stride != own:
+            # The loader was made without the module. Each of the module's spans goes to the batch
+            # that would have scored its first token, so every token is still scored once.
+            spans = plan_spans([len(tokens)], *own)
+            ranges = np.searchsorted(spans[:, FIRST], batch.spans[:, [FIRST, END]])
+            spans = np.concatenate([spans[low:high] for low, high in ranges])
+    else:  # each row is scored alone, and its first token is only context
+        rows = token_rows(batch).cpu().numpy()
+        row_starts = np.arange(0, rows.size, rows.shape[1])[:, None, None]
+        spans = row_starts + plan_spans([rows.shape[1] - 1], *own) + 1
+        tokens, spans = rows.ravel(), spans.reshape(-1, 3)
+    if not len(spans):
+        return np.zeros(0, np.int64), np.zeros(0, np.float32)
+    return score_spans(model, tokens, spans, model.tokenizer.start_id)
 
 
 def source_blocks(text: str, tokens: Ids, tokenizer: Tokenizer) -> dict[str, Ids]:
@@ -44,121 +193,22 @@ def source_blocks(text: str, tokens: Ids, tokenizer: Tokenizer) -> dict[str, Ids
     return blocks
 
 
-@dataclass
-class ScoringLoader:
-    """Wraps a list of batches, because Lightning treats a plain list as several dataloaders."""
-
-    batches: list[ScoringBatch]
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __iter__(self) -> Iterator[ScoringBatch]:
-        return iter(self.batches)
-
-
-def as_scoring_batch(batch: Any, model: SpanModel) -> ScoringBatch:
-    """Return any held-out batch as spans with the model's own window and stride."""
-    own = model.window, model.stride
-    if not isinstance(batch, ScoringBatch):
-        # Each row is scored alone, and its first token is only context.
-        rows = token_rows(batch).cpu().numpy()
-        spans = plan_spans([rows.shape[1] - 1], *own) + 1
-        row_starts = np.arange(0, rows.size, rows.shape[1])[:, None, None]
-        return ScoringBatch(rows.ravel(), (row_starts + spans).reshape(-1, 3), own, None)
-    if batch.window_and_stride == own:
-        return batch
-    # The loader was made without the module. Each of the module's spans goes to the batch that
-    # would have scored its first token, so every token is still scored once.
-    spans = plan_spans([len(batch.tokens)], *own)
-    ranges = np.searchsorted(spans[:, FIRST], batch.spans[:, [FIRST, END]])
-    spans = np.concatenate([spans[:0], *(spans[low:high] for low, high in ranges)])
-    return replace(batch, spans=spans, window_and_stride=own)
-
-
-def score_batch(model: SpanModel, batch: ScoringBatch) -> tuple[Ids, LogProbs]:
-    """Return the positions that a batch scores, and the log-probabilities of their tokens."""
-    if not len(batch.spans):
-        return np.zeros(0, np.int64), np.zeros(0, np.float32)
-    return score_spans(model, batch.tokens, batch.spans, model.tokenizer.start_id)
-
-
-@dataclass(frozen=True)
-class SourceLoss:
-    loss: float  # in nats per token
-    tokens: int
-    margin: float | None  # the 95% interval is the loss plus or minus this
-
-
-@dataclass(frozen=True)
-class HeldOutLoss:
-    loss: float  # in nats per token
-    tokens: int
-    text_sha256: str | None
-    log_probs: LogProbs | None  # of each token of the split, if all of it was scored
-    sources: Mapping[str, SourceLoss] = field(default_factory=dict)
-
-    @property
-    def is_partial(self) -> bool:
-        """Whether a limit left part of the split unscored."""
-        return self.text_sha256 is not None and self.log_probs is None
-
-
-class LossAccumulator:
-    """Collects this rank's log-probabilities during one pass over the validation or test data."""
-
-    def __init__(self) -> None:
-        self._scored: list[tuple[Ids, LogProbs]] = []
-        self._split_tokens = 0
-        self._text_sha256: str | None = None
-        self._source_blocks: Mapping[str, Ids] = {}
-
-    @property
-    def batches(self) -> int:
-        return len(self._scored)
-
-    def add(self, model: SpanModel, batch: ScoringBatch) -> None:
-        self._split_tokens, self._text_sha256 = len(batch.tokens), batch.text_sha256
-        self._source_blocks = batch.source_blocks
-        self._scored.append(score_batch(model, batch))
-
-    def total(self, collectives: Collectives) -> HeldOutLoss:
-        """Sum the loss over all batches and ranks in float64. All ranks must call this."""
-        nats = -sum(values.sum(dtype=np.float64) for _, values in self._scored)
-        tokens = sum(len(values) for _, values in self._scored)
-        nats, tokens = collectives.sum(torch.tensor([nats, tokens], dtype=torch.float64)).tolist()
-        require(
-            not self._text_sha256 or tokens <= self._split_tokens,
-            "Some tokens were scored twice. Pass the DataModule itself, as in "
-            "trainer.fit(module, data), and call super().validation_step only once.",
-        )
-        if not self._text_sha256 and collectives.world_size > 1:
-            warnings.warn(
-                "Lightning's sampler repeats rows of your DataLoader to even out the ranks, so "
-                "this loss may not be exact. A TextDataModule scores each token once.",
-                stacklevel=1,
-            )
-        log_probs = None
-        if self._text_sha256 and tokens == self._split_tokens:
-            log_probs = np.zeros(self._split_tokens, np.float32)
-            for positions, values in self._scored:
-                log_probs[positions] = values
-            log_probs = collectives.sum(torch.from_numpy(log_probs)).numpy()
-        sources = self._source_losses(collectives) if self._source_blocks else {}
-        return HeldOutLoss(nats / tokens, int(tokens), self._text_sha256, log_probs, sources)
-
-    def _source_losses(self, collectives: Collectives) -> dict[str, SourceLoss]:
-        """Sum each block of each source over all ranks. A source that went unscored is left out."""
-        starts = np.concatenate(list(self._source_blocks.values()))
-        sums = np.zeros((2, len(starts)))  # [nats and tokens, blocks]
-        for positions, values in self._scored:
-            block = np.searchsorted(starts, positions, side="right") - 1
-            sums[0] -= np.bincount(block, values, len(starts))
-            sums[1] += np.bincount(block, minlength=len(starts))
-        sums, losses = collectives.sum(torch.from_numpy(sums)).numpy(), {}
-        for name, blocks in self._source_blocks.items():
-            (nats, tokens), sums = np.split(sums, [len(blocks)], axis=1)
-            if tokens.any():
-                loss, interval = float(nats.sum() / tokens.sum()), loss_interval(nats, tokens)
-                losses[name] = SourceLoss(loss, int(tokens.sum()), interval and interval[1] - loss)
-        return losses
+def _source_metrics(
+    text: HeldOutText, scored: Iterable[tuple[Ids, LogProbs]], collectives: Collectives
+) -> dict[str, float]:
+    """Sum each block of each source over all ranks. A source that went unscored is left out."""
+    starts = np.concatenate(list(text.source_blocks.values()))
+    sums = np.zeros((2, len(starts)))  # [nats and tokens, blocks]
+    for positions, values in scored:
+        block = np.searchsorted(starts, positions, side="right") - 1
+        sums[0] -= np.bincount(block, values, len(starts))
+        sums[1] += np.bincount(block, minlength=len(starts))
+    sums, metrics = collectives.sum(torch.from_numpy(sums)).numpy(), {}
+    for name, blocks in text.source_blocks.items():
+        (nats, tokens), sums = np.split(sums, [len(blocks)], axis=1)
+        if tokens.any():
+            metrics[f"loss/{name}"] = loss = float(nats.sum() / tokens.sum())
+            if interval := loss_interval(nats, tokens):  # the 95% interval is the loss ± the margin
+                metrics[f"loss_margin/{name}"] = interval[1] - loss
+            metrics |= {f"perplexity/{name}": exp(loss), f"tokens/{name}": int(tokens.sum())}
+    return metrics

@@ -2,12 +2,11 @@
 
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from heldout.support import machine
-from heldout.training.distributed import launch, slurm
+from heldout.training import launch
 
 SALLOC = {"SLURM_JOB_NAME": "interactive", "SLURM_NNODES": "1", "SLURM_NTASKS": "2"}
 BATCH = SALLOC | {"SLURM_JOB_NAME": "bash", "SLURM_PROCID": "0", "SLURM_TASK_PID": "1"}
@@ -34,7 +33,7 @@ ONE_TASK = {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_TASKS_PER_NODE": "1"}
 def test_a_step_is_told_from_a_shell(monkeypatch, variables, has_terminal, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(slurm, "_has_terminal", lambda: has_terminal)
+    monkeypatch.setattr(launch, "_has_terminal", lambda: has_terminal)
     assert launch.launcher() == expected
     assert launch.global_rank() == int(variables.get("SLURM_PROCID", 0))
 
@@ -43,8 +42,8 @@ def test_gpus_that_no_task_would_use_are_named(monkeypatch):
     for name, value in (STEP | ONE_TASK).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(launch.log, "warning", lambda *parts: said.append(parts[0] % parts[1:]))
-    said, trainer = [], SimpleNamespace(devices="auto", num_nodes="auto")
-    assert [launch.plan_topology(trainer, gpus).world_size for gpus in (1, 4)] == [1, 1]
+    said = []
+    assert [launch.plan_topology("auto", "auto", gpus).world_size for gpus in (1, 4)] == [1, 1]
     assert ["4 GPUs, so the others stay idle" in each for each in said] == [True]
 
 
@@ -52,9 +51,10 @@ def test_a_step_on_part_of_an_allocation_has_its_own_size_and_first_node(monkeyp
     variables = {"SLURM_NNODES": "5", "SLURM_NTASKS_PER_NODE": "8", "SLURM_NODELIST": "gpu[01-05]"}
     variables |= {"SLURM_STEP_NUM_NODES": "3", "SLURM_STEP_NODELIST": "gpu[03-04,09]-ib,big7"}
     variables |= {"SLURM_STEP_NUM_TASKS": "12", "SLURM_STEP_TASKS_PER_NODE": "4(x3)"}
-    for name, value in variables.items():
+    for name, value in (STEP | variables).items():
         monkeypatch.setenv(name, value)
-    assert (slurm.step(), slurm.first_node()) == (slurm.Step(3, 4), "gpu03-ib")
+    assert launch.plan_topology("auto", "auto", gpus=0) == launch.Topology("slurm", 3, 4)
+    assert launch.slurm_first_node() == "gpu03-ib"
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,15 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from support import HELDOUT, TINY, finish, losses, metrics, prose, started, wait_for, weight_gap
 
+from heldout import TextDataModule
 from heldout.runs.folder import Run
-from heldout.training.batches import Batch
 
 
 def job(kind, text, *overrides):
@@ -92,8 +93,8 @@ def test_two_torchrun_nodes_follow_one_process(
     assert len(list(own_cache.glob("tokenizers/[!.]*"))) == 1
     train("out=one")
     assert_same_course("one", "two")
-    assert Run("two").meta()["training"]["ranks"] == 2
-    assert Run("two").meta()["training"]["code"] == Run("one").meta()["training"]["code"]
+    assert Run("two").record.training.ranks == 2
+    assert Run("two").record.training.code == Run("one").record.training.code
     assert cli("eval", "two", "--json").json()["loss"] == pytest.approx(
         losses("two")[0][2], abs=1e-5
     )
@@ -144,8 +145,10 @@ def test_a_signal_to_one_rank_stops_all_and_resumes_exactly(train, text_file):
 
 
 def test_ranks_and_steps_draw_different_dropout_masks():
+    first = next(iter(TextDataModule([prose(30)]).train_dataloader()))
+
     def mask(rank, step):
-        batch = Batch(torch.zeros(1, 2), slice(1), 1, 1, 0, step, starts_epoch=False)
+        batch = replace(first, step=step)
         batch.seed_torch(seed=0, earlier_steps=0, rank=rank, stream=0)
         return tuple(torch.nn.functional.dropout(torch.ones(64)).tolist())
 
@@ -191,7 +194,7 @@ def as_nccl(monkeypatch):
 def test_a_failure_on_rank_0_alone_ends_every_rank(text_file, as_nccl):
     settings = [as_nccl, "+callbacks.nccl.failing_rank=0", "trainer.devices=2", "out=run"]
     assert "on purpose" in finish([*HELDOUT, *job("lstm", text_file, *settings)], code=1)
-    assert Run("run").meta()["status"] == "failed"
+    assert Run("run").record.status == "failed"
 
 
 @pytest.mark.slow

@@ -6,9 +6,9 @@ import torch
 from support import shaken
 
 from heldout import Network, Transformer
-from heldout.training.batches import BatchOrder
+from heldout.training.batch_order import BatchOrder
 from heldout.training.config.optimizer import OptimizerSettings
-from heldout.training.optim.muon import MuonAdamW, newton_schulz
+from heldout.training.optimizers import MuonAdamW, newton_schulz
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])

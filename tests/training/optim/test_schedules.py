@@ -111,7 +111,7 @@ def test_the_contributors_examples_train(train, monkeypatch):
         for out, command in zip("ab", commands, strict=True)
     )
     assert "Froze the embedding at step 8" in frozen.out
-    assert "sign_descent" in Run("b").meta()["training"]["code_files"]
+    assert "sign_descent" in Run("b").record.training.code_files
     assert losses("b")[-1][2] < losses("b")[0][2], signed.err
 
 

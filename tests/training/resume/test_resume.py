@@ -56,7 +56,7 @@ def test_a_run_stopped_again_and_again_ends_bit_identical(train, train_until, ki
         result = train_until(hook, step, lambda n=number: signal.raise_signal(n), model=kind)
         assert result.code == 128 + number
         assert f"checkpoint at step {step + (hook == 'training_step')}" in result.err
-        assert Run("run").meta()["status"] == "interrupted"
+        assert Run("run").record.status == "interrupted"
     train(*JOB, "out=run", model=kind)
     assert weight_gap("run", "straight") == 0
     assert losses("run") == losses("straight")
@@ -106,7 +106,7 @@ def test_a_killed_job_resumes_bit_identical(train, cli):
     with started(command) as process:
         wait_for(lambda: Path("run/metrics.jsonl").exists() or process.poll() is not None)
         process.kill()
-    assert Run("run").meta()["status"] == "running"
+    assert Run("run").record.status == "running"
     assert "Resuming" in cli("train", "out=run", "resume=true", "checkpoint_seconds=60").err
     train(*job, "checkpoint_seconds=60", "out=straight", model="lstm")
     assert weight_gap("run", "straight") == 0
@@ -157,7 +157,7 @@ def test_a_run_from_init_from_resumes_when_its_start_is_gone(train, cli, signal_
     shutil.rmtree("start")
     train(*JOB, "init_from=start", "out=run")
     assert weight_gap("run", "straight") == 0
-    records = [Run(each).meta()["training"] for each in ("run", "straight")]
+    records = [Run(each).record.training.model_dump() for each in ("run", "straight")]
     for cost in (each[key] for each in records for key in ("cost", "own_cost")):
         assert cost.pop("train_seconds") > 0
     assert records[0] == records[1]
@@ -167,6 +167,6 @@ def test_a_signal_after_the_last_step_marks_the_run_too(train, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Run, "write_samples", lambda *_: signal.raise_signal(signal.SIGUSR2))
         assert train("out=run", ok=False).code == 140
-    assert Run("run").meta()["status"] == "interrupted"
+    assert Run("run").record.status == "interrupted"
     train("out=run", "resume=true")
     assert Run("run").finished

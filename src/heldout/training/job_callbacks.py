@@ -1,0 +1,328 @@
+"""The callbacks with which `heldout train` saves, validates, stops early and shows its progress."""
+
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch import callbacks as built_in
+
+from heldout.nets.base import name_of
+from heldout.runs.folder import Run
+from heldout.runs.identity import only_monitors
+from heldout.support.errors import Stopped, log, require
+from heldout.support.importing import class_path
+from heldout.support.terminal import ProgressMeter
+from heldout.training import loop
+from heldout.training.batches import Batch
+from heldout.training.metrics import require_finite
+from heldout.training.process_group import Collectives
+from heldout.training.run_writer import RunRecorder, source_use
+from heldout.training.runtime import stop_signals
+from heldout.training.schedules import MovingEnd, fit_length
+
+_SOURCES_PER_LINE = 3
+_PRECISION_NAMES = {
+    "32-true": "float32",
+    "bf16-mixed": "bfloat16 mixed precision",
+    "16-mixed": "float16 mixed precision",
+}
+# A source gets a warning beyond this many epochs, if its weight at least doubles their number.
+_MANY_EPOCHS = 4
+
+
+def job_callbacks(
+    recorder: RunRecorder,
+    user_callbacks: Sequence[lightning.Callback] = (),
+    *,
+    deadline: MovingEnd | None = None,
+    checkpoint_seconds: float | None = None,
+    val_check_interval: int | float | str | dict[Any, int] | None = None,
+    patience: int | None = None,
+    min_delta: float = 0.0,
+    progress_bar: bool = True,
+) -> list[lightning.Callback]:
+    """Return a job's callbacks, in the order in which they have to run.
+
+    Without `checkpoint_seconds`, as in a fast_dev_run, it neither saves nor follows the deadline.
+    """
+    callbacks: list[lightning.Callback] = []
+    if checkpoint_seconds is not None:
+        # It saves before a step, so no other callback may have begun that step.
+        callbacks.append(CheckpointSaver(recorder.run, checkpoint_seconds))
+        callbacks += [deadline] if deadline else []  # it sets the last step
+    callbacks += [recorder, ProgressLog(recorder), SourceEpochs()]
+    if patience is not None:
+        callbacks.append(EarlyStoppingByHistory(recorder, patience, min_delta))
+    callbacks.append(ValidationSchedule(val_check_interval or 1.0))
+    if progress_bar and not any(isinstance(each, built_in.ProgressBar) for each in user_callbacks):
+        callbacks.append(ProgressBar())
+    return [*callbacks, *user_callbacks]
+
+
+class CheckpointSaver(lightning.Callback):
+    """Saves last.ckpt at an interval, at the end of training, and on a stop signal.
+
+    It saves at the start of an optimizer step, when all callbacks have finished the previous one.
+    After a stop signal it can also save during validation.
+
+    Ranks with no `run` take part in saving, and write nothing.
+    """
+
+    def __init__(self, run: Run | None, interval_seconds: float) -> None:
+        self._path = run.checkpoint if run else Path()
+        self._interval_seconds = interval_seconds
+        self._signal, self._stopped, self._may_save_in_validation = 0, False, False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"stopped": self._stopped}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._stopped = state_dict["stopped"]
+
+    def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        steps = pl_module.steps_done
+        highest, lowest = Collectives(trainer.world_size).max(steps, -steps)
+        require(
+            highest == -lowest,
+            "The ranks found different checkpoints. Put the run folder (out=) on a disk that all "
+            "nodes share.",
+        )
+        trainer.should_stop = self._stopped  # Lightning forgets that a callback had ended training
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._saved_at = time.monotonic()
+        # Another callback may swap the weights for the length of a validation.
+        self._may_save_in_validation = all(
+            only_monitors(class_path(type(each))) for each in trainer.callbacks
+        )
+        # Not earlier: Lightning installs its own handlers just before this hook.
+        for number in stop_signals():
+            signal.signal(number, self._note_signal)
+
+    def _note_signal(self, number: int, frame: Any) -> None:
+        """Only set a flag. Saving in the middle of a step would store parts of two steps."""
+        self._signal = self._signal or number
+
+    def on_train_batch_start(
+        self, trainer: lightning.Trainer, pl_module: Any, batch: Batch, batch_idx: int
+    ) -> None:
+        if batch.micro_batch == 0:
+            self._save_if(time.monotonic() - self._saved_at >= self._interval_seconds, trainer)
+
+    def on_validation_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._save_if(False, trainer)
+
+    def on_validation_batch_start(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
+        if self._may_save_in_validation:
+            self._save_if(False, trainer)
+
+    def on_train_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self._save_if(True, trainer)
+
+    def _save_if(self, due: bool, trainer: lightning.Trainer) -> None:
+        stop_signal, anywhere_due = Collectives(trainer.world_size).max(self._signal, due)
+        if stop_signal or anywhere_due:
+            module: Any = trainer.lightning_module
+            module.training_metrics.flush(trainer)  # so that a NaN loss is reported with its step
+            largest = torch.stack([p.detach().abs().max() for p in module.parameters()]).max()
+            require_finite(largest.item(), f"A weight at step {trainer.global_step}")
+            self._stopped = trainer.should_stop
+            trainer.save_checkpoint(self._path, weights_only=False)
+            self._saved_at = time.monotonic()
+        if stop_signal:
+            raise Stopped(stop_signal, trainer.global_step)
+
+
+class ValidationSchedule(lightning.Callback):
+    """Validates at an interval of optimizer steps, epochs or time, and after the last step.
+
+    Lightning's own schedule counts batches, rounds a fraction of an epoch down so that it misses
+    the epoch's end, lets each rank go by its own clock, and leaves out the last step.
+    """
+
+    def __init__(self, interval: int | float | str | dict[str, int]) -> None:
+        self._interval = interval
+        self._seconds = (
+            built_in.Timer(interval).time_remaining() if isinstance(interval, str | dict) else None
+        )
+
+    def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self._length, self._last_step = fit_length(trainer), -1
+        self._validated_at = time.monotonic()
+        self.on_train_batch_end(trainer)  # a run may resume with a validation due
+
+    def on_validation_end(self, *_: Any) -> None:
+        self._validated_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
+        step, has_stepped = trainer.global_step, trainer.global_step != self._last_step
+        end = trainer.max_steps if self._length.moving_end else self._length.steps
+        is_due = step > 0 and has_stepped and (step == end or self._ends_interval(trainer))
+        loop.validate_after_this_batch(trainer, is_due)
+        self._last_step = step
+
+    def _ends_interval(self, trainer: lightning.Trainer) -> bool:
+        if isinstance(self._interval, str | dict):
+            is_late = time.monotonic() - self._validated_at >= (self._seconds or 0)
+            return bool(Collectives(trainer.world_size).max(is_late)[0])
+        unit = self._length.steps_per_epoch if isinstance(self._interval, float) else 1
+        interval, step = max(1, self._interval * unit), trainer.global_step
+        moving_end = self._length.moving_end
+        if moving_end and moving_end.end_at(step) - step < interval / 2:
+            return False  # the validation after the last step is about to follow
+        return step == round(round(step / interval) * interval)
+
+
+class EarlyStoppingByHistory(lightning.Callback):
+    """Decides from the recorded validations alone, so a run can resume with another patience."""
+
+    def __init__(self, recorder: RunRecorder, patience: int, min_delta: float) -> None:
+        self._recorder, self._patience, self._min_delta = recorder, patience, min_delta
+
+    def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self._stop_if_out_of_patience(trainer)
+
+    def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        if loop.is_fitting(trainer):
+            self._stop_if_out_of_patience(trainer)
+
+    def _stop_if_out_of_patience(self, trainer: lightning.Trainer) -> None:
+        lowest, waited = float("inf"), 0
+        for row in self._recorder.history:
+            improved = row["val_loss"] < lowest - self._min_delta
+            lowest, waited = (row["val_loss"], 0) if improved else (lowest, waited + 1)
+        if waited >= self._patience and not trainer.should_stop:
+            log.info("Stopping early: the loss has not improved in %d validations.", waited)
+            trainer.should_stop = True
+
+
+class ProgressLog(lightning.Callback):
+    """Logs a line at the start of training, and one for each validation."""
+
+    def __init__(self, recorder: RunRecorder) -> None:
+        self._recorder, self._rows_logged = recorder, 0
+
+    def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        training, self._rows_logged = self._recorder.training, len(self._recorder.history)
+        length = "until its time is up"
+        if steps := training.steps:
+            epochs = f"{steps / (training.steps_per_epoch or 1):.3g}"
+            length = f"for {steps:,} steps ({epochs} epoch{'' if epochs == '1' else 's'})"
+        copies = f"{training.ranks} x " if training.ranks != 1 else ""
+        precision = _PRECISION_NAMES.get(str(training.precision), training.precision)
+        log.info(
+            "Training %s (%s parameters) %s on %s, in %s.",
+            *(name_of(pl_module.network.net), f"{training.parameters:,}", length),
+            *(f"{copies}{training.device}", precision),
+        )
+        for row in self._recorder.history[-1:]:
+            if not row["step"]:  # a trained model is validated before the first step
+                log.info("%s", _describe(row, best=False))
+
+    def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        for row in self._recorder.history[self._rows_logged :]:
+            log.info("%s", _describe(row, row is self._recorder.best))
+            self._rows_logged += 1
+
+    def on_fit_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self.on_validation_end(trainer, pl_module)
+
+
+def _describe(row: dict[str, Any], best: bool) -> str:
+    parts = [
+        f"epoch {round(row['epoch'], 2):<5g} step {row['step']:<6}",
+        f"train loss {row['train_loss']:.4f}" if row["train_loss"] is not None else "",
+        f"validation loss {row['val_loss']:.4f}",
+        f"perplexity {row['val_perplexity']:.5g}",
+        f"(on {row['val_tokens']:,} tokens)" if row["val_capped"] else "",
+        "best" if best else "",
+    ]
+    return "\n".join(["  ".join(filter(None, parts)), *_describe_sources(row)])
+
+
+def _describe_sources(row: dict[str, Any]) -> list[str]:
+    """Return indented lines with each source's loss and the margin of its 95% interval."""
+    cells = []
+    for name in (key.removeprefix("val_loss/") for key in row if key.startswith("val_loss/")):
+        margin = row.get(f"val_loss_margin/{name}")
+        loss = f"{name} {row[f'val_loss/{name}']:.4f}"
+        cells.append(loss if margin is None else f"{loss} ± {margin:.4f}")
+    lines = range(0, len(cells), _SOURCES_PER_LINE)
+    return ["    " + "   ".join(cells[at : at + _SOURCES_PER_LINE]) for at in lines]
+
+
+class ProgressBar(lightning.Callback):
+    """Shows one bar for the whole run. Lightning's own bar starts anew in each epoch."""
+
+    def __init__(self) -> None:
+        self._meter = ProgressMeter("Training", None)
+
+    def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self._length = fit_length(trainer)
+        self._meter = ProgressMeter("Training", self._length.steps, trainer.global_step)
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, pl_module: Any, *_: Any) -> None:
+        meter, loss = self._meter, pl_module.training_metrics.recent_loss
+        meter.total = trainer.max_steps if self._length.moving_end else meter.total
+        meter.note = f"step {trainer.global_step}" + (f"/{meter.total}" if meter.total else "")
+        meter.note += "" if loss is None else f"  recent train loss {loss:.3f}"
+        meter.advance(trainer.global_step - meter.done)
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._meter.note = "validating"
+        self._meter.advance(0)
+
+    def on_train_end(self, *args: Any) -> None:
+        self._meter.close()
+
+    def on_exception(self, *args: Any) -> None:
+        self._meter.close()
+
+
+class SourceEpochs(lightning.Callback):
+    """Logs the plan for weighted sources, and the outcome if the run had another length."""
+
+    def __init__(self) -> None:
+        self._planned_steps: int | None = None
+        self._warned_of: set[str] = set()
+
+    def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        length = fit_length(trainer)
+        self._planned_steps = length.steps
+        if length.steps:
+            self._log(trainer, length.steps, "With these weights, the run trains on:")
+        else:
+            self._log(trainer, length.steps_per_epoch, "With these weights, each epoch trains on:")
+
+    def on_fit_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        if trainer.global_step != self._planned_steps:
+            self._log(trainer, trainer.global_step, "With these weights, the run has trained on:")
+
+    def _log(self, trainer: Any, steps: int, heading: str) -> None:
+        if not (sources := source_use(trainer, steps)):
+            return
+        width = max(map(len, sources))
+        lines = [
+            f"    {name:<{width}}  {each.share:6.1%} of the tokens, "
+            f"{_rounded(each.epochs)} epochs of its text"
+            for name, each in sources.items()
+        ]
+        log.info("%s", "\n".join([heading, *lines]))
+        overall = sum(e.tokens for e in sources.values()) / len(trainer.datamodule.corpus.train)
+        for name, each in sources.items():
+            if each.epochs > max(_MANY_EPOCHS, 2 * overall) and name not in self._warned_of:
+                self._warned_of.add(name)
+                log.warning(
+                    "The weights repeat the source %s %s times, so the model may memorise it. If "
+                    "its validation loss rises, lower its weight or give it more text.",
+                    *(name, _rounded(each.epochs)),
+                )
+
+
+def _rounded(epochs: float) -> str:
+    return f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"

@@ -1,0 +1,175 @@
+"""Reads and sets the parts of Lightning's loops that have no public interface.
+
+pyproject.toml limits Lightning to the versions with which this file has been tested.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import lightning
+from lightning.fabric.utilities.cloud_io import _load
+
+_BATCH_PROGRESS = "epoch_loop.batch_progress"
+
+
+class ModuleCallback(lightning.Callback):
+    """A callback that a `LanguageModule` brings to its Trainer, through `configure_callbacks`."""
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if self not in getattr(module, "bookkeeping", ()):  # the Trainer has a new module
+            trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+        else:
+            self.prepare(trainer, module, stage)
+
+    def prepare(self, trainer: lightning.Trainer, module: Any, stage: str) -> None:
+        """Take the place of `setup`, for the module that this callback belongs to."""
+
+
+def trainer_of(module: lightning.LightningModule) -> Any:
+    """Return the module's Trainer or None, where its `trainer` property would raise."""
+    return module._trainer
+
+
+def is_fitting(trainer: lightning.Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.sanity_checking
+
+
+def log_overridably(module: Any, metrics: Mapping[str, float]) -> None:
+    """Log metrics at the end of an evaluation, such that the module's own values replace them.
+
+    Lightning refuses a name that is logged twice in one hook, so they count as another hook's.
+    Among hooks, the value whose name was last added to its results is the one that holds.
+    """
+    hook, results = module._current_fx_name, module.trainer._results
+    module._current_fx_name = other_hook = hook.replace("_end", "_start")
+    values = {name: float(value) for name, value in metrics.items()}
+    # They are already the same on every rank, so taking their maximum changes nothing.
+    module.log_dict(values, sync_dist=True, reduce_fx="max")
+    module._current_fx_name = hook
+    for key in [key for key in results if not key.startswith(other_hook)]:
+        results[key] = results.pop(key)
+
+
+def read_without_tensors(path: Any, weights_only: bool | None) -> dict[str, Any]:
+    """Read a checkpoint from wherever `load_from_checkpoint` can. An open file is rewound."""
+    start = path.tell() if hasattr(path, "seek") else None
+    checkpoint: dict[str, Any] = _load(path, map_location="meta", weights_only=weights_only)
+    if start is not None:
+        path.seek(start)
+    return checkpoint
+
+
+def batch_index(trainer: lightning.Trainer) -> int:
+    """Return the index within its epoch of the latest training batch, or -1 before the first."""
+    return trainer.fit_loop.batch_idx
+
+
+def epochs_done(trainer: lightning.Trainer) -> float:
+    return (trainer.fit_loop.total_batch_idx + 1) / trainer.num_training_batches
+
+
+def batches_per_epoch(trainer: lightning.Trainer) -> float:
+    """Return the length of the training loader, which is infinite if the loader has none."""
+    trainer.fit_loop.setup_data()
+    return trainer.num_training_batches
+
+
+def set_max_steps(trainer: lightning.Trainer, steps: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = steps
+
+
+def validate_after_this_batch(trainer: lightning.Trainer, validate: bool) -> None:
+    trainer.val_check_batch = 1 if validate else sys.maxsize
+
+
+def batches_between_validations(trainer: Any) -> int | None:
+    """Return None if validation goes by the clock, or if training has not been set up."""
+    return getattr(trainer, "val_check_batch", None)
+
+
+def is_first_epoch_after_resuming(trainer: lightning.Trainer) -> bool:
+    return bool(trainer.fit_loop.restarting)
+
+
+def step_plateau_schedulers(trainer: lightning.Trainer) -> None:
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+def is_ending_epoch(checkpoint: Mapping[str, Any]) -> bool:
+    """Tell whether the checkpoint is being saved from a hook at the end of an epoch."""
+    epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"]
+    return bool(epochs["completed"] < epochs["processed"])
+
+
+@dataclass(frozen=True)
+class LoopProgress:
+    """How far training had come at a checkpoint, from which Lightning's loop state is rebuilt.
+
+    What Lightning does on resuming depends on the hook that saved the checkpoint. It may lose a
+    validation, the end of an epoch, the rest of an epoch that was stopped early, or gradients that
+    were half accumulated. So every checkpoint is taken back to its last whole optimizer step, and
+    is given a loop state that loses nothing.
+    """
+
+    epoch: int
+    batches: int  # done in this epoch
+    total_batches: int
+    accumulation_steps: int
+    begun: bool = True  # whether the hooks at the start of the epoch have run
+    exhausted: bool = False  # whether only the hooks at the end of the epoch are left
+    validated: bool = False  # whether this step has been validated
+    validate_every: int | None = None  # in batches
+
+    @staticmethod
+    def of(checkpoint: Mapping[str, Any], batches_per_step: int, **fields: Any) -> "LoopProgress":
+        """Read the saved state of Lightning's fit loop. `fields` holds what that does not say."""
+        loop_state = checkpoint["loops"]["fit_loop"]
+        epochs, batches = loop_state["epoch_progress"]["total"], loop_state[_BATCH_PROGRESS]
+        current = batches["current"]
+        exhausted = batches["is_last_batch"] and current["processed"] == current["ready"]
+        half_accumulated = 0 if exhausted else current["processed"] % batches_per_step
+        total = batches["total"]["processed"] - half_accumulated
+        if not epochs["started"] or (exhausted and epochs["processed"] == epochs["started"]):
+            return LoopProgress(epochs["started"], 0, total, begun=False, **fields)
+        done = current["processed"] - half_accumulated
+        return LoopProgress(epochs["started"] - 1, done, total, exhausted=exhausted, **fields)
+
+    def with_accumulation_steps(self, steps: int) -> "LoopProgress":
+        """Return the same optimizer step, for another number of batches in each step."""
+        before = self.accumulation_steps
+        return dataclasses.replace(
+            self,
+            batches=self.batches * steps // before,
+            total_batches=self.total_batches * steps // before,
+            validate_every=self.validate_every and max(1, self.validate_every * steps // before),
+            accumulation_steps=steps,
+        )
+
+    def write_to(self, checkpoint: dict[str, Any], check_val_every_n_epoch: int | None) -> None:
+        """Replace the saved state of Lightning's fit loop, before Lightning reads it."""
+        epochs = _counts(self.epoch) | {"ready": self.epoch + 1, "started": self.epoch + self.begun}
+        # Lightning repeats a validation that has begun, and ignores it unless one is due.
+        pending = int(self.batches > 0 and not self.validated)
+        validation = _counts(0) | {"ready": pending, "started": pending}
+        # If one is due, Lightning first runs an iteration with no batch, and counts it as a step.
+        counted = self.batches if check_val_every_n_epoch else self.total_batches
+        due = bool(self.validate_every and counted % self.validate_every == 0)
+        due &= (self.epoch + 1) % (check_val_every_n_epoch or 1) == 0
+        batches = _progress(_counts(self.total_batches), _counts(self.batches), self.exhausted)
+        checkpoint["loops"]["fit_loop"] |= {
+            "epoch_progress": {"total": epochs, "current": dict(epochs)},
+            _BATCH_PROGRESS: batches,
+            "epoch_loop.val_loop.batch_progress": _progress(validation, _counts(0), False),
+            "epoch_loop.state_dict": {"_batches_that_stepped": checkpoint["global_step"] - due},
+        }
+
+
+def _counts(done: int) -> dict[str, int]:
+    return dict.fromkeys(("ready", "started", "processed", "completed"), done)
+
+
+def _progress(total: dict[str, int], current: dict[str, int], last: bool) -> dict[str, Any]:
+    return {"total": total, "current": current, "is_last_batch": last}

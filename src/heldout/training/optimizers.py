@@ -1,0 +1,250 @@
+"""Muon with AdamW as one optimizer, any other by its class, and the EMA of the weights."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.adamw import adamw
+
+from heldout.config import SHARED_OPTIMIZER_KEYS, OptimizerSettings
+from heldout.models.precision import has_bfloat16
+from heldout.nets.network import Network
+from heldout.support import schema
+from heldout.support.errors import HeldoutError, require
+from heldout.support.importing import class_path, instantiate
+
+T = TypeVar("T")
+
+# The Newton-Schulz polynomial from Jordan et al.'s Muon (2024). It pushes singular values to 1.
+_A, _B, _C = 3.4445, -4.7750, 2.0315
+_NEWTON_SCHULZ_STEPS = 4
+_EMA_WARM_UP_STEPS = 5
+# Each of these settings overrides one key of one parameter group.
+_GROUP_KEYS = {
+    "embedding_lr": ("embeddings", "lr"),
+    "embedding_weight_decay": ("embeddings", "weight_decay"),
+    "other_lr": ("other", "lr"),
+}
+UNSAVED = "<unsaved>"  # in a checkpoint, this precedes the name of a function or other object
+
+
+def newton_schulz(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
+    """Orthogonalise each of [count, rows, columns], approximately, by Newton-Schulz iteration."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)
+    # torch's own Muon always takes bfloat16, which many CPUs emulate 40 times slower.
+    if in_bfloat16:
+        x = x.bfloat16()
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+    return (x.mT if tall else x).to(matrices.dtype).contiguous()
+
+
+def parameter_groups(network: Network) -> dict[str, list[nn.Parameter]]:
+    """Sort the parameters into the matrices inside the net, embedding tables, and the rest."""
+    tables: set[Tensor] = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
+    if network.head.weight is not None:
+        tables.add(network.head.weight)
+    inside = set(network.net.parameters())
+    if network.head.pointer:
+        inside.add(network.head.pointer.query)
+    groups: dict[str, list[nn.Parameter]] = {"matrices": [], "embeddings": [], "other": []}
+    for p in network.parameters():
+        is_matrix = p.ndim == 2 and p in inside
+        groups["embeddings" if p in tables else "matrices" if is_matrix else "other"].append(p)
+    return groups
+
+
+class MuonAdamW(Optimizer):
+    """Muon for the matrices inside a net, and AdamW for the rest."""
+
+    _in_bfloat16 = False  # a class default, because copying an optimizer drops its attributes
+
+    def __init__(self, network: Network, settings: OptimizerSettings, precision: str = "") -> None:
+        on_gpu = next(network.parameters()).is_cuda
+        self._in_bfloat16 = precision == "bf16-mixed" or (on_gpu and has_bfloat16("cuda"))
+        # For each group: its peak learning rate, its weight decay, and whether Muon trains it.
+        rules = {
+            "matrices": (settings.lr, settings.weight_decay, settings.kind == "muon"),
+            "embeddings": (settings.embedding_lr, settings.embedding_weight_decay, False),
+            "other": (settings.other_lr, 0.0, False),
+        }
+        members = parameter_groups(network)
+        groups = [
+            {"name": name, "params": members[name], "lr": lr, "weight_decay": decay, "muon": muon}
+            for name, (lr, decay, muon) in rules.items()
+        ]
+        super().__init__(
+            groups, {name: getattr(settings, name) for name in ("momentum", "beta2", "epsilon")}
+        )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                if parameters := [p for p in group["params"] if p.grad is not None]:
+                    (self._muon if group["muon"] else self._adamw)(parameters, group)
+        return loss
+
+    def _muon(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        gradients, velocities = [p.grad for p in parameters], self._states(parameters, "velocity")
+        torch._foreach_lerp_(velocities, gradients, 1 - group["momentum"])
+        updates = torch._foreach_lerp(gradients, velocities, group["momentum"])  # Nesterov
+        if group["weight_decay"]:
+            torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+        by_shape = defaultdict(list)  # matrices of one shape share their matrix products
+        for parameter, update in zip(parameters, updates, strict=True):
+            by_shape[parameter.shape].append((parameter, update))
+        for (rows, columns), pairs in by_shape.items():
+            stacked = torch.stack([update for _, update in pairs])
+            steps = newton_schulz(stacked, self._in_bfloat16).unbind()
+            learning_rate = group["lr"] * max(1, rows / columns) ** 0.5
+            torch._foreach_add_([parameter for parameter, _ in pairs], steps, alpha=-learning_rate)
+
+    def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        adamw(
+            parameters,
+            [p.grad for p in parameters],
+            self._states(parameters, "mean"),
+            self._states(parameters, "square"),
+            [],
+            self._states(parameters, "steps", scalar=True),
+            fused=True,
+            amsgrad=False,
+            beta1=group["momentum"],
+            beta2=group["beta2"],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["epsilon"],
+            maximize=False,
+        )
+
+    def _states(self, parameters: list[Tensor], name: str, scalar: bool = False) -> list[Tensor]:
+        for p in parameters:
+            if name not in self.state[p]:
+                self.state[p][name] = p.new_zeros(()) if scalar else torch.zeros_like(p)
+        return [self.state[p][name] for p in parameters]
+
+
+@torch.no_grad()
+def update_ema(average: nn.Module, network: nn.Module, decay: float, steps_done: int) -> None:
+    # The decay starts low, so that the untrained weights soon fade from the average.
+    weight = max(1 - decay, min(1.0, _EMA_WARM_UP_STEPS / steps_done))
+    torch._foreach_lerp_([*average.parameters()], [*network.parameters()], weight)
+
+
+# From settings to an optimizer.
+
+
+def as_section(given: Any, name: str) -> dict[str, Any]:
+    """Return an `optimizer` or `scheduler` argument as that section of a configuration.
+
+    A `functools.partial` becomes a `_target_` with its keywords, as Hydra would have read it.
+    """
+    if isinstance(given, str):
+        return {"kind": given}
+    if isinstance(given, Mapping):
+        section: dict[str, Any] = schema.plain(given)
+    else:
+        call = given if isinstance(given, partial) else callable(given) and partial(given)
+        require(
+            call and not call.args,
+            f"{name} cannot be this {type(given).__name__}: the module builds it when training "
+            "starts. Pass a dictionary of settings, or functools.partial(CLASS, KEYWORD=VALUE).",
+        )
+        assert call
+        section = {"_target_": _path_if_importable(call.func)} | schema.plain(call.keywords)
+    if "schedulers" in section:  # SequentialLR and ChainedScheduler
+        section["schedulers"] = [as_section(each, name) for each in section["schedulers"]]
+    return section
+
+
+def _path_if_importable(target: Any) -> Any:
+    if not isinstance(target, type):
+        return target
+    found = getattr(sys.modules.get(target.__module__), target.__qualname__, None)
+    return class_path(target) if found is target else target
+
+
+def saveable(value: Any) -> Any:
+    """Return settings with only plain values. Anything else, such as a lambda, is only named."""
+    if isinstance(value, dict):
+        return {key: saveable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [saveable(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return f"{UNSAVED} {getattr(value, '__qualname__', type(value).__name__)}"
+
+
+def require_saved(section: Mapping[str, Any], name: str) -> None:
+    require(
+        UNSAVED not in str(section),
+        f"The checkpoint could not hold all of its {name}: {section}. To train further, pass "
+        f"{name}= to load_from_checkpoint.",
+    )
+
+
+def build(section: Mapping[str, Any], name: str, base: type[T], *args: Any, **objects: Any) -> T:
+    """Call a section's `_target_`, which is a class's path, or else the callable itself."""
+    keywords = dict(section)
+    if isinstance(target := keywords.pop("_target_"), str):
+        return instantiate(section, name, base, *args, **objects)
+    try:
+        built = target(*args, **objects, **keywords)
+    except (TypeError, ValueError) as error:
+        raise HeldoutError(f"Cannot build the {name}: {error}\nCheck its keywords.") from error
+    if not isinstance(built, base):
+        raise HeldoutError(f"{name} must give a {base.__name__}, not a {type(built).__name__}.")
+    return built
+
+
+def make_optimizer(network: Network, section: Mapping[str, Any], precision: str = "") -> Optimizer:
+    if "_target_" not in section:
+        return MuonAdamW(network, OptimizerSettings.of(section), precision)
+    require_saved(section, "optimizer")
+    arguments = {
+        key: value
+        for key, value in section.items()
+        if key not in SHARED_OPTIMIZER_KEYS and key not in _GROUP_KEYS
+    }
+    overrides = {key: section[key] for key in _GROUP_KEYS if section.get(key) is not None}
+    if not overrides:  # one group, which is all that some optimizers take
+        return build(arguments, "optimizer", Optimizer, list(network.parameters()))
+    groups: dict[str, dict[str, Any]] = {
+        name: {"name": name, "params": members}
+        for name, members in parameter_groups(network).items()
+    }
+    for key, value in overrides.items():
+        group, setting = _GROUP_KEYS[key]
+        groups[group][setting] = value
+    return build(arguments, "optimizer", Optimizer, list(groups.values()))
+
+
+def scale_learning_rates(optimizer: Optimizer, factor: float) -> None:
+    """Multiply the learning rate of every parameter group, before a scheduler has read it."""
+    if factor == 1:
+        return
+    for group in optimizer.param_groups:
+        require(
+            group.get("lr") is not None,
+            f"{type(optimizer).__name__} has no learning rate for lr_scale to multiply. Leave "
+            "lr_scale out, or in a study, name another setting with --tune.",
+        )
+        group["lr"] = group["lr"] * factor
+
+
+def with_learning_rate(section: Mapping[str, Any], learning_rate: Any) -> dict[str, Any]:
+    """Return an `optimizer` section in which every parameter group has this learning rate."""
+    keys = ["lr", "embedding_lr", "other_lr"]
+    if "_target_" in section:  # a key that is not set would split its one group into three
+        keys = [key for key in keys if key == "lr" or section.get(key) is not None]
+    return dict(section) | dict.fromkeys(keys, float(learning_rate))

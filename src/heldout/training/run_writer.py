@@ -1,0 +1,315 @@
+"""The callbacks that record each validation, the best weights, and how a run was trained."""
+
+import copy
+import platform
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from typing import Any
+
+import lightning
+import safetensors.torch
+import torch
+
+from heldout.models.neural import NeuralModel
+from heldout.nets.base import copy_module
+from heldout.runs import leakage, writing
+from heldout.runs.folder import SCORES_SO_FAR, Run
+from heldout.runs.identity import changes, invalidates_validation, training_fingerprint
+from heldout.runs.record import Cost, Resume, SourceUse, Training
+from heldout.runs.saved_code import write_code
+from heldout.scoring.model import LogProbs
+from heldout.support.errors import log, require
+from heldout.support.files import sha256
+from heldout.training import cost, identity, loop
+from heldout.training.batch_order import WeightedBatchOrder
+from heldout.training.datamodule import TextDataModule
+from heldout.training.module import LanguageModule
+from heldout.training.resume.same_job import require_same_text
+from heldout.training.runtime import stopping_at_once
+from heldout.training.schedules import fit_length
+from heldout.training.validation import ValidationResult
+
+
+class RunRecorder(lightning.Callback):
+    """Keeps the validation history and the best weights, and writes them to the run folder.
+
+    Every rank keeps them, and only the rank that has a `run` writes.
+    """
+
+    state_key = "RunWriter"  # shared with that subclass, so their checkpoints are compatible
+
+    def __init__(self, run: Run | None, config: Mapping[str, Any], *_TEMPORARY: Any) -> None:
+        self.run, self.config = run, config
+        self.training = Training()
+        self._flops_per_token: float | None = None
+        self.load_state_dict({"history": [], "best_weights": {}})
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._lineage | {"history": self.history, "best_weights": self._best_weights}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._lineage = dict(state_dict)  # see `_record_training`
+        self.history: list[dict[str, Any]] = list(self._lineage.pop("history"))
+        self._best_weights = self._lineage.pop("best_weights")
+        # Kept so that the final result needs no second pass over the validation text.
+        self.best_log_probs: LogProbs | None = None
+        self._validated_weights: dict[str, torch.Tensor] = {}
+
+    @property
+    def best(self) -> dict[str, Any]:
+        return min(self.history, key=lambda row: row["val_loss"])
+
+    def best_model(self, module: LanguageModule, trainer: lightning.Trainer) -> NeuralModel:
+        """Return a copy of the model with the best weights. The module keeps its last ones."""
+        model = copy.copy(module.model)
+        model.network = copy_module(model.network).to(trainer.strategy.root_device).eval()
+        model.network.load_weights(self._best_weights)
+        return model
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._record_training(trainer, pl_module)
+        if self.run is not None:
+            text = trainer.datamodule.corpus.train
+            self._flops_per_token = cost.flops_per_token(pl_module.network, text)
+            write_code(self.run.code, pl_module.network.code)  # resuming needs it before a model
+        # A killed job may have written rows and a model that are newer than its checkpoint.
+        self._write(trainer, pl_module, with_model=bool(self._best_weights))
+        is_new = pl_module.steps_done == pl_module.earlier_steps and not self.history
+        has_parent = bool(self.config.get("init_from"))
+        is_trained = has_parent or pl_module.network.net.gives_logits
+        if is_new and is_trained and not trainer.fast_dev_run:
+            # A trained model is validated first, so that the gain shows, and so that it is kept if
+            # no step beats it. There is nothing to save yet, so a signal need not wait.
+            with stopping_at_once() if has_parent else nullcontext():
+                self._validate(trainer, pl_module, _weights_of(pl_module))
+
+    def _record_training(self, trainer: Any, module: LanguageModule) -> None:
+        """Record this fit's settings, code and text, and how they differ from the checkpoint's."""
+        code_files = identity.code_files(trainer, module)
+        splits = {name: each.sha256 for name, each in trainer.datamodule.corpus.splits.items()}
+        fingerprint = training_fingerprint(self.config, code_files, splits)
+        # What precision=auto comes to can change when a job resumes on other hardware.
+        hardware = {"trainer.precision": str(trainer.precision)}
+        saved = self._lineage
+        resumes, start = [*saved.get("resumes", [])], saved.get("start")
+        if "fingerprint" not in saved:
+            if self._starts_from_other_weights(module):
+                start = sha256(safetensors.torch.save(module.network.weights()))[:12]
+        elif changed := (
+            changes(saved["fingerprint"], fingerprint)
+            | changes(saved.get("hardware", hardware), hardware)
+        ):
+            resumes.append({"step": module.steps_done - module.earlier_steps, "changes": changed})
+            self._apply_changes(changed, module)
+        self._lineage = {"fingerprint": fingerprint, "hardware": hardware}
+        self._lineage |= {"resumes": resumes, "start": start}
+
+        device, length = trainer.strategy.root_device, fit_length(trainer)
+        self.training = Training(
+            device=torch.cuda.get_device_name(device)
+            if device.type == "cuda"
+            else f"{device.type} ({platform.machine()})",
+            precision=str(trainer.precision),
+            ranks=trainer.world_size,
+            parameters=sum(p.numel() for p in module.network.parameters()),
+            steps=length.steps,
+            steps_per_epoch=length.steps_per_epoch,
+            batch_size=trainer.datamodule.batch_size,
+            code=fingerprint["code"],
+            code_files=code_files,
+            start=start,
+            resumes=[Resume(**each) for each in resumes],
+        )
+
+    def _starts_from_other_weights(self, module: LanguageModule) -> bool:
+        return bool(self.config.get("init_from"))
+
+    def _apply_changes(self, changed: Mapping[str, Any], module: LanguageModule) -> None:
+        if invalidates_validation(changed):
+            log.warning(
+                "The validation text or settings have changed, so the best model is chosen only "
+                "from the validations that follow."
+            )
+            self.history, self._best_weights = [], {}
+        keys = [key for key in changed if key.startswith(("optimizer.", "scheduler."))]
+        if keys and module.schedule is None:
+            log.warning(
+                "%s changed, but Lightning restores your own optimizer and scheduler as they were "
+                "saved. For new values, start a new fit from load_from_checkpoint.",
+                ", ".join(keys),
+            )
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        # Copy the weights here: an averaging callback swaps its own in only during validation.
+        if batch_idx == 0 and loop.is_fitting(trainer):
+            self._validated_weights = _weights_of(pl_module)
+
+    def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        validation, step = pl_module.exact_loss.last_validation, trainer.global_step
+        # A subclass that validates its own batches in its own way leaves no result.
+        has_result = validation is not None and validation.metrics["step"] == step
+        # With accumulation, Lightning may validate twice between two optimizer steps.
+        if loop.is_fitting(trainer) and has_result and not self._has_row_for(step):
+            self._add_row(trainer, pl_module, validation)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        """Validate the last step, which Lightning does only if that step ends an interval."""
+        weights, seen = _weights_of(pl_module), self._validated_weights
+        changed = any(not torch.equal(weights[name], seen[name]) for name in seen)
+        if trainer.fast_dev_run or (self._has_row_for(trainer.global_step) and not changed):
+            return
+        self._validate(trainer, pl_module, weights)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self.run is not None:
+            writing.mark_stopped(self.run, exception)
+
+    def _validate(self, trainer: Any, module: Any, weights: dict[str, torch.Tensor]) -> None:
+        self._validated_weights = weights
+        self._add_row(trainer, module, module.exact_loss.validate_outside_the_loop(trainer, module))
+
+    def _has_row_for(self, step: int) -> bool:
+        return bool(self.history and self.history[-1]["step"] == step)
+
+    def _add_row(self, trainer: Any, module: LanguageModule, validation: ValidationResult) -> None:
+        epochs = loop.epochs_done(trainer)
+        row = {"epoch": int(epochs) if epochs.is_integer() else round(epochs, 4)}
+        self.history.append(row | validation.metrics)
+        if improved := self.best is self.history[-1]:
+            self._best_weights, self.best_log_probs = self._validated_weights, validation.log_probs
+        if improved and self.run is not None and self.best_log_probs is not None:
+            # With these, `compare` and `report` can show a running job.
+            corpus = trainer.datamodule.corpus
+            scores = writing.validation_scores(corpus, module.model, self.best_log_probs)
+            self.run.write_other_scores(SCORES_SO_FAR, scores)
+        self._write(trainer, module, with_model=improved)
+
+    def _write(self, trainer: Any, module: LanguageModule, with_model: bool) -> None:
+        if self.run is None:
+            return
+        steps = module.steps_done - module.earlier_steps  # a resuming Trainer has none yet
+        with self.run.updating() as record:
+            record.training = self.training.model_copy()
+            record.training.sources = source_use(trainer, steps)
+            record.set_cost(self._cost(module, steps))
+        if with_model:
+            weights = safetensors.torch.save(self._best_weights)
+            self.run.write_model(module.model.description(), weights)
+        if self.history or self.run.metrics():
+            self.run.write_metrics(self.history)
+            self.run.write_loss_curve(module.training_metrics.loss_curve.rows())
+
+    def _cost(self, module: LanguageModule, steps: int) -> Cost:
+        total, per_token = module.training_metrics.total, self._flops_per_token
+        is_whole = total.steps == steps  # a subclass's own training_step counts nothing
+        return Cost(
+            embedding_parameters=cost.embedding_parameters(module.network),
+            train_tokens=total.tokens if is_whole else None,
+            train_flops=round(total.tokens * per_token) if is_whole and per_token else None,
+            train_seconds=round(total.seconds, 3) if is_whole else None,
+        )
+
+
+class RunWriter(RunRecorder):
+    """Writes a run folder from your own Trainer, for `compare`, `report`, `eval` and `load`."""
+
+    def __init__(self, folder: str | Path) -> None:
+        super().__init__(None, {})
+        self.folder = Path(folder).expanduser()
+        self._lock = ExitStack()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        require(
+            isinstance(pl_module, LanguageModule)
+            and isinstance(trainer.datamodule, TextDataModule),
+            "RunWriter needs trainer.fit(module, data), with a LanguageModule and TextDataModule.",
+        )
+        self.load_state_dict({"history": [], "best_weights": {}})
+        # Describe them now, before a checkpoint adds their state to their attributes.
+        self._callbacks = identity.callback_settings(trainer)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        data, run = trainer.datamodule, Run(self.folder)
+        self.config = identity.own_trainer_config(trainer, pl_module, data)
+        self.config |= {"callbacks": self._callbacks}
+        if not trainer.fast_dev_run:
+            self._require_usable_folder(run, trainer)  # on every rank, so that all of them stop
+            trainer.strategy.barrier()
+        if trainer.is_global_zero and not trainer.fast_dev_run:
+            self._lock.enter_context(run.locked())
+            self._require_usable_folder(run, trainer)  # another job may have been first
+            writing.begin(run, data.corpus, self.config)
+            with run.updating() as record:
+                record.own_trainer = True
+            leakage.record_and_check(run, data.corpus, None)
+            self.run = run
+        super().on_fit_start(trainer, pl_module)
+
+    def _starts_from_other_weights(self, module: LanguageModule) -> bool:
+        return not module.network.has_initial_weights()
+
+    def _require_usable_folder(self, run: Run, trainer: Any) -> None:
+        """Refuse a folder that holds another run. Other files, such as a logger's, may be there."""
+        require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")
+        if not run.exists:
+            run.require_no_run_files()
+            return
+        require(
+            not run.finished,
+            f"{self.folder} holds a finished run, which is never overwritten. Give each fit a "
+            "RunWriter with a folder of its own.",
+        )
+        require(
+            trainer.ckpt_path and run.record.own_trainer,
+            f"{self.folder} holds an unfinished run. Continue it with fit(ckpt_path=...), or with "
+            "resume=true if `heldout train` began it. Or name a new folder.",
+        )
+        require_same_text(run, trainer.datamodule.corpus)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        super().on_fit_end(trainer, pl_module)
+        if self.run is not None:
+            model, corpus = self.best_model(pl_module, trainer), trainer.datamodule.corpus
+            scores = writing.validation_scores(corpus, model, self.best_log_probs)
+            writing.finish(self.run, model, scores, seed=pl_module.seed)
+        self._release_folder()
+
+    def on_exception(
+        self, trainer: lightning.Trainer, pl_module: Any, exception: BaseException
+    ) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        self._release_folder()
+
+    def _release_folder(self) -> None:
+        self.run = None
+        self._lock.close()
+
+
+def source_use(trainer: Any, steps: int) -> dict[str, SourceUse]:
+    """Return each source's share, tokens and epochs after `steps` steps, or {} without weights."""
+    data = trainer.datamodule
+    if not isinstance(
+        order := data.batch_order(trainer.accumulate_grad_batches), WeightedBatchOrder
+    ):
+        return {}
+    shares, tokens = data.corpus.shares, order.tokens_by_source(steps)
+    return {
+        name: SourceUse(
+            share=shares[name], tokens=tokens[name], epochs=tokens[name] / (end - start)
+        )
+        for name, (start, end) in data.corpus.train_sources.items()
+    }
+
+
+def _weights_of(module: LanguageModule) -> dict[str, torch.Tensor]:
+    weights = module.model.network.weights()
+    # torch's pruning stores each pruned weight as NAME_orig and NAME_mask.
+    for mask in [name for name in weights if name.endswith("_mask")]:
+        if (original := mask.removesuffix("_mask") + "_orig") in weights:
+            weights[mask.removesuffix("_mask")] = weights.pop(original) * weights.pop(mask)
+    return weights
