@@ -2,6 +2,8 @@
 
 A part is `base`, an extra such as `hf`, or `torch-N` for the index in HELDOUT_TORCH_INDEX. The
 stamp of `base` is absent while pip runs, so the run after an interruption checks every package.
+
+It uses pip and not uv, which ignores pip's settings and so fails behind a mirror.
 """
 
 import csv

@@ -212,6 +212,25 @@ def test_a_driver_that_cannot_tell_the_compute_capability_still_lists_its_gpu(mo
     assert [(gpu.name, gpu.driver) for gpu in list_gpus()] == [("Tesla T4", 470)]
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="a Mac has only one build")
+@pytest.mark.parametrize(
+    ("program", "output", "build", "named"),
+    [
+        ("nvidia-smi", A100_ON_AN_OLD_DRIVER, "cu126", "NVIDIA A100"),
+        ("nvidia-smi", "RTX 5090, 570.86, 12.0", "cpu", "580"),  # the driver that it needs
+        ("sinfo", "(null)\ngpu:a100:4", "cu126", "SLURM"),
+        ("sinfo", "(null)", "cpu", "cpu"),
+    ],
+    ids=["old driver", "no build fits", "login node", "cluster without GPUs"],
+)
+def test_the_set_up_says_why_it_chooses_a_build(monkeypatch, capsys, program, output, build, named):
+    script(program, f"echo '{output}'")
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # the script adds to it
+    assert runpy.run_path(str(ROOT / "scripts/set_up_venv.py"))["choose_build"]() == build
+    assert named in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_without_a_gpu_the_cpu_build_is_installed_once_and_then_updated_in_place(bare_machine):
     machine = bare_machine
@@ -236,21 +255,15 @@ def test_without_a_gpu_the_cpu_build_is_installed_once_and_then_updated_in_place
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("program", "output", "version", "phrase"),
-    [
-        ("nvidia-smi", H100, "2.13.0", "with the cu130 build"),
-        ("nvidia-smi", A100_ON_AN_OLD_DRIVER, "2.13.0+cu126", "NVIDIA A100, with driver 550"),
-        ("nvidia-smi", "RTX 5090, 570.86, 12.0", "2.13.0+cpu", "upgrade the driver to 580"),
-        ("sinfo", "(null)\ngpu:a100:4", "2.13.0+cu126", "SLURM has nodes with GPUs"),
-    ],
-    ids=["new driver", "old driver", "no build fits", "login node"],
+    ("listing", "version"),
+    [(H100, "2.13.0"), (A100_ON_AN_OLD_DRIVER, "2.13.0+cu126")],
+    ids=["from PyPI", "from torch's index"],
 )
-def test_the_build_that_fits_is_installed_and_named(machine, program, output, version, phrase):
-    script(program, f"echo '{output}'")
+def test_the_build_that_fits_is_installed_with_its_libraries(machine, listing, version):
+    script("nvidia-smi", f"echo '{listing}'")
     messages = machine.run("demo").stderr
     assert machine.torch == version
-    assert machine.downloads == {"torch", NEEDS.get(f"torch-{version}", "torch")}
-    assert phrase in messages
+    assert machine.downloads == {"torch", NEEDS[f"torch-{version}"]}
     assert "HELDOUT_TORCH_INDEX" not in messages
 
 
@@ -267,38 +280,37 @@ def test_macos_takes_pypis_build_unless_it_is_too_old_for_it(bare_machine, empty
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("variables", "file", "indexes"),
+    ("variables", "file"),
     [
-        ({"PIP_EXTRA_INDEX_URL": "{url}/mirror"}, "", {"mirror", "pypi"}),
-        ({}, "[install]\nindex-url = {url}/mirror", {"mirror"}),
+        ({}, "[install]\nindex-url = {url}/mirror"),
         (
             {"PIP_FIND_LINKS": "{url}/mirror/torch/ {url}/mirror/nvidia-cu130/"},
             "[global]\nno-index = yes",
-            {"mirror"},
         ),
     ],
-    ids=["extra-index-url", "index-url", "no-index"],
+    ids=["index-url", "no-index"],
 )
 def test_an_index_of_the_users_own_is_the_only_one_until_they_name_another(
-    machine, variables, file, indexes
+    machine, variables, file
 ):
     script("nvidia-smi", f"echo '{A100_ON_AN_OLD_DRIVER}'")
     machine.environment |= {k: v.format(url=machine.url) for k, v in variables.items()}
-    if file:
-        Path("pip.conf").write_text(file.format(url=machine.url))
-        machine.environment["PIP_CONFIG_FILE"] = str(Path("pip.conf").absolute())
+    Path("pip.conf").write_text(file.format(url=machine.url))
+    machine.environment["PIP_CONFIG_FILE"] = str(Path("pip.conf").absolute())
     messages = machine.run("demo").stderr
-    assert (machine.torch, machine.indexes) == ("2.13.0", indexes)
+    assert (machine.torch, machine.indexes) == ("2.13.0", {"mirror"})
     [command] = re.findall(r"HELDOUT_TORCH_INDEX=.*", messages)
     assert "2.13.0+cu126|" in finish(["sh", "-c", command], env=machine.environment)
     assert [file.name for file in machine.installed("nvidia*.py")] == ["nvidia_cu126.py"]
 
 
 @pytest.mark.slow
-def test_a_mirror_that_has_several_builds_gives_the_one_that_fits(machine):
+def test_an_extra_index_that_has_several_builds_gives_the_one_that_fits(machine):
     script("nvidia-smi", f"echo '{H100}'")
-    messages = machine.run("demo", PIP_INDEX_URL=f"{machine.url}/rich-mirror").stderr
-    assert (machine.torch, machine.indexes) == ("2.13.0", {"rich-mirror"})
+    messages = machine.run("demo", PIP_EXTRA_INDEX_URL=f"{machine.url}/rich-mirror").stderr
+    # Had the extra index been overlooked, pip would have been asked for PyPI's build at once.
+    assert "no other is contacted" in messages
+    assert (machine.torch, machine.indexes) == ("2.13.0", {"rich-mirror", "pypi"})
     assert "HELDOUT_TORCH_INDEX" not in messages
 
 
@@ -349,10 +361,11 @@ def test_an_interrupted_install_is_repaired_and_keeps_torch(machine):
 
 
 def test_heldout_python_is_used_as_it_is():
-    for name in ("src", "scripts"):
-        shutil.copytree(ROOT / name, name)
-    for name in ("run.sh", "pyproject.toml"):
+    for name in ("src/heldout", "scripts"):
+        Path(name).mkdir(parents=True)
+    for name in ("run.sh", "pyproject.toml", "scripts/constraints.txt"):
         shutil.copy(ROOT / name, name)
+    Path("src/heldout/__init__.py").touch()
     Path("src/heldout/__main__.py").write_text("print('from the checkout')")
     environment = os.environ | {"HELDOUT_PYTHON": sys.executable}
     assert finish(["./run.sh", "eval", "hf:gpt2"], env=environment) == "from the checkout\n"
