@@ -54,7 +54,15 @@ def test_an_interval_covers_the_true_loss(tokens):
     assert 0.92 <= np.mean([low < 3 < high for low, high in found]) <= 0.98
 
 
-@pytest.mark.parametrize(("seeds", "spread"), [(1, 0.0), (3, 0.0), (3, 0.05), (5, 0.02)])
+@pytest.mark.parametrize(
+    ("seeds", "spread"),
+    [
+        (1, 0.0),
+        (3, 0.05),
+        pytest.param(3, 0.0, marks=pytest.mark.slow),
+        pytest.param(5, 0.02, marks=pytest.mark.slow),
+    ],
+)
 def test_a_paired_interval_covers_the_true_difference(seeds, spread):
     """Its misses are also how often two equal models would be called different."""
     random, covered = np.random.default_rng(1), []

@@ -13,6 +13,7 @@ from support import HELDOUT, TINY, finish, prose, snapshot, started, wait_for, w
 
 import heldout
 from heldout.runs.folder import Run
+from heldout.runs.migrations.study import upgrade_settings
 from heldout.studies.design import merged
 from heldout.studies.tuning import starting_value, value_at
 
@@ -150,6 +151,14 @@ def test_unequal_windows_and_leakage_stand_beside_the_verdict(cli):
     Path("my.txt").write_text(prose(400) * 5)
     [leaky] = cli(*study, *NO_TABLE, "out=leaky").json()["findings"]
     assert "training text" in leaky
+
+
+def test_a_default_that_version_2_saved_is_auto_unless_it_was_typed():
+    saved = {"model._target_": "own.Net", "model.width": 96, "model.layers": 2, "batch_size": 4}
+    asked = saved | {"model.width": "auto", "model.layers": "auto", "batch_size": 8}
+    upgraded = upgrade_settings(saved, asked, typed_keys=["model.layers"])
+    assert [upgraded[key] for key in saved] == ["own.Net", "auto", 2, 4]
+    assert upgrade_settings(upgraded, asked, typed_keys=[]) == upgraded
 
 
 def test_later_overrides_replace_earlier_ones():

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.scoring.model import Ids, LanguageModel, LogProbs, TokenizerLike
+from heldout.data.tokenizers.base import Tokenizer
+from heldout.scoring.model import Ids, LanguageModel, LogProbs
 from heldout.scoring.scorer import Window, choose_window, score_sequences
 from heldout.scoring.scores import exp
 from heldout.scoring.token_text import is_inside_character, token_ends, token_texts
@@ -31,7 +32,7 @@ class ScoredItem(NamedTuple):
     ids: Ids  # of the prefix and the text, tokenized together
     first_scored: int  # the index in `ids` of the first token that reaches into the text
     log_probs: LogProbs  # of ids[first_scored:]
-    tokenizer: TokenizerLike
+    tokenizer: Tokenizer
     # Totals over the scored tokens.
     nats: float
     unknown_tokens: int
@@ -155,7 +156,7 @@ def score_items(
     return list(map(ScoredItem._make, columns))
 
 
-def _first_after(tokenizer: TokenizerLike, prefix: str, text: str, ids: Ids) -> tuple[int, str]:
+def _first_after(tokenizer: Tokenizer, prefix: str, text: str, ids: Ids) -> tuple[int, str]:
     """Return the index of the first token that ends after the prefix, and its part of it."""
     ends, content = token_ends(tokenizer, prefix + text, ids), prefix.encode()
     first = int(np.searchsorted(ends, len(content), side="right"))

@@ -1,47 +1,16 @@
-"""The interfaces through which scoring and sampling use any kind of model and tokenizer."""
+"""The interfaces through which scoring and sampling use any kind of model."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from heldout.data.tokenizers.base import Tokenizer
+
 Ids = NDArray[np.integer]
 Mask = NDArray[np.bool_]
 LogProbs = NDArray[np.floating]
-
-
-class TokenizerLike(Hashable, Protocol):
-    """The part of a tokenizer that scoring and sampling use. See `data.tokenizers.base`."""
-
-    @property
-    def kind(self) -> str: ...
-    @property
-    def sha256(self) -> str: ...
-    @property
-    def rules_sha256(self) -> str | None: ...
-    @property
-    def start_id(self) -> int: ...
-    @property
-    def unknown_id(self) -> int | None: ...
-    @property
-    def start_token_text(self) -> str | None: ...
-    @property
-    def start_token_overridden(self) -> bool: ...
-    @property
-    def special_tokens(self) -> bool: ...
-    @property
-    def special_ids(self) -> frozenset[int]: ...
-    @property
-    def end_ids(self) -> frozenset[int]: ...
-    @property
-    def closes_documents(self) -> bool: ...
-    def encode(self, text: str) -> Ids: ...
-    def encode_each(self, texts: Sequence[str]) -> list[Ids]: ...
-    def decode(self, ids: Sequence[int]) -> str: ...
-    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]: ...
-    def byte_lengths(self, text: str, ids: Ids) -> Ids: ...
-    def is_lossless(self, text: str, ids: Ids) -> bool: ...
 
 
 class _Model(Protocol):
@@ -57,7 +26,7 @@ class _Model(Protocol):
     precision: str
 
     @property
-    def tokenizer(self) -> TokenizerLike: ...
+    def tokenizer(self) -> Tokenizer: ...
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         """Feed `tokens` to the model, and return the next token's log-probabilities and a state.
@@ -111,3 +80,4 @@ class CompositeModel(_Model, Protocol):
 
 
 LanguageModel = SpanModel | CompositeModel
+TokenizerLike = Tokenizer  # TEMPORARY, for models/sampling.py

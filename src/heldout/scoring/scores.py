@@ -11,8 +11,9 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from heldout.data.documents import DocumentText, sources_of
+from heldout.data.tokenizers.base import Tokenizer
 from heldout.scoring import statistics
-from heldout.scoring.model import Ids, LogProbs, TokenizerLike
+from heldout.scoring.model import Ids, LogProbs
 from heldout.support.files import sha256
 
 _SLICE = 1 << 22  # tokens or characters handled at once, to bound the temporary arrays
@@ -273,7 +274,7 @@ def _slice_edges(source_bytes: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def find_source_ranges(
-    source_ends: Mapping[str, int], tokens: Ids, byte_lengths: Ids, tokenizer: TokenizerLike
+    source_ends: Mapping[str, int], tokens: Ids, byte_lengths: Ids, tokenizer: Tokenizer
 ) -> list[SourceRange]:
     """Return the sources' ranges, given the byte offset at which each ends, in the text's order.
 
@@ -299,7 +300,7 @@ def find_source_ranges(
     return ranges
 
 
-def source_token_ends(text: str, tokens: Ids, tokenizer: TokenizerLike) -> list[int]:
+def source_token_ends(text: str, tokens: Ids, tokenizer: Tokenizer) -> list[int]:
     """Return the token at which each source of a text ends, or [] if it has no named sources."""
     if not (source_ends := sources_of(text)):
         return []
@@ -310,7 +311,7 @@ def source_token_ends(text: str, tokens: Ids, tokenizer: TokenizerLike) -> list[
 
 
 def with_sources(
-    scores: Scores, source_ends: Mapping[str, int], tokens: Ids, tokenizer: TokenizerLike
+    scores: Scores, source_ends: Mapping[str, int], tokens: Ids, tokenizer: Tokenizer
 ) -> Scores:
     """Return the scores of `tokens`, marked with the sources that end at these byte offsets."""
     sources = []

@@ -6,7 +6,8 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from heldout.scoring.model import Ids, LanguageModel, TokenizerLike
+from heldout.data.tokenizers.base import Tokenizer
+from heldout.scoring.model import Ids, LanguageModel
 
 REPLACEMENT_CHARACTER = "\ufffd"  # what an incomplete character decodes to
 
@@ -37,7 +38,7 @@ def is_inside_character(content: bytes, offset: int) -> bool:
     return offset < len(content) and content[offset] & 0xC0 == 0x80
 
 
-def token_ends(tokenizer: TokenizerLike, text: str, ids: Ids) -> Ids:
+def token_ends(tokenizer: Tokenizer, text: str, ids: Ids) -> Ids:
     """Return the byte offset in `text` at which each token ends.
 
     The offset of a token that leaves a character incomplete lies inside that character.
@@ -59,7 +60,7 @@ def token_ends(tokenizer: TokenizerLike, text: str, ids: Ids) -> Ids:
     return np.minimum.accumulate(ends[::-1])[::-1]
 
 
-def mid_text_context(tokenizer: TokenizerLike) -> list[int]:
+def mid_text_context(tokenizer: Tokenizer) -> list[int]:
     """Return a token after which others decode as they do in the middle of a text.
 
     Many decoders drop the space before a text's first word.
@@ -67,7 +68,7 @@ def mid_text_context(tokenizer: TokenizerLike) -> list[int]:
     return list(tokenizer.encode("a")[-1:].tolist())
 
 
-def decode_mid_text(tokenizer: TokenizerLike, sequences: Sequence[Sequence[int]]) -> list[str]:
+def decode_mid_text(tokenizer: Tokenizer, sequences: Sequence[Sequence[int]]) -> list[str]:
     """Return the text that each sequence of ids adds in the middle of a text."""
     context = mid_text_context(tokenizer)
     start = len(tokenizer.decode(context))
@@ -82,5 +83,5 @@ def vocabulary_texts(model: LanguageModel) -> list[str]:
 
 
 @lru_cache(maxsize=2)
-def _decode_vocabulary(tokenizer: TokenizerLike, size: int) -> list[str]:
+def _decode_vocabulary(tokenizer: Tokenizer, size: int) -> list[str]:
     return decode_mid_text(tokenizer, [[token] for token in range(size)])

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
-from support import TINY, prose, skip_the_sample_of_mix
+from support import TINY, prose
 
 from heldout.cli import main
 from heldout.runs.folder import Run
@@ -26,7 +26,7 @@ def saved_seeds(tmp_path_factory, isolated_environment):
 def groups(cli, saved_seeds, monkeypatch):
     """Copies three seeds and an n-gram here, and returns a function that gives compare's rows."""
     shutil.copytree(saved_seeds, ".", dirs_exist_ok=True)
-    skip_the_sample_of_mix(monkeypatch)
+    monkeypatch.setattr("heldout.runs.writing.SAMPLE_TOKENS", 0)
     return lambda *runs: sorted(
         sorted(row["members"]) for row in cli("compare", *runs, "--json").json()["runs"]
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import prose, skip_the_sample_of_mix
+from support import prose
 
 from heldout.analysis.report import differences, passages
 from heldout.runs.folder import Run
@@ -51,7 +51,7 @@ def test_the_commands_for_an_own_net_its_mixture_and_its_scores_run(cli, train, 
         monkeypatch.setattr(sys, "argv", ["heldout", *arguments])
         return cli(*arguments).code
 
-    skip_the_sample_of_mix(monkeypatch)
+    monkeypatch.setattr("heldout.runs.writing.SAMPLE_TOKENS", 0)
     Path("report_net.py").write_text("import heldout\nclass Own(heldout.LSTM): pass\n")
     monkeypatch.syspath_prepend(Path.cwd())
     Path("short.txt").write_text(prose(100))

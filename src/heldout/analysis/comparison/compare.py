@@ -103,7 +103,8 @@ class Row:
     @property
     def cost(self) -> Cost:
         """The mean cost of the seeds. A value is None unless every seed knows it."""
-        costs, means = [each.record.cost for each in self.runs], {}
+        costs = [each.record.cost for each in self.runs]
+        means: dict[str, Any] = {}
         for key in Cost.model_fields:
             values = [getattr(each, key) for each in costs]
             digits = 3 if key == "train_seconds" else None

@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 from heldout.analysis.commands import eval_command, heldout_command
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
+from heldout.data.overlap import Leak
 from heldout.runs.folder import Run, model_label
 from heldout.runs.identity import compared_settings
-from heldout.runs.leakage import Leak, find_leaks
+from heldout.runs.leakage import find_leaks
 from heldout.runs.record import RunRecord
 from heldout.runs.study_folder import StudyFolder
 from heldout.scoring.scores import Scores, ScoringProtocol, possible_token_counts
