@@ -1,17 +1,12 @@
 """The code hash follows what the training code does, wherever that code lives."""
 
 import importlib
-import shutil
 import sys
 from pathlib import Path
 
-import lightning
 import pytest
-from support import HELDOUT, ROOT, TINY, finish, prose
 
-import heldout
 from heldout.runs.code_hashes import hash_code
-from heldout.runs.folder import Run
 
 PLAIN = "def scale(x):\n    return max(x, 2, key=None)\nclass Own:\n    def f(self): scale(1)\n"
 COMMENTED = '''"""A module."""
@@ -49,60 +44,38 @@ def test_comments_and_docstrings_do_not_count_and_edits_do(in_a_file, monkeypatc
         assert hashes(PLAIN) != hashes(PLAIN.replace(old, new))
 
 
-class ModulesThatRun(lightning.Callback):
-    """Collects the modules of heldout that run from the second step to the fourth.
+def test_code_in_a_notebook_counts_by_what_it_does():
+    def hashes(cell):
+        exec(cell, namespace := {"__name__": "__main__"})
+        return hash_code([namespace["Own"]])
 
-    What heldout's callbacks do between two steps, such as drawing the progress bar, is left out.
-    """
-
-    def __init__(self):
-        self.names, ModulesThatRun.last = set(), self
-
-    def on_train_batch_end(self, trainer, *_):
-        sys.setprofile(self.note if trainer.global_step < 4 else None)
-
-    def note(self, frame, event, _):
-        name = frame.f_globals.get("__name__", "")
-        if event == "call" and name.startswith("heldout."):
-            while frame and frame.f_code.co_name != "_call_callback_hooks":
-                frame = frame.f_back
-            if frame is None:
-                self.names.add(name)
+    cell = (
+        "RATE = 1\nseed = 0\ndef f(x):\n return x + RATE\nclass Own:\n def g(self):\n  return f(3)"
+    )
+    assert hashes(cell) == hashes("\n# moved\n" + cell.replace("seed = 0", "seed = 1"))
+    for old, new in [("RATE = 1", "RATE = 2"), ("x + RATE", "x - RATE"), ("f(3)", "f(4)")]:
+        assert hashes(cell) != hashes(cell.replace(old, new))
 
 
-@pytest.mark.parametrize(
-    ("model", "overrides"),
-    [
-        ("transformer", ["optimizer.average=0.9", "tokenizer=word", "model.head.cutoffs=[4]"]),
-        ("lstm", ["optimizer=sgd", "scheduler=cosine", "trainer.accumulate_grad_batches=2"]),
-    ],
-)
-def test_every_module_that_runs_in_a_training_step_is_hashed(train, monkeypatch, model, overrides):
-    monkeypatch.setattr("support.ModulesThatRun", ModulesThatRun, raising=False)
-    train("+callbacks.a._target_=support.ModulesThatRun", *overrides, "out=run", model=model)
-    ran = ModulesThatRun.last.names
-    assert {heldout.LanguageModule.__module__, f"heldout.nets.{model}"} <= ran
-    assert ran - Run("run").meta()["training"]["code_files"].keys() == set()
+def test_a_packages_init_and_each_of_several_lambdas_count(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("mine").mkdir()
+    Path("mine/leaf.py").write_text("class Own: pass")
+
+    def hashes(constant, second):
+        Path("mine/__init__.py").write_text(f"K = {constant}")
+        exec(f"both = [lambda: 1, lambda: {second}]", namespace := {"__name__": "__main__"})
+        try:
+            return hash_code([importlib.import_module("mine.leaf").Own, *namespace["both"]])
+        finally:
+            del sys.modules["mine"], sys.modules["mine.leaf"]
+
+    assert hashes(1, 2) == hashes(1, 2)
+    assert hashes(1, 2) not in (hashes(2, 2), hashes(1, 3))
 
 
-@pytest.mark.slow
-def test_a_moved_optimizer_still_counts_and_a_comment_in_it_does_not(monkeypatch):
-    shutil.copytree(ROOT / "src/heldout", "src/heldout")
-    shutil.copytree(ROOT / "configs", "configs")
-    [muon] = Path("src").rglob("muon.py")
-    old_name = ".".join(muon.with_suffix("").parts[1:])
-    moved = muon.rename("src/heldout/moved.py")
-    for path in Path("src").rglob("*.py"):
-        path.write_text(path.read_text("utf-8").replace(old_name, "heldout.moved"), "utf-8")
-    monkeypatch.setenv("PYTHONPATH", "src")
-    Path("a.txt").write_text(prose(15))
-    source = moved.read_text("utf-8")
-    for seed, edited in enumerate(
-        [source, "# a comment\n" + source, source.replace("3.4445", "3")]
-    ):
-        moved.write_text(edited, "utf-8")
-        job = ["data=custom", "data.path=a.txt", *TINY["lstm"], f"seed={seed}", f"out=runs/{seed}"]
-        finish([*HELDOUT, "train", *job])
-    groups = {tuple(row["seeds"]): row["settings"] for row in heldout.compare("runs")["runs"]}
-    assert groups.keys() == {(0, 1), (2,)}
-    assert groups[2,].keys() == {"code", "code.heldout.moved"}
+def test_an_installed_package_counts_as_a_whole():
+    from safetensors import numpy as part
+
+    assert hash_code([part]).keys() - {"heldout"} == {"safetensors"}

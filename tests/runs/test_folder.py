@@ -18,7 +18,7 @@ from heldout.runs.folder import Run
 )
 def test_only_an_unfinished_train_command_is_told_to_resume(cli, trained, meta, advice):
     run = Run(shutil.copytree(trained["ngram"], "run"))
-    run.update_meta(**meta)
+    run.write_record(run.record.model_copy(update=meta))
     (run.folder / "model.json").unlink()
     result = cli("eval", "run")
     assert result.refused(advice)

@@ -1,8 +1,10 @@
 """A run keeps the user's own source files, and always computes with that copy."""
 
+import inspect
 import os
 import shutil
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -101,10 +103,10 @@ def test_a_resumed_run_ignores_an_edit_and_stays_a_seed(train, signal_at, cli, m
     write({"my_lib/base.py": "ONE = 30.0\n"})
     assert "copy of my_lib/base.py" in cli("train", "out=run", "resume=true").err
     assert losses("run")[-1] == losses("unbroken")[-1]
-    training = [Run(name).meta()["training"] for name in ("run", "unbroken")]
-    assert training[0]["code_files"] == training[1]["code_files"]
-    assert "my_lib.base" in training[0]["code_files"]
-    assert not training[0]["resumes"]
+    training = [Run(name).record.training for name in ("run", "unbroken")]
+    assert training[0].code_files == training[1].code_files
+    assert "my_lib.base" in training[0].code_files
+    assert not training[0].resumes
 
 
 @pytest.mark.slow
@@ -139,6 +141,16 @@ def test_a_module_imported_before_its_edit_is_not_taken_for_the_saved_one(monkey
     with user_code.using({"my_net.py": edited}):
         assert import_class("my_net.Own", "").version == 2
     assert import_class("my_net.Own", "").version == 1
+
+
+def test_saved_code_shows_its_own_lines():
+    source = "def fail():\n    return 1 / 0\n"
+    with user_code.using({"my_gone/deep.py": source}):
+        fail = import_class("my_gone.deep.fail", "")
+    assert inspect.getsource(fail) == source
+    with pytest.raises(ZeroDivisionError) as raised:
+        fail()
+    assert "return 1 / 0" in "".join(traceback.format_exception(raised.value))
 
 
 def test_saved_code_stays_inside_its_folder():

@@ -1,6 +1,5 @@
 """`compare` pools as seeds only runs that were trained alike, and names what differs."""
 
-import importlib
 import shutil
 import sys
 from argparse import Namespace
@@ -15,7 +14,6 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 from support import own_trainer, parts, prose
 
 import heldout
-from heldout.runs import code_hashes
 
 JOB = ["data.path=short.txt", "trainer.max_steps=4"]
 NET = """
@@ -158,26 +156,3 @@ def test_under_ones_own_trainer_what_was_set_in_code_counts(change, key):
         own_trainer(*added, heldout.RunWriter(f"runs/{name}"), max_steps=1).fit(module, data)
     assert groups().keys() == {"ab", "c"}
     assert key in groups()["c"]
-
-
-def test_code_in_a_notebook_counts_by_what_it_does():
-    def hashes(cell):
-        exec(cell, namespace := {"__name__": "__main__"})
-        return code_hashes.hash_code([namespace["Own"]])
-
-    cell = (
-        "RATE = 1\nseed = 0\ndef f(x):\n return x + RATE\nclass Own:\n def g(self):\n  return f(3)"
-    )
-    assert hashes(cell) == hashes("\n# moved\n" + cell.replace("seed = 0", "seed = 1"))
-    for old, new in [("RATE = 1", "RATE = 2"), ("x + RATE", "x - RATE"), ("f(3)", "f(4)")]:
-        assert hashes(cell) != hashes(cell.replace(old, new))
-
-
-def test_a_packages_init_and_each_of_several_lambdas_count(write_code):
-    def hashes(constant, second):
-        write_code(__init__=f"K = {constant}", leaf="class Own: pass")
-        exec(f"both = [lambda: 1, lambda: {second}]", namespace := {"__name__": "__main__"})
-        return code_hashes.hash_code([importlib.import_module("mine.leaf").Own, *namespace["both"]])
-
-    assert hashes(1, 2) == hashes(1, 2)
-    assert hashes(1, 2) not in (hashes(2, 2), hashes(1, 3))
