@@ -1,9 +1,10 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from data.data_support import read_splits, write_files
-from support import prose
+from support import ROOT
 
 from heldout import HeldoutError
 from heldout.data.reading.files import find_files
@@ -36,10 +37,10 @@ def test_a_folder_gives_ready_made_splits_unless_it_has_other_files():
         read_splits(path="d")
 
 
-def test_a_folder_leaves_out_the_runs_made_from_it(cli):
-    write_files({"a.txt": prose(50)})
-    assert cli("train", "data=custom", "data.path=.", "model=ngram", "logger=null").code == 0
-    assert find_files(".") == (Path("a.txt"),)
+def test_a_folder_leaves_out_the_runs_in_it():
+    write_files({"d/a.txt": "a"})
+    shutil.copytree(ROOT / "tests/released/v2/ngram", "d/runs/ngram")
+    assert find_files("d") == (Path("d/a.txt"),)
 
 
 def test_a_file_is_read_once_and_loops_of_links_end():

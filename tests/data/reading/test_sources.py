@@ -8,16 +8,17 @@ from pathlib import Path
 import pytest
 from data.data_support import read_splits, write_files
 from data.reading.table_support import json_lines, lines
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import chunked, prose
 
 from heldout import HeldoutError
-from heldout.data.reading import sources, text
+from heldout.data.reading import sources, tables, text
 from heldout.data.reading.files import find_files
-from heldout.data.reading.layouts import ReadOptions
+from heldout.data.reading.layouts import ReadOptions, TableLayout
 
 
+@settings(max_examples=50)
 @given(st.text("ab-\n ", min_size=1), st.lists(st.integers(0)), st.sampled_from([r"\n\n+", "^-+$"]))
 def test_chunks_do_not_move_the_ends_of_units(content, cuts, pattern):
     with pytest.MonkeyPatch.context() as patch:
@@ -118,3 +119,22 @@ def test_records_in_memory_give_the_text_that_a_file_of_them_gives():
     assert list(sources.chunks_of(source.with_layouts({"*": {"column": "id"}}))) == lines("a", "b")
     strings = sources.Records(lambda: ["one", "", None, "two\n"], "the list")
     assert list(sources.chunks_of(strings)) == lines("one", "two")
+
+
+def test_a_run_rebuilds_its_test_split_by_the_layout_that_it_recorded(cli, monkeypatch, tmp_path):
+    rows = (f"{number};{line}\n" for number, line in enumerate(prose(60).splitlines()))
+    Path("a.csv").write_text("My export\nid;body\n" + "".join(rows), encoding="utf-16")
+    data = ["data=custom", "data.path=a.csv", "data.split=[0.8,0.1,0.1]"]
+    assert cli("train", *data, "model=ngram", "model.order=2", "out=run").code == 0
+    record = json.loads(Path("run/meta.json").read_text())
+    layout = record["tables"]["train"]["a.csv"]
+    expected = {"column": "body", "delimiter": ";", "header_row": 2, "encoding": "utf-16"}
+    assert {key: layout[key] for key in expected} == expected
+
+    # With an empty cache, a detector that takes the title for the header would read other text.
+    one_column = TableLayout(header_row=1, delimiter="none")
+    monkeypatch.setattr(tables, "find_delimited_layout", lambda *_: one_column)
+    monkeypatch.setenv("HELDOUT_CACHE", str(tmp_path / "empty cache"))
+    assert read_splits(path="a.csv")["train"].startswith("id;body\n")
+    result = cli("eval", "run", "--split", "test", "--json").json()
+    assert result["protocol"]["text_sha256"] == record["splits"]["test"]

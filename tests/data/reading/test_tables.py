@@ -1,11 +1,10 @@
 import json
+import math
 from pathlib import Path
 
 import pyarrow
 import pytest
 from data.reading.table_support import RECORDS, RECORDS_AS_CSV, json_lines, lines, read, texts
-from hypothesis import given
-from hypothesis import strategies as st
 from pyarrow import parquet
 from support import CASES
 
@@ -57,14 +56,19 @@ def test_files_that_are_easy_to_misread_give_their_text(name, column, expected):
     assert texts(CASES / name) == texts(CASES / name, column) == lines(*expected)
 
 
-@given(st.lists(st.text('a"\\]},\n é', min_size=1).filter(str.strip)), st.sampled_from([None, 1]))
-def test_an_array_gives_its_records_wherever_the_chunks_end(bodies, indent):
-    content = json.dumps(
-        [{"n": -1.5e3, "text": each, "ok": True} for each in bodies], indent=indent
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "CHUNK_SIZE", 7)
-        assert read("a.json", content) == [e if e.endswith("\n") else e + "\n" for e in bodies]
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("as_array", [True, False])
+def test_json_gives_its_records_and_lines_wherever_the_chunks_end(as_array, indent, monkeypatch):
+    bodies = ['a"\\]},', "é\n [", "{" * 40, "last"]
+    rows = [{"n": -1.5e3, "text": each, "score": math.nan, "ok": True} for each in bodies]
+    each_alone = "\n".join(json.dumps(row, indent=indent) for row in rows)
+    content = json.dumps(rows, indent=indent) if as_array else each_alone
+    last_line = content.count("\n", 0, content.rindex("{")) + 1
+    for size in (1, 7, 1000):
+        monkeypatch.setattr(text, "CHUNK_SIZE", size)
+        assert read("a.json", content) == lines(*bodies)
+        with pytest.raises(HeldoutError, match=f"line {last_line} "):
+            read("a.json", content.replace('"last"', "last"))
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ TABLE_EXTENSIONS = ", ".join(f".{extension}" for extension in _FORMATS)
 _COMPRESSION_EXTENSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
 _PIPE_PREVIEW_ROWS = 10_000
+_MAX_NOTE_ROWS = 10
 # calamine gives an error cell as empty, but some programs save an error as a string.
 _EXCEL_ERRORS = {"#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A"}
 _BETWEEN_JSON_RECORDS = re.compile(r"[\s,]*")
@@ -268,7 +269,7 @@ def _is_whole_table(value: Any, column: str | None) -> bool:
 
 
 def _read_sheet(path: Path, wanted: str | None) -> tuple[str | None, list[list[Any]]]:
-    """Returns the name and values of the wanted worksheet, or of the only one that holds any."""
+    """Returns the name and values of the wanted worksheet, or else of the only one with a table."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
     with path.open("rb") as file:
@@ -289,12 +290,20 @@ def _read_sheet(path: Path, wanted: str | None) -> tuple[str | None, list[list[A
                 "Save it again as .xlsx, or save its sheet as CSV."
             ) from None
     require(names, f"{path} has no worksheet. Save the sheet with the text as .xlsx or CSV.")
+    if sheets[1:] and all(_is_note(values, sheets[0][1]) for _, values in sheets[1:]):
+        log.info("%s: reading the sheet %r, as the others hold only notes.", path, sheets[0][0])
+        return sheets[0]
     require(
         chosen and len(sheets) < 2,
         f"{path} has the sheets {', '.join(map(repr, names))}. Name one with "
         f"{option(sheet='NAME')}.",
     )
     return sheets[0] if sheets else (None, [])
+
+
+def _is_note(rows: list[list[Any]], table: list[list[Any]]) -> bool:
+    """Returns whether a sheet is a few lines in one column, beside a longer and wider table."""
+    return len(rows[0]) == 1 < len(table[0]) and len(rows) < min(len(table), _MAX_NOTE_ROWS)
 
 
 def _check_archive(archive: zipfile.ZipFile, path: Path) -> None:
