@@ -5,7 +5,7 @@ import torch
 from support import shaken
 from torch import nn
 
-from heldout import Net, Network, Transformer
+from heldout import HeldoutError, Net, Network, Transformer
 from heldout.models.neural import build_network
 from heldout.runs.migrations.model import (
     stored_end_ids,
@@ -70,6 +70,13 @@ def test_a_stock_part_that_was_named_by_its_module_still_needs_no_trust():
     described["arguments"]["mlp"] = {"_target_": "heldout.nets.parts.MLP", "mlp_ratio": 1}
     network = build_network(upgrade_description(described), trust_code=False)
     assert network.net.blocks[0].mlp.up.out_features == 12
+
+
+def test_other_defaults_cannot_bring_in_a_part_that_needs_trust():
+    described = upgrade_description(stored(Transformer))
+    described["arguments"]["transformer_defaults"] = {"mlp": {"_target_": "torch.nn.Identity"}}
+    with pytest.raises(HeldoutError, match="transformer_defaults"):
+        build_network(described, trust_code=False)
 
 
 def test_only_the_weights_of_a_transformers_blocks_are_renamed():

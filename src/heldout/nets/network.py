@@ -28,8 +28,9 @@ class Network(nn.Module):
     """A backbone (`Net`) with its output head.
 
     `net` is a class, its dotted path, or a `functools.partial` of it, and `arguments` go to its
-    constructor. `head` holds the keys of `HeadSettings`. `transformer_defaults` replaces defaults
-    of `Transformer`, for a net that is built on it and does not pass those arguments on.
+    constructor. `head` holds the keys of `HeadSettings`. `transformer_defaults` replaces the
+    default `context` and `word_rows` of `Transformer`, for a net that is built on it and does not
+    pass those arguments on.
     """
 
     def __init__(
@@ -166,15 +167,18 @@ def _with_transformer_defaults(values: Mapping[str, Any] | None) -> Iterator[Non
     if not values:
         yield
         return
+    require(
+        isinstance(values, Mapping) and values.keys() <= {"context", "word_rows"},
+        f"model.transformer_defaults takes only context and word_rows, not {values!r}.",
+    )
     constructor = Transformer.__init__
-    parameters = inspect.signature(constructor).parameters.values()
-    usual = {each.name: each.default for each in parameters if each.default is not each.empty}
-    values = schema.checked(Transformer, values, "model.transformer_defaults.", {"vocab_size"})
-    constructor.__defaults__ = tuple(values[name] for name in usual)
+    usual = constructor.__defaults__
+    defaults = schema.checked(Transformer, values, "model.transformer_defaults.", {"vocab_size"})
+    constructor.__defaults__ = tuple(defaults.values())
     try:
         yield
     finally:
-        constructor.__defaults__ = tuple(usual.values())
+        constructor.__defaults__ = usual
 
 
 def _checked_arguments(net: type[Net], given: dict[str, Any]) -> dict[str, Any]:

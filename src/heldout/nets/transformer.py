@@ -113,13 +113,13 @@ class Attention(nn.Module):
             scores = torch.baddbmm(mask, queries.flatten(0, 1), keys.flatten(0, 1).mT, alpha=scale)
             weights = F.dropout(scores.softmax(-1), dropout)  # [batch * heads, time, cached + time]
             return weights.view(*queries.shape[:3], -1) @ values
-        if not cached:
-            return F.scaled_dot_product_attention(
-                queries, keys, values, dropout_p=dropout, is_causal=True
-            )
-        # is_causal would align the new queries with the oldest keys.
-        mask = queries.new_ones(time, cached + time, dtype=torch.bool).tril(cached)
-        return F.scaled_dot_product_attention(queries, keys, values, mask, dropout)
+        # After a cache, is_causal would align the new queries with the oldest keys.
+        visible = None  # a single new token sees every key
+        if cached and time > 1:
+            visible = queries.new_ones(time, cached + time, dtype=torch.bool).tril(cached)
+        return F.scaled_dot_product_attention(
+            queries, keys, values, visible, dropout, is_causal=not cached
+        )
 
 
 class MLP(nn.Module):

@@ -5,7 +5,7 @@ A stored model relied on the constructors' defaults of its time for whatever it 
 
 import json
 import re
-from collections.abc import Collection, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from typing import Any
 
 _HEAD = {"tied": False, "cutoffs": [], "dropout": 0.0, "pointer": False}
@@ -94,5 +94,5 @@ def stored_end_ids(section: Mapping[str, Any], special_ids: Collection[int]) -> 
     """
     config = json.loads(section.get("config", "{}"))
     values = (each.get("eos_token_id") for each in (config, config.get("text_config") or {}))
-    ids = (each for value in values for each in (value if isinstance(value, list) else [value]))
+    ids: Iterable[Any] = (each for value in values for each in (value if isinstance(value, list) else [value]))
     return tuple(each for each in ids if each in special_ids)

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from heldout.nets.transformer import RotaryEmbedding as RotaryEmbedding
