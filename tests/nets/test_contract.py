@@ -10,7 +10,7 @@ from heldout import HeldoutError, Net, Network, Transformer
 from heldout.models.neural import NeuralModel
 from heldout.nets import head
 from heldout.training.config.optimizer import OptimizerSettings
-from heldout.training.optim.muon import MuonAdamW
+from heldout.training.optimizers import MuonAdamW
 
 TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(38)), "word")
 CONFIGS = {p.stem: yaml.safe_load(p.read_text()) for p in sorted(ROOT.glob("configs/model/*.yaml"))}

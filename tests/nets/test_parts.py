@@ -12,7 +12,7 @@ from torch import nn
 
 from heldout import MLP, Attention, HeldoutError, Network, RotaryEmbedding, Transformer
 from heldout.runs.folder import Run
-from heldout.training.optim.muon import parameter_groups
+from heldout.training.optimizers import parameter_groups
 
 SIZES = {"width": 12, "heads": 2, "layers": 2, "context": 16, "ngram_rows": 16}
 TOKENS = torch.randint(20, (2, 9), generator=torch.Generator().manual_seed(1))

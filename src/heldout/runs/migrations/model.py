@@ -94,5 +94,7 @@ def stored_end_ids(section: Mapping[str, Any], special_ids: Collection[int]) -> 
     """
     config = json.loads(section.get("config", "{}"))
     values = (each.get("eos_token_id") for each in (config, config.get("text_config") or {}))
-    ids: Iterable[Any] = (each for value in values for each in (value if isinstance(value, list) else [value]))
+    ids: Iterable[Any] = (
+        each for value in values for each in (value if isinstance(value, list) else [value])
+    )
     return tuple(each for each in ids if each in special_ids)
