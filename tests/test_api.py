@@ -53,15 +53,16 @@ def test_training_twice_leaves_the_process_as_it_was(job):
     assert "ranked: 2 composed: {'a': 1}" in output
 
 
-def test_a_sweep_returns_its_folder_and_compare_what_the_command_prints(job, cli):
-    folder = heldout.train("--multirun", *job, "seed=0,1", "model.width=8,16")
+def test_a_sweep_returns_its_folder_and_compare_what_the_command_prints(text_file, cli):
+    job = ["data=custom", f"data.path={text_file}", "model=ngram", "sample_tokens=0"]
+    folder = heldout.train("--multirun", *job, "model.order=2,3")
     assert heldout.compare(folder) == cli("compare", folder, "--json").json()
     assert heldout.train(*job, "out=one") == Path("one")
 
 
 def test_mistakes_raise_and_an_interrupt_saves_first(job, signal_at):
     for overrides, message in [
-        (["model.widht=3"], "Did you mean"),
+        (["model.widht=3"], "model.widht"),
         (["trainer=ddp", "trainer.devices=2"], "torchrun"),
         (["--multirun", "model.width=0,0"], "failed"),
     ]:

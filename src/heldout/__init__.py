@@ -53,7 +53,7 @@ _MODULES = {
     "RotaryEmbedding": "nets.transformer",
     "TextDataModule": "training.datamodule",
     "LanguageModule": "training.module",
-    "RunWriter": "training.callbacks.run_writer",
+    "RunWriter": "training.run_writer",
 }
 
 

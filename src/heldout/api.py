@@ -7,7 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from heldout.analysis.comparison.ranking import as_json, compare_folders
+from heldout.analysis.comparison.compare import compare_folders
+from heldout.analysis.comparison.tables import as_json
 from heldout.analysis.evaluation import evaluate_string
 from heldout.analysis.prompts import as_typed, continuations, next_tokens
 from heldout.analysis.rows import RowScorer, find_inputs

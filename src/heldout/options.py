@@ -25,12 +25,13 @@ class Options:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if value is field.default:
-                continue
+            # A text needs no check, and a file's name need not be the Unicode that pydantic wants.
+            is_text = isinstance(value, str) and field.type in (str, str | None)
             if field.type == Sequence[str]:  # in Python, one string stands for a list of one
-                value = (value,) if isinstance(value, str) else tuple(value or ())
-                object.__setattr__(self, field.name, value)
-            schema.check(value, field.type, "--" + field.name.replace("_", "-"))
+                items = (value,) if isinstance(value, str) else tuple(value or ())
+                object.__setattr__(self, field.name, items)
+            elif value is not field.default and not is_text:
+                schema.check(value, field.type, "--" + field.name.replace("_", "-"))
 
 
 @dataclass(frozen=True)
@@ -172,10 +173,6 @@ class SamplingSettings(Options):
             all(self.stop),
             "An empty stop text would end every sample before it began. Leave it out.",
         )
-
-    @property
-    def stop_texts(self) -> Sequence[str]:  # TEMPORARY
-        return self.stop
 
 
 @dataclass(frozen=True, kw_only=True)

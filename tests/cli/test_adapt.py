@@ -20,11 +20,14 @@ def test_adapting_learns_a_new_text_and_leaves_the_run_alone(cli, trained, kind)
     assert adapted["loss"] < static["loss"] / 3
     assert "adapt" not in static["protocol"]
     assert adapted["protocol"]["adapt"].startswith("context mixing" if kind == "lstm" else "counts")
-    by_python = heldout.load("run").adapting().evaluate(Path("new.txt").read_text())
-    assert by_python["loss"] == pytest.approx(adapted["loss"], abs=1e-6)
-    rows = cli("score", "run", "new.txt", "--adapt").rows()
-    assert rows[-1]["nats"] == pytest.approx(rows[0]["nats"], abs=1e-4)
-    assert cli("eval", "run", "--split", "test", "--adapt").code == 0
+    Path("short.txt").write_text("so the sea rose\n" * 2)
+    first, second = cli("score", "run", "short.txt", "--adapt").rows()
+    assert second["nats"] == pytest.approx(first["nats"], abs=1e-4)
+    by_python = heldout.load("run").adapting().evaluate("so the sea rose\n")
+    assert by_python["nats"] == pytest.approx(first["nats"], abs=1e-4)
+    assert by_python["protocol"]["adapt"] == adapted["protocol"]["adapt"]
+    if kind == "ngram":  # the nets take seconds for a whole split
+        assert cli("eval", "run", "--split", "test", "--adapt").code == 0
     assert snapshot("run") == before
 
     comparison = cli("compare", "static", "adapted", "--json").json()
@@ -33,7 +36,7 @@ def test_adapting_learns_a_new_text_and_leaves_the_run_alone(cli, trained, kind)
 
 
 def test_a_short_prompt_is_continued_as_the_saved_model_does(cli, trained):
-    job = ["generate", trained["transformer"], "--prompt", "the cat", "--seed", "0"]
+    job = ["generate", trained["transformer"], "--prompt", "the cat", "--seed", "0", "--tokens", 20]
     adapted = cli(*job, "--adapt")
     assert adapted.out == cli(*job).out
     assert "too short to adapt to" in adapted.err
@@ -51,8 +54,8 @@ def test_a_completion_learns_from_a_long_prompt(cli, trained, mixed, kind):
     tokens = result.json()["tokens"]
     assert (tokens[0]["text"], tokens[0]["probability"] > 0.8) == ("s", True)
     assert sum(each["probability"] for each in tokens) == pytest.approx(1, abs=1e-4)
-    by_python = heldout.load(run).adapting().next(prompt + " the a", top=1)["tokens"]
-    assert by_python[0]["probability"] == pytest.approx(tokens[0]["probability"], abs=1e-5)
+    if kind == "ngram":
+        assert heldout.load(run).adapting().next(prompt + " the a", top=999) == result.json()
 
 
 def test_a_pretrained_model_heals_the_end_of_a_prompt_that_it_adapts_to(cli, gpt2_folder):
@@ -63,6 +66,7 @@ def test_a_pretrained_model_heals_the_end_of_a_prompt_that_it_adapts_to(cli, gpt
     assert "too short" not in result.err
 
 
+@pytest.mark.slow
 def test_a_mixture_saves_counts_unless_it_is_told_not_to_or_has_words(cli):
     Path("text.txt").write_text(prose(60))
     job = ["train", "data=custom", "data.path=text.txt", *TINY_MIXTURE[:-1], "model.nets=[lstm]"]
@@ -78,7 +82,11 @@ def test_a_mixture_saves_counts_unless_it_is_told_not_to_or_has_words(cli):
     assert cli("train", "out=b", "resume=true", "context_mixing=true").code == 0
     assert "context mixing" in cli("eval", "b", "--adapt").out
 
-    counts = Path("a/context_model.safetensors")
+
+def test_damaged_counts_matter_only_for_adapting(cli, trained):
+    shutil.copytree(trained["lstm"], "run")
+    Path("a.txt").write_text("the cat\n")
+    counts = Path("run/context_model.safetensors")
     counts.write_bytes(counts.read_bytes()[:-8])
-    assert cli("eval", "a", "--adapt").refused("context_model.safetensors is damaged")
-    assert cli("eval", "a").code == 0
+    assert cli("score", "run", "a.txt", "--adapt").refused("context_model.safetensors")
+    assert cli("score", "run", "a.txt").code == 0

@@ -1,7 +1,9 @@
 """How a command line is read: what stays text, what is refused, and what --help lists."""
 
 import inspect
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -69,6 +71,14 @@ def test_a_value_stays_text(cli, run, text):
     stops = ["--stop", text, "--stop", " ."]
     [sample] = cli("generate", run, *stops, "--seed", 0, "--json").rows()
     assert sample["text"] == model.generate(seed=0).partition(" .")[0] != ""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_files_name_need_not_be_utf_8(cli, run):
+    name = os.fsdecode(b"caf\xe9.txt")
+    Path("a.txt").rename(name)
+    assert cli("eval", run, "--text", name, "--json").json()["tokens"] == 8
+    assert cli("score", run, name).rows()[0]["tokens"] == 8
 
 
 @pytest.mark.parametrize(

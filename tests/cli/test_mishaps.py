@@ -10,7 +10,7 @@ from support import CASES, HELDOUT, ROOT, TINY, finish, prose
 from heldout.runs.folder import Run
 
 
-@pytest.mark.parametrize("kind", ["ngram", "transformer"])
+@pytest.mark.parametrize("kind", ["ngram", pytest.param("transformer", marks=pytest.mark.slow)])
 def test_training_finishes_when_nobody_reads_its_log(text_file, kind):
     reader, writer = os.pipe()
     os.close(reader)

@@ -169,7 +169,7 @@ def compare(
         markdown: Print Markdown.
         latex: Print LaTeX.
     """
-    from heldout.analysis.comparison.ranking import compare_folders
+    from heldout.analysis.comparison.compare import compare_folders
     from heldout.cli.compare import print_comparisons
 
     formats = {"json": json, "csv": csv, "markdown": markdown, "latex": latex}
@@ -190,9 +190,14 @@ def report(
         out: The page to write.
         figures: Also write each chart to this folder as PDF and SVG, with a CSV file.
     """
-    from heldout.cli.compare import report
+    from heldout.analysis.report.page import report_folders
+    from heldout.cli import printing
+    from heldout.cli.compare import report_paths
 
-    report(runs, split, options, out, figures)
+    paths = report_paths(out, figures)
+    report_folders(runs, split, options, *paths)
+    for written in filter(None, paths):
+        printing.say(str(written))
 
 
 def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions()) -> None:

@@ -5,16 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from heldout.analysis.comparison import tables
-from heldout.analysis.comparison.notes import failed_seeds
-from heldout.analysis.comparison.ranking import (
-    Comparison,
-    as_json,
-    load_with_baseline,
-)
-from heldout.analysis.formatting import settings_text
+from heldout.analysis.comparison.compare import Comparison
+from heldout.analysis.comparison.notes import all_notes, unmet
 from heldout.cli import printing
-from heldout.options import CompareOptions
-from heldout.runs.study_folder import StudyFolder
 from heldout.support.errors import log, require
 from heldout.support.files import to_json
 
@@ -25,19 +18,19 @@ def print_comparisons(
     comparisons: Sequence[Comparison], format: str | None, required: Sequence[str]
 ) -> None:
     """Print in this format, and exit with status 1 if a verdict is not among those `required`."""
-    _require_possible_verdicts(comparisons[0], required)
+    failures = unmet(comparisons, required)
     if format == "json":
-        print(to_json(as_json(comparisons), indent=2))
+        print(to_json(tables.as_json(comparisons), indent=2))
     elif format == "markdown":
         print(tables.markdown(comparisons), end="")
     elif format:
         print({"csv": tables.csv_text, "latex": tables.latex}[format](comparisons), end="")
         for each in comparisons:
-            for note in each.result["notes"]:
-                log.info("%s%s", f"{settings_text(each.by)}: " if each.by else "", note)
+            for note in all_notes(each):
+                log.info("%s%s", f"{each.condition}: " if each.by else "", note)
     else:
         print_tables(comparisons)
-    if required and (failures := _unmet(comparisons, required)):
+    if failures:
         log.error("--require %s is not met:\n  %s", " or ".join(required), "\n  ".join(failures))
         raise SystemExit(1)
 
@@ -46,8 +39,8 @@ def print_tables(comparisons: Sequence[Comparison]) -> None:
     """Print each comparison's tables and notes for a terminal."""
     for comparison in comparisons:
         if comparison.by:
-            printing.heading(settings_text(comparison.by))
-        losses, *others = tables.all_tables(comparison.result)
+            printing.heading(comparison.condition)
+        losses, *others = tables.all_tables(comparison)
         # Settings go below the name, to leave room for the numbers in a narrow terminal.
         rows = [
             [
@@ -63,59 +56,17 @@ def print_tables(comparisons: Sequence[Comparison]) -> None:
         printing.table(header, rows, right=(1, 2, 3))
         for table in others:
             printing.say()
-            printing.table(table.header, table.rows, right=table.numeric)
+            printing.table(*table)
         printing.say()
-        for note in [tables.caption(comparison), *comparison.result["notes"]]:
+        for note in [tables.caption(comparison), *all_notes(comparison)]:
             printing.say(note)
 
 
-def _require_possible_verdicts(comparison: Comparison, verdicts: Sequence[str]) -> None:
-    """Check the comparison and not the flags, since a study's folder brings its own options."""
-    require(
-        comparison.baseline is not None or "better" not in verdicts,
-        "--require better needs --baseline. Without one, each row is compared with the best.",
-    )
-    require(
-        comparison.judge.min_effect is not None or "equivalent" not in verdicts,
-        "--require equivalent needs --min-effect X, the largest difference that does not matter.",
-    )
-
-
-def _unmet(comparisons: Sequence[Comparison], verdicts: Sequence[str]) -> list[str]:
-    """Describe each difference whose verdict is not among `verdicts`, or lacks a failed seed."""
-    failures = []
-    for each in comparisons:
-        place = f" with {settings_text(each.by)}" if each.by else ""
-        if not each.result["differences"]:
-            failures.append(f"{each.result['runs'][0]['name']}{place}: nothing to compare it with")
-        failures += [
-            f"{difference['a']}{place}: {difference['verdict']}"
-            for difference in each.result["differences"]
-            if difference["verdict"] not in verdicts
-        ]
-        failures += failed_seeds(each.groups)
-    return failures
-
-
-def report(
-    folders: Sequence[str],
-    split: str | None,
-    comparing: CompareOptions,
-    out: str,
-    charts: str | None,
-) -> None:
-    from heldout.analysis.report.page import write_report
-
-    path, figures = _page_path(out), _figures_folder(charts)
-    require(path != figures, f"--out and --figures both name {path}. Give each its own name.")
-    runs = load_with_baseline(folders, split, comparing)
-    study = (StudyFolder(folders[0]).results() if len(folders) == 1 else None) or {}
-    # A study's own sentences hold only for the comparison that it made.
-    is_as_studied = not comparing.arguments() and study.get("split") == runs[0].split
-    findings = study["findings"] if is_as_studied else []
-    write_report(runs, path, comparing, figures, findings, warnings=study.get("notes", []))
-    for written in filter(None, (path, figures)):
-        printing.say(str(written))
+def report_paths(out: str, figures: str | None) -> tuple[Path, Path | None]:
+    """Return the page and the folder of charts, after checking that they can be that."""
+    page, folder = _page_path(out), _figures_folder(figures)
+    require(page != folder, f"--out and --figures both name {page}. Give each its own name.")
+    return page, folder
 
 
 def _page_path(out: str) -> Path:

@@ -9,13 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from heldout.analysis.commands import heldout_command
-from heldout.analysis.formatting import (
-    MEMBER_HEADER,
-    member_rows,
-    number,
-    protocol_details_text,
-    source_table,
-)
+from heldout.analysis.formatting import member_table, number, protocol_details_text, source_results
 from heldout.runs.folder import Run
 from heldout.support.terminal import printable
 
@@ -70,11 +64,7 @@ def run_result(run: Run) -> dict[str, Any]:
     summary, rows, record = run.scores("validation").summary(), run.metrics(), run.record
     if record.members:
         heading("What each member adds")
-        table(
-            MEMBER_HEADER,
-            member_rows([*map(dict, record.members)], summary["loss"]),
-            right=(1, 2, 3),
-        )
+        table(*member_table(record.members, summary["loss"]))
     earlier = record.continuation and record.continuation.parent_validation
     if earlier and not earlier.is_own_validation:
         heading(f"The parent's validation text, from {earlier.data}")
@@ -160,5 +150,4 @@ def _print_metrics(title: str, summary: Mapping[str, Any], rows: Mapping[str, st
             say(f"  {label:<16} {value}")
     if "sources" in summary:
         heading("By source")
-        header, cells = source_table(summary)
-        table(header, cells, right=range(1, len(header)))
+        table(*source_results(summary))

@@ -33,6 +33,10 @@ def require(condition: object, message: str) -> None:
         raise HeldoutError(message)
 
 
+# Settings and flags have schema.py's range types. These are for the nets' constructors, which a
+# user's code calls directly, and which an export copies to where there is no pydantic.
+
+
 def require_positive(section: str, **values: float | None) -> None:
     for name, value in values.items():
         require(value is None or value > 0, f"{section}{name} must be above 0, not {value}.")
