@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from heldout.nets.lstm import LSTM
     from heldout.nets.network import Network
     from heldout.nets.transformer import MLP, Attention, RotaryEmbedding, Transformer
-    from heldout.training.callbacks.run_writer import RunWriter
     from heldout.training.datamodule import TextDataModule
     from heldout.training.module import LanguageModule
+    from heldout.training.run_writer import RunWriter
 
 __all__ = [
     "LSTM",

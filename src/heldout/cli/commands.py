@@ -9,7 +9,7 @@ imports its own code, so that none pays for another's libraries, and --help pays
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
@@ -310,7 +310,18 @@ _HYDRA_COMMANDS = {
     "train": "Train a model, with KEY=VALUE settings such as data=wikitext-2 model=lstm.",
     "data": "Download, split and tokenize a corpus, and describe it without training.",
 }
-_COMMANDS = (eval, score, study, compare, report, mix, export, generate, next_token, chat)
+_COMMANDS: list[Callable[..., None]] = [
+    eval,
+    score,
+    study,
+    compare,
+    report,
+    mix,
+    export,
+    generate,
+    next_token,
+    chat,
+]
 
 
 def run(arguments: list[str]) -> None:

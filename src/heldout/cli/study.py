@@ -56,8 +56,9 @@ def _study_and_folder(arguments: Sequence[str], options: StudyOptions) -> tuple[
             out = each.partition("=")[2]
         elif each.lower() != "resume=true":  # a study always continues what its folder holds
             overrides.append(each)
-    flags = vars(options) | {"across": list(options.across), "changes": list(options.change)}
-    given = {key: each for key, each in flags.items() if key != "change" and each not in (None, [])}
+    flags: dict[str, Any] = dict(vars(options), across=list(options.across))
+    flags["changes"] = list(flags.pop("change"))
+    given = {key: value for key, value in flags.items() if value not in (None, [])}
     if saved:
         study = dataclasses.replace(saved, overrides=merged(saved.overrides, overrides), **given)
     else:
