@@ -121,7 +121,7 @@ class Files:
     def _names(self) -> dict[Path, str]:
         """The name of each table below the folder that holds them all, wherever that is."""
         paths = {path: path.absolute() for path in self.files if self.is_table(path)}
-        folder = commonpath([each.parent for each in paths.values()] or ["."])
+        folder = commonpath([each.parent for each in paths.values()] or [Path()])
         return {path: each.relative_to(folder).as_posix() for path, each in paths.items()}
 
 

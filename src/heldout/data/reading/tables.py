@@ -117,6 +117,7 @@ class Table:
             return _parquet_rows(self._path)
         if self._format == "json":
             return _json_rows(self._chunks(), self.layout.column, self.name)
+        rows: Iterator[tuple[str, Cells]]
         if self._format == "xlsx":
             rows = ((f"row {n}", _excel_cells(row)) for n, row in enumerate(self._sheet[1], 1))
         else:

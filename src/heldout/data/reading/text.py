@@ -136,8 +136,8 @@ def require_expansion_fits(path: Path, size: int) -> None:
 def _read_bytes(path: Path) -> Iterator[bytes]:
     from xopen import xopen
 
-    file: Any
-    with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
+    opened: Any = nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb")
+    with opened as file:
         # Without a name xopen goes by content, as it must for a .gz that a browser has unpacked.
         # Only zstd goes by name, because xopen does not know how pzstd's files begin.
         if path != STDIN:
