@@ -78,4 +78,4 @@ def test_a_packages_init_and_each_of_several_lambdas_count(monkeypatch):
 def test_an_installed_package_counts_as_a_whole():
     from safetensors import numpy as part
 
-    assert hash_code([part]).keys() - {"heldout"} == {"safetensors"}
+    assert hash_code([part]).keys() == {"safetensors"}

@@ -80,18 +80,16 @@ def test_an_edit_to_a_file_that_a_net_imports_is_named(train, write_code):
     }
 
 
-@pytest.mark.parametrize(
-    ("base", "overrides"),
-    [
-        ("lightning.Callback", ["+callbacks.x._target_=mine.own.Own"]),
-        ("torch.optim.SGD", ["optimizer=sgd", "optimizer._target_=mine.own.Own"]),
-    ],
-)
-def test_an_edit_to_a_callback_or_an_optimizer_is_named(train, write_code, base, overrides):
+def test_an_edit_to_a_callback_or_an_optimizer_is_named(train, write_code):
+    overrides = ["+callbacks.x._target_=mine.watch.Own", "optimizer=sgd"]
+    overrides += ["optimizer._target_=mine.descend.Own"]
     for seed, name in enumerate("ab"):
-        write_code(own=f"import lightning, torch\nclass Own({base}):\n    edit = {seed}\n")
+        write_code(
+            watch=f"import lightning\nclass Own(lightning.Callback):\n    edit = {seed}\n",
+            descend=f"import torch\nclass Own(torch.optim.SGD):\n    edit = {seed}\n",
+        )
         train(*JOB, *overrides, f"seed={seed}", f"out=runs/{name}")
-    assert set(groups()["a"]) == {"code", "code.mine.own"}
+    assert set(groups()["a"]) == {"code", "code.mine.watch", "code.mine.descend"}
 
 
 def test_what_only_one_run_has_is_named_unless_it_only_watches(train):
@@ -129,30 +127,31 @@ def with_nested_scheduler(module, gamma):
     module.configure_optimizers = configure_optimizers
 
 
-# Each changes a module, or returns a callback, in a way that depends on `x`.
-@pytest.mark.parametrize(
-    ("change", "key"),
-    [
-        (lambda module, x: Holds(x), "callbacks.Holds.value"),
-        (
-            lambda module, x: Holds(Namespace(rate=np.float32(x), seed=module.seed)),
-            "callbacks.Holds.value",
-        ),
-        (lambda module, x: Holds(partial(max, x)), "callbacks.Holds.value"),
-        (lambda module, x: EMAWeightAveraging(decay=x), "callbacks.EMAWeightAveraging._kwargs"),
-        (with_nested_scheduler, "scheduler._schedulers"),
-        (lambda module, x: setattr(module, "_rate", x), "module._rate"),
-        (lambda module, x: module.network.net.requires_grad_(x < 0.5), "frozen"),
-        (
-            lambda module, x: x > 0.5 and module.load_state_dict(parts(seed=9)[0].state_dict()),
-            "start",
-        ),
-    ],
-)
-def test_under_ones_own_trainer_what_was_set_in_code_counts(change, key):
+def test_under_ones_own_trainer_what_was_set_in_code_counts():
     for seed, (name, x) in enumerate([("a", 0.1), ("b", 0.1), ("c", 0.9)]):
         module, data = parts(seed=seed)
-        added = [each for each in [change(module, x)] if isinstance(each, lightning.Callback)]
-        own_trainer(*added, heldout.RunWriter(f"runs/{name}"), max_steps=1).fit(module, data)
+        with_nested_scheduler(module, x)
+        module._rate = x
+        module.network.net.requires_grad_(x < 0.5)
+        if x > 0.5:
+            module.load_state_dict(parts(seed=9)[0].state_dict())
+        held = [x, Namespace(rate=np.float32(x), seed=seed), partial(max, x)]
+        callbacks = [*map(Holds, held), EMAWeightAveraging(decay=x)]
+        own_trainer(*callbacks, heldout.RunWriter(f"runs/{name}"), max_steps=1).fit(module, data)
+    found = groups()
+    assert found.keys() == {"ab", "c"}
+    assert found["c"].keys() >= {
+        *("callbacks.Holds.value", "callbacks.Holds-1.value", "callbacks.Holds-2.value"),
+        *("callbacks.EMAWeightAveraging._kwargs", "scheduler._schedulers"),
+        *("module._rate", "frozen", "start"),
+    }
+
+
+def test_what_a_lambda_in_a_partial_refers_to_counts():
+    def decaying(gamma):
+        return partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: gamma**step)
+
+    for seed, (name, gamma) in enumerate([("a", 0.5), ("b", 0.5), ("c", 0.9)]):
+        module, data = parts(seed=seed, scheduler=decaying(gamma))
+        own_trainer(heldout.RunWriter(f"runs/{name}"), max_steps=1).fit(module, data)
     assert groups().keys() == {"ab", "c"}
-    assert key in groups()["c"]

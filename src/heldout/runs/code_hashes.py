@@ -38,7 +38,6 @@ def hash_code(things: Iterable[object]) -> dict[str, str]:
     for thing in things:
         hasher.describe(thing)
     own = {name: _short_hash(repr(sorted(each))) for name, each in hasher.definitions.items()}
-    own |= {"heldout": "1"}  # TEMPORARY
     return dict(sorted((hash_modules(hasher.modules) | own).items()))
 
 
@@ -109,7 +108,7 @@ class _Hasher:
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
             return value.__name__
-        for each in value.__mro__ if isinstance(value, type) else type(value).__mro__:
+        for each in _classes_beyond_heldout(value if isinstance(value, type) else type(value)):
             self._add(each)
         if isinstance(value, type):
             return value.__qualname__
@@ -174,6 +173,12 @@ class _Hasher:
         used += [*_closure(function).values(), function.__defaults__, function.__kwdefaults__]
         values = [self.describe(each, 1, names) for each in (*constants, *used)]
         return repr([operations, names, values])
+
+
+def _classes_beyond_heldout(cls: type) -> list[type]:
+    """Return a class and its bases, except heldout's and those of the libraries behind those."""
+    ours = [each for each in cls.__mro__ if each.__module__.startswith("heldout.")]
+    return [base for base in cls.__mro__ if not any(base in each.__mro__ for each in ours)]
 
 
 def _closure(function: Any) -> dict[str, Any]:

@@ -7,14 +7,10 @@ from typing import Any
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.code_hashes import hash_modules
 from heldout.runs.folder import Run
-from heldout.runs.migrations.record import recover_net_weights, upgrade_fingerprint
+from heldout.runs.migrations.record import recover_net_weights
 from heldout.runs.record import RunRecord, Training, hash_of_code
 from heldout.support.files import sha256
 from heldout.support.schema import flatten
-
-# Raise this whenever the same settings and seed come to learn other weights, so that runs from
-# before and after the change do not pool. tests/runs/test_training_version.py fails until you do.
-TRAINING_VERSION = 1
 
 # The Trainer arguments that say which devices a job runs on.
 PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
@@ -98,10 +94,10 @@ def net_weight_hashes(run: Run) -> list[str]:
     return [] if training.ngrams else [run.weights_sha256()[:12]]
 
 
-def changed_code(run: Run) -> list[str]:
+def changed_code(run: Run) -> list[str]:  # TEMPORARY
     """Return the modules that a run trained with, and that have changed since."""
     recorded = run.record.training.code_files
-    now = hash_modules(recorded) | {"heldout": str(TRAINING_VERSION)}
+    now = hash_modules(recorded) | {"heldout": "1"}
     changed = (name for name, digest in recorded.items() if now.get(name) != digest)
     return sorted({"heldout" if name.startswith("heldout.") else name for name in changed})
 
@@ -209,16 +205,9 @@ def requested_config(run: Run) -> dict[str, Any]:  # TEMPORARY
     return config
 
 
-def training_of(run: Run) -> dict[str, Any]:  # TEMPORARY
-    return _training_facts(run.record.training)
-
-
 def checkpoint_record(run: Run) -> dict[str, Any]:  # TEMPORARY
     resumes = [each.model_dump() for each in run.record.training.resumes]
     return {"course": fingerprint_of(run), "resumes": resumes}
-
-
-upgraded_fingerprint = upgrade_fingerprint  # TEMPORARY
 
 
 def older_reader_hint(run: Run) -> str:  # TEMPORARY

@@ -1,18 +1,66 @@
-"""Describes a live fit for the run's record: its code, and a user's own Trainer's settings."""
+"""Describes a live fit for the run's record: its code, and the settings of a user's own Trainer.
+
+heldout's own code counts by a training version, so seeds still pool after a refactoring. Someone
+who edits heldout's nets or optimizer to try an idea will not think of raising that number. So each
+job first trains two tiny nets, and if they learn anything else than the version says, it also
+records a hash of the source.
+"""
 
 import inspect
-from collections.abc import Mapping
-from functools import partial
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import lightning
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
-from heldout.runs.code_hashes import hash_code, name_with_hash
-from heldout.runs.identity import TRAINING_VERSION, only_monitors
+from heldout.config import SHARED_OPTIMIZER_KEYS, OptimizerSettings
+from heldout.nets.lstm import LSTM
+from heldout.nets.network import Network
+from heldout.nets.transformer import Transformer
+from heldout.runs.code_hashes import hash_code, hash_modules, hash_source, name_with_hash
+from heldout.runs.folder import Run
+from heldout.runs.identity import only_monitors
+from heldout.support.files import sha256
 from heldout.support.importing import class_path
-from heldout.training.config.optimizer import SHARED_OPTIMIZER_KEYS
+from heldout.training.batch_order import BatchOrder
 from heldout.training.datamodule import TextDataModule
+from heldout.training.loss import loss_function
 from heldout.training.module import LanguageModule
+from heldout.training.optimizers import UNSAVED
+from heldout.training.schedules import FitLength, make_schedule
+
+# Raise this whenever the same settings and seed come to learn other weights.
+TRAINING_VERSION = 1
+# What `probe` gives at that version. tests/runs/test_training_version.py prints any new values.
+PROBE_RESULT = (1.900242, 9.183057, 12, 2.272067, 5.384368, 9)
+_TOLERANCE = 1e-5  # relative; processors draw initial weights that differ in the last bit
+
+_PACKAGE = Path(__file__).parents[1]
+# The version stands for these modules. A net or optimizer that is added beside them has a hash.
+_BUILT_IN = {
+    *(f"heldout.nets.{name}" for name in ("transformer", "lstm", "pretrained", "embedding")),
+    *("heldout.nets.head", "heldout.nets.network", "heldout.training.optimizers"),
+}
+
+_VOCABULARY, _CONTEXT, _STEPS = 12, 6, 3
+_BOTH_NETS = {"width": 8, "layers": 1, "context": _CONTEXT, "ngram_rows": 8}
+_BOTH_NETS |= {"dropout": 0.1, "input_dropout": 0.1, "embedding_dropout": 0.1}
+_NETS: dict[Any, dict[str, Any]] = {
+    Transformer: {"heads": 2, "mlp_ratio": 2, "word_rows": 8, "ngram_dropout": 0.1},
+    LSTM: {"hidden": 8, "weight_dropout": 0.1},
+}
+_OPTIMIZER = {
+    **{"kind": "muon", "lr": 0.2, "embedding_lr": 0.1, "other_lr": 0.05, "momentum": 0.9},
+    **{"beta2": 0.95, "epsilon": 1e-3, "weight_decay": 0.1, "embedding_weight_decay": 0.2},
+    **{"warmup_steps": 1, "decay_share": 0.7, "average": 0.0},
+    **{"activation_penalty": 0.1, "temporal_penalty": 0.1},
+}
 
 _TRAINER_KEYS = (
     *("max_epochs", "max_steps", "min_epochs", "min_steps", "val_check_interval", "precision"),
@@ -34,7 +82,85 @@ def code_files(trainer: Any, module: LanguageModule) -> dict[str, str]:
         each if inspect.isroutine(each) or isinstance(each, partial) else type(each)
         for each in held
     ]
-    return hash_code([*map(type, objects), *given]) | {"heldout": str(TRAINING_VERSION)}
+    parts = {type(each).__module__ for each in (*module.network.modules(), *trainer.optimizers)}
+    return heldouts_code(parts) | hash_code([*map(type, objects), *given])
+
+
+@cache
+def training_version() -> str:
+    """Return the version, followed by a hash of the source if that learns something else."""
+    try:
+        is_edited = not np.allclose(probe(), PROBE_RESULT, _TOLERANCE, atol=0)
+    except Exception:  # edited code may not run on these tiny nets at all
+        is_edited = True
+    if not is_edited:
+        return str(TRAINING_VERSION)
+    paths = [*_PACKAGE.glob("nets/**/*.py"), *_PACKAGE.glob("training/**/*.py")]
+    hashes = sorted(hash_source(path.read_bytes()) for path in paths)
+    return f"{TRAINING_VERSION}+{sha256(''.join(hashes).encode())[:8]}"
+
+
+def heldouts_code(modules: Iterable[str]) -> dict[str, str]:
+    """Return the training version, and a hash of each of `modules` that was added to heldout."""
+    added = {name for name in modules if name.startswith("heldout.")} - _BUILT_IN
+    paths = {name: _PACKAGE.parent / f"{name.replace('.', '/')}.py" for name in sorted(added)}
+    hashes = {name: hash_source(p.read_bytes()) for name, p in paths.items() if p.is_file()}
+    return {"heldout": training_version()} | hashes
+
+
+def changed_code(run: Run) -> list[str]:
+    """Return the packages and modules that a run trained with, and that have changed since."""
+    recorded = run.record.training.code_files
+    now = heldouts_code(recorded) | hash_modules(recorded)
+    changed = (name for name, digest in recorded.items() if now.get(name) != digest)
+    return sorted({"heldout" if name.startswith("heldout.") else name for name in changed})
+
+
+@torch.enable_grad()
+def probe() -> list[float]:
+    """Train a tiny transformer and LSTM on the CPU, and leave torch's random state alone."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _PortableDropout():
+        torch.default_generator.manual_seed(0)
+        return [number for net in _NETS for number in _train_briefly(net)]
+
+
+def _train_briefly(net: Any) -> tuple[float, ...]:
+    """Return the last loss, the norm of the weights, and the number of the net's settings.
+
+    That number shows an edit behind a new setting, which these steps would not turn on.
+    """
+    head = {"cutoffs": [4], "dropout": 0.1, "tied": False, "pointer": net is Transformer}
+    # float64 is beyond the reach of a user's settings for faster float32 products.
+    network = Network(net, _VOCABULARY, head, **_BOTH_NETS, **_NETS[net]).double()
+    text = np.arange(60) ** 2 // 7 % _VOCABULARY
+    order = BatchOrder(len(text), _CONTEXT, 3, sequential=network.net.recurrent, seed=[0])
+    length = FitLength(_STEPS, _STEPS)
+    scheduler = make_schedule(network, length, _OPTIMIZER, {"kind": "linear"}).scheduler
+    loss_of, settings = loss_function(network, compile=False), OptimizerSettings.of(_OPTIMIZER)
+    for starts in order.starts(epoch=0):
+        tokens = text[order.advance(starts[:, None], np.arange(_CONTEXT + 1))]  # [3, context + 1]
+        loss, penalty, _ = loss_of(network, settings, torch.from_numpy(tokens), None)
+        (loss + penalty).backward()
+        scheduler.optimizer.step()
+        scheduler.optimizer.zero_grad()
+        scheduler.step()
+    norm = math.hypot(*(float(each.detach().norm()) for each in network.parameters()))
+    return loss.item(), norm, len(network.arguments)
+
+
+class _PortableDropout(TorchFunctionMode):
+    """Draws the same dropout masks on every processor. torch's own depend on whether it has MKL."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.dropout and kwargs["training"]:
+            x, p = args[0], kwargs["p"]
+            return x * (torch.rand(x.shape) >= p) / (1 - p)
+        return func(*args, **kwargs or {})
+
+
+# The settings of a user's own Trainer.
 
 
 def callback_settings(trainer: Any) -> dict[str, Any]:
@@ -86,7 +212,7 @@ def _additions(name: str, given: Any, plain: Any) -> dict[str, Any]:
 
 def _optimizer_and_scheduler(trainer: Any, module: LanguageModule) -> dict[str, Any]:
     given = {key: module.init_arguments[key] for key in ("optimizer", "scheduler")}
-    if module.schedule is not None and "<unsaved" not in str(given).lower():
+    if module.schedule is not None and UNSAVED not in str(given):
         return given
     # A subclass has built them itself, or their settings hold objects such as a lambda.
     [first, *_], configs = trainer.optimizers, trainer.lr_scheduler_configs

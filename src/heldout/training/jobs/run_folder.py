@@ -16,7 +16,7 @@ from heldout.training.config.settings import Settings
 from heldout.training.jobs import continuation
 from heldout.training.jobs.base import TrainedModel
 from heldout.training.parent import parent_run
-from heldout.training.signals import stopping_at_once
+from heldout.training.runtime import stopping_at_once
 
 
 @contextmanager
