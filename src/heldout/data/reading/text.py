@@ -143,9 +143,10 @@ def _read_bytes(path: Path) -> Iterator[bytes]:
         if path != STDIN:
             file.raw.name = ""
         by_name: Literal["zst"] | None = "zst" if path.suffix in (".zst", ".zstd") else None
-        stream, size = xopen(file, "rb", threads=0, format=by_name), 0
+        stream: Any = xopen(file, "rb", threads=0, format=by_name)
         # read1 returns what a pipe has now, so a slow producer's lines are not held back.
-        read = file.read1 if stream is file else stream.read
+        read = stream.read1 if stream is file else stream.read
+        size = 0
         while True:
             try:
                 block = read(CHUNK_SIZE)
