@@ -29,7 +29,7 @@ def is_reachable(monkeypatch):
     def ask(port, seconds):
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", seconds)
+        monkeypatch.setattr(hub, "_SECONDS_TO_ANSWER", seconds)
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
         return hub.is_reachable.__wrapped__()
 

@@ -11,6 +11,7 @@ from typing import Any
 from heldout.data.reading.sources import Records
 from heldout.support.errors import HeldoutError, require
 
+_SECONDS_TO_ANSWER = 10
 _HUB_SPLIT_NAMES = {
     "train": ("train",),
     "validation": ("validation", "valid", "val", "dev"),
@@ -34,13 +35,13 @@ def is_reachable() -> bool:
 
     def ask() -> None:
         with suppress(Exception):  # its classes of errors change with the client's version
-            get_session().head(constants.ENDPOINT, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            get_session().head(constants.ENDPOINT, timeout=_SECONDS_TO_ANSWER)
             answered.set()  # even by an error such as 503, which the client retries
 
     # A socket's timeout leaves out the DNS look-up, and starts anew for each of a host's addresses.
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
-    thread.join(constants.HF_HUB_ETAG_TIMEOUT)
+    thread.join(_SECONDS_TO_ANSWER)
     return answered.is_set()
 
 
