@@ -48,11 +48,12 @@ class ExactResume(loop.ModuleCallback):
         self._validated_at = -1  # the step of the last validation
         self._plateau_step_pending = False
         self._checkpoint: dict[str, Any] | None = None  # from loading it until training starts
+        self._resumed_epoch = 0
 
     def prepare(self, trainer: Any, module: Any, stage: str) -> None:
         if stage == "fit":
             module.earlier_steps = max(0, module.steps_done - trainer.global_step)
-            module.schedule = None
+            module.stock_schedule = None
             self._start(trainer.accumulate_grad_batches)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -66,7 +67,7 @@ class ExactResume(loop.ModuleCallback):
             "callback_metrics": {k: float(v) for k, v in metrics if k != "step" and v.numel() == 1},
             # Lightning steps ReduceLROnPlateau after the hooks that save an epoch's checkpoint.
             "plateau_step_pending": self._plateau_step_pending or loop.is_ending_epoch(checkpoint),
-            "schedule": module.schedule and module.schedule.settings,
+            "schedule": module.stock_schedule and module.stock_schedule.settings,
             "hidden_state": self.recurrent_state.gather(Collectives(trainer.world_size)),
         }
 
@@ -99,7 +100,7 @@ class ExactResume(loop.ModuleCallback):
             "With val_check_interval as a time, each rank goes by its own clock, and they would "
             "wait for each other forever. Give a number of batches.",
         )
-        if module.schedule and module.has_new_learning_rate() and not trainer.global_step:
+        if module.stock_schedule and module.has_new_learning_rate() and not trainer.global_step:
             trainer.strategy.setup_optimizers(trainer)  # LearningRateFinder has just run
         if self._checkpoint is None:
             return

@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from lightning.pytorch import callbacks as built_in
 from heldout.nets.base import name_of
 from heldout.runs.folder import Run
 from heldout.runs.identity import only_monitors
+from heldout.runs.record import SourceUse
 from heldout.support.errors import Stopped, log, require
 from heldout.support.importing import class_path
 from heldout.support.terminal import ProgressMeter
@@ -54,7 +55,7 @@ def job_callbacks(
         # It saves before a step, so no other callback may have begun that step.
         callbacks.append(CheckpointSaver(recorder.run, checkpoint_seconds))
         callbacks += [deadline] if deadline else []  # it sets the last step
-    callbacks += [recorder, ProgressLog(recorder), SourceEpochs()]
+    callbacks += [recorder, ProgressLog(recorder)]
     if patience is not None:
         callbacks.append(EarlyStoppingByHistory(recorder, patience, min_delta))
     callbacks.append(ValidationSchedule(val_check_interval or 1.0))
@@ -202,10 +203,11 @@ class EarlyStoppingByHistory(lightning.Callback):
 
 
 class ProgressLog(lightning.Callback):
-    """Logs a line at the start of training, and one for each validation."""
+    """Logs the plan at the start of training, and a line for each validation."""
 
     def __init__(self, recorder: RunRecorder) -> None:
         self._recorder, self._rows_logged = recorder, 0
+        self._warned_of: set[str] = set()  # the sources that are repeated too often
 
     def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         training, self._rows_logged = self._recorder.training, len(self._recorder.history)
@@ -223,6 +225,10 @@ class ProgressLog(lightning.Callback):
         for row in self._recorder.history[-1:]:
             if not row["step"]:  # a trained model is validated before the first step
                 log.info("%s", _describe(row, best=False))
+        if steps:
+            self._log_source_use(trainer, steps, "the run trains on")
+        else:
+            self._log_source_use(trainer, training.steps_per_epoch or 1, "each epoch trains on")
 
     def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         for row in self._recorder.history[self._rows_logged :]:
@@ -231,6 +237,23 @@ class ProgressLog(lightning.Callback):
 
     def on_fit_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self.on_validation_end(trainer, pl_module)
+        if trainer.global_step != self._recorder.training.steps:
+            self._log_source_use(trainer, trainer.global_step, "the run has trained on")
+
+    def _log_source_use(self, trainer: Any, steps: int, heading: str) -> None:
+        """Say how many epochs of each source the weights make, and warn of much repetition."""
+        if not (sources := source_use(trainer, steps)):
+            return
+        log.info("With these weights, %s:\n%s", heading, _describe_source_use(sources))
+        overall = sum(e.tokens for e in sources.values()) / len(trainer.datamodule.corpus.train)
+        for name, each in sources.items():
+            if each.epochs > max(_MANY_EPOCHS, 2 * overall) and name not in self._warned_of:
+                self._warned_of.add(name)
+                log.warning(
+                    "The weights repeat the source %s %s times, so the model may memorise it. If "
+                    "its validation loss rises, lower its weight or give it more text.",
+                    *(name, _rounded(each.epochs)),
+                )
 
 
 def _describe(row: dict[str, Any], best: bool) -> str:
@@ -254,6 +277,19 @@ def _describe_sources(row: dict[str, Any]) -> list[str]:
         cells.append(loss if margin is None else f"{loss} ± {margin:.4f}")
     lines = range(0, len(cells), _SOURCES_PER_LINE)
     return ["    " + "   ".join(cells[at : at + _SOURCES_PER_LINE]) for at in lines]
+
+
+def _describe_source_use(sources: Mapping[str, SourceUse]) -> str:
+    width = max(map(len, sources))
+    return "\n".join(
+        f"    {name:<{width}}  {each.share:6.1%} of the tokens, "
+        f"{_rounded(each.epochs)} epochs of its text"
+        for name, each in sources.items()
+    )
+
+
+def _rounded(epochs: float) -> str:
+    return f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
 
 
 class ProgressBar(lightning.Callback):
@@ -282,47 +318,3 @@ class ProgressBar(lightning.Callback):
 
     def on_exception(self, *args: Any) -> None:
         self._meter.close()
-
-
-class SourceEpochs(lightning.Callback):
-    """Logs the plan for weighted sources, and the outcome if the run had another length."""
-
-    def __init__(self) -> None:
-        self._planned_steps: int | None = None
-        self._warned_of: set[str] = set()
-
-    def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        length = fit_length(trainer)
-        self._planned_steps = length.steps
-        if length.steps:
-            self._log(trainer, length.steps, "With these weights, the run trains on:")
-        else:
-            self._log(trainer, length.steps_per_epoch, "With these weights, each epoch trains on:")
-
-    def on_fit_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        if trainer.global_step != self._planned_steps:
-            self._log(trainer, trainer.global_step, "With these weights, the run has trained on:")
-
-    def _log(self, trainer: Any, steps: int, heading: str) -> None:
-        if not (sources := source_use(trainer, steps)):
-            return
-        width = max(map(len, sources))
-        lines = [
-            f"    {name:<{width}}  {each.share:6.1%} of the tokens, "
-            f"{_rounded(each.epochs)} epochs of its text"
-            for name, each in sources.items()
-        ]
-        log.info("%s", "\n".join([heading, *lines]))
-        overall = sum(e.tokens for e in sources.values()) / len(trainer.datamodule.corpus.train)
-        for name, each in sources.items():
-            if each.epochs > max(_MANY_EPOCHS, 2 * overall) and name not in self._warned_of:
-                self._warned_of.add(name)
-                log.warning(
-                    "The weights repeat the source %s %s times, so the model may memorise it. If "
-                    "its validation loss rises, lower its weight or give it more text.",
-                    *(name, _rounded(each.epochs)),
-                )
-
-
-def _rounded(epochs: float) -> str:
-    return f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"

@@ -11,8 +11,11 @@ from typing import Any
 
 import lightning
 from lightning.fabric.utilities.cloud_io import _load
+from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
 _BATCH_PROGRESS = "epoch_loop.batch_progress"
+# Refuses `module.load_from_checkpoint(...)`, which looks as if it changed that module.
+restricted_classmethod = _restricted_classmethod
 
 
 class ModuleCallback(lightning.Callback):

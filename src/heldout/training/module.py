@@ -79,19 +79,21 @@ class LanguageModule(lightning.LightningModule):
         super().__init__()
         given = {"seed": seed, "window": window, "stride": stride, "lr_scale": lr_scale}
         numbers = schema.build(_Numbers, given)
-        self._optimizer = as_section({} if optimizer is None else optimizer, "optimizer")
-        self._scheduler = as_section(scheduler, "scheduler")
+        self._optimizer_keys = as_section({} if optimizer is None else optimizer, "optimizer")
+        self._scheduler_keys = as_section(scheduler, "scheduler")
         if isinstance(network, Mapping) and "class" in network:  # from `load_from_checkpoint`
-            sections = [self._optimizer, self._scheduler]
+            sections = [self._optimizer_keys, self._scheduler_keys]
             network = checkpoints.stored_network(network, sections, trust_code)
         self.seed, self.tokenizer = numbers.seed, _as_tokenizer(tokenizer)
         self.network = network = _as_network(network, self.tokenizer)
         mark_word_characters(network, self.tokenizer)
 
-        self._optimizer = optimizer_for(self._optimizer, type(network.net), network.vocab_size)
-        self.optimizer_settings = OptimizerSettings.of(self._optimizer)
-        if "_target_" not in self._scheduler:
-            SchedulerSettings.of(self._scheduler)
+        self._optimizer_keys = optimizer_for(
+            self._optimizer_keys, type(network.net), network.vocab_size
+        )
+        self.optimizer_settings = OptimizerSettings.of(self._optimizer_keys)
+        if "_target_" not in self._scheduler_keys:
+            SchedulerSettings.of(self._scheduler_keys)
         has_ema = self.optimizer_settings.average
         self.average = copy_module(network).requires_grad_(False) if has_ema else None
         self.model = model = NeuralModel(self.average or network, self.tokenizer)
@@ -101,7 +103,7 @@ class LanguageModule(lightning.LightningModule):
         # These are kept apart from `hparams`, which a subclass may overwrite.
         self.init_arguments = numbers.model_dump()
         self.init_arguments |= saveable(
-            {"optimizer": self._optimizer, "scheduler": self._scheduler}
+            {"optimizer": self._optimizer_keys, "scheduler": self._scheduler_keys}
         )
         sizes = {key: value for key, value in model.description().items() if key != "code"}
         self.save_hyperparameters(schema.plain({"network": sizes} | self.init_arguments))
@@ -109,7 +111,7 @@ class LanguageModule(lightning.LightningModule):
         # `steps_done` counts the optimizer steps of all fits. `earlier_steps` counts those that
         # this Trainer's `global_step` leaves out, because an earlier Trainer took them.
         self.steps_done = self.earlier_steps = 0
-        self.schedule: Schedule | None = None  # None if a subclass builds its own optimizer
+        self.stock_schedule: Schedule | None = None  # None if a subclass builds its own optimizer
         self._configured_with: dict[str, float | None] = {}
         self._checked_precision: str | None = None
         self.exact_resume, self.training_metrics = checkpoints.ExactResume(), TrainingMetrics()
@@ -130,18 +132,19 @@ class LanguageModule(lightning.LightningModule):
     def configure_optimizers(self) -> Any:
         trainer, arguments = self.trainer, self.init_arguments
         if self.has_new_learning_rate():
-            self._optimizer = with_learning_rate(self._optimizer, self.learning_rate)
-            self.optimizer_settings = OptimizerSettings.of(self._optimizer)
+            self._optimizer_keys = with_learning_rate(self._optimizer_keys, self.learning_rate)
+            self.optimizer_settings = OptimizerSettings.of(self._optimizer_keys)
             for record in (arguments, self.hparams):
-                record.update(optimizer=saveable(self._optimizer), lr_scale=1.0)
+                record.update(optimizer=saveable(self._optimizer_keys), lr_scale=1.0)
         self._configured_with = {"learning_rate": self.learning_rate}
-        sections = self._optimizer, self._scheduler
-        self.schedule = make_schedule(
+        sections = self._optimizer_keys, self._scheduler_keys
+        self.stock_schedule = make_schedule(
             self.network, fit_length(trainer), *sections, arguments["lr_scale"], trainer.precision
         )
-        self.exact_resume.restore_schedule(trainer, self.schedule)
-        return self.schedule.for_lightning()
+        self.exact_resume.restore_schedule(trainer, self.stock_schedule)
+        return self.stock_schedule.for_lightning()
 
+    schedule = property(lambda self: self.stock_schedule)  # TEMPORARY
     batch_spec = lambda self: 1  # noqa: E731  # TEMPORARY
 
     def has_new_learning_rate(self) -> bool:
@@ -220,7 +223,7 @@ class LanguageModule(lightning.LightningModule):
         checkpoints.require_same_tokenizer(checkpoint["heldout"], self.tokenizer)
         self.steps_done = checkpoint["heldout"]["steps_done"]
 
-    @classmethod
+    @loop.restricted_classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: Any, *args: Any, **kwargs: Any
     ) -> Self:

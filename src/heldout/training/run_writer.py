@@ -133,7 +133,7 @@ class RunRecorder(lightning.Callback):
             )
             self.history, self._best_weights = [], {}
         keys = [key for key in changed if key.startswith(("optimizer.", "scheduler."))]
-        if keys and module.schedule is None:
+        if keys and module.stock_schedule is None:
             log.warning(
                 "%s changed, but Lightning restores your own optimizer and scheduler as they were "
                 "saved. For new values, start a new fit from load_from_checkpoint.",

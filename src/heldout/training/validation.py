@@ -73,8 +73,8 @@ class ExactLoss(loop.ModuleCallback):
         if trainer.sanity_checking or not self._scored:
             return
         metrics = self._finish_validation(trainer, module).metrics
-        if module.schedule and loop.is_fitting(trainer):
-            module.schedule.after_validation(metrics["val_loss"])
+        if module.stock_schedule and loop.is_fitting(trainer):
+            module.stock_schedule.after_validation(metrics["val_loss"])
         # Logging "step" makes it the loggers' x-axis, in place of Lightning's count from 0.
         logged = {k: v for k, v in metrics.items() if k == "step" or k.startswith("val_")}
         loop.log_overridably(module, logged)

@@ -1,3 +1,3 @@
 # TEMPORARY: for jobs/neural.py
 # ruff: noqa
-from heldout.training.job_callbacks import SourceEpochs
+from lightning import Callback as SourceEpochs
