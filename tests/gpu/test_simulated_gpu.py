@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.skipif(
     torch.cuda.is_available() or torch.backends.mps.is_available(), reason="has a real GPU"
 )
 NETS = ["transformer", "lstm"]
+slow = partial(pytest.param, marks=pytest.mark.slow)
 SHORT = ["data=custom", "data.path=short.txt", "trainer.max_steps=4"]
 ON_THE_GPU = [*SHORT, "trainer.accelerator=gpu"]
 DROPOUT = ["model.dropout=0.3", "model.embedding_dropout=0.1"]
@@ -37,14 +39,14 @@ def loss_on_the_cpu(cli, folder):
     return cli("eval", folder, "--json", "--device", "cpu").json()["loss"]
 
 
-@pytest.mark.parametrize("net", NETS)
 @pytest.mark.parametrize(
-    ("kind", "precision", "dtype", "options"),
+    ("net", "kind", "precision", "dtype", "options"),
     [
-        ("hopper", "bf16-mixed", torch.bfloat16, []),
-        ("turing", "16-mixed", torch.float16, ADAPTIVE_SOFTMAX),
+        ("transformer", "hopper", "bf16-mixed", torch.bfloat16, []),
+        ("lstm", "turing", "16-mixed", torch.float16, ADAPTIVE_SOFTMAX),
+        slow("lstm", "hopper", "bf16-mixed", torch.bfloat16, []),
+        slow("transformer", "turing", "16-mixed", torch.float16, ADAPTIVE_SOFTMAX),
     ],
-    ids=["bf16", "fp16"],
 )
 def test_training_takes_the_gpu_by_itself_and_the_cpu_agrees_with_its_result(
     train, cli, net, kind, precision, dtype, options
@@ -58,8 +60,8 @@ def test_training_takes_the_gpu_by_itself_and_the_cpu_agrees_with_its_result(
     assert loss_on_the_cpu(cli, "run") == pytest.approx(validation_loss("run"), abs=1e-5)
 
 
-@pytest.mark.parametrize("net", NETS)
-@pytest.mark.parametrize("kind", ["hopper", "mps"])
+@pytest.mark.parametrize("net", [slow("lstm"), "transformer"])
+@pytest.mark.parametrize("kind", ["hopper", slow("mps")])
 def test_in_float32_the_gpu_learns_what_the_cpu_learns(train, net, kind):
     job = [*SHORT, *ADAPTIVE_SOFTMAX, "trainer.precision=32-true"]
     train(*job, "out=cpu", model=net)
@@ -70,7 +72,7 @@ def test_in_float32_the_gpu_learns_what_the_cpu_learns(train, net, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "net"), [("hopper", "transformer"), ("turing", "lstm"), ("mps", "transformer")]
+    ("kind", "net"), [slow("hopper", "transformer"), ("turing", "lstm"), slow("mps", "transformer")]
 )
 def test_dropout_follows_the_seed_so_a_stopped_run_resumes_bit_identical(
     train, signal_at, kind, net
@@ -111,6 +113,7 @@ def test_two_ranks_each_take_a_gpu_and_learn_what_one_learns(train):
     assert losses("two")[-1] == pytest.approx(losses("one")[-1], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["a run", "a pretrained model"])
 def test_fine_tuning_lowers_the_loss(cli, trained, request, start):
     model = trained["lstm"] if start == "a run" else f"hf:{request.getfixturevalue('gpt2_folder')}"
@@ -127,8 +130,8 @@ def test_fine_tuning_lowers_the_loss(cli, trained, request, start):
     assert loss_on_the_cpu(cli, "run") == pytest.approx(validation_loss("run"), abs=1e-4)
 
 
-@pytest.mark.parametrize("model", [*NETS, "mixture", "pretrained"])
-@pytest.mark.parametrize("kind", ["hopper", "mps"])
+@pytest.mark.parametrize("model", [*NETS, slow("mixture"), slow("pretrained")])
+@pytest.mark.parametrize("kind", ["hopper", slow("mps")])
 def test_eval_score_and_generate_give_what_the_cpu_gives(cli, trained, mixed, request, kind, model):
     folder = (trained | {"mixture": mixed}).get(model)
     folder = folder or f"hf:{request.getfixturevalue('gpt2_folder')}"
@@ -164,6 +167,7 @@ def test_scoring_retries_smaller_when_the_gpus_memory_runs_out(cli, trained, net
         assert cli("eval", trained[net]).refused("memory", "--device cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("net", NETS)
 def test_export_writes_the_same_files_on_a_machine_with_a_gpu(cli, trained, net):
     pytest.importorskip("transformers")
@@ -187,6 +191,7 @@ class Scaled(heldout.Transformer):
         return hidden * self.scale(hidden), state
 
 
+@pytest.mark.slow
 def test_a_planted_missing_to_device_passes_on_the_cpu_and_fails_on_the_simulated_gpu(monkeypatch):
     def train(accelerator, out):
         job = [*TINY["transformer"], *SHORT, f"model._target_={__name__}.Scaled"]

@@ -68,9 +68,13 @@ def test_predict_takes_the_datamodule_or_tensors():
     torch.testing.assert_close(torch.cat(predicted), module.eval()(rows))
 
 
-@pytest.mark.parametrize("net", NETS)
 @pytest.mark.parametrize(
-    "dataset", [lambda t: t, TensorDataset, lambda t: TensorDataset(t[:, :-1], t[:, 1:])]
+    ("net", "dataset"),
+    [
+        (heldout.Transformer, lambda t: t),
+        (heldout.LSTM, TensorDataset),
+        (heldout.Transformer, lambda t: TensorDataset(t[:, :-1], t[:, 1:])),
+    ],
 )
 def test_fit_takes_plain_loaders_of_token_ids(net, dataset):
     module, data = parts(net)

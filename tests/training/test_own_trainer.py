@@ -46,7 +46,7 @@ class SavesEverywhere(lightning.Callback):
     "options",
     [
         {"max_steps": 6, "val_check_interval": 6, "check_val_every_n_epoch": None},
-        {"max_epochs": 2, "limit_train_batches": 5},
+        pytest.param({"max_epochs": 2, "limit_train_batches": 5}, marks=pytest.mark.slow),
     ],
 )
 def test_a_checkpoint_from_any_hook_resumes_to_the_same_end(options):
@@ -59,7 +59,8 @@ def test_a_checkpoint_from_any_hook_resumes_to_the_same_end(options):
 
     saver = SavesEverywhere()
     unbroken, steps, calls = fit(saver)
-    for path in saver.paths:
+    # These steps have a start, a validation, an epoch's end and the end. Others repeat them.
+    for path in [path for path in saver.paths if torch.load(path)["global_step"] in (0, 3, 4, 6)]:
         module, step, later = fit(path=path)
         assert (step, same_weights(module, unbroken)) == (steps, True), path
         if torch.load(path)["global_step"] < steps:  # else Lightning has nothing left to do

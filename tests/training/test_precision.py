@@ -41,6 +41,7 @@ def test_a_typed_precision_gets_a_warning_only_if_it_ruins_the_gradients(
         assert result.err.count("trainer.precision=32-true") == is_ruined
 
 
+@pytest.mark.slow
 def test_auto_means_float32_for_a_pretrained_model_on_a_gpu(cli, gpt2_folder, train, monkeypatch):
     def as_on_a_gpu(settings, net_class, _, topology, choose=hardware._choose_precision):
         return choose(settings, net_class, "cuda", topology)

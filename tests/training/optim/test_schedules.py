@@ -2,16 +2,19 @@
 
 import math
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from support import ROOT, Hooks, losses, own_trainer, parts, prose, weight_gap
 
 from heldout.runs.folder import Run
 
 JOB = ["data.path=short.txt", "+callbacks.hooks._target_=support.Hooks", "trainer.max_steps=8"]
 SCHEDULERS = "torch.optim.lr_scheduler"
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +28,13 @@ def mine(group, content):
     return ["--config-dir", "mine", f"{group}=mine"]
 
 
+def learning_rates(scheduler, **optimizer):
+    """Return those of two epochs of four steps."""
+    trainer = own_trainer(hooks := Hooks(), max_epochs=2, limit_train_batches=4, limit_val_batches=0)
+    trainer.fit(*parts(batch_size=2, optimizer=optimizer, scheduler=scheduler))
+    return hooks.learning_rates
+
+
 @pytest.mark.parametrize(
     ("kind", "factors"),
     [
@@ -33,11 +43,13 @@ def mine(group, content):
         ("cosine", [0.5, *(math.cos(math.pi * step / 16) ** 2 for step in range(1, 8))]),
     ],
 )
-def test_the_shipped_schedules_by_hand(train, kind, factors):
-    shape = ["optimizer.warmup_steps=1", "optimizer.decay_share=0.5", "optimizer.lr=0.1"]
-    result = train(*JOB, f"scheduler={kind}", *shape)
-    assert Hooks.last.learning_rates == pytest.approx([0.1 * factor for factor in factors])
-    assert ("decay_share applies only" in result.err) == (kind != "linear")
+def test_the_shipped_schedules_by_hand(kind, factors):
+    rates = learning_rates(kind, warmup_steps=1, decay_share=0.5, lr=0.1)
+    assert rates == pytest.approx([0.1 * factor for factor in factors])
+
+
+def test_a_decay_share_that_has_no_effect_is_named(train):
+    assert "decay_share" in train(*JOB, "scheduler=cosine", "optimizer.decay_share=0.5").err
 
 
 @pytest.mark.parametrize(
@@ -61,17 +73,17 @@ def test_the_shipped_schedules_by_hand(train, kind, factors):
         ),
     ],
 )
-def test_any_scheduler_comes_from_one_file(train, content, factors):
-    train(*JOB, *mine("scheduler", content.format(SCHEDULERS)))
-    assert Hooks.last.learning_rates == pytest.approx([0.02 * factor for factor in factors])
+def test_any_scheduler_comes_from_one_section(content, factors):
+    rates = learning_rates(yaml.safe_load(content.format(SCHEDULERS)))
+    assert rates == pytest.approx([0.02 * factor for factor in factors])
 
 
 @pytest.mark.parametrize(
     ("group", "content"),
     [
-        ("scheduler", f"_target_: {SCHEDULERS}.OneCycleLR\nmax_lr: 0.03\n"),
+        slow("scheduler", f"_target_: {SCHEDULERS}.OneCycleLR\nmax_lr: 0.03\n"),
         ("scheduler", f"_target_: {SCHEDULERS}.ReduceLROnPlateau\npatience: 0\nthreshold: 0.5\n"),
-        ("optimizer", "_target_: torch.optim.RMSprop\nlr: 0.003\nembedding_lr: 0.01\n"),
+        slow("optimizer", "_target_: torch.optim.RMSprop\nlr: 0.003\nembedding_lr: 0.01\n"),
         ("optimizer", "_target_: torch.optim.LBFGS\nlr: 0.5\nmax_iter: 2\n"),
     ],
 )
@@ -126,7 +138,7 @@ def test_regrouping_on_resuming_is_refused_before_it_is_saved(train, cli, signal
     ("optimizer", "doubled"),
     [
         ("muon", ["optimizer.lr=0.04", "optimizer.embedding_lr=0.03", "optimizer.other_lr=0.04"]),
-        ("sgd", ["optimizer.lr=0.2"]),
+        slow("sgd", ["optimizer.lr=0.2"]),
     ],
 )
 def test_lr_scale_is_the_same_as_typing_every_learning_rate(train, signal_at, optimizer, doubled):

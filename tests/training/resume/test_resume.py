@@ -41,7 +41,7 @@ def train_until(train, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("kind", ["transformer", "lstm"])
+@pytest.mark.parametrize("kind", [pytest.param("transformer", marks=pytest.mark.slow), "lstm"])
 def test_a_run_stopped_again_and_again_ends_bit_identical(train, train_until, kind):
     train(*JOB, "out=straight", model=kind)
     stops = [
