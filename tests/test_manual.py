@@ -1,6 +1,5 @@
 """The README and the manual stay true: their commands run, and their links lead somewhere."""
 
-import argparse
 import re
 import shlex
 import sys
@@ -10,10 +9,11 @@ import pytest
 import yaml
 from support import ROOT, prose
 
-from heldout.cli.arguments import make_parser
-
-PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-MANUAL = "\n".join(PAGES.values())
+PAGES = {
+    path: path.read_text("utf-8")
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
+}
+MANUAL = "\n".join(text for path, text in PAGES.items() if path.parent.name == "docs")
 SHORT_JOB = ["data=custom", "data.path=my.txt", "trainer=cpu", "budget.steps=2", "batch_size=4"]
 SHORT_JOB += ["sample_tokens=2"]
 FEW_RUNS = ["--seeds=2", "--tune=none"]
@@ -67,10 +67,10 @@ def test_the_tutorial_ends_with_its_table_and_its_plot(cli, texts):
 
 
 def test_the_bigram_by_hand_prints_what_its_tutorial_shows(cli, own_cache):
-    page = PAGES[ROOT / "docs/ngrams.md"]
+    page = PAGES[ROOT / "docs/models.md"]
     for text, name in re.findall(r"^printf '(.*)' > (\S+)$", page, re.M):
         Path(name).write_text(text.replace("\\n", "\n"))
-    [command] = [each for each in commands("docs/ngrams.md") if "out=runs/bigram" in each]
+    [command] = [each for each in commands("docs/models.md") if "out=runs/bigram" in each]
     [shown] = re.findall(r"```\n(Validation on valid.txt.*?)```", page, re.S)
     assert shown in cli(*command).out
 
@@ -105,30 +105,92 @@ def test_the_readme_lists_every_page():
     assert not [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in index]
 
 
-def test_every_flag_is_in_the_manual():
-    [subcommands] = [a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction)]
-    flags = {
-        action.option_strings[0]
-        for parser in subcommands.choices.values()
-        for action in parser._actions
-        if action.option_strings and action.dest != "help"
-    }
-    assert len(flags) > 40
-    assert not [flag for flag in sorted(flags) if not re.search(rf"{flag}(?![\w-])", MANUAL)]
+def test_the_map_of_the_code_names_files_that_exist():
+    page = PAGES[ROOT / "docs/contributing.md"].split("## Where to look")[1].split("## A callback")
+    paths = re.findall(r"`([\w/]+(?:\.py|\.sh|/))`", page[0])
+    assert "plan.py" in paths
+    found = [*ROOT.glob("src/heldout/**/*"), *(ROOT / path for path in paths)]
+    assert not [
+        path for path in paths if not any(each.match(path) and each.exists() for each in found)
+    ]
 
 
-def leaf_keys(section):
+def names_in_code(text):
+    """Return the whole flags and dotted keys in a text's code, such as --top-k and model.width."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))
+    return set(re.findall(r"[\w-]+(?:\.\w+)*", code))
+
+
+PAGES_OF_COMMANDS = {
+    "eval": ["perplexity", "scoring"],
+    **{command: ["scoring"] for command in ("score", "next", "generate", "chat")},
+    **{command: ["comparing"] for command in ("compare", "report")},
+    "study": ["studies"],
+    "mix": ["training"],
+    "export": ["pretrained"],
+}
+
+
+def undocumented_flags(command, flags):
+    pages = [PAGES[ROOT / f"docs/{name}.md"] for name in PAGES_OF_COMMANDS[command]]
+    return set(flags) - names_in_code("\n".join(pages))
+
+
+@pytest.mark.parametrize("command", PAGES_OF_COMMANDS)
+def test_every_flag_is_on_its_commands_page(cli, command):
+    flags = set(re.findall(r"^. [* ]{0,3}(--[a-z-]+)", cli(command, "--help").out, re.M))
+    assert flags - {"--help"}
+    assert not undocumented_flags(command, flags - {"--help"})
+
+
+def test_a_flag_is_not_documented_by_a_longer_one_or_by_another_commands():
+    flags = {"--temp", "--markdown"}
+    assert undocumented_flags("generate", flags | {"--temperature"}) == flags
+
+
+# The tables below these headings of configuration.md leave out the beginning of each key.
+SECTIONS = {
+    "The job": "",
+    "The nets": "model.",
+    "The optimizer": "optimizer.",
+    "Trainer arguments": "trainer.",
+}
+
+
+def documented_keys():
+    """Return the keys that the manual gives in full, or in the table of their own section."""
+    keys = {name for name in names_in_code(MANUAL) if "." in name}
+    for heading, prefix in SECTIONS.items():
+        section = PAGES[ROOT / "docs/configuration.md"].split(f"\n## {heading}\n")[1]
+        first_cells = re.findall(r"^\|(.*?)\|", section.split("\n#")[0], re.M)
+        keys |= {prefix + name for name in names_in_code(" ".join(first_cells))}
+    return keys
+
+
+def dotted_keys(section, prefix=""):
     for key, value in section.items():
-        yield from leaf_keys(value) if isinstance(value, dict) else [key]
+        if isinstance(value, dict) and value:
+            yield from dotted_keys(value, f"{prefix}{key}.")
+        elif key != "_target_":
+            yield prefix + key
+
+
+def config_keys():
+    for path in ROOT.glob("configs/**/*.yaml"):
+        text, group = path.read_text("utf-8"), path.relative_to(ROOT / "configs").parent
+        if group.parts[:1] in [("hydra",), ("logger",)]:  # these libraries document their own
+            continue
+        own = {k: v for k, v in yaml.safe_load(text).items() if k not in ("defaults", "hydra")}
+        is_global = not group.parts or "@package _global_" in text
+        yield from dotted_keys(own, "" if is_global else f"{group}.")
 
 
 def test_every_config_key_is_in_the_manual():
-    code = " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.S))
-    missing = set()
-    for path in ROOT.glob("configs/**/*.yaml"):
-        config = yaml.safe_load(path.read_text("utf-8")) or {}
-        # Hydra, Lightning's loggers and torch document their own arguments.
-        if not {"hydra", "logger"} & set(path.relative_to(ROOT).parts):
-            own = {key: value for key, value in config.items() if key not in ("defaults", "hydra")}
-            missing |= {key for key in leaf_keys(own) if not re.search(rf"\b{key}\b", code)}
-    assert not missing
+    keys = set(config_keys())
+    assert {"seed", "model.head.tied", "optimizer.lr", "data.column"} <= keys
+    assert not keys - documented_keys()
+
+
+@pytest.mark.parametrize("key", ["size", "model.size", "width", "optimizer.width", "data.col"])
+def test_a_key_is_not_documented_by_a_word_or_by_another_sections_key(key):
+    assert key not in documented_keys()
