@@ -188,7 +188,7 @@ def config_keys():
 def test_every_config_key_is_in_the_manual():
     keys = set(config_keys())
     assert {"seed", "model.head.tied", "optimizer.lr", "data.column"} <= keys
-    assert not keys - documented_keys()
+    assert sorted(keys - documented_keys()) == []
 
 
 @pytest.mark.parametrize("key", ["size", "model.size", "width", "optimizer.width", "data.col"])
