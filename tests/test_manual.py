@@ -181,7 +181,7 @@ def config_keys():
         if group.parts[:1] in [("hydra",), ("logger",)]:  # these libraries document their own
             continue
         own = {k: v for k, v in yaml.safe_load(text).items() if k not in ("defaults", "hydra")}
-        is_global = not group.parts or "@package _global_" in text
+        is_global = group.parts[:1] in [(), ("experiment",)] or "@package _global_" in text
         yield from dotted_keys(own, "" if is_global else f"{group}.")
 
 
