@@ -12,27 +12,29 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
+# heldout chooses each value that says `auto`, in src/heldout/plan.py. Any other value holds.
+format_version: 3
 seed: 0
 out: null # a new folder under runs/
 resume: false
 init_from: null
-continuing: true # false takes init_from=RUN as initial weights alone, as older releases did
-choices_from: null # a run whose automatic choices of size and precision this one repeats
+choices_from: null # a run whose automatic choices this one repeats
 trust_code: false # lets init_from load a net from outside heldout
 
-batch_size: auto # sequences over all ranks; auto is 2,048 tokens, in 8 to 32 sequences
-lr_scale: 1.0 # multiplies every learning rate of the optimizer
+batch_size: auto # sequences over all ranks; usually 2,048 tokens, in 8 to 32 sequences
+lr_scale: auto # multiplies every learning rate; 1, or less for a net that is trained already
 
-# Training ends at whichever comes first. trainer.max_epochs or trainer.max_steps replaces both.
+# Training ends at the first limit that you set. With none, it usually takes 4 epochs or 4,500 steps.
+# trainer.max_epochs or trainer.max_steps takes the place of both budget.epochs and budget.steps.
 budget:
-  epochs: 4
-  steps: 4500
-  minutes: null # in their place: the whole command's time, from which sizes and steps follow
+  epochs: auto
+  steps: auto
+  minutes: null # the whole command's time, from which the size of the net follows too
 
 # These hold whichever optimizer is chosen.
 optimizer:
   warmup_steps: 10
-  decay_share: 0.7 # scheduler=linear falls to zero over this last share of training
+  decay_share: auto # scheduler=linear falls to zero over this last share of training, usually 0.7
   average: 0.0 # score and save an EMA of the weights with this decay, such as 0.999
   activation_penalty: 0.0
   temporal_penalty: 0.0
@@ -42,7 +44,7 @@ callbacks: {} # add one with +callbacks.NAME._target_=CLASS
 validation:
   window: null # the model's own
   stride: null
-  max_tokens: 1000000 # during training; the final result always covers the whole split
+  max_tokens: auto # during training, usually a million; the final result covers the whole split
 
 early_stopping:
   patience: null # validations without a gain

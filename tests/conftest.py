@@ -3,7 +3,7 @@ import json
 import os
 import signal
 import socket
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,6 +86,14 @@ def downloaded(request):
     if (weights := next(found, None)) is None:
         pytest.skip(f"{name} is not in the Hub's cache; `./run.sh next hf:{name}` fetches it")
     return weights.parent
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Leaves a report's charts blank, since drawing takes most of its time."""
+    drawing = "heldout.analysis.report.drawing"
+    monkeypatch.setattr(f"{drawing}._drawn", lambda *_: nullcontext())
+    monkeypatch.setattr(f"{drawing}._saved", lambda *_: b"<svg></svg>")
 
 
 @dataclass

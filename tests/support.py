@@ -17,8 +17,9 @@ import torch
 from safetensors.numpy import load_file
 
 import heldout
+from heldout.data.settings import TokenizerSettings
+from heldout.data.tokenizers.learned import learn
 from heldout.data.tokenizers.loading import tokenizer_from_json
-from heldout.data.tokenizers.vocabulary import TokenizerSettings, learn
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests/cases"
@@ -55,7 +56,7 @@ def tokenizer_for(text, kind="char", **settings):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "train.txt")
         path.write_bytes(text.encode())
-        return tokenizer_from_json(learn(path, TokenizerSettings(kind, **settings)).to_str())
+        return tokenizer_from_json(learn(path, TokenizerSettings(kind=kind, **settings)).to_str())
 
 
 def chunked(text, cuts):
@@ -74,8 +75,7 @@ def shaken(network, scale=0.2):
 
 def skip_the_sample_of_mix(monkeypatch):
     """Sampling from a mixture takes longer than the rest of a tiny `heldout mix`."""
-    defaults = "heldout.training.jobs.mix_runs.defaults_in"
-    monkeypatch.setattr(defaults, lambda _: {"sample_tokens": 0})
+    monkeypatch.setattr("heldout.runs.writing.SAMPLE_TOKENS", 0)
 
 
 def metrics(folder):

@@ -9,5 +9,4 @@ model:
   heads: 2
 batch_size: 6
 budget:
-  epochs: null
-  steps: 1500
+  steps: ${unless_timed:1500}

@@ -20,8 +20,7 @@ optimizer:
   average: 0.95
 batch_size: 64
 budget:
-  epochs: null
-  steps: 480
+  steps: ${unless_timed:480}
 trainer:
   val_check_interval: 120
 validation:

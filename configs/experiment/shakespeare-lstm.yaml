@@ -11,5 +11,4 @@ optimizer:
   embedding_weight_decay: 0.5
 batch_size: 32
 budget:
-  epochs: null
-  steps: 980 # two epochs
+  steps: ${unless_timed:980} # two epochs

@@ -26,8 +26,7 @@ optimizer:
   decay_share: 0.55
 batch_size: 80
 budget:
-  epochs: null
-  steps: 35
+  steps: ${unless_timed:35}
 validation:
   stride: 64
 sample_tokens: 100

@@ -24,8 +24,7 @@ optimizer:
   embedding_weight_decay: 0.1
 batch_size: 64
 budget:
-  epochs: null
-  steps: 20000
+  steps: ${unless_timed:20000}
 trainer:
   val_check_interval: 1000
   gradient_clip_val: 1.0

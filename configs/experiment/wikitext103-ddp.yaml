@@ -11,4 +11,4 @@ model:
   dropout: 0.15
 batch_size: 256 # over all GPUs
 budget:
-  steps: 12000
+  steps: ${unless_timed:12000}

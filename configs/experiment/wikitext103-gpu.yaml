@@ -28,8 +28,7 @@ optimizer:
   embedding_weight_decay: 0.05
 batch_size: 64
 budget:
-  epochs: null
-  steps: 16000
+  steps: ${unless_timed:16000}
 trainer:
   val_check_interval: 1000
   gradient_clip_val: 1.0

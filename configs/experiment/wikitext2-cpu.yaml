@@ -22,5 +22,4 @@ optimizer:
   embedding_weight_decay: 0.06
 batch_size: 96
 budget:
-  epochs: null
-  steps: 2718
+  steps: ${unless_timed:2718}

@@ -20,6 +20,5 @@ optimizer:
   embedding_weight_decay: 0.12
 batch_size: 128
 budget:
-  epochs: null
-  steps: 330
+  steps: ${unless_timed:330}
 sample_tokens: 100

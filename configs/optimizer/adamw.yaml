@@ -2,4 +2,4 @@ defaults:
   - muon
 
 kind: adamw
-lr: 0.003
+lr: auto # 0.003

@@ -60,6 +60,10 @@ class Estimate(NamedTuple):
     seconds_per_step: float
     scoring_steps: float  # the time to score the validation text, in training steps
 
+    def reaches(self, steps: float) -> bool:
+        """Tell whether there is time for so many steps, or for all that the limits allow."""
+        return self.steps >= min(steps, max(self.limit, _MIN_STEPS + 1))
+
 
 @dataclass(frozen=True)
 class Budget:

@@ -250,7 +250,7 @@ class Config(Section):
     sample_tokens: NonNegativeInt
     context_mixing: bool | Auto
     callbacks: dict[str, Any] | None
-    logger: Annotated[dict[str, Any] | None, BeforeValidator(loggers_by_name)]
+    logger: Annotated[dict[str, Any] | None, BeforeValidator(loggers_by_name)] = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -269,6 +269,11 @@ class Config(Section):
             not (self.budget.minutes and self.trainer.max_time),
             "budget.minutes and trainer.max_time both set the time. Leave trainer.max_time out.",
         )
+        require(
+            any(self.limits) or self.budget.minutes or self.trainer.max_time,
+            "Training would never end. Set budget.minutes, trainer.max_steps, max_epochs or "
+            "max_time.",
+        )
         stand_ins = {key: 0.5 for key, value in self.optimizer.items() if value == AUTO}
         OptimizerSettings.of(self.optimizer | stand_ins)
         if "_target_" not in self.scheduler:
@@ -277,7 +282,7 @@ class Config(Section):
 
     def to_dict(self) -> dict[str, Any]:
         """Return what config.yaml holds."""
-        config: dict[str, Any] = schema.plain(self.model_dump(warnings=False))
+        config = self.model_dump(warnings=False)
         if self.logger and len(self.logger) == 1:
             [config["logger"]] = config["logger"].values()
         return config
@@ -320,6 +325,14 @@ class Config(Section):
         return {key: value for key, value in self.model.items() if key != "_target_"}
 
     @property
+    def limits(self) -> tuple[Any, Any]:
+        """The limits on epochs and on steps. Lightning's own take the place of the budget's."""
+        given: list[Any] = [self.trainer.max_epochs, self.trainer.max_steps]
+        given = given if any(given) else [self.budget.epochs, self.budget.steps]
+        epochs, steps = (None if limit == -1 else limit for limit in given)
+        return epochs, steps
+
+    @property
     def sequences_per_step(self) -> int:
         return int(self.batch_size) * self.trainer.accumulate_grad_batches
 
@@ -328,6 +341,11 @@ class Config(Section):
         from heldout.nets.network import net_class
 
         return net_class(self.model["_target_"])
+
+    def context(self) -> int:
+        """Return the length of a training sequence, which a net of one's own may fix itself."""
+        context = self.model.get("context")
+        return context if type(context) is int and context > 0 else self.meta_network().net.context
 
     def network(self, vocab_size: int) -> "Network":
         """Build the network. The constructor's default stands in for a setting that is open."""

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from heldout import sizing
 from heldout.config import AUTO, LEARNING_RATES, Config, Values, defaults_in
 from heldout.data.corpus import Corpus
-from heldout.support.errors import require
 from heldout.support.schema import flatten
 
 if TYPE_CHECKING:
@@ -55,13 +54,14 @@ def plan(
 ) -> Plan:
     """Plan the training of one net. `afford` is needed only to fit it into `budget.minutes`."""
     request, tokens = sizing.with_open_keys(config), len(corpus.train)
+    requested = config.values() | request.values()
 
     if afford:
         config, affordable_steps = afford(sizes_for_budget(request, corpus, ranks, parent))
     else:
         config, affordable_steps = _size_for_length(request, corpus, ranks, parent), 0
     config = sizing.fitted_to_text(config, request, corpus, ranks)
-    context = config.meta_network().net.context
+    context = config.context()
 
     config = _with_length(config, tokens, context)
     steps = min(filter(None, [step_limit(config, tokens, context), affordable_steps]), default=0)
@@ -73,16 +73,21 @@ def plan(
         config = _with_learning_rates(config, corpus, parent, new_tokens)
 
     usual = _usual_values(config, context)
-    config, before = config.filled(usual), request.values()
-    changed = {key: value for key, value in config.values().items() if value != before.get(key)}
+    config = _with_all_arguments(config.filled(usual)) if request.open_keys() else config
+    changed = {k: v for k, v in config.values().items() if v != requested.get(k, v)}
     return Plan(
         config,
-        auto=[key for key in changed if before.get(key) == AUTO],
-        chosen={
-            key: value for key, value in changed.items() if value not in (usual.get(key), None)
-        },
+        auto=[key for key in changed if requested[key] == AUTO],
+        chosen={k: v for k, v in changed.items() if v is not None and v != usual.get(k)},
         ends=[[0, steps]] if afford else None,
     )
+
+
+def _with_all_arguments(config: Config) -> Config:
+    """Name every argument of the net, so that no later change of a default reaches this run."""
+    network = config.meta_network()
+    head = {} if network.net.gives_logits else {"head": dict(vars(network.head_settings))}
+    return config.with_values({"model": config.model | network.arguments | head})
 
 
 def _usual_values(config: Config, context: int) -> Values:
@@ -90,6 +95,7 @@ def _usual_values(config: Config, context: int) -> Values:
     return {
         **sizing.constructor_defaults(config.net_class()),
         **_usual_optimizer(config.optimizer),
+        "model.head.pointer": not config.net_class().recurrent,
         "batch_size": sizing.default_batch_size(context),
         "budget.epochs": _USUAL_EPOCHS,
         "budget.steps": _USUAL_STEPS,
@@ -116,7 +122,7 @@ def _size_for_length(config: Config, corpus: Corpus, ranks: int, parent: Parent 
         return sizing.for_trained_net(config, corpus, ranks, batch_size, has_other_text)
     if _epochs_for(tokens := len(corpus.train)) > _USUAL_EPOCHS:
         small = sizing.for_short_text(config, corpus, ranks)
-        context = small.meta_network().net.context
+        context = small.context()
         steps = step_limit(_with_length(small, tokens, context), tokens, context) or 0
         if steps > _USUAL_EPOCHS * steps_per_epoch(tokens, small.sequences_per_step, context):
             return small
@@ -133,11 +139,9 @@ _FINE_TUNING_EPOCHS, _MOST_FINE_TUNING_EPOCHS = 2, 3  # a pretrained model soon 
 def limits(config: Config) -> tuple[int | None, int | None]:
     """Return the limits on epochs and on optimizer steps. Training ends at the first of them.
 
-    Lightning's trainer.max_epochs and trainer.max_steps take the place of the budget's two.
+    They are trainer.max_epochs and max_steps if either is set, or else budget.epochs and steps.
     """
-    given: list[Any] = [config.trainer.max_epochs, config.trainer.max_steps]
-    given = given if any(given) else [config.budget.epochs, config.budget.steps]
-    epochs, steps = (None if limit in (AUTO, -1) else limit for limit in given)
+    epochs, steps = (None if limit == AUTO else limit for limit in config.limits)
     return epochs, steps
 
 
@@ -153,12 +157,7 @@ def _with_length(config: Config, tokens: int, context: int) -> Config:
         epochs, steps = _FINE_TUNING_EPOCHS if is_fine_tuning else _USUAL_EPOCHS, _USUAL_STEPS
     else:
         epochs, steps = _epochs_for(tokens), _USUAL_STEPS
-    config = config.filled({"budget.epochs": epochs, "budget.steps": steps})
-    require(
-        any(limits(config)) or config.budget.minutes or config.trainer.max_time,
-        "Training would never end. Set budget.minutes, trainer.max_steps, max_epochs or max_time.",
-    )
-    return config
+    return config.filled({"budget.epochs": epochs, "budget.steps": steps})
 
 
 def _epochs_for(tokens: int) -> int:

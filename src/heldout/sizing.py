@@ -119,13 +119,11 @@ def _sized(config: Config, ranks: int, size: Values, batch_size: Callable[[int],
     shape = {key: value for key, value in defaults.items() if not key.endswith("dropout")} | size
     is_tied = shape.pop("model.head.tied")
     config = config.filled(shape | _fitting_heads(config.model, shape))
-    net = config.meta_network().net
-    return config.filled(
-        {
-            "model.head.tied": is_tied and net.embedding.embedding_dim == net.width,
-            "batch_size": max(ranks, batch_size(net.context)),
-        }
-    )
+    if is_tied:
+        net = config.meta_network().net
+        is_tied = net.embedding.embedding_dim == net.width
+    batch = max(ranks, batch_size(config.context()))
+    return config.filled({"model.head.tied": is_tied, "batch_size": batch})
 
 
 def _fitting_heads(model: Mapping[str, Any], shape: Values) -> Values:
@@ -159,7 +157,7 @@ def fitted_to_text(config: Config, request: Config, corpus: Corpus, ranks: int) 
 
     What the user wrote in `request` is lowered only if it could not hold in any other way.
     """
-    context, batch_size = config.meta_network().net.context, int(config.batch_size)
+    context, batch_size = config.context(), int(config.batch_size)
     tokens, accumulation = len(corpus.train), config.trainer.accumulate_grad_batches
     require(
         batch_size >= ranks,

@@ -19,10 +19,11 @@ sys.path.append(str(Path(__file__).parents[1]))
 from support import TINY
 
 from heldout.cli import hydra_app, main
+from heldout.config import Config as Settings
 from heldout.runs.record import flatten
 from heldout.support import limits
 from heldout.support.errors import HeldoutError
-from heldout.training.config.settings import Invocation, Origins, Settings
+from heldout.training.config.settings import Invocation, Origins
 
 run, text = sys.argv[1:]
 draw, tried = random.Random(0), 0

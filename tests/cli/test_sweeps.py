@@ -88,12 +88,11 @@ def test_a_job_that_is_refused_its_folder_fails_the_sweep(cli):
     assert (result.code, "1 of 2 jobs in sweep failed: 0" in result.err) == (1, True)
 
 
-def test_a_newly_typed_key_is_another_job_if_it_turns_automatic_choices_off(cli):
-    Path("a.txt").write_text(prose(5))
-    job = ["train", "--multirun", "data=custom", "data.path=a.txt", "sample_tokens=1", "out=sweep"]
-    job += ["trainer=cpu", "budget.epochs=5", "resume=true"]
-    assert cli(*job, "seed=0").code == cli(*job, "budget.steps=4500").code == 0
-    assert [bool(run.meta()["chosen"].get("model.width")) for run in runs()] == [True, False]
+def test_a_value_that_was_auto_and_is_now_written_makes_another_job(cli):
+    job = ["train", "--multirun", "data=custom", "data.path=a.txt", *TINY["lstm"], "out=sweep"]
+    for override in ("seed=0", "seed=0", "optimizer.lr=0.02"):
+        assert cli(*job, override, "resume=true").code == 0
+    assert ["optimizer.lr" in run.record.auto for run in runs()] == [True, False]
 
 
 def test_jobs_that_train_alike_still_have_a_folder_each(cli):

@@ -8,9 +8,9 @@ import pytest
 
 from heldout.support import machine
 from heldout.training import batches, weighted_order
+from heldout.training.batch_order import WeightedBatchOrder
 from heldout.training.batches import BatchOrder, TrainingLoader
-from heldout.training.budget.automatic import ngram_settings
-from heldout.training.weighted_order import WeightedBatchOrder
+from heldout.training.mixture import new_ngram
 
 
 def order_of(tokens, context, weighted, recurrent=False):
@@ -60,8 +60,8 @@ def test_a_large_source_supplies_each_token_once_before_it_repeats_any(monkeypat
 def test_a_mixture_counts_all_that_its_time_and_memory_allow(monkeypatch, vocab_size):
     corpus = SimpleNamespace(train=range(20_000_000), tokenizer=SimpleNamespace(size=vocab_size))
     monkeypatch.setattr(machine, "memory_bytes", lambda: 16e9)
-    assert ngram_settings(corpus, None)["max_tokens"] is None
-    assert ngram_settings(corpus, 10)["max_tokens"] is None
-    assert ngram_settings(corpus, 0.5)["max_tokens"] < 20_000_000
+    assert new_ngram(corpus, 0)["max_tokens"] is None
+    assert new_ngram(corpus, 600)["max_tokens"] is None
+    assert new_ngram(corpus, 30)["max_tokens"] < 20_000_000
     monkeypatch.setattr(machine, "memory_bytes", lambda: 1e9)
-    assert ngram_settings(corpus, None)["max_tokens"] < 20_000_000
+    assert new_ngram(corpus, 0)["max_tokens"] < 20_000_000

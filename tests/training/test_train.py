@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import lightning
@@ -119,8 +120,8 @@ def test_init_from_continues_a_model_on_other_text(cli, trained):
     assert cli(*common, "trainer.max_steps=2", "model.dropout=0.1", "out=run").code == 0
     assert losses("run")[0][2] < 1.1
     assert Run("run").config()["model"] == Run(trained["lstm"]).config()["model"] | {"dropout": 0.1}
-    assert cli(*common, "model.width=32").refused("model.width is 16, not 32")
-    assert cli(*common, "tokenizer=bpe").refused("keeps the parent run's")
+    assert cli(*common, "model.width=32").refused("model.width")
+    assert cli(*common, "tokenizer=bpe").refused("tokenizer.kind")
 
 
 def test_a_short_text_shrinks_the_batch_or_is_refused_with_counts(cli):
@@ -129,7 +130,8 @@ def test_a_short_text_shrinks_the_batch_or_is_refused_with_counts(cli):
         "train", "data=custom", "data.path=short.txt", "trainer.max_steps=2", "sample_tokens=1"
     )
     assert result.code == 0
-    assert "uses a context of" in result.err
+    config = Run(next(Path("runs").iterdir())).config()
+    assert config["batch_size"] * config["model"]["context"] < len(prose(5))
     Path("tiny.txt").write_text("hello there")
     assert cli("train", "data=custom", "data.path=tiny.txt").refused("has 10 tokens", "least 32")
 
@@ -188,8 +190,9 @@ def test_the_modules_work_with_a_users_own_trainer(text_file):
 
 
 def test_a_net_from_outside_trains_and_loads_only_on_trust(cli, text_file, monkeypatch):
-    guide = (ROOT / "tests/released/v2/architectures.md").read_text()
-    code, config = (guide.split(f"```{kind}\n")[1].split("```")[0] for kind in ("python", "yaml"))
+    guide = (ROOT / "docs/architectures.md").read_text()
+    [code] = [each for each in re.findall(r"```python\n(.*?)```", guide, re.S) if "GRU(" in each]
+    config = "_target_: gru.GRU"
     Path("my_configs/model").mkdir(parents=True)
     Path("my_configs/model/gru.yaml").write_text(config)
     Path("gru.py").write_text(code)

@@ -1,6 +1,6 @@
 batch_size: 6
 budget:
-  steps: 850
+  steps: ${unless_timed:850}
 model:
   width: 64
   heads: 2

@@ -16,5 +16,4 @@ optimizer:
   temporal_penalty: 0.05
 batch_size: 128
 budget:
-  epochs: null
-  steps: 9000
+  steps: ${unless_timed:9000}

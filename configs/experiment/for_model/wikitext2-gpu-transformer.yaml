@@ -15,5 +15,4 @@ optimizer:
   embedding_weight_decay: 0.3
 batch_size: 32
 budget:
-  epochs: null
-  steps: 5000
+  steps: ${unless_timed:5000}

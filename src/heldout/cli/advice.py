@@ -1,26 +1,29 @@
-"""Suggests what to change next, from a finished run's validation curve and its time."""
+"""Suggests what to change next, from a finished run's curve, its time and what it forgot."""
 
+import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from heldout.cli import forgetting
 from heldout.data.hf_models import PRETRAINED_NET
+from heldout.data.settings import TOKENIZING_KEYS, DataSettings
+from heldout.parent import parent_run
 from heldout.runs.folder import Run
-from heldout.training.config.length import TrainingLength
+from heldout.runs.record import ParentValidation
 
 _CLEAR_CHANGE = 0.01  # nats per token
+_CLEAR_RISE = 0.02  # nats per token, on the parent's text
 _TOLERANCE = 0.15  # of budget.minutes
 _FEW_EPOCHS = 8  # beyond this, a loss that still falls is put down to the learning-rate decay
 
 
 def suggestions(run: Run) -> Iterator[str]:
     nets = [each for each in Run.all_in(run.members) or [run] if each.metrics()[-1]["step"]]
-    if members := run.meta().get("members"):  # a mixture may have left a net out
-        nets = [each for each in nets if each.folder.name in {e["name"] for e in members}]
-    minutes = _length(run).minutes
+    record, minutes = run.record, run.config()["budget"]["minutes"]
+    if record.members:  # a mixture may have left a net out
+        nets = [each for each in nets if each.folder.name in {e.name for e in record.members}]
     # A run that repeats another by its steps has not looked at the clock.
-    used = run.meta().get("seconds", 60 * minutes) / 60 / minutes if minutes else 1
+    used = record.seconds / 60 / minutes if minutes and record.seconds is not None else 1
     if used < 1 - _TOLERANCE:
         reason = (
             "this text is too short to gain from more epochs, or training reached a limit that "
@@ -39,9 +42,11 @@ def suggestions(run: Run) -> Iterator[str]:
 
 
 def _has_kept_its_start(run: Run, nets: list[Run]) -> bool:
-    if run.meta().get("continuation", {}).get("kept_parent"):
-        return True
-    return bool(nets) and not any(_best_row(net)["step"] for net in nets)
+    return _has_kept_parent(run) or (bool(nets) and not any(_best_row(e)["step"] for e in nets))
+
+
+def _has_kept_parent(run: Run) -> bool:
+    return bool((continuation := run.record.continuation) and continuation.kept_parent)
 
 
 def _best_row(net: Run) -> dict[str, Any]:
@@ -52,11 +57,10 @@ def _changes_from_parent(run: Run, nets: list[Run]) -> Iterator[str]:
     """Say what training did to a model that was trained already."""
     config, rows = run.config(), run.metrics()
     is_pretrained = config["model"].get("_target_") == PRETRAINED_NET
-    on_parents_text = run.meta().get("continuation", {}).get("parent_validation")
-    is_same_text = on_parents_text and on_parents_text["is_own_validation"]
+    on_parents_text = (kept := run.record.continuation) and kept.parent_validation
     losses, text = None, ""
-    if is_same_text:
-        losses = on_parents_text["before"], on_parents_text["after"]
+    if on_parents_text and on_parents_text.is_own_validation:
+        losses = on_parents_text.before, on_parents_text.after
     elif nets and nets[0] is run and not rows[0]["step"]:  # it was validated before training
         losses = rows[0]["val_loss"], _best_row(run)["val_loss"]
         text = ", on a sample of the text" if rows[0].get("val_capped") else ""
@@ -70,12 +74,12 @@ def _changes_from_parent(run: Run, nets: list[Run]) -> Iterator[str]:
             )
     if _has_kept_its_start(run, nets):
         start = "the pretrained model" if is_pretrained else config.get("init_from") or "its start"
-        is_whole = nets[:1] == [run] or run.meta().get("continuation", {}).get("kept_parent")
-        kept = "that model" if is_whole else "its nets"
-        lower = f"lr_scale={nets[0].config().get('lr_scale', 1) / 4:.2g}" if nets else "more time"
-        yield f"No step improved on {start}, so this run keeps {kept}. Try {lower}, or more text."
-    if on_parents_text and not is_same_text:
-        yield from forgetting.describe(run, on_parents_text)
+        is_whole = nets[:1] == [run] or _has_kept_parent(run)
+        what = "that model" if is_whole else "its nets"
+        lower = f"lr_scale={nets[0].config()['lr_scale'] / 4:.2g}" if nets else "more time"
+        yield f"No step improved on {start}, so this run keeps {what}. Try {lower}, or more text."
+    if on_parents_text and not on_parents_text.is_own_validation:
+        yield from _forgetting(run, on_parents_text)
 
 
 def _suggestions_from_curve(run: Run, net: Run, minutes: float | None) -> Iterator[str]:
@@ -94,7 +98,7 @@ def _suggestions_from_curve(run: Run, net: Run, minutes: float | None) -> Iterat
             "give it more text."
         )
     elif best == last and is_falling and last["epoch"] < _FEW_EPOCHS:
-        longer = _length(net).override_to_double_length(last["epoch"], last["step"])
+        longer = f"trainer.max_steps={2 * last['step']}"
         longer = f"budget.minutes={2 * minutes:g}" if minutes else longer
         further = f"init_from={shlex.quote(str(run.folder))}"
         yield (
@@ -103,6 +107,55 @@ def _suggestions_from_curve(run: Run, net: Run, minutes: float | None) -> Iterat
         )
 
 
-def _length(run: Run) -> TrainingLength:
-    config = run.config()
-    return TrainingLength.of(config.get("budget", {}), config.get("trainer", {}))
+def _forgetting(run: Run, losses: ParentValidation) -> Iterator[str]:
+    """Yield a warning and its remedy, if the loss on the parent's validation text has risen."""
+    if losses.after < losses.before + _CLEAR_RISE:
+        return
+    yield (
+        f"The model has forgotten some of {losses.data}: the loss on its parent's validation "
+        f"text rose from {losses.before:.4f} to {losses.after:.4f}."
+    )
+    if (parent := parent_run(run.config()["init_from"])) is None:
+        return
+    sources, old = _sources_of(run, "new"), _sources_of(parent, "old")
+    places = [_place(keys) for keys in sources.values()]
+    missing = {name: keys for name, keys in old.items() if _place(keys) not in places}
+    if not missing:
+        yield (
+            "To forget less, keep the old text as a source of its own, and give it a larger share "
+            "of training with +data.sources.NAME.weight=W."
+        )
+        return
+    for name, keys in missing.items():
+        while name in sources:
+            name = f"old_{name}"
+        sources[name] = keys
+    overrides = [
+        f"+data.sources.{name}.{key}={_as_override(value)}"
+        for name, keys in sources.items()
+        for key, value in keys.items()
+    ]
+    command = shlex.join([f"init_from={parent.folder}", *overrides])
+    yield (
+        f"To forget less, keep the old text as a source. Train with:\n  {command}\n"
+        "Each source then counts by its size, unless you add +data.sources.NAME.weight=W."
+    )
+
+
+def _sources_of(run: Run, name: str) -> dict[str, dict[str, Any]]:
+    """Return the keys that read and split a run's text as it did, by the name of each source."""
+    data = DataSettings(**run.config()["data"])
+    return {
+        "_".join(each.replace(".", " ").split()): source.model_dump(
+            exclude_defaults=True, exclude={"sources", *TOKENIZING_KEYS}
+        )
+        for each, source in (data.named_sources() or {name: data}).items()
+    }
+
+
+def _place(keys: Mapping[str, Any]) -> tuple[Any, ...]:
+    return tuple(keys.get(key) for key in ("name", "path", "dataset", "configuration"))
+
+
+def _as_override(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

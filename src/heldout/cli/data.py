@@ -6,27 +6,32 @@ from collections.abc import Mapping
 import numpy as np
 
 from heldout.cli import printing
-from heldout.data import composition
+from heldout.data import inspection
 from heldout.data.cache import cache_root
 from heldout.data.corpus import Corpus, overlaps_with
-from heldout.data.corpus_warnings import warn_of_flaws
+from heldout.data.inspection import warn_of_flaws
 from heldout.data.texts import Split
+from heldout.job import Job
 from heldout.support.errors import log
-from heldout.training.config.settings import Settings
-from heldout.training.train import load_corpus
+from heldout.training.train import with_corpus
 
 
-def describe(settings: Settings) -> None:
-    corpus = load_corpus(settings)
+def describe(job: Job) -> None:
+    _, corpus = with_corpus(job)
     _print_splits(corpus)
     _print_parts("What each split is made of", corpus.splits)
-    if by_source := composition.splits_by_source(corpus.splits):
+    if by_source := inspection.splits_by_source(corpus.splits):
         _print_sources(corpus.splits, by_source)
     if corpus.is_weighted:
         shares = ", ".join(f"{name} {share:.1%}" for name, share in corpus.shares.items())
         printing.say(f"With the weights, a net's training tokens are: {shares}.")
     for name, splits in by_source.items():
         _print_parts(f"What the splits of {name} are made of", splits)
+    for split, layouts in corpus.tables.items():
+        for file, layout in layouts.items():
+            name = "The other tables" if file == "*" and len(layouts) > 1 else file
+            name = "The tables" if name == "*" else name
+            printing.say(f"{name} ({split}): {', '.join(f'{k}={v!r}' for k, v in layout.items())}")
     warn_of_flaws(corpus)
     log.info("The tokens are cached in %s.", cache_root())
 
@@ -75,7 +80,7 @@ def _print_sources(
 
 def _print_parts(title: str, splits: Mapping[str, Split]) -> None:
     """Print each file's or subfolder's share of each split, if they were cut from several files."""
-    parts = composition.parts_of(splits)
+    parts = inspection.parts_of(splits)
     if not parts:
         return
     names, rows = list(parts[0].shares), []

@@ -8,12 +8,13 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
@@ -21,15 +22,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from heldout.cli import data, sweeps, train
-from heldout.cli.overrides import chosen_groups, for_hydra, typed_keys
+from heldout.cli.overrides import chosen_groups, for_hydra, keys_in_files, typed_keys
+from heldout.config import AUTO, config_folder
+from heldout.job import Job, resolve
 from heldout.runs.folder import Run
 from heldout.support import schema
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log, require
 from heldout.support.terminal import set_up_logging
-from heldout.training.config.defaults import config_folder
-from heldout.training.config.resolve import resolve
-from heldout.training.config.settings import Invocation, Settings
-from heldout.training.distributed import launch
+from heldout.training import launch
 
 # What train.yaml sets, for a configuration that comes from elsewhere, such as a run's config.yaml.
 _WITHOUT_HYDRAS_FILES = [
@@ -62,11 +62,17 @@ def run(command: str, arguments: list[str], embedded: bool = False) -> Path | No
 def prepare_hydra(arguments: list[str]) -> list[str]:
     """Register what configs/ needs, and return the arguments with heldout's defaults for SLURM."""
     OmegaConf.register_new_resolver("first", lambda *each: next(filter(None, each)), replace=True)
+    OmegaConf.register_new_resolver("unless_timed", _unless_timed, replace=True)
     if "hydra/launcher=submitit_slurm" not in arguments:
         return arguments
     # Under NCCL the other ranks would wait half an hour for one that has failed.
     os.environ.setdefault("SLURM_KILL_BAD_EXIT", "1")
     return ["hydra.launcher.max_num_timeout=20", *arguments]  # Hydra's default is never to requeue
+
+
+def _unless_timed(limit: int, *, _root_: DictConfig) -> int | str:
+    """A recipe's length gives way to a time budget, as in `demo budget.minutes=5`."""
+    return AUTO if _root_.budget.minutes else limit
 
 
 @contextmanager
@@ -97,6 +103,7 @@ class Task:
     command: str
     argv: list[str]
     embedded: bool
+    loader: Any = None  # Hydra's config loader, where it is not the global one
     folder: Path | None = None
 
     def __call__(self, config: DictConfig) -> float | None:
@@ -123,26 +130,35 @@ class Task:
         if HydraConfig.get().mode != RunMode.MULTIRUN:
             return self._run_job(config)
         require(self.command != "data", "`heldout data` takes one corpus, not --multirun.")
-        return sweeps.run_job(self._run_job, config)
+        return sweeps.run_job(self._run_job, self._job, config)
 
     def _run_job(self, config: dict[str, Any]) -> float | None:
-        settings = self._settings(config)
+        job = self._job(config)
         if self.command == "data":
-            data.describe(settings)
+            data.describe(job)
             return None
-        run: Run | None = getattr(train, self.command)(settings)
+        run: Run | None = getattr(train, self.command)(job)
         if run is None:
             return None
         self.folder = run.folder
         return float(run.scores("validation").summary()["loss"])
 
-    def _settings(self, config: dict[str, Any]) -> Settings:
-        context = HydraConfig.get()
-        if (job := _submitit_job()) and (begun := Run(config["out"])).exists:
-            config["resume"] = config["resume"] or begun.meta().get("job") == job  # if requeued
-        invocation = Invocation(chosen_groups(context), self.embedded, job)
-        is_saved_config = context.job.config_name != "train"
-        return resolve(config, typed_keys(context), invocation, is_saved_config)
+    def _job(self, config: dict[str, Any]) -> Job:
+        if (job_id := _submitit_job()) and config["out"] and (begun := Run(config["out"])).exists:
+            config["resume"] = config["resume"] or begun.record.job == job_id  # if requeued
+        job = job_of(
+            config, HydraConfig.get(), self.loader or GlobalHydra.instance().config_loader()
+        )
+        return replace(job, embedded=self.embedded, submitit_job=job_id)
+
+
+def job_of(config: dict[str, Any], context: Any, loader: Any) -> Job:
+    """Resolve a composed configuration. `context` is Hydra's own config for that job."""
+    in_files = keys_in_files(loader, context) if config.get("init_from") else set()
+    [folder] = [each.path for each in context.runtime.config_sources if each.provider == "main"]
+    repeated = Run(folder) if context.job.config_name.startswith("config") else None
+    repeated = repeated if repeated and repeated.exists else None
+    return resolve(config, typed_keys(context), chosen_groups(context), in_files, repeated)
 
 
 def _submitit_job() -> str | None:

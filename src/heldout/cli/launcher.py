@@ -23,10 +23,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from heldout.cli import hydra_app, sweeps
-from heldout.cli.overrides import chosen_groups, for_hydra, quoted, typed_keys
+from heldout.cli.overrides import for_hydra, quoted
+from heldout.config import Config, config_folder
+from heldout.data.corpus import Corpus
+from heldout.job import Job
 from heldout.runs.folder import Run
-from heldout.studies.design import Condition, Study, key_of
-from heldout.studies.jobs import DIVERGED, StudyJob
+from heldout.studies.design import DIVERGED, Condition, Study, StudyJob, key_of
 from heldout.support.errors import (
     Diverged,
     HeldoutError,
@@ -35,11 +37,7 @@ from heldout.support.errors import (
     log,
     require,
 )
-from heldout.training import train
-from heldout.training.config.defaults import config_folder
-from heldout.training.config.resolve import resolve
-from heldout.training.config.settings import Invocation, Settings
-from heldout.training.distributed import launch
+from heldout.training import launch, train
 
 _SECONDS_BETWEEN_POLLS = 2
 
@@ -89,7 +87,7 @@ class HydraLauncher:
     def is_local(self) -> bool:
         return str(self._config.hydra.launcher._target_).endswith(".BasicLauncher")
 
-    def settings(self, overrides: Sequence[str]) -> Settings:
+    def settings(self, overrides: Sequence[str]) -> Config:
         with _explaining_errors(overrides):
             config = self._context.config_loader.load_sweep_config(
                 self._config, _job_overrides(overrides)
@@ -101,8 +99,10 @@ class HydraLauncher:
             "A study cannot start several ranks for a job by itself. Use one device, or on a "
             "cluster add hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.",
         )
-        invocation = Invocation(chosen_groups(config.hydra), self._embedded)
-        return resolve(plain, typed_keys(config.hydra), invocation)
+        return hydra_app.job_of(plain, config.hydra, self._context.config_loader).config
+
+    def check(self, config: Config) -> tuple[Corpus, Config]:
+        return train.check(Job(config, embedded=self._embedded))
 
     def launch(self, jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> None:
         if not self.is_local:
@@ -120,7 +120,8 @@ class HydraLauncher:
 
     def _launch(self, jobs: Sequence[StudyJob]) -> None:
         new_values = frozenset(str(job.run.folder) for job in jobs if job.tries_new_value)
-        task = _StudyTask("train", sys.argv, self._embedded, new_values=new_values)
+        loader = self._context.config_loader
+        task = _StudyTask("train", sys.argv, self._embedded, loader, new_values=new_values)
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=self._context, task_function=task, config=self._config
         )
@@ -153,14 +154,15 @@ class _StudyTask(hydra_app.Task):
     def _run(self, config: dict[str, Any]) -> None:
         run = Run(config["out"])
         try:
-            train.train(self._settings(config))
+            train.train(self._job(config))
         except Exception as error:
             is_other_fault = isinstance(error, HeldoutError | OSError) or _lacks_memory(error)
             is_bad_trial = config["out"] in self.new_values and not is_other_fault and run.exists
             if not (isinstance(error, Diverged) or is_bad_trial):
                 raise
             if launch.global_rank() == 0:
-                run.update_meta(failure=DIVERGED if isinstance(error, Diverged) else repr(error))
+                with run.updating() as record:
+                    record.failure = DIVERGED if isinstance(error, Diverged) else repr(error)
 
 
 def _lacks_memory(error: Exception) -> bool:

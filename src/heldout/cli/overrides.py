@@ -1,18 +1,19 @@
-"""Prepares overrides for Hydra: quotes free text, and adds ++ to keys that configs/ lacks."""
+"""Prepares overrides for Hydra, and asks Hydra which keys the user has written."""
 
 import os
 import re
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.types import RunMode
+from omegaconf import OmegaConf
 
-from heldout.runs.record import flatten
-from heldout.training.config.defaults import defaults_in
-from heldout.training.config.saved import loggers_by_name, resumed_run
-from heldout.training.config.settings import model_kind
-from heldout.training.parent import parent_run
+from heldout.config import config_folder, defaults_in, loggers_by_name, model_kind
+from heldout.job import resumed_run
+from heldout.parent import parent_run
+from heldout.support.schema import flatten
 
-PATH_KEYS = {
+_PATH_KEYS = {
     *("data.path", "data.validation", "data.test", "data.dataset"),
     *("out", "init_from", "choices_from", "tokenizer.name"),
 }
@@ -45,6 +46,25 @@ def typed_keys(context: Any) -> list[str]:
     """Return the keys and groups that a job's overrides set. `context` is Hydra's own config."""
     keys = [each.lstrip("+~").partition("=")[0] for each in context.overrides.task]
     return [key for key in keys if not key.startswith(("hydra.", "hydra/"))]
+
+
+def keys_in_files(loader: Any, context: Any) -> set[str]:
+    """Return the keys and groups that an experiment or the user's own YAML files set."""
+    keys, name = set[str](), context.job.config_name
+    for entry in loader.compute_defaults_list(
+        name, [*context.overrides.task], RunMode.RUN
+    ).defaults:
+        file = loader.repository.load_config(entry.config_path)
+        is_stock = (
+            file.path == f"file://{config_folder()}" and "experiment" not in entry.config_path
+        )
+        if not (is_stock or entry.config_path.startswith("hydra/")):
+            content: Any = OmegaConf.to_container(file.config)
+            keys |= flatten(content, entry.package and f"{entry.package}.").keys()
+            keys |= {
+                each.group.strip("/") for each in file.defaults_list or () if each.is_override()
+            }
+    return keys
 
 
 def chosen_groups(context: Any) -> dict[str, Any]:
@@ -90,11 +110,11 @@ def _force_if_known(override: str, saved: set[str]) -> str:
 def _quote_free_text(override: str, sweeping: bool) -> str:
     key, equals, value = override.partition("=")
     name = re.sub(r"^data\.sources\.[^.]+", "data", key.lstrip("+"))
-    if not equals or name not in PATH_KEYS | _TEXT_KEYS:
+    if not equals or name not in _PATH_KEYS | _TEXT_KEYS:
         return override
     if name == "out" and value.startswith("~/"):  # Hydra makes a sweep's folder itself
         value = os.path.expanduser(value)
-    if name in PATH_KEYS and os.path.exists(os.path.expanduser(value)):
+    if name in _PATH_KEYS and os.path.exists(os.path.expanduser(value)):
         return f"{key}={quoted(value)}"
     hydra_syntax = value == "null" or "${" in value or re.fullmatch(r"(['\"]).*\1", value)
     if hydra_syntax:

@@ -1,5 +1,6 @@
-"""What `train` and `demo` do with checked settings, and what they print."""
+"""What `train` and `demo` do with a job, and what they print."""
 
+import logging
 import shlex
 import shutil
 import sys
@@ -8,19 +9,21 @@ from dataclasses import replace
 from heldout.analysis.formatting import number
 from heldout.cli import advice, printing
 from heldout.cli.printing import command, say
+from heldout.config import NGRAM_PATH
 from heldout.data import named
 from heldout.data.settings import DataSettings
+from heldout.job import Job
 from heldout.runs.folder import Run, model_label
+from heldout.runs.writing import SAMPLE_TOP_P
 from heldout.support.errors import log
 from heldout.training import train as training
-from heldout.training.baselines import train_baselines
-from heldout.training.config.settings import Settings
-from heldout.training.jobs.mix_runs import mix
-from heldout.training.jobs.run_folder import SAMPLE_TOP_P
+from heldout.training.mix import mix
+
+_NAMES, _HIGHEST_ORDER = {1: "unigram", 2: "bigram", 3: "trigram"}, 10
 
 
-def train(settings: Settings) -> Run | None:
-    run = training.train(settings)
+def train(job: Job) -> Run | None:
+    run = training.train(job)
     if run is not None:
         if "sources" in printing.run_result(run):
             say()  # the next line is no row of their table
@@ -31,23 +34,23 @@ def train(settings: Settings) -> Run | None:
     return run
 
 
-def demo(settings: Settings) -> Run | None:
+def demo(job: Job) -> Run | None:
     try:
-        run = training.train(settings)
+        run = training.train(job)
     except named.Unavailable as error:
-        if settings.data.name != "tinyshakespeare":
+        if job.config.data.name != "tinyshakespeare":
             raise
-        settings = settings.with_values({"data": DataSettings("python-docs")})
-        log.warning("%s\nSo this demo runs on %s instead.", error, settings.data.label)
-        run = training.train(settings)
+        job = replace(job, config=job.config.replace(data=DataSettings(name="python-docs")))
+        log.warning("%s\nSo this demo runs on %s instead.", error, job.config.data.label)
+        run = training.train(job)
     if run is None:
         return None
     log.info("Counting n-gram baselines and writing the report.")
-    baselines = train_baselines(settings, run)
-    label = model_label(settings.model["_target_"])
+    baselines = _baselines(job, run)
+    label = model_label(job.config.model["_target_"])
     models = {**baselines, label: run}
     names = list(models)
-    if settings.model_kind == "neural":
+    if job.config.model_kind == "neural":
         ngram_name, ngram = [*baselines.items()][-1]
         models[f"{ngram_name.split()[0]} + {label}"] = _mixed(run, ngram)
         names.append("mixture")  # the report describes a mixture's members itself
@@ -58,17 +61,17 @@ def demo(settings: Settings) -> Run | None:
     scored = load_scored_runs([str(each.folder) for each in models.values()])
     named_runs = [replace(each, arm=name) for each, name in zip(scored, names, strict=True)]
     write_report(named_runs, run.report, headline=named_runs[names.index(label)])
-    printing.heading(f"A sample, learned from {settings.data.label}")
+    printing.heading(f"A sample, learned from {job.config.data.label}")
     say(run.samples().strip("\n"))
     printing.heading("Compared with n-gram models, which only count (lower is better)")
     results = {name: each.summary()["validation"] for name, each in models.items()}
     rows = [[name, number(r["loss"], 4), number(r["perplexity"])] for name, r in results.items()]
     printing.table(["model", "loss", "perplexity"], rows, right=(1, 2))
-    if settings.model_kind == "neural":
+    if job.config.model_kind == "neural":
         say("The last row is a mixture: a weighted average of those two models' predictions.")
 
     summary = printing.run_result(run)
-    unit = {"char": "character", "word": "word"}.get(settings.tokenizer.kind, "token")
+    unit = {"char": "character", "word": "word"}.get(job.config.tokenizer.kind, "token")
     say(
         f"\nOn text it never trained on, the model is as unsure of each next {unit} as if it\n"
         f"were choosing among {number(summary['perplexity'], 1)} equally likely ones. The 95% "
@@ -87,11 +90,39 @@ def demo(settings: Settings) -> Run | None:
     return run
 
 
+def _baselines(job: Job, run: Run) -> dict[str, Run]:
+    """Train a unigram, bigram, trigram and the best Kneser-Ney order, inside `run`'s folder."""
+    kept: dict[int, Run] = {}
+    lowest, level = float("inf"), log.level
+    log.setLevel(logging.ERROR)  # each would repeat what the main run said of the data
+    try:
+        for order in range(1, _HIGHEST_ORDER + 1):
+            config = job.config.replace(
+                model={"_target_": NGRAM_PATH, "order": order},
+                out=str(run.baselines / f"{order}-gram"),
+                resume=True,
+                context_mixing=False,
+                sample_tokens=min(200, job.config.sample_tokens),
+            )
+            baseline = training.train(replace(job, config=config))
+            assert baseline is not None
+            loss = baseline.summary()["validation"]["loss"]
+            if order > 3 and loss >= lowest:
+                shutil.rmtree(baseline.folder)
+                break
+            if order > 4:
+                shutil.rmtree(kept.pop(order - 1).folder)
+            kept[order], lowest = baseline, min(lowest, loss)
+    finally:
+        log.setLevel(level)
+    return {_NAMES.get(n, f"{n}-gram (the best order)"): each for n, each in kept.items()}
+
+
 def _mixed(net: Run, ngram: Run) -> Run:
     result, paths = Run(net.mixture), [str(net.folder), str(ngram.folder)]
     if not result.finished:
         shutil.rmtree(result.folder, ignore_errors=True)  # what a stopped demo left
         typed = shlex.join(["heldout", "mix", *paths, "--out", str(result.folder)])
-        device = "cpu" if net.meta()["training"]["device"].startswith("cpu") else "auto"
+        device = "cpu" if str(net.record.training.device).startswith("cpu") else "auto"
         mix(paths, str(result.folder), device, trust_code=True, command=typed)
     return result

@@ -70,8 +70,8 @@ def checked(
     because a subclass that takes **kwargs may set those arguments itself.
     """
     parameters = {k: v for k, v in parameters_of(target).items() if k not in supplied}
-    for key in values:
-        require(key in parameters, unknown_key(key, parameters, section))
+    for key in values.keys() - parameters.keys():
+        raise HeldoutError(unknown_key(key, parameters, section))
     arguments, own = {}, inspect.signature(target).parameters
     for name, parameter in parameters.items():
         if name in values:

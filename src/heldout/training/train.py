@@ -1,155 +1,234 @@
-"""`heldout train`, from resolved settings to a finished run folder."""
+"""`heldout train`, from a job to a finished run folder: read the text, plan, fit and save."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Protocol
 
+from heldout.config import Config
 from heldout.data.corpus import Corpus, prepare
-from heldout.data.corpus_warnings import warn_of_flaws
+from heldout.data.inspection import warn_of_flaws
+from heldout.data.settings import TokenizerSettings
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import load_tokenizer
-from heldout.data.tokenizers.vocabulary import TokenizerSettings
+from heldout.job import Job, require_same_job
+from heldout.parent import hf_model_of, nets_of, parent_run
+from heldout.plan import Plan, plan
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import run_tokenizer
-from heldout.support import machine, user_code
+from heldout.runs.saved_code import codes_in, read_code
+from heldout.support import terminal, user_code
 from heldout.support.errors import Stopped, log, require
-from heldout.training import runtime
-from heldout.training.budget import preparing
-from heldout.training.config.fine_tuning import hf_model_of
-from heldout.training.config.inherited_code import inherited_code
-from heldout.training.config.saved import resumed_run
-from heldout.training.config.settings import Settings
-from heldout.training.distributed import launch
-from heldout.training.jobs import context_counts, run_folder
-from heldout.training.jobs.base import Job
-from heldout.training.jobs.ngram import NgramJob
-from heldout.training.parent import parent_run
-from heldout.training.resume.same_job import require_same_job
+from heldout.support.machine import keep_freed_memory
+from heldout.training import launch, results, runtime
+from heldout.training.ngram import NgramFit, ngram_settings
 
 
-def train(settings: Settings) -> Run | None:
+class Fit(Protocol):
+    """A model that is planned and built: a net, an n-gram model or a mixture."""
+
+    plan: Plan
+
+    def fit(self, run: Run | None) -> results.Trained | None:
+        """Train, and save to `run`. Other ranks and a fast_dev_run pass None, and get None."""
+
+
+def train(job: Job) -> Run | None:
     """Train a model of any kind, and return its run.
 
     The result is None after a fast_dev_run, and on every rank but the first.
     """
-    is_first_rank, saves = launch.global_rank() == 0, not settings.trainer.fast_dev_run
-    require(settings.out or not settings.resume, "resume=true needs out=DIR, the run to continue.")
-    resumed = _check_folder(settings) if saves else None
+    is_first_rank, saves = launch.global_rank() == 0, not job.config.trainer.fast_dev_run
+    resumed = _check_folder(job.config) if saves else None
     if resumed and resumed.finished:
-        corpus = load_corpus(settings)
-        require_same_job(resumed, settings.to_config(), corpus)
-        log.info("%s is already finished.", resumed.folder)
-        if is_first_rank and "context_mixing" in settings.origins.typed:
-            context_counts.add_to_finished_run(resumed, settings, corpus)
+        _revisit(resumed, job, adds_counts=is_first_rank)
         return resumed if is_first_rank else None
 
-    with _job_for(settings) as job:  # wrong settings are refused here, before any work
-        require(
-            job.world_size == 1 or "-" not in settings.data.locations,
-            "Several ranks cannot share standard input. Name a file in data.path.",
-        )
-        job.settings = job.settings.with_values({"data": settings.data.with_absolute_paths()})
-        with preparing.warning_if_slow(job.settings):
-            corpus = load_corpus(job.settings)
-        job.settings = job.settings.with_values({"data": corpus.data_settings})
+    with _process_for(job) as build:  # wrong settings are refused here, before any work
+        with _warning_if_slow(job):
+            job, corpus = with_corpus(job)
         if resumed:
-            require_same_job(resumed, job.settings.to_config(), corpus)
-        counts_contexts = context_counts.is_wanted(job.settings, corpus)
-
-        job.plan(corpus)  # chooses what the user left open, from the text and the time budget
-        job.build(corpus)  # makes the model, and for a net its LightningModule and DataModule
+            require_same_job(resumed, job.config, corpus)
+        counts_contexts = results.wants_context_counts(job.config, corpus)
+        ready = build(job, corpus)
 
         if not (is_first_rank and saves):
-            job.fit(None)
+            ready.fit(None)
             log.info("The fast_dev_run succeeded. It saves nothing.")  # other ranks log nothing
             return None
-        with _claimed_folder(job, corpus) as run, run_folder.writing(run, job.settings, corpus):
-            run_folder.record_ancestry(run, corpus, settings.init_from)
-            if counts_contexts and not run.has_context_model:  # a resumed run has them already
-                context_counts.save(run, job.settings, corpus)
-            trained = job.fit(run)
-            run_folder.save_results(run, job.settings, corpus, trained)
+        with _claimed_folder(job.config, corpus) as run:
+            config = ready.plan.config.with_values({"out": str(run.folder)})
+            ready.plan = replace(ready.plan, config=config)
+            with results.begun(run, ready.plan, corpus):
+                with run.updating() as record:
+                    record.choices, record.job = dict(job.groups), job.submitit_job
+                job.record_time_in(run)
+                results.record_ancestry(run, corpus, config.init_from)
+                if counts_contexts and not run.has_context_model:  # a resumed run has them already
+                    results.save_context_counts(run, config, corpus)
+                trained = ready.fit(run)
+                job.record_time_in(run)
+                results.finish(run, config, corpus, trained)
     return run
 
 
-def check(settings: Settings) -> Corpus:
-    """Refuse settings that `train` would refuse at its start. This trains and writes nothing.
+def check(job: Job) -> tuple[Corpus, Config]:
+    """Refuse what `train` would refuse at its start, and return the text and a planned config.
 
-    It also imports the libraries and tokenizes the text, so that no job's time budget has to.
+    This trains, times and writes nothing. It does import the libraries and tokenize the text, so
+    that no job's time budget has to.
     """
-    with _job_for(settings) as job:
-        corpus = load_corpus(job.settings)
-        context_counts.is_wanted(job.settings, corpus)
-        return corpus
+    with _process_for(job):
+        job, corpus = with_corpus(job)
+        results.wants_context_counts(job.config, corpus)
+        if job.config.model_kind != "neural":
+            return corpus, job.config
+        run = parent_run(job.config.init_from)
+        parent = nets_of(run)[0].for_plan(corpus) if run else None
+        return corpus, plan(job.config, corpus, parent=parent).config
 
 
-def load_corpus(settings: Settings) -> Corpus:
-    corpus = prepare(settings.data, _tokenizer(settings))
+def with_corpus(job: Job) -> tuple[Job, Corpus]:
+    """Prepare the text, and return it with a job whose config says how it was really split."""
+    data, resumed = job.config.data.with_absolute_paths(), job.resumed
+    # A run's tables are read again as they were then, unless the user now says otherwise.
+    is_same = resumed and resumed.config()["data"] == job.config.to_dict()["data"]
+    corpus = prepare(data, _tokenizer(job), job.earlier.tables if is_same else None)
     sizes = len(corpus.train), len(corpus.validation)
     require(
         min(sizes) > 0,
         f"The text is too short: it gives {sizes[0]} training and {sizes[1]} validation tokens, "
         "and each split needs at least 1 (a net needs 32 to train on). Give more text.",
     )
-    return corpus
+    return replace(job, config=job.config.replace(data=corpus.data_settings)), corpus
 
 
-def _tokenizer(settings: Settings) -> Tokenizer | TokenizerSettings:
+def _tokenizer(job: Job) -> Tokenizer | TokenizerSettings:
     """Return the tokenizer that the job is given, or else the settings for learning one."""
-    is_given = settings.init_from or settings.tokenizer.kind == "pretrained"
-    if is_given and (resumed := resumed_run(settings.out, settings.resume)):
+    config = job.config
+    if (config.init_from or config.tokenizer.kind == "pretrained") and (resumed := job.resumed):
         return resumed.tokenizer(tokenizer_from_json)  # its source may be gone by now
-    if hf_model := hf_model_of(settings.init_from):
-        return load_tokenizer(
-            hf_model.name, with_start_token=True, start_id=settings.model["start_id"]
-        )
-    if settings.init_from:
-        return run_tokenizer(Run.open(settings.init_from))
-    return settings.tokenizer
+    if hf_model := hf_model_of(config.init_from):
+        start_id = config.model["start_id"]
+        return load_tokenizer(hf_model.name, with_start_token=True, start_id=start_id)
+    return run_tokenizer(Run.open(config.init_from)) if config.init_from else config.tokenizer
 
 
-def _check_folder(settings: Settings) -> Run | None:
+def _check_folder(config: Config) -> Run | None:
     """Return the run to resume, if there is one. Otherwise refuse an `out` that is in use."""
-    run = settings.requested_run
-    if run and settings.resume and run.exists:
+    run = Run(Path(config.out).expanduser()) if config.out else None
+    if run and config.resume and run.exists:
         return run
     if run and not launch.is_child():  # Lightning starts a child after rank 0 has begun to write
         run.require_unused()
     return None
 
 
+def _revisit(run: Run, job: Job, adds_counts: bool) -> None:
+    """Answer resume=true for a finished run. All that it can still gain is `context_mixing`."""
+    job, corpus = with_corpus(job)
+    require_same_job(run, job.config, corpus)
+    log.info("%s is already finished.", run.folder)
+    is_asked_for = job.config.context_mixing != run.config()["context_mixing"]
+    is_missing = adds_counts and is_asked_for and not run.has_context_model
+    if is_missing and results.wants_context_counts(job.config, corpus):
+        with run.locked():
+            results.save_context_counts(run, job.config, corpus)
+
+
 @contextmanager
-def _job_for(settings: Settings) -> Iterator[Job]:
-    """Make the job for this kind of model, with the process set up for it meanwhile."""
-    embedded = settings.invocation.embedded
-    if not embedded:
-        machine.keep_freed_memory()
-    if settings.model_kind == "ngram":  # it needs neither torch nor Lightning
-        yield NgramJob(settings)
+def _process_for(job: Job) -> Iterator[Callable[[Job, Corpus], Fit]]:
+    """Check the job and set the process up for it. Yield what plans and builds its model."""
+    config = job.config
+    if not job.embedded:
+        keep_freed_memory()
+    if config.model_kind == "ngram":
+        ngram_settings(config)
+        yield lambda job, corpus: NgramFit(job.config, corpus)
         return
-    with nullcontext() if embedded else runtime.quick_imports():
-        from heldout.training.jobs.mixture import MixtureJob
-        from heldout.training.jobs.neural import NeuralJob
+    with nullcontext() if job.embedded else runtime.quick_imports():
+        from heldout.training.fit import Machine, prepare_net
+        from heldout.training.mixture import MixtureFit, Nets
     with (
-        runtime.training_scope(cpu_only=settings.trainer.accelerator == "cpu"),
-        user_code.using(inherited_code(settings)),
+        runtime.training_scope(cpu_only=config.trainer.accelerator == "cpu"),
+        user_code.using(_inherited_code(job)),
     ):
-        job = MixtureJob(settings) if settings.model_kind == "mixture" else NeuralJob(settings)
-        with job.process_group.ending_all_ranks_on_error():
-            yield job
+        is_mixture = config.model_kind == "mixture"
+        machine = Machine(job, Nets(job).configs if is_mixture else [config])
+        require(
+            machine.ranks == 1 or "-" not in config.data.locations,
+            "Several ranks cannot share standard input. Name a file in data.path.",
+        )
+        with machine.process_group.ending_all_ranks_on_error():
+            yield partial(MixtureFit if is_mixture else prepare_net, machine)
+
+
+def _inherited_code(job: Job) -> user_code.Code:
+    """Return the user's files as the resumed or the parent run had them."""
+    config, codes = job.config, list[user_code.Code]()
+    if run := job.resumed:
+        codes = [read_code(each.code) for each in Run.all_in(run.members) or [run]]
+    elif config.trust_code and (run := parent_run(config.init_from)):
+        codes = run.model(lambda description, _: codes_in(description))
+    if not run:
+        return {}
+    code = {path: text for each in codes for path, text in each.items()}
+    require(
+        all(code[path] == text for each in codes for path, text in each.items()),
+        f"The members of {run.folder} were trained with different versions of one file. Continue "
+        "each of them by itself, and mix the results.",
+    )
+    if changed := ", ".join(user_code.changed_files(code)):
+        has_originals = user_code.has_originals(code)
+        require(
+            config.trust_code or has_originals,
+            f"{run.folder} was trained with {changed}, which cannot be found here. To run its own "
+            "copy of that code, add trust_code=true.",
+        )
+        reason = "has changed" if has_originals else "is not here"
+        log.warning(
+            "Using the copy of %s in %s, since the original %s.", changed, run.folder, reason
+        )
+    return code
 
 
 @contextmanager
-def _claimed_folder(job: Job, corpus: Corpus) -> Iterator[Run]:
+def _warning_if_slow(job: Job) -> Iterator[None]:
+    """Warn once if a pass over the text, at its pace so far, needs over half of the time left."""
+    has_warned = False
+
+    def check(label: str, needed: float) -> None:
+        nonlocal has_warned
+        left = job.seconds_left()
+        if has_warned or not job.follows_clock or needed < left / 2:
+            return
+        has_warned = True
+        log.warning(
+            "budget.minutes=%g %s. %s will take about %.0f s more, and %.0f s are left. The result "
+            "is cached, so the next run on this text starts at once. To prepare a text outside the "
+            "budget, run `heldout data` with the same data and tokenizer settings first.",
+            job.config.budget.minutes,
+            "cannot hold" if needed > left else "leaves little time for training",
+            *(label, needed, max(0, left)),
+        )
+
+    with terminal.forecasting(check):
+        yield
+
+
+@contextmanager
+def _claimed_folder(config: Config, corpus: Corpus) -> Iterator[Run]:
     """Lock the job's folder, which is a new one under runs/ if `out` names none."""
-    settings = job.settings
-    warn_of_flaws(corpus, has_parent=bool(parent_run(settings.init_from)))
-    run = settings.requested_run or Run.new(Path("runs"), model_label(settings.model["_target_"]))
+    warn_of_flaws(corpus, has_parent=bool(parent_run(config.init_from)))
+    label = model_label(config.model["_target_"])
+    run = Run(Path(config.out).expanduser()) if config.out else Run.new(Path("runs"), label)
     with run.locked():
-        if run.finished or not (settings.resume and run.exists):  # another job may have been first
+        if run.finished or not (config.resume and run.exists):  # another job may have been first
             run.require_unused()
-        job.settings = settings.with_values({"out": str(run.folder)})
         log.info(
             "%s: %s training and %s validation tokens (%s tokenizer, vocabulary of %s). "
             "Writing to %s",
@@ -159,5 +238,6 @@ def _claimed_folder(job: Job, corpus: Corpus) -> Iterator[Run]:
         try:
             yield run
         except (Stopped, KeyboardInterrupt):
-            log.info("To continue: heldout train out=%s resume=true", run.folder)
+            out = shlex.quote(f"out={run.folder}")
+            log.info("To continue: heldout train %s resume=true", out)
             raise

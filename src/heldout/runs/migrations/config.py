@@ -40,7 +40,7 @@ _NETS: dict[str, dict[str, Any]] = {
     "transformer": {"_target_": "heldout.nets.transformer.Transformer", "layers": 2, "width": 96}
     | {"heads": 3, "mlp_ratio": 3, "context": 256, "ngram_rows": "auto", "word_rows": "auto"}
     | {"dropout": 0.0, "input_dropout": 0.0, "ngram_dropout": 0.0, "embedding_dropout": 0.0}
-    | {"head": {"tied": False, "cutoffs": _CUTOFFS, "dropout": 0.0, "pointer": "auto"}},
+    | {"head": {"tied": False, "cutoffs": _CUTOFFS, "dropout": 0.0, "pointer": True}},
 }
 _TRANSFORMER_WITHOUT_POINTER = {"context": 64, "word_rows": 0, "head.pointer": False}
 _OUTPUTS = ("net", "until", "budget.ends", "budget.by_steps")
@@ -104,7 +104,7 @@ def _at_default(config: Mapping[str, Any]) -> list[str]:
         if values.get("model._target_", "").lower().endswith(name):
             defaults |= flatten(net, "model.")
     if "model._target_" in defaults:
-        fixed = ("_target_", "mlp_ratio", "weight_dropout", "cutoffs", "pointer", "_rows")
+        fixed = ("_target_", "mlp_ratio", "weight_dropout", "cutoffs", "_rows")
         defaults = {key: value for key, value in defaults.items() if not key.endswith(fixed)}
     else:  # a net of one's own
         defaults |= {key: 0 for key in values if key.startswith("model.") and "dropout" in key}
@@ -159,6 +159,8 @@ def _member_plan(
     else:
         own = {key: value for key, value in given.items() if key in net}
         net = upgrade_model_section(updated(net, flatten(own)))
+    if net["head"].get("pointer") == "auto":  # only transformer.yaml said so
+        net = updated(net, {"head.pointer": True})
     chosen = {key: value for key, value in choices.items() if key not in _OUTPUTS}
     member = updated(_completed(config) | {"model": net}, chosen)
     if member["batch_size"] == "auto":

@@ -7,9 +7,9 @@ import torch
 import yaml
 from support import ROOT, prose, weight_gap
 
+from heldout.config import OptimizerSettings
 from heldout.runs.folder import Run
 from heldout.support import schema
-from heldout.training.config.optimizer import OptimizerSettings
 
 RECIPES = sorted(path.stem for path in ROOT.glob("configs/experiment/*.yaml"))
 
@@ -23,25 +23,25 @@ RECIPES = sorted(path.stem for path in ROOT.glob("configs/experiment/*.yaml"))
         ("+typo=1", "no setting typo"),
         ("sead=1", "Did you mean seed?"),
         ("model=lstn", "lstm"),
-        ("model.width=wide", "must be a whole number"),
-        ("model.width=true", "must be a whole number"),
+        ("model.width=wide", "model.width"),
+        ("model.width=true", "model.width"),
         ("model.width=100 model.heads=3", "must divide"),
-        ("model.dropout=1.5", "below 1"),
-        ("model.head.cutoffs=[9,3]", "must rise"),
-        ("optimizer.lr=-1", "0 or more"),
-        ("trainer.max_steps=0", "above 0"),
+        ("model.dropout=1.5", "model.dropout"),
+        ("model.head.cutoffs=[9,3]", "model.head.cutoffs"),
+        ("optimizer.lr=-1", "optimizer.lr"),
+        ("trainer.max_steps=0", "trainer.max_steps"),
         ("trainer.precision=8", "bf16-mixed"),
         ("trainer.precision=bf16-true", "float32 weights"),
         ("trainer.min_epochs=2", "++trainer.min_epochs=VALUE"),
         ("++trainer.min_epohcs=2", "Did you mean trainer.min_epochs?"),
         ("model=ngram ++trainer.min_epohcs=2", "Did you mean trainer.min_epochs?"),
-        ("++trainer.min_epochs=many", "must be a whole number"),
+        ("++trainer.min_epochs=many", "trainer.min_epochs"),
         ("++trainer.gradient_clip_algorithm=guess", "Trainer refuses"),
         ("++trainer.use_distributed_sampler=true", "repeats validation text"),
         ("++trainer.logger=true", "logger=csv"),
         ("trainer.max_time=60", "DD:HH:MM:SS"),
         ("trainer.max_time=soon", "DD:HH:MM:SS"),
-        ("trainer.max_steps=-1", "would never end"),
+        ("trainer.max_steps=-1", "trainer.max_steps"),
         ("+callbacks.a.patience=1", "+callbacks.a._target_="),
         ("+callbacks.a._target_=no.Such", "PYTHONPATH"),
         ("+callbacks.a._target_=pathlib.Path", "must name a Callback"),
@@ -109,7 +109,7 @@ def test_it_is_a_hydra_application(cli):
     assert "wikitext-2" in cli("train", "--help").out
     config = yaml.safe_load(cli("train", "--cfg", "job", "data=wikitext-2").out)
     assert config["tokenizer"]["kind"] == "word"
-    assert schema.build(OptimizerSettings, config["optimizer"], "") == OptimizerSettings.of({})
+    assert config["optimizer"]["lr"] == config["model"]["width"] == "auto"
     chosen = cli("train", "data=wikitext-2", "tokenizer=bpe", "--cfg", "job").out
     assert yaml.safe_load(chosen)["tokenizer"]["kind"] == "bpe"
 

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,17 +10,16 @@ import pytest
 import yaml
 from support import HELDOUT, TINY, TINY_MIXTURE, finish, losses, prose, weight_gap
 
+import heldout.job
 from heldout import LanguageModule
 from heldout.cli import advice
-from heldout.data.files import text
+from heldout.data.reading import text
 from heldout.models import gate
-from heldout.models.precision import has_bfloat16
+from heldout.models.devices import has_bfloat16
 from heldout.runs.folder import Run
+from heldout.runs.record import RunRecord
 from heldout.support import terminal
-from heldout.training import hardware
-from heldout.training.budget import deadline, speed, time_budget
-from heldout.training.jobs import mixture
-from heldout.training.optim import muon
+from heldout.training import mixture, optimizers, timing, trainer
 
 
 @pytest.fixture
@@ -33,18 +33,15 @@ def machine(monkeypatch):
         machine.used += machine.step_seconds
         return training_step(self, batch)
 
-    def started_now(self, settings, original=time_budget.TimeBudget.__init__):
-        original(self, settings.with_values({"invocation.started": machine.used}))
-
     def seconds_per_step(network, text, sequences, precisions, *_):
         seconds = machine.tested_seconds * machine.slowdowns.get(type(network.net).__name__, 1)
         return [seconds * machine.slowdowns.get(each, 1) for each in precisions]
 
     monkeypatch.setattr(LanguageModule, "training_step", step)
-    monkeypatch.setattr(speed, "seconds_per_step", seconds_per_step)
-    monkeypatch.setattr(time_budget.TimeBudget, "__init__", started_now)
-    for module in (time_budget, deadline):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: machine.used))
+    monkeypatch.setattr(timing, "seconds_per_step", seconds_per_step)
+    clock = SimpleNamespace(monotonic=lambda: machine.used, perf_counter=time.perf_counter)
+    for module in (heldout.job, timing):
+        monkeypatch.setattr(module, "time", clock)
     return machine
 
 
@@ -75,7 +72,7 @@ def test_it_ends_on_time_though_the_speed_test_was_wrong(cli, timed, machine, te
     machine.tested_seconds = tested_seconds
     timed(*NET, "budget.minutes=2", "out=run")
     assert 0.85 * 120 < machine.used < 120  # scoring takes none of this clock's time
-    assert len(Run("run").config()["budget"]["ends"]) > 1
+    assert len(Run("run").record.ends) > 1
     machine.step_seconds = 7
     repeat(cli, "run")
     assert weight_gap("run", "again") == 0
@@ -91,7 +88,7 @@ def test_choices_from_makes_seeds_pool_though_the_machine_seems_faster(cli, time
     machine.tested_seconds, machine.step_seconds = 0.001, 0.5
     timed(*job, "seed=1", "out=free")
     timed(*job, "seed=2", "choices_from=first", "out=pinned")
-    assert Run("free").meta()["chosen"] != Run("first").meta()["chosen"]
+    assert Run("free").record.chosen != Run("first").record.chosen
     rows = cli("compare", "first", "free", "pinned", "--json").json()["runs"]
     assert sorted(row["members"] for row in rows) == [["first", "pinned"], ["free"]]
     assert Run("pinned").metrics()[-1]["step"] > 1.5 * Run("first").metrics()[-1]["step"]
@@ -105,8 +102,8 @@ def test_resuming_counts_the_time_already_used(timed, machine, signal_at):
     assert timed("out=run", "resume=true", "budget.minutes=null", code=2).refused("budget.minutes")
     timed("out=run", "resume=true")
     assert 0.85 * 120 < machine.used - 1000 < 120
-    assert Run("run").meta()["seconds"] == machine.used - 1000
-    assert Run("run").meta()["training"]["resumes"] == []
+    assert Run("run").record.seconds == machine.used - 1000
+    assert Run("run").record.training.resumes == []
 
 
 @pytest.mark.slow
@@ -139,17 +136,17 @@ def test_a_time_budget_takes_a_cpus_bfloat16_only_where_it_is_faster(
     machine.slowdowns = {"bf16-mixed": slowdown}
     if native and not has_bfloat16("cpu"):
         pytest.skip("This CPU has no bfloat16.")
-    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: native)
-    in_bfloat16, newton_schulz = set(), muon.newton_schulz
+    monkeypatch.setattr(trainer, "has_bfloat16", lambda _: native)
+    in_bfloat16, newton_schulz = set(), optimizers.newton_schulz
     monkeypatch.setattr(
-        muon, "newton_schulz", lambda x, half: in_bfloat16.add(half) or newton_schulz(x, half)
+        optimizers, "newton_schulz", lambda x, half: in_bfloat16.add(half) or newton_schulz(x, half)
     )
     net = [
         each for each in NET if "model=transformer" not in settings or not each.startswith("model")
     ]
     timed(*net, *settings, "out=run")
     assert in_bfloat16 == {expected == "bf16-mixed"}
-    assert Run("run").meta()["training"]["precision"] == expected
+    assert Run("run").record.training.precision == expected
     is_timed = "budget.minutes=0.1" in settings
     assert Run("run").config()["trainer"]["precision"] == (expected if is_timed else "auto")
     assert Run("run").summary()["validation"]["protocol"]["precision"] == "float32"
@@ -161,10 +158,10 @@ def test_resuming_without_bfloat16_is_recorded(timed, machine, monkeypatch, sign
     machine.slowdowns = {"bf16-mixed": 0.6}
     with signal_at(5):
         timed(*NET, "budget.minutes=0.3", "out=run", code=143)
-    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: False)
+    monkeypatch.setattr(trainer, "has_bfloat16", lambda _: False)
     timed("out=run", "resume=true", *typed)
-    [resume] = Run("run").meta()["training"]["resumes"]
-    assert resume["changes"] == {"trainer.precision": ["bf16-mixed", "32-true"]}
+    [resume] = Run("run").record.training.resumes
+    assert resume.changes == {"trainer.precision": ["bf16-mixed", "32-true"]}
 
 
 @pytest.mark.parametrize(
@@ -179,7 +176,7 @@ def test_a_timed_mixture_takes_the_kind_of_net_that_suits_the_machine(
     machine.slowdowns = {"Transformer": slowdown}
     job = [*TINY_MIXTURE[:-1], "+model.net={width:12,context:16" + net + "}"]
     timed(*job, "data.path=short.txt", "budget.minutes=1", "trainer.max_steps=2", "out=run")
-    assert [each["name"] for each in Run("run").meta()["members"]] == ["0-ngram", expected]
+    assert [each.name for each in Run("run").record.members] == ["0-ngram", expected]
 
 
 def test_a_short_text_ends_sooner_and_says_so(timed, machine):
@@ -211,10 +208,10 @@ def test_a_mixture_resumes_to_the_unbroken_result(cli, timed, signal_at):
     with signal_at(4):
         for _ in range(2):  # in each net
             timed(*job, "out=run", "resume=true", code=143)
-            assert Run("run").meta()["status"] == "interrupted"
+            assert Run("run").record.status == "interrupted"
     assert cli("train", "out=run", "resume=true").code == 0
     assert weight_gap("run", "straight") == 0
-    names = [each["name"] for each in Run("run").meta()["members"]]
+    names = [each.name for each in Run("run").record.members]
     assert names == ["0-ngram", "1-lstm", "2-transformer"]
     plain = yaml.safe_load(cli("train", "--cfg", "job").out)["model"]["head"]["cutoffs"]
     assert Run("run/members/1-lstm").config()["model"]["head"]["cutoffs"] == plain
@@ -237,8 +234,8 @@ def test_a_mixture_refuses_a_change_that_a_finished_net_has_missed(timed, signal
         )  # changed in the first net, stopped in the second
     assert timed(*job, "optimizer.lr=0.001", code=2).refused("0.01 -> 0.001", "has finished")
     timed(*job)
-    [resume] = Run("run").meta()["training"]["resumes"]
-    assert resume["changes"] == {"optimizer.lr": [0.02, 0.01]}
+    [resume] = Run("run").record.training.resumes
+    assert resume.changes == {"optimizer.lr": [0.02, 0.01]}
     assert Run("run/members/2-transformer").config()["optimizer"]["lr"] == 0.01
 
 
@@ -266,7 +263,7 @@ def test_a_deleted_member_of_a_timed_mixture_trains_for_its_recorded_steps(
 def test_a_timed_mixture_takes_more_nets_for_a_short_text_and_repeats(cli, timed, machine):
     Path("short.txt").write_text(prose(7))
     timed(*TINY_MIXTURE, "data.path=short.txt", "budget.minutes=2", "out=run")
-    assert len(Run("run").meta()["members"]) > 2
+    assert len(Run("run").record.members) > 2
     assert 0.8 * 120 < machine.used < 120
     machine.step_seconds = 7
     repeat(cli, "run")
@@ -278,9 +275,9 @@ def test_a_mixture_with_no_time_for_a_net_says_why_and_has_none(cli, timed, mach
     said = timed(*TINY_MIXTURE, "budget.minutes=0.05", "out=run").err
     assert said.index("budget.minutes=0.05 cannot hold") < said.index("no time to train a net")
     assert machine.used == 0
-    [member] = Run("run").meta()["members"]
-    assert member["name"] == "0-ngram"
-    assert cli("eval", "run", "--json").json()["loss"] == pytest.approx(member["loss"], abs=1e-5)
+    [member] = Run("run").record.members
+    assert member.name == "0-ngram"
+    assert cli("eval", "run", "--json").json()["loss"] == pytest.approx(member.loss, abs=1e-5)
     assert cli("report", "run").code == cli("eval", "run", "--adapt").code == 0
     timed(*TINY_MIXTURE, "init_from=run", "trainer.max_steps=1", "out=more")
     assert len(Run.all_in(Run("more").members)) == 3
@@ -325,8 +322,8 @@ def test_two_ranks_agree_on_a_timed_mixture():
     job = [*TINY_MIXTURE, "model.nets=[lstm,transformer]", "budget.minutes=0.05", "out=run"]
     data = ["data=custom", "data.path=short.txt"]
     finish([*HELDOUT, "train", *data, *job, "trainer=ddp", "trainer.devices=2"])
-    assert Run("run").meta()["training"]["ranks"] == 2
-    assert len(Run("run").meta()["members"]) == 3
+    assert Run("run").record.training.ranks == 2
+    assert len(Run("run").record.members) == 3
 
 
 @pytest.mark.parametrize(
@@ -343,7 +340,7 @@ def test_two_ranks_agree_on_a_timed_mixture():
 def test_the_last_lines_name_the_setting_to_change(curve, phrase):
     run = Run("run")
     run.folder.mkdir()
-    run.update_meta(kind="training", status="finished")
-    run.write_config({"model": {"dropout": 0.0}})
+    run.write_record(RunRecord(kind="training", status="finished"))
+    run.write_config({"model": {"dropout": 0.0}, "budget": {"minutes": None}})
     run.write_metrics([{"epoch": i, "step": 10 * i, "val_loss": v} for i, v in enumerate(curve, 1)])
     assert [phrase in line for line in advice.suggestions(run)] == [True] * bool(phrase)

@@ -1,0 +1,322 @@
+"""Makes a job from the configuration that Hydra composed, and from any run that it names.
+
+Each of these overrides those before it: the defaults in configs/, the parent run or the recipe for
+fine-tuning (see parent.py), the user's YAML files, and the command line. A run that resumes takes
+the place of all but the command line.
+"""
+
+import math
+import shlex
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from heldout import parent
+from heldout.config import AUTO, LEARNING_RATES, Config, Values, loggers_by_name
+from heldout.data.corpus import Corpus
+from heldout.plan import Plan
+from heldout.runs import identity
+from heldout.runs.folder import Run
+from heldout.runs.migrations.config import plan_outputs, upgrade_config
+from heldout.runs.migrations.data import reader_hint
+from heldout.runs.record import RunRecord
+from heldout.sizing import fitting_batch
+from heldout.support import schema
+from heldout.support.errors import HeldoutError, log, require
+from heldout.support.schema import flatten, updated
+
+_LENGTH_KEYS = (
+    *("budget.minutes", "budget.epochs", "budget.steps"),
+    *("trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
+)
+
+
+def _blank_record(**fields: Any) -> RunRecord:
+    return RunRecord(status="finished", kind="training", **fields)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A config, with what is known of how it was started. None of the rest is a setting."""
+
+    config: Config
+    groups: Mapping[str, Any] = field(default_factory=dict)  # the option of each of Hydra's groups
+    embedded: bool = False  # whether `heldout.train` runs it in a user's own process
+    submitit_job: str | None = None  # the job's id, which stays the same when it is requeued
+    # When its time budget began. For a resumed run, this lies back by the time that it had used.
+    started: float = field(default_factory=lambda: time.monotonic())
+    # What was decided for the run that this one resumes, repeats or takes its choices from.
+    earlier: RunRecord = field(default_factory=_blank_record)
+    replays: bool = False  # whether it takes the steps of that run, however long they take now
+
+    @property
+    def follows_clock(self) -> bool:
+        return bool(self.config.budget.minutes) and not self.replays
+
+    @property
+    def allowed_seconds(self) -> float:
+        return 60 * (self.config.budget.minutes or 0)
+
+    def seconds_left(self) -> float:
+        return self.allowed_seconds - (time.monotonic() - self.started)
+
+    def record_time_in(self, run: Run) -> None:
+        if self.follows_clock:
+            with run.updating() as record:
+                record.seconds = round(time.monotonic() - self.started, 1)
+
+    @property
+    def resumed(self) -> Run | None:
+        return resumed_run(self.config.out, self.config.resume)
+
+    def with_earlier_choices(self, plan: Plan) -> Plan:
+        """Return the plan, with the choices that had been made before this job added to its own."""
+        values, earlier = plan.config.values(), self.earlier
+        return Plan(
+            plan.config,
+            auto=list(dict.fromkeys([*earlier.auto, *plan.auto])),
+            chosen={k: v for k, v in earlier.chosen.items() if values.get(k) == v} | plan.chosen,
+            ends=earlier.ends or plan.ends,
+        )
+
+
+def resumed_run(out: object, resume: object) -> Run | None:
+    """Return the run that a job with these two settings continues, if that run has begun."""
+    run = Run(Path(out).expanduser()) if resume is True and isinstance(out, str) else None
+    return run if run and run.exists and run.has_config and not run.is_evaluation else None
+
+
+def resolve(
+    composed: dict[str, Any],
+    typed: Collection[str],
+    groups: Mapping[str, Any],
+    in_files: Collection[str] = (),
+    repeated: Run | None = None,
+) -> Job:
+    """Return the job, with a checked config.
+
+    `typed` holds the keys and groups on the command line, and `in_files` those in the user's YAML
+    files, which matter only with `init_from`. `repeated` is the run whose config.yaml Hydra read.
+    """
+    if run := resumed_run(composed.get("out"), composed.get("resume")):
+        return _resuming(run, upgrade_config(composed), typed, groups)
+
+    if repeated:
+        earlier, replays = repeated.record, repeated.finished
+    else:  # only a config.yaml of an earlier format holds outputs
+        earlier = _blank_record(**plan_outputs(composed, {}))
+        replays = bool(composed.get("budget", {}).get("by_steps"))
+    config = upgrade_config(composed)
+    if any(key in (*_LENGTH_KEYS, "model.nets") for key in typed):  # so it is planned again
+        limits = {"budget.epochs", "budget.steps"} & {*earlier.auto} - {*typed}
+        config, replays = updated(config, dict.fromkeys(limits, AUTO)), False
+    if not replays:
+        earlier = earlier.model_copy(update={"ends": None, "member_plans": []})
+    earlier.auto = [key for key in earlier.auto if key not in typed]
+
+    data = config.get("data", {})
+    if data.get("sources") and data["name"] == "tinyshakespeare" and "data" not in typed:
+        config = updated(config, {"data.name": "custom"})  # sources replace the default corpus
+    if config.get("init_from"):
+        config = parent.merged(config, {*typed, *in_files})
+    job = Job(schema.build(Config, config), groups, earlier=earlier, replays=replays)
+    return _with_choices_from(job) if job.config.choices_from and not repeated else job
+
+
+def _with_choices_from(job: Job) -> Job:
+    """Fill in each `auto` as another run did. Timings vary, and with them the size of a net."""
+    config, run = job.config, Run.open(str(job.config.choices_from))
+    record, values = run.record, flatten(run.config())
+    require(
+        values["model._target_"] == config.model["_target_"]
+        and values.get("budget.minutes") == config.budget.minutes,
+        f"{run.folder} has another model or another budget.minutes, so its automatic choices do "
+        "not suit this run. Repeat its overrides, or leave choices_from out.",
+    )
+    if config.model_kind != "neural":
+        is_planned = record.member_plans or run.finished or not config.budget.minutes
+        require(is_planned, f"{run.folder} has not chosen its nets yet.")
+        return replace(job, earlier=_blank_record(member_plans=record.member_plans), replays=True)
+
+    rates, own = {*LEARNING_RATES, "lr_scale"}, config.values()
+    # A study tunes these. Those of a trained net follow from each other, so none is taken alone.
+    follow = config.init_from and not rates <= {*config.open_keys()}
+    values["trainer.precision"] = record.training.precision or AUTO
+    taken = {
+        key: value
+        for key, value in values.items()
+        if own.get(key, AUTO if key in record.auto else None) == AUTO != value
+        and identity.affects_training(key)
+        and (key not in rates or (key in record.auto and not follow))
+    }
+    # The number of steps is only a first estimate. This run still follows its own clock.
+    ends = record.ends and [[0, record.ends[-1][1]]]
+    earlier = _blank_record(auto=list(taken), chosen=record.chosen, ends=ends)
+    return replace(job, config=config.with_values(taken), earlier=earlier)
+
+
+# Resuming.
+
+# These may change on resuming, as when a run that diverged continues at a lower learning rate.
+_MAY_CHANGE = (
+    *("optimizer.", "scheduler.", "trainer.", "callbacks", "budget.", "early_stopping."),
+    *("batch_size", "lr_scale"),
+)
+_MAY_NOT_CHANGE = ("optimizer.kind", "optimizer._target_", "optimizer.average")
+_GROUP_KEYS = ("embedding_lr", "embedding_weight_decay", "other_lr")
+
+
+def _resuming(
+    run: Run, composed: dict[str, Any], typed: Collection[str], groups: Mapping[str, Any]
+) -> Job:
+    """Apply the command line to the run's own config. `auto` stands for what it chose then."""
+    record, saved = run.record, run.config()
+    require(
+        not record.own_trainer,
+        f"{run.folder} was trained by a Trainer of your own. Resume it there, with ckpt_path.",
+    )
+    require(
+        not record.command,
+        f"{run.folder} is from `heldout mix`, which cannot be resumed. Mix its runs again.",
+    )
+    config = saved | {"logger": loggers_by_name(saved["logger"])}
+    typed_groups = {group: groups[group] for group in typed if group in groups}
+    for group, option in typed_groups.items():
+        if _has_option(run, group, option, composed):  # even if that option's file has been edited
+            continue
+        if group == "trainer":
+            config["trainer"] = saved["trainer"] | {
+                k: composed[group][k] for k in identity.PLACEMENT
+            }
+        else:  # an experiment can set anything
+            config |= {group: composed[group]} if group in composed else composed
+    for key in (key for key in typed if key not in groups):
+        config = _with_value_of(composed, key.split("."), config)
+
+    before, now = flatten(saved), flatten(config)
+    values = {key: before[key] for key in record.auto if now.get(key) == AUTO and key in before}
+    if "optimizer.lr" in typed and parent.is_fine_tuning(saved):  # it has one rate for all weights
+        same = [key for key in LEARNING_RATES if before.get(key) == before["optimizer.lr"]]
+        values |= {key: now["optimizer.lr"] for key in same if key not in typed}
+    values |= {"out": composed["out"], "resume": True}
+    values["init_from"] = parent.absolute(config["init_from"], saved["init_from"])
+    record.auto = [key for key in record.auto if key not in typed or now.get(key) == AUTO]
+    return Job(
+        schema.build(Config, updated(config, values)),
+        record.choices | typed_groups,
+        started=time.monotonic() - (record.seconds or 0),
+        earlier=record,
+        replays=bool(saved["budget"]["minutes"]) and record.seconds is None,
+    )
+
+
+def _has_option(run: Run, group: str, option: Any, composed: Mapping[str, Any]) -> bool:
+    """Tell whether a run was trained with this option of a Hydra group, such as model=lstm."""
+    if group in ("logger", "trainer"):  # these say where this job runs and logs, and so may differ
+        return False
+    if group not in composed:  # an experiment
+        return bool(run.record.choices.get(group, option) == option)
+    saved, new = run.config()[group], composed[group]
+    is_same_kind = all(saved.get(key) == new.get(key) for key in ("_target_", "kind", "name"))
+    return is_same_kind or run.record.choices.get(group) == option
+
+
+def _with_value_of(source: Any, path: list[str], target: Any) -> dict[str, Any]:
+    """Return a copy of `target` that agrees with `source` at `path`, which `source` may lack."""
+    name, *rest = path
+    source, result = source if isinstance(source, dict) else {}, dict(target or {})
+    if rest:
+        result[name] = _with_value_of(source.get(name), rest, result.get(name))
+    elif name in source:
+        result[name] = source[name]
+    else:
+        result.pop(name, None)
+    return result
+
+
+def require_same_job(run: Run, config: Config, corpus: Corpus) -> None:
+    """Refuse the changes that a checkpoint cannot follow, and warn of all others."""
+    saved = _comparable(run.config(), corpus) if run.has_config else None
+    changed = identity.changes(saved, _comparable(config.to_dict(), corpus)) if saved else {}
+    other_texts = text_changes(run, corpus)
+    if run.finished and not other_texts and config.model_kind != "ngram":
+        _refuse_more_training(run, changed)
+    refused = {
+        key: values
+        for key, values in changed.items()
+        if key in _MAY_NOT_CHANGE or not key.startswith(_MAY_CHANGE)
+    }
+    listed = "".join(f"\n  {each}" for each in other_texts + identity.describe_changes(refused))
+    require(
+        not listed,
+        f"Cannot resume {run.folder}, because these settings make it another job:{listed}\n"
+        "Leave them out to resume with the run's saved settings. To start a new run from its "
+        "weights, use init_from= with a new out=.",
+    )
+    if not changed:
+        return
+    listed = "; ".join(identity.describe_changes(changed))
+    finished_members = [each for each in Run.all_in(run.members) if each.finished]
+    require(
+        run.finished or not any(each.metrics()[-1]["step"] for each in finished_members),
+        f"Cannot resume {run.folder} with these changes: {listed}\nOne of this mixture's nets has "
+        "finished without them. Leave them out, or start another mixture with a new out=.",
+    )
+    outcome = "is finished, and ignores" if run.finished else "continues with"
+    log.warning("%s %s these changes: %s", run.folder, outcome, listed)
+
+
+def require_same_text(run: Run, corpus: Corpus) -> None:
+    require(not (changes := text_changes(run, corpus)), f"Cannot resume {run.folder}. {changes}")
+
+
+def text_changes(run: Run, corpus: Corpus) -> list[str]:
+    """Compare the texts by their hashes, so that the files may have moved."""
+    return [
+        f"data: the {name} text differs (it was from {run.record.data}){reader_hint(run)}"
+        for name in ("train", "validation")
+        if run.record.splits[name] != corpus.splits[name].sha256
+    ]
+
+
+def _comparable(config: Mapping[str, Any], corpus: Corpus) -> Values:
+    """Return the settings that affect training, plus derived values that must not change."""
+    values = identity.training_fingerprint(config, {}, {})
+    accumulation, batch_size = values["trainer.accumulate_grad_batches"], values["batch_size"]
+    if isinstance(batch_size, int) and isinstance(context := values.get("model.context"), int):
+        # The same command may have asked for more than a tiny text allowed.
+        tokens = len(corpus.train) // accumulation
+        values["model.context"], batch_size = fitting_batch(tokens, context, batch_size)
+    has_groups = any(values.get(f"optimizer.{key}") is not None for key in _GROUP_KEYS)
+    return values | {
+        "batch_size": batch_size,
+        "sequences in a step": f"auto x {accumulation}"
+        if batch_size == AUTO
+        else batch_size * accumulation,
+        "whether budget.minutes is set": values["budget.minutes"] is not None,
+        f"any of optimizer.{', '.join(_GROUP_KEYS)} is set": has_groups,
+    }
+
+
+def _refuse_more_training(run: Run, changed: Mapping[str, list[Any]]) -> None:
+    """Refuse a larger budget for a finished run, whose learning rate has decayed to zero."""
+    last = (Run.all_in(run.members) or [run])[-1].metrics()[-1]
+    done = {"steps": last["step"], "epochs": last["epoch"], "minutes": 0, "time": 0}
+    for key in (key for key in _LENGTH_KEYS if key in changed):
+        before, now = changed[key]
+        before = (
+            done[key.replace("_", ".").rpartition(".")[2]] if before in (None, AUTO) else before
+        )
+        if key == "trainer.max_time" and now:
+            more = now
+        elif isinstance(now, int | float) and 0 <= before < now:
+            more = round(now - before, 6) if key == "budget.minutes" else math.ceil(now - before)
+        else:
+            continue
+        raise HeldoutError(
+            f"{run.folder} is finished, so resume=true cannot train it to {key}={now}. To train it "
+            "further, start a new run from its weights:\n"
+            f"  heldout train {shlex.quote(f'init_from={run.folder}')} {key}={more} out=NEW_FOLDER"
+        )

@@ -1,1 +1,0 @@
-"""Training for each kind of model: a net, an n-gram model and a mixture."""

@@ -1,0 +1,200 @@
+"""What a job of any kind puts in its run folder, before and after its model trains."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import numpy as np
+
+from heldout.analysis.formatting import settings_text
+from heldout.config import AUTO, Config
+from heldout.data.corpus import Corpus
+from heldout.data.tokenizers.base import Ids
+from heldout.parent import has_same_text, parent_run
+from heldout.plan import Plan
+from heldout.runs import leakage, writing
+from heldout.runs.base_model import save_base_model_files
+from heldout.runs.folder import Run
+from heldout.runs.loading import load_model
+from heldout.runs.record import Continuation, Cost, ParentValidation
+from heldout.scoring.model import LanguageModel, LogProbs
+from heldout.scoring.scorer import score_text
+from heldout.scoring.scores import Scores
+from heldout.support.errors import log, require
+from heldout.training.runtime import stopping_at_once
+
+
+class Trained(NamedTuple):
+    model: LanguageModel
+    # The log-probability of every validation token, if training has computed them already.
+    validation_log_probs: LogProbs | None = None
+
+
+def announce(plan: Plan, subject: str) -> None:
+    is_timed = plan.config.budget.minutes  # the clock then decides the steps
+    chosen = {k: v for k, v in plan.chosen.items() if not (is_timed and k == "budget.steps")}
+    if shown := {key: value for key, value in chosen.items() if key in plan.auto}:
+        log.info("Chosen for %s: %s", subject, settings_text(shown))
+    if lowered := {key: value for key, value in chosen.items() if key not in plan.auto}:
+        log.warning("The text is too short for one batch, so it uses %s.", settings_text(lowered))
+
+
+@contextmanager
+def begun(run: Run, plan: Plan, corpus: Corpus) -> Iterator[None]:
+    """Write the plan, and mark the run as interrupted or failed if the block raises."""
+    writing.begin(run, corpus, plan.config.to_dict())
+    with run.updating() as record:
+        record.auto, record.chosen, record.ends = plan.auto, plan.chosen, plan.ends
+    with writing.marking_stops(run):
+        yield
+
+
+def finish(run: Run, config: Config, corpus: Corpus, trained: Trained | None) -> None:
+    """Write the validation scores and a sample of text, and mark the run as finished."""
+    assert trained is not None
+    with nullcontext() if config.model_kind == "ngram" else stopping_at_once():
+        model, scores = trained.model, writing.validation_scores(corpus, *trained)
+        parent = parent_run(config.init_from)
+        if parent and parent.finished and is_parent(parent, run):
+            model, scores = _compared_with(parent, run, config, corpus, model, scores)
+        writing.finish(run, model, scores, config.sample_tokens, config.seed)
+
+
+# A run that began with init_from.
+
+
+def record_ancestry(run: Run, corpus: Corpus, init_from: str | None) -> None:
+    """Keep what the run needs of the model that it starts from, and check for leaked text."""
+    parent = parent_run(init_from)
+    leakage.record_and_check(run, corpus, parent)
+    if parent and run.record.continuation is None and not run.checkpoint.exists():
+        with run.updating() as record:  # another run may take the parent's place
+            digest = parent.weights_sha256()
+            record.continuation = Continuation(parent_sha256=digest, parent_cost=spent_on(parent))
+    if init_from:
+        save_base_model_files(run, init_from)
+
+
+def spent_on(run: Run | None) -> Cost:
+    return run.record.cost.spending() if run else Cost().spending()
+
+
+def is_parent(parent: Run | None, run: Run) -> bool:
+    """Tell whether `parent` still holds the weights from which `run` started."""
+    continuation = run.record.continuation
+    return bool(parent and continuation and continuation.parent_sha256 == parent.weights_sha256())
+
+
+def tokens_to_rescore(config: Config, corpus: Corpus) -> int:
+    """Return the length of the parent's validation text, if `finish` is going to score it."""
+    parent = parent_run(config.init_from)
+    if not (parent and parent.finished and parent.has_scores("validation")):
+        return 0
+    is_same_text = has_same_text(parent, corpus, "validation")
+    return 0 if is_same_text else len(parent.scores("validation").log_probs)
+
+
+def _compared_with(
+    parent: Run, run: Run, config: Config, corpus: Corpus, model: LanguageModel, scores: Scores
+) -> tuple[LanguageModel, Scores]:
+    """Record the loss on the parent's validation text before and after, and return the result.
+
+    Where that is this run's validation text too, and training has raised the loss on it, the
+    result is the parent's model. A net's validation before its first step is not enough for that:
+    it may cover only part of the text, and better members can make a worse mixture.
+    """
+    if not parent.has_scores("validation"):  # only its model may have been copied
+        log.warning(
+            "%s has no saved validation scores, so this run's result is not compared with it.",
+            parent.folder,
+        )
+        return model, scores
+    before, after = parent.scores("validation"), scores
+    is_same_text = has_same_text(parent, corpus, "validation")
+    if not is_same_text:
+        log.info("Scoring the validation text of %s, to see what was forgotten.", parent.folder)
+        after = score_text(model, text := before.scored_text())
+        leakage.warn_if_trained_on(run, text, f"the validation text of {parent.folder}")
+    # A mixture of n-gram models alone has no window, and gets one with its first net.
+    elif len(after.log_probs) != len(before.log_probs) or (
+        before.protocol.window and after.protocol.label != before.protocol.label
+    ):
+        return model, scores
+
+    is_no_better = is_same_text and _loss(after) >= _loss(before)
+    keeps_parent = is_no_better and parent.weights_sha256() != run.weights_sha256()
+    if keeps_parent:
+        parent.model(run.write_model)
+        model = load_model(parent.folder, "cpu", config.trust_code)
+        scores = writing.validation_scores(corpus, model, before.log_probs)
+    with run.updating() as record:
+        assert record.continuation
+        if keeps_parent:
+            record.continuation.kept_parent, record.continuation.discarded_loss = True, _loss(after)
+            record.members, after = parent.record.members, before
+        record.continuation.parent_validation = ParentValidation(
+            data=parent.record.data,
+            is_own_validation=is_same_text,
+            before=_loss(before),
+            after=_loss(after),
+        )
+    return model, scores
+
+
+def _loss(scores: Scores) -> float:
+    return -float(scores.log_probs.mean(dtype=np.float64))
+
+
+# `context_mixing`: the counts of the training text from which `--adapt` starts.
+
+# For each minute of a time budget: the tokens that are counted, and those on which the network that
+# reads the counts is trained. Together they take up to a tenth of that minute on two slow cores.
+_COUNTED_PER_MINUTE, _TRAINED_PER_MINUTE = 500_000, 35_000
+_MINUTES_WITHOUT_A_BUDGET, _LEAST_TOKENS = 2, 1000
+CONTEXT_COUNTS_SHARE = 0.08  # a single net is planned before the counting, and leaves it this share
+
+
+def wants_context_counts(config: Config, corpus: Corpus) -> bool:
+    """Tell whether the run is to have the counts, and refuse a request that cannot be met."""
+    is_automatic = config.context_mixing == AUTO
+    if not config.context_mixing or (is_automatic and config.model_kind != "mixture"):
+        return False
+    from heldout.models.adaptive.context_counts import MAX_VOCAB_SIZE
+
+    tokenizer = corpus.tokenizer
+    has_few_characters = tokenizer.kind == "char" and tokenizer.size <= MAX_VOCAB_SIZE
+    is_possible = has_few_characters and len(corpus.train) >= _LEAST_TOKENS
+    require(
+        is_possible or is_automatic,
+        f"context_mixing=true needs tokenizer=char, a vocabulary of at most {MAX_VOCAB_SIZE} and "
+        f"{_LEAST_TOKENS:,} training tokens. This run has a {tokenizer.kind} tokenizer, a "
+        f"vocabulary of {tokenizer.size:,} and {len(corpus.train):,} tokens. Leave it out.",
+    )
+    return is_possible
+
+
+@stopping_at_once()
+def save_context_counts(run: Run, config: Config, corpus: Corpus) -> None:
+    from heldout.models.adaptive.context_mixer import MAX_COUNTED_TOKENS, ContextModel
+
+    log.info(
+        "Saving counts of the text for `eval --adapt`. To skip this, set context_mixing=false."
+    )
+    tokenizer, minutes = corpus.tokenizer, config.budget.minutes or _MINUTES_WITHOUT_A_BUDGET
+    counted, trained = (
+        max(_LEAST_TOKENS, round(minutes * each))
+        for each in (_COUNTED_PER_MINUTE, _TRAINED_PER_MINUTE)
+    )
+    counted, trained = min(counted, MAX_COUNTED_TOKENS), min(trained, MAX_COUNTED_TOKENS // 2)
+    tokens = tokens_to_count(corpus, counted)[-counted:].astype("int64")
+    texts = tokenizer.decode_each([[token] for token in range(tokenizer.size)])
+    run.write_context_model(ContextModel.train(tokens, texts, trained).to_bytes())
+
+
+def tokens_to_count(corpus: Corpus, max_tokens: int | None) -> Ids:
+    """Return the training tokens. Under a limit, each named source gives its last ones."""
+    total, spans = len(corpus.train), corpus.train_sources.values()
+    if not spans or not max_tokens or max_tokens >= total:
+        return corpus.train
+    sizes = [(end * max_tokens // total - start * max_tokens // total, end) for start, end in spans]
+    return np.concatenate([corpus.train[end - size : end] for size, end in sizes])
