@@ -1,7 +1,6 @@
 import dataclasses
 import shutil
 import zlib
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -16,14 +15,6 @@ from heldout.support import schema
 from heldout.support.files import sha256
 
 TEXT_BYTES = 12_000  # enough for an interval on each of two sources
-
-
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Leaves the charts blank, since drawing takes most of a report's time."""
-    drawing = "heldout.analysis.report.drawing"
-    monkeypatch.setattr(f"{drawing}._drawn", lambda chart, palette: nullcontext())
-    monkeypatch.setattr(f"{drawing}._saved", lambda figure, kind: b"<svg></svg>")
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +49,8 @@ def make_run(stages):
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
         content = yaml.dump(schema.updated(config, own), Dumper=dumper, sort_keys=False)
         (run.folder / "config.yaml").write_text(content)
-        record = template.record.model_copy(update={"data": f"{text}.txt", "chosen": {}} | fields)
+        fields = {"data": f"{text}.txt", "auto": [], "chosen": {}} | fields
+        record = template.record.model_copy(update=fields)
         record.set_cost(record.cost.model_copy(update={"train_seconds": 60.0} | (cost or {})))
         run.write_record(record)
 

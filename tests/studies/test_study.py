@@ -161,6 +161,19 @@ def test_a_default_that_version_2_saved_is_auto_unless_it_was_typed():
     assert upgrade_settings(upgraded, asked, typed_keys=[]) == upgraded
 
 
+@pytest.mark.slow
+def test_a_note_names_the_regularisation_that_a_step_limit_gives_only_one_arm(cli):
+    Path("my.txt").write_text(prose(1500))
+    net = ["model.width=16", "model.heads=2", "model.layers=1", "model.context=64"]
+    base = [*DATA, *net, "trainer.accelerator=cpu", "batch_size=16", "trainer.max_steps=2"]
+    change = ["--change", "trainer.max_steps=300"]
+    [found] = cli("study", *base, *change, *UNTUNED, "--seeds", "1", "--json").json()["results"]
+    baseline, longer = (Run(each).config()["optimizer"] for each in runs_in("study"))
+    assert baseline["weight_decay"] < longer["weight_decay"]
+    [note] = [each for each in found["notes"] if "optimizer.weight_decay" in each]
+    assert str(longer["weight_decay"]) in note
+
+
 def test_later_overrides_replace_earlier_ones():
     assert merged(["a=1", "+b=1", "+c=1"], ["a=2", "+b=2", "~c"]) == ["a=2", "++b=2"]
 
@@ -264,7 +277,7 @@ def test_an_ngram_arm_and_a_users_config_folder(cli):
 def test_seeds_pool_under_a_time_budget(cli, monkeypatch):
     timings = iter([1e-5, 1e-5, 1.0, 1.0] * 20)  # each timing would lead to another net
     monkeypatch.setattr(
-        "heldout.training.budget.speed.seconds_per_step",
+        "heldout.training.timing.seconds_per_step",
         lambda *args: [next(timings)] * len(args[3]),
     )
     timed = [*DATA, "trainer=cpu", "model.layers=1", "budget.minutes=0.03", "sample_tokens=0"]

@@ -127,17 +127,3 @@ def to_csv(records: Sequence[Mapping[str, Any]], last: str | None = None) -> str
     writer.writerow(map(cell, header))
     writer.writerows([cell(each.get(key)) for key in header] for each in records)
     return text.getvalue()
-
-
-# TEMPORARY, until cli/printing.py uses member_table and source_results.
-MEMBER_HEADER = ["member", "loss alone", "mean weight", "rise in loss without it"]
-
-
-def member_rows(members: Any, loss: float) -> list[list[str]]:
-    from heldout.runs.record import Contribution
-
-    return member_table([Contribution(**dict(each)) for each in members], loss).rows
-
-
-def source_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
-    return source_results(summary)[:2]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from heldout.config import Config
 from heldout.data.corpus import Corpus
 from heldout.data.texts import Split, split_texts
 from heldout.runs import identity
@@ -17,28 +18,28 @@ from heldout.studies import tuning
 from heldout.studies.design import Cell, Launcher, Study, key_of
 from heldout.support import files
 from heldout.support.errors import HeldoutError, require
-from heldout.training import train
-from heldout.training.config.settings import Settings
 
 _SETTINGS_FILE = "settings.json"
 
 
 def check_cells(
     study: Study, cells: Sequence[Cell], folder: StudyFolder, launcher: Launcher
-) -> list[Settings]:
-    """Return each cell's settings, after checking that it can be trained and compared."""
+) -> list[Config]:
+    """Return each cell's config, after checking that it can be trained and compared."""
     checked, baseline_texts = [], dict[str, object]()
     baseline_corpora: dict[str, Corpus] = {}
     for cell in cells:
         with _naming(cell):
-            settings = launcher.settings(cell.overrides)
-            require(settings.data.path != "-", "Jobs cannot share standard input. Name a file.")
-            if key := study.key_to_tune(settings):
-                tuning.starting_value(settings.to_config(), key)
+            config = planned = launcher.settings(cell.overrides)
+            require(config.data.path != "-", "Jobs cannot share standard input. Name a file.")
             if launcher.is_local:  # a cluster's login node may lack the hardware that jobs ask for
-                corpus = train.check(settings)
+                corpus, planned = launcher.check(config)
                 _require_one_unit(corpus, baseline_corpora.setdefault(cell.condition.name, corpus))
-            splits = split_texts(settings.data)
+            key = study.key_to_tune(config)
+            # What only a job can fill in is checked once the first run has ended.
+            if key and key not in planned.open_keys():
+                tuning.starting_value(planned.to_dict(), key)
+            splits = split_texts(config.data)
             texts = {name: split.sha256 for name, split in splits.items()}
             held_out = texts["validation"], texts.get("test") if study.test else None
             require(
@@ -48,14 +49,14 @@ def check_cells(
                 "data.validation=FILE. To repeat the study on several texts, use --across.",
             )
             _require_text_to_judge(splits, "test" if study.test else "validation")
-            _require_same_experiment(cell, settings, texts, folder)
-        checked.append(settings)
+            _require_same_experiment(cell, config, texts, folder)
+        checked.append(config)
     return checked
 
 
-def record_settings(cell: Cell, settings: Settings) -> None:
+def record_settings(cell: Cell, config: Config) -> None:
     """Save what the cell was asked to train, before any automatic choice."""
-    files.write(cell.folder / _SETTINGS_FILE, files.to_json(_experiment(settings), indent=2) + "\n")
+    files.write(cell.folder / _SETTINGS_FILE, files.to_json(_experiment(config), indent=2) + "\n")
 
 
 @contextmanager
@@ -93,28 +94,31 @@ def _require_text_to_judge(splits: Mapping[str, Split], name: str) -> None:
     )
 
 
-def _experiment(settings: Settings) -> dict[str, Any]:
+def _experiment(config: Config) -> dict[str, Any]:
     """Return the dotted settings that decide what is learned from a given text."""
-    experiment = identity.training_fingerprint(settings.to_config(), {}, {})
+    experiment = identity.training_fingerprint(config.to_dict(), {}, {})
     del experiment["code"]
     return experiment | {"format_version": FORMAT_VERSION}
 
 
 def _require_same_experiment(
-    cell: Cell, settings: Settings, texts: Mapping[str, str], folder: StudyFolder
+    cell: Cell, config: Config, texts: Mapping[str, str], folder: StudyFolder
 ) -> None:
     """Refuse to reuse saved runs if their settings, text or code have changed since."""
     runs = [Run(meta.parent) for meta in sorted(cell.folder.glob("*/seed-*/meta.json"))]
     if not runs or not (cell.folder / _SETTINGS_FILE).exists():
         return
-    asked, typed = _experiment(settings), Study.read(folder.study_file).overrides
+    asked, typed = _experiment(config), Study.read(folder.study_file).overrides
     saved = json.loads((cell.folder / _SETTINGS_FILE).read_bytes())
     saved = upgrade_settings(saved, asked, [key_of(each) for each in typed])
     changes = identity.describe_changes(identity.changes(saved, asked))
     for run in runs:
         splits = run.record.splits
         changes += [f"the {name} text" for name in texts if splits.get(name) != texts[name]]
-        changes += [f"the code of {module}" for module in identity.changed_code(run)]
+        if run.record.training.code_files:  # an n-gram model has none, and needs no torch
+            from heldout.training.identity import changed_code
+
+            changes += [f"the code of {module}" for module in changed_code(run)]
     require(
         not changes,
         f"Its runs in {cell.folder} were made before these changed: "

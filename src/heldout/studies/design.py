@@ -11,11 +11,12 @@ from typing import Any, Protocol
 
 import yaml
 
+from heldout.config import Config
+from heldout.data.corpus import Corpus
 from heldout.runs.folder import Run
 from heldout.runs.study_folder import BASELINE
 from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
-from heldout.training.config.settings import Settings
 
 DIVERGED = "diverged"
 _SET_BY_THE_STUDY = ("out", "resume", "choices_from", "trainer.fast_dev_run")
@@ -64,7 +65,7 @@ class Study:
             )
         require(self.tune != "seed", "Tuning the seed would only select luck. Use --tune none.")
 
-    def key_to_tune(self, config: Settings) -> str | None:
+    def key_to_tune(self, config: Config) -> str | None:
         """Return the key to tune in an arm, if any. An n-gram model has no optimizer to tune."""
         applies = config.model_kind != "ngram" or self.tune.startswith("model.")
         return self.tune if applies and self.tune.lower() != "none" else None
@@ -172,8 +173,11 @@ class Launcher(Protocol):
     def is_local(self) -> bool:
         """Whether jobs run in this process."""
 
-    def settings(self, overrides: Sequence[str]) -> Settings:
+    def settings(self, overrides: Sequence[str]) -> Config:
         """Return the settings that a job with these overrides would have."""
+
+    def check(self, config: Config) -> tuple[Corpus, Config]:
+        """Refuse what a job would refuse at its start. Return its text, and its planned config."""
 
     def launch(self, jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> None:
         """Run the jobs until all are done, and call `report` as each one ends."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from heldout.config import Config
 from heldout.runs.folder import Run
 from heldout.runs.study_folder import FinalRun, StudyFolder
 from heldout.studies import checks, tuning
@@ -20,8 +21,6 @@ from heldout.studies.design import (
     merged,
 )
 from heldout.support.errors import HeldoutError, log
-from heldout.training import train
-from heldout.training.config.settings import Settings
 
 _OWN_VALUE_FOLDER = "default"  # it holds the runs in which the tuned setting has the arm's value
 
@@ -31,7 +30,7 @@ class CellRuns:
     """The runs of one arm under one condition."""
 
     cell: Cell
-    config: Settings
+    config: Config
     tuned_key: str | None
     trials: dict[int, StudyJob] = field(default_factory=dict)  # by their point on the grid
     finals: list[StudyJob] = field(default_factory=list)
@@ -172,7 +171,7 @@ class _Runner:
         try:
             config = self._launcher.settings(job.overrides)
             if self._launcher.is_local:
-                train.check(config)
+                self._launcher.check(config)
         except HeldoutError as error:
             log.info("%s: left out. %s", job.name, error)
             return False

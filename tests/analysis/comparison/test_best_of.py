@@ -45,6 +45,14 @@ def test_the_chosen_value_is_shown_even_if_all_arms_share_it(cli, arm):
     assert [list(each["runs"][0]["settings"]) for each in groups] == [["model.layers"]] * 2
 
 
+def test_what_heldout_fills_in_for_a_trial_does_not_make_it_another_arm(cli, make_run):
+    for layers, width, loss in [(1, 16, 2.0), (1, 32, 2.2), (2, 16, 2.1), (2, 32, 1.9)]:
+        settings = {"model.layers": layers, "model.width": width, "model.dropout": width / 100}
+        make_run(f"s/{layers}-{width}", loss, settings, auto=["model.dropout"])
+    rows = cli("compare", "s", "--best-of", "model.width", "--json").json()["runs"]
+    assert [row["name"] for row in rows] == ["s/2-32", "s/1-16"]
+
+
 def test_the_best_value_is_that_of_the_mean_and_not_of_a_lucky_seed(cli, make_seeds, arm):
     arm(1, {0.01: 2.0})
     make_seeds("s/lucky", [1.5, 2.5], {"model.layers": 2, LR: 0.01})

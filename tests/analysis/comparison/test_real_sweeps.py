@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import TINY, prose
+from support import TINY, TINY_MIXTURE, prose
 
 from heldout.runs.folder import Run
 
@@ -60,3 +60,17 @@ def test_a_study_brings_its_own_baseline_to_require(cli, text_file):
     assert cli("compare", "study", "--require", "worse").code == 0
     failed = cli("compare", "study", "--require", "better")
     assert (failed.code, "model.order=2: worse" in failed.err) == (1, True)
+
+
+def test_a_mixture_shows_the_values_that_its_nets_used(cli, train):
+    Path("short.txt").write_text(prose(300))
+    data = "data=custom", "data.path=short.txt"
+    mixture = [each for each in TINY_MIXTURE if not each.startswith("batch_size")]
+    assert cli("train", *data, *mixture, "model.nets=[lstm]", "out=mixture").code == 0
+    train(*data, *SHORT, "batch_size=3", "optimizer.weight_decay=0.001", "out=net")
+    [member] = Path("mixture/members").glob("*lstm")
+    used = Run(member).config()
+    rows = {row["name"]: row for row in cli("compare", "mixture", "net", "--json").json()["runs"]}
+    shown = rows["mixture"]["settings"]
+    assert shown["batch_size"] == used["batch_size"] != "auto"
+    assert shown["optimizer.weight_decay"] == used["optimizer"]["weight_decay"] != 0.05

@@ -173,16 +173,6 @@ class Comparison:
         rows = [replace(row, name=name) for row, name in zip(self.rows, names, strict=True)]
         return replace(self, rows=rows)
 
-    # TEMPORARY, until cli/compare.py has switched.
-    result = groups = property(lambda self: self)
-    judge = property(lambda self: self.options)
-    baseline = property(lambda self: self.options.baseline)
-
-    def __getitem__(self, key: str) -> Any:  # TEMPORARY
-        from heldout.analysis.comparison.tables import as_json
-
-        return as_json([replace(self, by={})])[key]
-
 
 def compare_folders(
     paths: Sequence[str | Path], split: str | None, options: CompareOptions

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from heldout.analysis.comparison.scored_runs import PROTOCOL_SETTINGS, Job, ScoredRun
-from heldout.runs.identity import chosen_settings, net_weight_hashes, source_weights
+from heldout.runs.identity import net_weight_hashes, source_weights
 from heldout.support.files import sha256, to_json
 
 T = TypeVar("T")
@@ -150,7 +150,7 @@ def unexplained_keys(a: Job, b: Job, named: Sequence[str]) -> set[str]:
     differing = differing_keys(a, b)
     explained = {key for key in differing if f"{key}.".startswith(sections)}
     if named:  # heldout's own choices follow the other settings
-        explained |= chosen_settings(a.run).keys() & chosen_settings(b.run).keys()
+        explained |= a.auto & b.auto
     if any(key == "model" or key.endswith("_target_") for key in explained):
         explained |= {key for key in differing if is_code_hash(key)}  # a class brings its code
     return differing - explained

@@ -303,6 +303,3 @@ def _ratio_phrase(own: float | None, other: float | None, noun: str, less: str =
     if ratio > 1:
         return f"{ratio - 1:.0%} more {noun}"
     return f"{min(1 - ratio, 0.99):.0%} {less} {noun}"
-
-
-failed_seeds = _failed_seeds  # TEMPORARY

@@ -12,7 +12,7 @@ from heldout.data.overlap import Leak
 from heldout.runs.folder import Run, model_label
 from heldout.runs.identity import compared_settings
 from heldout.runs.leakage import find_leaks
-from heldout.runs.record import RunRecord
+from heldout.runs.record import MemberPlan, RunRecord
 from heldout.runs.study_folder import StudyFolder
 from heldout.scoring.scores import Scores, ScoringProtocol, possible_token_counts
 from heldout.support.errors import HeldoutError, log, require
@@ -60,6 +60,12 @@ class Job:
     def training_text(self) -> str | None:
         """The hash of the text that the model was trained on, if that is known."""
         return self.record.splits.get("train")
+
+    @property
+    def auto(self) -> set[str]:
+        """The keys whose values heldout filled in, for this run or for a mixture's nets."""
+        plans: list[RunRecord | MemberPlan] = [self.record, *self.record.member_plans]
+        return {key for each in plans for key in (*each.auto, *each.chosen)}
 
     def setting(self, key: str) -> Any:
         """Return the value of a dotted key or of a config group such as `data`, or else None."""
@@ -306,7 +312,3 @@ def _protocol_settings(scores: Scores) -> dict[str, Any]:
     if protocol.end_token or protocol.no_end_token:
         settings["end_token"] = protocol.end_token
     return settings
-
-
-def load_with_baseline(paths: Any, split: Any, options: Any) -> list[ScoredRun]:  # TEMPORARY
-    return load_scored_runs(paths, split, options.baseline)

@@ -16,7 +16,6 @@ from heldout.analysis.formatting import settings_text
 from heldout.analysis.report.differences import Category, loss_by_position
 from heldout.analysis.report.drawing import MAX_SERIES, Chart, Point, Series
 from heldout.runs.folder import Run
-from heldout.runs.identity import chosen_settings
 
 Curve = list[tuple[float, float]]
 
@@ -221,13 +220,12 @@ def loss_against_compute(comparisons: Sequence[Comparison]) -> list[Chart]:
 def _compute_series(comparisons: Sequence[Comparison]) -> list[Series]:
     """Join the rows that differ only in size, or in settings that were tuned or chosen for it."""
     rows = [
-        (comparison, row, without_hashes(row.settings) | comparison.by)
+        (comparison, row, _as_asked(row) | comparison.by)
         for comparison in comparisons
         for row in comparison.rows
         if row.cost.train_flops and math.isfinite(row.losses.mean) and not row.first.progress
     ]
     ignored = {*comparisons[0].options.best_of, *_keys_that_change_compute(comparisons)}
-    ignored |= {key for _, row, _ in rows for key in chosen_settings(row.first.run)}
     pairs = itertools.permutations((settings for *_, settings in rows), 2)
     varying = {key for a, b in pairs for key in a if a[key] != b.get(key)}
     naming = {key for key in varying - ignored if not key.startswith(_SIZES)}
@@ -251,6 +249,12 @@ def _compute_series(comparisons: Sequence[Comparison]) -> list[Series]:
             name = labels.pop() if len(labels) == 1 else members[0][0].first.settings["model"]
         series.append(Series(name, sorted((point for _, point in members), key=lambda p: p.x)))
     return series
+
+
+def _as_asked(row: Row) -> dict[str, Any]:
+    """Return a row's settings with `auto` for what heldout filled in, which follows the size."""
+    auto, settings = row.first.auto, without_hashes(row.settings)
+    return {key: "auto" if key in auto else value for key, value in settings.items()}
 
 
 def _keys_that_change_compute(comparisons: Sequence[Comparison]) -> set[str]:

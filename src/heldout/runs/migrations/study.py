@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from heldout.runs.migrations import config
+
 
 def upgrade_settings(
     saved: Mapping[str, Any], asked: Mapping[str, Any], typed_keys: Collection[str]
@@ -15,5 +17,4 @@ def upgrade_settings(
     if "format_version" in saved:
         return dict(saved)
     automatic = {key for key, value in asked.items() if value == "auto"} - set(typed_keys)
-    kept = {key: value for key, value in saved.items() if key != "continuing"}
-    return kept | dict.fromkeys(automatic, "auto") | {"format_version": 3}
+    return config.upgrade_settings(saved) | dict.fromkeys(automatic, "auto") | {"format_version": 3}
