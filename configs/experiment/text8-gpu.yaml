@@ -12,7 +12,10 @@ model:
   mlp_ratio: 4
   context: 512
   dropout: 0.1
+  input_dropout: 0.0
+  ngram_dropout: 0.0
   head:
+    dropout: 0.0
     cutoffs: []
 optimizer:
   lr: 0.01

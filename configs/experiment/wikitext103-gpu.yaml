@@ -13,8 +13,11 @@ model:
   mlp_ratio: 4
   context: 512
   dropout: 0.1
+  input_dropout: 0.0
+  embedding_dropout: 0.0
   ngram_rows: 0
   head:
+    dropout: 0.0
     tied: true
     cutoffs: [] # on a GPU, an adaptive softmax computes every logit too
 optimizer:

@@ -8,6 +8,7 @@ model:
   width: 128
   hidden: 256
   context: 48
+  dropout: 0.0
   input_dropout: 0.15
   embedding_dropout: 0.03
   head:

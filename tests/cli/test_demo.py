@@ -34,7 +34,7 @@ def test_the_demo_alone_falls_back_and_names_its_text(cli, own_cache):
     assert "word perplexity" in details
     assert "protocol         char tokens, window" in details
     assert len(cli("compare", "run", "run/baselines", "--json").json()["runs"]) == 5
-    assert "These results are for a transformer with" in page
+    assert f"{Run('run').summary()['validation']['perplexity']:.3f}" in page
     suggested = result.out.partition("Try next\n")[2].partition("\n\n")[0].splitlines()
     assert [cli(*shlex.split(line)[1:]).code for line in suggested] == [0, 0, 0]
 

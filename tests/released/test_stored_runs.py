@@ -83,7 +83,9 @@ def assert_same_training(ours, theirs):
 
     The weights' files are not compared, since a later format may name the weights differently.
     """
-    for our_row, their_row in zip(losses(ours), losses(theirs), strict=True):
+    # Whether a trained net is also validated before its first step has no effect on its training.
+    steps = ([row for row in losses(each) if row[0]] for each in (ours, theirs))
+    for our_row, their_row in zip(*steps, strict=True):
         assert our_row == pytest.approx(their_row, abs=CLOSE_AFTER_TRAINING / 10)
     first, second = (load_file(f"{each}/scores/validation.safetensors") for each in (ours, theirs))
     np.testing.assert_allclose(

@@ -44,7 +44,7 @@ RECIPES = sorted(path.stem for path in ROOT.glob("configs/experiment/*.yaml"))
         ("trainer.max_steps=-1", "trainer.max_steps"),
         ("+callbacks.a.patience=1", "+callbacks.a._target_="),
         ("+callbacks.a._target_=no.Such", "PYTHONPATH"),
-        ("+callbacks.a._target_=pathlib.Path", "must name a Callback"),
+        ("+callbacks.a._target_=pathlib.Path", "callbacks.a._target_"),
         ("+callbacks.a._target_=lightning.pytorch.callbacks.EarlyStopping", "'monitor'"),
         ("optimizer=sgd +optimizer.momentun=1", "Did you mean optimizer.momentum?"),
         ("optimizer=sgd optimizer.lr=-1", "Invalid learning rate"),

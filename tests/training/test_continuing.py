@@ -87,7 +87,7 @@ def test_a_typed_learning_rate_holds_and_a_short_run_gets_a_lower_one(go, parent
 def test_a_model_that_no_step_improves_is_kept(cli, go, parent):
     with parent.updating() as record:
         record.training.cost = Cost()  # not every run knows its cost
-    result = go("init_from=parent", "trainer.max_steps=6", "lr_scale=30", "out=child")
+    result = go("init_from=parent", "trainer.max_steps=6", "lr_scale=300", "out=child")
     assert losses("child")[-1][2] > loss_of("parent")
     assert weight_gap("child", "parent") == 0
     assert loss_of("child") == pytest.approx(loss_of("parent"))

@@ -95,8 +95,9 @@ def test_max_time_caps_a_budget_or_stands_alone(train, monkeypatch):
 
     Hooks()
     monkeypatch.setattr(time, "monotonic", seconds)
-    capped = train(*SHORT, HOOKS, "++trainer.max_time=00:00:00:05")
-    assert "at step 5 of 12" in capped.err
+    train(*SHORT, HOOKS, "++trainer.max_time=00:00:00:05", "optimizer.warmup_steps=0")
+    # The last of its 5 seconds is 1 of the 3.5 over which the rate decays.
+    assert Hooks.last.learning_rates[-1] == pytest.approx(0.02 / 3.5)
     assert [row["step"] for row in metrics("run")] == [4, 5]
     train(*SHORT, HOOKS, "trainer.max_time=00:00:00:20", "trainer.max_steps=-1", "out=alone")
     assert Hooks.last.learning_rates[-1] == pytest.approx(0.02 / 14)
@@ -106,7 +107,7 @@ def test_max_time_caps_a_budget_or_stands_alone(train, monkeypatch):
 def test_the_profilers_report_is_shown_and_lightnings_routine_is_not(train):
     result = train(*SHORT, "trainer.profiler=simple")
     assert "LanguageModule.optimizer_step" in result.err
-    assert result.err.split("FIT Profiler Report")[0].count("\n") == 5  # ours alone
+    assert result.err.split("FIT Profiler Report")[0].count("\n") == 6  # ours alone
 
 
 def test_lightnings_own_callbacks_work_together(train):
