@@ -6,10 +6,12 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 from gpu.simulated_gpu import simulated_gpu
 from support import ROOT, TINY, TINY_MIXTURE, finish, losses, prose, snapshot, weight_gap
+from training.test_datamodule import Bigram
 
 import heldout
 from heldout.runs.folder import Run
@@ -227,3 +229,15 @@ def test_a_batch_that_heldout_left_on_the_cpu_would_be_caught(train, monkeypatch
 def test_the_simulated_gpu_refuses_what_a_real_one_does(kind, mistake, message):
     with simulated_gpu(kind) as gpu, pytest.raises((RuntimeError, TypeError), match=message):
         mistake(torch.ones(2, 2, device=gpu.type))
+
+
+def test_a_plain_module_gets_its_batches_on_the_gpu():
+    data = heldout.TextDataModule(Path("short.txt"), batch_size=4, context=16)
+    module = Bigram(data.tokenizer.size)
+    with simulated_gpu() as gpu:
+        options = {"max_steps": 2, "val_check_interval": 2, "enable_checkpointing": False}
+        trainer = lightning.Trainer(accelerator="gpu", logger=False, **options)
+        trainer.fit(module, data)
+        found = trainer.callback_metrics["val_loss"].item()
+    assert "embedding" in gpu.operations
+    assert found == pytest.approx(module.loss_by_hand(data), abs=1e-5)

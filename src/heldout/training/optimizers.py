@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
 from heldout.config import SHARED_OPTIMIZER_KEYS, OptimizerSettings
-from heldout.models.precision import has_bfloat16
+from heldout.models.devices import has_bfloat16
 from heldout.nets.network import Network
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
@@ -154,13 +154,12 @@ def as_section(given: Any, name: str) -> dict[str, Any]:
     if isinstance(given, Mapping):
         section: dict[str, Any] = schema.plain(given)
     else:
-        call = given if isinstance(given, partial) else callable(given) and partial(given)
         require(
-            call and not call.args,
+            callable(given) and not (isinstance(given, partial) and given.args),
             f"{name} cannot be this {type(given).__name__}: the module builds it when training "
             "starts. Pass a dictionary of settings, or functools.partial(CLASS, KEYWORD=VALUE).",
         )
-        assert call
+        call = given if isinstance(given, partial) else partial(given)
         section = {"_target_": _path_if_importable(call.func)} | schema.plain(call.keywords)
     if "schedulers" in section:  # SequentialLR and ChainedScheduler
         section["schedulers"] = [as_section(each, name) for each in section["schedulers"]]
@@ -170,8 +169,9 @@ def as_section(given: Any, name: str) -> dict[str, Any]:
 def _path_if_importable(target: Any) -> Any:
     if not isinstance(target, type):
         return target
-    found = getattr(sys.modules.get(target.__module__), target.__qualname__, None)
-    return class_path(target) if found is target else target
+    module = sys.modules.get(target.__module__)
+    is_importable = getattr(module, target.__qualname__, None) is target
+    return class_path(target) if is_importable else target
 
 
 def saveable(value: Any) -> Any:
@@ -203,7 +203,7 @@ def build(section: Mapping[str, Any], name: str, base: type[T], *args: Any, **ob
     except (TypeError, ValueError) as error:
         raise HeldoutError(f"Cannot build the {name}: {error}\nCheck its keywords.") from error
     if not isinstance(built, base):
-        raise HeldoutError(f"{name} must give a {base.__name__}, not a {type(built).__name__}.")
+        raise HeldoutError(f"{name} must return {class_path(base)}, not {type(built).__name__}.")
     return built
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins import environments
 
-from heldout.models.precision import matmul_precision
+from heldout.models.devices import matmul_precision
 from heldout.support.errors import Diverged, HeldoutError, Stopped
 from heldout.training import launch
 

@@ -25,7 +25,7 @@ from heldout.training import cost, identity, loop
 from heldout.training.batch_order import WeightedBatchOrder
 from heldout.training.datamodule import TextDataModule
 from heldout.training.module import LanguageModule
-from heldout.training.resume.same_job import require_same_text
+from heldout.job import require_same_text
 from heldout.training.runtime import stopping_at_once
 from heldout.training.schedules import fit_length
 from heldout.training.validation import ValidationResult

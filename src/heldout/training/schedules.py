@@ -137,8 +137,12 @@ def make_schedule(
         kind, interval = SchedulerSettings.of(scheduler).kind, "step"
         lr_scheduler = LambdaLR(built, _factor_by_step(kind, settings, length))
         used = {"kind": kind, "steps": length.steps}
-    record = {"optimizer": dict(optimizer), "optimizer_class": type(built).__name__}
-    record |= {"scheduler": used, "lr_scale": lr_scale}
+    record = {
+        "optimizer": dict(optimizer),
+        "optimizer_class": type(built).__name__,
+        "scheduler": used,
+        "lr_scale": lr_scale,
+    }
     return Schedule(lr_scheduler, interval, saveable(record))
 
 
