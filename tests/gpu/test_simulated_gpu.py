@@ -129,7 +129,12 @@ def test_fine_tuning_lowers_the_loss(cli, trained, request, start):
         cli("eval", each, "--text", "short.txt", "--json").json()["loss"] for each in (model, "run")
     )
     assert after < before
+    # Half precision ruins the gradients of some pretrained models.
+    assert Run("run").record.training.precision == ("bf16-mixed" if start == "a run" else "32-true")
     assert loss_on_the_cpu(cli, "run") == pytest.approx(validation_loss("run"), abs=1e-4)
+    with simulated_gpu():
+        assert cli("train", *job, "init_from=run", "out=again").code == 0
+    assert Run("again").record.training.precision == Run("run").record.training.precision
 
 
 @pytest.mark.parametrize("model", [*NETS, slow("mixture"), slow("pretrained")])

@@ -6,8 +6,9 @@ from support import losses, prose, weight_gap
 from torch import nn
 
 from heldout import MLP, Network, Transformer
+from heldout.config import OptimizerSettings
+from heldout.plan import optimizer_for
 from heldout.runs.folder import Run
-from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.loss import loss_function
 
 SGD = ["optimizer=sgd", "scheduler=constant", "budget.steps=2", "model.layers=2"]
@@ -56,7 +57,8 @@ def penalised(**settings):
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_blocks_loss_counts_once(compiled):
     network, outputs = Network(Transformer, 20, width=12, mlp=Nested), []
-    arguments = network, OptimizerSettings.of({}), torch.randint(20, (2, 9)), None
+    settings = OptimizerSettings.of(optimizer_for({}, Transformer, 20))
+    arguments = network, settings, torch.randint(20, (2, 9)), None
     function = loss_function(network, compile=False)
     if compiled:
         function = torch.compile(function, backend="eager", fullgraph=True)

@@ -8,12 +8,14 @@ import torch
 from support import shaken, weight_gap
 
 from heldout import LSTM, Network, Transformer
+from heldout.config import OptimizerSettings
 from heldout.nets import head
-from heldout.training.config.optimizer import OptimizerSettings
+from heldout.plan import optimizer_for
 from heldout.training.loss import loss_function
 
 HEAD = {"cutoffs": [8, 20], "tied": True}
-SETTINGS = OptimizerSettings.of({"activation_penalty": 0.1, "temporal_penalty": 0.1})
+PENALTIES = {"activation_penalty": 0.1, "temporal_penalty": 0.1}
+SETTINGS = OptimizerSettings.of(optimizer_for(PENALTIES, Transformer, 40))
 
 
 def gradients(network, compile, tokens):

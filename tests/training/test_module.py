@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.core.hooks import ModelHooks
 from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
-from support import Hooks, losses, own_trainer, parts, prose, same_weights, shaken
+from support import ROOT, Hooks, losses, own_trainer, parts, prose, same_weights, shaken
 from torch.utils.data import DataLoader, TensorDataset
 
 import heldout
@@ -333,3 +333,13 @@ def test_a_wrong_argument_is_refused_with_the_fix(arguments, fix):
         heldout.LanguageModule(
             **{"network": module.network, "tokenizer": data.tokenizer} | arguments
         )
+
+
+def test_a_stored_checkpoint_keeps_the_settings_that_it_was_trained_with():
+    path = ROOT / "tests/released/v2/own-trainer.ckpt"  # an LSTM that was given no settings
+    trained_with = torch.load(path)["heldout"]["recipe"]["optimizer"]
+    module = heldout.LanguageModule.load_from_checkpoint(path)
+    assert module.hparams.optimizer == trained_with
+    assert (
+        heldout.LanguageModule(module.network, module.tokenizer).hparams.optimizer != trained_with
+    )

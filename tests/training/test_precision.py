@@ -7,9 +7,6 @@ import pytest
 import safetensors.torch
 from support import prose
 
-from heldout.runs.folder import Run
-from heldout.training import hardware
-
 
 @pytest.fixture
 def large_logits(gpt2_folder):
@@ -39,19 +36,3 @@ def test_a_typed_precision_gets_a_warning_only_if_it_ruins_the_gradients(
         )
         assert result.code == 0, result.err
         assert result.err.count("trainer.precision=32-true") == is_ruined
-
-
-@pytest.mark.slow
-def test_auto_means_float32_for_a_pretrained_model_on_a_gpu(cli, gpt2_folder, train, monkeypatch):
-    def as_on_a_gpu(settings, net_class, _, topology, choose=hardware._choose_precision):
-        return choose(settings, net_class, "cuda", topology)
-
-    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: True)
-    monkeypatch.setattr(hardware, "_choose_precision", as_on_a_gpu)
-    Path("a.txt").write_text(prose(40))
-    job = ["train", "data=custom", "data.path=a.txt", "trainer=cpu", "trainer.max_steps=1"]
-    cli(*job, f"init_from=hf:{gpt2_folder}", "sample_tokens=1", "out=first")
-    cli(*job, "init_from=first", "sample_tokens=1", "out=second")
-    train("data.path=a.txt", "trainer.max_steps=1", "out=scratch")
-    found = [Run(each).record.training.precision for each in ("first", "second", "scratch")]
-    assert found == ["32-true", "32-true", "bf16-mixed"]

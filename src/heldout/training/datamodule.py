@@ -159,7 +159,7 @@ class TextDataModule(lightning.LightningDataModule):
             batch.seed_torch(self.seed, self._earlier_steps(), rank, RandomStream.CALLBACKS)
         return batch
 
-    def batch_order(self, accumulation_steps: int, *_TEMPORARY: Any) -> BatchOrder:
+    def batch_order(self, accumulation_steps: int) -> BatchOrder:
         corpus, module, context = self.corpus, self._language_module(), self._training_context()
         sequences = self.batch_size * accumulation_steps
         sequential = module is not None and module.network.net.recurrent

@@ -90,10 +90,3 @@ def _restore_csv_rows(logger: CSVLogger, last_step: int) -> None:
         if last_step and (step := int(float(row.pop("step")))) <= last_step:
             logger.log_metrics({key: float(value) for key, value in row.items() if value}, step)
     logger.save()
-
-
-check = check_loggers  # TEMPORARY: for jobs/neural.py
-
-
-def opened(settings: Any, run: Any, callbacks: Any, step: int) -> Any:  # TEMPORARY
-    return open_loggers(settings.logger, run, settings.to_config(), callbacks, step)

@@ -145,7 +145,6 @@ class LanguageModule(lightning.LightningModule):
         return self.stock_schedule.for_lightning()
 
     schedule = property(lambda self: self.stock_schedule)  # TEMPORARY
-    batch_spec = lambda self: 1  # noqa: E731  # TEMPORARY
 
     def has_new_learning_rate(self) -> bool:
         before = self._configured_with.get("learning_rate", self.learning_rate)

@@ -39,7 +39,7 @@ class RunRecorder(lightning.Callback):
 
     state_key = "RunWriter"  # shared with that subclass, so their checkpoints are compatible
 
-    def __init__(self, run: Run | None, config: Mapping[str, Any], *_TEMPORARY: Any) -> None:
+    def __init__(self, run: Run | None, config: Mapping[str, Any]) -> None:
         self.run, self.config = run, config
         self.training = Training()
         self._flops_per_token: float | None = None

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from lightning.pytorch.callbacks import Timer
 from support import ROOT, Hooks, losses, own_trainer, parts, prose, weight_gap
 
 from heldout.runs.folder import Run
@@ -30,7 +31,9 @@ def mine(group, content):
 
 def learning_rates(scheduler, **optimizer):
     """Return those of two epochs of four steps."""
-    trainer = own_trainer(hooks := Hooks(), max_epochs=2, limit_train_batches=4, limit_val_batches=0)
+    trainer = own_trainer(
+        hooks := Hooks(), max_epochs=2, limit_train_batches=4, limit_val_batches=0
+    )
     trainer.fit(*parts(batch_size=2, optimizer=optimizer, scheduler=scheduler))
     return hooks.learning_rates
 
@@ -156,3 +159,11 @@ def test_lr_scale_can_be_lowered_on_resuming(train, signal_at):
         train(*job, ok=False)
     train(*job, "resume=true", "lr_scale=0.5")
     assert Hooks.last.learning_rates == pytest.approx([0.01] * 4)
+
+
+def test_with_max_time_as_the_only_typed_limit_the_learning_rate_decays(train, monkeypatch):
+    monkeypatch.setattr(Timer, "time_elapsed", lambda *_: len(Hooks.last.learning_rates))
+    train(*JOB[:2], "budget.steps=4500", "trainer.max_time=00:00:00:10", "optimizer.warmup_steps=0")
+    assert Hooks.last.learning_rates == pytest.approx(
+        [0.02 * min(1, (10 - s) / 7) for s in range(10)]
+    )

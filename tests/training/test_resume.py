@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from support import HELDOUT, ROOT, TINY, Hooks, losses, prose, started, wait_for, weight_gap
 
-from heldout.cli import hydra_app
+from heldout import config
+from heldout.cli import hydra_app, overrides
 from heldout.runs.folder import Run
-from heldout.training.config import defaults
 from heldout.training.module import LanguageModule
 
 # Four steps to an epoch, and a last validation that falls in mid-epoch.
@@ -119,18 +119,18 @@ def test_a_change_of_defaults_does_not_reach_a_resumed_run(train, cli, signal_at
         train(*JOB, "out=run", model="lstm", ok=False)
     shutil.copytree(ROOT / "configs", "later")
     for name, old, new in [
-        ("model/lstm", "input_dropout: 0.0", "input_dropout: 0.3"),
-        ("optimizer/muon", "lr: 0.02", "lr: 0.5"),
+        ("model/lstm", "weight_dropout: 0.0", "weight_dropout: 0.3"),
+        ("optimizer/muon", "momentum: 0.9", "momentum: 0.5"),
         ("train", "scheduler: linear", "scheduler: cosine"),
         ("train", "seed: 0", "seed: 7"),
     ]:
         path = Path("later", f"{name}.yaml")
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
-    for module in (hydra_app, defaults):
+    for module in (hydra_app, overrides, config):
         monkeypatch.setattr(module, "config_folder", Path("later").absolute)
     shutil.copytree("run", "bare")
-    assert "model.input_dropout=0.0" in train(*JOB, "out=run", model="lstm").err
+    train(*JOB, "out=run", model="lstm")
     Path("short.txt").rename("moved.txt")
     assert cli("train", "out=bare", "resume=true", "data.path=moved.txt").code == 0
     assert weight_gap("run", "straight") == weight_gap("bare", "straight") == 0

@@ -6,8 +6,9 @@ import torch
 from support import shaken
 
 from heldout import Network, Transformer
+from heldout.config import OptimizerSettings
+from heldout.plan import optimizer_for
 from heldout.training.batch_order import BatchOrder
-from heldout.training.config.optimizer import OptimizerSettings
 from heldout.training.optimizers import MuonAdamW, newton_schulz
 
 
@@ -33,10 +34,7 @@ def test_adamw_equals_torchs():
     settings = dict.fromkeys(["lr", "embedding_lr", "other_lr"], 0.01)
     settings |= {"kind": "adamw", "weight_decay": 0, "embedding_weight_decay": 0, "momentum": 0.9}
     optimizers = {
-        ours: MuonAdamW(
-            ours,
-            OptimizerSettings.of(settings),
-        ),
+        ours: MuonAdamW(ours, OptimizerSettings.of(optimizer_for(settings, Transformer, 20))),
         theirs: torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.99), 1e-5, 0),
     }
     for network, optimizer in optimizers.items():

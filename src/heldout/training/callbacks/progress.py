@@ -1,3 +1,0 @@
-# TEMPORARY: for jobs/neural.py
-# ruff: noqa
-from heldout.training.job_callbacks import ProgressBar, ProgressLog

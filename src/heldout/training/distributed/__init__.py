@@ -1,1 +1,0 @@
-"""Training on several ranks: launchers, SLURM, the process group and collective operations."""

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from heldout.training.process_group import Collectives as Collectives

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from heldout.training.optimizers import make_optimizer as make_optimizer

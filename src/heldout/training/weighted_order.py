@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from heldout.training.batch_order import WeightedBatchOrder as WeightedBatchOrder
