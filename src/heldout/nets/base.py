@@ -3,12 +3,11 @@
 import copy
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from heldout.nets.presets import Presets
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -42,8 +41,6 @@ class Net(nn.Module):
     longest_window: int | None = None
     # Whether a pretrained net puts its start token first in every window. None for other nets.
     starts_every_window: bool | None = None
-    # The sizes and regularisation that heldout may choose from. None keeps the net as configured.
-    presets: ClassVar[Presets | None] = None
     # The values that reached the constructor of the transformer or the LSTM, or of a copy of one.
     # heldout chooses such a net's sizes and dropout, except those that a subclass sets by itself.
     preset_arguments: Mapping[str, Any] = MappingProxyType({})

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from heldout.nets.base import Net
 from heldout.nets.embedding import NgramRows, TokenEmbedding, locked_dropout
-from heldout.nets.presets import LSTM_PRESETS
 from heldout.support.errors import require_fraction, require_positive
 
 # The last two tokens [batch, 2], then the hidden and cell states, each [batch, layers, hidden].
@@ -63,7 +62,6 @@ class LSTM(Net):
     """A stack of LSTM layers, whose output is projected back to the embedding's width."""
 
     recurrent = True
-    presets = LSTM_PRESETS
     embedding: TokenEmbedding
 
     def __init__(

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from heldout.nets.base import Net
 from heldout.nets.embedding import NgramRows, TokenEmbedding, locked_dropout
 from heldout.nets.parts import PartConfig, build_part
-from heldout.nets.presets import TRANSFORMER_PRESETS
 from heldout.support.errors import require, require_fraction, require_positive
 
 # What one block remembers of earlier tokens, so that generation runs only the new ones through it:
@@ -176,7 +175,6 @@ class Block(nn.Module):
 class Transformer(Net):
     """A decoder-only transformer. `attention` and `mlp` replace that part of each block."""
 
-    presets = TRANSFORMER_PRESETS
     embedding: TokenEmbedding
 
     def __init__(
