@@ -127,11 +127,10 @@ def test_one_file_records_the_plain_split(train):
 def test_a_continued_run_is_not_misled_about_another_split(train, cli, folder):
     train("out=parent", "data.path=d", "data.split_by=contiguous", "data.split=[0.8,0.2]")
     again = ["train", "data=custom", "data.path=d", "init_from=parent", "budget.steps=1"]
-    same, other = cli(*again), cli(*again, "data.split_by=auto")
+    same, other = cli(*again, "out=same"), cli(*again, "data.split_by=auto", "out=other")
     assert (same.code, other.code) == (0, 0)
-    assert "is split as it was" in same.err
+    assert split_hashes("same") == split_hashes("parent") != split_hashes("other")
     assert "But keep this split" in same.err
-    assert "is split as it was" not in other.err
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """Which text to use, how to split it, and which tokenizer to read it with."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -30,22 +29,6 @@ _KEYS_BY_NAME = {
 _PLAIN_SPLIT = {"split": DEFAULT_RATIOS, "split_by": "contiguous"}
 
 
-# TEMPORARY: until no caller uses dataclasses.asdict or a positional argument.
-def _like_a_dataclass(cls: Any) -> Any:
-    fields = [
-        (k, Any, dataclasses.field(default=v.default if k != "sources" else None))
-        for k, v in cls.model_fields.items()
-    ]
-    cls.__dataclass_fields__ = dataclasses.make_dataclass("Fields", fields).__dataclass_fields__
-
-    def init(self: Any, *first: Any, **keys: Any) -> None:
-        schema.Section.__init__(self, **dict(zip(cls.model_fields, first, strict=False)), **keys)
-
-    cls.__init__ = init
-    return cls
-
-
-@_like_a_dataclass
 class DataSettings(schema.Section):
     """The `data` section of a configuration. configs/data/custom.yaml describes its keys."""
 
@@ -235,7 +218,6 @@ class DataSettings(schema.Section):
             raise HeldoutError(f"In the source {name}: {error}") from None
 
 
-@_like_a_dataclass
 class TokenizerSettings(schema.Section):
     """The `tokenizer` section of a configuration."""
 

@@ -70,9 +70,8 @@ def record_and_check(run: Run, corpus: Corpus, parent: Run | None) -> None:
 def find_leaks(run: Run, text: bytes, source_ends: Mapping[str, int] | None = None) -> list[Leak]:
     """Return the leaks into a scored text. If a sketch is too sparse, this rereads its source."""
     texts, ends = _training_texts(run), source_ends or {}
-    if sha256(text) not in (
-        digest for name, digest in run.record.splits.items() if name != "train"
-    ):
+    own_held_out = {digest for name, digest in run.record.splits.items() if name != "train"}
+    if sha256(text) not in own_held_out:
         return leaks_into(text, ends, texts)
     # Training has checked this pair and warned, so its source is not read again.
     texts = [each if each.origin else dataclasses.replace(each, data=None) for each in texts]
