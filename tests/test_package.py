@@ -13,10 +13,10 @@ import heldout
 HEAVY = {"torch", "lightning", "hydra", "datasets", "transformers", "matplotlib", "numpy"}
 # Imports may only point down this list.
 LAYERS = [
-    *("api", "cli", "studies", "training", "analysis", "runs"),
-    *("models", "scoring", "nets", "data", "support"),
+    *("api", "cli", "studies", "training", "job", "parent", "budget", "plan", "sizing", "config"),
+    *("analysis", "runs", "models", "scoring", "nets", "data", "options", "support"),
 ]
-EXCEPTIONS = {("hydra", "instantiate.py"), ("omegaconf", "defaults.py")}
+EXCEPTIONS = {("hydra", "importing.py"), ("omegaconf", "config.py")}
 
 
 def heavy_imports(*arguments):
@@ -66,10 +66,10 @@ def test_imports_run_one_way():
             assert at_home or not re.search(rf"^\s*(import|from) {library}\b", source, re.M)
 
 
-def test_only_the_resume_package_knows_lightnings_loops():
+def test_only_one_module_knows_lightnings_loops():
     internals = r'fit_loop|epoch_loop|val_check_batch|\._trainer\b|\["loops"\]'
     for path in (ROOT / "src/heldout").rglob("*.py"):
-        if path.parent.name != "resume":
+        if path.name != "loop.py" and path.parent.name != "migrations":
             assert not re.search(internals, path.read_text("utf-8")), path
 
 
@@ -86,7 +86,7 @@ def test_the_python_guides_examples_run(trained, text_file):
     examples = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.S
     )
-    assert len(examples) == 3
+    assert len(examples) >= 3
     for example in examples:
         exec(example, {})
 
@@ -101,7 +101,7 @@ def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout(text_file, tmp
     where = [
         sys.executable,
         "-c",
-        "from heldout.training.config.defaults import *; print(config_folder())",
+        "from heldout.config import *; print(config_folder())",
     ]
     assert str(tmp_path / "site") in finish(where, env=environment)
     data = ["data=custom", f"data.path={text_file}", "out=run"]

@@ -136,6 +136,7 @@ def merged(config: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
     named = {*keys, *(_KEY_OF_GROUP.get(key) for key in keys)}
     written = {k: v for k, v in values.items() if (k in named or k.startswith(below)) and v != AUTO}
 
+    defaults: Values
     if hf_model := hf_model_of(config["init_from"]):
         config, defaults = _with_pretrained_net(config, hf_model, written), {"data.end_token": True}
     else:

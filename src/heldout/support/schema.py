@@ -78,7 +78,7 @@ def checked(
             arguments[name] = check(values[name], parameter.annotation, section + name)
         elif name in own:
             require(parameter.default is not parameter.empty, f"{section}{name} needs a value.")
-            field = getattr(target, "__dataclass_fields__", {}).get(name)
+            field: Any = getattr(target, "__dataclass_fields__", {}).get(name)
             has_factory = field and field.default_factory is not dataclasses.MISSING
             arguments[name] = field.default_factory() if has_factory else parameter.default
     return arguments

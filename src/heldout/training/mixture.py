@@ -229,7 +229,7 @@ class MixtureFit:
             planned = self._planner.plan(config, parent, seconds)
             until = round(1 - (seconds_left - seconds) / job.allowed_seconds, 4)
         results.announce(planned, f"member {_name_of(index, config)}")
-        fields = vars(planned) | {"config": planned.config.to_dict(), "until": until}
+        fields: dict[str, Any] = vars(planned) | {"config": planned.config.to_dict(), "until": until}
         self._plans.append(MemberPlan(**fields))
         return True
 

@@ -11,7 +11,7 @@ from heldout.runs.migrations.model import upgrade_model_section
 from heldout.support.schema import flatten, updated
 
 # The keys that came later, with the values that do what runs without them did.
-_LATER_KEYS = {
+_LATER_KEYS: dict[str, dict[str, Any]] = {
     "data": {"shuffle": False, "delimiter": None, "header_row": None, "sheet": None}
     | {"sources": {}, "special_tokens": False, "end_token": False},
     "tokenizer": {"name": None},
@@ -21,7 +21,7 @@ _LATER_TRAINER_KEYS = (
     *("max_time", "limit_train_batches", "limit_val_batches", "check_val_every_n_epoch"),
     *("log_every_n_steps", "deterministic", "fast_dev_run"),
 )
-_LATER_JOB_KEYS = {"choices_from": None, "context_mixing": False, "callbacks": {}, "logger": None}
+_LATER_JOB_KEYS = {"choices_from": None, "context_mixing": False, "callbacks": None, "logger": None}
 
 # What the settings that may now be `auto` were by default.
 _DEFAULTS = {
@@ -65,7 +65,7 @@ def upgrade_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
-    result = {"format_version": 3, **config}
+    result: dict[str, Any] = {"format_version": 3, **config}
     result.pop("continuing", None)
     for section, keys in _LATER_KEYS.items():
         if section in result:
