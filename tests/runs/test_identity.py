@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging
-from support import own_trainer, parts, prose
+from support import TINY_MIXTURE, own_trainer, parts, prose
 
 import heldout
+from heldout.runs.folder import Run
 
 JOB = ["data.path=short.txt", "trainer.max_steps=4"]
 NET = """
@@ -113,6 +114,22 @@ def test_runs_from_other_starting_weights_are_told_apart(train, cli):
     }
 
 
+def test_a_mixture_is_compared_by_the_values_that_its_nets_used(cli, train):
+    untyped = [each for each in TINY_MIXTURE if not each.startswith("batch_size")]
+    job = ["data=custom", *JOB, *untyped, "context_mixing=false", "out=runs/m"]
+    assert cli("train", *job).code == 0
+    train(*JOB, "batch_size=5", "optimizer.weight_decay=0.001", "out=runs/n")
+    lstm, net = (Run(f"runs/m/members/{name}").config() for name in ("1-lstm", "2-transformer"))
+    shown = groups()["m"]
+    for key, used in {
+        "batch_size": [each["batch_size"] for each in (lstm, net)],
+        "optimizer.weight_decay": [each["optimizer"]["weight_decay"] for each in (lstm, net)],
+    }.items():
+        assert shown[key] == (used[0] if used[0] == used[1] else used)
+    assert shown["model.head.pointer"] == [False, True]
+    assert "auto" not in shown.values()
+
+
 class Holds(lightning.Callback):
     def __init__(self, value):
         self.value = value
@@ -131,7 +148,7 @@ def test_under_ones_own_trainer_what_was_set_in_code_counts():
     for seed, (name, x) in enumerate([("a", 0.1), ("b", 0.1), ("c", 0.9)]):
         module, data = parts(seed=seed)
         with_nested_scheduler(module, x)
-        module._rate = x
+        module._rate, data.context = x, 8 if x > 0.5 else None
         module.network.net.requires_grad_(x < 0.5)
         if x > 0.5:
             module.load_state_dict(parts(seed=9)[0].state_dict())
@@ -143,7 +160,7 @@ def test_under_ones_own_trainer_what_was_set_in_code_counts():
     assert found["c"].keys() >= {
         *("callbacks.Holds.value", "callbacks.Holds-1.value", "callbacks.Holds-2.value"),
         *("callbacks.EMAWeightAveraging._kwargs", "scheduler._schedulers"),
-        *("module._rate", "frozen", "start"),
+        *("module._rate", "datamodule.context", "frozen", "start"),
     }
 
 

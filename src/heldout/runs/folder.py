@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import yaml
 from filelock import FileLock, Timeout
-from pydantic_core import to_jsonable_python
 from safetensors import SafetensorError
 
 from heldout.runs.migrations.config import upgrade_config
@@ -27,7 +26,6 @@ T = TypeVar("T")
 SCORES_SO_FAR = "best-so-far"  # the name of the scores that a job keeps until it has finished
 _META, _CONFIG, _LOCK = "meta.json", "config.yaml", ".lock"
 _SKETCHES, _CONTEXT_MODEL = "training_texts.safetensors", "context_model.safetensors"
-_HAS_PLANS = (Path(__file__).parents[1] / "training" / "fit.py").exists()  # TEMPORARY
 _FILES = (
     *(_CONFIG, "model.json", "model.safetensors", "tokenizer.json", "metrics.jsonl"),
     *("summary.json", "samples.txt", "loss_curve.jsonl", "scores", _SKETCHES, _CONTEXT_MODEL),
@@ -174,8 +172,7 @@ class Run:
         )
         if meta["format_version"] == FORMAT_VERSION:
             return meta
-        has_config = self.has_config and _HAS_PLANS
-        return upgrade_record(meta, self._read(_CONFIG, _parse_yaml) if has_config else {})
+        return upgrade_record(meta, self._read(_CONFIG, _parse_yaml) if self.has_config else {})
 
     def write_record(self, record: RunRecord) -> None:
         self._write_json(_META, record.model_dump())
@@ -187,16 +184,7 @@ class Run:
         yield record
         self.write_record(record)
 
-    def meta(self) -> dict[str, Any]:  # TEMPORARY
-        return self._read(_META, self._upgraded_meta)
-
-    def update_meta(self, **fields: Any) -> None:  # TEMPORARY
-        before = self.meta() if self.exists else {"format_version": FORMAT_VERSION}
-        self._write_json(_META, before | to_jsonable_python(fields))
-
     def config(self) -> dict[str, Any]:
-        if not _HAS_PLANS:
-            return self._read(_CONFIG, _parse_yaml)
         return self._read(_CONFIG, lambda content: upgrade_config(_parse_yaml(content)))
 
     @property
@@ -206,7 +194,7 @@ class Run:
     def write_config(self, config: Mapping[str, Any]) -> None:
         if self.has_config and self.exists:  # upgrading the record may need the file that goes
             self.write_record(self.record)
-        values = ({"format_version": FORMAT_VERSION} if _HAS_PLANS else {}) | schema.plain(config)
+        values = {"format_version": FORMAT_VERSION} | schema.plain(config)
         content = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         files.write(self.folder / _CONFIG, content)
 

@@ -4,8 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
-from heldout.runs.code_hashes import hash_modules
+from heldout.data.hf_models import PRETRAINED_NET
 from heldout.runs.folder import Run
 from heldout.runs.migrations.record import recover_net_weights
 from heldout.runs.record import RunRecord, Training, hash_of_code
@@ -26,10 +25,9 @@ _INCIDENTAL = {
     "format_version",
     "context_mixing",  # --adapt's protocol names it, and the cost shows any steps that it displaced
     "choices_from",  # the choices themselves are among the settings
-    *("budget.ends", "budget.by_steps"),  # the steps that budget.minutes came to this time
 }
 # These keys below `data.` change the tokens, and leave the text and its hash as they are.
-TOKENIZING_DATA_KEYS = ("special_tokens", "end_token")
+_TOKENIZING_DATA_KEYS = ("special_tokens", "end_token")
 # A mixture passes these on to its nets in another form, so its own values are the ones to compare.
 _OF_THE_WHOLE_MIXTURE = ("model._target_", "seed", "init_from", "budget.minutes")
 _MONITORING_CALLBACKS = ("Checkpoint", "Monitor", "ProgressBar", "ModelSummary")
@@ -42,20 +40,22 @@ def compared_settings(run: Run) -> dict[str, Any]:
     hold the values that its nets used, in a list where the nets differ.
     """
     record = run.record
-    settings = substantive_settings(run.config()) | _training_facts(record.training)
-    return settings | _members_settings(run, record) if record.member_plans else settings
+    settings, facts = substantive_settings(run.config()), _training_facts(record.training)
+    if not record.member_plans:
+        return settings | facts
+    if "members" in facts:  # the nets' settings say all that the hashes in these labels do
+        facts["members"] = "+".join(each.partition("#")[0] for each in facts["members"].split("+"))
+    if record.continuation and record.continuation.parent_sha256:
+        facts["start"] = record.continuation.parent_sha256[:12]
+    return settings | _members_settings(run, record) | facts
 
 
 def _members_settings(run: Run, record: RunRecord) -> dict[str, Any]:
     nets = merged([substantive_settings(each.config) for each in record.member_plans])
     settings = {key: each for key, each in nets.items() if key not in _OF_THE_WHOLE_MIXTURE}
-    if record.continuation and record.continuation.parent_sha256:
-        settings["start"] = record.continuation.parent_sha256[:12]
-    if labels := record.training.members:  # the settings say all that the labels' hashes do
-        settings["members"] = "+".join(each.partition("#")[0] for each in labels.split("+"))
     if record.status == "finished" and record.kind == "training":
         models = (each["model"] for each in run.model_description()["members"])
-        ngram = next((each["arguments"] for each in models if each["kind"] == "ngram"), {})
+        ngram: dict[str, Any] = next((m["arguments"] for m in models if m["kind"] == "ngram"), {})
         settings |= {f"model.{key}": ngram.get(key) for key in ("order", "max_tokens")}
     return settings
 
@@ -94,14 +94,6 @@ def net_weight_hashes(run: Run) -> list[str]:
     return [] if training.ngrams else [run.weights_sha256()[:12]]
 
 
-def changed_code(run: Run) -> list[str]:  # TEMPORARY
-    """Return the modules that a run trained with, and that have changed since."""
-    recorded = run.record.training.code_files
-    now = hash_modules(recorded) | {"heldout": "1"}
-    changed = (name for name, digest in recorded.items() if now.get(name) != digest)
-    return sorted({"heldout" if name.startswith("heldout.") else name for name in changed})
-
-
 def only_monitors(callback: str) -> bool:
     """Tell whether the callback class with this path is known not to affect training."""
     ours = callback.startswith("heldout.")  # heldout's callbacks are covered by other settings
@@ -119,13 +111,10 @@ def substantive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         for name, keys in (config.get("callbacks") or {}).items()
         if keys and not only_monitors(keys["_target_"])
     }
-    model = {key: value for key, value in config["model"].items() if key != "members"}
+    model = dict(config["model"])
     if model["_target_"] == PRETRAINED_NET:  # too long to show
         model["config"] = sha256(model["config"].encode())[:8]
-    flat = flatten(upgraded(config) | {"callbacks": callbacks, "model": model})
-    start = config.get("init_from")
-    if not (flat.get("continuing") and start and not start.startswith(PRETRAINED_PREFIX)):
-        flat.pop("continuing", None)  # it has no effect then, and older runs lack it
+    flat = flatten({**config, "callbacks": callbacks, "model": model})
     return {key: value for key, value in flat.items() if affects_training(key)}
 
 
@@ -146,7 +135,7 @@ def training_fingerprint(
     settings = {
         key: value
         for key, value in settings.items()
-        if not key.startswith("data.") or (value and key.endswith(TOKENIZING_DATA_KEYS))
+        if not key.startswith("data.") or (value and key.endswith(_TOKENIZING_DATA_KEYS))
     } | source_weights(settings)
     texts = {f"text.{name}": splits[name][:8] for name in ("train", "validation") if name in splits}
     return settings | {"code": hash_of_code(code_files)} | flatten(code_files, "code.") | texts
@@ -181,36 +170,3 @@ def invalidates_validation(changed: Mapping[str, Any]) -> bool:
 
 def describe_changes(changed: Mapping[str, list[Any]]) -> list[str]:
     return [f"{key}: {before} -> {now}" for key, (before, now) in changed.items()]
-
-
-def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:  # TEMPORARY
-    """Add the keys that older runs lack, with the values that do what those runs did."""
-    added = {"scheduler": {"kind": "linear"}, "lr_scale": 1.0} if "optimizer" in config else {}
-    budget = {"budget": {"minutes": None} | config["budget"]} if "budget" in config else {}
-    reading: dict[str, Any]
-    reading = {"shuffle": False, "delimiter": None, "header_row": None, "sheet": None}
-    reading |= {"sources": {}}
-    reading |= dict.fromkeys(TOKENIZING_DATA_KEYS, False)
-    data = {"data": reading | config["data"]} if "data" in config else {}
-    tokenizer = {"tokenizer": {"name": None} | config["tokenizer"]} if "tokenizer" in config else {}
-    return added | dict(config) | budget | data | tokenizer
-
-
-def requested_config(run: Run) -> dict[str, Any]:  # TEMPORARY
-    """Return the run's config.yaml as it was before its batches were shrunk to fit a tiny text."""
-    config = run.config()
-    for key, value in run.meta().get("requested", {}).items():
-        section, _, name = key.rpartition(".")
-        (config[section] if section else config)[name] = value
-    return config
-
-
-def checkpoint_record(run: Run) -> dict[str, Any]:  # TEMPORARY
-    resumes = [each.model_dump() for each in run.record.training.resumes]
-    return {"course": fingerprint_of(run), "resumes": resumes}
-
-
-def older_reader_hint(run: Run) -> str:  # TEMPORARY
-    from heldout.runs.migrations.data import reader_hint
-
-    return reader_hint(run)

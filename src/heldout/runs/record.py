@@ -21,8 +21,7 @@ Ends = list[list[int]]
 
 
 class _Stored(BaseModel):
-    # TEMPORARY: extra="allow" keeps the keys that only Run.update_meta writes.
-    model_config = ConfigDict(defer_build=True, protected_namespaces=(), extra="allow")
+    model_config = ConfigDict(defer_build=True, protected_namespaces=())
 
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
@@ -198,11 +197,3 @@ def mixture_cost(members: Sequence[RunRecord], with_parents: bool = True) -> Cos
 def _total(costs: Sequence[Cost], key: str) -> Any:
     values = [getattr(each, key) for each in costs]
     return sum(values) if values and None not in values else None
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY: these have moved to identity.py
-    if name.startswith("__"):
-        raise AttributeError(name)
-    from heldout.runs import identity
-
-    return getattr(identity, name)

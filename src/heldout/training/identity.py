@@ -49,7 +49,7 @@ _BUILT_IN = {
 }
 
 _VOCABULARY, _CONTEXT, _STEPS = 12, 6, 3
-_BOTH_NETS = {"width": 8, "layers": 1, "context": _CONTEXT, "ngram_rows": 8}
+_BOTH_NETS: dict[str, Any] = {"width": 8, "layers": 1, "context": _CONTEXT, "ngram_rows": 8}
 _BOTH_NETS |= {"dropout": 0.1, "input_dropout": 0.1, "embedding_dropout": 0.1}
 _NETS: dict[Any, dict[str, Any]] = {
     Transformer: {"heads": 2, "mlp_ratio": 2, "word_rows": 8, "ngram_dropout": 0.1},
@@ -176,7 +176,7 @@ def own_trainer_config(
     trainer: Any, module: LanguageModule, data: TextDataModule
 ) -> dict[str, Any]:
     """Return the config.yaml of a fit under a user's own Trainer, except its callbacks."""
-    description = module.model.description()
+    description, cap = module.model.description(), data.max_validation_tokens
     sections: dict[str, Any] = {
         "data": data.corpus.data_settings.model_dump(),
         "tokenizer": data.corpus.tokenizer_settings.model_dump(),
@@ -185,13 +185,15 @@ def own_trainer_config(
         **_optimizer_and_scheduler(trainer, module),
         "trainer": {key: getattr(trainer, key, None) for key in _TRAINER_KEYS},
         "validation": {key: module.init_arguments[key] for key in ("window", "stride")}
-        | {"max_tokens": data.max_validation_tokens},
+        | {"max_tokens": cap if cap and cap < len(data.corpus.validation) else None},
         "batch_size": data.batch_size,
         "lr_scale": module.init_arguments["lr_scale"],
         "seed": module.seed,
     }
     sections |= _additions("module", module, LanguageModule(module.network, module.tokenizer))
     sections |= _additions("datamodule", data, TextDataModule(data.corpus))
+    if data.context not in (None, module.network.net.context):
+        sections["datamodule"] = sections.get("datamodule", {}) | {"context": data.context}
     if frozen := [name for name, p in module.network.named_parameters() if not p.requires_grad]:
         sections["frozen"] = frozen
     return sections
@@ -212,7 +214,7 @@ def _additions(name: str, given: Any, plain: Any) -> dict[str, Any]:
 
 def _optimizer_and_scheduler(trainer: Any, module: LanguageModule) -> dict[str, Any]:
     given = {key: module.init_arguments[key] for key in ("optimizer", "scheduler")}
-    if module.schedule is not None and UNSAVED not in str(given):
+    if module.stock_schedule is not None and UNSAVED not in str(given):
         return given
     # A subclass has built them itself, or their settings hold objects such as a lambda.
     [first, *_], configs = trainer.optimizers, trainer.lr_scheduler_configs

@@ -147,7 +147,8 @@ def training_record(runs: Sequence[Run]) -> Training:
 
 def _member_label(run: Run, with_text: bool) -> str:
     """Return a member's kind, with a hash of how it was trained that leaves out the seed."""
-    settings, record = identity.compared_settings(run) | {"seed": None}, run.record
+    settings, record = identity.compared_settings(run), run.record
+    settings["seed"] = None
     hashed = {key: value for key, value in settings.items() if not key.startswith("data.")}
     hashed |= {} if record.training.ngrams else identity.source_weights(settings)
     hashed |= {"text": record.splits["train"]} if with_text else {}

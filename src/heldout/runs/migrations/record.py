@@ -54,9 +54,7 @@ def upgrade_record(meta: Mapping[str, Any], config: Mapping[str, Any]) -> dict[s
 def upgrade_fingerprint(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Upgrade the training fingerprint of a checkpoint that is known to be of version 1 or 2."""
     hashes = {key[5:]: each for key, each in saved.items() if key.startswith("code.")}
-    from heldout.runs.folder import _HAS_PLANS  # TEMPORARY
-
-    fingerprint = upgrade_settings(saved) if _HAS_PLANS else {"lr_scale": 1.0, **saved}
+    fingerprint = upgrade_settings(saved)
     if code_files := _with_training_version(hashes):
         fingerprint = {k: v for k, v in fingerprint.items() if not k.startswith("code.")}
         fingerprint |= {f"code.{name}": each for name, each in code_files.items()}
