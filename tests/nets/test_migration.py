@@ -8,6 +8,7 @@ from torch import nn
 from heldout import HeldoutError, Net, Network, Transformer
 from heldout.models.neural import build_network
 from heldout.runs.migrations.model import (
+    accept_stored_names,
     stored_end_ids,
     upgrade_description,
     upgrade_model_section,
@@ -87,7 +88,8 @@ def test_only_the_weights_of_a_transformers_blocks_are_renamed():
     for new, old in names.items():
         weights = {name.replace(new, old): each for name, each in weights.items()}
     assert {"net.value.weight", "net.inner.blocks.1.value.weight"} <= weights.keys()
-    loaded.load_state_dict(weights)
+    accept_stored_names(loaded)
+    loaded.load_weights(weights)
     assert all(map(torch.equal, loaded.parameters(), saved.parameters()))
 
 

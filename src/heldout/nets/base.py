@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-
 M = TypeVar("M", bound=nn.Module)
 
 

@@ -4,20 +4,21 @@ import dataclasses
 import inspect
 import re
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from heldout.nets.base import Net
 from heldout.nets.contract import require_attributes, require_contract
 from heldout.nets.head import Copying, Head, HeadSettings, LogitsHead
 from heldout.nets.parts import PART_KEYS
 from heldout.nets.transformer import Transformer
-from heldout.runs.migrations.model import rename_weights
+from heldout.runs.migrations.model import accept_stored_names
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
 from heldout.support.importing import class_path, import_class
@@ -64,25 +65,26 @@ class Network(nn.Module):
             if self.net.gives_logits
             else Head(self.net.embedding, self.net.width, self.head_settings)
         )
-        self.register_load_state_dict_pre_hook(_prepare_to_load)
+        self.register_load_state_dict_pre_hook(_make_room_for_ranks)
+        accept_stored_names(self)  # TEMPORARY: until those who load stored weights call it
         self._initial_sample = self._sample_weights()
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         """Map ids [batch, time] to the next token's log-probabilities [batch, time, vocab]."""
         hidden = self.hidden_states(tokens)
         log_probs = self.head.distribution(hidden.flatten(0, 1), self.copying(hidden, tokens))
         return log_probs.view(*tokens.shape, -1)
 
-    def copying(self, hidden: torch.Tensor, tokens: torch.Tensor, first: int = 0) -> Copying | None:
+    def copying(self, hidden: Tensor, tokens: Tensor, first: int = 0) -> Copying | None:
         """Run the head's pointer, if it has one, on a window and the net's output for it."""
         return self.head.pointer(hidden, tokens, first) if self.head.pointer else None
 
-    def hidden_states(self, tokens: torch.Tensor) -> torch.Tensor:
+    def hidden_states(self, tokens: Tensor) -> Tensor:
         """Return the net's output [batch, time, width], without a KV cache if the net allows it."""
         # The keyword is optional in the contract: a subclass may define forward(tokens, state).
         takes_use_cache = "use_cache" in inspect.signature(self.net.forward).parameters
         options = {"use_cache": False} if takes_use_cache else {}
-        hidden: torch.Tensor = self.net(tokens, None, **options)[0]
+        hidden: Tensor = self.net(tokens, None, **options)[0]
         return hidden
 
     def has_initial_weights(self) -> bool:
@@ -92,7 +94,7 @@ class Network(nn.Module):
             map(torch.equal, now, self._initial_sample)
         )
 
-    def _sample_weights(self) -> list[torch.Tensor]:
+    def _sample_weights(self) -> list[Tensor]:
         real = (p.detach().flatten() for p in self.parameters() if not p.is_meta)
         return [values[:: max(1, len(values) // 64)].to("cpu", copy=True) for values in real]
 
@@ -104,37 +106,27 @@ class Network(nn.Module):
             "head": dataclasses.asdict(self.head_settings),
         } | ({"code": self.code} if self.code else {})
 
-    def weights(self) -> dict[str, torch.Tensor]:
+    def weights(self) -> dict[str, Tensor]:
         """Return a copy of the weights on the CPU, with a tied matrix stored once."""
-        return {
-            name: t.to("cpu", copy=True).contiguous()
-            for name, t in self._state_without_duplicates().items()
-        }
+        aliases = self._aliases()
+        own = {name: each for name, each in self.state_dict().items() if name not in aliases}
+        return {name: each.to("cpu", copy=True).contiguous() for name, each in own.items()}
 
-    def _state_without_duplicates(self) -> dict[str, torch.Tensor]:
-        state = self.state_dict()
-        if self.head_settings.tied:
-            del state["head.weight"]
-        if self.net.gives_logits:
-            repeated = dict(self.named_parameters(remove_duplicate=False)).keys()
-            for name in repeated - dict(self.named_parameters()).keys():
-                del state[name]
-        return state
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Load what `weights` has returned."""
+        try:
+            self.load_state_dict({**self._aliases(), **weights})
+        except RuntimeError as error:
+            raise HeldoutError(
+                "The saved weights do not fit this model. Leave its sizes as they were.\n"
+                + textwrap.shorten(str(error), 400)
+            ) from None
 
-    def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
-        weights = dict(weights)
-        _prepare_to_load(self, weights, "")
-        wanted = self._state_without_duplicates()
-        for name in wanted.keys() | weights.keys():
-            shapes = [
-                tuple(side[name].shape) if name in side else None for side in (weights, wanted)
-            ]
-            require(
-                shapes[0] == shapes[1],
-                f"The saved weights do not fit this model: {name} is {shapes[0] or 'absent'} there "
-                f"and {shapes[1] or 'absent'} here. Leave the model's sizes as they were.",
-            )
-        self.load_state_dict(weights, strict=False)
+    def _aliases(self) -> dict[str, Tensor]:
+        """Return the entries of the state that are further names for a parameter."""
+        first_names = dict(self.named_parameters())
+        all_names = self.named_parameters(remove_duplicate=False)
+        return {name: each for name, each in all_names if name not in first_names}
 
     def require_causal(self) -> None:
         """Refuse a net that sees later tokens, or that breaks the rest of the contract of `Net`."""
@@ -230,8 +222,7 @@ def _head_settings(given: Mapping[str, Any], net: Net) -> HeadSettings:
     return dataclasses.replace(settings, cutoffs=list(settings.cutoffs), pointer=pointer)
 
 
-def _prepare_to_load(network: Network, weights: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Give saved weights the network's names, and the head a `ranks` buffer if they hold one."""
-    rename_weights(weights, network.state_dict(prefix=prefix).keys())
+def _make_room_for_ranks(network: Network, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Give the head a `ranks` buffer, if the weights that are being loaded hold one."""
     if f"{prefix}head.ranks" in weights and isinstance(network.head, Head):
         network.head.ranks = torch.arange(network.vocab_size, device=network.head.bias.device)

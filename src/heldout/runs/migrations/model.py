@@ -5,8 +5,11 @@ A stored model relied on the constructors' defaults of its time for whatever it 
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _HEAD = {"tied": False, "cutoffs": [], "dropout": 0.0, "pointer": False}
 # The defaults of `Transformer` that have changed since.
@@ -75,15 +78,20 @@ def _upgrade_arguments(target: str, arguments: Mapping[str, Any]) -> dict[str, A
     return result
 
 
-def rename_weights(weights: MutableMapping[str, Any], wanted: Collection[str]) -> None:
-    """Give stored weights, in place, the names that the net which loads them has for them.
+def accept_stored_names(network: "nn.Module") -> None:
+    """Let a `Network`, and any copy of it, load weights under the names that they were stored with.
 
-    Going by that net's names leaves alone a user's own layer that is called `value`, say. Since
-    only loaded tensors are renamed, the stored bytes and all hashes of them stay as they are.
+    Since only loaded tensors are renamed, the stored bytes and all hashes of them stay as they are.
     """
-    for name in [name for name in weights if name not in wanted]:
+    network.register_load_state_dict_pre_hook(_rename_weights)
+
+
+def _rename_weights(network: "nn.Module", weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    # Going by the network's own names leaves alone a user's layer that is called `value`, say.
+    wanted = network.state_dict(prefix=prefix).keys()
+    for name in weights.keys() - wanted:
         renamed = _LAYER.sub(lambda layer: _RENAMED_LAYERS.get(layer[0], layer[0]), name)
-        if renamed in wanted and renamed not in weights:
+        if renamed in wanted:
             weights[renamed] = weights.pop(name)
 
 
@@ -92,9 +100,8 @@ def stored_end_ids(section: Mapping[str, Any], special_ids: Collection[int]) -> 
 
     The first fine-tuned runs kept them only in the base model's config.json.
     """
-    config = json.loads(section.get("config", "{}"))
-    values = (each.get("eos_token_id") for each in (config, config.get("text_config") or {}))
-    ids: Iterable[Any] = (
-        each for value in values for each in (value if isinstance(value, list) else [value])
-    )
+    config, ids = json.loads(section.get("config", "{}")), []
+    for part in config, config.get("text_config") or {}:
+        value = part.get("eos_token_id")
+        ids += value if isinstance(value, list) else [value]
     return tuple(each for each in ids if each in special_ids)

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from heldout.analysis.export import export as export
