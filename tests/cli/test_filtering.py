@@ -143,7 +143,7 @@ def test_the_recipe_keeps_the_good_documents(cli, text_file):
     draws = [prose(2, seed) if seed % 2 else f"zxqv kkjw {seed} qpzm" for seed in range(10)]
     records = [json.dumps({"id": n, "text": each}) + "\n" for n, each in enumerate(draws)]
     Path("corpus.jsonl").write_text("".join(records) + '{"id": 10, "text": null}\n')
-    guide = (ROOT / "docs/filtering.md").read_text("utf-8")
+    guide = (ROOT / "docs/scoring.md").read_text("utf-8").split("## Filtering a corpus")[1]
     for line in re.search(r"```sh\n(.*?)```", guide, re.S)[1].splitlines():
         command, _, target = line.partition(" > ")
         result = cli(*command.split()[1:])

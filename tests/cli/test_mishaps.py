@@ -30,9 +30,9 @@ def test_rows_are_all_written_when_only_the_log_is_closed(trained):
 
 
 @pytest.mark.slow
-def test_absurd_numbers_are_refused_or_harmless(trained, text_file):
+def test_absurd_numbers_are_refused_or_harmless(text_file):
     """In a process of its own, whose memory and time are capped."""
-    program = [sys.executable, ROOT / "tests/cli/absurd.py", trained["lstm"], text_file]
+    program = [sys.executable, ROOT / "tests/cli/absurd.py", text_file]
     assert int(finish(program).split()[-1]) > 100
 
 

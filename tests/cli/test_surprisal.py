@@ -150,9 +150,8 @@ def test_the_recipe_counts_minimal_pairs(trained, capsys):
     pairs = [("the old cat sees", "the cat old sees")] * 2 + [("a fox red .", "a red fox .")]
     records = [json.dumps({"sentence_good": a, "sentence_bad": b}) + "\n" for a, b in pairs]
     Path("pairs.jsonl").write_text("".join(records))
-    recipe = re.search(
-        r"```python\n(.*?)```", (ROOT / "docs/surprisal.md").read_text("utf-8"), re.S
-    )
+    guide = (ROOT / "docs/scoring.md").read_text("utf-8").split("### Minimal pairs")[1]
+    recipe = re.search(r"```python\n(.*?)```", guide, re.S)
     exec(recipe[1].replace("hf:distilbert/distilgpt2", str(trained["ngram"])), {})
     assert capsys.readouterr().out == "2 of 3\n"
 
