@@ -7,9 +7,10 @@ import yaml
 from support import ROOT, shaken, tokenizer_for
 
 from heldout import HeldoutError, Net, Network, Transformer
-from heldout.models.neural import NeuralModel
+from heldout.config import OptimizerSettings
+from heldout.models.neural import NeuralModel, build_network
 from heldout.nets import head
-from heldout.training.config.optimizer import OptimizerSettings
+from heldout.plan import optimizer_for
 from heldout.training.optimizers import MuonAdamW
 
 TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(38)), "word")
@@ -58,7 +59,8 @@ def test_normalised(network, tokens):
 def test_the_gpus_way_through_the_head_agrees(network, tokens, monkeypatch):
     hidden = shaken(network, 0.05).net(tokens)[0].flatten(0, 1)
     expected = network.head(hidden, tokens.flatten())
-    monkeypatch.setattr(head, "_tail_log_probs", head._tail_log_probs_static)
+    monkeypatch.setattr(torch, "bincount", None)  # it would synchronise a GPU
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     torch.testing.assert_close(network.head(hidden, tokens.flatten()), expected)
 
 
@@ -77,17 +79,25 @@ def test_bfloat16_on_a_cpu_meets_few_shapes_and_agrees(monkeypatch):
     torch.testing.assert_close(ours, exact, atol=1e-3, rtol=0)
 
 
-def test_saves_and_loads(network):
-    model = NeuralModel(shaken(network, 0.05), TOKENIZER)
-    weights = safetensors.torch.save(network.weights())
-    loaded = NeuralModel.load(model.description(), weights, TOKENIZER, "cpu", trust_code=True)
-    assert (
-        loaded.next_log_probs([1, 2, 3], None)[0] == model.next_log_probs([1, 2, 3], None)[0]
-    ).all()
+def test_saves_and_loads(network, tokens):
+    description = NeuralModel(shaken(network, 0.05), TOKENIZER).description()
+    weights = safetensors.torch.load(safetensors.torch.save(network.weights()))
+    assert ("head.weight" in weights) != network.head_settings.tied
+    loaded = build_network(description, trust_code=True).eval()
+    loaded.load_weights(weights)
+    assert torch.equal(loaded(tokens), network(tokens))
+
+
+@pytest.mark.parametrize("other", [{"width": 12}, {"layers": 1}, {"layers": 3}])
+def test_weights_of_other_sizes_are_refused(other):
+    weights = Network(Transformer, 9, **SIZES | other).weights()
+    with pytest.raises(HeldoutError):
+        Network(Transformer, 9, **SIZES).load_weights(weights)
 
 
 def test_overfits_one_batch(network, tokens):
-    optimizer = MuonAdamW(network, OptimizerSettings.of({}))
+    settings = optimizer_for({}, type(network.net), TOKENIZER.size)
+    optimizer = MuonAdamW(network, OptimizerSettings.of(settings))
     for _ in range(40):
         optimizer.zero_grad()
         loss = -network(tokens[:, :-1]).gather(-1, tokens[:, 1:, None]).mean()

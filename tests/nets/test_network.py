@@ -1,6 +1,5 @@
 """`Network` builds the command's net by default, and subclasses of the shipped nets."""
 
-import warnings
 from functools import partial
 
 import hydra
@@ -10,7 +9,6 @@ from support import shaken
 
 from heldout import LSTM, MLP, HeldoutError, Net, Network, Transformer
 from heldout.models.neural import build_network
-from heldout.nets import lstm
 from heldout.support.importing import class_path
 
 SIZES = {"width": 12, "layers": 2, "context": 16, "ngram_rows": 16}
@@ -43,9 +41,9 @@ def test_a_subclass_with_kwargs_is_the_same_net(base, subclass):
     network = build(subclass, extra=3)
     assert torch.equal(network(TOKENS), build(base)(TOKENS))
     assert network.arguments == SIZES | {"extra": 3}
-    with pytest.raises(HeldoutError, match=r"Did you mean model\.layers"):
+    with pytest.raises(HeldoutError, match=r"model\.layer\b"):
         build(subclass, layer=1)
-    with pytest.raises(HeldoutError, match=r"model\.layers must be a whole number"):
+    with pytest.raises(HeldoutError, match=r"model\.layers"):
         build(subclass, layers="two")
 
 
@@ -59,7 +57,7 @@ def test_a_subclass_keeps_the_values_that_it_sets_itself():
     description = Network(Deep, 20).description() | {"class": class_path(Deep)}
     net = build_network(description, trust_code=True).net
     assert (net.width, len(net.blocks)) == (24, 3)
-    with pytest.raises(HeldoutError, match="Deep sets layers itself"):
+    with pytest.raises(HeldoutError, match="layers"):
         Network(Deep, 20, layers=1)
 
 
@@ -84,15 +82,6 @@ def test_forward_gives_what_the_net_gives_token_by_token(net, head):
     log_probs = network(TOKENS)
     torch.testing.assert_close(log_probs, torch.stack(expected, 1), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(log_probs.exp().sum(-1), torch.ones(TOKENS.shape))
-
-
-def test_only_the_lstms_own_call_hides_cudnns_warning():
-    message = "RNN module weights are not part of single contiguous chunk of memory."
-    with warnings.catch_warnings(record=True, action="always") as shown:
-        with lstm._ignore_cudnn_weight_warning():
-            warnings.warn(message, stacklevel=1)
-        warnings.warn(message, stacklevel=1)
-    assert len(shown) == 1
 
 
 class Own(Net):
@@ -139,7 +128,7 @@ def test_hydra_instantiates_it(net):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ((Own(20),), r"Network\(Own, vocab_size"),
+        ((Own(20),), "instance of Own"),
         ((torch.nn.Linear, 20), "heldout.Net"),
         ((torch.nn.Linear(2, 2), 20), "heldout.Net"),
         ((20, Transformer), "heldout.Net"),

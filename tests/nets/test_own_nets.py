@@ -70,19 +70,16 @@ def test_generation_follows_the_scored_distribution_whatever_the_state(kind):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, _: x, r"the pair \(hidden, state\)"),
-        (lambda x, _: (x[..., :5], None), r"\[2, 32, 8\].*\[2, 32, 5\].*output layer"),
-        (lambda x, _: (x[:, -1:], None), "every position"),
+        (lambda x, _: x, r"\(hidden, state\)"),
+        (lambda x, _: (x[..., :5], None), r"\[2, 32, 5\].*\[2, 32, 8\]"),
+        (lambda x, _: (x[:, -1:], None), r"\[2, 1, 8\]"),
         (lambda x, _: (x.log(), None), "NaN"),
         (lambda x, _: (F.dropout(x), None), "self.training"),
-        (
-            lambda x, _: (x + torch.zeros(32, 8)[: x.shape[1]], None),
-            r"\[1, 40\].*own_nets.py, line",
-        ),
-        (lambda x, _: (x.flip(1), None), "changing later tokens"),
+        (lambda x, _: (x + torch.zeros(32, 8)[: x.shape[1]], None), "own_nets.py, line"),
+        (lambda x, _: (x.flip(1), None), "future"),
         (lambda x, _: (x.cumsum(0).flip(0), None), "batch_first"),
         (lambda x, _: (x / x.shape[1], None), "shape of the batch"),
-        (lambda x, _: (x + x[:, 36:].sum(1, keepdim=True), None), "sees the future"),
+        (lambda x, _: (x + x[:, 36:].sum(1, keepdim=True), None), "future"),
     ],
 )
 def test_a_broken_forward_is_refused(function, message):
@@ -141,11 +138,11 @@ class LossForEachToken(nn.Identity):
     ("net", "part", "message"),
     [
         (TokensOnly, None, r"forward\(self, tokens, state=None\)"),
-        (Transformer, TwoInputs, r"model\.mlp \(TwoInputs\).*forward\(self, x\)"),
+        (Transformer, TwoInputs, "TwoInputs"),
         (Transformer, nn.LazyLinear, "lazy layer"),
-        (Transformer, Pooled, r"model\.mlp \(Pooled\).*\[2, 32, 1\]"),
-        (Transformer, Pair, r"a tuple.*auxiliary_loss"),
-        (Transformer, LossForEachToken, "must return a scalar"),
+        (Transformer, Pooled, r"model\.mlp.*\[2, 32, 1\]"),
+        (Transformer, Pair, r"model\.mlp"),
+        (Transformer, LossForEachToken, "auxiliary_loss"),
     ],
 )
 def test_a_wrong_interface_is_named(net, part, message):

@@ -136,16 +136,16 @@ def test_the_rotary_embedding_turns_each_pair_of_channels_by_its_angle():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (part(Wide, hiden=3), r"Did you mean model\.mlp\.hidden"),
-        (part(Wide, hidden="x"), r"model\.mlp\.hidden must be a whole number"),
-        (part(Wide, dim=3), r"model\.width"),
+        (part(Wide, hiden=3), r"model\.mlp.*hiden"),
+        (part(Wide, hidden="x"), r"model\.mlp\.hidden"),
+        (part(Wide, dim=3), r"model\.mlp\.dim"),
         (part(Forgetful), r"mlp_ratio.*test_parts\.py, line"),
         ({"hidden": 3}, "needs a class"),
         ("swiglu.SwiGLU", r"model\.mlp"),
         ({"_target_": "SwiGLU"}, r"MODULE\.CLASS"),
         ({"_target_": "nowhere.SwiGLU"}, "current directory"),
         ({"_target_": "os.getcwd"}, "subclass of Module"),
-        (Wide(12), "an instance of Wide"),
+        (Wide(12), r"model\.mlp"),
     ],
 )
 def test_mistakes_are_named(config, message):

@@ -45,7 +45,7 @@ class TokenEmbedding(nn.Embedding):
         if word_rows == "auto":
             word_rows = 16384 if vocab_size <= _SMALL_VOCABULARY else 0
         require_not_negative("model.", ngram_rows=ngram_rows, word_rows=word_rows)
-        require_fraction("model.", ngram_dropout=ngram_dropout)
+        require_fraction("model.", embedding_dropout=dropout, ngram_dropout=ngram_dropout)
         self.ngrams, self.words = _table(ngram_rows, width), _table(word_rows, width)
         self.history = _LONGEST_WORD - 1 if word_rows else 2  # the earlier tokens that it needs
         if word_rows:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -105,29 +106,6 @@ class Pointer(nn.Module):
         return Copying(scores.softmax(-1, torch.float32), tokens[:, None].expand_as(scores))
 
 
-class TailCluster(NamedTuple):
-    """A cluster of rare tokens in an adaptive softmax, with a softmax of its own."""
-
-    first_id: int
-    weight: Tensor  # [size, width]
-    bias: Tensor
-
-    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        within = (targets - self.first_id).clamp(0, len(self.bias) - 1)
-        return _log_probs(F.linear(hidden, self.weight, self.bias), within)
-
-    def padded_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Return `log_probs`, with the rows padded to a multiple of 64 under CPU autocast.
-
-        In half precision a CPU caches a kernel for each shape, which would come to gigabytes.
-        """
-        if not torch.is_autocast_enabled("cpu"):
-            return self.log_probs(hidden, targets)
-        extra = -len(targets) % _ROW_MULTIPLE
-        padded = self.log_probs(F.pad(hidden, (0, 0, 0, extra)), F.pad(targets, (0, extra)))
-        return padded[: len(targets)]
-
-
 class Head(nn.Module):
     """The output layer: a softmax, or with cutoffs an adaptive softmax (Grave et al., 2017).
 
@@ -153,16 +131,12 @@ class Head(nn.Module):
             not settings.tied or embedding.embedding_dim == width,
             "model.head.tied needs a net whose output is as wide as its embedding.",
         )
-        self.cutoffs = [
-            0,
-            *(cutoff for cutoff in settings.cutoffs if cutoff < vocab_size),
-            vocab_size,
-        ]
+        self.cutoffs = [0, *(each for each in settings.cutoffs if each < vocab_size), vocab_size]
         self.sizes = [high - low for low, high in pairwise(self.cutoffs)]
         tails = len(self.sizes) - 1
-        self.weight = (
-            embedding.weight if settings.tied else nn.Parameter(torch.zeros(vocab_size, width))
-        )
+        self.weight = embedding.weight
+        if not settings.tied:
+            self.weight = nn.Parameter(torch.zeros(vocab_size, width))
         self.bias = nn.Parameter(torch.zeros(vocab_size))
         self.gate_weight = nn.Parameter(torch.zeros(tails, width)) if tails else None
         self.gate_bias = nn.Parameter(torch.zeros(tails)) if tails else None
@@ -180,9 +154,8 @@ class Head(nn.Module):
         unigram = (counts + 1.0) / (counts + 1.0).sum()
         self.bias.copy_(unigram.log())
         if self.gate_bias is not None:
-            self.gate_bias.copy_(
-                torch.stack([s.sum() for s in unigram.split(self.sizes)[1:]]).log()
-            )
+            shares = torch.stack([cluster.sum() for cluster in unigram.split(self.sizes)])
+            self.gate_bias.copy_(shares[1:].log())
 
     def table(self) -> Tensor:
         """Return the output embeddings [vocab_size, width], ordered from frequent to rare."""
@@ -211,53 +184,54 @@ class Head(nn.Module):
         logits = self._first_softmax_logits(hidden, self.table()[:size], self.bias[:size])
         if not copying:
             return confidence_features(logits.float().softmax(-1), size)
-        ranks = copying.tokens if self.ranks is None else self.ranks[copying.tokens]
-        copying = copying._replace(tokens=self._first_softmax_entries(ranks)[0])
+        _, entries, _ = self._locate(copying.tokens)
+        copying = copying._replace(tokens=entries)
         log_probs = copying.mix_distribution(logits.float().log_softmax(-1))
         return confidence_features(log_probs.exp(), size)
 
     def forward(self, hidden: Tensor, targets: Tensor, copying: Copying | None = None) -> Tensor:
         """Return the log-probabilities [n] of targets [n], from hidden vectors [n, width]."""
-        log_probs = self._softmax_log_probs(hidden, targets)
-        return copying.mix_targets(log_probs, targets) if copying else log_probs
-
-    def _softmax_log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         # Selecting each cluster's rows would synchronise the GPU, or break the compiled graph.
         static_shapes = hidden.is_cuda or torch.compiler.is_compiling()
         rows = max(1, LOGITS_AT_ONCE // (self.cutoffs[-1] if static_shapes else max(self.sizes)))
         if len(hidden) <= rows or not torch.is_grad_enabled():
-            return self._target_log_probs(hidden, targets, static_shapes)
-        # A chunk's logits are dropped, and computed again in the backward pass.
-        chunks = [
-            checkpoint(
-                self._target_log_probs,
-                *pair,
-                static_shapes,
-                use_reentrant=False,
-                preserve_rng_state=False,
-            )
-            for pair in zip(hidden.split(rows), targets.split(rows), strict=True)
-        ]
-        return torch.cat(chunks)
+            log_probs = self._target_log_probs(hidden, targets, static_shapes)
+        else:  # a chunk's logits are dropped, and computed again in the backward pass
+            chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+            run = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+            log_probs = torch.cat([run(self._target_log_probs, *c, static_shapes) for c in chunks])
+        return copying.mix_targets(log_probs, targets) if copying else log_probs
 
     def _target_log_probs(self, hidden: Tensor, targets: Tensor, static_shapes: bool) -> Tensor:
         if self.gate_weight is None:
             return _log_probs(F.linear(hidden, self.weight, self.bias), targets)
         weights, biases = self.table().split(self.sizes), self.bias.split(self.sizes)
-        targets = targets if self.ranks is None else self.ranks[targets]
-        choices, clusters = self._first_softmax_entries(targets)
-        result = _log_probs(self._first_softmax_logits(hidden, weights[0], biases[0]), choices)
-        tails = [
-            TailCluster(*each)
-            for each in zip(self.cutoffs[1:-1], weights[1:], biases[1:], strict=True)
-        ]
-        within = _tail_log_probs_static if static_shapes else _tail_log_probs
-        return result + within(tails, hidden, targets, clusters)
+        ranks, entries, clusters = self._locate(targets)
+        first = _log_probs(self._first_softmax_logits(hidden, weights[0], biases[0]), entries)
+        tails = range(1, len(self.sizes))
 
-    def _first_softmax_entries(self, ranks: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each token's entry in the first softmax, and the number of its cluster."""
+        def within(tail: int, hidden: Tensor, ranks: Tensor) -> Tensor:
+            entries = (ranks - self.cutoffs[tail]).clamp(0, self.sizes[tail] - 1)
+            if static_shapes or not torch.is_autocast_enabled("cpu"):
+                return _log_probs(F.linear(hidden, weights[tail], biases[tail]), entries)
+            # In half precision a CPU caches a kernel for each shape, which would come to gigabytes.
+            extra = -len(hidden) % _ROW_MULTIPLE
+            logits = F.linear(F.pad(hidden, (0, 0, 0, extra)), weights[tail], biases[tail])
+            return _log_probs(logits, F.pad(entries, (0, extra)))[: len(hidden)]
+
+        if static_shapes:  # every row passes through every tail cluster
+            masked = [within(tail, hidden, ranks) * (clusters == tail) for tail in tails]
+            return first + torch.stack(masked).sum(0)
+        in_first, *counts = torch.bincount(clusters, minlength=len(self.sizes)).tolist()
+        rows = clusters.argsort(stable=True)[in_first:]
+        parts = map(within, tails, hidden[rows].split(counts), ranks[rows].split(counts))
+        return first.index_add(0, rows, torch.cat(list(parts)))
+
+    def _locate(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each token's rank, its entry in the first softmax, and its cluster's number."""
+        ranks = tokens if self.ranks is None else self.ranks[tokens]
         clusters = sum((ranks >= cutoff for cutoff in self.cutoffs[1:-1]), torch.zeros_like(ranks))
-        return torch.where(clusters == 0, ranks, self.sizes[0] + clusters - 1), clusters
+        return ranks, torch.where(clusters == 0, ranks, self.sizes[0] + clusters - 1), clusters
 
     def _first_softmax_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if self.gate_weight is not None and self.gate_bias is not None:
@@ -298,26 +272,3 @@ def confidence_features(probs: Tensor, tokens: int) -> Tensor:
 
 def _log_probs(logits: Tensor, targets: Tensor) -> Tensor:
     return -F.cross_entropy(logits.float(), targets, reduction="none")
-
-
-def _tail_log_probs(
-    tails: list[TailCluster], hidden: Tensor, targets: Tensor, clusters: Tensor
-) -> Tensor:
-    """Return each target's log-probability within its tail cluster, and 0 if it is in none."""
-    counts = torch.bincount(clusters, minlength=len(tails) + 1).tolist()
-    rows = clusters.argsort(stable=True)[counts[0] :]
-    groups = zip(
-        tails, hidden[rows].split(counts[1:]), targets[rows].split(counts[1:]), strict=True
-    )
-    log_probs = torch.cat([tail.padded_log_probs(vectors, ids) for tail, vectors, ids in groups])
-    return log_probs.new_zeros(len(targets)).index_add(0, rows, log_probs)
-
-
-def _tail_log_probs_static(
-    tails: list[TailCluster], hidden: Tensor, targets: Tensor, clusters: Tensor
-) -> Tensor:
-    """Return what `_tail_log_probs` does, with shapes that do not depend on the targets."""
-    log_probs = [
-        tail.log_probs(hidden, targets) * (clusters == n) for n, tail in enumerate(tails, 1)
-    ]
-    return torch.stack(log_probs).sum(0)

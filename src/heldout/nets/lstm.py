@@ -1,8 +1,7 @@
 """An LSTM with the regularisers of AWD-LSTM (Merity, Keskar and Socher, 2017)."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -16,19 +15,12 @@ from heldout.support.errors import require_fraction, require_positive
 State = tuple[Tensor, Tensor, Tensor]
 
 
-@contextmanager
-def _ignore_cudnn_weight_warning() -> Iterator[None]:
-    """Silence cuDNN's advice to flatten the weights, which weight dropout makes anew each step."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
-        yield
-
-
 class LSTMLayer(nn.Module):
     """One LSTM layer with dropout on its recurrent weights (DropConnect), which nn.LSTM lacks."""
 
     def __init__(self, inputs: int, hidden: int, weight_dropout: float) -> None:
         super().__init__()
+        require_fraction("model.", weight_dropout=weight_dropout)
         self.weight_dropout = weight_dropout
         self.input = nn.Linear(inputs, 4 * hidden)
         self.recurrent = nn.Linear(hidden, 4 * hidden, bias=False)
@@ -40,10 +32,9 @@ class LSTMLayer(nn.Module):
         # Cast by hand: autocast would give cuDNN float16 even when bfloat16 was asked for.
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        with (
-            torch.autocast(device, enabled=False),
-            _ignore_cudnn_weight_warning() if x.is_cuda else nullcontext(),
-        ):
+        # cuDNN advises flattening the weights, which weight dropout makes anew in each step.
+        quiet = warnings.catch_warnings(action="ignore", category=UserWarning)
+        with torch.autocast(device, enabled=False), quiet if x.is_cuda else nullcontext():
             x, h, c = torch.lstm(
                 x.to(dtype),
                 [each.to(dtype).unsqueeze(0).contiguous() for each in (h, c)],
@@ -81,9 +72,6 @@ class LSTM(Net):
         self.keep_arguments(locals())
         require_positive("model.", layers=layers, width=width, hidden=hidden, context=context)
         require_fraction("model.", dropout=dropout, input_dropout=input_dropout)
-        require_fraction(
-            "model.", embedding_dropout=embedding_dropout, weight_dropout=weight_dropout
-        )
         self.width, self.hidden, self.context = width, hidden, context
         self.dropout, self.input_dropout = dropout, input_dropout
         self.embedding = TokenEmbedding(vocab_size, width, embedding_dropout, ngram_rows)

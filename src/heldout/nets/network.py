@@ -2,13 +2,12 @@
 
 import dataclasses
 import inspect
-import re
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ from heldout.nets.transformer import Transformer
 from heldout.runs.migrations.model import accept_stored_names
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
-from heldout.support.importing import class_path, import_class
+from heldout.support.importing import class_path, describe_error, import_class
 from heldout.support.user_code import code_of
 
 
@@ -44,14 +43,14 @@ class Network(nn.Module):
         **arguments: Any,
     ) -> None:
         super().__init__()
-        bound = net.keywords if isinstance(net, partial) else {}
+        if isinstance(net, partial):
+            arguments = net.keywords | arguments
         net = net_class(net.func if isinstance(net, partial) else net)
-        self.vocab_size: int = schema.check(
-            schema.plain(vocab_size), schema.PositiveInt, "vocab_size"
-        )
+        self.vocab_size: int = schema.plain(vocab_size)
+        schema.check(self.vocab_size, schema.PositiveInt, "vocab_size")
         # A constructor may print, as nanoGPT's does, and standard output is kept for results.
         with _with_transformer_defaults(transformer_defaults), redirect_stdout(sys.stderr):
-            self.arguments = _checked_arguments(net, schema.plain(bound | arguments))
+            self.arguments = _checked_arguments(net, schema.plain(arguments))
             self.net = _build_net(net, self.vocab_size, self.arguments)
         if transformer_defaults:
             self.arguments["transformer_defaults"] = schema.plain(transformer_defaults)
@@ -89,14 +88,11 @@ class Network(nn.Module):
 
     def has_initial_weights(self) -> bool:
         """Return whether the weights are still the initial ones, judged by a sample of them."""
-        now = self._sample_weights()
-        return len(now) == len(self._initial_sample) and all(
-            map(torch.equal, now, self._initial_sample)
-        )
+        return self._sample_weights() == self._initial_sample
 
-    def _sample_weights(self) -> list[Tensor]:
+    def _sample_weights(self) -> list[list[float]]:
         real = (p.detach().flatten() for p in self.parameters() if not p.is_meta)
-        return [values[:: max(1, len(values) // 64)].to("cpu", copy=True) for values in real]
+        return [values[:: max(1, len(values) // 64)].tolist() for values in real]
 
     def description(self) -> dict[str, Any]:
         """Return the entries of model.json that rebuild this network, except its class."""
@@ -130,27 +126,20 @@ class Network(nn.Module):
 
     def require_causal(self) -> None:
         """Refuse a net that sees later tokens, or that breaks the rest of the contract of `Net`."""
-        if self.net.gives_logits:  # too large to copy, and checked when it is loaded
-            return
-        require_contract(self.net, self.vocab_size)
+        if not self.net.gives_logits:  # which is too large to copy, and checked when it is loaded
+            require_contract(self.net, self.vocab_size)
 
 
 def net_class(net: Any) -> type[Net]:
     """Return the subclass of `Net` that is given, or that a dotted path names."""
     found = import_class(net, f"the net {net}") if isinstance(net, str) else net
-    require(
-        not isinstance(found, Net),
-        f"Network builds the net itself. Give it the class, as in Network({type(found).__name__}, "
-        "vocab_size, width=128). Under Hydra, give its dotted path, or add `_partial_: true`.",
+    if isinstance(found, type) and issubclass(found, Net):
+        return found
+    given = f"An instance of {type(net).__name__}" if isinstance(net, nn.Module) else net
+    raise HeldoutError(
+        f"{given} is not a subclass of heldout.Net. Give the class or its dotted path, such as "
+        "heldout.Transformer. docs/architectures.md shows how to adapt a PyTorch model."
     )
-    if not (isinstance(found, type) and issubclass(found, Net)):
-        name = type(net).__name__ if isinstance(net, nn.Module) else getattr(net, "__name__", net)
-        raise HeldoutError(
-            f"{name} is not a net: it must be a subclass of heldout.Net, such as "
-            "heldout.Transformer. docs/architectures.md shows how to adapt a PyTorch model, or to "
-            "replace only the MLP or the attention."
-        )
-    return found
 
 
 @contextmanager
@@ -159,18 +148,14 @@ def _with_transformer_defaults(values: Mapping[str, Any] | None) -> Iterator[Non
     if not values:
         yield
         return
-    require(
-        isinstance(values, Mapping) and values.keys() <= {"context", "word_rows"},
-        f"model.transformer_defaults takes only context and word_rows, not {values!r}.",
-    )
-    constructor = Transformer.__init__
-    usual = constructor.__defaults__
+    schema.check(values, dict[Literal["context", "word_rows"], int], "model.transformer_defaults")
+    usual = Transformer.__init__.__defaults__
     defaults = schema.checked(Transformer, values, "model.transformer_defaults.", {"vocab_size"})
-    constructor.__defaults__ = tuple(defaults.values())
+    Transformer.__init__.__defaults__ = tuple(defaults.values())
     try:
         yield
     finally:
-        constructor.__defaults__ = usual
+        Transformer.__init__.__defaults__ = usual
 
 
 def _checked_arguments(net: type[Net], given: dict[str, Any]) -> dict[str, Any]:
@@ -187,31 +172,19 @@ def _checked_arguments(net: type[Net], given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _build_net(net: type[Net], vocab_size: int, arguments: Mapping[str, Any]) -> Net:
-    parameters = inspect.signature(net).parameters
+    signature = inspect.getfullargspec(net.__init__)
     try:
-        # In __init__(self, extra=1, **kwargs), the first position is not the vocabulary's.
-        if "vocab_size" in parameters or any(
-            p.kind is p.VAR_POSITIONAL for p in parameters.values()
-        ):
+        if "vocab_size" in signature.args or signature.varargs:
             return net(vocab_size, **arguments)
-        return net(vocab_size=vocab_size, **arguments)
-    except TypeError as error:
-        # Python raises this for super().__init__(layers=4, **kwargs) if kwargs has layers too.
-        clash = re.search(r"multiple values for (?:keyword )?argument '(\w+)'", str(error))
-        if not clash or clash[1] not in arguments:
-            raise
-        raise HeldoutError(
-            f"{net.__name__} sets {clash[1]} itself, and also passes on model.{clash[1]}. Name "
-            f"{clash[1]} among its constructor's parameters, with that value as the default."
-        ) from None
+        return net(vocab_size=vocab_size, **arguments)  # as __init__(self, extra, **kwargs) needs
+    except TypeError as error:  # as when a subclass sets an argument itself, and also passes it on
+        raise HeldoutError(f"Cannot build {net.__name__}: {describe_error(error)}") from None
 
 
 def _head_settings(given: Mapping[str, Any], net: Net) -> HeadSettings:
     settings: HeadSettings = schema.check(given, HeadSettings, "model.head")
     if net.gives_logits:
-        require(
-            not any(given.values()), "A pretrained model keeps its own head. Leave model.head out."
-        )
+        require(not any(given.values()), "A pretrained model keeps its head. Leave model.head out.")
         return HeadSettings(cutoffs=[], pointer=False)
     pointer = not net.recurrent if settings.pointer == "auto" else settings.pointer
     require(

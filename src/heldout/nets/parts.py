@@ -3,7 +3,6 @@
 Such a part is an `nn.Module` from [batch, time, width] to the same.
 """
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from heldout.support.errors import HeldoutError, require
+from heldout.support.errors import HeldoutError
 from heldout.support.importing import class_of, describe_error
 from heldout.support.schema import checked, parameters_of
 
@@ -59,39 +58,22 @@ def build_part(
     return part
 
 
-def part_class(key: str, config: PartConfig) -> type[nn.Module]:
-    if isinstance(config, Mapping):
-        return class_of(config, f"model.{key}", nn.Module)
-    given = f"an instance of {type(config).__name__}" if isinstance(config, nn.Module) else config
-    require(
-        isinstance(config, type) and issubclass(config, nn.Module),
-        f"model.{key} must be a subclass of torch.nn.Module, which each block builds for itself, "
-        f"and not {given}. Name it as in +model.{key}._target_=MODULE.CLASS.",
-    )
-    return config
-
-
 def _constructor(
     key: str, config: PartConfig, width: int, offered: Mapping[str, Any]
 ) -> partial[nn.Module]:
     """Check the section `model.KEY`, and return its class with all arguments bound."""
-    part = part_class(key, config)
-    given = {} if isinstance(config, type) else {k: v for k, v in config.items() if k != "_target_"}
+    if isinstance(config, type) and issubclass(config, nn.Module):
+        part, given = config, {}
+    else:
+        part = class_of(config, f"model.{key}", nn.Module)
+        given = {name: value for name, value in config.items() if name != "_target_"}
     parameters = parameters_of(part)
     width_name = "width" if "width" in parameters else next(iter(parameters), "")
-    require(width_name not in given, f"A part's width is model.width. Leave model.{key}.width out.")
     needed = {name for name, each in parameters.items() if each.default is each.empty}
     settings = {k: v for k, v in offered.items() if k in needed - {width_name}} | given
-    free = settings.keys() - parameters.keys() if _takes_any_keyword(part) else set()
-    checked(part, {k: settings[k] for k in settings.keys() - free}, f"model.{key}.", {width_name})
+    # Whether it takes any other key, by **settings, is for the constructor to say.
+    named = {name: value for name, value in settings.items() if name in parameters}
+    checked(part, named, f"model.{key}.", supplied={width_name})
     if width_name == "width":
         return partial(part, width=width, **settings)
     return partial(part, width, **settings)
-
-
-def _takes_any_keyword(part: type) -> bool:
-    """Tell whether **settings goes through all constructors, with no base class to name them."""
-    constructors = (
-        vars(each)["__init__"] for each in part.__mro__[:-1] if "__init__" in vars(each)
-    )
-    return all(inspect.getfullargspec(each).varkw for each in constructors)

@@ -71,9 +71,13 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int, attention_dropout: float) -> None:
         super().__init__()
-        require_positive("model.attention.", heads=heads)
-        require_fraction("model.attention.", attention_dropout=attention_dropout)
-        require(width % (2 * heads) == 0, f"{heads} heads must divide {width} into even parts.")
+        require_positive("model.", heads=heads)
+        require_fraction("model.", attention_dropout=attention_dropout)
+        require(
+            width % (2 * heads) == 0,
+            f"model.heads={heads} must divide model.width={width} into even parts. Try "
+            f"model.width={max(1, round(width / (2 * heads))) * 2 * heads}.",
+        )
         self.heads, self.attention_dropout = heads, attention_dropout
         self.query_key = nn.Linear(width, 2 * width, bias=False)
         self.value = nn.Linear(width, width, bias=False)
@@ -126,7 +130,7 @@ class MLP(nn.Module):
 
     def __init__(self, width: int, mlp_ratio: float) -> None:
         super().__init__()
-        require_positive("model.mlp.", mlp_ratio=mlp_ratio)
+        require_positive("model.", mlp_ratio=mlp_ratio)
         self.up = nn.Linear(width, round(mlp_ratio * width), bias=False)
         self.down = nn.Linear(self.up.out_features, width, bias=False)
 
@@ -197,16 +201,8 @@ class Transformer(Net):
     ) -> None:
         super().__init__()
         self.keep_arguments(locals())
-        require_positive(
-            "model.", layers=layers, width=width, heads=heads, mlp_ratio=mlp_ratio, context=context
-        )
-        require_fraction("model.", dropout=dropout, embedding_dropout=embedding_dropout)
-        require_fraction("model.", attention_dropout=attention_dropout, input_dropout=input_dropout)
-        require(
-            width % (2 * heads) == 0,
-            f"model.heads={heads} must divide model.width={width} into even parts. Try "
-            f"model.width={max(1, round(width / (2 * heads))) * 2 * heads}.",
-        )
+        require_positive("model.", layers=layers, width=width, context=context)
+        require_fraction("model.", dropout=dropout, input_dropout=input_dropout)
         self.width, self.context = width, context
         self.dropout, self.input_dropout = dropout, input_dropout
         self.embedding = TokenEmbedding(

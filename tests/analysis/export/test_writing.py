@@ -26,7 +26,7 @@ def test_what_a_format_cannot_hold_is_refused_and_nothing_is_left(train, cli, tr
     train("model.smoothing=add-k", "out=run", model="ngram")
     assert export("run").refused("kneser-ney")
     Path("mine").write_text("mine")
-    assert export(trained["ngram"], out="mine").refused("overwrites nothing")
+    assert export(trained["ngram"], out="mine").refused("mine")
     assert sorted(each.name for each in Path().iterdir()) == ["mine", "run"]
     assert Path("mine").read_text() == "mine"
 
@@ -41,7 +41,7 @@ def test_what_a_format_cannot_hold_is_refused_and_nothing_is_left(train, cli, tr
 def test_a_name_that_promises_another_type_of_file_is_refused(cli, trained, kind, format, names):
     for name in names:
         result = cli("export", trained[kind], "--format", format, "--out", name)
-        assert result.refused(f"{name} would not be a .")
+        assert result.refused(name)
     assert not any(Path().iterdir())
     assert cli("export", trained[kind], "--format", format, "--out", "model-0.5b").code == 0
 

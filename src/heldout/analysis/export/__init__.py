@@ -8,19 +8,11 @@ from heldout.runs.folder import Run
 from heldout.support.errors import require
 from heldout.support.files import staged
 
-_MODEL_KIND_OF_FORMAT = {"arpa": "ngram", "transformers": "neural"}
-_WRONG_FORMAT = {
-    "mixture": "is a mixture, whose weights change from token to token, which neither format can "
-    "express. Export its members, which are runs of their own.",
-    "ngram": "is an n-gram model, for which transformers has no architecture. Use --format arpa.",
-    "neural": "is a net, and an ARPA file holds n-grams. Use --format transformers.",
-}
+_FORMAT_OF_KIND = {"ngram": "arpa", "neural": "transformers"}
 # Endings that promise something which no export is. Any other is just part of a name.
 _OTHER_FILE_TYPES = {
-    *(".zip", ".tar", ".tgz", ".7z", ".rar", ".zst", ".lz4", ".lzma", ".br", ".z"),
-    *(".bin", ".binary", ".klm", ".trie", ".probing", ".mmap", ".fst", ".carpa"),
+    *(".zip", ".tar", ".tgz", ".7z", ".zst", ".bin", ".binary", ".klm", ".fst", ".json"),
     *(".safetensors", ".pt", ".pth", ".ckpt", ".onnx", ".gguf", ".h5", ".pkl", ".npz"),
-    *(".json", ".jsonl", ".yaml", ".csv", ".parquet", ".xlsx", ".html", ".pdf"),
 }
 
 
@@ -29,9 +21,10 @@ def export(name: str, format: str, out: str) -> Path:
     run, target = Run.open(name), Path(out).expanduser()
     run.require_finished()
     require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
-    kind = run.model_description()["kind"]
-    require(kind == _MODEL_KIND_OF_FORMAT[format], f"{name} {_WRONG_FORMAT[kind]}")
-    _require_matching_extension(target, format)
+    own_format = _FORMAT_OF_KIND.get(run.model_description()["kind"])
+    require(own_format, f"{name} is a mixture, which no format can express. Export its members.")
+    require(format == own_format, f"The model of {name} needs --format {own_format}.")
+    _require_fitting_name(target, format)
     taken = f"{target} exists, and an export overwrites nothing. Name a new one."
     require(not os.path.lexists(target), taken)
     if format == "arpa":
@@ -44,16 +37,10 @@ def export(name: str, format: str, out: str) -> Path:
     return target
 
 
-def _require_matching_extension(target: Path, format: str) -> None:
-    ending, misleading = target.suffix.lower(), _OTHER_FILE_TYPES | arpa.COMPRESSORS.keys()
-    if format == "arpa":
-        if ending in arpa.COMPRESSORS:
-            ending = Path(target.stem).suffix.lower()
-        advice = "text, so end its name with .arpa, or to compress it with .arpa.gz, .bz2 or .xz"
-    else:
-        misleading |= {".arpa", ".txt"}
-        advice = "a folder, so leave that ending out"
-    require(
-        ending not in misleading,
-        f"{target} would not be a {ending} file. --format {format} writes {advice}.",
-    )
+def _require_fitting_name(target: Path, format: str) -> None:
+    ending, wrong = target.suffix.lower(), _OTHER_FILE_TYPES | arpa.COMPRESSORS.keys()
+    if format != "arpa":
+        wrong |= {".arpa", ".txt"}
+    elif ending in arpa.COMPRESSORS:
+        ending = Path(target.stem).suffix.lower()
+    require(ending not in wrong, f"{target} would not be a {ending} file. Leave that ending out.")

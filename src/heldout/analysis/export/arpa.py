@@ -8,11 +8,11 @@ import bz2
 import gzip
 import lzma
 import re
+import textwrap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,11 +38,9 @@ _ESCAPED_IN_WORDS = re.compile(r"\0|<(?=0x[0-9A-F]{2}>)")
 _ESCAPED_IN_SUBWORDS = re.compile("[<\\s\0-\x1f\x7f\udc80-\udcff]")
 _LOG_ZERO = -99  # ARPA's log10 of a probability of zero
 _ROWS_AT_ONCE = 1 << 16
-_KENLM_ORDERS = range(2, 7)
 
 
-@dataclass(frozen=True)
-class _Order:
+class _Order(NamedTuple):
     """All n-grams of one length."""
 
     tokens: Ids  # [n-grams, n]
@@ -54,11 +52,7 @@ def write(run: Run, path: Path) -> None:
     """Create the file `path`, compressed if its ending says so."""
     model = load_model(run.folder)
     assert isinstance(model, NgramModel)
-    require(
-        model.settings.smoothing == "kneser-ney",
-        f"An ARPA model backs off to shorter contexts, and model.smoothing="
-        f"{model.settings.smoothing} does not. Train it with kneser-ney.",
-    )
+    require(model.settings.smoothing == "kneser-ney", "ARPA needs model.smoothing=kneser-ney.")
     tokenizer, orders = model.tokenizer, list(_orders(model))
     names, start = np.array(_spellings(tokenizer), object), tokenizer.start_id
     has_sentences = tokenizer.kind == "word"
@@ -88,10 +82,6 @@ def write(run: Run, path: Path) -> None:
         file.write("\n\\end\\\n")
     if has_sentences:
         _report_escaped_words(tokenizer, names.tolist())
-    if len(orders) not in _KENLM_ORDERS:
-        log.warning(
-            "KenLM's usual build reads orders 2 to 6, and this model has order %d.", len(orders)
-        )
 
 
 def _orders(model: NgramModel) -> Iterator[_Order]:
@@ -136,10 +126,8 @@ def _spellings(tokenizer: Tokenizer) -> list[str]:
     if tokenizer.kind == "word":
         assert tokenizer.unknown_id is not None
         names[tokenizer.start_id], names[tokenizer.unknown_id] = "</s>", "<unk>"
-    require(
-        len(set(names)) == tokenizer.size and all(names),
-        "ARPA needs a different spelling for each token, and this vocabulary does not have one.",
-    )
+    are_distinct = len(set(names)) == tokenizer.size and all(names)
+    require(are_distinct, "ARPA needs a different spelling for each of the vocabulary's tokens.")
     return names
 
 
@@ -151,8 +139,5 @@ def _report_escaped_words(tokenizer: Tokenizer, names: list[str]) -> None:
     pairs = zip(tokenizer.pieces, names, strict=True)
     escaped = [f"{word!r} as {name}" for word, name in pairs if name not in (word, "</s>")]
     if escaped:
-        log.warning(
-            "Programs that read ARPA files reserve some of this model's words, so the file spells "
-            "%s%s. Spell them the same way in the text that you score with it.",
-            *(", ".join(escaped[:5]), f" and {len(escaped) - 5} more" * (len(escaped) > 5)),
-        )
+        listed = textwrap.shorten(", ".join(escaped), 300)
+        log.warning("ARPA reserves some words. As this file does, spell %s in your text.", listed)

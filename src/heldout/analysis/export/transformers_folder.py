@@ -12,11 +12,7 @@ import tokenizers
 from heldout.analysis.formatting import number, protocol_details_text
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, import_transformers
 from heldout.data.named import CORPORA
-from heldout.data.tokenizers.pretrained import (
-    PretrainedTokenizer,
-    rules_sha256,
-    start_token_processor,
-)
+from heldout.data.tokenizers.pretrained import Conventions, PretrainedTokenizer, rules_sha256
 from heldout.models.neural import NeuralModel
 from heldout.nets.head import Head
 from heldout.nets.parts import PART_KEYS
@@ -70,17 +66,12 @@ def write(run: Run, path: Path) -> None:
     """Create the folder `path`, with the model, its tokenizer and a model card."""
     description = run.model_description()
     net = description["class"]
+    has_own_part = any(map(description["arguments"].get, PART_KEYS))
     require(
-        net.startswith("heldout."),
-        f"{net} is a net from outside heldout. Only the transformer, the LSTM and fine-tuned "
-        "models can be exported. To share this one, copy its run folder.",
+        net.startswith("heldout.") and not has_own_part,
+        "A net or a part of your own (model._target_, model.mlp or model.attention) cannot be "
+        "exported. To share it, copy the run folder, which holds its code.",
     )
-    for key in PART_KEYS:
-        require(
-            not description["arguments"].get(key),
-            f"This transformer has a replaced part, model.{key}, which cannot be exported. To "
-            "share it, copy the run folder, which holds the part's code.",
-        )
     model = load_model(run.folder, "cpu")
     assert isinstance(model, NeuralModel)
     if net == PRETRAINED_NET:
@@ -120,11 +111,8 @@ def _write_tokenizer(model: NeuralModel, folder: Path) -> None:
     while start_token in model.tokenizer.vocabulary:
         start_token = f"<{start_token}>"
     backend.add_special_tokens([start_token])
-    require(
-        backend.token_to_id(start_token) == model.network.vocab_size,
-        "This tokenizer's ids have gaps, so transformers cannot give the start token the next "
-        "free id. Train with another tokenizer.",
-    )
+    has_next_id = backend.token_to_id(start_token) == model.network.vocab_size
+    require(has_next_id, "This tokenizer's ids have gaps, so it cannot be given a start token.")
     backend.save(str(folder / "tokenizer.json"))
     config = {f"{kind}_token": start_token for kind in ("bos", "eos", "pad")} | {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -169,26 +157,18 @@ def _write_fine_tuned(run: Run, model: NeuralModel, folder: Path) -> None:
     """Create `folder`, with the run's weights and its base model's tokenizer and settings."""
     hf_model: Any = model.network.net.get_submodule("model")
     hf_model.save_pretrained(folder)
-    base_files, base = folder / "base_model", run.config()["tokenizer"]["name"]
+    base_files = folder / "base_model"
     copy_base_model_files(str(run.folder.absolute()), base_files)
     # By now the base model's name may stand for another model.
     if _is_same_tokenizer(base_files / "tokenizer.json", model.tokenizer.backend):
         shutil.copytree(base_files, folder, dirs_exist_ok=True)
-        if not run.base_model.exists():
-            log.info(
-                "%s has no copy of its base model's tokenizer and generation settings, so the "
-                "export has those that %s has now.",
-                *(run.folder, base),
-            )
+        source = "those that its base model has now"
     else:
         _write_tokenizer_from_config(model, hf_model.config.get_text_config(), folder)
-        log.warning(
-            "%s has no copy of its base model's tokenizer and generation settings, and %s is gone "
-            "or has changed. The export has the start, end and pad tokens that config.json names, "
-            "and no chat template or sampling settings.",
-            *(run.folder, base),
-        )
+        source = "only config.json's special tokens, since its base model is gone or has changed"
     shutil.rmtree(base_files, ignore_errors=True)
+    if not run.base_model.exists():
+        log.warning("The run kept no tokenizer or generation settings. The export has %s.", source)
     assert isinstance(model.tokenizer, PretrainedTokenizer)
     if (conventions := model.tokenizer.conventions).closes_documents:
         _add_end_token(folder / "generation_config.json", conventions.end_ids[0])
@@ -215,9 +195,8 @@ def _is_same_tokenizer(file: Path, backend: tokenizers.Tokenizer) -> bool:
 
 def _write_tokenizer_from_config(model: NeuralModel, config: Any, folder: Path) -> None:
     backend, start_id = model.tokenizer.backend, model.tokenizer.start_id
-    backend.post_processor = start_token_processor(
-        backend, start_id if model.starts_every_window else None
-    )
+    conventions = Conventions(start_id if model.starts_every_window else None)
+    backend.post_processor = conventions.post_processor(backend)
     end_id = getattr(config, "eos_token_id", None)
     ids = {
         "bos_token": start_id,
@@ -227,9 +206,8 @@ def _write_tokenizer_from_config(model: NeuralModel, config: Any, folder: Path) 
     # Naming a token of the ordinary vocabulary would change how texts are cut.
     added = backend.get_added_tokens_decoder()
     special = {role: added[token].content for role, token in ids.items() if token in added}
-    import_transformers().PreTrainedTokenizerFast(
-        tokenizer_object=backend, **special
-    ).save_pretrained(folder)
+    tokenizer = import_transformers().PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+    tokenizer.save_pretrained(folder)
 
 
 def _model_card(run: Run, model: NeuralModel, is_fine_tuned: bool) -> str:
