@@ -69,6 +69,7 @@ def test_each_blocks_loss_counts_once(compiled):
     torch.testing.assert_close(penalty, sum(2 * each.square().mean() for each in outputs))
 
 
+@pytest.mark.slow
 def test_it_is_never_reported_and_is_the_same_under_accumulation(train):
     train(*SGD, "out=plain")
     train(*SGD, *penalised(weight=0, constant=100), "out=constant")

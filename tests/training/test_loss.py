@@ -88,6 +88,7 @@ def test_a_large_vocabularys_logits_are_never_all_kept(monkeypatch, cutoffs):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_a_machine_with_no_compiler_is_told_what_to_do(train, monkeypatch):
     def no_compiler(*_):
         raise OSError("no working C++ compiler")
@@ -96,6 +97,7 @@ def test_a_machine_with_no_compiler_is_told_what_to_do(train, monkeypatch):
     assert train("compile=true", ok=False).refused("compile=false", "no working C++ compiler")
 
 
+@pytest.mark.slow
 def test_attention_dropout_is_a_setting_of_its_own(train):
     train("out=without")
     train("out=with", "model.attention_dropout=0.3")

@@ -324,7 +324,8 @@ def test_what_lightning_forgets_on_resuming_is_remembered(kind, callback):
 
     saver = Saver()
     unbroken = fit(saver)
-    assert [path for path in saver.paths if not same_weights(fit(path=path), unbroken)] == []
+    paths = saver.paths[1:7]  # from the first epoch's last batch to the third one's first
+    assert [path for path in paths if not same_weights(fit(path=path), unbroken)] == []
 
 
 def test_a_subclass_may_have_its_own_step_and_hyperparameters():

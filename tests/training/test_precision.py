@@ -21,6 +21,7 @@ def large_logits(gpt2_folder):
     return "shifted"
 
 
+@pytest.mark.slow
 def test_a_typed_precision_gets_a_warning_only_if_it_ruins_the_gradients(
     cli, gpt2_folder, large_logits
 ):

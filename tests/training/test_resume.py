@@ -113,6 +113,7 @@ def test_a_killed_job_resumes_bit_identical(train, cli):
     assert losses("run") == losses("straight")
 
 
+@pytest.mark.slow
 def test_a_change_of_defaults_does_not_reach_a_resumed_run(train, cli, signal_at, monkeypatch):
     train(*JOB, "out=straight", model="lstm")
     with signal_at(4):
@@ -149,6 +150,7 @@ def test_what_is_typed_on_resuming_takes_effect(train, cli, signal_at):
     assert [step for step, *_ in losses("run")] == [4, 7]
 
 
+@pytest.mark.slow
 def test_a_run_from_init_from_resumes_when_its_start_is_gone(train, cli, signal_at):
     train(*JOB, "out=start")
     train(*JOB, "init_from=start", "out=straight")

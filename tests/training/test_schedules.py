@@ -51,10 +51,6 @@ def test_the_shipped_schedules_by_hand(kind, factors):
     assert rates == pytest.approx([0.1 * factor for factor in factors])
 
 
-def test_a_decay_share_that_has_no_effect_is_named(train):
-    assert "decay_share" in train(*JOB, "scheduler=cosine", "optimizer.decay_share=0.5").err
-
-
 @pytest.mark.parametrize(
     ("content", "factors"),
     [

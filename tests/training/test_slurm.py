@@ -84,7 +84,7 @@ def test_a_job_survives_preemption_and_its_time_limit(slurm, text_file, monkeypa
 
     wait_for(run.metrics)
     output("sbatch", "--partition=high", "--ntasks=2", "--wrap=sleep 1")
-    wait_for(lambda: run.meta()["status"] == "interrupted", 60)
+    wait_for(lambda: run.record.status == "interrupted", 60)
     rows = len(run.metrics())
     wait_for(lambda: len(run.metrics()) > rows + 1, 300)
     output("scancel", f"--signal={signal.SIGUSR1.name}", job)  # as sent ahead of the time limit
@@ -119,7 +119,7 @@ def test_each_way_to_start_two_ranks_trains_one_run(slurm, text_file, way):
     Path("job.sh").chmod(0o755)
     finish(["sh", "-c", WAYS[way].replace("HELDOUT", "./job.sh")], stdin=subprocess.PIPE)
     assert Run("run").finished
-    assert Run("run").meta()["training"]["ranks"] == 2
+    assert Run("run").record.training.ranks == 2
 
 
 def test_a_submitit_job_of_two_ranks_is_requeued_and_resumes(slurm, text_file, monkeypatch):
@@ -131,8 +131,8 @@ def test_a_submitit_job_of_two_ranks_is_requeued_and_resumes(slurm, text_file, m
     run = Run("sweep/0")
     with started([*HELDOUT, "train", "--multirun", *settings, *launcher, "out=sweep"]) as sweep:
         wait_for(lambda: run.metrics() or sweep.poll() is not None)
-        output("scancel", "--signal=USR2", run.meta()["job"])
-        wait_for(lambda: run.meta()["status"] == "interrupted", 60)
+        output("scancel", "--signal=USR2", run.record.job)
+        wait_for(lambda: run.record.status == "interrupted", 60)
         assert sweep.wait(400) == 0
     finish([*HELDOUT, "train", *settings, "trainer.devices=2", "out=straight"])
     assert weight_gap(run.folder, "straight") == 0

@@ -70,7 +70,8 @@ def test_weights_are_reported_recorded_and_compared(train, cli):
     assert "data.sources.digits.weight=3" in cli("compare", "plain", "weighted").out
 
 
-@pytest.mark.parametrize("model", [pytest.param("transformer", marks=pytest.mark.slow), "lstm"])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["transformer", "lstm"])
 def test_a_weighted_run_resumes_exactly_and_keeps_its_weights(train, signal_at, model):
     train(*WEIGHTS, "out=straight", model=model)
     with signal_at(5):

@@ -10,6 +10,7 @@ from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.nets.embedding import TokenEmbedding
 from heldout.nets.head import Head
 from heldout.nets.network import Network
+from heldout.runs.migrations.model import accept_stored_names
 from heldout.support.errors import require
 
 _TOKENS_FOR_UNIGRAM_COUNTS = 10_000_000
@@ -19,6 +20,7 @@ def initialize_weights(
     network: Network, corpus: Corpus, init_from: str | None, saved_weights: bytes | None
 ) -> None:
     if saved_weights is not None:
+        accept_stored_names(network)
         network.load_weights(safetensors.torch.load(saved_weights))
     elif init_from:
         _load_pretrained(network, corpus, init_from)

@@ -16,6 +16,7 @@ from heldout.nets.base import Net, copy_module
 from heldout.nets.network import Network
 from heldout.plan import optimizer_for
 from heldout.runs.migrations.checkpoint import upgrade_checkpoint, upgrade_hyperparameters
+from heldout.runs.migrations.model import accept_stored_names
 from heldout.runs.record import FORMAT_VERSION
 from heldout.scoring.scorer import choose_window
 from heldout.support import schema
@@ -86,6 +87,7 @@ class LanguageModule(lightning.LightningModule):
             network = checkpoints.stored_network(network, sections, trust_code)
         self.seed, self.tokenizer = numbers.seed, _as_tokenizer(tokenizer)
         self.network = network = _as_network(network, self.tokenizer)
+        accept_stored_names(network)
         mark_word_characters(network, self.tokenizer)
 
         self._optimizer_keys = optimizer_for(
@@ -143,8 +145,6 @@ class LanguageModule(lightning.LightningModule):
         )
         self.exact_resume.restore_schedule(trainer, self.stock_schedule)
         return self.stock_schedule.for_lightning()
-
-    schedule = property(lambda self: self.stock_schedule)  # TEMPORARY
 
     def has_new_learning_rate(self) -> bool:
         before = self._configured_with.get("learning_rate", self.learning_rate)

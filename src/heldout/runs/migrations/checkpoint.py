@@ -1,6 +1,6 @@
 """Upgrades the checkpoints of format versions 1 and 2.
 
-Weights keep their stored names here: a `Network` renames them as it loads them.
+Weights keep their stored names here. `model.accept_stored_names` renames them as they are loaded.
 """
 
 from collections.abc import Mapping
