@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from support import ROOT, snapshot
@@ -71,3 +73,18 @@ def test_a_mixture_that_did_not_record_its_nets_still_shows_them():
     mixed, net = (Run(RELEASED / "v2" / name) for name in ("mixed", "lstm"))
     assert mixed.record.training.net_weights is None
     assert identity.net_weight_hashes(mixed) == [net.weights_sha256()[:12]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["own-mlp", "continued", "weighted", "mixture", "timed-mixture"])
+def test_a_new_seed_of_a_stored_experiment_pools_with_it(cli, name):
+    shutil.copytree(LAST, ".", ignore=shutil.ignore_patterns("*study"), dirs_exist_ok=True)
+    for config in Path().rglob("config.yaml"):  # the release had saved absolute paths
+        config.write_text(config.read_text().replace("./", f"{Path.cwd().as_posix()}/"))
+    source = ["--config-path", Path(name).absolute(), "--config-name", "config"]
+    result = cli("train", *source, "seed=5", "resume=false", "out=new")
+    sys.modules.pop("gated_mlp", None)
+    assert result.code == 0, result.err
+    stored, new = (identity.compared_settings(Run(each)) for each in (name, "new"))
+    assert identity.changes(stored, new) == {"seed": [0, 5]}
+    assert len(cli("compare", name, "new", "--json").json()["runs"]) == 1

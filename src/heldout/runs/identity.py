@@ -41,12 +41,13 @@ def compared_settings(run: Run) -> dict[str, Any]:
     """
     record = run.record
     settings, facts = substantive_settings(run.config()), _training_facts(record.training)
+    if record.continuation and record.continuation.parent_sha256:
+        # The hash of the parent's file stays the same if its tensors are renamed on loading.
+        facts["start"] = record.continuation.parent_sha256[:12]
     if not record.member_plans:
         return settings | facts
     if "members" in facts:  # the nets' settings say all that the hashes in these labels do
         facts["members"] = "+".join(each.partition("#")[0] for each in facts["members"].split("+"))
-    if record.continuation and record.continuation.parent_sha256:
-        facts["start"] = record.continuation.parent_sha256[:12]
     return settings | _members_settings(run, record) | facts
 
 
