@@ -47,6 +47,12 @@ def test_a_folder_with_files_of_two_versions_reads_the_same(name, rewritten):
     assert (run.record.model_dump(), run.config()) == before
 
 
+@pytest.mark.parametrize("content", ["", "model: [", "model: {}\nbudget: 3"])
+def test_a_damaged_config_that_the_record_needs_is_refused(cli, content):
+    Path(shutil.copytree(LAST / "lstm", "run"), "config.yaml").write_text(content)
+    assert cli("compare", "run", LAST / "lstm").refused("damaged")
+
+
 def test_only_the_unedited_last_release_counts_as_training_version_1():
     meta = stored_meta(LAST / "own-mlp")
     hashes = meta["training"]["code_files"]

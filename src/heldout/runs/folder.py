@@ -317,7 +317,8 @@ class Run:
             problem = "is missing"
         except (ValueError, KeyError, TypeError, SafetensorError, yaml.YAMLError) as error:
             problem = f"is damaged ({type(error).__name__}: {str(error)[:100]})"
-        if name != _META and self.exists and not self.finished:
+        # The status cannot be read without these two.
+        if name not in (_META, _CONFIG) and self.exists and not self.finished:
             fix = f"The run is unfinished. Wait for it, or {self.how_to_finish()}."
         else:
             fix = (

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from heldout.data.corpus import Corpus
-from heldout.models.sampling import Sampler, SamplingSettings
+from heldout.models.sampling import Sampler
+from heldout.options import SamplingSettings
 from heldout.runs import leakage
 from heldout.runs.folder import Run
 from heldout.runs.record import RunRecord
