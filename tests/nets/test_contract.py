@@ -24,7 +24,8 @@ SIZES = {"width": 24, "context": 16, "ngram_rows": 64}
 def network(request):
     name, kind = request.param
     torch.manual_seed(0)
-    return Network(CONFIGS[name]["_target_"], TOKENIZER.size, HEADS[kind], **SIZES).eval()
+    sizes = SIZES | ({"hidden": 96} if "hidden" in CONFIGS[name] else {})
+    return Network(CONFIGS[name]["_target_"], TOKENIZER.size, HEADS[kind], **sizes).eval()
 
 
 @pytest.fixture

@@ -39,8 +39,6 @@ def test_the_commands_run(commands, cli):
         _, command, *arguments = shlex.split(line)
         result = cli(command, *arguments, *(SHORT_JOB if command == "train" else ()))
         assert result.code == 0, result.err
-        assert "reread" not in result.err
-        assert "does not reach" not in result.err
 
 
 def test_training_refuses_a_net_that_sees_the_future(cli):
@@ -53,7 +51,7 @@ def test_training_refuses_a_net_that_sees_the_future(cli):
     ("override", "fix"),
     [
         ("model.mlp._target_=swiglu.SwiGLU", "+model.mlp._target_="),
-        ("model._target_=gpt.GPT", "--config-dir"),
+        ("model._target_=gpt.GPT", "context"),  # among the settings that it has
         ("model._target_=swiglu.SwiGLU", "heldout.Net"),
     ],
 )

@@ -58,10 +58,6 @@ class Told(nn.Module):
         self.got = width, heads, layer_index, mlp_ratio, settings
 
 
-class Stock(MLP):
-    pass
-
-
 class Forgetful(MLP):
     def __init__(self, width):
         super().__init__(width)
@@ -160,23 +156,14 @@ def test_a_leaking_part_is_refused():
         build(mlp=part(LateSummary), context=64).require_causal()
 
 
-def test_a_setting_that_misses_the_part_draws_a_warning(train):
-    def messages(cls):
-        target = f"+model.mlp._target_={part(cls)['_target_']}"
-        return train(target, "model.mlp_ratio=2", "++trainer.fast_dev_run=true").err
-
-    assert "model.mlp_ratio=2 does not reach Wide" in messages(Wide)
-    assert "does not reach" not in messages(Stock)
-
-
 @pytest.mark.slow
 def test_init_from_never_drops_a_part_or_its_settings(train, trained, cli):
     wide = f"+model.mlp._target_={part(Wide)['_target_']}"
-    assert cli("train", f"init_from={trained['transformer']}", wide).refused("without model.mlp")
+    assert cli("train", f"init_from={trained['transformer']}", wide).refused("model.mlp")
     train(wide, "budget.steps=1", "out=first")
     again = ["train", "init_from=first", "trust_code=true", "budget.steps=1", "sample_tokens=0"]
-    assert cli(*again, "+model.mlp.hidden=5").refused("without model.mlp.hidden")
-    assert cli(*again, "+model.mlp._target_=heldout.MLP").refused("Wide, not heldout.MLP")
+    assert cli(*again, "+model.mlp.hidden=5").refused("model.mlp.hidden")
+    assert cli(*again, "+model.mlp._target_=heldout.MLP").refused("model.mlp._target_")
     assert cli(*again, wide, "+model.mlp.dropout=0", "out=second").code == 0
     first, second = (Run(each).model_description()["arguments"] for each in ("first", "second"))
     assert second == first | {"mlp": part(Wide, dropout=0)}

@@ -194,12 +194,15 @@ class Head(nn.Module):
         # Selecting each cluster's rows would synchronise the GPU, or break the compiled graph.
         static_shapes = hidden.is_cuda or torch.compiler.is_compiling()
         rows = max(1, LOGITS_AT_ONCE // (self.cutoffs[-1] if static_shapes else max(self.sizes)))
+        score = partial(self._target_log_probs, static_shapes=static_shapes)
         if len(hidden) <= rows or not torch.is_grad_enabled():
-            log_probs = self._target_log_probs(hidden, targets, static_shapes)
+            log_probs = score(hidden, targets)
         else:  # a chunk's logits are dropped, and computed again in the backward pass
-            chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-            run = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-            log_probs = torch.cat([run(self._target_log_probs, *c, static_shapes) for c in chunks])
+            chunks = [
+                checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False)
+                for chunk in zip(hidden.split(rows), targets.split(rows), strict=True)
+            ]
+            log_probs = torch.cat(chunks)
         return copying.mix_targets(log_probs, targets) if copying else log_probs
 
     def _target_log_probs(self, hidden: Tensor, targets: Tensor, static_shapes: bool) -> Tensor:

@@ -177,8 +177,11 @@ def _build_net(net: type[Net], vocab_size: int, arguments: Mapping[str, Any]) ->
         if "vocab_size" in signature.args or signature.varargs:
             return net(vocab_size, **arguments)
         return net(vocab_size=vocab_size, **arguments)  # as __init__(self, extra, **kwargs) needs
-    except TypeError as error:  # as when a subclass sets an argument itself, and also passes it on
-        raise HeldoutError(f"Cannot build {net.__name__}: {describe_error(error)}") from None
+    except TypeError as error:
+        raise HeldoutError(
+            f"Cannot build {net.__name__}: {describe_error(error)}\nA subclass that sets an "
+            "argument of its base class must name it among its own parameters."
+        ) from None
 
 
 def _head_settings(given: Mapping[str, Any], net: Net) -> HeadSettings:
