@@ -163,10 +163,10 @@ def test_a_default_that_version_2_saved_is_auto_unless_it_was_typed():
 
 @pytest.mark.slow
 def test_a_note_names_the_regularisation_that_a_step_limit_gives_only_one_arm(cli):
-    Path("my.txt").write_text(prose(1500))
-    net = ["model.width=16", "model.heads=2", "model.layers=1", "model.context=64"]
-    base = [*DATA, *net, "trainer.accelerator=cpu", "batch_size=16", "trainer.max_steps=2"]
-    change = ["--change", "trainer.max_steps=300"]
+    Path("my.txt").write_text(prose(300))
+    net = ["model.width=16", "model.heads=2", "model.layers=1", "model.context=64", "batch_size=16"]
+    base = [*DATA, "data.split=[0.5,0.5]", *net, "trainer.accelerator=cpu", "trainer.max_steps=2"]
+    change = ["--change", "trainer.max_steps=40"]
     [found] = cli("study", *base, *change, *UNTUNED, "--seeds", "1", "--json").json()["results"]
     baseline, longer = (Run(each).config()["optimizer"] for each in runs_in("study"))
     assert baseline["weight_decay"] < longer["weight_decay"]
@@ -216,7 +216,7 @@ def test_bad_trials_do_not_end_a_study(cli, own_optimizer):
 
 @pytest.mark.slow
 def test_a_killed_study_goes_on_and_its_file_repeats_it(cli):
-    study = ["study", *SHORT, *NO_TABLE, "--across", "model.width=8,16", *UNTUNED]
+    study = ["study", *SHORT, *NO_TABLE, "--across", "model.width=8,16", *UNTUNED, "--seeds", "1"]
     with started([*HELDOUT, *study]) as process:
         wait_for(lambda: len(runs_in("study")) >= 3)
         process.send_signal(signal.SIGKILL)
@@ -230,7 +230,7 @@ def test_a_killed_study_goes_on_and_its_file_repeats_it(cli):
     again = heldout.study("mine.yaml", "out=again")
     assert [each["condition"] for each in again["results"]] == [{"model.width": w} for w in (8, 16)]
     assert [each["ci95"] for each in again["results"]] == [e["ci95"] for e in resumed["results"]]
-    assert "8 of 12 runs were finished already" in cli("study", "study", "--seeds", "3").err
+    assert "4 of 8 runs were finished already" in cli("study", "study", "--seeds", "2").err
 
 
 @pytest.mark.slow

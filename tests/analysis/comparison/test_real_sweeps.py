@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import TINY, TINY_MIXTURE, prose
+from support import TINY, prose
 
 from heldout.runs.folder import Run
 
@@ -63,12 +63,13 @@ def test_a_study_brings_its_own_baseline_to_require(cli, text_file):
 
 
 def test_a_mixture_shows_the_values_that_its_nets_used(cli, train):
-    Path("short.txt").write_text(prose(300))
+    Path("short.txt").write_text(prose(150))
     data = "data=custom", "data.path=short.txt"
-    mixture = [each for each in TINY_MIXTURE if not each.startswith("batch_size")]
-    assert cli("train", *data, *mixture, "model.nets=[lstm]", "out=mixture").code == 0
+    net = "+model.net={width:12,context:16,layers:1,ngram_rows:16,word_rows:16}"
+    mixture = "model=mixture", "trainer.accelerator=cpu", "sample_tokens=0", "budget.epochs=8", net
+    assert cli("train", *data, *mixture, "model.nets=[transformer]", "out=mixture").code == 0
     train(*data, *SHORT, "batch_size=3", "optimizer.weight_decay=0.001", "out=net")
-    [member] = Path("mixture/members").glob("*lstm")
+    [member] = Path("mixture/members").glob("*transformer")
     used = Run(member).config()
     rows = {row["name"]: row for row in cli("compare", "mixture", "net", "--json").json()["runs"]}
     shown = rows["mixture"]["settings"]
