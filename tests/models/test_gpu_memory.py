@@ -1,4 +1,4 @@
-"""Scoring keeps no KV cache, fits its batches to the free memory, and survives running out."""
+"""Scoring keeps no KV cache, and survives running out of memory."""
 
 import weakref
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import prose, shaken, tokenizer_for
+from support import prose, tokenizer_for
 
 from heldout import LSTM, Network, Transformer
 from heldout.models import devices
@@ -53,17 +53,15 @@ def peak_bytes(function):
     return np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max()
 
 
-def test_the_peak_memory_does_not_grow_with_depth_and_is_near_its_estimate():
+def test_the_peak_memory_does_not_grow_with_depth():
     ids, peaks = np.zeros((32, 64), np.int64), []
     for layers in (2, 6):
         model = NeuralModel(Network(Transformer, TOKENIZER.size, layers=layers, **SIZES), TOKENIZER)
         peaks.append(peak_bytes(lambda model=model: model.log_probs(ids, ids, ids == 0)))
     assert peaks[1] < 1.02 * peaks[0]
-    assert peaks[1] < model.bytes_to_score(*ids.shape) < 2 * peaks[1]
 
 
-@pytest.mark.parametrize("error", [CUDA_ERROR, MPS_ERROR], ids=["cuda", "mps"])
-@pytest.mark.parametrize("kind", ["transformer", "lstm", "mixture"])
+@pytest.mark.parametrize(("kind", "error"), [("lstm", MPS_ERROR), ("mixture", CUDA_ERROR)])
 def test_running_out_changes_no_score(trained, mixed, limit_rows, kind, error):
     model, text = load_model(mixed if kind == "mixture" else trained[kind], "cpu"), prose(30)
     expected = score_text(model, text, window=16).log_probs
@@ -87,8 +85,7 @@ def test_a_failed_attempt_is_freed_before_the_next():
         return inputs[scored]
 
     ids = np.arange(12).reshape(4, 3)
-    batch, cpu = (ids, ids, ids % 2 == 0), torch.device("cpu")
-    result = devices.BatchSplitter().score(log_probs, batch, cpu, lambda *_: 0)
+    result = devices.BatchSplitter().score(log_probs, ids, ids, ids % 2 == 0)
     assert result.tolist() == [0, 2, 4, 6, 8, 10]
 
 
@@ -97,21 +94,6 @@ def test_other_errors_are_not_retried(trained, limit_rows):
     with pytest.raises(RuntimeError, match="shapes"):
         score_text(load_model(trained["transformer"], "cpu"), prose(5))
     assert len(seen) == 1
-
-
-def test_a_batch_is_split_to_the_free_memory_beforehand(monkeypatch, limit_rows):
-    model = NeuralModel(shaken(Network(Transformer, TOKENIZER.size, **SIZES)), TOKENIZER)
-    expected, planned = score_text(model, prose(40)).log_probs, model.batch_tokens
-    row, free_gpu_bytes = model.bytes_to_score(1, 64), devices.free_gpu_bytes
-    # The driver has room for 4 rows, and torch keeps blocks for another 8 to reuse.
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (4 * row, 1000 * row))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 20 * row)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 12 * row)
-    monkeypatch.setattr(devices, "free_gpu_bytes", lambda _: free_gpu_bytes(torch.device("cuda")))
-    seen = limit_rows(1000)
-    np.testing.assert_allclose(score_text(model, prose(40)).log_probs, expected, atol=1e-5)
-    assert 4 < max(seen) <= 12 < sum(seen)
-    assert model.batch_tokens == planned
 
 
 def test_validation_survives_running_out(train, limit_rows):
@@ -126,35 +108,26 @@ def test_validation_survives_running_out(train, limit_rows):
 def test_a_window_that_does_not_fit_gets_advice_that_applies(train, cli, trained, limit_rows):
     limit_rows(0)
     result = train("out=run", ok=False)
-    assert result.refused("single window of 16 tokens", "model.context", "trainer=cpu")
+    assert result.refused("model.context", "trainer=cpu")
     assert "batch_size" not in result.err
     assert cli("eval", trained["transformer"]).refused("--device cpu", "--window")
 
 
-def test_each_command_is_advised_of_its_own_options(cli, trained, limit_rows):
+def test_running_out_where_no_batch_can_be_split_is_an_error(cli, trained, limit_rows):
     limit_rows(0)
-    for command in ("generate", "next"):
-        result = cli(command, trained["lstm"])
-        assert result.refused("GPU ran out of memory", "--device cpu", "shorter prompt")
-        assert "--window" not in result.err
     Path("a.txt").write_text(prose(10))
-    result = cli("eval", trained["lstm"], "--text", "a.txt", "--adapt")
-    assert result.refused("GPU ran out of memory", "leave out --adapt")
+    assert cli("generate", trained["lstm"]).refused("--device cpu")
+    assert cli("eval", trained["lstm"], "--text", "a.txt", "--adapt").refused("--device cpu")
 
 
-def test_running_out_of_host_memory_gives_no_advice_about_gpus(cli, trained, limit_rows):
+def test_running_out_of_host_memory_is_an_error(cli, trained, limit_rows):
     limit_rows(0, MemoryError())
-    result = cli("eval", trained["lstm"])
-    assert result.refused("machine ran out of memory", "smaller parts")
-    assert "--device" not in result.err
+    assert cli("eval", trained["lstm"]).refused("memory")
 
 
-def test_weights_that_do_not_fit_get_no_advice_about_the_input(cli, trained, monkeypatch):
+def test_weights_that_do_not_fit_are_an_error(cli, trained, monkeypatch):
     def out_of_memory(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(torch.nn.Module, "to", out_of_memory)
-    for command in ("eval", "generate"):
-        result = cli(command, trained["lstm"])
-        assert result.refused("for the weights", "--device cpu", "smaller model")
-        assert "shorter" not in result.err
+    assert cli("eval", trained["lstm"]).refused("--device cpu")

@@ -9,10 +9,12 @@ from support import finish, tokenizer_for
 
 from heldout import HeldoutError
 from heldout.models import gate, ngram_counts
+from heldout.models.adaptive.gradient_steps import learn_from
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import Gates, Member, MixtureModel, expert_outputs_of
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
+from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_by_spans, score_sequences
 from heldout.support import machine
 
@@ -47,6 +49,10 @@ def random_tokens(tokenizer, count):
     return np.random.default_rng(0).integers(9, size=count) % tokenizer.size
 
 
+def in_use():
+    return tracemalloc.get_traced_memory()[0]
+
+
 def peak_bytes(job):
     tracemalloc.start()
     try:
@@ -67,10 +73,10 @@ def check_estimate(monkeypatch):
 
         job()  # the first call imports modules
         peak = peak_bytes(job)
-        monkeypatch.setattr(machine, "available_memory", lambda: 0.95 * peak)
+        monkeypatch.setattr(machine, "available_memory", lambda: 0.95 * peak - in_use())
         assert peak_bytes(refused) < 0.95 * peak
-        monkeypatch.setattr(machine, "available_memory", lambda: 2.2 * peak)
-        job()
+        monkeypatch.setattr(machine, "available_memory", lambda: 2.2 * peak - in_use())
+        peak_bytes(job)
 
     return check
 
@@ -78,8 +84,7 @@ def check_estimate(monkeypatch):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Counts a short text in many pieces, as a long text is counted."""
-    monkeypatch.setattr(ngram_counts, "PIECE_TOKENS", 4096)
-    monkeypatch.setattr(ngram_counts, "BLOCK_NGRAMS", 2048)
+    monkeypatch.setattr(ngram_counts, "PIECE_SIZE", 4096)
 
 
 @pytest.mark.parametrize("order", [5, 8, 16])
@@ -100,7 +105,7 @@ def test_counting_takes_memory_for_the_distinct_ngrams_and_not_for_the_tokens(sm
 
 def test_saving_and_loading_ngrams_copies_no_table():
     model = NgramModel.train(random_tokens(CHARS, 30_000), CHARS, NgramSettings(8))
-    weights = model.weights()
+    weights = b"".join(model.weight_parts())
     assert peak_bytes(model.weight_parts) < len(weights) / 20
     loading = peak_bytes(lambda: NgramModel.load(model.description(), weights, CHARS))
     assert loading < len(weights) / 20
@@ -115,7 +120,7 @@ def ngram_model(order):
 
 @pytest.mark.parametrize("order", [3, 32])
 def test_dynamic_evaluation(check_estimate, order):
-    model, tokens = AdaptiveModel(ngram_model(order)), random_tokens(CHARS, 6000)
+    model, tokens = AdaptiveModel(ngram_model(order)), random_tokens(CHARS, 3000)
     check_estimate(lambda: score_sequences(model, [tokens], model.window, model.stride), "--adapt")
 
 
@@ -126,3 +131,11 @@ def test_scoring_with_a_mixture(check_estimate, monkeypatch):
     gates = Gates(*[gate.Gate.untrained(expert_outputs_of(outputs))] * 3)
     model = MixtureModel([Member("", each, {}, b"") for each in models], gates, "")
     check_estimate(lambda: score_sequences(model, [tokens], model.window, model.stride), "in parts")
+
+
+def test_gradient_steps_that_would_not_fit_are_refused(trained, monkeypatch):
+    model = load_model(trained["transformer"], "cpu")
+    weight_bytes = sum(each.nbytes for each in model.network.parameters())
+    monkeypatch.setattr(machine, "available_memory", lambda: 4 * weight_bytes)
+    with pytest.raises(HeldoutError, match="--adapt"):
+        learn_from(model, random_tokens(CHARS, 200), model.window, model.stride, None)

@@ -107,8 +107,7 @@ def test_distributions_sum_to_one_and_agree_with_the_scorer(train, test, kind, o
 @pytest.mark.parametrize("sentences", [False, True])
 @pytest.mark.parametrize(("vocab_size", "order"), [(4, 6), (300, 12), (5_000_000, 5)])
 def test_counting_in_pieces_equals_counting_each_ngram(monkeypatch, vocab_size, order, sentences):
-    monkeypatch.setattr(ngram_counts, "PIECE_TOKENS", 37)
-    monkeypatch.setattr(ngram_counts, "BLOCK_NGRAMS", 50)
+    monkeypatch.setattr(ngram_counts, "PIECE_SIZE", 37)
     tokens = np.random.default_rng(0).choice([0, 1, vocab_size - 1], 900, p=[0.1, 0.7, 0.2])
     stream, ngrams = [0, *tokens.tolist()], {each: (each,) for each in (0, 1, vocab_size - 1)}
     for length, found in enumerate(count_ngrams(tokens, vocab_size, 0, sentences, order)[1:], 2):
@@ -120,11 +119,10 @@ def test_counting_in_pieces_equals_counting_each_ngram(monkeypatch, vocab_size, 
 
 @pytest.mark.parametrize("kind", ["char", "word"])
 def test_the_saved_model_does_not_depend_on_the_pieces_and_is_safetensors(monkeypatch, kind):
-    whole = fit(prose(60), kind).weights()
+    whole = b"".join(fit(prose(60), kind).weight_parts())
     assert safetensors.numpy.save(safetensors.numpy.load(whole)) == whole
-    monkeypatch.setattr(ngram_counts, "PIECE_TOKENS", 37)
-    monkeypatch.setattr(ngram_counts, "BLOCK_NGRAMS", 50)
-    assert fit(prose(60), kind).weights() == whole
+    monkeypatch.setattr(ngram_counts, "PIECE_SIZE", 37)
+    assert b"".join(fit(prose(60), kind).weight_parts()) == whole
 
 
 def test_tiny_text_falls_back_and_says_so(cli):
@@ -142,6 +140,12 @@ def test_maximum_likelihood_reports_infinity(train, cli):
     summary = cli("eval", "run", "--json").json()
     assert summary["perplexity"] is None
     assert f"{summary['zero_probability_tokens']:,} tokens have probability zero" in result.out
+
+
+@pytest.mark.parametrize("setting", ["order=0", "order=33", "k=0", "max_tokens=0"])
+def test_a_setting_out_of_range_is_refused(train, setting):
+    result = train(f"model.{setting}", model="ngram", ok=False)
+    assert result.refused("model." + setting.partition("=")[0])
 
 
 def test_tables_larger_than_memory_are_refused(monkeypatch):
@@ -176,9 +180,10 @@ def test_many_lines_through_hash_tables_score_as_each_does_by_search(monkeypatch
     )
     together = score_items(hashed, lines)
     assert hashed._hash_indexes
-    monkeypatch.setattr(ngram, "_KEYS_PER_LOOK_UP", 0)
+    monkeypatch.setattr(ngram, "available_memory", lambda: 0)
     for item, line in zip(together, lines, strict=True):
         assert item.log_probs.tolist() == score_items(searched, [line])[0].log_probs.tolist()
+    assert not searched._hash_indexes
 
 
 def test_a_limit_on_the_tokens_takes_the_end_of_each_source(cli):

@@ -1,7 +1,8 @@
-"""Chooses the device for torch models, and manages its precision and its memory."""
+"""Chooses the device for torch models, and manages its precision and its lack of memory."""
 
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,17 +14,8 @@ import torch
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support import torch_builds
 from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log, require
-from heldout.support.torch_builds import GPU
 
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
-# The fraction of free memory to use. The rest covers fragmentation and cuBLAS and cuDNN workspaces.
-_USABLE_SHARE = 0.8
-_WINDOW_TOO_LARGE = (
-    "The GPU ran out of memory while scoring a single window of {tokens:,} tokens, so a "
-    "smaller batch cannot help. Stop other programs that use this GPU, if there are any.\n"
-    "In training, use a smaller model, a lower model.context or trainer=cpu. With a saved "
-    "model, use --device cpu, or in eval and score a shorter --window."
-)
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -43,20 +35,45 @@ def use_cuda(required: bool) -> bool:
 
     A GPU that is present and unusable is an error if `required`, and otherwise a warning.
     """
-    # torch's own warnings lack the fix, so they are shown only where the cause is unknown.
+    # torch says in a warning why CUDA does not start, such as a driver that is too old.
     with strict_cuda_check(), warnings.catch_warnings(record=True, action="always") as caught:
         try:
             available = torch.cuda.is_available()
-            problem = _missing_kernels() if available else None
-            complaint = str(caught[0].message) if caught else ""
+            cause = _missing_kernels() if available else " ".join(str(e.message) for e in caught)
         except RuntimeError as error:
-            available, complaint = False, str(error)
-    if not available:
-        problem = _why_cuda_does_not_start(complaint)
-    if problem:
+            available, cause = False, str(error)
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or (available and not cause):
+        return available
+    gpus = torch_builds.list_gpus()
+    if gpus and torch.version.cuda is None:
+        cause = "It is built without CUDA."
+    if cause:
+        problem = f"torch {torch.__version__} cannot use this machine's GPU. {cause}\n{_fix(gpus)}"
         require(not required, problem)
         log.warning("%s\nUntil then, this runs on the CPU.", problem)
-    return available and not problem
+    return False
+
+
+def _missing_kernels() -> str | None:
+    """Return a sentence if this build of torch has no kernels for one of the visible GPUs."""
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    for index in range(torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(index)
+        # Binary code runs on later GPUs of its own generation, and PTX on all later GPUs.
+        usable = [int(n) for kind, n in built if kind == "compute" or int(n) // 10 == major]
+        if built and not any(n <= 10 * major + minor for n in usable):
+            name = torch.cuda.get_device_name(index)
+            return f"It has no kernels for the {name}, which CUDA_VISIBLE_DEVICES can hide."
+    return None
+
+
+def _fix(gpus: list[torch_builds.GPU]) -> str:
+    if not gpus:
+        return "Check the NVIDIA driver."
+    if (build := torch_builds.best_build(gpus)) == "cpu":
+        return torch_builds.why_no_build_fits(gpus[0])
+    command = torch_builds.install_command(build, torch.__version__.partition("+")[0])
+    return f"This installs the build of torch that fits this machine:\n  {command}"
 
 
 @contextmanager
@@ -102,66 +119,6 @@ def gradients_enabled(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _missing_kernels() -> str | None:
-    """Return a message if this build of torch has no kernels for one of the visible GPUs."""
-    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
-
-    def fits(major: int, minor: int) -> bool:
-        # Binary code runs on later GPUs of its own generation, and PTX on all later GPUs.
-        return not built or any(
-            int(n) <= 10 * major + minor and (kind == "compute" or int(n) // 10 == major)
-            for kind, n in built
-        )
-
-    capabilities = [torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())]
-    if not (unfit := [index for index, each in enumerate(capabilities) if not fits(*each)]):
-        return None
-    name, (major, minor) = torch.cuda.get_device_name(unfit[0]), capabilities[unfit[0]]
-    every_gpu = ",".join(map(str, range(len(capabilities))))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", every_gpu).split(",")
-    if others := [gpu for gpu, each in zip(visible, capabilities, strict=False) if fits(*each)]:
-        fix = f"Use only the other GPUs, with CUDA_VISIBLE_DEVICES={','.join(others)}."
-    else:
-        drivers = [gpu.driver for gpu in torch_builds.list_gpus()]
-        fix = _fix([GPU(name, max(drivers, default=_oldest_driver()), 10 * major + minor)])
-    return (
-        f"torch {torch.__version__} has no kernels for the {name} "
-        f"(compute capability {major}.{minor}). {fix}"
-    )
-
-
-def _why_cuda_does_not_start(complaint: str) -> str | None:
-    """Return a message if the machine has a GPU. `complaint` is what torch said, if anything."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
-    gpus, version = torch_builds.list_gpus(), torch.__version__
-    if gpus and torch.version.cuda is None:
-        cause = "is built without CUDA"
-    elif gpus and gpus[0].driver < _oldest_driver():
-        cause = f"needs NVIDIA driver {_oldest_driver()} or newer, and this machine has "
-        cause += str(gpus[0].driver)
-    elif complaint:
-        return f"torch {version} cannot start CUDA. Check the NVIDIA driver. It says: {complaint}"
-    else:
-        return None
-    return f"torch {version} cannot use the {gpus[0].name}: it {cause}. {_fix(gpus)}"
-
-
-def _oldest_driver() -> int:
-    """Return the oldest driver that runs the installed torch, or 0 if that is unknown."""
-    prefix = "cu" + str(torch.version.cuda).partition(".")[0]  # it depends on CUDA's major version
-    builds = torch_builds.CUDA_BUILDS
-    return next((builds[name].oldest_driver for name in builds if name.startswith(prefix)), 0)
-
-
-def _fix(gpus: list[GPU]) -> str:
-    """Return advice on how to get a build of torch that runs on these GPUs."""
-    if (build := torch_builds.best_build(gpus)) == "cpu":
-        return torch_builds.why_no_build_fits(gpus[0])
-    command = torch_builds.install_command(build, torch.__version__.partition("+")[0])
-    return f"This installs a build that fits:\n  {command}"
-
-
 def has_bfloat16(device_type: str) -> bool:
     """Return whether the hardware multiplies in bfloat16 itself, without torch's emulation."""
     if device_type == "cuda":
@@ -174,12 +131,10 @@ def has_bfloat16(device_type: str) -> bool:
 def exact_float32(device: torch.device) -> Iterator[None]:
     """Turn gradients, autocast and TF32 off, whatever training or the user has switched on."""
     backends: Any = torch.backends
-    others = [
-        getattr(each, op) for each in (backends.cudnn, backends.mkldnn) for op in ("conv", "rnn")
-    ]
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
     with (
         matmul_precision("highest"),
-        _ieee(others),
+        _ieee([cudnn.conv, cudnn.rnn, mkldnn.conv, mkldnn.rnn]),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
     ):
@@ -217,42 +172,20 @@ def _ieee(switches: list[Any]) -> Iterator[None]:
                 switch.fp32_precision = value
 
 
-def free_gpu_bytes(device: torch.device) -> float:
-    """Return the memory that new tensors can take on a CUDA GPU, and infinity on other devices."""
-    if device.type != "cuda":
-        return float("inf")
-    # The driver counts the blocks that torch keeps for reuse as taken.
-    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + reusable
-
-
 class BatchSplitter:
-    """Scores a batch in parts that fit the free memory, and halves them if it still runs out.
+    """Scores a batch in parts, which it halves whenever the GPU runs out of memory.
 
     The rows of a batch are independent, so splitting changes the result only by rounding.
     """
 
-    def __init__(self) -> None:
-        # Running out lowers this for later batches too, so that they do not repeat the attempt.
-        self._max_tokens = float("inf")
+    _max_tokens = sys.maxsize  # running out lowers this for later batches too
 
     def score(
-        self,
-        log_probs: Callable[[Ids, Ids, Mask], LogProbs],
-        batch: tuple[Ids, Ids, Mask],
-        device: torch.device,
-        bytes_needed: Callable[[int, int], int],
+        self, log_probs: Callable[..., LogProbs], inputs: Ids, targets: Ids, scored: Mask
     ) -> LogProbs:
-        """Return `log_probs(*batch)`, where `batch` holds the inputs, targets and scored mask.
-
-        `bytes_needed(rows, time)` estimates the peak memory of one call of `log_probs`.
-        """
-        inputs, targets, scored = batch
-        (rows, time), usable = inputs.shape, _USABLE_SHARE * free_gpu_bytes(device)
-        while rows > 1 and (rows * time > self._max_tokens or bytes_needed(rows, time) > usable):
-            rows = (rows + 1) // 2
-        results, done = [], 0
+        results, done, time = [], 0, inputs.shape[1]
         while done < len(inputs):
+            rows = min(len(inputs) - done, max(1, self._max_tokens // time))
             part = slice(done, done + rows)
             try:
                 results.append(log_probs(inputs[part], targets[part], scored[part]))
@@ -260,9 +193,12 @@ class BatchSplitter:
             except RuntimeError as error:
                 if not is_out_of_gpu_memory(error):
                     raise
-                if rows == 1:
-                    raise HeldoutError(_WINDOW_TOO_LARGE.format(tokens=time)) from None
+                require(
+                    rows > 1,
+                    f"The GPU has too little free memory to score a window of {time:,} tokens. In "
+                    "training, use a smaller model, a lower model.context or trainer=cpu. With a "
+                    "saved model, use --device cpu or a shorter --window.",
+                )
                 # The failed call's tensors are freed with `error`, before the next attempt.
-                rows = (rows + 1) // 2
-                self._max_tokens = rows * time
+                self._max_tokens = (rows + 1) // 2 * time
         return np.concatenate(results)

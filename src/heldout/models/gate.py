@@ -36,7 +36,7 @@ class ExpertOutputs:
     prior_logits: Floats
 
     def __len__(self) -> int:
-        return len(self.log_probs)
+        return len(self.features)
 
     def __getitem__(self, rows: slice | NDArray[np.integer]) -> "ExpertOutputs":
         return ExpertOutputs(self.log_probs[rows], self.features[rows], self.prior_logits[rows])
@@ -48,6 +48,12 @@ class ExpertOutputs:
             log_probs = np.log(np.nan_to_num(probs))
         prior_logits = np.where(np.isnan(probs), -np.inf, _CACHE_PRIOR_LOGIT).astype(np.float32)
         return ExpertOutputs(log_probs, np.nan_to_num(features), prior_logits)
+
+    @staticmethod
+    def left_out(tokens: int, experts: int, features: int) -> "ExpertOutputs":
+        """Return the outputs of experts that have not begun to predict."""
+        probs = np.full((tokens, experts), np.nan, np.float32)
+        return ExpertOutputs.from_cache_probs(probs, np.zeros((tokens, features), np.float32))
 
     @staticmethod
     def concatenate(parts: Sequence["ExpertOutputs"]) -> "ExpertOutputs":
@@ -67,16 +73,18 @@ class Gate:
     def untrained(outputs: ExpertOutputs) -> "Gate":
         inputs, experts = 1 + outputs.features.shape[1], outputs.log_probs.shape[1]
         hidden = np.random.default_rng(0).normal(0, inputs**-0.5, (inputs, _HIDDEN_UNITS))
-        return Gate(
-            hidden.astype(np.float32), np.zeros((inputs + _HIDDEN_UNITS, experts), np.float32)
-        )
+        output = np.zeros((inputs + _HIDDEN_UNITS, experts), np.float32)
+        return Gate(hidden.astype(np.float32), output)
 
     def log_weights(self, outputs: ExpertOutputs) -> Floats:
         """Return the logarithms of the experts' weights, [tokens, experts]."""
         starts = range(0, len(outputs) or 1, _TOKENS_AT_ONCE)
-        return np.concatenate(
-            [self._forward(outputs[at : at + _TOKENS_AT_ONCE])[0] for at in starts]
-        )
+        parts = [self._forward(outputs[at : at + _TOKENS_AT_ONCE])[0] for at in starts]
+        return np.concatenate(parts)
+
+    def mix(self, outputs: ExpertOutputs) -> Floats:
+        """Return the mixture's log-probability for each row of `outputs.log_probs`."""
+        return logsumexp(self.log_weights(outputs) + outputs.log_probs)
 
     def _forward(self, outputs: ExpertOutputs) -> tuple[Floats, Floats]:
         inputs = np.concatenate([np.ones((len(outputs), 1), np.float32), outputs.features], axis=1)
@@ -112,10 +120,8 @@ class _Adam:
         self._steps += 1
         # This is Adam's bias correction, for betas of 0.9 and 0.999.
         lr *= (1 - 0.999**self._steps) ** 0.5 / (1 - 0.9**self._steps)
-        parts = zip(
-            vars(self.gate).values(), self.gate.gradients(batch), self._moments, strict=True
-        )
-        for values, gradient, (mean, square) in parts:
+        layers, gradients = vars(self.gate).values(), self.gate.gradients(batch)
+        for values, gradient, (mean, square) in zip(layers, gradients, self._moments, strict=True):
             # The biases, in the first row, have no penalty.
             gradient[1:] += values[1:] * (_PRIOR_PRECISION / tokens_seen)
             mean += 0.1 * (gradient - mean)
@@ -142,8 +148,6 @@ def mix_online(outputs: ExpertOutputs) -> Floats:
             older = random.integers(start, size=_REPLAYED_TOKENS)
             batch = outputs[np.concatenate([newest, older])]
             optimizer.step(batch, _ONLINE_LEARNING_RATE / (1 + start / 2000) ** 0.5, start)
-        chunk = outputs[start : start + _NEW_TOKENS]
-        result[start : start + _NEW_TOKENS] = logsumexp(
-            optimizer.gate.log_weights(chunk) + chunk.log_probs
-        )
+        chunk = slice(start, start + _NEW_TOKENS)
+        result[chunk] = optimizer.gate.mix(outputs[chunk])
     return result

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -49,9 +49,7 @@ class Gates:
     @staticmethod
     def fit(outputs: ExpertOutputs, source_ends: Sequence[int] = ()) -> "Gates":
         spans = _half_spans(len(outputs), source_ends)
-        # Slices copy nothing, so they are kept where each half is a single span.
-        halves = spans if len(spans) == 2 else [np.r_[tuple(spans[at::2])] for at in (0, 1)]
-        first, second = (fit_gate(outputs[rows]) for rows in halves)
+        first, second = (fit_gate(outputs[np.r_[tuple(spans[half::2])]]) for half in (0, 1))
         return Gates(fit_gate(outputs), first, second, source_ends)
 
     def half_spans(self, tokens: int) -> list[slice]:
@@ -116,9 +114,8 @@ class MixtureModel:
         arrays, members = array_files.views_of(weights), []
         for index, each in enumerate(description["members"]):
             own = arrays.pop(f"member.{index}").tobytes()
-            members.append(
-                Member(each["name"], load_member(each["model"], own), each["model"], own)
-            )
+            model = load_member(each["model"], own)
+            members.append(Member(each["name"], model, each["model"], own))
         arrays = {name: each.copy() for name, each in arrays.items()}  # so that `weights` is freed
         whole, first, second = (
             Gate(arrays[f"{name}.hidden"], arrays[f"{name}.output"]) for name in _GATE_NAMES
@@ -176,8 +173,7 @@ class MixtureModel:
         if not (total := sum(map(len, sequences))):
             return [np.zeros(0, np.float32) for _ in sequences]
         require_memory(
-            total * output_columns(self.models) * _BYTES_PER_OUTPUT
-            + hash_index_bytes(self.models, total),
+            total * output_columns(self.models) * _BYTES_PER_OUTPUT,
             f"Mixing the predictions for {total:,} tokens",
             "Score the text in parts, as `heldout score --per document` does.",
         )
@@ -193,23 +189,21 @@ class MixtureModel:
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         predictors = state or [IncrementalPredictor(model) for model in self.models]
-        outputs = next_expert_outputs(self.models, predictors, tokens)
-        return logsumexp(self.gates.whole.log_weights(outputs[:1]) + outputs.log_probs), predictors
+        return self.gates.whole.mix(next_expert_outputs(predictors, tokens)), predictors
 
 
 def next_expert_outputs(
-    models: Sequence[SpanModel], predictors: Sequence[IncrementalPredictor], tokens: Sequence[int]
+    predictors: Sequence[IncrementalPredictor], tokens: Sequence[int]
 ) -> ExpertOutputs:
-    """Feed `tokens` to each model's predictor, and return their outputs for the next token."""
-    distributions = [predictor.feed(tokens) for predictor in predictors]
-    features = [
-        model.next_features(log_probs, predictor.state)
-        for model, predictor, log_probs in zip(models, predictors, distributions, strict=True)
-    ]
+    """Feed `tokens` to each member's predictor, and return their outputs for the next token."""
+    distributions, features = [], []
+    for each in predictors:
+        distributions.append(each.feed(tokens))
+        features.append(cast(SpanModel, each.model).next_features(distributions[-1], each.state))
     return ExpertOutputs(
         np.stack(distributions, axis=1),
         np.concatenate(features, dtype=np.float32)[None],
-        np.zeros((1, len(models)), np.float32),
+        np.zeros((1, len(predictors)), np.float32),
     )
 
 
@@ -219,11 +213,6 @@ def output_columns(models: Sequence[SpanModel]) -> int:
         1 + model.settings.order if isinstance(model, NgramModel) else _NET_COLUMNS
         for model in models
     )
-
-
-def hash_index_bytes(models: Sequence[SpanModel], tokens: int) -> int:
-    """Return the memory that the n-gram models among these will take to score so many tokens."""
-    return sum(each.hash_index_bytes(tokens) for each in models if isinstance(each, NgramModel))
 
 
 def require_mixing_memory(tokens: int, members: int, columns: int | None = None) -> None:

@@ -5,16 +5,15 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
+from torch import Tensor
 
 from heldout.data.tokenizers.base import Tokenizer
-from heldout.models.devices import BatchSplitter, choose_device, exact_float32
-from heldout.nets.base import Net
+from heldout.models.devices import BatchSplitter, exact_float32
 from heldout.nets.contract import continues_from_state
-from heldout.nets.head import CONFIDENCE_FEATURES, Copying, Head, LogitsHead, confidence_features
+from heldout.nets.head import CONFIDENCE_FEATURES, Copying, confidence_features
 from heldout.nets.lstm import LSTM
-from heldout.nets.network import Network, net_class
+from heldout.nets.network import Network
 from heldout.nets.parts import PART_KEYS
 from heldout.nets.pretrained import Pretrained
 from heldout.nets.transformer import MLP, Attention, Transformer
@@ -27,8 +26,6 @@ from heldout.support.importing import class_path
 _RECURRENT_WINDOW, _RECURRENT_WARM_UP = 2048, 256
 # A recurrent net takes a long window in slices, so that memory does not grow with the window.
 _RECURRENT_SLICE = 256
-# On a CPU, batches and logits that fit its cache are faster than larger ones.
-_BATCH_TOKENS = {"cpu": 4096, "recurrent cpu": 1 << 16, "gpu": 1 << 16, "recurrent gpu": 1 << 18}
 _LOGITS_AT_ONCE = 1 << 26
 # A net's description has a version of its own, since it also travels in mixtures and checkpoints.
 _FORMAT_VERSION = 3
@@ -47,12 +44,6 @@ def require_trust(path: str, arguments: Mapping[str, Any], trust_code: bool) -> 
         )
 
 
-def import_net(path: str, trust_code: bool) -> type[Net]:  # TEMPORARY: use `net_class`
-    """Import a net by its dotted path. One from outside heldout needs `trust_code`."""
-    require_trust(path, {}, trust_code)
-    return net_class(path)
-
-
 def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
     """Build the network that a model.json describes, with random weights."""
     require_trust(description["class"], description["arguments"], trust_code)
@@ -64,8 +55,8 @@ def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
 
 
 class _GenerationState(NamedTuple):
-    tokens: torch.Tensor  # the window so far, [1, time]
-    hidden: torch.Tensor | None  # only for a pointer: the net's output at each of those tokens
+    tokens: Tensor  # the window so far, [1, time]
+    hidden: Tensor | None  # only for a pointer: the net's output at each of those tokens
     net: Any  # the net's own state, such as a KV cache
 
 
@@ -79,24 +70,9 @@ class NeuralModel:
         self.network, self.tokenizer = network, tokenizer
         self._splitter, net = BatchSplitter(), network.net
         self.max_window = None if net.recurrent else net.longest_window or net.context
-        self.window = _RECURRENT_WINDOW if net.recurrent else net.context
-        self.stride = (
-            self.window - _RECURRENT_WARM_UP if net.recurrent else max(1, net.context // 2)
-        )
-
-    @staticmethod
-    def load(
-        description: Mapping[str, Any],
-        weights: bytes,
-        tokenizer: Tokenizer,
-        device: str = "auto",
-        trust_code: bool = False,
-    ) -> "NeuralModel":
-        network = build_network(description, trust_code).eval()
-        network.load_weights(safetensors.torch.load(weights))
-        model = NeuralModel(network.to(choose_device(device)), tokenizer)
-        model.window, model.stride = description["window"], description["stride"]
-        return model
+        self.window, self.stride = net.context, max(1, net.context // 2)
+        if net.recurrent:
+            self.window, self.stride = _RECURRENT_WINDOW, _RECURRENT_WINDOW - _RECURRENT_WARM_UP
 
     def description(self) -> dict[str, Any]:
         return {
@@ -122,13 +98,13 @@ class NeuralModel:
 
     @property
     def batch_tokens(self) -> int:
-        """The size of a planned batch. It ignores the free memory, so that all ranks agree."""
-        if self.network.net.gives_logits:
-            return (
-                _LOGITS_AT_ONCE // self.network.net.width // (2 if self.device.type == "cpu" else 1)
-            )
-        kind = "cpu" if self.device.type == "cpu" else "gpu"
-        return _BATCH_TOKENS[f"recurrent {kind}" if self.network.net.recurrent else kind]
+        """On a CPU, batches and logits that fit its cache are faster than larger ones."""
+        net, on_cpu = self.network.net, self.device.type == "cpu"
+        if net.gives_logits:
+            return _LOGITS_AT_ONCE // net.width // (2 if on_cpu else 1)
+        if net.recurrent:
+            return 1 << 16 if on_cpu else 1 << 18
+        return 1 << 12 if on_cpu else 1 << 16
 
     @contextmanager
     def _eval_mode(self) -> Iterator[None]:
@@ -144,62 +120,36 @@ class NeuralModel:
                 module.training = True
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        return self._score((inputs, targets, scored), with_features=False)[:, 0]
+        return self._splitter.score(partial(self._score, False), inputs, targets, scored)[:, 0]
 
     def log_probs_and_features(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        return self._score((inputs, targets, scored), with_features=True)
+        return self._splitter.score(partial(self._score, True), inputs, targets, scored)
 
-    def _score(self, batch: tuple[Ids, Ids, Mask], with_features: bool) -> LogProbs:
-        score_rows = partial(self._score_rows, with_features=with_features)
-        with self._eval_mode():
-            return self._splitter.score(score_rows, batch, self.device, self.bytes_to_score)
-
-    def _score_rows(self, inputs: Ids, targets: Ids, scored: Mask, with_features: bool) -> LogProbs:
-        tokens, wanted, mask = (
-            torch.from_numpy(a).to(self.device) for a in (inputs, targets, scored)
-        )
-        head, rows = self.network.head, self._head_rows()
+    def _score(self, with_features: bool, *batch: Ids | Mask) -> LogProbs:
+        inputs, targets, scored = (torch.from_numpy(each).to(self.device) for each in batch)
         columns = 1 + CONFIDENCE_FEATURES * with_features
-        result = torch.zeros((*tokens.shape, columns), device=self.device)
-        for part, hidden in self._hidden_states(tokens):
-            # Only scored positions pass through the head.
-            chosen = mask[:, part]
-            copying = self.network.copying(hidden, tokens[:, part])
-            selected = hidden[chosen], wanted[:, part][chosen], copying and copying.at(chosen)
-            result[:, part][chosen] = _apply_head(head, *selected, rows, with_features)
-        return result[mask].cpu().numpy()
+        result = torch.zeros((*inputs.shape, columns), device=self.device)
+        with self._eval_mode():
+            for part, hidden, copying in head_inputs(self.network, inputs, scored):
+                chosen = scored[:, part]
+                outputs = self._apply_head(hidden, targets[:, part][chosen], copying, with_features)
+                result[:, part][chosen] = outputs
+        return result[scored].cpu().numpy()
 
-    def _hidden_states(self, tokens: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Yield slices of the time axis, each with the net's output [batch, time, width] there."""
-        if not self.network.net.recurrent:
-            yield slice(None), self.network.hidden_states(tokens)
-            return
-        state = None
-        for start in range(0, tokens.shape[1], _RECURRENT_SLICE):
-            part = slice(start, start + _RECURRENT_SLICE)
-            hidden, state = self.network.net(tokens[:, part], state)
-            yield part, hidden
-
-    def _head_rows(self) -> int:
-        """Return how many positions pass through the head at once."""
+    def _apply_head(
+        self, hidden: Tensor, targets: Tensor, copying: Copying | None, with_features: bool
+    ) -> Tensor:
+        """Return the targets' log-probabilities [n, 1], and if asked, columns of gate features."""
+        head, results = self.network.head, []
         logits = _LOGITS_AT_ONCE // (1 if self.device.type == "cuda" else 8)
-        return max(1, logits // max(self.network.head.sizes))
-
-    def bytes_to_score(self, rows: int, time: int) -> int:
-        """Estimate the peak memory of scoring a batch [rows, time], beyond that of the weights."""
-        net = self.network.net
-        tokens = rows * (min(time, _RECURRENT_SLICE) if net.recurrent else time)
-        logits = min(tokens, self._head_rows()) * max(self.network.head.sizes)
-        # The net's output with a copy of its scored rows, and the pointer's weights. The softmax
-        # copies its logits twice.
-        pointer = 8 * time if self.network.head.pointer else 0
-        in_head = tokens * (2 * net.width + pointer) + 3 * logits
-        if net.gives_logits:
-            return 4 * in_head
-        # One block's residual stream, queries, keys and values, and two MLP activations.
-        linear = [m.out_features for m in net.modules() if isinstance(m, torch.nn.Linear)]
-        in_net = tokens * (10 * net.width + 2 * max(linear, default=4 * net.width))
-        return 4 * max(in_net, in_head)
+        rows_at_once = max(1, logits // max(head.sizes))
+        for start in range(0, len(targets), rows_at_once):
+            rows = slice(start, start + rows_at_once)
+            copied = copying and copying.at(rows)
+            features = [head.confidence(hidden[rows], copied)] if with_features else []
+            log_probs = head(hidden[rows], targets[rows], copied)
+            results.append(torch.cat([log_probs[:, None], *features], 1))
+        return torch.cat(results)
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         network, ids = self.network, torch.tensor([tokens], device=self.device)
@@ -235,20 +185,21 @@ class NeuralModel:
         return confidence_features(probs[None], len(first))[0].numpy()
 
 
-def _apply_head(
-    head: Head | LogitsHead,
-    hidden: torch.Tensor,
-    targets: torch.Tensor,
-    copying: Copying | None,
-    rows_at_once: int,
-    with_features: bool,
-) -> torch.Tensor:
-    """Return the targets' log-probabilities [n, 1], and if asked, columns of gate features."""
-    results = []
-    for start in range(0, max(1, len(targets)), rows_at_once):
-        rows = slice(start, start + rows_at_once)
-        copied = copying and copying.at(rows)
-        features = [head.confidence(hidden[rows], copied)] if with_features else []
-        log_probs = head(hidden[rows], targets[rows], copied)
-        results.append(torch.cat([log_probs[:, None], *features], 1))
-    return torch.cat(results)
+def head_inputs(
+    network: Network, inputs: Tensor, scored: Tensor, recurrent_slice: int = _RECURRENT_SLICE
+) -> Iterator[tuple[slice, Tensor, Copying | None]]:
+    """Run the net on a batch [batch, time], and yield what the head needs at scored positions.
+
+    Each result is for a slice of the time axis, and is computed with the weights of that moment.
+    """
+    length, state = recurrent_slice if network.net.recurrent else inputs.shape[1], None
+    for start in range(0, inputs.shape[1], length):
+        part = slice(start, start + length)
+        if network.net.recurrent:
+            hidden, state = network.net(inputs[:, part], state)
+            state = tuple(each.detach() for each in state)
+        else:
+            hidden = network.hidden_states(inputs)
+        if (chosen := scored[:, part]).any():
+            copying = network.copying(hidden, inputs[:, part])
+            yield part, hidden[chosen], copying and copying.at(chosen)

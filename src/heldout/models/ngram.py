@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 
 from heldout.data.tokenizers.base import Tokenizer
-from heldout.models.ngram_counts import NgramSettings, Table, build_tables, sort_together
+from heldout.models.ngram_counts import NgramSettings, Table, build_tables, find
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support import array_files
 from heldout.support.hash_index import HashIndex
+from heldout.support.machine import available_memory
 
 # An order gets a hash table once it has fewer than this many keys for each look-up in a batch.
 _KEYS_PER_LOOK_UP = 50
+_ROOM_PER_KEY = 64  # in bytes, of which the table takes up to 16
 
 
 class NgramModel:
     """A smoothed n-gram model. `tables` holds one table for each order, from unigrams up."""
 
+    window = 1 << 16
     max_window: int | None = None
     ignores_window = True
     batch_tokens = 1 << 18
@@ -27,9 +30,8 @@ class NgramModel:
 
     def __init__(self, tables: list[Table], tokenizer: Tokenizer, settings: NgramSettings) -> None:
         self.tables, self.tokenizer, self.settings = tables, tokenizer, settings
-        self.window = 1 << 16
-        self._hash_indexes: dict[int, HashIndex] = {}  # each order's, once it is needed
         self.stride = self.window - settings.order + 1
+        self._hash_indexes: dict[int, HashIndex] = {}  # each order's, once it is needed
 
     @staticmethod
     def train(tokens: Ids, tokenizer: Tokenizer, settings: NgramSettings) -> "NgramModel":
@@ -43,7 +45,7 @@ class NgramModel:
         settings = NgramSettings(**description["arguments"])
         arrays = array_files.views_of(weights)
         tables = [
-            Table(*(arrays[f"{order}.{field.name}"] for field in dataclasses.fields(Table)))
+            Table(*(arrays[f"{order}.{field}"] for field in Table._fields))
             for order in range(1, settings.order + 1)
         ]
         return NgramModel(tables, tokenizer, settings)
@@ -51,16 +53,13 @@ class NgramModel:
     def description(self) -> dict[str, Any]:
         return {"kind": "ngram", "arguments": dataclasses.asdict(self.settings)}
 
-    def weights(self) -> bytes:
-        return b"".join(self.weight_parts())
-
     def weight_parts(self) -> list[memoryview]:
         """Return the contents of model.safetensors in parts, which share the tables' memory."""
         return array_files.parts_of(
             {
                 f"{order}.{name}": array
                 for order, table in enumerate(self.tables, 1)
-                for name, array in vars(table).items()
+                for name, array in table._asdict().items()
             }
         )
 
@@ -130,29 +129,20 @@ class NgramModel:
             return np.log(probs if wanted.all() else probs[wanted])
 
     def _look_up(self, order: int, wanted: Ids) -> tuple[Ids, Ids]:
-        """Return what `_find` does, through a hash table if there are enough look-ups."""
+        """Return what `find` does, through a hash table if it pays and there is room for one."""
         keys = self.tables[order - 1].keys
-        if order not in self._hash_indexes and 0 < len(keys) < _KEYS_PER_LOOK_UP * len(wanted):
-            self._hash_indexes[order] = HashIndex(keys, slots_per_key=2)
         if order not in self._hash_indexes:
-            return _find(keys, wanted)
+            pays = 0 < len(keys) < _KEYS_PER_LOOK_UP * len(wanted)
+            if not pays or _ROOM_PER_KEY * len(keys) > available_memory():
+                return find(keys, wanted)
+            self._hash_indexes[order] = HashIndex(keys, slots_per_key=2)
         indices, has_collision = self._hash_indexes[order].candidates(wanted)
         is_found = keys.take(indices) == wanted
         collided = np.flatnonzero(has_collision & ~is_found)
-        searched, searched_indices = _find(keys, wanted[collided])
+        searched, searched_indices = find(keys, wanted[collided])
         is_found[collided[searched]], indices[collided[searched]] = True, searched_indices
         hits = np.flatnonzero(is_found)
         return hits, indices.take(hits)
-
-    def hash_index_bytes(self, tokens: int) -> int:
-        """Return the most memory that new hash indexes will take, to score so many tokens."""
-        most_keys = _KEYS_PER_LOOK_UP * min(tokens, self.batch_tokens)
-        sizes = [
-            len(table.keys)
-            for order, table in enumerate(self.tables, 1)
-            if order not in self._hash_indexes and len(table.keys) < most_keys
-        ]
-        return 16 * sum(sizes)  # up to four slots of 4 bytes for each key
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         recent = [*(state or []), *tokens][-max(1, self.settings.order - 1) :]
@@ -176,16 +166,5 @@ class NgramModel:
         """Return the n-gram's index in its order's table, or -1 if it was never seen."""
         indices = np.array(ngram[:1])
         for table, token in zip(self.tables[1:], ngram[1:], strict=False):
-            _, indices = _find(table.keys, indices * self.tokenizer.size + token)
+            _, indices = find(table.keys, indices * self.tokenizer.size + token)
         return int(indices[0]) if len(indices) else -1
-
-
-def _find(keys: Ids, wanted: Ids) -> tuple[Ids, Ids]:
-    """Return the positions in `wanted` of the keys that exist, and each one's index in `keys`."""
-    if not len(keys):
-        return wanted[:0], wanted[:0]
-    # Searches in rising order stay in the processor's cache, and are several times faster.
-    wanted, positions = sort_together(wanted, np.arange(len(wanted)))
-    places = np.searchsorted(keys, wanted)
-    there = np.flatnonzero(keys.take(places, mode="clip") == wanted)
-    return positions[there], places[there]

@@ -52,12 +52,7 @@ class PretrainedModel:
         require(is_causal(model), source.not_causal_message)
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        def bytes_needed(rows: int, time: int) -> int:
-            vocab_size = int(self.model.config.get_text_config().vocab_size)
-            return 2 * 4 * rows * time * vocab_size  # two float32 copies of the logits
-
-        batch = inputs, targets, scored
-        return self._splitter.score(self._log_probs_of_rows, batch, self.device, bytes_needed)
+        return self._splitter.score(self._log_probs_of_rows, inputs, targets, scored)
 
     def _log_probs_of_rows(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
         # The head is nearly half of a small model's work, so it skips the unscored left part.

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from heldout.data.tokenizers.base import Tokenizer
 from heldout.options import SamplingSettings
-from heldout.scoring.model import CompositeModel, LanguageModel, LogProbs, TokenizerLike
+from heldout.scoring.model import CompositeModel, LanguageModel, LogProbs
 from heldout.scoring.token_text import (
     REPLACEMENT_CHARACTER,
     decode_mid_text,
@@ -41,7 +42,7 @@ class IncrementalPredictor:
     ) -> None:
         self.tokens: list[int] = []
         self.state: Any = None
-        self._model, self._window_start, self._stride = model, 0, stride
+        self.model, self._window_start, self._stride = model, 0, stride
         # The members of a composite model each have a predictor of their own.
         self._window = None if isinstance(model, CompositeModel) else window or model.max_window
 
@@ -54,7 +55,7 @@ class IncrementalPredictor:
             else:
                 self._window_start = len(self.tokens) - max(1, self._window // 2)
             more, self.state = self.tokens[self._window_start :], None
-        log_probs, self.state = self._model.next_log_probs(more, self.state)
+        log_probs, self.state = self.model.next_log_probs(more, self.state)
         return log_probs
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "IncrementalPredictor":
@@ -138,9 +139,7 @@ class Sampler:
         while True:
             log_probs = self.next_log_probs()
             if np.isneginf(log_probs).all():
-                log.warning(
-                    "Stopped: this n-gram model has no smoothing and never saw that context."
-                )
+                log.warning("Stopped: this unsmoothed n-gram model never saw that context.")
                 return
             token = sample_index(log_probs, self.settings, self.random)
             self.history.append(token)
@@ -164,9 +163,7 @@ def sample_index(
     return int(candidates[np.searchsorted(mass, random.random() * mass[-1], side="right")])
 
 
-def decode_stream(
-    tokenizer: TokenizerLike, before: Sequence[int], ids: Iterable[int]
-) -> Iterator[str]:
+def decode_stream(tokenizer: Tokenizer, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
     """Yield the text of `ids` as they come. A token that splits a character waits for the rest."""
     # Decoding after the tokens `before` puts the right space between words.
     context = [] if REPLACEMENT_CHARACTER in tokenizer.decode(before) else list(before)

@@ -12,7 +12,7 @@ from heldout.data.tokenizers.pretrained import PretrainedTokenizer, single_token
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
 from heldout.runs.folder import Run
-from heldout.runs.migrations.model import stored_end_ids
+from heldout.runs.migrations.model import accept_stored_names, stored_end_ids
 from heldout.scoring.model import LanguageModel, SpanModel
 from heldout.support.errors import log, require
 
@@ -121,12 +121,7 @@ def _load_run(run: Run, tokenizer: Tokenizer, device: str, trust_code: bool) -> 
             from heldout.models.ngram import NgramModel
 
             return NgramModel.load(description, weights, tokenizer)
-        from heldout.models.neural import NeuralModel
-
-        if description["class"] == PRETRAINED_NET:  # the net puts the start token in its windows
-            arguments = {**description["arguments"], "start_id": tokenizer.start_id}
-            description = {**description, "arguments": arguments}
-        return NeuralModel.load(description, weights, tokenizer, device, trust_code)
+        return _load_net(description, weights, tokenizer, device, trust_code)
 
     def load(description: Mapping[str, Any], weights: bytes) -> LanguageModel:
         if description["kind"] == "mixture":
@@ -136,4 +131,23 @@ def _load_run(run: Run, tokenizer: Tokenizer, device: str, trust_code: bool) -> 
     model = run.model(load)
     if not run.finished:
         log.warning("%s is unfinished. This is its best model so far.", run.folder)
+    return model
+
+
+def _load_net(
+    description: Mapping[str, Any], weights: bytes, tokenizer: Tokenizer, device: str, trust: bool
+) -> SpanModel:
+    import safetensors.torch
+
+    from heldout.models.devices import choose_device
+    from heldout.models.neural import NeuralModel, build_network
+
+    if description["class"] == PRETRAINED_NET:  # the net puts the start token in its windows
+        arguments = {**description["arguments"], "start_id": tokenizer.start_id}
+        description = {**description, "arguments": arguments}
+    network = build_network(description, trust).eval()
+    accept_stored_names(network)
+    network.load_weights(safetensors.torch.load(weights))
+    model = NeuralModel(network.to(choose_device(device)), tokenizer)
+    model.window, model.stride = description["window"], description["stride"]
     return model

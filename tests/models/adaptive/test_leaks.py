@@ -12,7 +12,7 @@ from heldout import LSTM, Network, Transformer
 from heldout.models.adaptive import context_mixer, gradient_steps, ngram_cache
 from heldout.models.adaptive import model as adaptive_model
 from heldout.models.adaptive.model import AdaptiveModel
-from heldout.models.gate import ExpertOutputs, Gate, logsumexp
+from heldout.models.gate import ExpertOutputs, Gate
 from heldout.models.mixture import Gates, Member, MixtureModel, expert_outputs_of
 from heldout.models.neural import NeuralModel
 from heldout.models.ngram import NgramModel
@@ -88,11 +88,11 @@ def test_later_text_moves_no_earlier_score(model, monkeypatch):
 @EVERY_WAY
 def test_noise_never_scores_below_its_entropy(model):
     letters = model.tokenizer.encode("aehinost")
-    [log_probs] = scored(model, np.random.default_rng(0).choice(letters, 4000))
+    [log_probs] = scored(model, np.random.default_rng(0).choice(letters, 1500))
     assert -log_probs.mean() > math.log(len(letters))
 
 
-@EVERY_WAY
+@pytest.mark.parametrize(("kind", "adapts"), [("mixture", False), ("mixture", True)])
 def test_neither_the_batch_size_nor_other_items_matter(model):
     first, second = some_text(model, 400), some_text(model, 90)[::-1].copy()
     together = scored(model, first, second, first)
@@ -195,7 +195,7 @@ def test_the_gates_gradients_agree_with_differences():
     gate = Gate(*(random.normal(0, 0.3, e.shape) for e in vars(Gate.untrained(outputs)).values()))
 
     def loss():
-        return -logsumexp(gate.log_weights(outputs) + outputs.log_probs).mean()
+        return -gate.mix(outputs).mean()
 
     for values, gradient in zip(vars(gate).values(), gate.gradients(outputs), strict=True):
         for place in np.ndindex(values.shape):

@@ -281,12 +281,6 @@ class CountTable:
         return np.diff(self._counts_before[places]), ages
 
 
-def count_contexts(contexts: Hashes, tokens: Ids, tree: TokenTree) -> list[CountTable]:
-    """Return a table for each row of `contexts` [contexts, tokens]."""
-    leaves = tree.leaf_of_token[tokens]
-    return [CountTable.count(each, leaves) for each in contexts]
-
-
 def decision_statistics(
     contexts: Hashes,
     decisions: Decisions,

@@ -9,7 +9,7 @@ import copy
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -24,7 +24,6 @@ from heldout.models.adaptive.context_counts import (
     Hashes,
     TokenTree,
     context_hashes,
-    count_contexts,
     decision_statistics,
     token_log_probs,
 )
@@ -135,20 +134,21 @@ class ContextModel:
         The training is prequential: each token is predicted from the counts of those before it.
         """
         tree = TokenTree.build(texts, np.bincount(tokens, minlength=len(texts)))
+        leaves = tree.leaf_of_token[tokens]
         contexts = context_hashes(np.append(tokens[0], tokens[:-1]), texts)
         first = max(len(tokens) - training_tokens, len(tokens) // 8)
         epochs = min(_MAX_EPOCHS, round(training_tokens / (len(tokens) - first)))
-        starts = [*range(first, len(tokens), BLOCK_TOKENS)] * epochs
         with learning_on_cpu():
-            tables = count_contexts(contexts[:, :first], tokens[:first], tree)
+            tables = [CountTable.count(each[:first], leaves[:first]) for each in contexts]
             model = ContextModel(texts, tree, tables, CountNet(len(contexts), len(texts)))
-            model._fit_net(contexts[:, first:], tokens[first:], [at - first for at in starts])
-        return ContextModel(texts, tree, count_contexts(contexts, tokens, tree), model.net)
+            model._fit_net(contexts[:, first:], tokens[first:], epochs)
+        return replace(model, tables=[CountTable.count(each, leaves) for each in contexts])
 
-    def _fit_net(self, contexts: Hashes, tokens: Ids, starts: Sequence[int]) -> None:
+    def _fit_net(self, contexts: Hashes, tokens: Ids, epochs: int) -> None:
         optimizer = torch.optim.AdamW(
             self.net.parameters(), betas=(0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=True
         )
+        starts = [*range(0, len(tokens), BLOCK_TOKENS)] * epochs
         blocks = [self.tree.decisions(tokens[at : at + BLOCK_TOKENS]) for at in starts]
         step, steps = 0, sum(-(-len(each.nodes) // _BATCH_SIZE) for each in blocks)
         for start, decisions in zip(starts, blocks, strict=True):
@@ -201,9 +201,7 @@ class ContextModel:
         tables = [CountTable.from_entries(arrays[f"counts.{at}"]) for at in range(contexts)]
         with learning_on_cpu():
             net = CountNet(contexts, len(description["texts"]))
-            net.load_state_dict(
-                {key: torch.tensor(arrays[f"net.{key}"]) for key in net.state_dict()}
-            )
+        net.load_state_dict({key: torch.tensor(arrays[f"net.{key}"]) for key in net.state_dict()})
         return ContextModel(description["texts"], tree, tables, net)
 
 
@@ -214,40 +212,29 @@ class ContextMixer:
         self._saved, self._start_id = saved, start_id
         with learning_on_cpu():
             self._count_net, self._mixer = copy.deepcopy(saved.net), LogitMixer(nets)
+            groups = [
+                {"params": self._count_net.parameters(), "lr": _COUNT_NET_LEARNING_RATE},
+                {"params": self._mixer.parameters(), "lr": _MIXER_LEARNING_RATE},
+            ]
+            self._optimizer = torch.optim.Adam(groups, betas=(0.0, 0.999), fused=True)  # RMSprop
 
     def expert_outputs(self, tokens: Ids, net_logits: Sequence[Floats]) -> ExpertOutputs:
         """Score the tokens and learn from them, given each net's log-odds of their decisions."""
-        outputs = left_out(len(tokens))
-        outputs.log_probs[STEP_TOKENS:, 0] = self._score_and_learn(tokens, net_logits)[STEP_TOKENS:]
-        outputs.prior_logits[STEP_TOKENS:] = _PRIOR_LOGIT
-        return outputs
-
-    def _score_and_learn(self, tokens: Ids, net_logits: Sequence[Floats]) -> LogProbs:
-        saved, results, done = self._saved, [], 0
+        saved, outputs, done = self._saved, ExpertOutputs.left_out(len(tokens), 1, 0), 0
         contexts = context_hashes(np.append(self._start_id, tokens[:-1]), saved.texts)
-        groups = [
-            {"params": self._count_net.parameters(), "lr": _COUNT_NET_LEARNING_RATE},
-            {"params": self._mixer.parameters(), "lr": _MIXER_LEARNING_RATE},
-        ]
         with learning_on_cpu(), ProgressMeter("Mixing contexts", len(tokens)) as meter:
-            optimizer = torch.optim.Adam(groups, betas=(0.0, 0.999), fused=True)  # RMSprop
             for start in range(0, len(tokens), BLOCK_TOKENS):
-                decisions = saved.tree.decisions(tokens[start : start + BLOCK_TOKENS])
-                rows = slice(done, done + len(decisions.nodes))
-                done = rows.stop
+                block = slice(start, start + BLOCK_TOKENS)
+                decisions = saved.tree.decisions(tokens[block])
+                rows, done = slice(done, done + len(decisions.nodes)), done + len(decisions.nodes)
                 features = saved.features(contexts, tokens[:start], decisions)
                 of_nets = _as_columns([each[rows] for each in net_logits], len(features))
-                results.append(self._read_block(features, of_nets, decisions, optimizer))
-                meter.advance(len(results[-1]))
-        return np.concatenate(results)
+                outputs.log_probs[block, 0] = self._read_block(features, of_nets, decisions)
+                meter.advance(len(tokens[block]))
+        outputs.log_probs[:STEP_TOKENS], outputs.prior_logits[STEP_TOKENS:] = -np.inf, _PRIOR_LOGIT
+        return outputs
 
-    def _read_block(
-        self,
-        features: Tensor,
-        net_logits: Tensor,
-        decisions: Decisions,
-        optimizer: torch.optim.Optimizer,
-    ) -> LogProbs:
+    def _read_block(self, features: Tensor, net_logits: Tensor, decisions: Decisions) -> LogProbs:
         nodes, targets = torch.tensor(decisions.nodes), torch.tensor(decisions.goes_right).float()
         steps = np.arange(0, decisions.positions[-1] + 1, _TOKENS_PER_UPDATE)
         logits = np.empty(len(nodes), np.float32)
@@ -259,8 +246,8 @@ class ContextMixer:
             # The count net keeps a loss of its own, so that it stays a predictor by itself.
             both = torch.stack([of_counts, mixed])
             F.binary_cross_entropy_with_logits(both, targets[rows].expand_as(both)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            self._optimizer.step()
+            self._optimizer.zero_grad()
         return token_log_probs(logits, decisions)
 
     @torch.no_grad()
@@ -274,13 +261,6 @@ class ContextMixer:
         mixed = self._mixer(of_counts, hidden, _as_columns(of_nets, len(features)))
         log_probs = saved.tree.distribution(mixed.numpy())[:, None]
         return ExpertOutputs(log_probs, np.zeros((1, 0), np.float32), np.full((1, 1), _PRIOR_LOGIT))
-
-
-def left_out(tokens: int) -> ExpertOutputs:
-    """Return the outputs for tokens at which context mixing has not begun."""
-    return ExpertOutputs.from_cache_probs(
-        np.full((tokens, 1), np.nan, np.float32), np.zeros((tokens, 0), np.float32)
-    )
 
 
 def _as_columns(columns: Sequence[Floats], rows: int) -> Tensor:

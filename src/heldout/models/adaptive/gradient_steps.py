@@ -15,25 +15,23 @@ from torch import Tensor
 from heldout.models.adaptive import STEP_TOKENS, MemberOutputs
 from heldout.models.adaptive.context_counts import TokenTree
 from heldout.models.devices import exact_float32, gradients_enabled
-from heldout.models.gate import ExpertOutputs, Floats
-from heldout.models.neural import NeuralModel
+from heldout.models.gate import ExpertOutputs
+from heldout.models.neural import NeuralModel, head_inputs
 from heldout.nets.base import copy_module
 from heldout.nets.head import CONFIDENCE_FEATURES, Copying
 from heldout.nets.network import Network
 from heldout.scoring.model import Ids
-from heldout.scoring.scorer import Spans, plan_spans, require_no_nan, score_by_spans, span_arrays
+from heldout.scoring.scorer import plan_spans, require_no_nan, score_by_spans, span_arrays
+from heldout.support.machine import require_memory
 from heldout.support.terminal import ProgressMeter
 
 CACHE_SIZE = 2048  # in tokens
 # An earlier token's weight is exp(sharpness * cosine) / (distance + DISTANCE_OFFSET) ** decay.
 CACHE_EXPERTS = ((12.0, 1.0), (30.0, 0.6))  # each expert's sharpness and decay
 DISTANCE_OFFSET = 20
-# Each expert gives a probability and a gate feature, and the highest cosine is one more feature.
-CACHE_COLUMNS = 2 * len(CACHE_EXPERTS) + 1
+_CACHE_FEATURES = 1 + len(CACHE_EXPERTS)  # the highest cosine, and each expert's highest weight
 _ROWS_AT_ONCE = 128  # so that memory does not grow with the window
 _SMALL_VOCAB_SIZE = 512
-# This is measured. Most of it is torch._dynamo, which building a torch optimizer imports.
-_FIXED_BYTES = 120_000_000
 # The learning rates are relative to each tensor's root mean square.
 _LEARNING_RATE, _EMBEDDING_LEARNING_RATE = 0.005, 0.02
 
@@ -47,7 +45,7 @@ class NeuralCache:
 
     @torch.no_grad()
     def score_and_store(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Return [n, CACHE_COLUMNS]: the experts' probabilities of the targets, then gate features.
+        """Return [n, experts + features]: the targets' probabilities, and then gate features.
 
         A row uses only the rows before it, so a text's first row is NaN.
         """
@@ -73,18 +71,18 @@ class NeuralCache:
 
 def score_each(
     model: NeuralModel, sequences: Sequence[Ids], window: int, stride: int, tree: TokenTree | None
-) -> list[MemberOutputs]:
+) -> Iterator[MemberOutputs]:
     """Score each sequence by dynamic evaluation, starting from the saved weights."""
     # Sequences that end before the first gradient step share batches, and get an empty cache.
     limit = min(window, STEP_TOKENS)
     short = [each for each in sequences if len(each) <= limit]
     static = iter(score_by_spans(model, short, window, stride, with_features=True) if short else [])
-    return [
-        MemberOutputs(next(static), _cache_outputs(_no_values(len(each), CACHE_COLUMNS)))
-        if len(each) <= limit
-        else learn_from(model, each, window, stride, tree)[0]
-        for each in sequences
-    ]
+    for tokens in sequences:
+        if len(tokens) > limit:
+            yield learn_from(model, tokens, window, stride, tree)[0]
+        else:
+            no_cache = ExpertOutputs.left_out(len(tokens), len(CACHE_EXPERTS), _CACHE_FEATURES)
+            yield MemberOutputs(next(static), no_cache)
 
 
 def learn_from(
@@ -94,12 +92,12 @@ def learn_from(
 
     Return that copy too. With a `tree`, the outputs include the log-odds of its decisions.
     """
-    start_id = model.tokenizer.start_id
-    spans, done = plan_spans([len(tokens)], window, stride), 0
+    if model.device.type == "cpu":
+        _require_memory(model.network, min(window, len(tokens)) * max(1, STEP_TOKENS // stride))
     # Keeping a small array from every step instead would fragment the heap, by 1 kB per token.
-    net_outputs = _no_values(len(tokens), 1 + CONFIDENCE_FEATURES)
-    cache_columns = _no_values(len(tokens), CACHE_COLUMNS)
-    decision_logits = array("f")
+    net_outputs = np.empty((len(tokens), 1 + CONFIDENCE_FEATURES), np.float32)
+    cached = np.full((len(tokens), len(CACHE_EXPERTS) + _CACHE_FEATURES), np.nan, np.float32)
+    decision_logits, done = array("f"), 0
     cache = NeuralCache(model.network.net.width, model.device)
     with (
         exact_float32(model.device),
@@ -110,15 +108,15 @@ def learn_from(
         for module in network.modules():
             if isinstance(module, torch.nn.RNNBase):  # cuDNN has no backward pass in eval mode
                 module.train().dropout = 0.0
-        optimizer = _optimizer(network)
+        adapted, optimizer = NeuralModel(network, model.tokenizer), _optimizer(network)
         # A chunk is scored before the net has trained on it, and is later used only as context.
-        for hidden, targets, copying in _chunks(network, tokens, spans, start_id, stride):
+        for hidden, targets, copying in _chunks(adapted, tokens, window, stride):
             rows, done = slice(done, done + len(targets)), done + len(targets)
             log_probs = network.head(hidden, targets, copying)
             features = network.head.confidence(hidden.detach(), copying)
             net_outputs[rows] = torch.cat([log_probs.detach()[:, None], features], 1).cpu().numpy()
             if not network.net.gives_logits:  # logits are too wide to cache
-                cache_columns[rows] = cache.score_and_store(hidden, targets).cpu().numpy()
+                cached[rows] = cache.score_and_store(hidden, targets).cpu().numpy()
             if tree:
                 with torch.no_grad():
                     distributions = network.head.distribution(hidden, copying).cpu().numpy()
@@ -128,30 +126,18 @@ def learn_from(
             optimizer.step()
             optimizer.zero_grad()
             meter.advance(len(targets))
-    outputs = require_no_nan(net_outputs), _cache_outputs(cache_columns)
-    return MemberOutputs(*outputs, np.array(decision_logits)), NeuralModel(network, model.tokenizer)
+    cached[:STEP_TOKENS] = np.nan  # the first chunk has no cache, however long the text is
+    of_cache = ExpertOutputs.from_cache_probs(*np.hsplit(cached, [len(CACHE_EXPERTS)]))
+    return MemberOutputs(require_no_nan(net_outputs), of_cache, np.array(decision_logits)), adapted
 
 
-def bytes_needed(model: NeuralModel, length: int, window: int, stride: int) -> int:
-    """Estimate the peak host memory of `learn_from` on a text, beyond that of its results."""
-    if model.device.type != "cpu" or length <= min(window, STEP_TOKENS):
-        return 0
-    network, net = model.network, model.network.net
-    tokens = STEP_TOKENS if net.recurrent else min(window, length) * max(1, STEP_TOKENS // stride)
-    layer_outputs = sum(m.out_features for m in net.modules() if isinstance(m, torch.nn.Linear))
-    activations = 3 * tokens * (layer_outputs + max(network.head.sizes))
+def _require_memory(network: Network, tokens_per_step: int) -> None:
+    linear = [each for each in network.net.modules() if isinstance(each, torch.nn.Linear)]
+    per_token = sum(each.out_features for each in linear) + max(network.head.sizes)
+    activations = 3 * per_token * (STEP_TOKENS if network.net.recurrent else tokens_per_step)
     # The copy of the weights, their gradients and Adam's two moments.
     weights = 4 * sum(each.numel() for each in network.parameters())
-    return 4 * (weights + activations) + _FIXED_BYTES
-
-
-def _no_values(rows: int, columns: int) -> Floats:
-    return np.full((rows, columns), np.nan, np.float32)
-
-
-def _cache_outputs(columns: Floats) -> ExpertOutputs:
-    columns[:STEP_TOKENS] = np.nan  # the first chunk has no cache, however long the text is
-    return ExpertOutputs.from_cache_probs(*np.hsplit(columns, [len(CACHE_EXPERTS)]))
+    require_memory(4 * (weights + activations), "Adapting this net", "Leave out --adapt.")
 
 
 def _optimizer(network: Network) -> torch.optim.Optimizer:
@@ -168,19 +154,13 @@ def _optimizer(network: Network) -> torch.optim.Optimizer:
 
 
 def _chunks(
-    network: Network, tokens: Ids, spans: Spans, start_id: int, stride: int
+    model: NeuralModel, tokens: Ids, window: int, stride: int
 ) -> Iterator[tuple[Tensor, Tensor, Copying | None]]:
-    """Yield the head's inputs for each chunk, computed with the weights of that moment."""
-    net, device = network.net, network.head.bias.device
-    spans_per_step = 1 if net.recurrent else max(1, STEP_TOKENS // stride)
+    """Yield the head's inputs for each gradient step."""
+    spans, start_id = plan_spans([len(tokens)], window, stride), model.tokenizer.start_id
+    spans_per_step = 1 if model.network.net.recurrent else max(1, STEP_TOKENS // stride)
     for index in range(0, len(spans), spans_per_step):
         arrays = span_arrays(tokens, spans[index : index + spans_per_step], start_id)[1:]
-        inputs, targets, scored = (torch.from_numpy(each).to(device) for each in arrays)
-        length, state = STEP_TOKENS if net.recurrent else inputs.shape[1], None
-        for start in range(0, inputs.shape[1], length):
-            part = slice(start, start + length)
-            hidden, state = net(inputs[:, part], state)
-            state = tuple(each.detach() for each in state) if net.recurrent else None
-            if (chosen := scored[:, part]).any():
-                copying = network.copying(hidden, inputs[:, part])
-                yield hidden[chosen], targets[:, part][chosen], copying and copying.at(chosen)
+        inputs, targets, scored = (torch.from_numpy(each).to(model.device) for each in arrays)
+        for part, hidden, copying in head_inputs(model.network, inputs, scored, STEP_TOKENS):
+            yield hidden, targets[:, part][scored[:, part]], copying

@@ -24,9 +24,8 @@ def expert_outputs(tokens: Ids) -> ExpertOutputs:
         all_probs.append(probs)
         all_features += features
     all_probs += [_unigram_expert(tokens, window) for window in UNIGRAM_WINDOWS]
-    return ExpertOutputs.from_cache_probs(
-        *(np.stack(e, axis=1, dtype=np.float32) for e in (all_probs, all_features))
-    )
+    columns = (np.stack(each, axis=1, dtype=np.float32) for each in (all_probs, all_features))
+    return ExpertOutputs.from_cache_probs(*columns)
 
 
 def next_outputs(tokens: Ids, vocab_size: int) -> ExpertOutputs:
@@ -114,9 +113,8 @@ class _Groups:
 
     def previous(self) -> Ids:
         """Return the previous position in each position's group, or itself if it is the first."""
-        return self._in_text_order(
-            self._order[np.maximum(np.arange(len(self._order)) - 1, self._firsts)]
-        )
+        places = np.maximum(np.arange(len(self._order)) - 1, self._firsts)
+        return self._in_text_order(self._order[places])
 
     def _in_text_order(self, ordered: Ids) -> Ids:
         result = np.empty_like(ordered)
