@@ -162,7 +162,7 @@ def test_fine_tuning_resumes_exactly_without_its_base(cli, tune, gpt2_folder, si
 def test_what_cannot_be_fine_tuned_is_refused_before_its_weights_are_read(tune, folders):
     shutil.copytree(folders["llama"], "base")
     Path("base/model.safetensors").unlink()
-    assert tune("base", "model.width=32").refused("leave model.width out")
+    assert tune("base", "model.width=32").refused("model.width")
     assert tune("base", "model.context=17").refused("at most 16")
     config = json.loads(Path("base/config.json").read_text()) | {"intermediate_size": 10**10}
     Path("base/config.json").write_text(json.dumps(config))

@@ -163,7 +163,7 @@ def test_tables_larger_than_memory_are_refused(monkeypatch):
     ],
 )
 def test_kneser_ney_matches_kenlm(name, kind, tolerance, kenlm):
-    corpus = prepare(DataSettings(name), TokenizerSettings(kind))
+    corpus = prepare(DataSettings(name=name), TokenizerSettings(kind=kind))
     for order, expected in kenlm.items():
         model = NgramModel.train(corpus.train, corpus.tokenizer, NgramSettings(order))
         found = score_text(model, corpus.splits["validation"].read()).summary()["perplexity"]
