@@ -24,7 +24,7 @@ SIZES = {"width": 24, "context": 16, "ngram_rows": 64}
 def network(request):
     name, kind = request.param
     torch.manual_seed(0)
-    sizes = SIZES | ({"hidden": 96} if "hidden" in CONFIGS[name] else {})
+    sizes = SIZES | ({"hidden": 48} if "hidden" in CONFIGS[name] else {})
     return Network(CONFIGS[name]["_target_"], TOKENIZER.size, HEADS[kind], **sizes).eval()
 
 
@@ -99,7 +99,7 @@ def test_weights_of_other_sizes_are_refused(other):
 def test_overfits_one_batch(network, tokens):
     settings = optimizer_for({}, type(network.net), TOKENIZER.size)
     optimizer = MuonAdamW(network, OptimizerSettings.of(settings))
-    for _ in range(40):
+    for _ in range(50):
         optimizer.zero_grad()
         loss = -network(tokens[:, :-1]).gather(-1, tokens[:, 1:, None]).mean()
         loss.backward()

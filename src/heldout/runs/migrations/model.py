@@ -100,7 +100,8 @@ def stored_end_ids(section: Mapping[str, Any], special_ids: Collection[int]) -> 
 
     The first fine-tuned runs kept them only in the base model's config.json.
     """
-    config, ids = json.loads(section.get("config", "{}")), []
+    config = json.loads(section.get("config", "{}"))
+    ids: list[Any] = []
     for part in config, config.get("text_config") or {}:
         value = part.get("eos_token_id")
         ids += value if isinstance(value, list) else [value]
