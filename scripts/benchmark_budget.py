@@ -1,4 +1,4 @@
-"""Checks the timed claims of docs/best-model.md and docs/continuing.md, on an idle machine.
+"""Checks the timed claims of docs/training.md and docs/benchmarks.md, on an idle machine.
 
 `continuing` sets two minutes and two more beside four at once, and takes 8 minutes. `50` and `500`
 each give a mixture 3 minutes on a stand-in text of so many megabytes, with an empty token cache.

@@ -1,4 +1,4 @@
-"""Reruns the measurements of docs/large-corpora.md. Run it on an idle Linux machine.
+"""Reruns the measurements of large texts in docs/benchmarks.md. Run it on an idle Linux machine.
 
 Each row is one whole process. `ngrams` and `prepare` start from an empty cache.
 """

@@ -134,7 +134,12 @@ def merged(config: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
     values = flatten(config)
     below = tuple(f"{key}." for key in keys if "." in key)  # as in model.head={tied:true}
     named = {*keys, *(_KEY_OF_GROUP.get(key) for key in keys)}
-    written = {k: v for k, v in values.items() if (k in named or k.startswith(below)) and v != AUTO}
+    written = {
+        key: value
+        for key, value in values.items()
+        # For the text, `auto` is a way of splitting. Anywhere else it leaves the choice open.
+        if (key in named or key.startswith(below)) and (value != AUTO or key.startswith("data."))
+    }
 
     defaults: Values
     if hf_model := hf_model_of(config["init_from"]):

@@ -207,6 +207,13 @@ def with_open_keys(config: Config) -> Config:
             del model[key]
         elif is_passed_on and received and (key not in declared or declared == defaults):
             model.setdefault(key, AUTO)
+    left_over = ", ".join(key for key in model if key in defaults and key not in taken)
+    require(
+        not left_over,
+        f"{net_class.__name__} does not take {left_over}, which the stock net's YAML file sets. "
+        f"Write `_target_: {model['_target_']}` and its settings in my_configs/model/mine.yaml, "
+        "and train with --config-dir my_configs model=mine.",
+    )
     return config.with_values({"model": model})
 
 

@@ -18,14 +18,12 @@ from omegaconf import OmegaConf
 sys.path.append(str(Path(__file__).parents[1]))
 from support import TINY
 
-from heldout.cli import hydra_app, main
-from heldout.config import Config as Settings
-from heldout.runs.record import flatten
-from heldout.support import limits
+from heldout.cli import main
+from heldout.config import Config, config_folder
+from heldout.support import limits, schema
 from heldout.support.errors import HeldoutError
-from heldout.training.config.settings import Invocation, Origins
 
-run, text = sys.argv[1:]
+[text] = sys.argv[1:]
 draw, tried = random.Random(0), 0
 resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
 
@@ -46,16 +44,18 @@ def absurd():
 data = ["data=custom", f"data.path={text}"]
 settings = {}
 for kind in TINY:
-    with hydra.initialize_config_dir(str(hydra_app.config_folder()), version_base="1.3"):
-        config = hydra.compose("train", [*data, f"model={kind}", "tokenizer=bpe"])
-    settings = dict.fromkeys(flatten(OmegaConf.to_container(config)), kind) | settings
-    for key, value in flatten(OmegaConf.to_container(config)).items():
+    with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
+        composed = hydra.compose("train", [*data, f"model={kind}", "tokenizer=bpe"])
+    config = OmegaConf.to_container(composed)
+    settings = dict.fromkeys(schema.flatten(config), kind) | settings
+    for key, value in schema.flatten(config).items():
         if value is None or type(value) in (int, float) or value == "auto":
-            changed, tried = config.copy(), tried + 1
-            OmegaConf.update(changed, key, absurd())
-            with contextlib.suppress(HeldoutError):
-                Settings.of(OmegaConf.to_container(changed), Invocation(), Origins())
-                sys.exit(f"{key} has no limit")
+            tried, said = tried + 1, ""
+            try:
+                schema.build(Config, schema.updated(config, {key: absurd()}))
+            except HeldoutError as error:
+                said = str(error)
+            assert key in said, f"{key} has no limit"
 
 sizes = [key for keys in limits.LIMITS.values() for key in keys if key in settings]
 sizes = [key for key in sizes if key.startswith(("model.", "tokenizer.", "batch", "trainer.dev"))]

@@ -223,7 +223,7 @@ def _warning_if_slow(job: Job) -> Iterator[None]:
 @contextmanager
 def _claimed_folder(config: Config, corpus: Corpus) -> Iterator[Run]:
     """Lock the job's folder, which is a new one under runs/ if `out` names none."""
-    warn_of_flaws(corpus, has_parent=bool(parent_run(config.init_from)))
+    warn_of_flaws(corpus)
     label = model_label(config.model["_target_"])
     run = Run(Path(config.out).expanduser()) if config.out else Run.new(Path("runs"), label)
     with run.locked():

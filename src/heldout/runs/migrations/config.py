@@ -71,7 +71,7 @@ def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
         if section in result:
             result[section] = keys | result[section]
     model = {key: value for key, value in config["model"].items() if key != "members"}
-    result["model"] = upgrade_model_section(model)
+    result["model"] = _model_section(model)
     if "optimizer" in result:
         result = {"scheduler": {"kind": "linear"}, "lr_scale": 1.0} | result
     if "budget" in result:  # `heldout train` wrote it, and not `mix` or a user's own Trainer
@@ -79,6 +79,13 @@ def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
         result["trainer"] = dict.fromkeys(_LATER_TRAINER_KEYS) | result["trainer"]
         result["budget"] = {key: result["budget"][key] for key in ("epochs", "steps", "minutes")}
     return result
+
+
+def _model_section(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Name all arguments of a stock net, which the config of a mixture's member did not."""
+    result = upgrade_model_section(section)
+    stock = (net for net in _NETS.values() if net["_target_"] == section.get("_target_"))
+    return next(stock, {}) | result
 
 
 def _has_trainer_limit(config: Mapping[str, Any]) -> bool:
@@ -158,7 +165,7 @@ def _member_plan(
         net = {"_target_": "", "head": {}}
     else:
         own = {key: value for key, value in given.items() if key in net}
-        net = upgrade_model_section(updated(net, flatten(own)))
+        net = _model_section(updated(net, flatten(own)))
     if net["head"].get("pointer") == "auto":  # only transformer.yaml said so
         net = updated(net, {"head.pointer": True})
     chosen = {key: value for key, value in choices.items() if key not in _OUTPUTS}
@@ -179,6 +186,6 @@ def upgrade_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     sections = ("model", "budget", "trainer", "optimizer")
     own = {k: v for k, v in settings.items() if k.partition(".")[0] in sections}
     config = updated({}, own)
-    config["model"] = upgrade_model_section(config["model"])
+    config["model"] = _model_section(config["model"])
     upgraded = {"lr_scale": 1.0, **settings} | flatten(_without_unused_limits(config))
     return {key: value for key, value in upgraded.items() if key != "continuing"}
