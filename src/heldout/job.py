@@ -140,17 +140,23 @@ def _with_choices_from(job: Job) -> Job:
         require(is_planned, f"{run.folder} has not chosen its nets yet.")
         return replace(job, earlier=_blank_record(member_plans=record.member_plans), replays=True)
 
-    rates, own = {*LEARNING_RATES, "lr_scale"}, config.values()
-    # A study tunes these. Those of a trained net follow from each other, so none is taken alone.
-    follow = config.init_from and not rates <= {*config.open_keys()}
-    values["trainer.precision"] = record.training.precision or AUTO
+    # Only numbers and switches are taken, so the other run can name no code to import. A subclass
+    # of a stock net has open keys that its YAML file does not list.
+    own = dict.fromkeys(record.auto, AUTO) | config.values()
     taken = {
         key: value
         for key, value in values.items()
-        if own.get(key, AUTO if key in record.auto else None) == AUTO != value
+        if own.get(key) == AUTO
+        and isinstance(value, int | float | None)
         and identity.affects_training(key)
-        and (key not in rates or (key in record.auto and not follow))
     }
+    # A study tunes the learning rates, and those of a trained net follow from each other.
+    rates = {*LEARNING_RATES, "lr_scale"}
+    follow = config.init_from and not rates <= {*config.open_keys()}
+    for key in rates if follow else rates - {*record.auto}:
+        taken.pop(key, None)
+    if config.trainer.precision == AUTO and record.training.precision:
+        taken["trainer.precision"] = record.training.precision
     # The number of steps is only a first estimate. This run still follows its own clock.
     ends = record.ends and [[0, record.ends[-1][1]]]
     earlier = _blank_record(auto=list(taken), chosen=record.chosen, ends=ends)
@@ -240,15 +246,15 @@ def require_same_job(run: Run, config: Config, corpus: Corpus) -> None:
     """Refuse the changes that a checkpoint cannot follow, and warn of all others."""
     saved = _comparable(run.config(), corpus) if run.has_config else None
     changed = identity.changes(saved, _comparable(config.to_dict(), corpus)) if saved else {}
-    other_texts = text_changes(run, corpus)
-    if run.finished and not other_texts and config.model_kind != "ngram":
+    require_same_text(run, corpus)
+    if run.finished and config.model_kind != "ngram":
         _refuse_more_training(run, changed)
     refused = {
         key: values
         for key, values in changed.items()
         if key in _MAY_NOT_CHANGE or not key.startswith(_MAY_CHANGE)
     }
-    listed = "".join(f"\n  {each}" for each in other_texts + identity.describe_changes(refused))
+    listed = "".join(f"\n  {each}" for each in identity.describe_changes(refused))
     require(
         not listed,
         f"Cannot resume {run.folder}, because these settings make it another job:{listed}\n"
@@ -269,16 +275,13 @@ def require_same_job(run: Run, config: Config, corpus: Corpus) -> None:
 
 
 def require_same_text(run: Run, corpus: Corpus) -> None:
-    require(not (changes := text_changes(run, corpus)), f"Cannot resume {run.folder}. {changes}")
-
-
-def text_changes(run: Run, corpus: Corpus) -> list[str]:
     """Compare the texts by their hashes, so that the files may have moved."""
-    return [
-        f"data: the {name} text differs (it was from {run.record.data}){reader_hint(run)}"
-        for name in ("train", "validation")
-        if run.record.splits[name] != corpus.splits[name].sha256
-    ]
+    for name in ("train", "validation"):
+        require(
+            run.record.splits[name] == corpus.splits[name].sha256,
+            f"Cannot resume {run.folder}, because its {name} text differs from this one (it was "
+            f"from {run.record.data}). Name a new folder for this text.{reader_hint(run)}",
+        )
 
 
 def _comparable(config: Mapping[str, Any], corpus: Corpus) -> Values:

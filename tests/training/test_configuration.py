@@ -7,9 +7,7 @@ import torch
 import yaml
 from support import ROOT, prose, weight_gap
 
-from heldout.config import OptimizerSettings
 from heldout.runs.folder import Run
-from heldout.support import schema
 
 RECIPES = sorted(path.stem for path in ROOT.glob("configs/experiment/*.yaml"))
 

@@ -9,8 +9,8 @@ from heldout.cli import printing
 from heldout.data import inspection
 from heldout.data.cache import cache_root
 from heldout.data.corpus import Corpus
-from heldout.data.overlap import overlaps_with
 from heldout.data.inspection import warn_of_flaws
+from heldout.data.overlap import overlaps_with
 from heldout.data.texts import Split
 from heldout.job import Job
 from heldout.support.errors import log

@@ -229,8 +229,9 @@ class MixtureFit:
             planned = self._planner.plan(config, parent, seconds)
             until = round(1 - (seconds_left - seconds) / job.allowed_seconds, 4)
         results.announce(planned, f"member {_name_of(index, config)}")
-        fields: dict[str, Any] = vars(planned) | {"config": planned.config.to_dict(), "until": until}
-        self._plans.append(MemberPlan(**fields))
+        saved = MemberPlan(config=planned.config.to_dict(), ends=planned.ends, until=until)
+        saved.auto, saved.chosen = planned.auto, planned.chosen
+        self._plans.append(saved)
         return True
 
     def _share_of_time(self, index: int, config: Config, seconds_left: float) -> float | None:
