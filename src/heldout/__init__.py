@@ -39,25 +39,19 @@ __all__ = [
 
 # Imported on first use, since most of them bring in torch or Lightning.
 _MODULES = {
-    "load": "api",
-    "train": "api",
-    "study": "api",
-    "compare": "api",
-    "Model": "api",
-    "Net": "nets.base",
-    "Network": "nets.network",
-    "LSTM": "nets.lstm",
-    "Transformer": "nets.transformer",
-    "Attention": "nets.transformer",
-    "MLP": "nets.transformer",
-    "RotaryEmbedding": "nets.transformer",
-    "TextDataModule": "training.datamodule",
-    "LanguageModule": "training.module",
-    "RunWriter": "training.run_writer",
+    "api": ("Model", "compare", "load", "study", "train"),
+    "nets.base": ("Net",),
+    "nets.lstm": ("LSTM",),
+    "nets.network": ("Network",),
+    "nets.transformer": ("MLP", "Attention", "RotaryEmbedding", "Transformer"),
+    "training.datamodule": ("TextDataModule",),
+    "training.module": ("LanguageModule",),
+    "training.run_writer": ("RunWriter",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'heldout' has no attribute {name!r}")
-    return getattr(import_module(f"heldout.{_MODULES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"heldout.{module}"), name)
+    raise AttributeError(f"module 'heldout' has no attribute {name!r}")

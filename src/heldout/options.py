@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field
+from annotated_types import Ge, Gt, Le
 
-from heldout.support import schema
 from heldout.support.errors import require
-from heldout.support.schema import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+PositiveInt = Annotated[int, Gt(0)]
+NonNegativeInt = Annotated[int, Ge(0)]
 Split = Literal["validation", "test"]
 
 
@@ -31,6 +31,8 @@ class Options:
                 items = (value,) if isinstance(value, str) else tuple(value or ())
                 object.__setattr__(self, field.name, items)
             elif value is not field.default and not is_text:
+                from heldout.support import schema  # pydantic would slow down --help
+
                 schema.check(value, field.type, "--" + field.name.replace("_", "-"))
 
 
@@ -96,10 +98,7 @@ class EvalOptions(ScoringOptions):
         super().__post_init__()
         require(self.data is None or self.text is None, "Give --data or --text, and not both.")
         require(self.per == "document" or not self.separator, "--separator needs --per document.")
-        require(
-            not (self.protocol == "hf" and self.per),
-            "--protocol hf cannot be combined with --per. Leave one of them out.",
-        )
+        require(self.protocol != "hf" or not self.per, "Give --protocol hf or --per, and not both.")
 
     @property
     def split_name(self) -> str:
@@ -129,10 +128,7 @@ class RowOptions(ScoringOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.per == "word" or not self.trailing_space, "--trailing-space needs --per word.")
-        require(
-            not (self.prefix and self.prefix_column),
-            "Give --prefix or --prefix-column, and not both.",
-        )
+        require(not (self.prefix and self.prefix_column), "Give --prefix or --prefix-column.")
 
 
 @dataclass(frozen=True)
@@ -151,11 +147,11 @@ class SamplingSettings(Options):
 
     tokens: NonNegativeInt = 200
     """Generate at most this many tokens."""
-    temperature: NonNegativeFloat = 1.0
+    temperature: Annotated[float, Ge(0)] = 1.0
     """Lower values favour the likelier tokens, and 0 always takes the likeliest."""
     top_k: PositiveInt | None = None
     """Sample from only this many of the likeliest tokens."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Gt(0), Le(1)] = 1.0
     """Sample from the likeliest tokens whose probabilities add up to this (nucleus sampling)."""
     seed: NonNegativeInt | None = None
     """The random seed, to repeat a sample."""
@@ -169,17 +165,14 @@ class SamplingSettings(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(
-            all(self.stop),
-            "An empty stop text would end every sample before it began. Leave it out.",
-        )
+        require(all(self.stop), "An empty --stop would end every sample at once. Leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerdictOptions(Options):
     """What `compare`, `report` and `study` share."""
 
-    min_effect: PositiveFloat | None = None
+    min_effect: Annotated[float, Gt(0)] | None = None
     """Give the verdict `equivalent` if a loss difference's interval is within this much of 0."""
 
 
@@ -198,19 +191,10 @@ class CompareOptions(VerdictOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, flag in [("by", "--by"), ("best_of", "--best-of")]:
-            keys = [key.lstrip("+") for key in getattr(self, name)]
-            object.__setattr__(self, name, tuple(dict.fromkeys(keys)))
-            for key in keys:
-                require(
-                    "=" not in key,
-                    f"{flag} takes a key alone, without a value. Write {flag} {key.split('=')[0]}",
-                )
-        require(
-            "seed" not in self.best_of,
-            "--best-of cannot take seed, because the best seed is only luck. Leave it out, and "
-            "the seeds are averaged.",
-        )
+        for name in ("by", "best_of"):
+            keys = dict.fromkeys(key.lstrip("+") for key in getattr(self, name))
+            object.__setattr__(self, name, tuple(keys))
+        require("seed" not in self.best_of, "The best seed is only luck. Leave out --best-of seed.")
         for key in self.by:
             require(key not in self.best_of, f"Give {key} to --by or to --best-of, not to both.")
         require(self.baseline != "", "--baseline needs a run's folder, or KEY=VALUE.")

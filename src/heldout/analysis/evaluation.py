@@ -1,6 +1,6 @@
 """`heldout eval` and `Model.evaluate`: finds the text, scores it, and saves the scores."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,15 +53,6 @@ class EvalRequest:
     out: str | None = None
     command: str = ""  # as it was typed, which `out` records
 
-    def __post_init__(self) -> None:
-        sets_start = (
-            self.loading.start_token == "every" or self.loading.start_token_text is not None
-        )
-        require(
-            not (self.options.protocol == "hf" and sets_start),
-            "--protocol hf has no start token. Leave out --start-token and --start-token-text.",
-        )
-
 
 class _Text(NamedTuple):
     """The text to evaluate, in the forms that are needed."""
@@ -74,32 +65,24 @@ class _Text(NamedTuple):
 
 def evaluate(request: EvalRequest, joint: JointEvaluation | None = None) -> dict[str, Any]:
     """Return the metrics for a request, and save the scores where they belong."""
-    options, run = request.options, run_of(request.model)
+    options, split, run = request.options, request.options.split_name, run_of(request.model)
     out = Run(Path(request.out).expanduser()) if request.out else None
     if out:
         out.require_unused()
     text = _read_files(request, options.text, run) if options.text else _read_split(request, run)
     if options.per == "document" and len(text.items) == 1:
-        log.warning(
-            "The text is one document, so --per document scores it whole. Say what ends a "
-            "document with --separator REGEX, or use --per line."
-        )
+        log.warning("The text is one document. Say what ends one with --separator REGEX.")
     scores = _score(_load_model(request, run), text, options)
     record_if_test_text(text.source, run or request.model, options.split == "test", joint)
     if run:
         leakage.warn_if_trained_on(run, text.source)
         if not request.adapt:
-            _save_in_run(run, options.split_name, scores)
+            _save_in_run(run, split, scores)
     if out:
         data_run = _data_run(options.data) or (None if options.data or options.text else run)
+        data = data_run.record.data if data_run else options.data or options.text or ""
         save_evaluation(
-            out,
-            run,
-            scores,
-            model=request.model,
-            split=options.split_name,
-            data=data_run.record.data if data_run else options.data or options.text or "",
-            command=request.command,
+            out, run, scores, model=request.model, split=split, data=data, command=request.command
         )
     return scores.summary()
 
@@ -118,6 +101,10 @@ def evaluate_string(
 def _load_model(request: EvalRequest, run: Run | None) -> LanguageModel:
     loading = request.loading
     if request.options.protocol == "hf":
+        require(
+            loading.start_token != "every" and loading.start_token_text is None,
+            "--protocol hf has no start token. Leave out --start-token and --start-token-text.",
+        )
         # That recipe calls the tokenizer with its defaults, which match special tokens.
         special_tokens = loading.special_tokens or has_pretrained_tokenizer(request.model)
         loading = replace(loading, start_token="first", special_tokens=special_tokens)
@@ -132,11 +119,11 @@ def _save_in_run(run: Run, split: str, scores: Scores) -> None:
     own = ScoringProtocol(**run.summary()["validation"]["protocol"])
     is_own = own.label == scores.protocol.label
     name = split if is_own else f"{split}.{scores.protocol.label}"
+    if run.has_scores(name):
+        return
     try:
-        if not run.has_scores(name):
-            with run.locked(wait_seconds=10):
-                if not run.has_scores(name):  # another job may have been first
-                    (run.write_scores if is_own else run.write_other_scores)(name, scores)
+        with run.locked(wait_seconds=10):  # a job that was first has written the same scores
+            (run.write_scores if is_own else run.write_other_scores)(name, scores)
     except OSError as error:
         log.warning("The scores were not saved in %s: %s.", run.folder, error.strerror)
 
@@ -160,27 +147,25 @@ def runs_in(path: str) -> list[Run] | None:
     return finished
 
 
-def evaluate_together(
-    request: EvalRequest, runs: Sequence[Run]
-) -> Iterator[tuple[Run, dict[str, Any]]]:
-    """Yield each run with its metrics. With `--out`, each run gets a folder below that one."""
+def evaluate_together(request: EvalRequest, runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Return the metrics of each run. With `--out`, each run gets a folder below that one."""
     folder = Path(request.model).expanduser()
-    joint = JointEvaluation.of(folder, runs)
+    joint, results = JointEvaluation.of(folder, runs), []
     for run in runs:
         name = "-".join(run.folder.relative_to(folder).parts)
-        out = request.out and str(Path(request.out, name))
-        yield run, evaluate(replace(request, model=str(run.folder), out=out), joint)
+        own = replace(request, model=str(run.folder), out=request.out and f"{request.out}/{name}")
+        results.append({"run": own.model} | evaluate(own, joint))
+    return results
 
 
 def score_test_split(study: StudyFolder) -> None:
     """Save the test scores of a study's final runs, unless they all have them already."""
     runs = runs_in(str(study.path)) if study.comparable_runs() else None
-    if not runs or all(run.has_scores("test") for run in runs):
-        return
-    loading = ModelOptions(trust_code=True)  # the study has just trained with this code
-    request = EvalRequest(str(study.path), EvalOptions(split="test"), loading, ReadOptions())
-    for done, (run, _) in enumerate(evaluate_together(request, runs), 1):
-        log.info("[%d/%d] Scored %s on the test split.", done, len(runs), run.folder)
+    if runs and not all(run.has_scores("test") for run in runs):
+        log.info("Scoring %d runs on the test split.", len(runs))
+        loading = ModelOptions(trust_code=True)  # the study has just trained with this code
+        request = EvalRequest(str(study.path), EvalOptions(split="test"), loading, ReadOptions())
+        evaluate_together(request, runs)
 
 
 # Scoring the text.
@@ -284,19 +269,10 @@ def _read_whole(files: sources.Files, data: Mapping[str, Any]) -> str:
 
 
 def _read_split(request: EvalRequest, run: Run | None) -> _Text:
-    require(
-        request.reading == ReadOptions(),
-        "Options for reading files, such as --column, apply only to --text. Leave them out, or "
-        "add --text FILE.",
-    )
+    require(request.reading == ReadOptions(), "Flags such as --column need --text FILE.")
     options, data_run = request.options, _data_run(request.options.data)
     corpus_name, run = (None, data_run) if data_run else (options.data, run)
     if corpus_name:
-        require(
-            corpus_name in named.CORPORA,
-            f"There is no corpus {corpus_name}, and no run folder of that name. Choose from "
-            f"{', '.join(named.CORPORA)}, or score a file with --text FILE.",
-        )
         source = named.read_split(corpus_name, options.split_name).decode()
     elif run:
         source = _run_split_text(run, options.split_name)
@@ -304,9 +280,7 @@ def _read_split(request: EvalRequest, run: Run | None) -> _Text:
         if is_by_document and (documents := _run_documents(run, options.split_name, source)):
             return documents
     else:
-        raise HeldoutError(
-            "A pretrained model has no text of its own. Add --data NAME, --data RUN or --text FILE."
-        )
+        raise HeldoutError("For a pretrained model, add --data NAME, --data RUN or --text FILE.")
     corpus_name = corpus_name or (run.config()["data"]["name"] if run else None)
     if options.protocol == "hf" and str(corpus_name).startswith("wikitext"):
         return _Text(source, "\n\n".join(named.hub_rows(source)), [])
@@ -344,10 +318,7 @@ def _run_documents(run: Run, split: str, text: str) -> _Text | None:
         try:
             text = _split_from_source(run, split)
         except HeldoutError:
-            log.warning(
-                "The source of the validation text is gone or has changed, so its records and "
-                "files cannot be told apart. Documents end at blank lines instead."
-            )
+            log.warning("The text's source is gone or changed, so documents end at blank lines.")
     if not (isinstance(text, DocumentText) and text.ends):
         return None
 
@@ -403,9 +374,7 @@ def _split_from_source(run: Run, split: str) -> str:
     try:
         found = split_texts(DataSettings(**data), run.record.tables).get(split)
     except HeldoutError as error:
-        raise HeldoutError(
-            f"The {split} text is read from its source again. {error}\n{fix}"
-        ) from None
+        raise HeldoutError(f"The {split} text cannot be read again. {error}\n{fix}") from None
     if found is None or found.sha256 != hashes[split]:
         raise HeldoutError(f"The {split} text has changed since {run.folder} was trained. {fix}")
     return found.read()

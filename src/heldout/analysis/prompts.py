@@ -12,7 +12,7 @@ from heldout.options import NextOptions, SamplingSettings
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import require_no_nan
 from heldout.scoring.token_text import REPLACEMENT_CHARACTER, decode_mid_text
-from heldout.support.errors import log, require
+from heldout.support.errors import require
 
 
 def as_typed(text: str) -> str:
@@ -45,19 +45,10 @@ def next_tokens(model: LanguageModel, prompt: str, options: NextOptions) -> dict
     choices, log_probs = sampler.healing_choices(prompt if options.token_healing else "")
     if not choices:
         sampler.append(prompt)
-        if prompt.endswith(" ") and tokenizer.kind not in ("char", "word"):
-            log.info(
-                "The prompt ends in a space, but this model's tokens attach a space to the word "
-                "after it. Leave it out, or add --token-healing."
-            )
         log_probs = require_no_nan(sampler.next_log_probs()).astype(np.float64)
     probs = np.exp(log_probs)
     possible = np.flatnonzero(probs)
-    require(
-        len(possible),
-        "This n-gram model has no smoothing and never saw that context, so it predicts nothing. "
-        "Try another prompt.",
-    )
+    require(len(possible), "This unsmoothed n-gram model never saw that prompt. Try another.")
     likeliest = possible[np.argsort(-log_probs[possible], kind="stable")[: options.top]].tolist()
     last = sampler.history[-1:]
     context = [] if REPLACEMENT_CHARACTER in tokenizer.decode(last) else last

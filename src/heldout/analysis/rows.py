@@ -37,7 +37,7 @@ class RowScorer:
     """Scores groups of lines or documents, and turns the results into rows."""
 
     def __init__(self, model: LanguageModel, options: RowOptions, warned: set[str]) -> None:
-        """`warned` holds the names of the warnings that were given, so that none is repeated."""
+        """`warned` holds the warnings that were given, so that none is repeated."""
         choose_window(model, options.window, options.stride)  # refuses a bad one before any row
         self.model, self.options, self._warned = model, options, warned
         self._prefix = normalise(options.prefix, final_newline=False)
@@ -51,17 +51,12 @@ class RowScorer:
     ) -> Iterator[list[ScoredSegment]]:
         """Stream the input files through the model, a group of segments at a time."""
         characters = _NGRAM_GROUP_CHARACTERS if self.model.ignores_window else _GROUP_CHARACTERS
-        done, size = 0, inputs.size
-        with ProgressMeter(f"{inputs.segmentation.unit.capitalize()}s scored", size) as meter:
+        label, size = f"{inputs.segmentation.unit.capitalize()}s scored", inputs.size
+        with ProgressMeter(label, size) as meter:
             for group in inputs.groups(characters):
                 yield self.score(group)
-                done += len(group)
                 if show_progress:
-                    meter.note = f"({done:,})" if size else ""
                     meter.advance(sum(len(e.text or "") for e in group) if size else len(group))
-        if self._unknown_tokens:
-            count = f"{self._unknown_tokens:,}"
-            log.info("%s words were unknown to this model, and were scored as <unk>.", count)
 
     def score(self, group: Sequence[Segment]) -> list[ScoredSegment]:
         options, with_text = self.options, [each for each in group if each.text is not None]
@@ -70,75 +65,65 @@ class RowScorer:
         prefixes = [each.prefix or self._prefix for each in with_text]
         spans = options.window, options.stride, options.batch_size
         items = score_items(self.model, texts, *spans, prefixes)
-        for item in items:
-            if item.prefix:
-                self._warn_of_prefix_join(item)
+        if any(prefixes):
+            self._warn_of_prefix_joins(items)
         self._warn_of_unknown_tokens(items)
         scored = iter(self._trailing_space.apply(items) if self._trailing_space else items)
         return [(each, None if each.text is None else next(scored)) for each in group]
 
     def rows(self, scored: Iterable[ScoredSegment]) -> Iterator[Row]:
         per = self.options.per
+        null_row = dict.fromkeys([*["word"] * (per == "word"), *METRICS, "text"])
         for segment, item in scored:
-            rows: list[Row] = []
-            if item is not None and per in ("line", "document"):
-                if segment.kept is None:  # the usual case, which has to be fast
-                    yield segment.place | item.row()
-                    continue
-                rows = [item.row()]
-            elif item is not None:
-                rows = list(item.word_rows() if per == "word" else item.token_rows())
-            lacks_newline_row = per == "word" and self.options.newline and rows and rows[-1]["word"]
-            if lacks_newline_row and self._is_first("newline"):
-                log.warning(
-                    "This model has no token for the newline alone after %r, so that word's "
-                    "surprisal may include it. --no-newline leaves it out.",
-                    rows[-1]["text"],
-                )
-            if segment.kept is None:
-                yield from (segment.place | row for row in rows)
-                continue
-            kept = {kept_column_name(key): value for key, value in segment.kept.items()}
-            null_row = dict.fromkeys([*["word"] * (per == "word"), *METRICS, "text"])
-            yield from (segment.place | kept | row for row in rows or [null_row])
+            rows = [] if item is None else self._rows_of(item)
+            place = segment.place
+            if segment.kept is not None:  # then a record with no text gets a row too
+                place = place | {kept_column_name(k): v for k, v in segment.kept.items()}
+                rows = rows or [null_row]
+            for row in rows:
+                yield place | row
 
-    def _is_first(self, warning: str) -> bool:
-        is_first = warning not in self._warned
-        self._warned.add(warning)
-        return is_first
+    def _rows_of(self, item: ScoredItem) -> list[Row]:
+        if self.options.per in ("line", "document"):
+            return [item.row()]
+        if self.options.per == "token":
+            return list(item.token_rows())
+        rows = list(item.word_rows())
+        if self.options.newline and rows and rows[-1]["word"]:
+            self._warn_once(
+                "This model has no token for the newline alone after %r, so that word's surprisal "
+                "may include it. --no-newline leaves it out.",
+                rows[-1]["text"],
+            )
+        return rows
 
     def _warn_of_unknown_tokens(self, items: Sequence[ScoredItem]) -> None:
         self._tokens += sum([len(item.log_probs) for item in items])
         self._unknown_tokens += sum([item.unknown_tokens for item in items])
-        is_many = self._unknown_tokens > _HIGH_UNKNOWN_RATE * self._tokens or any(
+        if self._unknown_tokens > _HIGH_UNKNOWN_RATE * self._tokens or any(
             2 * item.unknown_tokens > len(item.log_probs) for item in items if item.unknown_tokens
-        )
-        if is_many and self._is_first("unknown"):
-            log.warning(
-                "%.1f%% of the tokens so far are unknown to this model, and are scored as <unk>. "
-                "A word model gives <unk> a high probability, because it stands for all rare "
-                "words, so gibberish and foreign text look good. To rank texts, train with "
-                "tokenizer=bpe.",
+        ):
+            self._warn_once(
+                "%.1f%% of the tokens so far are unknown, and are scored as <unk>, which is so "
+                "likely that gibberish looks good. To rank texts, train with tokenizer=bpe.",
                 100 * self._unknown_tokens / self._tokens,
             )
 
-    def _warn_of_prefix_join(self, item: ScoredItem) -> None:
+    def _warn_of_prefix_joins(self, items: Sequence[ScoredItem]) -> None:
         # A word model has no tokens for spaces, so a space changes none of its results.
-        is_word_model = item.tokenizer.kind == "word"
-        overlap = item.scored_prefix.strip() if is_word_model else item.scored_prefix
-        if overlap and self._is_first("straddle"):
-            log.warning(
-                "A token straddles the prefix and the text: it joins the prefix's %r with the "
-                "start of %r, and all of it is scored. To avoid that, end the prefix with a whole "
-                "word, and begin the text with the space.",
-                *(overlap, item.text[:20]),
-            )
-        lacks_space = re.fullmatch(r"[a-z,.]\w", item.prefix[-1] + item.text[:1], re.I)
-        if lacks_space and not overlap and self._is_first("space"):
-            log.info(
-                "No space is added after a prefix, so the model reads %r",
-                item.prefix[-20:] + item.text[:20],
-            )
+        is_word_model = self.model.tokenizer.kind == "word"
+        for item in items:
+            if overlap := item.scored_prefix.strip() if is_word_model else item.scored_prefix:
+                self._warn_once(
+                    "A token straddles the prefix and the text, so the prefix's %r is scored too. "
+                    "End the prefix with a whole word, and begin the text with the space.",
+                    overlap,
+                )
+
+    def _warn_once(self, message: str, value: object) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, value)
 
 
 def kept_column_name(key: str) -> str:
@@ -157,11 +142,7 @@ class TrailingSpace:
     """
 
     def __init__(self, model: LanguageModel, window: Window, stride: int | None) -> None:
-        require(
-            not isinstance(model, AdaptiveModel),
-            "--trailing-space needs the whole distribution after every word, and scoring with "
-            "--adapt computes only each token's own probability. Leave one of them out.",
-        )
+        require(not isinstance(model, AdaptiveModel), "Give --trailing-space or --adapt, not both.")
         self._model, self._window, self._stride = model, window, stride
         texts, end_ids = vocabulary_texts(model), list(model.tokenizer.end_ids)
         # Both are [vocabulary]. The end of the text ends a word too.

@@ -9,12 +9,12 @@ imports its own code, so that none pays for another's libraries, and --help pays
 import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import cyclopts
-import pydantic
 from cyclopts import App, Group, Parameter, Token
 
 from heldout.data.reading.layouts import ReadOptions
@@ -29,9 +29,7 @@ from heldout.options import (
     Split,
     StudyOptions,
 )
-from heldout.support import machine, schema
-from heldout.support.errors import HeldoutError, log
-from heldout.support.files import to_json
+from heldout.support.errors import HeldoutError, log, require, require_positive
 from heldout.support.limits import require_within_limits
 
 if TYPE_CHECKING:
@@ -59,9 +57,8 @@ Adapt = Annotated[
     bool, Parameter(help="Let the model learn from the text as it reads it (dynamic evaluation).")
 ]
 Json = Annotated[bool, Parameter(help="Print JSON.")]
-Format = Annotated[
-    bool, Parameter(group=Group("Output format", validator=cyclopts.validators.mutually_exclusive))
-]
+_FORMATS = Group("Output format", validator=cyclopts.validators.mutually_exclusive)
+Format = Annotated[bool, Parameter(group=_FORMATS)]
 Verdict = Literal["better", "worse", "equivalent", "no clear difference"]
 
 
@@ -87,20 +84,14 @@ def eval(
     request = EvalRequest(model, options, loading, reading, adapt, out, _command_line())
     split = f"the {options.split_name} split" + (f" of {options.data}" if options.data else "")
     title = f"{model} on {options.text or split}"
-    runs = runs_in(model)
-    if not runs and json:
-        _print_json(evaluate(request))
-    elif not runs:
-        printing.metrics(title, evaluate(request))
-    elif json:
-        results = evaluate_together(request, runs)
-        _print_json({"runs": [{"run": str(run.folder)} | summary for run, summary in results]})
+    if runs := runs_in(model):
+        result, show = {"runs": evaluate_together(request, runs)}, printing.metrics_of_runs
     else:
-        printing.metrics_of_runs(title, dict(evaluate_together(request, runs)))
-        if out:
-            log.info("To compare them: %s", printing.command("compare", out))
-        elif options.split == "test" and not (options.text or options.data or adapt):
-            log.info("To compare them: %s", printing.command("compare", model, "--split", "test"))
+        result, show = evaluate(request), printing.metrics
+    if json:
+        printing.as_json(result)
+    else:
+        show(title, result)
 
 
 def score(
@@ -123,8 +114,9 @@ def score(
     """
     from heldout.analysis.rows import RowScorer, find_inputs
     from heldout.cli.model_output import print_rows
+    from heldout.support.machine import keep_freed_memory
 
-    machine.keep_freed_memory()
+    keep_freed_memory()
     inputs = find_inputs(files, options, reading)
     print_rows(RowScorer(_load(model, loading, adapt), options, warned=set()), inputs, json, csv)
 
@@ -142,11 +134,7 @@ def study(
     """
     from heldout.cli.study import print_study, run_study
 
-    result = run_study(overrides, options)
-    if json:
-        _print_json(result.summary)
-    else:
-        print_study(result)
+    print_study(run_study(overrides, options), json)
 
 
 def compare(
@@ -164,10 +152,6 @@ def compare(
     Args:
         require: Exit with status 1 unless every difference has this verdict. Repeat it to accept
             several.
-        json: Print JSON.
-        csv: Print CSV.
-        markdown: Print Markdown.
-        latex: Print LaTeX.
     """
     from heldout.analysis.comparison.compare import compare_folders
     from heldout.cli.compare import print_comparisons
@@ -192,12 +176,23 @@ def report(
     """
     from heldout.analysis.report.page import report_folders
     from heldout.cli import printing
-    from heldout.cli.compare import report_paths
 
-    paths = report_paths(out, figures)
-    report_folders(runs, split, options, *paths)
-    for written in filter(None, paths):
+    page, folder = Path(out).expanduser(), Path(figures).expanduser() if figures else None
+    _check_report_paths(page, folder)
+    report_folders(runs, split, options, page, folder)
+    for written in filter(None, [page, folder]):
         printing.say(str(written))
+
+
+def _check_report_paths(page: Path, figures: Path | None) -> None:
+    # A name such as lr-0.01 has a suffix too, but it promises no format.
+    is_html = page.suffix.lower() in (".html", ".htm") or not page.suffix[1:2].isalpha()
+    suggestion = page.parent / f"{page.name.partition('.')[0]}.html"
+    require(is_html, f"The report is HTML. Use --out {suggestion}. A browser can print it to PDF.")
+    if figures:
+        is_file = any(each.is_file() for each in (figures, *figures.parents))
+        is_file |= figures == page or figures.suffix.lower() in (".pdf", ".svg", ".png", ".csv")
+        require(not is_file, f"--figures takes a folder, and {figures} is not one.")
 
 
 def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions()) -> None:
@@ -210,9 +205,9 @@ def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions())
     from heldout.cli import printing
     from heldout.training.mix import mix
 
-    result = mix(runs, out, options.device, options.trust_code, _command_line())
-    printing.run_result(result)
-    printing.say(f"  {'saved in':<16} {result.folder}")
+    run = mix(runs, out, options.device, options.trust_code, _command_line())
+    printing.run_result(run)
+    printing.say(f"  {'saved in':<16} {run.folder}")
 
 
 def export(run: str, /, *, format: Literal["transformers", "arpa"], out: str) -> None:
@@ -234,7 +229,7 @@ def generate(
     /,
     *,
     prompt: Prompt = "",
-    samples: schema.PositiveInt = 1,
+    samples: int = 1,
     sampling: Flags[SamplingSettings] = SamplingSettings(),
     adapt: Adapt = False,
     json: bool = False,
@@ -249,6 +244,7 @@ def generate(
     from heldout.analysis.prompts import continuations
     from heldout.cli.model_output import print_samples
 
+    require_positive("--", samples=samples)
     texts = continuations(_load(model, loading, adapt), prompt, sampling)
     print_samples(prompt, islice(texts, samples), json)
 
@@ -267,11 +263,7 @@ def next_token(
     from heldout.analysis.prompts import next_tokens
     from heldout.cli.model_output import print_next_tokens
 
-    result = next_tokens(_load(model, loading, adapt), prompt, options)
-    if json:
-        _print_json(result)
-    else:
-        print_next_tokens(prompt, result)
+    print_next_tokens(prompt, next_tokens(_load(model, loading, adapt), prompt, options), json)
 
 
 def chat(
@@ -295,10 +287,6 @@ def _load(name: str, loading: ModelOptions, adapt: bool = False) -> "LanguageMod
     return adapting(model, run_of(name)) if adapt else model
 
 
-def _print_json(result: Any) -> None:
-    print(to_json(result, indent=2))
-
-
 def _command_line() -> str:
     return shlex.join(["heldout", *sys.argv[1:]])
 
@@ -310,18 +298,7 @@ _HYDRA_COMMANDS = {
     "train": "Train a model, with KEY=VALUE settings such as data=wikitext-2 model=lstm.",
     "data": "Download, split and tokenize a corpus, and describe it without training.",
 }
-_COMMANDS: list[Callable[..., None]] = [
-    eval,
-    score,
-    study,
-    compare,
-    report,
-    mix,
-    export,
-    generate,
-    next_token,
-    chat,
-]
+_COMMANDS = (eval, score, study, compare, report, mix, export, generate, next_token, chat)
 
 
 def run(arguments: list[str]) -> None:
@@ -329,9 +306,6 @@ def run(arguments: list[str]) -> None:
     try:
         command, bound, _ = _app().parse_args(arguments, print_error=False, exit_on_error=False)
     except cyclopts.CycloptsError as error:
-        if (argument := error.argument) and isinstance(error.__cause__, pydantic.ValidationError):
-            # A number is out of range, which `check` says in fewer words than pydantic.
-            schema.check(argument.value, argument.field_info.annotation, argument.name)
         words = " ".join(["heldout", *(error.command_chain or ()), "--help"])
         raise HeldoutError(f"{error}\nSee `{words}`.") from None
     if command is study:
@@ -391,11 +365,7 @@ def _version() -> str:
 
 def _warn_of_unquoted_changes(arguments: list[str]) -> None:
     """The shell gives --change one word, so a second override would silently join the baseline."""
-    for flag, change, after in zip(arguments, arguments[1:], arguments[2:], strict=False):
+    for flag, after in zip(arguments, arguments[2:], strict=False):
         is_setting = "=" in after and not after.startswith(("-", "out=", "resume=", "hydra"))
         if flag == "--change" and is_setting:
-            log.warning(
-                "%s is outside --change, so it applies to the baseline too. If it is part of the "
-                'change, write --change "%s %s".',
-                *(after, change, after),
-            )
+            log.warning("%s is outside --change's quotes, so it changes the baseline too.", after)

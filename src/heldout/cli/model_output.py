@@ -1,13 +1,12 @@
 """Prints what a model gives: the rows of `score`, the chart of `next`, and generated text."""
 
-import codecs
 import csv
 import json
 import math
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -18,7 +17,7 @@ from heldout.analysis.rows import RowScorer, kept_column_name
 from heldout.cli import printing
 from heldout.data.reading.segments import Inputs
 from heldout.models.sampling import Sampler
-from heldout.scoring.items import METRICS, Row, ScoredItem
+from heldout.scoring.items import METRICS, ScoredItem
 from heldout.scoring.token_text import REPLACEMENT_CHARACTER
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import to_json, to_json_lines
@@ -39,50 +38,45 @@ def print_rows(scorer: RowScorer, inputs: Inputs, as_json: bool, as_csv: bool) -
     if coloured:
         legend = (_colour(f" {bits}+ ", bits * math.log(2)) for bits, _ in _COLOURS)
         print("bits of surprisal:", *legend, file=sys.stderr)
-    write = _CsvWriter(_csv_header(inputs, per)).write if as_csv else _write_json
+    header = _start_csv(inputs, per) if as_csv else None
     for scored in scorer.score_inputs(inputs, show_progress=not on_terminal):
+        rows = scorer.rows(scored)
         if coloured:
             sys.stdout.write("".join(_coloured_text(item) + "\n" for _, item in scored if item))
+        elif header:
+            _write_csv((map(row.get, header) for row in rows), on_terminal)
         else:
-            write(scorer.rows(scored))
+            while lines := to_json_lines(islice(rows, _ROWS_AT_ONCE)):
+                sys.stdout.write(lines)
         sys.stdout.flush()
 
 
-def _write_json(rows: Iterator[Row]) -> None:
-    while lines := to_json_lines(islice(rows, _ROWS_AT_ONCE)):
-        sys.stdout.write(lines)
+def _start_csv(inputs: Inputs, per: str) -> list[str]:
+    """Write the header of a table in UTF-8, and return it."""
+    header = _csv_header(inputs, per)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    with suppress(OSError):  # without a byte-order mark Excel takes a file for Latin-1
+        status = os.fstat(sys.stdout.fileno())
+        if stat.S_ISREG(status.st_mode) and not status.st_size:
+            sys.stdout.write("\N{BYTE ORDER MARK}")
+    _write_csv([header], sys.stdout.isatty())
+    return header
 
 
-class _CsvWriter:
-    """Writes CSV that a spreadsheet can open without running any cell as a formula.
+def _write_csv(rows: Iterable[Iterable[Any]], on_terminal: bool) -> None:
+    """Write rows that a spreadsheet can open without running any cell as a formula."""
 
-    The header goes to standard output at once, and rows follow as they come.
-    """
-
-    def __init__(self, header: Sequence[str]) -> None:
-        self._header, self._on_terminal = header, sys.stdout.isatty()
-        if hasattr(sys.stdout, "reconfigure"):
-            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-        with suppress(OSError):  # without a byte-order mark Excel takes a file for Latin-1
-            status = os.fstat(sys.stdout.fileno())
-            if stat.S_ISREG(status.st_mode) and not status.st_size:
-                sys.stdout.write(codecs.BOM_UTF8.decode())
-        csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL).writerow(
-            map(self._cell, header)
-        )
-        # Quoted, or a spreadsheet that splits at semicolons would find a formula inside a text.
-        self._writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-
-    def write(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            self._writer.writerow([self._cell(row.get(key)) for key in self._header])
-
-    def _cell(self, value: Any) -> Any:
+    def cell(value: Any) -> Any:
         if value is None or isinstance(value, int | float):
             return None if isinstance(value, float) and not math.isfinite(value) else value
         if isinstance(value, list | dict):
             value = json.dumps(value, ensure_ascii=False, default=str)
-        return escape_formula(printable(str(value)) if self._on_terminal else str(value))
+        return escape_formula(printable(str(value)) if on_terminal else str(value))
+
+    # Quoted, or a spreadsheet that splits at semicolons would find a formula inside a text.
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(cell, row) for row in rows)
 
 
 def _csv_header(inputs: Inputs, per: str) -> list[str]:
@@ -91,11 +85,7 @@ def _csv_header(inputs: Inputs, per: str) -> list[str]:
         kept = {}
         for source in inputs.sources:
             for path in filter(source.is_table, source.files):
-                require(
-                    path.is_file(),
-                    "With --csv, --keep all cannot find a pipe's columns in advance. Name them, "
-                    "as in --keep id,url.",
-                )
+                require(path.is_file(), "For a pipe and --csv, name the columns, as in --keep id.")
                 with suppress(HeldoutError):  # a bad record is reported when its turn comes
                     for _, row in source.table(path).preview():
                         kept |= dict.fromkeys(row)
@@ -122,38 +112,23 @@ def _colour(piece: str, nats: float) -> str:
     return f"\x1b[30;48;5;{reached[-1]}m{piece}\x1b[0m" if reached else piece
 
 
-def print_next_tokens(prompt: str, result: Mapping[str, Any]) -> None:
+def print_next_tokens(prompt: str, result: Mapping[str, Any], as_json: bool) -> None:
     """Print the likeliest next tokens as a bar chart."""
-    from rich.table import Table
-    from rich.text import Text
-
-    console, tokens = printing.console(), result["tokens"]
-    shown = printable(as_typed(prompt)[-200:]).replace("\n", "↵")
-    console.print(Text.assemble("\n  ", (shown, "bold"), ("____", "cyan"), "\n"))
-    grid = Table(box=None, header_style="dim")
-    for title in ("", "next", "probability", "bits", ""):
-        grid.add_column(title, justify="left" if title == "next" else "right", no_wrap=True)
-    grid.columns[-1].justify = "left"
+    if as_json:
+        return printing.as_json(result)
+    tokens, rows = result["tokens"], []
     for rank, token in enumerate(tokens, 1):
-        probability = token["probability"]
-        numbers = _percent(probability), f"{0.0 - math.log2(probability):.2f}"
-        bar = Text(_bar(probability / tokens[0]["probability"]), "cyan")
-        grid.add_row(Text(str(rank), "dim"), Text(*_token_cell(token["text"])), *numbers, bar)
+        text, probability = token["text"].translate(_VISIBLE), token["probability"]
+        text = "(part of a character)" if REPLACEMENT_CHARACTER in text else text
+        bits, bar = 0.0 - math.log2(probability), _bar(probability / tokens[0]["probability"])
+        rows.append([str(rank), text, _percent(probability), f"{bits:.2f}", bar])
     if (rest := 1 - sum(token["probability"] for token in tokens)) > 1e-5:
-        grid.add_row("", "all others", _percent(rest), style="dim")
-    console.print(grid)
+        rows.append(["", "all others", _percent(rest)])
+    printing.heading(as_typed(prompt)[-200:].replace("\n", "↵") + "____\n")
+    printing.table(["", "next", "probability", "bits", ""], rows, right=(0, 2, 3))
     bits = result["entropy_bits"]
     choices = f"{number(2**bits, 1)} equally likely tokens"
-    printing.say(f"\n  Entropy: {bits:.2f} bits, as unsure as among {choices}.")
-
-
-def _token_cell(text: str) -> tuple[str, str]:
-    """Return how to show a token, and in which style."""
-    if REPLACEMENT_CHARACTER in text:
-        return "(part of a character)", "dim"
-    if not text:  # under token healing, a token that ends where the prompt does
-        return "(adds no text)", "dim"
-    return printable(text).translate(_VISIBLE), "bold"
+    printing.say(f"\nEntropy: {bits:.2f} bits, as unsure as among {choices}.")
 
 
 def _percent(fraction: float) -> str:

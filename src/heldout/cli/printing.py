@@ -6,22 +6,17 @@ rich is imported where it is used, so that a command which prints only JSON or r
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from heldout.analysis.commands import heldout_command
 from heldout.analysis.formatting import member_table, number, protocol_details_text, source_results
 from heldout.runs.folder import Run
+from heldout.support.files import to_json
 from heldout.support.terminal import printable
 
-if TYPE_CHECKING:
-    from rich.console import Console
 
-
-def console() -> "Console":
-    from rich.console import Console
-
-    # In a file or a pipe there is no edge to wrap at.
-    return Console(width=None if sys.stdout.isatty() else 10_000)
+def as_json(result: Any) -> None:
+    print(to_json(result, indent=2))
 
 
 def say(text: str = "") -> None:
@@ -30,9 +25,9 @@ def say(text: str = "") -> None:
 
 
 def heading(text: str) -> None:
-    from rich.text import Text
+    from rich.console import Console
 
-    console().print(Text("\n" + printable(text), "bold"))
+    Console().out("\n" + printable(text), style="bold", highlight=False)
 
 
 def table(
@@ -40,18 +35,18 @@ def table(
 ) -> None:
     """Print a table. `right` holds the indices of the columns that are aligned right."""
     from rich import box
+    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, title in enumerate(header):
-        numeric = index in right
-        grid.add_column(
-            title, justify="right" if numeric else "left", overflow="fold", no_wrap=numeric
-        )
+        justify: Any = "right" if index in right else "left"
+        grid.add_column(title, justify=justify, overflow="fold", no_wrap=index in right)
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
-    console().print(grid)
+    # In a file or a pipe there is no edge to wrap at.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
 
 
 def command(*words: str | Path) -> str:
@@ -70,7 +65,8 @@ def run_result(run: Run) -> dict[str, Any]:
         heading(f"The parent's validation text, from {earlier.data}")
         for label, loss in [("loss before", earlier.before), ("loss after", earlier.after)]:
             say(f"  {label:<16} {number(loss, 4)} nats per token")
-    title = f"Validation on {_validation_name(run)}"
+    file = run.config().get("data", {}).get("validation")
+    title = f"Validation on {Path(file).name if file else record.data}"
     best = min(rows, key=lambda row: row["val_loss"])
     kept_parent = record.continuation and record.continuation.kept_parent
     if kept_parent or (rows[-1]["step"] and not best["step"]):
@@ -78,72 +74,31 @@ def run_result(run: Run) -> dict[str, Any]:
     elif rows[-1]["step"]:
         epoch = round(best["epoch"], 2)
         title += f": the net's best checkpoint, from epoch {epoch:g} (step {best['step']})"
-    lines = _main_rows(summary)
-    if summary["protocol"].get("mixing") == "cross-fitted":
-        lines["mixing weights"] = "cross-fitted (for each half of this text, fitted on the other)"
-    _print_metrics(title, summary, lines)
+    metrics(title, summary, brief=True)
     return summary
 
 
-def _validation_name(run: Run) -> str:
-    """Return the name of the run's validation file if it has one, or else that of its corpus."""
-    path = run.config().get("data", {}).get("validation")
-    return Path(path).name if path else run.record.data
-
-
-def metrics(title: str, summary: Mapping[str, Any]) -> None:
-    """Print all metrics of `Scores.summary` under a heading, with their protocol."""
-    loss, bits = number(summary["loss"], 4), number(summary["bits_per_token"], 4)
-    rows = _main_rows(summary) | {"loss": f"{loss} nats per token ({bits} bits)"}
-    text = rows.pop("text")
-    if per_word := number(summary["word_perplexity"]):
-        rows["word perplexity"] = f"{per_word} (the perplexity per word instead of per token)"
-    rows |= {"text": text, "protocol": _protocol_text(summary["protocol"])}
-    _print_metrics(title, summary, rows)
-
-
-def metrics_of_runs(title: str, summaries: Mapping[Run, Mapping[str, Any]]) -> None:
-    """Print the main metrics of each run of a study or a sweep."""
-    heading(title)
-    rows = [
-        [str(run.folder), number(summary["loss"], 4), number(summary["perplexity"])]
-        for run, summary in summaries.items()
-    ]
-    table(["run", "loss", "perplexity"], rows, right=(1, 2))
-
-
-def _main_rows(summary: Mapping[str, Any]) -> dict[str, str]:
-    """Return the lines that end a training run. `eval` adds those for a closer look."""
-    if interval := summary["perplexity_ci95"]:
-        remark = f"95% interval {number(interval[0])} to {number(interval[1])}"
-    elif zeros := summary["zero_probability_tokens"]:
-        remark = f"{zeros:,} tokens have probability zero"
-    else:
-        remark = "too little text for an interval"
-    unknown = ""
+def metrics(title: str, summary: Mapping[str, Any], brief: bool = False) -> None:
+    """Print `Scores.summary` under a heading. The `brief` form ends a training run."""
+    protocol = summary["protocol"]
+    bits = f"{number(summary['bits_per_token'], 4)} bits"
+    remark = "the natural log of the perplexity" if brief else bits
+    rows = {
+        "loss": f"{number(summary['loss'], 4)} nats per token ({remark})",
+        "perplexity": f"{number(summary['perplexity'])} ({_interval_text(summary)})",
+        "bits per byte": number(summary["bits_per_byte"], 4),
+    }
     if summary["unknown_tokens"]:
         unknown = "{unknown_tokens:,} tokens ({unknown_rate:.2%}) were <unk>".format(**summary)
-        if summary["perplexity_known"] is not None:
-            unknown += f"; without them the perplexity is {number(summary['perplexity_known'])}"
-    return {
-        "loss": f"{number(summary['loss'], 4)} nats per token (the natural log of the perplexity)",
-        "perplexity": f"{number(summary['perplexity'])} ({remark})",
-        "bits per byte": number(summary["bits_per_byte"], 4),
-        "unknown": unknown,
-        "text": "{tokens:,} tokens, {words:,} words, {bytes:,} bytes".format(**summary),
-    }
-
-
-def _protocol_text(protocol: Mapping[str, Any]) -> str:
-    window = (
-        f", window {protocol['window']}, stride {protocol['stride']}" if protocol["window"] else ""
-    )
-    recipe = ", Hugging Face recipe" if protocol["name"] == "hf" else ""
-    details = protocol_details_text(protocol)
-    return f"{protocol['tokenizer']} tokens{window}, {protocol['precision']}{recipe}{details}"
-
-
-def _print_metrics(title: str, summary: Mapping[str, Any], rows: Mapping[str, str]) -> None:
+        known = number(summary["perplexity_known"])
+        rows["unknown"] = f"{unknown}; without them the perplexity is {known}" if known else unknown
+    if not brief and (per_word := number(summary["word_perplexity"])):
+        rows["word perplexity"] = f"{per_word} (the perplexity per word instead of per token)"
+    rows["text"] = "{tokens:,} tokens, {words:,} words, {bytes:,} bytes".format(**summary)
+    if not brief:
+        rows["protocol"] = _protocol_text(protocol)
+    elif protocol.get("mixing") == "cross-fitted":
+        rows["mixing weights"] = "cross-fitted (for each half of this text, fitted on the other)"
     heading(title)
     for label, value in rows.items():
         if value:
@@ -151,3 +106,25 @@ def _print_metrics(title: str, summary: Mapping[str, Any], rows: Mapping[str, st
     if "sources" in summary:
         heading("By source")
         table(*source_results(summary))
+
+
+def metrics_of_runs(title: str, result: Mapping[str, Any]) -> None:
+    """Print the main metrics of each run of a study or a sweep."""
+    heading(title)
+    rows = [[r["run"], number(r["loss"], 4), number(r["perplexity"])] for r in result["runs"]]
+    table(["run", "loss", "perplexity"], rows, right=(1, 2))
+
+
+def _interval_text(summary: Mapping[str, Any]) -> str:
+    if interval := summary["perplexity_ci95"]:
+        return f"95% interval {number(interval[0])} to {number(interval[1])}"
+    if zeros := summary["zero_probability_tokens"]:
+        return f"{zeros:,} tokens have probability zero"
+    return "too little text for an interval"
+
+
+def _protocol_text(protocol: Mapping[str, Any]) -> str:
+    window = ", window {window}, stride {stride}".format(**protocol) if protocol["window"] else ""
+    recipe = ", Hugging Face recipe" if protocol["name"] == "hf" else ""
+    details = protocol_details_text(protocol)
+    return f"{protocol['tokenizer']} tokens{window}, {protocol['precision']}{recipe}{details}"

@@ -42,14 +42,13 @@ def run_study(
 def _study_and_folder(arguments: Sequence[str], options: StudyOptions) -> tuple[Study, str | None]:
     """Read the arguments, the first of which may be a study file or a study's folder."""
     out, saved = None, None
-    if arguments and (path := Path(arguments[0]).expanduser()).exists():
-        path, arguments = StudyFolder(path).study_file if path.is_dir() else path, arguments[1:]
-        require(path.is_file(), f"{path.parent} holds no study.yaml. For a new study, use out=DIR.")
-        saved = Study.read(path)
-        own = StudyFolder(path.parent)
-        out = str(own.path) if own.exists and path == own.study_file else None
-    elif arguments and arguments[0].endswith(".yaml"):
-        require("=" in arguments[0], f"There is no study file {arguments[0]}.")
+    if arguments and Path(arguments[0]).expanduser().exists():
+        path, arguments = Path(arguments[0]).expanduser(), arguments[1:]
+        own = StudyFolder(path if path.is_dir() else path.parent)
+        file = own.study_file if path.is_dir() else path
+        require(file.is_file(), f"{path} holds no study.yaml. For a new study, use out=DIR.")
+        saved = Study.read(file)
+        out = str(own.path) if own.exists and file == own.study_file else None
     overrides = []
     for each in arguments:
         if key_of(each) == "out":
@@ -66,8 +65,10 @@ def _study_and_folder(arguments: Sequence[str], options: StudyOptions) -> tuple[
     return study, out
 
 
-def print_study(result: StudyResult) -> None:
+def print_study(result: StudyResult, as_json: bool) -> None:
     summary = result.summary
+    if as_json:
+        return printing.as_json(summary)
     if summary["trials"]:
         _print_trials(summary["trials"])
     if result.comparisons and not result.comparisons[0].by:
@@ -88,14 +89,8 @@ def _print_trials(trials: list[dict[str, Any]]) -> None:
         outcome = ["", "diverged", ""]
         if losses:
             outcome = [f"{each['best']:g}", number(min(losses), 4), f"{each['chosen']:g}"]
-        rows.append(
-            [
-                " ".join(filter(None, [each["name"], settings_text(each["condition"])])),
-                f"{len(values)}",
-                f"{min(values):g} to {max(values):g}",
-                *outcome,
-            ]
-        )
+        arm = f"{each['name']} {settings_text(each['condition'])}".strip()
+        rows.append([arm, str(len(values)), f"{min(values):g} to {max(values):g}", *outcome])
     printing.heading(f"Tuning {key} on the validation text")
     header = ["arm", "trials", "range", "best", "its loss", "chosen"]
     printing.table(header, rows, right=(1, 3, 4, 5))
