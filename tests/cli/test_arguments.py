@@ -5,8 +5,10 @@ import os
 import re
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from support import finish
 
 import heldout
 
@@ -105,7 +107,22 @@ def test_a_files_name_need_not_be_utf_8(cli, run):
 def test_a_mistake_is_refused_by_name(cli, arguments, named):
     result = cli(*arguments.split())
     assert result.refused(named)
-    assert (result.out, "pydantic" in result.err) == ("", False)
+    assert result.out == ""
+
+
+def test_the_parser_starts_without_pydantic():
+    """If pydantic is loaded, cyclopts validates every flag with it, slowly and at great length."""
+    output = finish([sys.executable, "-X", "importtime", "-m", "heldout", "score", "--help"])
+    assert "cyclopts" in output
+    assert "pydantic" not in output
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), RuntimeError("CUDA out of memory"), RuntimeError("std::bad_alloc")]
+)
+def test_a_lack_of_memory_is_explained(cli, monkeypatch, error):
+    monkeypatch.setattr("heldout.runs.loading.load_model", Mock(side_effect=error))
+    assert cli("generate", "run").refused("memory")
 
 
 def test_every_number_has_its_limit(cli):

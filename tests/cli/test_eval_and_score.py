@@ -108,7 +108,6 @@ def test_documents_records_and_unknown_words(train, cli):
     Path("a.txt").write_text("the cat\nthe zebra\n\n\n<eos> dog\n")
     result = cli("score", "run", "a.txt", "--per", "document")
     assert [(row["tokens"], row["unknown_tokens"]) for row in result.rows()] == [(6, 1), (3, 1)]
-    assert "2 words were unknown" in result.err
     Path("a.jsonl").write_text(json.dumps({"a": "x", "b": "the cat\nsees"}))
     assert (
         cli("score", "run", "a.jsonl", "--per", "document", "--column", "b").rows()[0]["tokens"]

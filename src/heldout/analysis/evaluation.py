@@ -1,9 +1,9 @@
 """`heldout eval` and `Model.evaluate`: finds the text, scores it, and saves the scores."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from heldout.runs.loading import adapting, has_pretrained_tokenizer, load_model,
 from heldout.runs.migrations.data import reader_hint
 from heldout.runs.study_folder import StudyFolder
 from heldout.runs.writing import save_evaluation
-from heldout.scoring.model import Ids, LanguageModel
+from heldout.scoring.model import Ids, LanguageModel, LogProbs
 from heldout.scoring.scorer import (
     choose_window,
     end_token_offsets,
@@ -54,33 +54,29 @@ class EvalRequest:
     command: str = ""  # as it was typed, which `out` records
 
 
-class _Text(NamedTuple):
-    """The text to evaluate, in the forms that are needed."""
-
-    source: str  # as training would read it, which is how a test split is recognised
-    scored: str  # as the protocol scores it
-    items: list[str]  # its lines or documents, under --per
-    source_ends: Mapping[str, int] | None = None  # in bytes of the joined items
-
-
 def evaluate(request: EvalRequest, joint: JointEvaluation | None = None) -> dict[str, Any]:
     """Return the metrics for a request, and save the scores where they belong."""
     options, split, run = request.options, request.options.split_name, run_of(request.model)
     out = Run(Path(request.out).expanduser()) if request.out else None
     if out:
         out.require_unused()
-    text = _read_files(request, options.text, run) if options.text else _read_split(request, run)
-    if options.per == "document" and len(text.items) == 1:
-        log.warning("The text is one document. Say what ends one with --separator REGEX.")
-    scores = _score(_load_model(request, run), text, options)
-    record_if_test_text(text.source, run or request.model, options.split == "test", joint)
+    owner = _owner_of_split(options, run)
+    if options.text:
+        text = _read_files(options.text, request, run)
+    else:
+        require(request.reading == ReadOptions(), "Flags such as --column need --text FILE.")
+        text, options = _read_split(owner, options)
+    corpus = owner.config()["data"]["name"] if owner else options.data
+    is_hub_recipe = options.protocol == "hf" and str(corpus).startswith("wikitext")
+    scored = "\n\n".join(named.hub_rows(text)) if is_hub_recipe else text
+    scores = _score(_load_model(request, run), scored, options)
+    record_if_test_text(text, run or request.model, split == "test", joint)
     if run:
-        leakage.warn_if_trained_on(run, text.source)
+        leakage.warn_if_trained_on(run, text)
         if not request.adapt:
             _save_in_run(run, split, scores)
     if out:
-        data_run = _data_run(options.data) or (None if options.data or options.text else run)
-        data = data_run.record.data if data_run else options.data or options.text or ""
+        data = owner.record.data if owner else options.data or options.text or ""
         save_evaluation(
             out, run, scores, model=request.model, split=split, data=data, command=request.command
         )
@@ -92,7 +88,7 @@ def evaluate_string(
 ) -> dict[str, Any]:
     """Return the metrics of a text in memory. A test split is recorded under `source`."""
     text = normalise(text)
-    scores = _score(model, _Text(text, text, _cut_into_items(text, options)), options)
+    scores = _score(model, text, options)
     if source:
         record_if_test_text(text, source)
     return scores.summary()
@@ -171,194 +167,150 @@ def score_test_split(study: StudyFolder) -> None:
 # Scoring the text.
 
 
-def _score(model: LanguageModel, text: _Text, options: EvalOptions) -> Scores:
+def _score(model: LanguageModel, text: str, options: EvalOptions) -> Scores:
     spans = options.window, options.stride, options.batch_size
     if options.per:
         return _score_items(model, text, options)
     if options.protocol == "hf":
-        return score_as_hf(model, text.scored, *spans)
-    if not options.end_token and end_token_offsets(model, text.scored):
-        scores = score_text(model, DocumentText(text.scored, (), sources_of(text.scored)), *spans)
+        return score_as_hf(model, text, *spans)
+    if not options.end_token and end_token_offsets(model, text):
+        scores = score_text(model, _without_ends(text), *spans)
         return replace(scores, protocol=replace(scores.protocol, no_end_token=True))
-    return score_text(model, text.scored, *spans)
+    return score_text(model, text, *spans)
 
 
-def _score_items(model: LanguageModel, text: _Text, options: EvalOptions) -> Scores:
-    """Score each of the text's lines or documents alone, and join the results.
-
-    If the whole text is a mixture's validation text, the result is cross-fitted.
-    """
-    texts, whole = text.items, text.scored
-    tokenizer = model.tokenizer
-    sequences = tokenizer.encode_each(texts) if texts else []
+def _score_items(model: LanguageModel, text: str, options: EvalOptions) -> Scores:
+    """Score each of the text's lines or documents alone, and join the results."""
+    tokenizer, (items, source_ends) = model.tokenizer, _cut_into_items(text, options)
+    if options.per == "document" and len(items) == 1:
+        log.warning("The text is one document. Say what ends one with --separator REGEX.")
+    sequences = tokenizer.encode_each(items) if items else []
     require(any(map(len, sequences)), "The text is empty, so there is nothing to score.")
-    tokens, lengths = np.concatenate(sequences), np.array([len(each) for each in sequences])
-    window, stride = choose_window(model, options.window, options.stride, int(lengths.max()))
-    content, pairs = "".join(texts).encode(), list(zip(texts, sequences, strict=True))
-    byte_lengths = np.concatenate([tokenizer.byte_lengths(*pair) for pair in pairs])
-    static_model = model.saved if isinstance(model, AdaptiveModel) else model
-    whole_tokens = tokenizer.encode(whole) if isinstance(static_model, MixtureModel) else tokens
-    protocol = protocol_of(model, content, whole_tokens, window, stride)
-    models = _models_for_halves(model) if protocol.mixing == "cross-fitted" else [model]
-    results = [
-        np.concatenate(score_sequences(each, sequences, window, stride, options.batch_size))
-        for each in models
-    ]
-    log_probs = results[0]
-    if len(results) > 1:
+    tokens, content = np.concatenate(sequences), "".join(items).encode()
+    byte_lengths = np.concatenate([*map(tokenizer.byte_lengths, items, sequences)])
+    window, stride = choose_window(model, options.window, options.stride, max(map(len, sequences)))
+
+    def score_with(model: LanguageModel) -> LogProbs:
+        return np.concatenate(score_sequences(model, sequences, window, stride, options.batch_size))
+
+    # A mixture recognises its validation text by the tokens of the whole.
+    saved = model.saved if isinstance(model, AdaptiveModel) else model
+    whole = tokenizer.encode(text) if isinstance(saved, MixtureModel) else tokens
+    protocol = protocol_of(model, content, whole, window, stride)
+    if isinstance(saved, MixtureModel) and protocol.mixing == "cross-fitted":
+        halves: Sequence[LanguageModel] = saved.cross_fitted_halves()
+        if isinstance(model, AdaptiveModel):
+            halves = [AdaptiveModel(each, model.context_model) for each in halves]
         # Each token takes the gate that was fitted without it. Items may lack the white space
         # between them, so the halves are found by the bytes that are not white space.
-        assert isinstance(static_model, MixtureModel)
-        starts = [each.start for each in static_model.gates.half_spans(len(whole_tokens))[1:]]
-        offsets = np.append(0, np.cumsum(tokenizer.byte_lengths(whole, whole_tokens), dtype=int))
-        cuts = _non_space_offsets(whole.encode())[offsets[starts]]
-        positions = _non_space_offsets(content)[np.cumsum(byte_lengths, dtype=np.int64)]
-        log_probs = np.where(np.searchsorted(cuts, positions) % 2 == 0, *results)
+        starts = [each.start for each in saved.gates.half_spans(len(whole))[1:]]
+        cuts = _non_space_offsets(text.encode(), tokenizer.byte_lengths(text, whole))[starts]
+        positions = _non_space_offsets(content, byte_lengths)[1:]
+        log_probs = np.where(np.searchsorted(cuts, positions) % 2 == 0, *map(score_with, halves))
+    else:
+        log_probs = score_with(model)
     scores = Scores(
         text=content,
         log_probs=log_probs,
         byte_lengths=byte_lengths,
-        lossless=all(tokenizer.is_lossless(*pair) for pair in pairs),
+        lossless=all(map(tokenizer.is_lossless, items, sequences)),
         protocol=replace(protocol, per=options.per),
         **unknown_token_totals(tokens, log_probs, tokenizer.unknown_id),
     )
-    return with_sources(scores, text.source_ends or {}, tokens, tokenizer)
+    return with_sources(scores, source_ends, tokens, tokenizer)
 
 
-def _non_space_offsets(content: bytes) -> Ids:
-    """Return, for each offset, how many bytes before it are not white space."""
-    return np.append(0, np.cumsum(~np.isin(np.frombuffer(content, np.uint8), list(b" \t\n"))))
+def _non_space_offsets(content: bytes, byte_lengths: Ids) -> Ids:
+    """Return [tokens + 1]: how many bytes before each token's start are not white space."""
+    counts = np.append(0, np.cumsum(~np.isin(np.frombuffer(content, np.uint8), list(b" \t\n"))))
+    return counts[np.append(0, np.cumsum(byte_lengths, dtype=np.int64))]
 
 
-def _models_for_halves(model: LanguageModel) -> Sequence[LanguageModel]:
-    """Return a mixture for each half of the validation text, with the other half's gate."""
-    if isinstance(model, AdaptiveModel):
-        return [AdaptiveModel(e, model.context_model) for e in _models_for_halves(model.saved)]
-    assert isinstance(model, MixtureModel)
-    return model.cross_fitted_halves()
+def _cut_into_items(text: str, options: EvalOptions) -> tuple[list[str], dict[str, int]]:
+    """Return a text's lines or documents, and the byte among them at which each source ends."""
+    segmentation = segments.Segmentation(options.per or "line", options.separator)
+    text = text if isinstance(text, DocumentText) else DocumentText(text)
+
+    def cut(part: DocumentText) -> list[str]:
+        if options.per == "document" and text.ends:
+            documents = (each for each, _ in part.documents())
+            return segments.trimmed_documents(documents, options.separator)
+        batches = segments.text_segments([normalise(part)], segmentation, {})
+        return [segment.text for batch in batches for segment in batch if segment.text]
+
+    if not text.sources:
+        return cut(text), {}
+    items, source_ends, size = [], {}, 0
+    for name, part in text.by_source().items():  # no item spans two sources
+        own_items = cut(part)
+        items += own_items
+        source_ends[name] = size = size + len("".join(own_items).encode())
+    return items, source_ends
+
+
+def _without_ends(text: str) -> str:
+    return DocumentText(text, (), sources_of(text))
 
 
 # Finding the text.
 
 
-def _read_files(request: EvalRequest, pattern: str, run: Run | None) -> _Text:
-    options, files = request.options, sources.Files(find_files(pattern), request.reading)
-    files.require_tables()
-    no_text = f"{pattern} holds no text, so there is nothing to score."
-    if not options.per or files.is_one_text:
-        text = _read_whole(files, run.config().get("data", {}) if run else {})
-        require(text, no_text)
-        return _Text(text, text, _cut_into_items(text, options))
-    segmentation = segments.Segmentation(options.per, options.separator)
-    items = _collect_within_memory(_texts(segments.segment_groups(files, segmentation)))
-    require(items, no_text)
-    source = text = "".join(items)
-    # Documents come without their separators and outer blank lines. A pipe cannot be read twice.
-    if options.per == "document" and all(path.is_file() for path in files.files):
-        source = "".join(sources.chunks_of(files))
-    return _Text(source, text, items)
-
-
-def _read_whole(files: sources.Files, data: Mapping[str, Any]) -> str:
-    """Read the files as one text, with its documents found as the run's `data` settings say."""
-    if not data.get("end_token"):
-        return "".join(_collect_within_memory(sources.chunks_of(files)))
-    unit = document_unit(data["split_by"], data["shuffle"])
-    recorder = DocumentRecorder(files, unit, data["separator"])
-    return DocumentText("".join(_collect_within_memory(sources.chunks_of(recorder))), recorder.ends)
-
-
-def _read_split(request: EvalRequest, run: Run | None) -> _Text:
-    require(request.reading == ReadOptions(), "Flags such as --column need --text FILE.")
-    options, data_run = request.options, _data_run(request.options.data)
-    corpus_name, run = (None, data_run) if data_run else (options.data, run)
-    if corpus_name:
-        source = named.read_split(corpus_name, options.split_name).decode()
-    elif run:
-        source = _run_split_text(run, options.split_name)
-        is_by_document = options.per == "document" and not options.separator
-        if is_by_document and (documents := _run_documents(run, options.split_name, source)):
-            return documents
+def _read_files(pattern: str, request: EvalRequest, run: Run | None) -> str:
+    """Read files as one text, with the ends of its documents if those will be needed."""
+    files, per = sources.Files(find_files(pattern), request.reading), request.options.per
+    data = run.config().get("data", {}) if run and not per else {}
+    if data.get("end_token"):  # the model closes documents, which are found as in its training
+        unit = document_unit(data["split_by"], data["shuffle"])
+        recorder = DocumentRecorder(files, unit, data["separator"])
     else:
-        raise HeldoutError("For a pretrained model, add --data NAME, --data RUN or --text FILE.")
-    corpus_name = corpus_name or (run.config()["data"]["name"] if run else None)
-    if options.protocol == "hf" and str(corpus_name).startswith("wikitext"):
-        return _Text(source, "\n\n".join(named.hub_rows(source)), [])
-    if not options.per:
-        return _Text(source, source, [])
-    return _cut_each_source(source, lambda text: _cut_into_items(text, options))
-
-
-def _data_run(data: str | None) -> Run | None:
-    """Return the run whose split `--data` asks for, unless it names a corpus."""
-    if not data or data in named.CORPORA or not Path(data).expanduser().is_dir():
-        return None
-    return Run.open(data)
-
-
-def _cut_each_source(text: str, cut: Callable[[Any], list[str]]) -> _Text:
-    """Cut each of a text's sources into items by itself, so that no item spans two of them."""
-    if not (isinstance(text, DocumentText) and text.sources):
-        return _Text(text, text, cut(text))
-    items, source_ends, size = [], {}, 0
-    for name, own_text in text.by_source().items():
-        own_items = cut(own_text)
-        items += own_items
-        source_ends[name] = size = size + sum(len(each.encode()) for each in own_items)
-    return _Text(text, text, items, source_ends)
-
-
-def _run_documents(run: Run, split: str, text: str) -> _Text | None:
-    """Return a run's split in the documents that training found, or None if it found none."""
-    data = DataSettings(**run.config()["data"])
-    has_ends = isinstance(text, DocumentText) and text.ends
-    # Saved scores hold the ends only if end tokens were scored. Standard input is gone by now.
-    may_reread = data.name in ("custom", "hub") and "-" not in (data.path, data.validation)
-    if split == "validation" and not has_ends and may_reread:
-        try:
-            text = _split_from_source(run, split)
-        except HeldoutError:
-            log.warning("The text's source is gone or changed, so documents end at blank lines.")
-    if not (isinstance(text, DocumentText) and text.ends):
-        return None
-
-    def cut(own_text: DocumentText) -> list[str]:
-        documents = (each for each, _ in own_text.documents())
-        return segments.trimmed_documents(documents, data.separator)
-
-    found = _cut_each_source(text, cut)
-    return found if found.items else None
-
-
-def _cut_into_items(text: str, options: EvalOptions) -> list[str]:
-    if not options.per:
-        return []
-    segmentation = segments.Segmentation(options.per, options.separator)
-    return list(_texts(segments.text_segments([normalise(text)], segmentation, {})))
-
-
-def _texts(batches: Iterable[list[segments.Segment]]) -> Iterable[str]:
-    return (segment.text for batch in batches for segment in batch if segment.text)
-
-
-def _collect_within_memory(parts: Iterable[str]) -> list[str]:
+        recorder = DocumentRecorder(files)
     chunks, size, checked = [], 0, 0
-    for chunk in parts:
+    for chunk in sources.chunks_of(recorder):
         chunks.append(chunk)
         size += len(chunk)
         if size > checked + 10_000_000:
             fix = "`heldout score` streams a text of any size."
             require_memory(size * _MEMORY_PER_TEXT_BYTE, "Evaluating this text in one piece", fix)
             checked = size
-    return chunks
+    require(size, f"{pattern} holds no text, so there is nothing to score.")
+    text = "".join(chunks)
+    return DocumentText(text, recorder.ends) if per == "document" or data.get("end_token") else text
 
 
-def _run_split_text(run: Run, split: str) -> str:
-    """Return one of a run's own splits, after checking that its text has not changed."""
+def _owner_of_split(options: EvalOptions, run: Run | None) -> Run | None:
+    """Return the run whose split is to be scored, or None for files and for a named corpus."""
+    if not options.data:
+        return None if options.text else run
+    is_run = options.data not in named.CORPORA and Path(options.data).expanduser().is_dir()
+    return Run.open(options.data) if is_run else None
+
+
+def _read_split(run: Run | None, options: EvalOptions) -> tuple[str, EvalOptions]:
+    """Return a split of this run or of `--data`, and the options that find its documents."""
+    split = options.split_name
+    if not run:
+        require(options.data, "For a pretrained model, add --data NAME, --data RUN or --text FILE.")
+        return named.read_split(str(options.data), split).decode(), options
     require(not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model.")
-    if split == "validation" and run.has_scores(split):
-        return run.scores(split).scored_text()
-    return _split_from_source(run, split)
+    is_saved = split == "validation" and run.has_scores(split)
+    text = run.scores(split).scored_text() if is_saved else _split_from_source(run, split)
+    if options.per != "document":
+        return text, options
+    if options.separator:
+        return _without_ends(text), options
+    # Saved scores hold the ends only if end tokens were scored. Standard input is gone by now.
+    data = DataSettings(**run.config()["data"])
+    may_reread = data.name in ("custom", "hub") and "-" not in (data.path, data.validation)
+    if is_saved and may_reread and not _has_ends(text):
+        try:
+            text = _split_from_source(run, split)
+        except HeldoutError:
+            log.warning("The text's source is gone or changed, so documents end at blank lines.")
+    return text, replace(options, separator=data.separator) if _has_ends(text) else options
+
+
+def _has_ends(text: str) -> bool:
+    return isinstance(text, DocumentText) and bool(text.ends)
 
 
 def _split_from_source(run: Run, split: str) -> str:

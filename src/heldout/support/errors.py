@@ -15,10 +15,9 @@ class Diverged(HeldoutError):
 
 def is_out_of_gpu_memory(error: BaseException) -> bool:
     """Return whether torch raised `error` for lack of GPU memory. This does not import torch."""
-    # MPS, the CUDA runtime, cuBLAS and cuDNN raise a plain RuntimeError.
+    # MPS, the CUDA runtime, cuBLAS and cuDNN raise no OutOfMemoryError, but a RuntimeError.
     phrases = ("out of memory", "_STATUS_ALLOC_FAILED", "DEVICE_ALLOCATION_FAILED")
-    is_named = any(each.__name__ == "OutOfMemoryError" for each in type(error).__mro__)
-    return isinstance(error, RuntimeError) and (is_named or any(p in str(error) for p in phrases))
+    return isinstance(error, RuntimeError) and any(each in str(error) for each in phrases)
 
 
 def is_out_of_host_memory(error: BaseException) -> bool:
