@@ -17,7 +17,6 @@ from heldout.nets.contract import require_attributes, require_contract
 from heldout.nets.head import Copying, Head, HeadSettings, LogitsHead
 from heldout.nets.parts import PART_KEYS
 from heldout.nets.transformer import Transformer
-from heldout.runs.migrations.model import accept_stored_names
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
 from heldout.support.importing import class_path, describe_error, import_class
@@ -65,7 +64,6 @@ class Network(nn.Module):
             else Head(self.net.embedding, self.net.width, self.head_settings)
         )
         self.register_load_state_dict_pre_hook(_make_room_for_ranks)
-        accept_stored_names(self)  # TEMPORARY: until those who load stored weights call it
         self._initial_sample = self._sample_weights()
 
     def forward(self, tokens: Tensor) -> Tensor:
