@@ -182,8 +182,7 @@ def cuda_patches(gpu, kind, count):
             name=name, major=major, minor=minor, total_memory=MEMORY
         ),
         "is_current_stream_capturing": False,
-        "mem_get_info": (MEMORY, MEMORY),
-        **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved"], 0),
+        "max_memory_allocated": 0,
         **dict.fromkeys(["_lazy_init", "empty_cache", "synchronize"]),
     }
 

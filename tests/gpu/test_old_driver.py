@@ -17,7 +17,7 @@ pytestmark = [
 ]
 JOB = ["data=custom", "data.path=short.txt"]
 JOB += [each for each in TINY["transformer"] if not each.startswith("trainer.")]
-WARNING = "needs NVIDIA driver 580 or newer, and this machine has 550"
+WARNING = "cannot use this machine's GPU"
 FROM_PYTHON = """
 import os, sys, lightning, torch, heldout
 assert torch.cuda.is_available(), "Lightning's import no longer makes torch trust an old driver"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from heldout.data.tokenizers.base import Ids
-from heldout.scoring.scorer import END, FIRST, Spans, span_arrays
+from heldout.scoring.scorer import END, FIRST, Spans, scored_count, span_arrays
 from heldout.support.errors import HeldoutError
 from heldout.training.batch_order import BatchOrder
 
@@ -150,18 +150,17 @@ class HeldOutText:
 
 @dataclass(init=False, eq=False)
 class ScoringBatch:
-    """Some windows of a held-out text. Over all batches and ranks, each token is a target once.
+    """Some windows of a held-out text. Over all batches and ranks, each token is a target once."""
 
-    `self.log` weights a batch by the length of the tensors in its fields. The only field has one
-    entry for each scored token, so the mean cross-entropy of each batch logs as the exact loss.
-    """
+    # `self.log` weights a batch by the length of the tensors in its fields, so this is the only
+    # field. With it, the mean cross-entropy of each batch logs as the exact loss. It is a multiple
+    # of the number of ranks, because Lightning rounds down their mean weight.
+    weight: Tensor  # [scored tokens * ranks, 0]
 
-    positions: Tensor  # [scored tokens], in the text
-
-    def __init__(self, text: HeldOutText, spans: Spans, device: torch.device | str = "cpu") -> None:
-        self.text, self.spans, self.device = text, spans, device
-        scored = [np.arange(first, end) for first, end in spans[:, [FIRST, END]]]
-        self.positions = torch.from_numpy(np.concatenate(scored))
+    def __init__(self, text: HeldOutText, spans: Spans, world_size: int) -> None:
+        self.text, self.spans = text, spans
+        self.device: torch.device | str = "cpu"
+        self.weight = torch.empty(scored_count(spans) * world_size, 0)
 
     @property
     def inputs(self) -> Tensor:  # [windows, time], padded on the right
@@ -182,12 +181,13 @@ class ScoringBatch:
 class ScoringLoader:
     text: HeldOutText
     batches: list[Spans]
+    world_size: int
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[ScoringBatch]:
-        return (ScoringBatch(self.text, spans) for spans in self.batches)
+        return (ScoringBatch(self.text, spans, self.world_size) for spans in self.batches)
 
 
 def shard_spans(spans: Spans, rows: int, rank: int, world_size: int) -> list[Spans]:

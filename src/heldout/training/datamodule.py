@@ -190,6 +190,7 @@ class TextDataModule(lightning.LightningDataModule):
         return ScoringLoader(
             HeldOutText(tokens, tokenizer.start_id, (window, stride), text.sha256, blocks),
             shard_spans(spans, max(1, rows), rank, world_size),
+            world_size,
         )
 
     def _running_trainer(self) -> Any:
