@@ -85,6 +85,7 @@ def check_estimate(monkeypatch):
 def small_pieces(monkeypatch):
     """Counts a short text in many pieces, as a long text is counted."""
     monkeypatch.setattr(ngram_counts, "PIECE_SIZE", 4096)
+    monkeypatch.setattr(ngram_counts, "BLOCK_SIZE", 256)
 
 
 @pytest.mark.parametrize("order", [5, 8, 16])

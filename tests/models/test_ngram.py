@@ -108,6 +108,7 @@ def test_distributions_sum_to_one_and_agree_with_the_scorer(train, test, kind, o
 @pytest.mark.parametrize(("vocab_size", "order"), [(4, 6), (300, 12), (5_000_000, 5)])
 def test_counting_in_pieces_equals_counting_each_ngram(monkeypatch, vocab_size, order, sentences):
     monkeypatch.setattr(ngram_counts, "PIECE_SIZE", 37)
+    monkeypatch.setattr(ngram_counts, "BLOCK_SIZE", 20)
     tokens = np.random.default_rng(0).choice([0, 1, vocab_size - 1], 900, p=[0.1, 0.7, 0.2])
     stream, ngrams = [0, *tokens.tolist()], {each: (each,) for each in (0, 1, vocab_size - 1)}
     for length, found in enumerate(count_ngrams(tokens, vocab_size, 0, sentences, order)[1:], 2):
@@ -122,6 +123,7 @@ def test_the_saved_model_does_not_depend_on_the_pieces_and_is_safetensors(monkey
     whole = b"".join(fit(prose(60), kind).weight_parts())
     assert safetensors.numpy.save(safetensors.numpy.load(whole)) == whole
     monkeypatch.setattr(ngram_counts, "PIECE_SIZE", 37)
+    monkeypatch.setattr(ngram_counts, "BLOCK_SIZE", 20)
     assert b"".join(fit(prose(60), kind).weight_parts()) == whole
 
 

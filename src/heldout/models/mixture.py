@@ -172,11 +172,7 @@ class MixtureModel:
     ) -> list[LogProbs]:
         if not (total := sum(map(len, sequences))):
             return [np.zeros(0, np.float32) for _ in sequences]
-        require_memory(
-            total * output_columns(self.models) * _BYTES_PER_OUTPUT,
-            f"Mixing the predictions for {total:,} tokens",
-            "Score the text in parts, as `heldout score --per document` does.",
-        )
+        require_mixing_memory(total, len(self.models), output_columns(self.models))
         member_outputs = [
             score_by_spans(model, sequences, *spans, batch_size, with_features=True)
             for model, spans in zip(self.models, self.windows(window, stride), strict=True)
@@ -216,12 +212,9 @@ def output_columns(models: Sequence[SpanModel]) -> int:
 
 
 def require_mixing_memory(tokens: int, members: int, columns: int | None = None) -> None:
-    """Refuse to fit a gate on more validation tokens than the memory holds.
-
-    `columns` is the members' `output_columns`, where they have been trained already.
-    """
+    """`columns` is the members' `output_columns`, where they have been trained already."""
     require_memory(
         tokens * (columns or members * _TYPICAL_COLUMNS) * _BYTES_PER_OUTPUT,
-        f"Fitting a mixture of {members} models on {tokens:,} validation tokens",
-        "Mix fewer models, or train them with a smaller validation split.",
+        f"Mixing the predictions of {members} models for {tokens:,} tokens",
+        "Use a smaller validation split, or score the text in parts with --per document.",
     )

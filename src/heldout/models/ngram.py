@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from heldout.data.tokenizers.base import Tokenizer
+from heldout.models.gate import Floats
 from heldout.models.ngram_counts import NgramSettings, Table, build_tables, find
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support import array_files
@@ -55,51 +56,41 @@ class NgramModel:
 
     def weight_parts(self) -> list[memoryview]:
         """Return the contents of model.safetensors in parts, which share the tables' memory."""
-        return array_files.parts_of(
-            {
-                f"{order}.{name}": array
-                for order, table in enumerate(self.tables, 1)
-                for name, array in table._asdict().items()
-            }
-        )
+        arrays: dict[str, Any] = {}
+        for order, table in enumerate(self.tables, 1):
+            arrays |= {f"{order}.{field}": array for field, array in table._asdict().items()}
+        return array_files.parts_of(arrays)
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
-        return self._score(inputs, targets, scored, None)
+        return self._score(inputs, targets)[scored.ravel()]
 
     def log_probs_of_texts(self, tokens: Ids, starts: Ids) -> LogProbs:
         """Score texts packed end to end, which needs no padding. `starts` holds their offsets."""
         inputs = np.roll(tokens, 1).astype(np.int64)
         inputs[starts] = self.tokenizer.start_id
-        return self._score(inputs[None], tokens[None], np.ones(len(tokens), bool), None, starts)
+        return self._score(inputs[None], tokens[None], starts=starts)
 
     def log_probs_and_features(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
         """Return log-probabilities, and gate features made from each order's backoff weight."""
-        backoff_weights: list[LogProbs] = []
-        log_probs = self._score(inputs, targets, scored, backoff_weights)
-        # After an unseen context the backoff weight is 1.
-        seen_contexts = sum((each < 1 for each in backoff_weights), np.zeros(len(log_probs)))
-        log_backoffs = [np.log(each + 1e-3) / -2 for each in backoff_weights]
-        return np.stack([log_probs, seen_contexts / self.settings.order, *log_backoffs], axis=1)
+        weights = np.ones((self.settings.order - 1, inputs.size))  # 1 after an unseen context
+        log_probs = self._score(inputs, targets, backoffs_out=weights)
+        seen_contexts = (weights < 1).sum(0) / self.settings.order
+        return np.vstack([log_probs, seen_contexts, np.log(weights + 1e-3) / -2]).T[scored.ravel()]
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
         inputs, targets = np.array([state]), np.array([[*state[1:], 0]])
         return self.log_probs_and_features(inputs, targets, np.ones(inputs.shape, bool))[-1, 1:]
 
     def _score(
-        self,
-        inputs: Ids,
-        targets: Ids,
-        scored: Mask,
-        backoff_weights: list[LogProbs] | None,
-        starts: Ids | int = 0,
+        self, inputs: Ids, targets: Ids, starts: Ids | int = 0, backoffs_out: Floats | None = None
     ) -> LogProbs:
-        """Return the log-probabilities, and append each order's backoff weights to a given list."""
+        """Return every position's log-probability, and fill `backoffs_out` [order - 1, n]."""
         size, unigrams, smoothing = self.tokenizer.size, self.tables[0], self.settings.smoothing
         # The rows are laid end to end. A context reaches neither across them nor across sentences.
         has_context = inputs != (self.tokenizer.start_id if self.tokenizer.kind == "word" else -1)
         has_context[:, starts] = False
         has_context = np.append(has_context, False)
-        targets, wanted = targets.ravel(), scored.ravel()
+        targets = targets.ravel()
         probs = (unigrams.weights + np.float64(unigrams.backoffs[0]) / size).take(targets)
         # The positions whose context was seen in training, and the indices of those contexts.
         # Each order has fewer of them, which is where most of the speed comes from.
@@ -118,15 +109,13 @@ class NgramModel:
                 probs[at] = backoffs.astype(np.float64) / size
                 is_long_enough = np.roll(is_long_enough, 1) & has_context[:-1]
             probs[found] += table.weights.take(indices)
-            if backoff_weights is not None:
-                weights = np.ones(len(targets))
-                weights[at] = backoffs
-                backoff_weights.append(weights[wanted])
+            if backoffs_out is not None:
+                backoffs_out[order - 2, at] = backoffs
             # The n-gram that ends in one target is the context of the next.
             continues = np.flatnonzero(has_context[1:].take(found))
             at, contexts = found.take(continues) + 1, indices.take(continues)
         with np.errstate(divide="ignore"):
-            return np.log(probs if wanted.all() else probs[wanted])
+            return np.log(probs)
 
     def _look_up(self, order: int, wanted: Ids) -> tuple[Ids, Ids]:
         """Return what `find` does, through a hash table if it pays and there is room for one."""

@@ -11,21 +11,23 @@ They are counted in pieces of the text, each packed into a few integers that sor
 and the pieces' counts are merged. So memory follows the number of distinct n-grams.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
+from heldout.models.gate import Floats
 from heldout.scoring.model import Ids, Mask
 from heldout.support.errors import log
 from heldout.support.machine import require_memory
 from heldout.support.schema import PositiveFloat, PositiveInt
 
 PIECE_SIZE = 1 << 20  # in tokens or n-grams; this bounds the temporary arrays
-_PIECES_PER_MERGE = 4  # at least; a merge waits until it would double the counts so far
+BLOCK_SIZE = 1 << 16  # so few n-grams stay in the CPU's cache
+_PIECES_PER_MERGE = 8  # at least; a merge waits until it would double the counts so far
 # The bits in a packed n-gram's integers. All but the first leave room for a rank by those before.
 _PACKED_BITS, _LATER_COLUMN_BITS = 63, 32
 _FIXED_DISCOUNTS = np.array([0, 0.5, 1, 1.5])
@@ -45,8 +47,8 @@ class Table(NamedTuple):
     """The smoothed n-grams of one order."""
 
     keys: Ids  # [n-grams], sorted
-    weights: NDArray[np.float32]  # [n-grams]
-    backoffs: NDArray[np.float32]  # [n-grams of the order below]
+    weights: Floats  # [n-grams]
+    backoffs: Floats  # [n-grams of the order below]
 
 
 class Counts(NamedTuple):
@@ -63,7 +65,7 @@ def build_tables(
     """
     orders = count_ngrams(tokens, vocab_size, start_id, sentences, settings.order)
     sizes = [len(each.keys) for each in orders]
-    _require_room(6 * sum(sizes) + 8 * max(sizes))
+    _require_room(6 * sum(sizes) + 8 * max(sizes))  # weights and backoffs take the counts' place
     if settings.smoothing == "kneser-ney":
         _count_continuations(orders, tokens, start_id, sentences)
         discounts = _discounts(orders)
@@ -87,19 +89,22 @@ def count_ngrams(
 ) -> list[Counts]:
     """Return the raw counts of every order. Unigrams are indexed by token id, seen or not."""
     columns, counts = _count_longest(tokens, vocab_size, start_id, sentences, order)
-    orders = [Counts(np.arange(vocab_size), _histogram(tokens, vocab_size, counts.dtype))]
-    mask = (1 << vocab_size.bit_length()) - 1
-    unpacked = (columns[column] >> shift & mask for column, shift in _layout(vocab_size, order))
-    prefixes = next(unpacked)  # the index of each longest n-gram's prefix so far
-    for last in unpacked:
-        _require_room(40 * len(counts))
-        is_token = last != vocab_size
-        keys = np.where(is_token, prefixes * vocab_size + last, -1)
-        is_first = _is_first(keys) & is_token
-        firsts = np.flatnonzero(is_first)
-        orders.append(Counts(keys[firsts], _sums_from(firsts, counts * is_token)))
-        prefixes = np.cumsum(is_first) - 1
-    return orders
+    layout, mask = _layout(vocab_size, order), (1 << vocab_size.bit_length()) - 1
+    blocks: list[list[Counts]] = [[] for _ in layout[1:]]  # for bigrams and up
+    for rows in _blocks(columns[layout[0][0]], 1 << layout[0][1]):  # whole first tokens
+        _require_room((50 + 12 * order) * len(counts[rows]))
+        unpacked = (columns[column, rows] >> shift & mask for column, shift in layout)
+        prefixes = next(unpacked)  # the index of each longest n-gram's prefix so far
+        for last, earlier in zip(unpacked, blocks, strict=True):
+            is_token = last != vocab_size
+            keys = np.where(is_token, prefixes * vocab_size + last, -1)
+            is_first = _is_first(keys) & is_token
+            prefixes = np.cumsum(is_first) + (sum(len(each.keys) for each in earlier) - 1)
+            firsts = np.flatnonzero(is_first)
+            earlier.append(Counts(keys[firsts], _sums_from(firsts, counts[rows] * is_token)))
+    unigrams = Counts(np.arange(vocab_size), _histogram(tokens, vocab_size, counts.dtype))
+    del columns, counts
+    return [unigrams, *(_concatenate(blocks.pop(0)) for _ in layout[1:])]
 
 
 def _layout(vocab_size: int, order: int) -> list[tuple[int, int]]:
@@ -121,6 +126,7 @@ def _count_longest(
     parts: list[Counts] = []
     for start in range(-1, len(tokens), PIECE_SIZE):
         end = min(start + PIECE_SIZE, len(tokens))
+        _require_room((80 + 4 * order) * (end - start))
         piece = np.full(end - start + order - 1, vocab_size)  # `vocab_size` stands for padding
         text, first = tokens[max(0, start) : end + order - 1], int(start < 0)
         piece[:first], piece[first : first + len(text)] = start_id, text
@@ -129,11 +135,11 @@ def _count_longest(
             keys, counts = np.unique(columns[0], return_counts=True)
             parts.append(Counts(keys[None], counts.astype(dtype)))
         else:
-            parts.append(_sum_duplicates([Counts(columns, np.ones(end - start, dtype))]))
+            parts.append(_sum_duplicates(columns, np.ones(end - start, dtype)))
         merged, *waiting = (len(part.counts) for part in parts)
         is_due = sum(waiting) >= max(merged, _PIECES_PER_MERGE * PIECE_SIZE)
         if waiting and (is_due or end == len(tokens)):
-            parts = [_sum_duplicates(parts)]
+            parts = [_merge(parts)]
     return parts[0]
 
 
@@ -150,13 +156,28 @@ def _pack(piece: Ids, vocab_size: int, order: int, line_end: int | None) -> Ids:
     return columns
 
 
-def _sum_duplicates(parts: list[Counts]) -> Counts:
-    """Sort the parts' packed n-grams, and add up the counts of equal ones. This empties `parts`."""
-    _require_room(sum(2 * part.keys.nbytes + 32 * len(part.counts) for part in parts))
-    columns, counts = (np.concatenate(each, axis=-1) for each in zip(*parts, strict=True))
-    # Several parts are each sorted already, which only the stable sort takes advantage of.
-    order = np.argsort(columns[0], stable=len(parts) > 1)
+def _merge(parts: list[Counts]) -> Counts:
+    """Add up the parts, one range of packed n-grams at a time. This empties `parts`."""
+    _require_room(2 * sum(part.keys.nbytes + part.counts.nbytes for part in parts))
+    bounds = np.unique(parts[0].keys[0, :: BLOCK_SIZE // 4])
+    ranges = zip(*(_split(part, bounds[1:]) for part in parts), strict=True)
+    blocks = [_sum_duplicates(*_concatenate(each)) for each in ranges]
     parts.clear()
+    return _concatenate(blocks)
+
+
+def _split(part: Counts, bounds: Ids) -> Iterable[Counts]:
+    cuts = np.searchsorted(part.keys[0], bounds)
+    yield from map(Counts, np.split(part.keys, cuts, axis=1), np.split(part.counts, cuts))
+
+
+def _concatenate(parts: Iterable[Counts]) -> Counts:
+    return Counts(*(np.concatenate(each, axis=-1) for each in zip(*parts, strict=True)))
+
+
+def _sum_duplicates(columns: Ids, counts: Ids) -> Counts:
+    """Sort packed n-grams, and add up the counts of equal ones."""
+    order = np.argsort(columns[0])
     is_first = _is_first(columns[0].take(order))
     for column in columns[1:]:
         # Sort again by the rank so far, with this column to break the ties.
@@ -199,7 +220,7 @@ def _suffix_indices(longer: Ids, keys: Ids, suffixes: Ids | None, vocab_size: in
     return found
 
 
-def _discounts(orders: list[Counts]) -> NDArray[np.float64]:
+def _discounts(orders: list[Counts]) -> Floats:
     """Return [orders, 4]: Chen and Goodman's discounts for counts of 0, 1, 2 and 3 or more."""
     discounts, fixed_orders = np.zeros((len(orders), 4)), []
     for order, (own, ngrams) in enumerate(zip(discounts, orders, strict=True), 1):
@@ -220,27 +241,28 @@ def _discounts(orders: list[Counts]) -> NDArray[np.float64]:
 
 
 def _smooth(
-    ngrams: Counts,
-    contexts: int,
-    size: int,
-    discounts: NDArray[np.float64],
-    settings: NgramSettings,
+    ngrams: Counts, contexts: int, vocab_size: int, discounts: Floats, settings: NgramSettings
 ) -> Table:
     """Turn one order's counts into weights and backoffs, a block of whole contexts at a time."""
     keys, unseen = ngrams.keys, float(settings.smoothing != "mle")
     weights, backoffs = np.empty(len(keys), np.float32), np.full(contexts, unseen, np.float32)
-    cuts = np.unique(np.searchsorted(keys, keys[:: PIECE_SIZE // 8] // size * size))
-    for start, end in pairwise([*cuts.tolist(), len(keys)]):
-        counts, first = ngrams.counts[start:end], keys[start] // size
-        context = keys[start:end] // size - first
+    for rows in _blocks(keys, vocab_size):
+        counts, first = ngrams.counts[rows], keys[rows.start] // vocab_size
+        context = keys[rows] // vocab_size - first
         discounted = counts - discounts.take(np.minimum(counts, 3))
         totals = np.bincount(context, counts).astype(np.float64)
         if settings.smoothing == "add-k":
-            totals += settings.k * size
+            totals += settings.k * vocab_size
         backoff_mass = totals - np.bincount(context, discounted)
         np.divide(backoff_mass, totals, out=backoffs[first : first + len(totals)], where=totals > 0)
-        weights[start:end] = discounted / totals.take(context)
+        weights[rows] = discounted / totals.take(context)
     return Table(keys, weights, backoffs)
+
+
+def _blocks(keys: Ids, unit: int) -> list[slice]:
+    """Cut sorted keys into blocks, and keep together those that have the same `key // unit`."""
+    cuts = np.unique(np.searchsorted(keys, keys[::BLOCK_SIZE] // unit * unit))
+    return [slice(start, end) for start, end in pairwise([*cuts, len(keys)])]
 
 
 def find(keys: Ids, wanted: Ids) -> tuple[Ids, Ids]:

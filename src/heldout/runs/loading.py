@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer, single_token_id
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
+from heldout.models.ngram import NgramModel
 from heldout.runs.folder import Run
 from heldout.runs.migrations.model import accept_stored_names, stored_end_ids
-from heldout.scoring.model import LanguageModel, SpanModel
+from heldout.scoring.model import LanguageModel
 from heldout.support.errors import log, require
 
 WHILE_LOADING = "This happened while the model's weights were being loaded."
@@ -62,7 +64,9 @@ def load_model(
     if run := run_of(name):
         require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
         tokenizer = _load_tokenizer(run, start_token_text, special_tokens)
-        model = _load_run(run, tokenizer, device, trust_code)
+        model = run.model(partial(_load_saved, tokenizer, device, trust_code))
+        if not run.finished:
+            log.warning("%s is unfinished. This is its best model so far.", run.folder)
     else:
         from heldout.models.pretrained import PretrainedModel
 
@@ -95,17 +99,10 @@ def run_tokenizer(run: Run) -> Tokenizer:
 
 def _load_tokenizer(run: Run, start_token_text: str | None, special_tokens: bool) -> Tokenizer:
     tokenizer = run_tokenizer(run)
-    require(
-        start_token_text is None or tokenizer.start_token_text is not None,
-        f"--start-token-text is for pretrained and fine-tuned models. {run.folder} was trained "
-        "from scratch, and begins every text after a newline. Leave it out.",
-    )
+    is_valid = start_token_text is None or tokenizer.start_token_text is not None
+    require(is_valid, f"--start-token-text is for pretrained models, and not {run.folder}.")
     if not isinstance(tokenizer, PretrainedTokenizer):
-        require(
-            not special_tokens,
-            f"--special-tokens is for pretrained tokenizers. {run.folder} has a {tokenizer.kind} "
-            "tokenizer, which has no special tokens. Leave it out.",
-        )
+        require(not special_tokens, "--special-tokens is only for pretrained tokenizers.")
         return tokenizer
     changes: dict[str, Any] = {"special_tokens": special_tokens or tokenizer.special_tokens}
     if start_token_text is not None:
@@ -115,28 +112,15 @@ def _load_tokenizer(run: Run, start_token_text: str | None, special_tokens: bool
     return changed
 
 
-def _load_run(run: Run, tokenizer: Tokenizer, device: str, trust_code: bool) -> LanguageModel:
-    def load_member(description: Mapping[str, Any], weights: bytes) -> SpanModel:
-        if description["kind"] == "ngram":
-            from heldout.models.ngram import NgramModel
-
-            return NgramModel.load(description, weights, tokenizer)
-        return _load_net(description, weights, tokenizer, device, trust_code)
-
-    def load(description: Mapping[str, Any], weights: bytes) -> LanguageModel:
-        if description["kind"] == "mixture":
-            return MixtureModel.load(description, weights, load_member)
-        return load_member(description, weights)
-
-    model = run.model(load)
-    if not run.finished:
-        log.warning("%s is unfinished. This is its best model so far.", run.folder)
-    return model
-
-
-def _load_net(
-    description: Mapping[str, Any], weights: bytes, tokenizer: Tokenizer, device: str, trust: bool
-) -> SpanModel:
+def _load_saved(
+    tokenizer: Tokenizer, device: str, trust: bool, description: Mapping[str, Any], weights: bytes
+) -> Any:
+    """Build the model that a model.json describes, or one member of a mixture."""
+    if description["kind"] == "mixture":
+        load_member = partial(_load_saved, tokenizer, device, trust)
+        return MixtureModel.load(description, weights, load_member)
+    if description["kind"] == "ngram":
+        return NgramModel.load(description, weights, tokenizer)
     import safetensors.torch
 
     from heldout.models.devices import choose_device

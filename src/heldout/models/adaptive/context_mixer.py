@@ -60,15 +60,9 @@ def count_features(statistics: Tensor) -> Tensor:
     left, right = (counts + 0.3).log()
     is_seen = counts.clamp(max=1)
     recency = (1 - (ages + 4).log() / 16).clamp(min=0)
-    return torch.stack(
-        [
-            (right - left) / 2,  # the log-odds come first
-            is_seen[1] - is_seen[0],
-            recency[1] - recency[0],
-            (counts[0] + counts[1] + 1).log() / 4,
-            torch.maximum(recency[0], recency[1]),
-        ]
-    )
+    log_odds = (right - left) / 2  # `CountNet` expects this first
+    total, latest = (counts[0] + counts[1] + 1).log() / 4, torch.maximum(recency[0], recency[1])
+    return torch.stack([log_odds, is_seen[1] - is_seen[0], recency[1] - recency[0], total, latest])
 
 
 class CountNet(nn.Module):
