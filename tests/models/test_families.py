@@ -40,7 +40,8 @@ def folders(tmp_path_factory, text_file):
     for family, (_, extra) in FAMILIES.items():
         folder = result[family] = tmp_path_factory.mktemp(family)
         own = tokenizers.Tokenizer.from_str(backend.to_str())
-        own.post_processor = pretrained.start_token_processor(own, 1 if family == "llama" else None)
+        conventions = pretrained.Conventions(1 if family == "llama" else None)
+        own.post_processor = conventions.post_processor(own)
         names = dict(zip(["unk_token", "bos_token", "eos_token"], special, strict=True))
         transformers.PreTrainedTokenizerFast(tokenizer_object=own, **names).save_pretrained(folder)
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}

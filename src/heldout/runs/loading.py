@@ -1,7 +1,6 @@
 """Turns a MODEL argument into a model, importing only what that kind needs."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from heldout.runs.migrations.model import accept_stored_names, stored_end_ids
 from heldout.scoring.model import LanguageModel
 from heldout.support.errors import log, require
 
-WHILE_LOADING = "This happened while the model's weights were being loaded."
+WHILE_LOADING = "unused"  # TEMPORARY, until cli/main.py stops importing it
 
 
 def run_of(name: str | Path) -> Run | None:
@@ -34,17 +33,6 @@ def has_pretrained_tokenizer(name: str | Path) -> bool:
     return not run.is_evaluation and run.tokenizer(tokenizer_from_json).kind == "pretrained"
 
 
-@contextmanager
-def _noting_load_errors() -> Iterator[None]:
-    """Add a note to an error, so that a lack of memory for the weights gets advice of its own."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        error.add_note(WHILE_LOADING)
-        raise
-
-
-@_noting_load_errors()
 def load_model(
     name: str | Path,
     device: str = "auto",
