@@ -17,8 +17,6 @@ from heldout.runs.migrations.model import accept_stored_names, stored_end_ids
 from heldout.scoring.model import LanguageModel
 from heldout.support.errors import log, require
 
-WHILE_LOADING = "unused"  # TEMPORARY, until cli/main.py stops importing it
-
 
 def run_of(name: str | Path) -> Run | None:
     """Return the run folder that MODEL names, or None for a pretrained model."""
