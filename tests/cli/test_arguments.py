@@ -102,6 +102,8 @@ def test_a_files_name_need_not_be_utf_8(cli, run):
         ("chat run --adapt", "--adapt"),
         ("compare run --csv --latex", "--latex"),
         ("mix run", "--out"),
+        ("report run --out .", "--out"),
+        ("study gone.yaml", "gone.yaml"),
     ],
 )
 def test_a_mistake_is_refused_by_name(cli, arguments, named):

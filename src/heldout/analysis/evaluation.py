@@ -223,7 +223,7 @@ def _score_items(model: LanguageModel, text: str, options: EvalOptions) -> Score
 def _non_space_offsets(content: bytes, byte_lengths: Ids) -> Ids:
     """Return [tokens + 1]: how many bytes before each token's start are not white space."""
     counts = np.append(0, np.cumsum(~np.isin(np.frombuffer(content, np.uint8), list(b" \t\n"))))
-    return counts[np.append(0, np.cumsum(byte_lengths, dtype=np.int64))]
+    return np.take(counts, np.append(0, np.cumsum(byte_lengths, dtype=np.int64)))
 
 
 def _cut_into_items(text: str, options: EvalOptions) -> tuple[list[str], dict[str, int]]:

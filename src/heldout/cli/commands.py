@@ -84,14 +84,14 @@ def eval(
     request = EvalRequest(model, options, loading, reading, adapt, out, _command_line())
     split = f"the {options.split_name} split" + (f" of {options.data}" if options.data else "")
     title = f"{model} on {options.text or split}"
-    if runs := runs_in(model):
-        result, show = {"runs": evaluate_together(request, runs)}, printing.metrics_of_runs
-    else:
-        result, show = evaluate(request), printing.metrics
+    runs = runs_in(model)
+    result = {"runs": evaluate_together(request, runs)} if runs else evaluate(request)
     if json:
         printing.as_json(result)
+    elif runs:
+        printing.metrics_of_runs(title, result["runs"])
     else:
-        show(title, result)
+        printing.metrics(title, result)
 
 
 def score(
@@ -185,6 +185,7 @@ def report(
 
 
 def _check_report_paths(page: Path, figures: Path | None) -> None:
+    require(not page.is_dir(), f"{page} is a folder. Name a file, as in --out report.html.")
     # A name such as lr-0.01 has a suffix too, but it promises no format.
     is_html = page.suffix.lower() in (".html", ".htm") or not page.suffix[1:2].isalpha()
     suggestion = page.parent / f"{page.name.partition('.')[0]}.html"
@@ -298,7 +299,7 @@ _HYDRA_COMMANDS = {
     "train": "Train a model, with KEY=VALUE settings such as data=wikitext-2 model=lstm.",
     "data": "Download, split and tokenize a corpus, and describe it without training.",
 }
-_COMMANDS = (eval, score, study, compare, report, mix, export, generate, next_token, chat)
+_COMMANDS: Any = (eval, score, study, compare, report, mix, export, generate, next_token, chat)
 
 
 def run(arguments: list[str]) -> None:

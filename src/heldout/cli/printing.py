@@ -108,10 +108,10 @@ def metrics(title: str, summary: Mapping[str, Any], brief: bool = False) -> None
         table(*source_results(summary))
 
 
-def metrics_of_runs(title: str, result: Mapping[str, Any]) -> None:
+def metrics_of_runs(title: str, summaries: Iterable[Mapping[str, Any]]) -> None:
     """Print the main metrics of each run of a study or a sweep."""
     heading(title)
-    rows = [[r["run"], number(r["loss"], 4), number(r["perplexity"])] for r in result["runs"]]
+    rows = [[r["run"], number(r["loss"], 4), number(r["perplexity"])] for r in summaries]
     table(["run", "loss", "perplexity"], rows, right=(1, 2))
 
 

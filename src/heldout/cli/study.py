@@ -49,6 +49,8 @@ def _study_and_folder(arguments: Sequence[str], options: StudyOptions) -> tuple[
         require(file.is_file(), f"{path} holds no study.yaml. For a new study, use out=DIR.")
         saved = Study.read(file)
         out = str(own.path) if own.exists and file == own.study_file else None
+    elif arguments and arguments[0].endswith(".yaml"):
+        require("=" in arguments[0], f"There is no study file {arguments[0]}.")
     overrides = []
     for each in arguments:
         if key_of(each) == "out":
