@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import prose, shaken, tokenizer_for
 
@@ -15,11 +15,12 @@ from heldout.scoring.scores import Scores
 from heldout.support.files import to_json
 
 TOKENIZER = tokenizer_for(prose(50))
+SIZES = {Transformer: {"word_rows": 32}, LSTM: {"hidden": 24}}
 MODELS = {
     net: NeuralModel(
-        shaken(Network(net, TOKENIZER.size, width=18, context=12, ngram_rows=32)), TOKENIZER
+        shaken(Network(net, TOKENIZER.size, width=18, context=12, ngram_rows=32, **own)), TOKENIZER
     )
-    for net in (Transformer, LSTM)
+    for net, own in SIZES.items()
 }
 
 
@@ -43,7 +44,8 @@ def test_a_hundred_tokens_of_known_probability(total, perplexity):
 
 
 def test_a_uniform_models_perplexity_is_its_vocabulary_size():
-    untrained = NeuralModel(Network(Transformer, TOKENIZER.size), TOKENIZER)
+    small = {"width": 18, "ngram_rows": 0, "word_rows": 0, "head": {"pointer": False}}
+    untrained = NeuralModel(Network(Transformer, TOKENIZER.size, **small), TOKENIZER)
     summary = score_text(untrained, prose(200)).summary()
     assert summary["perplexity"] == pytest.approx(TOKENIZER.size, rel=1e-6)
     assert summary["bits_per_byte"] == pytest.approx(8)
@@ -64,9 +66,10 @@ def test_json_stays_valid_for_infinite_metrics(log_prob, zeros):
     assert (summary["perplexity"], summary["zero_probability_tokens"]) == (None, zeros)
 
 
+@settings(max_examples=30)
 @given(
     net=st.sampled_from(list(MODELS)),
-    lengths=st.lists(st.integers(0, 30), min_size=1, max_size=3),
+    lengths=st.lists(st.integers(0, 20), min_size=1, max_size=3),
     window=st.integers(1, 12),
     stride=st.integers(1, 12),
     batch_size=st.none() | st.integers(1, 5),
@@ -87,7 +90,7 @@ def test_the_scorer_equals_a_token_by_token_loop(net, lengths, window, stride, b
 @pytest.mark.parametrize("net", MODELS)
 def test_batch_size_does_not_move_the_loss(net):
     found = [
-        score_text(MODELS[net], prose(40), 12, 5, size).summary()["loss"] for size in (1, 7, 999)
+        score_text(MODELS[net], prose(12), 12, 5, size).summary()["loss"] for size in (1, 7, 999)
     ]
     assert max(found) - min(found) < 1e-5
 

@@ -38,7 +38,7 @@ def test_perplexity_known_by_hand(tokens, probabilities, expected):
     assert saved.summary()["perplexity_known"] == pytest.approx(expected)
 
 
-def test_older_scores_with_unknown_tokens_have_no_perplexity_known():
+def test_scores_that_lack_the_known_tokens_loss_have_no_perplexity_known():
     saved = Run(ROOT / "tests/released/v2/transformer").scores("validation")
     assert saved.perplexity_known == saved.summary()["perplexity"]
     assert Scores(**vars(saved) | {"unknown_tokens": 1}).perplexity_known is None

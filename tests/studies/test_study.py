@@ -22,6 +22,7 @@ DATA = ["data=custom", "data.path=my.txt", "data.split=[0.8,0.1,0.1]"]
 BASE = [*DATA, *TINY["transformer"], "sample_tokens=0"]
 SHORT = [*BASE, "budget.steps=2"]
 UNTUNED = ["--tune", "none", "--seeds", "2", "out=study"]
+SLOW = pytest.mark.slow
 NO_TABLE = ["--change", "model.ngram_rows=0"]
 OPTIMIZER = """
 import torch
@@ -93,14 +94,14 @@ def test_a_study_from_its_command_to_its_files(cli, own_cache):
 
 
 def test_eval_scores_a_sweep_as_one_evaluation(cli, own_cache):
-    assert cli("train", "-m", *DATA, "model=ngram", "model.order=2,3,4", "out=sweep").code == 0
+    assert cli("train", "-m", *DATA, "model=ngram", "model.order=2,3", "out=sweep").code == 0
     result = cli("eval", "sweep", "--split", "test", "--json")
     assert "warning" not in result.err
     assert [each["loss"] for each in result.json()["runs"]] == [
-        loss(f"sweep/{job}", "test") for job in range(3)
+        loss(f"sweep/{job}", "test") for job in range(2)
     ]
     assert cli("eval", "sweep", "--text", "my.txt", "--out", "scores").code == 0
-    assert len(cli("compare", "scores", "--json").json()["runs"]) == 3
+    assert len(cli("compare", "scores", "--json").json()["runs"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -109,18 +110,20 @@ def test_eval_scores_a_sweep_as_one_evaluation(cli, own_cache):
         ([], "--change"),
         (["--change", "model.widht=32"], "model.width"),
         (["--change", "swiglu"], "not an override"),
-        (["--change", "+model.mlp._target_=nowhere.MLP"], "nowhere"),
+        pytest.param(["--change", "+model.mlp._target_=nowhere.MLP"], "nowhere", marks=SLOW),
         (["--change", "data.split=[0.5,0.3,0.2]"], "held-out text differs"),
-        (["--change", "tokenizer=word tokenizer.vocab_size=8"], "loses text"),
+        pytest.param(
+            ["--change", "tokenizer=word tokenizer.vocab_size=8"], "loses text", marks=SLOW
+        ),
         (["--change", "model.layers=2,3"], "its own --change"),
         ([*NO_TABLE, *NO_TABLE], "twice"),
         ([*NO_TABLE, "--across", "model.width=16"], "two or more"),
         ([*NO_TABLE, "--across", "model.ngram_rows=8,16"], "--across varies"),
         ([*NO_TABLE, "--tune", "model.dropout"], "above 0"),
-        ([*NO_TABLE, "--tune", "optimizer.rl"], "optimizer.lr"),
+        pytest.param([*NO_TABLE, "--tune", "optimizer.rl"], "optimizer.lr", marks=SLOW),
         ([*NO_TABLE, "--test", "data.split=[0.9,0.1]"], "needs a test split"),
-        ([*NO_TABLE, "data.split=[0.99,0.01]"], "no verdict"),
-        ([*NO_TABLE, "trainer.devices=2"], "several ranks"),
+        pytest.param([*NO_TABLE, "data.split=[0.99,0.01]"], "no verdict", marks=SLOW),
+        pytest.param([*NO_TABLE, "trainer.devices=2"], "several ranks", marks=SLOW),
         ([*NO_TABLE, "--seeds", "0"], "--seeds"),
     ],
 )

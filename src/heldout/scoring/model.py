@@ -80,4 +80,3 @@ class CompositeModel(_Model, Protocol):
 
 
 LanguageModel = SpanModel | CompositeModel
-TokenizerLike = Tokenizer  # TEMPORARY, for models/sampling.py

@@ -86,6 +86,7 @@ def choose_window(
     """
     if window == "all":
         window, stride = tokens, tokens
+    require(stride is None or stride > 0, f"The stride must be above 0, not {stride}.")
     if model.ignores_window:
         return model.window, model.stride
     if window is None or window == model.window:
