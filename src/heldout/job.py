@@ -279,7 +279,7 @@ def require_same_text(run: Run, corpus: Corpus) -> None:
     for name in ("train", "validation"):
         require(
             run.record.splits[name] == corpus.splits[name].sha256,
-            f"Cannot resume {run.folder}, because its {name} text differs from this one (it was "
+            f"Cannot resume {run.folder}, because the {name} text differs (it was "
             f"from {run.record.data}). Name a new folder for this text.{reader_hint(run)}",
         )
 
