@@ -3,6 +3,7 @@
 import importlib
 import sys
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -24,6 +25,13 @@ class Own:
 '''
 
 
+def run_script(source):
+    """Return the script's globals. Each has its own file, as each would have its own process."""
+    (path := Path(f"script-{uuid4().hex}.py").absolute()).write_text(source)
+    exec(compile(source, path, "exec"), namespace := {"__name__": "__main__", "__file__": path})
+    return namespace
+
+
 @pytest.mark.parametrize("in_a_file", [True, False])
 def test_comments_and_docstrings_do_not_count_and_edits_do(in_a_file, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
@@ -31,8 +39,7 @@ def test_comments_and_docstrings_do_not_count_and_edits_do(in_a_file, monkeypatc
 
     def hashes(source):
         if not in_a_file:
-            exec(source, namespace := {"__name__": "__main__"})
-            return hash_code([namespace["Own"]])
+            return hash_code([run_script(source)["Own"]])
         Path("edited.py").write_text(source)
         try:
             return hash_code([importlib.import_module("edited").Own])
@@ -73,6 +80,42 @@ def test_a_packages_init_and_each_of_several_lambdas_count(monkeypatch):
 
     assert hashes(1, 2) == hashes(1, 2)
     assert hashes(1, 2) not in (hashes(2, 2), hashes(1, 3))
+
+
+def test_a_script_that_was_edited_while_it_ran_is_not_taken_for_the_edit():
+    running, edited = run_script(PLAIN), PLAIN.replace("max", "min")
+    running["__file__"].write_text(edited)
+    assert hash_code([running["Own"]]) != hash_code([run_script(edited)["Own"]])
+
+
+OPTIONS = """
+import argparse, dataclasses, functools, threading
+from torch import tanh
+args = argparse.Namespace(rate=1, out="runs/0")
+
+@dataclasses.dataclass
+class Sizes:
+    width: int = 8
+
+class Own:
+    @functools.cached_property
+    def sizes(self):
+        return Sizes()
+
+    @staticmethod
+    def f(x):
+        return [tanh(each) * args.rate for each in x]
+"""
+
+
+def test_a_script_counts_by_the_options_that_its_classes_use():
+    def hashes(old="", new=""):
+        return hash_code([run_script(OPTIONS.replace(old, new))["Own"]])
+
+    assert hashes() == hashes("runs/0", "runs/1")
+    assert hashes() not in (hashes("rate=1", "rate=2"), hashes("= 8", "= 9"))
+    # What cannot be described never counts as the same.
+    assert hashes("rate=1", "rate=threading.Lock()") != hashes("rate=1", "rate=threading.Lock()")
 
 
 def test_an_installed_package_counts_as_a_whole():

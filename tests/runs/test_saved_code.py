@@ -154,14 +154,14 @@ def test_saved_code_shows_its_own_lines():
 
 
 def test_saved_code_stays_inside_its_folder():
-    with pytest.raises(heldout.HeldoutError, match="not the path of a Python module"):
-        user_code.using({"../outside.py": ""}).__enter__()
+    with pytest.raises(heldout.HeldoutError, match=r"outside\.py"):
+        Run("run").write_model({"code": {"../outside.py": ""}}, b"")
 
 
 def test_a_file_with_a_librarys_name_is_not_taken_for_it():
     Path("random.py").write_text("class Own: ...\n")
     import_class("my_parts.Scaled", "")
-    with pytest.raises(heldout.HeldoutError, match=r"hides your random\.py"):
+    with pytest.raises(heldout.HeldoutError, match="'random' has no"):
         import_class("random.Own", "")
 
 

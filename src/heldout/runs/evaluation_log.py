@@ -1,7 +1,7 @@
 """Counts how often each test text has been evaluated. It warns, and never blocks."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,32 +32,28 @@ def record_if_test_text(
 
     `model` is a run, or the name of a pretrained model.
     """
-    content = text.encode()
+    run = model if isinstance(model, Run) else None
     try:
-        digest = files.sha256(content) if is_test_split else _known_test_hash(content, model)
+        splits = run.record.splits if run and run.exists else {}
+        digest = files.sha256(text.encode()) if is_test_split else _known_test_hash(text, splits)
         if digest is None:
             return
-        if isinstance(model, Run):
-            if not is_test_split and _is_only_validation_text(model, digest):
-                log.warning(
-                    "The validation text of %s is the test split of another run or of a named "
-                    "corpus. Models are selected by their validation loss, so do not report this "
-                    "run's result on that text as a test result.",
-                    model.folder,
-                )
-                return
-            name, model_id = str(model.folder.absolute()), model.weights_sha256()
-        else:
-            name = model_id = model
+        if run and not is_test_split and splits.get("validation") == digest != splits.get("test"):
+            log.warning(
+                "The validation text of %s is the test split of another run or of a named corpus. "
+                "It chose this model, so do not report the result as a test result.",
+                run.folder,
+            )
+            return
+        if run and not joint:
+            joint = JointEvaluation.of(run.folder, [run])
     except (HeldoutError, OSError) as error:  # a loaded model outlives its folder
         log.warning("This test-set evaluation could not be recorded: %s", error)
         return
     if not is_test_split:
         log.info("This text is a test split, so this is recorded as a test-set evaluation.")
-    if joint:
-        record_test_evaluation(digest, joint.name, *joint.model_ids)
-    else:
-        record_test_evaluation(digest, name, model_id)
+    name, model_ids = joint or (str(model), [str(model)])
+    record_test_evaluation(digest, name, *model_ids)
 
 
 def record_test_evaluation(text_sha256: str, model_name: str, *model_ids: str) -> None:
@@ -87,22 +83,14 @@ def record_test_evaluation(text_sha256: str, model_name: str, *model_ids: str) -
         )
 
 
-def _known_test_hash(content: bytes, model: Run | str) -> str | None:
+def _known_test_hash(text: str, own_splits: Mapping[str, str]) -> str | None:
     """Return the hash under which this text is known as a test split, if it is one."""
-    known = texts.cached_test_hashes()
+    known = {*texts.cached_test_hashes(), own_splits.get("test")}
     tests = (splits["test"] for splits in named.CORPORA.values() if "test" in splits)
     known |= {each.sha256 for each in tests if each.sha256}
-    if isinstance(model, Run) and model.exists:
-        known.add(model.record.splits.get("test", ""))
     # Reading a file adds a final newline, which a split that was cut at a sentence lacks.
-    hashes = map(files.sha256, (content, content.removesuffix(b"\n")))
+    hashes = (files.sha256(each.encode()) for each in (text, text.removesuffix("\n")))
     return next((each for each in hashes if each in known or _log_path(each).exists()), None)
-
-
-def _is_only_validation_text(run: Run, text_sha256: str) -> bool:
-    """Return whether a text is the run's validation split, and not its test split as well."""
-    splits = run.record.splits if run.exists else {}
-    return bool(splits.get("validation") == text_sha256 != splits.get("test"))
 
 
 def _log_path(text_sha256: str) -> Path:

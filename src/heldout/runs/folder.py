@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,15 +49,13 @@ class Run:
         """Create an empty folder in `parent`, named after the current time and `label`."""
         stem = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
         parent.mkdir(parents=True, exist_ok=True)
-        attempts = count(1)
+        folder, attempt = parent / stem, 1
         while True:  # mkdir decides between jobs that start in the same second
-            attempt = next(attempts)
-            folder = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
-            try:
+            with suppress(FileExistsError):
                 folder.mkdir()
-            except FileExistsError:
-                continue
-            return Run(folder)
+                return Run(folder)
+            attempt += 1
+            folder = parent / f"{stem}-{attempt}"
 
     @staticmethod
     def open(folder: str | Path) -> "Run":
@@ -114,14 +111,13 @@ class Run:
         require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")
         if self.is_restartable:
             return
+        require(
+            not self.finished,
+            f"{self.folder} holds a finished run, which is never overwritten. Name a new folder.",
+        )
         if self.exists:
-            raise HeldoutError(
-                f"{self.folder} holds a finished run, which is never overwritten. Name a new "
-                "folder for the output."
-                if self.finished
-                else f"{self.folder} holds an unfinished run. Name a new folder, or "
-                f"{self.how_to_finish()}."
-            )
+            fix = f"Name a new folder, or {self.how_to_finish()}."
+            raise HeldoutError(f"{self.folder} holds an unfinished run. {fix}")
         names = [p.name for p in self.folder.glob("*") if not p.name.startswith(".")]
         require(not names, f"{self.folder} is not empty (it holds {names[:3]}). Name a new folder.")
 
@@ -148,15 +144,11 @@ class Run:
             for leftover in list(self.folder.rglob(f".*{files.PARTIAL_SUFFIX}")):
                 files.remove_leftover(leftover)
             if self.is_restartable:
-                self._delete_run_files()
+                for name in (*_FILES, _META):  # meta.json goes last, in case this is stopped too
+                    files.remove(self.folder / name)
             yield
         finally:
             lock.release()
-
-    def _delete_run_files(self) -> None:
-        # meta.json goes last, so that the folder stays restartable if this is interrupted too.
-        for name in (*_FILES, _META):
-            files.remove(self.folder / name)
 
     @property
     def record(self) -> RunRecord:
@@ -317,14 +309,10 @@ class Run:
             problem = "is missing"
         except (ValueError, KeyError, TypeError, SafetensorError, yaml.YAMLError) as error:
             problem = f"is damaged ({type(error).__name__}: {str(error)[:100]})"
+        fix = "The run was changed or not copied whole. Copy it again, or repeat its command."
         # The status cannot be read without these two.
         if name not in (_META, _CONFIG) and self.exists and not self.finished:
             fix = f"The run is unfinished. Wait for it, or {self.how_to_finish()}."
-        else:
-            fix = (
-                "The run was changed or not copied whole. Copy it again, or repeat the command "
-                "that made it."
-            )
         raise HeldoutError(f"{path} {problem}. {fix}")
 
 

@@ -10,20 +10,19 @@ from typing import Any
 
 from heldout.support import files
 from heldout.support.errors import require
-from heldout.support.user_code import Code, decode, encode, require_module_path
+from heldout.support.user_code import Code, encode
 
 
 def write_code(folder: Path, code: Code) -> dict[str, str]:
     """Write the files, and return their hashes."""
     for path, text in code.items():
-        require_module_path(path)
-        files.write(folder / path, encode(text))
+        files.write(_file(folder, path), encode(text))
     return {path: files.sha256(encode(text)) for path, text in code.items()}
 
 
 def read_code(folder: Path) -> dict[str, str]:
     paths = sorted(folder.rglob("[!.]*.py"))
-    return {each.relative_to(folder).as_posix(): decode(each.read_bytes()) for each in paths}
+    return {each.relative_to(folder).as_posix(): _text_of(each) for each in paths}
 
 
 def with_code_written(description: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -43,13 +42,24 @@ def codes_in(description: Mapping[str, Any]) -> list[Code]:
 
 def _read_checked(folder: Path, hashes: Mapping[str, str]) -> dict[str, str]:
     for path, digest in hashes.items():
-        require_module_path(path)
         require(
-            (folder / path).is_file() and files.sha256(folder / path) == digest,
-            f"{folder / path} is missing, or is not the file that this model was trained with. "
-            "Copy the run again, whole. To change the code, edit the original and train a new run.",
+            (file := _file(folder, path)).is_file() and files.sha256(file) == digest,
+            f"{file} is missing, or is not the file that this model was trained with. Copy the run "
+            "again, whole. To change the code, edit the original and train a new run.",
         )
-    return {path: decode((folder / path).read_bytes()) for path in hashes}
+    return {path: _text_of(folder / path) for path in hashes}
+
+
+def _file(folder: Path, path: str) -> Path:
+    require(
+        path.endswith(".py") and all(each.isidentifier() for each in path[:-3].split("/")),
+        f"The saved code names the file {path!r}, which is not the path of a Python module.",
+    )
+    return folder / path
+
+
+def _text_of(file: Path) -> str:
+    return file.read_bytes().decode(errors="surrogateescape")
 
 
 def _with_each_code(

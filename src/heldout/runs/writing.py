@@ -1,8 +1,8 @@
 """Begins and finishes a run folder, for `train`, `mix`, `eval --out` and `RunWriter` alike."""
 
 import math
-import os
 import platform
+import shutil
 import subprocess
 import uuid
 from collections.abc import Iterator, Mapping
@@ -150,14 +150,8 @@ def _started(record: RunRecord) -> RunRecord:
 def _git_commit() -> str | None:
     """Return the commit of the checkout that heldout runs from, or None if it is installed."""
     checkout = Path(__file__).parents[3]
-    if not (checkout / ".git").exists():
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40"]
+    if not ((checkout / ".git").exists() and shutil.which("git")):
         return None
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        environment = os.environ | {"GIT_OPTIONAL_LOCKS": "0"}
-        done = subprocess.run(
-            command, cwd=checkout, env=environment, capture_output=True, text=True
-        )
-    except OSError:
-        return None
+    done = subprocess.run([*command, "--exclude=*"], cwd=checkout, capture_output=True, text=True)
     return done.stdout.strip() or None

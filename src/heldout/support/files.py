@@ -15,7 +15,6 @@ from typing import Any, BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
 _LOCK = ".writing"
-_NOT_ASCII = re.compile("[^\0-\x7f]+")
 # safetensors and tokenizers are written in Rust, and report an errno only in their message.
 _RUST_ERRNO = re.compile(r"\(os error (\d+)\)")
 
@@ -104,19 +103,16 @@ def to_json_lines(rows: Iterable[dict[str, Any]]) -> str:
     """Return one line of ASCII JSON for each row. A table's dates and decimals become text."""
     import orjson
 
-    def line(row: dict[str, Any]) -> bytes:
+    def line(row: dict[str, Any]) -> str:
         try:
-            return orjson.dumps(row, str, orjson.OPT_APPEND_NEWLINE)
+            quick = orjson.dumps(row, str)
         except TypeError:  # it takes no integer beyond 64 bits
-            return json.dumps(_finite(row), default=str).encode() + b"\n"
+            return json.dumps(_finite(row), default=str)
+        if quick.isascii():
+            return quick.decode()
+        return json.dumps(orjson.loads(quick), separators=(",", ":"))  # orjson cannot escape
 
-    def escaped(each: bytes) -> str:
-        quick = each.decode().encode("ascii", "backslashreplace")
-        if b"\\\\" not in each and b"\\U" not in quick:  # then Python's escapes are nearly JSON's
-            return quick.replace(b"\\x", b"\\u00").decode()
-        return _NOT_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], each.decode())
-
-    return "".join(each.decode() if each.isascii() else escaped(each) for each in map(line, rows))
+    return "".join(f"{line(row)}\n" for row in rows)
 
 
 def _finite(value: Any) -> Any:

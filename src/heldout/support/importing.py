@@ -27,12 +27,8 @@ _HYDRAS_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
 
 
 def class_path(cls: type) -> str:
-    return f"{original_name(cls.__module__)}.{cls.__qualname__}"
-
-
-def original_name(module: str) -> str:
-    """Return a module's name as its author knows it, even if it is from a run's saved code."""
-    return re.sub(rf"^{SAVED_PREFIX}\w+\.", "", module)
+    """Return MODULE.CLASS as its author knows it, even if the class is from a run's saved code."""
+    return re.sub(rf"^{SAVED_PREFIX}\w+\.", "", f"{cls.__module__}.{cls.__qualname__}")
 
 
 def modules_that_provide(cls: type) -> set[str]:
@@ -54,43 +50,22 @@ def search_current_directory_for(path: str) -> None:
         sys.path.append("")
 
 
-def import_class(path: str, description: str, base: type | None = None) -> Any:
+def import_class(path: str, description: str) -> Any:
     """Return what MODULE.NAME names. `description` says in messages what was asked for."""
-    module_name, _, name = path.rpartition(".")
-    require(
-        all(each.isidentifier() for each in [*module_name.split("."), name]),
-        f"Cannot import {description}. Write MODULE.CLASS, as in swiglu.SwiGLU.",
-    )
-    top = path.partition(".")[0]
-    module_name = module_aliases.get({}).get(top, top) + module_name.removeprefix(top)
-    module = _import_module(module_name, description)
-    if not hasattr(module, name):
-        file, local = getattr(module, "__file__", None), Path(f"{module_name}.py")
-        hides = local.is_file() and not (file and local.resolve() == Path(file).resolve())
-        fix = f"That module hides your {local}: rename yours." if hides else "Check the spelling."
-        raise HeldoutError(
-            f"Cannot import {description}: {file or module_name} has no {name}.\n{fix}"
-        )
-    if isinstance(found := getattr(module, name), type):
-        _imported_from.setdefault(found, set()).add(module_name)
-    if base and not (isinstance(found, type) and issubclass(found, base)):
-        raise HeldoutError(f"Cannot use {description}: it must be a subclass of {base.__name__}.")
-    return found
-
-
-def _import_module(name: str, description: str) -> object:
-    search_current_directory_for(name)
+    top, (module, _, name) = path.partition(".")[0], path.rpartition(".")
+    module = module_aliases.get({}).get(top, top) + module.removeprefix(top)
+    search_current_directory_for(module)
     try:
         with redirect_stdout(sys.stderr):  # what a module prints must not mix with results
-            return importlib.import_module(name)
+            found = getattr(importlib.import_module(module), name)
     except Exception as error:  # a user's module can raise anything on import
-        missing = error.name if isinstance(error, ModuleNotFoundError) else None
-        fix = (
-            "Check the spelling, and put its file in the current directory or on PYTHONPATH."
-            if missing and f"{name}.".startswith(f"{missing}.")
-            else "Correct that file, or install what it needs."
-        )
-        raise HeldoutError(f"Cannot import {description}: {describe_error(error)}\n{fix}") from None
+        raise HeldoutError(
+            f"Cannot import {description}: {describe_error(error)}\nWrite MODULE.CLASS, for a file "
+            "in the current directory or on PYTHONPATH that does not have a library's name."
+        ) from None
+    if isinstance(found, type):
+        _imported_from.setdefault(found, set()).add(module)
+    return found
 
 
 def class_of(section: Any, name: str, base: type) -> type:
@@ -99,7 +74,10 @@ def class_of(section: Any, name: str, base: type) -> type:
         isinstance(section, Mapping) and isinstance(section.get("_target_"), str),
         f"{name} needs a class: add +{name}._target_=MODULE.CLASS.",
     )
-    found: type = import_class(section["_target_"], f"{name}._target_={section['_target_']}", base)
+    description = f"{name}._target_={section['_target_']}"
+    found = import_class(section["_target_"], description)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise HeldoutError(f"Cannot use {description}: it must be a subclass of {base.__name__}.")
     return found
 
 
@@ -117,8 +95,8 @@ def instantiate(section: Any, name: str, base: type[T], *arguments: Any, **objec
     require_known_keys(target, section, name)
     keys = {key: each for key, each in schema.plain(section).items() if key not in _HYDRAS_KEYS}
     try:
-        if section.get("_recursive_", True) and _names_a_class(keys):
-            import hydra.utils  # only here, because loading a model must not need it
+        if section.get("_recursive_", True) and "'_target_'" in repr(keys):
+            import hydra.utils  # only here, since a user's own Trainer runs without it
 
             keys = hydra.utils.instantiate(keys, _convert_="all")
         built: T = target(*section.get("_args_", ()), *arguments, **keys | objects)
@@ -128,12 +106,6 @@ def instantiate(section: Any, name: str, base: type[T], *arguments: Any, **objec
             f"Cannot build {name} ({target.__name__}): {cause}\nCheck its settings."
         ) from None
     return built
-
-
-def _names_a_class(value: Any) -> bool:
-    if isinstance(value, dict):
-        return "_target_" in value or any(map(_names_a_class, value.values()))
-    return isinstance(value, list) and any(map(_names_a_class, value))
 
 
 def describe_error(error: BaseException) -> str:

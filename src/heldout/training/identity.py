@@ -8,16 +8,16 @@ records a hash of the source.
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import lightning
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
 
 from heldout.config import SHARED_OPTIMIZER_KEYS, OptimizerSettings
 from heldout.nets.lstm import LSTM
@@ -73,17 +73,12 @@ def code_files(trainer: Any, module: LanguageModule) -> dict[str, str]:
     """Return heldout's training version, and hashes of the other code that decides the result."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     objects = [*module.modules(), trainer.datamodule, *trainer.optimizers, *schedulers]
-    objects += [*callbacks_that_affect_training(trainer), trainer.precision_plugin]
-    # They may hold more code: a method replaced on an object, a function, or further schedulers.
+    objects += [*_training_callbacks(trainer), trainer.precision_plugin]
+    # A function may be set on one of them, as in place of a method.
     held = [value for each in objects for value in vars(each).values()]
-    held += [item for value in held if type(value) in (list, tuple) for item in value]
-    held += [item for value in held if type(value) is dict for item in value.values()]
-    given = [
-        each if inspect.isroutine(each) or isinstance(each, partial) else type(each)
-        for each in held
-    ]
+    functions = [each for each in held if inspect.isroutine(each) or isinstance(each, partial)]
     parts = {type(each).__module__ for each in (*module.network.modules(), *trainer.optimizers)}
-    return heldouts_code(parts) | hash_code([*map(type, objects), *given])
+    return heldouts_code(parts) | hash_code([*map(type, objects), *functions])
 
 
 @cache
@@ -119,9 +114,16 @@ def changed_code(run: Run) -> list[str]:
 @torch.enable_grad()
 def probe() -> list[float]:
     """Train a tiny transformer and LSTM on the CPU, and leave torch's random state alone."""
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), _PortableDropout():
+    # Setting a default device slows every operation.
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with torch.random.fork_rng(devices=[]), on_cpu, patch("torch.nn.functional.dropout", _dropout):
         torch.default_generator.manual_seed(0)
         return [number for net in _NETS for number in _train_briefly(net)]
+
+
+def _dropout(x: torch.Tensor, p: float, training: bool = True, *_: Any) -> torch.Tensor:
+    """Draw the same masks on every processor. torch's own depend on whether it has MKL."""
+    return x * (torch.rand(x.shape) >= p) / (1 - p) if training else x
 
 
 def _train_briefly(net: Any) -> tuple[float, ...]:
@@ -148,25 +150,13 @@ def _train_briefly(net: Any) -> tuple[float, ...]:
     return loss.item(), norm, len(network.arguments)
 
 
-class _PortableDropout(TorchFunctionMode):
-    """Draws the same dropout masks on every processor. torch's own depend on whether it has MKL."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is F.dropout and kwargs["training"]:
-            x, p = args[0], kwargs["p"]
-            return x * (torch.rand(x.shape) >= p) / (1 - p)
-        return func(*args, **kwargs or {})
-
-
 # The settings of a user's own Trainer.
 
 
 def callback_settings(trainer: Any) -> dict[str, Any]:
     """Return the `callbacks` section, before a checkpoint adds state to their attributes."""
     sections: dict[str, Any] = {}
-    for each in callbacks_that_affect_training(trainer):
+    for each in _training_callbacks(trainer):
         name = type(each).__name__
         sections[name + f"-{len(sections)}" * (name in sections)] = _settings_of(each)
     return sections
@@ -199,7 +189,7 @@ def own_trainer_config(
     return sections
 
 
-def callbacks_that_affect_training(trainer: Any) -> list[lightning.Callback]:
+def _training_callbacks(trainer: Any) -> list[lightning.Callback]:
     return [each for each in trainer.callbacks if not only_monitors(class_path(type(each)))]
 
 

@@ -3,12 +3,12 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.gate import logsumexp
 from heldout.models.mixture import (
@@ -38,7 +38,11 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
     result, runs = Run(Path(out).expanduser()), _open_runs(paths)
     result.require_unused()
     members = [m for run in runs for m in members_of(run, str(run.folder), device, trust_code)]
-    _require_distinct(members)
+    for first, second in combinations(members, 2):
+        require(
+            first.weights != second.weights,
+            f"{first.name} and {second.name} are the same model. Leave one out.",
+        )
     text = runs[0].scores("validation").scored_text()
     tokens = members[0].model.tokenizer.encode(text)
     require_mixable_text(tokens, len(members), output_columns([e.model for e in members]))
@@ -181,24 +185,10 @@ def _config_of_mix(runs: Sequence[Run]) -> dict[str, Any]:
     return config | ({"seed": min(seeds)} if seeds else {})
 
 
-def _require_distinct(members: Sequence[Member]) -> None:
-    by_weights: dict[bytes, Member] = {}
-    for member in members:
-        first = by_weights.setdefault(member.weights, member)
-        require(
-            first is member, f"{first.name} and {member.name} are the same model. Leave one out."
-        )
-
-
 def _open_runs(paths: Sequence[str]) -> list[Run]:
     """Open runs and sweeps, and refuse any that cannot be mixed with the first."""
     runs: list[Run] = []
     for path in paths:
-        require(
-            not path.startswith(PRETRAINED_PREFIX),
-            f"{path} is not a run folder. `heldout mix` takes run folders that share a validation "
-            "text.",
-        )
         folder = Path(path).expanduser()
         runs += (not Run(folder).exists and Run.all_in(folder)) or [Run.open(path)]
     require(len(runs) > 1, "There is only one run here. Name two or more, or a sweep's folder.")
