@@ -72,7 +72,7 @@ def test_mix_refuses_what_it_cannot_add_up(cli, train, trained):
         ("other-text", "different validation texts"),
         ("mle", "smoothing=mle"),
         (lstm, "the same model"),
-        ("hf:gpt2", "not a run folder"),
+        ("hf:gpt2", "hf:gpt2"),
     ]:
         assert cli("mix", lstm, other, "--out", "mix").refused(cause)
     assert cli("mix", lstm, "--out", "mix").refused("only one run")

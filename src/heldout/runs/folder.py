@@ -15,7 +15,7 @@ from heldout.runs.migrations.config import upgrade_config
 from heldout.runs.migrations.model import upgrade_description
 from heldout.runs.migrations.record import upgrade_record
 from heldout.runs.record import FORMAT_VERSION, RunRecord
-from heldout.runs.saved_code import with_code_read, with_code_written
+from heldout.runs.saved_code import convert_code, read_checked_code, write_code
 from heldout.scoring.scores import Scores
 from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
@@ -192,7 +192,7 @@ class Run:
 
     def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:
         """Call `load` with the model's description and its weights."""
-        description = with_code_read(self.model_description(), self.code)
+        description = convert_code(self.model_description(), self.code, read_checked_code)
         return self._read("model.safetensors", lambda weights: load(description, weights))
 
     def weights_sha256(self) -> str:
@@ -204,7 +204,7 @@ class Run:
     def write_model(
         self, description: Mapping[str, Any], weights: bytes | list[memoryview]
     ) -> None:
-        self._write_json("model.json", with_code_written(description, self.code))
+        self._write_json("model.json", convert_code(description, self.code, write_code))
         files.write(self.folder / "model.safetensors", weights)
 
     def tokenizer(self, load: Callable[[str], T]) -> T:

@@ -160,13 +160,8 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list
 
 def invalidates_validation(changed: Mapping[str, Any]) -> bool:
     """Tell whether these changes make earlier validation losses incomparable with later ones."""
-    keys = (
-        "text.validation",
-        "validation.",
-        "trainer.limit_val_batches",
-        "trainer.overfit_batches",
-    )
-    return any(key.startswith(keys) for key in changed)
+    limits = ("trainer.limit_val_batches", "trainer.overfit_batches")
+    return any(key.startswith(("text.validation", "validation.", *limits)) for key in changed)
 
 
 def describe_changes(changed: Mapping[str, list[Any]]) -> list[str]:

@@ -25,22 +25,13 @@ def read_code(folder: Path) -> dict[str, str]:
     return {each.relative_to(folder).as_posix(): _text_of(each) for each in paths}
 
 
-def with_code_written(description: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Write a model's code to `folder`, and return the description for model.json."""
-    return _with_each_code(description, folder, write_code)
-
-
-def with_code_read(description: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    return _with_each_code(description, folder, _read_checked)
-
-
 def codes_in(description: Mapping[str, Any]) -> list[Code]:
     """Return the code of each net in a model's description."""
     nets = [each["model"] for each in description.get("members", ())] or [description]
     return [each["code"] for each in nets if "code" in each]
 
 
-def _read_checked(folder: Path, hashes: Mapping[str, str]) -> dict[str, str]:
+def read_checked_code(folder: Path, hashes: Mapping[str, str]) -> dict[str, str]:
     for path, digest in hashes.items():
         require(
             (file := _file(folder, path)).is_file() and files.sha256(file) == digest,
@@ -48,6 +39,21 @@ def _read_checked(folder: Path, hashes: Mapping[str, str]) -> dict[str, str]:
             "again, whole. To change the code, edit the original and train a new run.",
         )
     return {path: _text_of(folder / path) for path in hashes}
+
+
+def convert_code(
+    description: Mapping[str, Any], folder: Path, convert: Callable[[Path, Code], Code]
+) -> dict[str, Any]:
+    """Return the description with each net's code written to `folder`, or read from it."""
+    result = dict(description)
+    if "code" in result:
+        result["code"] = convert(folder, result["code"])
+    if "members" in result:  # they may hold different versions of one file
+        result["members"] = [
+            each | {"model": convert_code(each["model"], folder / f"member-{index}", convert)}
+            for index, each in enumerate(result["members"])
+        ]
+    return result
 
 
 def _file(folder: Path, path: str) -> Path:
@@ -60,17 +66,3 @@ def _file(folder: Path, path: str) -> Path:
 
 def _text_of(file: Path) -> str:
     return file.read_bytes().decode(errors="surrogateescape")
-
-
-def _with_each_code(
-    description: Mapping[str, Any], folder: Path, convert: Callable[[Path, Code], Code]
-) -> dict[str, Any]:
-    result = dict(description)
-    if "code" in result:
-        result["code"] = convert(folder, result["code"])
-    if "members" in result:  # they may hold different versions of one file
-        result["members"] = [
-            each | {"model": _with_each_code(each["model"], folder / f"member-{index}", convert)}
-            for index, each in enumerate(result["members"])
-        ]
-    return result
