@@ -53,7 +53,7 @@ def test_it_never_sees_a_later_token(network):
 
 
 def test_scoring_and_generation_give_that_distribution_and_the_same_features(network, monkeypatch):
-    monkeypatch.setattr(NeuralModel, "_head_rows", lambda _: 5)
+    monkeypatch.setattr("heldout.models.neural._LOGITS_AT_ONCE", 800)  # a few rows at a time
     model, ids = NeuralModel(network, TOKENIZER), TOKENS.numpy()
     scored = np.arange(11) >= np.array([[3], [0]])
     found = model.log_probs_and_features(ids[:, :-1], ids[:, 1:], scored)
