@@ -366,7 +366,8 @@ def _version() -> str:
 
 def _warn_of_unquoted_changes(arguments: list[str]) -> None:
     """The shell gives --change one word, so a second override would silently join the baseline."""
-    for flag, after in zip(arguments, arguments[2:], strict=False):
+    for flag, change, after in zip(arguments, arguments[1:], arguments[2:], strict=False):
         is_setting = "=" in after and not after.startswith(("-", "out=", "resume=", "hydra"))
         if flag == "--change" and is_setting:
-            log.warning("%s is outside --change's quotes, so it changes the baseline too.", after)
+            fix = f'If it is part of the change, write --change "{change} {after}".'
+            log.warning("%s is outside --change, so it applies to the baseline too. %s", after, fix)
