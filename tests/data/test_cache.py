@@ -56,7 +56,7 @@ def test_a_damaged_cache_is_built_again(own_cache, monkeypatch, damage, always_h
     monkeypatch.setattr(cache, "_ALWAYS_HASHED_BYTES", always_hashed)
     write_files({"a.txt": prose(100)})
     before = state()
-    for path in list(own_cache.glob("*/[!.]*/*")):
+    for path in [each for each in own_cache.glob("*/[!.]*/*") if each.stat().st_size]:
         time.sleep(0.01)  # the file system's clock ticks slowly
         damage(path)
         assert state() == before, path

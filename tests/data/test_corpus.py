@@ -56,15 +56,10 @@ def test_duplicates_are_found_after_lines_are_shuffled(cli):
     )
 
 
-def test_text_that_is_left_out_or_misplaced_is_reported_every_time(cli):
+def test_text_that_is_left_out_is_reported_every_time(cli):
     write_files({"a.jsonl": '{"text": "a b"}\n' * 9 + '{"content": "lost"}'})
     for _ in range(2):
         assert cli("data", "data=custom", "data.path=a.jsonl").err.count("no key 'text'") == 1
-    write_files({f"d/{name}.txt": name for name in ("train", "valid", "test")})
-    assert (
-        "named like held-out"
-        in cli("data", "data=custom", "data.path=d", "data.validation=d/valid.txt").err
-    )
 
 
 def test_a_recorded_layout_takes_the_place_of_a_guess():

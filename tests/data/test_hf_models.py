@@ -11,7 +11,7 @@ from support import CASES, prose
 
 from heldout import HeldoutError
 from heldout.data.hf_models import HfModel, context_limit_of, expects_start_token, start_id_of
-from heldout.data.tokenizers.pretrained import start_token_processor
+from heldout.data.tokenizers.pretrained import Conventions
 from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_text
 
@@ -64,9 +64,8 @@ def test_the_start_token_is_what_preceded_a_document_in_pretraining(gpt2_folder,
     (bos, eos, adds_bos, chat_template, model_type), (start, every_window) = CONVENTIONS[family]
     backend = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
     backend.add_special_tokens([each for each in (bos, eos, "<|im_start|>", "<turn>") if each])
-    backend.post_processor = start_token_processor(
-        backend, backend.token_to_id(bos) if adds_bos else None
-    )
+    added = backend.token_to_id(bos) if adds_bos else None
+    backend.post_processor = Conventions(added).post_processor(backend)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=bos, eos_token=eos, chat_template=chat_template
     )

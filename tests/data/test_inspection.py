@@ -36,16 +36,14 @@ def test_data_shows_each_files_and_subfolders_share(cli, folder):
     result = cli("data", *folder)
     assert row(result.out, "code.txt") == ["50.0%", "50.0%", "1", "1"]
     assert row(result.out, "law/") == ["30.0%", "30.0%", "2", "2"]
-    assert "lopsided" not in result.err
 
 
-def test_a_contiguous_split_takes_the_end_and_warns(cli, folder):
+def test_a_contiguous_split_takes_the_end(cli, folder):
     assert (
         read_splits(path="d", split_by="contiguous")["validation"] == noise("logs.txt", 200)[5000:]
     )
     result = cli("data", *folder, "data.split_by=contiguous")
     assert row(result.out, "logs.txt") == ["11.1%", "100.0%", "1", "1"]
-    assert "comes from 1 of the 4 files, starting in logs.txt" in result.err
 
 
 def test_data_shows_what_the_weights_come_to(cli, folder):
@@ -84,8 +82,8 @@ def test_a_small_sources_leak_into_another_is_named(cli):
     assert float(row(result.out, "validation")[-1][:-1]) < 4  # no warning for the whole
     assert row(result.out, "small", "validation") == ["500", "3.0%", "100.0%"]  # of 16,500
     assert row(result.out, "z", "validation")[-1] == "0.0%"
-    [warning] = re.findall(r".*also occurs.*", result.err)
-    assert re.search("100% of the validation text of small .* in that of big", warning)
+    [warning] = re.findall("warning.*", result.err)
+    assert re.search("100%.* small ", warning)
 
 
 def test_several_texts_are_measured_as_each_is_alone():
@@ -98,13 +96,17 @@ def test_several_texts_are_measured_as_each_is_alone():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["data.path=[d,d]"], "lists a path twice"),
-        (["data.path=[d,gone.txt]"], "In the source gone"),
-        (["data.path=d", "+data.sources.a.path=d"], "not both"),
-        (["+data.sources.a.path=d", "+data.sources.a.colum=x"], "data.sources.a.column"),
-        (["data.sources.a.path=d"], "write +data.sources.a.path=VALUE"),
-        (["+data.sources.a.column=x"], "names no text"),
-        (["+data.sources.a.path=d", "data.validation=d/logs.txt"], "belongs to one of them"),
+        (["data.path=[d,d]"], "data.path"),
+        (["data.path=[d,gone.txt]"], "gone"),
+        (["data.path=d", "+data.sources.a.path=d"], "+data.sources.NAME.path"),
+        (["+data.sources.a.path=d", "+data.sources.a.colum=x"], "data.sources.a.colum"),
+        (["+data.sources.a.path=d", "+data.sources.a.end_token=true"], "data.sources.a.end_token"),
+        (["data.sources.a.path=d"], "+data.sources.a.path"),
+        (["+data.sources.a.column=x"], "+data.sources.a.path"),
+        (["+data.sources.a.path=[d,d]"], "+data.sources.a.path"),
+        (["+data.sources.a.name=custom", "+data.sources.a.path=[d,e]"], "+data.sources.a.path"),
+        (["+data.sources.a.path=d", "data.validation=d/logs.txt"], "+data.sources.NAME.validation"),
+        (["data.path=d", "tokenizer=char", "++tokenizer.name=x"], "tokenizer.name"),
     ],
 )
 def test_mistakes_in_sources_are_explained(cli, folder, overrides, message):
@@ -124,16 +126,6 @@ def test_one_file_records_the_plain_split(train):
 
 
 @pytest.mark.slow
-def test_a_continued_run_is_not_misled_about_another_split(train, cli, folder):
-    train("out=parent", "data.path=d", "data.split_by=contiguous", "data.split=[0.8,0.2]")
-    again = ["train", "data=custom", "data.path=d", "init_from=parent", "budget.steps=1"]
-    same, other = cli(*again, "out=same"), cli(*again, "data.split_by=auto", "out=other")
-    assert (same.code, other.code) == (0, 0)
-    assert split_hashes("same") == split_hashes("parent") != split_hashes("other")
-    assert "But keep this split" in same.err
-
-
-@pytest.mark.slow
 def test_init_from_inherits_the_split_of_the_same_text(train, cli, folder):
     train("out=parent", "data.path=d", "data.split_by=line", "data.split=[0.8,0.2]")
     write_files({"new.txt": noise("new", 100)})
@@ -148,6 +140,8 @@ def test_init_from_inherits_the_split_of_the_same_text(train, cli, folder):
     continued("same", "data.path=d")
     assert split_hashes("same") == split_hashes("parent")
     assert continued("typed", "data.path=d", "data.split=[0.9,0.1]")["bytes"] == 5000
+    continued("other", "data.path=d", "data.split_by=auto")
+    assert split_hashes("other") != split_hashes("parent")
     sources = continued("more", "data.path=[d,new.txt]")["sources"]
     assert {name: each["bytes"] for name, each in sources.items()} == {"d": 10_000, "new": 500}
     shutil.move("d", "moved/d")

@@ -1,6 +1,7 @@
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -35,6 +36,11 @@ def url(tmp_path, faults, monkeypatch):
             fault = faults.pop(0) if faults else None
             if fault == "busy":
                 self.send_error(503)
+            elif fault == "endless":
+                with suppress(ConnectionError):
+                    self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+                    for _ in range(100):
+                        self.wfile.write(bytes(1 << 20))
             elif fault in ("cut short", "silent"):
                 self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 99\r\n\r\nthe start")
                 over.wait(None if fault == "silent" else 0)
@@ -55,7 +61,8 @@ def url(tmp_path, faults, monkeypatch):
 @pytest.fixture
 def add_corpus(monkeypatch, own_cache):
     def corpus_at(url, hub_configuration=None):
-        official = named.CorpusFile("toy/train.txt", sha256(CONTENT), url, hub_configuration)
+        urls = (url,) if url else ()
+        official = named.CorpusFile("toy/train.txt", sha256(CONTENT), urls, hub_configuration)
         monkeypatch.setitem(named.CORPORA, "toy", {"train": official})
         return own_cache / "corpora/toy/train.txt"
 
@@ -100,6 +107,24 @@ def test_a_server_that_keeps_failing_is_given_up_on(url, faults, add_corpus, mon
     assert not target.exists()
 
 
+def test_an_endless_download_stops(url, faults, add_corpus, monkeypatch):
+    monkeypatch.setattr(named, "_MAX_DOWNLOAD_BYTES", 3_000_000)
+    target = add_corpus(url)
+    faults.append("endless")
+    with pytest.raises(named.Unavailable, match="larger"):
+        named.locate("toy", "train")
+    assert not list(target.parent.glob("[!.]*"))
+
+
+def test_an_archive_that_unpacks_to_too_much_stops(url, add_corpus, monkeypatch):
+    monkeypatch.setattr(named, "_MAX_DOWNLOAD_BYTES", 10_000)
+    add_corpus(url + ".zip")
+    with zipfile.ZipFile("site/file.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("train.txt", bytes(100_000))
+    with pytest.raises(named.Unavailable, match="larger"):
+        named.locate("toy", "train")
+
+
 def test_ranks_that_start_together_download_once(url, faults, add_corpus):
     Path("site/file").write_bytes(CONTENT)
     add_corpus(url)
@@ -132,12 +157,12 @@ def test_a_provided_file_comes_first_and_must_be_official(add_corpus, monkeypatc
 
 
 def test_a_zip_archive_is_the_second_source(url, monkeypatch, own_cache):
-    official = named.CorpusFile("toy/train.txt", sha256(CONTENT), url + "-gone", archive=url)
+    official = named.CorpusFile("toy/train.txt", sha256(CONTENT), (url, url + ".zip"))
     monkeypatch.setitem(named.CORPORA, "toy", {"train": official})
-    Path("site/file").write_bytes(b"no archive")
+    Path("site/file.zip").write_bytes(b"no archive")
     with pytest.raises(named.Unavailable, match="not a zip"):
         named.locate("toy", "train")
-    with zipfile.ZipFile("site/file", "w") as archive:
+    with zipfile.ZipFile("site/file.zip", "w") as archive:
         archive.writestr("data/train.txt", CONTENT)
     assert named.read_split("toy", "train") == CONTENT
 
@@ -153,14 +178,14 @@ def test_penn_treebank_has_its_published_counts():
 
 def test_text8_comes_from_its_archive_and_is_cut_in_three(url, monkeypatch, own_cache, cli):
     content = b" one line of lower case words without an end" * 10
-    official = replace(named.CORPORA["text8"]["all"], sha256=sha256(content), archive=url)
+    official = replace(named.CORPORA["text8"]["all"], sha256=sha256(content), urls=(url + ".zip",))
     monkeypatch.setitem(named.CORPORA, "text8", {"all": official})
     spans = {
         split: tuple(each * len(content) // 10**8 for each in span)
         for split, span in named._SPANS["text8"].items()
     }
     monkeypatch.setitem(named._SPANS, "text8", spans)
-    with zipfile.ZipFile("site/file", "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile("site/file.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("text8", content)
     assert cli("train", "data=text8", "model=ngram", "out=run").code == 0
     splits = prepare(DataSettings(name="text8"), TokenizerSettings(kind="char")).splits.values()

@@ -15,6 +15,7 @@ from support import ROOT, prose
 
 from heldout.data import splitting
 from heldout.data.reading import sources
+from heldout.data.settings import DataSettings
 from heldout.data.splitting import write_splits
 
 METHODS = ["contiguous", "document", "line", "sentence"]
@@ -23,7 +24,8 @@ METHODS = ["contiguous", "document", "line", "sentence"]
 def split(text, ratios, method):
     Path("whole.txt").write_bytes(text.encode())
     outputs = [Path(f"{index}.txt") for index in range(len(ratios))]
-    write_splits(sources.Files((Path("whole.txt"),)), outputs, ratios, method)
+    data = DataSettings(path="whole.txt", split=list(ratios), split_by=method)
+    write_splits(sources.Files((Path("whole.txt"),)), outputs, data)
     return [path.read_bytes().decode() for path in outputs]
 
 
@@ -173,16 +175,15 @@ class TestTheCap:
         assert (
             4400 < len(read_splits(path="a.txt", split_by=split_by)["validation"].encode()) < 5200
         )
-        for _ in range(2):  # also when the split comes from the cache
-            said = cli("data", "data=custom", "data.path=a.txt", f"data.split_by={split_by}").err
-            assert "is held out" in said
+        said = cli("data", "data=custom", "data.path=a.txt", f"data.split_by={split_by}").err
+        assert "data.split=" in said  # though the split came from the cache
 
     @pytest.mark.parametrize("typed", ["data.split=[0.9,0.1]", "data.split_by=contiguous"])
     def test_a_typed_split_holds(self, cli, typed):
         write_files({"a.txt": "123456789\n" * 20_000})
         result = cli("data", "data=custom", "data.path=a.txt", typed)
         assert re.search(r"validation +20,000 ", result.out)
-        assert "is held out" not in result.err
+        assert "data.split=" not in result.err
 
     def test_files_shrink_in_proportion_and_a_small_one_keeps_a_block(self):
         sizes = {"a": 9000, "b": 3000, "c": 250}
@@ -205,8 +206,8 @@ def test_sorted_lines_are_warned_of_and_shuffled(cli):
     write_files({"names.txt": "".join(names), "prose.txt": prose(500)})
     assert "data.shuffle=true" in cli("data", "data=custom", "data.path=names.txt").err
     for quiet in (["data.path=names.txt", "data.shuffle=true"], ["data.path=prose.txt"]):
-        assert "sorted" not in cli("data", "data=custom", *quiet).err
-    assert "sorted" not in cli("data", "data=custom", f"data.path={ROOT}/src/*/data/*.py").err
+        assert "data.shuffle" not in cli("data", "data=custom", *quiet).err
+    assert "data.shuffle" not in cli("data", "data=custom", f"data.path={ROOT}/src/*/data/*.py").err
     write_files({"copy.txt": "".join(names)})
     for settings in ({}, {"split_by": "line"}, {"validation": "copy.txt"}):
         found = read_splits(path="names.txt", shuffle=True, **settings)

@@ -3,6 +3,7 @@
 Each folder in it is built once under a lock, appears atomically, and is rebuilt if it is damaged.
 """
 
+import hashlib
 import io
 import json
 import os
@@ -10,19 +11,18 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import platformdirs
 import xxhash
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from heldout.support.errors import log
 from heldout.support.files import PARTIAL_SUFFIX, sha256, write
 
 # Raise this whenever the same input and settings would be cached as different bytes.
-_VERSION = 5
+_VERSION = 6
 _MANIFEST, _WARNINGS = "manifest.json", "warnings.json"
 # A larger file is hashed again only if its size or times have changed. No program can set ctime.
 _ALWAYS_HASHED_BYTES = 1 << 25
@@ -44,9 +44,8 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
             if not _is_intact(folder):  # another job may have built it meanwhile
                 _build_atomically(folder, build)
                 return folder
-    if (folder / _WARNINGS).exists():
-        for warning in json.loads((folder / _WARNINGS).read_bytes()):
-            log.warning("%s", warning)
+    for warning in json.loads((folder / _WARNINGS).read_bytes()):
+        log.warning("%s", warning)
     return folder
 
 
@@ -66,9 +65,7 @@ def cached_file(name: str, blocks: Iterable[bytes]) -> Path:
 
 
 def _build_atomically(folder: Path, build: Callable[[Path], object]) -> None:
-    if folder.exists():
-        log.info("The cache's copy in %s is damaged, and is built again.", folder)
-        shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # a damaged copy
     partial = folder.with_suffix(PARTIAL_SUFFIX)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
@@ -77,13 +74,12 @@ def _build_atomically(folder: Path, build: Callable[[Path], object]) -> None:
     log.addHandler(warnings)
     try:
         build(partial)
-        if messages := [each.getMessage() for each in warnings.buffer]:
-            (partial / _WARNINGS).write_text(json.dumps(messages))
-        paths = list(partial.iterdir())
-        for path in paths:
+        (partial / _WARNINGS).write_text(json.dumps([e.getMessage() for e in warnings.buffer]))
+        manifest = {}
+        for path in partial.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        manifest = {each.name: [_size_and_times(each), *content_hashes([each])] for each in paths}
+            manifest[path.name] = [_size_and_times(path), content_hashes([path])]
         write(partial / _MANIFEST, json.dumps(manifest))
         partial.rename(folder)
     finally:
@@ -94,18 +90,13 @@ def _build_atomically(folder: Path, build: Callable[[Path], object]) -> None:
 def _is_intact(folder: Path) -> bool:
     """Return whether every file in a folder's manifest still has its recorded hash."""
     try:
-        manifest, current = json.loads((folder / _MANIFEST).read_bytes()), {}
-        for name, (saved_status, digest) in manifest.items():
+        for name, (saved_status, hashes) in json.loads((folder / _MANIFEST).read_bytes()).items():
             status = _size_and_times(folder / name)
             is_trusted = status == saved_status and status[0] > _ALWAYS_HASHED_BYTES
-            if not is_trusted and content_hashes([folder / name]) != [digest]:
+            if not is_trusted and content_hashes([folder / name]) != hashes:
                 return False
-            current[name] = [status, digest]
     except (OSError, ValueError, TypeError, AttributeError):
         return False
-    if current != manifest:  # the files were copied intact, and need not be hashed next time
-        with suppress(OSError):
-            write(folder / _MANIFEST, json.dumps(current))
     return True
 
 
@@ -115,26 +106,16 @@ def _size_and_times(path: Path) -> list[int]:
 
 
 def lock_for(path: Path) -> FileLock:
-    """Return a lock for a path, not yet acquired, and log a notice if another job holds it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
-    try:
-        with lock.acquire(timeout=2):
-            pass
-    except Timeout:
-        log.info("Waiting for another job that is preparing the same data.")
-    return lock
+    return FileLock(path.with_name(f".{path.name}.lock"))
 
 
 def content_hashes(files: Iterable[Path]) -> list[str]:
     """Return a hash of each file's content. Sizes and dates can stay the same through an edit."""
     digests = []
     for path in files:
-        digest = xxhash.xxh3_128()
-        with path.open("rb", buffering=0) as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-        digests.append(digest.hexdigest())
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
     return digests
 
 

@@ -94,9 +94,7 @@ def _with_special_token_settings(
         return tokenizer
     closes_documents = data.end_token and len(train.document_ends) > 0
     if closes_documents and not tokenizer.end_ids:
-        log.warning(
-            "This model has no end (EOS) token, so none is added after its training documents."
-        )
+        log.warning("This model has no end (EOS) token, so none is added after its documents.")
         closes_documents = False
     return tokenizer.with_conventions(
         special_tokens=data.special_tokens, closes_documents=closes_documents

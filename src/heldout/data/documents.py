@@ -4,11 +4,9 @@ The ends are character offsets, kept beside the text. So the text of a split, an
 the same for every tokenizer.
 """
 
-from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -63,44 +61,39 @@ def document_unit(split_by: str, shuffle: bool) -> str | None:
     return "document" if split_by == "document" else None
 
 
-class DocumentRecorder:
-    """A `Source` that passes on another's text, and records in `ends` where its documents end.
+def read_documents(
+    source: sources.Source, ends: MutableSequence[int], unit: str | None, separator: str | None
+) -> Iterator[str]:
+    """Yield a source's text in chunks, and append to `ends` the offset at which each document ends.
 
     A document is a record of a table or one of several files, and a single plain file has none.
-    With a `unit` from `document_unit`, each such unit is a document. For the unit "document",
-    `separator` ends one too, and without a separator so does a blank line in a single plain file.
+    With a `unit` from `document_unit`, each such unit is a document.
     """
+    position, is_one_text = 0, source.is_one_text
+    for chunks in source.parts():
+        start = position
+        for chunk, ends_unit in marked(chunks, unit, separator, is_one_text):
+            position += len(chunk)
+            if ends_unit:
+                ends.append(position)
+            yield chunk
+        if not unit and not is_one_text and position > start:
+            ends.append(position)
 
-    def __init__(
-        self, source: sources.Source, unit: str | None = None, separator: str | None = None
-    ) -> None:
-        self._source, self._unit, self._separator = source, unit, separator
-        self._position = 0
-        self.ends = array("q")
 
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return self._source.files
+def marked(
+    chunks: Iterable[str], unit: str | None, separator: str | None, is_one_text: bool
+) -> Iterator[sources.MarkedChunk]:
+    """Mark where the units of one file or record end. Without a unit, mark nothing."""
+    if unit:
+        return sources.unit_chunks(chunks, unit, separator, is_one_text)
+    return ((chunk, False) for chunk in chunks)
 
-    @property
-    def is_one_text(self) -> bool:
-        return self._source.is_one_text
+
+class DocumentRecorder:  # TEMPORARY
+    def __init__(self, source: sources.Source, unit: str | None, separator: str | None) -> None:
+        self.files, self.is_one_text, self.ends = source.files, source.is_one_text, list[int]()
+        self._chunks = read_documents(source, self.ends, unit, separator)
 
     def parts(self) -> Iterator[Iterable[str]]:
-        is_one_text = self.is_one_text
-        for chunks in self._source.parts():
-            if self._unit:
-                for_part = sources.unit_chunks(chunks, self._unit, self._separator, is_one_text)
-                yield self._record(for_part, ends_document=False)
-            else:
-                yield self._record(((e, False) for e in chunks), ends_document=not is_one_text)
-
-    def _record(self, pieces: Iterable[sources.MarkedChunk], ends_document: bool) -> Iterator[str]:
-        start = self._position
-        for piece, is_last in pieces:
-            self._position += len(piece)
-            if is_last:
-                self.ends.append(self._position)
-            yield piece
-        if ends_document and self._position > start:
-            self.ends.append(self._position)
+        yield self._chunks

@@ -1,7 +1,6 @@
 """Opens a model on the Hub or in a folder through `transformers`, and reads its conventions."""
 
 import importlib.util
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,8 +31,7 @@ def import_transformers() -> Any:
         import transformers
     except ImportError:
         raise HeldoutError(
-            "Pretrained models need transformers. Use ./run.sh, which installs it, or "
-            "`pip install transformers`."
+            "Pretrained models need ./run.sh, or `pip install transformers`."
         ) from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -49,7 +47,6 @@ class HfModel:
 
     @property
     def not_causal_message(self) -> str:
-        """The message that refuses a model which is not causal."""
         return (
             f"hf:{self.name} is not a causal (left-to-right) language model, so it has no "
             "perplexity. Use one such as hf:openai-community/gpt2."
@@ -94,7 +91,11 @@ class HfModel:
         configs = [self.config().get_text_config()]
         with suppress(OSError, ValueError):  # many models have no generation_config.json
             configs.insert(0, self._from_pretrained("GenerationConfig"))
-        listed = valid_end_ids((getattr(e, "eos_token_id", None) for e in configs), len(tokenizer))
+        listed = []
+        for config in configs:
+            ids = getattr(config, "eos_token_id", None)
+            listed += ids if isinstance(ids, list) else [ids]
+        listed = [each for each in listed if each in range(len(tokenizer))]
         # A configuration may keep its class's default id, which is then an ordinary token.
         special = [each for each in listed if each in tokenizer.added_tokens_decoder]
         own = tokenizer.eos_token_id
@@ -137,12 +138,6 @@ class HfModel:
         """Return the name or path for `from_pretrained`, and whether to stay off the network."""
         folder = Path(self.name).expanduser()
         return (str(folder), True) if folder.exists() else (self.name, not hub.is_reachable())
-
-
-def valid_end_ids(values: Iterable[int | list[int] | None], vocab_size: int) -> list[int]:
-    """Flatten `eos_token_id` settings, and leave out any id that the tokenizer does not have."""
-    ids = (each for value in values for each in (value if isinstance(value, list) else [value]))
-    return [each for each in ids if each is not None and 0 <= each < vocab_size]
 
 
 def start_id_of(tokenizer: Any) -> int:

@@ -44,9 +44,8 @@ _MULTIPLIER, _MAX_HASH = np.uint64(0x9E3779B97F4A7C15), np.uint64(2**64 - 1)
 def overlaps_with(train: Split, held_out: Mapping[str, Split]) -> dict[str, float]:
     """Return the fraction of each held-out text's bytes that also occur in `train`."""
     paths = [each.path for each in held_out.values()]
-    return dict(
-        zip(held_out, _cached_fractions(train.sha256, lambda: train.path, paths), strict=True)
-    )
+    found = _cached_fractions(train.sha256, lambda: train.path, paths)
+    return dict(zip(held_out, found, strict=True))
 
 
 def warn_of_leaks(splits: Mapping[str, Split]) -> None:
@@ -54,23 +53,15 @@ def warn_of_leaks(splits: Mapping[str, Split]) -> None:
 
     Named sources are checked one by one, because a small one's leak would be lost in the whole.
     """
-    train = splits["train"]
     for name in (each for each in splits if each != "train"):
-        held_out = splits[name].by_source or {name: splits[name]}
-        for part, fraction in overlaps_with(train, held_out).items():
-            if fraction < WARNING_FRACTION:
-                continue
-            of_source, where, fix = "", "", f", or name clean splits with data.{name}=FILE"
-            if train.by_source:
-                found = {k: overlaps_with(v, held_out)[part] for k, v in train.by_source.items()}
-                origin = max(found, key=found.__getitem__)
-                of_source, fix = f" of {part}", ""
-                where = ", most of all in " + ("its own" if origin == part else f"that of {origin}")
-            log.warning(
-                "%.0f%% of the %s text%s also occurs in the training text%s, so its perplexity "
-                "rewards memorising. Remove the duplicates%s.",
-                *(100 * fraction, name, of_source, where, fix),
-            )
+        held_out = {f"{name} text of {k}": v for k, v in splits[name].by_source.items()}
+        held_out = held_out or {f"{name} text": splits[name]}
+        for part, fraction in overlaps_with(splits["train"], held_out).items():
+            if fraction >= WARNING_FRACTION:
+                log.warning(
+                    f"{fraction:.0%} of the {part} also occurs in the training text, so its "
+                    "perplexity rewards memorising. Remove the duplicates."
+                )
 
 
 @dataclass(frozen=True)
@@ -184,12 +175,14 @@ class Sketch:
 
     @staticmethod
     def of(path: Path, size: int = SKETCH_SIZE) -> "Sketch":
-        spans, lines, tail = _BottomK(size), _BottomK(size), b""
+        # While this largest value is kept, an array is known to hold all of the text's hashes.
+        spans = lines = np.array([_MAX_HASH])
+        tail = b""
         for block in _line_blocks(path):
-            spans.add(_span_hashes(tail + block))
-            lines.add(_line_hashes(_long_lines(block)))
+            spans = _with_smaller(spans, _span_hashes(tail + block))[:size]
+            lines = _with_smaller(lines, _line_hashes(_long_lines(block)))[:size]
             tail = (tail + block)[1 - _SPAN_BYTES :]
-        return Sketch(spans.smallest(), lines.smallest())
+        return Sketch(spans, lines)
 
     def truncated(self, size: int) -> "Sketch":
         return Sketch(self.spans[:size], self.lines[:size])
@@ -215,28 +208,11 @@ class Sketch:
         return min(1.0, fraction)
 
 
-class _BottomK:
-    """Collects the `size` smallest distinct hashes of a stream."""
-
-    def __init__(self, size: int) -> None:
-        # While this largest value is kept, the result is known to hold all of the stream's hashes.
-        self._kept: Hashes = np.array([_MAX_HASH])
-        self._size = size
-        self._pending: list[Hashes] = []
-        self._pending_count = 0
-
-    def add(self, hashes: Hashes) -> None:
-        self._pending.append(hashes[hashes < self._kept[-1]])
-        self._pending_count += len(self._pending[-1])
-        if self._pending_count > self._size:
-            self.smallest()
-
-    def smallest(self) -> Hashes:
-        merged: Hashes = np.sort(np.concatenate([self._kept, *self._pending]))
-        is_first = np.append(True, merged[1:] != merged[:-1])
-        self._kept = np.asarray(merged[is_first][: self._size], np.uint64)
-        self._pending, self._pending_count = [], 0
-        return self._kept
+def _with_smaller(kept: Hashes, hashes: Hashes) -> Hashes:
+    """Insert into the sorted `kept` those hashes that are new and below its largest."""
+    new = np.unique(hashes[hashes < kept[-1]])
+    new = new[~_is_in(new, kept)]
+    return np.insert(kept, np.searchsorted(kept, new), new)
 
 
 class _HashSet:

@@ -1,7 +1,7 @@
 """Which text to use, how to split it, and which tokenizer to read it with."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -60,7 +60,7 @@ class DataSettings(schema.Section):
     sheet: str | None = None
     special_tokens: bool = False
     end_token: bool = False
-    sources: dict[Any, Any] = Field(default={})  # each one's keys and weight, by its name
+    sources: dict[str, Any] = Field(default={})  # each one's keys and weight, by its name
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -77,20 +77,15 @@ class DataSettings(schema.Section):
         for key, value in self.model_dump(exclude_defaults=True).items():
             require(
                 key in usable or value == _PLAIN_SPLIT.get(key),
-                f"data.{key} does not apply to data={self.name}. For your own text, use "
-                f"data=custom{'' if key == 'sources' else ' data.path=FILE'}.",
+                f"data.{key} does not apply to data={self.name}. For your text, use data=custom.",
             )
         if self.separator is not None:
             compile_separator(self.separator)
             require(self.split_by == "document", "data.separator needs data.split_by=document.")
         require(
-            not (self.sources and self.path),
-            "Give data.path or data.sources, not both. To make that path one more source, write "
-            "+data.sources.NAME.path=PATH.",
-        )
-        require(
-            not (self.named_sources() and (self.validation or self.test)),
-            "With several sources, a ready-made split belongs to one of them. Write "
+            not (self.sources and self.path)
+            and not (self.named_sources() and (self.validation or self.test)),
+            "With several sources, each path and ready-made split belongs to one of them. Write "
             "+data.sources.NAME.path=PATH +data.sources.NAME.validation=FILE.",
         )
         return self
@@ -137,7 +132,11 @@ class DataSettings(schema.Section):
 
         Named sources are sorted, so that the order of the overrides does not change the text.
         """
-        return {name: self._source(name, keys) for name, keys in self._keys_of_sources()}
+        sources = dict(sorted(self.sources.items()))
+        if isinstance(paths := self.path, list):
+            require(len(set(paths)) == len(paths), "data.path lists a path twice. Leave one out.")
+            sources = {k: {"path": v} for k, v in zip(short_names(paths), paths, strict=True)}
+        return {name: self._source(name, keys) for name, keys in sources.items()}
 
     def with_absolute_paths(self) -> "DataSettings":
         """Return these settings with absolute paths, and with a saved copy in place of a pipe."""
@@ -175,35 +174,16 @@ class DataSettings(schema.Section):
         split_by = "contiguous" if self.split_by == "auto" else self.split_by
         return self.replace(split=self.ratios, split_by=split_by)
 
-    def _keys_of_sources(self) -> Iterator[tuple[str, Any]]:
-        if isinstance(paths := self.path, list):
-            require(len(set(paths)) == len(paths), "data.path lists a path twice. Leave one out.")
-            yield from zip(short_names(paths), ({"path": each} for each in paths), strict=True)
-        yield from sorted(self.sources.items(), key=lambda item: str(item[0]))
-
     def _source(self, name: str, keys: Any) -> "DataSettings":
         """Check one source's keys. Those of `data` that say how to read and split are defaults."""
         section = f"data.sources.{name}"
+        own = dict(keys) if isinstance(keys, Mapping) else {}
         require(
-            isinstance(name, str) and name,
-            f"A source's name must begin with a letter, and {name!r} does not.",
+            name and isinstance(own.get("path") or own.get("dataset") or own.get("name"), str),
+            f"{section} names no text. Give it one file, folder or glob as +{section}.path=PATH, "
+            f"or add +{section}.dataset=OWNER/NAME.",
         )
-        require(
-            isinstance(keys, Mapping) and any(map(keys.get, ("path", "dataset", "name"))),
-            f"{section} names no text. Add +{section}.path=PATH or +{section}.dataset=OWNER/NAME.",
-        )
-        own = dict(keys)
         schema.check(own.pop("weight", None), schema.PositiveFloat | None, f"{section}.weight")
-        for key in _WHOLE_CORPUS_KEYS:
-            require(
-                key not in own,
-                f"{key} applies to the whole corpus, and not to one source. Write data.{key}.",
-            )
-        require(
-            not isinstance(own.get("path"), list | tuple),
-            f"{section}.path must be one file, folder or glob, and not a list. Give each path its "
-            "own source.",
-        )
         known = [key for key in DataSettings.model_fields if key not in _WHOLE_CORPUS_KEYS]
         for key in own.keys() - known:
             raise HeldoutError(schema.unknown_key(key, [*known, "weight"], f"{section}."))
@@ -228,19 +208,12 @@ class TokenizerSettings(schema.Section):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        is_learned = self.kind != "pretrained"
-        require(
-            not (is_learned and self.name),
-            "tokenizer.name applies only to tokenizer=pretrained. Add that, or leave the name out.",
-        )
-        require(
-            is_learned or (self.min_count, self.vocab_size) == (1, None),
-            "A pretrained tokenizer keeps its vocabulary. Leave min_count and vocab_size out.",
-        )
+        unused = ["min_count", "vocab_size"] if self.kind == "pretrained" else ["name"]
+        for key in self.model_dump(exclude_defaults=True).keys() & unused:
+            raise HeldoutError(f"tokenizer.{key} does not apply to tokenizer={self.kind}.")
         smallest = 3 if self.kind == "word" else 256
         require(
             self.vocab_size is None or self.vocab_size >= smallest,
-            f"tokenizer.vocab_size must be at least {smallest} for {self.kind}, "
-            f"not {self.vocab_size}.",
+            f"tokenizer.vocab_size must be at least {smallest} for {self.kind}.",
         )
         return self

@@ -14,15 +14,16 @@ from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from contextlib import ExitStack, suppress
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from heldout.data.documents import DocumentRecorder, document_unit
+from heldout.data.documents import document_unit, marked
 from heldout.data.reading import sources
 from heldout.data.reading.text import read_characters
+from heldout.data.settings import DataSettings
 from heldout.support.errors import require
 from heldout.support.terminal import metered
 
@@ -41,124 +42,112 @@ Floats = NDArray[np.float64]
 class Layout(NamedTuple):
     """What is known of a split's text, in characters."""
 
-    document_ends: Sequence[int]
-    file_lengths: Sequence[int]  # how much came from each file; empty if the text was shuffled
+    document_ends: MutableSequence[int]
+    file_lengths: MutableSequence[int]  # how much came from each file; empty if it was shuffled
 
 
 def write_splits(
-    source: sources.Source,
-    outputs: Sequence[Path],
-    ratios: Sequence[float],
-    split_by: str,
-    separator: str | None = None,
-    shuffle: bool = False,
-    max_bytes: int | None = None,
+    source: sources.Source, outputs: Sequence[Path], data: DataSettings
 ) -> list[Layout]:
-    """Write one split to each output. `max_bytes` caps the second of two splits, roughly."""
-    unit = document_unit(split_by, shuffle)
-    by_file = _FileRecorder(source)
-    source = recorder = DocumentRecorder(by_file)
-    split_by = unit or split_by
-    with ExitStack() as stack:
-        # The sizes of the splits depend on the size of the whole, so the text is read twice.
-        whole, lengths = (
-            stack.enter_context(
-                tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=outputs[0].parent)
-            )
-            for _ in range(2)
-        )
+    """Write one split to each output. A single output takes all of the text, to shuffle it."""
+    ratios = data.ratios if len(outputs) > 1 else [1.0]
+    max_bytes = data.max_validation_bytes if len(outputs) > 1 else None
+    split_by = document_unit(data.split_by, data.shuffle) or data.split_by
+    unit = None if split_by in ("auto", "contiguous") else split_by
+    tally, scratch = _Tally(), outputs[0].parent
+    pieces = tally.read(source, unit, data.separator)
+    if data.shuffle:
+        pieces = ((each, True) for each in _shuffled(sources.join_units(pieces), scratch))
+    # The sizes of the splits depend on the size of the whole, so the text is copied first.
+    with (
+        tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=scratch) as whole,
+        tempfile.TemporaryFile("w+", dir=scratch) as lengths,
+    ):
         plan: Iterable[tuple[int, int]]  # (split, characters), in the order of the text
-        if split_by in ("auto", "contiguous"):
-            whole.writelines(metered(sources.chunks_of(source), "Reading", None))
-            whole.seek(0)
-            characters, sizes, draws = by_file.arrays(as_one=split_by == "contiguous")
-            plan = list(plan_tails(whole, characters, sizes, draws, ratios, max_bytes))
-        else:
-            pieces = sources.units(source, split_by, separator)
-            if shuffle:
-                pieces = (
-                    (e, True) for e in _shuffled(sources.join_units(pieces), outputs[0].parent)
-                )
+        if unit:
             count = _copy_units(pieces, whole, lengths)
             require(
                 count == 0 or count >= len(ratios),
-                f"The text has {count} {split_by}(s), too few for {len(ratios)} splits. Use "
+                f"The text has {count} {unit}(s), too few for {len(ratios)} splits. Use "
                 "data.split_by=contiguous, or say where documents end with data.separator=REGEX.",
             )
-            if max_bytes and sum(by_file.sizes) * ratios[1] > max_bytes:
-                share = max_bytes / sum(by_file.sizes)
-                ratios = (1 - share, share)
+            if max_bytes and sum(tally.sizes) * ratios[1] > max_bytes:
+                share = max_bytes / sum(tally.sizes)
+                ratios = [1 - share, share]
             lengths.seek(0)
             plan = zip(_assign_splits(count, ratios), map(int, lengths), strict=True)
+        else:
+            whole.writelines(metered((chunk for chunk, _ in pieces), "Reading", None))
+            whole.seek(0)
+            characters, sizes, draws = map(np.asarray, (tally.characters, tally.sizes, tally.draws))
+            if split_by == "contiguous":  # all files count as one
+                characters, sizes, draws = (
+                    e.sum(keepdims=True) for e in (characters, sizes, draws)
+                )
+            plan = list(plan_tails(whole, characters, sizes, draws, ratios, max_bytes))
         whole.seek(0)
-        files = [stack.enter_context(p.open("w", encoding="utf-8", newline="")) for p in outputs]
-        ends, written = [array("q") for _ in outputs], [0] * len(outputs)
-        file_ends = array("q", [] if shuffle else accumulate(by_file.characters))
-        file_lengths = [array("q", [0]) * len(file_ends) for _ in outputs]
-        # A file that is cut short must not run on into the next as one document.
-        ends_at_cuts = split_by == "auto" and len(file_ends) > 1
-        position = done = 0  # the characters, and the ends of documents, that have been written
-        for split, length in plan:
-            files[split].writelines(read_characters(whole, length))
-            if unit:
-                ends[split].append(written[split] + length)
-            else:
-                first, done = done, bisect_right(recorder.ends, position + length, done)
-                ends[split].extend(e - position + written[split] for e in recorder.ends[first:done])
-                if ends_at_cuts and length and written[split] + length not in ends[split][-1:]:
-                    ends[split].append(written[split] + length)
-            _attribute_to_files(position, position + length, file_ends, file_lengths[split])
-            position += length
-            written[split] += length
-    return list(map(Layout, ends, file_lengths))
+        return _deal(whole, plan, outputs, tally, data)
 
 
-def _attribute_to_files(
-    start: int, end: int, file_ends: Sequence[int], lengths: MutableSequence[int]
-) -> None:
-    """Add to each file's entry in `lengths` how much of it lies between `start` and `end`."""
-    while start < end and file_ends:
-        index = bisect_right(file_ends, start)
-        lengths[index] += min(end, file_ends[index]) - start
-        start = file_ends[index]
+class _Tally:
+    """What is learned of a source while it is read: its documents' ends, and each file's size."""
 
+    def __init__(self) -> None:
+        self.document_ends, self.characters, self.sizes = array("q"), array("q"), array("q")
+        self.draws = array("d")  # a hash of each file's text, as a number in [0, 1)
 
-class _FileRecorder:
-    """A `Source` that passes on another's text, and records each file's length and hash."""
-
-    def __init__(self, source: sources.Source) -> None:
-        self._source = source
-        self.characters, self.sizes, self.draws = array("q"), array("q"), array("d")
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return self._source.files
-
-    @property
-    def is_one_text(self) -> bool:
-        return self._source.is_one_text
-
-    def parts(self) -> Iterator[Iterable[str]]:
-        source = self._source  # a Hub data set counts as one file, however it is stored
+    def read(
+        self, source: sources.Source, unit: str | None, separator: str | None
+    ) -> Iterator[sources.MarkedChunk]:
+        position, is_one_text = 0, source.is_one_text
+        # A Hub data set counts as one file, however it is stored.
         for parts in source.by_file() if isinstance(source, sources.Files) else [source.parts()]:
-            self.characters.append(0)
-            self.sizes.append(0)
-            digest = xxhash.xxh3_64()
-            yield from (self._record(chunks, digest) for chunks in parts)
+            file_start, size, digest = position, 0, xxhash.xxh3_64()
+            for chunks in parts:
+                start = position
+                for chunk, ends_unit in marked(chunks, unit, separator, is_one_text):
+                    content = chunk.encode()
+                    digest.update(content)
+                    position, size = position + len(chunk), size + len(content)
+                    yield chunk, ends_unit
+                if position > start and not is_one_text:
+                    self.document_ends.append(position)
+            self.characters.append(position - file_start)
+            self.sizes.append(size)
             self.draws.append((digest.intdigest() >> 11) / 2**53)
 
-    def _record(self, chunks: Iterable[str], digest: xxhash.xxh3_64) -> Iterator[str]:
-        for chunk in chunks:
-            content = chunk.encode()
-            digest.update(content)
-            self.characters[-1] += len(chunk)
-            self.sizes[-1] += len(content)
-            yield chunk
 
-    def arrays(self, as_one: bool) -> list[Any]:
-        """Return the lengths in characters and bytes and the hashes, as `plan_tails` takes them."""
-        columns = [np.asarray(each) for each in (self.characters, self.sizes, self.draws)]
-        return [each.sum(keepdims=True) for each in columns] if as_one else columns
+def _deal(
+    whole: IO[str],
+    plan: Iterable[tuple[int, int]],
+    outputs: Sequence[Path],
+    tally: _Tally,
+    data: DataSettings,
+) -> list[Layout]:
+    """Copy each stretch of `whole` to the split that the plan gives it."""
+    file_ends = array("q", [] if data.shuffle else accumulate(tally.characters))
+    layouts = [Layout(array("q"), array("q", [0]) * len(file_ends)) for _ in outputs]
+    # A file that is cut short must not run on into the next as one document.
+    ends_at_cuts = data.split_by == "auto" and len(file_ends) > 1
+    deals_documents = document_unit(data.split_by, data.shuffle) is not None
+    start, done, written = 0, 0, [0] * len(outputs)  # `done` counts the ends of documents
+    with ExitStack() as stack:
+        files = [stack.enter_context(p.open("w", encoding="utf-8", newline="")) for p in outputs]
+        for split, length in plan:
+            files[split].writelines(read_characters(whole, length))
+            (ends, file_lengths), end = layouts[split], start + length
+            if not deals_documents:
+                first, done = done, bisect_right(tally.document_ends, end, done)
+                ends.extend(e - start + written[split] for e in tally.document_ends[first:done])
+            written[split] += length
+            if deals_documents or (ends_at_cuts and length and written[split] not in ends[-1:]):
+                ends.append(written[split])
+            while start < end and file_ends:
+                index = bisect_right(file_ends, start)
+                file_lengths[index] += min(end, file_ends[index]) - start
+                start = file_ends[index]
+            start = end
+    return layouts
 
 
 def _copy_units(pieces: Iterable[sources.MarkedChunk], whole: IO[str], lengths: IO[str]) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,12 +12,13 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from heldout.data import hub, named
 from heldout.data.cache import cache_root, cached, content_hashes
-from heldout.data.documents import DocumentRecorder, DocumentText, document_unit
+from heldout.data.documents import DocumentText, document_unit, read_documents
 from heldout.data.reading import sources, text
-from heldout.data.reading.files import file_identity, find_files, ready_made_splits, split_named_by
+from heldout.data.reading.files import file_identity, find_files, ready_made_splits
 from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.tables import format_of
 from heldout.data.reading.text import read_characters
@@ -52,13 +54,12 @@ class Split:
     @property
     def document_ends(self) -> Ids:
         """The character offsets at which its documents end."""
-        path = self.path.with_suffix(".ends")
-        return np.fromfile(path, np.int64) if path.exists() else np.zeros(0, np.int64)
+        return _numbers(self.path, ".ends")
 
     @property
     def file_lengths(self) -> Ids:
         """How many of its characters came from each of `files`."""
-        return np.fromfile(self.path.with_suffix(".files"), np.int64)
+        return _numbers(self.path, ".files")
 
     def read(self) -> str:
         content, ends = self.path.read_bytes().decode(), self.document_ends
@@ -71,32 +72,27 @@ class Split:
 
     def tokens_by_source(self, tokenizer: Tokenizer) -> tuple[Ids, dict[str, tuple[int, int]]]:
         """Tokenize each source apart. Return all token ids, and each source's start and end."""
-        if not self.sources:
-            return self.tokens(tokenizer), {}
-        *cuts, _ = json.loads(self.path.with_suffix(".sources").read_text())["characters"]
-        tokens, ends = self._tokenize(tokenizer, cuts)
-        spans = pairwise([0, *ends, len(tokens)])
-        return tokens, dict(zip(self.sources, spans, strict=True))
+        tokens, ends = self._tokenize(tokenizer, _numbers(self.path, ".characters").tolist()[:-1])
+        return tokens, dict(zip(self.sources, pairwise([0, *ends]), strict=False))
 
     def _tokenize(self, tokenizer: Tokenizer, cuts: list[int]) -> tuple[Ids, list[int]]:
-        """Return the token ids, and how many precede each cut. No token spans a cut."""
+        """Return the token ids, and where each stretch between the cuts ends among them."""
         dtype = np.min_scalar_type(tokenizer.size - 1)
 
         def build(folder: Path) -> None:
-            counts = []
+            ends = []
             with (folder / "tokens").open("wb") as file:
                 for stretch in self._encode(tokenizer, cuts):
                     file.writelines(ids.astype(dtype).tobytes() for ids in stretch)
-                    counts.append(file.tell() // dtype.itemsize)
-            if cuts:
-                (folder / "cuts.json").write_text(json.dumps(counts[:-1]))
+                    ends.append(file.tell() // dtype.itemsize)
+            _save_numbers(folder / "tokens", ".ends", ends)
 
         key: list[object] = [self.sha256, sha256(tokenizer.to_json().encode()), *cuts]
         if tokenizer.closes_documents:
             key.append(sha256(self.document_ends.tobytes()))
         path = cached("tokens", key, build) / "tokens"
         ids = np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
-        return ids, json.loads(path.with_name("cuts.json").read_text()) if cuts else []
+        return ids, _numbers(path, ".ends").tolist()
 
     def _encode(self, tokenizer: Tokenizer, cuts: list[int]) -> Iterator[Iterator[Ids]]:
         """Yield a stream of token ids for each stretch between the cuts, which count characters."""
@@ -106,14 +102,24 @@ class Split:
                 if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.closes_documents:
                     ends = self.document_ends  # each cut is one of them
                     ends = ends[(ends > start) & (ends <= (end or math.inf))]
-                    spans = pairwise([start, *ends.tolist()])
-                    finished = ((read_characters(file, high - low), True) for low, high in spans)
-                    unfinished = [] if end else [(rest, False)]
-                    yield tokenizer.encode_documents(chain(finished, unfinished))
+                    lengths = np.diff(ends, prepend=start).tolist()
+                    finished = ((read_characters(file, each), each) for each in lengths)
+                    unfinished = [] if end else [(rest, None)]
+                    yield (e for e, _ in tokenizer.encode_documents(chain(finished, unfinished)))
                 else:
                     chunks = read_characters(file, end - start) if end else rest
                     size = end - start if end else self.bytes - start
                     yield tokenizer.encode_stream(metered(chunks, "Tokenizing", size))
+
+
+def _numbers(path: Path, suffix: str) -> Ids:
+    """Return the numbers that are saved beside a file, if there are any."""
+    path = path.with_suffix(suffix)
+    return np.fromfile(path, np.int64) if path.exists() else np.zeros(0, np.int64)
+
+
+def _save_numbers(path: Path, suffix: str, numbers: ArrayLike) -> None:
+    np.asarray(numbers, np.int64).tofile(path.with_suffix(suffix))
 
 
 def split_texts(data: DataSettings, tables: Tables | None = None) -> dict[str, Split]:
@@ -137,12 +143,7 @@ def split_texts(data: DataSettings, tables: Tables | None = None) -> dict[str, S
             "apply. Leave them out, or give only the training file as data.path.",
         )
     elif "test" in given:
-        require(
-            len(data.ratios) == 2,
-            "There is a ready-made test split, so data.split takes only 2 ratios, for "
-            "training and validation, as in [0.9,0.1].",
-        )
-        log.info("There is no ready-made validation split, so one is cut from the training text.")
+        require(len(data.ratios) == 2, "With a ready-made test split, data.split takes 2 ratios.")
     splits: dict[str, Split] = {}
     for name, unread in given.items():
         source = unread.with_layouts(tables.get(name))
@@ -160,11 +161,8 @@ def _split_source(name: str, data: DataSettings, tables: Tables) -> dict[str, Sp
         splits = split_texts(data, own)
     except HeldoutError as error:
         raise type(error)(f"In the source {name}: {error}") from None
-    require(
-        all(split.bytes for split in splits.values()),
-        f"The source {name} is too short to split. Give it more text, or a file of its own to "
-        f"validate on, with +data.sources.{name}.validation=FILE.",
-    )
+    is_long_enough = all(split.bytes for split in splits.values())
+    require(is_long_enough, f"The source {name} is too short to split. Give it more text.")
     return splits
 
 
@@ -183,7 +181,7 @@ def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Spl
     key = [[each.path.parent.name for each in splits.values()] for splits in members.values()]
     joined = _cached_splits(tuple(members), ["sources", key], write)
     for name, splits in members.items():
-        ends = json.loads(joined[name].path.with_suffix(".sources").read_text())["bytes"]
+        ends = _numbers(joined[name].path, ".bytes").tolist()
         spans = dict(zip(splits, pairwise([0, *ends]), strict=True))
         tables = {f"{k}/{name}": each.tables[name] for k, each in splits.items() if each.tables}
         joined[name] = dataclasses.replace(
@@ -194,9 +192,8 @@ def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Spl
 
 def _concatenate(splits: Iterable[Split], output: Path) -> None:
     """Write the texts end to end, and beside them where their documents and they themselves end."""
-    ends: dict[str, list[int]] = {"bytes": [], "characters": []}
-    start = 0
-    with output.open("wb") as file, output.with_suffix(".ends").open("wb") as document_ends:
+    start, document_ends, byte_ends = 0, [], []
+    with output.open("wb") as file:
         for split in splits:
             length, chunk = 0, ""
             for chunk in text.read_verbatim(split.path):
@@ -206,11 +203,12 @@ def _concatenate(splits: Iterable[Split], output: Path) -> None:
             inner = split.document_ends[split.document_ends < length]
             if not chunk[-1:].isspace():  # no word may span two sources
                 length += file.write(b"\n")
-            document_ends.write((np.append(inner, length) + start).tobytes())
+            document_ends.append(start + np.append(inner, length))
+            byte_ends.append(file.tell())
             start += length
-            ends["bytes"].append(file.tell())
-            ends["characters"].append(start)
-    output.with_suffix(".sources").write_text(json.dumps(ends))
+    _save_numbers(output, ".ends", np.concatenate(document_ends))
+    _save_numbers(output, ".characters", [each[-1] for each in document_ends])
+    _save_numbers(output, ".bytes", byte_ends)
 
 
 def cached_test_hashes() -> set[str]:
@@ -235,17 +233,7 @@ def _given_sources(data: DataSettings) -> Mapping[str, sources.Origin]:
     # A validation or test file may be inside the training folder, so leave it out of training.
     held_out = {file_identity(f) for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
     found["train"] = tuple(f for f in found["train"] if file_identity(f) not in held_out)
-    require(
-        found["train"],
-        "data.path names only the validation or test files, so nothing is left to train on. Give "
-        "it a separate training file.",
-    )
-    for file in found["train"] if data.validation or data.test else ():
-        if split_named_by(file.stem) in SPLIT_NAMES[1:]:
-            log.warning(
-                "%s is named like held-out text, but it is in data.path, so it will be trained on.",
-                file,
-            )
+    require(found["train"], "data.path names only held-out files, so nothing is left to train on.")
     return {name: sources.Files(files, ReadOptions.of(data)) for name, files in found.items()}
 
 
@@ -257,25 +245,17 @@ def _cache_source(
 
     def write(outputs: list[Path]) -> None:
         if is_cut or data.shuffle:
-            ratios = data.ratios if is_cut else [1.0]
-            layouts = write_splits(
-                source, outputs, ratios, data.split_by, data.separator, data.shuffle, max_bytes
-            )
+            layouts = write_splits(source, outputs, data)
         else:
-            unit = document_unit(data.split_by, data.shuffle)
-            recorder = DocumentRecorder(source, unit, data.separator)
+            layouts, unit = [Layout(array("q"), [])], document_unit(data.split_by, data.shuffle)
+            chunks = read_documents(source, layouts[0].document_ends, unit, data.separator)
             with outputs[0].open("w", encoding="utf-8", newline="") as file:
-                file.writelines(metered(sources.chunks_of(recorder), "Reading", None))
-            layouts = [Layout(recorder.ends, ())]
+                file.writelines(metered(chunks, "Reading", None))
         for path, layout in zip(outputs, layouts, strict=True):
-            for suffix, numbers in (".ends", layout.document_ends), (".files", layout.file_lengths):
-                if numbers:
-                    np.asarray(numbers, np.int64).tofile(path.with_suffix(suffix))
-        require(
-            any(path.stat().st_size for path in outputs),
-            f"{data.dataset or source.files[0]} is empty, or holds no text. Name another source "
-            "of text.",
-        )
+            _save_numbers(path, ".ends", layout.document_ends)
+            _save_numbers(path, ".files", layout.file_lengths)
+        has_text = any(path.stat().st_size for path in outputs)
+        require(has_text, f"{data.dataset or source.files[0]} is empty, or holds no text.")
 
     reading = [vars(ReadOptions.of(data)), list(map(format_of, source.files)), source.layouts]
     splitting = [data.ratios, data.split_by, data.separator, data.shuffle, max_bytes]
@@ -283,11 +263,10 @@ def _cache_source(
     splits = _cached_splits(names, key, write)
     total = sum(split.bytes for split in splits.values())
     if max_bytes and total * data.ratios[1] > max_bytes:
-        held_out = splits["validation"].bytes
         log.info(
-            "%s has %.0f MB, so only %.1f MB of it (%.2g%%) is held out, which is enough for a "
-            "tight interval. For a tenth, set data.split=[0.9,0.1].",
-            *(data.label, total / 1e6, held_out / 1e6, 100 * held_out / total),
+            f"{data.label} has {total / 1e6:.0f} MB, so only "
+            f"{splits['validation'].bytes / 1e6:.1f} MB of it is held out, which is enough for a "
+            "tight interval. For a tenth, set data.split=[0.9,0.1]."
         )
     if is_cut and not data.shuffle and isinstance(source, sources.Files):
         return {name: dataclasses.replace(e, files=source.files) for name, e in splits.items()}
@@ -300,9 +279,9 @@ def _cache_named_corpus(name: str) -> dict[str, Split]:
     def write(outputs: list[Path]) -> None:
         for path, span in zip(outputs, spans.values(), strict=True):
             with path.open("wb") as file:
-                file.writelines(span.blocks())
+                file.writelines(named.read_span(*span))
 
-    key = [[*content_hashes([span.path]), span.start, span.end] for span in spans.values()]
+    key = [[content_hashes([path]), start, end] for path, start, end in spans.values()]
     return _cached_splits(tuple(spans), key, write)
 
 

@@ -38,33 +38,24 @@ def record_and_check(run: Run, corpus: Corpus, parent: Run | None) -> None:
             texts.append(TrainingText(name))
         _write(run, texts)
     ancestors = [text for text in run.sketches(_parse) if text.origin]
-    unchecked: dict[str | None, None] = {}
+    unchecked = set()
     for name, split in corpus.splits.items():
         if name == "train" or not ancestors:
             continue
         source_ends = {source: end for source, (_, end) in split.sources.items()}
         for leak in leaks_into(split.path.read_bytes(), source_ends, ancestors):
             if leak.fraction is None:
-                unchecked[leak.origin] = None
+                unchecked.add(leak.origin)
             else:
                 log.warning(
-                    "%s is also in %s, which this run descends from, so its perplexity rewards "
-                    "memorising. Keep that run's splits, or name clean text with %s.%s=FILE.",
-                    *(leak.share_of(f"the {name} text"), leak.source),
-                    *(f"+data.sources.{leak.part or 'NAME'}" if source_ends else "data", name),
+                    f"{leak.share_of(f'the {name} text')} is also in {leak.source}, which this run "
+                    "descends from, so its perplexity rewards memorising. Keep that run's splits, "
+                    "or hold out new text."
                 )
-    for text in ancestors:
-        if text.origin in unchecked and text.data and not text.sketch:
-            del unchecked[text.origin]
-            log.warning(
-                "%s kept no record of its training text, and its files have changed or are gone. "
-                "If this run holds out text from those files, the model may have trained on it "
-                "already, and its perplexity is then too low. To be sure, validate on new text, "
-                "with data.validation=FILE.",
-                text.origin,
-            )
-    if unchecked:
-        log.info("Leakage from the training text of %s is unknown.", ", ".join(map(str, unchecked)))
+    for text in (each for each in ancestors if each.origin in unchecked):
+        # A run's text is likely to be used again, and a pretrained model's is never known.
+        say = log.warning if text.data and not text.sketch else log.info
+        say(f"Leakage from the training text of {text.origin} is unknown.")
 
 
 def find_leaks(run: Run, text: bytes, source_ends: Mapping[str, int] | None = None) -> list[Leak]:
@@ -85,9 +76,8 @@ def warn_if_trained_on(run: Run, text: str, name: str = "this text") -> None:
     for leak in leaks_into(text.encode(), sources_of(text), texts):
         if leak.fraction:
             log.warning(
-                "%s is also in %s, so its perplexity rewards memorising. For a held-out result, "
-                "score a text that the model never trained on.",
-                *(leak.share_of(name), leak.source),
+                f"{leak.share_of(name)} is also in {leak.source}, so its perplexity rewards "
+                "memorising. For a held-out result, score a text that the model never trained on."
             )
 
 
@@ -146,12 +136,9 @@ def _write(run: Run, texts: Iterable[TrainingText]) -> None:
 
 def _parse(content: bytes) -> list[TrainingText]:
     arrays = safetensors.numpy.load(content)
-    return [
-        TrainingText(
-            **listed,
-            sketch=Sketch(arrays[f"{index}.spans"], arrays[f"{index}.lines"])
-            if f"{index}.spans" in arrays
-            else None,
-        )
-        for index, listed in enumerate(json.loads(arrays["texts"].tobytes()))
-    ]
+    texts = []
+    for index, listed in enumerate(json.loads(arrays["texts"].tobytes())):
+        spans, lines = arrays.get(f"{index}.spans"), arrays.get(f"{index}.lines")
+        sketch = None if spans is None or lines is None else Sketch(spans, lines)
+        texts.append(TrainingText(**listed, sketch=sketch))
+    return texts

@@ -76,11 +76,12 @@ def test_an_unseen_character_becomes_its_bytes():
     assert pieces.tolist() == ["é", "<0xE2>", "<0x82>", "<0xAC>", "<0x5A>"]
 
 
-def test_the_bpe_sample_is_bounded_and_spread(monkeypatch, tmp_path):
+def test_bpe_learns_from_a_sample_of_the_whole_text(monkeypatch):
     monkeypatch.setattr(learned, "_BPE_SAMPLE_BYTES", 1000)
     monkeypatch.setattr(learned, "_SAMPLE_BLOCK_BYTES", 100)
-    (tmp_path / "train").write_bytes(b"a" * 5000 + b"b" * 5000)
-    assert "".join(learned._bpe_sample(tmp_path / "train")) == "a" * 500 + "b" * 500
+    text = ("aa\n" * 100 + "xx\n" * 100).ljust(5000, "\n") + "bb\n" * 1666
+    pieces = set(tokenizer_for(text, "bpe").pieces)
+    assert pieces & {"aa", "xx", "bb"} == {"aa", "bb"}  # xx lies between two blocks
 
 
 KNOWN = " ".join("a" * n + end for n in range(20) for end in ("b", "é", "ab\n"))

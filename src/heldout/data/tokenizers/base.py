@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-import tokenizers
 from numpy.typing import NDArray
 
 from heldout.support.files import sha256
@@ -26,11 +26,11 @@ class Tokenizer(ABC):
     closes_documents = False  # whether an end token follows each document of a `DocumentText`
     end_ids: frozenset[int] = frozenset()  # the tokens at which generation stops
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self.backend = backend
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend  # of the `tokenizers` library, or `transformers` for an hf: model
         self.vocabulary: dict[str, int] = backend.get_vocab()
         self.pieces = sorted(self.vocabulary, key=self.vocabulary.__getitem__)
-        self.size = len(self.pieces)
+        self.size = self.vocabulary[self.pieces[-1]] + 1  # a pretrained one may skip some ids
 
     def to_json(self) -> str:
         return str(self.backend.to_str())
@@ -56,9 +56,9 @@ class Tokenizer(ABC):
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
         return [self.encode(text) for text in texts]
 
-    @abstractmethod
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
         """Yield the ids of the joined chunks, which do not depend on where they were cut."""
+        yield self.encode("".join(chunks))
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -98,18 +98,6 @@ class FixedBytesTokenizer(Tokenizer):
 
 def code_points(text: str) -> Ids:
     return np.frombuffer(text.encode("utf-32-le"), np.uint32)
-
-
-def byte_lengths_from(text: str, character_ends: Ids) -> Ids:
-    """Return each token's length in bytes, given the character offset at which each ends.
-
-    Tokens that share a character give all its bytes to the first of them. The text's last token
-    takes whatever remains.
-    """
-    ends = np.maximum.accumulate(character_ends)
-    ends[-1:] = len(text)
-    widths = 1 + np.searchsorted([0x80, 0x800, 0x10000], code_points(text), side="right")
-    return np.diff(np.append(0, np.cumsum(widths))[ends], prepend=0)
 
 
 def byte_piece(byte: int) -> str:

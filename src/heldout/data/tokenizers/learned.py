@@ -147,38 +147,31 @@ def cut_between_words(chunks: Iterable[str]) -> Iterator[str]:
 class _WordIndex:
     """A vectorized hash table from words to ids. It keys each word by two 64-bit numbers."""
 
-    def __init__(self, vocabulary: Mapping[str, int], pieces: Sequence[str], unknown: int) -> None:
-        self._vocabulary, self._unknown = vocabulary, unknown
-        as_bytes = [piece.encode() for piece in pieces]
-        lengths = np.array([len(each) for each in as_bytes])
-        self._low, self._high = _pack_words(
-            b"".join(as_bytes), np.cumsum(lengths) - lengths, lengths
-        )
+    def __init__(self, vocabulary: Mapping[str, int], pieces: Sequence[str]) -> None:
+        self._vocabulary, self._unknown = vocabulary, vocabulary[UNKNOWN]
+        lengths = np.array([len(piece.encode()) for piece in pieces])
+        starts = np.cumsum(lengths) - lengths
+        self._low, self._high = _pack_words("".join(pieces).encode(), starts, lengths)
         self._slots = HashIndex(self._low ^ (self._high * np.uint64(31)), slots_per_key=8)
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
         as_bytes = [text.encode() for text in texts]
         text_ends = np.cumsum([len(each) + 1 for each in as_bytes])
         content, non_ascii = b" ".join(as_bytes), "".join(e for e in texts if not e.isascii())
-        for space in (
-            e for e in _OTHER_SPACES if (ord(e) in content if e.isascii() else e in non_ascii)
-        ):
-            content = content.replace(space.encode(), b" " * len(space.encode()))
+        for space in _OTHER_SPACES:
+            if ord(space) in content if space.isascii() else space in non_ascii:
+                content = content.replace(space.encode(), b" " * len(space.encode()))
         padded = np.frombuffer(b" " + content + b" ", np.uint8)
         is_line_end = padded == ord("\n")
         is_break = is_line_end | (padded == ord(" "))
         # A token is a line end, or a run of bytes between two breaks.
         is_edge, is_token = is_break[1:] | is_break[:-1], padded[1:-1] != ord(" ")
-        starts, ends = (
-            np.flatnonzero(is_token & is_edge[:-1]),
-            np.flatnonzero(is_token & is_edge[1:]) + 1,
-        )
+        starts = np.flatnonzero(is_token & is_edge[:-1])
+        ends = np.flatnonzero(is_token & is_edge[1:]) + 1
         low, high = _pack_words(content, starts, ends - starts)
         ids, is_shared = self._slots.candidates(low ^ (high * np.uint64(31)))
-        is_wrong, is_long = (
-            (self._low.take(ids) != low) | (self._high.take(ids) != high),
-            ends - starts > _LONGEST_PACKED_WORD,
-        )
+        is_wrong = (self._low.take(ids) != low) | (self._high.take(ids) != high)
+        is_long = ends - starts > _LONGEST_PACKED_WORD
         ids[is_wrong] = self._unknown
         # The dictionary looks up long words, and misses in a slot that several words share.
         rest = np.flatnonzero(is_long | (is_wrong & is_shared))
@@ -219,14 +212,10 @@ class WordTokenizer(Tokenizer):
 
     @cached_property
     def _index(self) -> _WordIndex:
-        return _WordIndex(self.vocabulary, self.pieces, self.vocabulary[UNKNOWN])
+        return _WordIndex(self.vocabulary, self.pieces)
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
-        characters = 0
-        for chunk in cut_between_words(chunks):
-            characters += len(chunk)
-            is_long = characters > _CHARACTERS_PER_TYPE * self.size
-            yield self._index.encode_each([chunk])[0] if is_long else self.encode(chunk)
+        return (self._index.encode_each([chunk])[0] for chunk in cut_between_words(chunks))
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self.pieces[i] for i in ids).replace(" \n", "\n").replace("\n ", "\n")
@@ -238,9 +227,7 @@ class WordTokenizer(Tokenizer):
         return np.fromiter((len(match[0].encode()) for match in matches), np.uint32, len(ids))
 
     def is_lossless(self, text: str, ids: Ids) -> bool:
-        is_single_spaced = not text.startswith(" ") and all(
-            " ".join(e.split()) == e for e in text.split("\n")
-        )
+        is_single_spaced = all(" ".join(line.split()) == line for line in text.split("\n"))
         return is_single_spaced and self.unknown_id not in ids
 
 
@@ -361,14 +348,10 @@ def _learn_bpe(train: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    segments = _segment_batches(_bpe_sample(train), backend.pre_tokenizer)
+    sample = read_verbatim(train)
+    if train.stat().st_size > _BPE_SAMPLE_BYTES:
+        blocks = sample_blocks(train, _BPE_SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES)
+        sample = (block.decode(errors="ignore") for block in blocks)  # a block may cut a character
+    segments = _segment_batches(sample, backend.pre_tokenizer)
     backend.train_from_iterator(chain.from_iterable(segments), trainer)
     return backend
-
-
-def _bpe_sample(train: Path) -> Iterator[str]:
-    """Return all of a small text, or evenly spaced blocks of a large one."""
-    if train.stat().st_size <= _BPE_SAMPLE_BYTES:
-        return read_verbatim(train)
-    blocks = sample_blocks(train, _BPE_SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES)
-    return (block.decode(errors="ignore") for block in blocks)  # a block may cut a character

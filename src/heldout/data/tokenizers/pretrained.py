@@ -8,7 +8,7 @@ needs nothing else to tokenize as in training.
 import dataclasses
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -17,12 +17,11 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import AddedToken
 from tokenizers.processors import TemplateProcessing
 
 from heldout.data.documents import DocumentText
 from heldout.data.hf_models import PRETRAINED_PREFIX, HfModel, start_id_of
-from heldout.data.tokenizers.base import Ids, Tokenizer, byte_lengths_from
+from heldout.data.tokenizers.base import Ids, Tokenizer, code_points
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import sha256
 
@@ -70,11 +69,65 @@ class Conventions:
         )
 
 
-class PretrainedTokenizer(Tokenizer):
+class _Pretrained(Tokenizer):
+    """A tokenizer that was learned elsewhere. It warns, once each, of ways to misread a text."""
+
     kind = "pretrained"
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: Any, added_tokens: dict[int, tokenizers.AddedToken]) -> None:
         super().__init__(backend)
+        self._markers = {i: each.content for i, each in added_tokens.items() if each.special}
+        self._marker_pattern = re.compile("|".join(map(re.escape, self._markers.values())))
+        self.special_ids = frozenset(self._markers)
+        self._warned_of_markers = self._warned_of_loss = False
+
+    @cached_property
+    def sha256(self) -> str:
+        return sha256("\0".join(self.pieces).encode())
+
+    def warn_of_markers(self, texts: Iterable[str]) -> None:
+        """Warn of a special token that is read as text, or of one that doubles the start token."""
+        if self._warned_of_markers or not self._markers:
+            return
+        if self.special_tokens:
+            start = self.start_token_text
+            if start in self._markers.values() and any(e.startswith(str(start)) for e in texts):
+                self._warned_of_markers = True
+                log.warning(
+                    f"The text begins with {start}, the start token that heldout puts before every "
+                    "text (except under --protocol hf). Remove it, or the model sees it twice."
+                )
+        elif found := next(filter(None, map(self._marker_pattern.search, texts)), None):
+            self._warned_of_markers = True
+            log.warning(
+                f"The text holds {found[0]}, which is read as plain text. To read it as a special "
+                "token, add --special-tokens (data.special_tokens=true when training)."
+            )
+
+    def is_lossless(self, text: str, ids: Ids) -> bool:
+        decoded = self.decode(ids.tolist())
+        # Llama's decoder strips the space that its encoder adds, and so a text's own first space.
+        if text in (decoded, " " + decoded):
+            return True
+        adds_spaces = len(decoded) > len(text) and decoded.replace(" ", "") == text.replace(" ", "")
+        has_unknown = self.unknown_id is not None and self.unknown_id in ids  # reported already
+        if not (self._warned_of_loss or adds_spaces or has_unknown):
+            self._warned_of_loss = True
+            same = next((i for i, c in enumerate(text) if decoded[i : i + 1] != c), len(text))
+            around = slice(max(0, same - 10), same + 10)
+            log.warning(
+                f"This tokenizer changes the text: {text[around]!r} is read as "
+                f"{decoded[around]!r}. What it loses is never predicted, so the perplexity is too "
+                "low for the text as written, and there are no bits per byte."
+            )
+        return False
+
+
+class PretrainedTokenizer(_Pretrained):
+    """The copy that a run holds."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        super().__init__(backend, backend.get_added_tokens_decoder())
         content = json.loads(backend.to_str())
         self.conventions = conventions = Conventions.stored_in(content)
         self.special_tokens = conventions.special_tokens
@@ -83,22 +136,13 @@ class PretrainedTokenizer(Tokenizer):
         if conventions.start_id is not None:
             self.start_token_text = self.decode([conventions.start_id])
         backend.encode_special_tokens = not self.special_tokens  # true spells the markers out
-        self.size = max(self.vocabulary.values()) + 1
         model = content["model"]
         self.unknown_id = model.get("unk_id", self.vocabulary.get(model.get("unk_token") or ""))
-        self.checks = TextChecks(
-            backend.get_added_tokens_decoder(), self.unknown_id, self.special_tokens
-        )
-        self.special_ids = frozenset(self.checks.markers)
 
     def with_conventions(self, **changes: Any) -> "PretrainedTokenizer":
         """Return this tokenizer with some fields of its `Conventions` replaced."""
         conventions = dataclasses.replace(self.conventions, **changes)
         return self if conventions == self.conventions else _copy_with(self.backend, conventions)
-
-    @cached_property
-    def sha256(self) -> str:
-        return _vocabulary_sha256(self.vocabulary)
 
     @cached_property
     def rules_sha256(self) -> str | None:
@@ -112,24 +156,18 @@ class PretrainedTokenizer(Tokenizer):
         return int(next(filter(None, found), [0])[-1])
 
     def encode(self, text: str) -> Ids:
-        self.checks.warn_of_markers([text])
-        self.checks.warn_of_second_start_token([text], self.start_token_text)
+        self.warn_of_markers([text])
         return np.concatenate([ids for ids, _ in self._encode_text(text)])
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
         if max(map(len, texts), default=0) > _WINDOW:
             return super().encode_each(texts)
-        self.checks.warn_of_markers(texts)
-        self.checks.warn_of_second_start_token(texts, self.start_token_text)
+        self.warn_of_markers(texts)
         encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(each.ids, np.int32) for each in encodings]
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
         return (ids for ids, _ in self._encode_windows(chunks))
-
-    def encode_documents(self, documents: Iterable[tuple[Iterable[str], bool]]) -> Iterator[Ids]:
-        """Encode each (chunks, whether it is finished), and close it with the end token if so."""
-        return (ids for ids, _ in self._encode_documents(documents))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=False))
@@ -138,48 +176,42 @@ class PretrainedTokenizer(Tokenizer):
         return list(self.backend.decode_batch(sequences, skip_special_tokens=False))
 
     def byte_lengths(self, text: str, ids: Ids) -> Ids:
-        return byte_lengths_from(text, np.concatenate([e for _, e in self._encode_text(text)]))
+        return _byte_lengths(text, np.concatenate([e for _, e in self._encode_text(text)]))
 
     def is_lossless(self, text: str, ids: Ids) -> bool:
         if self.closes_documents and isinstance(text, DocumentText):
             documents = [document for document, _ in text.documents()]
             return all(map(self.is_lossless, documents, self.encode_each(documents)))
-        return self.checks.check_round_trip(text, ids, self.decode(ids.tolist()))
+        return super().is_lossless(text, ids)
 
     def _encode_text(self, text: str) -> Iterator[tuple[Ids, Ids]]:
         if self.closes_documents and isinstance(text, DocumentText):
-            return self._encode_documents(([e], is_finished) for e, is_finished in text.documents())
+            documents = text.documents()
+            return self.encode_documents(([e], len(e) if ended else None) for e, ended in documents)
         return self._encode_windows([text])
 
-    def _encode_documents(
-        self, documents: Iterable[tuple[Iterable[str], bool]]
+    def encode_documents(
+        self, documents: Iterable[tuple[Iterable[str], int | None]]
     ) -> Iterator[tuple[Ids, Ids]]:
-        """Yield ids and end offsets, as `_encode_windows` does. An inserted token has no text.
+        """Encode and close each (chunks, length). The last may be unfinished, and has no length.
 
-        Each document is encoded alone. A model whose start token is not an end token gets both
-        between two documents, as in its pretraining: `text</s><s>text</s>`.
+        This yields what `_encode_windows` does, and an inserted token has no text. A model whose
+        start token is not an end token gets both, as in its pretraining: `text</s><s>text</s>`.
         """
         has_own_start = self.start_id in self.special_ids - self.end_ids
-        offset, needs_start = 0, False
-
-        def counted(chunks: Iterable[str]) -> Iterator[str]:
-            nonlocal offset
-            for chunk in chunks:
-                offset += len(chunk)
-                yield chunk
-
-        for chunks, is_finished in documents:
-            start, tail = offset, list[int]()
-            for ids, ends in self._encode_windows(counted(chunks)):
+        start, needs_start = 0, False
+        for chunks, length in documents:
+            tail: list[int] = []
+            for ids, ends in self._encode_windows(chunks):
                 if needs_start and len(ids):
                     needs_start = False
                     if ids[0] != self.start_id:
                         yield np.array([self.start_id], np.int32), np.array([start])
                 tail = (tail + ids[-_TAIL_TOKENS:].tolist())[-_TAIL_TOKENS:]
                 yield ids, start + ends
-            if is_finished and self._lacks_end_token(tail):
-                yield np.array(self.conventions.end_ids[:1], np.int32), np.array([offset])
-            needs_start = has_own_start
+            start, needs_start = start + (length or 0), has_own_start
+            if length and self._lacks_end_token(tail):
+                yield np.array(self.conventions.end_ids[:1], np.int32), np.array([start])
 
     def _lacks_end_token(self, tail: list[int]) -> bool:
         """Return False for a document that is blank, or that ends in an end token of its own."""
@@ -223,19 +255,14 @@ def load_tokenizer(
     name, conventions = name.removeprefix(PRETRAINED_PREFIX), Conventions()
     path = Path(name).expanduser()
     if path.is_file() or path.suffix == ".json":
-        require(path.is_file(), f"There is no file {name}. Check tokenizer.name.")
         try:
             backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing more specific
-            raise HeldoutError(f"{name} is not a valid tokenizer.json ({error}).") from None
+            raise HeldoutError(f"Cannot read {name} as a tokenizer.json: {error}") from None
     else:
         source = HfModel(name)
         loaded = source.tokenizer()
-        require(
-            loaded.is_fast,
-            f"{name} has no tokenizer.json, which heldout needs to save in the run. Use a model "
-            "that has a fast tokenizer.",
-        )
+        require(loaded.is_fast, f"{name} has no tokenizer.json for the run to keep. Use another.")
         backend = loaded.backend_tokenizer
         if with_start_token:
             start_id = start_id_of(loaded) if start_id is None else start_id
@@ -253,38 +280,27 @@ def _copy_with(backend: tokenizers.Tokenizer, conventions: Conventions) -> Pretr
     return PretrainedTokenizer(copy)
 
 
-def start_token_processor(
-    backend: tokenizers.Tokenizer, start_id: int | None
-) -> TemplateProcessing:
-    """Return a post-processor that puts this token before every text, or adds nothing for None."""
+def start_token_processor(backend: Any, start_id: int | None) -> Any:  # TEMPORARY
     return Conventions(start_id).post_processor(backend)
 
 
-def single_token_id(tokenizer: Any, text: str) -> int:
-    """Return the id of the one token that `text` names, for either kind of pretrained tokenizer."""
+def single_token_id(tokenizer: Tokenizer, text: str) -> int:
+    """Return the id of the one token that `text` names."""
     if text in tokenizer.vocabulary:
-        return int(tokenizer.vocabulary[text])
+        return tokenizer.vocabulary[text]
     # SentencePiece puts a space before a text, which may be a token that decodes to nothing.
     ids = tokenizer.encode(text).tolist()
     if len(ids) == 2 and not tokenizer.decode(ids[:1]):
         ids = ids[1:]
-    markers = ", ".join(list(tokenizer.checks.markers.values())[:5])
     require(
         len(ids) == 1 and ids[0] != tokenizer.unknown_id,
-        f"--start-token-text must be exactly one of the model's tokens, and {text!r} is not."
-        + (f" Its special tokens include {markers}." if markers else ""),
+        f"--start-token-text must be exactly one of the model's tokens, and {text!r} is not.",
     )
     return int(ids[0])
 
 
-class TransformersTokenizer:
-    """The tokenizer of an `hf:` model, called through `transformers` so that any class of it works.
-
-    It has those attributes and methods of `Tokenizer` that scoring needs.
-    """
-
-    kind = "pretrained"
-    closes_documents = False
+class TransformersTokenizer(_Pretrained):
+    """The tokenizer of an `hf:` model, called through `transformers` so that any class works."""
 
     def __init__(
         self,
@@ -293,29 +309,18 @@ class TransformersTokenizer:
         start_token_text: str | None = None,
         special_tokens: bool = False,
     ) -> None:
-        self.backend, self.special_tokens = backend, special_tokens
-        self.start_id, self.end_ids = start_id_of(backend), frozenset(end_ids)
+        super().__init__(backend, backend.added_tokens_decoder)
+        self.special_tokens, self.end_ids = special_tokens, frozenset(end_ids)
+        self.start_id = own_start_id = start_id_of(backend)
         unknown = backend.unk_token_id
         if unknown is None and backend.is_fast:  # its model may have one that is not special
-            name = getattr(backend.backend_tokenizer.model, "unk_token", None)
-            unknown = backend.backend_tokenizer.token_to_id(name) if name else None
+            unknown = self.vocabulary.get(getattr(backend.backend_tokenizer.model, "unk_token", ""))
         # GPT-2 names its end token as its unknown one, and never produces it.
         self.unknown_id = None if unknown in (backend.eos_token_id, self.start_id) else unknown
-        self.checks = TextChecks(backend.added_tokens_decoder, self.unknown_id, special_tokens)
-        self.special_ids, own_start_id = frozenset(self.checks.markers), self.start_id
-        self.start_token_text: str | None = None  # looking up another token encodes its text
         if start_token_text is not None:
             self.start_id = single_token_id(self, start_token_text)
         self.start_token_overridden = self.start_id != own_start_id
         self.start_token_text = self.decode([self.start_id])
-
-    @cached_property
-    def vocabulary(self) -> dict[str, int]:
-        return dict(self.backend.get_vocab())
-
-    @cached_property
-    def sha256(self) -> str:
-        return _vocabulary_sha256(self.vocabulary)
 
     @cached_property
     def rules_sha256(self) -> str | None:
@@ -325,8 +330,7 @@ class TransformersTokenizer:
         return self.encode_each([text])[0]
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
-        self.checks.warn_of_markers(texts)
-        self.checks.warn_of_second_start_token(texts, self.start_token_text)
+        self.warn_of_markers(texts)
         return [np.array(ids, np.int64) for ids in self._tokenize(list(texts))["input_ids"]]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -334,87 +338,28 @@ class TransformersTokenizer:
 
     def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         if not self.backend.is_fast:
-            return [self.decode(ids) for ids in sequences]
+            return super().decode_each(sequences)
         fast = self.backend.backend_tokenizer
         return list(fast.decode_batch(sequences, skip_special_tokens=False))
 
     def byte_lengths(self, text: str, ids: Ids) -> Ids:
         offsets = self._tokenize(text, return_offsets_mapping=True)["offset_mapping"]
-        return byte_lengths_from(text, np.array([end for _, end in offsets], np.int64))
-
-    def is_lossless(self, text: str, ids: Ids) -> bool:
-        return self.checks.check_round_trip(text, ids, self.decode(ids.tolist()))
+        return _byte_lengths(text, np.array([end for _, end in offsets], np.int64))
 
     def _tokenize(self, text: str | list[str], **options: bool) -> Any:
         options["split_special_tokens"] = not self.special_tokens
         return self.backend(text, add_special_tokens=False, verbose=False, **options)
 
 
-class TextChecks:
-    """Warns, once each, of the ways in which a pretrained tokenizer can misread a text."""
+def _byte_lengths(text: str, character_ends: Ids) -> Ids:
+    """Return each token's length in bytes, given the character offset at which each ends.
 
-    def __init__(
-        self, added_tokens: Mapping[int, AddedToken], unknown_id: int | None, special_tokens: bool
-    ) -> None:
-        """`special_tokens` says that markers are read as their tokens, which needs no warning."""
-        self.markers = {i: each.content for i, each in sorted(added_tokens.items()) if each.special}
-        self._unknown_id = unknown_id
-        self._looks_for_markers = bool(self.markers) and not special_tokens
-        self._looks_for_start_token = special_tokens
-        self._looks_for_loss = True
-
-    @cached_property
-    def _marker_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, self.markers.values())))
-
-    def warn_of_markers(self, texts: Iterable[str]) -> None:
-        """Warn if a text spells a special token, such as <|im_start|>, that is read as text."""
-        if not self._looks_for_markers:
-            return
-        if found := next(filter(None, map(self._marker_pattern.search, texts)), None):
-            self._looks_for_markers = False
-            log.warning(
-                "The text holds %s, one of this tokenizer's special tokens, and it is read as "
-                "plain text. To read such markers as special tokens, add --special-tokens "
-                "(data.special_tokens=true when training).",
-                found[0],
-            )
-
-    def warn_of_second_start_token(self, texts: Iterable[str], start_token: str | None) -> None:
-        """Warn if a text begins with the start token, as the output of a chat template may."""
-        if not self._looks_for_start_token or start_token not in self.markers.values():
-            return
-        if any(text.startswith(str(start_token)) for text in texts):
-            self._looks_for_start_token = False
-            log.warning(
-                "The text begins with %s, the start token that heldout puts before every text "
-                "(except under --protocol hf). Remove it, or the model sees it twice.",
-                start_token,
-            )
-
-    def check_round_trip(self, text: str, ids: Ids, decoded: str) -> bool:
-        """Return whether `ids` decode to `text`, and warn if they lose a part of it."""
-        # Llama's decoder strips the space that its encoder adds, and so a text's own first space.
-        if text in (decoded, " " + decoded):
-            return True
-        adds_spaces = len(decoded) > len(text) and decoded.replace(" ", "") == text.replace(" ", "")
-        has_unknown = self._unknown_id is not None and self._unknown_id in ids  # reported already
-        if self._looks_for_loss and not adds_spaces and not has_unknown:
-            self._looks_for_loss = False
-            same = next((i for i, c in enumerate(text) if decoded[i : i + 1] != c), len(text))
-            around = slice(max(0, same - 10), same + 10)
-            log.warning(
-                "This tokenizer drops or changes part of the text: %r is read as %r. What it "
-                "loses is never predicted, so the perplexity is too low for the text as written, "
-                "and there are no bits per byte.",
-                text[around],
-                decoded[around],
-            )
-        return False
-
-
-def _vocabulary_sha256(vocabulary: Mapping[str, int]) -> str:
-    return sha256("\0".join(sorted(vocabulary, key=vocabulary.__getitem__)).encode())
+    The first of the tokens that share a character gets its bytes, and the last token the rest.
+    """
+    ends = np.maximum.accumulate(character_ends)
+    ends[-1:] = len(text)
+    widths = 1 + np.searchsorted([0x80, 0x800, 0x10000], code_points(text), side="right")
+    return np.diff(np.append(0, np.cumsum(widths))[ends], prepend=0)
 
 
 def rules_sha256(backend: tokenizers.Tokenizer) -> str:

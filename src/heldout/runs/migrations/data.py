@@ -46,18 +46,13 @@ def _parent(run: Run, name: str) -> Run | None:
 
 def reader_hint(run: Run) -> str:
     """Return why a run's unchanged files may now give another text, or "" if they cannot."""
-    data, reader = run.config()["data"] if run.has_config else {}, run.record.reader
-    if reader not in (1, 2) or data.get("name") not in ("custom", "hub"):
+    data = run.config()["data"] if run.has_config else {}
+    if run.record.reader not in (1, 2) or data.get("name") not in ("custom", "hub"):
         return ""
     places = [Path(str(data[key])) for key in ("path", "validation", "test") if data.get(key)]
     if places and all(each.is_file() and not format_of(each) for each in places):
         return ""
-    faults = "leave out a chat's turns or a JSON table's rows, and misread a workbook's cells"
-    if reader == 1:
-        earlier = "misread a table's header, delimiter, spaces or NaN, read a linked file twice"
-        faults = f"{earlier}, {faults}"
     return (
-        "\nIf the files are unchanged, the cause is that heldout now reads them differently. The "
-        f"older release that trained this run could {faults}. The run's saved validation text "
-        "still evaluates as before."
+        "\nIf the files are unchanged, the cause is that heldout now reads them differently: the "
+        "older release that trained this run could misread a table, or read a linked file twice."
     )
