@@ -91,7 +91,9 @@ def marked(
 
 
 class DocumentRecorder:  # TEMPORARY
-    def __init__(self, source: sources.Source, unit: str | None, separator: str | None) -> None:
+    def __init__(
+        self, source: sources.Source, unit: str | None = None, separator: str | None = None
+    ) -> None:
         self.files, self.is_one_text, self.ends = source.files, source.is_one_text, list[int]()
         self._chunks = read_documents(source, self.ends, unit, separator)
 

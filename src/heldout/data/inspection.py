@@ -74,7 +74,7 @@ def parts_of(splits: Mapping[str, Split]) -> list[Part]:
     ]
 
 
-def warn_of_flaws(corpus: Corpus, has_parent: bool = False) -> None:  # TEMPORARY: has_parent
+def warn_of_flaws(corpus: Corpus) -> None:
     """Warn of whatever in the text or the tokenizer would make a perplexity mislead."""
     overlap.warn_of_leaks(corpus.splits)
     train, tokenizer = corpus.splits["train"], corpus.tokenizer

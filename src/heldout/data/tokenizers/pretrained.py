@@ -280,10 +280,6 @@ def _copy_with(backend: tokenizers.Tokenizer, conventions: Conventions) -> Pretr
     return PretrainedTokenizer(copy)
 
 
-def start_token_processor(backend: Any, start_id: int | None) -> Any:  # TEMPORARY
-    return Conventions(start_id).post_processor(backend)
-
-
 def single_token_id(tokenizer: Tokenizer, text: str) -> int:
     """Return the id of the one token that `text` names."""
     if text in tokenizer.vocabulary:
