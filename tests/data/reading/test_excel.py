@@ -63,22 +63,9 @@ def test_the_only_sheet_with_content_is_chosen_and_otherwise_one_must_be_named()
     notes.append(["a remark"])
     save(book)
     for sheet in (None, "Chart"):
-        with pytest.raises(HeldoutError, match=r"'Notes', 'Sheet'\. .*--sheet"):
+        with pytest.raises(HeldoutError, match=r"'Notes', 'Sheet'.*--sheet"):
             texts(PATH, sheet=sheet)
     assert texts(PATH, sheet="notes") == lines("a remark")
-
-
-def test_notes_after_the_table_are_passed_over_and_a_second_table_is_not():
-    book = workbook(TWO_RECORDS)
-    notes = book.create_sheet("Read me")
-    notes.append(["Exported from the shop"])
-    save(book)
-    assert texts(PATH) == lines("one", "two")
-    assert Table(PATH, ReadOptions()).layout.sheet == "Sheet"
-    notes.append([3, "three"])
-    save(book)
-    with pytest.raises(HeldoutError, match="--sheet"):
-        texts(PATH)
 
 
 def test_values_keep_the_spelling_that_saved_runs_have_hashed():

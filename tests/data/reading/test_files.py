@@ -45,7 +45,7 @@ def test_a_folder_leaves_out_the_runs_in_it():
 
 def test_a_file_is_read_once_and_loops_of_links_end():
     write_files({"d/v1/a.txt": "a", "d/w/b.txt": "b", "outside/c.txt": "c"})
-    links = {"d/latest": "v1", "d/v1/w": "../w", "d/w/v": "../v1", "d/self": "self", "d/w/up": ".."}
+    links = {"d/latest": "v1", "d/v1/w": "../w", "d/w/v": "../v1", "d/w/up": ".."}
     for link, target in (links | {"d/x": "../outside", "d/0.txt": "w/b.txt"}).items():
         Path(link).symlink_to(target)
     os.link("d/v1/a.txt", "d/w/twin.txt")
@@ -55,3 +55,11 @@ def test_a_file_is_read_once_and_loops_of_links_end():
         "train": "b\nc\n",
         "validation": "a\n",
     }
+
+
+@pytest.mark.parametrize("target", ["absent.txt", "link.txt"])
+def test_a_link_that_leads_to_no_file_is_refused(target):
+    write_files({"d/a.txt": "a"})
+    Path("d/link.txt").symlink_to(target)
+    with pytest.raises(HeldoutError, match=r"link\.txt"):
+        find_files("d")

@@ -14,7 +14,7 @@ from heldout import HeldoutError
         ("a.csv", ",review\n0,first one\n1,second\n", None, ["first one", "second"]),
         ("a.csv", "id,review,note\n1,first one\n2,second\n", None, ["first one", "second"]),
         ("a.csv", "review\nGood, 5\nBad, 1\nplain\n", None, ["Good, 5", "Bad, 1", "plain"]),
-        ("a.csv", "Reviews, 2024\nid,text\n1,first\n", None, ["first"]),
+        ("a.csv", "Reviews 2024\n\nYour comment\nIt was good\n", None, ["It was good"]),
         ("a.csv", "My reviews\n\nreview\nfirst\nsecond\n", None, ["first", "second"]),
         ("a.csv", "Title,,\nreview,,\nfirst,,\n", "review", ["first"]),
         ("a.csv", "n,review\n1,first\n2,second\nTotal,\n", None, ["first", "second"]),
@@ -34,15 +34,17 @@ def test_a_cell_that_says_text_is_not_taken_for_the_header():
 @pytest.mark.parametrize(
     ("name", "content", "column", "message"),
     [
-        ("a.tsv", "1\tfirst\n2\tsecond\n", None, "no header"),
-        ("a.csv", "1,first\n2,second\n", None, "no header"),
+        ("a.tsv", "1\tfirst\n2\tsecond\n", None, "--header-row 0"),
+        ("a.csv", "1,first\n2,second\n", None, "--header-row 0"),
         ("a.csv", "id,,score\n,review,\n1,good film,5\n2,bad,1\n", None, "--header-row"),
-        ("a.csv", "1,first\nA2,second\n3,third\n4,fourth\n", None, "no header"),
-        ("a.csv", "This is a sentence.\nSo is this one.\n", None, "no header"),
-        ("a.csv", "score,review\nunrated,good\n4,bad\n", None, "more than one way"),
-        ("a.csv", "names\n\nann\nbob\n", None, "more than one way"),
+        ("a.csv", "1,first\nA2,second\n3,third\n4,fourth\n", None, "--header-row 0"),
+        ("a.csv", "This is a sentence.\nSo is this one.\n", None, "--header-row 0"),
+        ("a.csv", "score,review\nunrated,good\n4,bad\n", None, "--header-row"),
+        ("a.csv", "names\n\nann\nbob\n", None, "--header-row"),
+        ("a.csv", "Reviews, 2024\nid,text\n1,first\n", None, "--header-row 2"),
+        ("a.csv", "My export\nreview\nIt was very good\n", None, "--header-row 2"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_missing_or_ambiguous_header_is_refused(name, content, column, message):
     with pytest.raises(HeldoutError, match=message):
@@ -85,8 +87,8 @@ def test_a_header_may_have_two_rows_or_be_absent():
             ["Is it open now?", "A big dog"],
         ),
         ("who,quote\nAnn,Less is more\nBob,Well, no\nCy,Time flies fast\n", None, "line 3 has 3"),
-        ("message\none\ncall me; text; whatever\n", None, ["one", "call me; text; whatever"]),
-        ("review\nGood, five stars\nBad, 1\nMeh, 2\n", None, "more than one way"),
+        (",,\nwho,review,\nann,it was good,\n", None, ["it was good"]),
+        ("review\nGood, five stars\nBad, 1\nMeh, 2\n", None, "--header-row"),
         (
             "review\nWell, it was good.\nNo, it was bad.\n",
             None,
@@ -97,16 +99,16 @@ def test_a_header_may_have_two_rows_or_be_absent():
         (",,\n,review,\n,good,\n,bad,\n", None, ["good", "bad"]),
         ("review\nfirst\n\nsecond\nthird\n", None, ["first", "second", "third"]),
         ("Review\nid,review\n1,good\n", "review", ["good"]),
-        ("condition,sentence\namb,\nunamb,\n", None, "holds no text in 'sentence'"),
-        ("# From the shop\nreview\nIt was very good\n", None, "more than one way"),
-        ("My export\ntext\nfirst\n", None, ["first"]),
+        ("condition,sentence\namb,\nunamb,\n", None, "--column"),
+        ("# From the shop\nreview\nIt was very good\n", None, "--header-row"),
+        ("My export\ntext\nfirst\n", None, "--header-row 2"),
         ("type\ntext\nimage\n", None, ["text", "image"]),
         ("sep=;\nwhen;body\n5 January 2024;it was good\n", None, ["it was good"]),
         ("My export\nid,body\n1,\n2,\n3,\n4,at last\n", None, ["at last"]),
         ("Survey, March 2024\n\nid;body;n\n1;good;3,5\n2;bad;4,5\n", None, ["good", "bad"]),
         ("when,msg\nMon Apr 06 22:19:45 PDT 2009,ok thanks\n", None, ["ok thanks"]),
-        ("Hello, how are you\nWell, I am fine\n", None, "no header"),
-        ("text,Hi\ntext,I would not come\nimage,A dog on the stairs\n", None, "no header"),
+        ("Hello, how are you\nWell, I am fine\n", None, "--header-row 0"),
+        ("text,Hi\ntext,I would not come\nimage,A dog on the stairs\n", None, "--header-row 0"),
         ("id,text\n1,a\nid,text\n1,b\n", None, ["a", "b"]),
         ("Text,text\nupper,lower\n", None, ["lower"]),
     ],
@@ -152,18 +154,25 @@ def test_a_given_delimiter_overrides_the_one_that_the_file_declares():
     assert read("a.csv", content, delimiter="none") == ["Ann;good\n"]
 
 
+def test_notes_that_look_like_a_table_are_asked_about_and_a_short_first_record_is_not():
+    review = "It was the best film that I saw all year"
+    body = f"Ann,{review}\n" * 5
+    assert read("a.csv", "who,review\nCy,Fine\n" + body) == lines("Fine", *[review] * 5)
+    with pytest.raises(HeldoutError, match="--header-row 4"):
+        read("a.csv", "Source,shop\nDate,2024-01-05\n\nwho,review\n" + body)
+    assert texts("a.csv", header_row=4) == texts("a.csv", "review") == lines(*[review] * 5)
+
+
 @pytest.mark.parametrize(
-    ("top", "row"),
+    ("content", "options", "expected"),
     [
-        ("Source,shop\nDate,2024-01-05\n\nwho,review\n", 4),
-        ("who,review\n", None),
-        ("who,review\nCy,Fine\n", None),
+        ("id, text\n1, one\n", {}, "one"),
+        ("id,text\n1, one\n", {}, " one"),
+        ("id,text\n1, one\n", {"delimiter": ", "}, "one"),
+        ('id,text\n1, "one, two"\n', {}, "one, two"),
     ],
 )
-def test_a_header_below_notes_that_look_like_a_table_is_pointed_out(top, row, caplog):
-    review = "It was the best film that I saw all year"
-    Path("a.csv").write_text(top + f"Ann,{review}\n" * 5)
-    texts("a.csv", "shop" if row else None)
-    offered = re.findall(r"--header-row (\d+)", caplog.text)
-    assert offered == ([str(row)] if row else [])
-    assert texts("a.csv", header_row=row)[-5:] == lines(*[review] * 5)
+def test_a_space_after_the_delimiter_is_text_unless_the_table_shows_otherwise(
+    content, options, expected
+):
+    assert read("a.csv", content, **options) == lines(expected)

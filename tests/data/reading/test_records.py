@@ -31,8 +31,8 @@ def test_a_table_with_no_clear_text_column_is_refused(name, content, column, mes
 
 
 def test_a_nested_key_is_found_or_named():
-    nested = json_lines([{"meta": None}, {"n": 1, "meta": {"Body": "inside"}}])
-    assert read("a.jsonl", nested) == read("a.jsonl", nested, "meta.body") == lines("inside")
+    nested = json_lines([{"meta": None}, {"n": 1, "meta": {"Body": "in here"}}])
+    assert read("a.jsonl", nested) == read("a.jsonl", nested, "meta.body") == lines("in here")
 
 
 @pytest.mark.parametrize("column", [None, "absent"])
@@ -57,7 +57,7 @@ def test_turns_with_parts_are_read():
 @pytest.mark.parametrize(
     "turn",
     [
-        {"role": "user", "content": "hello", "name": "Ann", "time": "2024-01-05 10:30"},
+        {"role": "user", "content": "hello", "name": "Ann"},
         {"from": "human", "value": "hello"},
         {"role": "user", "message": "hello"},
         {"role": "user", "parts": ["hello"]},

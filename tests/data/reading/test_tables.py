@@ -117,7 +117,6 @@ def test_records_with_nested_objects_are_not_taken_for_a_whole_table():
     record = {"title": {"en": "Tea", "n": 1}, "body": {"en": "The tea was hot today", "n": 2}}
     expected = lines("The tea was hot today")
     assert read("a.json", json.dumps(record), "body.en") == expected
-    assert read("a.json", json.dumps({"body": record["body"]})) == expected
     assert read("a.jsonl", json_lines([record, record])) == expected * 2
 
 

@@ -65,7 +65,7 @@ def test_only_a_line_feed_ends_a_line():
 def test_another_encoding_is_refused_at_its_byte_or_read_when_named(monkeypatch):
     monkeypatch.setattr(text, "CHUNK_SIZE", 4)
     content = "hello, café\n".encode("cp1252")
-    with pytest.raises(HeldoutError, match=r"(?s)0xe9 at position 10, in line 1\..*data.encoding="):
+    with pytest.raises(HeldoutError, match=r"(?s)0xe9 at position 10\..*data.encoding="):
         read(content)
     assert read(content, "cp1252") == "hello, café\n"
     with pytest.raises(HeldoutError, match="no text encoding"):

@@ -1,6 +1,5 @@
 """Finds the files that a path, folder or glob names, each once however many links lead to it."""
 
-import errno
 import glob
 import os
 import re
@@ -10,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from heldout.data.reading.text import STDIN
-from heldout.support.errors import HeldoutError, log, require
+from heldout.support.errors import require
 
 _SPLIT_WORDS = {
     "train": {"train", "training"},
@@ -89,26 +88,15 @@ def _sort_key(path: Path) -> list[str]:
 def _walk(paths: Iterable[Path], only_folders: bool = False) -> Iterator[Path]:
     """Yields the paths and all below them. Links come last, so that a file keeps its real name."""
     queue = deque(sorted(paths, key=lambda path: (_count_links(path), _sort_key(path))))
-    seen, duplicates = set(), []
+    seen = set()
     while queue:
         path = queue.popleft()
-        try:
-            key = file_identity(path)
-        except OSError as error:
-            is_broken_link = error.errno == errno.ENOENT and path.is_symlink()
-            require(not is_broken_link, f"{path} is a broken link. Fix or remove it.")
-            if error.errno != errno.ELOOP:
-                raise
-            continue
-        if key in seen:
-            duplicates.append(path)
-            continue
-        seen.add(key)
-        yield path
-        for child in reversed(_children(path, only_folders)) if path.is_dir() else ():
-            (queue.append if child.is_symlink() else queue.appendleft)(child)
-    if duplicates:
-        log.info("Skipping duplicate paths to the same files, such as %s.", duplicates[0])
+        require(path.exists(), f"{path} is a broken link. Fix or remove it.")
+        if (identity := file_identity(path)) not in seen:
+            seen.add(identity)
+            yield path
+            for child in reversed(_children(path, only_folders)) if path.is_dir() else ():
+                (queue.append if child.is_symlink() else queue.appendleft)(child)
 
 
 def _count_links(path: Path) -> int:
@@ -116,21 +104,19 @@ def _count_links(path: Path) -> int:
 
 
 def _children(folder: Path, only_folders: bool = False) -> list[Path]:
-    def links_to_ancestor(child: Path) -> bool:
-        is_link = child.is_symlink() and child.exists()
-        return is_link and folder.resolve().is_relative_to(child.resolve())
-
-    visible = (child for child in folder.iterdir() if not child.name.startswith((".", "~$")))
+    children = [each for each in folder.iterdir() if not each.name.startswith((".", "~$"))]
     if only_folders:  # like glob, skip the folders that cannot be opened
-        visible = (each for each in visible if os.access(each, os.R_OK | os.X_OK) and each.is_dir())
-    wanted = (each for each in visible if not _is_generated(each) and not links_to_ancestor(each))
-    return sorted(wanted, key=_sort_key)
+        children = [e for e in children if os.access(e, os.R_OK | os.X_OK) and e.is_dir()]
+    return sorted((each for each in children if not _is_skipped(each)), key=_sort_key)
 
 
-def _is_generated(path: Path) -> bool:
-    """Returns whether a path is Python's bytecode or a run, which appear below data.path=. too."""
-    is_run = path.is_dir() and (path / "meta.json").exists() and (path / "config.yaml").exists()
-    return is_run or path.name in ("__pycache__", "multirun.yaml")
+def _is_skipped(path: Path) -> bool:
+    """Returns whether a path is bytecode, a run, or a link to a folder above it."""
+    if not path.is_dir():
+        return path.name == "multirun.yaml"
+    is_run = (path / "meta.json").exists() and (path / "config.yaml").exists()
+    leads_up = path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
+    return is_run or leads_up or path.name == "__pycache__"
 
 
 def split_named_by(name: str) -> str | None:
@@ -155,10 +141,11 @@ def ready_made_splits(location: str) -> dict[str, tuple[Path, ...]]:
     if "train" not in found or len(found) < 2:
         return {}
     in_a_split = {file_identity(file) for files in found.values() for file in files}
-    if others := [file for file in _files_under(unnamed) if file_identity(file) not in in_a_split]:
-        raise HeldoutError(
-            f"{location} has files named like ready-made splits, and others such as "
-            f"{others[0].name}.\nName the splits (data.path=, data.validation=, data.test=), or "
-            f"take all files as one text with data.path='{folder}/**'."
-        )
+    others = [file.name for file in _files_under(unnamed) if file_identity(file) not in in_a_split]
+    require(
+        not others,
+        f"{location} has files named like ready-made splits, and others such as {others[:3]}.\n"
+        "Name the splits (data.path=, data.validation=, data.test=), or take all files as one "
+        f"text with data.path='{folder}/**'.",
+    )
     return found

@@ -1,21 +1,20 @@
 """Cuts a source into segments: lines or documents that are scored separately."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from heldout.data.reading import records, sources, tables, text
 from heldout.data.reading.files import find_files
 from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.records import Row
+from heldout.data.reading.sources import Files
 from heldout.support.errors import HeldoutError, log, require
 
-_MAX_GROUP_SEGMENTS, _SEGMENTS_PER_SIZE_CHECK = 1 << 13, 128
-_ALL_COLUMNS = "all"
+_MAX_GROUP_SEGMENTS = 1 << 13
 _LEADING_BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 
 
@@ -32,7 +31,7 @@ class Segment(NamedTuple):
 class Segmentation:
     """How to cut a source into segments, and which columns of a table go with each."""
 
-    unit: Literal["line", "document"]
+    unit: str  # "line" or "document"
     separator: str | None = None
     keep: Sequence[str] = ()
     prefix_column: str | None = None
@@ -46,20 +45,18 @@ class Segmentation:
     ) -> "Segmentation":
         """Takes the command line's options. An item of `keep` may list several columns."""
         names = [name.strip() for each in keep for name in each.split(",") if name.strip()]
-        return Segmentation(
-            "document" if per == "document" else "line", separator, names, prefix_column
-        )
+        return Segmentation(per if per == "document" else "line", separator, names, prefix_column)
 
     @property
     def keeps_all(self) -> bool:
-        return list(self.keep) == [_ALL_COLUMNS]
+        return list(self.keep) == ["all"]
 
 
 @dataclass(frozen=True)
 class Inputs:
     """The files to score, how to cut them into segments, and which shard of those to take."""
 
-    sources: Sequence[sources.Files]
+    sources: Sequence[Files]
     segmentation: Segmentation
     shard: tuple[int, int] = (1, 1)  # its number, from 1, and the number of shards
 
@@ -75,10 +72,8 @@ class Inputs:
         index, total = map(int, match.groups()) if match else (0, 0)
         require(1 <= index <= total, f"--shard is I/N with I from 1 to N, as in 2/8, not {shard}.")
         found = [find_files(location) for location in locations]
-        sources.Files(tuple(chain.from_iterable(found)), options).require_tables()
-        return Inputs(
-            [sources.Files(files, options) for files in found], segmentation, (index, total)
-        )
+        Files(tuple(chain.from_iterable(found)), options).require_tables()
+        return Inputs([Files(files, options) for files in found], segmentation, (index, total))
 
     @property
     def has_tables(self) -> bool:
@@ -98,24 +93,21 @@ class Inputs:
         A bad record raises only after the segments before it have been yielded.
         """
         (index, total), group, size = self.shard, list[Segment](), 0
-        segments_read, has_text = 0, False
+        count, has_text = 0, False
         try:
             for source in self.sources:
-                is_piped = source.files == (text.STDIN,) and source.is_one_text
-                is_interactive = is_piped and self.segmentation.unit == "line"  # score each at once
+                is_typed = source.files == (text.STDIN,) and source.is_one_text
                 for batch in segment_groups(source, self.segmentation):
                     has_text = has_text or any(each.text for each in batch)
-                    in_shard = batch[(index - 1 - segments_read) % total :: total]
-                    segments_read += len(batch)
-                    for start in range(0, len(in_shard), _SEGMENTS_PER_SIZE_CHECK):
-                        added = in_shard[start : start + _SEGMENTS_PER_SIZE_CHECK]
-                        group += added
-                        size += sum([len(e.text or "") + len(e.prefix) for e in added])
-                        size += len(str(added[0].kept or ""))  # the lines of a record share it
+                    size += len(str(batch[0].kept or ""))  # the lines of a record share it
+                    for each in batch[(index - 1 - count) % total :: total]:
+                        group.append(each)
+                        size += len(each.text or "") + len(each.prefix)
                         if size >= characters or len(group) >= _MAX_GROUP_SEGMENTS:
                             yield group
                             group, size = [], 0
-                    if is_interactive:
+                    count += len(batch)
+                    if is_typed and self.segmentation.unit == "line":  # answer each at once
                         yield group
                         group, size = [], 0
         except HeldoutError:
@@ -128,7 +120,7 @@ class Inputs:
             log.warning("%s holds no text.", first)
 
 
-def segment_groups(source: sources.Files, segmentation: Segmentation) -> Iterator[list[Segment]]:
+def segment_groups(source: Files, segmentation: Segmentation) -> Iterator[list[Segment]]:
     """Yields a source's segments in lists, each of what could be read without blocking."""
     for number, path in enumerate(source.files, 1):
         name = str(path)
@@ -151,11 +143,10 @@ def segment_groups(source: sources.Files, segmentation: Segmentation) -> Iterato
 
 
 def _warn_if_json(chunks: Iterator[str]) -> Iterator[str]:
-    for chunk in islice(chunks, 1):
-        if re.match(r'[\[\s]*\{\s*"', chunk):
-            log.warning("This pipe looks like JSON, and is read as plain text. Add --column NAME.")
-        yield chunk
-    yield from chunks
+    first = next(chunks, "")
+    if re.match(r'[\[\s]*\{\s*"', first):
+        log.warning("This pipe looks like JSON, and is read as plain text. Add --column NAME.")
+    return chain([first], chunks)
 
 
 def text_segments(
@@ -181,7 +172,7 @@ def _documents(
     chunks: Iterable[str], separator: str | None, has_blocks: bool
 ) -> Iterator[tuple[int, str]]:
     """Yields numbered documents without their separators, so that equal ones score alike."""
-    pieces = sources.document_chunks(chunks, separator, has_blocks, keep_separators=False)
+    pieces = sources.unit_chunks(chunks, "document", separator, has_blocks, keep_separators=False)
     number = 0
     for document in sources.join_units(pieces):
         has_text = bool(document) and not document.isspace()
@@ -192,49 +183,23 @@ def _documents(
             yield number, document[start : end if end >= 0 else None] + "\n"
 
 
-def _table_segments(
-    path: Path, source: sources.Files, segmentation: Segmentation
-) -> Iterator[list[Segment]]:
-    prefix_columns = [segmentation.prefix_column] if segmentation.prefix_column else []
-    required = [*prefix_columns, *(() if segmentation.keeps_all else segmentation.keep)]
+def _table_segments(path: Path, source: Files, cuts: Segmentation) -> Iterator[list[Segment]]:
+    prefix_columns = [cuts.prefix_column] if cuts.prefix_column else []
     table = source.table(path, excluded=prefix_columns)
-    fix = "Give one of these to --keep or --prefix-column."
-    records.require_columns(table.preview(), required, table.name, fix)
-    line, skipped_keys = 1, Counter[str]()
-    for number, record in enumerate(table.records(), 1):
-        place, row = {"file": str(path), "document": number}, record.row
-        kept = (
-            row
-            if segmentation.keeps_all
-            else {key: _column_value(row, key) for key in segmentation.keep} or None
-        )
-        prefix = _prefix_text(row, prefix_columns[0], place, skipped_keys) if prefix_columns else ""
+    for column in [*prefix_columns, *(() if cuts.keeps_all else cuts.keep)]:
+        records.require_column(table.preview(), column, table.name)
+    line = 1
+    for number, (content, prefix, row) in enumerate(table.records(cuts.prefix_column), 1):
+        kept = row if cuts.keeps_all else {key: records.look_up(row, key) for key in cuts.keep}
         parts: list[tuple[dict[str, int], str | None]]
-        if segmentation.unit == "line":
+        if cuts.unit == "line":
             # An empty record counts as a line, so that records of one line keep their numbers.
-            texts = [e + "\n" for e in record.text[:-1].split("\n")] if record.text else [None]
+            texts = [each + "\n" for each in content[:-1].split("\n")] if content else [None]
             parts = [({"line": index}, each) for index, each in enumerate(texts, line)]
             line += len(texts)
         else:
-            found = _documents([record.text or ""], segmentation.separator, has_blocks=False)
-            parts = [({"part": n} if segmentation.separator else {}, each) for n, each in found]
+            found = _documents([content or ""], cuts.separator, has_blocks=False)
+            parts = [({"part": n} if cuts.separator else {}, each) for n, each in found]
         parts = parts or [({}, None)]  # a record with no text still gets its row of output
-        yield [Segment(place | numbers, each, prefix, kept) for numbers, each in parts]
-    records.warn_of_skipped_keys(table.name, skipped_keys)
-
-
-def _column_value(row: Row, key: str) -> Any:
-    value = records.look_up(row, key)
-    return None if value is records.ABSENT else value
-
-
-def _prefix_text(row: Row, key: str, place: dict[str, Any], skipped_keys: Counter[str]) -> str:
-    value = _column_value(row, key)
-    if records.is_empty(value) and not isinstance(value, str):  # a space is a prefix
-        return ""
-    try:
-        prefix = records.text_of(value, skipped_keys)
-    except records.NotText as error:
-        where = f"{place['file']}: {key!r} in record {place['document']}"
-        raise HeldoutError(f"{where} {error}") from None
-    return text.normalise(prefix, final_newline=isinstance(value, list))
+        place = {"file": str(path), "document": number}
+        yield [Segment(place | numbers, each, prefix, kept or None) for numbers, each in parts]

@@ -47,16 +47,6 @@ class Source(Protocol):
         """Yields each file or record as a stream of chunks."""
 
 
-class Origin(Source, Protocol):
-    """A source that reads its text itself, and can tell a run how it does."""
-
-    @property
-    def layouts(self) -> Layouts: ...
-
-    def with_layouts(self, recorded: Layouts | None = None) -> Self:
-        """Returns this source with its tables' layouts fixed: a run's own, or those found now."""
-
-
 @dataclass(frozen=True)
 class Files:
     """A source made of local files, each read as plain text or as a table."""
@@ -70,8 +60,8 @@ class Files:
         named = self.options.table_options
         require(
             not named or any(map(self.is_table, self.files)),
-            f"A {(named or [''])[0].replace('_', ' ')} was named, but {self.files[0]} is read as "
-            f"plain text. Tables are known by their extensions: {tables.TABLE_EXTENSIONS}.",
+            f"{self.files[0]} is read as plain text, which has no {' or '.join(named)}. Tables "
+            f"are known by their extensions: {tables.TABLE_EXTENSIONS}.",
         )
 
     @property
@@ -96,13 +86,12 @@ class Files:
 
     def table(self, path: Path, excluded: Collection[str] = ()) -> tables.Table:
         """Opens one of the files. The `excluded` columns are never chosen as its text."""
-        layout = None
-        if self.layouts:
-            fields = self.layouts.get(self._names[path], self.layouts.get(_OTHER_TABLES))
-            layout = None if fields is None else TableLayout(**fields)
+        fields = self.layouts.get(self._names[path], self.layouts.get(_OTHER_TABLES))
+        layout = None if fields is None else TableLayout(**fields)
         return tables.Table(path, self.options, layout, excluded)
 
     def with_layouts(self, recorded: Layouts | None = None) -> Self:
+        """Returns this source with its tables' layouts fixed: a run's own, or those found now."""
         if recorded or not self._names:
             return replace(self, layouts=recorded or {})
         # Finding a layout can take a pass over a whole TSV file or workbook.
@@ -152,6 +141,10 @@ class Records:
             yield f"row {number}", row if isinstance(row, Mapping) else {"text": row}
 
 
+# A source that reads its text itself, and can tell a run how it does.
+Origin = Files | Records
+
+
 def cached_copy(location: str, options: ReadOptions) -> Path:
     """Copies standard input ("-") or a named pipe into the cache, since training reads it often."""
     pipe = sys.stdin.buffer if location == "-" else Path(location)
@@ -181,37 +174,25 @@ def units(source: Source, unit: str, separator: str | None = None) -> Iterator[M
 
 
 def unit_chunks(
-    chunks: Iterable[str], unit: str, separator: str | None, has_blocks: bool
+    chunks: Iterable[str],
+    unit: str,
+    separator: str | None,
+    has_blocks: bool,
+    keep_separators: bool = True,
 ) -> Iterator[MarkedChunk]:
-    """Yields one file or record, marked where each document, line or sentence ends."""
-    if unit == "document":
-        return document_chunks(chunks, separator, has_blocks)
-    return _cut_unless_empty(chunks, lambda _: r"\n" if unit == "line" else _SENTENCE_END)
-
-
-def document_chunks(
-    chunks: Iterable[str], separator: str | None, has_blocks: bool, keep_separators: bool = True
-) -> Iterator[MarkedChunk]:
-    """Yields a text, marked where each document ends.
+    """Yields one file or record, marked where each document, line or sentence ends.
 
     With no separator the text is one document, unless `has_blocks` makes blank lines or
     WikiText's article titles end documents.
     """
-
-    def pattern(first: str) -> str | None:
-        if separator is None and has_blocks:
-            return _WIKITEXT_ARTICLE if _WIKITEXT_START.match(first) else _BLANK_LINES
-        return separator
-
-    return _cut_unless_empty(chunks, pattern, keep_separators)
-
-
-def _cut_unless_empty(
-    chunks: Iterable[str], pattern_for: Callable[[str], str | None], keep_separators: bool = True
-) -> Iterator[MarkedChunk]:
     chunks = iter(chunks)
-    if first := next(chunks, ""):
-        yield from cut(chain([first], chunks), pattern_for(first), keep_separators)
+    if not (first := next(chunks, "")):
+        return
+    if unit != "document":
+        separator = r"\n" if unit == "line" else _SENTENCE_END
+    elif separator is None and has_blocks:
+        separator = _WIKITEXT_ARTICLE if _WIKITEXT_START.match(first) else _BLANK_LINES
+    yield from cut(chain([first], chunks), separator, keep_separators)
 
 
 def join_units(pieces: Iterable[MarkedChunk]) -> Iterator[str]:
@@ -232,9 +213,7 @@ def compile_separator(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern, re.MULTILINE)
     except re.error as error:
-        raise HeldoutError(
-            f"The separator {pattern!r} is not a regular expression: {error}."
-        ) from None
+        raise HeldoutError(f"The separator {pattern!r} is no regular expression: {error}") from None
 
 
 def cut(

@@ -10,7 +10,6 @@ import json
 import math
 import re
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -30,11 +29,10 @@ from heldout.data.reading.layouts import (
     find_delimited_layout,
     find_sheet_layout,
     normalise_name,
-    numbered_columns,
 )
-from heldout.data.reading.records import ABSENT, UNNAMED_PREFIX, LocatedRow, Record
+from heldout.data.reading.records import UNNAMED_PREFIX, LocatedRow, Record
 from heldout.data.reading.text import option
-from heldout.support.errors import HeldoutError, log, require
+from heldout.support.errors import HeldoutError, require
 
 _FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "xlsx": "xlsx", "xlsm": "xlsx"}
 _FORMATS |= {name: name for name in ("csv", "tsv", "parquet")}
@@ -42,7 +40,6 @@ TABLE_EXTENSIONS = ", ".join(f".{extension}" for extension in _FORMATS)
 _COMPRESSION_EXTENSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
 _PIPE_PREVIEW_ROWS = 10_000
-_MAX_NOTE_ROWS = 10
 # calamine gives an error cell as empty, but some programs save an error as a string.
 _EXCEL_ERRORS = {"#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A"}
 _BETWEEN_JSON_RECORDS = re.compile(r"[\s,]*")
@@ -89,12 +86,12 @@ class Table:
 
     def preview(self) -> Iterator[LocatedRow]:
         """Yields the rows for a look ahead. Of a pipe, which must keep them, only the first."""
-        return islice(self._rows(is_preview=True), _PIPE_PREVIEW_ROWS if self._pipe else None)
+        return islice(self._rows(), _PIPE_PREVIEW_ROWS if self._pipe else None)
 
-    def records(self) -> Iterator[Record]:
+    def records(self, prefix_column: str | None = None) -> Iterator[Record]:
         """Yields every record, including those without text. This uses up a pipe."""
-        rows, self._pipe = self._rows(is_preview=False), None
-        return records.read_records(rows, self.layout.column, self.name)
+        rows, self._pipe = self._rows(), None
+        return records.read_records(rows, self.layout.column, self.name, prefix_column)
 
     def _find_layout(self, options: ReadOptions) -> TableLayout:
         """Returns all of the layout but the text's column, which can be chosen only from rows."""
@@ -104,25 +101,22 @@ class Table:
             sheet, values = self._sheet
             layout = find_sheet_layout(map(_excel_cells, values), options, self.name)
             return replace(layout, sheet=sheet)
-        if self._format == "json":
-            layout = TableLayout(options.column)
-        else:
+        layout = TableLayout(options.column)
+        if self._format != "json":
             layout = find_delimited_layout(self._lines, self._format == "tsv", options, self.name)
-        if self._pipe:
-            return replace(layout, encoding=options.encoding)
-        return replace(layout, encoding=text.encoding_of(self._path, options.encoding))
+        head = b"" if self._pipe else next(text.read_bytes(self._path), b"")
+        return replace(layout, encoding=text.encoding_of(head, options.encoding))
 
-    def _rows(self, is_preview: bool) -> Iterator[LocatedRow]:
+    def _rows(self) -> Iterator[LocatedRow]:
         if self._format == "parquet":
             return _parquet_rows(self._path)
         if self._format == "json":
             return _json_rows(self._chunks(), self.layout.column, self.name)
-        rows: Iterator[tuple[str, Cells]]
         if self._format == "xlsx":
-            rows = ((f"row {n}", _excel_cells(row)) for n, row in enumerate(self._sheet[1], 1))
-        else:
-            rows = _delimited_rows(self._lines(), self.layout, self.name)
-        return _rows_below_header(rows, self.layout, self.name, is_preview)
+            rows = enumerate(map(_excel_cells, self._sheet[1]), 1)
+            return _rows_below_header(rows, self.layout, self.name)
+        lines = _delimited_rows(self._lines(), self.layout, self.name)
+        return _rows_below_header(lines, self.layout, self.name)
 
     @cached_property
     def _sheet(self) -> tuple[str | None, list[list[Any]]]:
@@ -144,38 +138,36 @@ class Table:
 
 
 def _rows_below_header(
-    rows: Iterator[tuple[str, Cells]], layout: TableLayout, name: str, is_preview: bool
+    rows: Iterator[tuple[int, Cells]], layout: TableLayout, name: str
 ) -> Iterator[LocatedRow]:
     """Yields the rows as dictionaries. A blank line is skipped, but a row of empty cells is not."""
     if layout.header_row is None:
         return
     top_rows = [row for _, row in islice(rows, layout.header_row)]
     header = top_rows[-1] if top_rows else None
-    names = [cell.strip() for cell in header or numbered_columns(layout.width or 0)]
+    names = [str(each).strip() for each in header or range(1, (layout.width or 0) + 1)]
     repeated = [each for each, count in Counter(names).items() if each and count > 1]
     require(not repeated, f"{name} has two columns named {repeated}. Rename one.")
     columns = [each or f"{UNNAMED_PREFIX}{number}" for number, each in enumerate(names, 1)]
     width = len(columns)
-    for place, row in rows:
-        if width > 1 and row == header:  # files that were joined with `cat`
-            if not is_preview:
-                log.info("%s: left out %s, which repeats the header.", name, place)
+    for line, row in rows:
+        if width > 1 and row == header:  # files that were joined with `cat` repeat it
             continue
         if len(row) != width:
             if len(row) < 2 and not count_filled(row):
                 continue
             require(
                 not count_filled(row[width:]),
-                f"{name}: {place} has {len(row)} cells and the header has {width}. Put text that "
-                f"holds {layout.delimiter!r} in double quotes.",
+                f"{name}: line {line} has {len(row)} cells and the header has {width}. Quote text "
+                f"that holds {layout.delimiter!r}, or name the header: {option(header_row='N')}.",
             )
             row = [*row, *[""] * width][:width]
-        yield place, dict(zip(columns, row, strict=True))
+        yield f"line {line}", dict(zip(columns, row, strict=True))
 
 
 def _delimited_rows(
     lines: Iterator[str], layout: TableLayout, name: str
-) -> Iterator[tuple[str, Cells]]:
+) -> Iterator[tuple[int, Cells]]:
     reader = csv_rows(
         lines,
         layout.delimiter or ONE_COLUMN,
@@ -186,29 +178,25 @@ def _delimited_rows(
     line = 1
     try:
         for row in reader:
-            yield f"line {line}", row
+            yield line, row
             line = reader.line_num + 1
-    except csv.Error as error:
-        cause = str(error).replace(f"'{reader.dialect.delimiter}'", "the cell's end")
-        raise HeldoutError(
-            f"{name}: broken quoting in the record at line {line} ({cause}). "
-            'Inside a quoted cell, write a quotation mark as "".'
-        ) from None
+    except csv.Error:
+        fix = 'Inside a quoted cell, write a quotation mark as "".'
+        raise HeldoutError(f"{name}: broken quoting in the record at line {line}. {fix}") from None
 
 
 def _json_rows(chunks: Iterator[str], column: str | None, name: str) -> Iterator[LocatedRow]:
     """Yields the records of JSON Lines, of an array, or of objects printed over several lines."""
     values = _json_values(chunks, name)
-    first_values = list(islice(values, 1))
-    if first_values and _is_whole_table(first_values[0][1], column):
-        first_values += islice(values, 1)
+    first = list(islice(values, 1))
+    if first and _may_be_whole_table(first[0][1], column):
+        first += islice(values, 1)
         require(
-            len(first_values) > 1,
+            len(first) > 1,
             f"{name} holds a whole table in one JSON object, as pandas writes it by default. Save "
-            'one object for each record, as `to_json(path, orient="records", lines=True)` does.\n'
-            f"If it is one record, name the key of its text with {option(column='KEY.KEY')}.",
+            f'it with orient="records". If it is one record, add {option(column="KEY.KEY")}.',
         )
-    for line, value in chain(first_values, values):
+    for line, value in chain(first, values):
         if not isinstance(value, dict | str | None):
             raise HeldoutError(f"{name}: the record at line {line} is not an object. {_JSON_FIX}")
         yield f"line {line}", value if isinstance(value, dict) else {"text": value}
@@ -251,67 +239,33 @@ def _json_values(chunks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _is_whole_table(value: Any, column: str | None) -> bool:
-    """Returns whether an object has the shape {column: {row: cell}} or {row: {column: cell}}.
-
-    Reading such an object as one record would keep one cell and lose the other rows.
-    """
-    if not isinstance(value, dict):
+def _may_be_whole_table(value: Any, column: str | None) -> bool:
+    """Returns whether an object is like {column: {row: cell}}, of which one cell would be read."""
+    if not isinstance(value, dict) or (column and isinstance(records.look_up(value, column), str)):
         return False
-    named = records.look_up(value, column) if column else ABSENT
-    if named is not ABSENT and not isinstance(named, dict):
-        return False
-    inner = list(value.values())
-    if len(inner) > 1 and all(isinstance(e, dict) and e.keys() == inner[0].keys() for e in inner):
-        return True
-    # A single column shows itself only by its row numbers.
-    rows = inner[0] if len(inner) == 1 and isinstance(inner[0], dict) else value
-    return len(rows) > 1 and all(map(str.isdigit, rows))
+    return all(isinstance(each, dict) or key.isdigit() for key, each in value.items())
 
 
 def _read_sheet(path: Path, wanted: str | None) -> tuple[str | None, list[list[Any]]]:
-    """Returns the name and values of the wanted worksheet, or else of the only one with a table."""
-    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
+    """Returns the name and values of the wanted worksheet, or else of the only one with content."""
+    from python_calamine import CalamineWorkbook, SheetTypeEnum
 
-    with path.open("rb") as file:
-        try:
-            _check_archive(zipfile.ZipFile(file), path)
-            file.seek(0)
-            book = CalamineWorkbook.from_filelike(file)
-            names = [e.name for e in book.sheets_metadata if e.typ == SheetTypeEnum.WorkSheet]
-            chosen = [e for e in names if not wanted or normalise_name(e) == normalise_name(wanted)]
-            sheets = [(each, values) for each in chosen if (values := _sheet_values(book, each))]
-        # zipfile reports damage in all of these ways.
-        except (
-            *(CalamineError, zipfile.BadZipFile, zlib.error),
-            *(EOFError, OSError, RuntimeError, ValueError),
-        ) as error:
-            raise HeldoutError(
-                f"{path} is not a whole Excel workbook, or has a password ({str(error)[:200]}). "
-                "Save it again as .xlsx, or save its sheet as CSV."
-            ) from None
-    require(names, f"{path} has no worksheet. Save the sheet with the text as .xlsx or CSV.")
-    if sheets[1:] and all(_is_note(values, sheets[0][1]) for _, values in sheets[1:]):
-        log.info("%s: reading the sheet %r, as the others hold only notes.", path, sheets[0][0])
-        return sheets[0]
+    with path.open("rb") as file, text.reporting_damage(path, "Excel workbook, or has a password"):
+        archive = zipfile.ZipFile(file)
+        text.require_expansion_fits(path, sum(each.file_size for each in archive.infolist()))
+        # calamine stops at a sheet's last cell, before the checksum that shows a changed letter.
+        if damaged := archive.testzip():
+            raise zipfile.BadZipFile(f"{damaged} is damaged")
+        file.seek(0)
+        book = CalamineWorkbook.from_filelike(file)
+        names = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+        chosen = [e for e in names if not wanted or normalise_name(e) == normalise_name(wanted)]
+        sheets = [(each, values) for each in chosen if (values := _sheet_values(book, each))]
     require(
         chosen and len(sheets) < 2,
-        f"{path} has the sheets {', '.join(map(repr, names))}. Name one with "
-        f"{option(sheet='NAME')}.",
+        f"{path} has the sheets {names}. Name one with {option(sheet='NAME')}.",
     )
     return sheets[0] if sheets else (None, [])
-
-
-def _is_note(rows: list[list[Any]], table: list[list[Any]]) -> bool:
-    """Returns whether a sheet is a few lines in one column, beside a longer and wider table."""
-    return len(rows[0]) == 1 < len(table[0]) and len(rows) < min(len(table), _MAX_NOTE_ROWS)
-
-
-def _check_archive(archive: zipfile.ZipFile, path: Path) -> None:
-    text.require_expansion_fits(path, sum(each.file_size for each in archive.infolist()))
-    # calamine stops at a sheet's last cell, before the checksum that would show a changed letter.
-    if damaged := archive.testzip():
-        raise zipfile.BadZipFile(f"{damaged} is damaged")
 
 
 def _sheet_values(book: Any, sheet: str) -> list[list[Any]]:
@@ -336,19 +290,12 @@ def _excel_cells(row: list[Any]) -> Cells:
 
 
 def _parquet_rows(path: Path) -> Iterator[LocatedRow]:
-    import pyarrow
     from pyarrow import parquet
 
-    with path.open("rb") as file:
-        try:
-            table = parquet.ParquetFile(
-                file, buffer_size=text.CHUNK_SIZE, pre_buffer=False, page_checksum_verification=True
-            )
-            batches = (batch.to_pylist() for batch in table.iter_batches(batch_size=256))
-            for number, row in enumerate(chain.from_iterable(batches), 1):
-                yield f"row {number}", row
-        # A damaged page, string or date raises one of the last three.
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
-            raise HeldoutError(
-                f"{path} is not a whole Parquet file ({str(error).strip()}). Copy it again."
-            ) from None
+    with path.open("rb") as file, text.reporting_damage(path, "Parquet file"):
+        table = parquet.ParquetFile(
+            file, buffer_size=text.CHUNK_SIZE, pre_buffer=False, page_checksum_verification=True
+        )
+        batches = (batch.to_pylist() for batch in table.iter_batches(batch_size=256))
+        for number, row in enumerate(chain.from_iterable(batches), 1):
+            yield f"row {number}", row

@@ -12,7 +12,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -41,9 +41,11 @@ def read_chunks(path: Path, encoding: str | None = None, nfc: bool = True) -> It
     return normalise_chunks(_decode(path, encoding), nfc)
 
 
-def encoding_of(path: Path, named: str | None) -> str:
-    """Returns the encoding in which `read_chunks` reads a file."""
-    return _stated_encoding(next(_read_bytes(path), b""), named) or "utf-8"
+def encoding_of(head: bytes, named: str | None) -> str:
+    """Returns the encoding that a byte-order mark states, or else the named one, or else UTF-8."""
+    # With no mark, Windows means little-endian by these two names.
+    named = re.sub(r"(?i)^utf[-_]?(16|32)$", r"utf-\1-le", named or "utf-8")
+    return _ENCODINGS_WITH_MARK.get(json.detect_encoding(head), named)
 
 
 def display_name(path: Path) -> str:
@@ -60,8 +62,7 @@ def option(**values: object) -> str:
 def read_verbatim(path: Path) -> Iterator[str]:
     """Streams a UTF-8 file unchanged, for text that has been normalised already."""
     with path.open(encoding="utf-8", newline="") as file:
-        while chunk := file.read(CHUNK_SIZE):
-            yield chunk
+        yield from iter(lambda: file.read(CHUNK_SIZE), "")
 
 
 def read_characters(file: IO[str], characters: int) -> Iterator[str]:
@@ -74,7 +75,7 @@ def normalise(text: str, final_newline: bool = True) -> str:
     """Returns text with LF line ends, composed accents (NFC) and no byte-order mark."""
     require(
         text.isascii() or not re.search("[\ud800-\udfff]", text),
-        "The text holds bytes that are not valid UTF-8. Save or type it as UTF-8.",
+        "The text is not valid UTF-8, or holds half of a surrogate pair. Save or type it as UTF-8.",
     )
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     text = unicodedata.normalize("NFC", text)
@@ -133,7 +134,20 @@ def require_expansion_fits(path: Path, size: int) -> None:
         )
 
 
-def _read_bytes(path: Path) -> Iterator[bytes]:
+@contextmanager
+def reporting_damage(path: Path, kind: str) -> Iterator[None]:
+    """Blames the file for any error of a decoder, each of which raises errors of many types."""
+    try:
+        yield
+    except (HeldoutError, MemoryError):
+        raise
+    except Exception as error:
+        problem = f"{display_name(path)} is damaged: it is not a whole {kind}"
+        raise HeldoutError(f"{problem} ({str(error)[:200]}). Copy or save it again.") from None
+
+
+def read_bytes(path: Path) -> Iterator[bytes]:
+    """Streams a file's bytes, decompressed."""
     from xopen import xopen
 
     opened: Any = nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb")
@@ -146,62 +160,30 @@ def _read_bytes(path: Path) -> Iterator[bytes]:
         stream: Any = xopen(file, "rb", threads=0, format=by_name)
         # read1 returns what a pipe has now, so a slow producer's lines are not held back.
         read = stream.read1 if stream is file else stream.read
-        size = 0
-        while True:
-            try:
-                block = read(CHUNK_SIZE)
-            except Exception as error:  # each decompressor has errors of its own
-                raise HeldoutError(
-                    f"{display_name(path)} is damaged or incomplete ({error}). Copy it again."
-                ) from None
-            if not block:
-                return
-            size += len(block)
-            require_expansion_fits(path, size)
-            yield block
+        with reporting_damage(path, "file"):
+            yield from iter(lambda: read(CHUNK_SIZE), b"")
 
 
 def _decode(path: Path, named: str | None) -> Iterator[str]:
-    name, blocks = display_name(path), _read_bytes(path)
+    name, blocks = display_name(path), read_bytes(path)
     head = next(blocks, b"")
-    stated = _stated_encoding(head, named)
-    _refuse_binary(head, name, allow_zeros=bool(stated))
-    encoding = stated or "utf-8"
-    decoder = codecs.getincrementaldecoder(encoding)()
-    position, line = 0, 1
+    for signature, kind in _BINARY_SIGNATURES.items():
+        require(not head.startswith(signature), f"{name} is {kind}. Export or unpack its text.")
+    encoding = encoding_of(head, named)
+    require(
+        named or encoding != "utf-8" or b"\0" not in head[:8192],
+        f"{name} seems to be a binary file, since it has a zero byte. If it is text, name its "
+        f"encoding, such as {option(encoding='utf-8')} or utf-16-le.",
+    )
+    decoder, size = codecs.getincrementaldecoder(encoding)(), 0
     for block in chain([head], blocks, [b""]):
-        position += len(block)
+        size += len(block)
+        require_expansion_fits(path, size)
         try:
-            decoded = decoder.decode(block, final=not block)
+            yield decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
-            offset = position - len(error.object) + error.start
-            line += error.object[: error.start].decode(encoding, "replace").count("\n")
             raise HeldoutError(
                 f"{name} is not valid {encoding}: byte 0x{error.object[error.start]:02x} at "
-                f"position {offset}, in line {line}.\nName its encoding, for example "
-                f"{option(encoding='cp1252')}, or save it as UTF-8."
+                f"position {size - len(error.object) + error.start}.\nName its encoding, for "
+                f"example {option(encoding='cp1252')}, or save it as UTF-8."
             ) from None
-        line += decoded.count("\n")
-        yield decoded
-
-
-def _stated_encoding(head: bytes, named: str | None) -> str | None:
-    """Returns the encoding that a byte-order mark states, or else the one that the user named."""
-    # With no mark, Windows means little-endian by these two names.
-    named = named and re.sub(r"(?i)^utf[-_]?(16|32)$", r"utf-\1-le", named)
-    return _ENCODINGS_WITH_MARK.get(json.detect_encoding(head), named)
-
-
-def _refuse_binary(head: bytes, name: str, allow_zeros: bool) -> None:
-    for magic, kind in _BINARY_SIGNATURES.items():
-        require(
-            not head.startswith(magic),
-            f"{name} is {kind}, not plain text. Export or unpack its text and give that file.",
-        )
-    zero = head.find(b"\0", 0, 8192)
-    require(
-        allow_zeros or zero < 0,
-        f"{name} seems to be a binary file: it has a zero byte at position {zero}.\nIf it is "
-        f"UTF-16 without a byte-order mark, pass {option(encoding='utf-16-le')}.\nIf it is UTF-8 "
-        f"text with a stray zero byte, pass {option(encoding='utf-8')}.",
-    )

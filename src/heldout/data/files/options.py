@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from heldout.data.reading.layouts import ReadOptions as ReadOptions

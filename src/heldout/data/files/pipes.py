@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from heldout.data.reading.sources import cached_copy as cached_copy

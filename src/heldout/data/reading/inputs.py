@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from heldout.data.reading.segments import Inputs as Inputs
