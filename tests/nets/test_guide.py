@@ -51,7 +51,7 @@ def test_training_refuses_a_net_that_sees_the_future(cli):
     ("override", "fix"),
     [
         ("model.mlp._target_=swiglu.SwiGLU", "+model.mlp._target_="),
-        ("model._target_=gpt.GPT", "context"),  # among the settings that it has
+        ("model._target_=gpt.GPT", "--config-dir"),
         ("model._target_=swiglu.SwiGLU", "heldout.Net"),
     ],
 )

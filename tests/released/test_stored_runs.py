@@ -98,6 +98,15 @@ def train_again(cli, folder, *overrides):
     succeed(cli, "train", *saved, *overrides, "out=again", "resume=false")
 
 
+def assert_same_long_training(ours, theirs):
+    assert [row[0] for row in losses(ours)] == [row[0] for row in losses(theirs)]
+    # Over hundreds of steps, rounding alone moves a weight by 0.06 between AVX2 and AVX-512. So the
+    # first validation is compared closely, and the later ones within what rounding explains.
+    first, second = ([row[2] for row in losses(folder)] for folder in (ours, theirs))
+    assert first[0] == pytest.approx(second[0], abs=1e-3)
+    assert first == pytest.approx(second, abs=0.01)
+
+
 def seeds_per_row(cli, *folders):
     return sorted(len(row["members"]) for row in cli("compare", *folders, "--json").json()["runs"])
 
@@ -165,14 +174,8 @@ def test_so_does_a_copy_of_the_file_alone(cli, name):
 @pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), stored("v2", "timed timed-mixture"))
 def test_a_long_timed_run_trains_the_same_steps_to_the_same_loss(cli, name):
-    # These were trained in float32. For a timed LSTM, `auto` is bfloat16 on some processors.
-    train_again(cli, name, "trainer.precision=32-true")
-    assert [row[0] for row in losses("again")] == [row[0] for row in losses(name)]
-    # Over hundreds of steps, rounding alone moves a weight by 0.06 between AVX2 and AVX-512. So the
-    # first validation is compared closely, and the later ones within what rounding explains.
-    ours, theirs = ([row[2] for row in losses(folder)] for folder in ("again", name))
-    assert ours[0] == pytest.approx(theirs[0], abs=1e-3)
-    assert ours == pytest.approx(theirs, abs=0.01)
+    train_again(cli, name)
+    assert_same_long_training("again", name)
 
 
 def resume(cli, stopped, *arguments):
@@ -219,11 +222,9 @@ def test_a_run_of_the_first_format_resumes_with_some_of_its_settings_typed(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize("release", ["v2", LAST])
 def test_a_stopped_timed_run_ends_like_one_that_took_the_same_steps_unbroken(cli):
-    # For the timed LSTM of v2, `auto` is bfloat16 on some processors.
-    result = succeed(cli, "train", "out=stopped-timed", "resume=true", "trainer.precision=32-true")
-    assert "from step" in result.err
+    resume(cli, "stopped-timed", "train")
     train_again(cli, "stopped-timed")
-    assert_same_training("again", "stopped-timed")
+    assert_same_long_training("again", "stopped-timed")
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,17 @@ PartConfig = dict[str, Any] | type[nn.Module]
 _OFFERED = ("heads", "mlp_ratio", "attention_dropout", "context", "layers")
 
 
+def settings_that_miss_a_part(section: Mapping[str, Any]) -> list[str]:
+    """Return the keys of a `model` section that configure only a stock part which it replaces."""
+    missed = []
+    for key, names in {"attention": ("heads", "attention_dropout"), "mlp": ("mlp_ratio",)}.items():
+        if isinstance(part := section.get(key), Mapping):
+            parameters = parameters_of(class_of(part, f"model.{key}", nn.Module))
+            needed = {name for name, each in parameters.items() if each.default is each.empty}
+            missed += [name for name in names if name in section.keys() - needed - part.keys()]
+    return missed
+
+
 def build_part(
     key: str,
     config: PartConfig | None,

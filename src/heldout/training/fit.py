@@ -9,12 +9,13 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from heldout import sizing
-from heldout.config import Config
+from heldout.config import AUTO, Config
 from heldout.data.corpus import Corpus
 from heldout.job import Job, resumed_run
 from heldout.models.devices import matmul_precision
 from heldout.models.neural import NeuralModel, require_trust
 from heldout.nets.network import Network
+from heldout.nets.parts import settings_that_miss_a_part
 from heldout.parent import ParentNet, hf_model_of, nets_of
 from heldout.plan import Plan, optimizer_for, plan
 from heldout.runs.folder import Run
@@ -74,6 +75,14 @@ def _check_net(config: Config) -> None:
     # A net in the user's own configuration is trusted. One from init_from needs trust_code.
     require_trust(config.model["_target_"], config.model, config.trust_code or not config.init_from)
     network = sizing.usual(sizing.with_open_keys(config), ranks=1).meta_network()
+    defaults = sizing.constructor_defaults(type(network.net))
+    for name in settings_that_miss_a_part(config.model):
+        if (value := config.model[name]) not in (AUTO, defaults.get(f"model.{name}")):
+            log.warning(
+                "model.%s=%s does not reach your part. To receive it, the part's constructor needs "
+                "a parameter %s with no default.",
+                *(name, value, name),
+            )
     no_tokenizer: Any = None
     if "model.context" not in config.open_keys() or not config.budget.minutes:
         validation = config.validation
