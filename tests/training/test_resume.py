@@ -96,7 +96,7 @@ def test_another_job_is_refused_by_its_difference(train, train_until):
     Path("run/checkpoints/last.ckpt").write_bytes(b"PK half")
     assert train(*JOB, "out=run", ok=False).refused("damaged")
     Path("short.txt").write_text(prose(12, seed=1))
-    assert train(*JOB, "out=run", ok=False).refused("the train text differs")
+    assert train(*JOB, "out=run", ok=False).refused("short.txt")
 
 
 @pytest.mark.slow

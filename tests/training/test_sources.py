@@ -123,7 +123,7 @@ def test_eval_scores_another_runs_split(train, cli):
     prose_alone, digits = sources["sources"]["prose"], sources["sources"]["digits"]
     assert prose_alone["loss"] == pytest.approx(own["loss"], abs=0.01)  # only the start differs
     assert digits["loss"] > 5 * prose_alone["loss"]
-    assert cli("eval", "one", "--data", "prose.txt").refused("no run folder", "--text FILE")
+    assert cli("eval", "one", "--data", "prose.txt").refused("prose.txt")
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import lightning
 import safetensors.torch
 import torch
 
+from heldout.job import require_same_text
 from heldout.models.neural import NeuralModel
 from heldout.nets.base import copy_module
 from heldout.runs import leakage, writing
@@ -25,7 +26,6 @@ from heldout.training import cost, identity, loop
 from heldout.training.batch_order import WeightedBatchOrder
 from heldout.training.datamodule import TextDataModule
 from heldout.training.module import LanguageModule
-from heldout.job import require_same_text
 from heldout.training.runtime import stopping_at_once
 from heldout.training.schedules import fit_length
 from heldout.training.validation import ValidationResult
