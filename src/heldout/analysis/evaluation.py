@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from heldout.data import named
-from heldout.data.documents import DocumentRecorder, DocumentText, document_unit, sources_of
+from heldout.data.documents import DocumentText, document_unit, read_documents, sources_of
 from heldout.data.reading import segments, sources
 from heldout.data.reading.files import find_files
 from heldout.data.reading.layouts import ReadOptions
@@ -259,13 +259,12 @@ def _read_files(pattern: str, request: EvalRequest, run: Run | None) -> str:
     """Read files as one text, with the ends of its documents if those will be needed."""
     files, per = sources.Files(find_files(pattern), request.reading), request.options.per
     data = run.config().get("data", {}) if run and not per else {}
+    unit, separator = None, None
     if data.get("end_token"):  # the model closes documents, which are found as in its training
-        unit = document_unit(data["split_by"], data["shuffle"])
-        recorder = DocumentRecorder(files, unit, data["separator"])
-    else:
-        recorder = DocumentRecorder(files)
+        unit, separator = document_unit(data["split_by"], data["shuffle"]), data["separator"]
+    ends: list[int] = []
     chunks, size, checked = [], 0, 0
-    for chunk in sources.chunks_of(recorder):
+    for chunk in read_documents(files, ends, unit, separator):
         chunks.append(chunk)
         size += len(chunk)
         if size > checked + 10_000_000:
@@ -274,7 +273,7 @@ def _read_files(pattern: str, request: EvalRequest, run: Run | None) -> str:
             checked = size
     require(size, f"{pattern} holds no text, so there is nothing to score.")
     text = "".join(chunks)
-    return DocumentText(text, recorder.ends) if per == "document" or data.get("end_token") else text
+    return DocumentText(text, ends) if per == "document" or data.get("end_token") else text
 
 
 def _owner_of_split(options: EvalOptions, run: Run | None) -> Run | None:
