@@ -24,8 +24,9 @@ Samples = Mapping[str, Sequence[Cells]]
 
 ONE_COLUMN = "none"  # the delimiter of a table that has a single column
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", ONE_COLUMN: ONE_COLUMN}
-_SAMPLE_ROWS, _BODY_ROWS, _NUMBER_ROWS = 200, 40, 8
-_MAX_TITLE_ROWS, _MAX_NOTE_ROWS = 20, 4
+_SAMPLE_ROWS = 200
+_BODY_ROWS, _NUMBER_ROWS = 40, 8  # below a header: those that judge it, and those that show numbers
+_MAX_TITLE_ROWS, _MAX_NOTE_ROWS = 20, 4  # above a header, and above one that only may be a header
 _DECLARED_DELIMITER = re.compile(r"sep=(.)\n", re.IGNORECASE)  # a first line that Excel follows
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"

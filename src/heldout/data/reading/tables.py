@@ -243,7 +243,9 @@ def _may_be_whole_table(value: Any, column: str | None) -> bool:
     """Returns whether an object is like {column: {row: cell}}, of which one cell would be read."""
     if not isinstance(value, dict) or (column and isinstance(records.look_up(value, column), str)):
         return False
-    return all(isinstance(each, dict) or key.isdigit() for key, each in value.items())
+    return bool(value) and all(
+        isinstance(each, dict) or key.isdigit() for key, each in value.items()
+    )
 
 
 def _read_sheet(path: Path, wanted: str | None) -> tuple[str | None, list[list[Any]]]:
