@@ -202,7 +202,9 @@ def _resuming(
         config = _with_value_of(composed, key.split("."), config)
 
     before, now = flatten(saved), flatten(config)
-    values = {key: before[key] for key in record.auto if now.get(key) == AUTO and key in before}
+    is_same_model = now["model._target_"] == before["model._target_"]  # another is refused later
+    chosen_then = [key for key in record.auto if key in before and is_same_model]
+    values = {key: before[key] for key in chosen_then if now.get(key) == AUTO}
     if "optimizer.lr" in typed and parent.is_fine_tuning(saved):  # it has one rate for all weights
         same = [key for key in LEARNING_RATES if before.get(key) == before["optimizer.lr"]]
         values |= {key: now["optimizer.lr"] for key in same if key not in typed}

@@ -280,8 +280,14 @@ def _owner_of_split(options: EvalOptions, run: Run | None) -> Run | None:
     """Return the run whose split is to be scored, or None for files and for a named corpus."""
     if not options.data:
         return None if options.text else run
-    is_run = options.data not in named.CORPORA and Path(options.data).expanduser().is_dir()
-    return Run.open(options.data) if is_run else None
+    if options.data in named.CORPORA:
+        return None
+    require(
+        Path(options.data).expanduser().is_dir(),
+        f"--data takes a run's folder or one of {', '.join(named.CORPORA)}, and not "
+        f"{options.data}. To score a file, use --text FILE.",
+    )
+    return Run.open(options.data)
 
 
 def _read_split(run: Run | None, options: EvalOptions) -> tuple[str, EvalOptions]:
