@@ -91,7 +91,7 @@ class HfModel:
         configs = [self.config().get_text_config()]
         with suppress(OSError, ValueError):  # many models have no generation_config.json
             configs.insert(0, self._from_pretrained("GenerationConfig"))
-        listed = []
+        listed: list[Any] = []
         for config in configs:
             ids = getattr(config, "eos_token_id", None)
             listed += ids if isinstance(ids, list) else [ids]
