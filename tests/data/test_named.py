@@ -145,6 +145,12 @@ def test_the_hubs_rows_give_back_the_official_file(add_corpus, monkeypatch):
     assert named.read_split("toy", "train") == CONTENT
 
 
+@pytest.mark.parametrize(("name", "split"), [("prose.txt", "train"), ("tinyshakespeare", "test")])
+def test_a_corpus_or_split_that_does_not_exist_is_refused(name, split):
+    with pytest.raises(HeldoutError, match=name):
+        named.read_split(name, split)
+
+
 def test_a_provided_file_comes_first_and_must_be_official(add_corpus, monkeypatch):
     add_corpus(None)
     monkeypatch.setenv("HELDOUT_DATA", "given")

@@ -88,14 +88,3 @@ def marked(
     if unit:
         return sources.unit_chunks(chunks, unit, separator, is_one_text)
     return ((chunk, False) for chunk in chunks)
-
-
-class DocumentRecorder:  # TEMPORARY
-    def __init__(
-        self, source: sources.Source, unit: str | None = None, separator: str | None = None
-    ) -> None:
-        self.files, self.is_one_text, self.ends = source.files, source.is_one_text, list[int]()
-        self._chunks = read_documents(source, self.ends, unit, separator)
-
-    def parts(self) -> Iterator[Iterable[str]]:
-        yield self._chunks

@@ -117,6 +117,7 @@ def splits_of(name: str) -> dict[str, tuple[Path, int, int]]:
 
 
 def read_split(name: str, split: str) -> bytes:
+    require(name in CORPORA, f"There is no corpus {name}. Choose from {', '.join(CORPORA)}.")
     require(
         split in (_SPANS.get(name) or CORPORA[name]),
         f"{name} has no {split} split. To make one, train on its file with data=custom "
