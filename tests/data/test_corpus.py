@@ -72,3 +72,11 @@ def test_a_recorded_layout_takes_the_place_of_a_guess():
     again = prepare(data, TokenizerSettings(), tables)
     assert again.splits["validation"].by_source["table"].read() == "right\n" * 2
     assert again.tables == tables
+
+
+def test_a_training_file_that_is_named_like_a_test_split_is_pointed_out(cli):
+    for name in ("a", "test", "held"):
+        Path("d", f"{name}.txt").parent.mkdir(exist_ok=True)
+        Path("d", f"{name}.txt").write_text(f"{name}\n")
+    result = cli("data", "data=custom", "data.path=d/*.txt", "data.validation=d/held.txt")
+    assert (result.code, "test.txt" in result.err) == (0, True)

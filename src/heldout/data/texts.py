@@ -18,7 +18,7 @@ from heldout.data import hub, named
 from heldout.data.cache import cache_root, cached, content_hashes
 from heldout.data.documents import DocumentText, document_unit, read_documents
 from heldout.data.reading import sources, text
-from heldout.data.reading.files import file_identity, find_files, ready_made_splits
+from heldout.data.reading.files import file_identity, find_files, ready_made_splits, split_named_by
 from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.tables import format_of
 from heldout.data.reading.text import read_characters
@@ -234,6 +234,9 @@ def _given_sources(data: DataSettings) -> Mapping[str, sources.Origin]:
     held_out = {file_identity(f) for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
     found["train"] = tuple(f for f in found["train"] if file_identity(f) not in held_out)
     require(found["train"], "data.path names only held-out files, so nothing is left to train on.")
+    for file in found["train"] if held_out else ():
+        if split_named_by(file.stem) in SPLIT_NAMES[1:]:
+            log.warning("%s is named like held-out text, but data.path has it trained on.", file)
     return {name: sources.Files(files, ReadOptions.of(data)) for name, files in found.items()}
 
 
