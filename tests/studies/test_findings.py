@@ -27,7 +27,7 @@ def result(verdict, difference, ci95, cost="at equal cost", diverged=(None, None
                 result("better", -0.014, [-0.021, -0.007], width=192),
             ],
             "SwiGLU lowers the loss by 0.012 nats on average (95%: 0.006 to 0.018) at equal cost, "
-            "at all three widths.",
+            "at every model.width.",
         ),
         (
             [

@@ -233,7 +233,8 @@ def test_a_killed_study_goes_on_and_its_file_repeats_it(cli):
     again = heldout.study("mine.yaml", "out=again")
     assert [each["condition"] for each in again["results"]] == [{"model.width": w} for w in (8, 16)]
     assert [each["ci95"] for each in again["results"]] == [e["ci95"] for e in resumed["results"]]
-    assert "4 of 8 runs were finished already" in cli("study", "study", "--seeds", "2").err
+    progress = cli("study", "study", "--seeds", "2").err
+    assert re.findall(r"\[(\d)/8\]", progress) == list("5678")
 
 
 @pytest.mark.slow

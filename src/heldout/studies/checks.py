@@ -1,8 +1,7 @@
 """What a study checks before its first run, so that no time goes into a study that cannot end."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from heldout.config import Config
@@ -29,7 +28,7 @@ def check_cells(
     checked, baseline_texts = [], dict[str, object]()
     baseline_corpora: dict[str, Corpus] = {}
     for cell in cells:
-        with _naming(cell):
+        try:
             config = planned = launcher.settings(cell.overrides)
             require(config.data.path != "-", "Jobs cannot share standard input. Name a file.")
             if launcher.is_local:  # a cluster's login node may lack the hardware that jobs ask for
@@ -50,6 +49,8 @@ def check_cells(
             )
             _require_text_to_judge(splits, "test" if study.test else "validation")
             _require_same_experiment(cell, config, texts, folder)
+        except HeldoutError as error:
+            raise HeldoutError(f"{cell.name}: {error}") from None
         checked.append(config)
     return checked
 
@@ -57,14 +58,6 @@ def check_cells(
 def record_settings(cell: Cell, config: Config) -> None:
     """Save what the cell was asked to train, before any automatic choice."""
     files.write(cell.folder / _SETTINGS_FILE, files.to_json(_experiment(config), indent=2) + "\n")
-
-
-@contextmanager
-def _naming(cell: Cell) -> Iterator[None]:
-    try:
-        yield
-    except HeldoutError as error:
-        raise HeldoutError(f"{cell.name}: {error}") from None
 
 
 def _require_one_unit(corpus: Corpus, baseline: Corpus) -> None:

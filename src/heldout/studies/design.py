@@ -52,18 +52,15 @@ class Study:
             key = key_of(override)
             require(key not in _SET_BY_THE_STUDY, f"A study sets {key} itself. Leave it out.")
         varied = [key_of(each) for each in self.across]
-        for key in (*map(key_of, changed), *varied):
-            require(
-                not key.startswith(("hydra.", "hydra/")),
-                f"All jobs of a study share {key}. Give it outside --change and --across.",
-            )
+        changed_keys = [key_of(each) for each in changed]
+        for key in (*changed_keys, *varied):
+            require(not re.match("hydra[./]", key), f"All jobs share {key}, so it cannot vary.")
         for key in varied:
-            require(key != "seed", "A study varies the seed itself. Use --seeds N.")
             require(
-                varied.count(key) == 1 and key not in (self.tune, *map(key_of, changed)),
+                [*varied, *changed_keys, self.tune].count(key) == 1,
                 f"--across varies {key}, so no --change, --tune or other --across may set it.",
             )
-        require(self.tune != "seed", "Tuning the seed would only select luck. Use --tune none.")
+        require("seed" not in (*varied, self.tune), "A study varies the seed itself. Use --seeds.")
 
     def key_to_tune(self, config: Config) -> str | None:
         """Return the key to tune in an arm, if any. An n-gram model has no optimizer to tune."""

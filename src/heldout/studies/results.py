@@ -10,6 +10,7 @@ from heldout.analysis.comparison import notes, tables
 from heldout.analysis.comparison.compare import Comparison, Row, compare_runs
 from heldout.analysis.comparison.grouping import grouped
 from heldout.analysis.comparison.scored_runs import load_scored_runs
+from heldout.analysis.formatting import settings_text
 from heldout.options import CompareOptions
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies import tuning
@@ -19,8 +20,6 @@ from heldout.support import files
 from heldout.support.errors import require
 
 Result = dict[str, Any]  # one entry of "results" in `study --json`
-
-_NUMBERS = ("two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
 @dataclass(frozen=True)
@@ -153,11 +152,6 @@ def _tuning_notes(cell: CellRuns) -> Iterator[str]:
             "the search, so that arm may be badly tuned. Run the study again with a starting "
             "value nearer to that one."
         )
-    elif finite and isinstance(best := cell.value_at(cell.best_point), int) and best == 1:
-        yield (
-            f"The best {key} of {name} is 1, and no lower value was tried, because it started as "
-            "a whole number. If it can be a fraction, start it at a value such as 1.0."
-        )
     for job in cell.trials.values():
         if job.failure not in (None, DIVERGED):
             yield f"{job.name} failed with {job.failure}, so the tuning ruled out that value."
@@ -172,18 +166,19 @@ def finding(results: Sequence[Result], min_effect: float | None) -> str:
     )
     clauses = []
     for same in groups.values():
-        place = _all_conditions(same) if len(groups) == 1 else _listed_conditions(same)
         costs = {each["cost"] for each in same}
         cost = costs.pop() if len(costs) == 1 else "at unequal cost"
-        clauses.append(" ".join(filter(None, [_effect(same, min_effect), cost])) + place)
+        clauses.append(f"{_effect(same, min_effect)} {cost}".rstrip() + _place(same, results))
     caveats = dict.fromkeys(caveat for each in results for caveat in each["caveats"])
     return " ".join([f"{results[0]['name']} {'; it '.join(clauses)}.", *caveats])
 
 
 def _effect(results: Sequence[Result], min_effect: float | None) -> str:
     first = results[0]
-    if any(first["diverged"].values()):
-        return _divergence(first["diverged"])
+    if where := first["diverged"]["baseline"]:
+        return f"cannot be judged, because the baseline {DIVERGED} in {where}"
+    if where := first["diverged"]["change"]:
+        return f"{DIVERGED} in {where}"
     verdict, unit = first["verdict"], first["unit"].removesuffix(" per token")
     if first["ci95"] is None:
         return f"cannot be judged ({verdict})"
@@ -211,26 +206,10 @@ def _effect(results: Sequence[Result], min_effect: float | None) -> str:
     )
 
 
-def _divergence(diverged: dict[str, str | None]) -> str:
-    change, baseline = diverged["change"], diverged["baseline"]
-    if not change:
-        return f"cannot be judged, because the baseline {DIVERGED} in {baseline}"
-    return f"{DIVERGED} in {change}" + (f", and the baseline in {baseline}" if baseline else "")
-
-
-def _all_conditions(results: Sequence[Result]) -> str:
-    keys, count = list(results[0]["condition"]), len(results)
-    if count == 1:
-        return _listed_conditions(results)
-    every = "both" if count == 2 else f"all {_NUMBERS[count - 2] if count < 10 else count}"
-    if len(keys) > 1:
-        return f", in {every} conditions"
-    nouns = {"model.width": "widths", "model.layers": "depths", "data": "texts"}
-    nouns |= {"data.path": "texts", "model": "models", "tokenizer": "tokenizers"}
-    noun = nouns.get(keys[0], f"values of {keys[0]}")
-    return f", {'on' if noun == 'texts' else 'at' if '.' in keys[0] else 'with'} {every} {noun}"
-
-
-def _listed_conditions(results: Sequence[Result]) -> str:
-    names = [" ".join(f"{k}={v}" for k, v in each["condition"].items()) for each in results]
-    return f", at {' and '.join(names)}" if all(names) else ""
+def _place(some: Sequence[Result], results: Sequence[Result]) -> str:
+    """Say under which of the study's conditions a clause holds."""
+    if not results[0]["condition"]:
+        return ""
+    if len(some) == len(results) > 1:
+        return f", at every {' and '.join(results[0]['condition'])}"
+    return f", at {' and '.join(settings_text(each['condition']) for each in some)}"

@@ -132,7 +132,6 @@ class _Runner:
 
         self._add_finals([each for each in self._cells if not each.tuned_key], seeds=[1])
         self._add_finals(self._cells, seeds=range(1, self._study.seeds + 1))
-        self._progress.finish()
 
     def _seeds_of(self, cell: CellRuns) -> int:
         return 1 if cell.config.model_kind == "ngram" else self._study.seeds
@@ -146,12 +145,6 @@ class _Runner:
             trials += [(each, point) for point in points for each in arms]
             if points and len(arms[0].trials) > 1:
                 self._progress.planned += len(points) * len(arms)
-                log.info(
-                    "The best %s so far lies at the edge of the grid%s, so the baseline and each "
-                    "change also try %s times their starting value.",
-                    *(self._study.tune, condition and f" for {condition}"),
-                    " and ".join(f"{tuning.value_at(point, 1.0):g}" for point in points),
-                )
         return trials
 
     def _try(self, trials: Iterable[tuple[CellRuns, int]]) -> None:
@@ -197,7 +190,7 @@ class _Runner:
         self._launch(jobs)
 
     def _launch(self, jobs: Sequence[StudyJob]) -> None:
-        self._progress.skip([job for job in jobs if job.is_done])
+        self._progress.done += sum(job.is_done for job in jobs)
         if pending := [job for job in jobs if not job.is_done]:
             self._launcher.launch(pending, self._progress.report)
 
@@ -207,28 +200,21 @@ class _Progress:
 
     def __init__(self, least: int, most: int) -> None:
         self.planned = least  # it grows when the grid is widened
-        self._done = self._made = 0  # the runs that an earlier command left are done, and not made
+        self.done = self._made = 0  # the runs that an earlier command left are done, and not made
         self._started = time.monotonic()
         if least == most:
             log.info("This study makes %d runs.", least)
         else:
             log.info("This study makes at least %d runs, and at most %d.", least, most)
 
-    def skip(self, jobs: Sequence[StudyJob]) -> None:
-        self._done += len(jobs)
-
     def report(self, job: StudyJob) -> None:
-        self._done, self._made = self._done + 1, self._made + 1
+        self.done, self._made = self.done + 1, self._made + 1
         outcome = f"loss {job.loss:.4f}"
         if job.failure:
             outcome = DIVERGED if job.failure == DIVERGED else f"failed with {job.failure}"
-        seconds = (time.monotonic() - self._started) / self._made * (self.planned - self._done)
-        left = f" (about {_duration(seconds)} left)" if self._done < self.planned else ""
-        log.info("[%d/%d] %s: %s%s", self._done, self.planned, job.name, outcome, left)
-
-    def finish(self) -> None:
-        if reused := self._done - self._made:
-            log.info("%d of %d runs were finished already, and were reused.", reused, self._done)
+        seconds = (time.monotonic() - self._started) / self._made * (self.planned - self.done)
+        left = f" (about {_duration(seconds)} left)" if self.done < self.planned else ""
+        log.info("[%d/%d] %s: %s%s", self.done, self.planned, job.name, outcome, left)
 
 
 def _duration(seconds: float) -> str:
