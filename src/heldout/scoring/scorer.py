@@ -259,15 +259,11 @@ def score_as_hf(
     It has no start token. So a window of W tokens makes W - 1 predictions, and the first token
     goes unscored: that of every window, if they are disjoint, as they are by default.
     """
-    if isinstance(model, CompositeModel):
+    if isinstance(model, CompositeModel) or model.ignores_window:
         raise HeldoutError(
-            "--protocol hf works only for one net, and not for a mixture or with --adapt. Leave "
-            "it out."
+            "--protocol hf works only for one net, and not for an n-gram model, a mixture or with "
+            "--adapt. Leave it out."
         )
-    require(
-        not model.ignores_window,
-        "--protocol hf scores in windows, and an n-gram model has none. Leave it out.",
-    )
     source_ends = sources_of(text)
     text = str(text)  # without the ends of a DocumentText, since the recipe adds no end tokens
     tokens = model.tokenizer.encode(text)

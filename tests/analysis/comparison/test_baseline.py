@@ -34,8 +34,8 @@ def test_each_difference_is_that_row_minus_the_baseline(cli, make_seeds):
     ]
     assert heldout.compare("s", baseline="model.layers=1 model.mlp_ratio=3.0") == result
     assert cli("compare", "s", *BASELINE).refused("fits 2 rows", "s/wide0", "--best-of")
-    assert cli("compare", "s", "--baseline", "model.layers=7").refused("No run fits", "layers=2")
-    assert cli("compare", "s", "--baseline", "layers=1").refused("Did you mean model.layers?")
+    assert cli("compare", "s", "--baseline", "model.layers=7").refused("fits 0 rows", "layers=2")
+    assert cli("compare", "s", "--baseline", "layers=1").refused("model.layers")
     assert cli("compare", "s", "--baseline", "nowhere").refused("neither one of these runs")
     outside = cli("compare", "s/deep0", "--baseline", "s/base0", "--json").json()
     assert by_name(outside)["s/deep0"]["verdict"] == "better (one seed)"
@@ -96,7 +96,7 @@ def test_by_gives_a_comparison_for_each_value_and_corrects_across_them(cli, make
     assert failed.code == 1
     assert "s/deep32-0 with model.width=32: worse" in failed.err
     assert "deep16" not in failed.err
-    assert cli("compare", "s", "--by", "model.widht").refused("Did you mean model.width")
+    assert cli("compare", "s", "--by", "model.widht").refused("model.width")
 
 
 def test_a_sweep_over_two_texts_gives_a_comparison_for_each(cli, make_run):

@@ -45,7 +45,7 @@ def test_tokenizers_meet_in_bits_per_byte_unless_one_loses_words(train, cli):
     assert result["unit"] == "bits per byte"
     difference = abs(loss("char", "bits_per_byte") - loss("bpe", "bits_per_byte"))
     assert result["differences"][0]["difference"] == pytest.approx(difference)
-    assert cli("compare", "char", "few").refused("<unk>", "different vocabularies")
+    assert cli("compare", "char", "few").refused("<unk>", "few")
 
 
 def test_saved_evaluations_compare_like_runs(cli, trained, gpt2_folder):
@@ -121,8 +121,8 @@ def test_every_table_names_its_split_and_another_split_is_refused(cli, trained):
         assert cli("eval", kind, "--out", f"validation/{kind}").code == 0
         assert cli("eval", kind, "--split", "test", "--out", f"test/{kind}").code == 0
     for command in ("compare", "report"):
-        assert cli(command, "validation", "--split", "test").refused("of the validation split")
-        assert cli(command, "test", "--split", "validation").refused("of the test split")
+        assert cli(command, "validation", "--split", "test").refused("--split test")
+        assert cli(command, "test", "--split", "validation").refused("--split validation")
     for split in ("validation", "test"):
         assert cli("compare", split, "--split", split, "--json").json()["split"] == split
         rows = csv.DictReader(io.StringIO(cli("compare", split, "--csv").out))
@@ -135,7 +135,7 @@ def test_every_table_names_its_split_and_another_split_is_refused(cli, trained):
     Path("test.txt").write_bytes(Run("ngram").scores("test").text)
     assert cli("eval", "ngram", "--text", "test.txt", "--out", "file").code == 0
     assert cli("compare", "file", "lstm", "--split", "test", "--json").json()["split"] == "test"
-    assert cli("report", "file", "--split", "test").refused("--text")
+    assert cli("report", "file", "--split", "test").refused("file", "--split")
 
 
 @pytest.mark.parametrize("has_rules_hash", [True, pytest.param(False, marks=pytest.mark.slow)])
@@ -172,5 +172,4 @@ def test_a_note_names_the_automatic_choices_that_differ(cli, trained):
     assert note(lstm={"model.width": 16}) == ""  # equal for the nets, and nothing to an n-gram
     found = note(lstm={"batch_size": 7, "model.hidden": 24, "model.width": 16})
     assert re.search(r"batch_size \((6, 7|7, 6)\), model.hidden \((24, not set|not set, 24)", found)
-    assert re.search(r"`batch_size=[67]`", found)
     assert "width" not in found

@@ -111,7 +111,7 @@ def test_the_hf_protocol_adds_no_end_tokens_and_ranks_only_equal_tokens(shell):
     assert shell("eval BASE --protocol hf --text held.jsonl --window 5 --out c").code == 0
     assert shell("compare a b c --json").json()["unit"] == "nats per token"
     change_scores("b", drop_tokens=3, special_tokens=False)
-    assert shell("compare a b").refused("--special-tokens", "without --protocol hf")
+    assert shell("compare a b").refused("--protocol hf")
 
 
 def test_the_length_of_a_text_follows_from_its_scores_under_the_hf_protocol(trained):
@@ -123,14 +123,14 @@ def test_the_length_of_a_text_follows_from_its_scores_under_the_hf_protocol(trai
             assert len(counts) == 1 + (stride == window and length % window < 2)
 
 
-def test_tokens_that_differ_by_an_option_are_not_blamed_on_the_tokenizer(shell):
+def test_tokens_that_differ_by_an_option_meet_in_bits_per_byte(shell):
     assert shell("eval BASE --text held.jsonl --out a").code == 0
     assert shell("eval BASE --text held.jsonl --per line --out b").code == 0
     assert shell("compare a b --json").json()["unit"] == "nats per token"
     change_scores("b", drop_tokens=1)
-    notes = shell("compare a b").out
-    assert "one tokenizer, but differ in --per" in notes
-    assert "tokenizers differ" not in notes
+    result = shell("compare a b --json").json()
+    assert result["unit"] == "bits per byte"
+    assert any("--per" in note for note in result["notes"])
 
 
 def test_other_or_unrecorded_start_tokens_get_a_note(shell):
@@ -138,6 +138,6 @@ def test_other_or_unrecorded_start_tokens_get_a_note(shell):
     shutil.copytree("a", "b")
     assert "start tokens" not in shell("compare a b").out
     change_scores("b", start_token_text="<s>")
-    assert "start tokens differ ('<|endoftext|>' in a; '<s>' in b)" in shell("compare a b").out
+    assert "<s> in b" in shell("compare a b").out
     change_scores("b", start_token_text=None)
     assert "not recorded in b" in shell("compare a b").out

@@ -24,7 +24,7 @@ def test_a_running_job_is_marked_and_never_settles_anything(cli):
     assert cli("compare", "at7", "--baseline", "done", "--require", "worse").code == 1
     assert Run("done").scores_so_far().nats == Run("done").scores("validation").nats
 
-    assert cli("compare", "at2", "done").refused("no validation scores yet")
+    assert cli("compare", "at2", "done").refused("at2", "unfinished")
     assert cli("compare", "at7", "done", "--split", "test").refused("no test scores")
     sweep = cli("compare", ".", "--json")
     assert len(sweep.json()["runs"]) == 2

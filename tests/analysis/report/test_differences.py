@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from heldout.analysis.report import passages
-from heldout.analysis.report.differences import TextDifference
+from heldout.analysis.report.differences import TextDifference, can_be_split
 from heldout.scoring.scorer import plan_spans
 from heldout.scoring.scores import Scores, ScoringProtocol
 from heldout.scoring.statistics import SeedLosses
@@ -32,7 +32,7 @@ def scores_of(tokens, losses, window=None, stride=None, tokenizer="char"):
 
 def between(change, baseline, per_byte=False):
     seeds = [SeedLosses.of([each.blocks()[:2] for each in side]) for side in (change, baseline)]
-    return TextDifference.between(change, baseline, tuple(seeds), per_byte)
+    return TextDifference(change, baseline, tuple(seeds), per_byte)
 
 
 def random_seeds(tokens, count, rng, **protocol):
@@ -107,7 +107,7 @@ def test_two_tokenizers_are_cut_where_both_end_a_token_and_a_character():
 
 
 def test_an_infinite_loss_is_not_split():
-    assert between([scores_of("ab", [1, math.inf])], [scores_of("ab", [1, 1])]) is None
+    assert not can_be_split([scores_of("ab", [1, math.inf])], [scores_of("ab", [1, 1])], False)
 
 
 def test_the_intervals_cover_the_truth_together_and_find_a_planted_gain():
@@ -137,7 +137,7 @@ def test_the_passages_that_gain_and_lose_most_are_the_planted_ones():
     for word, loss in [("GAIN", 0), ("LOSS", 9)]:
         losses[slice(*re.search(word, text).span())] = loss
     difference = between([scores_of(text, losses)], [scores_of(text, [3] * len(text))])
-    found = passages.change_text(difference)
+    found = passages.ChangeText(difference)
     [gain], [loss] = found.gains, found.losses
     for passage, word, total in [(gain, "GAIN", -12), (loss, "LOSS", 24)]:
         shown = "".join(piece for piece, _ in passage.pieces)

@@ -34,10 +34,9 @@ def page():
 def test_a_chart_is_written_with_names_and_the_same_bytes_each_time():
     points = [drawing.Point("=1+1", -0.5, (-0.75, -0.25))]
     chart = drawing.Chart("c", "", "", "source", "loss", [drawing.Series("_a $x^$", points)])
-    for folder in ("figures", "again"):
-        drawing.write_files(chart, Path(folder), drawing.Palette())
-    for name in ("c.pdf", "c.svg", "c.csv"):
-        assert Path("figures", name).read_bytes() == Path("again", name).read_bytes()
+    drawing.write_files([chart, chart], Path("figures"), drawing.Palette())
+    for kind in ("pdf", "svg", "csv"):
+        assert Path(f"figures/c.{kind}").read_bytes() == Path(f"figures/c-2.{kind}").read_bytes()
     pdf = Path("figures/c.pdf").read_bytes()
     assert pdf.startswith(b"%PDF")
     assert b"/Type3" not in pdf
@@ -132,10 +131,8 @@ def test_a_running_job_is_marked_and_has_a_curve_within_its_first_epoch(cli, sta
     assert "step 6 of 8" in page()
 
 
-def test_it_says_when_figures_are_missing_or_cannot_show_a_name(cli, trained, undrawn):
+def test_it_says_when_there_are_no_figures(cli, trained, undrawn):
     assert "no charts" in cli("report", trained["ngram"], "--figures", "figures").err
-    shutil.copytree(trained["lstm"], "é西")
-    assert "boxes for 西," in cli("report", "é西", "--figures", "figures").err
 
 
 @pytest.mark.parametrize("name", ["plot.pdf", "taken", "taken/inner", "report.html"])

@@ -7,9 +7,10 @@ it out.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 from heldout.analysis.comparison.equal_terms import NATS_PER_TOKEN, common_unit, on_equal_terms
 from heldout.analysis.comparison.grouping import (
@@ -30,14 +31,7 @@ from heldout.scoring.scores import Scores, exp
 from heldout.scoring.statistics import SeedLosses
 from heldout.support.errors import require
 
-Outcome = Literal[
-    "better",
-    "worse",
-    "equivalent",
-    "no clear difference",
-    "too little text to say",
-    "infinite loss",
-]
+NO_CLEAR_DIFFERENCE = "no clear difference"
 
 
 @dataclass(frozen=True)
@@ -46,25 +40,15 @@ class Difference:
 
     value: float
     interval: tuple[float, float] | None
-    outcome: Outcome
-    proviso: Literal["one seed", "so far"] | None = None
-    counts_seeds: bool = True
-    paired_seeds: bool = False
-    seeds_needed: float | None = None  # to settle it; infinite if the text is too short for that
+    verdict: str  # it may end in "(one seed)" or "(so far)"
+    counts_seeds: bool
+    paired_seeds: bool
+    seeds_needed: float | None  # to settle it; infinite if the text is too short for that
     sources: dict[str, "Difference"] = field(default_factory=dict)
-
-    @property
-    def verdict(self) -> str:
-        return f"{self.outcome} ({self.proviso})" if self.proviso else self.outcome
 
     @property
     def is_significant(self) -> bool:
         return self.interval is not None and not self.interval[0] <= 0 <= self.interval[1]
-
-    @property
-    def is_exactly_zero(self) -> bool:
-        """Whether the two rows have the same loss in every block of the text."""
-        return self.interval == (0, 0)
 
 
 @dataclass(frozen=True)
@@ -84,12 +68,8 @@ class Row:
         return self.runs[0]
 
     @property
-    def nats(self) -> float:
-        return fmean(each.scores.nats for each in self.runs)
-
-    @property
     def loss(self) -> float:
-        return self.nats / len(self.first.scores.log_probs)
+        return fmean(each.scores.nats for each in self.runs) / len(self.first.scores.log_probs)
 
     @property
     def perplexity(self) -> float:
@@ -97,8 +77,8 @@ class Row:
 
     @property
     def bits_per_byte(self) -> float | None:
-        scores = self.first.scores
-        return self.nats / len(scores.text) / math.log(2) if scores.lossless else None
+        nats, scores = fmean(each.scores.nats for each in self.runs), self.first.scores
+        return nats / len(scores.text) / math.log(2) if scores.lossless else None
 
     @property
     def cost(self) -> Cost:
@@ -123,6 +103,8 @@ class Comparison:
     """The rows that were scored on one text, and share their values of the `--by` keys."""
 
     by: dict[str, Any]  # the values that set it apart from the command's other comparisons
+    data: str
+    split: str
     options: CompareOptions
     unit: str
     rows: list[Row]  # best first
@@ -151,27 +133,10 @@ class Comparison:
         return [each for row in self.rows for each in row.runs]
 
     @property
-    def split(self) -> str:
-        return self._naming_run.split
-
-    @property
-    def data(self) -> str:
-        return self._naming_run.record.data
-
-    @property
     def text_name(self) -> str:
         """The scored text, as in "the test split of ptb"."""
         kind = "the text" if self.split == "text" else f"the {self.split} split of"
         return f"{kind} {self.data}"
-
-    @property
-    def _naming_run(self) -> ScoredRun:
-        # One folder may know by name the split that another was given with --text.
-        return next((each for each in self.runs if each.split != "text"), self.runs[0])
-
-    def renamed(self, names: Sequence[str]) -> "Comparison":
-        rows = [replace(row, name=name) for row, name in zip(self.rows, names, strict=True)]
-        return replace(self, rows=rows)
 
 
 def compare_folders(
@@ -208,7 +173,9 @@ def _ranked(part: Part, options: CompareOptions) -> Comparison:
     for index, row in enumerate(rows):
         name = f"{row.name} ({row.first.name})" if arms.count(row.name) > 1 else row.name
         rows[index] = replace(row, name=name, settings=shown[index])
-    return Comparison(part.by, options, unit, rows, tuning_notes)
+    # One folder may know by name the split that another was given with --text.
+    named = next((e for row in rows for e in row.runs if e.split != "text"), rows[0].first)
+    return Comparison(part.by, named.record.data, named.split, options, unit, rows, tuning_notes)
 
 
 def _row(group: SeedGroup, unit: str) -> Row:
@@ -236,55 +203,48 @@ def _with_differences(comparison: Comparison, baseline: Baseline | None) -> Comp
     reference = rows[baseline.index_in([r.runs for r in rows], comparison.by) if baseline else 0]
 
     def subtracted(row: Row) -> Row:
-        judge = _Judge(
+        judge = partial(
+            _difference,
             paired=baseline is not None and shares_seeds(row.runs, reference.runs),
             is_running=bool(row.first.progress or reference.first.progress),
             min_effect=comparison.options.min_effect,
         )
-        whole = judge.difference(row.losses, reference.losses, intervals)
-        source_intervals = intervals * len(row.source_losses)
         sources = {
-            name: judge.difference(own, reference.source_losses[name], source_intervals)
+            name: judge(own, reference.source_losses[name], intervals * len(row.source_losses))
             for name, own in row.source_losses.items()
         }
+        whole = judge(row.losses, reference.losses, intervals)
         return replace(row, difference=replace(whole, sources=sources))
 
     return replace(comparison, rows=[row if row is reference else subtracted(row) for row in rows])
 
 
-@dataclass(frozen=True)
-class _Judge:
-    """Gives the verdicts between two rows."""
+def _difference(
+    a: SeedLosses,
+    b: SeedLosses,
+    intervals: int,
+    paired: bool,
+    is_running: bool,
+    min_effect: float | None,
+) -> Difference:
+    """Return a minus b, with an interval that is one of so many that must hold together."""
+    value, counts_seeds = a.mean - b.mean, not (a.has_one_seed or b.has_one_seed)
+    interval = statistics.difference_interval(a, b, intervals, paired)
+    verdict, seeds_needed = _verdict(value, interval, min_effect), None
+    if is_running:
+        verdict += " (so far)"
+    elif verdict == NO_CLEAR_DIFFERENCE:
+        if interval != (0, 0):
+            seeds_needed = statistics.seeds_needed(a, b, intervals, paired, min_effect)
+    elif interval and not counts_seeds:
+        verdict += " (one seed)"
+    return Difference(value, interval, verdict, counts_seeds, paired, seeds_needed)
 
-    paired: bool
-    is_running: bool
-    min_effect: float | None
 
-    def difference(self, a: SeedLosses, b: SeedLosses, intervals: int) -> Difference:
-        """Return a minus b, with an interval that is one of so many that must hold together."""
-        value = a.mean - b.mean
-        interval = statistics.difference_interval(a, b, intervals, self.paired)
-        found = Difference(
-            value,
-            interval,
-            self._outcome(value, interval),
-            counts_seeds=not (a.has_one_seed or b.has_one_seed),
-            paired_seeds=self.paired,
-        )
-        if self.is_running:
-            return replace(found, proviso="so far")
-        if found.outcome != "no clear difference":
-            is_luck_possible = interval is not None and not found.counts_seeds
-            return replace(found, proviso="one seed" if is_luck_possible else None)
-        if found.is_exactly_zero:
-            return found
-        needed = statistics.seeds_needed(a, b, intervals, self.paired, self.min_effect)
-        return replace(found, seeds_needed=needed)
-
-    def _outcome(self, value: float, interval: tuple[float, float] | None) -> Outcome:
-        if interval is None:
-            return "too little text to say" if math.isfinite(value) else "infinite loss"
-        low, high = interval
-        if self.min_effect is not None and -self.min_effect <= low and high <= self.min_effect:
-            return "equivalent"
-        return "worse" if low > 0 else "better" if high < 0 else "no clear difference"
+def _verdict(value: float, interval: tuple[float, float] | None, min_effect: float | None) -> str:
+    if interval is None:
+        return "too little text to say" if math.isfinite(value) else "infinite loss"
+    low, high = interval
+    if min_effect is not None and -min_effect <= low and high <= min_effect:
+        return "equivalent"
+    return "worse" if low > 0 else "better" if high < 0 else NO_CLEAR_DIFFERENCE

@@ -8,12 +8,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from heldout.analysis.commands import heldout_command, unused_folder_beside
-from heldout.analysis.comparison.grouping import by_text, grouped
+from heldout.analysis.comparison.grouping import grouped
 from heldout.analysis.comparison.scored_runs import ScoredRun, scores_by_window
 from heldout.analysis.formatting import listed
 from heldout.support.errors import HeldoutError, require
 
 NATS_PER_TOKEN, BITS_PER_BYTE = "nats per token", "bits per byte"
+
+# The note for each option of `eval` that alone changes a loss, by its field in the protocol.
+_OPTION_NOTES = {
+    "adapt": "The rows with adapt=true learned from this text as they scored it, but not all rows "
+    "did so alike. That alone changes a loss, so this table does not show which model is better.",
+    "per": "The rows evaluated with --per scored each line or document alone, without the text "
+    "before it. That alone raises a loss, so evaluate all with the same --per.",
+    "special_tokens": "The rows evaluated with --special-tokens read a marker in the text as one "
+    "token, and the others spelled it out. That alone changes a loss.",
+}
 
 
 def on_equal_terms(runs: list[ScoredRun]) -> list[ScoredRun]:
@@ -34,56 +44,26 @@ def common_unit(runs: Sequence[ScoredRun]) -> str:
     """Return the unit in which the losses can be compared, or refuse if there is none."""
     if all(a.has_same_tokens(b) for a, b in itertools.combinations(runs, 2)):
         return NATS_PER_TOKEN
-    if option := _option_that_changes_tokens(runs):
-        cause, fix = f"differ in {option}", f"Evaluate all with the same {option}."
-    else:
-        vocabularies = {each.protocol.tokenizer_sha256 for each in runs}
-        cause = f"have different {'vocabularies' if len(vocabularies) > 1 else 'tokenizers'}"
-        fix = "Use one tokenizer, or tokenizers that can represent any text (char, bpe)."
-    require(
-        runs[0].protocol.name != "hf",
-        f"These runs {cause}, so they cut the text into different tokens. --protocol hf leaves "
-        "some tokens unscored, so it has no bits per byte to rank them by.\nEvaluate each again "
-        "without --protocol hf.",
-    )
     for each in runs:
-        lost = each.scores.unknown_tokens
-        fault = f"turned {lost:,} tokens into <unk>" if lost else "does not score all of the text"
         require(
             each.scores.lossless,
-            f"These runs {cause}, and {each.name} {fault}. A model that predicts less gets a "
-            f"lower perplexity for it, so they cannot be compared.\n{fix}",
+            f"These runs cut the text into different tokens, and {each.name} does not score all "
+            "of it, for example because of <unk>. A model that predicts less gets a lower "
+            "perplexity for it, so they cannot be compared.\nUse one tokenizer and the same "
+            "options of `eval`. Or use tokenizers that can represent any text (char, bpe), without "
+            "--protocol hf, which leaves tokens unscored.",
         )
     return BITS_PER_BYTE
 
 
 def protocol_notes(runs: Sequence[ScoredRun], unit: str) -> Iterator[str]:
     """Yield notes on the differences that remain in how the runs were scored."""
-    used = [each.protocol for each in runs]
-    if option := _option_that_changes_tokens(runs):
-        counts = listed(f"{len(each.scores.log_probs):,}" for each in runs)
-        yield (
-            f"The runs have one tokenizer, but differ in {option}, and so in the number of tokens "
-            f"({counts}). They are ranked in bits per byte, not perplexity."
-        )
-    elif unit == BITS_PER_BYTE:
-        yield "The tokenizers differ, so runs are ranked in bits per byte, not perplexity."
-    if len({bool(each.adapt) for each in used}) > 1:
-        yield (
-            "The rows with adapt=true learned from this text as they scored it, and the others "
-            "did not. That alone lowers a loss, so this table does not show which model is better."
-        )
-    if len({each.per for each in used}) > 1:
-        yield (
-            "The rows evaluated with --per scored each line or document alone, without the text "
-            "before it. That alone raises a loss, so evaluate all with the same --per."
-        )
-    if len({each.special_tokens for each in used}) > 1:
-        yield (
-            "The rows with special_tokens=true read a marker in the text as one token, and the "
-            "others spelled it out. That alone changes a loss."
-        )
-    if any(each.no_end_token for each in used):
+    if unit == BITS_PER_BYTE:
+        yield "The runs cut the text into different tokens, so they are ranked in bits per byte."
+    for option, note in _OPTION_NOTES.items():
+        if len({getattr(each.protocol, option) for each in runs}) > 1:
+            yield note
+    if any(each.protocol.no_end_token for each in runs):
         yield (
             "Fine-tuned runs are compared by their scores from --no-end-token, so no row counts "
             "end tokens."
@@ -100,50 +80,14 @@ def _require_same_text(runs: Sequence[ScoredRun]) -> None:
             f"{first.name} and {other.name} used different protocols, which score different "
             "tokens. Evaluate both with the same --protocol.",
         )
-        if other.protocol.text_sha256 == first.protocol.text_sha256:
-            continue
         require(
-            other.protocol.per == first.protocol.per,
-            f"{first.name} and {other.name} differ in --per, and so in the text that they scored. "
-            "Evaluate both with the same --per.",
-        )
-        [key] = by_text(runs)[0].by
-        by = f" Or compare only the runs on each text, with --by {key}."
-        raise HeldoutError(
+            other.protocol.text_sha256 == first.protocol.text_sha256,
             f"{first.name} ({first.split}) and {other.name} ({other.split}) were scored on "
-            "different texts, so their results cannot be compared.\nScore each on one text "
-            "with `heldout eval RUN --text FILE --out DIR`, and compare those folders."
-            + (by if len(runs) > 2 and key != "text" else "")
-            + _split_advice(first, other)
+            "different texts, so their results cannot be compared.\nTrain both with the same data "
+            "settings, data.split_by among them. Or score both on a text that neither trained on, "
+            "with `heldout eval RUN --text FILE --out DIR` and the same --per. For a comparison on "
+            "each text, add a flag such as --by data.path.",
         )
-
-
-def _split_advice(a: ScoredRun, b: ScoredRun) -> str:
-    """Return how to train comparable runs, if these two split one text in different ways."""
-    path, ways = a.setting("data.path"), [each.setting("data.split_by") for each in (a, b)]
-    is_same_text = path and path == b.setting("data.path")
-    if not is_same_text or ways[0] == ways[1] or a.run.is_evaluation or b.run.is_evaluation:
-        return ""
-    return (
-        "\nThey split the same files differently, so each may have trained on the other's "
-        f"held-out text. To compare them, train {b.name} again with data.split_by={ways[0]}, or "
-        f"{a.name} with data.split_by={ways[1]}."
-    )
-
-
-def _option_that_changes_tokens(runs: Sequence[ScoredRun]) -> str | None:
-    """Return the option of `eval` that explains why runs with one tokenizer have other tokens."""
-    options = set()
-    for a, b in itertools.combinations(runs, 2):
-        if a.has_same_tokens(b):
-            continue
-        differing = {"--per"} if a.protocol.per != b.protocol.per else set()
-        if a.protocol.special_tokens != b.protocol.special_tokens:
-            differing.add("--special-tokens")
-        if not (differing and a.has_same_tokenizer(b)):
-            return None
-        options |= differing
-    return " and ".join(sorted(options)) or None
 
 
 def _end_tokens_differ(runs: Sequence[ScoredRun]) -> bool:
@@ -209,16 +153,15 @@ def _window_notes(runs: Sequence[ScoredRun]) -> Iterator[str]:
         )
     elif len(pairs) > 1:
         options = ["--window", str(pairs[0][0]), "--stride", str(pairs[0][1])]
-        commands = [
+        commands = listed(
             f"`{each.eval_command(options, save=True)}`"
             for each in windowed
             if pairs[0] not in each.saved_by_window()
-        ]
+        )
         windows = ", ".join(f"{window}/{stride}" for window, stride in pairs)
-        more = ", and the same for the others" if len(commands) > 3 else ""
         yield (
             f"Windows or strides differ ({windows}), and more context alone lowers a loss. To "
-            f"score them in the same way, run {', '.join(commands[:3])}{more}."
+            f"score them in the same way, run {commands}."
         )
 
 
@@ -230,15 +173,10 @@ def _start_token_notes(runs: Sequence[ScoredRun]) -> Iterator[str]:
         if each.protocol.name != "hf" and (each.protocol.start_token or each.family == "pretrained")
     ]
     for same in grouped(started, lambda each: each.protocol.tokenizer_sha256).values():
-        by_token = grouped(same, lambda each: each.protocol.start_token_text)
-        if len(by_token) > 1:
-            tokens = "; ".join(
-                f"{'not recorded' if token is None else repr(token)} in "
-                + listed(each.name for each in own)
-                for token, own in by_token.items()
-            )
+        names = {each.protocol.start_token_text: each.name for each in same}
+        if len(names) > 1:
+            tokens = listed(f"{token or 'not recorded'} in {name}" for token, name in names.items())
             yield (
-                f"The start tokens {'may differ' if None in by_token else 'differ'} ({tokens}). "
-                "That alone changes a loss, most of all on short texts, so evaluate all again "
-                "with the same --start-token-text."
+                f"The start tokens may differ ({tokens}). That alone changes a loss, most of all "
+                "on short texts, so evaluate all again with the same --start-token-text."
             )

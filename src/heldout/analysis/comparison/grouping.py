@@ -3,12 +3,10 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from heldout.analysis.comparison.scored_runs import PROTOCOL_SETTINGS, Job, ScoredRun
-from heldout.runs.identity import net_weight_hashes, source_weights
-from heldout.support.files import sha256, to_json
+from heldout.runs.identity import source_weights
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
@@ -50,7 +48,7 @@ def partition(runs: Sequence[ScoredRun], keys: Sequence[str]) -> list[Part]:
     parts = []
     by_values = grouped(runs, lambda each: tuple(comparable(each.setting(key)) for key in keys))
     for same in by_values.values():
-        by, texts = {key: same[0].setting(key) for key in keys}, by_text(same)
+        by, texts = {key: same[0].setting(key) for key in keys}, _by_text(same)
         # A run that is alone with its text was meant to be compared with the others.
         if len(texts) > 1 and min(len(text.runs) for text in texts) > 1:
             parts += [Part(by | text.by, text.runs) for text in texts]
@@ -59,7 +57,7 @@ def partition(runs: Sequence[ScoredRun], keys: Sequence[str]) -> list[Part]:
     return parts
 
 
-def by_text(runs: Sequence[ScoredRun]) -> list[Part]:
+def _by_text(runs: Sequence[ScoredRun]) -> list[Part]:
     """Divide the runs by their text. Name each by a setting that tells them apart, or by a hash."""
     texts = grouped(runs, lambda each: each.protocol.text_sha256)
     # The data settings of an `eval --out` folder are those of its model's training text.
@@ -74,8 +72,14 @@ def by_text(runs: Sequence[ScoredRun]) -> list[Part]:
 
 def group_by_seed(runs: Sequence[ScoredRun]) -> list[SeedGroup]:
     """Group the independent seeds of each experiment. A run that repeats one begins a new group."""
-    groups = clustered(map(_Seed, runs), lambda seed, group: all(map(seed.is_new_beside, group)))
-    return [[seed.scored for seed in group] for group in groups]
+
+    def is_new_seed(run: ScoredRun, group: SeedGroup) -> bool:
+        return all(
+            is_same_experiment(run, each) and run.randomness.isdisjoint(each.randomness)
+            for each in group
+        )
+
+    return clustered(runs, is_new_seed)
 
 
 def is_same_experiment(a: ScoredRun, b: ScoredRun) -> bool:
@@ -95,29 +99,6 @@ def _experiment(run: ScoredRun) -> tuple[Any, ...]:
     used = run.protocol
     scoring = used.window, used.stride, used.precision, used.mixing, used.variant
     return settings, scoring, run.training_text, run.arm, run.progress
-
-
-class _Seed:
-    """A run, with the evidence of its independence: a run can be copied, a mixture made twice."""
-
-    def __init__(self, scored: ScoredRun) -> None:
-        self.scored = scored
-
-    def is_new_beside(self, other: "_Seed") -> bool:
-        is_repeat = is_same_experiment(self.scored, other.scored)
-        return is_repeat and self._randomness.isdisjoint(other._randomness)
-
-    @cached_property
-    def _randomness(self) -> set[str]:
-        """The seed and hashes of the result and any member nets. Independent runs share none."""
-        run, scores = self.scored.run, self.scored.scores
-        # Two real seeds can keep the same model, if neither improves on its initial weights.
-        train_losses = to_json([row["train_loss"] for row in run.metrics()])
-        result = sha256(scores.log_probs.tobytes() + train_losses.encode())
-        # The config of `heldout mix` has nothing in this section but the class.
-        is_from_mix = self.scored.family == "mixture" and len(run.config()["model"]) == 1
-        nets = net_weight_hashes(run) if is_from_mix else []
-        return {f"seed {self.scored.seed}", result, *nets}
 
 
 def shares_seeds(a: SeedGroup, b: SeedGroup) -> bool:
@@ -152,11 +133,11 @@ def unexplained_keys(a: Job, b: Job, named: Sequence[str]) -> set[str]:
     if named:  # heldout's own choices follow the other settings
         explained |= a.auto & b.auto
     if any(key == "model" or key.endswith("_target_") for key in explained):
-        explained |= {key for key in differing if is_code_hash(key)}  # a class brings its code
+        explained |= {key for key in differing if _is_code_hash(key)}  # a class brings its code
     return differing - explained
 
 
-def is_code_hash(key: str) -> bool:
+def _is_code_hash(key: str) -> bool:
     return key.partition(".")[0] == "code"
 
 
@@ -182,7 +163,7 @@ def _is_worth_showing(key: str, own: dict[str, Any], other: dict[str, Any]) -> b
         return comparable(own[key]) != comparable(other[key])
     if key in PROTOCOL_SETTINGS:
         return True
-    if own[key] is None or is_code_hash(key) or "batch_size" not in other:
+    if own[key] is None or _is_code_hash(key) or "batch_size" not in other:
         return False
     section = key.partition(".")[0]
     class_key = "model" if section == "model" else f"{section}._target_"

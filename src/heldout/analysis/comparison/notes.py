@@ -4,13 +4,17 @@ Each note names a reason why the rows may not be on equal terms, or what would s
 """
 
 import math
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from heldout.analysis.comparison.compare import Comparison, Difference, Row
+from heldout.analysis.comparison.compare import NO_CLEAR_DIFFERENCE, Comparison, Difference, Row
 from heldout.analysis.comparison.equal_terms import protocol_notes
-from heldout.analysis.comparison.grouping import differing_keys, grouped, is_same_experiment
+from heldout.analysis.comparison.grouping import (
+    clustered,
+    differing_keys,
+    grouped,
+    is_same_experiment,
+)
 from heldout.analysis.formatting import MAX_LISTED, listed, override_value
 from heldout.data.hf_models import PRETRAINED_NET
 from heldout.runs.identity import chosen_settings
@@ -121,8 +125,8 @@ def _failed_seeds(comparison: Comparison) -> Iterator[str]:
 def _opposed_sources(comparison: Comparison) -> Iterator[str]:
     for row, whole in comparison.differences:
         for outcome in ("worse", "better"):
-            sources = [name for name, each in whole.sources.items() if each.outcome == outcome]
-            if sources and whole.outcome != outcome:
+            sources = [name for name, own in whole.sources.items() if outcome in own.verdict]
+            if sources and outcome not in whole.verdict:
                 yield (
                     f"{row.name} is {outcome} than {comparison.reference.name} on "
                     f"{listed(sources)}, although the verdict on the whole text is "
@@ -150,39 +154,29 @@ def _automatic_choices(comparison: Comparison) -> Iterator[str]:
 
     Nets are compared with nets, and mixtures with mixtures. An n-gram has no batch size to match.
     """
-    differing: dict[str, list[str | None]] = defaultdict(list)
-    overrides = []
+    differing = []
     for family, rows in grouped(comparison.rows, lambda row: row.first.family).items():
         chosen = (key for row in rows for each in row.runs for key in chosen_settings(each.run))
         settings = [row.first.settings for row in rows]
         if family == "mixture":  # the config of `heldout mix` holds none of its members' settings
             settings = [row.first.settings | chosen_settings(row.first.run) for row in rows]
         for key in dict.fromkeys(chosen):
-            values = [override_value(each[key]) if key in each else None for each in settings]
-            if len(set(values)) > 1:
-                differing[key] += values
-                if family != "mixture" and None not in values:
-                    overrides.append(f"{key}={values[0]}")
+            values = dict.fromkeys(override_value(each.get(key, "not set")) for each in settings)
+            if len(values) > 1:
+                differing.append(f"{key} ({', '.join(values)})")
     if differing:
-        described = ", ".join(
-            f"{key} ({', '.join(dict.fromkeys(value or 'not set' for value in values))})"
-            for key, values in differing.items()
-        )
-        example = f", as in `{shlex.join(overrides)}`" if overrides else ""
         yield (
             "These settings differ between the runs, and heldout chose them for at least one: "
-            f"{described}. They may explain a difference. To make them equal, train every run with "
-            f"the same values on its command line{example}."
+            f"{', '.join(differing)}. They may explain a difference. To make them equal, train "
+            "every run with the same values on its command line."
         )
 
 
 def _repeated_seeds(comparison: Comparison) -> Iterator[str]:
     """Name the rows that are separate only because their runs are not independent."""
     firsts = [row.first for row in comparison.rows if row.first.seed is not None]
-    pairs = []
-    for index, each in enumerate(firsts):
-        if earlier := [other for other in firsts[:index] if is_same_experiment(each, other)]:
-            pairs.append(f"{earlier[0].name} and {each.name}")
+    same = clustered(firsts, lambda each, group: is_same_experiment(each, group[0]))
+    pairs = [f"{first.name} and {each.name}" for first, *others in same for each in others]
     if pairs:
         yield (
             "These runs are not pooled as seeds, because they repeat a seed, a model or a "
@@ -210,7 +204,7 @@ def _intervals(comparison: Comparison) -> Iterator[str]:
 
 
 def _unclear_differences(comparison: Comparison) -> Iterator[str]:
-    unclear = [pair for pair in comparison.differences if pair[1].verdict == "no clear difference"]
+    unclear = [pair for pair in comparison.differences if pair[1].verdict == NO_CLEAR_DIFFERENCE]
     by_advice = grouped(unclear, lambda pair: _how_to_settle(pair[1]))
     for advice, pairs in list(by_advice.items())[:MAX_LISTED]:
         names, reference = listed(row.name for row, _ in pairs), comparison.reference.name
@@ -218,7 +212,7 @@ def _unclear_differences(comparison: Comparison) -> Iterator[str]:
 
 
 def _how_to_settle(difference: Difference) -> str:
-    if difference.is_exactly_zero:
+    if difference.interval == (0, 0):
         return "Their losses are exactly equal, so whatever sets them apart has no effect."
     if (seeds := difference.seeds_needed) is None:
         return "One seed cannot show how many seeds would settle it, so begin with 3 of each."

@@ -6,16 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from heldout.analysis.commands import eval_command, heldout_command
+from heldout.analysis.commands import eval_command
+from heldout.analysis.formatting import listed
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.data.overlap import Leak
 from heldout.runs.folder import Run, model_label
-from heldout.runs.identity import compared_settings
+from heldout.runs.identity import compared_settings, net_weight_hashes
 from heldout.runs.leakage import find_leaks
 from heldout.runs.record import MemberPlan, RunRecord
 from heldout.runs.study_folder import StudyFolder
 from heldout.scoring.scores import Scores, ScoringProtocol, possible_token_counts
 from heldout.support.errors import HeldoutError, log, require
+from heldout.support.files import sha256, to_json
 
 WindowAndStride = tuple[int | None, int | None]
 ModelFamily = Literal["net", "ngram", "mixture", "pretrained"]
@@ -27,6 +29,10 @@ PROTOCOL_SETTINGS = (
 )
 _FAMILIES: dict[str, ModelFamily] = {"ngram": "ngram", "mixture": "mixture"}
 _GROUP_NAMES = {"data": "data.name", "tokenizer": "tokenizer.kind"}
+
+
+class _UnfinishedError(HeldoutError):
+    """A sweep can be compared without a job that has no scores yet."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,16 @@ class ScoredRun(Job):
         known = (leak for leak in self.leaks if leak.fraction)
         return max(known, key=lambda leak: leak.fraction or 0, default=None)
 
+    @cached_property
+    def randomness(self) -> set[str]:
+        """The seed and hashes of the result and any member nets. Independent runs share none."""
+        # Two real seeds can keep the same model, if neither improves on its initial weights.
+        train_losses = to_json([row["train_loss"] for row in self.run.metrics()])
+        result = sha256(self.scores.log_probs.tobytes() + train_losses.encode())
+        # The config of `heldout mix` has nothing in this section but the class.
+        is_from_mix = self.family == "mixture" and len(self.run.config()["model"]) == 1
+        return {f"seed {self.seed}", result, *(net_weight_hashes(self.run) if is_from_mix else [])}
+
     def with_scores(self, scores: Scores) -> "ScoredRun":
         return replace(self, scores=scores, settings=self.settings | _protocol_settings(scores))
 
@@ -169,8 +185,14 @@ def load_scored_runs(
         by_folder.setdefault(each.run.folder.resolve(), each)
     if len(by_folder) > 1:
         runs = list(by_folder.values())
-    if split:
-        _require_split(runs, split)
+    # An `eval --text` folder may hold a text that another folder knows to be the split.
+    texts = {each.protocol.text_sha256 for each in runs if split in (None, each.split)}
+    for each in runs:
+        require(
+            each.protocol.text_sha256 in texts,
+            f"{each.name} holds no scores of the {split} split. Leave --split out, or save them "
+            f"with `heldout eval RUN --split {split} --out DIR`.",
+        )
     return runs
 
 
@@ -192,10 +214,7 @@ def _load_folder(folder: Path, split: str | None) -> list[ScoredRun]:
     if (study := StudyFolder(folder)).exists:
         return _load_study(study, split)
     if Run(folder).exists or not (jobs := Run.all_in(folder)):
-        run = Run.open(folder)
-        if loaded := _load(run, split):
-            return [loaded]
-        raise HeldoutError(f"{run.folder} {_why_no_scores(run, split)}")
+        return [_load(Run.open(folder), split)]
     failed = [Job.of(run) for run in jobs if run.record.status == "failed" and run.has_config]
     found = (_load_or_warn(run, split) for run in jobs)
     return [replace(each, failed_jobs=failed) for each in found if each]
@@ -204,91 +223,58 @@ def _load_folder(folder: Path, split: str | None) -> list[ScoredRun]:
 def _load_study(study: StudyFolder, split: str | None) -> list[ScoredRun]:
     """Load a study's final runs, each with its arm and its condition."""
     study.require_final_runs()
-    for final in study.final_runs():
-        if final.has_diverged:
-            log.warning(
-                "%s diverged, so the other seeds with its settings are left out too.",
-                final.run.folder,
-            )
+    if diverged := [str(each.run.folder) for each in study.final_runs() if each.has_diverged]:
+        log.warning("These diverged, so their other seeds are left out too: %s.", listed(diverged))
     loaded = []
     for final in study.comparable_runs():
-        run = final.run
-        if split == "test" and run.finished and not run.has_scores(split):
-            command = heldout_command("eval", str(study.path), "--split", "test")
-            raise HeldoutError(f"{run.folder} has no test scores. `{command}` saves them all.")
-        if own := _load_or_warn(run, split):
+        if own := _load_or_warn(final.run, split):
             settings = own.settings | final.condition  # a group such as `data` is none otherwise
             loaded.append(replace(own, study=study, arm=final.arm, settings=settings))
     return loaded
 
 
 def _load_or_warn(run: Run, split: str | None) -> ScoredRun | None:
-    if not (loaded := _load(run, split)):
-        log.warning("Leaving out %s, which %s", run.folder, _why_no_scores(run, split))
-    return loaded
-
-
-def _load(run: Run, split: str | None) -> ScoredRun | None:
-    """Return a finished run, or a running one that has validated. Otherwise return None."""
-    split, progress = run.record.split or split or "validation", None
-    if run.finished:
-        scores: Scores | None = _saved_scores(run, split)
-    elif _is_training(run) and split != "test" and (validations := run.metrics()):
-        is_timed = run.config().get("budget", {}).get("minutes")
-        progress = Progress(
-            validations[-1]["step"], None if is_timed else run.record.training.steps
-        )
-        scores = run.scores_so_far()
-    else:
-        scores = None
-    if scores is None:
+    try:
+        return _load(run, split)
+    except _UnfinishedError as error:
+        log.warning("Leaving out %s", error)
         return None
+
+
+def _load(run: Run, split: str | None) -> ScoredRun:
+    """Return a finished run, or a running one with the scores of its best validation so far."""
+    split, progress = run.record.split or split or "validation", None
+    is_training = run.record.status == "running" and not run.is_restartable
+    if run.finished:
+        scores = _saved_scores(run, split)
+    elif is_training and split != "test" and run.metrics() and (so_far := run.scores_so_far()):
+        is_timed = run.config().get("budget", {}).get("minutes")
+        steps = None if is_timed else run.record.training.steps
+        scores, progress = so_far, Progress(run.metrics()[-1]["step"], steps)
+    else:
+        waiting = (
+            "A running job has no test scores, and has validation scores only once it has "
+            "validated on the whole text (validation.max_tokens=null). "
+        )
+        raise _UnfinishedError(
+            f"{run.folder}: it is unfinished (status: {run.record.status}). "
+            f"{waiting if is_training else ''}If it has stopped, {run.how_to_finish()}."
+        )
     loaded = ScoredRun(**vars(Job.of(run)), split=split, scores=scores, progress=progress)
     return loaded.with_scores(scores)
 
 
 def _saved_scores(run: Run, split: str) -> Scores:
     """Return the scores under the run's own protocol, or else under the nearest saved one."""
-    if split == "test" and not run.has_scores(split):
-        for no_end_token in (False, True):
-            if saved := scores_by_window(run, split, no_end_token):
-                return next(iter(saved.values()))
-        command = eval_command(run, split)
-        raise HeldoutError(f"{run.folder} has no test scores. `{command}` saves them.")
-    return run.scores(split)
-
-
-def _is_training(run: Run) -> bool:
-    return run.record.status == "running" and not run.is_restartable
-
-
-def _why_no_scores(run: Run, split: str | None) -> str:
-    state = f"is unfinished (status: {run.record.status})"
-    if not _is_training(run):
-        return f"{state}. To finish it, {run.how_to_finish()}."
-    rows = run.metrics()
-    if split == "test":
-        reason = "and so has no test scores"
-    elif rows and rows[-1]["val_capped"]:
-        reason = (
-            f"and validates on only a part of the text (loss {rows[-1]['val_loss']:.4f} at step "
-            f"{rows[-1]['step']}). A job with validation.max_tokens=null can be compared as it runs"
-        )
-    else:
-        reason = "and has saved no validation scores yet"
-    return f"{state}, {reason}. Wait for it, or if it was killed, {run.how_to_finish()}."
-
-
-def _require_split(runs: Sequence[ScoredRun], split: str) -> None:
-    """Refuse an `eval --out` folder unless it, or another folder, shows its text to be `split`."""
-    texts = {each.protocol.text_sha256 for each in runs if each.split == split}
-    for each in runs:
-        held = "a text given with --text" if each.split == "text" else f"the {each.split} split"
-        require(
-            each.protocol.text_sha256 in texts,
-            f"{each.name} holds scores of {held}, not of the {split} split. Leave --split out, or "
-            f"save that split's scores with `heldout eval RUN --split {split} --out DIR`.",
-        )
+    if split != "test" or run.has_scores(split):
+        return run.scores(split)
+    saved = scores_by_window(run, split) or scores_by_window(run, split, no_end_token=True)
+    require(
+        saved,
+        f"{run.folder} has no test scores. `{eval_command(run, split)}` saves them. Give that "
+        "command the folder of a sweep or a study to score all of its runs.",
+    )
+    return next(iter(saved.values()))
 
 
 def _family(target: str) -> ModelFamily:

@@ -1,8 +1,8 @@
 """Finds the rows that `--baseline` and `--best-of` select."""
 
-import difflib
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +21,7 @@ from heldout.analysis.comparison.scored_runs import Job, ScoredRun
 from heldout.analysis.formatting import listed, override_value, settings_text
 from heldout.options import CompareOptions
 from heldout.runs.study_folder import BASELINE
+from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
 
 _LEARNING_RATE = re.compile(r"lr_scale|optimizer\.(\w+_)?lr")
@@ -38,13 +39,9 @@ def options_for(runs: Sequence[ScoredRun], given: CompareOptions) -> CompareOpti
 
 
 def _require_known_key(runs: Sequence[ScoredRun], key: str, flag: str) -> None:
-    if any(key in each.settings or each.setting(key) is not None for each in runs):
-        return
-    known = sorted({name for each in runs for name in each.settings})
-    longer = [name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")]
-    close = (longer or difflib.get_close_matches(key, known))[:3]
-    hint = f"Did you mean {' or '.join(close)}?" if close else "Their keys are in config.yaml."
-    raise HeldoutError(f"{flag} names {key}, which is not a setting of any of these runs. {hint}")
+    if not any(key in each.settings or each.setting(key) is not None for each in runs):
+        known = sorted({name for each in runs for name in each.settings})
+        raise HeldoutError(f"{flag}: {schema.unknown_key(key, known, '')}")
 
 
 class Baseline:
@@ -93,19 +90,12 @@ class Baseline:
             return found[0]
         place = f" with {settings_text(by)}" if by else ""
         rows = [groups[index][0] for index in found or range(len(groups))]
-        shown = settings_to_show(rows)
-        if not found and self._values:
-            shown = [{key: each.setting(key) for key in self._values} for each in rows]
-        lines = "".join(
-            f"\n  {each.name} {settings_text(settings)}".rstrip()
-            for each, settings in zip(rows[:10], shown, strict=False)
-        )
-        if not found:
-            raise HeldoutError(f"No run{place} fits --baseline {self._text}. There are:{lines}")
+        shown = zip(rows, settings_to_show(rows, always=[*self._values]), strict=True)
+        lines = listed((f"{row.name} {settings_text(own)}" for row, own in shown), "\n  ")
         raise HeldoutError(
-            f"--baseline {self._text} fits {len(found)} rows{place}:{lines}\nName one of them. "
-            "If they differ in a setting, you can also keep its best value with --best-of KEY, or "
-            "compare at each of its values with --by KEY."
+            f"--baseline {self._text} fits {len(found)} rows{place}. Name one of these:\n  {lines}"
+            "\nIf they differ in a setting, you can also keep its best value with --best-of KEY, "
+            "or compare at each of its values with --by KEY."
         )
 
     def _names(self, run: ScoredRun) -> bool:
@@ -128,13 +118,7 @@ def _parse_values(text: str) -> dict[str, str]:
         all(sign for _, sign, _ in pairs),
         f"--baseline {text} is neither one of these runs nor KEY=VALUE, such as model.layers=2.",
     )
-    values = {key: value for key, _, value in pairs}
-    require(
-        "seed" not in values,
-        "--baseline cannot be a seed, because seeds are averaged into one row. Name another "
-        "setting, or a run's folder.",
-    )
-    return values
+    return {key: value for key, _, value in pairs}
 
 
 def _equals(value: Any, text: str) -> bool:
@@ -157,7 +141,8 @@ def keep_best(
     """
     finished = [group for group in ranked if not group[0].progress]
     if not keys:
-        rates = _varied_learning_rates([group[0] for group in finished])
+        shown = settings_to_show([group[0] for group in finished])
+        rates = sorted({key for each in shown for key in each if _LEARNING_RATE.fullmatch(key)})
         arms = _arms(finished, rates) if rates else []
         is_tuned = any(len(arm) > 1 for arm in arms)
         return list(ranked), _tuning_notes(arms, rates) if is_tuned else []
@@ -173,15 +158,6 @@ def keep_best(
             "little optimistic. For a final result, train new seeds with the chosen values."
         )
     return kept, notes
-
-
-def _varied_learning_rates(rows: Sequence[ScoredRun]) -> list[str]:
-    keys = {key for each in rows for key in each.settings if _LEARNING_RATE.fullmatch(key)}
-    return [
-        key
-        for key in sorted(keys)
-        if len({comparable(each.settings[key]) for each in rows if key in each.settings}) > 1
-    ]
 
 
 def _validation_loss(group: SeedGroup) -> float:
@@ -212,40 +188,30 @@ def _arms(ranked: Sequence[SeedGroup], keys: Sequence[str]) -> list[list[ScoredR
 
 def _tuning_notes(arms: Sequence[Sequence[ScoredRun]], keys: Sequence[str]) -> list[str]:
     # A trial that diverged was tried too, so the value beside it does not lie at an edge.
-    failed = [job for arm in arms for each in arm for job in each.failed_jobs]
-    failed = list({job.name: job for job in failed}.values())
-    tried: list[tuple[ScoredRun, list[Job]]] = [
-        (arm[0], [*arm, *(job for job in failed if _is_trial_of(arm[0], job, keys))])
-        for arm in arms
-        # An n-gram has no learning rate, so it is not short of trials.
-        if any(arm[0].setting(key) is not None for key in keys)
+    failed = {job.name: job for arm in arms for each in arm for job in each.failed_jobs}
+    counts, edges = {}, defaultdict(list)
+    for best, *others in arms:
+        if all(best.setting(key) is None for key in keys):
+            continue  # an n-gram has no learning rate, so it is not short of trials
+        trials = [best, *others, *(job for job in failed.values() if _is_trial_of(best, job, keys))]
+        tried = {tuple(comparable(each.setting(key)) for key in keys) for each in trials}
+        counts[best.label] = len(tried)
+        for key in keys:
+            value = best.setting(key)
+            numbers = {v for each in trials if type(v := each.setting(key)) in (int, float)}
+            # Nothing lies beyond a dropout or a weight decay of 0.
+            if len(numbers) > 1 and value != 0 and value in (min(numbers), max(numbers)):
+                side = "low" if value == min(numbers) else "high"
+                edges[key, side].append(f"{key}={value} in {best.label}")
+    notes = [
+        f"The best {key} was the {side}est one tried ({listed(places)}). "
+        f"Try {side}er values too, since one of them may change the ranking."
+        for (key, side), places in edges.items()
     ]
-    notes = [note for key in keys for note in _edge_notes(tried, key)]
-    counts = {
-        best.label: len({tuple(comparable(each.setting(key)) for key in keys) for each in trials})
-        for best, trials in tried
-    }
     if len(set(counts.values())) > 1:
-        numbers = listed(f"{count} for {name}" for name, count in counts.items())
+        each_count = listed(f"{count} for {name}" for name, count in counts.items())
         notes.append(
-            f"The arms had unequal numbers of trials of {' and '.join(keys)}: {numbers}. More "
-            "trials alone lower an arm's best loss, so try the same values for all."
+            f"The arms had unequal numbers of trials of {' and '.join(keys)}: {each_count}. "
+            "More trials alone lower an arm's best loss, so try the same values for all."
         )
     return notes
-
-
-def _edge_notes(tried: Sequence[tuple[ScoredRun, Sequence[Job]]], key: str) -> list[str]:
-    edges: dict[str, list[str]] = {"lowest": [], "highest": []}
-    for best, trials in tried:
-        value, values = best.setting(key), [each.setting(key) for each in trials]
-        numbers = {each for each in values if type(each) in (int, float)}
-        # Nothing lies beyond a dropout or a weight decay of 0.
-        if len(numbers) > 1 and value != 0 and value in (min(numbers), max(numbers)):
-            edge = "lowest" if value == min(numbers) else "highest"
-            edges[edge].append(f"{key}={value} in {best.label}")
-    return [
-        f"The best {key} was the {edge} one tried ({listed(places)}). "
-        f"Try {edge.replace('est', 'er')} values too, since one of them may change the ranking."
-        for edge, places in edges.items()
-        if places
-    ]

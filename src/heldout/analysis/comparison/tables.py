@@ -3,11 +3,9 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from heldout.analysis.comparison.compare import Comparison, Difference, Row
-from heldout.analysis.comparison.grouping import is_code_hash
 from heldout.analysis.comparison.notes import all_notes, non_embedding_parameters
 from heldout.analysis.formatting import Table, number, settings_text, to_csv
 from heldout.scoring.statistics import SeedLosses
@@ -182,7 +180,7 @@ def latex(comparisons: Sequence[Comparison]) -> str:
     for comparison in comparisons:
         comments = [comparison.condition, caption(comparison), *all_notes(comparison)]
         blocks.append("\n".join(f"% {_one_line(each)}" for each in comments if each))
-        for header, rows, numeric in all_tables(_without_code_hashes(comparison)):
+        for header, rows, numeric in all_tables(comparison):
             alignment = "".join("r" if i in numeric else "l" for i in range(len(header)))
             lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
             if comparison.by:
@@ -194,15 +192,6 @@ def latex(comparisons: Sequence[Comparison]) -> str:
                 lines.append(" & ".join(cells) + r" \\")
             blocks.append("\n".join([*lines, r"\bottomrule", r"\end{tabular}"]))
     return "\n\n".join(blocks) + "\n"
-
-
-def _without_code_hashes(comparison: Comparison) -> Comparison:
-    """Return a comparison for a paper, whose readers cannot look a hash up."""
-    rows = [
-        replace(row, settings={k: v for k, v in row.settings.items() if not is_code_hash(k)})
-        for row in comparison.rows
-    ]
-    return replace(comparison, rows=rows)
 
 
 def csv_text(comparisons: Sequence[Comparison]) -> str:

@@ -1,6 +1,5 @@
 """Decides what each chart shows. drawing.py draws them."""
 
-import dataclasses
 import itertools
 import math
 from collections import defaultdict
@@ -130,13 +129,12 @@ def differences(comparisons: Sequence[Comparison]) -> Chart | None:
     return _difference_chart("differences", title, caption, "row", first.unit, points)
 
 
-def differences_across(comparisons: Sequence[Comparison]) -> list[Chart]:
-    """Return the differences of several comparisons side by side, in one chart for each unit."""
-    found = map(differences, grouped(comparisons, lambda each: each.unit).values())
-    return [
-        dataclasses.replace(chart, name=f"{chart.name}-{number}") if number > 1 else chart
-        for number, chart in enumerate(filter(None, found), 1)
-    ]
+def overview(comparisons: Sequence[Comparison], with_differences: bool) -> list[Chart]:
+    """Return the charts that set several comparisons side by side, as far as their losses allow."""
+    by_unit = grouped(comparisons, lambda each: each.unit).values() if with_differences else []
+    by_scale = grouped(comparisons, scale).values()
+    found = [*map(differences, by_unit), *map(loss_against_compute, by_scale)]
+    return [chart for chart in found if chart]
 
 
 def sources(comparison: Comparison) -> Chart | None:
@@ -193,28 +191,23 @@ def _difference_caption(comparisons: Sequence[Comparison]) -> str:
     )
 
 
-def loss_against_compute(comparisons: Sequence[Comparison]) -> list[Chart]:
-    """Return loss against training FLOPs for each text on which an arm has several sizes."""
-    found = []
-    for same_scale in grouped(comparisons, scale).values():
-        series = _compute_series(same_scale)
-        flops = [[float(point.x) for point in each.points] for each in series]
-        if any(each[-1] > _MIN_COMPUTE_RATIO * each[0] for each in flops):
-            found.append((same_scale[0], series))
-    return [
-        Chart(
-            "loss-against-compute" + (f"-{number}" if len(found) > 1 else ""),
-            "Loss against compute" + (f" on {comparison.data}" if len(found) > 1 else ""),
-            "Each line joins the sizes of one model. A lower line reaches a lower loss for the "
-            "same number of floating-point operations (FLOPs).",
-            "training compute (FLOPs)",
-            f"loss ({comparison.unit})",
-            series,
-            log_x=True,
-            least_y_span=0.02,
-        )
-        for number, (comparison, series) in enumerate(found, 1)
-    ]
+def loss_against_compute(comparisons: Sequence[Comparison]) -> Chart | None:
+    """Return loss against training FLOPs on one scale, if an arm has several sizes."""
+    series = _compute_series(comparisons)
+    flops = [[float(point.x) for point in each.points] for each in series]
+    if not any(each[-1] > _MIN_COMPUTE_RATIO * each[0] for each in flops):
+        return None
+    return Chart(
+        "loss-against-compute",
+        f"Loss against compute on {comparisons[0].data}",
+        "Each line joins the sizes of one model. A lower line reaches a lower loss for the same "
+        "number of floating-point operations (FLOPs).",
+        "training compute (FLOPs)",
+        f"loss ({comparisons[0].unit})",
+        series,
+        log_x=True,
+        least_y_span=0.02,
+    )
 
 
 def _compute_series(comparisons: Sequence[Comparison]) -> list[Series]:

@@ -43,65 +43,41 @@ class Category:
     contribution: float  # to the difference on the whole text
 
 
-@dataclass(frozen=True)
+def can_be_split(change: Sequence[Scores], baseline: Sequence[Scores], per_byte: bool) -> bool:
+    is_finite = all(math.isfinite(each.nats) for each in (*change, *baseline))
+    return is_finite and (per_byte or len(change[0].log_probs) == len(baseline[0].log_probs))
+
+
 class TextDifference:
-    """The losses of a change and its baseline on each piece of one text."""
+    """The losses of a change and its baseline on each piece of one text, for each of their seeds.
 
-    text: bytes
-    ends: Indices  # [pieces], byte offsets
-    sizes: Floats  # [pieces], in tokens or bytes
-    change: Floats  # [seeds, pieces], in nats or bits
-    baseline: Floats
-    positions: Indices | None  # [pieces], of each piece's first token in its window
-    scores: Scores  # those that `positions` are from
-    seeds: tuple[SeedLosses, SeedLosses]  # on the whole text, for what they say of the seeds
-    paired: bool  # whether each seed is set against the same seed of the baseline
+    `wholes` are the two sides' losses on the whole text, for what they say of the seeds. With
+    `paired`, each seed is set against the same seed of the baseline.
+    """
 
-    @staticmethod
-    def between(
+    def __init__(
+        self,
         change: Sequence[Scores],
         baseline: Sequence[Scores],
-        seeds: tuple[SeedLosses, SeedLosses],
+        wholes: tuple[SeedLosses, SeedLosses],
         per_byte: bool = False,
         paired: bool = False,
-    ) -> "TextDifference | None":
-        """Line up two sets of seeds. Return None if their losses cannot be subtracted."""
-        ours, theirs = change[0], baseline[0]
-        has_same_count = len(ours.log_probs) == len(theirs.log_probs)
-        is_finite = all(math.isfinite(each.nats) for each in (*change, *baseline))
-        if not (is_finite and (per_byte or has_same_count)):
-            return None
-        ends = _shared_ends(ours, theirs)
+    ) -> None:
+        self.text, self._wholes, self._paired = change[0].text, wholes, paired
+        self.ends = ends = _shared_ends(change[0], baseline[0])  # [pieces], byte offsets
 
-        def piece_of_each_token(scores: Scores) -> Indices:
-            return np.searchsorted(ends[:-1], scores.byte_ends())
-
-        def losses(runs: Sequence[Scores]) -> Floats:
-            pieces = piece_of_each_token(runs[0])
+        def losses(runs: Sequence[Scores]) -> Floats:  # [seeds, pieces], in nats or bits
+            pieces = np.searchsorted(ends[:-1], runs[0].byte_ends())
             nats = np.array([np.bincount(pieces, -each.log_probs, len(ends)) for each in runs])
             return np.asarray(nats / (math.log(2) if per_byte else 1), np.float64)
 
-        windowed = theirs if theirs.protocol.window else ours
-        token_counts = np.bincount(piece_of_each_token(windowed), minlength=len(ends))
-        positions = window_positions(windowed)
-        return TextDifference(
-            text=ours.text,
-            ends=ends,
-            sizes=(np.diff(ends, prepend=0) if per_byte else token_counts).astype(np.float64),
-            change=losses(change),
-            baseline=losses(baseline),
-            positions=None
-            if positions is None
-            else positions[token_counts.cumsum() - token_counts],
-            scores=windowed,
-            seeds=seeds,
-            paired=paired,
-        )
-
-    @cached_property
-    def values(self) -> Floats:
-        """Each piece's loss with the change minus its loss without, averaged over the seeds."""
-        return np.asarray(self.change.mean(0) - self.baseline.mean(0))
+        self._sides = losses(change), losses(baseline)
+        self.values: Floats = self._sides[0].mean(0) - self._sides[1].mean(0)
+        # Positions are those of a side that has a window.
+        self._scores = baseline[0] if baseline[0].protocol.window else change[0]
+        pieces = np.searchsorted(ends[:-1], self._scores.byte_ends())
+        self._token_counts = np.bincount(pieces, minlength=len(ends))
+        self.sizes = (np.diff(ends, prepend=0) if per_byte else self._token_counts).astype(float)
 
     def texts(self, part: slice = slice(None)) -> Iterator[str]:
         offsets = [int(self.ends[part.start - 1]) if part.start else 0, *self.ends[part].tolist()]
@@ -117,20 +93,21 @@ class TextDifference:
     def by_frequency(self) -> list[Category]:
         """Group the pieces by how often they occur in this text, in powers of ten."""
         distinct, ids = self._distinct
-        if self.scores.protocol.tokenizer == "word":  # the spaces before a word are no part of it
+        if self._scores.protocol.tokenizer == "word":  # the spaces before a word are no part of it
             ids = np.unique([each.lstrip(" \t") for each in distinct], return_inverse=True)[1][ids]
         return self._by_range(np.bincount(ids)[ids], [1, 2, *(10**n for n in range(1, 12))])
 
     def by_position(self) -> list[Category]:
         """Group the pieces by their position in the window. N-gram models have no window."""
-        window, stride = self.scores.protocol.window, self.scores.protocol.stride
-        if self.positions is None or not window or not stride:
+        window, stride = self._scores.protocol.window, self._scores.protocol.stride
+        positions, counts = window_positions(self._scores), self._token_counts
+        if positions is None or not window or not stride:
             return []
         if stride == window:  # the first few positions differ most
             starts = [1, *(2**n + 1 for n in range((window - 1).bit_length()))]
         else:  # only the text's first window scores the earlier positions
             starts = [1, *range(window - stride + 1, window + 1, math.ceil(stride / 8))]
-        return self._by_range(self.positions, [*starts, window + 1])
+        return self._by_range(positions[counts.cumsum() - counts], [*starts, window + 1])
 
     def by_kind(self) -> list[Category]:
         """Group the pieces by the kind of their first character other than white space."""
@@ -155,7 +132,7 @@ class TextDifference:
 
     def _categories(self, index: Indices, names: Sequence[str]) -> list[Category]:
         """Return the categories that occur. Their intervals hold together, at 95%."""
-        edges, blocks = self.scores.block_slices()
+        edges, blocks = self._scores.block_slices()
         shape = len(names), blocks
         cells = index * blocks + np.searchsorted(edges[1:-1], self.ends) % blocks
 
@@ -163,18 +140,18 @@ class TextDifference:
             return np.bincount(cells, values, math.prod(shape)).reshape(shape).astype(np.float64)
 
         sizes, counts = by_block(self.sizes), np.bincount(index, minlength=len(names))
-        sides = [[by_block(seed) for seed in side] for side in (self.change, self.baseline)]
+        sides = [[by_block(seed) for seed in side] for side in self._sides]
         tested, categories = int((counts >= MIN_PIECES).sum()), []
         for each in np.flatnonzero(counts).tolist():
             change, baseline = (
                 _like(whole, SeedLosses.of([(seed[each], sizes[each]) for seed in side]))
-                for whole, side in zip(self.seeds, sides, strict=True)
+                for whole, side in zip(self._wholes, sides, strict=True)
             )
             size = int(sizes[each].sum())
             difference = change.mean - baseline.mean
             interval = None
             if counts[each] >= MIN_PIECES:
-                interval = statistics.difference_interval(change, baseline, tested, self.paired)
+                interval = statistics.difference_interval(change, baseline, tested, self._paired)
             contribution = difference * size / float(sizes.sum())
             categories.append(Category(names[each], size, difference, interval, contribution))
         return categories

@@ -4,6 +4,7 @@ import io
 import re
 import textwrap
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.style
-from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -19,6 +19,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from heldout.analysis.formatting import to_csv
 from heldout.support import files
+from heldout.support.errors import log
 from heldout.support.terminal import printable
 
 # Okabe and Ito's palette, which stays distinct under colour blindness. Markers tell the series
@@ -113,28 +114,26 @@ def inline_svg(chart: Chart, palette: Palette) -> str:
     return re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], count=1, flags=re.S)
 
 
-def write_files(chart: Chart, folder: Path, palette: Palette) -> None:
-    """Write the chart as PDF and SVG, and the numbers that it shows as CSV."""
-    with _drawn(chart, palette) as figure:
-        for kind in _METADATA:
-            files.write(folder / f"{chart.name}.{kind}", _saved(figure, kind))
-    rows = [
-        {"model": series.name, chart.x_label: point.x, chart.y_label: point.y}
-        | dict(zip(("ci95_low", "ci95_high"), point.interval or (), strict=False))
-        | dict(point.more)
-        for series in chart.series
-        for point in series.points
-    ]
-    files.write(folder / f"{chart.name}.csv", to_csv(rows))
-
-
-def missing_characters(charts: Sequence[Chart]) -> str:
-    """Return the characters of the charts' names that the font of the PDF files lacks."""
-    font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
-    names = [series.name for chart in charts for series in chart.series]
-    names += [name for chart in charts for name in chart.categories]
-    characters = dict.fromkeys(" ".join(printable(" ".join(names)).split()))
-    return "".join(each for each in characters if not font.get_char_index(ord(each)))
+def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None:
+    """Write each chart as PDF and SVG, and the numbers that it shows as CSV."""
+    folder.mkdir(parents=True, exist_ok=True)
+    uses = Counter[str]()
+    for chart in charts:
+        uses[key := chart.name.lower()] += 1  # a file system may ignore case
+        name = chart.name if uses[key] == 1 else f"{chart.name}-{uses[key]}"
+        with _drawn(chart, palette) as figure:
+            for kind in _METADATA:
+                files.write(folder / f"{name}.{kind}", _saved(figure, kind))
+        rows = [
+            {"model": series.name, chart.x_label: point.x, chart.y_label: point.y}
+            | dict(zip(("ci95_low", "ci95_high"), point.interval or (), strict=False))
+            | dict(point.more)
+            for series in chart.series
+            for point in series.points
+        ]
+        files.write(folder / f"{name}.csv", to_csv(rows))
+    if not charts:
+        log.warning("There are no charts for %s. A chart needs a net, or two models.", folder)
 
 
 @contextmanager

@@ -1,11 +1,10 @@
 """Gathers what the report shows, and writes the page and its figures. page.html has the wording."""
 
-import dataclasses
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -26,18 +25,16 @@ from heldout.analysis.formatting import (
     source_results,
 )
 from heldout.analysis.report import charts, drawing, passages
-from heldout.analysis.report.differences import MIN_PIECES, TextDifference
+from heldout.analysis.report.differences import MIN_PIECES, TextDifference, can_be_split
 from heldout.analysis.report.drawing import MAX_SERIES, Chart, Palette
 from heldout.options import CompareOptions
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores, exp, mean_scores
 from heldout.support import files
-from heldout.support.errors import log
 from heldout.support.terminal import printable
 
 _MAX_FINDINGS = 6  # more are easier to read in the tables
 _MAX_LABEL = 48
-_RUNNING = " (running)"  # ends the label of a job that is still training
 
 
 def report_folders(
@@ -74,86 +71,58 @@ def write_report(
     options = options or CompareOptions()
     compared = compare_runs(runs, options)
     has_overview = len(compared) > 1 and compared[0].has_baseline
-    sections = [_section(each, with_differences=not has_overview) for each in compared]
+    sections = [Section(each, with_differences=not has_overview) for each in compared]
     comparisons = [section.comparison for section in sections]
-    overview = charts.differences_across(comparisons) if has_overview else []
-    overview += charts.loss_against_compute(comparisons)
+    overview = charts.overview(comparisons, with_differences=has_overview)
     palette = Palette(row.name for each in comparisons for row in [each.reference, *each.rows])
     page = _template(palette).render(
         findings=findings or _findings(comparisons),
         warnings=warnings,
         overview=overview,
-        headline=_headline(comparisons, headline),
+        headline=Headline(comparisons, headline),
         sections=sections,
         compare_command=_compare_command(runs, options),
     )
     files.write(path, printable(page))
     if figures:
-        _write_figures([*overview, *_named_by_condition(sections)], figures, palette)
+        drawing.write_files([*overview, *_named_by_condition(sections)], figures, palette)
 
 
-@dataclass(frozen=True)
 class Section:
-    """What the page shows of one comparison."""
+    """What the page shows of one comparison. Its chart of differences may stand elsewhere."""
 
-    comparison: Comparison  # with each row named by its label
-    warnings: list[str]
-    notes: list[str]
-    losses: Table
-    sources: Table | None
-    costs: Table | None
-    mixtures: list[tuple[Row, Table]]
-    charts: list[Chart]
-    # Where each change helps. A change whose difference cannot be split over the text has None.
-    changes: list[tuple[Row, passages.ChangeText | None]]
-    breakdowns: list[Chart]
+    def __init__(self, original: Comparison, with_differences: bool) -> None:
+        labelled = zip(original.rows, _labels(original), strict=True)
+        rows = [replace(row, name=label) for row, label in labelled]
+        self.comparison = comparison = replace(original, rows=rows)
+        self.warnings, self.notes = notes.warnings(comparison), notes.remarks(comparison)
+        header, cells, numeric = tables.loss_table(comparison)
+        cells = [[_details(row), *own[2:]] for row, own in zip(rows, cells, strict=True)]
+        self.losses = Table(["run", *header[2:]], cells, [index - 1 for index in numeric])
+        self.sources = tables.source_table(comparison) if comparison.differences else None
+        self.costs = tables.cost_table(comparison)
+        self.mixtures = list(_member_tables(comparison))
+        drawn = [charts.differences([comparison])] if with_differences else []
+        drawn += [each(comparison) for each in (charts.sources, charts.training, charts.position)]
+        self.charts = [chart for chart in drawn if chart]
 
-
-def _section(original: Comparison, with_differences: bool) -> Section:
-    """Gather a comparison's part of the page. Its chart of differences may stand elsewhere."""
-    labels = _labels(original)
-    comparison = original.renamed(labels)
-    own_charts = [
-        charts.differences([comparison]) if with_differences else None,
-        charts.sources(comparison),
-        charts.training(comparison),
-        charts.position(comparison),
-    ]
-    changes, breakdowns = [], []
-    for row, difference in _text_differences(comparison):
-        changes.append((row, passages.change_text(difference) if difference else None))
-        breakdowns += [(row, difference.breakdowns())] if difference else []
-    losses = tables.loss_table(comparison)
-    cells = [
-        [_details(row, label), *own[2:]]
-        for row, label, own in zip(original.rows, labels, losses.rows, strict=True)
-    ]
-    return Section(
-        comparison=comparison,
-        warnings=notes.warnings(original.renamed([e.removesuffix(_RUNNING) for e in labels])),
-        notes=notes.remarks(original),
-        losses=Table(["run", *losses.header[2:]], cells, [i - 1 for i in losses.numeric]),
-        sources=tables.source_table(comparison) if comparison.differences else None,
-        costs=tables.cost_table(comparison),
-        mixtures=list(_member_tables(comparison)),
-        charts=[chart for chart in own_charts if chart],
-        changes=changes,
-        breakdowns=charts.breakdowns(comparison, breakdowns),
-    )
+        # Where each change helps. One whose difference cannot be split over the text has None.
+        self.changes: list[tuple[Row, passages.ChangeText | None]] = []
+        breakdowns = []
+        for row, _ in comparison.differences[:MAX_SERIES] if comparison.has_baseline else []:
+            split = _text_difference(row, comparison)  # one at a time, as it is as long as the text
+            self.changes.append((row, passages.ChangeText(split) if split else None))
+            breakdowns += [(row, split.breakdowns())] if split else []
+        self.breakdowns = charts.breakdowns(comparison, breakdowns)
 
 
-def _text_differences(comparison: Comparison) -> Iterator[tuple[Row, TextDifference | None]]:
-    """Yield one change at a time, since each holds arrays as long as the text."""
-    baseline = comparison.reference
-    for row, difference in comparison.differences[:MAX_SERIES] if comparison.has_baseline else []:
-        split = TextDifference.between(
-            [each.scores for each in row.runs],
-            [each.scores for each in baseline.runs],
-            (row.losses, baseline.losses),
-            per_byte=comparison.unit == BITS_PER_BYTE,
-            paired=difference.paired_seeds,
-        )
-        yield row, split
+def _text_difference(row: Row, comparison: Comparison) -> TextDifference | None:
+    reference, per_byte = comparison.reference, comparison.unit == BITS_PER_BYTE
+    change, baseline = ([each.scores for each in side.runs] for side in (row, reference))
+    if not (row.difference and can_be_split(change, baseline, per_byte)):
+        return None
+    wholes = row.losses, reference.losses
+    return TextDifference(change, baseline, wholes, per_byte, row.difference.paired_seeds)
 
 
 def _member_tables(comparison: Comparison) -> Iterator[tuple[Row, Table]]:
@@ -176,7 +145,7 @@ def _labels(comparison: Comparison) -> list[str]:
             text = "baseline"
         is_from_sweep = len(row.runs) > 1 or row.first.run.folder.name.isdigit()
         label = row.first.arm or (text if is_from_sweep and 0 < len(text) <= _MAX_LABEL else folder)
-        labels.append(label + _RUNNING if row.first.progress else label)
+        labels.append(f"{label} (running)" if row.first.progress else label)
     counts = Counter(labels)
     return [
         label if counts[label] == 1 or label == folder else f"{label} ({folder})"
@@ -194,16 +163,13 @@ def _shortened(folders: Sequence[Path]) -> list[str]:
     return [str(Path(*each.parts[shared:])) for each in folders]
 
 
-def _details(row: Row, label: str) -> str:
-    """Return what a label leaves out: the name that notes use, the seeds and the settings."""
-    settings = charts.without_hashes(row.settings)
-    if settings.get("model") == label:
-        del settings["model"]
-    typed = (settings_text({key: value}) for key, value in settings.items())
+def _details(row: Row) -> str:
+    """Return what a row's label leaves out: its folder, its seeds and its settings."""
+    typed = [settings_text({k: v}) for k, v in charts.without_hashes(row.settings).items()]
     parts = [
-        row.name if row.name not in label else "",
+        "" if row.first.label in row.name else row.first.name,
         f"{len(row.runs)} seeds" if len(row.runs) > 1 else "",
-        " ".join(each for each in typed if f" {each} " not in f" {label} "),
+        " ".join(each for each in typed if each not in (f"model={row.name}", *row.name.split())),
     ]
     return ", ".join(filter(None, parts))
 
@@ -227,41 +193,25 @@ def _findings(comparisons: Sequence[Comparison]) -> list[str]:
     return found if len(found) <= _MAX_FINDINGS else []
 
 
-@dataclass(frozen=True)
 class Headline:
-    """The one model whose result the page explains."""
+    """The one model whose result the page explains: that of `run`, or else the best."""
 
-    comparison: Comparison
-    row: Row
-    summary: dict[str, Any]  # the metrics of the mean over the seeds
-    sources: Table | None
-    example: passages.WorkedExample | None
-    opening: passages.Passage
-    surprising: list[passages.Passage]
-    samples: list[tuple[Row, str]]  # what it and the other models wrote
-
-
-def _headline(comparisons: Sequence[Comparison], run: ScoredRun | None) -> Headline:
-    rows = [(each, row) for each in comparisons for row in each.rows]
-    named = [pair for pair in rows if run and run.name in (each.name for each in pair[1].runs)]
-    comparable = [pair for pair in rows if charts.scale(pair[0]) == charts.scale(comparisons[0])]
-    comparison, row = min(named or comparable, key=lambda pair: pair[1].losses.mean)
-    seeds = [each.scores for each in row.runs]
-    summary, parts = _summary(row, seeds), [each.by_source() for each in seeds]
-    summary["sources"] = {name: _summary(row, [each[name] for each in parts]) for name in parts[0]}
-    scores = mean_scores(seeds)
-    writers = sorted(comparison.rows, key=lambda each: each is not row)[:MAX_SERIES]
-    samples = [(each, each.first.run.samples().strip("\n")) for each in writers]
-    return Headline(
-        comparison=comparison,
-        row=row,
-        summary=summary,
-        sources=source_results(summary) if summary["sources"] else None,
-        example=passages.worked_example(seeds[0]),
-        opening=passages.opening(scores),
-        surprising=passages.most_surprising(scores),
-        samples=[(each, sample) for each, sample in samples if sample],
-    )
+    def __init__(self, comparisons: Sequence[Comparison], run: ScoredRun | None) -> None:
+        rows = [(each, row) for each in comparisons for row in each.rows]
+        named = [(each, row) for each, row in rows if run and run.name == row.first.name]
+        alike = [pair for pair in rows if charts.scale(pair[0]) == charts.scale(comparisons[0])]
+        self.comparison, self.row = min(named or alike, key=lambda pair: pair[1].losses.mean)
+        seeds = [each.scores for each in self.row.runs]
+        parts = [each.by_source() for each in seeds]
+        sources = {name: _summary(self.row, [each[name] for each in parts]) for name in parts[0]}
+        self.summary = _summary(self.row, seeds) | {"sources": sources}
+        self.sources = source_results(self.summary) if sources else None
+        self.example = passages.worked_example(seeds[0])
+        mean = mean_scores(seeds)
+        self.opening, self.surprising = passages.opening(mean), passages.most_surprising(mean)
+        writers = sorted(self.comparison.rows, key=lambda row: row is not self.row)[:MAX_SERIES]
+        samples = [(row, row.first.run.samples().strip("\n")) for row in writers]
+        self.samples = [(row, sample) for row, sample in samples if sample]
 
 
 def _summary(row: Row, seeds: Sequence[Scores]) -> dict[str, Any]:
@@ -316,24 +266,9 @@ def _template(palette: Palette) -> jinja2.Template:
 
 def _named_by_condition(sections: Sequence[Section]) -> Iterator[Chart]:
     """Yield the comparisons' charts, with file names such as training-model-width-96."""
-    used: set[str] = set()
-    for index, section in enumerate(sections, 1):
+    for section in sections:
         # A path's last part says most, and LaTeX takes what follows a dot for the format.
         condition = re.sub(r"=\S*/", "=", section.comparison.condition)
         suffix = re.sub(r"[\W_]+", "-", f" {condition}")[:60].rstrip("-")
-        suffix += f"-{index}" if suffix.lower() in used else ""
-        used.add(suffix.lower())
         for chart in [*section.charts, *section.breakdowns]:
-            yield dataclasses.replace(chart, name=chart.name + suffix)
-
-
-def _write_figures(all_charts: Sequence[Chart], folder: Path, palette: Palette) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for chart in all_charts:
-        drawing.write_files(chart, folder, palette)
-    if not all_charts:
-        log.warning("There are no charts for %s. A chart needs a net, or two models.", folder)
-    if missing := drawing.missing_characters(all_charts):
-        log.warning(
-            "The PDF files show boxes for %s, which their font lacks. Use the SVG files.", missing
-        )
+            yield replace(chart, name=chart.name + suffix)

@@ -25,14 +25,23 @@ class Passage:
     pieces: list[tuple[str, float]]  # text, and its surprisal or difference in surprisal
 
 
-@dataclass(frozen=True)
 class ChangeText:
     """Passages whose values are a change's surprisal minus the baseline's."""
 
-    scale: float  # the difference that gets the full colour
-    opening: Passage
-    gains: list[Passage]  # those whose loss the change lowers most
-    losses: list[Passage]
+    def __init__(self, difference: TextDifference) -> None:
+        pieces, text = len(difference.ends), difference.text
+        # The difference that gets the full colour. A few tokens differ by far more than the rest,
+        # and would leave the rest without any.
+        self.scale = float(f"{np.quantile(np.abs(difference.values), 0.98):.1g}") or 1.0
+        self.opening = _difference_passage(difference, 0, _mean_count(pieces, text, _OPENING_BYTES))
+        length = _mean_count(pieces, text, _PASSAGE_BYTES)
+        means = _totals(difference.values, length) / _totals(difference.sizes, length)
+
+        def lowest_below_zero(values: Floats) -> list[Passage]:
+            best = [i for i in np.argsort(values, kind="stable")[: _PASSAGES // 2] if values[i] < 0]
+            return [_difference_passage(difference, int(i) * length, length) for i in best]
+
+        self.gains, self.losses = lowest_below_zero(means), lowest_below_zero(-means)
 
 
 @dataclass(frozen=True)
@@ -65,24 +74,6 @@ def most_surprising(scores: Scores) -> list[Passage]:
     length = _mean_count(len(scores.log_probs), scores.text, _PASSAGE_BYTES)
     worst = np.argsort(_totals(scores.log_probs, length), kind="stable")[:_PASSAGES]
     return [_passage(scores, int(index) * length, length) for index in worst]
-
-
-def change_text(difference: TextDifference) -> ChangeText:
-    opening_length = _mean_count(len(difference.ends), difference.text, _OPENING_BYTES)
-    length = _mean_count(len(difference.ends), difference.text, _PASSAGE_BYTES)
-    means = _totals(difference.values, length) / _totals(difference.sizes, length)
-
-    def lowest_below_zero(values: Floats) -> list[Passage]:
-        best = np.argsort(values, kind="stable")[: _PASSAGES // 2].tolist()
-        return [_difference_passage(difference, i * length, length) for i in best if values[i] < 0]
-
-    return ChangeText(
-        # A few tokens differ by far more than the rest, and would leave the rest without colour.
-        scale=float(f"{np.quantile(np.abs(difference.values), 0.98):.1g}") or 1.0,
-        opening=_difference_passage(difference, 0, opening_length),
-        gains=lowest_below_zero(means),
-        losses=lowest_below_zero(-means),
-    )
 
 
 def worked_example(scores: Scores) -> WorkedExample | None:
