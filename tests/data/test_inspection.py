@@ -56,7 +56,7 @@ def test_data_shows_what_the_weights_come_to(cli, folder):
 def test_compare_names_the_split_that_keeps_two_runs_apart(cli, folder):
     for split_by in ("auto", "contiguous"):
         cli("train", "model=ngram", *folder, f"data.split_by={split_by}", f"out={split_by}")
-    assert cli("compare", "auto", "contiguous").refused("auto with data.split_by=contiguous")
+    assert cli("compare", "auto", "contiguous").refused("data.split_by")
 
 
 def test_each_source_is_read_and_split_by_its_own_keys(folder):

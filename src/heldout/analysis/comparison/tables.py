@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from heldout.analysis.comparison.compare import Comparison, Difference, Row
@@ -180,7 +181,7 @@ def latex(comparisons: Sequence[Comparison]) -> str:
     for comparison in comparisons:
         comments = [comparison.condition, caption(comparison), *all_notes(comparison)]
         blocks.append("\n".join(f"% {_one_line(each)}" for each in comments if each))
-        for header, rows, numeric in all_tables(comparison):
+        for header, rows, numeric in all_tables(_without_code_hashes(comparison)):
             alignment = "".join("r" if i in numeric else "l" for i in range(len(header)))
             lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
             if comparison.by:
@@ -192,6 +193,15 @@ def latex(comparisons: Sequence[Comparison]) -> str:
                 lines.append(" & ".join(cells) + r" \\")
             blocks.append("\n".join([*lines, r"\bottomrule", r"\end{tabular}"]))
     return "\n\n".join(blocks) + "\n"
+
+
+def _without_code_hashes(comparison: Comparison) -> Comparison:
+    """Return a comparison for a paper, whose readers cannot look a hash up."""
+    rows = [
+        replace(row, settings={k: v for k, v in row.settings.items() if k.split(".")[0] != "code"})
+        for row in comparison.rows
+    ]
+    return replace(comparison, rows=rows)
 
 
 def csv_text(comparisons: Sequence[Comparison]) -> str:
