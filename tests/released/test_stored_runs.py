@@ -3,7 +3,8 @@
 The files in v1/, v2/ and v2-2e8557a/ never change. Commit 181d7ba wrote v2/. After a release had
 written them, their paths were made relative, and most checkpoints and members that a finished run
 does not need were deleted. In v2-2e8557a/, commands.json has the command that made each folder,
-and results.json has what that release printed for further commands.
+and results.json has what that release printed for further commands. The exception is titled/,
+which was made like ngram/, from titled.csv.
 """
 
 import json
@@ -131,6 +132,14 @@ def test_using_or_resuming_a_finished_run_leaves_its_files_alone(cli, name):
 @pytest.mark.parametrize("command", RESULTS)
 def test_a_rebuilt_test_split_and_adapting_give_the_same_results(cli, command):
     assert_same_result(cli(*command.split(), "--json").json(), RESULTS[command])
+
+
+def test_a_test_split_is_rebuilt_from_a_table_that_is_now_refused(cli):
+    assert cli("data", "data=custom", "data.path=titled.csv").refused("header_row")
+    found = cli("eval", "titled", "--split", "test", "--json").json()
+    assert (found["tokens"], found["loss"]) == (111, pytest.approx(1.6291662))  # as it was then
+    Path("titled.csv").write_text(Path("titled.csv").read_text() + "one more row\n")
+    assert cli("eval", "titled", "--split", "test").refused("titled.csv")
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from heldout.runs.evaluation_log import JointEvaluation, record_if_test_text
 from heldout.runs.folder import Run
 from heldout.runs.loading import adapting, has_pretrained_tokenizer, load_model, run_of
 from heldout.runs.migrations.data import reader_hint
+from heldout.runs.migrations.tables import recover_tables
 from heldout.runs.study_folder import StudyFolder
 from heldout.runs.writing import save_evaluation
 from heldout.scoring.model import Ids, LanguageModel, LogProbs
@@ -327,9 +328,10 @@ def _split_from_source(run: Run, split: str) -> str:
     )
     fix = "Put the original back, or score the file as it is now with --text FILE."
     fix += reader_hint(run)
-    data = run.config()["data"]
     try:
-        found = split_texts(DataSettings(**data), run.record.tables).get(split)
+        data = DataSettings(**run.config()["data"])
+        tables = run.record.tables or recover_tables(run.record, data, split)
+        found = split_texts(data, tables).get(split)
     except HeldoutError as error:
         raise HeldoutError(f"The {split} text cannot be read again. {error}\n{fix}") from None
     if found is None or found.sha256 != hashes[split]:

@@ -70,7 +70,7 @@ def look_up(row: Row, name: str, default: Any = None) -> Any:
     if name in row:
         return row[name]
     wanted = normalise_name(name)
-    return next((value for key, value in _flatten(row) if normalise_name(key) == wanted), default)
+    return next((value for key, value in flatten(row) if normalise_name(key) == wanted), default)
 
 
 def require_column(rows: Iterable[LocatedRow], column: str, name: str) -> None:
@@ -80,7 +80,7 @@ def require_column(rows: Iterable[LocatedRow], column: str, name: str) -> None:
         if look_up(row, column, _ABSENT) is not _ABSENT:
             return
         if len(seen) <= _MAX_COLUMNS_SHOWN:
-            seen.update(_flatten(row))
+            seen.update(flatten(row))
     if seen:
         raise HeldoutError(f"{name} has no column {column!r}. {_list_columns(seen)}")
 
@@ -103,7 +103,7 @@ def _choose_column(rows: Iterable[LocatedRow], name: str, excluded: set[str]) ->
     lengths: dict[str, list[int]] = {}
     spellings: dict[str, str] = {}
     for count, (_, row) in enumerate(rows, 1):
-        cells = {k: v for k, v in _flatten(row) if not isinstance(v, dict)}
+        cells = {k: v for k, v in flatten(row) if not isinstance(v, dict)}
         for key, value in cells.items():
             if normalise_name(key) not in excluded:
                 sample = lengths.setdefault(spellings.setdefault(normalise_name(key), key), [])
@@ -151,12 +151,12 @@ def _mean_words(lengths: Mapping[str, list[int]]) -> dict[str, float]:
     return {k: fmean(filter(None, each)) for k, each in lengths.items() if each and median(each)}
 
 
-def _flatten(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields a row's keys and values, and those inside them with the keys joined by dots."""
     for key, value in row.items():
         yield prefix + key, value
         if isinstance(value, dict) and prefix.count(".") < _MAX_NESTING:
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
 
 
 def _list_columns(columns: Collection[str]) -> str:

@@ -86,28 +86,32 @@ class Files:
 
     def table(self, path: Path, excluded: Collection[str] = ()) -> tables.Table:
         """Opens one of the files. The `excluded` columns are never chosen as its text."""
-        fields = self.layouts.get(self._names[path], self.layouts.get(_OTHER_TABLES))
+        fields = self.layouts.get(self.table_names[path], self.layouts.get(_OTHER_TABLES))
         layout = None if fields is None else TableLayout(**fields)
         return tables.Table(path, self.options, layout, excluded)
 
     def with_layouts(self, recorded: Layouts | None = None) -> Self:
         """Returns this source with its tables' layouts fixed: a run's own, or those found now."""
-        if recorded or not self._names:
+        if recorded or not self.table_names:
             return replace(self, layouts=recorded or {})
         # Finding a layout can take a pass over a whole TSV file or workbook.
-        key = [content_hashes(self._names), list(self._names.values()), vars(self.options)]
+        key = [
+            content_hashes(self.table_names),
+            list(self.table_names.values()),
+            vars(self.options),
+        ]
         found = cached_bytes("layouts", key, lambda: json.dumps(self._find_layouts()).encode())
         return replace(self, layouts=json.loads(found))
 
     def _find_layouts(self) -> Layouts:
-        found = {name: self.table(path).layout for path, name in self._names.items()}
+        found = {name: self.table(path).layout for path, name in self.table_names.items()}
         [(commonest, count)] = Counter(found.values()).most_common(1)
         if count > 1:  # a corpus may have a million files
             found = {_OTHER_TABLES: commonest} | {k: v for k, v in found.items() if v != commonest}
         return {name: layout.fields() for name, layout in found.items()}
 
     @cached_property
-    def _names(self) -> dict[Path, str]:
+    def table_names(self) -> dict[Path, str]:
         """The name of each table below the folder that holds them all, wherever that is."""
         paths = {path: path.absolute() for path in self.files if self.is_table(path)}
         folder = commonpath([each.parent for each in paths.values()] or [Path()])

@@ -80,7 +80,9 @@ class Table:
             f"{self.name} is not a workbook, so it has no sheet to name.",
         )
         if layout is None:
-            self.layout = self._find_layout(options)
+            if self._format == "json":
+                _refuse_whole_table(self._chunks(), options.column, self.name)
+            self.layout = self.find_layout(options)
             column = records.find_text_column(self.preview(), options.column, self.name, excluded)
             self.layout = replace(self.layout, column=column)
 
@@ -93,7 +95,7 @@ class Table:
         rows, self._pipe = self._rows(), None
         return records.read_records(rows, self.layout.column, self.name, prefix_column)
 
-    def _find_layout(self, options: ReadOptions) -> TableLayout:
+    def find_layout(self, options: ReadOptions) -> TableLayout:
         """Returns all of the layout but the text's column, which can be chosen only from rows."""
         if self._format == "parquet":
             return TableLayout()
@@ -111,7 +113,7 @@ class Table:
         if self._format == "parquet":
             return _parquet_rows(self._path)
         if self._format == "json":
-            return _json_rows(self._chunks(), self.layout.column, self.name)
+            return _json_rows(self._chunks(), self.name)
         if self._format == "xlsx":
             rows = enumerate(map(_excel_cells, self._sheet[1]), 1)
             return _rows_below_header(rows, self.layout, self.name)
@@ -185,18 +187,9 @@ def _delimited_rows(
         raise HeldoutError(f"{name}: broken quoting in the record at line {line}. {fix}") from None
 
 
-def _json_rows(chunks: Iterator[str], column: str | None, name: str) -> Iterator[LocatedRow]:
+def _json_rows(chunks: Iterator[str], name: str) -> Iterator[LocatedRow]:
     """Yields the records of JSON Lines, of an array, or of objects printed over several lines."""
-    values = _json_values(chunks, name)
-    first = list(islice(values, 1))
-    if first and _may_be_whole_table(first[0][1], column):
-        first += islice(values, 1)
-        require(
-            len(first) > 1,
-            f"{name} holds a whole table in one JSON object, as pandas writes it by default. Save "
-            f'it with orient="records". If it is one record, add {option(column="KEY.KEY")}.',
-        )
-    for line, value in chain(first, values):
+    for line, value in _json_values(chunks, name):
         if not isinstance(value, dict | str | None):
             raise HeldoutError(f"{name}: the record at line {line} is not an object. {_JSON_FIX}")
         yield f"line {line}", value if isinstance(value, dict) else {"text": value}
@@ -239,13 +232,18 @@ def _json_values(chunks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _may_be_whole_table(value: Any, column: str | None) -> bool:
-    """Returns whether an object is like {column: {row: cell}}, of which one cell would be read."""
-    if not isinstance(value, dict) or (column and isinstance(records.look_up(value, column), str)):
-        return False
-    return bool(value) and all(
-        isinstance(each, dict) or key.isdigit() for key, each in value.items()
-    )
+def _refuse_whole_table(chunks: Iterator[str], column: str | None, name: str) -> None:
+    """Raises if the only record is like {column: {row: cell}}, of which one cell would be read."""
+    values = _json_values(chunks, name)
+    _, first = next(values, (0, None))
+    if not isinstance(first, dict) or (column and isinstance(records.look_up(first, column), str)):
+        return
+    if first and all(isinstance(each, dict) or key.isdigit() for key, each in first.items()):
+        require(
+            next(values, None),
+            f"{name} holds a whole table in one JSON object, as pandas writes it by default. Save "
+            f'it with orient="records". If it is one record, add {option(column="KEY.KEY")}.',
+        )
 
 
 def _read_sheet(path: Path, wanted: str | None) -> tuple[str | None, list[list[Any]]]:

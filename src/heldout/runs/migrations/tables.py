@@ -1,0 +1,124 @@
+"""Finds how a run read its tables. Before version 3, it recorded only the hashes of their text.
+
+The rules that guessed a layout then are gone. So plausible layouts are tried until the hashes
+match, which proves that the text is the run's own.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from itertools import islice, product
+from pathlib import Path
+
+from heldout.data.reading.layouts import DELIMITERS, ReadOptions, TableLayout
+from heldout.data.reading.records import flatten
+from heldout.data.reading.sources import Files
+from heldout.data.reading.tables import Table
+from heldout.data.settings import DataSettings
+from heldout.data.texts import Tables, _given_sources, split_texts
+from heldout.runs.record import RunRecord
+from heldout.support.errors import HeldoutError, log
+
+# A header's row, a column's rank by its amount of text, and a delimiter. The likeliest come first.
+_GUESSES = sorted(product(range(1, 21), range(4), [None, *DELIMITERS]), key=lambda e: e[0] << e[1])
+# Each trial reads all the tables and leaves their text in the cache, so large ones get fewer.
+_MIN_TRIALS, _MAX_TRIALS, _MAX_BYTES = 6, 300, 500_000_000
+_SAMPLE_ROWS = 200
+
+# Each table's source and path, by its two keys in `Tables`.
+_Places = dict[tuple[str, str], tuple[Files, Path]]
+
+
+def recover_tables(record: RunRecord, data: DataSettings, split: str | None = None) -> Tables:
+    """Return layouts with which `data` gives the run's text, or at least that of one `split`.
+
+    The result is empty if the usual rules give that text, or if no trial does.
+    """
+    if not (record.reader or record.tables) or record.data != data.label:
+        return {}
+    wanted = {name: each for name, each in record.splits.items() if split in (None, name)}
+
+    def matches(tables: Tables) -> bool:
+        with suppress(HeldoutError):
+            found = {name: each.sha256 for name, each in split_texts(data, tables).items()}
+            return found.items() >= wanted.items()
+        return False
+
+    with _quietly():
+        if not (places := _find_tables(data)) or matches({}):
+            return {}
+        size = sum(path.stat().st_size for _, path in places.values())
+        limit = min(_MAX_TRIALS, _MIN_TRIALS + _MAX_BYTES // (size + 1))
+        return next(filter(matches, islice(_trials(places, record.tables), limit)), {})
+
+
+def _find_tables(data: DataSettings) -> _Places:
+    texts = {f"{name}/": each for name, each in data.named_sources().items()} or {"": data}
+    return {
+        (prefix + split, name): (source, path)
+        for prefix, text in texts.items()
+        if text.name == "custom"
+        for split, source in _given_sources(text.with_absolute_paths()).items()
+        if isinstance(source, Files)
+        for path, name in source.table_names.items()
+    }
+
+
+def _trials(places: _Places, recorded: Tables) -> Iterator[Tables]:
+    """Apply each guess to the tables that are now refused, then to all, then to one more of them.
+
+    A run that repeats or resumes an older one has `recorded` its layouts, and gets no others.
+    """
+    known = [TableLayout(**fields) for each in recorded.values() for fields in each.values()]
+    usual, seen, layouts_of = {}, [], cache(_layouts)
+    for key, (source, path) in places.items():
+        with suppress(HeldoutError):
+            usual[key] = source.table(path).layout
+    refused = [key for key in places if key not in usual]
+    for group in filter(None, [refused, list(places), *([*refused, key] for key in usual)]):
+        for row, rank, delimiter in _GUESSES:
+            guessed = {}
+            for key in group:
+                source, path = places[key]
+                ranked = layouts_of(path, _with_guess(source.options, row, delimiter))
+                if rank >= len(ranked) or (known and ranked[rank] not in known):
+                    break
+                guessed[key] = ranked[rank]
+            if len(guessed) == len(group) and guessed not in seen:
+                seen.append(guessed)
+                tables: dict[str, dict[str, dict[str, object]]] = {}
+                for (split, name), layout in (usual | guessed).items():
+                    tables.setdefault(split, {})[name] = layout.fields()
+                yield tables
+
+
+def _with_guess(options: ReadOptions, row: int, delimiter: str | None) -> ReadOptions:
+    header_row = row if options.header_row is None else options.header_row
+    return replace(options, header_row=header_row, delimiter=options.delimiter or delimiter)
+
+
+def _layouts(path: Path, options: ReadOptions) -> list[TableLayout]:
+    """Return the layout that these options give with each column, from the most text down."""
+    sizes = Counter[str]()
+    with suppress(HeldoutError):
+        table = Table(path, options, TableLayout(encoding=options.encoding, sheet=options.sheet))
+        table.layout = table.find_layout(options)
+        for _, row in islice(table.preview(), _SAMPLE_ROWS):
+            sizes.update({k: len(v) for k, v in flatten(row) if isinstance(v, str | list)})
+        columns = [options.column] if options.column else [k for k, _ in sizes.most_common()]
+        return [replace(table.layout, column=column) for column in columns]
+    return []
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Show no messages. Disabling the logger would also keep the cache from saving warnings."""
+    saved = log.handlers, log.propagate
+    log.handlers, log.propagate = [logging.NullHandler()], False
+    try:
+        yield
+    finally:
+        log.handlers, log.propagate = saved
