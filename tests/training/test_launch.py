@@ -38,15 +38,6 @@ def test_a_step_is_told_from_a_shell(monkeypatch, variables, has_terminal, expec
     assert launch.global_rank() == int(variables.get("SLURM_PROCID", 0))
 
 
-def test_gpus_that_no_task_would_use_are_named(monkeypatch):
-    for name, value in (STEP | ONE_TASK).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(launch.log, "warning", lambda *parts: said.append(parts[0] % parts[1:]))
-    said = []
-    assert [launch.plan_topology("auto", "auto", gpus).world_size for gpus in (1, 4)] == [1, 1]
-    assert ["4 GPUs, so the others stay idle" in each for each in said] == [True]
-
-
 def test_a_step_on_part_of_an_allocation_has_its_own_size_and_first_node(monkeypatch):
     variables = {"SLURM_NNODES": "5", "SLURM_NTASKS_PER_NODE": "8", "SLURM_NODELIST": "gpu[01-05]"}
     variables |= {"SLURM_STEP_NUM_NODES": "3", "SLURM_STEP_NODELIST": "gpu[03-04,09]-ib,big7"}

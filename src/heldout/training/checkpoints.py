@@ -79,11 +79,8 @@ class ExactResume(loop.ModuleCallback):
         self.recurrent_state = RecurrentState(saved["hidden_state"])
         self._validated_at = step if saved["validated"] else -1
         self._plateau_step_pending = saved["plateau_step_pending"]
-        known = {key: saved[key] for key in ("accumulation_steps", "validated", "validate_every")}
-        progress = loop.LoopProgress.of(checkpoint, saved["accumulate_grad_batches"], **known)
-        progress = progress.with_accumulation_steps(self._accumulation_steps)
-        progress.write_to(checkpoint, trainer.check_val_every_n_epoch)
-        self._checkpoint, self._resumed_epoch = checkpoint, progress.epoch
+        self._resumed_epoch = loop.rewind(checkpoint, trainer, self._accumulation_steps)
+        self._checkpoint = checkpoint
 
     def restore_schedule(self, trainer: Any, schedule: Schedule) -> None:
         """Advance a newly built schedule to the step at which training continues."""
@@ -131,19 +128,14 @@ class ExactResume(loop.ModuleCallback):
 
 def _use_new_learning_rates(checkpoint: Mapping[str, Any], optimizer: Optimizer) -> None:
     """Keep only the optimizer's saved moments. Lightning would restore the old learning rates."""
-    if settings := checkpoint["heldout"]["resume"]["schedule"]:
-        before = settings["optimizer_class"]
-        require(
-            before == type(optimizer).__name__,
-            f"This checkpoint holds the state of {before}, which {type(optimizer).__name__} "
-            "cannot continue from. Use the same optimizer, or start a new fit from its weights.",
-        )
+    settings, name = checkpoint["heldout"]["resume"]["schedule"], type(optimizer).__name__
     saved, groups = checkpoint["optimizer_states"][0], optimizer.state_dict()["param_groups"]
+    members = [each["params"] for each in saved.get("param_groups", groups)]
     require(
-        [each["params"] for each in saved.get("param_groups", groups)]
-        == [each["params"] for each in groups],
-        "The optimizer's parameter groups differ from the checkpoint's. Leave embedding_lr, "
-        "embedding_weight_decay and other_lr set or unset, as they were.",
+        (not settings or settings["optimizer_class"] == name)
+        and members == [each["params"] for each in groups],
+        f"{name} cannot continue from this checkpoint. Keep its kind of optimizer, and leave "
+        "embedding_lr, embedding_weight_decay and other_lr set or unset, as they were.",
     )
     saved["param_groups"] = groups
 

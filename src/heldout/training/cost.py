@@ -40,12 +40,11 @@ def flops_per_token(network: Network, text: Ids) -> float | None:
     ids = text[(starts[:, None] + np.arange(context + 1)) % len(text)].astype(np.int64)
     tokens = torch.from_numpy(ids).to(device)  # [rows, context + 1]
     counter = FlopCounterMode(display=False, custom_mapping=_fused_kernels())
-    was_training = {module: module.training for module in network.modules()}
     try:
         with isolate_rng(include_cuda=device.type == "cuda"), torch.no_grad():
             # A pass in training mode may change a net's buffers. A pretrained one is too large to
             # copy, and has no such state.
-            probe = network.eval() if network.net.gives_logits else copy.deepcopy(network).train()
+            probe = network if network.net.gives_logits else copy.deepcopy(network).train()
             with counter:
                 hidden = probe.hidden_states(tokens[:, :-1])
                 copying = probe.copying(hidden, tokens[:, :-1])
@@ -53,9 +52,6 @@ def flops_per_token(network: Network, text: Ids) -> float | None:
     except Exception as error:  # a user's net may do anything, and its cost must not stop training
         log.warning("The FLOPs of this net could not be counted: %s", error)
         return None
-    finally:
-        for module, training in was_training.items():
-            module.training = training
     return 3 * counter.get_total_flops() / tokens[:, 1:].numel()
 
 

@@ -211,7 +211,7 @@ class TextDataModule(lightning.LightningDataModule):
         return module
 
     def _earlier_steps(self) -> int:
-        return module.earlier_steps if (module := self._language_module()) else 0
+        return getattr(self.trainer and self.trainer.lightning_module, "earlier_steps", 0)
 
     def _training_context(self) -> int:
         if (module := self._language_module()) is None:

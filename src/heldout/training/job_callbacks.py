@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from lightning.pytorch import callbacks as built_in
 from heldout.nets.base import name_of
 from heldout.runs.folder import Run
 from heldout.runs.identity import only_monitors
-from heldout.runs.record import SourceUse
 from heldout.support.errors import Stopped, log, require
 from heldout.support.importing import class_path
 from heldout.support.terminal import ProgressMeter
@@ -23,14 +22,9 @@ from heldout.training.metrics import require_finite
 from heldout.training.process_group import Collectives
 from heldout.training.run_writer import RunRecorder, source_use
 from heldout.training.runtime import stop_signals
-from heldout.training.schedules import MovingEnd, fit_length
+from heldout.training.schedules import FitLength, MovingEnd, fit_length
 
-_SOURCES_PER_LINE = 3
-_PRECISION_NAMES = {
-    "32-true": "float32",
-    "bf16-mixed": "bfloat16 mixed precision",
-    "16-mixed": "float16 mixed precision",
-}
+_PRECISION_NAMES = {"32-true": "float32", "bf16-mixed": "bfloat16", "16-mixed": "float16"}
 # A source gets a warning beyond this many epochs, if its weight at least doubles their number.
 _MANY_EPOCHS = 4
 
@@ -55,13 +49,11 @@ def job_callbacks(
         # It saves before a step, so no other callback may have begun that step.
         callbacks.append(CheckpointSaver(recorder.run, checkpoint_seconds))
         callbacks += [deadline] if deadline else []  # it sets the last step
-    callbacks += [recorder, ProgressLog(recorder)]
+    has_own_bar = any(isinstance(each, built_in.ProgressBar) for each in user_callbacks)
+    callbacks += [recorder, ProgressLog(recorder, shows_bar=progress_bar and not has_own_bar)]
     if patience is not None:
         callbacks.append(EarlyStoppingByHistory(recorder, patience, min_delta))
-    callbacks.append(ValidationSchedule(val_check_interval or 1.0))
-    if progress_bar and not any(isinstance(each, built_in.ProgressBar) for each in user_callbacks):
-        callbacks.append(ProgressBar())
-    return [*callbacks, *user_callbacks]
+    return [*callbacks, ValidationSchedule(val_check_interval or 1.0), *user_callbacks]
 
 
 class CheckpointSaver(lightning.Callback):
@@ -186,13 +178,9 @@ class EarlyStoppingByHistory(lightning.Callback):
         self._recorder, self._patience, self._min_delta = recorder, patience, min_delta
 
     def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        self._stop_if_out_of_patience(trainer)
+        self.on_validation_end(trainer, pl_module)
 
     def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        if loop.is_fitting(trainer):
-            self._stop_if_out_of_patience(trainer)
-
-    def _stop_if_out_of_patience(self, trainer: lightning.Trainer) -> None:
         lowest, waited = float("inf"), 0
         for row in self._recorder.history:
             improved = row["val_loss"] < lowest - self._min_delta
@@ -203,17 +191,20 @@ class EarlyStoppingByHistory(lightning.Callback):
 
 
 class ProgressLog(lightning.Callback):
-    """Logs the plan at the start of training, and a line for each validation."""
+    """Logs the plan and each validation, and shows one bar for the whole run.
 
-    def __init__(self, recorder: RunRecorder) -> None:
-        self._recorder, self._rows_logged = recorder, 0
-        self._warned_of: set[str] = set()  # the sources that are repeated too often
+    Lightning's own bar starts anew in each epoch.
+    """
+
+    def __init__(self, recorder: RunRecorder, shows_bar: bool) -> None:
+        self._recorder, self._shows_bar = recorder, shows_bar
+        self._meter = ProgressMeter("Training", None)
 
     def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        training, self._rows_logged = self._recorder.training, len(self._recorder.history)
+        training, self._length = self._recorder.training, fit_length(trainer)
         length = "until its time is up"
-        if steps := training.steps:
-            epochs = f"{steps / (training.steps_per_epoch or 1):.3g}"
+        if steps := self._length.steps:
+            epochs = f"{steps / self._length.steps_per_epoch:.3g}"
             length = f"for {steps:,} steps ({epochs} epoch{'' if epochs == '1' else 's'})"
         copies = f"{training.ranks} x " if training.ranks != 1 else ""
         precision = _PRECISION_NAMES.get(str(training.precision), training.precision)
@@ -222,41 +213,60 @@ class ProgressLog(lightning.Callback):
             *(name_of(pl_module.network.net), f"{training.parameters:,}", length),
             *(f"{copies}{training.device}", precision),
         )
-        for row in self._recorder.history[-1:]:
-            if not row["step"]:  # a trained model is validated before the first step
-                log.info("%s", _describe(row, best=False))
-        if steps:
-            self._log_source_use(trainer, steps, "the run trains on")
-        else:
-            self._log_source_use(trainer, training.steps_per_epoch or 1, "each epoch trains on")
+        # A trained model has just been validated at step 0, which is logged too.
+        history = self._recorder.history
+        self._rows_logged = len(history) if history and history[-1]["step"] else 0
+        self.on_validation_end()
+        _log_source_use(trainer, self._length)
 
-    def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self._meter = ProgressMeter("Training", self._length.steps, trainer.global_step)
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, pl_module: Any, *_: Any) -> None:
+        meter, step, loss = self._meter, trainer.global_step, pl_module.training_metrics.recent_loss
+        meter.total = trainer.max_steps if self._length.moving_end else meter.total
+        meter.note = f"step {step}" + (f"/{meter.total}" if meter.total else "")
+        meter.note += "" if loss is None else f"  recent train loss {loss:.3f}"
+        if self._shows_bar:
+            meter.advance(step - meter.done)
+
+    def on_validation_batch_end(self, *_: Any) -> None:
+        self._meter.note = "validating"
+        if self._shows_bar:
+            self._meter.advance(0)
+
+    def on_validation_end(self, *_: Any) -> None:
         for row in self._recorder.history[self._rows_logged :]:
-            log.info("%s", _describe(row, row is self._recorder.best))
+            log.info("%s", _describe(row, best=row is self._recorder.best and row["step"] > 0))
             self._rows_logged += 1
 
-    def on_fit_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        self.on_validation_end(trainer, pl_module)
-        if trainer.global_step != self._recorder.training.steps:
-            self._log_source_use(trainer, trainer.global_step, "the run has trained on")
+    def on_train_end(self, *_: Any) -> None:
+        self._meter.close()
 
-    def _log_source_use(self, trainer: Any, steps: int, heading: str) -> None:
-        """Say how many epochs of each source the weights make, and warn of much repetition."""
-        if not (sources := source_use(trainer, steps)):
-            return
-        log.info("With these weights, %s:\n%s", heading, _describe_source_use(sources))
-        overall = sum(e.tokens for e in sources.values()) / len(trainer.datamodule.corpus.train)
-        for name, each in sources.items():
-            if each.epochs > max(_MANY_EPOCHS, 2 * overall) and name not in self._warned_of:
-                self._warned_of.add(name)
-                log.warning(
-                    "The weights repeat the source %s %s times, so the model may memorise it. If "
-                    "its validation loss rises, lower its weight or give it more text.",
-                    *(name, _rounded(each.epochs)),
-                )
+    on_fit_end, on_exception = on_validation_end, on_train_end
+
+
+def _log_source_use(trainer: Any, length: FitLength) -> None:
+    """Say how many epochs of each source the weights make, and warn of much repetition."""
+    if not (sources := source_use(trainer, length.steps or length.steps_per_epoch)):
+        return
+    log.info("With these weights, %s trains on:", "the run" if length.steps else "each epoch")
+    width = max(map(len, sources))
+    for name, each in sources.items():
+        use = f"{each.share:6.1%} of the tokens, {each.epochs:.3g} epochs of its text"
+        log.info("    %s  %s", name.ljust(width), use)
+    overall = sum(e.tokens for e in sources.values()) / len(trainer.datamodule.corpus.train)
+    for name, each in sources.items():
+        if each.epochs > max(_MANY_EPOCHS, 2 * overall):
+            log.warning(
+                "The weights repeat the source %s %.3g times, so the model may memorise it. If "
+                "its validation loss rises, lower its weight or give it more text.",
+                *(name, each.epochs),
+            )
 
 
 def _describe(row: dict[str, Any], best: bool) -> str:
+    """Return a validation's line, and below it each source's loss with its 95% margin."""
     parts = [
         f"epoch {round(row['epoch'], 2):<5g} step {row['step']:<6}",
         f"train loss {row['train_loss']:.4f}" if row["train_loss"] is not None else "",
@@ -265,56 +275,9 @@ def _describe(row: dict[str, Any], best: bool) -> str:
         f"(on {row['val_tokens']:,} tokens)" if row["val_capped"] else "",
         "best" if best else "",
     ]
-    return "\n".join(["  ".join(filter(None, parts)), *_describe_sources(row)])
-
-
-def _describe_sources(row: dict[str, Any]) -> list[str]:
-    """Return indented lines with each source's loss and the margin of its 95% interval."""
-    cells = []
+    text = "  ".join(filter(None, parts))
     for name in (key.removeprefix("val_loss/") for key in row if key.startswith("val_loss/")):
-        margin = row.get(f"val_loss_margin/{name}")
-        loss = f"{name} {row[f'val_loss/{name}']:.4f}"
-        cells.append(loss if margin is None else f"{loss} ± {margin:.4f}")
-    lines = range(0, len(cells), _SOURCES_PER_LINE)
-    return ["    " + "   ".join(cells[at : at + _SOURCES_PER_LINE]) for at in lines]
-
-
-def _describe_source_use(sources: Mapping[str, SourceUse]) -> str:
-    width = max(map(len, sources))
-    return "\n".join(
-        f"    {name:<{width}}  {each.share:6.1%} of the tokens, "
-        f"{_rounded(each.epochs)} epochs of its text"
-        for name, each in sources.items()
-    )
-
-
-def _rounded(epochs: float) -> str:
-    return f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
-
-
-class ProgressBar(lightning.Callback):
-    """Shows one bar for the whole run. Lightning's own bar starts anew in each epoch."""
-
-    def __init__(self) -> None:
-        self._meter = ProgressMeter("Training", None)
-
-    def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        self._length = fit_length(trainer)
-        self._meter = ProgressMeter("Training", self._length.steps, trainer.global_step)
-
-    def on_train_batch_end(self, trainer: lightning.Trainer, pl_module: Any, *_: Any) -> None:
-        meter, loss = self._meter, pl_module.training_metrics.recent_loss
-        meter.total = trainer.max_steps if self._length.moving_end else meter.total
-        meter.note = f"step {trainer.global_step}" + (f"/{meter.total}" if meter.total else "")
-        meter.note += "" if loss is None else f"  recent train loss {loss:.3f}"
-        meter.advance(trainer.global_step - meter.done)
-
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._meter.note = "validating"
-        self._meter.advance(0)
-
-    def on_train_end(self, *args: Any) -> None:
-        self._meter.close()
-
-    def on_exception(self, *args: Any) -> None:
-        self._meter.close()
+        text += f"\n    {name} {row[f'val_loss/{name}']:.4f}"
+        if margin := row.get(f"val_loss_margin/{name}"):
+            text += f" ± {margin:.4f}"
+    return text

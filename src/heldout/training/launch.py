@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from heldout.support.errors import log, require
+from heldout.support.errors import require
 from heldout.support.machine import require_memory
 
 _BYTES_PER_RANK = 3e8  # Python with torch and Lightning
@@ -71,12 +71,8 @@ def plan_topology(devices: int | list[int] | Auto, num_nodes: int | Auto, gpus: 
             "Start it with torchrun, or with sbatch scripts/train.sbatch.",
         )
         topology = Topology("local", 1, max(1, gpus) if devices == "auto" else devices)
-        fix = "Lower trainer.devices."
-        require_memory(
-            (topology.world_size - 1) * _BYTES_PER_RANK,
-            f"Starting {topology.world_size} ranks",
-            fix,
-        )
+        needed = (topology.world_size - 1) * _BYTES_PER_RANK
+        require_memory(needed, f"Starting {topology.world_size} ranks", "Lower trainer.devices.")
         granted, nodes = _granted_tasks(), int(os.environ.get("SLURM_NNODES", 1))
         require(
             devices != "auto" or granted == 1 or (topology.world_size > 1 and nodes == 1),
@@ -105,12 +101,6 @@ def plan_topology(devices: int | list[int] | Auto, num_nodes: int | Auto, gpus: 
         "A list in trainer.devices names GPUs. On a CPU, give the number of processes, as in "
         "trainer.devices=2.",
     )
-    if devices == "auto" and topology.ranks_per_node < gpus:
-        log.warning(
-            "%s started %d task(s) on a node with %d GPUs, so the others stay idle. Start one for "
-            "each (--ntasks-per-node for SLURM, --nproc-per-node for torchrun).",
-            *(topology.launcher, topology.ranks_per_node, gpus),
-        )
     return topology
 
 

@@ -35,9 +35,8 @@ def open_loggers(
 ) -> Iterator[list[Logger]]:
     """Open the loggers for a fit that starts at `step`. Without a `run`, nothing is written."""
     sections = sections or {}
-    if not sections and any(
-        isinstance(c, LearningRateMonitor | DeviceStatsMonitor) for c in callbacks
-    ):
+    needs_one = any(isinstance(c, LearningRateMonitor | DeviceStatsMonitor) for c in callbacks)
+    if needs_one and not sections:
         log.info("A callback needs a logger, so this run uses logger=csv.")
         sections = {"csv": _CSV}
     if run is None:  # the other ranks need one too, or such a callback refuses to start

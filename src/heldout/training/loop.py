@@ -3,17 +3,14 @@
 pyproject.toml limits Lightning to the versions with which this file has been tested.
 """
 
-import dataclasses
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import lightning
 from lightning.fabric.utilities.cloud_io import _load
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 
-_BATCH_PROGRESS = "epoch_loop.batch_progress"
 # Refuses `module.load_from_checkpoint(...)`, which looks as if it changed that module.
 restricted_classmethod = _restricted_classmethod
 
@@ -107,67 +104,46 @@ def is_ending_epoch(checkpoint: Mapping[str, Any]) -> bool:
     return bool(epochs["completed"] < epochs["processed"])
 
 
-@dataclass(frozen=True)
-class LoopProgress:
-    """How far training had come at a checkpoint, from which Lightning's loop state is rebuilt.
+def rewind(checkpoint: dict[str, Any], trainer: lightning.Trainer, accumulation_steps: int) -> int:
+    """Take a checkpoint's loops back to its last whole optimizer step, and return that epoch.
 
     What Lightning does on resuming depends on the hook that saved the checkpoint. It may lose a
     validation, the end of an epoch, the rest of an epoch that was stopped early, or gradients that
-    were half accumulated. So every checkpoint is taken back to its last whole optimizer step, and
-    is given a loop state that loses nothing.
+    were half accumulated. The loop state that is written here loses nothing.
     """
+    saved, state = checkpoint["heldout"]["resume"], checkpoint["loops"]["fit_loop"]
+    epochs, batches = state["epoch_progress"]["total"], state["epoch_loop.batch_progress"]
+    epoch, done = epochs["started"] - 1, batches["current"]["processed"]
+    # An exhausted epoch has only the hooks at its end left to run.
+    exhausted = batches["is_last_batch"] and done == batches["current"]["ready"]
+    half_accumulated = 0 if exhausted else done % saved["accumulate_grad_batches"]
+    done, total = done - half_accumulated, batches["total"]["processed"] - half_accumulated
+    begun = epoch >= 0 and not (exhausted and epochs["processed"] == epochs["started"])
+    if not begun:
+        epoch, done, exhausted = epoch + 1, 0, False
 
-    epoch: int
-    batches: int  # done in this epoch
-    total_batches: int
-    accumulation_steps: int
-    begun: bool = True  # whether the hooks at the start of the epoch have run
-    exhausted: bool = False  # whether only the hooks at the end of the epoch are left
-    validated: bool = False  # whether this step has been validated
-    validate_every: int | None = None  # in batches
+    def converted(batches: int) -> int:
+        """Count the same optimizer steps, which may now have another number of batches each."""
+        return int(batches * accumulation_steps // saved["accumulation_steps"])
 
-    @staticmethod
-    def of(checkpoint: Mapping[str, Any], batches_per_step: int, **fields: Any) -> "LoopProgress":
-        """Read the saved state of Lightning's fit loop. `fields` holds what that does not say."""
-        loop_state = checkpoint["loops"]["fit_loop"]
-        epochs, batches = loop_state["epoch_progress"]["total"], loop_state[_BATCH_PROGRESS]
-        current = batches["current"]
-        exhausted = batches["is_last_batch"] and current["processed"] == current["ready"]
-        half_accumulated = 0 if exhausted else current["processed"] % batches_per_step
-        total = batches["total"]["processed"] - half_accumulated
-        if not epochs["started"] or (exhausted and epochs["processed"] == epochs["started"]):
-            return LoopProgress(epochs["started"], 0, total, begun=False, **fields)
-        done = current["processed"] - half_accumulated
-        return LoopProgress(epochs["started"] - 1, done, total, exhausted=exhausted, **fields)
+    done, total = converted(done), converted(total)
+    # Lightning repeats a validation that has begun, and ignores it unless one is due.
+    pending = int(done > 0 and not saved["validated"])
+    # If one is due, Lightning first runs an iteration with no batch, and counts it as a step.
+    every_batches, every_epochs = saved["validate_every"], trainer.check_val_every_n_epoch
+    counted = done if every_epochs else total
+    due = bool(every_batches) and counted % max(1, converted(every_batches)) == 0
+    due &= (epoch + 1) % (every_epochs or 1) == 0
 
-    def with_accumulation_steps(self, steps: int) -> "LoopProgress":
-        """Return the same optimizer step, for another number of batches in each step."""
-        before = self.accumulation_steps
-        return dataclasses.replace(
-            self,
-            batches=self.batches * steps // before,
-            total_batches=self.total_batches * steps // before,
-            validate_every=self.validate_every and max(1, self.validate_every * steps // before),
-            accumulation_steps=steps,
-        )
-
-    def write_to(self, checkpoint: dict[str, Any], check_val_every_n_epoch: int | None) -> None:
-        """Replace the saved state of Lightning's fit loop, before Lightning reads it."""
-        epochs = _counts(self.epoch) | {"ready": self.epoch + 1, "started": self.epoch + self.begun}
-        # Lightning repeats a validation that has begun, and ignores it unless one is due.
-        pending = int(self.batches > 0 and not self.validated)
-        validation = _counts(0) | {"ready": pending, "started": pending}
-        # If one is due, Lightning first runs an iteration with no batch, and counts it as a step.
-        counted = self.batches if check_val_every_n_epoch else self.total_batches
-        due = bool(self.validate_every and counted % self.validate_every == 0)
-        due &= (self.epoch + 1) % (check_val_every_n_epoch or 1) == 0
-        batches = _progress(_counts(self.total_batches), _counts(self.batches), self.exhausted)
-        checkpoint["loops"]["fit_loop"] |= {
-            "epoch_progress": {"total": epochs, "current": dict(epochs)},
-            _BATCH_PROGRESS: batches,
-            "epoch_loop.val_loop.batch_progress": _progress(validation, _counts(0), False),
-            "epoch_loop.state_dict": {"_batches_that_stepped": checkpoint["global_step"] - due},
-        }
+    epochs = _counts(epoch) | {"ready": epoch + 1, "started": epoch + begun}
+    validation = _counts(0) | {"ready": pending, "started": pending}
+    state |= {
+        "epoch_progress": {"total": epochs, "current": dict(epochs)},
+        "epoch_loop.batch_progress": _progress(_counts(total), _counts(done), exhausted),
+        "epoch_loop.val_loop.batch_progress": _progress(validation, _counts(0), False),
+        "epoch_loop.state_dict": {"_batches_that_stepped": checkpoint["global_step"] - due},
+    }
+    return int(epoch)
 
 
 def _counts(done: int) -> dict[str, int]:

@@ -4,11 +4,10 @@ Reading a number from a GPU makes the host wait for it. So the steps are buffere
 a time, and each is then logged at its own step number.
 """
 
-import dataclasses
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import lightning
@@ -21,6 +20,7 @@ from heldout.training.process_group import Collectives
 
 _STEPS_BETWEEN_FLUSHES = 50
 _MAX_CURVE_POINTS = 128
+_SUMS = ("since_validation", "since_logging", "total")
 
 
 def require_finite(value: float, what: str) -> None:
@@ -49,21 +49,13 @@ class _RunningSums:
         self.steps, self.loss = self.steps + 1, self.loss + loss
         self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
 
-    def means(self) -> dict[str, float | None]:
-        return {
-            "train_loss": self.loss / self.steps if self.steps else None,
-            "tokens_per_second": self.tokens / self.seconds if self.seconds else None,
-        }
-
 
 @dataclass
 class _BufferedStep:
     number: int
-    epoch: int
     loss: Tensor  # this rank's weighted part; the sum over the ranks is the step's loss
     tokens: int
-    learning_rate: float  # of the first parameter group only
-    grad_norm: Tensor | None
+    readings: dict[str, Any]  # the metrics that are logged as they were at this step
 
 
 class TrainingMetrics(loop.ModuleCallback):
@@ -73,15 +65,14 @@ class TrainingMetrics(loop.ModuleCallback):
         self._start({})
 
     def _start(self, saved: Mapping[str, Any]) -> None:
-        self._since_validation = _RunningSums(**saved.get("since_validation", {}))
-        self._since_logging = _RunningSums(**saved.get("since_logging", {}))
-        self.total = _RunningSums(**saved.get("total", {}))
+        self._sums = {name: _RunningSums(**saved.get(name, {})) for name in _SUMS}
+        self.total = self._sums["total"]
         self._last_step: dict[str, Any] = dict(saved.get("last_step", {}))
         self.loss_curve = LossCurve(saved.get("loss_curve", ()))
+        self.recent_loss: float | None = None
         self._micro_batches: dict[int, tuple[Tensor, int]] = {}  # loss and tokens, by batch index
         self._buffer: list[_BufferedStep] = []
         self._grad_norm: Tensor | None = None
-        self.recent_loss: float | None = None
         self._restart_timer()
 
     def prepare(self, trainer: lightning.Trainer, module: Any, stage: str) -> None:
@@ -90,13 +81,9 @@ class TrainingMetrics(loop.ModuleCallback):
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         self.flush(trainer)
-        checkpoint.setdefault("heldout", {})["training_metrics"] = {
-            "since_validation": dataclasses.asdict(self._since_validation),
-            "since_logging": dataclasses.asdict(self._since_logging),
-            "total": dataclasses.asdict(self.total),
-            "last_step": dict(self._last_step),
-            "loss_curve": list(self.loss_curve.points),
-        }
+        saved: dict[str, Any] = {name: asdict(sums) for name, sums in self._sums.items()}
+        saved |= {"last_step": self._last_step, "loss_curve": list(self.loss_curve.points)}
+        checkpoint.setdefault("heldout", {})["training_metrics"] = saved
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
@@ -127,10 +114,9 @@ class TrainingMetrics(loop.ModuleCallback):
             return
         losses, tokens = zip(*self._micro_batches.values(), strict=True)
         loss = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
-        epoch, learning_rate = trainer.current_epoch, trainer.optimizers[0].param_groups[0]["lr"]
-        self._buffer.append(
-            _BufferedStep(number, epoch, loss, sum(tokens), learning_rate, self._grad_norm)
-        )
+        lr = trainer.optimizers[0].param_groups[0]["lr"]
+        readings = {"epoch": trainer.current_epoch, "lr": lr, "grad_norm": self._grad_norm}
+        self._buffer.append(_BufferedStep(number, loss, sum(tokens), readings))
         self._micro_batches = {}
         if number % _STEPS_BETWEEN_FLUSHES == 0:
             self.flush(trainer)
@@ -147,26 +133,29 @@ class TrainingMetrics(loop.ModuleCallback):
         self.recent_loss = sum(losses) / len(losses)
         for step, loss in zip(steps, losses, strict=True):
             require_finite(loss, f"The training loss at step {step.number}")
-            self._since_validation.add(loss, step.tokens, seconds)
-            self._since_logging.add(loss, step.tokens, seconds)
-            self.total.add(loss, step.tokens, seconds)
+            for sums in self._sums.values():
+                sums.add(loss, step.tokens, seconds)
             self.loss_curve.add(step.number, loss)
-            self._last_step = {"epoch": step.epoch, "lr": step.learning_rate}
-            self._last_step["grad_norm"] = step.grad_norm
+            self._last_step = step.readings
             if trainer.log_every_n_steps and step.number % trainer.log_every_n_steps == 0:
                 self._log(trainer, step.number)
 
     def finish_interval(self, trainer: lightning.Trainer) -> dict[str, float | None]:
         """Log a point at a validation, and return the means since the one before."""
         self.flush(trainer)
-        if self._since_logging.steps:
-            self._log(trainer, trainer.global_step)
-        means, self._since_validation = self._since_validation.means(), _RunningSums()
-        return means
+        self._log(trainer, trainer.global_step)
+        return self._take_means("since_validation")
 
     def _log(self, trainer: lightning.Trainer, step: int) -> None:
-        log_at_step(trainer, step, self._since_logging.means() | self._last_step)
-        self._since_logging = _RunningSums()
+        if self._sums["since_logging"].steps:
+            log_at_step(trainer, step, self._take_means("since_logging") | self._last_step)
+
+    def _take_means(self, name: str) -> dict[str, float | None]:
+        sums, self._sums[name] = self._sums[name], _RunningSums()
+        return {
+            "train_loss": sums.loss / sums.steps if sums.steps else None,
+            "tokens_per_second": sums.tokens / sums.seconds if sums.seconds else None,
+        }
 
     def _restart_timer(self) -> None:
         self._timer_start = time.perf_counter()

@@ -24,7 +24,7 @@ from heldout.support.errors import HeldoutError, require
 from heldout.training import checkpoints, loop
 from heldout.training.batches import Batch, RandomStream, ScoringBatch, token_rows
 from heldout.training.initialization import mark_word_characters
-from heldout.training.loss import loss_function, warn_if_precision_ruins_gradients
+from heldout.training.loss import loss_function
 from heldout.training.metrics import TrainingMetrics
 from heldout.training.optimizers import as_section, saveable, update_ema, with_learning_rate
 from heldout.training.schedules import Schedule, fit_length, make_schedule
@@ -115,7 +115,6 @@ class LanguageModule(lightning.LightningModule):
         self.steps_done = self.earlier_steps = 0
         self.stock_schedule: Schedule | None = None  # None if a subclass builds its own optimizer
         self._configured_with: dict[str, float | None] = {}
-        self._checked_precision: str | None = None
         self.exact_resume, self.training_metrics = checkpoints.ExactResume(), TrainingMetrics()
         self.exact_loss = ExactLoss()
         self.bookkeeping = [self.exact_resume, self.training_metrics, self.exact_loss]
@@ -153,18 +152,15 @@ class LanguageModule(lightning.LightningModule):
     def training_step(self, batch: Any, batch_idx: int | None = None) -> Tensor:
         trainer, hidden_states = self.trainer, self.exact_resume.recurrent_state
         batch = _as_training_batch(batch, trainer)
-        if self.network.net.gives_logits and self._checked_precision != trainer.precision:
-            self._checked_precision = trainer.precision
-            warn_if_precision_ruins_gradients(self.network, batch.tokens, trainer.precision)
-
-        batch.seed_torch(self.seed, self.earlier_steps, self.global_rank, RandomStream.DROPOUT)
+        batch.seed_torch(self.seed, self.earlier_steps, trainer.global_rank, RandomStream.DROPOUT)
         loss, penalty, state = self._loss(batch.tokens, hidden_states.before(batch))
         hidden_states.save(batch, state)
 
         share = len(batch.tokens) / batch.global_size  # this rank's fraction of the micro-batch
         tokens = batch.global_size * (batch.tokens.shape[1] - 1)
         self.training_metrics.add_batch(loop.batch_index(trainer), loss.detach() * share, tokens)
-        self.log("train_loss", loss, logger=False, batch_size=1)  # for callbacks that monitor it
+        # This is for callbacks that monitor it. `self.log` would cost hundreds of Python calls.
+        trainer.callback_metrics["train_loss"] = loss.detach().clone()
         # Ranks may hold unequal shares, and DDP averages their gradients as though they did not.
         weighted: Tensor = (loss + penalty) * (share * trainer.world_size)
         return weighted

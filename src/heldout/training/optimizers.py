@@ -185,14 +185,6 @@ def saveable(value: Any) -> Any:
     return f"{UNSAVED} {getattr(value, '__qualname__', type(value).__name__)}"
 
 
-def require_saved(section: Mapping[str, Any], name: str) -> None:
-    require(
-        UNSAVED not in str(section),
-        f"The checkpoint could not hold all of its {name}: {section}. To train further, pass "
-        f"{name}= to load_from_checkpoint.",
-    )
-
-
 def build(section: Mapping[str, Any], name: str, base: type[T], *args: Any, **objects: Any) -> T:
     """Call a section's `_target_`, which is a class's path, or else the callable itself."""
     keywords = dict(section)
@@ -207,10 +199,9 @@ def build(section: Mapping[str, Any], name: str, base: type[T], *args: Any, **ob
     return built
 
 
-def make_optimizer(network: Network, section: Mapping[str, Any], precision: str = "") -> Optimizer:
+def make_optimizer(network: Network, section: Mapping[str, Any], precision: str) -> Optimizer:
     if "_target_" not in section:
         return MuonAdamW(network, OptimizerSettings.of(section), precision)
-    require_saved(section, "optimizer")
     arguments = {
         key: value
         for key, value in section.items()
@@ -227,19 +218,6 @@ def make_optimizer(network: Network, section: Mapping[str, Any], precision: str 
         group, setting = _GROUP_KEYS[key]
         groups[group][setting] = value
     return build(arguments, "optimizer", Optimizer, list(groups.values()))
-
-
-def scale_learning_rates(optimizer: Optimizer, factor: float) -> None:
-    """Multiply the learning rate of every parameter group, before a scheduler has read it."""
-    if factor == 1:
-        return
-    for group in optimizer.param_groups:
-        require(
-            group.get("lr") is not None,
-            f"{type(optimizer).__name__} has no learning rate for lr_scale to multiply. Leave "
-            "lr_scale out, or in a study, name another setting with --tune.",
-        )
-        group["lr"] = group["lr"] * factor
 
 
 def with_learning_rate(section: Mapping[str, Any], learning_rate: Any) -> dict[str, Any]:

@@ -23,12 +23,11 @@ from heldout.scoring.model import LogProbs
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
 from heldout.training import cost, identity, loop
-from heldout.training.batch_order import WeightedBatchOrder
 from heldout.training.datamodule import TextDataModule
 from heldout.training.module import LanguageModule
 from heldout.training.runtime import stopping_at_once
 from heldout.training.schedules import fit_length
-from heldout.training.validation import ValidationResult
+from heldout.training.validation import HeldOutResult
 
 
 class RunRecorder(lightning.Callback):
@@ -101,7 +100,9 @@ class RunRecorder(lightning.Callback):
             | changes(saved.get("hardware", hardware), hardware)
         ):
             resumes.append({"step": module.steps_done - module.earlier_steps, "changes": changed})
-            self._apply_changes(changed, module)
+            if invalidates_validation(changed):
+                log.warning("Validation has changed, so only later models can be the best.")
+                self.history, self._best_weights = [], {}
         self._lineage = {"fingerprint": fingerprint, "hardware": hardware}
         self._lineage |= {"resumes": resumes, "start": start}
 
@@ -124,21 +125,6 @@ class RunRecorder(lightning.Callback):
 
     def _starts_from_other_weights(self, module: LanguageModule) -> bool:
         return bool(self.config.get("init_from"))
-
-    def _apply_changes(self, changed: Mapping[str, Any], module: LanguageModule) -> None:
-        if invalidates_validation(changed):
-            log.warning(
-                "The validation text or settings have changed, so the best model is chosen only "
-                "from the validations that follow."
-            )
-            self.history, self._best_weights = [], {}
-        keys = [key for key in changed if key.startswith(("optimizer.", "scheduler."))]
-        if keys and module.stock_schedule is None:
-            log.warning(
-                "%s changed, but Lightning restores your own optimizer and scheduler as they were "
-                "saved. For new values, start a new fit from load_from_checkpoint.",
-                ", ".join(keys),
-            )
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -174,7 +160,7 @@ class RunRecorder(lightning.Callback):
     def _has_row_for(self, step: int) -> bool:
         return bool(self.history and self.history[-1]["step"] == step)
 
-    def _add_row(self, trainer: Any, module: LanguageModule, validation: ValidationResult) -> None:
+    def _add_row(self, trainer: Any, module: LanguageModule, validation: HeldOutResult) -> None:
         epochs = loop.epochs_done(trainer)
         row = {"epoch": int(epochs) if epochs.is_integer() else round(epochs, 4)}
         self.history.append(row | validation.metrics)
@@ -279,9 +265,7 @@ class RunWriter(RunRecorder):
             writing.finish(self.run, model, scores, seed=pl_module.seed)
         self._release_folder()
 
-    def on_exception(
-        self, trainer: lightning.Trainer, pl_module: Any, exception: BaseException
-    ) -> None:
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)
         self._release_folder()
 
@@ -293,10 +277,9 @@ class RunWriter(RunRecorder):
 def source_use(trainer: Any, steps: int) -> dict[str, SourceUse]:
     """Return each source's share, tokens and epochs after `steps` steps, or {} without weights."""
     data = trainer.datamodule
-    if not isinstance(
-        order := data.batch_order(trainer.accumulate_grad_batches), WeightedBatchOrder
-    ):
+    if not data.corpus.is_weighted:
         return {}
+    order = data.batch_order(trainer.accumulate_grad_batches)
     shares, tokens = data.corpus.shares, order.tokens_by_source(steps)
     return {
         name: SourceUse(

@@ -18,13 +18,7 @@ from heldout.nets.network import Network
 from heldout.support.errors import require
 from heldout.support.importing import class_of
 from heldout.training import loop
-from heldout.training.optimizers import (
-    build,
-    make_optimizer,
-    require_saved,
-    saveable,
-    scale_learning_rates,
-)
+from heldout.training.optimizers import UNSAVED, build, make_optimizer, saveable
 from heldout.training.process_group import Collectives
 
 _NEEDS_AN_END = (
@@ -68,9 +62,8 @@ def fit_length(trainer: Any) -> FitLength:
 
 def _clock(trainer: Any) -> Clock | None:
     timers = (each for each in trainer.callbacks if isinstance(each, Timer))
-    if (
-        timer := next((each for each in timers if each.time_remaining() is not None), None)
-    ) is None:
+    timer = next((each for each in timers if each.time_remaining() is not None), None)
+    if timer is None:
         return None
 
     def clock() -> tuple[float, float]:
@@ -122,10 +115,17 @@ def make_schedule(
     precision: str = "",
 ) -> Schedule:
     """Build an optimizer with its scheduler, from those two sections of a configuration."""
+    require(
+        UNSAVED not in str([optimizer, scheduler]),
+        "The checkpoint could not hold a function or another object among its settings. To train "
+        "further, pass optimizer= and scheduler= to load_from_checkpoint.",
+    )
     built, settings = make_optimizer(network, optimizer, precision), OptimizerSettings.of(optimizer)
-    scale_learning_rates(built, lr_scale)
+    if lr_scale != 1:
+        for group in built.param_groups:
+            require(group.get("lr") is not None, "This optimizer has no lr. Leave lr_scale out.")
+            group["lr"] = group["lr"] * lr_scale
     if "_target_" in scheduler:
-        require_saved(scheduler, "scheduler")
         arguments, steps = dict(scheduler), length.steps
         interval = arguments.pop("interval", "step")
         require(interval in ("step", "epoch"), "scheduler.interval must be step or epoch.")

@@ -28,25 +28,16 @@ from heldout.training.process_group import Collectives
 
 
 @dataclass(frozen=True)
-class ValidationResult:
-    metrics: dict[str, Any]  # a line of metrics.jsonl, except for its epoch
-    log_probs: LogProbs | None  # of each validation token, if all of them were scored
-
-
-@dataclass(frozen=True)
-class _Total:
-    loss: float  # in nats per token
-    tokens: int
+class HeldOutResult:
+    metrics: dict[str, Any]
     log_probs: LogProbs | None  # of each token of the split, if all of it was scored
-    is_partial: bool  # whether a limit left part of the split unscored
-    by_source: dict[str, float]  # under names such as `loss/code`, which loggers group
 
 
 class ExactLoss(loop.ModuleCallback):
     """Collects the scores of held-out batches, and logs `val_loss`, `test_loss` and the rest."""
 
     def __init__(self) -> None:
-        self.last_validation: ValidationResult | None = None
+        self.last_validation: HeldOutResult | None = None  # a line of metrics.jsonl
         self._scored: list[tuple[Ids, LogProbs]] = []  # this rank's positions and their scores
         self._text: HeldOutText | None = None  # None for a user's own DataLoader
 
@@ -54,6 +45,12 @@ class ExactLoss(loop.ModuleCallback):
         require_float32_weights(trainer.precision)
         if stage == "fit":
             module.network.require_causal()
+        if stage == "fit" and module.network.net.gives_logits and trainer.precision != "32-true":
+            # pythia's logits are in the thousands, where neighbouring bfloat16 values are 8 apart.
+            log.warning(
+                "Half precision ruins the gradients of some pretrained models. If the loss does "
+                "not fall, use trainer.precision=32-true."
+            )
 
     def add(self, model: SpanModel, batch: Any) -> None:
         self._text = batch.text if isinstance(batch, ScoringBatch) else None
@@ -83,7 +80,7 @@ class ExactLoss(loop.ModuleCallback):
         # ModelCheckpoint would otherwise use this stale "step" for {step} in later file names.
         trainer.callback_metrics.pop("step", None)
 
-    def validate_outside_the_loop(self, trainer: Any, module: Any) -> ValidationResult:
+    def validate_outside_the_loop(self, trainer: Any, module: Any) -> HeldOutResult:
         """Validate before or after a fit, where Lightning cannot. All ranks must call this."""
         batches, device, self._scored = trainer.datamodule.val_dataloader(), module.device, []
         module.to(trainer.strategy.root_device)
@@ -97,47 +94,36 @@ class ExactLoss(loop.ModuleCallback):
         log_at_step(trainer, trainer.global_step, metrics)
         return result
 
-    def on_test_epoch_start(self, *_: Any) -> None:
-        self._scored = []
-
-    def on_test_batch_end(self, *args: Any) -> None:
-        self.on_validation_batch_end(*args)
+    on_test_epoch_start, on_test_batch_end = on_validation_epoch_start, on_validation_batch_end
 
     def on_test_epoch_end(self, trainer: lightning.Trainer, module: Any) -> None:
         if not self._scored:
             return
-        total = self._total(Collectives(trainer.world_size))
-        metrics = {"loss": total.loss, "perplexity": exp(total.loss)} | total.by_source
-        loop.log_overridably(module, {f"test_{name}": value for name, value in metrics.items()})
+        metrics = self._total(Collectives(trainer.world_size)).metrics
+        logged = {f"test_{k}": v for k, v in metrics.items() if k not in ("tokens", "capped")}
+        loop.log_overridably(module, logged)
         if trainer.is_global_zero and self._text:
-            if total.is_partial:
-                log.warning("The Trainer limits these results to %d test tokens.", total.tokens)
+            if metrics["capped"]:
+                log.warning("The Trainer limits these results to %d tokens.", metrics["tokens"])
             weights = safetensors.torch.save(module.model.network.weights())
             record_test_evaluation(self._text.sha256, "trainer.test", sha256(weights))
 
-    def _finish_validation(self, trainer: lightning.Trainer, module: Any) -> ValidationResult:
+    def _finish_validation(self, trainer: lightning.Trainer, module: Any) -> HeldOutResult:
         total, step = self._total(Collectives(trainer.world_size)), trainer.global_step
-        require_finite(total.loss, f"The validation loss at step {step}")
-        training = module.training_metrics.finish_interval(trainer)
-        metrics = {
-            "step": step,
-            "train_loss": training["train_loss"],
-            "val_loss": total.loss,
-            "val_perplexity": exp(total.loss),
-            "val_tokens": total.tokens,
-            "val_capped": total.is_partial,
-            "tokens_per_second": training["tokens_per_second"],
-            **{f"val_{name}": value for name, value in total.by_source.items()},
-        }
-        self.last_validation = ValidationResult(metrics, total.log_probs)
+        require_finite(total.metrics["loss"], f"The validation loss at step {step}")
+        metrics = {"step": step} | module.training_metrics.finish_interval(trainer)
+        metrics |= {f"val_{name}": value for name, value in total.metrics.items()}
+        self.last_validation = HeldOutResult(metrics, total.log_probs)
         return self.last_validation
 
-    def _total(self, collectives: Collectives) -> _Total:
+    def _total(self, collectives: Collectives) -> HeldOutResult:
         """Sum the loss over all batches and ranks in float64. All ranks must call this."""
         text, scored, self._scored = self._text, self._scored, []
         nats = -sum(values.sum(dtype=np.float64) for _, values in scored)
         tokens = sum(len(values) for _, values in scored)
         nats, tokens = collectives.sum(torch.tensor([nats, tokens], dtype=torch.float64)).tolist()
+        metrics = {"loss": nats / tokens, "perplexity": exp(nats / tokens), "tokens": int(tokens)}
+        metrics["capped"] = text is not None and tokens < len(text.tokens)
         if text is None:
             if collectives.world_size > 1:
                 warnings.warn(
@@ -145,20 +131,21 @@ class ExactLoss(loop.ModuleCallback):
                     "this loss may not be exact. A TextDataModule scores each token once.",
                     stacklevel=1,
                 )
-            return _Total(nats / tokens, int(tokens), None, False, {})
+            return HeldOutResult(metrics, None)
         require(
             tokens <= len(text.tokens),
             "Some tokens were scored twice. Pass the DataModule itself, as in "
             "trainer.fit(module, data), and call super().validation_step only once.",
         )
         log_probs = None
-        if tokens == len(text.tokens):
+        if not metrics["capped"]:
             log_probs = np.zeros(len(text.tokens), np.float32)
             for positions, values in scored:
                 log_probs[positions] = values
             log_probs = collectives.sum(torch.from_numpy(log_probs)).numpy()
-        by_source = _source_metrics(text, scored, collectives) if text.source_blocks else {}
-        return _Total(nats / tokens, int(tokens), log_probs, log_probs is None, by_source)
+        if text.source_blocks:
+            metrics |= _source_metrics(text, scored, collectives)
+        return HeldOutResult(metrics, log_probs)
 
 
 def score_batch(model: SpanModel, batch: Any) -> tuple[Ids, LogProbs]:
