@@ -25,7 +25,7 @@ from heldout.support.errors import HeldoutError, log
 # A header's row, a column's rank by its amount of text, and a delimiter. The likeliest come first.
 _GUESSES = sorted(product(range(1, 21), range(4), [None, *DELIMITERS]), key=lambda e: e[0] << e[1])
 # Each trial reads all the tables and leaves their text in the cache, so large ones get fewer.
-_MIN_TRIALS, _MAX_TRIALS, _MAX_BYTES = 6, 300, 500_000_000
+_MIN_TRIALS, _MAX_TRIALS, _MAX_BYTES = 6, 300, 20_000_000
 _SAMPLE_ROWS = 200
 
 # Each table's source and path, by its two keys in `Tables`.
