@@ -243,7 +243,11 @@ class ProgressLog(lightning.Callback):
     def on_train_end(self, *_: Any) -> None:
         self._meter.close()
 
-    on_fit_end, on_exception = on_validation_end, on_train_end
+    def on_fit_end(self, *_: Any) -> None:
+        self.on_validation_end()  # the recorder may have validated the last step
+
+    def on_exception(self, *_: Any) -> None:
+        self._meter.close()
 
 
 def _log_source_use(trainer: Any, length: FitLength) -> None:

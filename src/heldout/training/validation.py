@@ -94,7 +94,11 @@ class ExactLoss(loop.ModuleCallback):
         log_at_step(trainer, trainer.global_step, metrics)
         return result
 
-    on_test_epoch_start, on_test_batch_end = on_validation_epoch_start, on_validation_batch_end
+    def on_test_epoch_start(self, *_: Any) -> None:
+        self._scored = []
+
+    def on_test_batch_end(self, *args: Any) -> None:
+        self.on_validation_batch_end(*args)
 
     def on_test_epoch_end(self, trainer: lightning.Trainer, module: Any) -> None:
         if not self._scored:
