@@ -93,7 +93,7 @@ class Budget:
         for needed_tokens, config in sizes:
             shape, tokens_per_step = self.shape(config), self._tokens_per_step(config)
             if limit := step_limit(config, text_tokens, shape.context):
-                needed_tokens = limit * tokens_per_step
+                needed_tokens = min(needed_tokens, limit * tokens_per_step)
             if best:
                 # A larger batch can make a larger net faster per token, but not twice as fast.
                 at_best = best.steps * min(2 * best.tokens_per_step, tokens_per_step)

@@ -40,8 +40,17 @@ LEARNING_RATES = ("optimizer.lr", "optimizer.embedding_lr", "optimizer.other_lr"
 SHARED_OPTIMIZER_KEYS = (
     *("warmup_steps", "decay_share", "average", "activation_penalty", "temporal_penalty"),
 )
-# The net works these out from its vocabulary and its kind, so a plan may leave them at `auto`.
-_LEFT_TO_THE_NET = ("model.ngram_rows", "model.word_rows", "model.head.pointer")
+# The settings that a plan fills in where they say `auto`. The net itself works out its hashed
+# tables and its pointer, and the hardware is no part of a plan.
+DROPOUTS = ("dropout", "input_dropout", "ngram_dropout", "embedding_dropout", "head.dropout")
+_PLANNED = {
+    *(f"model.{key}" for key in ("layers", "width", "heads", "hidden", "context", "head.tied")),
+    *(f"model.{key}" for key in DROPOUTS),
+    *LEARNING_RATES,
+    *("optimizer.weight_decay", "optimizer.embedding_weight_decay", "optimizer.epsilon"),
+    *("optimizer.decay_share", "lr_scale", "batch_size", "budget.epochs", "budget.steps"),
+    *("trainer.val_check_interval", "validation.max_tokens"),
+}
 
 
 def config_folder() -> Path:
@@ -270,12 +279,19 @@ class Config(Section):
             "budget.minutes and trainer.max_time both set the time. Leave trainer.max_time out.",
         )
         require(
-            any(self.limits) or self.budget.minutes or self.trainer.max_time,
+            any(self.length) or self.budget.minutes or self.trainer.max_time,
             "Training would never end. Set budget.minutes, trainer.max_steps, max_epochs or "
             "max_time.",
         )
-        stand_ins = {key: 0.5 for key, value in self.optimizer.items() if value == AUTO}
-        OptimizerSettings.of(self.optimizer | stand_ins)
+        is_open = {
+            k for k, v in self.optimizer.items() if v == AUTO and f"optimizer.{k}" in _PLANNED
+        }
+        require(
+            "_target_" not in self.optimizer or is_open <= {"decay_share"},
+            f"heldout cannot choose the settings of {self.optimizer.get('_target_')}. Give a number "
+            f"for optimizer.{min(is_open - {'decay_share'}, default='')}.",
+        )
+        OptimizerSettings.of(self.optimizer | dict.fromkeys(is_open, 0.5))  # any value in range
         if "_target_" not in self.scheduler:
             SchedulerSettings.of(self.scheduler)
         return self
@@ -301,15 +317,8 @@ class Config(Section):
         return schema.build(Config, current | changed)
 
     def open_keys(self) -> list[str]:
-        """Return the keys that a plan has yet to fill in. Where the job runs is no part of one."""
-        planned = ("model.", "optimizer.", "budget.", "validation.", "batch_size", "lr_scale")
-        return [
-            key
-            for key, value in self.values().items()
-            if value == AUTO
-            and key.startswith((*planned, "trainer.val_check_interval"))
-            and key not in _LEFT_TO_THE_NET
-        ]
+        """Return the keys that a plan has yet to fill in."""
+        return [key for key, value in self.values().items() if value == AUTO and key in _PLANNED]
 
     def filled(self, values: Mapping[str, Any]) -> "Config":
         """Return a copy in which those of the `values` are set whose settings say `auto`."""
@@ -325,11 +334,11 @@ class Config(Section):
         return {key: value for key, value in self.model.items() if key != "_target_"}
 
     @property
-    def limits(self) -> tuple[Any, Any]:
-        """The limits on epochs and on steps. Lightning's own take the place of the budget's."""
+    def length(self) -> tuple[Any, Any]:
+        """The epochs and the steps as they are written. plan.py turns them into limits."""
         given: list[Any] = [self.trainer.max_epochs, self.trainer.max_steps]
         given = given if any(given) else [self.budget.epochs, self.budget.steps]
-        epochs, steps = (None if limit == -1 else limit for limit in given)
+        epochs, steps = (None if each == -1 else each for each in given)
         return epochs, steps
 
     @property

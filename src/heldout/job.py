@@ -109,12 +109,14 @@ def resolve(
         earlier = _blank_record(**plan_outputs(composed, {}))
         replays = bool(composed.get("budget", {}).get("by_steps"))
     config = upgrade_config(composed)
-    if any(key in (*_LENGTH_KEYS, "model.nets") for key in typed):  # so it is planned again
-        limits = {"budget.epochs", "budget.steps"} & {*earlier.auto} - {*typed}
-        config, replays = updated(config, dict.fromkeys(limits, AUTO)), False
+    is_saved = repeated or "format_version" not in composed  # or else no limit in it is heldout's
+    if is_saved and any(
+        key in (*_LENGTH_KEYS, "model.nets") for key in typed
+    ):  # it is planned anew
+        config, replays = _with_new_length(config, typed, earlier.auto, AUTO), False
     if not replays:
         earlier = earlier.model_copy(update={"ends": None, "member_plans": []})
-    earlier.auto = [key for key in earlier.auto if key not in typed]
+    _forget(earlier, typed)
 
     data = config.get("data", {})
     if data.get("sources") and data["name"] == "tinyshakespeare" and "data" not in typed:
@@ -125,36 +127,61 @@ def resolve(
     return _with_choices_from(job) if job.config.choices_from and not repeated else job
 
 
+def _with_new_length(
+    saved: dict[str, Any], typed: Collection[str], auto: Collection[str], in_their_place: Any
+) -> dict[str, Any]:
+    """Lift the limits in a saved config that would keep a newly typed length from holding."""
+    lifted = {key: in_their_place for key in ("budget.epochs", "budget.steps") if key in auto}
+    if "budget.epochs" in typed or "budget.steps" in typed:
+        lifted |= {"trainer.max_epochs": None, "trainer.max_steps": None}
+    return updated(saved, {key: value for key, value in lifted.items() if key not in typed})
+
+
+def _forget(record: RunRecord, keys: Collection[str]) -> None:
+    """Make these keys the user's own, although heldout had chosen their values."""
+    record.chosen = {k: v for k, v in record.chosen.items() if not (k in keys and k in record.auto)}
+    record.auto = [key for key in record.auto if key not in keys]
+
+
 def _with_choices_from(job: Job) -> Job:
     """Fill in each `auto` as another run did. Timings vary, and with them the size of a net."""
     config, run = job.config, Run.open(str(job.config.choices_from))
-    record, values = run.record, flatten(run.config())
+    record, theirs = run.record, flatten(run.config())
+    # A subclass of a stock net has open keys that its YAML file does not list.
+    ours = dict.fromkeys(record.auto, AUTO) | config.values()
+
+    def agree(*keys: str) -> bool:
+        return all(
+            ours.get(key) == (AUTO if key in record.auto else theirs.get(key)) for key in keys
+        )
+
     require(
-        values["model._target_"] == config.model["_target_"]
-        and values.get("budget.minutes") == config.budget.minutes,
+        agree("model._target_", "model.nets", "budget.minutes"),
         f"{run.folder} has another model or another budget.minutes, so its automatic choices do "
         "not suit this run. Repeat its overrides, or leave choices_from out.",
     )
     if config.model_kind != "neural":
         is_planned = record.member_plans or run.finished or not config.budget.minutes
         require(is_planned, f"{run.folder} has not chosen its nets yet.")
+        if not agree("optimizer.kind", "init_from"):
+            return job
         return replace(job, earlier=_blank_record(member_plans=record.member_plans), replays=True)
 
-    # Only numbers and switches are taken, so the other run can name no code to import. A subclass
-    # of a stock net has open keys that its YAML file does not list.
-    own = dict.fromkeys(record.auto, AUTO) | config.values()
+    # A choice is taken only if what it was made for is the same here.
+    unsuited: list[str] = []
+    if not agree(*_LENGTH_KEYS):
+        unsuited.append("budget.")
+    if not agree("optimizer.kind", "init_from"):
+        unsuited += ["optimizer.", "lr_scale"]
+    if config.init_from and not agree(*LEARNING_RATES, "lr_scale"):  # they follow from each other
+        unsuited += [*LEARNING_RATES, "lr_scale"]
     taken = {
-        key: value
-        for key, value in values.items()
-        if own.get(key) == AUTO
-        and isinstance(value, int | float | None)
-        and identity.affects_training(key)
+        key: theirs[key]
+        for key in record.auto
+        # Only numbers and switches are taken, so the other run can name no code to import.
+        if ours[key] == AUTO and isinstance(theirs.get(key, ""), int | float | None)
+        if not key.startswith(tuple(unsuited))
     }
-    # A study tunes the learning rates, and those of a trained net follow from each other.
-    rates = {*LEARNING_RATES, "lr_scale"}
-    follow = config.init_from and not rates <= {*config.open_keys()}
-    for key in rates if follow else rates - {*record.auto}:
-        taken.pop(key, None)
     if config.trainer.precision == AUTO and record.training.precision:
         taken["trainer.precision"] = record.training.precision
     # The number of steps is only a first estimate. This run still follows its own clock.
@@ -210,9 +237,12 @@ def _resuming(
         values |= {key: now["optimizer.lr"] for key in same if key not in typed}
     values |= {"out": composed["out"], "resume": True}
     values["init_from"] = parent.absolute(config["init_from"], saved["init_from"])
-    record.auto = [key for key in record.auto if key not in typed or now.get(key) == AUTO]
+    config = updated(config, values)
+    if any(now[key] != before[key] for key in ("budget.epochs", "budget.steps") if key in typed):
+        config = _with_new_length(config, typed, record.auto, None)
+    _forget(record, [key for key in typed if now.get(key) != AUTO])
     return Job(
-        schema.build(Config, updated(config, values)),
+        schema.build(Config, config),
         record.choices | typed_groups,
         started=time.monotonic() - (record.seconds or 0),
         earlier=record,

@@ -5,7 +5,6 @@ such as the learning rate, are left to plan.py, which is told of the parent.
 """
 
 import json
-import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from heldout.config import AUTO, Values, defaults_in, model_kind
+from heldout.config import AUTO, DROPOUTS, Values, defaults_in, model_kind
 from heldout.data import hf_models
 from heldout.data.corpus import Corpus
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, HfModel
@@ -188,15 +187,14 @@ def continued_section(section: Mapping[str, Any], written: Values, prefix: str) 
     Even a setting that keeps the shapes, such as heads, can change what the weights mean.
     """
     saved = flatten(section)
-    rates = (key for key in saved if re.fullmatch(r"(head\.|\w+_)?dropout", key))
-    changed: Values = {key: AUTO for key in rates if type(saved[key]) in (int, float)}
+    changed: Values = {key: AUTO for key in DROPOUTS if type(saved.get(key)) in (int, float)}
     for key, value in written.items():
         if (name := key.removeprefix(prefix)) != key:
             require(
                 name.endswith(("dropout", "context")) or saved.get(name) == value,
                 f"init_from keeps its parent's net and tokenizer, where {key} is "
                 f"{saved.get(name, 'not set')}, not {value}. Only dropout and context can change, "
-                "so leave that setting out.",
+                "so leave that setting out of your command and your YAML files.",
             )
             changed[name] = value
     return updated(section, changed)

@@ -57,29 +57,32 @@ def plan(
     requested = config.values() | request.values()
 
     if afford:
-        config, affordable_steps = afford(sizes_for_budget(request, corpus, ranks, parent))
+        sized, affordable_steps = afford(sizes_for_budget(request, corpus, ranks, parent))
     else:
-        config, affordable_steps = _size_for_length(request, corpus, ranks, parent), 0
-    config = sizing.fitted_to_text(config, request, corpus, ranks)
-    context = config.context()
+        sized, affordable_steps = _size_for_length(request, corpus, ranks, parent), None
+    sized = sizing.fitted_to_text(sized, request, corpus, ranks)
+    context = sized.context()
 
-    config = _with_length(config, tokens, context)
-    steps = min(filter(None, [step_limit(config, tokens, context), affordable_steps]), default=0)
-
-    if request.open_keys():  # a saved plan has none, and so it keeps its hashed tables too
-        per_epoch = steps_per_epoch(tokens, config.sequences_per_step, context)
-        config = _with_regularisation(config, corpus, parent, steps, per_epoch)
-        new_tokens = steps * config.sequences_per_step * context
-        config = _with_learning_rates(config, corpus, parent, new_tokens)
+    config = _with_length(sized, tokens, context)
+    # This is None if only trainer.max_time ends training, and nothing then calls for dropout.
+    steps = min(filter(None, [step_limit(config, tokens, context), affordable_steps]), default=None)
 
     usual = _usual_values(config, context)
-    config = _with_all_arguments(config.filled(usual)) if request.open_keys() else config
+    is_saved_plan = not request.open_keys()  # which must come through unchanged
+    if not is_saved_plan:
+        per_epoch = steps_per_epoch(tokens, config.sequences_per_step, context)
+        config = _with_regularisation(config, corpus, parent, (steps or 0) / per_epoch, per_epoch)
+        new_tokens = (steps or 0) * config.sequences_per_step * context
+        config = _with_learning_rates(config, corpus, parent, new_tokens)
+        config = config.filled({key: usual[key] for key in config.open_keys() if key in usual})
+        config = _with_all_arguments(config)
+
     changed = {k: v for k, v in config.values().items() if v != requested.get(k, v)}
     return Plan(
         config,
         auto=[key for key in changed if requested[key] == AUTO],
         chosen={k: v for k, v in changed.items() if v is not None and v != usual.get(k)},
-        ends=[[0, steps]] if afford else None,
+        ends=[[0, steps]] if afford and steps else None,
     )
 
 
@@ -141,14 +144,15 @@ def limits(config: Config) -> tuple[int | None, int | None]:
 
     They are trainer.max_epochs and max_steps if either is set, or else budget.epochs and steps.
     """
-    epochs, steps = (None if limit == AUTO else limit for limit in config.limits)
+    epochs, steps = (None if limit == AUTO else limit for limit in config.length)
     return epochs, steps
 
 
 def _with_length(config: Config, tokens: int, context: int) -> Config:
     """Set the limits that are `auto`. If the user wrote any, heldout adds none of its own."""
     is_fine_tuning = config.net_class().gives_logits
-    if config.trainer.max_epochs or config.trainer.max_steps or any(limits(config)):
+    # Lightning's -1, which means no limit, counts as written too.
+    if any(limits(config)) or config.trainer.max_epochs or config.trainer.max_steps:
         epochs, steps = None, None
     elif config.budget.minutes:  # the clock usually ends training well before this
         most = _MOST_FINE_TUNING_EPOCHS if is_fine_tuning else _MOST_EPOCHS
@@ -180,7 +184,7 @@ def steps_per_epoch(tokens: int, sequences_per_step: int, context: int) -> int:
 
 
 # Regularisation. Each table gives dropout rates from the number of epochs on that calls for them,
-# for a small vocabulary such as characters, and for a large one.
+# for a small vocabulary such as characters, and for a large one. The keys above it name its columns.
 
 _TRANSFORMER_DROPOUTS = ("ngram_dropout", "input_dropout", "embedding_dropout", "head.dropout")
 _TRANSFORMER_RATES: dict[str, dict[float, tuple[float, ...]]] = {
@@ -209,16 +213,21 @@ _LSTM_RATES: dict[str, dict[float, tuple[float, ...]]] = {
     },
 }
 _WEIGHT_DECAY, _EMBEDDING_DECAY = "optimizer.weight_decay", "optimizer.embedding_weight_decay"
+# From 3 epochs on, weights decay by about the same fraction in each epoch, however few its steps.
+# These are the weight decay times the steps in an epoch. Hashed tables need far more.
+_DECAY_PER_EPOCH, _TABLES_PER_EPOCH = {_WEIGHT_DECAY: 20, _EMBEDDING_DECAY: 50}, 250
+_MOST_DECAY = {_WEIGHT_DECAY: 0.8, _EMBEDDING_DECAY: 2.0}
+_DROPOUT_FOR_TINY_TEXT, _DECAY_FOR_TINY_TEXT = 0.2, 0.45  # for a transformer, at _MOST_EPOCHS
 
 
 def _with_regularisation(
-    config: Config, corpus: Corpus, parent: Parent | None, steps: int, steps_per_epoch: int
+    config: Config, corpus: Corpus, parent: Parent | None, epochs: float, steps_per_epoch: int
 ) -> Config:
     """Choose dropout and weight decay by the number of times that the net reads the text."""
     net_class, vocab_size, tokens = config.net_class(), corpus.tokenizer.size, len(corpus.train)
-    if net_class.gives_logits:
+    if net_class.gives_logits:  # a pretrained model keeps its own dropout
         return config
-    epochs = steps / steps_per_epoch + (parent.epochs if parent else 0)
+    epochs += parent.epochs if parent else 0
 
     # In many epochs, the hashed tables memorise a short text. The transformer's dropout on them
     # delays that, and the LSTM has none.
@@ -240,14 +249,12 @@ def _with_regularisation(
     values |= {key: tuned[key] for key in (_WEIGHT_DECAY, _EMBEDDING_DECAY)}
     uses_muon = config.optimizer.get("kind") == "muon"  # the decays below were tuned with it
     if uses_muon and epochs >= 3:
-        # Weights should decay by about the same fraction in each epoch, however few its steps.
-        for key, per_epoch, most in [
-            (_WEIGHT_DECAY, 20, 0.8),
-            (_EMBEDDING_DECAY, 250 if has_tables else 50, 2.0),
-        ]:
-            values[key] = round(max(values[key], min(most, per_epoch / steps_per_epoch)), 2)
+        per_epoch = _DECAY_PER_EPOCH | ({_EMBEDDING_DECAY: _TABLES_PER_EPOCH} if has_tables else {})
+        for key, most in _MOST_DECAY.items():
+            values[key] = round(max(values[key], min(most, per_epoch[key] / steps_per_epoch)), 2)
     if tokens < sizing.TINY_TEXT and epochs >= _MOST_EPOCHS and not net_class.recurrent:
-        values |= {"model.dropout": 0.2} | ({_WEIGHT_DECAY: 0.45} if uses_muon else {})
+        values["model.dropout"] = _DROPOUT_FOR_TINY_TEXT
+        values |= {_WEIGHT_DECAY: _DECAY_FOR_TINY_TEXT} if uses_muon else {}
 
     if parent:  # what its user wrote holds, and what heldout chose for it can only rise
         for key, value in _inherited(config, parent).items():
@@ -320,6 +327,7 @@ def _with_learning_rates(
         values["lr_scale"] = scale
     elif config.lr_scale == AUTO:  # lr_scale would change the rates that the user wrote too
         values |= _scaled(values, scale)
+    # A trained net gains nothing from a plateau, so its rate falls from the start.
     values["optimizer.decay_share"] = 1.0 if config.scheduler.get("kind") == "linear" else 0.7
     return config.filled(values)
 

@@ -20,6 +20,8 @@ TINY_TEXT = 40_000  # tokens
 VALIDATION_TOKENS = 1_000_000  # the most that a validation during training scores
 _FEWEST_TRAINING_TOKENS, _SHORTEST_CONTEXT = 32, 8
 
+_SHAPE_KEYS = ("model.layers", "model.width", "model.heads", "model.hidden", "model.context")
+
 # The sizes for a time budget, by the millions of training tokens that a net of that size needs.
 _TRANSFORMER_KEYS = ("model.layers", "model.width", "model.context", "batch_size")
 _TRANSFORMER_SIZES: dict[float, tuple[int, ...]] = {
@@ -116,8 +118,8 @@ def with_validation_sample(config: Config, corpus: Corpus) -> Config:
 def _sized(config: Config, ranks: int, size: Values, batch_size: Callable[[int], int]) -> Config:
     """Fill in the net's shape from `size` or its constructor, and the batch from its context."""
     defaults = constructor_defaults(config.net_class())
-    shape = {key: value for key, value in defaults.items() if not key.endswith("dropout")} | size
-    is_tied = shape.pop("model.head.tied")
+    shape = {key: defaults[key] for key in _SHAPE_KEYS if key in defaults} | size
+    is_tied = shape.pop("model.head.tied", False)
     config = config.filled(shape | _fitting_heads(config.model, shape))
     if is_tied:
         net = config.meta_network().net
@@ -194,13 +196,16 @@ def with_open_keys(config: Config) -> Config:
     stock_section = defaults_in(f"model/{stock.__name__.lower()}")
     if isinstance(head := model.get("head") or {}, dict):  # building the network refuses any other
         model["head"] = stock_section["head"] | head
+    open_in_stock = [key for key, value in stock_section.items() if value == AUTO]
     if net_class is stock:
-        return config.with_values({"model": model})
+        return config.with_values(
+            {"model": model | {k: AUTO for k in open_in_stock if k not in model}}
+        )
 
     defaults, taken = inspect.signature(stock).parameters, schema.parameters_of(net_class)
     received = _received_by_stock_constructor(config)
     declared = inspect.signature(net_class).parameters if issubclass(net_class, stock) else {}
-    for key in (key for key, value in stock_section.items() if value == AUTO):
+    for key in open_in_stock:
         default = defaults[key].default
         is_passed_on = key in taken and received.get(key, default) == default
         if model.get(key) == AUTO and not is_passed_on:

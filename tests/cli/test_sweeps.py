@@ -98,3 +98,18 @@ def test_a_value_that_was_auto_and_is_now_written_makes_another_job(cli):
 def test_jobs_that_train_alike_still_have_a_folder_each(cli):
     assert cli("train", *JOB, "checkpoint_seconds=1,2", "resume=true").code == 0
     assert len(runs()) == 2
+
+
+@pytest.mark.parametrize("override", ["choices_from={}", "init_from={}", "batch_size=500"])
+def test_a_finished_job_is_found_whatever_was_filled_in_or_lowered(cli, trained, override):
+    job = ["train", "--multirun", "data=custom", "data.path=a.txt", *TINY["lstm"], "out=sweep"]
+    for _ in range(2):
+        result = cli(*job, "budget.steps=2", override.format(trained["lstm"]), "resume=true")
+        assert result.code == 0, result.err
+    assert len(runs()) == 1
+
+
+def test_a_sweep_from_a_saved_config_goes_to_its_out_and_reports_failures(cli, trained):
+    saved = ["--config-path", trained["ngram"], "--config-name", "config", "--multirun"]
+    assert cli("train", *saved, "model.order=2,0", "out=sweep").code == 1
+    assert [run.finished for run in runs()] == [True]

@@ -21,6 +21,7 @@ RECIPES = sorted(path.stem for path in ROOT.glob("configs/experiment/*.yaml"))
         ("+typo=1", "no setting typo"),
         ("sead=1", "Did you mean seed?"),
         ("model=lstn", "lstm"),
+        ("model=null", "model"),
         ("model.width=wide", "model.width"),
         ("model.width=true", "model.width"),
         ("model.width=100 model.heads=3", "must divide"),

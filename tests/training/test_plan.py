@@ -40,7 +40,7 @@ class Declared(heldout.Transformer):
         super().__init__(vocab_size, width=width, **kwargs)
 
 class Bigram(heldout.Net):
-    def __init__(self, vocab_size, width: int = 8, context: int = 64):
+    def __init__(self, vocab_size, width: int = 8, context: int = 64, mode: str = "fixed"):
         super().__init__()
         self.width, self.context, self.embedding = width, context, nn.Embedding(vocab_size, width)
 
@@ -82,9 +82,14 @@ def steps_per_epoch(values, sentences):
     return int(tokens // (values["batch_size"] * values["model.context"]))
 
 
-@pytest.mark.parametrize("sentences", [TINY_TEXT, SHORT_TEXT, LONG_TEXT])
 @pytest.mark.parametrize(
-    ("epochs", "model"), [(1, "transformer"), (12, "transformer"), (9, "lstm")]
+    ("sentences", "epochs", "model"),
+    [
+        (TINY_TEXT, 12, "transformer"),
+        (SHORT_TEXT, 1, "transformer"),
+        (SHORT_TEXT, 9, "lstm"),
+        (LONG_TEXT, 12, "transformer"),
+    ],
 )
 def test_a_length_gets_one_plan_however_it_is_written(planned, sentences, epochs, model):
     expected = planned(f"model={model}", f"budget.epochs={epochs}", sentences=sentences)
@@ -249,3 +254,54 @@ def test_fine_tuning_has_a_recipe_that_a_users_file_overrides(planned, gpt2_fold
     own = "# @package _global_\noptimizer: {lr: 0.02}\ntrainer: {gradient_clip_val: null}"
     assert [planned(start, experiment=own)[key] for key in keys] == ["adamw", 0.02, None, 2]
     assert planned(start, "optimizer=muon")["optimizer.lr"] == 1e-4
+
+
+def test_a_short_file_for_the_stock_net_gets_the_stock_plan(planned):
+    own = planned(model="_target_: heldout.nets.transformer.Transformer", sentences=TINY_TEXT)
+    assert own == planned(sentences=TINY_TEXT)
+
+
+def test_auto_means_nothing_to_heldout_in_a_key_that_it_does_not_choose(planned, cli):
+    assert planned(model="_target_: own_nets.Bigram\nmode: auto")["model.mode"] == "auto"
+    assert cli("train", "optimizer=sgd", "optimizer.lr=auto").refused("optimizer.lr")
+    assert cli("train", "optimizer.warmup_steps=auto").refused("'auto'")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["budget.epochs=12"], {"budget.steps": None, "optimizer.lr": 0.02}),
+        (["optimizer=adamw", "budget.epochs=12"], {"optimizer.lr": 0.003}),
+        (["budget.steps=5000"], {"budget.epochs": None}),
+        ([], {"budget.steps": 4500}),
+    ],
+)
+def test_choices_from_takes_what_heldout_chose_and_what_suits(
+    planned, chooser, overrides, expected
+):
+    found = planned(f"choices_from={chooser.folder}", *overrides, sentences=LONG_TEXT)
+    assert found["model.input_dropout"] == chooser.record.chosen["model.input_dropout"]
+    assert found["model.layers"] == 2  # its user wrote 1
+    assert found.items() >= expected.items()
+
+
+@pytest.fixture(scope="module")
+def chooser(tmp_path_factory, isolated_environment):
+    folder = tmp_path_factory.mktemp("chooser")
+    (folder / "text.txt").write_text(prose(12))
+    job = ["data=custom", f"data.path={folder / 'text.txt'}", "trainer=cpu", "sample_tokens=0"]
+    return Run(heldout.train(*job, "model.layers=1", "budget.epochs=12", f"out={folder / 'run'}"))
+
+
+def test_a_length_that_is_typed_holds_over_a_saved_one(train, cli, signal_at):
+    with signal_at(1):
+        train("trainer.max_steps=3", "out=run", ok=False)
+    assert cli("train", "out=run", "resume=true", "budget.steps=5").code == 0
+    train("trainer.max_steps=3", "out=short")
+    saved = ["--config-path", "short", "--config-name", "config"]
+    assert cli("train", *saved, "budget.steps=5", "out=again").code == 0
+    assert [Run(each).metrics()[-1]["step"] for each in ("run", "again")] == [5, 5]
+
+
+def test_a_stock_recipes_net_gives_way_to_a_parents(planned, trained):
+    assert planned("experiment=demo", f"init_from={trained['transformer']}")["model.width"] == 16

@@ -92,7 +92,8 @@ def _suggestions_from_curve(run: Run, net: Run, minutes: float | None) -> Iterat
     ):
         key = "++model.net.dropout" if is_member else "model.dropout"
         more = min(0.9, config["model"].get("dropout", 0) + 0.2)
-        remedy = f"{key}={more:.2g}" if rows[0]["step"] else f"trainer.max_steps={best['step']}"
+        can_drop = rows[0]["step"] and "dropout" in config["model"]
+        remedy = f"{key}={more:.2g}" if can_drop else f"trainer.max_steps={best['step']}"
         yield (
             f"{subject} overfitted after step {best['step']} of {last['step']}. Try {remedy}, or "
             "give it more text."

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from heldout.training import launch
 _WITHOUT_HYDRAS_FILES = [
     *("hydra.run.dir=.", "hydra.output_subdir=null"),
     *("hydra/job_logging=none", "hydra/hydra_logging=none"),
+    "++hydra.callbacks.sweep._target_=heldout.cli.sweeps.ReportFailures",
 ]
 
 
@@ -43,7 +45,7 @@ def run(command: str, arguments: list[str], embedded: bool = False) -> Path | No
     if command == "demo" and not any(each.startswith("experiment=") for each in arguments):
         arguments = ["experiment=demo", *arguments]
     if any(each.startswith(("--config-path", "-cp")) for each in arguments):
-        arguments = [*_WITHOUT_HYDRAS_FILES, *arguments]
+        arguments = _for_another_config(arguments)
     arguments = prepare_hydra(arguments)
     task = Task(command, sys.argv, embedded)
     application = hydra.main(str(config_folder()), "train", version_base="1.3")(
@@ -57,6 +59,17 @@ def run(command: str, arguments: list[str], embedded: bool = False) -> Path | No
     except (HydraException, OmegaConfBaseException) as error:
         raise HeldoutError(explain(error, arguments)) from None
     return task.folder
+
+
+def _for_another_config(arguments: list[str]) -> list[str]:
+    added = [*_WITHOUT_HYDRAS_FILES]
+    if any(each.startswith("out=") and each != "out=null" for each in arguments):
+        added.append("hydra.sweep.dir=${out}")
+    # Hydra would look for a relative folder inside heldout's package.
+    return added + [
+        os.path.abspath(each) if flag in ("--config-path", "-cp") else each
+        for flag, each in pairwise(["", *arguments])
+    ]
 
 
 def prepare_hydra(arguments: list[str]) -> list[str]:

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from heldout.config import config_folder, defaults_in, loggers_by_name, model_kind
 from heldout.job import resumed_run
 from heldout.parent import parent_run
+from heldout.support.errors import require
 from heldout.support.schema import flatten
 
 _PATH_KEYS = {
@@ -38,6 +39,8 @@ def for_hydra(arguments: list[str]) -> list[str]:
     # Hydra cannot set a group to null, which these two are by default.
     overrides = [each for each in overrides if each != "experiment=null"]
     overrides = ["logger=[]" if each == "logger=null" else each for each in overrides]
+    for group in (each.removesuffix("=null") for each in overrides if each.endswith("=null")):
+        require(not (config_folder() / group).is_dir(), f"{group} cannot be null. Name an option.")
     overrides = [_quote_free_text(_force_if_known(each, saved), sweeping) for each in overrides]
     return overrides + [each for each in arguments if not _OVERRIDE.fullmatch(each)]
 
@@ -50,20 +53,21 @@ def typed_keys(context: Any) -> list[str]:
 
 def keys_in_files(loader: Any, context: Any) -> set[str]:
     """Return the keys and groups that an experiment or the user's own YAML files set."""
-    keys, name = set[str](), context.job.config_name
+    keys, overrides = set[str](), [*context.overrides.task]
     for entry in loader.compute_defaults_list(
-        name, [*context.overrides.task], RunMode.RUN
+        context.job.config_name, overrides, RunMode.RUN
     ).defaults:
         file = loader.repository.load_config(entry.config_path)
-        is_stock = (
-            file.path == f"file://{config_folder()}" and "experiment" not in entry.config_path
+        is_stock = file.path == f"file://{config_folder()}" or entry.config_path.startswith(
+            "hydra/"
         )
-        if not (is_stock or entry.config_path.startswith("hydra/")):
-            content: Any = OmegaConf.to_container(file.config)
-            keys |= flatten(content, entry.package and f"{entry.package}.").keys()
-            keys |= {
-                each.group.strip("/") for each in file.defaults_list or () if each.is_override()
-            }
+        if is_stock and not entry.config_path.startswith("experiment/"):
+            continue
+        content: Any = OmegaConf.to_container(file.config)
+        found = {*flatten(content, entry.package and f"{entry.package}.")}
+        found |= {each.group.strip("/") for each in file.defaults_list or () if each.is_override()}
+        # The net of a stock recipe gives way to a parent's.
+        keys |= {key for key in found if not (is_stock and key.startswith("model"))}
     return keys
 
 

@@ -79,7 +79,7 @@ def _write_status(context: Any, status: str) -> None:
 
 def _folder_to_resume(numbered: Path, job: Job, overrides: list[str]) -> Path:
     """Find a job's run by its settings, since its number changes when the sweep's values do."""
-    wanted = train.with_corpus(job)[0].config.values()
+    wanted = train.with_corpus(job)[0].config.values() | dict.fromkeys(job.earlier.auto, AUTO)
     runs = [run for run in Run.all_in(numbered.parent) if run.has_config and not run.is_evaluation]
     for run in sorted(runs, key=lambda run: run.folder != numbered):
         differing = _differing_keys(wanted, run) - {"out", "resume"}
@@ -94,12 +94,13 @@ def _folder_to_resume(numbered: Path, job: Job, overrides: list[str]) -> Path:
 
 def _differing_keys(wanted: Values, run: Run) -> set[str]:
     """Compare a job's settings with those that a run was asked for, before they were planned."""
-    saved = flatten(run.config()) | dict.fromkeys(run.record.auto, AUTO)
-    return {
-        key
-        for key, value in wanted.items()
-        if value != saved.get(key, AUTO if value == AUTO else None)
-    }
+    record = run.record
+    saved = flatten(run.config()) | dict.fromkeys(record.auto, AUTO)
+    for key in record.chosen.keys() - record.auto:  # a text that was too short lowered these
+        if isinstance(wanted.get(key), int) and wanted[key] > saved.get(key, math.inf):
+            saved[key] = wanted[key]
+    left_open = {key for key in wanted.keys() - saved.keys() if wanted[key] == AUTO}
+    return {key for key in wanted.keys() - left_open if wanted[key] != saved.get(key)}
 
 
 class ReportFailures(Callback):

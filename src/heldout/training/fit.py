@@ -83,36 +83,39 @@ def _check_net(config: Config) -> None:
                 "a parameter %s with no default.",
                 *(name, value, name),
             )
+    if config.trainer.max_time and not any(config.length) and config.open_keys():
+        log.warning(
+            "With trainer.max_time as the only limit, heldout cannot tell how often the net will "
+            "read the text, and so it adds no dropout. With budget.minutes it can."
+        )
     no_tokenizer: Any = None
     if "model.context" not in config.open_keys() or not config.budget.minutes:
         validation = config.validation
         choose_window(NeuralModel(network, no_tokenizer), validation.window, validation.stride)
     optimizer = optimizer_for(config.optimizer, type(network.net), network.vocab_size)
-    check_optimizer_and_scheduler(network, optimizer, config.scheduler, any(config.limits))
+    check_optimizer_and_scheduler(network, optimizer, config.scheduler, any(config.length))
 
 
 def prepare_net(machine: Machine, job: Job, corpus: Corpus) -> "NetFit":
     """Plan and build a job's only net."""
-    config, parent, deadline = job.config, None, None
+    config, parent = job.config, None
     # Once there is a checkpoint, the parent is not needed, and may be gone.
     if config.init_from and not hf_model_of(config.init_from) and not _run_with_checkpoint(config):
         [parent] = nets_of(Run.open(config.init_from))
     facts = parent.for_plan(corpus) if parent else None
 
-    if not job.follows_clock:
-        planned = job.with_earlier_choices(plan(config, corpus, machine.ranks, facts))
+    planner = machine.planner(job, config, corpus) if job.follows_clock else None
+    closing_seconds = planner.budget.closing_seconds() if planner else 0
+    if planner and not job.earlier.ends:  # one that resumes or copies a plan needs no timing
+        planner.warn_if_too_short([planner.estimate(config, facts, 0)], closing_seconds)
+        seconds = planner.seconds_left() - closing_seconds
+        if results.wants_context_counts(config, corpus):
+            seconds -= results.CONTEXT_COUNTS_SHARE * job.allowed_seconds
+        planned = planner.plan(config, facts, seconds)
     else:
-        planner = machine.planner(job, config, corpus)
-        closing_seconds = planner.budget.closing_seconds()
-        if job.earlier.ends:  # it resumes, or takes another run's choices
-            planned = job.with_earlier_choices(plan(config, corpus, machine.ranks, facts))
-        else:
-            planner.warn_if_too_short([planner.estimate(config, facts, 0)], closing_seconds)
-            seconds = planner.seconds_left() - closing_seconds
-            if results.wants_context_counts(config, corpus):
-                seconds -= results.CONTEXT_COUNTS_SHARE * job.allowed_seconds
-            planned = job.with_earlier_choices(planner.plan(config, facts, seconds))
-        deadline = planner.deadline(planned, closing_seconds)
+        planned = plan(config, corpus, machine.ranks, facts)
+    planned = job.with_earlier_choices(planned)
+    deadline = planner.deadline(planned, closing_seconds) if planner else None
     if not job.resumed:
         results.announce(planned, "this run")
     return NetFit(machine, planned, corpus, parent, job.earlier.continuation, deadline)

@@ -217,7 +217,7 @@ class MixtureFit:
         job, index = self._job, len(self._plans)
         is_timed = job.config.budget.minutes and not job.config.trainer.fast_dev_run
         most = _MAX_NETS if is_timed and self._nets.are_open else len(self._nets.sections)
-        if index == most or (is_timed and job.replays):
+        if index >= most or (is_timed and job.replays):
             return False
         config, parent, until = self._request(index), self._parent(index), None
         if not is_timed:

@@ -135,7 +135,7 @@ def make_trainer(
     require_known_arguments(section)
     epochs, steps = limits(config)
     if plan.ends and "_target_" in config.scheduler:  # it cannot follow an end that moves
-        steps = plan.ends[0][1]
+        steps = min(filter(None, [steps, plan.ends[0][1]]))
     defaults: dict[str, Any] = {
         "default_root_dir": Path(config.out or "").expanduser(),
         "num_sanity_val_steps": 0,

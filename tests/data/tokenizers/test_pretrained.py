@@ -103,11 +103,11 @@ def test_training_warns_of_markers_or_keeps_reading_them(train, cli, gpt2_folder
 
 def test_a_run_with_its_own_tokenizer_refuses_both_options(train):
     train("out=run", model="ngram")
-    with pytest.raises(HeldoutError, match="no special tokens"):
+    with pytest.raises(HeldoutError, match="special-tokens"):
         load_model("run", special_tokens=True)
     with pytest.raises(HeldoutError, match="from scratch"):
         load_model("run", start_token_text="a")
-    assert train("data.special_tokens=true", model="ngram", ok=False).refused("no special tokens")
+    assert train("data.special_tokens=true", model="ngram", ok=False).refused("special-tokens")
     assert train("data.end_token=true", model="ngram", ok=False).refused("for fine-tuning")
 
 

@@ -43,11 +43,14 @@ _NETS: dict[str, dict[str, Any]] = {
     | {"head": {"tied": False, "cutoffs": _CUTOFFS, "dropout": 0.0, "pointer": True}},
 }
 _TRANSFORMER_WITHOUT_POINTER = {"context": 64, "word_rows": 0, "head.pointer": False}
+_OPEN_DROPOUTS = {
+    f"model.{kind}dropout" for kind in ("", "input_", "ngram_", "embedding_", "head.")
+}
 _OUTPUTS = ("net", "until", "budget.ends", "budget.by_steps")
 
 
 def upgrade_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    if "format_version" in config:
+    if "format_version" in config or "model" not in config:  # no run saved one without a model
         return dict(config)
     result = _completed(config)
     target = result["model"].get("_target_", "")
@@ -123,10 +126,17 @@ def plan_outputs(config: Mapping[str, Any], meta: Mapping[str, Any]) -> dict[str
 
     Both are given as they were stored. `meta` is empty for a config.yaml that was copied alone.
     """
-    if "format_version" in config or "budget" not in config:
+    if "format_version" in config or not config.keys() >= {"budget", "model"}:
         return {}
     typed, chosen = meta.get("kept", ()), meta.get("chosen") or {}
-    auto = {*_at_default(_completed(config)), *chosen}
+    completed = _completed(config)
+    auto = {*_at_default(completed)}
+    auto |= {
+        key for key in chosen if key in _DEFAULTS or key.startswith(("model.", "trainer.prec"))
+    }
+    if config.get("init_from"):  # the net was its parent's, and only its dropout was open
+        rates = {*flatten(completed["model"], "model.")} & _OPEN_DROPOUTS
+        auto = {key for key in auto if not key.startswith("model.")} | rates
     if not meta.get("choices", {}).get("experiment"):
         auto.add("batch_size")
     outputs = {"auto": sorted(auto - {*typed}), "ends": config["budget"].get("ends")}

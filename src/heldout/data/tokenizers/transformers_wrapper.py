@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from heldout.data.tokenizers.pretrained import TransformersTokenizer as TransformersTokenizer

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from heldout.config import Config as Settings
