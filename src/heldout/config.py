@@ -288,8 +288,8 @@ class Config(Section):
         }
         require(
             "_target_" not in self.optimizer or is_open <= {"decay_share"},
-            f"heldout cannot choose the settings of {self.optimizer.get('_target_')}. Give a number "
-            f"for optimizer.{min(is_open - {'decay_share'}, default='')}.",
+            f"heldout cannot choose for {self.optimizer.get('_target_')}, so give a number for "
+            f"optimizer.{min(is_open - {'decay_share'}, default='')}.",
         )
         OptimizerSettings.of(self.optimizer | dict.fromkeys(is_open, 0.5))  # any value in range
         if "_target_" not in self.scheduler:

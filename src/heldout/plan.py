@@ -184,7 +184,8 @@ def steps_per_epoch(tokens: int, sequences_per_step: int, context: int) -> int:
 
 
 # Regularisation. Each table gives dropout rates from the number of epochs on that calls for them,
-# for a small vocabulary such as characters, and for a large one. The keys above it name its columns.
+# for a small vocabulary such as characters, and for a large one.
+# The keys above it name its columns.
 
 _TRANSFORMER_DROPOUTS = ("ngram_dropout", "input_dropout", "embedding_dropout", "head.dropout")
 _TRANSFORMER_RATES: dict[str, dict[float, tuple[float, ...]]] = {

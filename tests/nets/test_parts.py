@@ -169,8 +169,10 @@ def test_init_from_never_drops_a_part_or_its_settings(train, trained, cli):
     assert second == first | {"mlp": part(Wide, dropout=0)}
 
 
-@pytest.mark.parametrize(("cls", "is_missed"), [(Wide, True), (MLP, False)])
-def test_a_setting_that_misses_the_part_draws_a_warning(train, cls, is_missed):
-    target = f"+model.mlp._target_={part(cls)['_target_']}"
+@pytest.mark.parametrize(
+    ("path", "is_missed"), [(f"{__name__}.Wide", True), ("heldout.MLP", False)]
+)
+def test_a_setting_that_misses_the_part_draws_a_warning(train, path, is_missed):
+    target = f"+model.mlp._target_={path}"
     said = train(target, "model.mlp_ratio=2", "++trainer.fast_dev_run=true").err
     assert ("model.mlp_ratio" in said) == is_missed

@@ -142,6 +142,21 @@ def test_a_test_split_is_rebuilt_from_a_table_that_is_now_refused(cli):
     assert cli("eval", "titled", "--split", "test").refused("titled.csv")
 
 
+def test_a_run_on_such_a_table_trains_again_and_so_does_the_new_run(cli):
+    train_again(cli, "titled")
+    Path("again").rename("second")
+    train_again(cli, "second")
+    assert_same_training("again", "titled")
+
+
+def test_a_run_on_such_a_table_resumes_and_records_the_layout(cli):
+    Path("titled/summary.json").unlink()
+    record = read_json("titled/meta.json")
+    Path("titled/meta.json").write_text(json.dumps(record | {"status": "running"}))
+    succeed(cli, "train", "data=custom", "data.path=titled.csv", "out=titled", "resume=true")
+    assert read_json("titled/meta.json")["tables"]["train"]["titled.csv"]["header_row"] == 2
+
+
 @pytest.mark.parametrize(
     ("release", "name"), stored("v1", "transformer lstm ngram") + stored("v2", "fine-tuned")
 )

@@ -175,7 +175,7 @@ def test_a_signal_while_averaged_weights_are_swapped_in_resumes_exactly(train, m
     job = [*SHORT, *callback("WeightAveraging"), "validation.window=4", "resume=true"]
     train(*job, "out=straight")
     with monkeypatch.context() as patch:
-        patch.setattr(neural, "_BATCH_TOKENS", {"cpu": 16})  # several batches to stop between
+        patch.setattr(neural.NeuralModel, "batch_tokens", 16)  # several batches to stop between
         patch.setattr(LanguageModule, "validation_step", interrupted)
         assert train(*job, ok=False).code == 128 + signal.SIGTERM
     train(*job)

@@ -132,7 +132,7 @@ def split_texts(data: DataSettings, tables: Tables | None = None) -> dict[str, S
         return _join_sources({k: _split_source(k, v, tables) for k, v in named_sources.items()})
     if data.name not in ("custom", "hub"):
         return _cache_named_corpus(data.name)
-    given = _given_sources(data.with_absolute_paths())
+    given = given_sources(data.with_absolute_paths())
     if "validation" in given:
         # Both shuffling and end tokens have a use for data.split_by, though nothing is split.
         uses_units = data.shuffle or (data.end_token and data.split_by == "document")
@@ -220,7 +220,7 @@ def cached_test_hashes() -> set[str]:
     return found
 
 
-def _given_sources(data: DataSettings) -> Mapping[str, sources.Origin]:
+def given_sources(data: DataSettings) -> Mapping[str, sources.Origin]:
     """Return the source of the training text, and of each ready-made split."""
     if data.dataset:
         return hub.hub_splits(data.dataset, data.configuration, data.revision, data.column)

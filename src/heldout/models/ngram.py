@@ -115,7 +115,7 @@ class NgramModel:
             continues = np.flatnonzero(has_context[1:].take(found))
             at, contexts = found.take(continues) + 1, indices.take(continues)
         with np.errstate(divide="ignore"):
-            return np.log(probs)
+            return np.asarray(np.log(probs))
 
     def _look_up(self, order: int, wanted: Ids) -> tuple[Ids, Ids]:
         """Return what `find` does, through a hash table if it pays and there is room for one."""
@@ -149,7 +149,7 @@ class NgramModel:
             probs = lower * table.backoffs[context]
             probs[table.keys[low:high] % size] += table.weights[low:high]
         with np.errstate(divide="ignore"):
-            return np.log(probs), recent
+            return np.asarray(np.log(probs)), recent
 
     def _index_of(self, ngram: Sequence[int]) -> int:
         """Return the n-gram's index in its order's table, or -1 if it was never seen."""

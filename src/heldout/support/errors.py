@@ -17,7 +17,8 @@ def is_out_of_gpu_memory(error: BaseException) -> bool:
     """Return whether torch raised `error` for lack of GPU memory. This does not import torch."""
     # MPS, the CUDA runtime, cuBLAS and cuDNN raise no OutOfMemoryError, but a RuntimeError.
     phrases = ("out of memory", "_STATUS_ALLOC_FAILED", "DEVICE_ALLOCATION_FAILED")
-    return isinstance(error, RuntimeError) and any(each in str(error) for each in phrases)
+    is_named = type(error).__name__ == "OutOfMemoryError"
+    return is_named or (isinstance(error, RuntimeError) and any(e in str(error) for e in phrases))
 
 
 def is_out_of_host_memory(error: BaseException) -> bool:

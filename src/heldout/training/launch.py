@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from heldout.support.errors import require
+from heldout.support.errors import log, require
 from heldout.support.machine import require_memory
 
 _BYTES_PER_RANK = 3e8  # Python with torch and Lightning
@@ -101,6 +101,12 @@ def plan_topology(devices: int | list[int] | Auto, num_nodes: int | Auto, gpus: 
         "A list in trainer.devices names GPUs. On a CPU, give the number of processes, as in "
         "trainer.devices=2.",
     )
+    if devices == "auto" and topology.ranks_per_node < gpus:
+        log.warning(
+            "Only %d of this node's %d GPUs have a task. Start one for each (--ntasks-per-node for "
+            "SLURM, --nproc-per-node for torchrun).",
+            *(topology.ranks_per_node, gpus),
+        )
     return topology
 
 

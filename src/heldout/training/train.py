@@ -20,6 +20,7 @@ from heldout.parent import hf_model_of, nets_of, parent_run
 from heldout.plan import Plan, plan
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import run_tokenizer
+from heldout.runs.migrations.tables import recover_tables
 from heldout.runs.saved_code import codes_in, read_code
 from heldout.support import terminal, user_code
 from heldout.support.errors import Stopped, log, require
@@ -97,7 +98,8 @@ def with_corpus(job: Job) -> tuple[Job, Corpus]:
     data, resumed = job.config.data.with_absolute_paths(), job.resumed
     # A run's tables are read again as they were then, unless the user now says otherwise.
     is_same = resumed and resumed.config()["data"] == job.config.to_dict()["data"]
-    corpus = prepare(data, _tokenizer(job), job.earlier.tables if is_same else None)
+    tables = (is_same and job.earlier.tables) or recover_tables(job.earlier, data)
+    corpus = prepare(data, _tokenizer(job), tables)
     sizes = len(corpus.train), len(corpus.validation)
     require(
         min(sizes) > 0,

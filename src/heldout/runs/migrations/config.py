@@ -21,7 +21,12 @@ _LATER_TRAINER_KEYS = (
     *("max_time", "limit_train_batches", "limit_val_batches", "check_val_every_n_epoch"),
     *("log_every_n_steps", "deterministic", "fast_dev_run"),
 )
-_LATER_JOB_KEYS = {"choices_from": None, "context_mixing": False, "callbacks": None, "logger": None}
+_LATER_JOB_KEYS: dict[str, Any] = {
+    "choices_from": None,
+    "context_mixing": False,
+    "callbacks": None,
+    "logger": None,
+}
 
 # What the settings that may now be `auto` were by default.
 _DEFAULTS = {

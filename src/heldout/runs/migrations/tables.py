@@ -18,7 +18,7 @@ from heldout.data.reading.records import flatten
 from heldout.data.reading.sources import Files
 from heldout.data.reading.tables import Table
 from heldout.data.settings import DataSettings
-from heldout.data.texts import Tables, _given_sources, split_texts
+from heldout.data.texts import Tables, given_sources, split_texts
 from heldout.runs.record import RunRecord
 from heldout.support.errors import HeldoutError, log
 
@@ -61,7 +61,7 @@ def _find_tables(data: DataSettings) -> _Places:
         (prefix + split, name): (source, path)
         for prefix, text in texts.items()
         if text.name == "custom"
-        for split, source in _given_sources(text.with_absolute_paths()).items()
+        for split, source in given_sources(text.with_absolute_paths()).items()
         if isinstance(source, Files)
         for path, name in source.table_names.items()
     }
