@@ -364,7 +364,7 @@ class Config(Section):
         given = {k: v for k, v in self.model_arguments.items() if f"model.{k}" not in open_keys}
         if isinstance(head := given.get("head"), dict):
             given["head"] = {k: v for k, v in head.items() if f"model.head.{k}" not in open_keys}
-        return Network(self.net_class(), vocab_size, **given)
+        return Network(self.model["_target_"], vocab_size, **given)
 
     def meta_network(self, vocab_size: int = 256) -> "Network":
         """Build the network on the meta device, where it has its shapes and takes no memory."""

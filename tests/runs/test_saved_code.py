@@ -196,3 +196,11 @@ def test_the_command_finds_a_part_beside_files_that_are_named_like_libraries(tex
     write(dict.fromkeys(["numpy.py", "torch.py", "yaml.py", "argparse.py"], "raise SystemExit(7)"))
     job = ["data=custom", f"data.path={text_file}", *TINY["transformer"], *JOB, "out=run"]
     finish([*HELDOUT, "train", *job])
+
+
+def test_a_module_that_only_passes_a_stock_part_on_stays_out_of_later_nets(monkeypatch):
+    Path("my_alias.py").write_text("from heldout import MLP\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    aliased = heldout.Network(heldout.Transformer, 9, mlp={"_target_": "my_alias.MLP"})
+    assert list(aliased.code) == ["my_alias.py"]
+    assert heldout.Network(heldout.Transformer, 9).code == {}

@@ -38,6 +38,15 @@ def test_a_step_is_told_from_a_shell(monkeypatch, variables, has_terminal, expec
     assert launch.global_rank() == int(variables.get("SLURM_PROCID", 0))
 
 
+def test_gpus_that_no_task_would_use_draw_a_warning(monkeypatch):
+    for name, value in (STEP | ONE_TASK).items():
+        monkeypatch.setenv(name, value)
+    said = []
+    monkeypatch.setattr(launch.log, "warning", lambda _, *numbers: said.append(numbers))
+    assert [launch.plan_topology("auto", "auto", gpus).world_size for gpus in (1, 4)] == [1, 1]
+    assert said == [(1, 4)]
+
+
 def test_a_step_on_part_of_an_allocation_has_its_own_size_and_first_node(monkeypatch):
     variables = {"SLURM_NNODES": "5", "SLURM_NTASKS_PER_NODE": "8", "SLURM_NODELIST": "gpu[01-05]"}
     variables |= {"SLURM_STEP_NUM_NODES": "3", "SLURM_STEP_NODELIST": "gpu[03-04,09]-ib,big7"}

@@ -44,6 +44,7 @@ class Network(nn.Module):
         super().__init__()
         if isinstance(net, partial):
             arguments = net.keywords | arguments
+        paths = [net] if isinstance(net, str) else []
         net = net_class(net.func if isinstance(net, partial) else net)
         self.vocab_size: int = schema.plain(vocab_size)
         schema.check(self.vocab_size, schema.PositiveInt, "vocab_size")
@@ -56,7 +57,8 @@ class Network(nn.Module):
         require_attributes(self.net, self.vocab_size)
         # The user's own source files, read now so that a later edit does not reach the saved run.
         inside = [self.net] if self.net.gives_logits else self.net.modules()
-        self.code = code_of({type(each) for each in inside})
+        paths += [v for k, v in schema.flatten(self.arguments).items() if k.endswith("._target_")]
+        self.code = code_of({type(each) for each in inside}, paths)
         self.head_settings = _head_settings(schema.plain(head or {}), self.net)
         self.head = (
             LogitsHead(self.net.width)

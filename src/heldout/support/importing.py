@@ -11,7 +11,6 @@ from contextlib import redirect_stdout
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
@@ -22,7 +21,6 @@ T = TypeVar("T")
 SAVED_PREFIX = "_heldout_saved_"
 # The modules that `import_class` takes in place of top-level ones, while saved code is in use.
 module_aliases: ContextVar[Mapping[str, str]] = ContextVar("module_aliases")
-_imported_from: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()
 _HYDRAS_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
 
 
@@ -31,9 +29,10 @@ def class_path(cls: type) -> str:
     return re.sub(rf"^{SAVED_PREFIX}\w+\.", "", f"{cls.__module__}.{cls.__qualname__}")
 
 
-def modules_that_provide(cls: type) -> set[str]:
-    """Return the modules that define a class and its bases, and those it was imported from."""
-    return {each.__module__ for each in cls.__mro__} | _imported_from.get(cls, set())
+def module_of(path: str) -> str:
+    """Return the module from which MODULE.NAME is imported, which may be a run's saved copy."""
+    top, module = path.partition(".")[0], path.rpartition(".")[0]
+    return module_aliases.get({}).get(top, top) + module.removeprefix(top)
 
 
 def search_current_directory_for(path: str) -> None:
@@ -52,8 +51,7 @@ def search_current_directory_for(path: str) -> None:
 
 def import_class(path: str, description: str) -> Any:
     """Return what MODULE.NAME names. `description` says in messages what was asked for."""
-    top, (module, _, name) = path.partition(".")[0], path.rpartition(".")
-    module = module_aliases.get({}).get(top, top) + module.removeprefix(top)
+    module, name = module_of(path), path.rpartition(".")[2]
     search_current_directory_for(module)
     try:
         with redirect_stdout(sys.stderr):  # what a module prints must not mix with results
@@ -63,8 +61,6 @@ def import_class(path: str, description: str) -> Any:
             f"Cannot import {description}: {describe_error(error)}\nWrite MODULE.CLASS, for a file "
             "in the current directory or on PYTHONPATH that does not have a library's name."
         ) from None
-    if isinstance(found, type):
-        _imported_from.setdefault(found, set()).add(module)
     return found
 
 

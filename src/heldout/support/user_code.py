@@ -42,9 +42,13 @@ class Module(NamedTuple):
         return self.name.replace(".", "/") + ending
 
 
-def code_of(classes: Iterable[type]) -> dict[str, str]:
-    """Return the user's files that define these classes, and those that they import in turn."""
-    modules = reachable(name for each in classes for name in importing.modules_that_provide(each))
+def code_of(classes: Iterable[type], paths: Iterable[str]) -> dict[str, str]:
+    """Return the user's files that define these classes, and those that they import in turn.
+
+    `paths` are the dotted names by which the classes were asked for, perhaps from another module.
+    """
+    defining = (base.__module__ for each in classes for base in each.__mro__)
+    modules = reachable([*defining, *map(importing.module_of, paths)])
     # A package with a compiled extension has to be installed, like a library.
     installed = {_top(each.name) for each in modules if each.source is None}
     own = (each for each in modules if _top(each.name) not in installed)

@@ -81,7 +81,8 @@ def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
     model = {key: value for key, value in config["model"].items() if key != "members"}
     result["model"] = _model_section(model)
     if "optimizer" in result:
-        result = {"scheduler": {"kind": "linear"}, "lr_scale": 1.0} | result
+        result.setdefault("scheduler", {"kind": "linear"})
+        result.setdefault("lr_scale", 1.0)
     if "budget" in result:  # `heldout train` wrote it, and not `mix` or a user's own Trainer
         result = _LATER_JOB_KEYS | result
         result["trainer"] = dict.fromkeys(_LATER_TRAINER_KEYS) | result["trainer"]
