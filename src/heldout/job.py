@@ -33,8 +33,8 @@ _LENGTH_KEYS = (
 )
 
 
-def _blank_record(**fields: Any) -> RunRecord:
-    return RunRecord(status="finished", kind="training", **fields)
+def _blank_record(status: Any = "running", **fields: Any) -> RunRecord:
+    return RunRecord(status=status, kind="training", **fields)
 
 
 @dataclass(frozen=True)
@@ -103,17 +103,12 @@ def resolve(
     if run := resumed_run(composed.get("out"), composed.get("resume")):
         return _resuming(run, upgrade_config(composed), typed, groups)
 
-    if repeated:
-        earlier, replays = repeated.record, repeated.finished
-    else:  # only a config.yaml of an earlier format holds outputs
-        earlier = _blank_record(**plan_outputs(composed, {}))
-        replays = bool(composed.get("budget", {}).get("by_steps"))
     config = upgrade_config(composed)
-    is_saved = repeated or "format_version" not in composed  # or else no limit in it is heldout's
-    if is_saved and any(
-        key in (*_LENGTH_KEYS, "model.nets") for key in typed
-    ):  # it is planned anew
-        config, replays = _with_new_length(config, typed, earlier.auto, AUTO), False
+    earlier = repeated.record if repeated else _blank_record(**plan_outputs(composed, {}))
+    has_new_length = any(key in (*_LENGTH_KEYS, "model.nets") for key in typed)
+    replays = earlier.status == "finished" and not has_new_length
+    if has_new_length and (repeated or earlier.auto):
+        config = _with_new_length(config, typed, earlier.auto, AUTO)
     if not replays:
         earlier = earlier.model_copy(update={"ends": None, "member_plans": []})
     _forget(earlier, typed)

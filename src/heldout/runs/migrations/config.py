@@ -146,6 +146,8 @@ def plan_outputs(config: Mapping[str, Any], meta: Mapping[str, Any]) -> dict[str
     if not meta.get("choices", {}).get("experiment"):
         auto.add("batch_size")
     outputs = {"auto": sorted(auto - {*typed}), "ends": config["budget"].get("ends")}
+    if not meta and config["budget"].get("by_steps"):  # which only a finished run wrote
+        outputs["status"] = "finished"
     if config["model"]["_target_"].endswith(".MixtureModel"):
         members = enumerate(_members(config))
         outputs |= {"auto": [], "member_plans": [_member_plan(config, *each) for each in members]}
