@@ -19,8 +19,9 @@ from heldout import HeldoutError
         ("a.csv", "Title,,\nreview,,\nfirst,,\n", "review", ["first"]),
         ("a.csv", "n,review\n1,first\n2,second\nTotal,\n", None, ["first", "second"]),
         ("a.tsv", 'id\ttext\n1\t"I went.\n2\tI slept."\n', None, ['"I went.', 'I slept."']),
+        ("a.csv", "Source,shop\nid,body\n0,first\n1,second\n", "body", ["first", "second"]),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_no_record_is_taken_for_a_header_or_merged(name, content, column, expected):
     assert read(name, content, column) == [each + "\n" for each in expected]
@@ -43,8 +44,9 @@ def test_a_cell_that_says_text_is_not_taken_for_the_header():
         ("a.csv", "names\n\nann\nbob\n", None, "--header-row"),
         ("a.csv", "Reviews, 2024\nid,text\n1,first\n", None, "--header-row 2"),
         ("a.csv", "My export\nreview\nIt was very good\n", None, "--header-row 2"),
+        ("a.csv", "Reviews,,\n,,\nIt was a good film I think\nA bad one\nNo\n", None, "row 0"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_missing_or_ambiguous_header_is_refused(name, content, column, message):
     with pytest.raises(HeldoutError, match=message):

@@ -245,6 +245,10 @@ class _Reading:
         around = self.rows[self.header_row - 2 : self.header_row + 1] if self.above else []
         return [count_filled(row) > 0 for row in around] == [False, True, True]
 
+    def stands_out(self) -> bool:
+        """Returns whether the row differs from a record that happens to hold a column's name."""
+        return self.follows_titles() or self.starts_block() or self.names_numbers()
+
     def is_convincing(self) -> bool:
         """Returns whether the header names numbers, names `text`, or is set off from a title."""
         is_prose = self.above and any(name.startswith(" ") for name in self.names[1:])
@@ -293,7 +297,7 @@ def _choose_reading(samples: Samples, options: ReadOptions, name: str) -> _Readi
     readings = [each for row in rows for each in _readings_at(samples, row)]
     require(readings, f"{name} has no header there. Name its row with {option(header_row='N')}.")
     named = [each for each in readings if options.column and each.has_column(options.column)]
-    named = [each for each in named if is_given or each.follows_titles() or each.starts_block()]
+    named = [each for each in named if is_given or each.stands_out()]
     fitting = [each for each in named or readings if each.fits()]
     convincing = [each for each in fitting if each.is_convincing()]
     top, *others = convincing or fitting or named or readings
@@ -301,7 +305,8 @@ def _choose_reading(samples: Samples, options: ReadOptions, name: str) -> _Readi
     rivals = [each for each in others if each.header_row == top.header_row]
     if not is_settled:
         rivals += [each for each in others if each not in rivals and each.rivals(top)]
-    if rivals or not (is_settled or (fitting and not top.looks_like_data())):
+    is_likely = fitting and not top.looks_like_data() and (not top.above or top.has_column("text"))
+    if rivals or not (is_settled or is_likely):
         raise HeldoutError(_question(name, [top, *rivals]))
     if top.above:
         log.info("%s: left out %d row(s) above the header.", name, len(top.above))
