@@ -46,6 +46,13 @@ def test_a_contiguous_split_takes_the_end(cli, folder):
     assert row(result.out, "logs.txt") == ["11.1%", "100.0%", "1", "1"]
 
 
+@pytest.mark.parametrize("split_by", ["auto", "contiguous"])
+def test_a_split_that_holds_out_one_file_of_several_is_called_lopsided(cli, folder, split_by):
+    result = cli("data", *folder, f"data.split_by={split_by}")
+    assert result.code == 0
+    assert ("lopsided" in result.err) == (split_by == "contiguous")
+
+
 def test_data_shows_what_the_weights_come_to(cli, folder):
     sources = ["+data.sources.code.path=d/code.txt", "+data.sources.law.path=d/law"]
     assert "weights" not in cli("data", *sources).out

@@ -23,6 +23,7 @@ _MAX_PARTS = 12
 # In prose, plays and code about half of the lines come after the one before in the alphabet.
 _MIN_SORTED_SHARE, _MIN_PAIRS = 0.8, 100
 _SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES = 1 << 19, 1 << 15  # what the warnings look at
+_MAX_IMBALANCE = 0.25  # the total variation distance between two splits' shares of the parts
 _LENGTH_OF_A_SUSPICIOUS_WORD = 30  # in bytes, on average
 _SENTENCE_MARKER = re.compile(r"<[/|]?\w+\|?>|\[(/?s|[bes]os|start|end|cls|sep)\]", re.IGNORECASE)
 
@@ -82,6 +83,8 @@ def warn_of_flaws(corpus: Corpus) -> None:
     for name, data in (sources or {"": corpus.data_settings}).items():
         if data.name in ("custom", "hub") and not data.shuffle:
             _warn_of_sorted_lines(train.by_source.get(name, train), name)
+            if data.split_by == "contiguous":
+                _warn_of_lopsided_split(splits_by_source(corpus.splits).get(name, corpus.splits))
     if tokenizer.kind == "word":
         _warn_of_odd_words("".join(_sample(train)))
     if isinstance(tokenizer, PretrainedTokenizer):
@@ -109,6 +112,15 @@ def _warn_of_sorted_lines(train: Split, source: str) -> None:
         log.warning(
             "The lines look sorted. A net can then predict each from the one before, which makes "
             f"its perplexity too low. If they are separate items, add {section}.shuffle=true."
+        )
+
+
+def _warn_of_lopsided_split(splits: Mapping[str, Split]) -> None:
+    shares = [part.shares for part in parts_of(splits) if "validation" in part.shares]
+    if sum(abs(each["train"] - each["validation"]) for each in shares) / 2 > _MAX_IMBALANCE:
+        log.warning(
+            "The contiguous split is lopsided: its validation text comes from other files than "
+            "most of its training text. To hold out a part of every file, set split_by=auto."
         )
 
 

@@ -36,6 +36,7 @@ def test_each_difference_is_that_row_minus_the_baseline(cli, make_seeds):
     assert cli("compare", "s", *BASELINE).refused("fits 2 rows", "s/wide0", "--best-of")
     assert cli("compare", "s", "--baseline", "model.layers=7").refused("fits 0 rows", "layers=2")
     assert cli("compare", "s", "--baseline", "layers=1").refused("model.layers")
+    assert cli("compare", "s", "--baseline", "seed=1").refused("seeds are averaged")
     assert cli("compare", "s", "--baseline", "nowhere").refused("neither one of these runs")
     outside = cli("compare", "s/deep0", "--baseline", "s/base0", "--json").json()
     assert by_name(outside)["s/deep0"]["verdict"] == "better (one seed)"

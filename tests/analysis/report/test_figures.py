@@ -31,6 +31,15 @@ def page():
     return Path("report.html").read_text("utf-8")
 
 
+@pytest.mark.parametrize("name", ["west", "西"])
+def test_a_character_that_the_pdfs_font_lacks_is_reported(name, monkeypatch):
+    said = []
+    monkeypatch.setattr(drawing.log, "warning", lambda *arguments: said.append(arguments))
+    chart = drawing.Chart("c", "", "", "x", "loss", [drawing.Series(name, [drawing.Point(1, 2)])])
+    drawing.write_files([chart], Path("figures"), drawing.Palette())
+    assert bool(said) != name.isascii()
+
+
 def test_a_chart_is_written_with_names_and_the_same_bytes_each_time():
     points = [drawing.Point("=1+1", -0.5, (-0.75, -0.25))]
     chart = drawing.Chart("c", "", "", "source", "loss", [drawing.Series("_a $x^$", points)])

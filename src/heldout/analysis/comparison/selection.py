@@ -118,7 +118,13 @@ def _parse_values(text: str) -> dict[str, str]:
         all(sign for _, sign, _ in pairs),
         f"--baseline {text} is neither one of these runs nor KEY=VALUE, such as model.layers=2.",
     )
-    return {key: value for key, _, value in pairs}
+    values = {key: value for key, _, value in pairs}
+    require(
+        "seed" not in values,
+        "--baseline cannot be a seed, because seeds are averaged into one row. Name another "
+        "setting, or a run's folder.",
+    )
+    return values
 
 
 def _equals(value: Any, text: str) -> bool:

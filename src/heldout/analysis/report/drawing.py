@@ -106,7 +106,8 @@ class Palette:
 
 def inline_svg(chart: Chart, palette: Palette) -> str:
     """Return the chart as an element of the page, in the colours of the page's theme."""
-    with _drawn(chart, palette) as figure:
+    # The browser draws the text, so it does not matter which characters matplotlib's font lacks.
+    with warnings.catch_warnings(record=True), _drawn(chart, palette) as figure:
         svg = _saved(figure, "svg").decode()
     for name, value in _THEME.items():
         svg = re.sub(f"(fill|stroke): {value}", rf"\1: var(--{name})", svg)
@@ -121,9 +122,12 @@ def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None
     for chart in charts:
         uses[key := chart.name.lower()] += 1  # a file system may ignore case
         name = chart.name if uses[key] == 1 else f"{chart.name}-{uses[key]}"
-        with _drawn(chart, palette) as figure:
+        with warnings.catch_warnings(record=True) as caught, _drawn(chart, palette) as figure:
+            warnings.simplefilter("always")
             for kind in _METADATA:
                 files.write(folder / f"{name}.{kind}", _saved(figure, kind))
+        if any("Glyph" in str(each.message) for each in caught):
+            log.warning("%s.pdf shows boxes for characters that its font lacks. Use the SVG.", name)
         rows = [
             {"model": series.name, chart.x_label: point.x, chart.y_label: point.y}
             | dict(zip(("ci95_low", "ci95_high"), point.interval or (), strict=False))
@@ -139,8 +143,7 @@ def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None
 @contextmanager
 def _drawn(chart: Chart, palette: Palette) -> Iterator[Figure]:
     # "default" sets aside the user's matplotlibrc, which may ask for LaTeX.
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+    with matplotlib.style.context(["default", _STYLE]):
         figure = Figure(layout="constrained")
         draw = _draw_intervals if chart.categories else _draw_lines
         height = draw(figure.add_subplot(), chart, palette)
