@@ -57,6 +57,8 @@ def test_a_sweep_returns_its_folder_and_compare_what_the_command_prints(text_fil
     job = ["data=custom", f"data.path={text_file}", "model=ngram", "sample_tokens=0"]
     folder = heldout.train("--multirun", *job, "model.order=2,3")
     assert heldout.compare(folder) == cli("compare", folder, "--json").json()
+    with pytest.raises(heldout.HeldoutError, match="argument of its own"):
+        heldout.compare([folder])
     assert heldout.train(*job, "out=one") == Path("one")
 
 

@@ -247,7 +247,7 @@ class Config(Section):
     validation: ValidationSettings
     early_stopping: EarlyStoppingSettings
     batch_size: PositiveInt | Auto
-    lr_scale: PositiveFloat | Auto
+    lr_scale: PositiveInt | PositiveFloat | Auto  # 1 stays 1 in tables and in figures' names
     seed: NonNegativeInt
     out: str | None
     resume: bool

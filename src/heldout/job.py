@@ -6,7 +6,6 @@ the place of all but the command line.
 """
 
 import math
-import shlex
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -26,6 +25,7 @@ from heldout.sizing import fitting_batch
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.schema import flatten, updated
+from heldout.support.terminal import heldout_command
 
 _LENGTH_KEYS = (
     *("budget.minutes", "budget.epochs", "budget.steps"),
@@ -345,8 +345,9 @@ def _refuse_more_training(run: Run, changed: Mapping[str, list[Any]]) -> None:
             more = round(now - before, 6) if key == "budget.minutes" else math.ceil(now - before)
         else:
             continue
+        arguments = f"init_from={run.folder}", f"{key}={more}", "out=NEW_FOLDER"
         raise HeldoutError(
             f"{run.folder} is finished, so resume=true cannot train it to {key}={now}. To train it "
             "further, start a new run from its weights:\n"
-            f"  heldout train {shlex.quote(f'init_from={run.folder}')} {key}={more} out=NEW_FOLDER"
+            f"  {heldout_command('train', *arguments)}"
         )

@@ -83,12 +83,19 @@ def test_asking_for_a_missing_gpu_is_an_error(cli):
     assert cli("train", "trainer=gpu").refused("finds none", "trainer=cpu")
 
 
-def test_a_typo_in_a_users_yaml_is_refused(cli):
+@pytest.mark.parametrize(
+    ("content", "fix"),
+    [
+        ("# @package _global_\noptimizer:\n  learning_rate: 1\n", "optimizer.learning_rate"),
+        ("model:\n  width: 48\n", "# @package _global_"),
+        ("# @package _global_\ndata: custom\n", "override /data"),
+        ("# @package _global_\nbudget: 5\n", "budget"),
+    ],
+)
+def test_a_mistake_in_a_users_yaml_is_refused_with_the_fix(cli, content, fix):
     Path("mine/experiment").mkdir(parents=True)
-    Path("mine/experiment/x.yaml").write_text(
-        "# @package _global_\noptimizer:\n  learning_rate: 1\n"
-    )
-    assert cli("train", "--config-dir", "mine", "experiment=x").refused("optimizer.learning_rate")
+    Path("mine/experiment/x.yaml").write_text(content)
+    assert cli("train", "--config-dir", "mine", "experiment=x").refused(fix)
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,8 @@ def test_a_named_corpus_gets_the_commands_tokenizer():
         ({"data": "wikitext2"}, "wikitext-2"),
         ({"data": iter(["a"])}, "list of strings"),
         ({"data": [1, 2]}, "strings"),
+        ({"data": ["short.txt"]}, '{"path": [...]}'),
+        ({"data": [Path("short.txt")]}, '{"path": [...]}'),
         ({"tokenizer": "gpt2"}, "tokenizer.kind"),
         ({"tokenizer": str.split}, "pretrained"),
         ({"context": 0}, "context"),

@@ -177,6 +177,9 @@ def test_a_signal_while_averaged_weights_are_swapped_in_resumes_exactly(train, m
     with monkeypatch.context() as patch:
         patch.setattr(neural.NeuralModel, "batch_tokens", 16)  # several batches to stop between
         patch.setattr(LanguageModule, "validation_step", interrupted)
-        assert train(*job, ok=False).code == 128 + signal.SIGTERM
+        patch.setenv("HELDOUT_COMMAND", "./run.sh")
+        stopped = train(*job, ok=False)
+    assert stopped.code == 128 + signal.SIGTERM
+    assert "To continue: ./run.sh train out=" in stopped.err
     train(*job)
     assert weight_gap("run", "straight") == 0

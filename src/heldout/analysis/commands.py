@@ -1,6 +1,5 @@
 """Builds the shell commands that notes and reports offer. Each one runs as it is printed."""
 
-import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
@@ -8,15 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from heldout.runs.folder import Run
-
-
-def heldout_command(*arguments: str, directory: str | None = None) -> str:
-    """Return a command line, which first changes to `directory` if that is not the current one."""
-    program = os.environ.get("HELDOUT_COMMAND", "heldout")  # run.sh sets it to its own path
-    if directory is None or Path(directory) == Path.cwd():
-        return shlex.join([program, *arguments])
-    program = str(Path(program).absolute()) if os.sep in program else program
-    return f"(cd {shlex.quote(directory)} && {shlex.join([program, *arguments])})"
+from heldout.support.terminal import heldout_command
 
 
 def eval_command(run: Run, split: str, options: Sequence[str] = (), save: bool = False) -> str:

@@ -64,7 +64,7 @@ def _changes_from_parent(run: Run, nets: list[Run]) -> Iterator[str]:
     elif nets and nets[0] is run and not rows[0]["step"]:  # it was validated before training
         losses = rows[0]["val_loss"], _best_row(run)["val_loss"]
         text = ", on a sample of the text" if rows[0].get("val_capped") else ""
-    if losses:
+    if losses and not _has_kept_its_start(run, nets):
         subject = "Fine-tuning" if is_pretrained else "Further training"
         yield f"{subject} took the validation loss from {losses[0]:.4f} to {losses[1]:.4f}{text}."
         if run.summary()["validation"]["protocol"].get("end_token"):

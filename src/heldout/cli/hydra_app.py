@@ -167,6 +167,16 @@ class Task:
 
 def job_of(config: dict[str, Any], context: Any, loader: Any) -> Job:
     """Resolve a composed configuration. `context` is Hydra's own config for that job."""
+    require(
+        "experiment" not in config,
+        "An experiment's YAML file must begin with this line: # @package _global_",
+    )
+    for group in ("data", "tokenizer", "model", "optimizer", "scheduler", "trainer"):
+        require(
+            isinstance(option := config.get(group, {}), dict),
+            f"In a YAML file, {group} holds keys, not {option!r}. To choose an option there, write "
+            f"`defaults: [{{override /{group}: OPTION}}]`.",
+        )
     in_files = keys_in_files(loader, context) if config.get("init_from") else set()
     [folder] = [each.path for each in context.runtime.config_sources if each.provider == "main"]
     repeated = Run(folder) if context.job.config_name.startswith("config") else None

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from heldout.analysis.commands import heldout_command
 from heldout.analysis.formatting import member_table, number, protocol_details_text, source_results
 from heldout.runs.folder import Run
 from heldout.support.files import to_json
@@ -47,11 +46,6 @@ def table(
         grid.add_row(*(Text(printable(cell)) for cell in row))
     # In a file or a pipe there is no edge to wrap at.
     Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
-
-
-def command(*words: str | Path) -> str:
-    """Return a shell command that starts heldout the same way as this process was started."""
-    return heldout_command(*map(str, words))
 
 
 def run_result(run: Run) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from heldout.studies.design import Study, key_of, merged
 from heldout.studies.results import StudyResult, conclude
 from heldout.studies.runner import make_runs
 from heldout.support.errors import Stopped, log, require
+from heldout.support.terminal import heldout_command
 
 
 def run_study(
@@ -32,7 +33,7 @@ def run_study(
         if not out and not any(folder.path.iterdir()):
             folder.path.rmdir()
         elif folder.is_under_way and folder.study_file.read_text("utf-8") == study.to_yaml():
-            log.info("To continue: %s", printing.command("study", folder.study_file))
+            log.info("To continue: %s", heldout_command("study", folder.study_file))
         raise
     if study.test:
         score_test_split(folder)

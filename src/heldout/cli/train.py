@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from heldout.analysis.formatting import number
 from heldout.cli import advice, printing
-from heldout.cli.printing import command, say
+from heldout.cli.printing import say
 from heldout.config import NGRAM_PATH
 from heldout.data import named
 from heldout.data.settings import DataSettings
@@ -16,6 +16,7 @@ from heldout.job import Job
 from heldout.runs.folder import Run, model_label
 from heldout.runs.writing import SAMPLE_TOP_P
 from heldout.support.errors import log
+from heldout.support.terminal import heldout_command
 from heldout.training import train as training
 from heldout.training.mix import mix
 
@@ -81,12 +82,13 @@ def demo(job: Job) -> Run | None:
         say("Bits per byte is the size to which this model could compress each byte of the text.")
     say(f"\nReport: {run.report}")
     printing.heading("Try next")
-    say("  " + command("generate", run.folder, "--tokens", "500", "--top-p", str(SAMPLE_TOP_P)))
-    say("  " + command("compare", run.folder, run.baselines))
-    say("  " + command("next", run.folder, "--prompt", "What is th"))
+    sampling = ["--tokens", "500", "--top-p", str(SAMPLE_TOP_P)]
+    say("  " + heldout_command("generate", run.folder, *sampling))
+    say("  " + heldout_command("compare", run.folder, run.baselines))
+    say("  " + heldout_command("next", run.folder, "--prompt", "What is th"))
     say("\nTo train on your own text, put its path in the place of FILE:")
     own_text = ["data=custom", "data.path=FILE", "model=mixture", "budget.minutes=3"]
-    say("  " + command("train", *own_text))
+    say("  " + heldout_command("train", *own_text))
     return run
 
 

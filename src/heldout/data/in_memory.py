@@ -5,6 +5,7 @@ like any other, so it gets the same split, and a run can record it and read its 
 """
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,10 @@ def _is_records(data: object) -> bool:
 
 
 def _saved(records: Iterable[Any], column: str | None, name: str) -> Path:
+    require(
+        not records or not all(isinstance(e, str | Path) and os.path.isfile(e) for e in records),
+        f'{name} is a list of files, not of documents. To read them, pass {{"path": [...]}}.',
+    )
     texts = chunks_of(Records(lambda: _checked(records, name), name, column))
     lines = (json.dumps({"text": each}, ensure_ascii=False) + "\n" for each in texts)
     path = cached_file(_FILE_NAME, map(str.encode, lines))

@@ -1,12 +1,15 @@
 """Progress on standard error, and text that is safe to print."""
 
 import logging
+import os
 import re
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from heldout.support.errors import log
@@ -27,6 +30,19 @@ _SECONDS_BETWEEN_LINES = 15
 def printable(text: str) -> str:
     """Return `text` with escapes in place of control characters, which a terminal would obey."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def heldout_command(*arguments: str | Path, directory: str | None = None) -> str:
+    """Return a command line that starts heldout the same way as this process was started.
+
+    It first changes to `directory`, if that is not the current one.
+    """
+    program = os.environ.get("HELDOUT_COMMAND", "heldout")  # run.sh sets it to its own path
+    words = list(map(str, arguments))
+    if directory is None or Path(directory) == Path.cwd():
+        return shlex.join([program, *words])
+    program = str(Path(program).absolute()) if os.sep in program else program
+    return f"(cd {shlex.quote(directory)} && {shlex.join([program, *words])})"
 
 
 class ProgressMeter:

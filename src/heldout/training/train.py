@@ -1,6 +1,5 @@
 """`heldout train`, from a job to a finished run folder: read the text, plan, fit and save."""
 
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -25,6 +24,7 @@ from heldout.runs.saved_code import codes_in, read_code
 from heldout.support import terminal, user_code
 from heldout.support.errors import Stopped, log, require
 from heldout.support.machine import keep_freed_memory
+from heldout.support.terminal import heldout_command
 from heldout.training import launch, results, runtime
 from heldout.training.ngram import NgramFit, ngram_settings
 
@@ -240,6 +240,6 @@ def _claimed_folder(config: Config, corpus: Corpus) -> Iterator[Run]:
         try:
             yield run
         except (Stopped, KeyboardInterrupt):
-            out = shlex.quote(f"out={run.folder}")
-            log.info("To continue: heldout train %s resume=true", out)
+            command = heldout_command("train", f"out={run.folder}", "resume=true")
+            log.info("To continue: %s", command)
             raise

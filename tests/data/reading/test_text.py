@@ -68,6 +68,8 @@ def test_another_encoding_is_refused_at_its_byte_or_read_when_named(monkeypatch)
     with pytest.raises(HeldoutError, match=r"(?s)0xe9 at position 10\..*data.encoding="):
         read(content)
     assert read(content, "cp1252") == "hello, café\n"
+    with pytest.raises(HeldoutError, match="applies to every file"):
+        read("“quoted”\n".encode(), "cp1252")
     with pytest.raises(HeldoutError, match="no text encoding"):
         ReadOptions(encoding="klingon")
 

@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from heldout.analysis.commands import heldout_command, unused_folder_beside
+from heldout.analysis.commands import unused_folder_beside
 from heldout.analysis.comparison.grouping import grouped
 from heldout.analysis.comparison.scored_runs import ScoredRun, scores_by_window
 from heldout.analysis.formatting import listed
 from heldout.support.errors import HeldoutError, require
+from heldout.support.terminal import heldout_command
 
 NATS_PER_TOKEN, BITS_PER_BYTE = "nats per token", "bits per byte"
 

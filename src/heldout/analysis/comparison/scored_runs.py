@@ -172,6 +172,10 @@ def load_scored_runs(
 ) -> list[ScoredRun]:
     """Load runs, sweeps, studies and `eval --out` folders, and `baseline` if it names another."""
     require(paths, "Name the runs to compare, or a sweep's folder.")
+    require(
+        not any(isinstance(path, list | tuple) for path in paths),
+        "Give each folder as an argument of its own, as in compare(*folders).",
+    )
     folders = [Path(path).expanduser() for path in paths]
     if baseline and (path := Path(baseline).expanduser()).is_dir():
         named = {each.resolve() for each in folders}

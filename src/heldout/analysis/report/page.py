@@ -31,7 +31,7 @@ from heldout.options import CompareOptions
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores, exp, mean_scores
 from heldout.support import files
-from heldout.support.terminal import printable
+from heldout.support.terminal import heldout_command, printable
 
 _MAX_FINDINGS = 6  # more are easier to read in the tables
 _MAX_LABEL = 48
@@ -230,7 +230,7 @@ def _compare_command(runs: Sequence[ScoredRun], options: CompareOptions) -> str 
     split = ["--split", "test"] if any(each.split == "test" for each in runs) else []
     # Only a study's folder knows its arms and conditions.
     names = dict.fromkeys(str(each.study.path) if each.study else each.name for each in runs)
-    return commands.heldout_command("compare", *names, *options.arguments(), *split)
+    return heldout_command("compare", *names, *options.arguments(), *split)
 
 
 def _eval_command(scored: ScoredRun) -> str | None:

@@ -182,8 +182,14 @@ def _decode(path: Path, named: str | None) -> Iterator[str]:
         try:
             yield decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
+            advice = (
+                "The encoding that you name applies to every file. If they differ, save them all "
+                "as UTF-8."
+                if named
+                else "Save it as UTF-8. Or, if all of your files have the same encoding, name it, "
+                f"for example {option(encoding='cp1252')}."
+            )
             raise HeldoutError(
                 f"{name} is not valid {encoding}: byte 0x{error.object[error.start]:02x} at "
-                f"position {size - len(error.object) + error.start}.\nName its encoding, for "
-                f"example {option(encoding='cp1252')}, or save it as UTF-8."
+                f"position {size - len(error.object) + error.start}.\n{advice}"
             ) from None
