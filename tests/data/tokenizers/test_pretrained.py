@@ -107,7 +107,7 @@ def test_a_run_with_its_own_tokenizer_refuses_both_options(train):
         load_model("run", special_tokens=True)
     with pytest.raises(HeldoutError, match="start-token-text"):
         load_model("run", start_token_text="a")
-    assert train("data.special_tokens=true", model="ngram", ok=False).refused("special-tokens")
+    assert train("data.special_tokens=true", model="ngram", ok=False).refused("special_tokens")
     assert train("data.end_token=true", model="ngram", ok=False).refused("for fine-tuning")
 
 
