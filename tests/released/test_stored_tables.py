@@ -57,6 +57,14 @@ def test_so_is_one_table_among_others_in_a_named_source():
     assert hashes(data, migration.recover_tables(record, data)) == record.splits
 
 
+def test_so_are_two_tables_that_each_need_a_guess_of_their_own():
+    table(TITLED), table(f"Source,shop\nMonth,May\nid,review\n{ROWS}", "b.csv")
+    data = DataSettings(sources={"a": {"path": "a.csv"}, "b": {"path": "b.csv"}})
+    then = {"a": {"path": "a.csv", "header_row": 2}, "b": {"path": "b.csv", "header_row": 3}}
+    record = stored(data, sources=DataSettings(sources=then).sources)
+    assert hashes(data, migration.recover_tables(record, data)) == record.splits
+
+
 def test_a_run_that_recorded_them_keeps_its_layouts_unless_a_setting_says_otherwise():
     data = table(TITLED)
     record = stored(data, header_row=2)

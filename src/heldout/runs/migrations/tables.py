@@ -5,12 +5,13 @@ match, which proves that the text is the run's own.
 """
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
-from itertools import islice, product
+from itertools import chain, islice, product
 from pathlib import Path
 
 from heldout.data.reading.layouts import DELIMITERS, ReadOptions, TableLayout
@@ -27,6 +28,7 @@ _GUESSES = sorted(product(range(1, 21), range(4), [None, *DELIMITERS]), key=lamb
 # Each trial reads all the tables and leaves their text in the cache, so large ones get fewer.
 _MIN_TRIALS, _MAX_TRIALS, _MAX_BYTES = 6, 300, 20_000_000
 _SAMPLE_ROWS = 200
+_MAX_COMBINATIONS = 50_000  # of the layouts of several tables, which are sorted in memory
 
 # Each table's source and path, by its two keys in `Tables`.
 _Places = dict[tuple[str, str], tuple[Files, Path]]
@@ -52,7 +54,8 @@ def recover_tables(record: RunRecord, data: DataSettings, split: str | None = No
             return {}
         size = sum(path.stat().st_size for _, path in places.values())
         limit = min(_MAX_TRIALS, _MIN_TRIALS + _MAX_BYTES // (size + 1))
-        return next(filter(matches, islice(_trials(places, record.tables), limit)), {})
+        searches = (islice(each(places, record.tables), limit) for each in (_trials, _combinations))
+        return next(filter(matches, chain.from_iterable(searches)), {})
 
 
 def _find_tables(data: DataSettings) -> _Places:
@@ -89,10 +92,38 @@ def _trials(places: _Places, recorded: Tables) -> Iterator[Tables]:
                 guessed[key] = ranked[rank]
             if len(guessed) == len(group) and guessed not in seen:
                 seen.append(guessed)
-                tables: dict[str, dict[str, dict[str, object]]] = {}
-                for (split, name), layout in (usual | guessed).items():
-                    tables.setdefault(split, {})[name] = layout.fields()
-                yield tables
+                yield _as_tables(usual | guessed)
+
+
+def _combinations(places: _Places, recorded: Tables) -> Iterator[Tables]:
+    """Give each of a few tables a guess of its own, the likeliest combinations first."""
+    per_table = int(_MAX_COMBINATIONS ** (1 / len(places)))
+    if len(places) < 2 or per_table < 2:
+        return
+    known = [TableLayout(**fields) for each in recorded.values() for fields in each.values()]
+    # Another delimiter often gives the same text again, so those guesses come later.
+    guesses = sorted(_GUESSES, key=lambda each: (each[0] << each[1]) * (4 if each[2] else 1))
+    choices, layouts_of = [], cache(_layouts)
+    for source, path in places.values():
+        layouts = []
+        with suppress(HeldoutError):
+            layouts.append(source.table(path).layout)
+        for row, rank, delimiter in guesses:
+            ranked = layouts_of(path, _with_guess(source.options, row, delimiter))
+            layouts += [each for each in ranked[rank : rank + 1] if each not in layouts]
+        choices.append([each for each in layouts if not known or each in known][:per_table])
+    # By the product of the ranks, one unlikely guess comes before several that are less unlikely.
+    ranks = product(*(range(1, len(each) + 1) for each in choices))
+    for chosen in sorted(ranks, key=math.prod):
+        layouts = [each[rank - 1] for each, rank in zip(choices, chosen, strict=True)]
+        yield _as_tables(dict(zip(places, layouts, strict=True)))
+
+
+def _as_tables(layouts: dict[tuple[str, str], TableLayout]) -> Tables:
+    tables: dict[str, dict[str, dict[str, object]]] = {}
+    for (split, name), layout in layouts.items():
+        tables.setdefault(split, {})[name] = layout.fields()
+    return tables
 
 
 def _with_guess(options: ReadOptions, row: int, delimiter: str | None) -> ReadOptions:
