@@ -54,7 +54,8 @@ def recover_tables(record: RunRecord, data: DataSettings, split: str | None = No
             return {}
         size = sum(path.stat().st_size for _, path in places.values())
         limit = min(_MAX_TRIALS, _MIN_TRIALS + _MAX_BYTES // (size + 1))
-        searches = (islice(each(places, record.tables), limit) for each in (_trials, _combinations))
+        known = [TableLayout(**e) for each in record.tables.values() for e in each.values()]
+        searches = (islice(each(places, known), limit) for each in (_trials, _combinations))
         return next(filter(matches, chain.from_iterable(searches)), {})
 
 
@@ -70,12 +71,11 @@ def _find_tables(data: DataSettings) -> _Places:
     }
 
 
-def _trials(places: _Places, recorded: Tables) -> Iterator[Tables]:
+def _trials(places: _Places, known: list[TableLayout]) -> Iterator[Tables]:
     """Apply each guess to the tables that are now refused, then to all, then to one more of them.
 
-    A run that repeats or resumes an older one has `recorded` its layouts, and gets no others.
+    A run that repeats or resumes an older one has its `known` layouts, and gets no others.
     """
-    known = [TableLayout(**fields) for each in recorded.values() for fields in each.values()]
     usual, seen, layouts_of = {}, [], cache(_layouts)
     for key, (source, path) in places.items():
         with suppress(HeldoutError):
@@ -95,12 +95,11 @@ def _trials(places: _Places, recorded: Tables) -> Iterator[Tables]:
                 yield _as_tables(usual | guessed)
 
 
-def _combinations(places: _Places, recorded: Tables) -> Iterator[Tables]:
+def _combinations(places: _Places, known: list[TableLayout]) -> Iterator[Tables]:
     """Give each of a few tables a guess of its own, the likeliest combinations first."""
     per_table = int(_MAX_COMBINATIONS ** (1 / len(places)))
     if len(places) < 2 or per_table < 2:
         return
-    known = [TableLayout(**fields) for each in recorded.values() for fields in each.values()]
     # Another delimiter often gives the same text again, so those guesses come later.
     guesses = sorted(_GUESSES, key=lambda each: (each[0] << each[1]) * (4 if each[2] else 1))
     choices, layouts_of = [], cache(_layouts)
