@@ -9,3 +9,4 @@ separator: null
 shuffle: false
 special_tokens: false # read a pretrained tokenizer's markers, such as <|im_end|>, as its tokens
 end_token: false # close each document with the model's end token; fine-tuning turns it on
+score_repeats: false # score held-out text that the training text also has

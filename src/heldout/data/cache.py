@@ -39,9 +39,9 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
     """
     name = sha256(json.dumps([_VERSION, key], sort_keys=True).encode())[:32]
     folder = cache_root() / kind / name
-    if not _is_intact(folder):
+    if not is_intact(folder):
         with lock_for(folder):
-            if not _is_intact(folder):  # another job may have built it meanwhile
+            if not is_intact(folder):  # another job may have built it meanwhile
                 _build_atomically(folder, build)
                 return folder
     for warning in json.loads((folder / _WARNINGS).read_bytes()):
@@ -87,7 +87,7 @@ def _build_atomically(folder: Path, build: Callable[[Path], object]) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _is_intact(folder: Path) -> bool:
+def is_intact(folder: Path) -> bool:
     """Return whether every file in a folder's manifest still has its recorded hash."""
     try:
         for name, (saved_status, hashes) in json.loads((folder / _MANIFEST).read_bytes()).items():

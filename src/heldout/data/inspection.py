@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from heldout.data import overlap
 from heldout.data.cache import sample_blocks
 from heldout.data.corpus import Corpus
 from heldout.data.reading import text
@@ -77,7 +76,6 @@ def parts_of(splits: Mapping[str, Split]) -> list[Part]:
 
 def warn_of_flaws(corpus: Corpus) -> None:
     """Warn of whatever in the text or the tokenizer would make a perplexity mislead."""
-    overlap.warn_of_leaks(corpus.splits)
     train, tokenizer = corpus.splits["train"], corpus.tokenizer
     sources = corpus.data_settings.named_sources()
     for name, data in (sources or {"": corpus.data_settings}).items():

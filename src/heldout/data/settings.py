@@ -18,7 +18,7 @@ MAX_VALIDATION_BYTES = 1_500_000  # more would cost time, and narrow an interval
 _LOCATION_KEYS = ("path", "validation", "test", "dataset")
 # These keys change the tokens, and leave the text and its hash as they are.
 TOKENIZING_KEYS = ("special_tokens", "end_token")
-_WHOLE_CORPUS_KEYS = ("sources", *TOKENIZING_KEYS)  # which a source cannot have
+_WHOLE_CORPUS_KEYS = ("sources", "score_repeats", *TOKENIZING_KEYS)  # which a source cannot have
 _SPLITTING_KEYS = {"split", "split_by", "separator", "shuffle"}
 _READING_KEYS = set(vars(ReadOptions()))
 _KEYS_BY_NAME = {
@@ -60,6 +60,7 @@ class DataSettings(schema.Section):
     sheet: str | None = None
     special_tokens: bool = False
     end_token: bool = False
+    score_repeats: bool = False
     sources: dict[str, Any] = Field(default={})  # each one's keys and weight, by its name
 
     @model_validator(mode="after")
@@ -73,7 +74,7 @@ class DataSettings(schema.Section):
             self.name != "custom" or self.path or self.sources, "data=custom needs data.path=FILE."
         )
         require(self.name != "hub" or self.dataset, "data=hub needs data.dataset=OWNER/NAME.")
-        usable = {"name", *TOKENIZING_KEYS, *_KEYS_BY_NAME.get(self.name, ())}
+        usable = {"name", "score_repeats", *TOKENIZING_KEYS, *_KEYS_BY_NAME.get(self.name, ())}
         for key, value in self.model_dump(exclude_defaults=True).items():
             require(
                 key in usable or value == _PLAIN_SPLIT.get(key),
@@ -93,6 +94,11 @@ class DataSettings(schema.Section):
     @property
     def ratios(self) -> list[float]:
         return DEFAULT_RATIOS if self.split is None else self.split
+
+    @property
+    def leaves_out_repeats(self) -> bool:
+        """Named corpora are scored whole, so that their results compare with published ones."""
+        return self.name in _KEYS_BY_NAME and not self.score_repeats
 
     @property
     def max_validation_bytes(self) -> int | None:

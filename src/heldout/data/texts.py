@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from heldout.data import hub, named
-from heldout.data.cache import cache_root, cached, content_hashes
+from heldout.data.cache import cache_root, cached, content_hashes, is_intact
 from heldout.data.documents import DocumentText, document_unit, read_documents
 from heldout.data.reading import sources, text
 from heldout.data.reading.files import file_identity, find_files, ready_made_splits, split_named_by
@@ -213,11 +213,19 @@ def _concatenate(splits: Iterable[Split], output: Path) -> None:
 
 def cached_test_hashes() -> set[str]:
     """Return the SHA-256 of every test split in the cache."""
-    found = set()
+    return {digest for digest, _ in _in_cache("test")}
+
+
+def cached_training_text(digest: str) -> Path | None:
+    """Return the training split with this SHA-256, if the cache still holds it undamaged."""
+    paths = (path for each, path in _in_cache("train") if each == digest)
+    return next((path for path in paths if is_intact(path.parent)), None)
+
+
+def _in_cache(split: str) -> Iterator[tuple[str, Path]]:
     for path in cache_root().glob("texts/*/hashes.json"):
-        with suppress(OSError, ValueError, KeyError):  # no test split, or a damaged entry
-            found.add(json.loads(path.read_bytes())["test"])
-    return found
+        with suppress(OSError, ValueError, KeyError):  # no such split, or a damaged entry
+            yield json.loads(path.read_bytes())[split], path.with_name(f"{split}.txt")
 
 
 def given_sources(data: DataSettings) -> Mapping[str, sources.Origin]:

@@ -78,6 +78,10 @@ def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
     for section, keys in _LATER_KEYS.items():
         if section in result:
             result[section] = keys | result[section]
+    if "data" in result:  # every held-out token was scored, as it still is for a named corpus
+        result["data"] = {
+            "score_repeats": result["data"].get("name") in ("custom", "hub")
+        } | result["data"]
     model = {key: value for key, value in config["model"].items() if key != "members"}
     result["model"] = _model_section(model)
     if "optimizer" in result:
