@@ -90,8 +90,6 @@ def _caveats(row: Row, baseline: Row) -> Iterator[str]:
     """Yield the warnings that must stand beside the verdict, and not only below its table."""
     if len({row.first.protocol.window, baseline.first.protocol.window} - {None}) > 1:
         yield "The arms are scored with different windows, which alone changes a loss."
-    if any(each.worst_leak for each in (*row.runs, *baseline.runs)):
-        yield "Some of the scored text is in the training text, which rewards memorising."
 
 
 def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparison, Row]:

@@ -4,7 +4,6 @@ Each note names a reason why the rows may not be on equal terms, or what would s
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from heldout.analysis.comparison.compare import NO_CLEAR_DIFFERENCE, Comparison, Difference, Row
@@ -34,7 +33,6 @@ def all_notes(comparison: Comparison) -> list[str]:
 def warnings(comparison: Comparison) -> list[str]:
     """Return the notes that can overturn a verdict, which a report shows at its top."""
     return [
-        *_leakage(comparison),
         *_running_jobs(comparison),
         *_failed_seeds(comparison),
         *_opposed_sources(comparison),
@@ -52,7 +50,6 @@ def remarks(comparison: Comparison) -> list[str]:
         *_repeated_seeds(comparison),
         *_intervals(comparison),
         *_unclear_differences(comparison),
-        *_unknown_leakage(comparison),
     ]
 
 
@@ -79,24 +76,6 @@ def unmet(comparisons: Sequence[Comparison], verdicts: Sequence[str]) -> list[st
                 failures.append(f"{row.name}{place}: {difference.verdict}")
         failures += _failed_seeds(each)
     return failures
-
-
-def _leakage(comparison: Comparison) -> Iterator[str]:
-    leaking = defaultdict(list)
-    for each in comparison.runs:
-        if leak := each.worst_leak:
-            leaking[leak.share_of("the scored text"), leak.source].append(each.name)
-    for (share, source), names in leaking.items():
-        yield (
-            f"Leakage in {listed(names)}: {share} is also in {source}. That rewards memorising and "
-            "lowers the loss, so score all runs on a text that none of them trained on."
-        )
-
-
-def _unknown_leakage(comparison: Comparison) -> Iterator[str]:
-    leaks = [(each, leak) for each in comparison.runs for leak in each.leaks]
-    if unchecked := [leak.origin or each.name for each, leak in leaks if leak.fraction is None]:
-        yield f"Leakage from the training text of {listed(unchecked)} is unknown."
 
 
 def _running_jobs(comparison: Comparison) -> Iterator[str]:

@@ -9,10 +9,8 @@ from typing import Any, Literal, NamedTuple
 from heldout.analysis.commands import eval_command
 from heldout.analysis.formatting import listed
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
-from heldout.data.overlap import Leak
 from heldout.runs.folder import Run, model_label
 from heldout.runs.identity import compared_settings, net_weight_hashes
-from heldout.runs.leakage import find_leaks
 from heldout.runs.record import MemberPlan, RunRecord
 from heldout.runs.study_folder import StudyFolder
 from heldout.scoring.scores import Scores, ScoringProtocol, possible_token_counts
@@ -112,17 +110,6 @@ class ScoredRun(Job):
     @property
     def window_and_stride(self) -> WindowAndStride:
         return self.protocol.window, self.protocol.stride
-
-    @cached_property
-    def leaks(self) -> list[Leak]:
-        """The training texts that hold much of the scored text, or that cannot be checked."""
-        source_ends = {source.name: source.byte_end for source in self.scores.sources}
-        return find_leaks(self.run, self.scores.text, source_ends)
-
-    @property
-    def worst_leak(self) -> Leak | None:
-        known = (leak for leak in self.leaks if leak.fraction)
-        return max(known, key=lambda leak: leak.fraction or 0, default=None)
 
     @cached_property
     def randomness(self) -> set[str]:
