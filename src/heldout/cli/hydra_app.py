@@ -193,7 +193,13 @@ def _submitit_job() -> str | None:
 def explain(error: Exception, arguments: list[str]) -> str:
     message = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0].strip()
     if isinstance(error, OverrideParseException):
-        return f"{error.override} is not an override. Write KEY=VALUE, as in data.path=my.txt."
+        key, equals, _ = error.override.partition("=")
+        fix = "Write KEY=VALUE, as in data.path=my.txt."
+        if equals and re.search(r"(?a)[^\w./@+~-]|\.\d+[^\d.]", key):
+            fix = "A name in a key is an ASCII letter, followed by such letters, digits, _ or -."
+        elif equals:
+            fix = "If its value is text, put it in quotes of both kinds: KEY=\"'TEXT'\"."
+        return f"{error.override} is not an override. {fix}"
     if not (match := re.match(r"Could not override '([\w.]+)'", message)):
         return message or f"The configuration cannot be read: {error.__cause__}"
     key = match[1]

@@ -1,10 +1,13 @@
 """Prepares overrides for Hydra, and asks Hydra which keys the user has written."""
 
+import math
 import os
 import re
+from itertools import accumulate, pairwise
 from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString, RangeSweep
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
@@ -27,13 +30,17 @@ _TEXT_KEYS = {
     "data.configuration",
     "data.revision",
 }
-_OVERRIDE = re.compile(r"~[\w./@]+|[+~]*[\w./@]+=.*", re.DOTALL)
+_FILE_FLAGS = {"-cp": "--config-path", "-cn": "--config-name", "-cd": "--config-dir"}
+_MAX_DEPTH, _MAX_JOBS = 20, 10_000
 
 
 def for_hydra(arguments: list[str]) -> list[str]:
-    """Return the overrides, quoted where needed, and then the flags. Hydra cannot mix the two."""
+    """Return the overrides, quoted where needed, and then the flags. Hydra cannot mix the two.
+
+    Every command's overrides pass through here, so this is where absurd ones are refused.
+    """
     sweeping = "--multirun" in arguments or "-m" in arguments
-    overrides = [each for each in arguments if _OVERRIDE.fullmatch(each)]
+    overrides, flags = _overrides_and_flags(arguments)
     values = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
     saved = _keys_of_resumed_run(values) | _model_keys_of_parent(values)
     # Hydra cannot set a group to null, which these two are by default.
@@ -42,7 +49,44 @@ def for_hydra(arguments: list[str]) -> list[str]:
     for group in (each.removesuffix("=null") for each in overrides if each.endswith("=null")):
         require(not (config_folder() / group).is_dir(), f"{group} cannot be null. Name an option.")
     overrides = [_quote_free_text(_force_if_known(each, saved), sweeping) for each in overrides]
-    return overrides + [each for each in arguments if not _OVERRIDE.fullmatch(each)]
+    _refuse_absurd(overrides)
+    return overrides + flags
+
+
+def _overrides_and_flags(arguments: list[str]) -> tuple[list[str], list[str]]:
+    overrides, flags = list[str](), list[str]()
+    for before, each in pairwise(["", *arguments]):
+        is_value = before in (*_FILE_FLAGS, *_FILE_FLAGS.values())
+        is_override = not is_value and re.match(r"~|[^-][^=]*=", each)
+        (overrides if is_override else flags).append(each)
+    names = [each.partition("=")[0] for each in flags]
+    for short, long in _FILE_FLAGS.items():  # Hydra would follow the last alone
+        require(names.count(short) + names.count(long) < 2, f"Give {long} only once.")
+    return overrides, flags
+
+
+def _refuse_absurd(overrides: list[str]) -> None:
+    """Refuse what would break Hydra's parser, and a sweep that is too large to list."""
+    for each in overrides:
+        key, _, value = each.partition("=")
+        depth = max(accumulate((sign in "[{(") - (sign in "]})") for sign in value), default=0)
+        require(
+            key.count(".") + depth <= _MAX_DEPTH and not re.search(r"\d{300}", value),
+            f"{each[:60]}... is nested more deeply, or has more digits, than any setting needs.",
+        )
+    # Other sweepers draw a few jobs from the ranges, and do not list them all.
+    if not any(re.match("hydra/sweeper=(?!basic)", each) for each in overrides):
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        require(
+            0 < math.prod(_count_values(each.value()) for each in parsed) <= _MAX_JOBS,
+            f"A sweep must have from 1 to {_MAX_JOBS:,} jobs. Change its ranges or their steps.",
+        )
+
+
+def _count_values(value: Any) -> float:
+    if isinstance(value, RangeSweep):
+        return max(0, (value.stop - value.start) / value.step) if value.step else math.inf
+    return len(value.list) if isinstance(value, ChoiceSweep) else 1
 
 
 def typed_keys(context: Any) -> list[str]:
