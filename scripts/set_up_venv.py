@@ -12,6 +12,7 @@ import functools
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from heldout.support import torch_builds  # noqa: E402
 
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
+CLAIM = VENV / "managed-by-run.sh"
 PINS = "scripts/constraints.txt"
 SECONDS_TO_REACH_TORCHS_INDEX = 12
 SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -65,7 +67,7 @@ def set_up_base() -> None:
             wanted = choose_build()
             install_build(wanted)
     if not pip("install", "-c", PINS, "-e", "."):
-        fail("The install failed (see above). Check the network, and run this again.")
+        fail("The install failed (see above). Check the network and pip's settings.")
     build = installed_build()
     say(f"Ready, with the {build} build of torch {pinned_torch()}.")
     if wanted and wanted != build:
@@ -93,22 +95,45 @@ def set_up_chosen_torch(part: str, base: Path) -> None:
 
 
 def prepare_venv() -> None:
-    """Makes .venv, or readies the existing one for an update in place."""
-    if PYTHON.exists() and pip("install", "--help", **SILENT):
-        say(f"Bringing {VENV} up to date.")
-        forget_half_written_packages()
-        follow_moved_checkout()
-        return
-    if not os.environ.get("HELDOUT_TORCH_INDEX") and (system := unsupported_system()):
+    """Makes .venv, or readies the existing one for an update in place. It is never deleted."""
+    if not is_free_to_change():
+        fail(
+            f"run.sh did not set up {VENV}, so it changes nothing there. To use that environment "
+            f"as it is, set HELDOUT_PYTHON={shlex.quote(str(PYTHON))}. Otherwise move it away."
+        )
+    is_new = not PYTHON.exists()
+    if is_new and not os.environ.get("HELDOUT_TORCH_INDEX") and (system := unsupported_system()):
         fail(
             f"The pinned torch has no wheel for {system}. Make an environment with torch 2.11 "
             "or newer, run `pip install .` in it, and name its interpreter in HELDOUT_PYTHON."
         )
-    say(f"Setting up {VENV}. This happens once, and takes a few minutes.")
-    creator = Path(sys.executable).resolve()  # with .venv active, that link is about to go
-    shutil.rmtree(VENV, ignore_errors=True)
-    if subprocess.call([creator, "-m", "venv", VENV]):
-        fail("Python could not make a virtual environment. On Debian, install python3-venv.")
+    VENV.mkdir(exist_ok=True)
+    CLAIM.touch()
+    if is_new:
+        say(f"Setting up {VENV}. This happens once, and takes a few minutes.")
+        for link in VENV.glob("bin/python*"):  # venv would keep those to a Python that is gone
+            if link.is_symlink():
+                link.unlink()
+        subprocess.call([Path(sys.executable).resolve(), "-m", "venv", VENV])
+    else:
+        say(f"Bringing {VENV} up to date.")
+    if not PYTHON.exists() or not (
+        python("-c", "import pip", **SILENT) or python("-m", "ensurepip")
+    ):
+        fail(f"Python could not put pip into {VENV} (see above). On Debian, install python3-venv.")
+    pip_settings()
+    forget_half_written_packages()
+    follow_moved_checkout()
+
+
+def is_free_to_change() -> bool:
+    """Returns whether .venv is run.sh's own, or holds nothing that an install could replace."""
+    if CLAIM.exists() or any(VENV.glob("ready-*")):
+        return True
+    if not PYTHON.exists():
+        return not os.path.lexists(VENV) or (VENV.is_dir() and not any(VENV.iterdir()))
+    packages = VENV.glob("lib/python*/site-packages/*-info")
+    return all(each.name.startswith(("pip-", "setuptools-", "wheel-")) for each in packages)
 
 
 def forget_half_written_packages() -> None:
@@ -221,7 +246,7 @@ def pip_settings() -> str:
     command, environment = [PYTHON, "-m", "pip", "config", "list"], os.environ | {"PIP_QUIET": "0"}
     listing = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
     if listing.returncode:
-        fail("pip cannot read its settings (see above). Correct them, and run this again.")
+        fail(f"pip cannot read its settings. Correct them, and run this again.\n{listing.stdout}")
     return listing.stdout
 
 
@@ -272,7 +297,14 @@ def pinned_torch() -> str:
 
 def installed(name: str) -> list[Path]:
     """Returns the metadata folders of the packages in .venv whose names match a glob pattern."""
-    return list(VENV.glob(f"lib/python*/site-packages/{name}-*.dist-info"))
+    return list(site_packages().glob(f"{name}-*.dist-info"))
+
+
+@functools.cache
+def site_packages() -> Path:
+    """Returns the folder of .venv's packages. An earlier Python may have left another beside it."""
+    query = "import sysconfig; print(sysconfig.get_path('purelib'), end='')"
+    return Path(os.fsdecode(subprocess.check_output([PYTHON, "-c", query])))
 
 
 def installed_torch() -> str:
@@ -291,8 +323,11 @@ def installed_build() -> str:
 
 def pip(*arguments: str, **options: Any) -> bool:
     """Runs .venv's pip, and returns whether it succeeded."""
-    command = [PYTHON, "-m", "pip", "--disable-pip-version-check", *arguments]
-    status = subprocess.run(command, cwd=ROOT, **options).returncode
+    return python("-m", "pip", "--disable-pip-version-check", *arguments, **options)
+
+
+def python(*arguments: str, **options: Any) -> bool:
+    status = subprocess.run([PYTHON, *arguments], cwd=ROOT, **options).returncode
     if status < 0:
         fail("pip was killed, perhaps for lack of memory. Run this again to carry on.")
     return status == 0

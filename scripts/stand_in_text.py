@@ -57,7 +57,7 @@ def blocks(seed: int) -> Iterator[bytes]:
 def write(path: Path, megabytes: float, seed: int = 0) -> Path:
     """Write whole lines up to the size. With one seed, a shorter text is the start of a longer."""
     left = int(megabytes * 1e6)
-    with path.open("wb") as file:
+    with path.open("xb") as file:
         for block in blocks(seed):
             if len(block) >= left:
                 file.write(block[: block.rfind(b" ", 0, left - 1) + 1] + b"\n")

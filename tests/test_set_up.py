@@ -360,6 +360,33 @@ def test_an_interrupted_install_is_repaired_and_keeps_torch(machine):
     assert machine.run("eval", "hf:gpt2").stderr == ""
 
 
+@pytest.mark.parametrize("python", [sys.executable, "gone"])
+def test_an_environment_of_the_users_own_is_left_as_it_is(bare_machine, python):
+    venv = bare_machine.checkout / ".venv"
+    for name in ("bin", "lib/python3.12/site-packages/mine-1.dist-info"):
+        (venv / name).mkdir(parents=True)
+    (venv / "bin/python").symlink_to(python)
+    before = set(venv.rglob("*"))
+    assert "HELDOUT_PYTHON=" in bare_machine.run("demo", code=2).stderr
+    assert set(venv.rglob("*")) == before
+
+
+@pytest.mark.slow
+def test_neither_a_lack_of_pip_nor_its_broken_settings_nor_a_lost_python_cost_a_file(bare_machine):
+    machine, venv = bare_machine, bare_machine.checkout / ".venv"
+    finish([Path(sys.executable).resolve(), "-m", "venv", "--without-pip", venv])  # as uv does
+    (venv / "notes.txt").write_text("mine")
+    Path("pip.conf").write_text("[global\n")
+    broken = machine.run("demo", code=2, PIP_CONFIG_FILE=str(Path("pip.conf").absolute()))
+    assert "pip.conf" in broken.stderr
+    machine.run("demo")
+    (venv / "bin/python").unlink()
+    (venv / "bin/python").symlink_to("gone")
+    machine.run("demo")
+    assert (machine.torch, machine.downloads) == ("2.13.0+cpu", set())
+    assert (venv / "notes.txt").read_text() == "mine"
+
+
 def test_heldout_python_is_used_as_it_is():
     for name in ("src/heldout", "scripts"):
         Path(name).mkdir(parents=True)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+_OWN_PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial", re.DOTALL)
 _LOCK = ".writing"
 # safetensors and tokenizers are written in Rust, and report an errno only in their message.
 _RUST_ERRNO = re.compile(r"\(os error (\d+)\)")
@@ -71,6 +72,8 @@ def remove_leftover(path: Path) -> None:
     """Remove a partial file, or a staging folder unless a live process is still writing it."""
     from filelock import FileLock
 
+    if not _OWN_PARTIAL.fullmatch(path.name):  # a user's file may have that suffix too
+        return
     # A held lock raises Timeout, which is an OSError. So does a folder of another user.
     with suppress(OSError):
         if path.is_dir() and not path.is_symlink():
