@@ -62,6 +62,8 @@ class ScoredItem(NamedTuple):
         The white space after the last word has a row with no text.
         """
         content, lengths = self._scored_bytes()
+        whole = self.tokenizer.without_bounds(self.prefix + self.text).encode()
+        content = whole[len(whole) - len(content) :]
         words = re.findall(r"\s*+\S+", content.decode().rstrip())
         word_ends = np.cumsum([len(word.encode()) for word in words], dtype=np.int64)
         ends = np.cumsum(lengths, dtype=np.int64)
@@ -132,6 +134,12 @@ def score_items(
     sequences = tokenizer.encode_each([a + b for a, b in zip(prefixes, texts, strict=True)])
     window, stride = choose_window(model, window, stride, max(1, *map(len, sequences)))
     log_probs = score_sequences(model, sequences, window, stride, batch_size)
+    unknown_id = -1 if tokenizer.unknown_id is None else tokenizer.unknown_id
+    # Only the texts that have an unknown token are looked at again.
+    text_of_token = np.repeat(np.arange(len(texts)), list(map(len, sequences)))
+    for index in np.unique(text_of_token[np.concatenate(sequences) == unknown_id]).tolist():
+        penalties = tokenizer.unknown_penalties(prefixes[index] + texts[index], sequences[index])
+        log_probs[index] = log_probs[index] + (0 if penalties is None else penalties)
     scored_ids, firsts, scored_prefixes = list(sequences), [0] * len(texts), [""] * len(texts)
     for index, prefix in enumerate(prefixes):
         if prefix:
@@ -148,7 +156,6 @@ def score_items(
         totals[lengths > 0] = np.add.reduceat(values, starts, dtype=dtype)
         return list(totals.tolist())
 
-    unknown_id = -1 if tokenizer.unknown_id is None else tokenizer.unknown_id
     nats, zeros = sums(0 - flat, np.float64), sums(flat == -np.inf, np.int32)
     unknown = sums(np.concatenate(scored_ids) == unknown_id, np.int32)
     fields = prefixes, texts, sequences, firsts, log_probs, [tokenizer] * len(texts)

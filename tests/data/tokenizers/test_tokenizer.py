@@ -17,6 +17,8 @@ FRAGMENTS = [
     "<unk>",
     "<eos>",
     "<0x41>",
+    "<s> ",
+    " </s>",
     "中文",
     "\x1c",
     "😀",
@@ -68,6 +70,37 @@ def test_minimum_count_and_size_cap():
     assert set(tokenizer_for(text, "word", vocab_size=3).pieces) == {"a", "\n", "<unk>"}
     many = " ".join(f"w{i}" for i in range(31_000))
     assert tokenizer_for(many, "word").size == 31_002
+
+
+@pytest.mark.parametrize(
+    "marked", ["<s> {} </s>", "<s> <s>\t{} </s> ", "{} </s>", "<BOS> {} <EOS>", "[CLS] {} [SEP]"]
+)
+def test_sentence_markers_are_the_bounds_of_a_line(marked):
+    plain = prose(20)
+    text = "".join(marked.format(e) + "\n" if e else "\n" for e in plain.splitlines())
+    tokenizer, expected = tokenizer_for(text, "word"), tokenizer_for(plain, "word")
+    assert tokenizer.sha256 == expected.sha256
+    ids = tokenizer.encode(text)
+    assert ids.tolist() == expected.encode(plain).tolist() == tokenizer.backend.encode(text).ids
+    assert np.concatenate(tokenizer.encode_each(text.splitlines(True))).tolist() == ids.tolist()
+    assert tokenizer.byte_lengths(text, ids).sum() == len(text)
+    assert not tokenizer.is_lossless(text, ids)
+
+
+def test_a_marker_inside_a_line_is_a_word():
+    tokenizer = tokenizer_for("a b\n", "word")
+    assert tokenizer.decode(tokenizer.encode("<s> a <s> </s> b </s>\n")) == "a <unk> <unk> b\n"
+    assert tokenizer.decode(tokenizer.encode("<s>a b <eos>\n")) == "<unk> b <unk>\n"
+
+
+def test_an_unknown_word_is_one_of_as_many_as_training_had():
+    tokenizer = tokenizer_for("a a b c <unk> d\n", "word", min_count=2)
+    text = "<s> a zebra <unk> b\n"
+    penalties = tokenizer.unknown_penalties(text, tokenizer.encode(text))
+    assert np.exp(penalties) == pytest.approx([1, 1 / 4, 1, 1 / 4, 1])
+    assert tokenizer.unknown_penalties("a <unk>", tokenizer.encode("a <unk>")) is None
+    tokenizer = tokenizer_for("a b\n", "word")
+    assert tokenizer.unknown_penalties(text, tokenizer.encode(text)) is None
 
 
 def test_an_unseen_character_becomes_its_bytes():

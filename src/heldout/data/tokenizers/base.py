@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from heldout.support.errors import require
 from heldout.support.files import sha256
 
 Ids = NDArray[np.integer]
@@ -74,6 +75,30 @@ class Tokenizer(ABC):
         """Return whether `ids` spell out the text exactly, as bits per byte requires."""
         return True
 
+    def without_bounds(self, text: str) -> str:
+        """Return the text with spaces for the <s> and </s> that a word model has no tokens for."""
+        return text
+
+    def unknown_penalties(self, text: str, ids: Ids) -> NDArray[np.float32] | None:
+        """Return the [tokens] amounts to add to the log-probabilities, or None if all are zero.
+
+        A model predicts only that a word is unknown. Which word it is, is taken as a uniform choice
+        among as many as training had <unk> tokens. A literal <unk> needs no such choice.
+        """
+        return None
+
+    def continued_on(self, ids: Ids) -> "Tokenizer":
+        """Return the tokenizer of a model that goes on to train on `ids`, if it covers them."""
+        unknown = 0 if self.unknown_id is None else count_of(self.unknown_id, ids)
+        share = unknown and unknown / max(unknown, len(ids) - count_of(self.start_id, ids))
+        require(
+            share <= 0.5,
+            f"init_from keeps its parent's vocabulary, which does not cover this text: {share:.0%} "
+            "of its words are unknown. Train a new model on both texts, or continue one that has "
+            "tokenizer=bpe or tokenizer=char.",
+        )
+        return self
+
 
 class FixedBytesTokenizer(Tokenizer):
     """A tokenizer whose every token is a fixed string of bytes."""
@@ -94,6 +119,12 @@ class FixedBytesTokenizer(Tokenizer):
 
     def byte_lengths(self, text: str, ids: Ids) -> Ids:
         return self._lengths[ids]
+
+
+def count_of(token: int, ids: Ids) -> int:
+    """Count a token in slices, since `ids` may be mapped from a file larger than memory."""
+    parts = np.array_split(ids, 1 + (len(ids) >> 24))
+    return sum(int(np.count_nonzero(part == token)) for part in parts)
 
 
 def code_points(text: str) -> Ids:

@@ -5,18 +5,22 @@ nothing that a user types can act as one (but for `<unk>` among words). Characte
 looked up directly, which is many times faster than the library and tested to give the same ids.
 """
 
+import json
+import math
 import re
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
 import tokenizers
-from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
+from numpy.typing import NDArray
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers.processors import TemplateProcessing
 
 from heldout.data.cache import sample_blocks
 from heldout.data.reading.text import read_verbatim, require_record_fits
@@ -27,9 +31,10 @@ from heldout.data.tokenizers.base import (
     Tokenizer,
     byte_piece,
     code_points,
+    count_of,
 )
+from heldout.data.tokenizers.word_index import WordIndex
 from heldout.support.errors import require
-from heldout.support.hash_index import HashIndex
 from heldout.support.terminal import metered
 
 
@@ -110,15 +115,17 @@ def _learn_characters(train: Path, settings: TokenizerSettings) -> tokenizers.To
 UNKNOWN = "<unk>"
 # The word tokenizer's <eos>. No typed word can hold white space, so none can collide with it.
 LINE_END = "\n"
-_CHARACTERS_PER_TYPE = 10  # of the vocabulary; on a longer text, building a `_WordIndex` pays off
+_CHARACTERS_PER_TYPE = 10  # of the vocabulary; on a longer text, building a `WordIndex` pays off
 _MAX_WORD_TYPES = 5_000_000
 # Python's white space has four separators (1C to 1F) that the library's lacks.
 _WORD_TOKEN = r"\n|[^\s\x1c-\x1f]+"
-# What str.split takes for white space, beside the space and the line end.
-_OTHER_SPACES = "\t\v\f\r\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000"
-_OTHER_SPACES += "".join(map(chr, range(0x2000, 0x200B)))
-_BYTE_MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
-_LONGEST_PACKED_WORD = 15  # bytes: a word and its length fill two 64-bit numbers
+# How corpora for other toolkits mark the start and the end of a sentence, in either case.
+_STARTS = "<s> <bos> <sos> <start> [bos] [sos] [start] [cls] <|startoftext|>"
+_ENDS = "</s> <eos> <end> [eos] [end] [sep] <|endoftext|>"
+_MARKERS = [f"{names} {names.upper()}".split() for names in (_STARTS, _ENDS)]
+_ANY_MARKER = re.compile("|".join(map(re.escape, chain(*_MARKERS))))
+# The text up to its last cut that splits no word, and puts no marker at a seeming end of a line.
+_UP_TO_LAST_CUT = re.compile(r".*(?:\n|[^\s>\]]\s++(?=[^<\[]))", re.DOTALL)
 
 
 def split_words(text: str) -> list[str]:
@@ -134,88 +141,88 @@ def split_words(text: str) -> list[str]:
 def cut_between_words(chunks: Iterable[str]) -> Iterator[str]:
     """Yield the same text in chunks that are cut only at white space."""
     pending: list[str] = []
-    for chunk in filter(None, chunks):
-        tail = "" if chunk[-1].isspace() else chunk.rsplit(None, 1)[-1]
-        if len(tail) < len(chunk):
-            yield "".join([*pending, chunk[: len(chunk) - len(tail)]])
+    for chunk in chunks:
+        if head := _UP_TO_LAST_CUT.match(chunk):
+            yield "".join([*pending, head[0]])
             pending = []
-        pending.append(tail)
+        pending.append(chunk[head.end() :] if head else chunk)
         require_record_fits(sum(map(len, pending)))
     yield "".join(pending)
 
 
-class _WordIndex:
-    """A vectorized hash table from words to ids. It keys each word by two 64-bit numbers."""
-
-    def __init__(self, vocabulary: Mapping[str, int], pieces: Sequence[str]) -> None:
-        self._vocabulary, self._unknown = vocabulary, vocabulary[UNKNOWN]
-        lengths = np.array([len(piece.encode()) for piece in pieces])
-        starts = np.cumsum(lengths) - lengths
-        self._low, self._high = _pack_words("".join(pieces).encode(), starts, lengths)
-        self._slots = HashIndex(self._low ^ (self._high * np.uint64(31)), slots_per_key=8)
-
-    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
-        as_bytes = [text.encode() for text in texts]
-        text_ends = np.cumsum([len(each) + 1 for each in as_bytes])
-        content, non_ascii = b" ".join(as_bytes), "".join(e for e in texts if not e.isascii())
-        for space in _OTHER_SPACES:
-            if ord(space) in content if space.isascii() else space in non_ascii:
-                content = content.replace(space.encode(), b" " * len(space.encode()))
-        padded = np.frombuffer(b" " + content + b" ", np.uint8)
-        is_line_end = padded == ord("\n")
-        is_break = is_line_end | (padded == ord(" "))
-        # A token is a line end, or a run of bytes between two breaks.
-        is_edge, is_token = is_break[1:] | is_break[:-1], padded[1:-1] != ord(" ")
-        starts = np.flatnonzero(is_token & is_edge[:-1])
-        ends = np.flatnonzero(is_token & is_edge[1:]) + 1
-        low, high = _pack_words(content, starts, ends - starts)
-        ids, is_shared = self._slots.candidates(low ^ (high * np.uint64(31)))
-        is_wrong = (self._low.take(ids) != low) | (self._high.take(ids) != high)
-        is_long = ends - starts > _LONGEST_PACKED_WORD
-        ids[is_wrong] = self._unknown
-        # The dictionary looks up long words, and misses in a slot that several words share.
-        rest = np.flatnonzero(is_long | (is_wrong & is_shared))
-        spans = zip(starts[rest].tolist(), ends[rest].tolist(), strict=True)
-        ids[rest] = [self._vocabulary.get(content[a:b].decode(), self._unknown) for a, b in spans]
-        cuts = np.searchsorted(starts, text_ends).tolist()
-        return [ids[start:end] for start, end in zip([0, *cuts], cuts, strict=False)]
+def _bounds_pattern(markers: Container[str]) -> str:
+    """Return a pattern, for `re` and the library, of these markers where they bound a line."""
+    starts, ends = ("|".join(re.escape(e) for e in names if e in markers) for names in _MARKERS)
+    # An n-gram toolkit may pad a sentence with one marker for each order.
+    opening = rf"^(?:[ \t]*+(?:{starts or '(?!)'})(?![^ \t\n])){{1,9}}"
+    return rf"{opening}|(?<![^ \t\n])(?:(?:{ends or '(?!)'})(?:[ \t]++|$)){{1,9}}$"
 
 
-def _pack_words(content: bytes, starts: Ids, lengths: Ids) -> tuple[Ids, Ids]:
-    """Return two uint64 for each word: its first 8 bytes, and its next 7 with its length."""
-    content += bytes(16)
-    from_each_byte = np.ndarray(len(content) - 7, "<u8", content, strides=(1,))
-    low = from_each_byte[starts] & _BYTE_MASKS.take(lengths, mode="clip")
-    high, long = np.minimum(lengths, 255).astype(np.uint64), np.flatnonzero(lengths > 8)
-    rest = from_each_byte[starts[long] + 8] & _BYTE_MASKS.take(lengths[long] - 8, mode="clip")
-    high[long] |= rest << np.uint64(8)
-    return low, high
+def stored_unknown_count(backend: tokenizers.Tokenizer) -> int:
+    """Return how many <unk> tokens a word tokenizer's training text had, or 0 for any other."""
+    state = json.loads(backend.post_processor.__getstate__()) if backend.post_processor else {}
+    return int(state.get("special_tokens", {}).get("unk_count", {"ids": [0]})["ids"][0])
+
+
+def with_unknown_count(backend: tokenizers.Tokenizer, count: int) -> tokenizers.Tokenizer:
+    """Return a copy that stores the count. The file has no place for it but an unused template."""
+    copy = tokenizers.Tokenizer.from_str(backend.to_str())
+    entry = {"id": "unk_count", "ids": [min(count, 2**32 - 1)], "tokens": [UNKNOWN]}
+    copy.post_processor = TemplateProcessing(single="$A", special_tokens=[entry])
+    return copy
 
 
 class WordTokenizer(Tokenizer):
     """Splits on white space and adds a token for each line end, as the WikiText papers do."""
 
     kind = "word"
+    unknown_id: int
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         super().__init__(backend)
         self.unknown_id = self.vocabulary[UNKNOWN]
+        self.unknown_count = stored_unknown_count(backend)
+        state = json.loads(backend.normalizer.__getstate__()) if backend.normalizer else {}
+        self._bounds = state.get("pattern", {}).get("Regex")
+
+    def without_bounds(self, text: str) -> str:
+        if not self._bounds or not _ANY_MARKER.search(text):
+            return text
+        return re.sub(self._bounds, lambda bound: " " * len(bound[0]), text, flags=re.MULTILINE)
+
+    def unknown_penalties(self, text: str, ids: Ids) -> NDArray[np.float32] | None:
+        if self.unknown_count < 2 or not (is_unknown := ids == self.unknown_id).any():
+            return None
+        if UNKNOWN in text:
+            is_unknown &= [word != UNKNOWN for word in split_words(self.without_bounds(text))]
+        penalties = np.where(is_unknown, -math.log(self.unknown_count), 0).astype(np.float32)
+        return penalties if is_unknown.any() else None
+
+    def continued_on(self, ids: Ids) -> "WordTokenizer":
+        super().continued_on(ids)
+        # The net is about to learn that <unk> is this frequent, which must earn it nothing.
+        count = count_of(self.unknown_id, ids)
+        is_more = count > self.unknown_count
+        return WordTokenizer(with_unknown_count(self.backend, count)) if is_more else self
 
     def encode(self, text: str) -> Ids:
-        words = split_words(text)
-        ids = map(self.vocabulary.get, words, repeat(self.vocabulary[UNKNOWN]))
+        words = split_words(self.without_bounds(text))
+        ids = map(self.vocabulary.get, words, repeat(self.unknown_id))
         return np.fromiter(ids, np.int32, len(words))
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
-        is_worth_an_index = sum(map(len, texts)) > _CHARACTERS_PER_TYPE * self.size
-        return self._index.encode_each(texts) if is_worth_an_index else super().encode_each(texts)
+        if sum(map(len, texts)) <= _CHARACTERS_PER_TYPE * self.size:
+            return super().encode_each(texts)
+        has_markers = _ANY_MARKER.search("".join(texts))
+        return self._index.encode_each([*map(self.without_bounds, texts)] if has_markers else texts)
 
     @cached_property
-    def _index(self) -> _WordIndex:
-        return _WordIndex(self.vocabulary, self.pieces)
+    def _index(self) -> WordIndex:
+        return WordIndex(self.vocabulary, self.pieces, self.unknown_id)
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
-        return (self._index.encode_each([chunk])[0] for chunk in cut_between_words(chunks))
+        for chunk in cut_between_words(chunks):
+            yield from self._index.encode_each([self.without_bounds(chunk)])
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self.pieces[i] for i in ids).replace(" \n", "\n").replace("\n ", "\n")
@@ -223,24 +230,32 @@ class WordTokenizer(Tokenizer):
     def byte_lengths(self, text: str, ids: Ids) -> Ids:
         # Each token takes the spaces before it. The look-behind keeps a long run of spaces at the
         # end of the text from being tried at every position.
-        matches = re.finditer(r"(?<![^\S\n])[^\S\n]*+(?:\n|\S+)", text)
+        matches = re.finditer(r"(?<![^\S\n])[^\S\n]*+(?:\n|\S+)", self.without_bounds(text))
         return np.fromiter((len(match[0].encode()) for match in matches), np.uint32, len(ids))
 
     def is_lossless(self, text: str, ids: Ids) -> bool:
-        is_single_spaced = all(" ".join(line.split()) == line for line in text.split("\n"))
+        lines = self.without_bounds(text).split("\n")
+        is_single_spaced = all(" ".join(line.split()) == line for line in lines)
         return is_single_spaced and self.unknown_id not in ids
 
 
 def _learn_words(train: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:
     # Counted here: the library's trainer leaves a hole in the ids when <unk> is in the text.
-    counts: Counter[str] = Counter()
+    counts, as_bounds = Counter[str](), Counter[str]()
+    bounds = re.compile(_bounds_pattern([*chain(*_MARKERS)]), re.MULTILINE)
     for chunk in cut_between_words(_chunks(train)):
         counts.update(split_words(chunk))
+        if _ANY_MARKER.search(chunk):
+            as_bounds.update(" ".join(bounds.findall(chunk)).split())
         require(
             len(counts) <= _MAX_WORD_TYPES,
             f"The text has over {_MAX_WORD_TYPES:,} different words, the word tokenizer's limit. "
             "Use tokenizer=bpe.",
         )
+    # Markers are no words if many lines have them, and <s> and </s> unless most are inside lines.
+    markers = {e for e, count in as_bounds.items() if count > counts[LINE_END] / 3}
+    markers |= {e for e in ("<s>", "</s>") if as_bounds[e] >= counts[e] / 2}
+    counts[UNKNOWN] += sum(counts.pop(marker, 0) - as_bounds[marker] for marker in markers)
     kept = Counter({word: counts.pop(word, 0) for word in (LINE_END, UNKNOWN)})
     frequent = [word for word in _by_frequency(counts) if counts[word] >= settings.min_count]
     for word in frequent[: settings.vocab_size and settings.vocab_size - 2]:
@@ -249,7 +264,8 @@ def _learn_words(train: Path, settings: TokenizerSettings) -> tokenizers.Tokeniz
     model = models.WordLevel(_numbered(_by_frequency(kept)), unk_token=UNKNOWN)
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD_TOKEN), "removed", invert=True)
-    return backend
+    backend.normalizer = normalizers.Replace(Regex(_bounds_pattern(markers)), " ")
+    return with_unknown_count(backend, kept[UNKNOWN]) if kept[UNKNOWN] else backend
 
 
 # Byte-level BPE

@@ -3,7 +3,12 @@
 import tokenizers
 
 from heldout.data.tokenizers.base import Tokenizer
-from heldout.data.tokenizers.learned import BpeTokenizer, CharTokenizer, WordTokenizer
+from heldout.data.tokenizers.learned import (
+    BpeTokenizer,
+    CharTokenizer,
+    WordTokenizer,
+    stored_unknown_count,
+)
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
 
 
@@ -12,7 +17,7 @@ def tokenizer_from_json(content: str) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_str(content)
     except Exception as error:  # the library raises nothing more specific
         raise ValueError(str(error)) from None
-    if backend.post_processor is not None:  # heldout's own tokenizers have none
+    if backend.post_processor is not None and not stored_unknown_count(backend):
         return PretrainedTokenizer(backend)
     if isinstance(backend.model, tokenizers.models.WordLevel):
         return WordTokenizer(backend)
