@@ -84,6 +84,19 @@ class Run:
         return self.record.kind == "evaluation"
 
     @property
+    def is_export(self) -> bool:
+        """Whether this is a model alone, from `export --format heldout`."""
+        return self.exists and self.record.kind == "model"
+
+    def require_whole(self, fix: str) -> None:
+        """Refuse an export, for a command that needs more than the model."""
+        require(
+            not self.is_export,
+            f"{self.folder} is an exported model, without its text, its scores or its training "
+            f"settings. {fix}",
+        )
+
+    @property
     def is_restartable(self) -> bool:
         """Whether this is an unfinished `mix` or `eval --out`, which has nothing to resume."""
         return self.exists and self.record.command is not None and not self.finished
