@@ -6,17 +6,20 @@ import numpy as np
 import pytest
 import torch
 from support import shaken, tokenizer_for
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from heldout import LSTM, HeldoutError, Network, Transformer
 from heldout.models.neural import NeuralModel
-from heldout.nets.head import Pointer
+from heldout.nets.head import SCORES_AT_ONCE, Pointer
 
 TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(18)), "word")
 TOKENS = torch.randint(TOKENIZER.size, (2, 12), generator=torch.Generator().manual_seed(1))
 
 
-@pytest.fixture(params=["full", "adaptive", "ranked"])
-def network(request):
+@pytest.fixture(params=["full", "adaptive", "ranked", "chunked"])
+def network(request, monkeypatch):
+    if request.param == "chunked":  # two positions at a time
+        monkeypatch.setattr("heldout.nets.head.SCORES_AT_ONCE", 96)
     head = {"pointer": True, "tied": True, "cutoffs": [] if request.param == "full" else [5, 11]}
     network = Network(Transformer, TOKENIZER.size, head, width=8, heads=2, context=12, ngram_rows=0)
     if request.param == "ranked":
@@ -73,6 +76,56 @@ def test_a_target_that_is_not_in_the_window_leaves_the_gradient_finite(network):
     hidden = network.requires_grad_().hidden_states(tokens)
     network.head(hidden[0], tokens[0] + 1, network.copying(hidden, tokens)).sum().backward()
     assert all(each.grad.isfinite().all() for each in network.parameters())
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_a_long_window_never_holds_the_square_of_its_length(monkeypatch, half):
+    network = shaken(Network(Transformer, 9, width=4, heads=1, layers=1, ngram_rows=0, word_rows=0))
+    tokens = torch.randint(9, (2, 257), generator=torch.Generator().manual_seed(0))
+
+    def step():
+        kept = {}  # the bytes that wait for the backward pass
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with LargestTensor() as largest:
+            hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+            with hooks, torch.autocast("cpu", enabled=half):
+                hidden = network.hidden_states(tokens[:, :-1])
+                copying = network.copying(hidden, tokens[:, :-1])
+                loss = network.head(hidden.flatten(0, 1), tokens[:, 1:].flatten(), copying).mean()
+            gradients = torch.autograd.grad(loss, list(network.parameters()))
+        return (loss, gradients), largest.size, sum(kept.values())
+
+    whole, largest, kept = step()
+    assert (largest, kept > 8 * 256**2) == (2 * 256**2, True)
+    for module in "head", "transformer":
+        monkeypatch.setattr(f"heldout.nets.{module}.SCORES_AT_ONCE", 256**2)
+    chunked, largest, kept = step()
+    assert (largest, kept < 4 * 256**2) == (256**2 // 4, True)
+    torch.testing.assert_close(chunked, whole, atol=2e-2 if half else 1e-6, rtol=1e-4)
+
+
+def test_the_estimate_of_memory_counts_what_grows_with_the_square_of_the_window():
+    def values(time, pointer=False, **arguments):
+        network = Network(Transformer, 9, {"pointer": pointer}, ngram_rows=0, **arguments)
+        return network.activations(8, time, on_cpu=True)
+
+    assert values(256, pointer=True) - values(256) == 8 * 256**2
+    assert values(1 << 16, pointer=True) - values(1 << 16) == SCORES_AT_ONCE
+    assert values(4096, attention_dropout=0.1) - values(4096) == 2 * 3 * 8 * 4096**2
 
 
 def test_a_recurrent_net_has_no_pointer():

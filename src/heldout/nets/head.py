@@ -1,6 +1,6 @@
 """Turns any net's hidden vectors into an exactly normalised distribution over the vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -16,6 +16,9 @@ from heldout.support.errors import require, require_fraction
 # The most logits that training holds at once: half a gigabyte in float32, and about three times
 # that with their gradients.
 LOGITS_AT_ONCE = 1 << 27
+# The most scores [batch, time, time] that the pointer holds at once on a CPU, where larger arrays
+# are slower too. A GPU holds LOGITS_AT_ONCE of them.
+SCORES_AT_ONCE = 1 << 22
 CONFIDENCE_FEATURES = 3  # the number of columns of `confidence_features`
 _ROW_MULTIPLE = 64
 _SCORE_SCALE = 8.0  # the score of two equal hidden vectors at the start of training
@@ -41,7 +44,7 @@ class HeadSettings:
         )
 
 
-class Copying(NamedTuple):
+class _WholeCopying(NamedTuple):
     """The pointer's share of the predictions at some positions. Each tensor is [..., time].
 
     `weights` sums to one over the window. Its first column is the weight of the softmax over the
@@ -51,9 +54,9 @@ class Copying(NamedTuple):
     weights: Tensor
     tokens: Tensor
 
-    def at(self, index: Tensor | slice) -> "Copying":
+    def at(self, index: Tensor | slice) -> "_WholeCopying":
         """Select positions, with the index that selects their hidden vectors."""
-        return Copying(self.weights[index], self.tokens[index])
+        return _WholeCopying(self.weights[index], self.tokens[index])
 
     def mix_targets(self, log_probs: Tensor, targets: Tensor) -> Tensor:
         """Mix the softmax's log-probabilities [n] of `targets` [n] with those of copying them."""
@@ -70,6 +73,57 @@ class Copying(NamedTuple):
     def _mix(self, log_probs: Tensor, copied: Tensor) -> Tensor:
         softmax_weight = self.weights[..., :1].flatten(0, -2)
         return torch.logaddexp(log_probs + (softmax_weight + _TINY).log(), (copied + _TINY).log())
+
+
+class _ChunkedCopying(NamedTuple):
+    """The same for windows whose weights are too many to hold. It makes them a chunk at a time."""
+
+    pointer: "Pointer"
+    queries: Tensor  # [batch, time, width], or fewer positions that end where the window does
+    keys: Tensor  # [batch, time, width]
+    tokens: Tensor  # [batch, time]
+    selected: Tensor  # rising indices into `tokens.flatten()`
+
+    def at(self, index: Tensor | slice) -> "_ChunkedCopying":
+        return self._replace(selected=self.selected[index])
+
+    def mix_targets(self, log_probs: Tensor, targets: Tensor) -> Tensor:
+        return self._in_chunks(_WholeCopying.mix_targets, log_probs, targets)
+
+    def mix_distribution(self, log_probs: Tensor) -> Tensor:
+        return self._in_chunks(_WholeCopying.mix_distribution, log_probs)
+
+    def _in_chunks(self, mix: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+        time, selected = self.tokens.shape[1], self.selected.flatten()
+
+        def mix_chunk(indices: Tensor, *own: Tensor) -> Tensor:
+            row, last = divmod(int(indices[-1]), time)
+            positions, visible = indices % time, (slice(row, row + 1), slice(last + 1))
+            queries = self.queries[row, positions - time][None]
+            whole = self.pointer.attend(
+                queries, positions, self.keys[visible], self.tokens[visible]
+            )
+            return mix(whole, *own)
+
+        # A chunk lies within one window, and needs only the keys up to its own end.
+        length = max(1, scores_at_once(self.keys) // 4 // time)
+        chunk_ids = selected - selected % time % length
+        sizes = chunk_ids.unique_consecutive(return_counts=True)[1].tolist()
+        return _joined(mix_chunk, sizes, selected, *arguments)
+
+
+Copying = _WholeCopying | _ChunkedCopying
+
+
+def scores_at_once(like: Tensor) -> int:
+    return LOGITS_AT_ONCE if like.is_cuda else SCORES_AT_ONCE
+
+
+def _joined(function: Callable[..., Tensor], sizes: int | list[int], *rows: Tensor) -> Tensor:
+    """Apply `function` to chunks of the rows. The backward pass computes each chunk again."""
+    if torch.is_grad_enabled():
+        function = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
+    return torch.cat([*map(function, *(each.split(sizes) for each in rows))])
 
 
 class Pointer(nn.Module):
@@ -91,19 +145,27 @@ class Pointer(nn.Module):
     def forward(self, hidden: Tensor, tokens: Tensor, first: int = 0) -> Copying:
         """Point from each position, starting at `first`, of a window that the net has read.
 
-        `hidden` is [batch, time, width] and `tokens` is [batch, time]. The result is
-        [batch, time - first, time].
+        `hidden` is [batch, time, width] and `tokens` is [batch, time]. The result has the
+        positions [batch, time - first].
         """
-        batch, time, width = hidden.shape
+        batch, time = tokens.shape
         keys = torch.cat([self.sentinel.to(hidden.dtype).expand(batch, 1, -1), hidden[:, :-1]], 1)
         queries = F.linear(hidden[:, first:], self.query)
-        positions = torch.arange(time, device=hidden.device)
-        distance = positions[first:, None] - positions  # [queries, keys]
+        positions = torch.arange(first, time, device=hidden.device)
+        if batch * (time - first) * time <= scores_at_once(hidden):
+            return self.attend(queries, positions, keys, tokens)
+        selected = torch.arange(batch, device=hidden.device)[:, None] * time + positions
+        return _ChunkedCopying(self, queries, keys, tokens, selected)
+
+    def attend(self, queries: Tensor, at: Tensor, keys: Tensor, tokens: Tensor) -> _WholeCopying:
+        """Return the weights [batch, n, time] of the queries at the positions `at` [n]."""
+        positions = torch.arange(keys.shape[1], dtype=torch.float32, device=keys.device)
+        distance = at[:, None] - positions  # [queries, keys]
         bias = -self.recency * (distance.abs() + _RECENCY_OFFSET).log()
         bias = torch.where(positions == 0, self.sentinel_bias, bias)
         bias = bias.masked_fill(distance < 0, -torch.inf).to(queries.dtype)
-        scores = torch.baddbmm(bias, queries, keys.mT, alpha=_SCORE_SCALE / width)
-        return Copying(scores.softmax(-1, torch.float32), tokens[:, None].expand_as(scores))
+        scores = torch.baddbmm(bias, queries, keys.mT, alpha=_SCORE_SCALE / keys.shape[2])
+        return _WholeCopying(scores.softmax(-1, torch.float32), tokens[:, None].expand_as(scores))
 
 
 class Head(nn.Module):
@@ -195,14 +257,8 @@ class Head(nn.Module):
         static_shapes = hidden.is_cuda or torch.compiler.is_compiling()
         rows = max(1, LOGITS_AT_ONCE // (self.cutoffs[-1] if static_shapes else max(self.sizes)))
         score = partial(self._target_log_probs, static_shapes=static_shapes)
-        if len(hidden) <= rows or not torch.is_grad_enabled():
-            log_probs = score(hidden, targets)
-        else:  # a chunk's logits are dropped, and computed again in the backward pass
-            chunks = [
-                checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False)
-                for chunk in zip(hidden.split(rows), targets.split(rows), strict=True)
-            ]
-            log_probs = torch.cat(chunks)
+        is_small = len(hidden) <= rows
+        log_probs = score(hidden, targets) if is_small else _joined(score, rows, hidden, targets)
         return copying.mix_targets(log_probs, targets) if copying else log_probs
 
     def _target_log_probs(self, hidden: Tensor, targets: Tensor, static_shapes: bool) -> Tensor:

@@ -14,9 +14,16 @@ from torch import Tensor, nn
 
 from heldout.nets.base import Net
 from heldout.nets.contract import require_attributes, require_contract
-from heldout.nets.head import Copying, Head, HeadSettings, LogitsHead
+from heldout.nets.head import (
+    LOGITS_AT_ONCE,
+    SCORES_AT_ONCE,
+    Copying,
+    Head,
+    HeadSettings,
+    LogitsHead,
+)
 from heldout.nets.parts import PART_KEYS
-from heldout.nets.transformer import Transformer
+from heldout.nets.transformer import Attention, Transformer
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
 from heldout.support.importing import class_path, describe_error, import_class
@@ -85,6 +92,22 @@ class Network(nn.Module):
         options = {"use_cache": False} if takes_use_cache else {}
         hidden: Tensor = self.net(tokens, None, **options)[0]
         return hidden
+
+    def activations(self, sequences: int, time: int, on_cpu: bool) -> int:
+        """Return a lower bound on the values that a backward pass over such a batch holds."""
+        tokens, modules = sequences * time, list(self.net.modules())
+        per_token = sum(len(each.weight) for each in modules if isinstance(each, nn.Linear))
+        # With dropout, torch has no fused attention for a CPU, and so keeps every head's scores.
+        unfused = (
+            e for e in modules if on_cpu and isinstance(e, Attention) and e.attention_dropout
+        )
+        per_token += time * sum(each.heads for each in unfused)
+        logits, scores = tokens * self.head.sizes[0], tokens * time if self.head.pointer else 0
+        # A pretrained model makes all of its logits at once, and the stock head works in chunks.
+        logits = logits if self.net.gives_logits else min(logits, LOGITS_AT_ONCE)
+        return (
+            tokens * per_token + logits + min(scores, SCORES_AT_ONCE if on_cpu else LOGITS_AT_ONCE)
+        )
 
     def has_initial_weights(self) -> bool:
         """Return whether the weights are still the initial ones, judged by a sample of them."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from heldout.nets.base import Net
 from heldout.nets.embedding import NgramRows, TokenEmbedding, locked_dropout
+from heldout.nets.head import SCORES_AT_ONCE
 from heldout.nets.parts import PartConfig, build_part
 from heldout.support.errors import require, require_fraction, require_positive
 
@@ -109,8 +110,10 @@ class Attention(nn.Module):
         """Return each position's weighted mean of the values [batch, heads, time, head_width]."""
         dropout = self.attention_dropout if self.training else 0.0
         time, cached = queries.shape[2], keys.shape[2] - queries.shape[2]
-        if queries.is_cpu and queries.dtype == torch.bfloat16:
+        is_short = len(queries) * time * keys.shape[2] <= SCORES_AT_ONCE
+        if queries.is_cpu and queries.dtype == torch.bfloat16 and is_short:
             # On a CPU, the fused kernel's backward pass in bfloat16 takes several times as long.
+            # Long windows need that kernel all the same, since it does not hold the scores.
             mask = queries.new_full((time, cached + time), -torch.inf).triu(cached + 1)
             scale = queries.shape[-1] ** -0.5
             scores = torch.baddbmm(mask, queries.flatten(0, 1), keys.flatten(0, 1).mT, alpha=scale)

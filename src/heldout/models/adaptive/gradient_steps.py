@@ -93,7 +93,7 @@ def learn_from(
     Return that copy too. With a `tree`, the outputs include the log-odds of its decisions.
     """
     if model.device.type == "cpu":
-        _require_memory(model.network, min(window, len(tokens)) * max(1, STEP_TOKENS // stride))
+        _require_memory(model.network, max(1, STEP_TOKENS // stride), min(window, len(tokens)))
     # Keeping a small array from every step instead would fragment the heap, by 1 kB per token.
     net_outputs = np.empty((len(tokens), 1 + CONFIDENCE_FEATURES), np.float32)
     cached = np.full((len(tokens), len(CACHE_EXPERTS) + _CACHE_FEATURES), np.nan, np.float32)
@@ -131,10 +131,9 @@ def learn_from(
     return MemberOutputs(require_no_nan(net_outputs), of_cache, np.array(decision_logits)), adapted
 
 
-def _require_memory(network: Network, tokens_per_step: int) -> None:
-    linear = [each for each in network.net.modules() if isinstance(each, torch.nn.Linear)]
-    per_token = sum(each.out_features for each in linear) + max(network.head.sizes)
-    activations = 3 * per_token * (STEP_TOKENS if network.net.recurrent else tokens_per_step)
+def _require_memory(network: Network, windows: int, window: int) -> None:
+    shape = (1, STEP_TOKENS) if network.net.recurrent else (windows, window)
+    activations = 3 * network.activations(*shape, on_cpu=True)
     # The copy of the weights, their gradients and Adam's two moments.
     weights = 4 * sum(each.numel() for each in network.parameters())
     require_memory(4 * (weights + activations), "Adapting this net", "Leave out --adapt.")
