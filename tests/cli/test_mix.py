@@ -42,7 +42,8 @@ def test_each_half_of_validation_is_mixed_with_weights_fitted_on_the_other():
     """One expert is right in the first half, and the other in the second."""
     good, bad = np.full((500, 1), -0.1, np.float32), np.full((500, 1), -5, np.float32)
     experts = expert_outputs_of([np.r_[good, bad], np.r_[bad, good]])
-    crossed = logsumexp(Gates.fit(experts).cross_fitted_log_weights(experts) + experts.log_probs)
+    gates = Gates.fit(experts, np.ones(1000, bool))
+    crossed = logsumexp(gates.cross_fitted_log_weights(experts) + experts.log_probs)
     assert crossed.mean() < -3  # equal weights would give -0.79
 
 
@@ -53,7 +54,9 @@ def test_each_source_is_cross_fitted_on_its_own_other_half():
 
     def cross_fitted(first_expert, second_expert):
         experts = expert_outputs_of([np.c_[first_expert, feature], np.c_[second_expert]])
-        log_weights = Gates.fit(experts, [400, 800]).cross_fitted_log_weights(experts)
+        log_weights = Gates.fit(experts, np.ones(800, bool), [400, 800]).cross_fitted_log_weights(
+            experts
+        )
         return logsumexp(log_weights + experts.log_probs)
 
     assert cross_fitted(np.r_[good, bad], np.r_[bad, good]).mean() > -0.2

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ from support import ROOT
 
 import heldout
 from heldout.runs.folder import Run
-from heldout.scoring.scores import Scores, ScoringProtocol, unknown_token_totals
+from heldout.scoring.scores import Scores, ScoringProtocol, unknown_fields
 
 PROTOCOL = ScoringProtocol("", "", "word", None, None, "float32")
 
@@ -16,7 +17,7 @@ def scores_of(tokens, probabilities):
     """The id of <unk> is 0."""
     with np.errstate(divide="ignore"):
         log_probs = np.log(probabilities, dtype=np.float32)
-    totals = unknown_token_totals(np.array(tokens), log_probs, 0)
+    totals = unknown_fields(np.array(tokens), log_probs, 0)
     lengths = np.ones(len(tokens), int)
     return Scores(
         b"a" * len(tokens), log_probs, lengths, lossless=False, protocol=PROTOCOL, **totals
@@ -40,8 +41,8 @@ def test_perplexity_known_by_hand(tokens, probabilities, expected):
 
 def test_scores_that_lack_the_known_tokens_loss_have_no_perplexity_known():
     saved = Run(ROOT / "tests/released/v2/transformer").scores("validation")
-    assert saved.perplexity_known == saved.summary()["perplexity"]
-    assert Scores(**vars(saved) | {"unknown_tokens": 1}).perplexity_known is None
+    assert saved.summary()["perplexity_known"] == saved.summary()["perplexity"]
+    assert replace(saved, unknown_tokens=1).summary()["perplexity_known"] is None
 
 
 def test_every_way_to_evaluate_gives_perplexity_known(cli):
@@ -66,3 +67,17 @@ def test_the_hf_protocol_counts_only_the_unknown_tokens_that_it_scores(train, cl
     Path("a.txt").write_text("zebra the yak")
     summary = cli("eval", "run", "--text", "a.txt", "--protocol", "hf", "--json").json()
     assert (summary["tokens"], summary["unknown_tokens"]) == (3, 1)
+
+
+def test_the_bootstrap_resamples_whole_documents_of_the_text_that_counts():
+    sizes, losses = [3000, 900, 2000, 1500, 700, 1200, 4000], [1, 2, 3, 4, 5, 6, 7]
+    log_probs = -np.repeat(losses, sizes).astype(np.float32)
+    text, lengths = b"a" * sum(sizes), np.ones(sum(sizes), int)
+    scores = Scores(
+        text, log_probs, lengths, 0, True, PROTOCOL, unit_ends=np.cumsum(sizes).tolist()
+    )
+    nats, tokens, _ = scores.blocks()
+    assert (tokens.tolist(), (nats / tokens).tolist()) == (sizes, losses)
+    nats, tokens, sizes_left = scores.without(np.arange(len(text)) >= len(text) - 3000).blocks()
+    assert tokens.tolist() == sizes_left.tolist() == [*sizes[:-1], 1000]
+    assert (nats / tokens).tolist() == losses

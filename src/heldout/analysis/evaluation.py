@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from heldout.data import named
+from heldout.data.corpus import texts_that_do_not_count
 from heldout.data.documents import DocumentText, document_unit, read_documents, sources_of
 from heldout.data.reading import segments, sources
 from heldout.data.reading.files import find_files
 from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.text import normalise
+from heldout.data.repeats import find_repeats, union
 from heldout.data.settings import DataSettings
 from heldout.data.texts import split_texts
 from heldout.models.adaptive.model import AdaptiveModel
@@ -34,8 +36,15 @@ from heldout.scoring.scorer import (
     score_as_hf,
     score_sequences,
     score_text,
+    with_penalties,
 )
-from heldout.scoring.scores import Scores, ScoringProtocol, unknown_token_totals, with_sources
+from heldout.scoring.scores import (
+    Scores,
+    ScoringProtocol,
+    require_enough,
+    unknown_fields,
+    with_sources,
+)
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.machine import require_memory
 
@@ -71,11 +80,10 @@ def evaluate(request: EvalRequest, joint: JointEvaluation | None = None) -> dict
     is_hub_recipe = options.protocol == "hf" and str(corpus).startswith("wikitext")
     scored = "\n\n".join(named.hub_rows(text)) if is_hub_recipe else text
     scores = _score(_load_model(request, run), scored, options)
+    scores = _with_repeats(scores, run, owner, None if options.text else split)
     record_if_test_text(text, run or request.model, split == "test", joint)
-    if run:
-        leakage.warn_if_trained_on(run, text)
-        if not request.adapt:
-            _save_in_run(run, split, scores)
+    if run and not request.adapt:
+        _save_in_run(run, split, scores)
     if out:
         data = owner.record.data if owner else options.data or options.text or ""
         save_evaluation(
@@ -91,8 +99,33 @@ def evaluate_string(
     text = normalise(text)
     scores = _score(model, text, options)
     if source:
+        scores = _with_repeats(scores, source if isinstance(source, Run) else None)
         record_if_test_text(text, source)
     return scores.summary()
+
+
+def _with_repeats(
+    scores: Scores, run: Run | None, owner: Run | None = None, split: str | None = None
+) -> Scores:
+    """Mark what the model of `run` was trained on. A split of `owner` leaves that out.
+
+    It leaves out the owner's repeats too, so that every model's result on it covers the same text.
+    """
+    if not (owner and split):  # a text or a named corpus is scored whole
+        seen = leakage.repeats_in(scores.text, run, may_reread=bool(split)) if run else None
+        return scores.with_repeats(seen, leave_out=False)
+    saved = owner.scores(split) if owner.has_scores(split) else None
+    if saved and saved.text == scores.text:  # the training text need not be at hand
+        scores, repeats = replace(scores, unit_ends=saved.unit_ends), saved.repeats
+    else:
+        data = DataSettings(**owner.config()["data"])
+        repeats = find_repeats(scores.text, texts_that_do_not_count(leakage.texts_of(owner), data))
+    if run and run.folder != owner.folder:
+        shared = {text.sha256 for text in leakage.texts_of(owner)}
+        others = [text for text in leakage.texts_of(run) if text.sha256 not in shared]
+        repeats = union([repeats, find_repeats(scores.text, others)])
+    require_enough(repeats, f"The {split} text of {owner.folder}")
+    return scores.with_repeats(repeats, leave_out=True)
 
 
 def _load_model(request: EvalRequest, run: Run | None) -> LanguageModel:
@@ -210,13 +243,14 @@ def _score_items(model: LanguageModel, text: str, options: EvalOptions) -> Score
         log_probs = np.where(np.searchsorted(cuts, positions) % 2 == 0, *map(score_with, halves))
     else:
         log_probs = score_with(model)
+    log_probs = with_penalties(log_probs, tokenizer.unknown_penalties("".join(items), tokens))
     scores = Scores(
         text=content,
         log_probs=log_probs,
         byte_lengths=byte_lengths,
         lossless=all(map(tokenizer.is_lossless, items, sequences)),
         protocol=replace(protocol, per=options.per),
-        **unknown_token_totals(tokens, log_probs, tokenizer.unknown_id),
+        **unknown_fields(tokens, log_probs, tokenizer.unknown_id),
     )
     return with_sources(scores, source_ends, tokens, tokenizer)
 
@@ -274,7 +308,7 @@ def _read_files(pattern: str, request: EvalRequest, run: Run | None) -> str:
             checked = size
     require(size, f"{pattern} holds no text, so there is nothing to score.")
     text = "".join(chunks)
-    return DocumentText(text, ends) if per == "document" or data.get("end_token") else text
+    return DocumentText(text, ends) if per != "line" else text
 
 
 def _owner_of_split(options: EvalOptions, run: Run | None) -> Run | None:
@@ -298,6 +332,7 @@ def _read_split(run: Run | None, options: EvalOptions) -> tuple[str, EvalOptions
         require(options.data, "For a pretrained model, add --data NAME, --data RUN or --text FILE.")
         return named.read_split(str(options.data), split).decode(), options
     require(not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model.")
+    run.require_whole("Name a text, with --text FILE, --data NAME or --data RUN.")
     is_saved = split == "validation" and run.has_scores(split)
     text = run.scores(split).scored_text() if is_saved else _split_from_source(run, split)
     if options.per != "document":

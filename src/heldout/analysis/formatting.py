@@ -60,6 +60,21 @@ def protocol_details_text(protocol: Mapping[str, Any]) -> str:
     return "".join(f", {text}" for key, text in parts.items() if protocol.get(key))
 
 
+def repeats_text(summary: Mapping[str, Any]) -> str:
+    """Say how much of a scored text the model was trained on, or return "" if none."""
+    if count := summary.get("repeated_tokens"):
+        whole = summary["with_repeats"]
+        return (
+            f"{count:,} tokens ({count / whole['tokens']:.1%}) repeat training text and are left "
+            f"out; with them the perplexity is {number(whole['perplexity'])}"
+        )
+    if count := summary.get("seen_tokens"):
+        new = number(summary["without_repeats"]["perplexity"])
+        rest = f"without them the perplexity is {new}" if new else "too little of the text is new"
+        return f"{count:,} tokens ({count / summary['tokens']:.1%}) repeat training text; {rest}"
+    return ""
+
+
 def member_table(members: Sequence["Contribution"], loss: float) -> Table:
     """Return what each member adds to a mixture whose own loss is `loss`."""
     rows = []
@@ -83,6 +98,9 @@ def source_results(summary: Mapping[str, Any]) -> Table:
             or ("none" if each["zero_probability_tokens"] else "too little text"),
             "bits per byte": number(each["bits_per_byte"], 4),
             "unknown": f"{each['unknown_rate']:.2%}" if summary["unknown_tokens"] else "",
+            "repeats left out": f"{each['repeated_tokens']:,}"
+            if summary.get("repeated_tokens")
+            else "",
         }
         for name, each in summary["sources"].items()
     )

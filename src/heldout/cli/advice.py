@@ -1,6 +1,7 @@
 """Suggests what to change next, from a finished run's curve, its time and what it forgot."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from heldout.data.settings import TOKENIZING_KEYS, DataSettings
 from heldout.parent import parent_run
 from heldout.runs.folder import Run
 from heldout.runs.record import ParentValidation
+from heldout.support.files import sha256
 
 _CLEAR_CHANGE = 0.01  # nats per token
 _CLEAR_RISE = 0.02  # nats per token, on the parent's text
@@ -147,11 +149,17 @@ def _sources_of(run: Run, name: str) -> dict[str, dict[str, Any]]:
     """Return the keys that read and split a run's text as it did, by the name of each source."""
     data = DataSettings(**run.config()["data"])
     return {
-        "_".join(each.replace(".", " ").split()): source.model_dump(
-            exclude_defaults=True, exclude={"sources", *TOKENIZING_KEYS}
+        _as_key(each): source.model_dump(
+            exclude_defaults=True, exclude={"sources", "score_repeats", *TOKENIZING_KEYS}
         )
         for each, source in (data.named_sources() or {name: data}).items()
     }
+
+
+def _as_key(name: str) -> str:
+    """Return a name that Hydra can parse. A source may be named after a file, such as a(1).txt."""
+    key = re.sub(r"(?a)[^\w-]+|^(?=[\d-])", "_", name)
+    return key if key == name else f"{key}_{sha256(name.encode())[:4]}"
 
 
 def _place(keys: Mapping[str, Any]) -> tuple[Any, ...]:

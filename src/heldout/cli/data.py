@@ -10,7 +10,7 @@ from heldout.data import inspection
 from heldout.data.cache import cache_root
 from heldout.data.corpus import Corpus
 from heldout.data.inspection import warn_of_flaws
-from heldout.data.overlap import overlaps_with
+from heldout.data.repeats import Mask, find_repeats
 from heldout.data.texts import Split
 from heldout.job import Job
 from heldout.support.errors import log
@@ -19,10 +19,12 @@ from heldout.training.train import with_corpus
 
 def describe(job: Job) -> None:
     _, corpus = with_corpus(job)
-    _print_splits(corpus)
+    held_out = {name: split.path for name, split in corpus.splits.items() if name != "train"}
+    repeats = {k: find_repeats(v.read_bytes(), corpus.training_texts) for k, v in held_out.items()}
+    _print_splits(corpus, repeats)
     _print_parts("What each split is made of", corpus.splits)
     if by_source := inspection.splits_by_source(corpus.splits):
-        _print_sources(corpus.splits, by_source)
+        _print_sources(corpus.splits, by_source, repeats)
     if corpus.is_weighted:
         shares = ", ".join(f"{name} {share:.1%}" for name, share in corpus.shares.items())
         printing.say(f"With the weights, a net's training tokens are: {shares}.")
@@ -37,8 +39,12 @@ def describe(job: Job) -> None:
     log.info("The tokens are cached in %s.", cache_root())
 
 
-def _print_splits(corpus: Corpus) -> None:
-    tokenizer, overlaps, rows = corpus.tokenizer, corpus.overlaps(), []
+def _share(repeats: Mask | None, start: int = 0, end: int | None = None) -> str:
+    return "" if repeats is None or not len(repeats) else f"{repeats[start:end].mean():.1%}"
+
+
+def _print_splits(corpus: Corpus, repeats: Mapping[str, Mask | None]) -> None:
+    tokenizer, rows = corpus.tokenizer, []
     for name, split in corpus.splits.items():
         tokens = corpus.train if name == "train" else split.tokens(tokenizer)
         parts = np.array_split(tokens, math.ceil(len(tokens) / 1e7) or 1)
@@ -46,7 +52,7 @@ def _print_splits(corpus: Corpus) -> None:
         if tokenizer.unknown_id is not None:
             unknown = sum(int(np.count_nonzero(part == tokenizer.unknown_id)) for part in parts)
         share = f"{unknown:,} ({unknown / max(1, len(tokens)):.2%})"
-        overlap = f"{overlaps[name]:.1%}" if name in overlaps else ""
+        overlap = _share(repeats.get(name))
         rows.append([name, f"{split.bytes:,}", f"{len(tokens):,}", share, overlap])
     printing.heading(corpus.label)
     header = ["split", "bytes", "tokens", "unknown", "also in training"]
@@ -62,14 +68,14 @@ def _print_splits(corpus: Corpus) -> None:
 
 
 def _print_sources(
-    whole: Mapping[str, Split], by_source: Mapping[str, Mapping[str, Split]]
+    whole: Mapping[str, Split],
+    by_source: Mapping[str, Mapping[str, Split]],
+    repeats: Mapping[str, Mask | None],
 ) -> None:
-    held_out = (name for name in whole if name != "train")
-    overlaps = {name: overlaps_with(whole["train"], whole[name].by_source) for name in held_out}
     rows = [
         [
             *(source, name, f"{split.bytes:,}", f"{split.bytes / whole[name].bytes:.1%}"),
-            f"{overlaps[name][source]:.1%}" if name in overlaps else "",
+            _share(repeats.get(name), *whole[name].sources[source]),
         ]
         for source, splits in by_source.items()
         for name, split in splits.items()

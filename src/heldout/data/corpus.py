@@ -1,11 +1,11 @@
 """A corpus that is ready for training: its splits, its tokenizer and its tokens, all cached."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from heldout.data.cache import cached_bytes
-from heldout.data.overlap import overlaps_with
 from heldout.data.reading.sources import Layouts
+from heldout.data.repeats import Mask, TrainingText, find_repeats
 from heldout.data.settings import DataSettings, TokenizerSettings
 from heldout.data.texts import Split, Tables, split_texts
 from heldout.data.tokenizers.base import Ids, Tokenizer
@@ -27,6 +27,7 @@ class Corpus:
     validation: Ids
     # The start and end of each named source in `train`. It is empty for a single text.
     train_sources: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    ancestors: Sequence[TrainingText] = ()  # what the starting weights were trained on
 
     @property
     def is_weighted(self) -> bool:
@@ -47,13 +48,30 @@ class Corpus:
         """How each table was read, for the run's record."""
         return {key: each for split in self.splits.values() for key, each in split.tables.items()}
 
-    def overlaps(self) -> dict[str, float]:
-        """Return, for each held-out split, the fraction that also occurs in the training split."""
-        return {
-            name: overlaps_with(self.splits["train"], {name: split})[name]
-            for name, split in self.splits.items()
-            if name != "train"
-        }
+    @property
+    def training_text(self) -> TrainingText:
+        data = self.data_settings.model_dump()
+        return TrainingText(None, self.splits["train"].sha256, data, tables=self.tables)
+
+    @property
+    def training_texts(self) -> list[TrainingText]:
+        own = self.training_text
+        return [own, *(each for each in self.ancestors if each.sha256 != own.sha256)]
+
+    def repeats(self, split: str) -> Mask | None:
+        """Mark the bytes of a held-out split that do not count, or return None if all do."""
+        texts = texts_that_do_not_count(self.training_texts, self.data_settings)
+        return find_repeats(self.splits[split].path.read_bytes(), texts) if texts else None
+
+
+def texts_that_do_not_count(texts: list[TrainingText], data: DataSettings) -> list[TrainingText]:
+    """Return the training texts whose repeats are left out of the held-out splits of `data`.
+
+    A named corpus is scored whole, unless an ancestor saw its held-out text in another corpus.
+    """
+    if data.score_repeats:
+        return []
+    return texts if data.leaves_out_repeats else [each for each in texts if each.origin]
 
 
 def prepare(
@@ -72,7 +90,6 @@ def prepare(
     train, train_sources = splits["train"].tokens_by_source(tokenizer)
     # Held-out text is tokenized whole, as `heldout eval` tokenizes any text.
     validation = splits["validation"].tokens(tokenizer)
-    data = data.settled(sum(split.bytes for split in splits.values()))
     return Corpus(data, settings, splits, tokenizer, train, validation, train_sources)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from heldout.models.gate import ExpertOutputs, Floats, Gate, fit_gate, logsumexp
 from heldout.models.ngram import NgramModel
 from heldout.models.sampling import IncrementalPredictor
-from heldout.scoring.model import Ids, LogProbs, SpanModel
+from heldout.scoring.model import Ids, LogProbs, Mask, SpanModel
 from heldout.scoring.scorer import score_by_spans
 from heldout.support import array_files
 from heldout.support.errors import require
@@ -44,29 +44,29 @@ class Gates:
     whole: Gate
     first: Gate
     second: Gate
-    source_ends: Sequence[int] = ()  # the token at which each source of the validation text ends
+    cuts: Sequence[int] = ()  # the validation tokens at which one half gives way to the other
 
     @staticmethod
-    def fit(outputs: ExpertOutputs, source_ends: Sequence[int] = ()) -> "Gates":
-        spans = _half_spans(len(outputs), source_ends)
-        first, second = (fit_gate(outputs[np.r_[tuple(spans[half::2])]]) for half in (0, 1))
-        return Gates(fit_gate(outputs), first, second, source_ends)
+    def fit(outputs: ExpertOutputs, counted: Mask, source_ends: Sequence[int] = ()) -> "Gates":
+        """Fit the gates on the tokens that count, of which each half of a source gets half."""
+        positions = np.flatnonzero(counted)
+        ends = np.searchsorted(positions, source_ends).tolist()
+        # Sources of one token each would leave the first half empty.
+        ends = ends if np.diff([0, *ends]).max(initial=0) > 1 else [len(positions)]
+        cuts = [cut for start, end in pairwise([0, *ends]) for cut in ((start + end) // 2, end)]
+        spans = [slice(start, end) for start, end in pairwise([0, *cuts])]
+        first, second = (fit_gate(outputs[positions[np.r_[tuple(spans[h::2])]]]) for h in (0, 1))
+        whole = fit_gate(outputs if counted.all() else outputs[positions])
+        return Gates(whole, first, second, np.append(positions, len(counted))[cuts[:-1]].tolist())
 
     def half_spans(self, tokens: int) -> list[slice]:
         """Return the validation text's spans, which belong to the first and second half in turn."""
-        return _half_spans(tokens, self.source_ends)
+        return [slice(*each) for each in pairwise([0, *(self.cuts or [tokens // 2]), tokens])]
 
     def cross_fitted_log_weights(self, outputs: ExpertOutputs) -> Floats:
         """Return cross-fitted log-weights: each half of the text gets the other half's gate."""
         pairs = zip(cycle([self.second, self.first]), self.half_spans(len(outputs)))
         return np.concatenate([gate.log_weights(outputs[span]) for gate, span in pairs])
-
-
-def _half_spans(tokens: int, source_ends: Sequence[int]) -> list[slice]:
-    # Sources of one token each would leave the first half empty.
-    ends = source_ends if 0 < len(source_ends) < tokens else [tokens]
-    cuts = [cut for start, end in pairwise([0, *ends]) for cut in ((start + end) // 2, end)]
-    return [slice(start, end) for start, end in pairwise([0, *cuts])]
 
 
 def expert_outputs_of(member_outputs: Sequence[LogProbs]) -> ExpertOutputs:
@@ -120,13 +120,13 @@ class MixtureModel:
         whole, first, second = (
             Gate(arrays[f"{name}.hidden"], arrays[f"{name}.output"]) for name in _GATE_NAMES
         )
-        gates = Gates(whole, first, second, description.get("source_ends", ()))
+        gates = Gates(whole, first, second, description.get("cuts", ()))
         return MixtureModel(members, gates, description["fitted_on"])
 
     def description(self) -> dict[str, Any]:
         members = [{"name": each.name, "model": each.description} for each in self.members]
-        sources = {"source_ends": list(self.gates.source_ends)} if self.gates.source_ends else {}
-        return {"kind": "mixture", "members": members, "fitted_on": self.fitted_on, **sources}
+        fitting = {"fitted_on": self.fitted_on, "cuts": list(self.gates.cuts)}
+        return {"kind": "mixture", "members": members, **fitting}
 
     def weights(self) -> bytes:
         arrays: dict[str, Any] = {

@@ -127,12 +127,20 @@ class MemberPlan(_Stored):
     until: float | None = None  # the share of the time budget by which the net is to be done
 
 
+class TrainingCounts(_Stored):
+    """What `--adapt` counts of a training text for context mixing (see training_counts.py)."""
+
+    text_sha256: str
+    spans: list[list[int]]  # the [start, end] of each counted stretch of its tokens
+    trained_tokens: int  # on so many of them, the network that reads the counts is trained
+
+
 class RunRecord(_Stored):
     """Everything that a run knows of itself, except its settings, its model and its results."""
 
     format_version: int = FORMAT_VERSION
     status: Literal["running", "interrupted", "failed", "finished"]
-    kind: Literal["training", "evaluation"]
+    kind: Literal["training", "evaluation", "model"]
     id: str | None = None
     failure: str | None = None  # why a study gave up on this run
 
@@ -159,6 +167,7 @@ class RunRecord(_Stored):
     member_plans: list[MemberPlan] = []
 
     training: Training = Field(default_factory=Training)
+    training_counts: TrainingCounts | None = None
     continuation: Continuation | None = None
     members: list[Contribution] = []
     seconds: float | None = None  # the time used so far, under `budget.minutes`

@@ -18,8 +18,7 @@ from heldout.options import SamplingSettings
 from heldout.runs import leakage
 from heldout.runs.folder import Run
 from heldout.runs.record import RunRecord
-from heldout.scoring.model import LanguageModel, LogProbs
-from heldout.scoring.scorer import make_scores, score_text
+from heldout.scoring.model import LanguageModel
 from heldout.scoring.scores import Scores
 from heldout.support import machine
 from heldout.support.errors import Stopped
@@ -62,7 +61,8 @@ def save_evaluation(
     record = RunRecord(status="running", kind="evaluation", model=model, split=split, data=data)
     if run:
         scored = run.record
-        record.training, record.splits = scored.training, {"train": scored.splits["train"]}
+        record.training = scored.training
+        record.splits = {name: each for name, each in scored.splits.items() if name == "train"}
         record.auto, record.chosen = scored.auto, scored.chosen
         record.member_plans = scored.member_plans
     config = run.config() if run else {"model": {"_target_": model}}
@@ -91,16 +91,6 @@ def mark_stopped(run: Run, error: BaseException) -> None:
             record.status = "interrupted" if is_interrupted else "failed"
 
 
-def validation_scores(
-    corpus: Corpus, model: LanguageModel, log_probs: LogProbs | None = None
-) -> Scores:
-    """Score the validation text, unless training has already found its `log_probs`."""
-    text, tokens = corpus.splits["validation"].read(), corpus.validation
-    if log_probs is None:
-        return score_text(model, text, tokens=tokens)
-    return make_scores(model, text, tokens, log_probs, model.window, model.stride)
-
-
 def finish(
     run: Run,
     model: LanguageModel,
@@ -124,6 +114,8 @@ def _only_metrics_row(summary: Mapping[str, Any]) -> dict[str, Any]:
     row |= {"val_perplexity": summary["perplexity"], "val_tokens": summary["tokens"]}
     row |= {"val_capped": False, "tokens_per_second": None}
     for name, source in summary.get("sources", {}).items():
+        if source["loss"] is None:  # all of it repeats the training text
+            continue
         row |= {f"val_{key}/{name}": source[key] for key in ("loss", "perplexity", "tokens")}
         if interval := source["perplexity_ci95"]:
             row[f"val_loss_margin/{name}"] = math.log(interval[1]) - source["loss"]

@@ -7,7 +7,7 @@ batches of them, and returns the log-probabilities with the protocol that they w
 import dataclasses
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Literal
 
 import numpy as np
@@ -23,7 +23,7 @@ from heldout.scoring.model import (
     PackedModel,
     SpanModel,
 )
-from heldout.scoring.scores import Scores, ScoringProtocol, unknown_token_totals, with_sources
+from heldout.scoring.scores import Scores, ScoringProtocol, unknown_fields, with_sources
 from heldout.support.errors import HeldoutError, require
 from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter
@@ -208,6 +208,7 @@ def make_scores(
     """Combine the log-probabilities of a text's tokens with the text and the protocol."""
     tokenizer, content = model.tokenizer, text.encode()
     ends = end_token_offsets(model, text)
+    log_probs = with_penalties(log_probs, tokenizer.unknown_penalties(text, tokens))
     protocol = protocol_of(model, content, tokens, window, stride)
     scores = Scores(
         text=content,
@@ -216,9 +217,20 @@ def make_scores(
         lossless=tokenizer.is_lossless(text, tokens),
         protocol=dataclasses.replace(protocol, end_token=bool(ends)),
         document_ends=ends,
-        **unknown_token_totals(tokens, log_probs, tokenizer.unknown_id),
+        unit_ends=unit_ends(text),
+        **unknown_fields(tokens, log_probs, tokenizer.unknown_id),
     )
     return with_sources(scores, sources_of(text), tokens, tokenizer)
+
+
+def with_penalties(log_probs: LogProbs, penalties: LogProbs | None) -> LogProbs:
+    return log_probs if penalties is None else log_probs + penalties
+
+
+def unit_ends(text: str) -> list[int]:
+    """Return the byte offsets at which the text's documents or passages end."""
+    ends = text.ends if isinstance(text, DocumentText) else []
+    return list(accumulate(len(text[start:end].encode()) for start, end in pairwise([0, *ends])))
 
 
 def end_token_offsets(model: LanguageModel, text: str) -> Sequence[int]:
@@ -284,8 +296,6 @@ def score_as_hf(
         protocol=dataclasses.replace(
             scores.protocol, name="hf", start_token=None, start_token_text=None
         ),
-        **unknown_token_totals(
-            tokens[scored], scores.log_probs[scored], model.tokenizer.unknown_id
-        ),
+        **unknown_fields(tokens[scored], scores.log_probs[scored], model.tokenizer.unknown_id),
     )
     return with_sources(scores, source_ends, tokens[scored], model.tokenizer)

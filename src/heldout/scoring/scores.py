@@ -4,19 +4,25 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from heldout.data.documents import DocumentText, sources_of
+from heldout.data.documents import DocumentText
+from heldout.data.repeats import union
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.scoring import statistics
-from heldout.scoring.model import Ids, LogProbs
+from heldout.scoring.blocks import counted_before, slice_edges, tokens_in
+from heldout.scoring.model import Ids, LogProbs, Mask
+from heldout.support.errors import HeldoutError
 from heldout.support.files import sha256
 
 _SLICE = 1 << 22  # tokens or characters handled at once, to bound the temporary arrays
+_MIN_BYTES = 200
+_ENDS, _MASKS = ("document_ends", "unit_ends"), ("is_unknown", "repeats")
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class ScoringProtocol:
     end_token: bool = False  # whether the model's end token was scored after each document
     no_end_token: bool = False  # whether --no-end-token left out those that the run would score
     tokenizer_rules_sha256: str | None = None  # of a pretrained tokenizer's merges and normaliser
+    repeats_left_out: bool = False  # whether text that the model was trained on does not count
 
     @property
     def variant(self) -> tuple[str | None, ...]:
@@ -99,28 +106,60 @@ class ScoredSource(SourceRange):
 
 @dataclass(frozen=True)
 class Scores:
-    """The result of scoring one text, which a run folder saves for each split."""
+    """The result of scoring one text, which a run folder saves for each split.
+
+    Every token has its score. The metrics cover those that end in a byte which is not `left_out`.
+    """
 
     text: bytes  # UTF-8
     log_probs: LogProbs  # [tokens], natural logarithms
     byte_lengths: Ids  # [tokens], the bytes of the text that each token stands for
-    unknown_tokens: int
+    unknown_tokens: int  # among all tokens
     lossless: bool  # whether the tokens spell out the text exactly
     protocol: ScoringProtocol
-    known_nats: float | None = None  # the negative log-likelihood without the unknown tokens
+    known_nats: float | None = None  # the negative log-likelihood of all but the unknown tokens
     document_ends: Sequence[int] = ()  # the character offsets at which an end token was scored
     sources: Sequence[ScoredSource] = ()  # empty unless the text has several named sources
+    unit_ends: Sequence[int] = ()  # the byte offsets at which its documents or passages end
+    is_unknown: Mask | None = None  # [tokens]
+    repeats: Mask | None = None  # [bytes], which the model was trained on, if that was looked up
+    left_out: Mask | None = None  # [bytes]
+
+    @cached_property
+    def counted(self) -> Mask:
+        """Which tokens the metrics cover, as [tokens]."""
+        return ~tokens_in(self.left_out, self.byte_lengths)
+
+    @property
+    def tokens(self) -> int:
+        return int(np.count_nonzero(self.counted))
+
+    @property
+    def counted_bytes(self) -> int:
+        return len(self.text) - (0 if self.left_out is None else int(self.left_out.sum()))
+
+    @property
+    def has_enough(self) -> bool:
+        return self.tokens > 0 and is_enough(self.left_out)
 
     @property
     def nats(self) -> float:
-        return 0.0 - float(self.log_probs.sum(dtype=np.float64))
+        log_probs = self.log_probs if self.left_out is None else self.log_probs[self.counted]
+        return 0.0 - float(log_probs.sum(dtype=np.float64))
 
     @property
-    def perplexity_known(self) -> float | None:
-        """The perplexity without the unknown tokens, which KenLM calls "excluding OOVs"."""
-        nats = self.known_nats if self.unknown_tokens else self.nats
-        known_tokens = len(self.log_probs) - self.unknown_tokens
-        return exp(nats / known_tokens) if nats is not None and known_tokens else None
+    def loss(self) -> float:
+        return self.nats / self.tokens
+
+    def with_repeats(self, repeats: Mask | None, leave_out: bool) -> "Scores":
+        """Return these scores with the bytes marked that the model was trained on."""
+        protocol = replace(self.protocol, repeats_left_out=leave_out and repeats is not None)
+        return replace(self, repeats=repeats, protocol=protocol).without(
+            repeats if leave_out else None
+        )
+
+    def without(self, left_out: Mask | None) -> "Scores":
+        return replace(self, left_out=left_out if left_out is not None and left_out.any() else None)
 
     def byte_ends(self) -> NDArray[np.int64]:
         """Return the offset in the text at which each token ends."""
@@ -141,67 +180,97 @@ class Scores:
             return {}
         byte_ends, texts, parts = self.byte_ends(), self.scored_text().by_source(), {}
         for source in self.sources:
-            content = self.text[source.byte_start : source.byte_end]
+            start, end = source.byte_start, source.byte_end
             parts[source.name] = Scores(
-                text=content,
+                text=self.text[start:end],
                 log_probs=self.log_probs[source.tokens],
                 byte_lengths=np.diff(source.own_byte_ends(byte_ends), prepend=0),
                 unknown_tokens=source.unknown_tokens,
                 lossless=self.lossless,
-                protocol=replace(self.protocol, text_sha256=sha256(content)),
+                protocol=replace(self.protocol, text_sha256=sha256(self.text[start:end])),
                 known_nats=source.known_nats,
                 document_ends=texts[source.name].ends,
-            )
+                unit_ends=[each - start for each in self.unit_ends if start < each <= end],
+                is_unknown=_part(self.is_unknown, source.tokens),
+                repeats=_part(self.repeats, slice(start, end)),
+            ).without(_part(self.left_out, slice(start, end)))
         return parts
 
     def blocks(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
-        """Return the nats, tokens and bytes of each block of the bootstrap.
-
-        Blocks are cut by bytes, so they are the same for every tokenizer. With several sources,
-        each block takes an equal slice of every one. Their shares are fixed, so that one source is
-        harder than another must not count as noise.
-        """
+        """Return the nats, tokens and bytes that count in each block of the bootstrap."""
         edges, count = self.block_slices()
         nats, tokens, offset = np.zeros(count), np.zeros(count), 0
         for start in range(0, len(self.log_probs), _SLICE):
-            ends = offset + np.cumsum(self.byte_lengths[start : start + _SLICE], dtype=np.int64)
-            block = np.searchsorted(edges[1:-1], ends) % count
-            nats -= np.bincount(block, self.log_probs[start : start + _SLICE], count)
+            part = slice(start, start + _SLICE)
+            ends = offset + np.cumsum(self.byte_lengths[part], dtype=np.int64)
+            block = np.searchsorted(edges[1:-1], ends[self.counted[part]]) % count
+            nats -= np.bincount(block, self.log_probs[part][self.counted[part]], count)
             tokens += np.bincount(block, minlength=count)
             offset = int(ends[-1])
-        return nats, tokens, np.diff(edges).reshape(-1, count).sum(0, dtype=np.float64)
+        sizes = np.diff(counted_before(edges, self.left_out))
+        return nats, tokens, sizes.reshape(-1, count).sum(0, dtype=np.float64)
 
     def block_slices(self) -> tuple[NDArray[np.int64], int]:
-        """Return the slices' byte offsets and the block count. Slice i is in block i % count."""
         source_ends = [each.byte_end for each in self.sources] or [len(self.text)]
-        edges = _slice_edges(np.diff(source_ends, prepend=0))
-        return edges, (len(edges) - 1) // len(source_ends)
+        return slice_edges(source_ends, self.unit_ends, self.left_out)
 
     def summary(self) -> dict[str, Any]:
         """Return the metrics that `eval --json` prints and summary.json holds."""
-        nats, tokens = self.nats, len(self.log_probs)
-        interval = statistics.loss_interval(*self.blocks()[:2])
+        summary = self._metrics()
+        if self.repeats is not None:
+            repeated = int(tokens_in(self.repeats, self.byte_lengths).sum())
+            if self.protocol.repeats_left_out:
+                whole = self.without(None)._metrics()
+                summary |= {"repeated_tokens": repeated, "with_repeats": whole}
+            else:
+                new = self.without(self.repeats)._metrics() if repeated else summary.copy()
+                summary |= {"seen_tokens": repeated, "without_repeats": new}
         sources = {name: each.summary() for name, each in self.by_source().items()}
-        # A source's last word ends with it, even if no white space follows.
-        words = sum(each["words"] for each in sources.values()) or count_words(self.text.decode())
-        return {
-            "tokens": tokens,
-            "bytes": len(self.text),
-            "words": words,
-            "nats": nats,
-            "loss": nats / tokens,
-            "perplexity": exp(nats / tokens),
-            "bits_per_token": nats / tokens / math.log(2),
-            "bits_per_byte": nats / len(self.text) / math.log(2) if self.lossless else None,
+        summary["protocol"] = self.protocol.to_dict()
+        return summary | ({"sources": sources} if sources else {})
+
+    def _metrics(self) -> dict[str, Any]:
+        """Return the counts, and the ratios, which are None if too little text is left."""
+        nats, tokens, size, words = self.nats, self.tokens, self.counted_bytes, self._words()
+        unknown, known_nats = self.unknown_tokens, self.known_nats if self.unknown_tokens else nats
+        if self.is_unknown is not None and self.left_out is not None:
+            totals = unknown_totals(self.is_unknown[self.counted], self.log_probs[self.counted])
+            unknown, known_nats = totals["unknown_tokens"], totals["known_nats"]
+        has_known = known_nats is not None and tokens > unknown
+        loss, interval = nats / max(1, tokens), statistics.loss_interval(*self.blocks()[:2])
+        ratios = {
+            "loss": loss,
+            "perplexity": exp(loss),
+            "bits_per_token": loss / math.log(2),
+            "bits_per_byte": nats / size / math.log(2) if self.lossless and size else None,
             "word_perplexity": exp(nats / words) if self.lossless and words else None,
-            "unknown_tokens": self.unknown_tokens,
-            "unknown_rate": self.unknown_tokens / tokens,
-            "perplexity_known": self.perplexity_known,
-            "zero_probability_tokens": int(np.isneginf(self.log_probs).sum()),
+            # KenLM calls this the perplexity "excluding OOVs".
+            "perplexity_known": exp((known_nats or 0) / (tokens - unknown)) if has_known else None,
             "perplexity_ci95": interval and [exp(bound) for bound in interval],
-            "protocol": self.protocol.to_dict(),
-            **({"sources": sources} if sources else {}),
         }
+        return {
+            **{"tokens": tokens, "bytes": size, "words": words, "nats": nats},
+            **(ratios if self.has_enough else dict.fromkeys(ratios)),
+            "unknown_tokens": unknown,
+            "unknown_rate": unknown / max(1, tokens),
+            "zero_probability_tokens": int((np.isneginf(self.log_probs) & self.counted).sum()),
+        }
+
+    def _words(self) -> int:
+        if self.sources:  # a source's last word ends with it, even if no white space follows
+            return sum(each._words() for each in self.by_source().values())
+        content = self.text
+        if self.left_out is not None:
+            content = np.frombuffer(content, np.uint8)[~self.left_out].tobytes()
+        return count_words(content.decode(errors="ignore"))
+
+    def unknown_words(self) -> Mask:
+        """Return [bytes]: those of the words outside the vocabulary. A literal <unk> is in it."""
+        marks, ends = np.zeros(len(self.text), bool), self.byte_ends()
+        for index in np.flatnonzero(self.is_unknown) if self.is_unknown is not None else ():
+            word = slice(ends[index] - int(self.byte_lengths[index]), ends[index])
+            marks[word] = self.text[word].strip() != b"<unk>"
+        return marks
 
     def to_bytes(self) -> bytes:
         """Return the content of a safetensors file."""
@@ -213,10 +282,12 @@ class Scores:
             **({"sources": [vars(each) for each in self.sources]} if self.sources else {}),
         }
         smallest_dtype = np.min_scalar_type(int(self.byte_lengths.max()))
-        ends = {"document_ends": np.array(self.document_ends)} if self.document_ends else {}
+        ends = {name: np.array(getattr(self, name)) for name in _ENDS if getattr(self, name)}
+        masks = {name: getattr(self, name) for name in _MASKS if getattr(self, name) is not None}
         return safetensors.numpy.save(
             {
                 **ends,
+                **masks,
                 "log_probs": np.ascontiguousarray(self.log_probs, np.float32),
                 "byte_lengths": self.byte_lengths.astype(smallest_dtype),
                 "text": np.frombuffer(self.text, np.uint8),
@@ -226,17 +297,45 @@ class Scores:
 
     @staticmethod
     def from_bytes(content: bytes) -> "Scores":
-        arrays = safetensors.numpy.load(content)
+        arrays: dict[str, Any] = safetensors.numpy.load(content)
         metadata = json.loads(arrays["facts"].tobytes())
-        return Scores(
+        scores = Scores(
             text=arrays["text"].tobytes(),
             log_probs=arrays["log_probs"],
             byte_lengths=arrays["byte_lengths"],
             protocol=ScoringProtocol(**metadata.pop("protocol")),
-            document_ends=arrays["document_ends"].tolist() if "document_ends" in arrays else (),
             sources=[ScoredSource(**each) for each in metadata.pop("sources", ())],
+            **{name: arrays[name].tolist() for name in _ENDS if name in arrays},
+            **{name: arrays[name] for name in _MASKS if name in arrays},
             **metadata,
         )
+        return scores.with_repeats(scores.repeats, scores.protocol.repeats_left_out)
+
+
+def _part(mask: Mask | None, part: slice) -> Mask | None:
+    return None if mask is None else mask[part]
+
+
+def is_enough(left_out: Mask | None) -> bool:
+    """Tell whether a result is possible. Scraps between the repeats of a copied text give none."""
+    return left_out is None or int((~left_out).sum()) >= min(_MIN_BYTES, len(left_out) / 2)
+
+
+def require_enough(repeats: Mask | None, name: str) -> None:
+    if repeats is not None and not is_enough(repeats):
+        raise HeldoutError(
+            f"{name} repeats text that the model trains on: only {int((~repeats).sum())} of its "
+            f"{len(repeats):,} bytes are new, which is too little for a result. Hold out new text, "
+            "or remove the copies. To count the repeats too, train with data.score_repeats=true."
+        )
+
+
+def on_shared_text(results: Sequence[Scores]) -> list[Scores]:
+    """Return the results for one text, over the part that is new and known to all of the models."""
+    unknown = (each.unknown_words() for each in results if each.unknown_tokens)
+    left_out = union([*(each.repeats for each in results), *unknown])
+    unit_ends = max((each.unit_ends for each in results), key=len)
+    return [replace(each, unit_ends=unit_ends).without(left_out) for each in results]
 
 
 def mean_scores(seeds: Sequence[Scores]) -> Scores:
@@ -254,23 +353,6 @@ def mean_scores(seeds: Sequence[Scores]) -> Scores:
         known_nats=sum(known_nats) / len(seeds) if len(known_nats) == len(seeds) else None,
         sources=(),
     )
-
-
-def block_edges(text_bytes: int) -> NDArray[np.int64]:
-    """Return the byte offsets at which the bootstrap cuts a text, with 0 and its end."""
-    count = statistics.block_count(text_bytes)
-    return np.arange(count + 1) * text_bytes // count
-
-
-def _slice_edges(source_bytes: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Return the offsets that cut each source into as many slices as there are blocks."""
-    total = int(source_bytes.sum())
-    # The size of the source that a random byte is in, so that most slices are long enough.
-    typical = sum(size**2 for size in source_bytes.tolist()) // max(1, total)
-    count = max(statistics.block_count(typical), statistics.MIN_BLOCKS)
-    count = min(count, statistics.block_count(total))
-    starts = source_bytes.cumsum() - source_bytes
-    return np.append(starts[:, None] + np.arange(count) * source_bytes[:, None] // count, total)
 
 
 def find_source_ranges(
@@ -300,39 +382,31 @@ def find_source_ranges(
     return ranges
 
 
-def source_token_ends(text: str, tokens: Ids, tokenizer: Tokenizer) -> list[int]:
-    """Return the token at which each source of a text ends, or [] if it has no named sources."""
-    if not (source_ends := sources_of(text)):
-        return []
-    ranges = find_source_ranges(
-        source_ends, tokens, tokenizer.byte_lengths(text, tokens), tokenizer
-    )
-    return [each.token_end for each in ranges]
-
-
 def with_sources(
     scores: Scores, source_ends: Mapping[str, int], tokens: Ids, tokenizer: Tokenizer
 ) -> Scores:
     """Return the scores of `tokens`, marked with the sources that end at these byte offsets."""
     sources = []
     for each in find_source_ranges(source_ends, tokens, scores.byte_lengths, tokenizer):
-        own_tokens, own_log_probs = tokens[each.tokens], scores.log_probs[each.tokens]
-        totals = unknown_token_totals(own_tokens, own_log_probs, tokenizer.unknown_id)
+        is_unknown = _part(scores.is_unknown, each.tokens)
+        totals = unknown_totals(is_unknown, scores.log_probs[each.tokens])
         sources.append(ScoredSource(**vars(each), **totals))
     return replace(scores, sources=sources)
 
 
-def unknown_token_totals(
-    tokens: Ids, log_probs: LogProbs, unknown_id: int | None
-) -> dict[str, Any]:
-    """Return the fields `unknown_tokens` and `known_nats` of the `Scores` for these tokens."""
-    if unknown_id is None:
+def unknown_fields(tokens: Ids, log_probs: LogProbs, unknown_id: int | None) -> dict[str, Any]:
+    """Return the fields of the `Scores` for these tokens that describe the unknown ones."""
+    is_unknown = None if unknown_id is None else tokens == unknown_id
+    return {"is_unknown": is_unknown} | unknown_totals(is_unknown, log_probs)
+
+
+def unknown_totals(is_unknown: Mask | None, log_probs: LogProbs) -> dict[str, Any]:
+    if is_unknown is None:
         return {"unknown_tokens": 0, "known_nats": None}
-    is_known = tokens != unknown_id
     return {
-        "unknown_tokens": len(tokens) - int(np.count_nonzero(is_known)),
+        "unknown_tokens": int(np.count_nonzero(is_unknown)),
         # Not the total less the unknown tokens' share, since both can be infinite.
-        "known_nats": 0.0 - float(log_probs.sum(dtype=np.float64, where=is_known)),
+        "known_nats": 0.0 - float(log_probs.sum(dtype=np.float64, where=~is_unknown)),
     }
 
 

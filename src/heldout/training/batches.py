@@ -1,7 +1,7 @@
 """The batches that `TextDataModule` serves, and the loaders that yield them."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Self
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from heldout.data.tokenizers.base import Ids
-from heldout.scoring.scorer import END, FIRST, Spans, scored_count, span_arrays
+from heldout.scoring.held_out import HeldOut
+from heldout.scoring.scorer import END, FIRST, Spans, span_arrays
 from heldout.support.errors import HeldoutError
 from heldout.training.batch_order import BatchOrder
 
@@ -140,17 +141,14 @@ class ResumableTrainingLoader(TrainingLoader):
 class HeldOutText:
     """A whole validation or test split, and how it is cut into sliding windows."""
 
-    tokens: Ids
-    start_id: int  # the input from which the first token is predicted
+    split: HeldOut
     window_and_stride: tuple[int, int]
     sha256: str
-    # For each source of the text, the token at which each of its bootstrap blocks starts.
-    source_blocks: Mapping[str, Ids] = field(default_factory=dict)
 
 
 @dataclass(init=False, eq=False)
 class ScoringBatch:
-    """Some windows of a held-out text. Over all batches and ranks, each token is a target once."""
+    """Some windows of a held-out text. Each token that is no repeat is a target exactly once."""
 
     # `self.log` weights a batch by the length of the tensors in its fields, so this is the only
     # field. With it, the mean cross-entropy of each batch logs as the exact loss. It is a multiple
@@ -160,16 +158,20 @@ class ScoringBatch:
     def __init__(self, text: HeldOutText, spans: Spans, world_size: int) -> None:
         self.text, self.spans = text, spans
         self.device: torch.device | str = "cpu"
-        self.weight = torch.empty(scored_count(spans) * world_size, 0)
+        counted = sum(int(text.split.counted[first:end].sum()) for _, first, end in spans.tolist())
+        self.weight = torch.empty(counted * world_size, 0)
 
     @property
     def inputs(self) -> Tensor:  # [windows, time], padded on the right
-        _, inputs, _, _ = span_arrays(self.text.tokens, self.spans, self.text.start_id)
+        split = self.text.split
+        _, inputs, _, _ = span_arrays(split.tokens, self.spans, split.tokenizer.start_id)
         return torch.from_numpy(inputs).to(self.device)
 
     @property
-    def targets(self) -> Tensor:  # [windows, time], with NOT_SCORED for context and padding
-        _, _, targets, scored = span_arrays(self.text.tokens, self.spans, self.text.start_id)
+    def targets(self) -> Tensor:  # [windows, time], NOT_SCORED for context, repeats and padding
+        split = self.text.split
+        positions, _, targets, scored = span_arrays(split.tokens, self.spans, 0)
+        scored[scored.nonzero()] = split.counted[positions]
         return torch.from_numpy(np.where(scored, targets, NOT_SCORED)).to(self.device)
 
     def to(self, device: torch.device | str) -> Self:

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import lightning
@@ -13,8 +14,9 @@ from heldout.config import default_tokenizer, defaults_in
 from heldout.data import in_memory
 from heldout.data.corpus import Corpus, prepare
 from heldout.data.settings import DataSettings, TokenizerSettings
-from heldout.data.tokenizers.base import Ids, Tokenizer
+from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
+from heldout.scoring.held_out import HeldOut
 from heldout.scoring.scorer import plan_spans, scored_count, thin_spans
 from heldout.sizing import VALIDATION_TOKENS, default_batch_size
 from heldout.support import schema
@@ -31,7 +33,6 @@ from heldout.training.batches import (
     shard_spans,
 )
 from heldout.training.module import LanguageModule
-from heldout.training.validation import source_blocks
 
 _DEFAULT_CONTEXT = 64
 
@@ -46,7 +47,8 @@ class TextDataModule(lightning.LightningDataModule):
     """Serves a text to any LightningModule, and shards it among the ranks by itself.
 
     Every batch has `inputs` and `targets`, which are ids [batch, time]. Held-out text is read in
-    overlapping windows, in which a target that is not scored is -100.
+    overlapping windows, in which a target that is not scored is -100. Nor is a repeat of the
+    training text scored.
 
     Args:
         data: A corpus's name, a `Path`, a list of strings, a `datasets.Dataset`, or the keys of
@@ -85,7 +87,8 @@ class TextDataModule(lightning.LightningDataModule):
             tokenizer_or_settings = _tokenizer_or_settings(tokenizer, settings.name)
             # Here and not in prepare_data: the net needs the vocabulary, and the cache has a lock.
             self.corpus = prepare(settings, tokenizer_or_settings)
-        self.tokenizer = self.corpus.tokenizer
+        self.tokenizer, self._ancestors = self.corpus.tokenizer, self.corpus.ancestors
+        self._held_out: dict[tuple[str | None, ...], HeldOut] = {}
         text = {
             "data": settings.model_dump(exclude_defaults=True),
             "tokenizer": tokenizer_or_settings.model_dump()
@@ -111,6 +114,20 @@ class TextDataModule(lightning.LightningDataModule):
 
     def setup(self, stage: str) -> None:
         self.hparams.update(batch_size=self.batch_size, context=self._training_context())
+        self._add_the_texts_of_the_module()
+
+    def held_out(self, split: str = "validation") -> HeldOut:
+        self._add_the_texts_of_the_module()  # a checkpoint may have brought more since `setup`
+        key = split, *(text.sha256 for text in self.corpus.training_texts)
+        if key not in self._held_out:
+            self._held_out[key] = HeldOut.of(self.corpus, split)
+        return self._held_out[key]
+
+    def _add_the_texts_of_the_module(self) -> None:
+        earlier = module.training_texts if (module := self._language_module()) else {}
+        known = {text.sha256 for text in (self.corpus.training_text, *self._ancestors)}
+        new = [v.inherited_from("an earlier fit") for k, v in earlier.items() if k not in known]
+        self.corpus = replace(self.corpus, ancestors=[*self._ancestors, *new])
 
     def train_dataloader(self) -> TrainingLoader:
         """Return the training batches. Without a Trainer, each pass over them is the next epoch."""
@@ -135,8 +152,7 @@ class TextDataModule(lightning.LightningDataModule):
         )
 
     def val_dataloader(self) -> ScoringLoader:
-        limit = self.max_validation_tokens
-        return self._scoring_loader("validation", self.corpus.validation, limit)
+        return self._scoring_loader("validation", self.held_out(), self.max_validation_tokens)
 
     def test_dataloader(self) -> ScoringLoader:
         require(
@@ -144,11 +160,14 @@ class TextDataModule(lightning.LightningDataModule):
             f"{self.corpus.label} has no test split. For your own text, pass "
             "split=[0.8, 0.1, 0.1] or test=FILE.",
         )
-        return self._scoring_loader("test", self.corpus.splits["test"].tokens(self.tokenizer))
+        return self._scoring_loader("test", self.held_out("test"))
 
     def predict_dataloader(self) -> ScoringLoader:
         """Serve the whole validation split, since the test set is only for `trainer.test`."""
-        return self._scoring_loader("validation", self.corpus.validation)
+        text = self.corpus.splits["validation"].read()
+        return self._scoring_loader(
+            "validation", HeldOut(text, self.corpus.validation, self.tokenizer, None)
+        )
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -171,7 +190,7 @@ class TextDataModule(lightning.LightningDataModule):
             )
         return BatchOrder(len(corpus.train), context, sequences, sequential, seed)
 
-    def _scoring_loader(self, split: str, tokens: Ids, limit: int | None = None) -> ScoringLoader:
+    def _scoring_loader(self, name: str, split: HeldOut, limit: int | None = None) -> ScoringLoader:
         trainer, module = self._running_trainer(), self._language_module()
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         if module is not None:
@@ -180,15 +199,14 @@ class TextDataModule(lightning.LightningDataModule):
         else:
             window, rows = self._training_context(), self.batch_size // world_size
             stride = max(1, window // 2)
-        spans = thin_spans(plan_spans([len(tokens)], window, stride), limit)
+        spans = split.counted_spans(plan_spans([len(split.tokens)], window, stride))
+        spans = thin_spans(spans, limit)
         require(
             scored_count(spans) >= world_size,
-            f"The {split} split has only {len(tokens)} tokens. Give more text.",
+            f"The {name} split has only {len(split.tokens)} tokens. Give more text.",
         )
-        text, tokenizer = self.corpus.splits[split], self.tokenizer
-        blocks = source_blocks(text.read(), tokens, tokenizer) if text.sources else {}
         return ScoringLoader(
-            HeldOutText(tokens, tokenizer.start_id, (window, stride), text.sha256, blocks),
+            HeldOutText(split, (window, stride), self.corpus.splits[name].sha256),
             shard_spans(spans, max(1, rows), rank, world_size),
             world_size,
         )

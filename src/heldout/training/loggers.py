@@ -60,6 +60,8 @@ def _open(
     target, keys = class_of(section, name, Logger), dict(section)
     if keys.get("save_dir", "") is None:
         keys["save_dir"] = str(run.folder)
+    elif keys.get("version") == "":  # other runs may log to that folder too
+        keys["version"] = run.record.id
     if issubclass(target, TensorBoardLogger) and step:
         keys.setdefault("purge_step", step + 1)  # drops events logged after the checkpoint
     if issubclass(target, WandbLogger) and not (keys.get("id") or keys.get("version")):

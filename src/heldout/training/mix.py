@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from heldout.data.repeats import union
 from heldout.data.tokenizers.loading import tokenizer_from_json
-from heldout.models.gate import logsumexp
+from heldout.models.gate import ExpertOutputs, logsumexp
 from heldout.models.mixture import (
     Gates,
     Member,
@@ -25,9 +26,10 @@ from heldout.runs import identity, leakage, writing
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import load_model
 from heldout.runs.record import Contribution, RunRecord, Training, hash_of_code, mixture_cost
+from heldout.scoring.held_out import HeldOut
 from heldout.scoring.model import CompositeModel, Ids, LogProbs
-from heldout.scoring.scorer import make_scores, score_by_spans
-from heldout.scoring.scores import source_token_ends
+from heldout.scoring.scorer import score_by_spans
+from heldout.scoring.scores import require_enough
 from heldout.support.errors import require
 from heldout.support.files import sha256
 from heldout.support.importing import class_path
@@ -43,21 +45,24 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
             first.weights != second.weights,
             f"{first.name} and {second.name} are the same model. Leave one out.",
         )
-    text = runs[0].scores("validation").scored_text()
-    tokens = members[0].model.tokenizer.encode(text)
+    saved, tokenizer = [run.scores("validation") for run in runs], members[0].model.tokenizer
+    text, repeats = saved[0].scored_text(), union(each.repeats for each in saved)
+    require_enough(repeats, "The validation text")
+    validation = HeldOut(text, tokens := tokenizer.encode(text), tokenizer, repeats)
     require_mixable_text(tokens, len(members), output_columns([e.model for e in members]))
     outputs = [score_member(member, tokens) for member in members]
-    model, log_probs, contributions = fit_mixture(members, outputs, tokens, text)
+    model, log_probs, contributions = fit_mixture(members, outputs, validation)
     record = _record_of_mix(runs)
     record.members = contributions
     with writing.writing_anew(result, record, _config_of_mix(runs), command):
         result.write_tokenizer(runs[0].tokenizer(str))
         leakage.record_mixture(result, runs)
-        leakage.warn_if_trained_on(result, text, "the validation text")
         result.write_model(model.description(), model.weights())
         if counted := [run for run in runs if run.has_context_model]:
             result.write_context_model(counted[0].context_model(bytes))
-        scores = make_scores(model, text, tokens, log_probs, model.window, model.stride)
+        scores = dataclasses.replace(
+            validation.scores(model, log_probs), unit_ends=saved[0].unit_ends
+        )
         writing.finish(result, model, scores, writing.SAMPLE_TOKENS)
     return result
 
@@ -90,40 +95,42 @@ def score_member(member: Member, validation: Ids) -> LogProbs:
 
 
 def fit_mixture(
-    members: Sequence[Member], outputs: Sequence[LogProbs], validation: Ids, text: str
+    members: Sequence[Member], outputs: Sequence[LogProbs], validation: Any, text: str | None = None
 ) -> tuple[MixtureModel, LogProbs, list[Contribution]]:
     """Return the mixture, its cross-fitted log-probabilities, and what each member adds to it.
 
-    `outputs` holds each member's result from `score_member`, and `text` is the validation text.
+    `outputs` holds each member's result from `score_member`.
     """
+    if text is not None:  # TEMPORARY
+        validation = HeldOut(text, validation, members[0].model.tokenizer, None)
     experts = expert_outputs_of(outputs)
-    source_ends = source_token_ends(text, validation, members[0].model.tokenizer)
-    gates = Gates.fit(experts, source_ends)
+    gates = _fit_gates(experts, validation)
     log_weights, contributions = gates.cross_fitted_log_weights(experts), []  # [tokens, members]
     for index, member in enumerate(members):
         others = [*outputs[:index], *outputs[index + 1 :]]
         contributions.append(
             Contribution(
                 name=member.name,
-                loss=_loss(outputs[index][:, 0]),
-                weight=float(np.exp(log_weights[:, index]).mean(dtype=np.float64)),
-                loss_without=_cross_fitted_loss(others, source_ends) if others else None,
+                loss=validation.loss(outputs[index][:, 0]),
+                weight=float(np.exp(log_weights[validation.counted, index]).mean(dtype=np.float64)),
+                loss_without=_cross_fitted_loss(others, validation) if others else None,
             )
         )
-    model = MixtureModel(members, gates, tokens_sha256(validation))
+    model = MixtureModel(members, gates, tokens_sha256(validation.tokens))
     return model, logsumexp(log_weights + experts.log_probs), contributions
 
 
-def _loss(log_probs: LogProbs) -> float:
-    return -float(log_probs.mean(dtype=np.float64))
+def _fit_gates(experts: ExpertOutputs, validation: HeldOut) -> Gates:
+    source_ends = [each.token_end for each in validation.source_ranges()]
+    return Gates.fit(experts, validation.counted, source_ends)
 
 
-def _cross_fitted_loss(outputs: Sequence[LogProbs], source_ends: Sequence[int]) -> float:
+def _cross_fitted_loss(outputs: Sequence[LogProbs], validation: HeldOut) -> float:
     experts = expert_outputs_of(outputs)
     if len(outputs) == 1:
-        return _loss(experts.log_probs)
-    log_weights = Gates.fit(experts, source_ends).cross_fitted_log_weights(experts)
-    return _loss(logsumexp(log_weights + experts.log_probs))
+        return validation.loss(experts.log_probs[:, 0])
+    log_weights = _fit_gates(experts, validation).cross_fitted_log_weights(experts)
+    return validation.loss(logsumexp(log_weights + experts.log_probs))
 
 
 def training_record(runs: Sequence[Run]) -> Training:
@@ -194,6 +201,7 @@ def _open_runs(paths: Sequence[str]) -> list[Run]:
     require(len(runs) > 1, "There is only one run here. Name two or more, or a sweep's folder.")
     tokenizers = set()
     for run in runs:
+        run.require_whole("Mix the run that it came from.")
         run.require_finished()
         require(
             not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from heldout.config import OptimizerSettings, SchedulerSettings
+from heldout.data.repeats import TrainingText
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.neural import NeuralModel
@@ -113,6 +114,7 @@ class LanguageModule(lightning.LightningModule):
         # `steps_done` counts the optimizer steps of all fits. `earlier_steps` counts those that
         # this Trainer's `global_step` leaves out, because an earlier Trainer took them.
         self.steps_done = self.earlier_steps = 0
+        self.training_texts: dict[str, TrainingText] = {}  # those of all fits, by their hashes
         self.stock_schedule: Schedule | None = None  # None if a subclass builds its own optimizer
         self._configured_with: dict[str, float | None] = {}
         self.exact_resume, self.training_metrics = checkpoints.ExactResume(), TrainingMetrics()
@@ -206,6 +208,7 @@ class LanguageModule(lightning.LightningModule):
         checkpoint.setdefault("heldout", {}).update(
             format_version=FORMAT_VERSION,
             steps_done=self.steps_done,
+            training_texts=[vars(e) | {"sketch": None} for e in self.training_texts.values()],
             tokenizer_sha256=self.tokenizer.sha256,
             tokenizer_rules_sha256=self.tokenizer.rules_sha256,
         )
@@ -217,6 +220,8 @@ class LanguageModule(lightning.LightningModule):
         checkpoint.update(upgrade_checkpoint(checkpoint, accumulation_steps))
         checkpoints.require_same_tokenizer(checkpoint["heldout"], self.tokenizer)
         self.steps_done = checkpoint["heldout"]["steps_done"]
+        texts = checkpoint["heldout"].get("training_texts", ())
+        self.training_texts = {each["sha256"]: TrainingText(**each) for each in texts}
 
     @loop.restricted_classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -9,6 +9,7 @@ import numpy as np
 from heldout.analysis.formatting import settings_text
 from heldout.config import AUTO, Config
 from heldout.data.corpus import Corpus
+from heldout.data.repeats import find_repeats, union
 from heldout.data.tokenizers.base import Ids
 from heldout.parent import has_same_text, parent_run
 from heldout.plan import Plan
@@ -17,6 +18,7 @@ from heldout.runs.base_model import save_base_model_files
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model
 from heldout.runs.record import Continuation, Cost, ParentValidation
+from heldout.scoring.held_out import HeldOut
 from heldout.scoring.model import LanguageModel, LogProbs
 from heldout.scoring.scorer import score_text
 from heldout.scoring.scores import Scores
@@ -53,7 +55,7 @@ def finish(run: Run, config: Config, corpus: Corpus, trained: Trained | None) ->
     """Write the validation scores and a sample of text, and mark the run as finished."""
     assert trained is not None
     with nullcontext() if config.model_kind == "ngram" else stopping_at_once():
-        model, scores = trained.model, writing.validation_scores(corpus, *trained)
+        model, scores = trained.model, HeldOut.of(corpus).scores(*trained)
         parent = parent_run(config.init_from)
         if parent and parent.finished and is_parent(parent, run):
             model, scores = _compared_with(parent, run, config, corpus, model, scores)
@@ -64,9 +66,9 @@ def finish(run: Run, config: Config, corpus: Corpus, trained: Trained | None) ->
 
 
 def record_ancestry(run: Run, corpus: Corpus, init_from: str | None) -> None:
-    """Keep what the run needs of the model that it starts from, and check for leaked text."""
+    """Keep what the run needs of the model that it starts from, and of that model's texts."""
     parent = parent_run(init_from)
-    leakage.record_and_check(run, corpus, parent)
+    leakage.record_training(run, corpus)
     if parent and run.record.continuation is None and not run.checkpoint.exists():
         with run.updating() as record:  # another run may take the parent's place
             digest = parent.weights_sha256()
@@ -113,36 +115,38 @@ def _compared_with(
     is_same_text = has_same_text(parent, corpus, "validation")
     if not is_same_text:
         log.info("Scoring the validation text of %s, to see what was forgotten.", parent.folder)
-        after = score_text(model, text := before.scored_text())
-        leakage.warn_if_trained_on(run, text, f"the validation text of {parent.folder}")
+        after = score_text(model, before.scored_text())
+        if not corpus.data_settings.score_repeats:  # the new text may hold some of it
+            texts = [corpus.training_text]
+            after = after.with_repeats(find_repeats(after.text, texts), leave_out=True)
     # A mixture of n-gram models alone has no window, and gets one with its first net.
     elif len(after.log_probs) != len(before.log_probs) or (
         before.protocol.window and after.protocol.label != before.protocol.label
     ):
         return model, scores
 
-    is_no_better = is_same_text and _loss(after) >= _loss(before)
+    left_out = union([before.left_out, after.left_out])
+    before, after = before.without(left_out), after.without(left_out)
+    if not after.has_enough:
+        return model, scores
+    is_no_better = is_same_text and after.loss >= before.loss
     keeps_parent = is_no_better and parent.weights_sha256() != run.weights_sha256()
     if keeps_parent:
         parent.model(run.write_model)
         model = load_model(parent.folder, "cpu", config.trust_code)
-        scores = writing.validation_scores(corpus, model, before.log_probs)
+        scores = before.with_repeats(scores.repeats, leave_out=True)
     with run.updating() as record:
         assert record.continuation
         if keeps_parent:
-            record.continuation.kept_parent, record.continuation.discarded_loss = True, _loss(after)
+            record.continuation.kept_parent, record.continuation.discarded_loss = True, after.loss
             record.members, after = parent.record.members, before
         record.continuation.parent_validation = ParentValidation(
             data=parent.record.data,
             is_own_validation=is_same_text,
-            before=_loss(before),
-            after=_loss(after),
+            before=before.loss,
+            after=after.loss,
         )
     return model, scores
-
-
-def _loss(scores: Scores) -> float:
-    return -float(scores.log_probs.mean(dtype=np.float64))
 
 
 # `context_mixing`: the counts of the training text from which `--adapt` starts.

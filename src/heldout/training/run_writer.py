@@ -168,8 +168,7 @@ class RunRecorder(lightning.Callback):
             self._best_weights, self.best_log_probs = self._validated_weights, validation.log_probs
         if improved and self.run is not None and self.best_log_probs is not None:
             # With these, `compare` and `report` can show a running job.
-            corpus = trainer.datamodule.corpus
-            scores = writing.validation_scores(corpus, module.model, self.best_log_probs)
+            scores = trainer.datamodule.held_out().scores(module.model, self.best_log_probs)
             self.run.write_other_scores(SCORES_SO_FAR, scores)
         self._write(trainer, module, with_model=improved)
 
@@ -232,7 +231,7 @@ class RunWriter(RunRecorder):
             writing.begin(run, data.corpus, self.config)
             with run.updating() as record:
                 record.own_trainer = True
-            leakage.record_and_check(run, data.corpus, None)
+            leakage.record_training(run, data.corpus)
             self.run = run
         super().on_fit_start(trainer, pl_module)
 
@@ -260,8 +259,8 @@ class RunWriter(RunRecorder):
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_fit_end(trainer, pl_module)
         if self.run is not None:
-            model, corpus = self.best_model(pl_module, trainer), trainer.datamodule.corpus
-            scores = writing.validation_scores(corpus, model, self.best_log_probs)
+            model = self.best_model(pl_module, trainer)
+            scores = trainer.datamodule.held_out().scores(model, self.best_log_probs)
             writing.finish(self.run, model, scores, seed=pl_module.seed)
         self._release_folder()
 

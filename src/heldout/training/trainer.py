@@ -14,7 +14,6 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from heldout.config import AUTO, Config, TrainerSettings
 from heldout.models.devices import has_bfloat16, use_cuda
-from heldout.nets.head import LOGITS_AT_ONCE
 from heldout.nets.network import Network
 from heldout.plan import Plan, limits
 from heldout.support import schema
@@ -66,12 +65,8 @@ class Hardware:
     def require_memory_for(self, meta_network: Network, sequences: int) -> None:
         """Refuse what cannot fit. The estimate is a lower bound, so all that fits is allowed."""
         net, parameters = meta_network.net, sum(each.numel() for each in meta_network.parameters())
-        matrix_rows = sum(len(m.weight) for m in net.modules() if isinstance(m, torch.nn.Linear))
-        tokens = sequences * net.context
-        activations = tokens * matrix_rows + min(
-            LOGITS_AT_ONCE, tokens * meta_network.head.sizes[0]
-        )
-        smaller = "Lower model.width or model.layers"
+        activations = meta_network.activations(sequences, net.context, self.accelerator == "cpu")
+        smaller = "Lower model.width, model.layers or model.context"
         if net.gives_logits:
             smaller = "Start from a smaller model, lower model.context"
         what = f"Training {parameters:,} parameters on {sequences} sequences at once"

@@ -11,12 +11,13 @@ import safetensors.torch
 import torch
 
 from heldout.config import require_float32_weights
-from heldout.data.documents import sources_of
-from heldout.data.tokenizers.base import Ids, Tokenizer
+from heldout.data.corpus import Corpus
+from heldout.data.tokenizers.base import Ids
 from heldout.runs.evaluation_log import record_test_evaluation
+from heldout.scoring.held_out import HeldOut
 from heldout.scoring.model import LogProbs, SpanModel
 from heldout.scoring.scorer import END, FIRST, plan_spans, score_spans
-from heldout.scoring.scores import block_edges, exp, find_source_ranges
+from heldout.scoring.scores import exp
 from heldout.scoring.statistics import loss_interval
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
@@ -30,7 +31,7 @@ from heldout.training.process_group import Collectives
 @dataclass(frozen=True)
 class HeldOutResult:
     metrics: dict[str, Any]
-    log_probs: LogProbs | None  # of each token of the split, if all of it was scored
+    log_probs: LogProbs | None  # of each token, or NaN for a repeat, if all that counts was scored
 
 
 class ExactLoss(loop.ModuleCallback):
@@ -55,6 +56,11 @@ class ExactLoss(loop.ModuleCallback):
     def add(self, model: SpanModel, batch: Any) -> None:
         self._text = batch.text if isinstance(batch, ScoringBatch) else None
         self._scored.append(score_batch(model, batch))
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        """Note the text, so that its repeats do not count in any later validation or test."""
+        if isinstance(corpus := getattr(trainer.datamodule, "corpus", None), Corpus):
+            module.training_texts |= {e.sha256: e for e in corpus.training_texts if e.sha256}
 
     def on_validation_epoch_start(self, *_: Any) -> None:
         self._scored = []
@@ -123,11 +129,12 @@ class ExactLoss(loop.ModuleCallback):
     def _total(self, collectives: Collectives) -> HeldOutResult:
         """Sum the loss over all batches and ranks in float64. All ranks must call this."""
         text, scored, self._scored = self._text, self._scored, []
-        nats = -sum(values.sum(dtype=np.float64) for _, values in scored)
-        tokens = sum(len(values) for _, values in scored)
+        counted = [text.split.counted_scores(*each) for each in scored] if text else scored
+        nats = -sum(values.sum(dtype=np.float64) for _, values in counted)
+        tokens = sum(len(values) for _, values in counted)
         nats, tokens = collectives.sum(torch.tensor([nats, tokens], dtype=torch.float64)).tolist()
         metrics = {"loss": nats / tokens, "perplexity": exp(nats / tokens), "tokens": int(tokens)}
-        metrics["capped"] = text is not None and tokens < len(text.tokens)
+        metrics["capped"] = text is not None and tokens < int(text.split.counted.sum())
         if text is None:
             if collectives.world_size > 1:
                 warnings.warn(
@@ -137,18 +144,19 @@ class ExactLoss(loop.ModuleCallback):
                 )
             return HeldOutResult(metrics, None)
         require(
-            tokens <= len(text.tokens),
+            tokens <= text.split.counted.sum(),
             "Some tokens were scored twice. Pass the DataModule itself, as in "
             "trainer.fit(module, data), and call super().validation_step only once.",
         )
         log_probs = None
         if not metrics["capped"]:
-            log_probs = np.zeros(len(text.tokens), np.float32)
+            sums = np.zeros((2, len(text.split.tokens)), np.float32)  # each score, and its count
             for positions, values in scored:
-                log_probs[positions] = values
-            log_probs = collectives.sum(torch.from_numpy(log_probs)).numpy()
-        if text.source_blocks:
-            metrics |= _source_metrics(text, scored, collectives)
+                sums[0, positions], sums[1, positions] = values, 1
+            values, is_scored = collectives.sum(torch.from_numpy(sums)).numpy()
+            log_probs = np.where(is_scored, values, np.float32("nan"))
+        if text.split.source_blocks:
+            metrics |= _source_metrics(text.split, counted, collectives)
         return HeldOutResult(metrics, log_probs)
 
 
@@ -156,11 +164,11 @@ def score_batch(model: SpanModel, batch: Any) -> tuple[Ids, LogProbs]:
     """Score any held-out batch in the model's own windows. Return the positions and scores."""
     own = model.window, model.stride
     if isinstance(batch, ScoringBatch):
-        tokens, spans = batch.text.tokens, batch.spans
+        tokens, spans = batch.text.split.tokens, batch.spans
         if batch.text.window_and_stride != own:
             # The loader was made without the module. Each of the module's spans goes to the batch
             # that would have scored its first token, so every token is still scored once.
-            spans = plan_spans([len(tokens)], *own)
+            spans = batch.text.split.counted_spans(plan_spans([len(tokens)], *own))
             ranges = np.searchsorted(spans[:, FIRST], batch.spans[:, [FIRST, END]])
             spans = np.concatenate([spans[low:high] for low, high in ranges])
     else:  # each row is scored alone, and its first token is only context
@@ -173,22 +181,8 @@ def score_batch(model: SpanModel, batch: Any) -> tuple[Ids, LogProbs]:
     return score_spans(model, tokens, spans, model.tokenizer.start_id)
 
 
-def source_blocks(text: str, tokens: Ids, tokenizer: Tokenizer) -> dict[str, Ids]:
-    """Return, for each source of a text, the token at which each of its bootstrap blocks starts.
-
-    They are the blocks of `Scores.by_source`, so the logged intervals equal the final ones.
-    """
-    byte_lengths = tokenizer.byte_lengths(text, tokens)
-    byte_ends, blocks = np.cumsum(byte_lengths, dtype=np.int64), {}
-    for source in find_source_ranges(sources_of(text), tokens, byte_lengths, tokenizer):
-        inner_edges = block_edges(source.byte_end - source.byte_start)[1:-1]
-        starts = np.searchsorted(source.own_byte_ends(byte_ends), inner_edges, side="right")
-        blocks[source.name] = source.token_start + np.append(0, starts)
-    return blocks
-
-
 def _source_metrics(
-    text: HeldOutText, scored: Iterable[tuple[Ids, LogProbs]], collectives: Collectives
+    text: HeldOut, scored: Iterable[tuple[Ids, LogProbs]], collectives: Collectives
 ) -> dict[str, float]:
     """Sum each block of each source over all ranks. A source that went unscored is left out."""
     starts = np.concatenate(list(text.source_blocks.values()))

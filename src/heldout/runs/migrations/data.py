@@ -1,13 +1,13 @@
 """Makes up for what older runs did not record of their text."""
 
-import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from heldout.data.hf_models import PRETRAINED_PREFIX
-from heldout.data.overlap import TrainingText, cached_sketch
 from heldout.data.reading.tables import format_of
+from heldout.data.repeats import TrainingText
 from heldout.runs.folder import Run
 from heldout.support.errors import HeldoutError
 
@@ -15,14 +15,10 @@ from heldout.support.errors import HeldoutError
 def training_texts(run: Run, texts_of: Callable[[Run], list[TrainingText]]) -> list[TrainingText]:
     """Return what training_texts.safetensors would hold, for a run from before that file.
 
-    The sketches are made from the sources, where those are unchanged. `texts_of` gives the
-    training texts of any other run.
+    `texts_of` gives the training texts of any other run.
     """
     record, config = run.record, run.config()
-    own = TrainingText(None, record.splits["train"], config["data"])
-    with suppress(HeldoutError, OSError):
-        own = dataclasses.replace(own, sketch=cached_sketch(record.splits["train"], own.read_again))
-    texts = [own]
+    texts = [TrainingText(None, record.splits["train"], config["data"])]
     if name := config.get("init_from"):
         if parent := _parent(run, name):
             texts += [text.inherited_from(str(parent.folder)) for text in texts_of(parent)]
@@ -31,6 +27,13 @@ def training_texts(run: Run, texts_of: Callable[[Run], list[TrainingText]]) -> l
     if record.members and record.command:  # `heldout mix` kept no record of them
         texts.append(TrainingText("the members' ancestors"))
     return texts
+
+
+def upgrade_training_text(listed: dict[str, Any]) -> dict[str, Any]:
+    """Upgrade an entry of training_texts.safetensors. Format 2 hashed the white space too."""
+    if "sketch" in listed:
+        return listed
+    return listed | {"sketch": {"span_bytes": 64, "ignores_space": False}}
 
 
 def _parent(run: Run, name: str) -> Run | None:
