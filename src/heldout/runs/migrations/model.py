@@ -6,6 +6,7 @@ A stored model relied on the constructors' defaults of its time for whatever it 
 import json
 import re
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -45,6 +46,9 @@ def upgrade_description(description: Mapping[str, Any]) -> dict[str, Any]:
         result["members"] = [
             each | {"model": upgrade_description(each["model"])} for each in result["members"]
         ]
+        if ends := result.pop("source_ends", None):  # each source was cut in the middle
+            halves = [cut for a, b in pairwise([0, *ends]) for cut in ((a + b) // 2, b)]
+            result["cuts"] = halves[:-1] if len(ends) < ends[-1] else []
     elif result["kind"] == "neural" and "format_version" not in result:
         result["format_version"] = 3
         result["arguments"] = _upgrade_arguments(result["class"], result["arguments"])
