@@ -51,28 +51,32 @@ def plan(
     ranks: int = 1,
     parent: Parent | None = None,
     afford: Afford | None = None,
+    expected_steps: int | None = None,
 ) -> Plan:
-    """Plan the training of one net. `afford` is needed only to fit it into `budget.minutes`."""
+    """Plan the training of one net.
+
+    `afford` fits it into `budget.minutes`. `expected_steps` is for one that only trainer.max_time
+    ends, whose regularisation could not be chosen otherwise.
+    """
     request, tokens = sizing.with_open_keys(config), len(corpus.train)
     requested = config.values() | request.values()
 
     if afford:
-        sized, affordable_steps = afford(sizes_for_budget(request, corpus, ranks, parent))
+        sized, expected_steps = afford(sizes_for_budget(request, corpus, ranks, parent))
     else:
-        sized, affordable_steps = _size_for_length(request, corpus, ranks, parent), None
+        sized = _size_for_length(request, corpus, ranks, parent, expected_steps)
     sized = sizing.fitted_to_text(sized, request, corpus, ranks)
     context = sized.context()
 
     config = _with_length(sized, tokens, context)
-    # This is None if only trainer.max_time ends training, and nothing then calls for dropout.
-    steps = min(filter(None, [step_limit(config, tokens, context), affordable_steps]), default=None)
+    steps = min(filter(None, [step_limit(config, tokens, context), expected_steps]), default=0)
 
     usual = _usual_values(config, context)
     is_saved_plan = not request.open_keys()  # which must come through unchanged
     if not is_saved_plan:
         per_epoch = steps_per_epoch(tokens, config.sequences_per_step, context)
-        config = _with_regularisation(config, corpus, parent, (steps or 0) / per_epoch, per_epoch)
-        new_tokens = (steps or 0) * config.sequences_per_step * context
+        config = _with_regularisation(config, corpus, parent, steps / per_epoch, per_epoch)
+        new_tokens = steps * config.sequences_per_step * context
         config = _with_learning_rates(config, corpus, parent, new_tokens)
         config = config.filled({key: usual[key] for key in config.open_keys() if key in usual})
         config = _with_all_arguments(config)
@@ -117,7 +121,13 @@ def sizes_for_budget(
     return sizing.growing(config, corpus, ranks)
 
 
-def _size_for_length(config: Config, corpus: Corpus, ranks: int, parent: Parent | None) -> Config:
+def _size_for_length(
+    config: Config,
+    corpus: Corpus,
+    ranks: int,
+    parent: Parent | None,
+    expected_steps: int | None = None,
+) -> Config:
     """Take the usual size, or the one for a short text if that is then read many times."""
     if config.init_from:
         batch_size = parent.values.get("batch_size") if parent else None
@@ -126,7 +136,9 @@ def _size_for_length(config: Config, corpus: Corpus, ranks: int, parent: Parent 
     if _epochs_for(tokens := len(corpus.train)) > _USUAL_EPOCHS:
         small = sizing.for_short_text(config, corpus, ranks)
         context = small.context()
-        steps = step_limit(_with_length(small, tokens, context), tokens, context) or 0
+        steps = (
+            step_limit(_with_length(small, tokens, context), tokens, context) or expected_steps or 0
+        )
         if steps > _USUAL_EPOCHS * steps_per_epoch(tokens, small.sequences_per_step, context):
             return small
     return sizing.usual(config, ranks)

@@ -303,6 +303,19 @@ def test_slow_tokenizing_is_reported_before_it_ends(timed, own_cache, monkeypatc
     assert not phrase or said.index(phrase) < said.index("Tokenizing:")
 
 
+@pytest.mark.slow
+def test_max_time_as_the_only_limit_gets_the_dropout_of_its_epochs(timed, machine, signal_at):
+    def dropout(name, *length):
+        with signal_at(0):
+            timed(*(e for e in NET if "dropout" not in e), *length, f"out={name}", code=143)
+        return Run(name).config()["model"]["dropout"]
+
+    endless = "trainer.max_steps=-1"  # an epoch has about 900 steps, of a second each
+    assert dropout("short", endless, "trainer.max_time=00:00:10:00") == 0
+    long = dropout("long", endless, "trainer.max_time=00:04:00:00")
+    assert long == dropout("counted", "budget.epochs=15") > 0
+
+
 def test_wrong_settings_of_a_mixture_are_refused_before_any_work(timed):
     for setting, cause in [
         ("+model.net.widht=8", "model.net.width?"),

@@ -19,6 +19,7 @@ from heldout.parent import ParentNet, continued_section, has_same_text, nets_of,
 from heldout.plan import Parent, Plan, plan
 from heldout.runs.folder import Run, model_label
 from heldout.runs.record import Contribution, MemberPlan, mixture_cost
+from heldout.scoring.held_out import HeldOut
 from heldout.scoring.model import LogProbs, SpanModel
 from heldout.support import machine as host
 from heldout.support import schema
@@ -221,7 +222,7 @@ class MixtureFit:
             return False
         config, parent, until = self._request(index), self._parent(index), None
         if not is_timed:
-            planned = plan(config, self._corpus, self._machine.ranks, parent)
+            planned = self._machine.plan(job, config, self._corpus, parent)
         else:
             seconds_left = self._planner.seconds_left()
             if (seconds := self._share_of_time(index, config, seconds_left)) is None:
@@ -324,12 +325,12 @@ class MixtureFit:
 
     def _mix(self, run: Run) -> Trained:
         log.info("Fitting the weights of the %d members.", len(self._scored))
-        tokens, text = self._corpus.validation, self._corpus.splits["validation"].read()
+        validation = HeldOut.of(self._corpus)
         with stopping_at_once():
             while True:
                 runs, members, outputs = zip(*self._scored, strict=True)
-                model, log_probs, contributions = mix.fit_mixture(members, outputs, tokens, text)
-                if not self._drop_useless_net(contributions, -log_probs.mean(dtype="float64")):
+                model, log_probs, contributions = mix.fit_mixture(members, outputs, validation)
+                if not self._drop_useless_net(contributions, validation, log_probs):
                     break
         with run.updating() as record:
             record.training, record.members = mix.training_record(runs), contributions
@@ -338,9 +339,11 @@ class MixtureFit:
         run.write_model(model.description(), model.weights())
         return Trained(model, log_probs)
 
-    def _drop_useless_net(self, contributions: list[Contribution], loss: float) -> bool:
+    def _drop_useless_net(
+        self, contributions: list[Contribution], validation: HeldOut, log_probs: LogProbs
+    ) -> bool:
         """Leave out the net that adds least, if it adds nothing and heldout chose the nets."""
-        if not self._nets.are_open or len(self._corpus.validation) < _LEAST_TOKENS_TO_JUDGE_A_NET:
+        if not self._nets.are_open or validation.counted.sum() < _LEAST_TOKENS_TO_JUDGE_A_NET:
             return False
         losses_without = {
             index: contribution.loss_without or math.inf
@@ -348,7 +351,7 @@ class MixtureFit:
             if self._scored[index].member.description["kind"] != "ngram"
         }
         worst = min(losses_without, key=losses_without.__getitem__, default=None)
-        if worst is None or losses_without[worst] >= loss + _LEAST_GAIN:
+        if worst is None or losses_without[worst] >= validation.loss(log_probs) + _LEAST_GAIN:
             return False
         log.info(
             "Leaving out %s, which does not improve the mixture. A net needs more minutes to help.",
