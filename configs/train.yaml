@@ -52,7 +52,7 @@ early_stopping:
 
 checkpoint_seconds: 60
 sample_tokens: 300
-context_mixing: auto # saves counts of the training text for --adapt; auto does so for a mixture
+context_mixing: auto # for --adapt: auto counts a mixture's text when needed, and true saves the counts
 compile: false
 
 hydra:

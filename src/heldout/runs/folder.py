@@ -32,7 +32,7 @@ _FILES = (
 
 
 class Run:
-    """The folder of a training run, of a mixture, or of the scores that `eval --out` saved."""
+    """The folder of a training run, a mixture, an export, or the scores from `eval --out`."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -265,6 +265,9 @@ class Run:
     def summary(self) -> dict[str, Any]:
         return self._read("summary.json", lambda content: dict(json.loads(content)))
 
+    def write_summary(self, results: Mapping[str, Any]) -> None:
+        self._write_json("summary.json", results)
+
     def has_scores(self, split: str) -> bool:
         return (self.folder / "scores" / f"{split}.safetensors").exists()
 
@@ -275,7 +278,7 @@ class Run:
         """Save a split's scores under the run's own protocol, and return their summary."""
         summary = scores.summary()
         before = self.summary() if (self.folder / "summary.json").exists() else {}
-        self._write_json("summary.json", before | {split: summary})
+        self.write_summary(before | {split: summary})
         self.write_other_scores(split, scores)
         return summary
 
@@ -323,6 +326,8 @@ class Run:
         except (ValueError, KeyError, TypeError, SafetensorError, yaml.YAMLError) as error:
             problem = f"is damaged ({type(error).__name__}: {str(error)[:100]})"
         fix = "The run was changed or not copied whole. Copy it again, or repeat its command."
+        if name.startswith("scores/"):
+            self.require_whole("Use the run that it came from.")
         # The status cannot be read without these two.
         if name not in (_META, _CONFIG) and self.exists and not self.finished:
             fix = f"The run is unfinished. Wait for it, or {self.how_to_finish()}."

@@ -14,6 +14,7 @@ from heldout.models.mixture import MixtureModel
 from heldout.models.ngram import NgramModel
 from heldout.runs.folder import Run
 from heldout.runs.migrations.model import accept_stored_names, stored_end_ids
+from heldout.runs.migrations.words import for_scoring
 from heldout.scoring.model import LanguageModel
 from heldout.support.errors import log, require
 
@@ -67,11 +68,17 @@ def load_model(
 
 def adapting(model: LanguageModel, run: Run | None) -> AdaptiveModel:
     """Return a loaded model with dynamic evaluation, and with context mixing if its run has it."""
-    if not (run and run.has_context_model):
-        return AdaptiveModel(model)
-    from heldout.models.adaptive.context_mixer import ContextModel
+    from heldout.runs import training_counts
 
-    return AdaptiveModel(model, run.context_model(ContextModel.from_bytes))
+    if not (run and training_counts.has_counts(run)):
+        return AdaptiveModel(model)
+    if (counts := training_counts.load(run, model.tokenizer)) is None:
+        log.warning(
+            "The training text of %s is %s, so it adapts without the counts of that text, and "
+            "gains less.",
+            *(run.folder, "not part of an export" if run.is_export else "gone or has changed"),
+        )
+    return AdaptiveModel(model, counts, lacks_text=counts is None)
 
 
 def run_tokenizer(run: Run) -> Tokenizer:
@@ -89,7 +96,7 @@ def _load_tokenizer(run: Run, start_token_text: str | None, special_tokens: bool
     require(is_valid, f"--start-token-text is for pretrained models, and not {run.folder}.")
     if not isinstance(tokenizer, PretrainedTokenizer):
         require(not special_tokens, "--special-tokens is only for pretrained tokenizers.")
-        return tokenizer
+        return for_scoring(tokenizer, run.record.splits.values())
     changes: dict[str, Any] = {"special_tokens": special_tokens or tokenizer.special_tokens}
     if start_token_text is not None:
         changes["start_id"] = single_token_id(tokenizer, start_token_text)

@@ -7,6 +7,7 @@ from typing import Any
 import lightning
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import Timer
 
 from heldout import sizing
 from heldout.config import AUTO, Config
@@ -17,7 +18,8 @@ from heldout.models.neural import NeuralModel, require_trust
 from heldout.nets.network import Network
 from heldout.nets.parts import settings_that_miss_a_part
 from heldout.parent import ParentNet, hf_model_of, nets_of
-from heldout.plan import Plan, optimizer_for, plan
+from heldout.plan import Parent, Plan, optimizer_for, plan
+from heldout.runs import training_counts
 from heldout.runs.folder import Run
 from heldout.runs.record import Continuation
 from heldout.scoring.scorer import choose_window
@@ -64,6 +66,16 @@ class Machine:
         parent_tokens = results.tokens_to_rescore(job.config, corpus)
         return Planner(job, corpus, self.hardware, self.process_group.device, parent_tokens)
 
+    def plan(self, job: Job, config: Config, corpus: Corpus, parent: Parent | None) -> Plan:
+        """Plan a net without a time budget. If only trainer.max_time ends it, time a few steps."""
+        planned = plan(config, corpus, self.ranks, parent)
+        if any(config.length) or not (config.trainer.max_time and config.open_keys()):
+            return planned
+        seconds = Timer(config.trainer.max_time).time_remaining() or 0
+        usual = planned.config.with_values({"trainer.precision": self.hardware.precision(planned)})
+        steps = self.planner(job, config, corpus).estimate(usual, parent, seconds).steps
+        return plan(config, corpus, self.ranks, parent, expected_steps=steps)
+
     def make_network(self, config: Config, corpus: Corpus) -> Network:
         vocab_size, sequences = corpus.tokenizer.size, int(config.batch_size) // self.ranks
         self.hardware.require_memory_for(config.meta_network(vocab_size), sequences)
@@ -83,11 +95,6 @@ def _check_net(config: Config) -> None:
                 "a parameter %s with no default.",
                 *(name, value, name),
             )
-    if config.trainer.max_time and not any(config.length) and config.open_keys():
-        log.warning(
-            "With trainer.max_time as the only limit, heldout cannot tell how often the net will "
-            "read the text, and so it adds no dropout. With budget.minutes it can."
-        )
     no_tokenizer: Any = None
     if "model.context" not in config.open_keys() or not config.budget.minutes:
         validation = config.validation
@@ -109,11 +116,11 @@ def prepare_net(machine: Machine, job: Job, corpus: Corpus) -> "NetFit":
     if planner and not job.earlier.ends:  # one that resumes or copies a plan needs no timing
         planner.warn_if_too_short([planner.estimate(config, facts, 0)], closing_seconds)
         seconds = planner.seconds_left() - closing_seconds
-        if results.wants_context_counts(config, corpus):
-            seconds -= results.CONTEXT_COUNTS_SHARE * job.allowed_seconds
+        if config.context_mixing is True:
+            seconds -= training_counts.SHARE_OF_BUDGET * job.allowed_seconds
         planned = planner.plan(config, facts, seconds)
     else:
-        planned = plan(config, corpus, machine.ranks, facts)
+        planned = machine.plan(job, config, corpus, facts)
     planned = job.with_earlier_choices(planned)
     deadline = planner.deadline(planned, closing_seconds) if planner else None
     if not job.resumed:

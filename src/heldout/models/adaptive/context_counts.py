@@ -25,6 +25,7 @@ _INVERSE = np.uint64(pow(int(_MULTIPLIER), -1, 1 << 64))
 # payload in 23. Sorting such entries is many times faster than an argsort of their keys.
 _TREE_BITS, _PAYLOAD_BITS = 9, 23
 MAX_VOCAB_SIZE = 1 << _TREE_BITS
+MAX_COUNTED_TOKENS = 1 << 20
 # A saved payload is an age in 5 bits and a count in 18. The age is rounded to a power of the square
 # root of 2, since exact positions would spell out the text.
 _COUNT_BITS, _LEAST_AGE = 18, 256

@@ -1,8 +1,8 @@
 """Context mixing, as in the PAQ compressors, for the dynamic evaluation of character models.
 
 Two small networks turn the statistics of context_counts.py and the nets' predictions into one
-probability for each decision. A run saves the counts of its training text in a `ContextModel`, and
-a `ContextMixer` goes on from them as it reads a new text.
+probability for each decision. A `ContextModel` has the counts of a run's training text, and a
+`ContextMixer` goes on from them as it reads a new text.
 """
 
 import copy
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from heldout.models.adaptive import STEP_TOKENS
 from heldout.models.adaptive.context_counts import (
+    MAX_COUNTED_TOKENS,
     CountTable,
     Decisions,
     Hashes,
@@ -36,9 +37,8 @@ from heldout.support.terminal import ProgressMeter
 _FEATURES_PER_CONTEXT = 5
 _WIDTH, _HIDDEN, _MIXER_HIDDEN = 96, 32, 16
 _INITIAL_WEIGHT = 0.1  # of each context's log-odds
-MAX_COUNTED_TOKENS = 1 << 20
 BLOCK_TOKENS = 1 << 14  # the features of so many tokens are held at once
-_VERSION = 1
+VERSION = 1
 _BATCH_SIZE, _LEARNING_RATE, _WARMUP_STEPS, _WEIGHT_DECAY = 384, 0.007, 20, 0.1
 _MAX_EPOCHS = 2
 _TOKENS_PER_UPDATE = 32  # tokens scored between gradient steps
@@ -173,7 +173,7 @@ class ContextModel:
         return torch.cat(rows).T.contiguous()
 
     def to_bytes(self) -> list[memoryview]:
-        description = json.dumps({"version": _VERSION, "texts": list(self.texts)}).encode()
+        description = json.dumps({"version": VERSION, "texts": list(self.texts)}).encode()
         return array_files.parts_of(
             {
                 "description": np.frombuffer(description, np.uint8),
@@ -188,7 +188,7 @@ class ContextModel:
     def from_bytes(content: bytes) -> "ContextModel":
         arrays = array_files.views_of(content)
         description = json.loads(arrays["description"].tobytes())
-        if description["version"] != _VERSION:
+        if description["version"] != VERSION:
             raise ValueError("it is from a newer heldout")
         tree = TokenTree(arrays["tree.leaf_of_token"].copy(), arrays["tree.ranges"].copy())
         contexts = sum(name.startswith("counts.") for name in arrays)

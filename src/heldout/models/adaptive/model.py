@@ -37,11 +37,16 @@ class AdaptiveModel:
 
     Every model gets an n-gram cache. A net also takes gradient steps and gets a neural cache. With
     a `context_model`, context mixing is one more expert. Each sequence starts from the saved model,
-    with empty caches.
+    with empty caches. `lacks_text` says that a `context_model` was wanted, and could not be made.
     """
 
-    def __init__(self, model: LanguageModel, context_model: "ContextModel | None" = None) -> None:
-        self.saved, self.context_model = model, context_model
+    def __init__(
+        self,
+        model: LanguageModel,
+        context_model: "ContextModel | None" = None,
+        lacks_text: bool = False,
+    ) -> None:
+        self.saved, self.context_model, self._lacks_text = model, context_model, lacks_text
         self._tree = context_model.tree if context_model else None
         self._mixture = model if isinstance(model, MixtureModel) else None
         self._models = self._mixture.models if self._mixture else [cast(SpanModel, model)]
@@ -58,7 +63,8 @@ class AdaptiveModel:
         has_cache = any(not each.network.net.gives_logits for each in self._nets)
         cache = ", like states" if has_cache else ""
         counts = "context mixing, counts" if self.context_model else "counts"
-        own = {"adapt": f"{counts}{cache} and gradient steps" if self._nets else counts}
+        methods = f"{counts}{cache} and gradient steps" if self._nets else counts
+        own = {"adapt": methods + ", without the training text" * self._lacks_text}
         return own | (self._mixture.protocol_fields(tokens) if self._mixture else {})
 
     def score_sequences(
