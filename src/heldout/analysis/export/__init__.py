@@ -1,14 +1,14 @@
-"""Writes a run's model in a format that other tools read, whole or not at all."""
+"""Writes a run's model for other people or other tools, whole or not at all."""
 
 import os
 from pathlib import Path
 
-from heldout.analysis.export import arpa
+from heldout.analysis.export import arpa, model_card, model_folder
 from heldout.runs.folder import Run
-from heldout.support.errors import require
+from heldout.support.errors import log, require
 from heldout.support.files import staged
 
-_FORMAT_OF_KIND = {"ngram": "arpa", "neural": "transformers"}
+_OTHER_FORMATS = {"ngram": ["arpa"], "neural": ["transformers"], "mixture": []}
 # Endings that promise something which no export is. Any other is just part of a name.
 _OTHER_FILE_TYPES = {
     *(".zip", ".tar", ".tgz", ".7z", ".zst", ".bin", ".binary", ".klm", ".fst", ".json"),
@@ -21,19 +21,21 @@ def export(name: str, format: str, out: str) -> Path:
     run, target = Run.open(name), Path(out).expanduser()
     run.require_finished()
     require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
-    own_format = _FORMAT_OF_KIND.get(run.model_description()["kind"])
-    require(own_format, f"{name} is a mixture, which no format can express. Export its members.")
-    require(format == own_format, f"The model of {name} needs --format {own_format}.")
+    formats = ["heldout", *_OTHER_FORMATS[run.model_description()["kind"]]]
+    require(
+        format in formats, f"The model of {name} needs --format {' or --format '.join(formats)}."
+    )
     _require_fitting_name(target, format)
     taken = f"{target} exists, and an export overwrites nothing. Name a new one."
     require(not os.path.lexists(target), taken)
-    if format == "arpa":
-        write = arpa.write
-    else:
+    write = arpa.write if format == "arpa" else model_folder.write
+    if format == "transformers":  # only this one needs torch
         from heldout.analysis.export.transformers_folder import write
     with staged(target) as path:
         write(run, path)
         require(not os.path.lexists(target), taken)
+    for note in model_card.disclosures(Run(target) if format == "heldout" else run):
+        log.warning("%s", note)
     return target
 
 

@@ -9,15 +9,14 @@ from typing import Any
 import safetensors.torch
 import tokenizers
 
-from heldout.analysis.formatting import number, protocol_details_text
-from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, import_transformers
-from heldout.data.named import CORPORA
+from heldout.analysis.export import model_card
+from heldout.data.hf_models import PRETRAINED_NET, import_transformers
 from heldout.data.tokenizers.pretrained import Conventions, PretrainedTokenizer, rules_sha256
 from heldout.models.neural import NeuralModel
 from heldout.nets.head import Head
 from heldout.nets.parts import PART_KEYS
 from heldout.runs.base_model import copy_base_model_files
-from heldout.runs.folder import Run, model_label
+from heldout.runs.folder import Run
 from heldout.runs.loading import load_model
 from heldout.support.errors import log, require
 
@@ -33,23 +32,7 @@ PartConfig = dict
 def build_part(key, config, build_stock, net_arguments, layer_index):
     return build_stock()
 '''
-_MODEL_CARD = """---
-library_name: transformers
-pipeline_tag: text-generation
----
-
-# A language model from heldout
-
-{origin} on {data}. It has {parameters:,} parameters, and a {tokenizer} tokenizer.
-
-| split | tokens | loss (nats per token) | perplexity | bits per byte | SHA-256 of the text |
-|---|---:|---:|---:|---:|---|
-{rows}
-
-Protocol: every token is scored once, in float32, with window {window} and
-stride {stride}{conditions}. The model was chosen on the validation split.
-The first token is predicted after {start_token}.
-Compare this perplexity only with results on the same text and with the same tokenizer.
+_USAGE = """The first token is predicted after {start_token}.
 
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -69,19 +52,24 @@ def write(run: Run, path: Path) -> None:
     has_own_part = any(map(description["arguments"].get, PART_KEYS))
     require(
         net.startswith("heldout.") and not has_own_part,
-        "A net or a part of your own (model._target_, model.mlp or model.attention) cannot be "
-        "exported. To share it, copy the run folder, which holds its code.",
+        "A net or a part of your own (model._target_, model.mlp or model.attention) needs "
+        "--format heldout.",
     )
     model = load_model(run.folder, "cpu")
     assert isinstance(model, NeuralModel)
     if net == PRETRAINED_NET:
         _write_fine_tuned(run, model, path)
+        start_id = model.tokenizer.start_id
+        start_token = f"`{model.tokenizer.backend.id_to_token(start_id)}` (id {start_id})"
+        usage = _USAGE.format(start_token=start_token, trust="")
     else:
         path.mkdir()
         _write_code(path)
         _write_tokenizer(model, path)
         _write_model(model, path)
-    (path / "README.md").write_text(_model_card(run, model, net == PRETRAINED_NET), "utf-8")
+        start_token = "`tokenizer.bos_token_id`"
+        usage = _USAGE.format(start_token=start_token, trust=", trust_remote_code=True")
+    model_card.write(run, path, "transformers", usage)
 
 
 def _write_code(folder: Path) -> None:
@@ -208,34 +196,3 @@ def _write_tokenizer_from_config(model: NeuralModel, config: Any, folder: Path) 
     special = {role: added[token].content for role, token in ids.items() if token in added}
     tokenizer = import_transformers().PreTrainedTokenizerFast(tokenizer_object=backend, **special)
     tokenizer.save_pretrained(folder)
-
-
-def _model_card(run: Run, model: NeuralModel, is_fine_tuned: bool) -> str:
-    """Return an export's README.md: the results and their protocol, and none of the user's text."""
-    config, summary = run.config(), run.summary()
-    origin = f"This {model_label(config['model']['_target_']).replace('lstm', 'LSTM')} was trained"
-    start_token = "`tokenizer.bos_token_id`"
-    if is_fine_tuned:
-        start_id = model.tokenizer.start_id
-        start_token = f"`{model.tokenizer.backend.id_to_token(start_id)}` (id {start_id})"
-        base = str(config["tokenizer"]["name"]).removeprefix(PRETRAINED_PREFIX)
-        origin = f"This is {Path(base).name if Path(base).is_absolute() else base}, fine-tuned"
-    rows = [
-        f"| {split} | {result['tokens']:,} | {number(result['loss'], 4)} "
-        f"| {number(result['perplexity'])} | {number(result['bits_per_byte'], 4)} "
-        f"| {result['protocol']['text_sha256'][:16]} |"
-        for split, result in summary.items()
-    ]
-    protocol, data = summary["validation"]["protocol"], config["data"]["name"]
-    return _MODEL_CARD.format(
-        origin=origin,
-        data=data if data in CORPORA else "a custom text",
-        parameters=sum(each.numel() for each in model.network.parameters()),
-        tokenizer=protocol["tokenizer"],
-        rows="\n".join(rows),
-        window=protocol["window"],
-        stride=protocol["stride"],
-        conditions=protocol_details_text(protocol),
-        start_token=start_token,
-        trust="" if is_fine_tuned else ", trust_remote_code=True",
-    )
