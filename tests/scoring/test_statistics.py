@@ -103,7 +103,7 @@ def test_many_equal_runs_rarely_yield_a_winner():
 
 
 def test_too_little_text_gives_no_interval():
-    short = blocks(np.ones(4500))
+    short = np.ones(9), np.array([500.0] * 4 + [0.0] * 5)
     assert loss_interval(*short) is None
     assert difference_interval(SeedLosses.of([short]), SeedLosses.of([short])) is None
 

@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 
 MIN_BLOCKS, MAX_BLOCKS, MIN_BLOCK_BYTES = 10, 40, 500
 MIN_TEXT_BYTES = MIN_BLOCKS * MIN_BLOCK_BYTES  # a shorter text gets no interval
+_FEWEST_FILLED_BLOCKS = 5  # blocks that follow long documents may be few, and some empty
 _DRAWS = 4000
 _SEED_COUNTS = (*range(3, 11), 12, 15, 20, 25, 30, 40, 50, 75, 100, 200, 500, 1000, 10_000)
 _Z_FOR_POWER = 0.84  # the 80% quantile of the normal distribution
@@ -49,7 +50,7 @@ def resample(nats: Floats, sizes: Floats) -> Floats | None:
     text, or if the loss is infinite.
     """
     count = len(nats)
-    if np.count_nonzero(sizes) < MIN_BLOCKS or not np.isfinite(nats).all():
+    if np.count_nonzero(sizes) < _FEWEST_FILLED_BLOCKS or not np.isfinite(nats).all():
         return None
     multiplicities = _block_multiplicities(count)
     losses: Floats = multiplicities @ nats / np.maximum(multiplicities @ sizes, 1)
@@ -62,7 +63,8 @@ def loss_interval(nats: Floats, tokens: Floats) -> tuple[float, float] | None:
     draws = resample(nats, tokens)
     if draws is None:
         return None
-    loss, margin = nats.sum() / tokens.sum(), t_quantile(0.95, len(nats) - 1) * draws.std()
+    degrees = int(np.count_nonzero(tokens)) - 1
+    loss, margin = nats.sum() / tokens.sum(), t_quantile(0.95, degrees) * draws.std()
     return max(0.0, float(loss - margin)), float(loss + margin)
 
 
@@ -102,7 +104,7 @@ class SeedLosses:
         return SeedLosses(
             losses=np.array([nats.sum() / sizes.sum() for nats, sizes in runs]),
             draws=None if any(each is None for each in draws) else np.array(draws),
-            blocks=len(runs[0][0]),
+            blocks=int(np.count_nonzero(runs[0][1])),
             seed_matters=seed_matters,
             seeds=seeds,
         )
