@@ -27,6 +27,7 @@ from heldout.data.texts import Split, Tables, cached_training_text, split_texts
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import sha256
+from heldout.support.hash_index import HashIndex
 
 Hashes = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
@@ -40,8 +41,11 @@ _MIN_SAMPLED_SPANS = 4
 _TRAINING_BLOCK_BYTES = 1 << 17  # small enough for its hashes to stay in the CPU's cache
 _HELD_OUT_BLOCK_BYTES = 1 << 22  # each takes a pass over the training text
 _SPACES = b" \t\r\f\v"
-_WIDE_SPACES = re.compile(
-    rb"\xc2[\x85\xa0]|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe2\x81\x9f|\xe3\x80\x80"
+# Unicode's other spaces. A pattern that begins with a fixed byte is found much sooner.
+_WIDE_SPACES = (
+    rb"\xc2[\x85\xa0]",
+    rb"\xe2(?:\x80[\x80-\x8a\xa8\xa9\xaf]|\x81\x9f)",
+    rb"\xe3\x80\x80",
 )
 _MULTIPLIER, _MAX_HASH = np.uint64(0x9E3779B97F4A7C15), np.uint64(2**64 - 1)
 
@@ -192,6 +196,10 @@ class Sketch:
             lines = _with_smaller(lines, _line_hashes(block))[:size]
         return Sketch(spans, lines)
 
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.spans[-1] == _MAX_HASH)
+
     def arrays(self, size: int = SKETCH_SIZE) -> dict[str, Hashes]:
         return {"spans": self.spans[:size], "lines": self.lines[:size]}
 
@@ -202,7 +210,7 @@ class Sketch:
         """
         text = _Text(held_out, self.ignores_space)
         spans, lines = _span_hashes(text.dense, self.span_bytes), _line_hashes(text.lines)
-        if self.spans[-1] < _MAX_HASH and np.sum(spans <= self.spans[-1]) < _MIN_SAMPLED_SPANS:
+        if not self.is_whole and np.sum(spans <= self.spans[-1]) < _MIN_SAMPLED_SPANS:
             return None
         return text.marked(
             _nearest_is_in(spans, self.spans),
@@ -234,25 +242,24 @@ def _is_in(hashes: Hashes, sorted_hashes: Hashes) -> Mask:
 
 
 class _HashSet:
-    """Notes which of some wanted hashes turn up. A table of their top bits rejects most others."""
+    """Notes which of some wanted hashes turn up."""
 
     def __init__(self, wanted: Hashes) -> None:
-        self._sorted, self._order = np.unique(wanted, return_inverse=True)
+        self._sorted, self._order = np.unique(np.append(wanted, _MAX_HASH), return_inverse=True)
+        self._index = HashIndex(self._sorted, slots_per_key=4)
         self._is_found = np.zeros(len(self._sorted), bool)
-        bits = min(24, len(wanted).bit_length() + 6)
-        self._shift, self._filter = np.uint64(64 - bits), np.zeros(1 << bits, bool)
-        self._filter[self._sorted >> self._shift] = True
 
     def add(self, hashes: Hashes) -> NDArray[np.intp]:
         """Note these hashes, and return the indices of the wanted ones among them."""
-        candidates = np.flatnonzero(self._filter[hashes >> self._shift])
-        places = np.searchsorted(self._sorted[:-1], hashes[candidates])
-        is_wanted = self._sorted[places] == hashes[candidates]
-        self._is_found[places[is_wanted]] = True
-        return np.asarray(candidates[is_wanted])
+        places, has_collided = self._index.candidates(hashes)
+        doubtful = np.flatnonzero(has_collided & (self._sorted[places] != hashes))
+        places[doubtful] = np.searchsorted(self._sorted, hashes[doubtful])
+        wanted = np.flatnonzero(self._sorted[places] == hashes)
+        self._is_found[places[wanted]] = True
+        return wanted
 
     def found(self) -> Mask:
-        return self._is_found[self._order]
+        return self._is_found[self._order[:-1]]
 
 
 def _blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
@@ -267,13 +274,15 @@ def _dense_blocks(path: Path) -> Iterator[tuple[list[bytes], bytes]]:
     with path.open("rb") as file:
         for block in _blocks(file, _TRAINING_BLOCK_BYTES):
             lines = _with_plain_spaces(block).translate(None, _SPACES).split(b"\n")
-            dense = b"".join([dense[1 - SPAN_BYTES :], *lines])
+            dense = dense[1 - SPAN_BYTES :] + b"".join(lines)
             yield lines, dense
 
 
 def _with_plain_spaces(content: bytes) -> bytes:
-    """Replace each byte of Unicode's other spaces, such as the no-break space, with a space."""
-    return content if content.isascii() else _WIDE_SPACES.sub(lambda m: b" " * len(m[0]), content)
+    """Replace each byte of a wide space, such as the no-break space, with a space."""
+    for pattern in () if content.isascii() else _WIDE_SPACES:
+        content = re.sub(pattern, lambda match: b" " * len(match[0]), content)
+    return content
 
 
 def _line_hashes(lines: list[bytes]) -> Hashes:

@@ -48,7 +48,8 @@ def record_training(run: Run, corpus: Corpus) -> None:
         log.info(
             f"{repeats.mean():.1%} of the validation text repeats training text, and is left out."
         )
-    for text in (each for each in corpus.ancestors if each.data and not each.path()):
+    sampled = [e for e in corpus.ancestors if e.sha256 and not (e.sketch and e.sketch.is_whole)]
+    for text in (each for each in sampled if not each.path()):
         log.warning(
             f"The training text of {text.origin} is gone or has changed, so short repeats of it "
             "may stay in the loss. To find them all, put that text back."
