@@ -22,7 +22,7 @@ from heldout.models.mixture import (
     require_normalised,
     tokens_sha256,
 )
-from heldout.runs import identity, leakage, writing
+from heldout.runs import identity, leakage, training_counts, writing
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import load_model
 from heldout.runs.record import Contribution, RunRecord, Training, hash_of_code, mixture_cost
@@ -58,8 +58,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
         result.write_tokenizer(runs[0].tokenizer(str))
         leakage.record_mixture(result, runs)
         result.write_model(model.description(), model.weights())
-        if counted := [run for run in runs if run.has_context_model]:
-            result.write_context_model(counted[0].context_model(bytes))
+        training_counts.pass_on(runs, result)
         scores = dataclasses.replace(
             validation.scores(model, log_probs), unit_ends=saved[0].unit_ends
         )
@@ -95,14 +94,12 @@ def score_member(member: Member, validation: Ids) -> LogProbs:
 
 
 def fit_mixture(
-    members: Sequence[Member], outputs: Sequence[LogProbs], validation: Any, text: str | None = None
+    members: Sequence[Member], outputs: Sequence[LogProbs], validation: HeldOut
 ) -> tuple[MixtureModel, LogProbs, list[Contribution]]:
     """Return the mixture, its cross-fitted log-probabilities, and what each member adds to it.
 
     `outputs` holds each member's result from `score_member`.
     """
-    if text is not None:  # TEMPORARY
-        validation = HeldOut(text, validation, members[0].model.tokenizer, None)
     experts = expert_outputs_of(outputs)
     gates = _fit_gates(experts, validation)
     log_weights, contributions = gates.cross_fitted_log_weights(experts), []  # [tokens, members]
