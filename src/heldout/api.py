@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from heldout.analysis.comparison.compare import compare_folders
 from heldout.analysis.comparison.tables import as_json
@@ -40,6 +40,11 @@ class Model:
     """A model of any kind. Get one from `load`, or as `Model(module.model)` after training."""
 
     def __init__(self, model: LanguageModel) -> None:
+        require(
+            hasattr(model, "next_log_probs"),
+            f"Model takes the `.model` of a LanguageModule, not a {type(model).__name__}. To open "
+            "a run, use heldout.load.",
+        )
         self._model, self._warned = model, set[str]()
         # The run or pretrained model that `load` read, under which test-set evaluations are logged.
         self._source: Run | str | None = None
@@ -69,8 +74,8 @@ class Model:
         self, texts: Iterable[str], *, prefix: str | Iterable[str] = "", newline: bool = True
     ) -> list[dict[str, Any]]:
         """Return a row for each string, scored alone. `prefix` is one string, or one for each."""
-        texts = [texts] if isinstance(texts, str) else list(texts)
-        prefixes = [prefix] * len(texts) if isinstance(prefix, str) else list(prefix)
+        texts = _listed(texts, 1)
+        prefixes = _listed(prefix, len(texts))
         require(len(prefixes) == len(texts), "Give one prefix, or as many as there are texts.")
         return self._rows(texts, prefixes, RowOptions(newline=newline))
 
@@ -100,17 +105,17 @@ class Model:
     def score_files(self, *files: str | Path, **flags: Any) -> Iterator[dict[str, Any]]:
         """Yield the rows of `heldout score`.
 
-        The keywords are its flags, such as `per`, `keep`, `shard`, `newline` and `column`.
+        The keywords are its flags, such as `per`, `keep`, `group`, `newline` and `column`.
         """
         require(files, "Name a file to score.")
         own = {each.name: flags.pop(each.name) for each in fields(RowOptions) if each.name in flags}
         options, reading = RowOptions(**own), schema.build(ReadOptions, flags)
         inputs = find_inputs([str(file) for file in files], options, reading)
         scorer = RowScorer(self._model, options, self._warned)
-        return (row for scored in scorer.score_inputs(inputs) for row in scorer.rows(scored))
+        return chain.from_iterable(scorer.row_batches(inputs))
 
     def next(
-        self, prompt: str = "", *, top: int = 10, token_healing: bool = False
+        self, prompt: str = "", *, top: int = 10, token_healing: bool | None = None
     ) -> dict[str, Any]:
         """Return the likeliest next tokens, as `heldout next --json` prints them."""
         return next_tokens(self._model, prompt, NextOptions(top, token_healing))
@@ -201,6 +206,12 @@ def compare(
     named = None if baseline is None else str(baseline)
     options = CompareOptions(named, by, best_of, min_effect=min_effect)
     return _as_printed(as_json(compare_folders(runs, split, options)))
+
+
+def _listed(texts: str | Iterable[str], count: int) -> list[str]:
+    """Return the texts as a list. A single one stands for `count` copies."""
+    is_single = isinstance(texts, str) or not isinstance(texts, Iterable)
+    return [cast(str, texts)] * count if is_single else list(texts)
 
 
 def _as_printed(result: Any) -> dict[str, Any]:

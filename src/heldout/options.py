@@ -5,7 +5,7 @@ is True by default gives a flag that begins with `--no-`.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -28,8 +28,9 @@ class Options:
             # A text needs no check, and a file's name need not be the Unicode that pydantic wants.
             is_text = isinstance(value, str) and field.type in (str, str | None)
             if field.type == Sequence[str]:  # in Python, one string stands for a list of one
-                items = (value,) if isinstance(value, str) else tuple(value or ())
-                object.__setattr__(self, field.name, items)
+                is_one = isinstance(value, str) or not isinstance(value or (), Iterable)
+                items = (value,) if is_one else value or ()
+                object.__setattr__(self, field.name, tuple(map(str, items)))
             elif value is not field.default and not is_text:
                 from heldout.support import schema  # pydantic would slow down --help
 
@@ -72,7 +73,8 @@ class ScoringOptions(Options):
     batch_size: PositiveInt | None = None
     """How many windows to score at once. It affects speed and memory, but not the result."""
     separator: str | None = None
-    """With --per document, the regular expression that ends a document, instead of blank lines."""
+    """With --per document, what ends a document instead of blank lines: a marker such as [SEP], or
+    a regular expression."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,9 @@ class RowOptions(ScoringOptions):
     """The column of a table that holds each text's prefix."""
     keep: Sequence[str] = ()
     """Copy these comma-separated columns of a table into the output. `all` copies every one."""
+    group: Sequence[str] = ()
+    """Read the rows of a table that agree in these comma-separated columns as one running text, and
+    give each row its part of the result. For corpora with a word in each row."""
     shard: str | None = None
     """I/N splits the work among N jobs, and does the part of job I (from 1 to N)."""
 
@@ -129,6 +134,12 @@ class RowOptions(ScoringOptions):
         super().__post_init__()
         require(self.per == "word" or not self.trailing_space, "--trailing-space needs --per word.")
         require(not (self.prefix and self.prefix_column), "Give --prefix or --prefix-column.")
+        require(self.per == "document" or not self.separator, "--separator needs --per document.")
+        is_cut = self.separator or self.prefix_column
+        require(not (self.group and is_cut), "--group takes no --separator or --prefix-column.")
+        for name in ("keep", "group"):
+            columns = map(str.strip, ",".join(getattr(self, name)).split(","))
+            object.__setattr__(self, name, tuple(filter(None, columns)))
 
 
 @dataclass(frozen=True)
@@ -137,8 +148,9 @@ class NextOptions(Options):
 
     top: PositiveInt = 10
     """How many tokens to show."""
-    token_healing: bool = False
-    """Show the tokens that could replace and complete the prompt's last token."""
+    token_healing: bool | None = None
+    """Show the tokens that could replace and complete the prompt's last token. By default that is
+    done if the model would replace it, as `generate` then does."""
 
 
 @dataclass(frozen=True)

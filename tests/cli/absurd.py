@@ -1,4 +1,4 @@
-"""Gives every numeric setting a huge value, and prints how many were tried.
+"""Gives every numeric setting a huge value, and sweeps and studies absurd ones, and counts them.
 
 Beyond its limit each must be refused by name. At its limit a draw of the sizes must train or be
 refused. Only a length of training or of a sample may then take long.
@@ -67,4 +67,17 @@ for key in sizes:
     if key not in ("model.layers", "model.mlp_ratio", "model.context", "batch_size"):  # they fit
         code, said = attempt("train", *words, f"{key}={limit}")
         assert code in (0, 2), said
+
+study = ["study", *data, "model=ngram", "--change", "model.order=2"]
+nested = ["+a=" + "[" * 3000 + "]" * 3000, "+a=" + "{a:" * 3000, "+" + "a." * 3000 + "a=1"]
+for override in [*nested, "model.order=" + "9" * 5000, f"model.order={absurd()}"]:
+    for words in (["train"], study, [*study, "--change"], [*study, "--across"]):
+        assert attempt(*words, override)[0] == 2
+for values in ["1,100000000", "0,1,1e-30", "0,1,0", "0,inf", "5,1"]:
+    for words in (["train", "--multirun"], [*study, "--across"]):
+        code, said = attempt(*words, f"lr_scale=range({values})")
+        assert (code, "jobs" in said) == (2, True), said
+axes = [f"{key}=range(1,1000)" for key in ("lr_scale", "batch_size", "budget.steps")]
+assert attempt("train", "--multirun", *axes)[0] == 2
+assert attempt(*study, "--tune", "none", *(f"--across={each}" for each in axes))[0] == 2
 print(tried)

@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import torch
 from support import finish
 
 import heldout
@@ -57,9 +58,41 @@ def test_a_function_takes_the_flags_of_its_command(cli, command):
     assert keywords == listed_flags(cli, command).keys() - only_for_printing
 
 
-def test_files_stand_on_both_sides_of_a_flag_and_the_last_value_holds(cli, run):
-    rows = cli("score", "--per", "token", run, "a.txt", "--per", "word", "a.txt").rows()
+def test_files_stand_on_both_sides_of_a_flag(cli, run):
+    rows = cli("score", run, "a.txt", "--per", "word", "a.txt").rows()
     assert [row["text"] for row in rows] == ["the", "cat", ""] * 2
+
+
+def test_no_flag_drops_a_value_that_is_repeated_or_empty(cli):
+    lists = {
+        "--keep",
+        "--group",
+        "--stop",
+        "--by",
+        "--best-of",
+        "--require",
+        "--change",
+        "--across",
+    }
+    tried = set()
+    for command in COMMANDS:
+        for flag, kind in listed_flags(cli, command).items():
+            if kind and flag not in tried:
+                tried.add(flag)
+                words = [command, "run", *["a.txt"] * (command == "score")]
+                if flag not in lists:
+                    assert cli(*words, flag, 1, flag, 2).refused(flag, "multiple times")
+                if flag in ("--text", "--data", "--out", "--column", "--separator", "--keep"):
+                    assert cli(*words, flag, "").refused(flag, "empty")
+    assert tried > {"--text", "--out", "--window", "--column", "--device", "--seeds"}
+    assert cli("train", "-cd", "a", "--config-dir=b").refused("--config-dir")
+    assert cli("train", "init_from=").refused("init_from", "empty")
+
+
+def test_a_sources_name_is_taken_or_refused_with_the_cause(cli, text_file):
+    Path("l'été (1).txt").write_bytes(text_file.read_bytes())
+    assert cli("data", "+data.sources.my-plays.path=l'été (1).txt").code == 0
+    assert cli("data", f"+data.sources.戏剧.path={text_file}").refused("戏剧", "ASCII")
 
 
 @pytest.mark.parametrize(
@@ -149,6 +182,14 @@ def test_keywords_are_checked_as_flags_are(run):
         lambda: model.score_files("a.txt", colum="a"),
         lambda: heldout.load(run, start_token="last"),
         lambda: heldout.compare(run, split="train"),
+        lambda: heldout.Model(torch.nn.Linear(1, 1)),
+        lambda: model.evaluate(["a"]),
+        lambda: model.score([1]),
+        lambda: model.score(None),
+        lambda: model.score(["a"], prefix=[None]),
+        lambda: model.score_words(["a", "b"]),
+        lambda: model.generate(None),
+        lambda: model.next(None),
     ]:
         with pytest.raises(heldout.HeldoutError):
             call()

@@ -58,6 +58,23 @@ def test_equal_documents_score_alike(score):
         assert len({(row["text"], row["nats"]) for row in rows}) == 1
 
 
+@pytest.mark.parametrize("marker", ["\n<|endoftext|>\n", "<|endoftext|>", " <|endoftext|>\n\n"])
+def test_an_end_of_text_marker_ends_documents_in_place_of_blank_lines(score, cli, trained, marker):
+    stories = ["One.\n\nMore.", "Two.", "Three.", "Four.", "Five."]
+    Path("a.txt").write_text(marker.join(stories))
+    rows = score("a.txt", "--per", "document").rows()
+    assert [row["text"].strip() for row in rows] == stories
+    pooled = cli("eval", trained["ngram"], "--text", "a.txt", "--per", "document", "--json").json()
+    assert pooled["tokens"] == sum(column(rows, "tokens"))
+    Path("a.txt").write_text("GPT-2 has `<|endoftext|>`.\n\nThe <|endoftext|> token ends a text.")
+    assert len(score("a.txt", "--per", "document").rows()) == 2
+
+
+def test_a_separator_in_brackets_is_a_marker(score):
+    rows = score(CASES / "separator.txt", "--per", "document", "--separator", "[SEP]").rows()
+    assert column(rows, "text") == ["Sam ran home.", "Eve and Pat stayed."]
+
+
 def test_an_empty_document_keeps_its_number_and_the_last_loses_its_separator(score):
     Path("a.txt").write_text("a\n---\n---\na\n---\n")
     rows = score("a.txt", "--per", "document", "--separator", "^---\n").rows()
@@ -127,15 +144,6 @@ def test_a_mixtures_validation_lines_get_the_other_halfs_weights(mixed):
     middle += len(text[middle:]) - len(text[middle:].lstrip())
     expected = -sum(halves[0][:middle] + halves[1][middle:])
     assert pooled["nats"] == pytest.approx(expected, rel=1e-7) != -sum(halves[0])
-
-
-def test_many_unknown_words_are_warned_of(train, cli):
-    train("tokenizer=word", "out=run", model="ngram")
-    assert re.search(
-        "warning: .*<unk>.*tokenizer=bpe", cli("score", "run", CASES / "gibberish.txt").err
-    )
-    Path("a.txt").write_text(prose(30) + "zebra")
-    assert "warning" not in cli("score", "run", "a.txt").err
 
 
 def test_the_recipe_keeps_the_good_documents(cli, text_file):

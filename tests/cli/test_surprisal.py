@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import CASES, ROOT
 
 import heldout
 from heldout.runs.loading import load_model
@@ -45,6 +45,44 @@ def test_a_word_costs_what_it_adds_to_the_text_before_it(cli, models, kind):
     assert bits(model, "") == 0
     total = model.score("".join(words))[0]["bits"]
     assert sum(row["bits"] for row in [*own, end]) == pytest.approx(total)
+
+
+@pytest.mark.parametrize("kind", ["ngram", "hf", "word"])
+def test_the_rows_of_a_group_are_one_running_text(cli, models, kind):
+    model, table = heldout.load(models[kind]), CASES / "one-word-rows.tsv"
+    assert cli("score", models[kind], table, "--per", "word").refused("--group")
+    flags = ["--per", "word", "--group", "item", "--keep", "item,position"]
+    rows = cli("score", models[kind], table, *flags).rows()
+    stories = ["The old ferry crossed the lake.", "Nobody waved."]
+    expected = [row for each in stories for row in model.score_words(each, newline=False)]
+    assert [row["bits"] for row in rows] == pytest.approx([e["bits"] for e in expected], abs=1e-4)
+    assert [(row["position"], row["text"]) for row in rows] == [
+        (str(each["word"]), each["text"]) for each in expected
+    ]
+
+
+def test_groups_may_be_interleaved_and_have_rows_of_several_words_or_none(cli, models):
+    model = heldout.load(models["bpe"])
+    cells = ["a,1,the old", "b,1,a fox", "a,2,the", "a,1,", "a,1,naïve 😀 cat", "b,1, sees"]
+    Path("a.csv").write_text("\n".join(["who,item,text", *cells]), "utf-8")
+
+    def rows(**flags):
+        return list(model.score_files("a.csv", group="who,item", **flags))
+
+    pairs = [("", "the old"), ("", "a fox"), ("", "the"), ("the old", " naïve 😀 cat")]
+    alone = [model.score(b, prefix=a, newline=False)[0] for a, b in [*pairs, ("a fox", " sees")]]
+    assert [row["document"] for row in rows()] == [1, 2, 3, 4, 5, 6]
+    for key in ("bits", "tokens", "perplexity", "bits_per_byte"):
+        found = [row[key] for row in rows()]
+        assert found.pop(3) is None
+        assert found == pytest.approx([row[key] for row in alone])
+    for per in ("word", "token"):
+        sums = np.bincount(*zip(*((e["document"], e["bits"] or 0) for e in rows(per=per)), strict=True))
+        assert sums[[1, 2, 3, 5, 6]] == pytest.approx([row["bits"] for row in alone])
+    shards = rows(shard="1/2") + rows(shard="2/2")
+    assert sorted(shards, key=lambda row: row["document"]) == rows()
+    Path("a.csv").write_text("item,text\n1,the\n,cat\n")
+    assert cli("score", models["bpe"], "a.csv", "--group", "item").refused("record 2")
 
 
 def bits_of_a_word_boundary(model, text, window, stride):
@@ -161,6 +199,10 @@ def test_distilgpt2_gives_the_surprisals_of_transformers_and_minicons(downloaded
     model = heldout.load(f"hf:{downloaded}")
     rows = model.score_words("The horse raced past the barn fell.", newline=False)
     expected = [6.558, 12.878, 11.416, 5.598, 1.680, 8.363, 22.808]
+    assert [row["bits"] for row in rows] == pytest.approx(expected, abs=0.01)
+    cells = [f"1,{row['text']}" for row in rows]
+    Path("a.csv").write_text("\n".join(["item,word", *cells]))
+    rows = model.score_files("a.csv", per="word", group="item")
     assert [row["bits"] for row in rows] == pytest.approx(expected, abs=0.01)
     rows = model.score([" are", " is"], prefix="The keys to the cabinet", newline=False)
     assert [row["bits"] for row in rows] == pytest.approx([1.592, 5.820], abs=0.01)

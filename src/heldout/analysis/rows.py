@@ -1,7 +1,10 @@
 """Makes the rows of `heldout score`, and warns of what would make them mislead."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, groupby
+from operator import itemgetter
 
 import numpy as np
 
@@ -15,6 +18,7 @@ from heldout.options import RowOptions
 from heldout.scoring.items import METRICS, Row, ScoredItem, score_items
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, choose_window, require_no_nan
+from heldout.scoring.scores import exp
 from heldout.scoring.token_text import vocabulary_texts
 from heldout.support.errors import log, require
 from heldout.support.terminal import ProgressMeter
@@ -24,12 +28,17 @@ ScoredSegment = tuple[Segment, ScoredItem | None]  # None for a record that has 
 _OUTPUT_KEY = re.compile(f"(input_)*(file|document|part|line|word|text|{'|'.join(METRICS)})")
 # Enough lines to batch by length, and few enough that the first rows come soon.
 _GROUP_CHARACTERS, _NGRAM_GROUP_CHARACTERS = 1 << 16, 1 << 20
-_HIGH_UNKNOWN_RATE = 0.02
 
 
 def find_inputs(files: Sequence[str], options: RowOptions, reading: ReadOptions) -> Inputs:
     """Find the files to score. This needs no model, so a wrong name is refused at once."""
-    cuts = Segmentation.of(options.per, options.separator, options.keep, options.prefix_column)
+    unit = "document" if options.per == "document" else "line"
+    is_bare = options.per == "word" and not (
+        options.group or options.prefix or options.prefix_column
+    )
+    cuts = Segmentation(
+        unit, options.separator, options.keep, options.prefix_column, options.group, is_bare
+    )
     return Inputs.of(files, reading, cuts, options.shard)
 
 
@@ -41,7 +50,6 @@ class RowScorer:
         choose_window(model, options.window, options.stride)  # refuses a bad one before any row
         self.model, self.options, self._warned = model, options, warned
         self._prefix = normalise(options.prefix, final_newline=False)
-        self._tokens = self._unknown_tokens = 0
         self._trailing_space = None
         if options.trailing_space:
             self._trailing_space = TrailingSpace(model, options.window, options.stride)
@@ -67,21 +75,44 @@ class RowScorer:
         items = score_items(self.model, texts, *spans, prefixes)
         if any(prefixes):
             self._warn_of_prefix_joins(items)
-        self._warn_of_unknown_tokens(items)
         scored = iter(self._trailing_space.apply(items) if self._trailing_space else items)
         return [(each, None if each.text is None else next(scored)) for each in group]
 
+    def row_batches(self, inputs: Inputs, show_progress: bool = True) -> Iterator[Iterator[Row]]:
+        """Yield the rows of the input files in their order, as many at a time as are ready."""
+        batches = map(self.rows, self.score_inputs(inputs, show_progress))
+        if not self.options.group:
+            return batches
+        by_file = groupby(chain.from_iterable(batches), itemgetter("file"))
+        return (iter(sorted(rows, key=itemgetter("document"))) for _, rows in by_file)
+
     def rows(self, scored: Iterable[ScoredSegment]) -> Iterator[Row]:
-        per = self.options.per
-        null_row = dict.fromkeys([*["word"] * (per == "word"), *METRICS, "text"])
+        null_row = dict.fromkeys([*["word"] * (self.options.per == "word"), *METRICS, "text"])
         for segment, item in scored:
-            rows = [] if item is None else self._rows_of(item)
-            place = segment.place
-            if segment.kept is not None:  # then a record with no text gets a row too
-                place = place | {kept_column_name(k): v for k, v in segment.kept.items()}
-                rows = rows or [null_row]
-            for row in rows:
-                yield place | row
+            records = segment.records or [segment]
+            shares: list[list[Row]] = [[] for _ in records]
+            if item:
+                shares = self._shares(records, item) if segment.records else [self._rows_of(item)]
+            for record, rows in zip(records, shares, strict=True):
+                place = record.place
+                if record.kept is not None:  # then a record with no text gets a row too
+                    place = place | {kept_column_name(k): v for k, v in record.kept.items()}
+                    rows = rows or [null_row]
+                for row in rows:
+                    yield place | row
+
+    def _shares(self, records: Sequence[Segment], item: ScoredItem) -> list[list[Row]]:
+        """Deal the rows of a running text out to its records. A space goes with what follows it."""
+        # Positions count the characters that are not white space, which every kind of row keeps.
+        ends = list(accumulate(_count_visible(each.text or "") for each in records))
+        position, shares = -_count_visible(item.scored_prefix), [list[Row]() for _ in records]
+        for row in item.token_rows() if self.options.per == "token" else item.word_rows():
+            shares[bisect_right(ends, min(max(0, position), ends[-1] - 1))].append(row)
+            position += _count_visible(row["text"])
+        if self.options.per in ("word", "token"):
+            return shares
+        pairs = zip(records, shares, strict=True)
+        return [[_total(record.text, rows)] if record.text else [] for record, rows in pairs]
 
     def _rows_of(self, item: ScoredItem) -> list[Row]:
         if self.options.per in ("line", "document"):
@@ -96,18 +127,6 @@ class RowScorer:
                 rows[-1]["text"],
             )
         return rows
-
-    def _warn_of_unknown_tokens(self, items: Sequence[ScoredItem]) -> None:
-        self._tokens += sum([len(item.log_probs) for item in items])
-        self._unknown_tokens += sum([item.unknown_tokens for item in items])
-        if self._unknown_tokens > _HIGH_UNKNOWN_RATE * self._tokens or any(
-            2 * item.unknown_tokens > len(item.log_probs) for item in items if item.unknown_tokens
-        ):
-            self._warn_once(
-                "%.1f%% of the tokens so far are unknown, and are scored as <unk>, which is so "
-                "likely that gibberish looks good. To rank texts, train with tokenizer=bpe.",
-                100 * self._unknown_tokens / self._tokens,
-            )
 
     def _warn_of_prefix_joins(self, items: Sequence[ScoredItem]) -> None:
         # A word model has no tokens for spaces, so a space changes none of its results.
@@ -124,6 +143,21 @@ class RowScorer:
         if message not in self._warned:
             self._warned.add(message)
             log.warning(message, value)
+
+
+def _count_visible(text: str) -> int:
+    return sum(map(len, text.split()))
+
+
+def _total(text: str, rows: Sequence[Row]) -> Row:
+    """Return the row for a text, from those of its words."""
+    keys = "tokens", "nats", "unknown_tokens", "zero_probability_tokens", "bits"
+    total = dict.fromkeys(METRICS) | {key: sum(row[key] for row in rows) for key in keys}
+    total["perplexity"] = exp(total["nats"] / total["tokens"])
+    if all(row["bits_per_byte"] for row in rows):
+        size = sum(row["bits"] / row["bits_per_byte"] for row in rows)
+        total["bits_per_byte"] = total["bits"] / size
+    return total | {"text": text}
 
 
 def kept_column_name(key: str) -> str:

@@ -211,12 +211,12 @@ def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions())
     printing.say(f"  {'saved in':<16} {run.folder}")
 
 
-def export(run: str, /, *, format: Literal["transformers", "arpa"], out: str) -> None:
-    """Export a run's model for Hugging Face transformers or KenLM.
+def export(run: str, /, *, format: Literal["heldout", "transformers", "arpa"], out: str) -> None:
+    """Export a run's model, to share it without its text or to use it in other tools.
 
     Args:
         run: The folder of a finished run.
-        format: transformers for a neural net, or arpa for an n-gram model.
+        format: heldout for any model, transformers for a neural net, or arpa for an n-gram model.
         out: The folder to create, or with --format arpa the file.
     """
     from heldout.analysis.export import export
@@ -322,10 +322,8 @@ def _app() -> App:
         help_format="plaintext",
         help_formatter=_print_help_panel,
         version=_version,
-        # Text that looks like JSON stays text. Of a flag that is given twice, the last holds.
-        default_parameter=Parameter(
-            converter=_convert, json_list=False, json_dict=False, allow_repeating=True
-        ),
+        # Text that looks like JSON stays text.
+        default_parameter=Parameter(converter=_convert, json_list=False, json_dict=False),
     )
     # main.py hands these to Hydra, so they are here only to be listed.
     for place, (name, summary) in enumerate(_HYDRA_COMMANDS.items()):
@@ -342,6 +340,10 @@ def _convert(hint: Any, tokens: Sequence[Token]) -> Any:
     if type(value) is int and not re.fullmatch(r"[-+]?[\d_]+", typed.value):
         raise HeldoutError(f"{typed.keyword} must be a whole number, not {typed.value}.")
     require_within_limits(value, typed.keyword or "")
+    # An unset shell variable gives an empty value, which would pass for a flag that was left out.
+    for each in tokens:
+        is_allowed = each.value or each.keyword in ("--prompt", "--prefix") or type(value) is bool
+        require(is_allowed, f"{each.keyword or 'An argument'} is empty. Give it a value.")
     return value
 
 

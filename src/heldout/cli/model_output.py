@@ -33,17 +33,16 @@ _VISIBLE = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥"})
 def print_rows(scorer: RowScorer, inputs: Inputs, as_json: bool, as_csv: bool) -> None:
     """Stream rows as JSON lines or CSV, or on a terminal show tokens coloured by surprisal."""
     per, on_terminal = scorer.options.per, sys.stdout.isatty()
-    wants_rows = as_json or as_csv or scorer.options.keep
-    coloured = per == "token" and on_terminal and not wants_rows
-    if coloured:
+    wants_rows = as_json or as_csv or scorer.options.keep or scorer.options.group
+    if per == "token" and on_terminal and not wants_rows:
         legend = (_colour(f" {bits}+ ", bits * math.log(2)) for bits, _ in _COLOURS)
         print("bits of surprisal:", *legend, file=sys.stderr)
+        for scored in scorer.score_inputs(inputs, show_progress=False):
+            print(end="".join(_coloured_text(e) + "\n" for _, e in scored if e), flush=True)
+        return
     header = _start_csv(inputs, per) if as_csv else None
-    for scored in scorer.score_inputs(inputs, show_progress=not on_terminal):
-        rows = scorer.rows(scored)
-        if coloured:
-            sys.stdout.write("".join(_coloured_text(item) + "\n" for _, item in scored if item))
-        elif header:
+    for rows in scorer.row_batches(inputs, show_progress=not on_terminal):
+        if header:
             _write_csv((map(row.get, header) for row in rows), on_terminal)
         else:
             while lines := to_json_lines(islice(rows, _ROWS_AT_ONCE)):
@@ -91,7 +90,7 @@ def _csv_header(inputs: Inputs, per: str) -> list[str]:
                         kept |= dict.fromkeys(row)
     location = ["file", *["document"] * (per == "document" or inputs.has_tables)]
     location += ["part"] * bool(inputs.segmentation.separator and inputs.has_tables)
-    location += ["line"] * (per != "document")
+    location += ["line"] * (per != "document" and not inputs.segmentation.group)
     results = [*["word"] * (per == "word"), *METRICS, "text"]
     return [*location, *(kept_column_name(key) for key in kept), *results]
 

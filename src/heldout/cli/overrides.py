@@ -160,6 +160,7 @@ def _quote_free_text(override: str, sweeping: bool) -> str:
     name = re.sub(r"^data\.sources\.[^.]+", "data", key.lstrip("+"))
     if not equals or name not in _PATH_KEYS | _TEXT_KEYS:
         return override
+    require(value, f"{key}= is empty, as an unset shell variable leaves it. For none, write null.")
     if name == "out" and value.startswith("~/"):  # Hydra makes a sweep's folder itself
         value = os.path.expanduser(value)
     if name in _PATH_KEYS and os.path.exists(os.path.expanduser(value)):

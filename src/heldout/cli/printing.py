@@ -8,7 +8,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from heldout.analysis.formatting import member_table, number, protocol_details_text, source_results
+from heldout.analysis.formatting import (
+    member_table,
+    number,
+    protocol_details_text,
+    repeats_text,
+    source_results,
+)
 from heldout.runs.folder import Run
 from heldout.support.files import to_json
 from heldout.support.terminal import printable
@@ -89,6 +95,7 @@ def metrics(title: str, summary: Mapping[str, Any], brief: bool = False) -> None
     if not brief and (per_word := number(summary["word_perplexity"])):
         rows["word perplexity"] = f"{per_word} (the perplexity per word instead of per token)"
     rows["text"] = "{tokens:,} tokens, {words:,} words, {bytes:,} bytes".format(**summary)
+    rows["repeats"] = repeats_text(summary)
     if not brief:
         rows["protocol"] = _protocol_text(protocol)
     elif protocol.get("mixing") == "cross-fitted":

@@ -53,6 +53,36 @@ def test_a_missing_or_ambiguous_header_is_refused(name, content, column, message
         read(name, content, column)
 
 
+REVIEWS = "It was the best film of the year\nI would not go to see it again\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "header_row", "count"),
+    [
+        ((CASES / "word-list.csv").read_text(), 0, 6),
+        ("New York\nRome\nSan Francisco\n", 0, 3),
+        ("get_name\nset_name\nto_json\n", 0, 3),
+        (REVIEWS, 0, 2),
+        ("Ann,Loved it\nBob,Not for me\nCy,Too long\n", 0, 3),
+        ("Customer reviews export\nreview text\n" + REVIEWS, 2, 2),
+        ("Our survey\nYour opinion\n" + REVIEWS, 2, 2),
+        ("Fruit that we sell\nword\napple\nfig\n", 2, 2),
+    ],
+    ids=range(8),
+)
+def test_a_top_row_that_is_like_the_records_or_a_title_is_asked_about(content, header_row, count):
+    with pytest.raises(HeldoutError, match=f"--header-row {header_row}"):
+        read("a.csv", content)
+    assert (
+        len(read("a.csv", content, "2" if "," in content else None, header_row=header_row)) == count
+    )
+
+
+def test_a_top_row_that_is_unlike_the_records_is_the_header():
+    assert read("a.csv", "Word\napple\nfig\n") == lines("apple", "fig")
+    assert read("a.csv", "Bewertung\n" + REVIEWS) == REVIEWS.splitlines(keepends=True)
+
+
 def test_an_ambiguous_file_shows_both_layouts_with_options_that_work():
     given = (CASES / "bars-in-cells.csv").read_text()
     assert texts(CASES / "bars-in-cells.csv") == given.splitlines(keepends=True)[1:]

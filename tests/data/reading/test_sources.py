@@ -31,18 +31,29 @@ def test_chunks_do_not_move_the_ends_of_units(content, cuts, pattern):
 
 def test_documents_of_wikitext_are_its_articles():
     article = " \n = Title {0} = \n \n Text . \n \n = = Part = = \n \n More . \n"
-    Path("wiki.tokens").write_text(article.format(1) + article.format(2))
-    found = list(
-        sources.join_units(sources.units(sources.Files((Path("wiki.tokens"),)), "document"))
-    )
-    assert found == [article.format(1), article.format(2)]
+    pieces = sources.unit_chunks([article.format(1), article.format(2)], "document", None, True)
+    assert list(sources.join_units(pieces)) == [article.format(1), article.format(2)]
 
 
-def test_an_end_of_text_marker_is_not_a_regular_expression():
-    assert list(sources.cut(["a<b<|endoftext|>c"], "<|endoftext|>")) == [
-        ("a<b<|endoftext|>", True),
-        ("c", True),
-    ]
+@pytest.mark.parametrize(
+    ("pattern", "written"),
+    [
+        *((e, e) for e in ["<|endoftext|>", "[SEP]", "[/DOC]", "[[new page]]", "--- (END) ---"]),
+        *((e, e) for e in ["|||", " ||| ", "|", "***", "* * *", "...", "$$$", "^^^", "<|a b|>"]),
+        ("^[SEP]$", "[SEP]"),
+        (r"^***\n", "***\n"),
+        ("^[IVX]+$", "XIV"),
+        (r"[IVX]\.", "V."),
+        ("^-+$", "----"),
+        ("END|FIN", "FIN"),
+        ("(END|FIN)", "FIN"),
+    ],
+)
+def test_a_marker_stands_for_itself_and_a_pattern_stays_one(pattern, written):
+    content = f"Sam <ran> (END).\n{written}\nEve and Pat.\n"
+    content = content.replace(" (END)", "") if "FIN" in pattern else content
+    first, _, second = content.rpartition(written)
+    assert list(sources.cut([content], pattern, False)) == [(first, True), (second, True)]
 
 
 def test_standard_input_is_split_like_a_file(monkeypatch):

@@ -68,8 +68,11 @@ def test_another_encoding_is_refused_at_its_byte_or_read_when_named(monkeypatch)
     with pytest.raises(HeldoutError, match=r"(?s)0xe9 at position 10\..*data.encoding="):
         read(content)
     assert read(content, "cp1252") == "hello, café\n"
-    with pytest.raises(HeldoutError, match="applies to every file"):
-        read("“quoted”\n".encode(), "cp1252")
+    for named in ("cp1252", "latin-1", "cp1251"):  # they would garble it without an error
+        with pytest.raises(HeldoutError, match="is UTF-8"):
+            read("plain, a café\n".encode(), named)
+    assert read(b"plain\n", "cp1252") == "plain\n"
+    assert read("café\n".encode(), "cp1252!") == "cafÃ©\n"
     with pytest.raises(HeldoutError, match="no text encoding"):
         ReadOptions(encoding="klingon")
 

@@ -11,7 +11,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from statistics import median_high
 from typing import Any
 
@@ -41,6 +41,11 @@ _MISSING_VALUE = re.compile(r"|n/?a|nan|null|none|-+|#[a-z/0]+[!?]?", re.IGNOREC
 # Thai, Chinese and Japanese put no space between words, which have about two characters.
 _UNSPACED_SCRIPTS = "\u0e00-\u0eff\u2e80-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED_SCRIPTS}]{{1,2}}|[^\s{_UNSPACED_SCRIPTS}]+")
+# What columns are usually called, and what only a name is spelled like.
+_USUAL_NAME = re.compile(
+    r"(?i)(text|body|content|document|line|sentence|word|name|title|review|comment|message|prompt"
+    r"|question|quote|item|label|type|id)s?\d*|\w+\Wtext|[a-z]\w*_\w+"
+)
 
 
 @dataclass(frozen=True)
@@ -227,6 +232,20 @@ class _Reading:
         pairs = (pair for row in records for pair in zip(self.names, row, strict=False))
         return any(name == cell and name.strip() for name, cell in pairs)
 
+    def differs_from_records(self) -> bool:
+        """Returns whether the header has a usual name, or one far shorter than the cells below.
+
+        Otherwise it may as well be the first record of a list, or a title above the real header.
+        """
+        for name, *cells in zip_longest(self.names, *self.body, fillvalue=""):
+            # By chance, few first records are half as long as nine in ten of the others.
+            lengths = sorted(filter(None, map(count_words, cells))) or [0]
+            is_short = 0 < 2 * count_words(name) <= min(lengths[len(lengths) // 10], 6)
+            is_usual, *below = (bool(_USUAL_NAME.fullmatch(e.strip())) for e in (name, *cells))
+            if is_short or (is_usual and 2 * sum(below) <= len(below)):
+                return True
+        return not self.body or not self.names[0].strip()  # pandas leaves its index unnamed
+
     def names_numbers(self) -> bool:
         """Returns whether a word in the header stands above a column of numbers or dates."""
         for name, *cells in zip(self.names, *self.body[:_NUMBER_ROWS], strict=False):
@@ -272,11 +291,9 @@ class _Reading:
             return is_near_top and self.starts_block()
         if count_filled(self.names) > 1:
             return self.follows_titles()
-        # In one column, a name shows only by being much shorter than the text below it.
-        words = count_words(*self.names)
-        is_short = self.has_column("text") or 3 * words <= self.words_per_record()
-        is_below_title = words == 1 < count_words(*top.names)
-        return is_near_top and is_short and (self.starts_block() or is_below_title)
+        is_below_title = len(self.above) == 1 and count_words(*top.names) > 1
+        is_set_off = is_near_top and self.starts_block()
+        return (is_below_title or is_set_off) and bool(self.body) and self.differs_from_records()
 
 
 def _is_value(cell: str) -> bool:
@@ -290,7 +307,7 @@ def _choose_reading(samples: Samples, options: ReadOptions, name: str) -> _Readi
     """Returns the one way to read a table.
 
     The header is the first row that has the named column, or else the first that is convincing,
-    or else the top row, unless that looks like data or a lower row rivals it.
+    or else the top row, if that differs from the records and no lower row rivals it.
     """
     is_given = options.header_row is not None
     rows = range(1, _MAX_TITLE_ROWS + 1) if options.header_row is None else [options.header_row]
@@ -306,7 +323,7 @@ def _choose_reading(samples: Samples, options: ReadOptions, name: str) -> _Readi
     if not is_settled:
         rivals += [each for each in others if each not in rivals and each.rivals(top)]
     is_likely = fitting and not top.looks_like_data() and (not top.above or top.has_column("text"))
-    if rivals or not (is_settled or is_likely):
+    if rivals or not (is_settled or (is_likely and top.differs_from_records())):
         raise HeldoutError(_question(name, [top, *rivals]))
     if top.above:
         log.info("%s: left out %d row(s) above the header.", name, len(top.above))

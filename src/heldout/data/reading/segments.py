@@ -1,20 +1,23 @@
 """Cuts a source into segments: lines or documents that are scored separately."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from heldout.data.reading import records, sources, tables, text
 from heldout.data.reading.files import find_files
-from heldout.data.reading.layouts import ReadOptions
+from heldout.data.reading.layouts import ReadOptions, count_words
 from heldout.data.reading.records import Row
 from heldout.data.reading.sources import Files
 from heldout.support.errors import HeldoutError, log, require
 
 _MAX_GROUP_SEGMENTS = 1 << 13
+_SAMPLE_RECORDS = 50
 _LEADING_BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 
 
@@ -25,6 +28,7 @@ class Segment(NamedTuple):
     text: str | None  # with its final newline. None for a record that has no text
     prefix: str = ""  # context that is given to the model and not scored
     kept: Row | None = None  # the columns that --keep copies to the output
+    records: Sequence["Segment"] = ()  # with --group, those whose texts are joined in this one
 
 
 @dataclass(frozen=True)
@@ -35,17 +39,8 @@ class Segmentation:
     separator: str | None = None
     keep: Sequence[str] = ()
     prefix_column: str | None = None
-
-    def __post_init__(self) -> None:
-        require(self.unit == "document" or not self.separator, "--separator needs --per document.")
-
-    @staticmethod
-    def of(
-        per: str, separator: str | None, keep: Iterable[str], prefix_column: str | None
-    ) -> "Segmentation":
-        """Takes the command line's options. An item of `keep` may list several columns."""
-        names = [name.strip() for each in keep for name in each.split(",") if name.strip()]
-        return Segmentation(per if per == "document" else "line", separator, names, prefix_column)
+    group: Sequence[str] = ()  # records that agree in these columns are one running text
+    needs_context: bool = False  # whether a table with one word in each record is a mistake
 
     @property
     def keeps_all(self) -> bool:
@@ -128,9 +123,10 @@ def segment_groups(source: Files, segmentation: Segmentation) -> Iterator[list[S
             yield from _table_segments(path, source, segmentation)
             continue
         require(
-            not segmentation.keep and not segmentation.prefix_column,
-            f"--keep and --prefix-column name columns, but {text.display_name(path)} is read as "
-            f"plain text. Tables end in {tables.TABLE_EXTENSIONS}; for a pipe, add --column NAME.",
+            not (segmentation.keep or segmentation.prefix_column or segmentation.group),
+            f"{text.display_name(path)} is read as plain text, which has no columns for --keep, "
+            f"--group or --prefix-column. Tables end in {tables.TABLE_EXTENSIONS}; for a pipe, add "
+            "--column NAME.",
         )
         chunks = text.read_chunks(path, source.options.encoding)
         if not path.is_file():
@@ -184,14 +180,29 @@ def _documents(
 
 
 def _table_segments(path: Path, source: Files, cuts: Segmentation) -> Iterator[list[Segment]]:
-    prefix_columns = [cuts.prefix_column] if cuts.prefix_column else []
-    table = source.table(path, excluded=prefix_columns)
-    for column in [*prefix_columns, *(() if cuts.keeps_all else cuts.keep)]:
+    other_columns = [*filter(None, [cuts.prefix_column]), *cuts.group]
+    table = source.table(path, excluded=other_columns)
+    for column in [*other_columns, *(() if cuts.keeps_all else cuts.keep)]:
         records.require_column(table.preview(), column, table.name)
-    line = 1
+    require(
+        not (cuts.needs_context and _has_a_word_in_each_row(table)),
+        f"{table.name} has one word in each row, so each would be scored with no context. Name the "
+        "column that says which text a word belongs to, with --group COLUMN. To score each word "
+        "alone, use --per line.",
+    )
+    line, groups = 1, defaultdict[str, list[Segment]](list)
     for number, (content, prefix, row) in enumerate(table.records(cuts.prefix_column), 1):
         kept = row if cuts.keeps_all else {key: records.look_up(row, key) for key in cuts.keep}
+        place = {"file": str(path), "document": number}
         parts: list[tuple[dict[str, int], str | None]]
+        if cuts.group:
+            values = [records.look_up(row, column) for column in cuts.group]
+            require(
+                not content or all(value not in (None, "") for value in values),
+                f"{table.name}: record {number} has no value for --group. Fill in every row.",
+            )
+            groups[str(values)].append(Segment(place, content and content.strip(), kept=kept))
+            continue
         if cuts.unit == "line":
             # An empty record counts as a line, so that records of one line keep their numbers.
             texts = [each + "\n" for each in content[:-1].split("\n")] if content else [None]
@@ -201,5 +212,16 @@ def _table_segments(path: Path, source: Files, cuts: Segmentation) -> Iterator[l
             found = _documents([content or ""], cuts.separator, has_blocks=False)
             parts = [({"part": n} if cuts.separator else {}, each) for n, each in found]
         parts = parts or [({}, None)]  # a record with no text still gets its row of output
-        place = {"file": str(path), "document": number}
         yield [Segment(place | numbers, each, prefix, kept or None) for numbers, each in parts]
+    for members in groups.values():  # a group's records may lie anywhere in the table
+        joined = " ".join(each.text for each in members if each.text)
+        yield [Segment({}, joined or None, records=members)]
+
+
+def _has_a_word_in_each_row(table: tables.Table) -> bool:
+    counts = []
+    with suppress(HeldoutError):  # a bad record is reported when its turn comes
+        for _, row in islice(table.preview(), _SAMPLE_RECORDS):
+            if cell := records.look_up(row, table.layout.column or "text"):
+                counts.append(count_words(str(cell)))
+    return len(counts) > 1 and counts.count(1) >= 0.9 * len(counts)

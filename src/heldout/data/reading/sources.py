@@ -27,8 +27,17 @@ MarkedChunk = tuple[str, bool]
 _BLANK_LINES = r"\n(?:[ \t]*\n)+"
 _WIKITEXT_START = re.compile(r" \n = [^=\n][^\n]* = \n \n")
 _WIKITEXT_ARTICLE = rf"\n(?={_WIKITEXT_START.pattern})"
+# In a text that only mentions the marker, it stands in quotes or among the words of a line.
+_END_OF_TEXT = re.compile(r"(?m)^<\|endoftext\|>|<\|endoftext\|>(?:$|\w| [A-Z])")
 _SENTENCE_END = r"""[.!?؟।]["'”’)\]]*\s+|[。！？]+[”」』]*\s*|""" + _BLANK_LINES
 _MAX_SEPARATOR_LENGTH = 4096
+# What nobody means as a pattern: a word in brackets, such as [SEP], or one sign, as in ||| or ***.
+# Anchors and newlines around it keep their meaning.
+LITERAL_SEPARATOR = re.compile(
+    r"((?:\^(?!\^)|\\n|\s)*)"
+    r"([-=# ]*(?:\[+|\(|<\|)/?\w[\w ]+(?:\]+|\)|\|>)[-=# ]*|([*.|+?$^])(?: ?\3)+|\|)"
+    r"((?:\$|\\n|\s)*)"
+)
 _OTHER_TABLES = "*"  # the name under which Layouts hold the layout of each table that is not listed
 
 
@@ -171,10 +180,11 @@ def chunks_of(source: Source) -> Iterator[str]:
     return chain.from_iterable(source.parts())
 
 
-def units(source: Source, unit: str, separator: str | None = None) -> Iterator[MarkedChunk]:
-    """Yields all of a source's text, marked where each document, line or sentence ends."""
-    for part in source.parts():
-        yield from unit_chunks(part, unit, separator, source.is_one_text)
+def document_marker(head: str) -> str | None:
+    """Returns the pattern that ends documents, if a text's start shows that it marks them."""
+    if _WIKITEXT_START.match(head):
+        return _WIKITEXT_ARTICLE
+    return r"<|endoftext|>(?:[ \t]*\n)*" if _END_OF_TEXT.search(head, 0, text.CHUNK_SIZE) else None
 
 
 def unit_chunks(
@@ -186,8 +196,8 @@ def unit_chunks(
 ) -> Iterator[MarkedChunk]:
     """Yields one file or record, marked where each document, line or sentence ends.
 
-    With no separator the text is one document, unless `has_blocks` makes blank lines or
-    WikiText's article titles end documents.
+    With no separator the text is one document, unless `has_blocks` lets its own markers,
+    or else blank lines, end documents.
     """
     chunks = iter(chunks)
     if not (first := next(chunks, "")):
@@ -195,7 +205,9 @@ def unit_chunks(
     if unit != "document":
         separator = r"\n" if unit == "line" else _SENTENCE_END
     elif separator is None and has_blocks:
-        separator = _WIKITEXT_ARTICLE if _WIKITEXT_START.match(first) else _BLANK_LINES
+        while len(first) < text.CHUNK_SIZE and (more := next(chunks, "")):  # a pipe gives little
+            first += more
+        separator = document_marker(first) or _BLANK_LINES
     yield from cut(chain([first], chunks), separator, keep_separators)
 
 
@@ -212,12 +224,15 @@ def join_units(pieces: Iterable[MarkedChunk]) -> Iterator[str]:
 
 
 def compile_separator(pattern: str) -> re.Pattern[str]:
-    # A marker such as <|endoftext|> stands for itself, not for three alternatives.
+    if literal := LITERAL_SEPARATOR.fullmatch(pattern):
+        pattern = literal[1] + re.escape(literal[2]) + literal[4]
+    # Anywhere in a pattern, <|endoftext|> stands for itself, not for three alternatives.
     pattern = re.sub(r"<\|\w+\|>", lambda marker: re.escape(marker[0]), pattern)
     try:
         return re.compile(pattern, re.MULTILINE)
     except re.error as error:
-        raise HeldoutError(f"The separator {pattern!r} is no regular expression: {error}") from None
+        problem = f"The separator {pattern!r} is no regular expression: {error}."
+        raise HeldoutError(f"{problem} To match that text, write {re.escape(pattern)}") from None
 
 
 def cut(

@@ -73,6 +73,8 @@ def read_characters(file: IO[str], characters: int) -> Iterator[str]:
 
 def normalise(text: str, final_newline: bool = True) -> str:
     """Returns text with LF line ends, composed accents (NFC) and no byte-order mark."""
+    if not isinstance(text, str):
+        raise HeldoutError(f"A text must be a string, and {text!r:.60} is not one.")
     require(
         text.isascii() or not re.search("[\ud800-\udfff]", text),
         "The text is not valid UTF-8, or holds half of a surrogate pair. Save or type it as UTF-8.",
@@ -176,20 +178,29 @@ def _decode(path: Path, named: str | None) -> Iterator[str]:
         f"encoding, such as {option(encoding='utf-8')} or utf-16-le.",
     )
     decoder, size = codecs.getincrementaldecoder(encoding)(), 0
+    # Python's codecs ignore the mark with which a user insists on an encoding.
+    is_sure = encoding.endswith("!") or codecs.lookup(encoding).name.startswith("utf")
     for block in chain([head], blocks, [b""]):
         size += len(block)
         require_expansion_fits(path, size)
+        require(
+            is_sure or not _is_utf_8_beyond_ascii(block),
+            f"{name} is UTF-8, which {encoding} would garble. Save all of your files as UTF-8, or "
+            f"make each encoding a source of its own. To insist, write '{encoding}!'.",
+        )
         try:
             yield decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
-            advice = (
-                "The encoding that you name applies to every file. If they differ, save them all "
-                "as UTF-8."
-                if named
-                else "Save it as UTF-8. Or, if all of your files have the same encoding, name it, "
-                f"for example {option(encoding='cp1252')}."
-            )
             raise HeldoutError(
                 f"{name} is not valid {encoding}: byte 0x{error.object[error.start]:02x} at "
-                f"position {size - len(error.object) + error.start}.\n{advice}"
+                f"position {size - len(error.object) + error.start}.\nSave it as UTF-8. Or, if all "
+                f"of your files have one encoding, name it, as in {option(encoding='cp1252')}."
             ) from None
+
+
+def _is_utf_8_beyond_ascii(block: bytes) -> bool:
+    """Accented text in another encoding is hardly ever valid UTF-8 by chance."""
+    try:
+        return not codecs.utf_8_decode(block)[0].isascii()  # its last character may be cut off
+    except UnicodeDecodeError:
+        return False
