@@ -1,11 +1,14 @@
 """What follows a prompt: samples for `generate` and `chat`, and the next token for `next`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from heldout.data.reading import chats
+from heldout.data.reading.chats import Chat
 from heldout.data.reading.text import normalise
 from heldout.models.sampling import Sampler
 from heldout.options import NextOptions, SamplingSettings
@@ -20,29 +23,54 @@ def as_typed(text: str) -> str:
     return normalise(text, final_newline=False)
 
 
+def text_of(model: LanguageModel, given: str | Chat, as_prompt: bool = True) -> str:
+    """Return a string or a chat's messages as the model reads them, as a prompt or a whole text."""
+    if not isinstance(given, str):
+        require(given and chats.is_chat(given), "Give a string, or a list of a chat's messages.")
+        if template := model.tokenizer.chat_template:
+            return chats.rendered(given, template, Counter(), as_prompt)
+        given = chats.plain_text(given, Counter()) + "\n"
+    return normalise(given, final_newline=not as_prompt)
+
+
+def answer(sampler: Sampler, messages: Chat, line: str) -> Iterator[str]:
+    """Yield a chat model's answer to a line, and add both to `messages`."""
+    messages.append({"role": "user", "content": line})
+    sampler.reset()  # a template may rewrite earlier turns
+    pieces = []
+    for piece in sampler.generate(text_of(sampler.model, messages)):
+        pieces.append(piece)
+        yield piece
+    messages.append({"role": "assistant", "content": "".join(pieces)})
+
+
 def make_sampler(model: LanguageModel, settings: SamplingSettings) -> Sampler:
     return Sampler(model, replace(settings, stop=[as_typed(each) for each in settings.stop]))
 
 
 def continuations(
-    model: LanguageModel, prompt: str, settings: SamplingSettings
+    model: LanguageModel, prompt: str | Chat, settings: SamplingSettings
 ) -> Iterator[Iterator[str]]:
     """Yield one sample after another, without end. Each is a stream of pieces of text."""
-    sampler, prompt = make_sampler(model, settings), as_typed(prompt)
+    sampler, text = make_sampler(model, settings), text_of(model, prompt)
     while True:
-        yield sampler.generate(prompt)
+        yield sampler.generate(text)
         sampler.reset()
 
 
-def next_tokens(model: LanguageModel, prompt: str, options: NextOptions) -> dict[str, Any]:
+def next_tokens(model: LanguageModel, prompt: str | Chat, options: NextOptions) -> dict[str, Any]:
     """Return the likeliest next tokens, and the entropy of the whole distribution.
 
     With token healing the distribution is that of the token across the prompt's end, and a
     token's `text` is what it adds to the prompt.
     """
-    prompt = as_typed(prompt)
+    prompt, healing = text_of(model, prompt), options.token_healing
     tokenizer, sampler = model.tokenizer, Sampler(model, SamplingSettings())
-    choices, log_probs = sampler.healing_choices(prompt if options.token_healing else "")
+    choices, log_probs = sampler.healing_choices("" if healing is False else prompt)
+    if choices and healing is None:
+        cut, token = choices[int(log_probs.argmax())]
+        # A model that would keep the prompt's last token is asked for the one after it.
+        choices = [] if [*cut.kept_ids, token] == tokenizer.encode(prompt).tolist() else choices
     if not choices:
         sampler.append(prompt)
         log_probs = require_no_nan(sampler.next_log_probs()).astype(np.float64)

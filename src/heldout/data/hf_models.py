@@ -1,8 +1,11 @@
 """Opens a model on the Hub or in a folder through `transformers`, and reads its conventions."""
 
 import importlib.util
+import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,10 @@ _CONTEXT_LIMIT_KEYS = (
 )
 # These number their positions from pad_token_id + 1, so the embeddings before that are unused.
 _ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert", "data2vec-text", "xmod")
+# Older checkpoints hold these buffers, which the model now computes.
+_UNLEARNED = re.compile(r"(masked_bias|(attn|attention)\.bias|causal_mask|inv_freq|position_ids)$")
+# Some chat templates write today's date. With a fixed one, a result is the same tomorrow.
+_TODAY, _FIXED_DATE = re.compile(r"""strftime_now\((["'])(.*?)\1\)"""), date(2025, 1, 1)
 
 
 def import_transformers() -> Any:
@@ -40,7 +47,7 @@ def import_transformers() -> Any:
 
 @dataclass(frozen=True)
 class HfModel:
-    """A model's name on the Hub, or its folder. Each method loads one part of the model."""
+    """A model's folder, or NAME or NAME@REVISION on the Hub. Each method loads one part of it."""
 
     name: str
     trust_code: bool = False
@@ -76,21 +83,52 @@ class HfModel:
     def model(self) -> Any:
         """Load its weights in float32."""
         self.config()
-        model, report = self._load(
-            "AutoModelForCausalLM", dtype="float32", output_loading_info=True
-        )
+        options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        model, report = self._load("AutoModelForCausalLM", dtype="float32", **options)
+        # transformers would go on, with random weights in place of any that do not fit.
+        unused = sorted(key for key in report["unexpected_keys"] if not _UNLEARNED.search(key))
         require(
-            not report["missing_keys"], f"{self.not_causal_message} (Some weights are missing.)"
+            not any("_orig_mod." in key for key in unused),
+            f"hf:{self.name} was saved from a compiled model, so its weights' names begin with "
+            "_orig_mod. Save model._orig_mod instead, or take that prefix off the names.",
+        )
+        faults = [
+            f"{key} has the shape {list(saved)}, where the configuration's sizes (such as "
+            f"vocab_size) give {list(wanted)}"
+            for key, saved, wanted in sorted(report["mismatched_keys"])[:1]
+        ]
+        for keys, fault in (sorted(report["missing_keys"]), "missing"), (unused, "unused"):
+            faults += [f"{len(keys)} of them are {fault}, such as {key}" for key in keys[:1]]
+        require(
+            not faults,
+            f"The weights of hf:{self.name} do not fit its config.json: {'; '.join(faults)}. Use "
+            "the config.json that they were saved with, or save the causal language model alone.",
         )
         if self._has_adapter() and not importlib.util.find_spec("peft"):
             log.warning("hf:%s also holds a PEFT adapter, which is not applied.", self.name)
         return model
 
+    def commit(self) -> str | None:
+        """Return the commit that the name and revision stand for, or None for a folder."""
+        source, where = self._source()
+        if "revision" not in where:
+            return None
+        self.config()
+        find, where = import_transformers().utils.cached_file, where | {"local_files_only": True}
+        return Path(find(source, "config.json", **where)).parent.name
+
+    def generation_config(self) -> Any:
+        try:
+            return self._from_pretrained("GenerationConfig")
+        except OSError:  # many models keep these settings in config.json
+            options = {"config_file_name": "config.json", "_from_model_config": True}
+            return self._from_pretrained("GenerationConfig", **options)
+
     def end_ids(self, tokenizer: Any) -> tuple[int, ...]:
         """Return the tokens at which generation stops. The first is the one to end a document."""
         configs = [self.config().get_text_config()]
-        with suppress(OSError, ValueError):  # many models have no generation_config.json
-            configs.insert(0, self._from_pretrained("GenerationConfig"))
+        with suppress(OSError, ValueError):
+            configs.insert(0, self.generation_config())
         listed: list[Any] = []
         for config in configs:
             ids = getattr(config, "eos_token_id", None)
@@ -105,7 +143,9 @@ class HfModel:
     def _load(self, auto_class: str, **options: Any) -> Any:
         try:
             return self._from_pretrained(auto_class, trust_remote_code=self.trust_code, **options)
-        except (OSError, ValueError) as error:
+        except (HeldoutError, MemoryError):
+            raise
+        except Exception as error:  # damaged files raise errors of many types
             require(
                 not self._has_adapter(),
                 f"hf:{self.name} is a PEFT adapter, such as a LoRA, and not a whole model. Merge "
@@ -116,28 +156,53 @@ class HfModel:
                 "  transformers.AutoTokenizer.from_pretrained(base).save_pretrained('merged')\n"
                 "If the adapter has a tokenizer of its own, save that one instead.",
             )
+            cause = " ".join(str(error).strip().splitlines()[:2])
             raise HeldoutError(
-                f"Cannot load hf:{self.name}: {str(error).strip().splitlines()[0]}\nGive a model's "
-                "name on the Hub or a folder that holds one. A model with its own code needs "
-                "--trust-code, and cannot be fine-tuned."
+                f"Cannot load hf:{self.name}: {cause}\nGive a model's folder, or NAME or "
+                "NAME@REVISION on the Hub. A model with its own code needs --trust-code, and "
+                "cannot be fine-tuned."
             ) from None
 
     def _from_pretrained(self, class_name: str, **options: Any) -> Any:
-        source, is_offline = self._source()
+        source, where = self._source()
         loader = getattr(import_transformers(), class_name)
-        return loader.from_pretrained(source, local_files_only=is_offline, **options)
+        return loader.from_pretrained(source, **where, **options)
 
     def _has_adapter(self) -> bool:
-        source, is_offline = self._source()
+        source, where = self._source()
         with suppress(OSError, ValueError):
-            find = import_transformers().utils.find_adapter_config_file
-            return find(source, local_files_only=is_offline) is not None
+            return import_transformers().utils.find_adapter_config_file(source, **where) is not None
         return False
 
-    def _source(self) -> tuple[str, bool]:
-        """Return the name or path for `from_pretrained`, and whether to stay off the network."""
-        folder = Path(self.name).expanduser()
-        return (str(folder), True) if folder.exists() else (self.name, not hub.is_reachable())
+    def _source(self) -> tuple[str, dict[str, Any]]:
+        """Return the name or path for `from_pretrained`, and its options on where to look."""
+        if (folder := Path(self.name).expanduser()).exists():
+            return str(folder), {"local_files_only": True}
+        name, at, revision = self.name.partition("@")
+        require(
+            not at or (revision and not Path(name).expanduser().exists()),
+            f"In hf:{self.name}, @ must stand between a name on the Hub and a branch, tag or "
+            "commit. A folder has no revisions.",
+        )
+        return name, {"revision": revision or "main", "local_files_only": not hub.is_reachable()}
+
+
+def require_in_table(token_id: int, size: int, what: str) -> None:
+    require(
+        token_id < size,
+        f"{what} has the id {token_id}, but the model's vocab_size is {size}. Its tokenizer has "
+        "tokens that it lacks: save the model's own tokenizer with it, or resize its embeddings.",
+    )
+
+
+def chat_template_of(tokenizer: Any) -> str | None:
+    """Return a chat model's template with the variables that it may use, as JSON."""
+    try:
+        template = tokenizer.get_chat_template()
+    except ValueError:
+        return None
+    template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
+    return json.dumps(tokenizer.special_tokens_map | {"chat_template": template}, sort_keys=True)
 
 
 def start_id_of(tokenizer: Any) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from heldout.data.hf_models import HfModel, context_limit_of, expects_start_token
+from heldout.data.hf_models import HfModel, context_limit_of, expects_start_token, require_in_table
 from heldout.data.tokenizers.pretrained import TransformersTokenizer
 from heldout.models.devices import BatchSplitter, choose_device, exact_float32
 from heldout.nets.pretrained import forward_with_cache, fuse_gelu, is_causal
@@ -39,7 +39,10 @@ class PretrainedModel:
         self.tokenizer = TransformersTokenizer(
             backend, source.end_ids(backend), start_token_text, special_tokens
         )
+        self.tokenizer.revision = source.commit()
         model = source.model()
+        self._table_size = len(model.get_input_embeddings().weight)
+        require_in_table(self.tokenizer.start_id, self._table_size, "The start token")
         self.starts_every_window: bool | None = expects_start_token(model.config, backend)
         self.model = model.to(self.device).eval().requires_grad_(False)
         self.max_window: int | None = context_limit_of(model.config)
@@ -52,6 +55,7 @@ class PretrainedModel:
         require(is_causal(model), source.not_causal_message)
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
+        require_in_table(targets.max(), self._table_size, "A token of this text")
         return self._splitter.score(self._log_probs_of_rows, inputs, targets, scored)
 
     def _log_probs_of_rows(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
@@ -72,6 +76,7 @@ class PretrainedModel:
         return log_probs[:0]  # it is never a mixture's member, so it has no gate features
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
+        require_in_table(max(tokens), self._table_size, "A token of this text")
         with exact_float32(self.device):
             logits, state = self._logits(np.array([tokens]), state, keep=1, use_cache=True)
             return logits[0, -1].log_softmax(-1).cpu().numpy(), state

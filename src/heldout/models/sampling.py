@@ -2,15 +2,18 @@
 
 import copy
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from heldout.data.reading.chats import RenderedChat
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.options import SamplingSettings
 from heldout.scoring.model import CompositeModel, LanguageModel, LogProbs
+from heldout.scoring.scorer import choose_window
 from heldout.scoring.token_text import (
     REPLACEMENT_CHARACTER,
     decode_mid_text,
@@ -33,8 +36,7 @@ class Cut(NamedTuple):
 class IncrementalPredictor:
     """Feeds a growing text to a model, and keeps its KV cache or recurrent state between calls.
 
-    Given a window and a stride, it moves the window as the scorer does. Otherwise it starts again
-    from the last half of the model's longest window whenever that is full.
+    It moves the window as the scorer does, so that both give the same probabilities.
     """
 
     def __init__(
@@ -42,18 +44,19 @@ class IncrementalPredictor:
     ) -> None:
         self.tokens: list[int] = []
         self.state: Any = None
-        self.model, self._window_start, self._stride = model, 0, stride
-        # The members of a composite model each have a predictor of their own.
-        self._window = None if isinstance(model, CompositeModel) else window or model.max_window
+        self.model, self._window_start = model, 0
+        # A pretrained model is scored in short windows for speed, and must not forget a prompt.
+        if window is None and model.starts_every_window is not None:
+            window = model.max_window or sys.maxsize
+        self._window, self._stride = choose_window(model, window, stride)
+        if isinstance(model, CompositeModel):  # each member has a predictor of its own
+            self._window = sys.maxsize
 
     def feed(self, more: Sequence[int]) -> LogProbs:
         """Append tokens to the text, and return the log-probabilities of the next token."""
         self.tokens += more
-        if self._window and (excess := len(self.tokens) - self._window_start - self._window) > 0:
-            if self._stride:
-                self._window_start += math.ceil(excess / self._stride) * self._stride
-            else:
-                self._window_start = len(self.tokens) - max(1, self._window // 2)
+        if (excess := len(self.tokens) - self._window_start - self._window) > 0:
+            self._window_start += math.ceil(excess / self._stride) * self._stride
             more, self.state = self.tokens[self._window_start :], None
         log_probs, self.state = self.model.next_log_probs(more, self.state)
         return log_probs
@@ -210,7 +213,8 @@ def find_cuts(model: LanguageModel, prompt: str) -> list[Cut]:
     that begins with the text that was cut, such as " License".
     """
     tokenizer = model.tokenizer
-    if not prompt or tokenizer.kind in ("char", "word"):  # a prompt cannot end inside their tokens
+    # A prompt cannot end inside a character or word, and a template ends it as training did.
+    if not prompt or tokenizer.kind in ("char", "word") or isinstance(prompt, RenderedChat):
         return []
     ids = tokenizer.encode(prompt).tolist()
     # A special token is never cut, and plain text is never completed to one.

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heldout.data.hf_models import context_limit_of, import_transformers
+from heldout.data.hf_models import context_limit_of, import_transformers, require_in_table
 from heldout.nets.base import Net
+from heldout.nets.head import LOGITS_AT_ONCE
 from heldout.support.errors import HeldoutError, require, require_positive
+from heldout.support.machine import require_memory
 
 
 class Pretrained(Net):
@@ -41,6 +43,7 @@ class Pretrained(Net):
         )
         fuse_gelu(self.model)
         self.width, self.context = hf_config.get_text_config().vocab_size, context
+        require_in_table(start_id, self.width, "The start token")
         self.start_id, self.starts_every_window = start_id, start_every_window
 
     def forward(
@@ -68,6 +71,11 @@ def forward_with_cache(
     else:  # transformers 5.27 and later call the argument `cache`
         is_renamed = "cache" in inspect.signature(model.forward).parameters
         options["cache" if is_renamed else "past_key_values"] = cache
+    positions = len(tokens) * options.get("logits_to_keep", tokens.shape[1])
+    logits = positions * len(model.get_input_embeddings().weight)
+    if tokens.is_cpu and logits > LOGITS_AT_ONCE:  # a GPU reports its own lack of memory
+        what = f"Predicting {positions:,} tokens at once"
+        require_memory(4 * logits, what, "Use a shorter --window, or a smaller --batch-size.")
     output = model(input_ids=tokens, use_cache=use_cache, **options)
     return output.logits, (seen, output.get("cache", output.get("past_key_values")))
 

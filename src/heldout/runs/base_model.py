@@ -2,10 +2,8 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
-from heldout.data import hub
-from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, HfModel, import_transformers
+from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, HfModel
 from heldout.runs.folder import Run
 from heldout.support.errors import HeldoutError
 from heldout.support.files import staged
@@ -31,7 +29,9 @@ def copy_base_model_files(source: str, target: Path) -> None:
         with staged(target) as folder:
             shutil.copytree(run.base_model, folder)
     elif run.has_config and (config := run.config())["model"]["_target_"] == PRETRAINED_NET:
-        _save_from_pretrained(config["tokenizer"]["name"], target)
+        name = config["tokenizer"].get("name")
+        if name:  # an export keeps only a name on the Hub
+            _save_from_pretrained(name, target)
 
 
 def _save_from_pretrained(name: str, target: Path) -> None:
@@ -39,8 +39,8 @@ def _save_from_pretrained(name: str, target: Path) -> None:
     if path.is_absolute() and not path.exists():
         return
     try:
-        tokenizer = HfModel(name).tokenizer()
-        generation_config = _generation_config(str(path) if path.exists() else name)
+        model = HfModel(name)
+        tokenizer, generation_config = model.tokenizer(), model.generation_config()
     except (HeldoutError, OSError, ValueError):
         return
     # These name code to import, or say how the files were found on this machine.
@@ -51,12 +51,3 @@ def _save_from_pretrained(name: str, target: Path) -> None:
         # Its save_pretrained refuses settings that published models have, such as a temperature
         # without do_sample.
         generation_config.to_json_file(folder / "generation_config.json")
-
-
-def _generation_config(name: str) -> Any:
-    load = import_transformers().GenerationConfig.from_pretrained
-    offline = Path(name).exists() or not hub.is_reachable()
-    try:
-        return load(name, local_files_only=offline)
-    except OSError:  # some models keep these settings in config.json
-        return load(name, "config.json", local_files_only=offline, _from_model_config=True)

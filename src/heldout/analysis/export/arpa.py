@@ -1,4 +1,4 @@
-"""Writes a Kneser-Ney model as an ARPA file. docs/exporting.md gives the spelling of its tokens.
+"""Writes a Kneser-Ney model as an ARPA file. docs/pretrained.md gives the spelling of its tokens.
 
 An interpolated model is a backoff model too: a listed n-gram has its whole probability, and for
 any other the context's backoff multiplies the probability of the order below.
@@ -81,6 +81,10 @@ def write(run: Run, path: Path) -> None:
                 file.writelines(_lines(order, part, names))
         file.write("\n\\end\\\n")
     if has_sentences:
+        log.info(
+            "To get heldout's results, query ' '.join(line.split()): heldout splits words at all "
+            "white space, a no-break space included, and KenLM only at that of ASCII."
+        )
         _report_escaped_words(tokenizer, names.tolist())
 
 

@@ -1,12 +1,13 @@
-"""Takes the text out of records, wherever they come from: finds its column, and reads chats."""
+"""Takes the text out of records, wherever they come from: finds its column, and reads it."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from os.path import commonprefix
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from heldout.data.reading import layouts, text
+from heldout.data.reading import chats, layouts, text
+from heldout.data.reading.chats import is_empty
 from heldout.data.reading.layouts import normalise_name
 from heldout.support.errors import HeldoutError, log
 
@@ -22,11 +23,6 @@ _SAMPLE_VALUES = 200  # of each column
 _MAX_LABEL_WORDS, _MAX_ROWS_OF_LABELS = 3, 20_000
 _MAX_NESTING, _MAX_COLUMNS_SHOWN = 8, 30
 
-# A chat is a list of turns, and a turn's content is a string or a list of parts.
-_SPEAKER_KEYS = {"role", "from"}
-_CONTENT_KEYS = ("content", "value", "text", "parts", "message")
-_METADATA_KEYS = {*_SPEAKER_KEYS, "type", "name", "id", "tool_call_id"}
-
 
 class Record(NamedTuple):
     text: str | None  # normalised, or None if the record has no text
@@ -35,7 +31,11 @@ class Record(NamedTuple):
 
 
 def read_records(
-    rows: Iterable[LocatedRow], column: str | None, name: str, prefix_column: str | None = None
+    rows: Iterable[LocatedRow],
+    column: str | None,
+    name: str,
+    prefix_column: str | None = None,
+    chat_template: str | None = None,
 ) -> Iterator[Record]:
     """Yields a record for each row, and at the end reports what gave no text."""
     column, skipped_keys = column or "text", Counter[str]()
@@ -43,11 +43,8 @@ def read_records(
     for count, (place, row) in enumerate(rows, 1):
         value, before = look_up(row, column), prefix_column and look_up(row, prefix_column)
         try:
-            content = "" if _is_empty(value) else text.normalise(_text_of(value, skipped_keys))
+            prefix, content = _texts_of(before, value, row, chat_template, skipped_keys)
             text.require_record_fits(len(content))
-            prefix = ""
-            if isinstance(before, str) or not _is_empty(before):  # a space is a prefix too
-                prefix = text.normalise(_text_of(before, skipped_keys), isinstance(before, list))
         except HeldoutError as error:
             raise HeldoutError(f"{name}, record {count} ({place}): {error}") from None
         if not content:
@@ -63,6 +60,27 @@ def read_records(
         log.warning("%s holds no text in %r.", name, column)
     elif empty > absent:
         log.info("%s: %d records have nothing in %r.", name, empty - absent, column)
+
+
+def _texts_of(
+    before: Any, value: Any, row: Row, template: str | None, skipped_keys: Counter[str]
+) -> tuple[str, str]:
+    """Returns the text of a record's prefix, and its own."""
+    if is_empty(value):
+        return "", ""
+    prefix, earlier_turns = "", []
+    if template and before and chats.is_chat(before):
+        prefix = chats.rendered(before, template, skipped_keys, True, row.get("tools"))
+        earlier_turns = before
+    elif isinstance(before, str) or not is_empty(before):  # a space is a prefix too
+        prefix = text.normalise(chats.plain_text(before, skipped_keys), isinstance(before, list))
+    if not (template and chats.is_chat(value)):
+        return prefix, text.normalise(chats.plain_text(value, skipped_keys))
+    whole = chats.rendered(earlier_turns + value, template, skipped_keys, False, row.get("tools"))
+    if not earlier_turns:
+        return prefix, whole
+    prefix = commonprefix([prefix, whole])  # noqa: RUF071  (these are no paths)
+    return prefix, chats.RenderedChat(whole[len(prefix) :])
 
 
 def look_up(row: Row, name: str, default: Any = None) -> Any:
@@ -141,7 +159,7 @@ def _count_words(value: Any) -> int | None:
         if layouts.is_missing_value(value):
             return None
         return 0 if layouts.is_number_or_date(value) else layouts.count_words(value)
-    if _is_empty(value):
+    if is_empty(value):
         return None
     return layouts.count_words(str(value)) if isinstance(value, list) else 0
 
@@ -162,40 +180,3 @@ def flatten(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _list_columns(columns: Collection[str]) -> str:
     shown = [repr(each[:80]) for each in list(columns)[:_MAX_COLUMNS_SHOWN]]
     return f"Its columns: {', '.join(shown)}{' and more' if len(columns) > len(shown) else ''}."
-
-
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value in (None, [], {}) or (isinstance(value, float) and not math.isfinite(value))
-
-
-def _text_of(value: Any, skipped_keys: Counter[str]) -> str:
-    """Returns a value as text. A chat has a line for each turn, whose unread keys are counted."""
-    if not isinstance(value, list | dict | bytes):
-        return str(value)
-    turn_keys = {*_SPEAKER_KEYS, "type"}
-    if isinstance(value, list) and all(isinstance(e, dict) and e.keys() & turn_keys for e in value):
-        return _chat_text(value, skipped_keys)
-    raise HeldoutError(
-        f"The column holds {type(value).__name__} data, not text. Name a column of text, or a key "
-        "inside this one, as in meta.body. Take out nested records first, as `jq -c .data[]` does."
-    )
-
-
-def _chat_text(item: Any, skipped_keys: Counter[str]) -> str:
-    """Returns the text of a chat, of a turn, or of a part of a turn's content."""
-    if isinstance(item, list):
-        lines = [_chat_text(each, skipped_keys) for each in item if not _is_empty(each)]
-        return "\n".join(line.removesuffix("\n") for line in lines if line)
-    if not isinstance(item, dict):
-        return _text_of(item, skipped_keys)
-    # Parquet gives every turn every key, so the content is under the first that is not empty.
-    filled = [key for key, value in item.items() if not _is_empty(value)]
-    content_key = next((key for key in _CONTENT_KEYS if key in filled), None)
-    unread = [key for key in filled if key != content_key and key not in _METADATA_KEYS]
-    has_known_key = item.keys() & {*_CONTENT_KEYS, "tool_calls", "function_call"}
-    if unread and item.keys() & _SPEAKER_KEYS and not has_known_key:
-        raise HeldoutError(f"A chat's turn has {unread[:5]}. Rename its text's key to 'content'.")
-    skipped_keys.update(unread)
-    return _chat_text(item[content_key], skipped_keys) if content_key else ""

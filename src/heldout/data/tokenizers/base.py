@@ -26,6 +26,10 @@ class Tokenizer(ABC):
     special_tokens = False  # whether a marker such as <|endoftext|> in a text is that token
     closes_documents = False  # whether an end token follows each document of a `DocumentText`
     end_ids: frozenset[int] = frozenset()  # the tokens at which generation stops
+    # A chat model's template and its variables, as JSON. Such a model always reads its markers.
+    chat_template: str | None = None
+    skips_start = False  # whether a start token that begins a text is the one that heldout adds
+    revision: str | None = None  # the commit of a model on the Hub
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend  # of the `tokenizers` library, or `transformers` for an hf: model
@@ -74,6 +78,10 @@ class Tokenizer(ABC):
     def is_lossless(self, text: str, ids: Ids) -> bool:
         """Return whether `ids` spell out the text exactly, as bits per byte requires."""
         return True
+
+    def is_chat(self, text: str) -> bool:
+        """Return whether this is a chat model's tokenizer, and the text has its markers."""
+        return False
 
     def without_bounds(self, text: str) -> str:
         """Return the text with spaces for the <s> and </s> that a word model has no tokens for."""

@@ -20,7 +20,7 @@ import tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from heldout.data.documents import DocumentText
-from heldout.data.hf_models import PRETRAINED_PREFIX, HfModel, start_id_of
+from heldout.data.hf_models import PRETRAINED_PREFIX, HfModel, chat_template_of, start_id_of
 from heldout.data.tokenizers.base import Ids, Tokenizer, code_points
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import sha256
@@ -40,6 +40,7 @@ class Conventions:
     end_ids: tuple[int, ...] = ()  # generation stops at any; the first one closes a document
     special_tokens: bool = False  # whether a marker such as <|endoftext|> in a text is that token
     closes_documents: bool = False
+    chat_template: str | None = None
 
     @staticmethod
     def stored_in(tokenizer_json: dict[str, Any]) -> "Conventions":
@@ -49,6 +50,7 @@ class Conventions:
             end_ids=tuple(stored["end"]["ids"]) if "end" in stored else (),
             special_tokens="special_tokens" in stored,
             closes_documents="closes_documents" in stored,
+            chat_template=stored.get("chat_template", {"tokens": [None]})["tokens"][0],
         )
 
     def post_processor(self, backend: tokenizers.Tokenizer) -> TemplateProcessing:
@@ -59,14 +61,15 @@ class Conventions:
             "special_tokens": [] if self.special_tokens else None,
             "closes_documents": [] if self.closes_documents else None,
         }
-        return TemplateProcessing(
-            single="$A" if self.start_id is None else "start $A",
-            special_tokens=[
-                {"id": name, "ids": list(ids), "tokens": [backend.id_to_token(i) for i in ids]}
-                for name, ids in entries.items()
-                if ids is not None
-            ],
-        )
+        stored = [
+            {"id": name, "ids": list(ids), "tokens": [backend.id_to_token(i) for i in ids]}
+            for name, ids in entries.items()
+            if ids is not None
+        ]
+        if self.chat_template:
+            stored.append({"id": "chat_template", "ids": [0], "tokens": [self.chat_template]})
+        single = "$A" if self.start_id is None else "start $A"
+        return TemplateProcessing(single=single, special_tokens=stored)
 
 
 class _Pretrained(Tokenizer):
@@ -74,8 +77,17 @@ class _Pretrained(Tokenizer):
 
     kind = "pretrained"
 
-    def __init__(self, backend: Any, added_tokens: dict[int, tokenizers.AddedToken]) -> None:
+    def __init__(
+        self,
+        backend: Any,
+        added_tokens: dict[int, tokenizers.AddedToken],
+        special_tokens: bool,
+        chat_template: str | None,
+    ) -> None:
         super().__init__(backend)
+        self.special_tokens, self.chat_template = special_tokens, chat_template
+        self._spells_markers = not (special_tokens or chat_template)
+        self.skips_start = bool(chat_template)  # many templates begin with the start token
         self._markers = {i: each.content for i, each in added_tokens.items() if each.special}
         self._marker_pattern = re.compile("|".join(map(re.escape, self._markers.values())))
         self.special_ids = frozenset(self._markers)
@@ -85,9 +97,16 @@ class _Pretrained(Tokenizer):
     def sha256(self) -> str:
         return sha256("\0".join(self.pieces).encode())
 
+    def is_chat(self, text: str) -> bool:
+        return bool(self.chat_template and self._markers and self._marker_pattern.search(text))
+
+    def _skipped(self, ids: Sequence[int]) -> int:
+        """Return how many of a text's first tokens are the start token, which is never scored."""
+        return self.skips_start and len(ids) > 0 and ids[0] == self.start_id in self.special_ids
+
     def warn_of_markers(self, texts: Iterable[str]) -> None:
         """Warn of a special token that is read as text, or of one that doubles the start token."""
-        if self._warned_of_markers or not self._markers:
+        if self._warned_of_markers or self.chat_template or not self._markers:
             return
         if self.special_tokens:
             start = self.start_token_text
@@ -106,6 +125,8 @@ class _Pretrained(Tokenizer):
 
     def is_lossless(self, text: str, ids: Ids) -> bool:
         decoded = self.decode(ids.tolist())
+        if self.skips_start and self.start_id in self.special_ids:
+            text = text.removeprefix(self._markers[self.start_id])
         # Llama's decoder strips the space that its encoder adds, and so a text's own first space.
         if text in (decoded, " " + decoded):
             return True
@@ -127,15 +148,15 @@ class PretrainedTokenizer(_Pretrained):
     """The copy that a run holds."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        super().__init__(backend, backend.get_added_tokens_decoder())
         content = json.loads(backend.to_str())
         self.conventions = conventions = Conventions.stored_in(content)
-        self.special_tokens = conventions.special_tokens
+        added = backend.get_added_tokens_decoder()
+        super().__init__(backend, added, conventions.special_tokens, conventions.chat_template)
         self.closes_documents = conventions.closes_documents
         self.end_ids = frozenset(conventions.end_ids)
         if conventions.start_id is not None:
             self.start_token_text = self.decode([conventions.start_id])
-        backend.encode_special_tokens = not self.special_tokens  # true spells the markers out
+        backend.encode_special_tokens = self._spells_markers
         model = content["model"]
         self.unknown_id = model.get("unk_id", self.vocabulary.get(model.get("unk_token") or ""))
 
@@ -164,7 +185,7 @@ class PretrainedTokenizer(_Pretrained):
             return super().encode_each(texts)
         self.warn_of_markers(texts)
         encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [np.array(each.ids, np.int32) for each in encodings]
+        return [np.array(each.ids[self._skipped(each.ids) :], np.int32) for each in encodings]
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
         return (ids for ids, _ in self._encode_windows(chunks))
@@ -235,6 +256,7 @@ class PretrainedTokenizer(_Pretrained):
                 starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
                 starts, limit = np.maximum.accumulate(starts), _WINDOW - _MARGIN * (not is_last)
                 low, high = np.searchsorted(starts, [context, limit + is_last])
+                low += 0 if offset else self._skipped(encoding.ids)
                 yield np.array(encoding.ids[low:high], np.int32), offset + ends[low:high]
                 if is_last:
                     return
@@ -266,7 +288,9 @@ def load_tokenizer(
         backend = loaded.backend_tokenizer
         if with_start_token:
             start_id = start_id_of(loaded) if start_id is None else start_id
-            conventions = Conventions(start_id, source.end_ids(loaded))
+            conventions = Conventions(
+                start_id, source.end_ids(loaded), chat_template=chat_template_of(loaded)
+            )
     backend.no_padding()
     backend.no_truncation()
     if isinstance(backend.model, tokenizers.models.BPE):
@@ -305,8 +329,9 @@ class TransformersTokenizer(_Pretrained):
         start_token_text: str | None = None,
         special_tokens: bool = False,
     ) -> None:
-        super().__init__(backend, backend.added_tokens_decoder)
-        self.special_tokens, self.end_ids = special_tokens, frozenset(end_ids)
+        template = chat_template_of(backend)
+        super().__init__(backend, backend.added_tokens_decoder, special_tokens, template)
+        self.end_ids = frozenset(end_ids)
         self.start_id = own_start_id = start_id_of(backend)
         unknown = backend.unk_token_id
         if unknown is None and backend.is_fast:  # its model may have one that is not special
@@ -327,7 +352,8 @@ class TransformersTokenizer(_Pretrained):
 
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
         self.warn_of_markers(texts)
-        return [np.array(ids, np.int64) for ids in self._tokenize(list(texts))["input_ids"]]
+        sequences = self._tokenize(list(texts))["input_ids"]
+        return [np.array(ids[self._skipped(ids) :], np.int64) for ids in sequences]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -340,10 +366,11 @@ class TransformersTokenizer(_Pretrained):
 
     def byte_lengths(self, text: str, ids: Ids) -> Ids:
         offsets = self._tokenize(text, return_offsets_mapping=True)["offset_mapping"]
-        return _byte_lengths(text, np.array([end for _, end in offsets], np.int64))
+        ends = [end for _, end in offsets[len(offsets) - len(ids) :]]  # without a skipped start
+        return _byte_lengths(text, np.array(ends, np.int64))
 
     def _tokenize(self, text: str | list[str], **options: bool) -> Any:
-        options["split_special_tokens"] = not self.special_tokens
+        options["split_special_tokens"] = self._spells_markers
         return self.backend(text, add_special_tokens=False, verbose=False, **options)
 
 
