@@ -81,9 +81,11 @@ def test_the_start_token_begins_every_window_of_a_model_that_expects_it(cli, fol
 
 def test_generation_past_the_window_begins_again_with_the_start_token(folders):
     ours = load_model(f"hf:{folders['llama']}")
-    window = [1, *ours.tokenizer.encode(prose(4))[-7:]]
+    ids = ours.tokenizer.encode(prose(4))
+    window = [1, *ids[-(ours.stride + len(ids) % ours.stride) :]]
     expected = ours.model(torch.tensor([window])).logits[0, -1].softmax(-1).max().item()
-    assert heldout.Model(ours).next(prose(4))["tokens"][0]["probability"] == pytest.approx(expected)
+    [likeliest] = heldout.Model(ours).next(prose(4), top=1, token_healing=False)["tokens"]
+    assert likeliest["probability"] == pytest.approx(expected)
 
 
 @given(st.text(" \ntheold😀", max_size=300), st.lists(st.integers()))
