@@ -8,21 +8,24 @@ the place of all but the command line.
 import math
 import time
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from heldout import parent
-from heldout.config import AUTO, LEARNING_RATES, Config, Values, loggers_by_name
+from heldout.config import _PLANNED as PLANNED
+from heldout.config import AUTO, LEARNING_RATES, Config, Values, defaults_in, loggers_by_name
 from heldout.data.corpus import Corpus
 from heldout.plan import Plan
 from heldout.runs import identity
 from heldout.runs.folder import Run
 from heldout.runs.migrations.config import plan_outputs, upgrade_config
 from heldout.runs.migrations.data import reader_hint
-from heldout.runs.record import RunRecord
+from heldout.runs.record import MemberPlan, RunRecord
+from heldout.runs.saved_code import own_modules, read_code
 from heldout.sizing import fitting_batch
-from heldout.support import schema
+from heldout.support import schema, trust
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.schema import flatten, updated
 from heldout.support.terminal import heldout_command
@@ -50,6 +53,13 @@ class Job:
     # What was decided for the run that this one resumes, repeats or takes its choices from.
     earlier: RunRecord = field(default_factory=_blank_record)
     replays: bool = False  # whether it takes the steps of that run, however long they take now
+    inputs: Mapping[str, str] = field(default_factory=dict)  # the hashes that its study has fixed
+    builds_on: str | None = None  # the run that it resumes, repeats or continues
+    allowed: Collection[str] = ()  # what it may then import without `trust_code`
+
+    def trusting(self) -> AbstractContextManager[None]:
+        is_free = self.config.trust_code or not self.builds_on
+        return trust.only(self.allowed, str(self.builds_on), unless=is_free)
 
     @property
     def follows_clock(self) -> bool:
@@ -100,9 +110,33 @@ def resolve(
     `typed` holds the keys and groups on the command line, and `in_files` those in the user's YAML
     files, which matter only with `init_from`. `repeated` is the run whose config.yaml Hydra read.
     """
+    # What a stored config names is not the user's own, and nor is its trust_code.
+    written = {k: v for k, v in flatten(composed).items() if not repeated or k in typed}
+    config = composed | {"trust_code": written.get("trust_code", False)}
     if run := resumed_run(composed.get("out"), composed.get("resume")):
-        return _resuming(run, upgrade_config(composed), typed, groups)
+        job = _resuming(run, upgrade_config(config), typed, groups)
+    else:
+        job, run = _starting(config, typed, groups, in_files, repeated), repeated
+    allowed = {*trust.names_in(written), *(own_modules_of(run) if run else ())}
+    return replace(job, builds_on=str(run.folder) if run else job.config.init_from, allowed=allowed)
 
+
+def own_modules_of(run: Run) -> set[str]:
+    """Return the user's own modules with which a run was trained, and which it may import again."""
+    return {
+        name
+        for each in (run, *Run.all_in(run.members))
+        for name in own_modules(each.folder, each.record.training.code_files, read_code(each.code))
+    }
+
+
+def _starting(
+    composed: dict[str, Any],
+    typed: Collection[str],
+    groups: Mapping[str, Any],
+    in_files: Collection[str],
+    repeated: Run | None,
+) -> Job:
     config = upgrade_config(composed)
     earlier = repeated.record if repeated else _blank_record(**plan_outputs(composed, {}))
     has_new_length = any(key in (*_LENGTH_KEYS, "model.nets") for key in typed)
@@ -141,6 +175,7 @@ def _forget(record: RunRecord, keys: Collection[str]) -> None:
 def _with_choices_from(job: Job) -> Job:
     """Fill in each `auto` as another run did. Timings vary, and with them the size of a net."""
     config, run = job.config, Run.open(str(job.config.choices_from))
+    run.require_whole("Name the run that it came from.")
     record, theirs = run.record, flatten(run.config())
     # A subclass of a stock net has open keys that its YAML file does not list.
     ours = dict.fromkeys(record.auto, AUTO) | config.values()
@@ -160,7 +195,8 @@ def _with_choices_from(job: Job) -> Job:
         require(is_planned, f"{run.folder} has not chosen its nets yet.")
         if not agree("optimizer.kind", "init_from"):
             return job
-        return replace(job, earlier=_blank_record(member_plans=record.member_plans), replays=True)
+        plans = [_plan_like(each, config) for each in record.member_plans]
+        return replace(job, earlier=_blank_record(member_plans=plans), replays=True)
 
     # A choice is taken only if what it was made for is the same here.
     unsuited: list[str] = []
@@ -170,19 +206,36 @@ def _with_choices_from(job: Job) -> Job:
         unsuited += ["optimizer.", "lr_scale"]
     if config.init_from and not agree(*LEARNING_RATES, "lr_scale"):  # they follow from each other
         unsuited += [*LEARNING_RATES, "lr_scale"]
-    taken = {
-        key: theirs[key]
-        for key in record.auto
-        # Only numbers and switches are taken, so the other run can name no code to import.
-        if ours[key] == AUTO and isinstance(theirs.get(key, ""), int | float | None)
-        if not key.startswith(tuple(unsuited))
-    }
+    suited = [key for key in record.auto if ours[key] == AUTO and not key.startswith((*unsuited,))]
+    taken = _sizes(suited, theirs)
     if config.trainer.precision == AUTO and record.training.precision:
         taken["trainer.precision"] = record.training.precision
     # The number of steps is only a first estimate. This run still follows its own clock.
     ends = record.ends and [[0, record.ends[-1][1]]]
-    earlier = _blank_record(auto=list(taken), chosen=record.chosen, ends=ends)
+    chosen = {key: taken[key] for key in record.chosen if key in taken}
+    earlier = _blank_record(auto=list(taken), chosen=chosen, ends=ends)
     return replace(job, config=config.with_values(taken), earlier=earlier)
+
+
+def _sizes(auto: Collection[str], theirs: Values) -> Values:
+    """Return the numbers and switches that heldout chose for another run. None can name code."""
+    planned = (key for key in auto if key in PLANNED)
+    return {k: theirs[k] for k in planned if isinstance(theirs.get(k, AUTO), int | float | None)}
+
+
+def _plan_like(plan: MemberPlan, mixture: Config) -> MemberPlan:
+    """Keep of another mixture's plan for a net only its kind, its sizes and its steps."""
+    theirs = flatten(plan.config)
+    stock = {net["_target_"]: net for net in map(defaults_in, ("model/lstm", "model/transformer"))}
+    target, taken = theirs["model._target_"], _sizes(plan.auto, theirs)
+    require(  # a parent's nets take the place of any that a plan names
+        target in stock or target in list(mixture.model.get("nets", ())) or mixture.init_from,
+        f"{mixture.choices_from} has the net {target}, which model.nets does not name.",
+    )
+    config = {"model": stock.get(target, {"_target_": target})}
+    config = updated(config, taken | {"trainer.precision": theirs.get("trainer.precision", AUTO)})
+    chosen = {key: taken[key] for key in plan.chosen if key in taken}
+    return plan.model_copy(update={"config": config, "chosen": chosen})
 
 
 # Resuming.
@@ -200,6 +253,7 @@ def _resuming(
     run: Run, composed: dict[str, Any], typed: Collection[str], groups: Mapping[str, Any]
 ) -> Job:
     """Apply the command line to the run's own config. `auto` stands for what it chose then."""
+    run.require_whole("To train it further, use init_from and a new `out`.")
     record, saved = run.record, run.config()
     require(
         not record.own_trainer,
@@ -230,7 +284,7 @@ def _resuming(
     if "optimizer.lr" in typed and parent.is_fine_tuning(saved):  # it has one rate for all weights
         same = [key for key in LEARNING_RATES if before.get(key) == before["optimizer.lr"]]
         values |= {key: now["optimizer.lr"] for key in same if key not in typed}
-    values |= {"out": composed["out"], "resume": True}
+    values |= {"out": composed["out"], "resume": True, "trust_code": composed["trust_code"]}
     values["init_from"] = parent.absolute(config["init_from"], saved["init_from"])
     config = updated(config, values)
     if any(now[key] != before[key] for key in ("budget.epochs", "budget.steps") if key in typed):
@@ -273,7 +327,8 @@ def require_same_job(run: Run, config: Config, corpus: Corpus) -> None:
     """Refuse the changes that a checkpoint cannot follow, and warn of all others."""
     saved = _comparable(run.config(), corpus) if run.has_config else None
     changed = identity.changes(saved, _comparable(config.to_dict(), corpus)) if saved else {}
-    require_same_text(run, corpus)
+    if config.init_from and run.record.continuation:  # the parent is checked by its content
+        changed.pop("init_from", None)
     if run.finished and config.model_kind != "ngram":
         _refuse_more_training(run, changed)
     refused = {
@@ -322,6 +377,7 @@ def _comparable(config: Mapping[str, Any], corpus: Corpus) -> Values:
     has_groups = any(values.get(f"optimizer.{key}") is not None for key in _GROUP_KEYS)
     return values | {
         "batch_size": batch_size,
+        "data.score_repeats": config["data"]["score_repeats"],
         "sequences in a step": f"auto x {accumulation}"
         if batch_size == AUTO
         else batch_size * accumulation,

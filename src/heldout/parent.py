@@ -254,9 +254,12 @@ def _data_after(run: Run, data: dict[str, Any], written: Values, is_named: bool)
     saved = run.config()["data"]
     own = {k.removeprefix("data."): v for k, v in written.items() if k.startswith("data.")}
     if not (is_named or any(key.endswith(("name", "path", "dataset")) for key in own)):
+        run.require_whole("Name the text to train on, as in data=custom data.path=FILE.")
         log.info("No data is named, so training goes on with the text of %s.", run.folder)
-        return updated(saved, own)
-    if data.get("sources") and (dropped := saved["sources"].keys() - data["sources"].keys()):
+        return updated(saved, {"score_repeats": False} | own)
+    if data.get("sources") and (
+        dropped := saved.get("sources", {}).keys() - data["sources"].keys()
+    ):
         log.warning(
             "This run trains only on the sources that you name: %s. They are not added to those "
             "of %s, so name its %s again if you want to keep them.",
@@ -264,6 +267,8 @@ def _data_after(run: Run, data: dict[str, Any], written: Values, is_named: bool)
         )
     # The text is tokenized as the parent's was, so that the two can be compared.
     data = data | {k: True for k in ("special_tokens", "end_token") if saved[k] and k not in own}
+    if run.is_export:  # it does not say how its text was split
+        return data
     return _with_split_of(schema.build(DataSettings, saved, "data."), data, own)
 
 

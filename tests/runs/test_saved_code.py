@@ -101,7 +101,8 @@ def test_a_resumed_run_ignores_an_edit_and_stays_a_seed(train, signal_at, cli, m
     with signal_at(1):
         train(*JOB, "out=run", ok=False)
     write({"my_lib/base.py": "ONE = 30.0\n"})
-    assert "copy of my_lib/base.py" in cli("train", "out=run", "resume=true").err
+    assert cli("train", "out=run", "resume=true").refused("my_lib/base.py", "trust_code=true")
+    assert "copy of my_lib/base.py" in cli("train", "out=run", "resume=true", "trust_code=true").err
     assert losses("run")[-1] == losses("unbroken")[-1]
     training = [Run(name).record.training for name in ("run", "unbroken")]
     assert training[0].code_files == training[1].code_files

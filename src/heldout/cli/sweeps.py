@@ -15,13 +15,14 @@ from heldout.config import AUTO, Values
 from heldout.job import Job
 from heldout.runs.folder import Run
 from heldout.runs.identity import affects_training
+from heldout.runs.study_folder import StudyFolder
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.schema import flatten
 from heldout.training import launch, train
 
 # A launcher may run jobs in other processes, so each leaves its status in this folder of the sweep.
-_STATUS_FOLDER = ".jobs"
+_STATUS_FOLDER = ".heldout-jobs"
 
 
 class SweepFinished(BaseException):
@@ -107,7 +108,10 @@ class ReportFailures(Callback):
     """Names the jobs that failed at the end of a sweep, and then makes it exit with 1."""
 
     def on_multirun_start(self, config: Any, **kwargs: Any) -> None:
-        shutil.rmtree(Path(config.hydra.sweep.dir, _STATUS_FOLDER), ignore_errors=True)
+        if Run(folder := config.hydra.sweep.dir).exists or StudyFolder(folder).exists:
+            log.error("%s holds a run or a study. Give the sweep a folder of its own.", folder)
+            raise SystemExit(2)  # Hydra would only warn of an ordinary error
+        shutil.rmtree(Path(folder, _STATUS_FOLDER), ignore_errors=True)
 
     def on_multirun_end(self, config: Any, **kwargs: Any) -> None:
         folder = Path(config.hydra.sweep.dir)

@@ -53,7 +53,8 @@ def demo(job: Job) -> Run | None:
     names = list(models)
     if job.config.model_kind == "neural":
         ngram_name, ngram = [*baselines.items()][-1]
-        models[f"{ngram_name.split()[0]} + {label}"] = _mixed(run, ngram)
+        with job.trusting():
+            models[f"{ngram_name.split()[0]} + {label}"] = _mixed(run, ngram)
         names.append("mixture")  # the report describes a mixture's members itself
 
     from heldout.analysis.comparison.scored_runs import load_scored_runs
@@ -123,7 +124,6 @@ def _baselines(job: Job, run: Run) -> dict[str, Run]:
 def _mixed(net: Run, ngram: Run) -> Run:
     result, paths = Run(net.mixture), [str(net.folder), str(ngram.folder)]
     if not result.finished:
-        shutil.rmtree(result.folder, ignore_errors=True)  # what a stopped demo left
         typed = shlex.join(["heldout", "mix", *paths, "--out", str(result.folder)])
         device = "cpu" if str(net.record.training.device).startswith("cpu") else "auto"
         mix(paths, str(result.folder), device, trust_code=True, command=typed)

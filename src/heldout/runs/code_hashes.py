@@ -21,6 +21,7 @@ from typing import Any
 
 from heldout.support import user_code
 from heldout.support.files import sha256
+from heldout.support.importing import search_current_directory_for
 
 _MAX_DEPTH = 12
 # Objects of these classes hold the state of a run, and not its settings.
@@ -46,8 +47,10 @@ def name_with_hash(value: object) -> str:
 
 def hash_modules(names: Iterable[str]) -> dict[str, str]:
     """Return a hash of each of these modules, and of each that they import in turn."""
-    hashes = {}
-    for name, file, source in user_code.reachable(set(names) - {user_code.SCRIPT}):
+    hashes, wanted = {}, set(names) - {user_code.SCRIPT}
+    for name in wanted:
+        search_current_directory_for(name)
+    for name, file, source in user_code.reachable(wanted):
         if source is not None:
             hashes[name] = hash_source(source)
         elif listing := _pip_record(package := name.partition(".")[0]):
@@ -63,15 +66,7 @@ def hash_source(source: bytes) -> str:
 
 def _normalised(source: str | bytes) -> str:
     """Return the source without its comments, docstrings and layout."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [statement for statement in body if not _is_docstring(statement)]
-    return ast.unparse(tree)  # unlike ast.dump, this is alike in every Python
-
-
-def _is_docstring(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return ast.unparse(user_code.parsed(source))  # unlike ast.dump, this is alike in every Python
 
 
 @functools.cache

@@ -4,11 +4,13 @@ In memory, a model's description holds the text of these files under "code", so 
 into checkpoints and mixtures. In model.json, it holds their hashes.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from heldout.support import files
+from heldout.runs.code_hashes import hash_source
+from heldout.support import files, user_code
 from heldout.support.errors import require
 from heldout.support.user_code import Code, encode
 
@@ -54,6 +56,29 @@ def convert_code(
             for index, each in enumerate(result["members"])
         ]
     return result
+
+
+def own_modules(folder: Path, hashes: Mapping[str, str], code: Code) -> set[str]:
+    """Return, for `trust.only`, the user's own modules with which a run or a study was trained.
+
+    `hashes` and `code` are what `folder` has recorded of them. A file must have that content, and
+    not only that name.
+    """
+    saved = (path for path, text in code.items() if user_code.is_part_of_original(path, text))
+    confirmed = set(map(user_code.module_name, saved))
+    originals = filter(None, map(user_code.original_of, {*hashes, *confirmed}))
+    return {
+        f"{name}.*"
+        for name, file, source in originals
+        if name in confirmed or hash_source(source or b"") == hashes[name]
+        if not came_with(folder, file)
+    }
+
+
+def came_with(folder: Path, path: Path) -> bool:
+    """Tell whether `path` is in `folder`, or beside it in a directory that the user is not in."""
+    shared = Path(os.path.commonpath([folder.resolve(), path.resolve()]))
+    return shared == folder.resolve() or not Path.cwd().is_relative_to(shared)
 
 
 def _file(folder: Path, path: str) -> Path:

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
-from heldout.support import schema
+from heldout.support import schema, trust
 from heldout.support.errors import HeldoutError, require
 
 T = TypeVar("T")
@@ -51,6 +51,7 @@ def search_current_directory_for(path: str) -> None:
 
 def import_class(path: str, description: str) -> Any:
     """Return what MODULE.NAME names. `description` says in messages what was asked for."""
+    trust.require_trusted([path])
     module, name = module_of(path), path.rpartition(".")[2]
     search_current_directory_for(module)
     try:
@@ -90,8 +91,11 @@ def instantiate(section: Any, name: str, base: type[T], *arguments: Any, **objec
     target = class_of(section, name, base)
     require_known_keys(target, section, name)
     keys = {key: each for key, each in schema.plain(section).items() if key not in _HYDRAS_KEYS}
+    inner = list(trust.names_in(keys)) if section.get("_recursive_", True) else []
+    if inner:  # Hydra imports these, and resolves any interpolation beside them
+        trust.require_trusted([*inner, *trust.resolvers_in(repr(keys))])
     try:
-        if section.get("_recursive_", True) and "'_target_'" in repr(keys):
+        if inner:
             import hydra.utils  # only here, since a user's own Trainer runs without it
 
             keys = hydra.utils.instantiate(keys, _convert_="all")

@@ -16,7 +16,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from heldout.support import importing
+from heldout.support import importing, trust
+from heldout.support.errors import require
 from heldout.support.files import sha256
 
 # The text of each file, by its path below the folder from which Python imports it.
@@ -77,19 +78,58 @@ def reachable(names: Iterable[str]) -> list[Module]:
 
 def changed_files(code: Code) -> list[str]:
     """Return the files whose originals are missing here, or differ."""
-    return [path for path, text in code.items() if _original_source(path) != encode(text)]
+    originals = {path: original_of(module_name(path)) for path in code}
+    return [path for path, own in originals.items() if not own or own.source != encode(code[path])]
 
 
-def has_originals(code: Code) -> bool:
-    """Tell whether any of these modules can be imported here, in whatever version."""
-    return any(_original_source(path) is not None for path in code)
+def original_of(name: str) -> Module | None:
+    """Find a module among the user's own source files."""
+    importing.search_current_directory_for(name)
+    return module if (module := _find(name)) and module.source is not None else None
+
+
+def is_part_of_original(path: str, text: str) -> bool:
+    """Tell whether the user's own file has every statement of a saved one, in the same order."""
+    if not (original := original_of(module_name(path))):
+        return False
+    saved, own = (list(map(ast.dump, parsed(e).body)) for e in (encode(text), original.source))
+    remaining = iter(own)
+    return all(each in remaining for each in saved) if saved else not own
+
+
+def parsed(source: str | bytes | None) -> ast.Module:
+    """Return the syntax tree without docstrings. A file with a syntax error is one constant."""
+    try:
+        tree = ast.parse(source or "")
+    except (SyntaxError, ValueError):
+        return ast.parse(repr(source))
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [statement for statement in body if not _is_docstring(statement)]
+    return tree
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def require_trusted(code: Code) -> None:
+    """Without `trust_code`, saved code runs only if the user's own files hold all of it."""
+    if source := trust.untrusted_source():
+        foreign = [path for path, text in code.items() if not is_part_of_original(path, text)]
+        require(
+            not foreign,
+            f"{source} was trained with another version of {', '.join(foreign)} than any here, "
+            f"and would run its own copy of that code. {trust.ADVICE}",
+        )
 
 
 @contextmanager
 def using(code: Code) -> Iterator[None]:
     """Have `import_class` take its classes from `code`, unless the originals are just the same."""
+    require_trusted(code)
     # A module that was imported at an unknown time may date from before its file's last edit.
-    imported = set(map(_module_name, code)) & sys.modules.keys() - {SCRIPT}
+    imported = set(map(module_name, code)) & sys.modules.keys() - {SCRIPT}
     are_same = not changed_files(code) and all(map(_is_source_known, imported))
     token = importing.module_aliases.set({} if are_same else _SavedCopy(code).aliases)
     try:
@@ -103,7 +143,7 @@ class _SavedCopy(MetaPathFinder, Loader):
 
     def __init__(self, code: Code) -> None:
         package = importing.SAVED_PREFIX + sha256(ascii(sorted(code.items())).encode())[:16]
-        modules = [Module(_module_name(path), Path(path), encode(code[path])) for path in code]
+        modules = [Module(module_name(path), Path(path), encode(code[path])) for path in code]
         self.modules = {f"{package}.{each.name}": each for each in modules}
         self.aliases = {_top(each.name): f"{package}.{_top(each.name)}" for each in modules}
         if _saved_copies.setdefault(package, self) is self:
@@ -184,7 +224,7 @@ def _is_guarded(script: bytes) -> bool:
 def _imports_of(module: Module) -> Iterator[str]:
     """Yield the full names that a module's statements may import."""
     package = module.path.rpartition("/")[0].replace("/", ".")
-    for node in ast.walk(ast.parse(module.source or b"")):
+    for node in ast.walk(parsed(module.source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):
@@ -192,17 +232,12 @@ def _imports_of(module: Module) -> Iterator[str]:
             yield from (f"{base}.{alias.name}" for alias in node.names)  # any may be modules
 
 
-def _original_source(path: str) -> bytes | None:
-    importing.search_current_directory_for(name := _module_name(path))
-    return module.source if (module := _find(name)) else None
-
-
 def _is_source_known(name: str) -> bool:
     is_imported = name in _running and name in sys.modules
     return is_imported and _running[name][0] is sys.modules[name].__spec__
 
 
-def _module_name(path: str) -> str:
+def module_name(path: str) -> str:
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 

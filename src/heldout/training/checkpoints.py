@@ -7,7 +7,8 @@ seed and the step, so no random state is needed.
 
 import io
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,8 @@ from heldout.models.neural import build_network
 from heldout.nets.network import Network
 from heldout.runs.folder import Run
 from heldout.runs.migrations.checkpoint import as_lightning_checkpoint
-from heldout.support import files
+from heldout.support import files, trust
 from heldout.support.errors import HeldoutError, require
-from heldout.support.user_code import changed_files
 from heldout.training import loop
 from heldout.training.batches import Batch
 from heldout.training.optimizers import UNSAVED
@@ -188,39 +188,26 @@ class RecurrentState:
 # Rebuilding a module from a checkpoint.
 
 
+def trusting(stored: Mapping[str, Any], given: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """Limit a checkpoint to classes that are imported already, or that its reader has `given`."""
+
+    def is_imported(name: str) -> bool:
+        module, _, attribute = name.rpartition(".")
+        found = getattr(sys.modules.get(module), attribute, None)
+        return isinstance(found, type) and issubclass(found, nn.Module | Optimizer | LRScheduler)
+
+    names = trust.names_in(stored.get("hyper_parameters"))
+    allowed = {name for name in names if is_imported(name) or name.startswith(UNSAVED)}
+    unless = given.get("trust_code", False)
+    return trust.only(allowed | {*trust.names_in(given)}, "This checkpoint", unless)
+
+
 def stored_network(
     description: Mapping[str, Any], sections: list[dict[str, Any]], trust_code: bool
 ) -> Network:
-    """Build a checkpoint's network. `sections` are its optimizer's and scheduler's settings.
-
-    Without `trust_code`, each class that it names must be imported already, as heldout's own are.
-    """
-    if trust_code:
+    with trusting({"hyper_parameters": [description, sections]}, {"trust_code": trust_code}):
+        trust.require_trusted(trust.names_in(sections))
         return build_network(description, trust_code=True)
-    for target in (description["class"], *_targets([description["arguments"], sections])):
-        module, _, name = target.rpartition(".")
-        found = getattr(sys.modules.get(module), name, None)
-        require(
-            isinstance(found, type) and issubclass(found, nn.Module | Optimizer | LRScheduler),
-            f"This checkpoint names {target}, and loading it would run that code. If you trust "
-            "it, import it first, or pass trust_code=True.",
-        )
-    if changed := changed_files(description.get("code", {})):
-        raise HeldoutError(
-            f"This checkpoint was trained with another version of {', '.join(changed)}. Pass "
-            "trust_code=True to run its own copy of that code, or network= to use yours."
-        )
-    return build_network({**description, "code": {}}, trust_code=True)
-
-
-def _targets(value: Any) -> Iterator[str]:
-    """Yield the import paths in nested settings."""
-    target = value.get("_target_") if isinstance(value, dict) else None
-    if isinstance(target, str) and not target.startswith(UNSAVED):
-        yield target
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _targets(item)
 
 
 def require_same_tokenizer(saved: Mapping[str, Any], tokenizer: Tokenizer) -> None:
@@ -244,7 +231,7 @@ def read_checkpoint(run: Run) -> dict[str, Any]:
     except Exception as error:  # torch raises a different kind for each way to be damaged
         raise HeldoutError(
             f"{run.checkpoint} is damaged, or a callback put more than tensors and plain values in "
-            f"it ({type(error).__name__}). Copy it again, or delete it to train from the start."
+            f"it ({type(error).__name__}). Copy it again, or move it away to train from the start."
         ) from None
     return as_lightning_checkpoint(checkpoint, run)
 

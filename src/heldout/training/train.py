@@ -15,17 +15,20 @@ from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import load_tokenizer
 from heldout.job import Job, require_same_job
-from heldout.parent import hf_model_of, nets_of, parent_run
+from heldout.parent import has_same_text, hf_model_of, nets_of, parent_run
 from heldout.plan import Plan, plan
+from heldout.runs import leakage, training_counts
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import run_tokenizer
 from heldout.runs.migrations.tables import recover_tables
 from heldout.runs.saved_code import codes_in, read_code
-from heldout.support import terminal, user_code
+from heldout.scoring.scores import require_enough
+from heldout.support import terminal, trust, user_code
 from heldout.support.errors import Stopped, log, require
 from heldout.support.machine import keep_freed_memory
 from heldout.support.terminal import heldout_command
 from heldout.training import launch, results, runtime
+from heldout.training.inputs import require_same_inputs
 from heldout.training.ngram import NgramFit, ngram_settings
 
 
@@ -52,9 +55,10 @@ def train(job: Job) -> Run | None:
     with _process_for(job) as build:  # wrong settings are refused here, before any work
         with _warning_if_slow(job):
             job, corpus = with_corpus(job)
+        require_same_inputs(job, corpus.splits)
         if resumed:
             require_same_job(resumed, job.config, corpus)
-        counts_contexts = results.wants_context_counts(job.config, corpus)
+        _require_usable(job.config, corpus)
         ready = build(job, corpus)
 
         if not (is_first_rank and saves):
@@ -69,8 +73,8 @@ def train(job: Job) -> Run | None:
                     record.choices, record.job = dict(job.groups), job.submitit_job
                 job.record_time_in(run)
                 results.record_ancestry(run, corpus, config.init_from)
-                if counts_contexts and not run.has_context_model:  # a resumed run has them already
-                    results.save_context_counts(run, config, corpus)
+                with runtime.stopping_at_once():
+                    training_counts.record(run, config.to_dict(), corpus)
                 trained = ready.fit(run)
                 job.record_time_in(run)
                 results.finish(run, config, corpus, trained)
@@ -85,12 +89,17 @@ def check(job: Job) -> tuple[Corpus, Config]:
     """
     with _process_for(job):
         job, corpus = with_corpus(job)
-        results.wants_context_counts(job.config, corpus)
+        _require_usable(job.config, corpus)
         if job.config.model_kind != "neural":
             return corpus, job.config
         run = parent_run(job.config.init_from)
         parent = nets_of(run)[0].for_plan(corpus) if run else None
         return corpus, plan(job.config, corpus, parent=parent).config
+
+
+def _require_usable(config: Config, corpus: Corpus) -> None:
+    require_enough(corpus.repeats("validation"), "The validation text")
+    training_counts.plan(config.to_dict(), corpus)  # which refuses what it cannot count
 
 
 def with_corpus(job: Job) -> tuple[Job, Corpus]:
@@ -106,14 +115,18 @@ def with_corpus(job: Job) -> tuple[Job, Corpus]:
         f"The text is too short: it gives {sizes[0]} training and {sizes[1]} validation tokens, "
         "and each split needs at least 1 (a net needs 32 to train on). Give more text.",
     )
+    parent = parent_run(init_from := job.config.init_from)
+    corpus = leakage.with_ancestors(corpus, resumed, parent or init_from)
+    if init_from and not resumed and not (parent and has_same_text(parent, corpus, "train")):
+        corpus = replace(corpus, tokenizer=corpus.tokenizer.continued_on(corpus.train))
     return replace(job, config=job.config.replace(data=corpus.data_settings)), corpus
 
 
 def _tokenizer(job: Job) -> Tokenizer | TokenizerSettings:
     """Return the tokenizer that the job is given, or else the settings for learning one."""
     config = job.config
-    if (config.init_from or config.tokenizer.kind == "pretrained") and (resumed := job.resumed):
-        return resumed.tokenizer(tokenizer_from_json)  # its source may be gone by now
+    if resumed := job.resumed:  # the source of its tokenizer may be gone by now
+        return resumed.tokenizer(tokenizer_from_json)
     if hf_model := hf_model_of(config.init_from):
         start_id = config.model["start_id"]
         return load_tokenizer(hf_model.name, with_start_token=True, start_id=start_id)
@@ -133,13 +146,14 @@ def _check_folder(config: Config) -> Run | None:
 def _revisit(run: Run, job: Job, adds_counts: bool) -> None:
     """Answer resume=true for a finished run. All that it can still gain is `context_mixing`."""
     job, corpus = with_corpus(job)
+    require_same_inputs(job, corpus.splits)
     require_same_job(run, job.config, corpus)
     log.info("%s is already finished.", run.folder)
     is_asked_for = job.config.context_mixing != run.config()["context_mixing"]
     is_missing = adds_counts and is_asked_for and not run.has_context_model
-    if is_missing and results.wants_context_counts(job.config, corpus):
+    if is_missing and training_counts.plan(job.config.to_dict(), corpus):
         with run.locked():
-            results.save_context_counts(run, job.config, corpus)
+            training_counts.record(run, job.config.to_dict(), corpus)
 
 
 @contextmanager
@@ -157,6 +171,7 @@ def _process_for(job: Job) -> Iterator[Callable[[Job, Corpus], Fit]]:
         from heldout.training.mixture import MixtureFit, Nets
     with (
         runtime.training_scope(cpu_only=config.trainer.accelerator == "cpu"),
+        job.trusting(),
         user_code.using(_inherited_code(job)),
     ):
         is_mixture = config.model_kind == "mixture"
@@ -170,31 +185,23 @@ def _process_for(job: Job) -> Iterator[Callable[[Job, Corpus], Fit]]:
 
 
 def _inherited_code(job: Job) -> user_code.Code:
-    """Return the user's files as the resumed or the parent run had them."""
-    config, codes = job.config, list[user_code.Code]()
-    if run := job.resumed:
+    """Return the user's files as the resumed run had them, and its parent if that is needed."""
+    run, codes = job.resumed, list[user_code.Code]()
+    if run:
         codes = [read_code(each.code) for each in Run.all_in(run.members) or [run]]
-    elif config.trust_code and (run := parent_run(config.init_from)):
-        codes = run.model(lambda description, _: codes_in(description))
-    if not run:
-        return {}
+    if not (run and run.checkpoint.exists()) and (parent := parent_run(job.config.init_from)):
+        run = run or parent
+        codes += parent.model(lambda description, _: codes_in(description))
     code = {path: text for each in codes for path, text in each.items()}
-    require(
-        all(code[path] == text for each in codes for path, text in each.items()),
-        f"The members of {run.folder} were trained with different versions of one file. Continue "
-        "each of them by itself, and mix the results.",
-    )
-    if changed := ", ".join(user_code.changed_files(code)):
-        has_originals = user_code.has_originals(code)
+    if run and code:
         require(
-            config.trust_code or has_originals,
-            f"{run.folder} was trained with {changed}, which cannot be found here. To run its own "
-            "copy of that code, add trust_code=true.",
+            all(code[path] == text for each in codes for path, text in each.items()),
+            f"The members of {run.folder} were trained with different versions of one file. "
+            "Continue each of them by itself, and mix the results.",
         )
-        reason = "has changed" if has_originals else "is not here"
-        log.warning(
-            "Using the copy of %s in %s, since the original %s.", changed, run.folder, reason
-        )
+        user_code.require_trusted(code)
+        if changed := ", ".join(user_code.changed_files(code)):
+            log.info("Using the copy of %s in %s, which it was trained with.", changed, run.folder)
     return code
 
 
@@ -240,6 +247,7 @@ def _claimed_folder(config: Config, corpus: Corpus) -> Iterator[Run]:
         try:
             yield run
         except (Stopped, KeyboardInterrupt):
-            command = heldout_command("train", f"out={run.folder}", "resume=true")
+            trusted = ["trust_code=true"] if trust.outside(trust.names_in(config.to_dict())) else []
+            command = heldout_command("train", f"out={run.folder}", "resume=true", *trusted)
             log.info("To continue: %s", command)
             raise
