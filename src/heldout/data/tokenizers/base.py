@@ -79,7 +79,7 @@ class Tokenizer(ABC):
         """Return whether `ids` spell out the text exactly, as bits per byte requires."""
         return True
 
-    def is_chat(self, text: str) -> bool:
+    def is_chat(self, content: bytes) -> bool:
         """Return whether this is a chat model's tokenizer, and the text has its markers."""
         return False
 

@@ -97,8 +97,9 @@ class _Pretrained(Tokenizer):
     def sha256(self) -> str:
         return sha256("\0".join(self.pieces).encode())
 
-    def is_chat(self, text: str) -> bool:
-        return bool(self.chat_template and self._markers and self._marker_pattern.search(text))
+    def is_chat(self, content: bytes) -> bool:
+        has_markers = self.chat_template and self._markers
+        return bool(has_markers and self._marker_pattern.search(content.decode()))
 
     def _skipped(self, ids: Sequence[int]) -> int:
         """Return how many of a text's first tokens are the start token, which is never scored."""
