@@ -94,6 +94,9 @@ class _ChunkedCopying(NamedTuple):
         return self._in_chunks(_WholeCopying.mix_distribution, log_probs)
 
     def _in_chunks(self, mix: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # it would compile each chunk's shape anew
+            result: Tensor = torch.compiler.disable(self._in_chunks)(mix, *arguments)
+            return result
         time, selected = self.tokens.shape[1], self.selected.flatten()
 
         def mix_chunk(indices: Tensor, *own: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from heldout.config import AUTO, Config
 from heldout.data.corpus import Corpus
 from heldout.job import Job, resumed_run
 from heldout.models.devices import matmul_precision
-from heldout.models.neural import NeuralModel, require_trust
+from heldout.models.neural import NeuralModel
 from heldout.nets.network import Network
 from heldout.nets.parts import settings_that_miss_a_part
 from heldout.parent import ParentNet, hf_model_of, nets_of
@@ -84,8 +84,6 @@ class Machine:
 
 
 def _check_net(config: Config) -> None:
-    # A net in the user's own configuration is trusted. One from init_from needs trust_code.
-    require_trust(config.model["_target_"], config.model, config.trust_code or not config.init_from)
     network = sizing.usual(sizing.with_open_keys(config), ranks=1).meta_network()
     defaults = sizing.constructor_defaults(type(network.net))
     for name in settings_that_miss_a_part(config.model):

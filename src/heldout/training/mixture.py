@@ -12,10 +12,9 @@ from heldout.config import AUTO, NGRAM_PATH, Auto, Config, defaults_in
 from heldout.data.corpus import Corpus
 from heldout.job import Job
 from heldout.models.mixture import Member
-from heldout.models.neural import require_trust
 from heldout.models.ngram_counts import NgramSettings
 from heldout.nets.network import net_class
-from heldout.parent import ParentNet, continued_section, has_same_text, nets_of, parent_run
+from heldout.parent import ParentNet, continued_section, has_same_text, nets_of
 from heldout.plan import Parent, Plan, plan
 from heldout.runs.folder import Run, model_label
 from heldout.runs.record import Contribution, MemberPlan, mixture_cost
@@ -59,10 +58,8 @@ class Nets:
         self.settings = settings = schema.build(MixtureSettings, config.model_arguments, "model.")
         if settings.order != AUTO:
             schema.build(NgramSettings, {"order": settings.order}, "model.")
-        self.parent = _open_parent(job)
+        self.parent = Run.open(config.init_from) if config.init_from else None
         self.trained = nets_of(self.parent) if self.parent else []
-        for net in self.trained:
-            require_trust(net.section["_target_"], net.section, config.trust_code)
         named = [_section_of(e) for e in (_STOCK_NETS if settings.nets == AUTO else settings.nets)]
         self.sections = [net.section for net in self.trained] or named
         classes = [section["_target_"] for section in self.sections]
@@ -107,19 +104,6 @@ def _section_of(name: str) -> dict[str, Any]:
 
 def _keys_of(section: dict[str, Any]) -> set[str]:
     return {*schema.parameters_of(net_class(section["_target_"])), "head"}
-
-
-def _open_parent(job: Job) -> Run | None:
-    """Return the mixture that this one continues, which it needs until it has finished."""
-    if not (init_from := job.config.init_from):
-        return None
-    if (resumed := job.resumed) and (kept := resumed.record.continuation) and kept.parent_sha256:
-        require(
-            results.is_parent(parent_run(init_from), resumed),
-            f"{resumed.folder} continues the mixture in {init_from}, which is gone or has "
-            "changed. Put it back there until this run has finished.",
-        )
-    return Run.open(init_from)
 
 
 def new_ngram(corpus: Corpus, allowed_seconds: float) -> dict[str, Any]:
@@ -273,6 +257,7 @@ class MixtureFit:
 
     def _train_net(self, index: int, run: Run | None) -> None:
         job, planned, deadline = self._job, self._planned(index), None
+        self._plans[index].config = planned.config.to_dict()  # choices_from gives only its sizes
         member = None
         if (out := self.plan.config.out) and not job.config.trainer.fast_dev_run:
             member = Run(Run(out).members.expanduser() / _name_of(index, planned.config))

@@ -14,6 +14,7 @@ from heldout.runs import training_counts
 from heldout.runs.base_model import copy_base_model_files
 from heldout.runs.folder import Run
 from heldout.runs.record import RunRecord, Training, TrainingCounts
+from heldout.support import trust
 from heldout.support.errors import log
 
 # The public corpus's name, and the settings that say which tokens a text is scored as.
@@ -41,7 +42,8 @@ def write(run: Run, path: Path) -> None:
     export.write_summary(_without_sources(run.summary()))
     export.write_record(_record(run))
     copy_base_model_files(str(run.folder.absolute()), export.base_model)
-    usage = _USAGE.format(trust=" --trust-code" if export.code.exists() else "")
+    runs_code = trust.outside(trust.names_in(export.model_description()))
+    usage = _USAGE.format(trust=" --trust-code" if runs_code else "")
     model_card.write(export, path, "heldout", usage)
 
 
