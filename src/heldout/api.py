@@ -11,9 +11,9 @@ from heldout.analysis.comparison.compare import compare_folders
 from heldout.analysis.comparison.tables import as_json
 from heldout.analysis.evaluation import evaluate_string
 from heldout.analysis.prompts import as_typed, continuations, next_tokens
-from heldout.analysis.rows import RowScorer, find_inputs
+from heldout.analysis.rows import RowScorer
 from heldout.data.reading.layouts import ReadOptions
-from heldout.data.reading.segments import Segment
+from heldout.data.reading.segments import Inputs, Segment
 from heldout.data.reading.text import normalise
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.options import (
@@ -110,7 +110,7 @@ class Model:
         require(files, "Name a file to score.")
         own = {each.name: flags.pop(each.name) for each in fields(RowOptions) if each.name in flags}
         options, reading = RowOptions(**own), schema.build(ReadOptions, flags)
-        inputs = find_inputs([str(file) for file in files], options, reading)
+        inputs = Inputs.of([str(file) for file in files], options, reading)
         scorer = RowScorer(self._model, options, self._warned)
         return chain.from_iterable(scorer.row_batches(inputs))
 

@@ -5,6 +5,7 @@ is True by default gives a flag that begins with `--no-`.
 """
 
 import dataclasses
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -140,6 +141,17 @@ class RowOptions(ScoringOptions):
         for name in ("keep", "group"):
             columns = map(str.strip, ",".join(getattr(self, name)).split(","))
             object.__setattr__(self, name, tuple(filter(None, columns)))
+        index, total = self.shard_numbers
+        require(1 <= index <= total, f"--shard is I/N with I from 1 to N, not {self.shard}.")
+
+    @property
+    def shard_numbers(self) -> tuple[int, int]:
+        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", (self.shard or "1/1").strip())
+        return (int(match[1]), int(match[2])) if match else (0, 0)
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.keep == ("all",)
 
 
 @dataclass(frozen=True)

@@ -168,7 +168,14 @@ def test_rows_are_ascii_json_whatever_their_text(texts):
     assert list(map(json.loads, lines.splitlines())) == [{"text": e, "nats": None} for e in texts]
 
 
-def test_piped_records_with_no_column_are_warned_of(score, monkeypatch):
-    piped = io.BufferedReader(io.BytesIO(b'{"text": "a"}\n'))
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(piped))
-    assert "--column" in score("-").err
+def test_piped_records_with_no_column_are_refused(cli, trained, monkeypatch):
+    run = trained["ngram"]
+    commands = (
+        ["score", run, "-"],
+        ["eval", run, "--text", "-"],
+        ["data", "data=custom", "data.path=-"],
+    )
+    for command in commands:
+        piped = io.BufferedReader(io.BytesIO(b'{"text": "a"}\n'))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(piped))
+        assert cli(*command).refused("--column")

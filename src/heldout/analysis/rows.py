@@ -8,8 +8,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from heldout.data.reading.layouts import ReadOptions
-from heldout.data.reading.segments import Inputs, Segment, Segmentation
+from heldout.data.reading.segments import Inputs, Segment
 from heldout.data.reading.text import normalise
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
@@ -30,18 +29,6 @@ _OUTPUT_KEY = re.compile(f"(input_)*(file|document|part|line|word|text|{'|'.join
 _GROUP_CHARACTERS, _NGRAM_GROUP_CHARACTERS = 1 << 16, 1 << 20
 
 
-def find_inputs(files: Sequence[str], options: RowOptions, reading: ReadOptions) -> Inputs:
-    """Find the files to score. This needs no model, so a wrong name is refused at once."""
-    unit = "document" if options.per == "document" else "line"
-    is_bare = options.per == "word" and not (
-        options.group or options.prefix or options.prefix_column
-    )
-    cuts = Segmentation(
-        unit, options.separator, options.keep, options.prefix_column, options.group, is_bare
-    )
-    return Inputs.of(files, reading, cuts, options.shard)
-
-
 class RowScorer:
     """Scores groups of lines or documents, and turns the results into rows."""
 
@@ -59,8 +46,7 @@ class RowScorer:
     ) -> Iterator[list[ScoredSegment]]:
         """Stream the input files through the model, a group of segments at a time."""
         characters = _NGRAM_GROUP_CHARACTERS if self.model.ignores_window else _GROUP_CHARACTERS
-        label, size = f"{inputs.segmentation.unit.capitalize()}s scored", inputs.size
-        with ProgressMeter(label, size) as meter:
+        with ProgressMeter("Scoring", size := inputs.size) as meter:
             for group in inputs.groups(characters):
                 yield self.score(group)
                 if show_progress:

@@ -112,12 +112,13 @@ def score(
         json: Print JSON lines even for --per token on a terminal, instead of coloured text.
         csv: Print CSV instead of JSON lines.
     """
-    from heldout.analysis.rows import RowScorer, find_inputs
+    from heldout.analysis.rows import RowScorer
     from heldout.cli.model_output import print_rows
+    from heldout.data.reading.segments import Inputs
     from heldout.support.machine import keep_freed_memory
 
     keep_freed_memory()
-    inputs = find_inputs(files, options, reading)
+    inputs = Inputs.of(files, options, reading)
     print_rows(RowScorer(_load(model, loading, adapt), options, warned=set()), inputs, json, csv)
 
 
@@ -371,5 +372,5 @@ def _warn_of_unquoted_changes(arguments: list[str]) -> None:
     for flag, change, after in zip(arguments, arguments[1:], arguments[2:], strict=False):
         is_setting = "=" in after and not after.startswith(("-", "out=", "resume=", "hydra"))
         if flag == "--change" and is_setting:
-            fix = f'If it is part of the change, write --change "{change} {after}".'
+            fix = f"If it is part of the change, write --change {shlex.quote(f'{change} {after}')}."
             log.warning("%s is outside --change, so it applies to the baseline too. %s", after, fix)

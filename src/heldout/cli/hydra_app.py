@@ -157,8 +157,9 @@ class Task:
         return float(run.scores("validation").summary()["loss"])
 
     def _job(self, config: dict[str, Any]) -> Job:
-        if (job_id := _submitit_job()) and config["out"] and (begun := Run(config["out"])).exists:
-            config["resume"] = config["resume"] or begun.record.job == job_id  # if requeued
+        job_id, begun = _submitit_job(), Run(config["out"] or "")
+        if job_id and config["out"] and begun.exists and begun.record.job == job_id:
+            config |= {"resume": True, "trust_code": True}  # it was requeued, so the run is its own
         job = job_of(
             config, HydraConfig.get(), self.loader or GlobalHydra.instance().config_loader()
         )

@@ -40,7 +40,7 @@ def print_rows(scorer: RowScorer, inputs: Inputs, as_json: bool, as_csv: bool) -
         for scored in scorer.score_inputs(inputs, show_progress=False):
             print(end="".join(_coloured_text(e) + "\n" for _, e in scored if e), flush=True)
         return
-    header = _start_csv(inputs, per) if as_csv else None
+    header = _start_csv(inputs) if as_csv else None
     for rows in scorer.row_batches(inputs, show_progress=not on_terminal):
         if header:
             _write_csv((map(row.get, header) for row in rows), on_terminal)
@@ -50,9 +50,9 @@ def print_rows(scorer: RowScorer, inputs: Inputs, as_json: bool, as_csv: bool) -
         sys.stdout.flush()
 
 
-def _start_csv(inputs: Inputs, per: str) -> list[str]:
+def _start_csv(inputs: Inputs) -> list[str]:
     """Write the header of a table in UTF-8, and return it."""
-    header = _csv_header(inputs, per)
+    header = _csv_header(inputs)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     with suppress(OSError):  # without a byte-order mark Excel takes a file for Latin-1
@@ -78,9 +78,9 @@ def _write_csv(rows: Iterable[Iterable[Any]], on_terminal: bool) -> None:
     writer.writerows(map(cell, row) for row in rows)
 
 
-def _csv_header(inputs: Inputs, per: str) -> list[str]:
-    kept = dict.fromkeys(inputs.segmentation.keep)
-    if inputs.segmentation.keeps_all:  # any record of JSON may bring a new key
+def _csv_header(inputs: Inputs) -> list[str]:
+    per, kept = inputs.options.per, dict.fromkeys(inputs.options.keep)
+    if inputs.options.keeps_all:  # any record of JSON may bring a new key
         kept = {}
         for source in inputs.sources:
             for path in filter(source.is_table, source.files):
@@ -89,8 +89,8 @@ def _csv_header(inputs: Inputs, per: str) -> list[str]:
                     for _, row in source.table(path).preview():
                         kept |= dict.fromkeys(row)
     location = ["file", *["document"] * (per == "document" or inputs.has_tables)]
-    location += ["part"] * bool(inputs.segmentation.separator and inputs.has_tables)
-    location += ["line"] * (per != "document" and not inputs.segmentation.group)
+    location += ["part"] * bool(inputs.options.separator and inputs.has_tables)
+    location += ["line"] * (per != "document" and not inputs.options.group)
     results = [*["word"] * (per == "word"), *METRICS, "text"]
     return [*location, *(kept_column_name(key) for key in kept), *results]
 

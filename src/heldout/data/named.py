@@ -148,7 +148,7 @@ def locate(name: str, split: str) -> Path:
         require(
             not is_provided,
             f"{path} is not the official file: {flaw}.\n"
-            "Replace or remove it, or use it as data=custom data.path=...",
+            "Move it away to have that downloaded, or use it as data=custom data.path=...",
         )
         with lock_for(path):
             if _flaw_of(path, official):  # another job may have downloaded it meanwhile

@@ -1,6 +1,7 @@
 """Cuts a source into segments: lines or documents that are scored separately."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple
 
 from heldout.data.reading import records, sources, tables, text
 from heldout.data.reading.files import find_files
-from heldout.data.reading.layouts import ReadOptions, count_words
+from heldout.data.reading.layouts import ReadOptions, count_words, is_missing_value
 from heldout.data.reading.records import Row
 from heldout.data.reading.sources import Files
+from heldout.options import EvalOptions, RowOptions
 from heldout.support.errors import HeldoutError, log, require
 
 _MAX_GROUP_SEGMENTS = 1 << 13
@@ -31,20 +33,9 @@ class Segment(NamedTuple):
     records: Sequence["Segment"] = ()  # with --group, those whose texts are joined in this one
 
 
-@dataclass(frozen=True)
-class Segmentation:
-    """How to cut a source into segments, and which columns of a table go with each."""
-
-    unit: str  # "line" or "document"
-    separator: str | None = None
-    keep: Sequence[str] = ()
-    prefix_column: str | None = None
-    group: Sequence[str] = ()  # records that agree in these columns are one running text
-    needs_context: bool = False  # whether a table with one word in each record is a mistake
-
-    @property
-    def keeps_all(self) -> bool:
-        return list(self.keep) == ["all"]
+class Segmentation(NamedTuple):
+    per: str
+    separator: str | None
 
 
 @dataclass(frozen=True)
@@ -52,23 +43,14 @@ class Inputs:
     """The files to score, how to cut them into segments, and which shard of those to take."""
 
     sources: Sequence[Files]
-    segmentation: Segmentation
-    shard: tuple[int, int] = (1, 1)  # its number, from 1, and the number of shards
+    options: RowOptions
 
     @staticmethod
-    def of(
-        locations: Sequence[str],
-        options: ReadOptions,
-        segmentation: Segmentation,
-        shard: str | None = None,
-    ) -> "Inputs":
-        """Finds the files at each location. `shard` is the text of --shard, such as "2/8"."""
-        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", (shard or "1/1").strip())
-        index, total = map(int, match.groups()) if match else (0, 0)
-        require(1 <= index <= total, f"--shard is I/N with I from 1 to N, as in 2/8, not {shard}.")
+    def of(locations: Sequence[str], options: RowOptions, reading: ReadOptions) -> "Inputs":
+        """Finds the files at each location. A wrong name is refused before any model is loaded."""
         found = [find_files(location) for location in locations]
-        Files(tuple(chain.from_iterable(found)), options).require_tables()
-        return Inputs([Files(files, options) for files in found], segmentation, (index, total))
+        Files(tuple(chain.from_iterable(found)), reading).require_tables()
+        return Inputs([Files(files, reading) for files in found], options)
 
     @property
     def has_tables(self) -> bool:
@@ -80,19 +62,19 @@ class Inputs:
         files = [path for source in self.sources for path in source.files]
         if self.has_tables or any(not p.is_file() or tables.is_compressed(p) for p in files):
             return None
-        return sum(path.stat().st_size for path in files) // self.shard[1]
+        return sum(path.stat().st_size for path in files) // self.options.shard_numbers[1]
 
     def groups(self, characters: int) -> Iterator[list[Segment]]:
         """Yields the segments in groups of about this many characters.
 
         A bad record raises only after the segments before it have been yielded.
         """
-        (index, total), group, size = self.shard, list[Segment](), 0
+        (index, total), group, size = self.options.shard_numbers, list[Segment](), 0
         count, has_text = 0, False
         try:
             for source in self.sources:
                 is_typed = source.files == (text.STDIN,) and source.is_one_text
-                for batch in segment_groups(source, self.segmentation):
+                for batch in _segments_of(source, self.options):
                     has_text = has_text or any(each.text for each in batch)
                     size += len(str(batch[0].kept or ""))  # the lines of a record share it
                     for each in batch[(index - 1 - count) % total :: total]:
@@ -102,7 +84,7 @@ class Inputs:
                             yield group
                             group, size = [], 0
                     count += len(batch)
-                    if is_typed and self.segmentation.unit == "line":  # answer each at once
+                    if is_typed and self.options.per != "document":  # answer each at once
                         yield group
                         group, size = [], 0
         except HeldoutError:
@@ -115,42 +97,32 @@ class Inputs:
             log.warning("%s holds no text.", first)
 
 
-def segment_groups(source: Files, segmentation: Segmentation) -> Iterator[list[Segment]]:
+def _segments_of(source: Files, options: RowOptions) -> Iterator[list[Segment]]:
     """Yields a source's segments in lists, each of what could be read without blocking."""
     for number, path in enumerate(source.files, 1):
-        name = str(path)
         if source.is_table(path):
-            yield from _table_segments(path, source, segmentation)
+            yield from _table_segments(path, source, options)
             continue
         require(
-            not (segmentation.keep or segmentation.prefix_column or segmentation.group),
+            not (options.keep or options.prefix_column or options.group),
             f"{text.display_name(path)} is read as plain text, which has no columns for --keep, "
             f"--group or --prefix-column. Tables end in {tables.TABLE_EXTENSIONS}; for a pipe, add "
             "--column NAME.",
         )
-        chunks = text.read_chunks(path, source.options.encoding)
-        if not path.is_file():
-            chunks = _warn_if_json(chunks)
-        if segmentation.unit == "document" and not (source.is_one_text or segmentation.separator):
+        chunks, place = sources.plain_chunks(path, source.options.encoding), {"file": str(path)}
+        if options.per == "document" and not (source.is_one_text or options.separator):
             for _, each in _documents(chunks, None, has_blocks=False):  # the file is the document
-                yield [Segment({"file": name, "document": number}, each)]
+                yield [Segment(place | {"document": number}, each)]
         else:
-            yield from text_segments(chunks, segmentation, {"file": name})
-
-
-def _warn_if_json(chunks: Iterator[str]) -> Iterator[str]:
-    first = next(chunks, "")
-    if re.match(r'[\[\s]*\{\s*"', first):
-        log.warning("This pipe looks like JSON, and is read as plain text. Add --column NAME.")
-    return chain([first], chunks)
+            yield from text_segments(chunks, options, place)
 
 
 def text_segments(
-    chunks: Iterable[str], segmentation: Segmentation, place: dict[str, Any]
+    chunks: Iterable[str], options: EvalOptions | RowOptions | Segmentation, place: dict[str, Any]
 ) -> Iterator[list[Segment]]:
     """Yields the segments of a plain text in lists, with `place` added to their locations."""
-    if segmentation.unit == "document":
-        documents = _documents(chunks, segmentation.separator, has_blocks=True)
+    if options.per == "document":
+        documents = _documents(chunks, options.separator, has_blocks=True)
         yield from ([Segment(place | {"document": number}, each)] for number, each in documents)
         return
     first = 1
@@ -179,38 +151,42 @@ def _documents(
             yield number, document[start : end if end >= 0 else None] + "\n"
 
 
-def _table_segments(path: Path, source: Files, cuts: Segmentation) -> Iterator[list[Segment]]:
-    other_columns = [*filter(None, [cuts.prefix_column]), *cuts.group]
+def _table_segments(path: Path, source: Files, options: RowOptions) -> Iterator[list[Segment]]:
+    other_columns = [*filter(None, [options.prefix_column]), *options.group]
     table = source.table(path, excluded=other_columns)
-    for column in [*other_columns, *(() if cuts.keeps_all else cuts.keep)]:
+    for column in [*other_columns, *(() if options.keeps_all else options.keep)]:
         records.require_column(table.preview(), column, table.name)
+    has_context = options.prefix or other_columns
     require(
-        not (cuts.needs_context and _has_a_word_in_each_row(table)),
+        has_context or not (options.per == "word" and _has_a_word_in_each_row(table)),
         f"{table.name} has one word in each row, so each would be scored with no context. Name the "
         "column that says which text a word belongs to, with --group COLUMN. To score each word "
         "alone, use --per line.",
     )
-    line, groups = 1, defaultdict[str, list[Segment]](list)
-    for number, (content, prefix, row) in enumerate(table.records(cuts.prefix_column), 1):
-        kept = row if cuts.keeps_all else {key: records.look_up(row, key) for key in cuts.keep}
+    line, groups = 1, defaultdict[tuple[str, ...], list[Segment]](list)
+    for number, (content, prefix, row) in enumerate(table.records(options.prefix_column), 1):
+        kept = (
+            row if options.keeps_all else {key: records.look_up(row, key) for key in options.keep}
+        )
         place = {"file": str(path), "document": number}
         parts: list[tuple[dict[str, int], str | None]]
-        if cuts.group:
-            values = [records.look_up(row, column) for column in cuts.group]
+        if options.group:
+            values = (str(records.look_up(row, column)) for column in options.group)
+            key = tuple(unicodedata.normalize("NFKC", each).strip() for each in values)
             require(
-                not content or all(value not in (None, "") for value in values),
+                not content or (all(key) and not all(map(is_missing_value, key))),
                 f"{table.name}: record {number} has no value for --group. Fill in every row.",
             )
-            groups[str(values)].append(Segment(place, content and content.strip(), kept=kept))
+            groups[key].append(Segment(place, content and content.strip(), kept=kept))
             continue
-        if cuts.unit == "line":
+        if options.per != "document":
             # An empty record counts as a line, so that records of one line keep their numbers.
             texts = [each + "\n" for each in content[:-1].split("\n")] if content else [None]
             parts = [({"line": index}, each) for index, each in enumerate(texts, line)]
             line += len(texts)
         else:
-            found = _documents([content or ""], cuts.separator, has_blocks=False)
-            parts = [({"part": n} if cuts.separator else {}, each) for n, each in found]
+            found = _documents([content or ""], options.separator, has_blocks=False)
+            parts = [({"part": n} if options.separator else {}, each) for n, each in found]
         parts = parts or [({}, None)]  # a record with no text still gets its row of output
         yield [Segment(place | numbers, each, prefix, kept or None) for numbers, each in parts]
     for members in groups.values():  # a group's records may lie anywhere in the table

@@ -28,7 +28,7 @@ _BLANK_LINES = r"\n(?:[ \t]*\n)+"
 _WIKITEXT_START = re.compile(r" \n = [^=\n][^\n]* = \n \n")
 _WIKITEXT_ARTICLE = rf"\n(?={_WIKITEXT_START.pattern})"
 # In a text that only mentions the marker, it stands in quotes or among the words of a line.
-_END_OF_TEXT = re.compile(r"(?m)^<\|endoftext\|>|<\|endoftext\|>(?:$|\w| [A-Z])")
+_END_OF_TEXT = re.compile(r"(?m)^<\|endoftext\|>|<\|endoftext\|>(?: *$|\w| [A-Z])")
 _SENTENCE_END = r"""[.!?؟।]["'”’)\]]*\s+|[。！？]+[”」』]*\s*|""" + _BLANK_LINES
 _MAX_SEPARATOR_LENGTH = 4096
 # What nobody means as a pattern: a word in brackets, such as [SEP], or one sign, as in ||| or ***.
@@ -37,6 +37,11 @@ LITERAL_SEPARATOR = re.compile(
     r"((?:\^(?!\^)|\\n|\s)*)"
     r"([-=# ]*(?:\[+|\(|<\|)/?\w[\w ]+(?:\]+|\)|\|>)[-=# ]*|([*.|+?$^])(?: ?\3)+|\|)"
     r"((?:\$|\\n|\s)*)"
+)
+_JSON_RECORD = re.compile(r'[\[\s]*\{\s*"')
+_PIPED_RECORDS = (
+    f"This pipe holds JSON. Name the key of its text with {text.option(column='NAME')}. To read "
+    "it as plain text, save it as a .txt file."
 )
 _OTHER_TABLES = "*"  # the name under which Layouts hold the layout of each table that is not listed
 
@@ -87,7 +92,7 @@ class Files:
             if self.is_table(path):
                 yield ([each.text] for each in self.table(path).records() if each.text)
             else:
-                yield [text.read_chunks(path, self.options.encoding)]
+                yield [plain_chunks(path, self.options.encoding)]
 
     def is_table(self, path: Path) -> bool:
         """Returns whether a file is a table. A pipe is one if an option for tables is set."""
@@ -158,6 +163,14 @@ class Records:
 Origin = Files | Records
 
 
+def plain_chunks(path: Path, encoding: str | None) -> Iterator[str]:
+    """Streams a plain text. Records in a pipe, which has no extension, are not taken for one."""
+    chunks = text.read_chunks(path, encoding)
+    first = next(chunks, "")
+    require(path.is_file() or not _JSON_RECORD.match(first), _PIPED_RECORDS)
+    return chain([first], chunks)
+
+
 def cached_copy(location: str, options: ReadOptions) -> Path:
     """Copies standard input ("-") or a named pipe into the cache, since training reads it often."""
     pipe = sys.stdin.buffer if location == "-" else Path(location)
@@ -170,8 +183,9 @@ def _copy(pipe: BinaryIO | Path, is_table: bool, encoding: str | None) -> Path:
         with pipe.open("rb") if isinstance(pipe, Path) else pipe as stream:
             shutil.copyfileobj(stream, copy)
         copy.flush()
-        chunks = text.read_chunks(Path(copy.name), encoding)
-        name = f"piped.{tables.extension_of_pipe(chunks) if is_table else 'txt'}"
+        head = next(text.read_chunks(Path(copy.name), encoding), "")
+        require(is_table or not _JSON_RECORD.match(head), _PIPED_RECORDS)
+        name = f"piped.{tables.extension_of_pipe(head) if is_table else 'txt'}"
         key = [content_hashes([Path(copy.name)]), name]
         return cached("piped", key, lambda folder: shutil.copyfile(copy.name, folder / name)) / name
 

@@ -56,9 +56,9 @@ def is_compressed(path: Path) -> bool:
     return path.suffix.lower() in _COMPRESSION_EXTENSIONS
 
 
-def extension_of_pipe(chunks: Iterator[str]) -> str:
+def extension_of_pipe(head: str) -> str:
     """Tells JSON from CSV by a table's first characters, since a pipe has no extension."""
-    return "jsonl" if re.match(r"\s*(\{|\[\s*[{\"\]]|\[\s*$)", next(chunks, "")) else "csv"
+    return "jsonl" if re.match(r"\s*(\{|\[\s*[{\"\]]|\[\s*$)", head) else "csv"
 
 
 class Table:
@@ -74,7 +74,7 @@ class Table:
         self.name, self._path = text.display_name(path), path
         self.layout = layout or TableLayout(options.column, options.encoding, options.sheet)
         self._pipe = None if path.is_file() else self._read_chunks()
-        self._format = format_of(path) or _FORMATS[extension_of_pipe(self._chunks())]
+        self._format = format_of(path) or _FORMATS[extension_of_pipe(next(self._chunks(), ""))]
         require(
             self._format == "xlsx" or options.sheet is None,
             f"{self.name} is not a workbook, so it has no sheet to name.",
