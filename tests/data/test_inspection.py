@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import yaml
 from data.data_support import read_splits, write_files
-from support import CASES, prose
 
 from heldout.data import overlap
 
@@ -154,29 +153,3 @@ def test_init_from_inherits_the_split_of_the_same_text(train, cli, folder):
     shutil.move("d", "moved/d")
     continued("found", "data.path=moved/d")
     assert split_hashes("found") == split_hashes("parent")
-
-
-def warnings(cli, path, tokenizer="word"):
-    result = cli("data", "data=custom", f"data.path={path}", f"tokenizer={tokenizer}")
-    assert result.code == 0, result.err
-    return result.err
-
-
-def test_sentence_markers_that_count_as_words_are_named(cli):
-    assert "marked with <s> and </s>" in warnings(cli, CASES / "sentence-markers.txt")
-    assert "marked with" not in warnings(cli, CASES / "sentence-markers.txt", "char")
-
-
-@pytest.mark.parametrize(
-    ("line", "markers"),
-    [
-        ("{} <eos>\n\n", "<eos>"),
-        ("<BOS> {}\n", "<BOS>"),
-        ("[CLS] {} [SEP]\n", "[CLS] and [SEP]"),
-        ("a <s> {} </s> b\n", None),
-    ],
-)
-def test_a_marker_of_any_spelling_counts_only_at_the_edges_of_lines(cli, line, markers):
-    Path("a.txt").write_text("".join(map(line.format, filter(None, prose(40).splitlines()))))
-    found = re.findall("marked with (.*?),", warnings(cli, "a.txt"))
-    assert found == ([markers] if markers else [])

@@ -6,30 +6,38 @@ the same for every tokenizer.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from heldout.data.reading import sources
 
+MARKED_DOCUMENT = "marked document"  # a file, or what an explicit marker ends in one
+
 
 class DocumentText(str):
     """A text with the offsets at which its documents end. What follows the last is unfinished.
 
-    A text of several named sources also has `sources`, the UTF-8 byte offset at which each ends, in
-    their order. Only a tokenizer that closes documents looks at `ends`, and only the scorer at
-    `sources`. To all other code it is a plain string.
+    `unit_ends` holds the UTF-8 byte offset at which each document or held-out passage ends, and
+    `sources` that at which each named source ends, in their order. Only a tokenizer that closes
+    documents looks at `ends`, and only the scorer at the others. To all other code it is a string.
     """
 
     ends: Sequence[int]
+    unit_ends: Sequence[int]
     sources: Mapping[str, int]
 
     def __new__(
-        cls, text: str, ends: ArrayLike = (), sources: Mapping[str, int] | None = None
+        cls,
+        text: str,
+        ends: ArrayLike = (),
+        sources: Mapping[str, int] | None = None,
+        unit_ends: ArrayLike = (),
     ) -> "DocumentText":
         self = super().__new__(cls, text)
         self.ends, self.sources = np.asarray(ends, np.int64).tolist(), dict(sources or {})
+        self.unit_ends = np.asarray(unit_ends, np.int64).tolist()
         return self
 
     def by_source(self) -> dict[str, "DocumentText"]:
@@ -52,6 +60,10 @@ class DocumentText(str):
 def sources_of(text: str) -> Mapping[str, int]:
     """Return `DocumentText.sources`, which is empty for a plain string."""
     return text.sources if isinstance(text, DocumentText) else {}
+
+
+def unit_ends_of(text: str) -> Sequence[int]:
+    return text.unit_ends if isinstance(text, DocumentText) else ()
 
 
 def document_unit(split_by: str, shuffle: bool) -> str | None:
@@ -85,6 +97,16 @@ def marked(
     chunks: Iterable[str], unit: str | None, separator: str | None, is_one_text: bool
 ) -> Iterator[sources.MarkedChunk]:
     """Mark where the units of one file or record end. Without a unit, mark nothing."""
+    if unit == MARKED_DOCUMENT:
+        first = next(chunks := iter(chunks), "")
+        separator, chunks = _marker_in(first), chain([first], chunks)
+        unit = separator and "document"
     if unit:
         return sources.unit_chunks(chunks, unit, separator, is_one_text)
     return ((chunk, False) for chunk in chunks)
+
+
+def _marker_in(head: str) -> str | None:
+    if sources._WIKITEXT_START.match(head):
+        return sources._WIKITEXT_ARTICLE
+    return r"<|endoftext|>\s*" if head.count("<|endoftext|>") > 4 else None

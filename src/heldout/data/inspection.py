@@ -1,11 +1,8 @@
 """Says what a corpus is made of, and warns of whatever in it would make a perplexity mislead."""
 
 import os
-import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +11,12 @@ from heldout.data.cache import sample_blocks
 from heldout.data.corpus import Corpus
 from heldout.data.reading import text
 from heldout.data.texts import Split
-from heldout.data.tokenizers.learned import UNKNOWN
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
 from heldout.support.errors import log
 
 _MAX_PARTS = 12
-# In prose, plays and code about half of the lines come after the one before in the alphabet.
-_MIN_SORTED_SHARE, _MIN_PAIRS = 0.8, 100
 _SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES = 1 << 19, 1 << 15  # what the warnings look at
-_MAX_IMBALANCE = 0.25  # the total variation distance between two splits' shares of the parts
 _LENGTH_OF_A_SUSPICIOUS_WORD = 30  # in bytes, on average
-_SENTENCE_MARKER = re.compile(r"<[/|]?\w+\|?>|\[(/?s|[bes]os|start|end|cls|sep)\]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,7 +25,7 @@ class Part:
 
     name: str
     files: int
-    shares: dict[str, float]  # of each split's characters
+    shares: dict[str, float]  # of each split's bytes
     files_in: dict[str, int]  # how many of its files give text to each split
 
 
@@ -50,7 +42,7 @@ def parts_of(splits: Mapping[str, Split]) -> list[Part]:
     files = splits["train"].files
     if len(files) < 2:
         return []
-    lengths = {name: split.file_lengths for name, split in splits.items() if split.files}
+    lengths = {name: split.file_bytes for name, split in splits.items() if split.files}
     total = sum(lengths.values(), np.zeros(len(files), np.int64))
     depth = len(Path(os.path.commonpath(files)).parts)
     groups: dict[str, list[int]] = {}
@@ -77,12 +69,6 @@ def parts_of(splits: Mapping[str, Split]) -> list[Part]:
 def warn_of_flaws(corpus: Corpus) -> None:
     """Warn of whatever in the text or the tokenizer would make a perplexity mislead."""
     train, tokenizer = corpus.splits["train"], corpus.tokenizer
-    sources = corpus.data_settings.named_sources()
-    for name, data in (sources or {"": corpus.data_settings}).items():
-        if data.name in ("custom", "hub") and not data.shuffle:
-            _warn_of_sorted_lines(train.by_source.get(name, train), name)
-            if data.split_by == "contiguous":
-                _warn_of_lopsided_split(splits_by_source(corpus.splits).get(name, corpus.splits))
     if tokenizer.kind == "word":
         _warn_of_odd_words("".join(_sample(train)))
     if isinstance(tokenizer, PretrainedTokenizer):
@@ -97,43 +83,9 @@ def _sample(split: Split) -> list[str]:
     return [block.decode(errors="ignore") for block in blocks]
 
 
-def _warn_of_sorted_lines(train: Split, source: str) -> None:
-    ascending: list[bool] = []
-    for block in _sample(train):
-        # Digits are left out, or numbered verses would count as sorted.
-        lines = filter(str.strip, block.split("\n")[1:-1])
-        keys = [re.sub(r"[\W\d_]+", "", line).casefold() or line for line in lines]
-        ascending += [a < b for a, b in pairwise(keys) if a != b]
-    in_order = max(ascending.count(True), ascending.count(False))
-    if len(ascending) >= _MIN_PAIRS and in_order / len(ascending) >= _MIN_SORTED_SHARE:
-        section = f"+data.sources.{source}" if source else "data"
-        log.warning(
-            "The lines look sorted. A net can then predict each from the one before, which makes "
-            f"its perplexity too low. If they are separate items, add {section}.shuffle=true."
-        )
-
-
-def _warn_of_lopsided_split(splits: Mapping[str, Split]) -> None:
-    shares = [part.shares for part in parts_of(splits) if "validation" in part.shares]
-    if sum(abs(each["train"] - each["validation"]) for each in shares) / 2 > _MAX_IMBALANCE:
-        log.warning(
-            "The contiguous split is lopsided: its validation text comes from other files than "
-            "most of its training text. To hold out a part of every file, set split_by=auto."
-        )
-
-
 def _warn_of_odd_words(sample: str) -> None:
     if len(sample.encode()) > _LENGTH_OF_A_SUSPICIOUS_WORD * max(1, len(sample.split())):
         log.warning(
             "This text has few spaces, so the word tokenizer takes whole phrases for words. "
             "Use tokenizer=char or tokenizer=bpe."
-        )
-    lines = [line.split() for line in sample.split("\n") if line.strip()]
-    at_edges = Counter(word for words in lines for word in words[:1] + words[1:][-1:])
-    frequent = [e for e, count in at_edges.items() if count > len(lines) / 2 and e != UNKNOWN]
-    if markers := " and ".join(filter(_SENTENCE_MARKER.fullmatch, frequent)):
-        log.warning(
-            f"Most lines are marked with {markers}, which the word tokenizer counts as ordinary "
-            "words. They are very easy to predict, so they make the perplexity too low. Remove "
-            "them from the text: heldout adds its own token at each line end."
         )

@@ -19,13 +19,14 @@ _LOCATION_KEYS = ("path", "validation", "test", "dataset")
 # These keys change the tokens, and leave the text and its hash as they are.
 TOKENIZING_KEYS = ("special_tokens", "end_token")
 _WHOLE_CORPUS_KEYS = ("sources", "score_repeats", *TOKENIZING_KEYS)  # which a source cannot have
-_SPLITTING_KEYS = {"split", "split_by", "separator", "shuffle"}
+_SPLITTING_KEYS = {"split", "split_by", "separator", "shuffle", "split_version"}
 _READING_KEYS = set(vars(ReadOptions()))
 _KEYS_BY_NAME = {
-    "custom": {"path", "validation", "test", "sources", *_SPLITTING_KEYS, *_READING_KEYS},
+    "custom": {"path", "validation", "test", *_SPLITTING_KEYS, *_READING_KEYS},
     "hub": {"dataset", "configuration", "revision", "column", *_SPLITTING_KEYS},
 }
-# `settled` records these two for every text, so they are accepted even where nothing is split.
+# Any text may have these. A named corpus accepts the split that TinyShakespeare has.
+_COMMON_KEYS = {"name", "split_version", *_WHOLE_CORPUS_KEYS}
 _PLAIN_SPLIT = {"split": DEFAULT_RATIOS, "split_by": "contiguous"}
 
 
@@ -46,8 +47,9 @@ class DataSettings(schema.Section):
     path: str | list[str] | None = None
     validation: str | None = None
     test: str | None = None
-    split: list[schema.PositiveFloat] | None = None
+    split: list[schema.NonNegativeFloat] | None = None
     split_by: Literal["auto", "contiguous", "document", "line", "sentence"] = "auto"
+    split_version: Literal[1, 2] = 2  # of the rules that find the files and split them
     separator: str | None = None
     column: str | None = None
     encoding: str | None = None
@@ -71,22 +73,35 @@ class DataSettings(schema.Section):
             f"[0.8,0.1,0.1]. {self.ratios} sums to {sum(self.ratios):g}.",
         )
         require(
+            all(self.ratios) or self.only_trains,
+            "A ratio of 0 is only for a source that is not validated on, as in "
+            "+data.sources.NAME.split=[1,0]. For no test split, give two ratios.",
+        )
+        require(
             self.name != "custom" or self.path or self.sources, "data=custom needs data.path=FILE."
         )
         require(self.name != "hub" or self.dataset, "data=hub needs data.dataset=OWNER/NAME.")
-        usable = {"name", "score_repeats", *TOKENIZING_KEYS, *_KEYS_BY_NAME.get(self.name, ())}
+        usable = {*_COMMON_KEYS, *_KEYS_BY_NAME.get(self.name, ())}
         for key, value in self.model_dump(exclude_defaults=True).items():
             require(
-                key in usable or value == _PLAIN_SPLIT.get(key),
+                key in usable
+                or value == _PLAIN_SPLIT.get(key)
+                or (key == "split" and self.only_trains),
                 f"data.{key} does not apply to data={self.name}. For your text, use data=custom.",
             )
         if self.separator is not None:
             compile_separator(self.separator)
             require(self.split_by == "document", "data.separator needs data.split_by=document.")
+        sources = self.named_sources()
         require(
-            not (self.sources and self.path)
-            and not (self.named_sources() and (self.validation or self.test)),
-            "With several sources, each path and ready-made split belongs to one of them. Write "
+            not self._has_own_text or all(sources[name].only_trains for name in self.sources),
+            "Beside data.path or a data set, a source can only be trained on, with "
+            "+data.sources.NAME.split=[1,0]. To validate on each text, leave data out, and write "
+            "each as +data.sources.NAME.path=PATH or +data.sources.NAME.name=CORPUS.",
+        )
+        require(
+            not (sources and (self.validation or self.test)) or isinstance(self.path, str),
+            "With several sources, each ready-made split belongs to one of them. Write "
             "+data.sources.NAME.path=PATH +data.sources.NAME.validation=FILE.",
         )
         return self
@@ -96,9 +111,22 @@ class DataSettings(schema.Section):
         return DEFAULT_RATIOS if self.split is None else self.split
 
     @property
+    def only_trains(self) -> bool:
+        return not any(self.ratios[1:])
+
+    @property
+    def has_one_text(self) -> bool:
+        """Whether all held-out text is from one text, to which sources may add training text."""
+        return self._has_own_text and not isinstance(self.path, list)
+
+    @property
+    def _has_own_text(self) -> bool:
+        return bool(self.path) or self.name != "custom"
+
+    @property
     def leaves_out_repeats(self) -> bool:
         """Named corpora are scored whole, so that their results compare with published ones."""
-        return self.name in _KEYS_BY_NAME and not self.score_repeats
+        return (self.name in _KEYS_BY_NAME or bool(self.sources)) and not self.score_repeats
 
     @property
     def max_validation_bytes(self) -> int | None:
@@ -138,10 +166,16 @@ class DataSettings(schema.Section):
 
         Named sources are sorted, so that the order of the overrides does not change the text.
         """
-        sources = dict(sorted(self.sources.items()))
+        own: dict[str, Any] = {}
         if isinstance(paths := self.path, list):
             require(len(set(paths)) == len(paths), "data.path lists a path twice. Leave one out.")
-            sources = {k: {"path": v} for k, v in zip(short_names(paths), paths, strict=True)}
+            own = {k: {"path": v} for k, v in zip(short_names(paths), paths, strict=True)}
+        elif self.sources and self._has_own_text:
+            keys = self.model_dump(exclude_defaults=True, exclude=set(_WHOLE_CORPUS_KEYS))
+            own = {short_names([paths or self.dataset or self.name])[0]: keys}
+        for name in own.keys() & self.sources.keys():
+            raise HeldoutError(f"Two sources are called {name}. Rename data.sources.{name}.")
+        sources = own | dict(sorted(self.sources.items()))
         return {name: self._source(name, keys) for name, keys in sources.items()}
 
     def with_absolute_paths(self) -> "DataSettings":
@@ -166,19 +200,6 @@ class DataSettings(schema.Section):
             dataset=absolute(self.dataset) if local else self.dataset,
             sources=sources,
         )
-
-    def settled(self, total_bytes: int) -> "DataSettings":
-        """Return these settings with the plain split spelled out, where the default came to that.
-
-        Two runs that spelled the same split differently then record the same settings.
-        """
-        cap = self.max_validation_bytes
-        is_cut = self.name in _KEYS_BY_NAME and not self.validation
-        is_one_file = self.dataset or (isinstance(self.path, str) and Path(self.path).is_file())
-        if is_cut and (not is_one_file or (cap and total_bytes * self.ratios[1] > cap)):
-            return self
-        split_by = "contiguous" if self.split_by == "auto" else self.split_by
-        return self.replace(split=self.ratios, split_by=split_by)
 
     def _source(self, name: str, keys: Any) -> "DataSettings":
         """Check one source's keys. Those of `data` that say how to read and split are defaults."""

@@ -1,289 +1,252 @@
-"""Cuts one text into training, validation and test files, losing and sharing nothing.
+"""Chooses the held-out text, so that it stands for new text of the same kind.
 
-A split either deals out whole documents, lines or sentences at random, or holds out the tail of
-each file. Stored runs rebuild their test split with this code, so the same text and settings must
-always give the same files.
+Hashes of the content choose it: whole documents where there are enough of them, and otherwise
+passages from all through each one. So the order of the text does not matter, copies stay on one
+side, and a text that grows keeps nearly all of its sides.
+
+Stored runs rebuild their splits with this code, so the same text and settings must always give the
+same files. Any other rule needs a new `DataSettings.split_version`.
 """
 
-import marshal
-import random
-import tempfile
-from array import array
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, MutableSequence, Sequence
-from contextlib import ExitStack, suppress
+import math
+import re
+from bisect import bisect_right, insort
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
-from pathlib import Path
-from typing import IO, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from heldout.data.documents import document_unit, marked
-from heldout.data.reading import sources
-from heldout.data.reading.text import read_characters
+from heldout.data.documents import MARKED_DOCUMENT, document_unit
+from heldout.data.reading.files import files_by_split as files_by_split  # one of the two rules
+from heldout.data.reading.sources import Origin
 from heldout.data.settings import DataSettings
-from heldout.support.errors import require
-from heldout.support.terminal import metered
+from heldout.data.units import WHITE_SPACE, Text, Units, divided
+from heldout.support.errors import log, require
 
-SPLIT_NAMES: tuple[str, ...] = ("train", "validation", "test")
-_BUCKETS = 128  # only one of these temporary files is in memory at a time
-_SHORT_FILE_CHARACTERS = 4_000
-_MIN_WHOLE_FILES = 5  # while a split has fewer, the other short files give their tails too
-_BLOCK_CHARACTERS = 20_000  # the cap shortens a tail in steps of about this size
-_MAX_FILES_ALWAYS_HELD_OUT = 20  # each of so few long files keeps a block, whatever the cap
+_BIN_BITS = 18  # units whose hashes begin with the same bits go to one side
+_TOLERANCE = 0.1  # a split may be this much off its size before the bound on its hashes moves
+_SHARE_OF_THE_CAP = 0.97  # which leaves room for rounding to whole units
+_MIN_HELD_OUT_DOCUMENTS = 3
+_DOMINANT_SHARE = 0.2
+# A document gives at most this many passages. Longer ones gain less from their trained neighbours.
+_PASSAGES, _PASSAGE_BYTES, _MIN_PASSAGE_BYTES = 40, 500, 100
+_ANCHORS_PER_PASSAGE = 32  # some overlap, and in a repetitive text most are copies
+_ANCHOR_BLOCK_BYTES = 1 << 15  # small enough for its hashes to stay in the CPU's cache
+_MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
+# Where a passage may begin or end, the best first: paragraph, line, sentence, word and character.
+_BOUNDARIES = [rb"\n\s*\n", rb"\n", r"[.!?] |。".encode(), rb" ", rb"(?=[^\x80-\xbf])"]
 _MAX_CUT_SHIFT = 10_000
+# In prose, plays and code about half of the lines come after the one before in the alphabet.
+_LIST_SHARE, _MIN_LIST_LINES = 0.8, 100
+_SAMPLE_BLOCKS, _SAMPLE_BLOCK_BYTES = 16, 1 << 12
 
-Integers = NDArray[np.int64]
-Floats = NDArray[np.float64]
-
-
-class Layout(NamedTuple):
-    """What is known of a split's text, in characters."""
-
-    document_ends: MutableSequence[int]
-    file_lengths: MutableSequence[int]  # how much came from each file; empty if it was shuffled
+Stretch = tuple[int, int, int]  # a start, an end, and the split that takes the bytes between them
 
 
-def write_splits(
-    source: sources.Source, outputs: Sequence[Path], data: DataSettings
-) -> list[Layout]:
-    """Write one split to each output. A single output takes all of the text, to shuffle it."""
-    ratios = data.ratios if len(outputs) > 1 else [1.0]
-    max_bytes = data.max_validation_bytes if len(outputs) > 1 else None
-    split_by = document_unit(data.split_by, data.shuffle) or data.split_by
-    unit = None if split_by in ("auto", "contiguous") else split_by
-    tally, scratch = _Tally(), outputs[0].parent
-    pieces = tally.read(source, unit, data.separator)
-    if data.shuffle:
-        pieces = ((each, True) for each in _shuffled(sources.join_units(pieces), scratch))
-    # The sizes of the splits depend on the size of the whole, so the text is copied first.
-    with (
-        tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=scratch) as whole,
-        tempfile.TemporaryFile("w+", dir=scratch) as lengths,
-    ):
-        plan: Iterable[tuple[int, int]]  # (split, characters), in the order of the text
-        if unit:
-            count = _copy_units(pieces, whole, lengths)
-            require(
-                count == 0 or count >= len(ratios),
-                f"The text has {count} {unit}(s), too few for {len(ratios)} splits. Use "
-                "data.split_by=contiguous, or say where documents end with data.separator=REGEX.",
-            )
-            if max_bytes and sum(tally.sizes) * ratios[1] > max_bytes:
-                share = max_bytes / sum(tally.sizes)
-                ratios = [1 - share, share]
-            lengths.seek(0)
-            plan = zip(_assign_splits(count, ratios), map(int, lengths), strict=True)
-        else:
-            whole.writelines(metered((chunk for chunk, _ in pieces), "Reading", None))
-            whole.seek(0)
-            characters, sizes, draws = map(np.asarray, (tally.characters, tally.sizes, tally.draws))
-            if split_by == "contiguous":  # all files count as one
-                characters, sizes, draws = (
-                    e.sum(keepdims=True) for e in (characters, sizes, draws)
-                )
-            plan = list(plan_tails(whole, characters, sizes, draws, ratios, max_bytes))
-        whole.seek(0)
-        return _deal(whole, plan, outputs, tally, data)
+def plan(text: Text, source: Origin, names: Sequence[str], data: DataSettings) -> Iterable[Units]:
+    """Copy the source to `text`. Return its units in their new order, each with one of `names`."""
+    unit, is_cut = unit_of(data, len(names)), len(names) > 1
+    is_default = not unit and data.split_by == "auto"
+    text.copy(
+        source,
+        MARKED_DOCUMENT if is_default and is_cut and not source.layouts else unit,
+        data.separator,
+        are_documents=bool(document_unit(data.split_by, data.shuffle)),
+    )
+    is_ordered = not unit and data.split_by == "contiguous"
+    is_list = names[0] == "train" and not (is_ordered or data.shuffle) and _is_list(text)
+    if is_list and is_default and not source.layouts:
+        log.info("%s is a list, so its lines are taken in random order.", data.label)
+        text.copy(source, "line", None, are_documents=False)
+    is_shuffled = data.shuffle or is_list or (is_default and is_cut)
+    blocks = text.shuffled_units() if is_shuffled else text.units()
+    if not is_cut or not text.size:
+        return blocks
+    require_enough_units(text, unit, len(names))
+    if not is_ordered and (assign := _by_content(text, data, may_cut=is_default)):
+        return map(assign, blocks)
+    # The end is also all that a tiny text can give, or one that only repeats itself.
+    ratios = data.ratios if is_ordered else [1 - sum(held := _shares(text, data)), *held]
+    length = text.characters(0, text.size)
+    cuts = cuts_in(text, 0, length, ratios, int(length * min(ratios) / 10))
+    return (divided(units, cuts, range(1, len(ratios))) for units in text.units())
 
 
-class _Tally:
-    """What is learned of a source while it is read: its documents' ends, and each file's size."""
-
-    def __init__(self) -> None:
-        self.document_ends, self.characters, self.sizes = array("q"), array("q"), array("q")
-        self.draws = array("d")  # a hash of each file's text, as a number in [0, 1)
-
-    def read(
-        self, source: sources.Source, unit: str | None, separator: str | None
-    ) -> Iterator[sources.MarkedChunk]:
-        position, is_one_text = 0, source.is_one_text
-        # A Hub data set counts as one file, however it is stored.
-        for parts in source.by_file() if isinstance(source, sources.Files) else [source.parts()]:
-            file_start, size, digest = position, 0, xxhash.xxh3_64()
-            for chunks in parts:
-                start = position
-                for chunk, ends_unit in marked(chunks, unit, separator, is_one_text):
-                    content = chunk.encode()
-                    digest.update(content)
-                    position, size = position + len(chunk), size + len(content)
-                    yield chunk, ends_unit
-                if position > start and not is_one_text:
-                    self.document_ends.append(position)
-            self.characters.append(position - file_start)
-            self.sizes.append(size)
-            self.draws.append((digest.intdigest() >> 11) / 2**53)
+def unit_of(data: DataSettings, splits: int) -> str | None:
+    """Return the unit that the settings name, if they name one."""
+    is_dealt = splits > 1 and data.split_by in ("line", "sentence")
+    return data.split_by if is_dealt else document_unit(data.split_by, data.shuffle)
 
 
-def _deal(
-    whole: IO[str],
-    plan: Iterable[tuple[int, int]],
-    outputs: Sequence[Path],
-    tally: _Tally,
-    data: DataSettings,
-) -> list[Layout]:
-    """Copy each stretch of `whole` to the split that the plan gives it."""
-    file_ends = array("q", [] if data.shuffle else accumulate(tally.characters))
-    layouts = [Layout(array("q"), array("q", [0]) * len(file_ends)) for _ in outputs]
-    # A file that is cut short must not run on into the next as one document.
-    ends_at_cuts = data.split_by == "auto" and len(file_ends) > 1
-    deals_documents = document_unit(data.split_by, data.shuffle) is not None
-    start, done, written = 0, 0, [0] * len(outputs)  # `done` counts the ends of documents
-    with ExitStack() as stack:
-        files = [stack.enter_context(p.open("w", encoding="utf-8", newline="")) for p in outputs]
-        for split, length in plan:
-            files[split].writelines(read_characters(whole, length))
-            (ends, file_lengths), end = layouts[split], start + length
-            if not deals_documents:
-                first, done = done, bisect_right(tally.document_ends, end, done)
-                ends.extend(e - start + written[split] for e in tally.document_ends[first:done])
-            written[split] += length
-            if deals_documents or (ends_at_cuts and length and written[split] not in ends[-1:]):
-                ends.append(written[split])
-            while start < end and file_ends:
-                index = bisect_right(file_ends, start)
-                file_lengths[index] += min(end, file_ends[index]) - start
-                start = file_ends[index]
-            start = end
-    return layouts
+def require_enough_units(text: Text, unit: str | None, splits: int) -> None:
+    require(
+        not unit or text.count >= splits,
+        f"The text has {text.count} {unit}(s), too few for {splits} splits. Leave data.split_by "
+        "out, or say where documents end with data.separator=REGEX.",
+    )
 
 
-def _copy_units(pieces: Iterable[sources.MarkedChunk], whole: IO[str], lengths: IO[str]) -> int:
-    """Write the text to `whole` and each unit's length to `lengths`. Return the number of units."""
-    count = length = 0
-    for piece, ends in pieces:
-        length += whole.write(piece)
-        if ends:
-            lengths.write(f"{length}\n")
-            count, length = count + 1, 0
-    return count
-
-
-def _assign_splits(count: int, ratios: Sequence[float]) -> Iterator[int]:
-    """Yield a split for each unit, drawn uniformly among the assignments with the exact counts."""
-    remaining = [0] + [max(1, round(count * ratio)) for ratio in ratios[1:]]
-    while count and sum(remaining) >= count:  # training keeps at least one unit
-        remaining[remaining.index(max(remaining))] -= 1
-    remaining[0] = count - sum(remaining)
-    # Python promises the same random() sequence in every version; NumPy and shuffle() do not.
-    draw = random.Random(0).random
-    for left in range(count, 0, -1):
-        rank, split = int(draw() * left), 0
-        while rank >= remaining[split]:
-            rank -= remaining[split]
-            split += 1
-        remaining[split] -= 1
-        yield split
-
-
-def _shuffled(units: Iterable[str], scratch: Path) -> Iterator[str]:
-    """Yield the units sorted by a random key, in the same order in every version of Python."""
-    random_key = random.Random(1).random
-    with ExitStack() as stack:
-        buckets = [
-            stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in range(_BUCKETS)
-        ]
-        for unit in units:
-            key = random_key()
-            marshal.dump((key, unit), buckets[int(key * _BUCKETS)])
-        for bucket in buckets:
-            bucket.seek(0)
-            keyed = []
-            with suppress(EOFError):
-                while True:
-                    keyed.append(marshal.load(bucket))
-            yield from (unit for _, unit in sorted(keyed))
-
-
-def plan_tails(
-    whole: IO[str],
-    characters: Integers,
-    sizes: Integers,
-    draws: Floats,
-    ratios: Sequence[float],
-    max_bytes: int | None,
-) -> Iterator[tuple[int, int]]:
-    """Yield (split, characters) for each stretch of `whole`, which holds the files end to end.
-
-    A long file gives its tail, and a short one is held out whole or not at all, by a hash of its
-    text. Other files can only shrink what a file gives. So adding files never moves training text
-    into a held-out split.
-
-    The arrays hold each file's length in characters and in bytes, and its hash as a number in
-    [0, 1). `max_bytes` caps the validation text, and needs exactly two ratios.
-    """
-    has_text = characters > 0
-    characters, sizes, draws = characters[has_text], sizes[has_text], draws[has_text]
-    whole_into, has_tail = _draw_short_files(characters, draws, ratios)
-    kept = np.ones(len(characters))
-    if max_bytes and sizes.sum() * ratios[1] > max_bytes:
-        has_tail &= characters >= _SHORT_FILE_CHARACTERS  # the others depend on the rest
-        shares = np.where(whole_into > 0, 1.0, has_tail * ratios[1])
-        # The draws of whole files all lie below the ratio, so they are spread over [0, 1) again.
-        ranks = np.where(whole_into > 0, draws / ratios[1], draws)
-        kept = _kept_under_cap(characters, sizes, shares, ranks, max_bytes)
-    for index, length in enumerate(map(int, characters)):
-        if not (has_tail[index] and kept[index]):
-            sum(map(len, read_characters(whole, length)))
-            yield int(whole_into[index]) if kept[index] else 0, length
-            continue
-        tail = ratios[1] * kept[index]
-        own = ratios if kept[index] == 1 else (1 - tail, tail)
-        # Among several files a cut reaches further, so that short tails begin with a whole line.
-        reach = int(length * min(ratios) / (10 if len(characters) == 1 else 2))
-        yield from enumerate(_cut(whole, length, own, min(reach, _MAX_CUT_SHIFT)))
-
-
-def _draw_short_files(
-    characters: Integers, draws: Floats, ratios: Sequence[float]
-) -> tuple[Integers, NDArray[np.bool_]]:
-    """Return the split that takes each file whole (0 for none), and which files give tails."""
-    is_short = characters < _SHORT_FILE_CHARACTERS
-    drawn = (np.searchsorted(np.cumsum(ratios[1:]), draws, side="right") + 1) % len(ratios)
-    whole_into = np.where(is_short, drawn, 0)
-    if whole_into.all():  # nothing would be left to train on
-        whole_into[:] = 0
-    fewest = min(len(np.unique(draws[whole_into == split])) for split in range(1, len(ratios)))
-    return whole_into, (whole_into == 0) & (~is_short | (fewest < _MIN_WHOLE_FILES))
-
-
-def _kept_under_cap(
-    characters: Integers, sizes: Integers, shares: Floats, ranks: Floats, max_bytes: int
-) -> Floats:
-    """Return the fraction of each file's held-out part that fits under the cap.
-
-    Block j of a file's n has the priority (j + rank) / n, and the lowest are kept (a bottom-k
-    sample). So files keep equal fractions, up to rounding, and new blocks only displace old ones.
-    """
-    blocks = np.where(shares > 0, np.maximum(1, characters * shares // _BLOCK_CHARACTERS), 0)
-    blocks = blocks.astype(np.int64)
-    owner = np.repeat(np.arange(len(blocks)), blocks)
-    position = np.arange(len(owner)) - (np.cumsum(blocks) - blocks)[owner]
-    priorities = (position + ranks[owner]) / blocks[owner]
-    order = np.argsort(priorities)
-    totals = np.cumsum(((sizes * shares)[owner] / blocks[owner])[order])
-    fitting = max(1, int(np.searchsorted(totals, max_bytes, side="right")))
-    kept = np.bincount(owner[priorities <= priorities[order[fitting - 1]]], minlength=len(blocks))
-    is_long = characters >= _SHORT_FILE_CHARACTERS
-    if is_long.sum() <= _MAX_FILES_ALWAYS_HELD_OUT:
-        kept = np.maximum(kept, is_long)
-    return np.asarray(kept / np.maximum(1, blocks))
-
-
-def _cut(whole: IO[str], size: int, ratios: Sequence[float], reach: int) -> list[int]:
-    """Read the next `size` characters, and return how many of them go to each split.
+def cuts_in(text: Text, start: int, length: int, ratios: Sequence[float], reach: int) -> list[int]:
+    """Return the offsets that cut the `length` characters after `start` in these ratios.
 
     Each cut moves on to a newline, or else a space, if one lies within `reach` characters.
     """
-    cuts, position = [0], 0
+    cuts, position = [], 0
     for share in accumulate(ratios[:-1]):
-        last = max(position, int(size * share + 1e-6) - 1)  # the last character before the cut
-        position += sum(map(len, read_characters(whole, last - position)))
-        ahead = whole.read(min(reach, size - position))
-        position += len(ahead)
+        last = max(position, int(length * share + 1e-6) - 1)  # the last character before the cut
+        count, at = min(reach, _MAX_CUT_SHIFT, length - last), text.offset(start, last)
+        ahead = text.read(at, text.offset(at, count)).decode()
         shift = ahead.find("\n") if "\n" in ahead else max(0, ahead.find(" "))
-        cuts.append(min(size, last + shift + 1))
-    sum(map(len, read_characters(whole, size - position)))
-    return [end - start for start, end in pairwise([*cuts, size])]
+        cuts.append(text.offset(at, min(shift + 1, length - last)))
+        position = last + count
+    return cuts
+
+
+def _is_list(text: Text) -> bool:
+    """Tell whether the lines are separate items: sorted, or else each a different word.
+
+    A net that read a sorted list in its order would learn to predict each item from the last.
+    """
+    lines: list[str] = []
+    for start in range(0, text.size, max(_SAMPLE_BLOCK_BYTES, text.size // _SAMPLE_BLOCKS)):
+        block = text.read(start, start + _SAMPLE_BLOCK_BYTES).decode(errors="ignore")
+        lines += filter(str.strip, block.split("\n")[1:-1])
+    # Digits are left out, or numbered verses and the lines of a log would count as sorted.
+    keys = [re.sub(r"[\W\d_]+", "", line).casefold() or line for line in lines]
+    ascends = [a < b for a, b in pairwise(keys) if a != b]
+    words = {line for line in lines if len(line) < 30 and line.isalpha()}
+    return len(ascends) >= _MIN_LIST_LINES and (
+        max(ascends.count(True), ascends.count(False)) >= _LIST_SHARE * len(ascends)
+        or len(words) >= _LIST_SHARE * len(lines)
+    )
+
+
+def _shares(text: Text, data: DataSettings) -> list[float]:
+    """Return the share of the text that each held-out split is to have."""
+    most = _SHARE_OF_THE_CAP * (data.max_validation_bytes or math.inf) / text.size
+    return [min(ratio, most) for ratio in data.ratios[1:]]
+
+
+def _by_content(text: Text, data: DataSettings, may_cut: bool) -> Callable[[Units], Units] | None:
+    """Return what gives a block of units their splits, or None if a split would be empty."""
+    shares = _shares(text, data)
+    # A larger unit would be most of a held-out split.
+    large = min(shares) * text.size / 2
+    largest_whole = _largest_whole(text, min(shares), large) if may_cut else math.inf
+    sizes, passages = np.zeros(1 << _BIN_BITS), list[Stretch]()  # the bytes in each bin
+    for units in text.units():
+        is_whole = units["size"] <= largest_whole
+        np.add.at(sizes, _bins(units[is_whole]), units["size"][is_whole].astype(float))
+        for start, size in units[~is_whole][["start", "size"]].tolist():
+            passages += _passages(text, start, start + size, shares)
+    most = (data.max_validation_bytes or math.inf) / text.size
+    split_of_bin = _deal_bins(sizes, shares, large, most, at_least=int(sizes.sum() == text.size))
+    filled = {*split_of_bin[sizes > 0].tolist(), *(split for *_, split in passages)}
+    if not filled >= set(range(1, len(shares) + 1)):
+        return None
+    cuts = [at for start, end, _ in passages for at in (start, end)]
+    splits = [each for *_, split in passages for each in (split, 0)]
+
+    def assign(units: Units) -> Units:
+        units["split"] = split_of_bin[_bins(units)] * (units["size"] <= largest_whole)
+        return divided(units, cuts, splits)
+
+    return assign
+
+
+def _largest_whole(text: Text, share: float, large: float) -> float:
+    """Return the size above which a document gives passages."""
+    small_count = small_bytes = largest = 0
+    for units in text.units():
+        small = units["size"][units["size"] <= large]
+        small_count, small_bytes = small_count + len(small), small_bytes + int(small.sum())
+        largest = max(largest, int(units["size"].max()))
+    too_short_to_cut = _MIN_PASSAGE_BYTES / share
+    if small_count * share < _MIN_HELD_OUT_DOCUMENTS:
+        return too_short_to_cut
+    # A few large documents among many others are only trained on, unless they dominate the text.
+    dominate = largest > _DOMINANT_SHARE * text.size or small_bytes < text.size / 2
+    return max(large, too_short_to_cut) if dominate else math.inf
+
+
+def _bins(units: Units) -> NDArray[np.intp]:
+    return np.asarray(units["hash"] >> np.uint64(64 - _BIN_BITS), np.intp)
+
+
+def _deal_bins(
+    sizes: NDArray[np.float64], shares: Sequence[float], large: float, most: float, at_least: int
+) -> NDArray[np.uint8]:
+    """Return each bin's split. Validation takes the lowest bins, and the test split the highest.
+
+    A split of a tenth takes a tenth of the bins, whatever the text, so no unit changes sides when
+    others are added. It takes more or fewer only as far as its size requires. It has `at_least` so
+    many bins with text, and at `most` this share of the bytes.
+    """
+    splits, free = np.zeros(len(sizes), np.uint8), np.flatnonzero(sizes)
+    if len(free) <= at_least * len(shares):
+        return splits
+    # Large bins are passed over, as long as the others leave a choice.
+    total, ascending = sizes.sum(), np.sort(sizes[free])
+    enough = np.searchsorted(np.cumsum(ascending), 3 * sum(shares) * total)
+    free = free[sizes[free] <= max(large, ascending[min(max(enough, len(shares)), len(free) - 1)])]
+    for split, share in enumerate(shares, 1):
+        taken = np.append(0, np.cumsum(sizes[free])) / total  # by the number of bins
+        excess = np.maximum(0, abs(taken - share) - _TOLERANCE * share) + (taken > most)
+        excess[:at_least] = excess[len(taken) - at_least * (len(shares) + 1 - split) :] = math.inf
+        best = np.flatnonzero(excess == excess.min())
+        usual = np.count_nonzero((free if split == 1 else len(sizes) - free) < share * len(sizes))
+        count = np.clip(usual, best[0], best[-1])
+        splits[free[:count]], free = split, free[count:][::-1]
+    return splits
+
+
+def _passages(text: Text, start: int, end: int, shares: Sequence[float]) -> list[Stretch]:
+    """Return a document's held-out passages in their order. They begin near its best anchors."""
+    wanted = [share * (end - start) for share in shares]
+    counts = [min(_PASSAGES, max(1, round(each / _PASSAGE_BYTES))) for each in wanted]
+    anchors = iter(_anchors(text, start, end, _ANCHORS_PER_PASSAGE * sum(counts)))
+    taken: list[Stretch] = [(start, start, 0), (end, end, 0)]
+    for split, (left, count) in enumerate(zip(wanted, counts, strict=True), 1):
+        full_length = left / count
+        while left > full_length / 5 and (copies := next(anchors, None)):
+            # All copies of a passage are held out, and count as one.
+            length = int((left if left < 1.3 * full_length else full_length) / len(copies))
+            for anchor in copies if length >= _MIN_PASSAGE_BYTES / 2 else ():
+                index = bisect_right(taken, anchor, key=lambda each: each[0])
+                low, high = taken[index - 1][1], taken[index][0]  # the room between its neighbours
+                if anchor >= low:
+                    first = _boundary(text, anchor, length // 2, low, high)
+                    last = _boundary(text, first + length, length // 5, first, high)
+                    insort(taken, (first, last, split))
+                    left -= last - first
+    return [each for each in taken if each[1] > each[0]]
+
+
+def _anchors(text: Text, start: int, end: int, count: int) -> list[list[int]]:
+    """Return the offsets of the 32-byte spans with about `count` lowest hashes (a MinHash sample).
+
+    The lowest comes first, and each is listed with its copies.
+    """
+    bound, found = np.uint64(min(0.5, count / (end - start)) * 2**64), dict[int, set[int]]()
+    for at in range(start, end, _ANCHOR_BLOCK_BYTES):
+        block = text.read(at, min(end, at + _ANCHOR_BLOCK_BYTES + 256))  # for the spans at its end
+        dense = block.translate(None, WHITE_SPACE)
+        hashes = np.ndarray(max(0, len(dense) - 7), "<u8", dense, 0, (1,)) * _MULTIPLIERS[0]
+        for width, multiplier in zip((8, 16), _MULTIPLIERS[1:], strict=True):
+            hashes = hashes[:-width] * multiplier + hashes[width:]
+        if len(low := np.flatnonzero(hashes < bound)):
+            offsets = np.flatnonzero(~np.isin(np.frombuffer(block, np.uint8), list(WHITE_SPACE)))
+            for each, offset in zip(hashes[low].tolist(), offsets[low].tolist(), strict=True):
+                found.setdefault(each, set()).add(at + offset)
+    return [sorted(found[each]) for each in sorted(found)]
+
+
+def _boundary(text: Text, near: int, reach: int, low: int, high: int) -> int:
+    """Return the best place for a cut within `reach` of `near`, and from `low` to `high`."""
+    reach = min(reach, _MAX_CUT_SHIFT)
+    if near + reach >= high or near - reach <= low:
+        return high if high - near < near - low else low
+    around = text.read(near - reach, near + reach)
+    ends = ([match.end() for match in re.finditer(each, around)] for each in _BOUNDARIES)
+    return near - reach + min(next(filter(None, ends)), key=lambda end: abs(end - reach))

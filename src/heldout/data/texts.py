@@ -3,32 +3,35 @@
 import dataclasses
 import json
 import math
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from itertools import chain, pairwise
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from heldout.data import hub, named
 from heldout.data.cache import cache_root, cached, content_hashes, is_intact
-from heldout.data.documents import DocumentText, document_unit, read_documents
+from heldout.data.documents import DocumentText
 from heldout.data.reading import sources, text
-from heldout.data.reading.files import file_identity, find_files, ready_made_splits, split_named_by
 from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.tables import format_of
 from heldout.data.reading.text import read_characters
 from heldout.data.settings import DEFAULT_RATIOS, DataSettings
-from heldout.data.splitting import SPLIT_NAMES, Layout, write_splits
 from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
+from heldout.data.units import Text, append_numbers, numbers_beside
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import sha256
 from heldout.support.terminal import metered
+
+SPLIT_NAMES: tuple[str, ...] = ("train", "validation", "test")
+# The module that has the rules `files_by_split` and `plan`, for each `data.split_version`.
+_RULES = {1: "heldout.runs.migrations.splits", 2: "heldout.data.splitting"}
 
 # How each table was read, by the split that it was given as, such as "train" or "SOURCE/test".
 Tables = Mapping[str, sources.Layouts]
@@ -44,7 +47,7 @@ class Split:
     # UTF-8 bytes, and its own split. They are empty for a single text.
     sources: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     by_source: Mapping[str, "Split"] = field(default_factory=dict)
-    files: tuple[Path, ...] = field(default=(), repr=False)  # that it was cut from, unless shuffled
+    files: tuple[Path, ...] = field(default=(), repr=False)  # that it was cut from
     tables: Tables = field(default_factory=dict)  # none if it was cut from the training text
 
     @property
@@ -54,17 +57,21 @@ class Split:
     @property
     def document_ends(self) -> Ids:
         """The character offsets at which its documents end."""
-        return _numbers(self.path, ".ends")
+        return numbers_beside(self.path, ".ends")
 
     @property
-    def file_lengths(self) -> Ids:
-        """How many of its characters came from each of `files`."""
-        return _numbers(self.path, ".files")
+    def unit_ends(self) -> Ids:
+        """The byte offsets at which its documents and passages end."""
+        return numbers_beside(self.path, ".units")
 
-    def read(self) -> str:
-        content, ends = self.path.read_bytes().decode(), self.document_ends
-        source_ends = {name: end for name, (_, end) in self.sources.items()}
-        return DocumentText(content, ends, source_ends) if len(ends) or source_ends else content
+    @property
+    def file_bytes(self) -> Ids:
+        """How many of its bytes came from each of `files`."""
+        return numbers_beside(self.path, ".files")
+
+    def read(self) -> DocumentText:
+        content, source_ends = self.path.read_bytes(), {k: v[1] for k, v in self.sources.items()}
+        return DocumentText(content.decode(), self.document_ends, source_ends, self.unit_ends)
 
     def tokens(self, tokenizer: Tokenizer) -> Ids:
         """Return its token ids, memory-mapped from the cache."""
@@ -72,7 +79,9 @@ class Split:
 
     def tokens_by_source(self, tokenizer: Tokenizer) -> tuple[Ids, dict[str, tuple[int, int]]]:
         """Tokenize each source apart. Return all token ids, and each source's start and end."""
-        tokens, ends = self._tokenize(tokenizer, _numbers(self.path, ".characters").tolist()[:-1])
+        tokens, ends = self._tokenize(
+            tokenizer, numbers_beside(self.path, ".characters").tolist()[:-1]
+        )
         return tokens, dict(zip(self.sources, pairwise([0, *ends]), strict=False))
 
     def _tokenize(self, tokenizer: Tokenizer, cuts: list[int]) -> tuple[Ids, list[int]]:
@@ -85,14 +94,14 @@ class Split:
                 for stretch in self._encode(tokenizer, cuts):
                     file.writelines(ids.astype(dtype).tobytes() for ids in stretch)
                     ends.append(file.tell() // dtype.itemsize)
-            _save_numbers(folder / "tokens", ".ends", ends)
+            append_numbers(folder / "tokens", ".ends", ends)
 
         key: list[object] = [self.sha256, sha256(tokenizer.to_json().encode()), *cuts]
         if tokenizer.closes_documents:
             key.append(sha256(self.document_ends.tobytes()))
         path = cached("tokens", key, build) / "tokens"
         ids = np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
-        return ids, _numbers(path, ".ends").tolist()
+        return ids, numbers_beside(path, ".ends").tolist()
 
     def _encode(self, tokenizer: Tokenizer, cuts: list[int]) -> Iterator[Iterator[Ids]]:
         """Yield a stream of token ids for each stretch between the cuts, which count characters."""
@@ -112,16 +121,6 @@ class Split:
                     yield tokenizer.encode_stream(metered(chunks, "Tokenizing", size))
 
 
-def _numbers(path: Path, suffix: str) -> Ids:
-    """Return the numbers that are saved beside a file, if there are any."""
-    path = path.with_suffix(suffix)
-    return np.fromfile(path, np.int64) if path.exists() else np.zeros(0, np.int64)
-
-
-def _save_numbers(path: Path, suffix: str, numbers: ArrayLike) -> None:
-    np.asarray(numbers, np.int64).tofile(path.with_suffix(suffix))
-
-
 def split_texts(data: DataSettings, tables: Tables | None = None) -> dict[str, Split]:
     """Return the text of each split, which depends on neither the tokenizer nor the seed.
 
@@ -129,11 +128,28 @@ def split_texts(data: DataSettings, tables: Tables | None = None) -> dict[str, S
     """
     tables = tables or {}
     if named_sources := data.named_sources():
-        return _join_sources({k: _split_source(k, v, tables) for k, v in named_sources.items()})
+        by_source = {k: _split_source(k, v, tables) for k, v in named_sources.items()}
+        splits = _join_sources(by_source)
+        if data.has_one_text:  # its held-out text is then exactly as it is without the sources
+            splits |= {k: v for k, v in next(iter(by_source.values())).items() if k != "train"}
+    else:
+        splits = _split_text(data, tables)
+    require(
+        "validation" in splits,
+        "With split=[1,0] a text is only trained on, so there is nothing to validate on. Add "
+        "data.validation=FILE, or keep that split for a source beside another text.",
+    )
+    return splits
+
+
+def _split_text(data: DataSettings, tables: Tables) -> dict[str, Split]:
     if data.name not in ("custom", "hub"):
-        return _cache_named_corpus(data.name)
+        splits = _cache_named_corpus(data.name)
+        return {"train": splits["train"]} if data.only_trains else splits
     given = given_sources(data.with_absolute_paths())
-    if "validation" in given:
+    if data.only_trains:
+        given = {k: v for k, v in given.items() if k == "train" or getattr(data, k)}
+    elif "validation" in given:
         # Both shuffling and end tokens have a use for data.split_by, though nothing is split.
         uses_units = data.shuffle or (data.end_token and data.split_by == "document")
         require(
@@ -144,10 +160,10 @@ def split_texts(data: DataSettings, tables: Tables | None = None) -> dict[str, S
         )
     elif "test" in given:
         require(len(data.ratios) == 2, "With a ready-made test split, data.split takes 2 ratios.")
-    splits: dict[str, Split] = {}
+    splits = {}
     for name, unread in given.items():
         source = unread.with_layouts(tables.get(name))
-        to_cut = name == "train" and "validation" not in given
+        to_cut = name == "train" and "validation" not in given and not data.only_trains
         names = SPLIT_NAMES[: len(data.ratios)] if to_cut else (name,)
         splits |= _cache_source(source, names, data)
         if source.layouts:
@@ -158,16 +174,19 @@ def split_texts(data: DataSettings, tables: Tables | None = None) -> dict[str, S
 def _split_source(name: str, data: DataSettings, tables: Tables) -> dict[str, Split]:
     own = {split: tables.get(f"{name}/{split}", {}) for split in SPLIT_NAMES}
     try:
-        splits = split_texts(data, own)
+        splits = _split_text(data, own)
     except HeldoutError as error:
         raise type(error)(f"In the source {name}: {error}") from None
     is_long_enough = all(split.bytes for split in splits.values())
     require(is_long_enough, f"The source {name} is too short to split. Give it more text.")
-    return splits
+    return {
+        key: dataclasses.replace(each, tables={f"{name}/{k}": v for k, v in each.tables.items()})
+        for key, each in splits.items()
+    }
 
 
 def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Split]:
-    """Return each split as the sources' own, end to end. Not every source needs a test split."""
+    """Return each split as the sources' own, end to end. Not every source has every split."""
     members = {
         name: {source: splits[name] for source, splits in by_source.items() if name in splits}
         for name in SPLIT_NAMES
@@ -181,9 +200,9 @@ def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Spl
     key = [[each.path.parent.name for each in splits.values()] for splits in members.values()]
     joined = _cached_splits(tuple(members), ["sources", key], write)
     for name, splits in members.items():
-        ends = _numbers(joined[name].path, ".bytes").tolist()
+        ends = numbers_beside(joined[name].path, ".bytes").tolist()
         spans = dict(zip(splits, pairwise([0, *ends]), strict=True))
-        tables = {f"{k}/{name}": each.tables[name] for k, each in splits.items() if each.tables}
+        tables = {key: layouts for each in splits.values() for key, layouts in each.tables.items()}
         joined[name] = dataclasses.replace(
             joined[name], sources=spans, by_source=splits, tables=tables
         )
@@ -192,10 +211,10 @@ def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Spl
 
 def _concatenate(splits: Iterable[Split], output: Path) -> None:
     """Write the texts end to end, and beside them where their documents and they themselves end."""
-    start, document_ends, byte_ends = 0, [], []
+    start = 0
     with output.open("wb") as file:
         for split in splits:
-            length, chunk = 0, ""
+            length, chunk, first_byte = 0, "", file.tell()
             for chunk in text.read_verbatim(split.path):
                 file.write(chunk.encode())
                 length += len(chunk)
@@ -203,12 +222,12 @@ def _concatenate(splits: Iterable[Split], output: Path) -> None:
             inner = split.document_ends[split.document_ends < length]
             if not chunk[-1:].isspace():  # no word may span two sources
                 length += file.write(b"\n")
-            document_ends.append(start + np.append(inner, length))
-            byte_ends.append(file.tell())
-            start += length
-    _save_numbers(output, ".ends", np.concatenate(document_ends))
-    _save_numbers(output, ".characters", [each[-1] for each in document_ends])
-    _save_numbers(output, ".bytes", byte_ends)
+            append_numbers(output, ".ends", start + np.append(inner, length))
+            append_numbers(
+                output, ".units", np.append(first_byte + split.unit_ends[:-1], file.tell())
+            )
+            append_numbers(output, ".bytes", [file.tell()])
+            append_numbers(output, ".characters", [start := start + length])
 
 
 def cached_test_hashes() -> set[str]:
@@ -233,18 +252,9 @@ def given_sources(data: DataSettings) -> Mapping[str, sources.Origin]:
     if data.dataset:
         return hub.hub_splits(data.dataset, data.configuration, data.revision, data.column)
     locations = {"train": str(data.path), "validation": data.validation, "test": data.test}
-    found = {} if data.validation or data.test else ready_made_splits(str(data.path))
-    if found:
-        log.info("Taking the files in %s as ready-made splits: %s.", data.path, ", ".join(found))
-    else:
-        found = {name: find_files(place) for name, place in locations.items() if place}
-    # A validation or test file may be inside the training folder, so leave it out of training.
-    held_out = {file_identity(f) for name in SPLIT_NAMES[1:] for f in found.get(name, ())}
-    found["train"] = tuple(f for f in found["train"] if file_identity(f) not in held_out)
+    rules = import_module(_RULES[data.split_version])
+    found = rules.files_by_split({name: place for name, place in locations.items() if place})
     require(found["train"], "data.path names only held-out files, so nothing is left to train on.")
-    for file in found["train"] if held_out else ():
-        if split_named_by(file.stem) in SPLIT_NAMES[1:]:
-            log.warning("%s is named like held-out text, but data.path has it trained on.", file)
     return {name: sources.Files(files, ReadOptions.of(data)) for name, files in found.items()}
 
 
@@ -255,22 +265,16 @@ def _cache_source(
     max_bytes = data.max_validation_bytes if is_cut else None
 
     def write(outputs: list[Path]) -> None:
-        if is_cut or data.shuffle:
-            layouts = write_splits(source, outputs, data)
-        else:
-            layouts, unit = [Layout(array("q"), [])], document_unit(data.split_by, data.shuffle)
-            chunks = read_documents(source, layouts[0].document_ends, unit, data.separator)
-            with outputs[0].open("w", encoding="utf-8", newline="") as file:
-                file.writelines(metered(chunks, "Reading", None))
-        for path, layout in zip(outputs, layouts, strict=True):
-            _save_numbers(path, ".ends", layout.document_ends)
-            _save_numbers(path, ".files", layout.file_lengths)
-        has_text = any(path.stat().st_size for path in outputs)
-        require(has_text, f"{data.dataset or source.files[0]} is empty, or holds no text.")
+        folder = outputs[0].parent
+        with TemporaryFile(dir=folder) as copy, TemporaryFile(dir=folder) as table:
+            whole = Text(copy, table)
+            units = import_module(_RULES[data.split_version]).plan(whole, source, names, data)
+            require(whole.size, f"{data.dataset or source.files[0]} is empty, or holds no text.")
+            whole.deal(units, outputs)
 
     reading = [vars(ReadOptions.of(data)), list(map(format_of, source.files)), source.layouts]
     splitting = [data.ratios, data.split_by, data.separator, data.shuffle, max_bytes]
-    key = [content_hashes(source.files), reading, splitting]
+    key = [content_hashes(source.files), reading, splitting, data.split_version]
     splits = _cached_splits(names, key, write)
     total = sum(split.bytes for split in splits.values())
     if max_bytes and total * data.ratios[1] > max_bytes:
@@ -279,7 +283,7 @@ def _cache_source(
             f"{splits['validation'].bytes / 1e6:.1f} MB of it is held out, which is enough for a "
             "tight interval. For a tenth, set data.split=[0.9,0.1]."
         )
-    if is_cut and not data.shuffle and isinstance(source, sources.Files):
+    if is_cut and isinstance(source, sources.Files):
         return {name: dataclasses.replace(e, files=source.files) for name, e in splits.items()}
     return splits
 

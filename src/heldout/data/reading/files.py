@@ -1,15 +1,18 @@
-"""Finds the files that a path, folder or glob names, each once however many links lead to it."""
+"""Finds the files that a path, folder or glob names, and the splits that their names state."""
 
 import glob
 import os
 import re
+import shlex
 import unicodedata
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
+from heldout.data.reading.tables import format_of
 from heldout.data.reading.text import STDIN
-from heldout.support.errors import require
+from heldout.support.errors import log, require
 
 _SPLIT_WORDS = {
     "train": {"train", "training"},
@@ -17,10 +20,12 @@ _SPLIT_WORDS = {
     "test": {"test"},
 }
 _DOCUMENTATION_FILES = ("readme", "license", "licence", "sha256sums")
+_TEXT_SUFFIXES = {".txt", ".text", ".tokens", ".raw"}  # test.py is a program, and no split
+_SIZE_WORD = re.compile(r"\d+[kmbg]b?|tiny|mini|small|medium|large|full|sample|subset")
 
 
 def find_files(location: str) -> tuple[Path, ...]:
-    """Returns the files at a path, folder or glob, in the same order on every machine."""
+    """Returns the files at a path, folder or glob, each once, with day2 before day10."""
     if location == "-":
         return (STDIN,)
     path = expand_home(location)
@@ -64,7 +69,7 @@ def file_identity(path: Path) -> object:
 
 def _expand_glob(pattern: Path) -> list[Path]:
     """Expands a glob. Its leading folders are taken literally if they exist, even with brackets."""
-    base = next(parent for parent in pattern.parents if parent.exists())
+    base = _base_of(pattern)
     paths, parts = [base], pattern.relative_to(base).parts
     for index, part in enumerate(parts, 1):
         folders = [path for path in paths if path.is_dir()]
@@ -77,12 +82,18 @@ def _expand_glob(pattern: Path) -> list[Path]:
     return paths
 
 
+def _base_of(pattern: Path) -> Path:
+    return next(each for each in (pattern, *pattern.parents) if each.is_dir())
+
+
 def _files_under(paths: Iterable[Path]) -> tuple[Path, ...]:
     return tuple(sorted((each for each in _walk(paths) if not each.is_dir()), key=_sort_key))
 
 
-def _sort_key(path: Path) -> list[str]:
-    return [unicodedata.normalize("NFC", part) for part in path.parts]
+def _sort_key(path: Path) -> list[tuple[str, str]]:
+    """Orders numbers by their value, and is the same on every machine."""
+    parts = (unicodedata.normalize("NFC", part) for part in path.parts)
+    return [(re.sub(r"[0-9]+", lambda number: number[0].zfill(20), e), e) for e in parts]
 
 
 def _walk(paths: Iterable[Path], only_folders: bool = False) -> Iterator[Path]:
@@ -126,26 +137,77 @@ def split_named_by(name: str) -> str | None:
     return splits[0] if len(splits) == 1 else None
 
 
-def ready_made_splits(location: str) -> dict[str, tuple[Path, ...]]:
-    """Returns a folder's files for each split, or nothing if their names show no splits."""
-    folder = expand_home(location)
-    by_split: dict[str | None, list[Path]] = {}
-    for child in _children(folder) if folder.is_dir() else ():
-        split = split_named_by(child.name)
-        if split or not child.name.lower().startswith(_DOCUMENTATION_FILES):
-            by_split.setdefault(split, []).append(child)
-    unnamed = by_split.pop(None, [])
-    found = {
-        name: files for name, paths in by_split.items() if name and (files := _files_under(paths))
-    }
-    if "train" not in found or len(found) < 2:
-        return {}
-    in_a_split = {file_identity(file) for files in found.values() for file in files}
-    others = [file.name for file in _files_under(unnamed) if file_identity(file) not in in_a_split]
-    require(
-        not others,
-        f"{location} has files named like ready-made splits, and others such as {others[:3]}.\n"
-        "Name the splits (data.path=, data.validation=, data.test=), or take all files as one "
-        f"text with data.path='{folder}/**'.",
+def named_files(location: str) -> dict[Path, Path | None]:
+    """Returns the files, each with the first folder above it, or itself, that mentions a split."""
+    files, base = find_files(location), _base_of(expand_home(location))
+    if base == expand_home(location):  # a link that is named as a split keeps that name
+        links = _files_under(e for e in _children(base) if split_named_by(e.name))
+        names = {file_identity(link): link for link in links}
+        files = tuple(names.get(file_identity(each), each) for each in files) if links else files
+
+    def entry(file: Path) -> Path | None:
+        parts = file.parts[len(base.parts) :]
+        depth = next((i for i, part in enumerate(parts, 1) if split_named_by(part)), 0)
+        return base.joinpath(*parts[:depth]) if depth else None
+
+    return {file: entry(file) for file in files}
+
+
+def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
+    """Returns each split's files. One that is given or named as held-out text is not trained on."""
+    found = {name: find_files(place) for name, place in locations.items() if name != "train"}
+    given = {file_identity(file) for files in found.values() for file in files}
+    location, entries = locations["train"], named_files(locations["train"])
+    files = [each for each in entries if not given or file_identity(each) not in given]
+    if len(entries) == 1 or location.endswith("**"):  # the user asked for just these
+        return {"train": tuple(files)} | found
+    named: dict[str | None, dict[Path, Path]] = {"train": {}}
+    for file in files:
+        if (entry := entries[file]) or not file.name.lower().startswith(_DOCUMENTATION_FILES):
+            named.setdefault(entry and split_named_by(entry.name), {})[file] = entry or file
+    training, others = named.pop("train"), named.pop(None, {})
+    _require_one_version(set(training.values()))
+    if training and named and not others:
+        log.info(
+            "Taking the files in %s as ready-made splits: train, %s.", location, ", ".join(named)
+        )
+        return {"train": tuple(training)} | {str(k): tuple(v) for k, v in named.items()} | found
+
+    held_out = {file: entry for each in named.values() for file, entry in each.items()}
+    beside_training = {entry.parent for entry in training.values()}
+    fix = (
+        "Name the splits (data.path=, data.validation=, data.test=), or take all files as one text "
+        f"with data.path={shlex.quote(f'{_base_of(expand_home(location))}/**')}."
     )
-    return found
+    require(
+        given
+        or expand_home(location) not in beside_training & {e.parent for e in held_out.values()},
+        f"{location} has files named like ready-made splits, and others such as "
+        f"{[each.name for each in others][:3]}.\n{fix}",
+    )
+    # A word such as "dev" in a longer name means a split only beside a training split.
+    left_out = {
+        file: entry
+        for file, entry in held_out.items()
+        if format_of(file) or not file.suffix or _TEXT_SUFFIXES & set(file.suffixes)
+        if entry.parent in beside_training
+        or re.fullmatch(r"[a-zA-Z]+([\d_-]*\d)?(\..*)?", entry.name)
+    }
+    if names := sorted(set(map(str, left_out.values()))):
+        log.warning("Not training on %s, named as held-out text. %s", ", ".join(names[:5]), fix)
+    return {"train": tuple(each for each in files if each not in left_out)} | found
+
+
+def _require_one_version(training: set[Path]) -> None:
+    """Refuses train_10M beside train_100M, of which one is part of the other."""
+    versions: dict[tuple[object, ...], Path] = {}
+    for entry in sorted(training):
+        words = re.split(r"[\W_]+", entry.name.lower())
+        first = versions.setdefault(
+            (entry.parent, *filterfalse(_SIZE_WORD.fullmatch, words)), entry
+        )
+        require(
+            first == entry,
+            f"{first} and {entry} look like two sizes of one training split. Name one of them as "
+            "data.path, and its held-out text as data.validation.",
+        )

@@ -78,10 +78,8 @@ def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
     for section, keys in _LATER_KEYS.items():
         if section in result:
             result[section] = keys | result[section]
-    if "data" in result:  # every held-out token was scored, as it still is for a named corpus
-        result["data"] = {
-            "score_repeats": result["data"].get("name") in ("custom", "hub")
-        } | result["data"]
+    if "data" in result:
+        result["data"] = upgrade_data_section(result["data"])
     model = {key: value for key, value in config["model"].items() if key != "members"}
     result["model"] = _model_section(model)
     if "optimizer" in result:
@@ -92,6 +90,13 @@ def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
         result["trainer"] = dict.fromkeys(_LATER_TRAINER_KEYS) | result["trainer"]
         result["budget"] = {key: result["budget"][key] for key in ("epochs", "steps", "minutes")}
     return result
+
+
+def upgrade_data_section(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep a run's split, and score all of its held-out text, as named corpora still do."""
+    if data.get("name") in ("custom", "hub"):
+        return {"split_version": 1, "score_repeats": True, **data}
+    return {"score_repeats": False, **data, "split": None, "split_by": "auto"}
 
 
 def _model_section(section: Mapping[str, Any]) -> dict[str, Any]:
