@@ -51,7 +51,11 @@ def halve(path):
 def test_a_damaged_cache_is_built_again(own_cache, monkeypatch, damage, always_hashed):
     def state():
         corpus = prepare(DataSettings(path="a.txt"), TokenizerSettings())
-        return corpus.train.tolist(), corpus.splits["validation"].read(), corpus.overlaps()
+        return (
+            corpus.train.tolist(),
+            corpus.splits["validation"].read(),
+            corpus.repeats("validation").tolist(),
+        )
 
     monkeypatch.setattr(cache, "_ALWAYS_HASHED_BYTES", always_hashed)
     write_files({"a.txt": prose(100)})

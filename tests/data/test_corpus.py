@@ -1,11 +1,7 @@
-import os
-from pathlib import Path
-
 import pytest
 from data.data_support import read_splits, write_files
 from support import prose
 
-from heldout.data import overlap
 from heldout.data.corpus import prepare
 from heldout.data.settings import DataSettings, TokenizerSettings
 
@@ -15,20 +11,9 @@ def test_a_held_out_file_inside_the_training_folder_does_not_train():
     assert read_splits(path="d", validation="d/b.txt") == {"train": "a\n", "validation": "b\n"}
 
 
-def test_overlap_measures_a_planted_passage():
-    train, fresh = os.urandom(3 << 19), os.urandom(9000)
-    Path("train").write_bytes(train)
-    straddling_two_blocks = train[(1 << 20) - 501 :][:1000]
-    Path("held").write_bytes(fresh[:4000] + straddling_two_blocks + fresh[4000:])
-    assert 0.097 <= overlap.fractions(Path("train"), [Path("held")])[0] <= 0.1005
-
-
-def test_warnings_about_leakage_and_spaces(cli):
-    write_files(
-        {"once.txt": prose(300), "twice.txt": prose(300) * 2, "zh.txt": ("中文" * 30 + "\n") * 50}
-    )
-    assert "warning" not in cli("data", "data=custom", "data.path=once.txt").err
-    assert "also occurs in" in cli("data", "data=custom", "data.path=twice.txt").err
+def test_a_text_without_spaces_is_pointed_out_for_the_word_tokenizer(cli):
+    write_files({"once.txt": prose(300), "zh.txt": ("中文" * 30 + "\n") * 50})
+    assert "warning" not in cli("data", "data=custom", "data.path=once.txt", "tokenizer=word").err
     assert "tokenizer=char" in cli("data", "data=custom", "data.path=zh.txt", "tokenizer=word").err
 
 
@@ -38,7 +23,6 @@ def test_wikitext_has_its_published_counts():
     sizes = [len(split.tokens(corpus.tokenizer)) for split in corpus.splits.values()]
     assert (sizes, corpus.tokenizer.size) == ([2_088_628, 217_646, 245_569], 33_278)
     assert (corpus.validation == corpus.tokenizer.unknown_id).sum() == 11_718
-    assert max(corpus.overlaps().values()) < overlap.WARNING_FRACTION / 5
 
 
 @pytest.mark.corpora
@@ -46,14 +30,6 @@ def test_tinyshakespeare_has_its_published_counts():
     corpus = prepare(DataSettings(name="tinyshakespeare"), TokenizerSettings())
     assert (len(corpus.train), len(corpus.validation)) == (1_003_854, 111_540)
     assert sum(len(piece) == 1 for piece in corpus.tokenizer.pieces) == 65
-    assert corpus.overlaps()["validation"] < overlap.WARNING_FRACTION / 5
-
-
-def test_duplicates_are_found_after_lines_are_shuffled(cli):
-    write_files({"twice.txt": prose(300) * 2})
-    assert (
-        "also occurs" in cli("data", "data=custom", "data.path=twice.txt", "data.split_by=line").err
-    )
 
 
 def test_text_that_is_left_out_is_reported_every_time(cli):
@@ -72,11 +48,3 @@ def test_a_recorded_layout_takes_the_place_of_a_guess():
     again = prepare(data, TokenizerSettings(), tables)
     assert again.splits["validation"].by_source["table"].read() == "right\n" * 2
     assert again.tables == tables
-
-
-def test_a_training_file_that_is_named_like_a_test_split_is_pointed_out(cli):
-    for name in ("a", "test", "held"):
-        Path("d", f"{name}.txt").parent.mkdir(exist_ok=True)
-        Path("d", f"{name}.txt").write_text(f"{name}\n")
-    result = cli("data", "data=custom", "data.path=d/*.txt", "data.validation=d/held.txt")
-    assert (result.code, "test.txt" in result.err) == (0, True)

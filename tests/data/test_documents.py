@@ -16,7 +16,7 @@ from heldout.data.tokenizers.pretrained import load_tokenizer
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model
 
-RECORDS = [f"é {i} one.\nand two $\n" for i in range(30)]
+RECORDS = [f"é {i} one.\nand {i} $\n" for i in range(30)]
 
 
 def write_records(path, records):

@@ -7,10 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-import yaml
 from data.data_support import read_splits, write_files
-
-from heldout.data import overlap
 
 
 def noise(seed, lines):
@@ -43,13 +40,6 @@ def test_a_contiguous_split_takes_the_end(cli, folder):
     )
     result = cli("data", *folder, "data.split_by=contiguous")
     assert row(result.out, "logs.txt") == ["11.1%", "100.0%", "1", "1"]
-
-
-@pytest.mark.parametrize("split_by", ["auto", "contiguous"])
-def test_a_split_that_holds_out_one_file_of_several_is_called_lopsided(cli, folder, split_by):
-    result = cli("data", *folder, f"data.split_by={split_by}")
-    assert result.code == 0
-    assert ("lopsided" in result.err) == (split_by == "contiguous")
 
 
 def test_data_shows_what_the_weights_come_to(cli, folder):
@@ -92,13 +82,6 @@ def test_a_small_sources_leak_into_another_is_named(cli):
     assert re.search("100%.* small ", warning)
 
 
-def test_several_texts_are_measured_as_each_is_alone():
-    write_files({"train": noise(0, 100).replace("\n", " ")})
-    known = Path("train").read_bytes()
-    texts = [known[:1024] + b"x" * 3072, b"", b"y" * 500, known[2048:3072]]
-    assert overlap.fractions(Path("train"), texts) == [0.25, 0, 0, 1]
-
-
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -123,12 +106,6 @@ def test_mistakes_in_sources_are_explained(cli, folder, overrides, message):
 
 def split_hashes(run):
     return json.loads(Path(run, "meta.json").read_text())["splits"]
-
-
-def test_one_file_records_the_plain_split(train):
-    train("out=run", model="ngram")
-    saved = yaml.safe_load(Path("run/config.yaml").read_text())["data"]
-    assert (saved["split"], saved["split_by"]) == ([0.9, 0.1], "contiguous")
 
 
 @pytest.mark.slow

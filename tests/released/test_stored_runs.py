@@ -265,7 +265,7 @@ def test_seeds_that_pooled_still_pool(cli, folders, seeds):
 
 def test_a_new_seed_pools_with_the_stored_ones(cli):
     *command, _out = COMMANDS["transformer"]
-    succeed(cli, *command, "seed=2", "out=new")
+    succeed(cli, *command, "seed=2", "+data.split_version=1", "data.score_repeats=true", "out=new")
     assert seeds_per_row(cli, "transformer", "transformer-seed-1", "new") == [3]
 
 

@@ -37,6 +37,43 @@ def test_a_folder_gives_ready_made_splits_unless_it_has_other_files():
         read_splits(path="d")
 
 
+SPLITS = {"s/train.txt": "a", "s/valid.txt": "b", "s/test.txt": "c"}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"path": "s/*.txt"},
+        {"path": "."},
+        {"path": "s", "validation": "s/valid.txt"},
+        {"path": "s", "test": "s/test.txt"},
+    ],
+)
+def test_files_that_are_named_as_splits_are_taken_as_such_however_they_are_found(keys):
+    write_files(SPLITS)
+    assert read_splits(**keys) == {"train": "a\n", "validation": "b\n", "test": "c\n"}
+
+
+def test_held_out_files_among_others_are_trained_on_only_if_asked():
+    others = {"s/more.txt": "d", "s/x/dev-notes.txt": "e", "s/x/test.py": "f"}
+    write_files(SPLITS | others | {"s/y/test.txt": "g", "v.txt": "v"})
+
+    def trained(path):
+        return "".join(read_splits(path=path, validation="v.txt")["train"].split())
+
+    assert [trained(each) for each in ("s", "s/*.txt", "s/test.txt")] == ["daef", "da", "c"]
+    assert trained("s/**") == "dcabefg"
+
+
+@pytest.mark.parametrize("held_out", [{}, {"d/dev/a.dev": "c"}])
+def test_two_sizes_of_a_training_split_are_refused_and_shards_are_joined(held_out):
+    write_files({"d/train_10M/a.train": "a", "d/train_100M/a.train": "a b"} | held_out)
+    with pytest.raises(HeldoutError, match=r"train_100M.*train_10M"):
+        read_splits(path="d")
+    write_files({"e/train-10.txt": "b", "e/train-9.txt": "a", "e/valid.txt": "c"})
+    assert read_splits(path="e") == {"train": "a\nb\n", "validation": "c\n"}
+
+
 def test_a_folder_leaves_out_the_runs_in_it():
     write_files({"d/a.txt": "a"})
     shutil.copytree(ROOT / "tests/released/v2/ngram", "d/runs/ngram")
