@@ -99,14 +99,8 @@ def marked(
     """Mark where the units of one file or record end. Without a unit, mark nothing."""
     if unit == MARKED_DOCUMENT:
         first = next(chunks := iter(chunks), "")
-        separator, chunks = _marker_in(first), chain([first], chunks)
+        separator, chunks = sources.document_marker(first), chain([first], chunks)
         unit = separator and "document"
     if unit:
         return sources.unit_chunks(chunks, unit, separator, is_one_text)
     return ((chunk, False) for chunk in chunks)
-
-
-def _marker_in(head: str) -> str | None:
-    if sources._WIKITEXT_START.match(head):
-        return sources._WIKITEXT_ARTICLE
-    return r"<|endoftext|>\s*" if head.count("<|endoftext|>") > 4 else None

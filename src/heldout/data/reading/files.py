@@ -130,11 +130,11 @@ def _is_skipped(path: Path) -> bool:
     return is_run or leads_up or path.name == "__pycache__"
 
 
-def split_named_by(name: str) -> str | None:
-    """Returns the split that a file name mentions, such as "validation" for dev.txt."""
+def split_named_by(name: str) -> str:
+    """Returns the split that a file name mentions, such as "validation" for dev.txt, or nothing."""
     words = set(re.split(r"[^a-z]+", name.lower()))
     splits = [split for split, synonyms in _SPLIT_WORDS.items() if words & synonyms]
-    return splits[0] if len(splits) == 1 else None
+    return splits[0] if len(splits) == 1 else ""
 
 
 def named_files(location: str) -> dict[Path, Path | None]:
@@ -161,17 +161,17 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
     files = [each for each in entries if not given or file_identity(each) not in given]
     if len(entries) == 1 or location.endswith("**"):  # the user asked for just these
         return {"train": tuple(files)} | found
-    named: dict[str | None, dict[Path, Path]] = {"train": {}}
+    named: dict[str, dict[Path, Path]] = {"train": {}, "": {}}  # by split, or "" for none
     for file in files:
         if (entry := entries[file]) or not file.name.lower().startswith(_DOCUMENTATION_FILES):
-            named.setdefault(entry and split_named_by(entry.name), {})[file] = entry or file
-    training, others = named.pop("train"), named.pop(None, {})
+            named.setdefault(split_named_by(entry.name) if entry else "", {})[file] = entry or file
+    training, others = named.pop("train"), named.pop("")
     _require_one_version(set(training.values()))
     if training and named and not others:
         log.info(
             "Taking the files in %s as ready-made splits: train, %s.", location, ", ".join(named)
         )
-        return {"train": tuple(training)} | {str(k): tuple(v) for k, v in named.items()} | found
+        return {"train": tuple(training)} | {k: tuple(v) for k, v in named.items()} | found
 
     held_out = {file: entry for each in named.values() for file, entry in each.items()}
     beside_training = {entry.parent for entry in training.values()}

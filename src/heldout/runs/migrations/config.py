@@ -7,6 +7,7 @@ the keys that did not exist yet, and held two outputs, `budget.ends` and `model.
 from collections.abc import Mapping
 from typing import Any
 
+from heldout.data.reading.sources import LITERAL_SEPARATOR
 from heldout.runs.migrations.model import upgrade_model_section
 from heldout.support.schema import flatten, updated
 
@@ -94,9 +95,27 @@ def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgrade_data_section(data: Mapping[str, Any]) -> dict[str, Any]:
     """Keep a run's split, and score all of its held-out text, as named corpora still do."""
+    if "split_version" in data:
+        return dict(data)
     if data.get("name") in ("custom", "hub"):
-        return {"split_version": 1, "score_repeats": True, **data}
-    return {"score_repeats": False, **data, "split": None, "split_by": "auto"}
+        sources = {name: _read_as_then(keys) for name, keys in data.get("sources", {}).items()}
+        return {
+            "split_version": 1,
+            "score_repeats": True,
+            **_read_as_then(data),
+            "sources": sources,
+        }
+    return {"split_version": 2, "score_repeats": False, **data, "split": None, "split_by": "auto"}
+
+
+def _read_as_then(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep [SEP] a pattern, and a named encoding in force for files that are UTF-8."""
+    result = dict(keys)
+    if LITERAL_SEPARATOR.fullmatch(keys.get("separator") or ""):
+        result["separator"] = f"(?:{keys['separator']})"
+    if keys.get("encoding") and not keys["encoding"].lower().startswith("utf"):
+        result["encoding"] += "!"
+    return result
 
 
 def _model_section(section: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from heldout.data.reading.files import (
     named_files,
     split_named_by,
 )
-from heldout.data.reading.sources import Origin
+from heldout.data.reading.sources import Origin, chunks_of, document_marker
 from heldout.data.settings import DataSettings
 from heldout.data.splitting import cuts_in, require_enough_units, unit_of
 from heldout.data.units import Text, Units, divided
@@ -47,7 +47,7 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
         named: dict[str, list[Path]] = {}
         for file, entry in named_files(locations["train"]).items():
             if entry and entry.parent == folder:
-                named.setdefault(str(split_named_by(entry.name)), []).append(file)
+                named.setdefault(split_named_by(entry.name), []).append(file)
         found = named if "train" in named and len(named) > 1 else found
     held_out = {file_identity(each) for name in found.keys() - {"train"} for each in found[name]}
     found["train"] = [each for each in found["train"] if file_identity(each) not in held_out]
@@ -56,7 +56,11 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
 
 def plan(text: Text, source: Origin, names: Sequence[str], data: DataSettings) -> Iterable[Units]:
     unit, ratios = unit_of(data, len(names)), data.ratios if len(names) > 1 else [1.0]
-    text.copy(source, unit, data.separator, bool(document_unit(data.split_by, data.shuffle)))
+    separator = data.separator
+    if unit == "document" and not separator and source.is_one_text:
+        marker = document_marker(next(chunks_of(source), "")) or ""
+        separator = r"\n(?:[ \t]*\n)+" if "endoftext" in marker else None  # it was no marker yet
+    text.copy(source, unit, separator, bool(document_unit(data.split_by, data.shuffle)))
     if not text.size or not (unit or ratios[1:]):
         return text.units()
     cap = data.max_validation_bytes if ratios[1:] else None
