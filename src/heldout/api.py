@@ -10,11 +10,11 @@ from typing import Any, Literal, cast
 from heldout.analysis.comparison.compare import compare_folders
 from heldout.analysis.comparison.tables import as_json
 from heldout.analysis.evaluation import evaluate_string
-from heldout.analysis.prompts import as_typed, continuations, next_tokens
+from heldout.analysis.prompts import continuations, next_tokens, text_of
 from heldout.analysis.rows import RowScorer
+from heldout.data.reading.chats import Chat, is_chat
 from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.segments import Inputs, Segment
-from heldout.data.reading.text import normalise
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.options import (
     CompareOptions,
@@ -71,7 +71,11 @@ class Model:
         return evaluate_string(self._model, text, options, self._source)
 
     def score(
-        self, texts: Iterable[str], *, prefix: str | Iterable[str] = "", newline: bool = True
+        self,
+        texts: Iterable[str | Chat],
+        *,
+        prefix: str | Iterable[str | Chat] = "",
+        newline: bool = True,
     ) -> list[dict[str, Any]]:
         """Return a row for each string, scored alone. `prefix` is one string, or one for each."""
         texts = _listed(texts, 1)
@@ -93,11 +97,11 @@ class Model:
         return self._rows([text], [prefix], RowOptions(per="token", newline=newline))
 
     def _rows(
-        self, texts: list[str], prefixes: list[str], options: RowOptions
+        self, texts: list[str | Chat], prefixes: list[str | Chat], options: RowOptions
     ) -> list[dict[str, Any]]:
         scorer = RowScorer(self._model, options, self._warned)
         segments = [
-            Segment({}, normalise(text) or "\n", as_typed(prefix))
+            Segment({}, text_of(self._model, text, False) or "\n", text_of(self._model, prefix))
             for text, prefix in zip(texts, prefixes, strict=True)
         ]
         return list(scorer.rows(scorer.score(segments)))
@@ -115,12 +119,12 @@ class Model:
         return chain.from_iterable(scorer.row_batches(inputs))
 
     def next(
-        self, prompt: str = "", *, top: int = 10, token_healing: bool | None = None
+        self, prompt: str | Chat = "", *, top: int = 10, token_healing: bool | None = None
     ) -> dict[str, Any]:
         """Return the likeliest next tokens, as `heldout next --json` prints them."""
         return next_tokens(self._model, prompt, NextOptions(top, token_healing))
 
-    def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
+    def stream(self, prompt: str | Chat = "", **sampling: Any) -> Iterator[str]:
         """Yield the continuation of `prompt` piece by piece.
 
         The keywords are `tokens`, `temperature`, `top_k`, `top_p`, `seed`, `stop`, `token_healing`
@@ -128,11 +132,11 @@ class Model:
         """
         return next(continuations(self._model, prompt, SamplingSettings(**sampling)))
 
-    def generate(self, prompt: str = "", **sampling: Any) -> str:
+    def generate(self, prompt: str | Chat = "", **sampling: Any) -> str:
         """Return the continuation of `prompt`, without the prompt. See `stream` for keywords."""
         return "".join(self.stream(prompt, **sampling))
 
-    def samples(self, prompt: str, count: int, **sampling: Any) -> list[str]:
+    def samples(self, prompt: str | Chat, count: int, **sampling: Any) -> list[str]:
         """Return `count` continuations of `prompt`. See `stream` for keywords."""
         schema.check(count, schema.NonNegativeInt, "--samples")
         samples = continuations(self._model, prompt, SamplingSettings(**sampling))
@@ -208,9 +212,10 @@ def compare(
     return _as_printed(as_json(compare_folders(runs, split, options)))
 
 
-def _listed(texts: str | Iterable[str], count: int) -> list[str]:
+def _listed(texts: str | Iterable[str | Chat], count: int) -> list[str | Chat]:
     """Return the texts as a list. A single one stands for `count` copies."""
     is_single = isinstance(texts, str) or not isinstance(texts, Iterable)
+    is_single = is_single or (is_chat(texts) and texts != [])
     return [cast(str, texts)] * count if is_single else list(texts)
 
 

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain, groupby
 from operator import itemgetter
 
@@ -46,8 +47,10 @@ class RowScorer:
     ) -> Iterator[list[ScoredSegment]]:
         """Stream the input files through the model, a group of segments at a time."""
         characters = _NGRAM_GROUP_CHARACTERS if self.model.ignores_window else _GROUP_CHARACTERS
+        template = self.model.tokenizer.chat_template
+        sources = [replace(each, chat_template=template) for each in inputs.sources]
         with ProgressMeter("Scoring", size := inputs.size) as meter:
-            for group in inputs.groups(characters):
+            for group in replace(inputs, sources=sources).groups(characters):
                 yield self.score(group)
                 if show_progress:
                     meter.advance(sum(len(e.text or "") for e in group) if size else len(group))

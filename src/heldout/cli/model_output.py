@@ -12,9 +12,10 @@ from itertools import islice
 from typing import Any
 
 from heldout.analysis.formatting import escape_formula, number
-from heldout.analysis.prompts import as_typed
+from heldout.analysis.prompts import answer, as_typed
 from heldout.analysis.rows import RowScorer, kept_column_name
 from heldout.cli import printing
+from heldout.data.reading.chats import Chat
 from heldout.data.reading.segments import Inputs
 from heldout.models.sampling import Sampler
 from heldout.scoring.items import METRICS, ScoredItem
@@ -150,21 +151,27 @@ def print_samples(prompt: str, samples: Iterable[Iterator[str]], as_json: bool) 
 
 
 def chat(sampler: Sampler) -> None:
-    """Continue each line of standard input, with the conversation so far as its context."""
+    """Answer or continue each line of standard input, with the conversation so far as context."""
+    answers = bool(sampler.model.tokenizer.chat_template)
     is_interactive = sys.stdin.isatty() and sys.stdout.isatty()
     if hasattr(sys.stdin, "reconfigure"):  # so that `as_typed` explains a stray byte
         sys.stdin.reconfigure(errors="surrogateescape")
     if is_interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives input() its line editing)
-        log.info("The model continues your text; it was not taught to answer. Ctrl-D ends.")
+        continues = "The model continues your text; it was not taught to answer. "
+        log.info("%sCtrl-D ends.", "" if answers else continues)
+    messages: Chat = []
     while True:
         try:
             line = as_typed(input("> " if is_interactive else ""))
         except EOFError:
             return
-        _print_continuation(line, sampler.generate(line))
-        sampler.append("\n")
+        if answers:
+            _print_continuation("", answer(sampler, messages, line))
+        else:
+            _print_continuation(line, sampler.generate(line))
+            sampler.append("\n")
 
 
 def _print_continuation(prompt: str, pieces: Iterable[str]) -> None:

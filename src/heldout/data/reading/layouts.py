@@ -107,6 +107,7 @@ class TableLayout:
     delimiter: str | None = None  # a character or ONE_COLUMN
     space_after_delimiter: bool | None = None  # whether that space is dropped
     quoted: bool | None = None  # whether quotation marks enclose cells, or are ordinary text
+    chat_template: str | None = None  # of the chat model that reads it
 
     def fields(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from heldout.data.reading import records, sources, tables, text
+from heldout.data.reading.chats import RenderedChat
 from heldout.data.reading.files import find_files
 from heldout.data.reading.layouts import ReadOptions, count_words, is_missing_value
 from heldout.data.reading.records import Row
@@ -179,7 +180,9 @@ def _table_segments(path: Path, source: Files, options: RowOptions) -> Iterator[
             )
             groups[key].append(Segment(place, content and content.strip(), kept=kept))
             continue
-        if options.per != "document":
+        if isinstance(content, RenderedChat):  # an answer is never cut off from its question
+            parts, line = [({"line": line} if options.per != "document" else {}, content)], line + 1
+        elif options.per != "document":
             # An empty record counts as a line, so that records of one line keep their numbers.
             texts = [each + "\n" for each in content[:-1].split("\n")] if content else [None]
             parts = [({"line": index}, each) for index, each in enumerate(texts, line)]

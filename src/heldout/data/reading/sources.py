@@ -68,6 +68,7 @@ class Files:
     files: tuple[Path, ...]
     options: ReadOptions = field(default_factory=ReadOptions)
     layouts: Layouts = field(default_factory=dict)
+    chat_template: str | None = None  # for the tables whose layout is not fixed yet
 
     def require_tables(self) -> None:
         """Raises if an option for tables is set, and none of the files is a table."""
@@ -101,8 +102,11 @@ class Files:
     def table(self, path: Path, excluded: Collection[str] = ()) -> tables.Table:
         """Opens one of the files. The `excluded` columns are never chosen as its text."""
         fields = self.layouts.get(self.table_names[path], self.layouts.get(_OTHER_TABLES))
-        layout = None if fields is None else TableLayout(**fields)
-        return tables.Table(path, self.options, layout, excluded)
+        if fields is not None:
+            return tables.Table(path, self.options, TableLayout(**fields), excluded)
+        table = tables.Table(path, self.options, None, excluded)
+        table.layout = replace(table.layout, chat_template=self.chat_template)
+        return table
 
     def with_layouts(self, recorded: Layouts | None = None) -> Self:
         """Returns this source with its tables' layouts fixed: a run's own, or those found now."""
@@ -113,6 +117,7 @@ class Files:
             content_hashes(self.table_names),
             list(self.table_names.values()),
             vars(self.options),
+            self.chat_template,
         ]
         found = cached_bytes("layouts", key, lambda: json.dumps(self._find_layouts()).encode())
         return replace(self, layouts=json.loads(found))
@@ -142,17 +147,20 @@ class Records:
     files: tuple[Path, ...] = ()
     layouts: Layouts = field(default_factory=dict)
     is_one_text: bool = False
+    chat_template: str | None = None
 
     def parts(self) -> Iterator[Iterable[str]]:
         [layout] = self.with_layouts(self.layouts).layouts.values()
-        found = records.read_records(self._located_rows(), layout.get("column"), self.name)
+        column, template = layout.get("column"), layout.get("chat_template")
+        found = records.read_records(self._located_rows(), column, self.name, None, template)
         return ([each.text] for each in found if each.text)
 
     def with_layouts(self, recorded: Layouts | None = None) -> Self:
         if recorded:
             return replace(self, layouts=recorded)
         column = records.find_text_column(self._located_rows(), self.column, self.name)
-        return replace(self, layouts={_OTHER_TABLES: TableLayout(column).fields()})
+        layout = TableLayout(column, chat_template=self.chat_template)
+        return replace(self, layouts={_OTHER_TABLES: layout.fields()})
 
     def _located_rows(self) -> Iterator[records.LocatedRow]:
         for number, row in enumerate(self.rows(), 1):
@@ -198,7 +206,9 @@ def document_marker(head: str) -> str | None:
     """Returns the pattern that ends documents, if a text's start shows that it marks them."""
     if _WIKITEXT_START.match(head):
         return _WIKITEXT_ARTICLE
-    return r"<|endoftext|>(?:[ \t]*\n)*" if _END_OF_TEXT.search(head, 0, text.CHUNK_SIZE) else None
+    # The plain search comes first because it is much faster.
+    is_marked = "<|endoftext|>" in head and _END_OF_TEXT.search(head, 0, text.CHUNK_SIZE)
+    return r"<|endoftext|>(?:[ \t]*\n)*" if is_marked else None
 
 
 def unit_chunks(

@@ -93,7 +93,8 @@ class Table:
     def records(self, prefix_column: str | None = None) -> Iterator[Record]:
         """Yields every record, including those without text. This uses up a pipe."""
         rows, self._pipe = self._rows(), None
-        return records.read_records(rows, self.layout.column, self.name, prefix_column)
+        column, template = self.layout.column, self.layout.chat_template
+        return records.read_records(rows, column, self.name, prefix_column, template)
 
     def find_layout(self, options: ReadOptions) -> TableLayout:
         """Returns all of the layout but the text's column, which can be chosen only from rows."""
