@@ -18,6 +18,7 @@ _LATER_KEYS: dict[str, dict[str, Any]] = {
     "tokenizer": {"name": None},
     "budget": {"minutes": None},
 }
+_DATA_RULES = {"split_version": 1, "score_repeats": True}
 _LATER_TRAINER_KEYS = (
     *("max_time", "limit_train_batches", "limit_val_batches", "check_val_every_n_epoch"),
     *("log_every_n_steps", "deterministic", "fast_dev_run"),
@@ -99,12 +100,7 @@ def upgrade_data_section(data: Mapping[str, Any]) -> dict[str, Any]:
         return dict(data)
     if data.get("name") in ("custom", "hub"):
         sources = {name: _read_as_then(keys) for name, keys in data.get("sources", {}).items()}
-        return {
-            "split_version": 1,
-            "score_repeats": True,
-            **_read_as_then(data),
-            "sources": sources,
-        }
+        return _DATA_RULES | _read_as_then(data) | {"sources": sources}
     return {"split_version": 2, "score_repeats": False, **data, "split": None, "split_by": "auto"}
 
 
@@ -235,3 +231,11 @@ def upgrade_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     config["model"] = _model_section(config["model"])
     upgraded = {"lr_scale": 1.0, **settings} | flatten(_without_unused_limits(config))
     return {key: value for key, value in upgraded.items() if key != "continuing"}
+
+
+def data_module_state(checkpoint: Mapping[str, Any], data_module: type) -> dict[str, Any]:
+    """Return the entry that a checkpoint of format 1 or 2 lacks for its `TextDataModule`."""
+    name = data_module.__qualname__
+    if "format_version" in checkpoint["heldout"] or not hasattr(data_module, "batch_order"):
+        return {}
+    return {name: _DATA_RULES | checkpoint.get(name, {})}
