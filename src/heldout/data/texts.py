@@ -121,19 +121,24 @@ class Split:
                     yield tokenizer.encode_stream(metered(chunks, "Tokenizing", size))
 
 
-def split_texts(data: DataSettings, tables: Tables | None = None) -> dict[str, Split]:
+def split_texts(
+    data: DataSettings, tables: Tables | None = None, chat_template: str | None = None
+) -> dict[str, Split]:
     """Return the text of each split, which depends on neither the tokenizer nor the seed.
 
     With the `tables` that a run recorded, each table is read as it was then, without a guess.
+    Otherwise chats are written with the `chat_template` of the model to fine-tune, if it has one.
     """
     tables = tables or {}
     if named_sources := data.named_sources():
-        by_source = {k: _split_source(k, v, tables) for k, v in named_sources.items()}
+        by_source = {
+            k: _split_source(k, v, tables, chat_template) for k, v in named_sources.items()
+        }
         splits = _join_sources(by_source)
         if data.has_one_text:  # its held-out text is then exactly as it is without the sources
             splits |= {k: v for k, v in next(iter(by_source.values())).items() if k != "train"}
     else:
-        splits = _split_text(data, tables)
+        splits = _split_text(data, tables, chat_template)
     require(
         "validation" in splits,
         "With split=[1,0] a text is only trained on, so there is nothing to validate on. Add "
@@ -142,7 +147,7 @@ def split_texts(data: DataSettings, tables: Tables | None = None) -> dict[str, S
     return splits
 
 
-def _split_text(data: DataSettings, tables: Tables) -> dict[str, Split]:
+def _split_text(data: DataSettings, tables: Tables, template: str | None) -> dict[str, Split]:
     if data.name not in ("custom", "hub"):
         splits = _cache_named_corpus(data.name)
         return {"train": splits["train"]} if data.only_trains else splits
@@ -162,7 +167,7 @@ def _split_text(data: DataSettings, tables: Tables) -> dict[str, Split]:
         require(len(data.ratios) == 2, "With a ready-made test split, data.split takes 2 ratios.")
     splits = {}
     for name, unread in given.items():
-        source = unread.with_layouts(tables.get(name))
+        source = dataclasses.replace(unread, chat_template=template).with_layouts(tables.get(name))
         to_cut = name == "train" and "validation" not in given and not data.only_trains
         names = SPLIT_NAMES[: len(data.ratios)] if to_cut else (name,)
         splits |= _cache_source(source, names, data)
@@ -171,10 +176,12 @@ def _split_text(data: DataSettings, tables: Tables) -> dict[str, Split]:
     return {name: splits[name] for name in SPLIT_NAMES if name in splits}
 
 
-def _split_source(name: str, data: DataSettings, tables: Tables) -> dict[str, Split]:
+def _split_source(
+    name: str, data: DataSettings, tables: Tables, template: str | None
+) -> dict[str, Split]:
     own = {split: tables.get(f"{name}/{split}", {}) for split in SPLIT_NAMES}
     try:
-        splits = _split_text(data, own)
+        splits = _split_text(data, own, template)
     except HeldoutError as error:
         raise type(error)(f"In the source {name}: {error}") from None
     is_long_enough = all(split.bytes for split in splits.values())
