@@ -1,11 +1,12 @@
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from support import TINY_MIXTURE, prose, snapshot
+from support import TINY_MIXTURE, prose, snapshot, tokenizer_for
 
 import heldout
-from heldout.runs.folder import Run
+from heldout.runs import training_counts
 
 
 @pytest.mark.parametrize("kind", ["transformer", "lstm", "ngram"])
@@ -67,20 +68,50 @@ def test_a_pretrained_model_heals_the_end_of_a_prompt_that_it_adapts_to(cli, gpt
 
 
 @pytest.mark.slow
-def test_a_mixture_saves_counts_unless_it_is_told_not_to_or_has_words(cli):
-    Path("text.txt").write_text(prose(60))
-    job = ["train", "data=custom", "data.path=text.txt", *TINY_MIXTURE[:-1], "model.nets=[lstm]"]
-    for name, override, has_counts in [
-        ("a", "seed=0", True),
-        ("b", "context_mixing=false", False),
-        ("c", "tokenizer=word", False),
-    ]:
-        assert cli(*job, "trainer.max_steps=1", override, f"out={name}").code == 0
-        assert Run(name).has_context_model == has_counts
-    assert cli(*job, "tokenizer=word", "context_mixing=true").refused("needs tokenizer=char")
+def test_a_mixtures_counts_are_made_outside_the_run_while_its_text_can_be_found(cli, own_cache):
+    for name, seed in ("a", 0), ("b", 1):
+        Path(f"{name}.txt").write_text(prose(40, seed))
+    Path("new.txt").write_text(prose(6, seed=2))
+    job = ["train", "data=custom", "data.path=[a.txt,b.txt]", *TINY_MIXTURE[:-1]]
+    job += ["model.nets=[lstm]", "trainer.max_steps=1"]
 
-    assert cli("train", "out=b", "resume=true", "context_mixing=true").code == 0
-    assert "context mixing" in cli("eval", "b", "--adapt").out
+    def adapt(run):
+        result = cli("eval", run, "--text", "new.txt", "--adapt", "--json")
+        assert ("without the counts" in result.err) == ("without the training text" in result.out)
+        return result.json()["protocol"]["adapt"], result.json()["loss"]
+
+    assert cli(*job, "out=auto").code == 0
+    assert cli(*job, "context_mixing=false", "out=other").code == 0
+    assert cli(*job, "tokenizer=word", "context_mixing=true").refused("needs tokenizer=char")
+    assert cli(*job[:3], "model=ngram", "model.order=2", "out=ngram").code == 0
+    assert cli("mix", "ngram", "auto", "--out", "mixed").code == 0
+    before, (methods, loss) = snapshot("auto"), adapt("other")
+    shutil.rmtree(own_cache)  # so that the text is read from its files
+    counted = adapt("auto")
+    assert (counted[0], counted[1] < loss) == (f"context mixing, {methods}", True)
+    assert adapt("mixed")[0] == counted[0]
+    assert snapshot("auto") == before
+    assert not list(Path().glob("*/context_model.safetensors"))
+    assert cli("train", "out=other", "resume=true", "context_mixing=true").code == 0
+
+    assert cli("export", "auto", "--format", "heldout", "--out", "export").code == 0
+    assert adapt("export") == (f"{methods}, without the training text", loss)
+    Path("a.txt").write_text(prose(40, seed=3))
+    shutil.rmtree(own_cache)
+    assert adapt("auto") == (f"{methods}, without the training text", loss)
+    assert adapt("other") == counted  # it holds its own
+
+
+def test_the_counts_cover_the_end_of_each_source_in_proportion_to_a_budget():
+    tokenizer, splits = tokenizer_for("ab"), {"train": SimpleNamespace(sha256="")}
+    sources = {"a": (0, 3_000_000), "b": (3_000_000, 4_000_000)}
+    corpus = SimpleNamespace(
+        tokenizer=tokenizer, train=range(4_000_000), splits=splits, train_sources=sources
+    )
+    config = {"context_mixing": "auto", "budget": {"minutes": 1}}
+    assert training_counts.plan(config | {"model": {"_target_": "a.LSTM"}}, corpus) is None
+    planned = training_counts.plan(config | {"model": {"_target_": "a.MixtureModel"}}, corpus)
+    assert planned.spans == [[2_625_000, 3_000_000], [3_875_000, 4_000_000]]
 
 
 def test_damaged_counts_matter_only_for_adapting(cli, trained):

@@ -20,7 +20,7 @@ def test_what_a_format_cannot_hold_is_refused_and_nothing_is_left(train, cli, tr
     def export(run, format="arpa", out="out"):
         return cli("export", run, "--format", format, "--out", out)
 
-    assert export(mixed).refused("mixture")
+    assert export(mixed).refused("--format heldout")
     assert export(trained["lstm"]).refused("--format transformers")
     assert export(trained["ngram"], "transformers").refused("--format arpa")
     train("model.smoothing=add-k", "out=run", model="ngram")
