@@ -233,9 +233,7 @@ def upgrade_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in upgraded.items() if key != "continuing"}
 
 
-def data_module_state(checkpoint: Mapping[str, Any], data_module: type) -> dict[str, Any]:
-    """Return the entry that a checkpoint of format 1 or 2 lacks for its `TextDataModule`."""
-    name = data_module.__qualname__
-    if "format_version" in checkpoint["heldout"] or not hasattr(data_module, "batch_order"):
-        return {}
-    return {name: _DATA_RULES | checkpoint.get(name, {})}
+def data_rules_of(checkpoint: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """Return the data settings that say by which rules a checkpoint's text was split and scored."""
+    saved = checkpoint["heldout"]
+    return saved.get("data_rules") if "format_version" in saved else _DATA_RULES
