@@ -43,7 +43,7 @@ SHARED_OPTIMIZER_KEYS = (
 # The settings that a plan fills in where they say `auto`. The net itself works out its hashed
 # tables and its pointer, and the hardware is no part of a plan.
 DROPOUTS = ("dropout", "input_dropout", "ngram_dropout", "embedding_dropout", "head.dropout")
-_PLANNED = {
+PLANNED = {
     *(f"model.{key}" for key in ("layers", "width", "heads", "hidden", "context", "head.tied")),
     *(f"model.{key}" for key in DROPOUTS),
     *LEARNING_RATES,
@@ -233,6 +233,9 @@ def model_kind(model: Mapping[str, Any]) -> ModelKind:
     return kinds.get(model.get("_target_"), "neural")
 
 
+_PLANNED = PLANNED  # TEMPORARY
+
+
 class Config(Section):
     """The checked settings of one job. docs/configuration.md explains each of them."""
 
@@ -284,7 +287,7 @@ class Config(Section):
             "max_time.",
         )
         is_open = {
-            k for k, v in self.optimizer.items() if v == AUTO and f"optimizer.{k}" in _PLANNED
+            k for k, v in self.optimizer.items() if v == AUTO and f"optimizer.{k}" in PLANNED
         }
         require(
             "_target_" not in self.optimizer or is_open <= {"decay_share"},
@@ -318,7 +321,7 @@ class Config(Section):
 
     def open_keys(self) -> list[str]:
         """Return the keys that a plan has yet to fill in."""
-        return [key for key, value in self.values().items() if value == AUTO and key in _PLANNED]
+        return [key for key, value in self.values().items() if value == AUTO and key in PLANNED]
 
     def filled(self, values: Mapping[str, Any]) -> "Config":
         """Return a copy in which those of the `values` are set whose settings say `auto`."""
@@ -346,7 +349,6 @@ class Config(Section):
         return int(self.batch_size) * self.trainer.accumulate_grad_batches
 
     def net_class(self) -> "type[Net]":
-        """Import the net. Whoever takes a config from a parent run has checked `trust_code`."""
         from heldout.nets.network import net_class
 
         return net_class(self.model["_target_"])

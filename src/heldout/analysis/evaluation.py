@@ -9,7 +9,13 @@ import numpy as np
 
 from heldout.data import named
 from heldout.data.corpus import texts_that_do_not_count
-from heldout.data.documents import DocumentText, document_unit, read_documents, sources_of
+from heldout.data.documents import (
+    DocumentText,
+    document_unit,
+    read_documents,
+    sources_of,
+    unit_ends_of,
+)
 from heldout.data.reading import segments, sources
 from heldout.data.reading.files import find_files
 from heldout.data.reading.layouts import ReadOptions
@@ -45,6 +51,7 @@ from heldout.scoring.scores import (
     unknown_fields,
     with_sources,
 )
+from heldout.support import trust
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.machine import require_memory
 
@@ -116,7 +123,7 @@ def _with_repeats(
         return scores.with_repeats(seen, leave_out=False)
     saved = owner.scores(split) if owner.has_scores(split) else None
     if saved and saved.text == scores.text:  # the training text need not be at hand
-        scores, repeats = replace(scores, unit_ends=saved.unit_ends), saved.repeats
+        repeats = saved.repeats
     else:
         data = DataSettings(**owner.config()["data"])
         repeats = find_repeats(scores.text, texts_that_do_not_count(leakage.texts_of(owner), data))
@@ -179,6 +186,9 @@ def runs_in(path: str) -> list[Run] | None:
 
 def evaluate_together(request: EvalRequest, runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Return the metrics of each run. With `--out`, each run gets a folder below that one."""
+    for run in runs:  # refuse before anything is scored or recorded
+        with trust.only((), str(run.folder), unless=request.loading.trust_code):
+            trust.require_trusted(trust.names_in(run.model_description()))
     folder = Path(request.model).expanduser()
     joint, results = JointEvaluation.of(folder, runs), []
     for run in runs:
@@ -193,7 +203,7 @@ def score_test_split(study: StudyFolder) -> None:
     runs = runs_in(str(study.path)) if study.comparable_runs() else None
     if runs and not all(run.has_scores("test") for run in runs):
         log.info("Scoring %d runs on the test split.", len(runs))
-        loading = ModelOptions(trust_code=True)  # the study has just trained with this code
+        loading = ModelOptions(trust_code=True)  # within the study's own limit
         request = EvalRequest(str(study.path), EvalOptions(split="test"), loading, ReadOptions())
         evaluate_together(request, runs)
 
@@ -263,14 +273,13 @@ def _non_space_offsets(content: bytes, byte_lengths: Ids) -> Ids:
 
 def _cut_into_items(text: str, options: EvalOptions) -> tuple[list[str], dict[str, int]]:
     """Return a text's lines or documents, and the byte among them at which each source ends."""
-    segmentation = segments.Segmentation(options.per or "line", options.separator)
     text = text if isinstance(text, DocumentText) else DocumentText(text)
 
     def cut(part: DocumentText) -> list[str]:
         if options.per == "document" and text.ends:
             documents = (each for each, _ in part.documents())
             return segments.trimmed_documents(documents, options.separator)
-        batches = segments.text_segments([normalise(part)], segmentation, {})
+        batches = segments.text_segments([normalise(part)], options, {})
         return [segment.text for batch in batches for segment in batch if segment.text]
 
     if not text.sources:
@@ -284,7 +293,7 @@ def _cut_into_items(text: str, options: EvalOptions) -> tuple[list[str], dict[st
 
 
 def _without_ends(text: str) -> str:
-    return DocumentText(text, (), sources_of(text))
+    return DocumentText(text, (), sources_of(text), unit_ends_of(text))
 
 
 # Finding the text.

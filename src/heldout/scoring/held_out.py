@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from heldout.data.corpus import Corpus
-from heldout.data.documents import sources_of
+from heldout.data.documents import sources_of, unit_ends_of
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.scoring.blocks import slice_edges, tokens_in
 from heldout.scoring.model import Ids, LanguageModel, LogProbs, Mask
@@ -20,7 +20,6 @@ from heldout.scoring.scorer import (
     plan_spans,
     score_spans,
     score_text,
-    unit_ends,
 )
 from heldout.scoring.scores import Scores, SourceRange, find_source_ranges, require_enough
 
@@ -85,7 +84,7 @@ class HeldOut:
         blocks = {}
         for source in self.source_ranges():
             start, end = source.byte_start, source.byte_end
-            units = [each - start for each in unit_ends(self.text)]
+            units = [each - start for each in unit_ends_of(self.text)]
             left_out = None if self.repeats is None else self.repeats[start:end]
             edges, _ = slice_edges([end - start], units, left_out)
             ends = source.own_byte_ends(np.cumsum(self._byte_lengths, dtype=np.int64))

@@ -7,13 +7,13 @@ batches of them, and returns the log-probabilities with the protocol that they w
 import dataclasses
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.data.documents import DocumentText, sources_of
+from heldout.data.documents import DocumentText, sources_of, unit_ends_of
 from heldout.scoring.model import (
     CompositeModel,
     Ids,
@@ -217,7 +217,7 @@ def make_scores(
         lossless=tokenizer.is_lossless(text, tokens),
         protocol=dataclasses.replace(protocol, end_token=bool(ends)),
         document_ends=ends,
-        unit_ends=unit_ends(text),
+        unit_ends=unit_ends_of(text),
         **unknown_fields(tokens, log_probs, tokenizer.unknown_id),
     )
     return with_sources(scores, sources_of(text), tokens, tokenizer)
@@ -225,12 +225,6 @@ def make_scores(
 
 def with_penalties(log_probs: LogProbs, penalties: LogProbs | None) -> LogProbs:
     return log_probs if penalties is None else log_probs + penalties
-
-
-def unit_ends(text: str) -> list[int]:
-    """Return the byte offsets at which the text's documents or passages end."""
-    ends = text.ends if isinstance(text, DocumentText) else []
-    return list(accumulate(len(text[start:end].encode()) for start, end in pairwise([0, *ends])))
 
 
 def end_token_offsets(model: LanguageModel, text: str) -> Sequence[int]:

@@ -168,7 +168,7 @@ class Scores:
     def scored_text(self) -> DocumentText:
         """Return the text with its documents and sources, so that it can be scored again."""
         sources = {each.name: each.byte_end for each in self.sources}
-        return DocumentText(self.text.decode(), self.document_ends, sources)
+        return DocumentText(self.text.decode(), self.document_ends, sources, self.unit_ends)
 
     def by_source(self) -> dict[str, "Scores"]:
         """Return the scores of each named source, which add up to these. One source gives {}.

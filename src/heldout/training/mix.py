@@ -59,9 +59,7 @@ def mix(paths: Sequence[str], out: str, device: str, trust_code: bool, command: 
         leakage.record_mixture(result, runs)
         result.write_model(model.description(), model.weights())
         training_counts.pass_on(runs, result)
-        scores = dataclasses.replace(
-            validation.scores(model, log_probs), unit_ends=saved[0].unit_ends
-        )
+        scores = validation.scores(model, log_probs)
         writing.finish(result, model, scores, writing.SAMPLE_TOKENS)
     return result
 

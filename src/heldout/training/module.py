@@ -20,7 +20,7 @@ from heldout.runs.migrations.checkpoint import upgrade_checkpoint, upgrade_hyper
 from heldout.runs.migrations.model import accept_stored_names
 from heldout.runs.record import FORMAT_VERSION
 from heldout.scoring.scorer import choose_window
-from heldout.support import schema
+from heldout.support import schema, trust
 from heldout.support.errors import HeldoutError, require
 from heldout.training import checkpoints, loop
 from heldout.training.batches import Batch, RandomStream, ScoringBatch, token_rows
@@ -83,8 +83,9 @@ class LanguageModule(lightning.LightningModule):
         numbers = schema.build(_Numbers, given)
         self._optimizer_keys = as_section({} if optimizer is None else optimizer, "optimizer")
         self._scheduler_keys = as_section(scheduler, "scheduler")
+        sections = [self._optimizer_keys, self._scheduler_keys]
+        trust.require_trusted(trust.names_in(sections))  # a checkpoint's, which are built later
         if isinstance(network, Mapping) and "class" in network:  # from `load_from_checkpoint`
-            sections = [self._optimizer_keys, self._scheduler_keys]
             network = checkpoints.stored_network(network, sections, trust_code)
         self.seed, self.tokenizer = numbers.seed, _as_tokenizer(tokenizer)
         self.network = network = _as_network(network, self.tokenizer)
@@ -231,7 +232,8 @@ class LanguageModule(lightning.LightningModule):
         stored = loop.read_without_tensors(checkpoint_path, kwargs.get("weights_only"))
         require("heldout" in stored, "This checkpoint was not saved from a LanguageModule.")
         upgraded = {} if kwargs.get("hparams_file") else upgrade_hyperparameters(stored)
-        return super().load_from_checkpoint(checkpoint_path, *args, **upgraded | kwargs)
+        with checkpoints.trusting(stored, kwargs):
+            return super().load_from_checkpoint(checkpoint_path, *args, **upgraded | kwargs)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Keep the three hooks that no callback can replace, since few overrides call `super()`."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from heldout.analysis.formatting import settings_text
-from heldout.config import AUTO, Config
+from heldout.config import Config
 from heldout.data.corpus import Corpus
 from heldout.data.repeats import find_repeats, union
 from heldout.data.tokenizers.base import Ids
@@ -22,7 +22,7 @@ from heldout.scoring.held_out import HeldOut
 from heldout.scoring.model import LanguageModel, LogProbs
 from heldout.scoring.scorer import score_text
 from heldout.scoring.scores import Scores
-from heldout.support.errors import log, require
+from heldout.support.errors import log
 from heldout.training.runtime import stopping_at_once
 
 
@@ -58,7 +58,7 @@ def finish(run: Run, config: Config, corpus: Corpus, trained: Trained | None) ->
         model, scores = trained.model, HeldOut.of(corpus).scores(*trained)
         parent = parent_run(config.init_from)
         if parent and parent.finished and is_parent(parent, run):
-            model, scores = _compared_with(parent, run, config, corpus, model, scores)
+            model, scores = _compared_with(parent, run, corpus, model, scores)
         writing.finish(run, model, scores, config.sample_tokens, config.seed)
 
 
@@ -97,7 +97,7 @@ def tokens_to_rescore(config: Config, corpus: Corpus) -> int:
 
 
 def _compared_with(
-    parent: Run, run: Run, config: Config, corpus: Corpus, model: LanguageModel, scores: Scores
+    parent: Run, run: Run, corpus: Corpus, model: LanguageModel, scores: Scores
 ) -> tuple[LanguageModel, Scores]:
     """Record the loss on the parent's validation text before and after, and return the result.
 
@@ -133,7 +133,7 @@ def _compared_with(
     keeps_parent = is_no_better and parent.weights_sha256() != run.weights_sha256()
     if keeps_parent:
         parent.model(run.write_model)
-        model = load_model(parent.folder, "cpu", config.trust_code)
+        model = load_model(parent.folder, "cpu", trust_code=True)  # within the job's own limit
         scores = before.with_repeats(scores.repeats, leave_out=True)
     with run.updating() as record:
         assert record.continuation
@@ -147,52 +147,6 @@ def _compared_with(
             after=after.loss,
         )
     return model, scores
-
-
-# `context_mixing`: the counts of the training text from which `--adapt` starts.
-
-# For each minute of a time budget: the tokens that are counted, and those on which the network that
-# reads the counts is trained. Together they take up to a tenth of that minute on two slow cores.
-_COUNTED_PER_MINUTE, _TRAINED_PER_MINUTE = 500_000, 35_000
-_MINUTES_WITHOUT_A_BUDGET, _LEAST_TOKENS = 2, 1000
-CONTEXT_COUNTS_SHARE = 0.08  # a single net is planned before the counting, and leaves it this share
-
-
-def wants_context_counts(config: Config, corpus: Corpus) -> bool:
-    """Tell whether the run is to have the counts, and refuse a request that cannot be met."""
-    is_automatic = config.context_mixing == AUTO
-    if not config.context_mixing or (is_automatic and config.model_kind != "mixture"):
-        return False
-    from heldout.models.adaptive.context_counts import MAX_VOCAB_SIZE
-
-    tokenizer = corpus.tokenizer
-    has_few_characters = tokenizer.kind == "char" and tokenizer.size <= MAX_VOCAB_SIZE
-    is_possible = has_few_characters and len(corpus.train) >= _LEAST_TOKENS
-    require(
-        is_possible or is_automatic,
-        f"context_mixing=true needs tokenizer=char, a vocabulary of at most {MAX_VOCAB_SIZE} and "
-        f"{_LEAST_TOKENS:,} training tokens. This run has a {tokenizer.kind} tokenizer, a "
-        f"vocabulary of {tokenizer.size:,} and {len(corpus.train):,} tokens. Leave it out.",
-    )
-    return is_possible
-
-
-@stopping_at_once()
-def save_context_counts(run: Run, config: Config, corpus: Corpus) -> None:
-    from heldout.models.adaptive.context_mixer import MAX_COUNTED_TOKENS, ContextModel
-
-    log.info(
-        "Saving counts of the text for `eval --adapt`. To skip this, set context_mixing=false."
-    )
-    tokenizer, minutes = corpus.tokenizer, config.budget.minutes or _MINUTES_WITHOUT_A_BUDGET
-    counted, trained = (
-        max(_LEAST_TOKENS, round(minutes * each))
-        for each in (_COUNTED_PER_MINUTE, _TRAINED_PER_MINUTE)
-    )
-    counted, trained = min(counted, MAX_COUNTED_TOKENS), min(trained, MAX_COUNTED_TOKENS // 2)
-    tokens = tokens_to_count(corpus, counted)[-counted:].astype("int64")
-    texts = tokenizer.decode_each([[token] for token in range(tokenizer.size)])
-    run.write_context_model(ContextModel.train(tokens, texts, trained).to_bytes())
 
 
 def tokens_to_count(corpus: Corpus, max_tokens: int | None) -> Ids:

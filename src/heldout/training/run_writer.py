@@ -11,7 +11,6 @@ import lightning
 import safetensors.torch
 import torch
 
-from heldout.job import require_same_text
 from heldout.models.neural import NeuralModel
 from heldout.nets.base import copy_module
 from heldout.runs import leakage, writing
@@ -24,6 +23,7 @@ from heldout.support.errors import log, require
 from heldout.support.files import sha256
 from heldout.training import cost, identity, loop
 from heldout.training.datamodule import TextDataModule
+from heldout.training.inputs import require_same_start
 from heldout.training.module import LanguageModule
 from heldout.training.runtime import stopping_at_once
 from heldout.training.schedules import fit_length
@@ -254,7 +254,7 @@ class RunWriter(RunRecorder):
             f"{self.folder} holds an unfinished run. Continue it with fit(ckpt_path=...), or with "
             "resume=true if `heldout train` began it. Or name a new folder.",
         )
-        require_same_text(run, trainer.datamodule.corpus)
+        require_same_start(run, trainer.datamodule.corpus.splits)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_fit_end(trainer, pl_module)

@@ -9,6 +9,7 @@ from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.reading.tables import format_of
 from heldout.data.repeats import TrainingText
 from heldout.runs.folder import Run
+from heldout.runs.migrations.config import upgrade_data_section
 from heldout.support.errors import HeldoutError
 
 
@@ -33,7 +34,8 @@ def upgrade_training_text(listed: dict[str, Any]) -> dict[str, Any]:
     """Upgrade an entry of training_texts.safetensors. Format 2 hashed the white space too."""
     if "sketch" in listed:
         return listed
-    return listed | {"sketch": {"span_bytes": 64, "ignores_space": False}}
+    data = listed["data"] and upgrade_data_section(listed["data"])
+    return listed | {"data": data, "sketch": {"span_bytes": 64, "ignores_space": False}}
 
 
 def _parent(run: Run, name: str) -> Run | None:
