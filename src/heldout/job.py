@@ -14,14 +14,20 @@ from pathlib import Path
 from typing import Any
 
 from heldout import parent
-from heldout.config import _PLANNED as PLANNED
-from heldout.config import AUTO, LEARNING_RATES, Config, Values, defaults_in, loggers_by_name
+from heldout.config import (
+    AUTO,
+    LEARNING_RATES,
+    PLANNED,
+    Config,
+    Values,
+    defaults_in,
+    loggers_by_name,
+)
 from heldout.data.corpus import Corpus
 from heldout.plan import Plan
 from heldout.runs import identity
 from heldout.runs.folder import Run
 from heldout.runs.migrations.config import plan_outputs, upgrade_config
-from heldout.runs.migrations.data import reader_hint
 from heldout.runs.record import MemberPlan, RunRecord
 from heldout.runs.saved_code import own_modules, read_code
 from heldout.sizing import fitting_batch
@@ -147,9 +153,12 @@ def _starting(
         earlier = earlier.model_copy(update={"ends": None, "member_plans": []})
     _forget(earlier, typed)
 
-    data = config.get("data", {})
-    if data.get("sources") and data["name"] == "tinyshakespeare" and "data" not in typed:
-        config = updated(config, {"data.name": "custom"})  # sources replace the default corpus
+    # Sources replace the default corpus, unless they only add training text to it.
+    sources = flatten(config.get("data", {}).get("sources") or {})
+    names = {key.partition(".")[0] for key in sources}
+    is_added = all(sources.get(f"{name}.split") in ([1, 0], [1, 0, 0]) for name in names)
+    if not is_added and config["data"]["name"] == "tinyshakespeare" and "data" not in typed:
+        config = updated(config, {"data.name": "custom"})
     if config.get("init_from"):
         config = parent.merged(config, {*typed, *in_files})
     job = Job(schema.build(Config, config), groups, earlier=earlier, replays=replays)
@@ -219,7 +228,7 @@ def _with_choices_from(job: Job) -> Job:
 
 def _sizes(auto: Collection[str], theirs: Values) -> Values:
     """Return the numbers and switches that heldout chose for another run. None can name code."""
-    planned = (key for key in auto if key in PLANNED)
+    planned = (k for k in auto if k in PLANNED or k.endswith(("_rows", ".head.pointer")))
     return {k: theirs[k] for k in planned if isinstance(theirs.get(k, AUTO), int | float | None)}
 
 
@@ -354,16 +363,6 @@ def require_same_job(run: Run, config: Config, corpus: Corpus) -> None:
     )
     outcome = "is finished, and ignores" if run.finished else "continues with"
     log.warning("%s %s these changes: %s", run.folder, outcome, listed)
-
-
-def require_same_text(run: Run, corpus: Corpus) -> None:
-    """Compare the texts by their hashes, so that the files may have moved."""
-    for name in ("train", "validation"):
-        require(
-            run.record.splits[name] == corpus.splits[name].sha256,
-            f"Cannot resume {run.folder}, because the {name} text differs (it was "
-            f"from {run.record.data}). Name a new folder for this text.{reader_hint(run)}",
-        )
 
 
 def _comparable(config: Mapping[str, Any], corpus: Corpus) -> Values:

@@ -34,6 +34,7 @@ _KEY_OF_GROUP = {
     "optimizer": "optimizer.kind",
 }
 _SPLIT_DEFAULTS = {"split": None, "split_by": "auto", "separator": None, "shuffle": False}
+_SPLIT_DEFAULTS |= {"split_version": 2}
 
 
 @dataclass(frozen=True)
@@ -275,7 +276,7 @@ def _data_after(run: Run, data: dict[str, Any], written: Values, is_named: bool)
 def _with_split_of(earlier: DataSettings, data: dict[str, Any], written: Values) -> dict[str, Any]:
     """Split each text that the parent had as it did, or its training text would be validated on."""
     settings = schema.build(DataSettings, data, "data.")
-    candidates = [earlier, *earlier.named_sources().values()]
+    candidates = [e for e in (earlier, *earlier.named_sources().values()) if not e.only_trains]
 
     def inherited(text: DataSettings, stated: Collection[str]) -> dict[str, Any]:
         same = next((each for each in candidates if _is_same_text(each, text)), text)
@@ -289,8 +290,8 @@ def _with_split_of(earlier: DataSettings, data: dict[str, Any], written: Values)
         return keys
 
     sources = settings.named_sources()
-    if not sources or (not settings.sources and _is_same_text(earlier, settings)):
-        return data | inherited(settings, written)
+    if settings.has_one_text or (not settings.sources and _is_same_text(earlier, settings)):
+        return data | inherited(settings.replace(sources={}), written)
     stated = settings.sources or {name: {"path": each.path} for name, each in sources.items()}
     added = {name: inherited(each, {*written, *stated[name]}) for name, each in sources.items()}
     if not any(added.values()):

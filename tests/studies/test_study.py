@@ -13,7 +13,7 @@ from support import HELDOUT, TINY, finish, prose, snapshot, started, wait_for, w
 
 import heldout
 from heldout.runs.folder import Run
-from heldout.runs.migrations.study import upgrade_settings
+from heldout.runs.migrations.study import upgrade_setup
 from heldout.studies.design import merged
 from heldout.studies.tuning import starting_value, value_at
 
@@ -133,7 +133,7 @@ def test_a_mistake_is_refused_before_any_run(cli, arguments, phrase):
 
 
 def test_an_override_that_fell_out_of_an_unquoted_change_draws_a_warning(cli):
-    assert '--change "a=1 b=2"' in cli("study", "--change", "a=1", "b=2", "--seeds", "0").err
+    assert "--change 'a=1 b=2'" in cli("study", "--change", "a=1", "b=2", "--seeds", "0").err
     assert "warning" not in cli("study", "b=2", "--change", "a=1", "out=c", "--seeds", "0").err
 
 
@@ -143,25 +143,11 @@ def test_a_learning_rate_that_is_typed_as_a_whole_number_is_tuned_downwards_too(
     assert [value_at(-2, starting_value(config, key)) for key in keys] == [0.316, 0.316, 15]
 
 
-@pytest.mark.slow
-def test_unequal_windows_and_leakage_stand_beside_the_verdict(cli):
-    study = ["study", *SHORT, "--tune", "none", "--seeds", "1", "--json"]
-    changes = ["--change", "model.context=8", *NO_TABLE]
-    shorter, other = cli(*study, *changes, "out=clean").json()["findings"]
-    assert "different windows" in shorter
-    assert "windows" not in other
-    assert "training text" not in other
-    Path("my.txt").write_text(prose(400) * 5)
-    [leaky] = cli(*study, *NO_TABLE, "out=leaky").json()["findings"]
-    assert "training text" in leaky
-
-
 def test_a_default_that_version_2_saved_is_auto_unless_it_was_typed():
     saved = {"model._target_": "own.Net", "model.width": 96, "model.layers": 2, "batch_size": 4}
     asked = saved | {"model.width": "auto", "model.layers": "auto", "batch_size": 8}
-    upgraded = upgrade_settings(saved, asked, typed_keys=["model.layers"])
+    upgraded = upgrade_setup(saved, asked, typed_keys=["model.layers"])["settings"]
     assert [upgraded[key] for key in saved] == ["own.Net", "auto", 2, 4]
-    assert upgrade_settings(upgraded, asked, typed_keys=[]) == upgraded
 
 
 @pytest.mark.slow

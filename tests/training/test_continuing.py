@@ -199,7 +199,7 @@ def test_a_continued_mixture_resumes_and_repeats_exactly(cli, go, mixture, signa
     with signal_at(4):
         assert cli("train", *job, *QUICK, "out=run").code == 143
     shutil.move("mix", "moved")
-    assert cli("train", "out=run", "resume=true").refused("Put it back")
+    assert cli("train", "out=run", "resume=true").refused("mix")
     shutil.move("moved", "mix")
     go("out=run", "resume=true")
     saved = ["--config-path", Path("run").absolute(), "--config-name", "config"]

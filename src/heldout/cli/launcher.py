@@ -5,9 +5,9 @@ import logging
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from heldout.cli import hydra_app, sweeps
 from heldout.cli.overrides import for_hydra, quoted
-from heldout.config import Config, config_folder
-from heldout.data.corpus import Corpus
+from heldout.config import config_folder
 from heldout.job import Job
-from heldout.runs.folder import Run
+from heldout.runs.moved import relocated
 from heldout.studies.design import DIVERGED, Condition, Study, StudyJob, key_of
+from heldout.support import trust
 from heldout.support.errors import (
     Diverged,
     HeldoutError,
@@ -40,37 +40,52 @@ from heldout.support.errors import (
 from heldout.training import launch, train
 
 _SECONDS_BETWEEN_POLLS = 2
+# Hydra's other settings can name classes, shell commands, packages or environment variables.
+_PLAIN_LAUNCHER = re.compile(r"hydra/launcher=\w+|hydra\.launcher\.(?!python)[a-z]\w*=[\w.:,'-]*")
 
 
 def conditions_of(across: Sequence[str]) -> list[Condition]:
     """Return every combination of the values of --across, which are in Hydra's sweep syntax."""
+    with _explaining_errors(across):  # this also refuses too many, before any is listed
+        parsed = OverridesParser.create().parse_overrides(for_hydra([*across, "-m"])[:-1])
     axes = []
-    for typed in across:
-        with _explaining_errors([typed]):
-            override = OverridesParser.create().parse_override(for_hydra([typed, "-m"])[0])
-            require(
-                override.is_discrete_sweep(),
-                f"--across {typed} needs two or more values, as in model.width=48,96.",
-            )
-            texts, values = override.sweep_string_iterator(), override.sweep_iterator()
-            axis = {
-                f"{typed.partition('=')[0]}={text}": value.text
-                if isinstance(value, QuotedString)
-                else value
-                for text, value in zip(texts, values, strict=True)
-            }
-        axes.append([(key_of(typed), value, text) for text, value in axis.items()])
+    for typed, override in zip(across, parsed, strict=True):
+        require(
+            override.is_discrete_sweep(),
+            f"--across {typed} needs two or more values, as in model.width=48,96.",
+        )
+        values = (e.text if isinstance(e, QuotedString) else e for e in override.sweep_iterator())
+        axis = dict(zip(override.sweep_string_iterator(), values, strict=True))
+        start = typed.partition("=")[0]
+        axes.append([(key_of(typed), value, f"{start}={text}") for text, value in axis.items()])
     return [
         Condition({key: value for key, value, _ in each}, tuple(text for *_, text in each))
         for each in itertools.product(*axes)
     ]
 
 
+def names_in(overrides: Sequence[str]) -> Iterator[str]:
+    """Yield what needs trust among a study's overrides: import paths, and ways around those."""
+    for each in overrides:
+        key, _, value = each.lstrip("+").partition("=")
+        is_elsewhere = ".." in value and (config_folder() / key.partition("@")[0]).is_dir()
+        is_hydras = "hydra" in key and not _PLAIN_LAUNCHER.fullmatch(each)
+        if is_hydras or key == "trust_code" or is_elsewhere:
+            yield each
+        yield from trust.resolvers_in(value)
+        with _explaining_errors([each]):
+            parsed = OverridesParser.create().parse_overrides(for_hydra([each]))
+        yield from trust.names_in([{key: override.value()} for override in parsed])
+
+
 class HydraLauncher:
-    def __init__(self, study: Study, out: Path, embedded: bool) -> None:
+    def __init__(
+        self, study: Study, out: Path, roots: Sequence[Path], trust_code: bool, embedded: bool
+    ) -> None:
+        """`roots` are where the study's files may be, if they are not where it says."""
         own = ["hydra.mode=MULTIRUN", f"hydra.sweep.dir={quoted(str(out))}", "hydra.sweep.subdir=."]
         if study.config_dir:
-            folder = Path(study.config_dir).expanduser().absolute()
+            folder = Path(relocated(study.config_dir, roots, "config_dir")).expanduser().absolute()
             require(folder.is_dir(), f"--config-dir {study.config_dir} is not a folder.")
             own.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
         overrides = hydra_app.prepare_hydra([*study.overrides, *own])
@@ -82,15 +97,16 @@ class HydraLauncher:
             loader = GlobalHydra.instance().config_loader()
         self._context = HydraContext(loader, Callbacks(self._config))
         self._embedded, self._launched, self._quiet = embedded, 0, _QuietJobs()
+        self._roots, self._trust = roots, ["trust_code=true"] if trust_code else []
 
     @property
     def is_local(self) -> bool:
         return str(self._config.hydra.launcher._target_).endswith(".BasicLauncher")
 
-    def settings(self, overrides: Sequence[str]) -> Config:
+    def job(self, overrides: Sequence[str]) -> Job:
         with _explaining_errors(overrides):
             config = self._context.config_loader.load_sweep_config(
-                self._config, _job_overrides(overrides)
+                self._config, self._for_job(overrides)
             )
             job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
             plain: Any = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
@@ -99,10 +115,14 @@ class HydraLauncher:
             "A study cannot start several ranks for a job by itself. Use one device, or on a "
             "cluster add hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.",
         )
-        return hydra_app.job_of(plain, config.hydra, self._context.config_loader).config
+        plain = _with_found_files(plain, self._roots)
+        found = hydra_app.job_of(plain, config.hydra, self._context.config_loader)
+        return replace(found, embedded=self._embedded)
 
-    def check(self, config: Config) -> tuple[Corpus, Config]:
-        return train.check(Job(config, embedded=self._embedded))
+    def _for_job(self, overrides: Sequence[str]) -> list[str]:
+        """Leave out the overrides of Hydra's own settings, which it adds to every job by itself."""
+        own = (each for each in overrides if not key_of(each).startswith(("hydra.", "hydra/")))
+        return for_hydra([*own, *self._trust])
 
     def launch(self, jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> None:
         if not self.is_local:
@@ -119,14 +139,13 @@ class HydraLauncher:
             report(job)
 
     def _launch(self, jobs: Sequence[StudyJob]) -> None:
-        new_values = frozenset(str(job.run.folder) for job in jobs if job.tries_new_value)
-        loader = self._context.config_loader
-        task = _StudyTask("train", sys.argv, self._embedded, loader, new_values=new_values)
+        task = _StudyTask("train", sys.argv, self._embedded, self._context.config_loader)
+        task.jobs, task.roots = {str(job.run.folder): job for job in jobs}, self._roots
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=self._context, task_function=task, config=self._config
         )
         overrides = [
-            _job_overrides([*job.overrides, f"out={quoted(str(job.run.folder))}", "resume=true"])
+            self._for_job([*job.overrides, f"out={quoted(str(job.run.folder))}", "resume=true"])
             for job in jobs
         ]
         try:
@@ -143,7 +162,8 @@ class HydraLauncher:
 
 @dataclass
 class _StudyTask(hydra_app.Task):
-    new_values: frozenset[str] = frozenset()  # the folders of jobs with `tries_new_value`
+    jobs: Mapping[str, StudyJob] = field(default_factory=dict)  # by their folder
+    roots: Sequence[Path] = ()
 
     def __call__(self, config: DictConfig) -> float | None:
         try:
@@ -152,12 +172,14 @@ class _StudyTask(hydra_app.Task):
             raise wrapped.args[0] from None
 
     def _run(self, config: dict[str, Any]) -> None:
-        run = Run(config["out"])
+        own = self.jobs[config["out"]]
+        run = own.run
         try:
-            train.train(self._job(config))
+            job = self._job(_with_found_files(config, self.roots))
+            train.train(replace(job, inputs=own.inputs))
         except Exception as error:
             is_other_fault = isinstance(error, HeldoutError | OSError) or _lacks_memory(error)
-            is_bad_trial = config["out"] in self.new_values and not is_other_fault and run.exists
+            is_bad_trial = own.tries_new_value and not is_other_fault and run.exists
             if not (isinstance(error, Diverged) or is_bad_trial):
                 raise
             if launch.global_rank() == 0:
@@ -169,11 +191,8 @@ def _lacks_memory(error: Exception) -> bool:
     return is_out_of_gpu_memory(error) or is_out_of_host_memory(error)
 
 
-def _job_overrides(overrides: Sequence[str]) -> list[str]:
-    """Leave out the overrides of Hydra's own settings, which it adds to every job by itself."""
-    return for_hydra(
-        [each for each in overrides if not key_of(each).startswith(("hydra.", "hydra/"))]
-    )
+def _with_found_files(config: dict[str, Any], roots: Sequence[Path]) -> dict[str, Any]:
+    return config | {key: relocated(config[key], roots, key) for key in ("data", "init_from")}
 
 
 class _QuietJobs(logging.Filter):

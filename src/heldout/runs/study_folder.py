@@ -1,8 +1,8 @@
 """Reads and writes a study's folder. docs/studies.md describes its files."""
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from filelock import FileLock, Timeout
 from heldout.runs.folder import Run
 from heldout.support import files
 from heldout.support.errors import HeldoutError, require
+from heldout.support.terminal import heldout_command
 
 BASELINE = "baseline"  # the name of the arm that has no change
+_RESULT_FILES = ("results.json", "table.md", "table.csv", "table.tex", "report.html")
 
 
 @dataclass(frozen=True)
@@ -50,24 +52,18 @@ class StudyFolder:
             require(not Run(self.path).exists, f"{self.path} holds a run. Name a new folder.")
             Run(self.path).require_unused()
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[object]:
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
         try:
-            lock.acquire(timeout=0)
+            return FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
             raise HeldoutError(
                 f"Another study is writing {self.path}. Wait for it, or name another folder."
             ) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def write_study(self, content: str) -> None:
-        self._results_file.unlink(missing_ok=True)  # they are out of date until the study ends
-        self.write_final_runs([])
+        for name in _RESULT_FILES:  # they are out of date until the study ends
+            (self.path / name).unlink(missing_ok=True)
         files.write(self.study_file, content)
 
     def min_effect(self) -> float | None:
@@ -100,7 +96,7 @@ class StudyFolder:
         require(
             any(each.run.exists for each in self.final_runs()),
             f"The study in {self.path} has no final runs. If it is still tuning, wait for it, or "
-            f"continue it with `heldout study {self.study_file}`.",
+            f"continue it with `{heldout_command('study', self.study_file)}`.",
         )
 
     def comparable_runs(self) -> list[FinalRun]:

@@ -2,62 +2,65 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
 
-from heldout.config import Config
 from heldout.data.corpus import Corpus
-from heldout.data.texts import Split, split_texts
+from heldout.data.texts import Split
 from heldout.runs import identity
-from heldout.runs.folder import Run
-from heldout.runs.migrations.study import upgrade_settings
-from heldout.runs.record import FORMAT_VERSION
 from heldout.runs.study_folder import StudyFolder
 from heldout.scoring.statistics import MIN_TEXT_BYTES
 from heldout.studies import tuning
-from heldout.studies.design import Cell, Launcher, Study, key_of
+from heldout.studies.design import Cell, Launcher, Setup, Study, key_of
 from heldout.support import files
 from heldout.support.errors import HeldoutError, require
-
-_SETTINGS_FILE = "settings.json"
+from heldout.training import train
+from heldout.training.inputs import Inputs, changed_inputs, inputs_of, recorded_inputs
 
 
 def check_cells(
     study: Study, cells: Sequence[Cell], folder: StudyFolder, launcher: Launcher
-) -> list[Config]:
-    """Return each cell's config, after checking that it can be trained and compared."""
-    checked, baseline_texts = [], dict[str, object]()
+) -> list[Setup]:
+    """Return each cell's setup, after checking that it can be trained and compared."""
+    setups, baseline_texts = [], dict[str, object]()
     baseline_corpora: dict[str, Corpus] = {}
     for cell in cells:
         try:
-            config = planned = launcher.settings(cell.overrides)
+            job = launcher.job(cell.overrides)
+            config = planned = job.config
             require(config.data.path != "-", "Jobs cannot share standard input. Name a file.")
-            if launcher.is_local:  # a cluster's login node may lack the hardware that jobs ask for
-                corpus, planned = launcher.check(config)
-                _require_one_unit(corpus, baseline_corpora.setdefault(cell.condition.name, corpus))
-            key = study.key_to_tune(config)
+            require(config.seed + study.seeds < 2**32, "Its seeds are too large. Lower `seed`.")
+            if launcher.is_local:
+                corpus, planned = train.check(job)
+            else:  # a cluster's login node may lack the hardware that jobs ask for
+                corpus = train.with_corpus(job)[1]
+            _require_one_unit(corpus, baseline_corpora.setdefault(cell.condition.name, corpus))
+            splits, begun_with = corpus.splits, _begun_with(cell)
+            settings = identity.training_fingerprint(config.to_dict(), {}, {})
+            setup = Setup(
+                overrides=cell.overrides,
+                directory=str(Path.cwd()),
+                inputs=dict(inputs_of(config, splits, begun_with)),
+                settings=json.loads(files.to_json(settings)),
+            )
+            key = study.key_to_tune(setup)
             # What only a job can fill in is checked once the first run has ended.
             if key and key not in planned.open_keys():
                 tuning.starting_value(planned.to_dict(), key)
-            splits = split_texts(config.data)
-            texts = {name: split.sha256 for name, split in splits.items()}
-            held_out = texts["validation"], texts.get("test") if study.test else None
+            held_out = setup.inputs["text.validation"], study.test and setup.inputs.get("text.test")
             require(
                 baseline_texts.setdefault(cell.condition.name, held_out) == held_out,
                 "Its held-out text differs from the baseline's, so their losses cannot be "
                 "compared. Give the baseline and all changes the same text, with "
-                "data.validation=FILE. To repeat the study on several texts, use --across.",
+                "data.validation=FILE. To add training text, give it as a source with split=[1,0]. "
+                "To repeat the study on several texts, use --across.",
             )
             _require_text_to_judge(splits, "test" if study.test else "validation")
-            _require_same_experiment(cell, config, texts, folder)
+            if cell.runs:
+                _require_same_experiment(cell, setup, begun_with, folder)
         except HeldoutError as error:
-            raise HeldoutError(f"{cell.name}: {error}") from None
-        checked.append(config)
-    return checked
-
-
-def record_settings(cell: Cell, config: Config) -> None:
-    """Save what the cell was asked to train, before any automatic choice."""
-    files.write(cell.folder / _SETTINGS_FILE, files.to_json(_experiment(config), indent=2) + "\n")
+            raise HeldoutError(f"{cell.name[:80]}: {error}") from None
+        setups.append(setup)
+    return setups
 
 
 def _require_one_unit(corpus: Corpus, baseline: Corpus) -> None:
@@ -87,34 +90,25 @@ def _require_text_to_judge(splits: Mapping[str, Split], name: str) -> None:
     )
 
 
-def _experiment(config: Config) -> dict[str, Any]:
-    """Return the dotted settings that decide what is learned from a given text."""
-    experiment = identity.training_fingerprint(config.to_dict(), {}, {})
-    del experiment["code"]
-    return experiment | {"format_version": FORMAT_VERSION}
+def _begun_with(cell: Cell) -> Inputs:
+    """Return the inputs that were fixed for a cell's runs, with those that only a run can see."""
+    runs, saved = cell.runs, cell.read_setup()
+    recorded = {key: digest for run in runs for key, digest in recorded_inputs(run).items()}
+    return recorded | (saved.inputs if runs and saved else {})
 
 
-def _require_same_experiment(
-    cell: Cell, config: Config, texts: Mapping[str, str], folder: StudyFolder
-) -> None:
-    """Refuse to reuse saved runs if their settings, text or code have changed since."""
-    runs = [Run(meta.parent) for meta in sorted(cell.folder.glob("*/seed-*/meta.json"))]
-    if not runs or not (cell.folder / _SETTINGS_FILE).exists():
-        return
-    asked, typed = _experiment(config), Study.read(folder.study_file).overrides
-    saved = json.loads((cell.folder / _SETTINGS_FILE).read_bytes())
-    saved = upgrade_settings(saved, asked, [key_of(each) for each in typed])
-    changes = identity.describe_changes(identity.changes(saved, asked))
-    for run in runs:
-        splits = run.record.splits
-        changes += [f"the {name} text" for name in texts if splits.get(name) != texts[name]]
-        if run.record.training.code_files:  # an n-gram model has none, and needs no torch
-            from heldout.training.identity import changed_code
-
-            changes += [f"the code of {module}" for module in changed_code(run)]
+def _require_same_experiment(cell: Cell, now: Setup, inputs: Inputs, folder: StudyFolder) -> None:
+    """Refuse to add to saved runs if their settings or their inputs have changed since."""
+    typed = [key_of(each) for each in Study.read(folder.study_file).overrides]
+    saved = cell.read_setup(now.settings, typed) or now
+    changed = identity.changes(saved.settings, now.settings)
+    # These two count by their content, among the inputs.
+    changed.pop("code", None)
+    if all(changed.get("init_from", ())) and "parent" in inputs:
+        changed.pop("init_from", None)
+    listed = [*identity.describe_changes(changed), *changed_inputs(inputs, now.inputs)]
     require(
-        not changes,
-        f"Its runs in {cell.folder} were made before these changed: "
-        f"{'; '.join(dict.fromkeys(changes))}.\nName a new out=, or delete that folder to train "
-        "them again.",
+        not listed,
+        f"Its runs were begun before this changed: {'; '.join(listed)}.\nPut that back, or name a "
+        f"new out=. To train only this arm anew, move {cell.folder} out of the study.",
     )

@@ -1,26 +1,30 @@
 """What a study consists of: its arms, its conditions, and the overrides of their jobs."""
 
 import dataclasses
+import json
 import math
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import yaml
+from pydantic import Field
 
-from heldout.config import Config
-from heldout.data.corpus import Corpus
+from heldout.config import NGRAM_PATH, Values
+from heldout.job import Job
 from heldout.runs.folder import Run
+from heldout.runs.migrations.study import implied_overrides, upgrade_setup
 from heldout.runs.study_folder import BASELINE
 from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
 
 DIVERGED = "diverged"
+_SETUP_FILE = "settings.json"
 _SET_BY_THE_STUDY = ("out", "resume", "choices_from", "trainer.fast_dev_run")
-_OVERRIDE = re.compile(r"~[\w./@]+|[+~]*[\w./@]+=.*", re.DOTALL)
+_MAX_CELLS, _MAX_FINAL_RUNS = 200, 10_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Study:
     config_dir: str | None = None
 
     def __post_init__(self) -> None:
+        require(len(self.changes) < _MAX_CELLS, f"Test fewer than {_MAX_CELLS} changes at once.")
         require(self.changes, 'Name what to test, as in --change "model.layers=4".')
         require(1 <= self.seeds <= 1000, f"--seeds must be from 1 to 1,000, not {self.seeds}.")
         require(
@@ -46,7 +51,7 @@ class Study:
         changed = [each for arm in self.arms() for each in arm.overrides]
         for override in (*self.overrides, *changed, *self.across):
             require(
-                _OVERRIDE.fullmatch(override),
+                "=" in override[1:] or override.startswith("~"),
                 f"{override} is not an override. Write KEY=VALUE, as in model.layers=4.",
             )
             key = key_of(override)
@@ -62,15 +67,33 @@ class Study:
             )
         require("seed" not in (*varied, self.tune), "A study varies the seed itself. Use --seeds.")
 
-    def key_to_tune(self, config: Config) -> str | None:
+    def key_to_tune(self, setup: "Setup") -> str | None:
         """Return the key to tune in an arm, if any. An n-gram model has no optimizer to tune."""
-        applies = config.model_kind != "ngram" or self.tune.startswith("model.")
+        applies = not setup.is_ngram or self.tune.startswith("model.")
         return self.tune if applies and self.tune.lower() != "none" else None
+
+    def cells(self, conditions: Sequence["Condition"], out: Path) -> list["Cell"]:
+        arms = self.arms()
+        count = len(arms) * len(conditions)
+        require(
+            count <= _MAX_CELLS and count * self.seeds <= _MAX_FINAL_RUNS,
+            f"This study would train {self.seeds} seeds of {len(arms)} arms under "
+            f"{len(conditions):,} conditions. The limit is {_MAX_CELLS} arms under all conditions "
+            f"together, and {_MAX_FINAL_RUNS:,} final runs. Give fewer values, changes or seeds.",
+        )
+        cells = []
+        for condition in conditions:
+            baseline = _folder_of(arms[0], condition, out)
+            implied = implied_overrides(baseline / _SETUP_FILE, _runs_in(baseline))
+            for arm in arms:
+                overrides = merged(implied, self.overrides, condition.overrides, arm.overrides)
+                cells.append(Cell(arm, condition, overrides, _folder_of(arm, condition, out)))
+        return cells
 
     def arms(self) -> list["Arm"]:
         """Return the baseline, and then an arm for each change."""
         arms = [Arm(BASELINE, "", ())]
-        parsed = [_split_change(each) for each in self.changes]
+        parsed = [split_change(each) for each in self.changes]
         require(len(set(parsed)) == len(parsed), "The same --change is given twice.")
         names = [_short_name(each) for each in parsed]
         for text, overrides, name in zip(self.changes, parsed, names, strict=True):
@@ -86,14 +109,20 @@ class Study:
     @staticmethod
     def read(path: Path) -> "Study":
         try:
-            content = yaml.safe_load(path.read_bytes())
-        except yaml.YAMLError as error:
+            text = path.read_bytes()
+            # With aliases, a few lines can stand for billions of values.
+            has_aliases = any(isinstance(each, yaml.AliasEvent) for each in yaml.parse(text))
+            content = None if has_aliases else yaml.safe_load(text)
+        except (yaml.YAMLError, RecursionError) as error:
             raise HeldoutError(f"{path} is not valid YAML: {error}") from None
         require(
             isinstance(content, dict) and "changes" in content,
             f"{path} is not a study file. Name the study.yaml in a study's folder.",
         )
-        return schema.build(Study, content, "")
+        study = schema.build(Study, content, "")
+        # Whoever opens a study decides whether to trust it.
+        overrides = [each for each in study.overrides if key_of(each) != "trust_code"]
+        return dataclasses.replace(study, overrides=merged(overrides))
 
 
 @dataclass(frozen=True)
@@ -126,17 +155,38 @@ class Cell:
     overrides: list[str]
     folder: Path
 
-    @staticmethod
-    def of(study: Study, arm: Arm, condition: Condition, out: Path) -> "Cell":
-        overrides = merged(study.overrides, condition.overrides, arm.overrides)
-        folder = out / _folder_name(_short_name(arm.overrides) or BASELINE, arm.overrides)
-        if condition.values:
-            folder /= _folder_name(condition.name, condition.overrides)
-        return Cell(arm, condition, overrides, folder)
-
     @property
     def name(self) -> str:
         return ", ".join(filter(None, [self.arm.name, self.condition.name]))
+
+    @property
+    def runs(self) -> list[Run]:
+        return _runs_in(self.folder)
+
+    def read_setup(self, asked: Values | None = None, typed: Sequence[str] = ()) -> "Setup | None":
+        if not (file := self.folder / _SETUP_FILE).is_file():
+            return None
+        try:
+            return Setup(**upgrade_setup(json.loads(file.read_bytes()), asked or {}, typed))
+        except (ValueError, KeyError, TypeError):
+            raise HeldoutError(f"{file} is damaged. Copy the study again, whole.") from None
+
+    def write_setup(self, setup: "Setup") -> None:
+        files.write(self.folder / _SETUP_FILE, files.to_json(setup.model_dump(), indent=2) + "\n")
+
+
+class Setup(schema.Section):
+    """What a cell was started with. It stays as it is once a run has begun."""
+
+    format_version: Literal[3] = 3
+    overrides: list[str] | None = None
+    directory: str | None = None  # in which relative paths and modules were found
+    inputs: dict[str, str] = Field(default={})  # see training/inputs.py
+    settings: Values  # those that decide what is learned, before any automatic choice
+
+    @property
+    def is_ngram(self) -> bool:
+        return self.settings["model._target_"] == NGRAM_PATH
 
 
 @dataclass(frozen=True)
@@ -144,6 +194,7 @@ class StudyJob:
     name: str
     overrides: list[str]
     run: Run
+    inputs: Mapping[str, str]
     # In a trial of a new value, an error such as a failed matrix decomposition is that value's
     # fault, since the same arm has trained with another. It makes a bad trial, as divergence does.
     tries_new_value: bool = False
@@ -170,11 +221,8 @@ class Launcher(Protocol):
     def is_local(self) -> bool:
         """Whether jobs run in this process."""
 
-    def settings(self, overrides: Sequence[str]) -> Config:
-        """Return the settings that a job with these overrides would have."""
-
-    def check(self, config: Config) -> tuple[Corpus, Config]:
-        """Refuse what a job would refuse at its start. Return its text, and its planned config."""
+    def job(self, overrides: Sequence[str]) -> Job:
+        """Return the job that these overrides would make."""
 
     def launch(self, jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> None:
         """Run the jobs until all are done, and call `report` as each one ends."""
@@ -197,13 +245,22 @@ def merged(*groups: Iterable[str]) -> list[str]:
     return list(by_key.values())
 
 
-def _split_change(change: str) -> tuple[str, ...]:
+def split_change(change: str) -> tuple[str, ...]:
     try:
         overrides = tuple(shlex.split(change))
     except ValueError as error:
         raise HeldoutError(f"--change {change} cannot be read: {error}.") from None
     require(overrides, 'A --change is empty. Give overrides, as in --change "model.layers=4".')
     return overrides
+
+
+def _runs_in(cell_folder: Path) -> list[Run]:
+    return [Run(meta.parent) for meta in sorted(cell_folder.glob("*/seed-*/meta.json"))]
+
+
+def _folder_of(arm: Arm, condition: Condition, out: Path) -> Path:
+    folder = out / _folder_name(_short_name(arm.overrides) or BASELINE, arm.overrides)
+    return folder / _folder_name(condition.name, condition.overrides)  # which may be empty
 
 
 def _short_name(overrides: Sequence[str]) -> str:

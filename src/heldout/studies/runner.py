@@ -3,24 +3,26 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from heldout.config import Config
 from heldout.runs.folder import Run
 from heldout.runs.study_folder import FinalRun, StudyFolder
-from heldout.studies import checks, tuning
+from heldout.studies import tuning
 from heldout.studies.design import (
     DIVERGED,
     Cell,
-    Condition,
     Launcher,
+    Setup,
     Study,
     StudyJob,
     key_of,
     merged,
 )
+from heldout.studies.tuning import LEAST_TRIALS, MOST_TRIALS
 from heldout.support.errors import HeldoutError, log
+from heldout.training import train
 
 _OWN_VALUE_FOLDER = "default"  # it holds the runs in which the tuned setting has the arm's value
 
@@ -30,7 +32,7 @@ class CellRuns:
     """The runs of one arm under one condition."""
 
     cell: Cell
-    config: Config
+    setup: Setup
     tuned_key: str | None
     trials: dict[int, StudyJob] = field(default_factory=dict)  # by their point on the grid
     finals: list[StudyJob] = field(default_factory=list)
@@ -68,7 +70,7 @@ class CellRuns:
 
     def job(self, point: float, seed_offset: int) -> StudyJob:
         """Describe a run. Trials have the arm's own seed, and final runs the seeds after it."""
-        seed, is_trial = self.config.seed + seed_offset, seed_offset == 0
+        seed, is_trial = self.setup.settings["seed"] + seed_offset, seed_offset == 0
         name, folder, added = self.cell.name, _OWN_VALUE_FOLDER, [f"seed={seed}"]
         if point and self.value_at(point) != self._own_value:
             override = f"{self.tuned_key}={self.value_at(point)}"
@@ -82,27 +84,50 @@ class CellRuns:
             name=f"{name}, {'tuning' if is_trial else f'seed {seed}'}",
             overrides=merged(self.cell.overrides, added),
             run=Run(self.cell.folder / folder / f"seed-{seed}"),
+            inputs=self.setup.inputs,
             tries_new_value=is_trial and point != 0,
         )
 
 
 def make_runs(
-    study: Study, conditions: Sequence[Condition], folder: StudyFolder, launcher: Launcher
+    study: Study,
+    cells: Sequence[Cell],
+    setups: Sequence[Setup],
+    folder: StudyFolder,
+    launcher: Launcher,
 ) -> list[CellRuns]:
     """Train whatever the folder still lacks, and return the runs of each arm and condition."""
-    folder.require_unused_or_study()
-    cells = [Cell.of(study, arm, each, folder.path) for each in conditions for arm in study.arms()]
-    configs = checks.check_cells(study, cells, folder, launcher)
-    all_runs = [
-        CellRuns(cell, config, study.key_to_tune(config))
-        for cell, config in zip(cells, configs, strict=True)
+    folder.write_final_runs([])
+    folder.write_study(study.to_yaml())
+    for cell, setup in zip(cells, setups, strict=True):
+        if not cell.runs:
+            cell.write_setup(setup)
+    return _Runner(study, cells, setups, folder, launcher).run()
+
+
+def finished_runs(study: Study, cells: Sequence[Cell], folder: StudyFolder) -> list[CellRuns]:
+    """Return the runs of a stored study if none is left to train, and otherwise [].
+
+    This reads nothing but the folder, so the text and the code may be gone or have changed.
+    """
+    saved = Study.read(folder.study_file) if folder.exists else None
+    setups = [
+        setup
+        for cell in cells
+        if (setup := cell.read_setup()) and setup.overrides in (None, cell.overrides)
     ]
-    with folder.locked():
-        folder.write_study(study.to_yaml())
-        for each in all_runs:
-            checks.record_settings(each.cell, each.config)
-        _Runner(study, all_runs, folder, launcher).run()
-    return all_runs
+    is_same = saved and replace(saved, test=study.test, min_effect=study.min_effect) == study
+    if not is_same or len(setups) < len(cells) or not (finals := folder.final_runs()):
+        return []
+    with suppress(_Unfinished):
+        found = _Runner(study, cells, setups, folder, launcher=None).run()
+        if [job.run.folder for e in found for job in e.finals] == [e.run.folder for e in finals]:
+            return found
+    return []
+
+
+class _Unfinished(Exception):
+    """A runner without a launcher has come to a job that is not done."""
 
 
 class _Runner:
@@ -113,17 +138,24 @@ class _Runner:
     """
 
     def __init__(
-        self, study: Study, cells: Sequence[CellRuns], folder: StudyFolder, launcher: Launcher
+        self,
+        study: Study,
+        cells: Sequence[Cell],
+        setups: Sequence[Setup],
+        folder: StudyFolder,
+        launcher: Launcher | None,
     ) -> None:
-        self._study, self._cells, self._folder, self._launcher = study, cells, folder, launcher
-        self._tuned = [each for each in cells if each.tuned_key]
-        finals = sum(map(self._seeds_of, cells))
-        self._progress = _Progress(
-            least=finals + tuning.LEAST_TRIALS * len(self._tuned),
-            most=finals + tuning.MOST_TRIALS * len(self._tuned),
-        )
+        self._study, self._folder, self._launcher = study, folder, launcher
+        self._cells = list(map(CellRuns, cells, setups, map(study.key_to_tune, setups)))
+        self._tuned = [each for each in self._cells if each.tuned_key]
+        finals = sum(map(self._seeds_of, self._cells))
+        least, most = (finals + n * len(self._tuned) for n in (LEAST_TRIALS, MOST_TRIALS))
+        self._progress = _Progress(least)
+        if launcher:
+            runs = f"at least {least} runs, and at most {most}" if least < most else f"{most} runs"
+            log.info("This study makes %s.", runs)
 
-    def run(self) -> None:
+    def run(self) -> list[CellRuns]:
         # The first run of each cell makes its automatic choices, so the others have to wait for it.
         self._try((each, 0) for each in self._tuned)
         while trials := self._wider_trials():
@@ -132,9 +164,10 @@ class _Runner:
 
         self._add_finals([each for each in self._cells if not each.tuned_key], seeds=[1])
         self._add_finals(self._cells, seeds=range(1, self._study.seeds + 1))
+        return self._cells
 
     def _seeds_of(self, cell: CellRuns) -> int:
-        return 1 if cell.config.model_kind == "ngram" else self._study.seeds
+        return 1 if cell.setup.is_ngram else self._study.seeds
 
     def _wider_trials(self) -> list[tuple[CellRuns, int]]:
         """Return the next trials. The arms of one condition widen their grid together."""
@@ -161,10 +194,12 @@ class _Runner:
     def _is_valid(self, job: StudyJob) -> bool:
         if self._study.tune == "lr_scale" or job.is_done:
             return True
+        if not self._launcher:  # a finished study has made every trial that it could
+            return False
         try:
-            config = self._launcher.settings(job.overrides)
+            composed = self._launcher.job(job.overrides)
             if self._launcher.is_local:
-                self._launcher.check(config)
+                train.check(composed)
         except HeldoutError as error:
             log.info("%s: left out. %s", job.name, error)
             return False
@@ -181,7 +216,7 @@ class _Runner:
                     continue
                 each.finals.append(each.job(each.final_point, seed))
                 jobs.append(each.finals[-1])
-        if jobs:
+        if jobs and self._launcher:
             self._folder.write_final_runs(
                 FinalRun(job.run, each.cell.arm.name, dict(each.cell.condition.values))
                 for each in self._cells
@@ -192,20 +227,18 @@ class _Runner:
     def _launch(self, jobs: Sequence[StudyJob]) -> None:
         self._progress.done += sum(job.is_done for job in jobs)
         if pending := [job for job in jobs if not job.is_done]:
+            if not self._launcher:
+                raise _Unfinished
             self._launcher.launch(pending, self._progress.report)
 
 
 class _Progress:
     """Reports each finished job on standard error, with the time that is left."""
 
-    def __init__(self, least: int, most: int) -> None:
-        self.planned = least  # it grows when the grid is widened
+    def __init__(self, planned: int) -> None:
+        self.planned = planned  # it grows when the grid is widened
         self.done = self._made = 0  # the runs that an earlier command left are done, and not made
         self._started = time.monotonic()
-        if least == most:
-            log.info("This study makes %d runs.", least)
-        else:
-            log.info("This study makes at least %d runs, and at most %d.", least, most)
 
     def report(self, job: StudyJob) -> None:
         self.done, self._made = self.done + 1, self._made + 1

@@ -23,8 +23,7 @@ from heldout.config import SHARED_OPTIMIZER_KEYS, OptimizerSettings
 from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network
 from heldout.nets.transformer import Transformer
-from heldout.runs.code_hashes import hash_code, hash_modules, hash_source, name_with_hash
-from heldout.runs.folder import Run
+from heldout.runs.code_hashes import hash_code, hash_source, name_with_hash
 from heldout.runs.identity import only_monitors
 from heldout.support.files import sha256
 from heldout.support.importing import class_path
@@ -101,14 +100,6 @@ def heldouts_code(modules: Iterable[str]) -> dict[str, str]:
     paths = {name: _PACKAGE.parent / f"{name.replace('.', '/')}.py" for name in sorted(added)}
     hashes = {name: hash_source(p.read_bytes()) for name, p in paths.items() if p.is_file()}
     return {"heldout": training_version()} | hashes
-
-
-def changed_code(run: Run) -> list[str]:
-    """Return the packages and modules that a run trained with, and that have changed since."""
-    recorded = run.record.training.code_files
-    now = heldouts_code(recorded) | hash_modules(recorded)
-    changed = (name for name, digest in recorded.items() if now.get(name) != digest)
-    return sorted({"heldout" if name.startswith("heldout.") else name for name in changed})
 
 
 @torch.enable_grad()

@@ -95,4 +95,4 @@ def _parent_hash(init_from: str) -> str:
         return run.weights_sha256() if (run := parent_run(init_from)) else "gone"
     if (folder := Path(model.name)).is_dir():
         return sha256(str(content_hashes(sorted(filter(Path.is_file, folder.iterdir())))).encode())
-    return str(model.config()._commit_hash)
+    return str(model.commit())
