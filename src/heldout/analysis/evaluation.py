@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -79,14 +80,16 @@ def evaluate(request: EvalRequest, joint: JointEvaluation | None = None) -> dict
         out.require_unused()
     owner = _owner_of_split(options, run)
     if options.text:
-        text = _read_files(options.text, request, run)
+        found, model = find_files(options.text), _load_model(request, run)
+        files = sources.Files(found, request.reading, chat_template=model.tokenizer.chat_template)
+        text = _read_files(files, options, run)
     else:
         require(request.reading == ReadOptions(), "Flags such as --column need --text FILE.")
-        text, options = _read_split(owner, options)
+        (text, options), model = _read_split(owner, options), _load_model(request, run)
     corpus = owner.config()["data"]["name"] if owner else options.data
     is_hub_recipe = options.protocol == "hf" and str(corpus).startswith("wikitext")
     scored = "\n\n".join(named.hub_rows(text)) if is_hub_recipe else text
-    scores = _score(_load_model(request, run), scored, options)
+    scores = _score(model, scored, options)
     scores = _with_repeats(scores, run, owner, None if options.text else split)
     record_if_test_text(text, run or request.model, split == "test", joint)
     if run and not request.adapt:
@@ -146,6 +149,7 @@ def _load_model(request: EvalRequest, run: Run | None) -> LanguageModel:
         special_tokens = loading.special_tokens or has_pretrained_tokenizer(request.model)
         loading = replace(loading, start_token="first", special_tokens=special_tokens)
     model = load_model(request.model, **vars(loading))
+    model.tokenizer.skips_start &= request.options.protocol != "hf"  # which adds no start token
     return adapting(model, run) if request.adapt else model
 
 
@@ -225,7 +229,8 @@ def _score(model: LanguageModel, text: str, options: EvalOptions) -> Scores:
 
 def _score_items(model: LanguageModel, text: str, options: EvalOptions) -> Scores:
     """Score each of the text's lines or documents alone, and join the results."""
-    tokenizer, (items, source_ends) = model.tokenizer, _cut_into_items(text, options)
+    tokenizer = model.tokenizer
+    items, source_ends = _cut_into_items(text, options, tokenizer.is_chat(text.encode()))
     if options.per == "document" and len(items) == 1:
         log.warning("The text is one document. Say what ends one with --separator REGEX.")
     sequences = tokenizer.encode_each(items) if items else []
@@ -271,11 +276,17 @@ def _non_space_offsets(content: bytes, byte_lengths: Ids) -> Ids:
     return np.take(counts, np.append(0, np.cumsum(byte_lengths, dtype=np.int64)))
 
 
-def _cut_into_items(text: str, options: EvalOptions) -> tuple[list[str], dict[str, int]]:
+def _cut_into_items(
+    text: str, options: EvalOptions, has_chats: bool
+) -> tuple[list[str], dict[str, int]]:
     """Return a text's lines or documents, and the byte among them at which each source ends."""
     text = text if isinstance(text, DocumentText) else DocumentText(text)
 
     def cut(part: DocumentText) -> list[str]:
+        if (
+            has_chats and text.ends and not options.separator
+        ):  # each whole, as its template wrote it
+            return [each for each, _ in part.documents() if each]
         if options.per == "document" and text.ends:
             documents = (each for each, _ in part.documents())
             return segments.trimmed_documents(documents, options.separator)
@@ -299,10 +310,9 @@ def _without_ends(text: str) -> str:
 # Finding the text.
 
 
-def _read_files(pattern: str, request: EvalRequest, run: Run | None) -> str:
+def _read_files(files: sources.Files, options: EvalOptions, run: Run | None) -> str:
     """Read files as one text, with the ends of its documents if those will be needed."""
-    files, per = sources.Files(find_files(pattern), request.reading), request.options.per
-    data = run.config().get("data", {}) if run and not per else {}
+    data = run.config().get("data", {}) if run and not options.per else {}
     unit, separator = None, None
     if data.get("end_token"):  # the model closes documents, which are found as in its training
         unit, separator = document_unit(data["split_by"], data["shuffle"]), data["separator"]
@@ -315,9 +325,11 @@ def _read_files(pattern: str, request: EvalRequest, run: Run | None) -> str:
             fix = "`heldout score` streams a text of any size."
             require_memory(size * _MEMORY_PER_TEXT_BYTE, "Evaluating this text in one piece", fix)
             checked = size
-    require(size, f"{pattern} holds no text, so there is nothing to score.")
+    require(size, f"{options.text} holds no text, so there is nothing to score.")
     text = "".join(chunks)
-    return DocumentText(text, ends) if per != "line" else text
+    has_ends = options.per != "line" or all(map(files.is_table, files.files))
+    sizes = [len(text[start:end].encode()) for start, end in pairwise([0, *ends])]
+    return DocumentText(text, ends, unit_ends=np.cumsum(sizes)) if has_ends else text
 
 
 def _owner_of_split(options: EvalOptions, run: Run | None) -> Run | None:

@@ -81,7 +81,8 @@ def prepare(
 
     `tables` is the `Corpus.tables` of a run whose text is prepared again.
     """
-    splits = split_texts(data, tables)
+    template = tokenizer.chat_template if isinstance(tokenizer, Tokenizer) else None
+    splits = split_texts(data, tables, template)
     if isinstance(tokenizer, Tokenizer):
         settings = TokenizerSettings(kind=tokenizer.kind)  # type: ignore[arg-type]
     else:

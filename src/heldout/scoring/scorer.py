@@ -248,7 +248,8 @@ def protocol_of(
         start_token=None if every is None else "every window" if every else "first window",
         start_token_text=tokenizer.start_token_text,
         start_token_overridden=tokenizer.start_token_overridden,
-        special_tokens=tokenizer.special_tokens,
+        special_tokens=tokenizer.special_tokens or tokenizer.is_chat(content),
+        revision=tokenizer.revision,
         **(model.protocol_fields(tokens) if isinstance(model, CompositeModel) else {}),
     )
 

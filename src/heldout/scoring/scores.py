@@ -47,6 +47,7 @@ class ScoringProtocol:
     end_token: bool = False  # whether the model's end token was scored after each document
     no_end_token: bool = False  # whether --no-end-token left out those that the run would score
     tokenizer_rules_sha256: str | None = None  # of a pretrained tokenizer's merges and normaliser
+    revision: str | None = None  # the commit of a model on the Hub
     repeats_left_out: bool = False  # whether text that the model was trained on does not count
 
     @property
