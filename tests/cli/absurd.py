@@ -31,7 +31,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
 def attempt(*words):
     global tried
     tried += 1
-    print(*words, flush=True)
+    print(*(str(each)[:80] for each in words), flush=True)
     signal.alarm(60)
     with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.redirect_stdout(said):
         return main.run(list(map(str, words))), said.getvalue()
@@ -75,7 +75,7 @@ for override in [*nested, "model.order=" + "9" * 5000, f"model.order={absurd()}"
         assert attempt(*words, override)[0] == 2
 for values in ["1,100000000", "0,1,1e-30", "0,1,0", "0,inf", "5,1"]:
     for words in (["train", "--multirun"], [*study, "--across"]):
-        code, said = attempt(*words, f"lr_scale=range({values})")
+        code, said = attempt(*words, f"batch_size=range({values})")
         assert (code, "jobs" in said) == (2, True), said
 axes = [f"{key}=range(1,1000)" for key in ("lr_scale", "batch_size", "budget.steps")]
 assert attempt("train", "--multirun", *axes)[0] == 2

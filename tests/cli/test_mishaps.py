@@ -54,3 +54,22 @@ def test_a_file_with_no_text_says_so(cli, trained, content):
     assert cli("score", trained["ngram"], "a.csv").refused("holds no text")
     assert cli("eval", trained["ngram"], "--text", "a.csv").refused("holds no text")
     assert cli("data", "data=custom", "data.path=a.csv").refused("holds no text")
+
+
+def test_only_heldouts_own_leftovers_are_cleared_from_a_folder(train):
+    Path("run").mkdir()
+    for name in (".thesis.partial", ".meta.json.0123abcd.partial"):
+        Path("run", name).touch()
+    train("out=run", model="ngram")
+    assert [each.name for each in Path("run").glob(".*.partial")] == [".thesis.partial"]
+
+
+@pytest.mark.slow
+def test_the_command_to_continue_is_quoted_and_runs(train, cli, signal_at):
+    name = "my 'run'; touch x $(y),é"
+    with signal_at(3):
+        printed = train(f"out={name}", ok=False).err.partition("To continue: ")[2].splitlines()[0]
+    words = finish(["sh", "-c", f"printf '%s\\n' {printed}"]).splitlines()
+    assert cli(*words[1:]).code == 0
+    assert Run(name).finished
+    assert not Path("x").exists()

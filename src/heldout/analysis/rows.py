@@ -141,7 +141,7 @@ def _count_visible(text: str) -> int:
 def _total(text: str, rows: Sequence[Row]) -> Row:
     """Return the row for a text, from those of its words."""
     keys = "tokens", "nats", "unknown_tokens", "zero_probability_tokens", "bits"
-    total = dict.fromkeys(METRICS) | {key: sum(row[key] for row in rows) for key in keys}
+    total: Row = dict.fromkeys(METRICS) | {key: sum(row[key] for row in rows) for key in keys}
     total["perplexity"] = exp(total["nats"] / total["tokens"])
     if all(row["bits_per_byte"] for row in rows):
         size = sum(row["bits"] / row["bits_per_byte"] for row in rows)

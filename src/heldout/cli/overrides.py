@@ -85,7 +85,8 @@ def _refuse_absurd(overrides: list[str]) -> None:
 
 def _count_values(value: Any) -> float:
     if isinstance(value, RangeSweep):
-        return max(0, (value.stop - value.start) / value.step) if value.step else math.inf
+        length = (value.stop or 0) - (value.start or 0)
+        return max(0, length / value.step) if value.step else math.inf
     return len(value.list) if isinstance(value, ChoiceSweep) else 1
 
 

@@ -34,11 +34,6 @@ class Segment(NamedTuple):
     records: Sequence["Segment"] = ()  # with --group, those whose texts are joined in this one
 
 
-class Segmentation(NamedTuple):
-    per: str
-    separator: str | None
-
-
 @dataclass(frozen=True)
 class Inputs:
     """The files to score, how to cut them into segments, and which shard of those to take."""
@@ -119,7 +114,7 @@ def _segments_of(source: Files, options: RowOptions) -> Iterator[list[Segment]]:
 
 
 def text_segments(
-    chunks: Iterable[str], options: EvalOptions | RowOptions | Segmentation, place: dict[str, Any]
+    chunks: Iterable[str], options: EvalOptions | RowOptions, place: dict[str, Any]
 ) -> Iterator[list[Segment]]:
     """Yields the segments of a plain text in lists, with `place` added to their locations."""
     if options.per == "document":
