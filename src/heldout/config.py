@@ -233,9 +233,6 @@ def model_kind(model: Mapping[str, Any]) -> ModelKind:
     return kinds.get(model.get("_target_"), "neural")
 
 
-_PLANNED = PLANNED  # TEMPORARY
-
-
 class Config(Section):
     """The checked settings of one job. docs/configuration.md explains each of them."""
 

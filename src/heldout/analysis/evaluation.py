@@ -27,7 +27,7 @@ from heldout.data.texts import split_texts
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
 from heldout.options import EvalOptions, ModelOptions
-from heldout.runs import leakage
+from heldout.runs import leakage, moved
 from heldout.runs.evaluation_log import JointEvaluation, record_if_test_text
 from heldout.runs.folder import Run
 from heldout.runs.loading import adapting, has_pretrained_tokenizer, load_model, run_of
@@ -385,7 +385,7 @@ def _split_from_source(run: Run, split: str) -> str:
     fix = "Put the original back, or score the file as it is now with --text FILE."
     fix += reader_hint(run)
     try:
-        data = DataSettings(**run.config()["data"])
+        data = DataSettings(**moved.data_of(run))
         tables = run.record.tables or recover_tables(run.record, data, split)
         found = split_texts(data, tables).get(split)
     except HeldoutError as error:

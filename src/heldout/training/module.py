@@ -17,6 +17,7 @@ from heldout.nets.base import Net, copy_module
 from heldout.nets.network import Network
 from heldout.plan import optimizer_for
 from heldout.runs.migrations.checkpoint import upgrade_checkpoint, upgrade_hyperparameters
+from heldout.runs.migrations.config import data_rules_of
 from heldout.runs.migrations.model import accept_stored_names
 from heldout.runs.record import FORMAT_VERSION
 from heldout.scoring.scorer import choose_window
@@ -206,6 +207,9 @@ class LanguageModule(lightning.LightningModule):
         for name in ("optimizer", "scheduler"):
             if callable(saved.get(name)):
                 saved[name] = self.init_arguments[name]
+        if corpus := getattr(self.trainer.datamodule, "corpus", None):
+            rules = corpus.data_settings.model_dump(include={"split_version", "score_repeats"})
+            checkpoint.setdefault("heldout", {})["data_rules"] = rules
         checkpoint.setdefault("heldout", {}).update(
             format_version=FORMAT_VERSION,
             steps_done=self.steps_done,
@@ -218,6 +222,12 @@ class LanguageModule(lightning.LightningModule):
         require("heldout" in checkpoint, "This checkpoint was not saved from a LanguageModule.")
         trainer = loop.trainer_of(self)
         accumulation_steps = trainer.accumulate_grad_batches if trainer else 1
+        data = trainer and trainer.datamodule
+        if (rules := data_rules_of(checkpoint)) and hasattr(data, "follow_rules"):
+            was_shared = data.tokenizer is self.tokenizer
+            data.follow_rules(rules)  # which learns its tokenizer again, if it had learned it
+            if was_shared and data.tokenizer.size == self.tokenizer.size:
+                self.tokenizer = self.model.tokenizer = data.tokenizer
         checkpoint.update(upgrade_checkpoint(checkpoint, accumulation_steps))
         checkpoints.require_same_tokenizer(checkpoint["heldout"], self.tokenizer)
         self.steps_done = checkpoint["heldout"]["steps_done"]
