@@ -154,7 +154,7 @@ def load(
 ) -> Model:
     """Load a run folder, or `hf:NAME_OR_FOLDER`. The keywords are the flags of `heldout eval`."""
     options = ModelOptions(device, trust_code, start_token, start_token_text, special_tokens)
-    loaded = Model(load_model(model, **vars(options)))
+    loaded = Model(load_model(str(model), **vars(options)))
     run = run_of(model)
     loaded._source = Run(run.folder.absolute()) if run else str(model)
     return loaded

@@ -30,8 +30,9 @@ class Options:
             is_text = isinstance(value, str) and field.type in (str, str | None)
             if field.type == Sequence[str]:  # in Python, one string stands for a list of one
                 is_one = isinstance(value, str) or not isinstance(value or (), Iterable)
-                items = (value,) if is_one else value or ()
-                object.__setattr__(self, field.name, tuple(map(str, items)))
+                items = (value,) if is_one else tuple(value or ())
+                require(all(isinstance(e, str) for e in items), f"{field.name} takes strings.")
+                object.__setattr__(self, field.name, items)
             elif value is not field.default and not is_text:
                 from heldout.support import schema  # pydantic would slow down --help
 
@@ -162,7 +163,7 @@ class NextOptions(Options):
     """How many tokens to show."""
     token_healing: bool | None = None
     """Show the tokens that could replace and complete the prompt's last token. By default that is
-    done if the model would replace it, as `generate` then does."""
+    done if the model would replace it, as in `generate`. --no-token-healing never does it."""
 
 
 @dataclass(frozen=True)

@@ -190,6 +190,8 @@ def test_keywords_are_checked_as_flags_are(run):
         lambda: model.score_words(["a", "b"]),
         lambda: model.generate(None),
         lambda: model.next(None),
+        lambda: model.generate(stop=5),
+        lambda: heldout.load(None),
     ]:
         with pytest.raises(heldout.HeldoutError):
             call()

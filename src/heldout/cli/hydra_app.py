@@ -46,6 +46,7 @@ def run(command: str, arguments: list[str], embedded: bool = False) -> Path | No
         arguments = ["experiment=demo", *arguments]
     if any(each.startswith(("--config-path", "-cp")) for each in arguments):
         arguments = _for_another_config(arguments)
+        train.require_plain_config(arguments)
     arguments = prepare_hydra(arguments)
     task = Task(command, sys.argv, embedded)
     application = hydra.main(str(config_folder()), "train", version_base="1.3")(
