@@ -1,19 +1,27 @@
-"""Checks `heldout study` on changes whose true effect is known, for docs/benchmarks.md.
+"""Checks verdicts on changes whose true effect is known, for docs/benchmarks.md.
 
 Run it with .venv/bin/python.
 Only `overhead` and `against_lstm` need an idle machine.
 """
 
 import argparse
+import itertools
+import math
 import tempfile
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
 import heldout
+from heldout.analysis.comparison.compare import compare_runs
+from heldout.analysis.comparison.scored_runs import load_scored_runs
 from heldout.data.named import read_split
+from heldout.options import CompareOptions
+from heldout.runs.folder import Run
 
 SPRINT = ["experiment=shakespeare-sprint", "trainer=cpu"]
 PLAIN = ["model.context=64", "model.word_rows=0", "model.head.pointer=false"]
@@ -52,11 +60,11 @@ class FasterAdamW(torch.optim.AdamW):
         return loss
 
 
-def short_text(folder: Path) -> list[str]:
-    """Return the overrides for the first 200 kB of TinyShakespeare's training text."""
-    path = folder / "text.txt"
-    path.write_bytes(read_split("tinyshakespeare", "train")[:200_000])
-    return ["data=custom", f"data.path={path}"]
+def short_text(folder: Path, size: int = 200_000) -> list[str]:
+    """Return the overrides for the start of TinyShakespeare's training text."""
+    path = folder / f"text-{size}.txt"
+    path.write_bytes(read_split("tinyshakespeare", "train")[:size])
+    return ["data=custom", f"data.path={path}", "data.split_by=contiguous"]
 
 
 def small_job(folder: Path) -> list[str]:
@@ -80,6 +88,51 @@ def null(folder: Path) -> None:
         show(f"null {index}", summary)
         verdicts[summary["results"][0]["verdict"]] += 1
     print(dict(verdicts))
+
+
+def one_seed(folder: Path) -> None:
+    """Count the verdicts between single runs that differ only in their seed."""
+    text, lstm = short_text(folder), "model=lstm model.width=32 model.hidden=64"
+    tiny, few = "model.width=32 model.layers=1 model.context=64", "batch_size=8"
+    # Each set has its text, its other overrides, its steps and its number of seeds.
+    calibration = {
+        "sprint": ([], "experiment=shakespeare-sprint", None, 8),
+        "tiny-8": (text, tiny, 8, 8),
+        "tiny": (text, tiny, 60, 8),
+        "tiny-600": ([], f"{tiny} {few}", 600, 6),
+        "tiny-3000": ([], f"{tiny} {few}", 3000, 5),
+        "adamw-200": (text, f"{tiny} {few} optimizer=adamw", 200, 6),
+        "tiny-lstm": (text, lstm, 60, 8),
+        "lstm-400": (text, f"{lstm} {few}", 400, 6),
+        "tiny-bpe": (text, f"{tiny} tokenizer=bpe", 60, 6),
+        "bpe-400": (text, f"{tiny} {few} tokenizer=bpe", 400, 6),
+        "tiny-word": (text, "model.width=32 model.layers=1 model.context=32 tokenizer=word", 60, 6),
+        "default-60": (text, "", 60, 6),
+        "default-short": (short_text(folder, 60_000), "", None, 5),
+    }
+    docs = ["data=custom", f"data.path={folder}/python-docs.txt", "data.split_by=contiguous"]
+    (folder / "python-docs.txt").write_bytes(read_split("python-docs", "train")[:300_000])
+    check = {  # these were trained after the allowance had been chosen
+        "docs-tiny": (docs, f"{tiny} {few}", 200, 8),
+        "docs-lstm": (docs, "model=lstm", 100, 6),
+        "docs-word": (docs, "tokenizer=word", 60, 6),
+        "docs-bpe-lstm": (docs, f"{lstm} {few} tokenizer=bpe", 200, 6),
+        "demo": ([], "experiment=demo", None, 5),
+    }
+    for name, (data, overrides, steps, seeds) in (calibration | check).items():
+        job = [*data, *overrides.split(), "trainer=cpu", "sample_tokens=0", "resume=true"]
+        job += [f"trainer.max_steps={steps}"] if steps else []
+        runs = [folder / name / str(seed) for seed in range(seeds)]
+        for run in (each for each in runs if not Run(each).finished):
+            heldout.train(*job, f"seed={run.name}", f"out={run}")
+        found = []
+        for pair in itertools.combinations(load_scored_runs(runs), 2):
+            arms = [replace(each, arm=each.name) for each in pair]  # or they would be one row
+            found += [each for _, each in compare_runs(arms, CompareOptions())[0].differences]
+        noise = math.sqrt(fmean(each.value**2 for each in found))
+        margin = fmean(each.interval[1] - each.value for each in found)
+        verdicts = f"{sum(each.is_significant for each in found)} of {len(found)}"
+        print(f"{name}: {verdicts}; noise {noise:.4f}; margin {margin:.4f}", flush=True)
 
 
 def learning_rate(folder: Path) -> None:
@@ -142,7 +195,7 @@ def overhead(folder: Path) -> None:
 
 def main() -> None:
     equal_time = against_lstm, transformer_parts, word_regularisation
-    known = null, learning_rate, gain, ablations, overhead, *equal_time
+    known = null, one_seed, learning_rate, gain, ablations, overhead, *equal_time
     benchmarks = {each.__name__: each for each in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=benchmarks)

@@ -73,6 +73,7 @@ def make_run(stages):
             byte_lengths=np.ones(len(content), int),
             protocol=dataclasses.replace(original.protocol, text_sha256=sha256(content)),
             sources=sources,
+            **{"unit_ends": (), "is_unknown": None, "repeats": None, "left_out": None},
         )
         run.write_scores("validation", scores)
         return run

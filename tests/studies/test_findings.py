@@ -1,5 +1,7 @@
 import pytest
+from support import TINY
 
+from heldout.runs.folder import Run
 from heldout.studies.results import finding
 
 
@@ -64,3 +66,21 @@ def result(verdict, difference, ci95, cost="at equal cost", diverged=(None, None
 )
 def test_the_sentence(results, sentence):
     assert finding(results, min_effect=0.01) == sentence
+
+
+@pytest.mark.slow
+def test_an_lstm_and_a_transformer_are_scored_with_a_window_that_they_share(cli, text_file):
+    net = [each for each in TINY["transformer"] if not each.startswith(("model.heads", "model.w"))]
+    job = ["data=custom", f"data.path={text_file}", "data.split=[0.8,0.1,0.1]", *net]
+    flags = ["--change", "model=lstm model.hidden=8", "--tune", "none", "--seeds", "1", "--json"]
+    for split, test in [("validation", []), ("test", ["--test"])]:
+        done = cli("study", *job, "model.width=16", *flags, *test, "out=study")
+        [found] = done.json()["results"]
+        losses = {}
+        for row in cli("compare", "study", "--split", split, "--json").json()["runs"]:
+            [run] = row["members"]
+            shared = cli("eval", run, "--split", split, "--window", 16, "--stride", 8, "--json")
+            losses[Run(run).config()["model"]["_target_"][-4:]] = shared.json()["loss"]
+        assert found["difference"] == pytest.approx(losses.pop("LSTM") - losses.popitem()[1])
+        assert (found["caveats"], found["ci95"] is None) == ([], False)
+        assert "has now been evaluated" not in done.err

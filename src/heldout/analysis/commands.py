@@ -1,12 +1,12 @@
 """Builds the shell commands that notes and reports offer. Each one runs as it is printed."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from heldout.runs.folder import Run
+from heldout.support import trust
 from heldout.support.terminal import heldout_command
 
 
@@ -34,13 +34,13 @@ def train_command(run: Run) -> str | None:
 
 
 def _recorded_command(run: Run, options: Sequence[str]) -> str:
-    """Return the command that wrote this folder, with `options` in place of its `--out`."""
-    record = run.record
+    """Return the command that wrote this folder, without its `--out` and with these options."""
+    record, replaced = run.record, {"--out", *({"--window", "--stride"} & set(options))}
     kept, words = [], iter(shlex.split(record.command or "")[1:])
     for word in words:
-        if word == "--out":
+        if word in replaced:
             next(words, None)
-        elif not word.startswith("--out="):
+        elif word.partition("=")[0] not in replaced:
             kept.append(word)
     return heldout_command(*kept, *options, directory=record.working_directory)
 
@@ -56,14 +56,4 @@ def unused_folder_beside(run: Run) -> str:
 
 
 def _trust_code(run: Run) -> list[str]:
-    is_built_in = all(name.startswith("heldout.") for name in _classes(run.model_description()))
-    return [] if is_built_in else ["--trust-code"]
-
-
-def _classes(description: Mapping[str, Any]) -> Iterator[str]:
-    if "class" in description:
-        yield description["class"]
-        sections = (each for each in description["arguments"].values() if isinstance(each, dict))
-        yield from (each["_target_"] for each in sections if "_target_" in each)
-    for member in description.get("members", []):
-        yield from _classes(member["model"])
+    return ["--trust-code"] if trust.outside(trust.names_in(run.model_description())) else []

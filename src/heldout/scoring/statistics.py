@@ -19,6 +19,9 @@ MIN_TEXT_BYTES = MIN_BLOCKS * MIN_BLOCK_BYTES  # a shorter text gets no interval
 _FEWEST_FILLED_BLOCKS = 5  # blocks that follow long documents may be few, and some empty
 _DRAWS = 4000
 _SEED_COUNTS = (*range(3, 11), 12, 15, 20, 25, 30, 40, 50, 75, 100, 200, 500, 1000, 10_000)
+# Measured, and high enough for the noisiest kind of run: scripts/benchmark_study.py one_seed.
+_SEED_NOISE = 0.8
+_MOST_DISAGREEMENT = 0.7  # between two seeds, in nats on a token
 _Z_FOR_POWER = 0.84  # the 80% quantile of the normal distribution
 
 
@@ -77,6 +80,7 @@ class SeedLosses:
     blocks: int
     seed_matters: bool  # false for n-grams and pretrained models
     seeds: Sequence[int | None] = ()  # which seed each loss is from, if they are to be paired
+    train_tokens: float = 0  # of each run, or 0 if that is not known
 
     @property
     def mean(self) -> float:
@@ -98,6 +102,7 @@ class SeedLosses:
         runs: Sequence[tuple[Floats, Floats]],
         seed_matters: bool = True,
         seeds: Sequence[int | None] = (),
+        train_tokens: float = 0,
     ) -> "SeedLosses":
         """Build this from a pair of arrays for each run: the nats and the size of each block."""
         draws = [resample(nats, sizes) for nats, sizes in runs]
@@ -107,6 +112,7 @@ class SeedLosses:
             blocks=int(np.count_nonzero(runs[0][1])),
             seed_matters=seed_matters,
             seeds=seeds,
+            train_tokens=train_tokens,
         )
 
 
@@ -117,16 +123,35 @@ def mean_interval(group: SeedLosses) -> tuple[float, float] | None:
     return interval and (max(0.0, interval[0]), interval[1])
 
 
+def needs_allowance(a: SeedLosses, b: SeedLosses) -> bool:
+    """Tell whether seeds matter, and neither side has a second one to show by how much."""
+    return (a.has_one_seed or b.has_one_seed) and len(a.losses) == len(b.losses)
+
+
+def seed_allowance(a: SeedLosses, b: SeedLosses, disagreement: float, share: float = 1) -> float:
+    """Return the variance, in nats per token, that other seeds would give to mean(a) - mean(b).
+
+    `disagreement` is the standard deviation of the two's difference on a token. If the change does
+    nothing, that is all due to the seeds, and a part of it does not average out over any length of
+    text. The part shrinks slowly with training, and is larger on a small `share` of the tokens.
+    """
+    trained = [max(side.train_tokens, 1000) for side in (a, b) if side.has_one_seed]
+    noise = _SEED_NOISE * min(disagreement, _MOST_DISAGREEMENT)
+    return sum(noise**2 / math.sqrt(each) for each in trained) / share
+
+
 def difference_interval(
-    a: SeedLosses, b: SeedLosses, comparisons: int = 1, paired: bool = False
+    a: SeedLosses, b: SeedLosses, comparisons: int = 1, paired: bool = False, allowance: float = 0
 ) -> tuple[float, float] | None:
     """Return a 95% interval for mean(a) - mean(b), Bonferroni-corrected for `comparisons`.
 
     With `paired`, both have the same seeds, and each seed's difference is one observation.
+    `allowance` is a variance that the losses do not show.
     """
     if a.draws is None or b.draws is None:
         return None
-    margin = _Variance.of(a, b, paired).margin(1 - 0.05 / comparisons)
+    variance = _Variance.of(a, b, paired)
+    margin = replace(variance, text=variance.text + allowance).margin(1 - 0.05 / comparisons)
     difference = a.mean - b.mean
     return difference - margin, difference + margin
 

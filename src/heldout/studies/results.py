@@ -8,16 +8,21 @@ from typing import Any
 
 from heldout.analysis.comparison import notes, tables
 from heldout.analysis.comparison.compare import Comparison, Row, compare_runs
+from heldout.analysis.comparison.equal_terms import shared_window
 from heldout.analysis.comparison.grouping import grouped
 from heldout.analysis.comparison.scored_runs import load_scored_runs
+from heldout.analysis.evaluation import EvalRequest, evaluate, runs_in
 from heldout.analysis.formatting import settings_text
-from heldout.options import CompareOptions
+from heldout.data.reading.layouts import ReadOptions
+from heldout.options import CompareOptions, EvalOptions, ModelOptions, Split
+from heldout.runs.evaluation_log import JointEvaluation
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies import tuning
 from heldout.studies.design import DIVERGED, Study
 from heldout.studies.runner import CellRuns
 from heldout.support import files
-from heldout.support.errors import require
+from heldout.support.errors import log, require
+from heldout.support.terminal import heldout_command
 
 Result = dict[str, Any]  # one entry of "results" in `study --json`
 
@@ -26,6 +31,21 @@ Result = dict[str, Any]  # one entry of "results" in `study --json`
 class StudyResult:
     comparisons: list[Comparison]  # one for each condition in which anything can be compared
     summary: dict[str, Any]  # what `study --json` prints
+
+
+def share_windows(folder: StudyFolder, split: Split, trust_code: bool) -> None:
+    """Score the final runs with a window that they share, where their own would bar a verdict."""
+    runs = load_scored_runs([folder.path], split) if folder.comparable_runs() else []
+    joint = None
+    for comparison in compare_runs(runs, CompareOptions()) if runs else []:
+        (window, stride), lacking = shared_window(comparison.runs)
+        for each in lacking:
+            # The test split's record must count this as part of the study's one evaluation.
+            joint = joint or JointEvaluation.of(folder.path, runs_in(str(folder.path)) or [])
+            log.info("Scoring %s with window %d, which all arms share.", each.name, window)
+            options = EvalOptions(split=split, window=window, stride=stride)
+            loading = ModelOptions(trust_code=trust_code)
+            evaluate(EvalRequest(each.name, options, loading, ReadOptions()), joint)
 
 
 def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> StudyResult:
@@ -79,17 +99,11 @@ def _result(own: CellRuns, baseline: CellRuns, comparisons: Sequence[Comparison]
     return {
         **result,
         **tables.difference_json(row.difference),
-        "caveats": list(_caveats(row, comparison.reference)),
+        "caveats": [row.difference.obstacle] if row.difference.obstacle else [],
         "cost": notes.cost_phrase(row, comparison.reference),
         "unit": comparison.unit,
         "notes": notes.all_notes(comparison),
     }
-
-
-def _caveats(row: Row, baseline: Row) -> Iterator[str]:
-    """Yield the warnings that must stand beside the verdict, and not only below its table."""
-    if len({row.first.protocol.window, baseline.first.protocol.window} - {None}) > 1:
-        yield "The arms are scored with different windows, which alone changes a loss."
 
 
 def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparison, Row]:
@@ -103,7 +117,8 @@ def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparis
     require(
         len(found) == 1,
         f"The seeds of {cell.cell.name} are not repeats of one experiment, so they cannot be "
-        f"pooled. `heldout compare {cell.finals[0].run.folder.parent}` shows how they differ.",
+        f"pooled. `{heldout_command('compare', cell.finals[0].run.folder.parent)}` shows how they "
+        "differ.",
     )
     return found[0]
 

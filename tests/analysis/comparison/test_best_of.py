@@ -77,17 +77,19 @@ def test_a_trial_that_diverged_counts_as_tried(cli, arm, make_run):
     assert not any(word in notes(cli, *FLAGS) for word in ("one tried", "unequal"))
 
 
-def test_a_row_that_lost_a_seed_is_pointed_out(cli, make_seeds, make_run, undrawn):
+def test_a_row_that_lost_a_seed_gets_no_verdict(cli, make_seeds, make_run, undrawn):
     make_seeds("s/a", [2.0, 2.0, 2.0], {"model.layers": 1})
     make_seeds("s/b", [1.9, 1.9], {"model.layers": 2})
     make_run("s/other", 9.0, {"model.layers": 3}, seed=2, status="failed")
     required = ["compare", "s", "--baseline", "model.layers=1", "--require", "better"]
     assert cli(*required).code == 0
     make_run("s/b2", 9.0, {"model.layers": 2}, seed=2, status="failed")
-    assert "left out: s/b0 lacks s/b2." in notes(cli, "--json")
+    [found] = cli("compare", "s", "--json").json()["differences"]
+    assert (found["verdict"], found["significant"]) == ("not comparable", False)
+    assert "s/b2" in found["obstacle"]
     assert cli(*required).code == 1
     assert cli("report", "s").code == 0
-    assert 'class="warning">Some seeds failed' in Path("report.html").read_text("utf-8")
+    assert 'class="warning">There is no verdict' in Path("report.html").read_text("utf-8")
 
 
 def test_a_setting_with_no_effect_is_not_blamed_on_a_short_text(cli, make_run):

@@ -61,7 +61,8 @@ def test_saved_evaluations_compare_like_runs(cli, trained, gpt2_folder):
         assert cli("eval", model, *options, "--out", out).code == 0
     result = cli("compare", "gpt2", "narrow", "net", "--json").json()
     assert [run["name"] for run in result["runs"]] == ["net", "narrow", "gpt2"]
-    assert any("Windows or strides differ" in note for note in result["notes"])
+    # GPT-2 and the net each saw all that they can, and `narrow` did not.
+    assert [each["obstacle"] is None for each in result["differences"]] == [False, True]
     assert cli("report", "gpt2", "net").code == 0
     assert cli("compare", "net", trained["lstm"]).refused("different texts")
     [difference] = cli("compare", "short-1", "short-2", "--json").json()["differences"]
@@ -96,11 +97,17 @@ def test_names_stay_text_in_every_format(cli, trained):
 
 
 def test_runs_with_other_windows_are_compared_on_one_that_they_share(cli, trained):
+    def verdict(*runs):
+        [found] = cli("compare", *runs, "--json").json()["differences"]
+        return found["verdict"], found["ci95"]
+
     for kind in trained:
         shutil.copytree(trained[kind], kind, ignore=shutil.ignore_patterns("validation.*.*"))
     before = cli("compare", *trained, "--json").json()
-    [command] = re.findall(r"`heldout (eval [^`]+)`", " ".join(before["notes"]))
+    [command] = re.findall(r"`heldout (eval [^`]+)`", cli("compare", "lstm", "transformer").out)
     assert command == "eval lstm --window 16 --stride 8"
+    assert verdict("lstm", "transformer") == ("not comparable", None)
+    assert verdict("lstm", "ngram")[1]
     assert cli("eval", "lstm", "--window", 16, "--stride", 8, "--per", "line").code == 0
     assert cli("compare", *trained, "--json").json() == before
     shared, after = (
@@ -109,6 +116,7 @@ def test_runs_with_other_windows_are_compared_on_one_that_they_share(cli, traine
     )
     losses = [{row["name"]: row["loss"] for row in each["runs"]} for each in (before, after)]
     assert losses[1] == losses[0] | {"lstm": shared["loss"]} != losses[0]
+    assert verdict("lstm", "transformer")[1]
     assert "window 16 and stride 8" in " ".join(after["notes"])
     assert cli("report", *trained).code == 0
     alone = cli("compare", "lstm", "ngram", "--json").json()

@@ -1,4 +1,4 @@
-"""Results are ranked only if they scored the same tokens, and a note names what else differs."""
+"""Results are ranked only if they scored the same tokens, and judged only if scored alike."""
 
 import dataclasses
 import json
@@ -91,7 +91,7 @@ def test_the_commands_of_the_refusal_make_equal_weights_tie(shell, tuned, base, 
 
 def test_a_fine_tuned_models_cost_is_said_to_leave_out_pretraining(shell, trained):
     shutil.copytree(trained["lstm"], "scratch")
-    Path("held.txt").write_text("\n".join(HELD_OUT))
+    Path("held.txt").write_text("\n".join(HELD_OUT).upper())
     for run in ("run", "scratch"):
         assert shell(f"eval {run} --text held.txt --no-end-token --out {run}-scores").code == 0
     notes = " ".join(shell("compare run-scores scratch-scores --json").json()["notes"])
@@ -130,14 +130,31 @@ def test_tokens_that_differ_by_an_option_meet_in_bits_per_byte(shell):
     change_scores("b", drop_tokens=1)
     result = shell("compare a b --json").json()
     assert result["unit"] == "bits per byte"
-    assert any("--per" in note for note in result["notes"])
+    assert "--per" in result["differences"][0]["obstacle"]
 
 
-def test_other_or_unrecorded_start_tokens_get_a_note(shell):
-    assert shell("eval BASE --text held.jsonl --out a").code == 0
-    shutil.copytree("a", "b")
-    assert "start tokens" not in shell("compare a b").out
-    change_scores("b", start_token_text="<s>")
-    assert "<s> in b" in shell("compare a b").out
-    change_scores("b", start_token_text=None)
-    assert "not recorded in b" in shell("compare a b").out
+def test_an_option_of_eval_that_differs_bars_the_verdict(shell):
+    def obstacle(drop_tokens=0, **protocol):
+        shutil.copytree("a", "b", dirs_exist_ok=True)
+        change_scores("b", drop_tokens, **protocol)
+        [found] = shell("compare a b --json").json()["differences"]
+        assert (found["verdict"] == "not comparable") == bool(found["obstacle"])
+        return found["obstacle"] or ""
+
+    Path("marked.txt").write_text(prose(5) + "<|endoftext|>")
+    assert shell("eval BASE --text marked.txt --out a").code == 0
+    assert obstacle() == obstacle(special_tokens=True) == ""  # the same tokens
+    assert "--special-tokens" in obstacle(drop_tokens=1, special_tokens=True)
+    assert "--adapt" in obstacle(adapt="counts")
+    assert "--start-token" in obstacle(start_token_text="<s>")
+    assert "--start-token" in obstacle(start_token_text=None)
+
+
+def test_the_command_for_a_shared_window_replaces_the_one_that_was_typed(shell):
+    for window in (4, 8):
+        assert shell(f"eval BASE --text held.jsonl --window {window} --out w{window}").code == 0
+    [found] = shell("compare w4 w8 --json").json()["differences"]
+    command = found["obstacle"].split("`")[1]
+    assert (command.count("--window"), shell(command).code) == (1, 0)
+    [found] = shell("compare w4 w8-2 --json").json()["differences"]
+    assert (found["obstacle"], found["difference"]) == (None, 0)

@@ -19,7 +19,12 @@ def test_a_running_job_is_marked_and_never_settles_anything(cli):
     best_so_far = min(row["val_loss"] for row in Run("at7").metrics())
     assert rows["at7"]["loss"] == pytest.approx(best_so_far)
     assert rows["at7"]["train_tokens"] == 6 * 6 * 16
-    assert result["differences"][0]["verdict"] == "worse (so far)"
+    [found] = result["differences"]
+    assert (found["verdict"], found["significant"], found["ci95"]) == (
+        "not comparable",
+        False,
+        None,
+    )
     assert "running, step 6 of 8" in cli("compare", "at7", "done").out
     assert cli("compare", "at7", "--baseline", "done", "--require", "worse").code == 1
     assert Run("done").scores_so_far().nats == Run("done").scores("validation").nats
@@ -28,7 +33,7 @@ def test_a_running_job_is_marked_and_never_settles_anything(cli):
     assert cli("compare", "at7", "done", "--split", "test").refused("no test scores")
     sweep = cli("compare", ".", "--json")
     assert len(sweep.json()["runs"]) == 2
-    assert "Leaving out at2" in sweep.err
+    assert [each["name"] for each in sweep.json()["unscored"]] == ["at2"]
 
 
 @pytest.mark.slow

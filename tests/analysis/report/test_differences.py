@@ -31,7 +31,8 @@ def scores_of(tokens, losses, window=None, stride=None, tokenizer="char"):
 
 
 def between(change, baseline, per_byte=False):
-    seeds = [SeedLosses.of([each.blocks()[:2] for each in side]) for side in (change, baseline)]
+    blocks = ([each.blocks()[:2] for each in side] for side in (change, baseline))
+    seeds = [SeedLosses.of(each, seed_matters=False) for each in blocks]
     return TextDifference(change, baseline, tuple(seeds), per_byte)
 
 

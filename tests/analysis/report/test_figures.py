@@ -85,7 +85,6 @@ def test_a_change_that_helps_on_average_and_harms_one_source(cli, make_seeds, un
     gains, _, losses = rest.partition("that gain most")[2].partition("that lose most")
     assert (gains.count(", in code<"), gains.count(", in logs<")) == (3, 0)
     assert losses.partition("</details>")[0].count(", in logs<") == 3
-    assert "do not count the variation between seeds" not in rest
 
 
 def test_a_group_that_holds_every_token_has_the_interval_of_the_whole(cli, make_seeds, undrawn):
@@ -118,7 +117,6 @@ def test_each_arm_is_a_line_of_loss_against_compute_at_its_best_values(cli, make
     assert numbers("difference-by-character-model-width-32", DIFFERENCE)
     assert " ".join(flags) in page()
     assert "compared with model.width=32, the lowest loss" in page()
-    assert "do not count the variation between seeds" in page()
 
 
 def test_a_running_job_is_marked_and_has_a_curve_within_its_first_epoch(cli, stages, undrawn):
@@ -126,7 +124,7 @@ def test_a_running_job_is_marked_and_has_a_curve_within_its_first_epoch(cli, sta
     shutil.copytree(stages / "at7", "going")
     assert cli("report", "going", "--baseline", "done", "--figures", "figures").code == 0
     assert "step 6 of 8" in page()
-    assert "Verdict: worse (so far)" in page()
+    assert "cannot be judged (not comparable)" in page()
     assert "heldout eval going" not in page()
     assert not Path("figures/loss-against-compute.csv").exists()
     points = numbers("training", "model", "text", "epoch", LOSS)
@@ -138,6 +136,21 @@ def test_a_running_job_is_marked_and_has_a_curve_within_its_first_epoch(cli, sta
 
     assert cli("report", "going").code == 0
     assert "step 6 of 8" in page()
+
+
+def test_figures_replace_only_their_own_unedited_files(cli, make_run, undrawn):
+    def report(loss):
+        make_run(f"run{loss}", loss)
+        return cli("report", f"run{loss}", "--figures", ".", "--out", f"{loss}.html")
+
+    assert (report(1).code, report(2).code) == (0, 0)
+    assert float(Path("loss-by-position.csv").read_text().split(",")[-1]) == pytest.approx(2, 0.1)
+    Path("training.svg").write_text("edited")
+    before = Path("loss-by-position.csv").read_text()
+    assert report(3).refused("training.svg")
+    assert Path("training.svg").read_text() == "edited"
+    assert Path("loss-by-position.csv").read_text() == before
+    assert not Path("3.html").exists()
 
 
 def test_it_says_when_there_are_no_figures(cli, trained, undrawn):

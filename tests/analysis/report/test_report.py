@@ -120,9 +120,17 @@ def test_a_name_that_promises_another_format_is_refused(cli, trained, name):
     assert not Path(name).exists()
 
 
+def test_a_report_replaces_only_its_own_page(cli, trained, undrawn):
+    assert [cli("report", trained["ngram"]).code for _ in range(2)] == [0, 0]
+    Path("report.html").write_text("<title>My report</title>")
+    assert cli("report", trained["ngram"]).refused("--out")
+    assert Path("report.html").read_text() == "<title>My report</title>"
+
+
 def test_text_and_names_stay_text(train, cli, undrawn):
     Path("evil.txt").write_text(prose(50) + "<script>alert(1)</script>\x1b[2J\n" * 20)
-    train("data.path=evil.txt", "tokenizer=word", "out=run", model="ngram")
+    data = "data.path=evil.txt", "data.split_by=contiguous", "data.score_repeats=true"
+    train(*data, "tokenizer=word", "out=run", model="ngram")
     shutil.copytree("run", "<img src=x>")
     cli("report", "<img src=x>", "run")
     page = Page("report.html")

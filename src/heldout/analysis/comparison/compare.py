@@ -1,18 +1,23 @@
 """Ranks saved runs, and says which differences the evidence supports.
 
-`compare_runs` has the steps. notes.py says what may make a comparison unfair, and tables.py writes
-it out.
+`compare_runs` has the steps. equal_terms.py decides which rows get a verdict, notes.py says what
+else a reader should know, and tables.py writes it all out.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from heldout.analysis.comparison.equal_terms import NATS_PER_TOKEN, common_unit, on_equal_terms
+from heldout.analysis.comparison.equal_terms import (
+    BITS_PER_BYTE,
+    NATS_PER_TOKEN,
+    common_unit,
+    obstacle,
+    on_equal_terms,
+)
 from heldout.analysis.comparison.grouping import (
     Part,
     SeedGroup,
@@ -21,17 +26,18 @@ from heldout.analysis.comparison.grouping import (
     settings_to_show,
     shares_seeds,
 )
-from heldout.analysis.comparison.scored_runs import ScoredRun, load_scored_runs
+from heldout.analysis.comparison.pieces import Pieces
+from heldout.analysis.comparison.scored_runs import Job, ScoredRun, load_scored_runs, why_unscored
 from heldout.analysis.comparison.selection import Baseline, keep_best, options_for
 from heldout.analysis.formatting import settings_text
 from heldout.options import CompareOptions
 from heldout.runs.record import Cost
 from heldout.scoring import statistics
-from heldout.scoring.scores import Scores, exp
+from heldout.scoring.scores import Scores, exp, is_enough
 from heldout.scoring.statistics import SeedLosses
-from heldout.support.errors import require
+from heldout.support.errors import HeldoutError
 
-NO_CLEAR_DIFFERENCE = "no clear difference"
+NO_CLEAR_DIFFERENCE, NOT_COMPARABLE = "no clear difference", "not comparable"
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,11 @@ class Difference:
 
     value: float
     interval: tuple[float, float] | None
-    verdict: str  # it may end in "(one seed)" or "(so far)"
+    verdict: str  # it may end in "(one seed)"
     counts_seeds: bool
     paired_seeds: bool
     seeds_needed: float | None  # to settle it; infinite if the text is too short for that
+    obstacle: str | None  # why the two are not comparable, and what would make them so
     sources: dict[str, "Difference"] = field(default_factory=dict)
 
     @property
@@ -69,7 +76,7 @@ class Row:
 
     @property
     def loss(self) -> float:
-        return fmean(each.scores.nats for each in self.runs) / len(self.first.scores.log_probs)
+        return fmean(each.scores.loss for each in self.runs)
 
     @property
     def perplexity(self) -> float:
@@ -78,7 +85,7 @@ class Row:
     @property
     def bits_per_byte(self) -> float | None:
         nats, scores = fmean(each.scores.nats for each in self.runs), self.first.scores
-        return nats / len(scores.text) / math.log(2) if scores.lossless else None
+        return nats / scores.counted_bytes / math.log(2) if scores.lossless else None
 
     @property
     def cost(self) -> Cost:
@@ -108,6 +115,7 @@ class Comparison:
     options: CompareOptions
     unit: str
     rows: list[Row]  # best first
+    unscored: list[tuple[Job, dict[str, Any]]]  # the jobs without a result, and their settings
     tuning_notes: list[str]
     intervals: int = 1  # how many hold together at 95%, with those of the other comparisons
 
@@ -143,7 +151,9 @@ def compare_folders(
     paths: Sequence[str | Path], split: str | None, options: CompareOptions
 ) -> list[Comparison]:
     runs = load_scored_runs(paths, split, options.baseline)
-    require(len(runs) > 1, "There is only one run here. Name two or more, or a sweep's folder.")
+    if len(runs) == 1 and not any(job.has_failed for job in runs[0].unscored):
+        reasons = " ".join(map(why_unscored, runs[0].unscored))
+        raise HeldoutError(reasons or "There is only one run here. Name two or more, or a folder.")
     return compare_runs(runs, options)
 
 
@@ -168,20 +178,31 @@ def _ranked(part: Part, options: CompareOptions) -> Comparison:
     rows = sorted((_row(group, unit) for group in group_by_seed(runs)), key=lambda r: r.losses.mean)
     kept, tuning_notes = keep_best([row.runs for row in rows], options.best_of)
     rows = [row for row in rows if any(row.runs is group for group in kept)]
-    shown = settings_to_show([row.first for row in rows], always=options.best_of)
+    jobs = [job for job in runs[0].unscored if _belongs(job, part, options)]
+    shown = settings_to_show([*(row.first for row in rows), *jobs], always=options.best_of)
+    unscored = list(zip(jobs, shown[len(rows) :], strict=True))
     arms = [row.first.arm for row in rows if row.first.arm]
     for index, row in enumerate(rows):
         name = f"{row.name} ({row.first.name})" if arms.count(row.name) > 1 else row.name
         rows[index] = replace(row, name=name, settings=shown[index])
     # One folder may know by name the split that another was given with --text.
     named = next((e for row in rows for e in row.runs if e.split != "text"), rows[0].first)
-    return Comparison(part.by, named.record.data, named.split, options, unit, rows, tuning_notes)
+    data, split = named.record.data, named.split
+    return Comparison(part.by, data, split, options, unit, rows, unscored, tuning_notes)
+
+
+def _belongs(job: Job, part: Part, options: CompareOptions) -> bool:
+    return all(job.setting(key) in (part.by[key], None) for key in options.by)
 
 
 def _row(group: SeedGroup, unit: str) -> Row:
     whole = [each.scores for each in group]
     parts = [scores.by_source() for scores in whole]
-    sources = {name: seed_losses(group, [each[name] for each in parts], unit) for name in parts[0]}
+    sources = {
+        name: seed_losses(group, [each[name] for each in parts], unit)
+        for name, scores in parts[0].items()
+        if is_enough(scores.left_out)
+    }
     return Row(group[0].label, group, {}, seed_losses(group, whole, unit), sources)
 
 
@@ -194,51 +215,52 @@ def seed_losses(group: SeedGroup, scores: Sequence[Scores], unit: str) -> SeedLo
         ],
         seed_matters=group[0].seed is not None,
         seeds=[each.seed for each in group],
+        train_tokens=group[0].record.cost.train_tokens or 0,
     )
 
 
 def _with_differences(comparison: Comparison, baseline: Baseline | None) -> Comparison:
-    """Subtract the baseline, or else the best row, from the others, as a whole and by source."""
-    rows, intervals = comparison.rows, comparison.intervals
+    """Subtract the baseline, or else the best row, from the others."""
+    rows = comparison.rows
     reference = rows[baseline.index_in([r.runs for r in rows], comparison.by) if baseline else 0]
-
-    def subtracted(row: Row) -> Row:
-        judge = partial(
-            _difference,
-            paired=baseline is not None and shares_seeds(row.runs, reference.runs),
-            is_running=bool(row.first.progress or reference.first.progress),
-            min_effect=comparison.options.min_effect,
-        )
-        sources = {
-            name: judge(own, reference.source_losses[name], intervals * len(row.source_losses))
-            for name, own in row.source_losses.items()
-        }
-        whole = judge(row.losses, reference.losses, intervals)
-        return replace(row, difference=replace(whole, sources=sources))
-
-    return replace(comparison, rows=[row if row is reference else subtracted(row) for row in rows])
+    rows = [
+        row if row is reference else replace(row, difference=_subtract(row, reference, comparison))
+        for row in rows
+    ]
+    return replace(comparison, rows=rows)
 
 
-def _difference(
-    a: SeedLosses,
-    b: SeedLosses,
-    intervals: int,
-    paired: bool,
-    is_running: bool,
-    min_effect: float | None,
-) -> Difference:
-    """Return a minus b, with an interval that is one of so many that must hold together."""
-    value, counts_seeds = a.mean - b.mean, not (a.has_one_seed or b.has_one_seed)
-    interval = statistics.difference_interval(a, b, intervals, paired)
-    verdict, seeds_needed = _verdict(value, interval, min_effect), None
-    if is_running:
-        verdict += " (so far)"
-    elif verdict == NO_CLEAR_DIFFERENCE:
-        if interval != (0, 0):
-            seeds_needed = statistics.seeds_needed(a, b, intervals, paired, min_effect)
-    elif interval and not counts_seeds:
-        verdict += " (one seed)"
-    return Difference(value, interval, verdict, counts_seeds, paired, seeds_needed)
+def _subtract(row: Row, reference: Row, comparison: Comparison) -> Difference:
+    """Return the difference on the whole text, which holds that on each source."""
+    paired = comparison.has_baseline and shares_seeds(row.runs, reference.runs)
+    min_effect, scores = comparison.options.min_effect, row.first.scores
+    why_not, pieces = obstacle(row.runs, reference.runs, comparison.runs), None
+    if not why_not and statistics.needs_allowance(row.losses, reference.losses):
+        pieces = Pieces([scores], [reference.first.scores], comparison.unit == BITS_PER_BYTE)
+
+    def judge(a: SeedLosses, b: SeedLosses, intervals: int, start: int, end: int) -> Difference:
+        """Return a minus b on these bytes, with one of so many intervals that hold together."""
+        value, counts_seeds = a.mean - b.mean, not (a.has_one_seed or b.has_one_seed)
+        if why_not:
+            return Difference(value, None, NOT_COMPARABLE, counts_seeds, paired, None, why_not)
+        allowance = pieces.allowance(a, b, pieces.between(start, end)) if pieces else 0
+        interval = statistics.difference_interval(a, b, intervals, paired, allowance)
+        verdict, seeds_needed = _verdict(value, interval, min_effect), None
+        if verdict == NO_CLEAR_DIFFERENCE:
+            if interval != (0, 0):
+                seeds_needed = statistics.seeds_needed(a, b, intervals, paired, min_effect)
+        elif interval and not counts_seeds:
+            verdict += " (one seed)"
+        return Difference(value, interval, verdict, counts_seeds, paired, seeds_needed, None)
+
+    intervals = comparison.intervals
+    spans = {each.name: (each.byte_start, each.byte_end) for each in scores.sources}
+    sources = {
+        name: judge(own, reference.source_losses[name], intervals * len(spans), *spans[name])
+        for name, own in row.source_losses.items()
+    }
+    whole = judge(row.losses, reference.losses, intervals, 0, len(scores.text))
+    return replace(whole, sources=sources)
 
 
 def _verdict(value: float, interval: tuple[float, float] | None, min_effect: float | None) -> str:

@@ -1,44 +1,75 @@
-"""Makes sure that the runs of a comparison measured the same thing.
+"""Makes sure that a verdict sets two results side by side which measure the same thing.
 
-Where their protocols differ, it picks other saved scores, or refuses, or gives a note.
+`on_equal_terms` makes them equal as far as saved scores allow. For what remains, `obstacle` says
+why two rows get no verdict, and how to get one.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from heldout.analysis.commands import unused_folder_beside
-from heldout.analysis.comparison.grouping import grouped
-from heldout.analysis.comparison.scored_runs import ScoredRun, scores_by_window
+from heldout.analysis.comparison.grouping import SeedGroup, differing_keys
+from heldout.analysis.comparison.scored_runs import ScoredRun
 from heldout.analysis.formatting import listed
+from heldout.scoring.scores import Scores, is_enough, on_shared_text
 from heldout.support.errors import HeldoutError, require
 from heldout.support.terminal import heldout_command
 
 NATS_PER_TOKEN, BITS_PER_BYTE = "nats per token", "bits per byte"
-
-# The note for each option of `eval` that alone changes a loss, by its field in the protocol.
-_OPTION_NOTES = {
-    "adapt": "The rows with adapt=true learned from this text as they scored it, but not all rows "
-    "did so alike. That alone changes a loss, so this table does not show which model is better.",
-    "per": "The rows evaluated with --per scored each line or document alone, without the text "
-    "before it. That alone raises a loss, so evaluate all with the same --per.",
-    "special_tokens": "The rows evaluated with --special-tokens read a marker in the text as one "
-    "token, and the others spelled it out. That alone changes a loss.",
-}
+_MARKER = re.compile(rb"<[^\s<>]+>|\[/?[A-Z_]+\]")  # such as <|endoftext|>, </s> or [INST]
 
 
 def on_equal_terms(runs: list[ScoredRun]) -> list[ScoredRun]:
-    """Return the runs with scores of one text, the same end tokens and if possible one window."""
+    """Return the runs with those of their saved scores that agree most, over the same bytes."""
     _require_same_text(runs)
-    if _end_tokens_differ(runs):
-        runs = list(map(_without_end_tokens, runs))
-    runs = _with_shared_window(runs)
-    if _end_tokens_differ(runs):
+    runs = _agreeing(runs, lambda each: tuple(each.document_ends), keeping=_options)
+    if len({tuple(each.scores.document_ends) for each in runs}) > 1:
         raise HeldoutError(_how_to_equal_end_tokens(runs))
+    nets = [each for each in runs if each.protocol.window]
+    nets = _agreeing(nets, _spans, keeping=lambda each: each.protocol.variant)
+    by_name = {each.name: each.scores for each in nets}
+    results = [by_name.get(each.name, each.scores) for each in runs]
     # The bootstrap's blocks follow the sources, so all runs need the same ones, or none.
-    if len({tuple((s.name, s.byte_end) for s in each.scores.sources) for each in runs}) > 1:
-        runs = [each.with_scores(replace(each.scores, sources=())) for each in runs]
-    return runs
+    if len({tuple((s.name, s.byte_end) for s in each.sources) for each in results}) > 1:
+        results = [replace(each, sources=()) for each in results]
+    results = on_shared_text(results)
+    if not all(each.has_enough for each in results):
+        seen = listed(each.name for each in runs if not is_enough(each.scores.repeats))
+        raise HeldoutError(
+            f"Nearly all of this text repeats the training text of {seen or 'these runs'}, or "
+            "consists of unknown words, so nothing is left to compare. Score each run on new "
+            "text, with `heldout eval RUN --text FILE --out DIR`."
+        )
+    return [each.with_scores(scores) for each, scores in zip(runs, results, strict=True)]
+
+
+def _options(scores: Scores) -> Hashable:
+    return replace(scores.protocol, no_end_token=False).variant
+
+
+def _spans(scores: Scores) -> tuple[int, int]:
+    """Return a key that is greatest for the scores with the most context."""
+    return scores.protocol.window or 0, -(scores.protocol.stride or 0)
+
+
+def _agreeing(
+    runs: list[ScoredRun],
+    key: Callable[[Scores], tuple[int, ...]],
+    keeping: Callable[[Scores], Hashable],
+) -> list[ScoredRun]:
+    """Give all runs saved scores with one `key`, the greatest that they share, if there is one."""
+    if len({key(each.scores) for each in runs}) < 2:
+        return runs
+    choices = []
+    for each in runs:
+        alike = [s for s in each.other_scores() if keeping(s) == keeping(each.scores)]
+        alike.sort(key=lambda scores: _spans(scores) == _spans(each.scores))  # the last one wins
+        choices.append({key(scores): scores for scores in [*alike, each.scores]})
+    if not (shared := set.intersection(*map(set, choices))):
+        return runs
+    return [each.with_scores(own[max(shared)]) for each, own in zip(runs, choices, strict=True)]
 
 
 def common_unit(runs: Sequence[ScoredRun]) -> str:
@@ -57,20 +88,91 @@ def common_unit(runs: Sequence[ScoredRun]) -> str:
     return BITS_PER_BYTE
 
 
-def protocol_notes(runs: Sequence[ScoredRun], unit: str) -> Iterator[str]:
-    """Yield notes on the differences that remain in how the runs were scored."""
-    if unit == BITS_PER_BYTE:
-        yield "The runs cut the text into different tokens, so they are ranked in bits per byte."
-    for option, note in _OPTION_NOTES.items():
-        if len({getattr(each.protocol, option) for each in runs}) > 1:
-            yield note
-    if any(each.protocol.no_end_token for each in runs):
-        yield (
-            "Fine-tuned runs are compared by their scores from --no-end-token, so no row counts "
-            "end tokens."
+def obstacle(a: SeedGroup, b: SeedGroup, runs: Sequence[ScoredRun]) -> str | None:
+    """Say why two rows of a comparison of `runs` get no verdict, and how to get one."""
+    reasons = [*_unlike_its_settings(a), *_unlike_its_settings(b), *_unlike_options(a[0], b[0])]
+    if _windows_differ(a[0], b[0]):
+        options, lacking = shared_window(runs)
+        commands = (f"`{each.eval_command(_flags(*options), save=True)}`" for each in lacking)
+        reasons.append(
+            "The windows or strides differ, and more context alone lowers a loss. To score all "
+            f"alike, run {listed(commands)}."
         )
-    yield from _start_token_notes(runs)
-    yield from _window_notes(runs)
+    return " ".join(reasons) or None
+
+
+def _unlike_its_settings(row: SeedGroup) -> Iterator[str]:
+    """Yield the reasons why a row's loss is not the one that its settings give."""
+    first, seeds = row[0], {each.seed for each in row}
+    if first.progress:
+        yield (
+            f"{first.name} is unfinished, and a net gains most from the learning-rate decay at the "
+            f"end. Wait for it, or {first.run.how_to_finish()}."
+        )
+    failed = [job for job in first.unscored if job.has_failed and job.seed not in seeds]
+    if names := listed(job.name for job in failed if not differing_keys(first, job)):
+        yield (
+            f"A seed of {first.label} failed ({names}), and the others alone would flatter it. "
+            "If it diverged, lower the learning rate. Otherwise train it again."
+        )
+    if names := listed(each.name for each in row if each.kept_parent):
+        yield (
+            f"Training did not improve {names}, which kept its parent's model. Train it with a "
+            "lower lr_scale, or compare the parent."
+        )
+
+
+def _unlike_options(a: ScoredRun, b: ScoredRun) -> Iterator[str]:
+    """Yield a reason for each option of `eval` that differs, and alone changes a loss."""
+    ours, theirs = a.protocol, b.protocol
+    starts = [(each.start_token, each.start_token_text) for each in (ours, theirs)]
+    differs = {
+        # Each kind of model adapts in its own way.
+        "--adapt": ours.adapt != theirs.adapt
+        and (a.model_class == b.model_class or not (ours.adapt and theirs.adapt)),
+        "--per": ours.per != theirs.per,
+        "--special-tokens": ours.special_tokens != theirs.special_tokens
+        and not a.has_same_tokens(b)
+        and _MARKER.search(a.scores.text),
+        # Only a pretrained model has a choice of start tokens.
+        "--start-token and --start-token-text": starts[0] != starts[1]
+        and a.has_same_tokenizer(b)
+        and a.is_pretrained
+        and b.is_pretrained,
+    }
+    for flag in (flag for flag, is_unlike in differs.items() if is_unlike):
+        yield (
+            f"They were scored with different {flag}, which alone changes a loss. Score both "
+            "alike, with `heldout eval RUN --out DIR`."
+        )
+
+
+def _windows_differ(a: ScoredRun, b: ScoredRun) -> bool:
+    """A window that is all that a model can see is part of that model, as an n-gram's order is."""
+    if not (a.protocol.window and b.protocol.window) or (a.has_full_window and b.has_full_window):
+        return False
+    return a.window_and_stride != b.window_and_stride
+
+
+def shared_window(runs: Sequence[ScoredRun]) -> tuple[tuple[int, int], list[ScoredRun]]:
+    """Return a window and a stride that all can take, and the runs that need scores with them."""
+    nets = [each for each in runs if each.protocol.window]
+    window, negative_stride = narrowest = min((_spans(e.scores) for e in nets), default=(0, 0))
+    if not any(itertools.starmap(_windows_differ, itertools.combinations(nets, 2))):
+        nets = []
+
+    def has_it(run: ScoredRun) -> bool:
+        saved = [run.scores, *run.other_scores()]
+        return any(
+            (_spans(each), each.protocol.variant) == (narrowest, run.protocol.variant)
+            for each in saved
+        )
+
+    return (window, -negative_stride), [each for each in nets if not has_it(each)]
+
+
+def _flags(window: int, stride: int) -> list[str]:
+    return ["--window", str(window), "--stride", str(stride)]
 
 
 def _require_same_text(runs: Sequence[ScoredRun]) -> None:
@@ -91,93 +193,23 @@ def _require_same_text(runs: Sequence[ScoredRun]) -> None:
         )
 
 
-def _end_tokens_differ(runs: Sequence[ScoredRun]) -> bool:
-    return len({tuple(each.scores.document_ends) for each in runs}) > 1
-
-
-def _without_end_tokens(each: ScoredRun) -> ScoredRun:
-    """Take the scores that `--no-end-token` has saved, if the run needs and has them."""
-    saved = scores_by_window(each.run, each.split, no_end_token=True)
-    if not (saved and each.scores.document_ends):
-        return each
-    return each.with_scores(saved.get(each.window_and_stride) or next(iter(saved.values())))
-
-
 def _how_to_equal_end_tokens(runs: Sequence[ScoredRun]) -> str:
-    window, stride = min(each.window_and_stride for each in runs if each.protocol.window)
-    commands, names = [], []
+    spans, commands, names = shared_window(runs)[0], [], []
     for each in runs:
         options = ["--no-end-token"] if each.scores.document_ends else []
-        has_other_window = each.window_and_stride not in ((window, stride), (None, None))
-        if has_other_window or (options and each.uses_shared_window):
-            options += ["--window", str(window), "--stride", str(stride)]
+        if each.window_and_stride not in (spans, (None, None)):
+            options += _flags(*spans)
         commands += [each.eval_command(options, save=True)] if options else []
         moves = options and each.run.is_evaluation
         names.append(unused_folder_beside(each.run) if moves else each.name)
     split = ["--split", "test"] if any(each.split == "test" for each in runs) else []
     commands.append(heldout_command("compare", *names, *split))
     closing = next(each for each in runs if each.scores.document_ends)
-    other = next(each for each in runs if _end_tokens_differ([closing, each]))
+    ends = [*closing.scores.document_ends]
+    other = next(each for each in runs if [*each.scores.document_ends] != ends)
     return (
         f"{closing.name} scored an end token after each document, and {other.name} scored "
         f"{'them at other places' if other.scores.document_ends else 'none'}. End tokens add to "
         "the loss of the same text, so these results cannot be ranked. To score them in the same "
         "way, run:\n  " + "\n  ".join(commands)
     )
-
-
-def _with_shared_window(runs: list[ScoredRun]) -> list[ScoredRun]:
-    """If the windows differ, take the widest with which all runs have saved scores."""
-    windowed = [each for each in runs if each.protocol.window]
-    if len({each.window_and_stride for each in windowed}) < 2:
-        return runs
-    saved = {each.name: each.saved_by_window() for each in windowed}
-    if not (shared := set.intersection(*map(set, saved.values()))):
-        return runs
-    widest = max(shared, key=lambda pair: (pair[0] or 0, -(pair[1] or 0)))
-    return [
-        replace(each, scores=saved[each.name][widest], uses_shared_window=True)
-        if each.name in saved
-        else each
-        for each in runs
-    ]
-
-
-def _window_notes(runs: Sequence[ScoredRun]) -> Iterator[str]:
-    """Say which window the runs share, or which commands would give them one."""
-    windowed = [each for each in runs if each.protocol.window]
-    pairs = sorted({each.window_and_stride for each in windowed})
-    if any(each.uses_shared_window for each in runs):
-        yield (
-            "The runs' own windows differ, so all are compared at window {} and stride {}, for "
-            "which all have saved scores.".format(*pairs[0])
-        )
-    elif len(pairs) > 1:
-        options = ["--window", str(pairs[0][0]), "--stride", str(pairs[0][1])]
-        commands = listed(
-            f"`{each.eval_command(options, save=True)}`"
-            for each in windowed
-            if pairs[0] not in each.saved_by_window()
-        )
-        windows = ", ".join(f"{window}/{stride}" for window, stride in pairs)
-        yield (
-            f"Windows or strides differ ({windows}), and more context alone lowers a loss. To "
-            f"score them in the same way, run {commands}."
-        )
-
-
-def _start_token_notes(runs: Sequence[ScoredRun]) -> Iterator[str]:
-    """Yield a note for each vocabulary whose pretrained models may differ in the start token."""
-    started = [
-        each
-        for each in runs
-        if each.protocol.name != "hf" and (each.protocol.start_token or each.family == "pretrained")
-    ]
-    for same in grouped(started, lambda each: each.protocol.tokenizer_sha256).values():
-        names = {each.protocol.start_token_text: each.name for each in same}
-        if len(names) > 1:
-            tokens = listed(f"{token or 'not recorded'} in {name}" for token, name in names.items())
-            yield (
-                f"The start tokens may differ ({tokens}). That alone changes a loss, most of all "
-                "on short texts, so evaluate all again with the same --start-token-text."
-            )

@@ -49,8 +49,9 @@ def partition(runs: Sequence[ScoredRun], keys: Sequence[str]) -> list[Part]:
     by_values = grouped(runs, lambda each: tuple(comparable(each.setting(key)) for key in keys))
     for same in by_values.values():
         by, texts = {key: same[0].setting(key) for key in keys}, _by_text(same)
-        # A run that is alone with its text was meant to be compared with the others.
-        if len(texts) > 1 and min(len(text.runs) for text in texts) > 1:
+        # A run that was named, and is alone with its text, was meant to be compared with others.
+        alone = [text.runs[0] for text in texts if len(text.runs) == 1]
+        if len(alone) < len(texts) > 1 and not any(each.was_named for each in alone):
             parts += [Part(by | text.by, text.runs) for text in texts]
         else:
             parts.append(Part(by, same))
@@ -141,7 +142,7 @@ def _is_code_hash(key: str) -> bool:
     return key.partition(".")[0] == "code"
 
 
-def settings_to_show(runs: Sequence[ScoredRun], always: Sequence[str] = ()) -> list[dict[str, Any]]:
+def settings_to_show(runs: Sequence[Job], always: Sequence[str] = ()) -> list[dict[str, Any]]:
     """Return each run's values of the keys in `always`, and of those in which two runs differ."""
     differing, shows_text = set(always), False
     for own, other in itertools.permutations(runs, 2):

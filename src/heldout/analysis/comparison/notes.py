@@ -1,22 +1,20 @@
 """The notes below a comparison, and what `--require` demands of it.
 
-Each note names a reason why the rows may not be on equal terms, or what would settle a verdict.
+A note says what the losses cover, what else differs between the rows, or what would give a verdict.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 
 from heldout.analysis.comparison.compare import NO_CLEAR_DIFFERENCE, Comparison, Difference, Row
-from heldout.analysis.comparison.equal_terms import protocol_notes
-from heldout.analysis.comparison.grouping import (
-    clustered,
-    differing_keys,
-    grouped,
-    is_same_experiment,
-)
+from heldout.analysis.comparison.equal_terms import BITS_PER_BYTE
+from heldout.analysis.comparison.grouping import clustered, grouped, is_same_experiment
+from heldout.analysis.comparison.scored_runs import why_unscored
 from heldout.analysis.formatting import MAX_LISTED, listed, override_value
 from heldout.data.hf_models import PRETRAINED_NET
+from heldout.data.repeats import union
 from heldout.runs.identity import chosen_settings
+from heldout.runs.leakage import repeats_in
 from heldout.runs.record import Cost
 from heldout.scoring import statistics
 from heldout.support.errors import require
@@ -31,19 +29,15 @@ def all_notes(comparison: Comparison) -> list[str]:
 
 
 def warnings(comparison: Comparison) -> list[str]:
-    """Return the notes that can overturn a verdict, which a report shows at its top."""
-    return [
-        *_running_jobs(comparison),
-        *_failed_seeds(comparison),
-        *_opposed_sources(comparison),
-    ]
+    """Return the notes that a report shows at its top."""
+    return [*_obstacles(comparison), *_counted_repeats(comparison), *_opposed_sources(comparison)]
 
 
 def remarks(comparison: Comparison) -> list[str]:
     return [
-        *_untrained_continuations(comparison),
+        *(why_unscored(job) for job, _ in comparison.unscored[:MAX_LISTED]),
+        *_terms(comparison),
         *comparison.tuning_notes,
-        *protocol_notes(comparison.runs, comparison.unit),
         *_automatic_choices(comparison),
         *_unequal_costs(comparison),
         *_pretraining(comparison),
@@ -54,7 +48,7 @@ def remarks(comparison: Comparison) -> list[str]:
 
 
 def unmet(comparisons: Sequence[Comparison], verdicts: Sequence[str]) -> list[str]:
-    """Describe each difference whose verdict is not among `verdicts`, or lacks a failed seed."""
+    """Describe each difference whose verdict is not among `verdicts`."""
     if not verdicts:
         return []
     options = comparisons[0].options  # a study's folder brings its own
@@ -74,30 +68,50 @@ def unmet(comparisons: Sequence[Comparison], verdicts: Sequence[str]) -> list[st
         for row, difference in each.differences:
             if difference.verdict not in verdicts:
                 failures.append(f"{row.name}{place}: {difference.verdict}")
-        failures += _failed_seeds(each)
+        failures += [f"{job.name}: {job.outcome}" for job, _ in each.unscored if job.was_named]
     return failures
 
 
-def _running_jobs(comparison: Comparison) -> Iterator[str]:
-    if names := [row.name for row in comparison.rows if row.first.progress]:
+def _obstacles(comparison: Comparison) -> Iterator[str]:
+    for reason, pairs in grouped(comparison.differences, lambda pair: pair[1].obstacle).items():
+        if reason:
+            names = listed(row.name for row, _ in pairs)
+            yield f"There is no verdict on {names} against {comparison.reference.name}. {reason}"
+
+
+def _counted_repeats(comparison: Comparison) -> Iterator[str]:
+    """Name the rows whose repeats count at the user's wish, if they have many."""
+    names = []
+    for row in comparison.rows:
+        scores = row.first.scores
+        if scores.repeats is None and row.first.run.config().get("data", {}).get("score_repeats"):
+            repeats = repeats_in(scores.text, row.first.run)
+            if repeats is not None and repeats.mean() >= 0.01:
+                names.append(f"{row.name} ({repeats.mean():.0%})")
+    if names:
         yield (
-            f"Still running, unless killed: {listed(names)}. Such a row shows its best validation "
-            "so far. It may improve a lot, because a net gains most from the learning-rate decay "
-            "at the end."
+            f"Some of this text repeats the training text of {listed(names)}. With "
+            "data.score_repeats=true it counts, which rewards memorising."
         )
 
 
-def _failed_seeds(comparison: Comparison) -> Iterator[str]:
-    missing = [
-        f"{row.first.label} lacks {job.name}"
-        for row in comparison.rows
-        for job in (job for each in row.runs for job in each.failed_jobs)
-        if not differing_keys(row.first, job) and job.seed not in row.losses.seeds
-    ]
-    if missing:
-        yield (
-            f"Some seeds failed and are left out: {listed(missing, '; ')}. If they diverged, the "
-            "remaining seeds make that row look better than it is."
+def _terms(comparison: Comparison) -> Iterator[str]:
+    """Say what was done to make the results equal, since a loss may then not be the run's own."""
+    results = [each.scores for each in comparison.runs]
+    if (left_out := results[0].left_out) is not None:
+        repeats = union([each.repeats for each in results])
+        repeated = 0 if repeats is None else repeats.mean()
+        unknown = left_out.mean() - repeated
+        shares = {"repeats a training text": repeated, "is unknown words": unknown}
+        parts = " and ".join(f"{share:.1%} {what}" for what, share in shares.items() if share)
+        yield f"Of the text's bytes, {parts}. That is left out of every row's loss."
+    if comparison.unit == BITS_PER_BYTE:
+        yield "The runs cut the text into different tokens, so they are ranked in bits per byte."
+    if any(each.protocol.no_end_token for each in results):
+        yield "Fine-tuned runs are compared by their scores from --no-end-token."
+    if rescored := next((each for each in comparison.runs if each.has_other_window), None):
+        yield "The nets are compared at window {} and stride {}, which they share.".format(
+            *rescored.window_and_stride
         )
 
 
@@ -111,21 +125,6 @@ def _opposed_sources(comparison: Comparison) -> Iterator[str]:
                     f"{listed(sources)}, although the verdict on the whole text is "
                     f'"{whole.verdict}".'
                 )
-
-
-def _untrained_continuations(comparison: Comparison) -> Iterator[str]:
-    names = [
-        each.name
-        for each in comparison.runs
-        if (continuation := each.record.continuation)
-        and not each.progress
-        and continuation.parent_sha256 == each.run.weights_sha256()
-    ]
-    if names:
-        yield (
-            f"Further training did not help in {listed(names)}. Such a run keeps the model that it "
-            "started from, so its loss is not a result of its own settings."
-        )
 
 
 def _automatic_choices(comparison: Comparison) -> Iterator[str]:
@@ -165,12 +164,14 @@ def _repeated_seeds(comparison: Comparison) -> Iterator[str]:
 
 def _intervals(comparison: Comparison) -> Iterator[str]:
     """Say what the intervals count, or why there are none."""
+    if all(difference.obstacle for _, difference in comparison.differences):
+        return
     losses = [row.losses for row in comparison.rows]
-    if len(losses) > 1 and any(each.has_one_seed for each in losses):
+    if any(each.has_one_seed for each in losses):
         yield (
-            "A net here has only one seed, so the intervals cannot show how much it varies between "
-            "seeds. To include that, train with --multirun seed=0,1,2. With budget.minutes, also "
-            "pass choices_from=RUN, so that all seeds get the same size of net."
+            "A net here has one seed, so its intervals include a generous allowance for other "
+            "seeds. To measure that instead, train with --multirun seed=0,1,2, and under "
+            "budget.minutes with choices_from=RUN."
         )
     if any(each.draws is None and math.isfinite(each.mean) for each in losses):
         needed = statistics.MIN_TEXT_BYTES
@@ -210,9 +211,9 @@ def _unequal_costs(comparison: Comparison) -> Iterator[str]:
     unequal = [
         f"{row.name} was trained {cost_phrase(row, reference)}"
         for row in comparison.rows
-        # Nobody takes an n-gram to cost what a net does, or half a run what a whole one does.
+        # Nobody takes an n-gram to cost what a net does.
         if (row.first.family == "ngram") == (reference.first.family == "ngram")
-        and not (row.first.progress or reference.first.progress)
+        and not (row.difference and row.difference.obstacle)
         and _cost_differences(row, reference)
     ]
     if unequal:

@@ -1,23 +1,22 @@
 """Loads the saved scores that `compare` and `report` set side by side."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from heldout.analysis.commands import eval_command
-from heldout.analysis.formatting import listed
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.folder import Run, model_label
 from heldout.runs.identity import compared_settings, net_weight_hashes
 from heldout.runs.record import MemberPlan, RunRecord
 from heldout.runs.study_folder import StudyFolder
 from heldout.scoring.scores import Scores, ScoringProtocol, possible_token_counts
-from heldout.support.errors import HeldoutError, log, require
+from heldout.support.errors import log, require
 from heldout.support.files import sha256, to_json
 
-WindowAndStride = tuple[int | None, int | None]
 ModelFamily = Literal["net", "ngram", "mixture", "pretrained"]
 
 # The settings that come from how a model was scored, and not from how it was trained.
@@ -27,10 +26,6 @@ PROTOCOL_SETTINGS = (
 )
 _FAMILIES: dict[str, ModelFamily] = {"ngram": "ngram", "mixture": "mixture"}
 _GROUP_NAMES = {"data": "data.name", "tokenizer": "tokenizer.kind"}
-
-
-class _UnfinishedError(HeldoutError):
-    """A sweep can be compared without a job that has no scores yet."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,7 @@ class Job:
     family: ModelFamily
     settings: dict[str, Any]  # by dotted key, without the seed
     seed: int | None  # None where no seed can change the model
+    was_named: bool = field(default=True, kw_only=True)  # false if it was found in a folder
 
     @staticmethod
     def of(run: Run) -> "Job":
@@ -59,6 +55,19 @@ class Job:
     @property
     def name(self) -> str:
         return str(self.run.folder)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.record.status == "failed" or self.record.failure is not None
+
+    @property
+    def outcome(self) -> str:
+        """What became of a job that has no scores."""
+        return "failed" if self.has_failed else "unfinished"
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.family == "pretrained" or self.model_class == PRETRAINED_NET
 
     @property
     def training_text(self) -> str | None:
@@ -94,8 +103,7 @@ class ScoredRun(Job):
     split: str  # "validation", "test", or "text" for `eval --text`
     scores: Scores
     progress: Progress | None = None  # of a running job, whose scores are its best so far
-    uses_shared_window: bool = False  # true if `scores` were picked because the windows differed
-    failed_jobs: Sequence[Job] = ()  # those of the sweep that this run was loaded from
+    unscored: Sequence[Job] = ()  # the jobs that were loaded with it, and have no result
     study: StudyFolder | None = None  # the study that it was loaded from
     arm: str | None = None  # the name that its study gives its row
 
@@ -108,8 +116,33 @@ class ScoredRun(Job):
         return self.scores.protocol
 
     @property
-    def window_and_stride(self) -> WindowAndStride:
+    def window_and_stride(self) -> tuple[int | None, int | None]:
         return self.protocol.window, self.protocol.stride
+
+    @property
+    def has_other_window(self) -> bool:
+        """Whether these are a run's scores under another window or stride than its own."""
+        own = self.protocol if self.run.is_evaluation or self.progress else _own_protocol(self.run)
+        return (own.window, own.stride) != self.window_and_stride
+
+    @property
+    def has_full_window(self) -> bool:
+        """Whether the window is all that the model can see, and so was nobody's choice."""
+        window, stride = self.window_and_stride
+        # A fine-tuned net can see more than it was trained on.
+        if self.model_class == PRETRAINED_NET or self.has_other_window:
+            return False
+        if context := self.settings.get("model.context"):
+            is_whole = window == (max(context) if isinstance(context, list) else context)
+        else:  # a pretrained model, or the mixture of `heldout mix`
+            is_whole = not re.search(" --window[ =]", self.record.command or "")
+        # A recurrent net has no limit, and its windows hardly overlap.
+        return is_whole and stride == max(1, (window or 0) // 2)
+
+    @cached_property
+    def kept_parent(self) -> bool:
+        parent = None if self.progress else self.record.continuation
+        return parent is not None and parent.parent_sha256 == self.run.weights_sha256()
 
     @cached_property
     def randomness(self) -> set[str]:
@@ -130,10 +163,11 @@ class ScoredRun(Job):
             options = [*options, "--no-end-token"]
         return eval_command(self.run, self.split, options, save)
 
-    def saved_by_window(self) -> dict[WindowAndStride, Scores]:
-        """Return the run's saved scores whose protocol differs from this one only in these two."""
-        saved = scores_by_window(self.run, self.split, self.protocol.no_end_token)
-        return saved | {self.window_and_stride: self.scores}
+    def other_scores(self) -> list[Scores]:
+        """Return the scores of this text that `eval` saved in the run, with other options."""
+        own = self.protocol.name, self.protocol.text_sha256
+        saved = map(self.run.scores, self.run.other_scores(self.split))
+        return [each for each in saved if (each.protocol.name, each.protocol.text_sha256) == own]
 
     def has_same_tokenizer(self, other: "ScoredRun") -> bool:
         """Whether the vocabularies are equal, and the merges and normalizers where recorded."""
@@ -168,14 +202,17 @@ def load_scored_runs(
         named = {each.resolve() for each in folders}
         if named.isdisjoint({path.resolve(), path.resolve().parent}):
             folders.append(path)
-    runs = [each for folder in folders for each in _load_folder(folder, split)]
-    require(runs, f"There is no finished run in {', '.join(map(str, folders))}.")
+    jobs = [each for folder in folders for each in _load_folder(folder, split)]
     # A sweep and one of its jobs may both be named. A lone run may be compared with itself.
-    by_folder: dict[Path, ScoredRun] = {}
-    for each in runs:
-        by_folder.setdefault(each.run.folder.resolve(), each)
+    by_folder: dict[Path, Job] = {}
+    for job in jobs:
+        by_folder.setdefault(job.run.folder.resolve(), job)
     if len(by_folder) > 1:
-        runs = list(by_folder.values())
+        jobs = list(by_folder.values())
+    unscored = [each for each in jobs if not isinstance(each, ScoredRun)]
+    runs = [replace(each, unscored=unscored) for each in jobs if isinstance(each, ScoredRun)]
+    reasons = " ".join(map(why_unscored, unscored))
+    require(runs, f"There is no finished run in {', '.join(map(str, folders))}. {reasons}".strip())
     # An `eval --text` folder may hold a text that another folder knows to be the split.
     texts = {each.protocol.text_sha256 for each in runs if split in (None, each.split)}
     for each in runs:
@@ -187,85 +224,96 @@ def load_scored_runs(
     return runs
 
 
-def scores_by_window(
-    run: Run, split: str, no_end_token: bool = False
-) -> dict[WindowAndStride, Scores]:
-    """Return the saved scores whose protocol differs from the run's own only in these two."""
-    if run.is_evaluation or not run.finished:
-        return {}
-    own = ScoringProtocol(**run.summary()["validation"]["protocol"], no_end_token=no_end_token)
-    return {
-        (scores.protocol.window, scores.protocol.stride): scores
-        for scores in map(run.scores, run.other_scores(split))
-        if (scores.protocol.name, scores.protocol.variant) == (own.name, own.variant)
-    }
+def why_unscored(job: Job) -> str:
+    """Say why a job has no result, and what would give it one."""
+    if job.record.failure:
+        return f"{job.name} failed: {job.record.failure}."
+    waiting = (
+        "A running job has no test scores, and has validation scores only once it has validated on "
+        "the whole text (validation.max_tokens=null). "
+    )
+    return (
+        f"{job.name} is unfinished (status: {job.record.status}). "
+        f"{waiting if _is_training(job) else ''}If it has stopped, {job.run.how_to_finish()}."
+    )
 
 
-def _load_folder(folder: Path, split: str | None) -> list[ScoredRun]:
+def runs_and_studies_in(folder: Path) -> Iterator[Run | StudyFolder]:
+    """Yield those at any depth below a folder, but not the runs inside them, such as members."""
+    children = (each for each in folder.glob("[!.]*") if each.is_dir())
+    for child in sorted(children, key=lambda each: (len(each.name), each.name)):
+        if (study := StudyFolder(child)).exists:
+            yield study
+        elif (run := Run(child)).exists:
+            yield from [] if run.is_export else [run]
+        elif not child.is_symlink():  # a link may lead in a circle
+            yield from runs_and_studies_in(child)
+
+
+def _load_folder(folder: Path, split: str | None) -> Iterator[Job]:
     if (study := StudyFolder(folder)).exists:
-        return _load_study(study, split)
-    if Run(folder).exists or not (jobs := Run.all_in(folder)):
-        return [_load(Run.open(folder), split)]
-    failed = [Job.of(run) for run in jobs if run.record.status == "failed" and run.has_config]
-    found = (_load_or_warn(run, split) for run in jobs)
-    return [replace(each, failed_jobs=failed) for each in found if each]
+        study.require_final_runs()
+        yield from _load_study(study, split, study=study)
+    elif Run(folder).exists or not (found := list(runs_and_studies_in(folder))):
+        yield _load(Run.open(folder), split)
+    else:
+        for each in found:
+            if isinstance(each, StudyFolder):  # its baseline is not that of the runs around it
+                yield from _load_study(each, split, was_named=False)
+            elif each.has_config:
+                yield _load(each, split, was_named=False)
+            else:
+                log.warning("Leaving out %s, which has no config.yaml.", each.folder)
 
 
-def _load_study(study: StudyFolder, split: str | None) -> list[ScoredRun]:
+def _load_study(folder: StudyFolder, split: str | None, **fields: Any) -> Iterator[Job]:
     """Load a study's final runs, each with its arm and its condition."""
-    study.require_final_runs()
-    if diverged := [str(each.run.folder) for each in study.final_runs() if each.has_diverged]:
-        log.warning("These diverged, so their other seeds are left out too: %s.", listed(diverged))
-    loaded = []
-    for final in study.comparable_runs():
-        if own := _load_or_warn(final.run, split):
-            settings = own.settings | final.condition  # a group such as `data` is none otherwise
-            loaded.append(replace(own, study=study, arm=final.arm, settings=settings))
-    return loaded
+    comparable = {each.run.folder for each in folder.comparable_runs()}
+    for final in folder.final_runs():
+        if final.has_diverged or final.run.folder in comparable:
+            job = _load(final.run, split, arm=final.arm, **fields)
+            # A group such as `data` is no setting otherwise.
+            yield replace(job, settings=job.settings | final.condition)
 
 
-def _load_or_warn(run: Run, split: str | None) -> ScoredRun | None:
-    try:
-        return _load(run, split)
-    except _UnfinishedError as error:
-        log.warning("Leaving out %s", error)
-        return None
-
-
-def _load(run: Run, split: str | None) -> ScoredRun:
-    """Return a finished run, or a running one with the scores of its best validation so far."""
-    split, progress = run.record.split or split or "validation", None
-    is_training = run.record.status == "running" and not run.is_restartable
+def _load(run: Run, split: str | None, was_named: bool = True, **fields: Any) -> Job:
+    """Return a job with its scores, which for a running one are those of its best validation."""
+    run.require_whole("Score it with `heldout eval MODEL --text FILE --out DIR`, and compare that.")
+    job, progress = replace(Job.of(run), was_named=was_named), None
+    split = job.record.split or split or "validation"
     if run.finished:
         scores = _saved_scores(run, split)
-    elif is_training and split != "test" and run.metrics() and (so_far := run.scores_so_far()):
+    elif _is_training(job) and split != "test" and run.metrics() and (best := run.scores_so_far()):
         is_timed = run.config().get("budget", {}).get("minutes")
-        steps = None if is_timed else run.record.training.steps
-        scores, progress = so_far, Progress(run.metrics()[-1]["step"], steps)
+        steps = None if is_timed else job.record.training.steps
+        scores, progress = best, Progress(run.metrics()[-1]["step"], steps)
     else:
-        waiting = (
-            "A running job has no test scores, and has validation scores only once it has "
-            "validated on the whole text (validation.max_tokens=null). "
-        )
-        raise _UnfinishedError(
-            f"{run.folder}: it is unfinished (status: {run.record.status}). "
-            f"{waiting if is_training else ''}If it has stopped, {run.how_to_finish()}."
-        )
-    loaded = ScoredRun(**vars(Job.of(run)), split=split, scores=scores, progress=progress)
+        return job
+    loaded = ScoredRun(**vars(job), split=split, scores=scores, progress=progress, **fields)
     return loaded.with_scores(scores)
+
+
+def _is_training(job: Job) -> bool:
+    return job.record.status == "running" and not job.run.is_restartable
+
+
+def _own_protocol(run: Run) -> ScoringProtocol:
+    return ScoringProtocol(**run.summary()["validation"]["protocol"])
 
 
 def _saved_scores(run: Run, split: str) -> Scores:
     """Return the scores under the run's own protocol, or else under the nearest saved one."""
     if split != "test" or run.has_scores(split):
         return run.scores(split)
-    saved = scores_by_window(run, split) or scores_by_window(run, split, no_end_token=True)
+    own, saved = _own_protocol(run), [run.scores(name) for name in run.other_scores(split)]
+    wanted = [(own.name, replace(own, no_end_token=each).variant) for each in (False, True)]
+    near = [s for each in wanted for s in saved if (s.protocol.name, s.protocol.variant) == each]
     require(
-        saved,
+        near,
         f"{run.folder} has no test scores. `{eval_command(run, split)}` saves them. Give that "
         "command the folder of a sweep or a study to score all of its runs.",
     )
-    return next(iter(saved.values()))
+    return near[0]
 
 
 def _family(target: str) -> ModelFamily:

@@ -32,8 +32,10 @@ def options_for(runs: Sequence[ScoredRun], given: CompareOptions) -> CompareOpti
     for flag, keys in [("--by", given.by), ("--best-of", given.best_of)]:
         for key in keys:
             _require_known_key(runs, key, flag)
-    if not (study := next((each.study for each in runs if each.study), None)):
+    studies = {each.study.path: each.study for each in runs if each.study}
+    if len(studies) != 1:
         return given
+    [study] = studies.values()
     across = [*study.final_runs()[0].condition]
     return given.with_defaults(CompareOptions(BASELINE, across, min_effect=study.min_effect()))
 
@@ -194,12 +196,12 @@ def _arms(ranked: Sequence[SeedGroup], keys: Sequence[str]) -> list[list[ScoredR
 
 def _tuning_notes(arms: Sequence[Sequence[ScoredRun]], keys: Sequence[str]) -> list[str]:
     # A trial that diverged was tried too, so the value beside it does not lie at an edge.
-    failed = {job.name: job for arm in arms for each in arm for job in each.failed_jobs}
+    failed = [job for arm in arms[:1] for job in arm[0].unscored if job.has_failed]
     counts, edges = {}, defaultdict(list)
     for best, *others in arms:
         if all(best.setting(key) is None for key in keys):
             continue  # an n-gram has no learning rate, so it is not short of trials
-        trials = [best, *others, *(job for job in failed.values() if _is_trial_of(best, job, keys))]
+        trials = [best, *others, *(job for job in failed if _is_trial_of(best, job, keys))]
         tried = {tuple(comparable(each.setting(key)) for key in keys) for each in trials}
         counts[best.label] = len(tried)
         for key in keys:

@@ -34,16 +34,21 @@ def as_json(comparisons: Sequence[Comparison]) -> dict[str, Any]:
 
 
 def _comparison_json(comparison: Comparison) -> dict[str, Any]:
-    reference = comparison.reference.name
+    reference, scores = comparison.reference.name, comparison.reference.first.scores
     return {
         "unit": comparison.unit,
         "split": comparison.split,
         "data": comparison.data,
+        "left_out": 1 - scores.counted_bytes / len(scores.text),
         "baseline": reference if comparison.has_baseline else None,
         "runs": [_row_json(row) for row in comparison.rows],
         "differences": [
             {"a": row.name, "b": reference} | difference_json(difference)
             for row, difference in comparison.differences
+        ],
+        "unscored": [
+            {"name": job.name, "settings": settings, "status": job.outcome}
+            for job, settings in comparison.unscored
         ],
         "notes": all_notes(comparison),
     }
@@ -83,6 +88,7 @@ def difference_json(whole: Difference) -> dict[str, Any]:
             "significant": difference.is_significant,
             "counts_seeds": difference.counts_seeds,
             "verdict": difference.verdict,
+            "obstacle": difference.obstacle,
             "paired_seeds": difference.paired_seeds,
             "seeds_needed": None if needs_more_text else difference.seeds_needed,
             "needs_more_text": needs_more_text,
@@ -112,6 +118,7 @@ def loss_table(comparison: Comparison) -> Table:
         ]
         for row in comparison.rows
     ]
+    rows += [[j.name, settings_text(own), "", "", "", j.outcome] for j, own in comparison.unscored]
     header = ["run", "settings", comparison.unit, "perplexity", "difference [95%]", "verdict"]
     return Table(header, rows, (2, 3, 4))
 
@@ -214,6 +221,9 @@ def csv_text(comparisons: Sequence[Comparison]) -> str:
             settings = {key: row.first.setting(key) for key in keys} | comparison.by | row.settings
             record = _csv_record(comparison, row)
             records.append(record | {k: v for k, v in settings.items() if k not in record})
+        for job, settings in comparison.unscored:
+            record = {"name": job.name, "settings": settings_text(settings), "verdict": job.outcome}
+            records.append(record | comparison.by | {"split": comparison.split})
     # Scripts may count on the positions of the first columns, and on the split being the last.
     return to_csv(records, last="split")
 

@@ -1,9 +1,4 @@
-"""Splits the difference between a change and its baseline over the text.
-
-Both are cut into the same pieces, at each character boundary where both end a token. With one
-tokenizer a piece is a token, or a character that takes several. The pieces' differences add up to
-the difference in the comparison's table.
-"""
+"""Splits the difference between a change and its baseline over groups of tokens."""
 
 import dataclasses
 import math
@@ -16,6 +11,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from heldout.analysis.comparison.pieces import Pieces
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores
 from heldout.scoring.statistics import Floats, SeedLosses
@@ -48,7 +44,7 @@ def can_be_split(change: Sequence[Scores], baseline: Sequence[Scores], per_byte:
     return is_finite and (per_byte or len(change[0].log_probs) == len(baseline[0].log_probs))
 
 
-class TextDifference:
+class TextDifference(Pieces):
     """The losses of a change and its baseline on each piece of one text, for each of their seeds.
 
     `wholes` are the two sides' losses on the whole text, for what they say of the seeds. With
@@ -63,21 +59,10 @@ class TextDifference:
         per_byte: bool = False,
         paired: bool = False,
     ) -> None:
+        super().__init__(change, baseline, per_byte)
         self.text, self._wholes, self._paired = change[0].text, wholes, paired
-        self.ends = ends = _shared_ends(change[0], baseline[0])  # [pieces], byte offsets
-
-        def losses(runs: Sequence[Scores]) -> Floats:  # [seeds, pieces], in nats or bits
-            pieces = np.searchsorted(ends[:-1], runs[0].byte_ends())
-            nats = np.array([np.bincount(pieces, -each.log_probs, len(ends)) for each in runs])
-            return np.asarray(nats / (math.log(2) if per_byte else 1), np.float64)
-
-        self._sides = losses(change), losses(baseline)
-        self.values: Floats = self._sides[0].mean(0) - self._sides[1].mean(0)
         # Positions are those of a side that has a window.
         self._scores = baseline[0] if baseline[0].protocol.window else change[0]
-        pieces = np.searchsorted(ends[:-1], self._scores.byte_ends())
-        self._token_counts = np.bincount(pieces, minlength=len(ends))
-        self.sizes = (np.diff(ends, prepend=0) if per_byte else self._token_counts).astype(float)
 
     def texts(self, part: slice = slice(None)) -> Iterator[str]:
         offsets = [int(self.ends[part.start - 1]) if part.start else 0, *self.ends[part].tolist()]
@@ -100,13 +85,14 @@ class TextDifference:
     def by_position(self) -> list[Category]:
         """Group the pieces by their position in the window. N-gram models have no window."""
         window, stride = self._scores.protocol.window, self._scores.protocol.stride
-        positions, counts = window_positions(self._scores), self._token_counts
+        positions = window_positions(self._scores)
         if positions is None or not window or not stride:
             return []
         if stride == window:  # the first few positions differ most
             starts = [1, *(2**n + 1 for n in range((window - 1).bit_length()))]
         else:  # only the text's first window scores the earlier positions
             starts = [1, *range(window - stride + 1, window + 1, math.ceil(stride / 8))]
+        counts = self.totals(self._scores, np.ones(len(positions))).astype(np.int64)
         return self._by_range(positions[counts.cumsum() - counts], [*starts, window + 1])
 
     def by_kind(self) -> list[Category]:
@@ -139,8 +125,8 @@ class TextDifference:
         def by_block(values: Floats) -> Floats:  # [categories, blocks]
             return np.bincount(cells, values, math.prod(shape)).reshape(shape).astype(np.float64)
 
-        sizes, counts = by_block(self.sizes), np.bincount(index, minlength=len(names))
-        sides = [[by_block(seed) for seed in side] for side in self._sides]
+        sizes, counts = by_block(self.sizes), np.bincount(index, self.sizes > 0, len(names))
+        sides = [[by_block(seed) for seed in side] for side in self.sides]
         tested, categories = int((counts >= MIN_PIECES).sum()), []
         for each in np.flatnonzero(counts).tolist():
             change, baseline = (
@@ -151,7 +137,10 @@ class TextDifference:
             difference = change.mean - baseline.mean
             interval = None
             if counts[each] >= MIN_PIECES:
-                interval = statistics.difference_interval(change, baseline, tested, self._paired)
+                allowance = self.allowance(change, baseline, index == each)
+                interval = statistics.difference_interval(
+                    change, baseline, tested, self._paired, allowance
+                )
             contribution = difference * size / float(sizes.sum())
             categories.append(Category(names[each], size, difference, interval, contribution))
         return categories
@@ -172,28 +161,16 @@ def loss_by_position(scores: Scores) -> list[tuple[float, float]]:
     positions = window_positions(scores)
     if positions is None:
         return []
+    positions, losses = positions[scores.counted], -scores.log_probs[scores.counted]
     bins = (positions - 1) // max(1, (scores.protocol.stride or 1) // 16)
     counts = np.bincount(bins)
     enough = counts >= _MIN_TOKENS_PER_POINT
-    x, y = (
-        np.bincount(bins, each)[enough] / counts[enough] for each in (positions, -scores.log_probs)
-    )
+    x, y = (np.bincount(bins, each)[enough] / counts[enough] for each in (positions, losses))
     return list(zip(x.tolist(), y.tolist(), strict=True))
 
 
 def _like(whole: SeedLosses, part: SeedLosses) -> SeedLosses:
     return dataclasses.replace(whole, losses=part.losses, draws=part.draws, blocks=part.blocks)
-
-
-def _shared_ends(a: Scores, b: Scores) -> Indices:
-    """Return the offsets at which both end a token and a character, and last the text's end."""
-    ours, theirs = a.byte_ends(), b.byte_ends()
-    is_shared = np.zeros((2, len(a.text) + 1), bool)
-    is_shared[0, ours] = is_shared[1, theirs] = True
-    last = min(ours[-1], theirs[-1])
-    starts_character = np.frombuffer(a.text, np.uint8)[1:last] & 0xC0 != 0x80
-    inner = np.flatnonzero(is_shared[:, 1:last].all(0) & starts_character) + 1
-    return np.append(inner, len(a.text))
 
 
 def _is_letter(character: str) -> bool:

@@ -17,9 +17,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from heldout.analysis.formatting import to_csv
+from heldout.analysis.formatting import listed, to_csv
 from heldout.support import files
-from heldout.support.errors import log
+from heldout.support.errors import HeldoutError, log
 from heldout.support.terminal import printable
 
 # Okabe and Ito's palette, which stays distinct under colour blindness. Markers tell the series
@@ -117,15 +117,14 @@ def inline_svg(chart: Chart, palette: Palette) -> str:
 
 def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None:
     """Write each chart as PDF and SVG, and the numbers that it shows as CSV."""
-    folder.mkdir(parents=True, exist_ok=True)
-    uses = Counter[str]()
+    uses, contents = Counter[str](), dict[str, bytes]()
     for chart in charts:
         uses[key := chart.name.lower()] += 1  # a file system may ignore case
         name = chart.name if uses[key] == 1 else f"{chart.name}-{uses[key]}"
         with warnings.catch_warnings(record=True) as caught, _drawn(chart, palette) as figure:
             warnings.simplefilter("always")
             for kind in _METADATA:
-                files.write(folder / f"{name}.{kind}", _saved(figure, kind))
+                contents[f"{name}.{kind}"] = _saved(figure, kind)
         if any("Glyph" in str(each.message) for each in caught):
             log.warning("%s.pdf shows boxes for characters that its font lacks. Use the SVG.", name)
         rows = [
@@ -135,9 +134,26 @@ def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None
             for series in chart.series
             for point in series.points
         ]
-        files.write(folder / f"{name}.csv", to_csv(rows))
+        contents[f"{name}.csv"] = to_csv(rows).encode()
+    _replace_own_files(folder, contents)
     if not charts:
         log.warning("There are no charts for %s. A chart needs a net, or two models.", folder)
+
+
+def _replace_own_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Write these files, unless one would replace what somebody else has written or edited."""
+    ledger = folder / ".heldout-figures"  # a CSV file has no place for a mark of its own
+    ours = set(ledger.read_text().split()) if ledger.is_file() else set()
+    ours |= set(map(files.sha256, contents.values()))
+    existing = [folder / name for name in contents if (folder / name).exists()]
+    if taken := [e for e in existing if e.is_dir() or files.sha256(e) not in ours]:
+        raise HeldoutError(
+            f"--figures would replace {listed(map(str, taken))}, which heldout did not write or "
+            "which has been edited. Name another folder."
+        )
+    files.write(ledger, "\n".join(sorted(ours)))
+    for name, content in contents.items():
+        files.write(folder / name, content)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from heldout.analysis.formatting import (
     member_table,
     number,
     protocol_details_text,
+    repeats_text,
     settings_text,
     source_results,
 )
@@ -31,6 +33,7 @@ from heldout.options import CompareOptions
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores, exp, mean_scores
 from heldout.support import files
+from heldout.support.errors import require
 from heldout.support.terminal import heldout_command, printable
 
 _MAX_FINDINGS = 6  # more are easier to read in the tables
@@ -45,12 +48,32 @@ def report_folders(
     figures: Path | None = None,
 ) -> None:
     """Write the report on these folders. That of one study begins with the study's findings."""
+    _check_paths(path, figures)
     runs = load_scored_runs(paths, split, options.baseline)
     study = (len(paths) == 1 and runs[0].study and runs[0].study.results()) or {}
     # A study's own sentences hold only for the comparison that it made.
     is_as_studied = not options.arguments() and study.get("split") == runs[0].split
     findings = study["findings"] if is_as_studied else []
     write_report(runs, path, options, figures, findings, warnings=study.get("notes", []))
+
+
+def _check_paths(page: Path, figures: Path | None) -> None:
+    require(not page.is_dir(), f"{page} is a folder. Name a file, as in --out report.html.")
+    # A name such as lr-0.01 has a suffix too, but it promises no format.
+    is_html = page.suffix.lower() in (".html", ".htm") or not page.suffix[1:2].isalpha()
+    suggestion = shlex.quote(str(page.parent / f"{page.name.partition('.')[0]}.html"))
+    require(is_html, f"The report is HTML. Use --out {suggestion}. A browser can print it to PDF.")
+    if page.is_file():
+        with page.open("rb") as file:
+            start = file.read(1000)
+        require(
+            not start or b"<title>heldout report: " in start,
+            f"{page} is not a report of heldout's, so it stays. Name another file with --out.",
+        )
+    if figures:
+        is_file = any(each.is_file() for each in (figures, *figures.parents))
+        is_file |= figures == page or figures.suffix.lower() in (".pdf", ".svg", ".png", ".csv")
+        require(not is_file, f"--figures takes a folder, and {figures} is not one.")
 
 
 def write_report(
@@ -83,9 +106,9 @@ def write_report(
         sections=sections,
         compare_command=_compare_command(runs, options),
     )
-    files.write(path, printable(page))
-    if figures:
+    if figures:  # first, since they may be refused
         drawing.write_files([*overview, *_named_by_condition(sections)], figures, palette)
+    files.write(path, printable(page))
 
 
 class Section:
@@ -97,7 +120,9 @@ class Section:
         self.comparison = comparison = replace(original, rows=rows)
         self.warnings, self.notes = notes.warnings(comparison), notes.remarks(comparison)
         header, cells, numeric = tables.loss_table(comparison)
-        cells = [[_details(row), *own[2:]] for row, own in zip(rows, cells, strict=True)]
+        cells = [[_details(row), *own[2:]] for row, own in zip(rows, cells, strict=False)] + [
+            [f"{name} {settings}", *rest] for name, settings, *rest in cells[len(rows) :]
+        ]
         self.losses = Table(["run", *header[2:]], cells, [index - 1 for index in numeric])
         self.sources = tables.source_table(comparison) if comparison.differences else None
         self.costs = tables.cost_table(comparison)
@@ -109,7 +134,8 @@ class Section:
         # Where each change helps. One whose difference cannot be split over the text has None.
         self.changes: list[tuple[Row, passages.ChangeText | None]] = []
         breakdowns = []
-        for row, _ in comparison.differences[:MAX_SERIES] if comparison.has_baseline else []:
+        judged = [row for row, difference in comparison.differences if not difference.obstacle]
+        for row in judged[:MAX_SERIES] if comparison.has_baseline else []:
             split = _text_difference(row, comparison)  # one at a time, as it is as long as the text
             self.changes.append((row, passages.ChangeText(split) if split else None))
             breakdowns += [(row, split.breakdowns())] if split else []
@@ -181,8 +207,8 @@ def _findings(comparisons: Sequence[Comparison]) -> list[str]:
         baseline, place = comparison.reference, f" at {comparison.condition}" * bool(comparison.by)
         for row, difference in comparison.differences:
             subject = f"Compared with {baseline.name}{place}, {row.name}"
-            if not math.isfinite(difference.value):
-                found.append(f"{subject} cannot be judged, because a loss is infinite.")
+            if difference.obstacle or not math.isfinite(difference.value):
+                found.append(f"{subject} cannot be judged ({difference.verdict}).")
                 continue
             interval, cost = difference.interval, notes.cost_phrase(row, baseline)
             bounds = " (95% interval: {:+.4f} to {:+.4f})".format(*interval) if interval else ""
@@ -230,6 +256,7 @@ def _compare_command(runs: Sequence[ScoredRun], options: CompareOptions) -> str 
     split = ["--split", "test"] if any(each.split == "test" for each in runs) else []
     # Only a study's folder knows its arms and conditions.
     names = dict.fromkeys(str(each.study.path) if each.study else each.name for each in runs)
+    names |= dict.fromkeys(job.name for job in runs[0].unscored if not runs[0].study)
     return heldout_command("compare", *names, *options.arguments(), *split)
 
 
@@ -253,6 +280,7 @@ def _template(palette: Palette) -> jinja2.Template:
     environment.globals.update(
         number=number,
         settings_text=settings_text,
+        repeats_text=repeats_text,
         protocol_details_text=protocol_details_text,
         eval_command=_eval_command,
         train_command=commands.train_command,

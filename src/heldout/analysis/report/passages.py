@@ -18,7 +18,7 @@ _EXAMPLE_TOKENS, _EXAMPLE_SEARCH, _EXAMPLE_CONTEXT = 6, 5000, 24
 
 @dataclass(frozen=True)
 class Passage:
-    """Consecutive tokens of a scored text."""
+    """Consecutive tokens of a scored text. One that is left out of the loss has the value 0."""
 
     offset: int  # in bytes
     mean: float  # of the values, for each token or byte
@@ -29,19 +29,21 @@ class ChangeText:
     """Passages whose values are a change's surprisal minus the baseline's."""
 
     def __init__(self, difference: TextDifference) -> None:
-        pieces, text = len(difference.ends), difference.text
+        pieces, text, counted = len(difference.ends), difference.text, difference.sizes > 0
         # The difference that gets the full colour. A few tokens differ by far more than the rest,
         # and would leave the rest without any.
-        self.scale = float(f"{np.quantile(np.abs(difference.values), 0.98):.1g}") or 1.0
-        self.opening = _difference_passage(difference, 0, _mean_count(pieces, text, _OPENING_BYTES))
+        self.scale = float(f"{np.quantile(np.abs(difference.values[counted]), 0.98):.1g}") or 1.0
+        length = _mean_count(pieces, text, _OPENING_BYTES)
+        self.opening = _difference_passage(difference, int(np.argmax(counted)), length)
         length = _mean_count(pieces, text, _PASSAGE_BYTES)
-        means = _totals(difference.values, length) / _totals(difference.sizes, length)
+        # By their totals, so that a passage of which little counts is not picked for that little.
+        totals = _totals(difference.values, length)
 
         def lowest_below_zero(values: Floats) -> list[Passage]:
             best = [i for i in np.argsort(values, kind="stable")[: _PASSAGES // 2] if values[i] < 0]
             return [_difference_passage(difference, int(i) * length, length) for i in best]
 
-        self.gains, self.losses = lowest_below_zero(means), lowest_below_zero(-means)
+        self.gains, self.losses = lowest_below_zero(totals), lowest_below_zero(-totals)
 
 
 @dataclass(frozen=True)
@@ -65,24 +67,26 @@ class WorkedExample:
 
 
 def opening(scores: Scores) -> Passage:
-    """Return the beginning of the text, with surprisal in bits."""
-    return _passage(scores, 0, _mean_count(len(scores.log_probs), scores.text, _OPENING_BYTES))
+    """Return the beginning of the text that counts, with surprisal in bits."""
+    length = _mean_count(len(scores.log_probs), scores.text, _OPENING_BYTES)
+    return _passage(scores, int(np.argmax(scores.counted)), length)
 
 
 def most_surprising(scores: Scores) -> list[Passage]:
     """Cut the text into short passages, and return those with the highest loss."""
     length = _mean_count(len(scores.log_probs), scores.text, _PASSAGE_BYTES)
-    worst = np.argsort(_totals(scores.log_probs, length), kind="stable")[:_PASSAGES]
-    return [_passage(scores, int(index) * length, length) for index in worst]
+    totals = _totals(np.where(scores.counted, scores.log_probs, 0), length)
+    worst = np.argsort(totals, kind="stable")[:_PASSAGES]
+    return [_passage(scores, int(index) * length, length) for index in worst if totals[index] < 0]
 
 
 def worked_example(scores: Scores) -> WorkedExample | None:
     """Return an early passage that starts a word, and whose loss is near the whole text's."""
     texts = list(token_texts(scores.text, scores.byte_lengths[:_EXAMPLE_SEARCH]))
     log_probs = scores.log_probs[:_EXAMPLE_SEARCH].astype(np.float64).tolist()
-    length, typical = min(_EXAMPLE_TOKENS, len(texts)), -scores.nats / len(scores.log_probs)
+    length, typical = min(_EXAMPLE_TOKENS, len(texts)), -scores.loss
 
-    def faults(start: int) -> tuple[bool, bool, float]:
+    def faults(start: int) -> tuple[bool, bool, bool, float]:
         own = texts[start : start + length]
         is_readable = all(each and each.isprintable() for each in own)
         is_whole_words = all(
@@ -90,7 +94,8 @@ def worked_example(scores: Scores) -> WorkedExample | None:
             for at in (start, start + length)
         )
         distance = abs(sum(log_probs[start : start + length]) / length - typical)
-        return not is_readable, not (is_whole_words and own[0].strip()), distance
+        counts = scores.counted[start : start + length].all()
+        return not counts, not is_readable, not (is_whole_words and own[0].strip()), distance
 
     if not math.isfinite(typical):
         return None
@@ -114,7 +119,8 @@ def _totals(values: NDArray[np.floating], length: int) -> Floats:
 
 def _passage(scores: Scores, start: int, length: int) -> Passage:
     offset = int(scores.byte_lengths[:start].sum(dtype=np.int64))
-    bits = -scores.log_probs[start : start + length] / math.log(2)
+    counted = scores.counted[start : start + length]
+    bits = np.where(counted, -scores.log_probs[start : start + length], 0) / math.log(2)
     texts = token_texts(scores.text, scores.byte_lengths[start : start + length], offset)
     pieces, pending_bits = [], 0.0
     for text, surprisal in zip(texts, bits.tolist(), strict=True):
@@ -122,7 +128,7 @@ def _passage(scores: Scores, start: int, length: int) -> Passage:
         if text:
             pieces.append((printable(text), pending_bits))
             pending_bits = 0.0
-    return Passage(offset, float(bits.mean()), pieces)
+    return Passage(offset, float(bits[counted].mean()), pieces)
 
 
 def _difference_passage(difference: TextDifference, start: int, length: int) -> Passage:
