@@ -60,10 +60,10 @@ class FasterAdamW(torch.optim.AdamW):
         return loss
 
 
-def short_text(folder: Path, size: int = 200_000) -> list[str]:
-    """Return the overrides for the start of TinyShakespeare's training text."""
-    path = folder / f"text-{size}.txt"
-    path.write_bytes(read_split("tinyshakespeare", "train")[:size])
+def short_text(folder: Path, size: int = 200_000, corpus: str = "tinyshakespeare") -> list[str]:
+    """Return the overrides for the start of a corpus's training text."""
+    path = folder / f"{corpus}-{size}.txt"
+    path.write_bytes(read_split(corpus, "train")[:size])
     return ["data=custom", f"data.path={path}", "data.split_by=contiguous"]
 
 
@@ -110,13 +110,12 @@ def one_seed(folder: Path) -> None:
         "default-60": (text, "", 60, 6),
         "default-short": (short_text(folder, 60_000), "", None, 5),
     }
-    docs = ["data=custom", f"data.path={folder}/python-docs.txt", "data.split_by=contiguous"]
-    (folder / "python-docs.txt").write_bytes(read_split("python-docs", "train")[:300_000])
+    wiki = short_text(folder, 300_000, "wikitext-2")
     check = {  # these were trained after the allowance had been chosen
-        "docs-tiny": (docs, f"{tiny} {few}", 200, 8),
-        "docs-lstm": (docs, "model=lstm", 100, 6),
-        "docs-word": (docs, "tokenizer=word", 60, 6),
-        "docs-bpe-lstm": (docs, f"{lstm} {few} tokenizer=bpe", 200, 6),
+        "wiki-tiny": (wiki, f"{tiny} {few}", 200, 8),
+        "wiki-lstm": (wiki, "model=lstm", 100, 6),
+        "wiki-word": (wiki, "tokenizer=word", 60, 6),
+        "wiki-bpe-lstm": (wiki, f"{lstm} {few} tokenizer=bpe", 200, 6),
         "demo": ([], "experiment=demo", None, 5),
     }
     for name, (data, overrides, steps, seeds) in (calibration | check).items():

@@ -187,7 +187,8 @@ def _require_same_text(runs: Sequence[ScoredRun]) -> None:
             other.protocol.text_sha256 == first.protocol.text_sha256,
             f"{first.name} ({first.split}) and {other.name} ({other.split}) were scored on "
             "different texts, so their results cannot be compared.\nTrain both with the same data "
-            "settings, data.split_by among them. Or score both on a text that neither trained on, "
+            "settings, data.split_by and data.split_version among them, and add any further corpus "
+            "with +data.sources.NAME.split=[1,0]. Or score both on a text that neither trained on, "
             "with `heldout eval RUN --text FILE --out DIR` and the same --per. For a comparison on "
             "each text, add a flag such as --by data.path.",
         )

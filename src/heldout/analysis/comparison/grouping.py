@@ -12,8 +12,11 @@ T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
 SeedGroup = list[ScoredRun]
 
-# These say where a text was. The hashes of the splits say what it was.
-_LOCATIONS = ("data.path", "data.validation", "data.test", "data.dataset")
+# These say where a text was and how it was cut. The hashes of the splits say what it was.
+_LOCATIONS = (
+    *("data.path", "data.validation", "data.test", "data.dataset"),
+    *("data.split", "data.split_by", "data.split_version"),
+)
 # With the text, its weights, the tokenizer and the seed, these decide each step's tokens.
 _BATCH_KEYS = ("batch_size", "model.context", "trainer.accumulate_grad_batches")
 
