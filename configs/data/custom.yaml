@@ -3,8 +3,8 @@ path: null # a file, a folder, a glob, - for standard input, or a list of source
 sources: {} # in its place: +data.sources.NAME.path=PATH, with a weight and any of the keys below
 validation: null # ready-made splits; all of path then trains
 test: null
-split: null # two or three ratios. null is [0.9, 0.1], with at most about 1.5 MB held out
-split_by: auto # a part of every file. Or contiguous, document, line, sentence
+split: null # two or three ratios. null is [0.9, 0.1], with at most 1.5 MB held out
+split_by: auto # whole documents if there are enough, else passages. Or contiguous, document, line, sentence
 separator: null # a regular expression that ends a document
 shuffle: false # for a list of separate items: deal the units of split_by, or lines, at random
 column: null # of a table

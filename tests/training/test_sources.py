@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from support import HELDOUT, TINY, finish, losses, metrics, prose, weight_gap
 
-from heldout import TextDataModule
+from heldout import TextDataModule, load
 from heldout.runs.folder import Run
+from heldout.runs.loading import load_model
 
 SOURCES = ["+data.sources.prose.path=prose.txt", "+data.sources.digits.path=digits.txt"]
 WEIGHTS = ["+data.sources.prose.weight=1", "+data.sources.digits.weight=3"]
@@ -90,10 +91,77 @@ def test_a_weighted_run_resumes_exactly_and_keeps_its_weights(train, signal_at, 
     assert weight_gap("straight", "stopped") == 0
 
 
-def test_an_ngram_says_that_it_ignores_the_weights(train):
-    assert "ignores the sources' weights" not in train("out=plain", model="ngram").err
-    assert "ignores the sources' weights" in train(*WEIGHTS, "out=weighted", model="ngram").err
-    assert Run("plain").weights_sha256() == Run("weighted").weights_sha256()
+@pytest.mark.parametrize("tokenizer", ["char", "word"])
+def test_an_ngram_counts_a_source_of_three_times_the_weight_as_if_it_were_there_thrice(
+    cli, tokenizer
+):
+    texts = {"a": prose(200, seed=1), "b": prose(100, seed=2).replace("the", "one"), "v": prose(9)}
+    for name, text in (texts | {"ab": texts["a"] + texts["b"] * 3}).items():
+        Path(name).write_text(text)
+    model = ["model=ngram", "model.order=3", "model.smoothing=add-k", "model.k=1e-9"]
+    model += [
+        f"tokenizer={tokenizer}",
+        "data=custom",
+        "data.validation=v",
+        "data.score_repeats=true",
+    ]
+    assert cli("train", *model, "data.path=ab", "out=repeated").code == 0
+    a, b = (len(load_model("repeated").tokenizer.encode(texts[name])) for name in "ab")
+    source = "+data.sources.b={path:b,split:[1,0],weight:%r}" % (3 * b / (a + b))
+    assert cli("train", *model, "data.path=a", source, "out=weighted").code == 0
+    seen = texts["a"][200:2000].partition("\n")[2].rpartition("\n")[0] + "\n"
+    repeated, weighted = (load(run).evaluate(seen)["loss"] for run in ("repeated", "weighted"))
+    assert weighted == pytest.approx(repeated, abs=2e-3)
+
+
+def test_kneser_ney_follows_the_weights_and_still_sums_to_one(train):
+    weights = {"plain": [], "digits": WEIGHTS, "prose": ["+data.sources.prose.weight=50"]}
+    digits = {}
+    for name, overrides in weights.items():
+        train(*overrides, f"out={name}", model="ngram")
+        digits[name] = Run(name).summary()["validation"]["sources"]["digits"]["loss"]
+    assert digits["digits"] + 0.05 < digits["plain"] < digits["prose"] - 0.05
+    model = load_model("digits")
+    context = np.tile(model.tokenizer.encode("the 12"), (model.tokenizer.size, 1))
+    targets = np.c_[context[:, 1:], np.arange(len(context))]
+    scored = np.broadcast_to(np.arange(6) == 5, context.shape)
+    assert np.exp(model.log_probs(context, targets, scored)).sum() == pytest.approx(1, abs=1e-5)
+
+
+def test_an_ngram_that_cannot_count_all_of_a_folder_counts_some_of_each_file(cli):
+    Path("d").mkdir()
+    for letter in "abcd":
+        Path("d", letter).write_text("".join(f"{letter * 20} {i}\n" for i in range(1000)))
+    model = ["model=ngram", "model.order=1", "model.smoothing=mle", "model.max_tokens=20000"]
+    assert cli("train", *model, "data=custom", "data.path=d", "out=run").code == 0
+    assert Run("run").record.cost.train_tokens == 20_000
+    model = load_model("run")
+    shares = model.tables[0].weights[model.tokenizer.encode("abcd")]
+    assert shares == pytest.approx([0.2] * 4, abs=0.03)
+
+
+ADDED = ["+data.sources.more.path=more.txt", "+data.sources.more.split=[1,0]"]
+
+
+@pytest.mark.parametrize(
+    "text", [["data.path=prose.txt"], ["data.path=[prose.txt,digits.txt]"], SOURCES]
+)
+def test_a_source_that_only_trains_leaves_the_held_out_text_as_it_is(cli, text):
+    Path("more.txt").write_text(prose(3000, seed=1))
+    common = ["train", "data=custom", *text, "data.split=[0.8,0.1,0.1]", *TINY["ngram"]]
+    assert cli(*common, "out=without").code == cli(*common, *ADDED, "out=with").code == 0
+    before, after = (Run(name).record for name in ("without", "with"))
+    assert [name for name in after.splits if after.splits[name] != before.splits[name]] == ["train"]
+    added = after.cost.train_tokens - before.cost.train_tokens
+    assert added == Path("more.txt").stat().st_size
+    assert len(cli("compare", "without", "with", "--json").json()["runs"]) == 2
+    assert cli("eval", "with", "--split", "test").code == 0
+
+
+def test_some_text_must_be_validated_on(cli):
+    Path("more.txt").write_text(prose(30))
+    assert cli("data", "data=custom", *ADDED).refused("data.validation")
+    assert cli("data", "data=custom", *SOURCES, "data.split=[0.9,0,0.1]").refused("two ratios")
 
 
 @pytest.mark.parametrize("tokenizer", ["char", "word"])

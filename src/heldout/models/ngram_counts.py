@@ -11,7 +11,7 @@ They are counted in pieces of the text, each packed into a few integers that sor
 and the pieces' counts are merged. So memory follows the number of distinct n-grams.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Literal, NamedTuple
@@ -57,15 +57,25 @@ class Counts(NamedTuple):
 
 
 def build_tables(
-    tokens: Ids, vocab_size: int, start_id: int, sentences: bool, settings: NgramSettings
+    tokens: Ids,
+    vocab_size: int,
+    start_id: int,
+    sentences: bool,
+    settings: NgramSettings,
+    sources: Sequence[tuple[int, float]] = (),
 ) -> list[Table]:
     """Count and smooth every order, and return their tables from unigrams up.
 
     With `sentences`, a line end is both </s> and the next <s>, and no n-gram reaches past it.
+
+    Weighted `sources` give each one's length and share. An n-gram's count and its discount are then
+    both scaled by the mean weight of its occurrences. Repeating a source instead would remove the
+    rare n-grams, from which Kneser-Ney estimates the unseen ones.
     """
     orders = count_ngrams(tokens, vocab_size, start_id, sentences, settings.order)
     sizes = [len(each.keys) for each in orders]
     _require_room(6 * sum(sizes) + 8 * max(sizes))  # weights and backoffs take the counts' place
+    scales = _mean_weights(orders, tokens, sources) if sources else [None] * len(orders)
     if settings.smoothing == "kneser-ney":
         _count_continuations(orders, tokens, start_id, sentences)
         discounts = _discounts(orders)
@@ -73,7 +83,7 @@ def build_tables(
         discounts = np.zeros((settings.order, 4))
     # Each order's counts are freed once it is smoothed.
     return [
-        _smooth(orders.pop(0), contexts, vocab_size, own, settings)
+        _smooth(orders.pop(0), scales.pop(0), contexts, vocab_size, own, settings)
         for contexts, own in zip([1, *sizes[:-1]], discounts, strict=True)
     ]
 
@@ -188,6 +198,28 @@ def _sum_duplicates(columns: Ids, counts: Ids) -> Counts:
     return Counts(columns.take(order[firsts], axis=1), _sums_from(firsts, counts.take(order)))
 
 
+def _mean_weights(
+    orders: list[Counts], tokens: Ids, sources: Sequence[tuple[int, float]]
+) -> list[Floats | None]:
+    """Return, for each order, the mean weight of the tokens at which each n-gram begins."""
+    _require_room(16 * sum(len(each.keys) for each in orders))
+    lengths, shares = np.array(sources).T
+    ends, weights = np.cumsum(lengths), shares * len(tokens) / np.maximum(1, lengths)
+    sums, vocab_size = [np.zeros(len(each.keys)) for each in orders], len(orders[0].keys)
+    for start in range(0, len(tokens), PIECE_SIZE):
+        starts = np.arange(start, min(start + PIECE_SIZE, len(tokens)))
+        indices = np.zeros(len(starts), np.int64)  # of the n-gram so far
+        for length, (ngrams, total) in enumerate(zip(orders, sums, strict=True)):
+            fits = starts + length < len(tokens)
+            last = tokens[starts[fits] + length]
+            found, indices = find(ngrams.keys, indices[fits] * vocab_size + last)
+            starts = starts[fits][found]
+            np.add.at(total, indices, weights[np.searchsorted(ends, starts, side="right")])
+    # The n-grams that begin at the start token before the text have no weight of their own.
+    means = (total / np.maximum(1, each.counts) for total, each in zip(sums, orders, strict=True))
+    return [np.maximum(each, weights.min()) for each in means]
+
+
 def _count_continuations(orders: list[Counts], tokens: Ids, start_id: int, sentences: bool) -> None:
     """Make each lower order count the distinct tokens that precede an n-gram, for Kneser-Ney."""
     vocab_size, suffixes = len(orders[0].keys), None
@@ -241,7 +273,12 @@ def _discounts(orders: list[Counts]) -> Floats:
 
 
 def _smooth(
-    ngrams: Counts, contexts: int, vocab_size: int, discounts: Floats, settings: NgramSettings
+    ngrams: Counts,
+    scales: Floats | None,
+    contexts: int,
+    vocab_size: int,
+    discounts: Floats,
+    settings: NgramSettings,
 ) -> Table:
     """Turn one order's counts into weights and backoffs, a block of whole contexts at a time."""
     keys, unseen = ngrams.keys, float(settings.smoothing != "mle")
@@ -250,6 +287,8 @@ def _smooth(
         counts, first = ngrams.counts[rows], keys[rows.start] // vocab_size
         context = keys[rows] // vocab_size - first
         discounted = counts - discounts.take(np.minimum(counts, 3))
+        if scales is not None:
+            counts, discounted = counts * scales[rows], discounted * scales[rows]
         totals = np.bincount(context, counts).astype(np.float64)
         if settings.smoothing == "add-k":
             totals += settings.k * vocab_size

@@ -2,16 +2,21 @@
 
 import time
 
+import numpy as np
+
 from heldout.config import Config
 from heldout.data.corpus import Corpus
+from heldout.data.tokenizers.base import Ids
 from heldout.models.ngram import NgramModel
-from heldout.models.ngram_counts import NgramSettings
+from heldout.models.ngram_counts import NgramSettings, build_tables
 from heldout.plan import Plan
 from heldout.runs.folder import Run
 from heldout.runs.record import Cost, Training
 from heldout.support import schema
-from heldout.support.errors import log
-from heldout.training.results import Trained, tokens_to_count
+from heldout.training.results import Trained
+
+# A sample of the text is evenly spaced stretches. Each joint makes a few n-grams that it never had.
+_MAX_STRETCHES, _MIN_STRETCH_TOKENS = 1000, 250
 
 
 def ngram_settings(config: Config) -> NgramSettings:
@@ -22,19 +27,45 @@ def ngram_settings(config: Config) -> NgramSettings:
     return schema.build(NgramSettings, config.model_arguments, "model.")
 
 
+def tokens_to_count(corpus: Corpus, max_tokens: int | None) -> list[Ids]:
+    """Return each source's training tokens. Under a limit, each gives the same share of them."""
+    total, data = len(corpus.train), corpus.data_settings
+    spans, limit, parts = corpus.train_sources.values(), min(total, max_tokens or total), []
+    for (start, end), source in zip(
+        spans or [(0, total)], data.named_sources().values() or [data], strict=True
+    ):
+        count = end * limit // total - start * limit // total
+        # Where the held-out text follows the training text, the last tokens are the most like it.
+        is_followed = source.split_by == "contiguous" or source.name not in ("custom", "hub")
+        if is_followed or count == end - start:
+            parts.append(corpus.train[end - count : end])
+            continue
+        stretches = min(_MAX_STRETCHES, count // _MIN_STRETCH_TOKENS + 1)
+        taken, passed = (
+            np.arange(stretches + 1) * each // stretches for each in (count, end - start - count)
+        )
+        ranges = zip(start + passed[1:] + taken[:-1], start + passed[1:] + taken[1:], strict=True)
+        parts.append(np.concatenate([corpus.train[first:last] for first, last in ranges]))
+    return parts
+
+
 class NgramFit:
     """Counting is all of the work. It is done at once, so that a refusal leaves no folder."""
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
         self.plan, settings = Plan(config), ngram_settings(config)
-        if corpus.is_weighted:
-            log.info("An n-gram model ignores the sources' weights, and counts each text once.")
-        tokens, started = tokens_to_count(corpus, settings.max_tokens), time.perf_counter()
-        self._model = NgramModel.train(tokens, corpus.tokenizer, settings)
-        self._cost = Cost(
-            train_tokens=len(corpus.train[-(settings.max_tokens or 0) :]),
-            train_seconds=round(time.perf_counter() - started, 3),
+        started, tokenizer = time.perf_counter(), corpus.tokenizer
+        parts = tokens_to_count(corpus, settings.max_tokens)
+        tokens = np.concatenate(parts) if sum(map(len, parts)) < len(corpus.train) else corpus.train
+        shares = corpus.shares.values() if corpus.is_weighted else ()
+        sources = list(zip(map(len, parts), shares, strict=False))
+        sentences = tokenizer.kind == "word"
+        tables = build_tables(
+            tokens, tokenizer.size, tokenizer.start_id, sentences, settings, sources
         )
+        self._model = NgramModel(tables, tokenizer, settings)
+        seconds = round(time.perf_counter() - started, 3)
+        self._cost = Cost(train_tokens=len(tokens), train_seconds=seconds)
 
     def fit(self, run: Run | None) -> Trained | None:
         if run is None:

@@ -55,7 +55,7 @@ def test_files_that_are_named_as_splits_are_taken_as_such_however_they_are_found
 
 
 def test_held_out_files_among_others_are_trained_on_only_if_asked():
-    others = {"s/more.txt": "d", "s/x/dev-notes.txt": "e", "s/x/test.py": "f"}
+    others = {"s/more.txt": "d", "s/x/tcl8.6-dev.txt": "e", "s/x/test.py": "f"}
     write_files(SPLITS | others | {"s/y/test.txt": "g", "v.txt": "v"})
 
     def trained(path):

@@ -21,6 +21,7 @@ _SPLIT_WORDS = {
 }
 _DOCUMENTATION_FILES = ("readme", "license", "licence", "sha256sums")
 _TEXT_SUFFIXES = {".txt", ".text", ".tokens", ".raw"}  # test.py is a program, and no split
+_BARE_NAME = re.compile(r"(?i)(validation|valid|val|dev|test)([\d_-]*\d)?")
 _SIZE_WORD = re.compile(r"\d+[kmbg]b?|tiny|mini|small|medium|large|full|sample|subset")
 
 
@@ -190,8 +191,7 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
         file: entry
         for file, entry in held_out.items()
         if format_of(file) or not file.suffix or _TEXT_SUFFIXES & set(file.suffixes)
-        if entry.parent in beside_training
-        or re.fullmatch(r"[a-zA-Z]+([\d_-]*\d)?(\..*)?", entry.name)
+        if entry.parent in beside_training or _BARE_NAME.fullmatch(entry.name.partition(".")[0])
     }
     if names := sorted(set(map(str, left_out.values()))):
         log.warning("Not training on %s, named as held-out text. %s", ", ".join(names[:5]), fix)

@@ -61,6 +61,8 @@ def upgrade_config(config: Mapping[str, Any]) -> dict[str, Any]:
         return dict(config)
     result = _completed(config)
     target = result["model"].get("_target_", "")
+    if target.endswith(".NgramModel"):  # it counted each source once, whatever its weight
+        result = updated(result, {k: None for k in flatten(result) if k.endswith(".weight")})
     if "budget" in result and target.endswith((".MixtureModel", ".NgramModel")):
         # A mixture's nets were each given their own values, and an n-gram model needs none.
         [first, *_] = members = config["model"].get("members") or [{}]
