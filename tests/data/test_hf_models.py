@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import tokenizers
 import torch
+from safetensors.torch import load_file, save_file
 from support import CASES, prose
 
+import heldout
 from heldout import HeldoutError
 from heldout.data.hf_models import HfModel, context_limit_of, expects_start_token, start_id_of
 from heldout.data.tokenizers.pretrained import Conventions
@@ -148,6 +150,79 @@ def test_an_encoder_that_its_configuration_hides_is_refused_by_its_gradient(gpt2
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained("model")
     with pytest.raises(HeldoutError, match="not a causal"):
         load_model("hf:model")
+
+
+def changed_copy(folder, file, **changes):
+    path = Path(shutil.copytree(folder, "model"), file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "cause"),
+    [
+        ("config.json", {"n_layer": 1}, "unused, such as transformer.h.1."),
+        ("config.json", {"n_layer": 3}, "missing, such as transformer.h.2."),
+        ("config.json", {"vocab_size": 310}, "wte.weight has the shape [300, 16]"),
+        ("tokenizer_config.json", {"bos_token": "<new>"}, "start token has the id 300"),
+    ],
+)
+def test_a_model_whose_files_do_not_fit_each_other_is_refused(
+    cli, gpt2_folder, text_file, file, changes, cause
+):
+    changed_copy(gpt2_folder, file, **changes)
+    assert cli("eval", "hf:model", "--text", text_file).refused(cause)
+    assert cli("train", "init_from=hf:model", "data=custom", f"data.path={text_file}").refused(
+        cause
+    )
+
+
+def test_a_token_that_the_model_lacks_is_refused_only_where_it_occurs(gpt2_folder):
+    changed_copy(gpt2_folder, "tokenizer_config.json", pad_token="<pad>")
+    model = heldout.load("hf:model", special_tokens=True)
+    assert model.evaluate("a")["nats"] > 0
+    for method in (model.evaluate, model.next):
+        with pytest.raises(HeldoutError, match="id 300"):
+            method("a<pad>")
+
+
+def test_stored_buffers_load_but_compiled_or_damaged_weights_do_not(cli, gpt2_folder):
+    path = Path(shutil.copytree(gpt2_folder, "model"), "model.safetensors")
+    weights = load_file(path)
+    save_file(weights | {"transformer.h.0.attn.masked_bias": torch.ones(1)}, path)
+    assert heldout.load("hf:model").next() == heldout.load(f"hf:{gpt2_folder}").next()
+    save_file({f"_orig_mod.{name}": each for name, each in weights.items()}, path)
+    assert cli("next", "hf:model").refused("compiled")
+    path.write_bytes(path.read_bytes()[:1000])
+    assert cli("next", "hf:model").refused("Cannot load")
+
+
+def test_a_revision_names_a_checkpoint_everywhere(cli, train, gpt2_folder, monkeypatch):
+    """The Hub's cache holds two commits, which differ in their weights and their tokenizers."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
+    repository, commits = Path("hub/models--own--net"), {"main": "a" * 40, "step1": "b" * 40}
+    (repository / "refs").mkdir(parents=True)
+    for name, commit in commits.items():
+        (repository / "refs" / name).write_text(commit)
+        folder = shutil.copytree(gpt2_folder, repository / "snapshots" / commit)
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: each / 2 for name, each in weights.items()}, folder / "model.safetensors")
+    content = json.loads((folder / "tokenizer.json").read_text())
+    del content["model"]["merges"][5:]
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    Path("a.txt").write_text(prose(30))
+    expected = heldout.load(f"hf:{folder}").evaluate(prose(30))
+    for revision in ("step1", commits["step1"]):
+        found = cli("eval", f"hf:own/net@{revision}", "--text", "a.txt", "--json").json()
+        assert (found["nats"], found["protocol"]["revision"]) == (expected["nats"], "b" * 40)
+    assert heldout.load("hf:own/net").evaluate(prose(30))["protocol"]["revision"] == "a" * 40
+    train("tokenizer=pretrained", "tokenizer.name=own/net@step1", "out=borrowed", model="ngram")
+    assert heldout.load("borrowed").evaluate(prose(30))["tokens"] == expected["tokens"]
+    tuning = ["init_from=hf:own/net@step1", "budget.steps=1", "lr_scale=1e-9", "sample_tokens=0"]
+    assert cli("train", "data=custom", "data.path=a.txt", *tuning, "out=tuned").code == 0
+    assert heldout.load("tuned").evaluate(prose(30))["nats"] == pytest.approx(expected["nats"])
+    assert Path("tuned/base_model/tokenizer.json").exists()
+    assert cli("next", "hf:own/net@step2").refused("own/net@step2")
+    assert cli("next", f"hf:{gpt2_folder}@step1").refused("no revisions")
 
 
 def test_an_adapter_is_refused_with_the_way_to_merge_it(cli, gpt2_folder, text_file):

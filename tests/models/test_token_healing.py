@@ -68,6 +68,16 @@ def test_generation_goes_on_from_the_healed_tokens(models, kind):
     assert model.generate("the old", **greedy) == added + rest
 
 
+@pytest.mark.parametrize("prompt", ["the old ", "the old sparr", "the old sparrow"])
+def test_next_heals_a_prompt_only_if_generate_would_change_its_end(cli, models, prompt):
+    model, is_whole = heldout.load(models["ngram"]), prompt == "the old sparrow"
+    found = cli("next", models["ngram"], "--prompt", prompt, "--json").json()
+    assert found == model.next(prompt, token_healing=not is_whole)
+    assert found != model.next(prompt, token_healing=is_whole)
+    assert (text := found["tokens"][0]["text"])
+    assert model.generate(prompt, tokens=1, temperature=0).startswith(text)
+
+
 def test_a_tokenizer_that_adds_a_space_before_the_text(text_file):
     backend = tokenizers.SentencePieceBPETokenizer()
     backend.train([str(text_file)], 200, show_progress=False)

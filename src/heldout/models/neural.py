@@ -12,14 +12,10 @@ from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.devices import BatchSplitter, exact_float32
 from heldout.nets.contract import continues_from_state
 from heldout.nets.head import CONFIDENCE_FEATURES, Copying, confidence_features
-from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network
-from heldout.nets.parts import PART_KEYS
 from heldout.nets.pretrained import Pretrained
-from heldout.nets.transformer import MLP, Attention, Transformer
 from heldout.scoring.model import Ids, LogProbs, Mask
-from heldout.support import user_code
-from heldout.support.errors import require
+from heldout.support import trust, user_code
 from heldout.support.importing import class_path
 
 # A recurrent net's scoring window, and the overlap that is read only to warm up its hidden state.
@@ -31,25 +27,15 @@ _LOGITS_AT_ONCE = 1 << 26
 _FORMAT_VERSION = 3
 
 
-def require_trust(path: str, arguments: Mapping[str, Any], trust_code: bool) -> None:
-    """Refuse a saved net that is from outside heldout, or has such a part, unless it is trusted."""
-    public = Transformer, LSTM, Attention, MLP
-    shipped = {*map(class_path, (*public, Pretrained)), *(f"heldout.{e.__name__}" for e in public)}
-    parts = {key: arguments[key] for key in PART_KEYS if isinstance(arguments.get(key), Mapping)}
-    for name, target in [("net", path), *((k, v.get("_target_")) for k, v in parts.items())]:
-        require(
-            trust_code or target in shipped,
-            f"This model's {name} is {target}, from outside heldout, and loading it runs that "
-            "code. If you trust it, pass --trust-code (trust_code=true when training).",
-        )
-
-
 def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
     """Build the network that a model.json describes, with random weights."""
-    require_trust(description["class"], description["arguments"], trust_code)
     code = description.get("code", {}) if trust_code else {}
     # Loading leaves the caller's random state alone.
-    with user_code.using(code), torch.random.fork_rng(devices=[]):
+    with (
+        trust.only((), "This model", unless=trust_code),
+        user_code.using(code),
+        torch.random.fork_rng(devices=[]),
+    ):
         net, vocab_size = description["class"], description["vocab_size"]
         return Network(net, vocab_size, description["head"], **description["arguments"])
 

@@ -1,0 +1,39 @@
+"""`next`, `score` and `generate` are three views of one distribution."""
+
+import math
+
+import pytest
+from support import ROOT, prose
+
+import heldout
+
+KINDS = ["ngram", "transformer", "lstm", "mixture", "hf", "fine-tuned"]
+
+
+@pytest.fixture(params=KINDS)
+def model(request, trained):
+    if request.param == "hf":
+        return heldout.load(f"hf:{request.getfixturevalue('gpt2_folder')}")
+    if request.param == "fine-tuned":
+        pytest.importorskip("transformers")
+        return heldout.load(ROOT / "tests/released/v2/fine-tuned")
+    return heldout.load(trained.get(request.param) or request.getfixturevalue("mixed"))
+
+
+def test_next_gives_the_probabilities_of_score_on_both_sides_of_a_full_window(model):
+    rows = model.score_tokens(prose(4), newline=False)
+    for index in (0, 15, 16, 17, 21, 31, 32, 37, 51):
+        prompt, row = "".join(each["text"] for each in rows[:index]), rows[index]
+        tokens = model.next(prompt, top=1000, token_healing=False)["tokens"]
+        found = max(each["probability"] for each in tokens if each["text"] == row["text"])
+        assert found == pytest.approx(math.exp(-row["nats"]), rel=1e-3)
+
+
+def test_greedy_generation_takes_the_first_token_of_next(model):
+    prompt, greedy = prose(2)[:-4], {"temperature": 0, "token_healing": False, "ignore_eos": True}
+    for piece in model.stream(prompt, tokens=12, **greedy):
+        if not piece.isascii() or not piece:  # the text no longer tells which tokens were chosen
+            break
+        assert model.next(prompt, top=1, token_healing=False)["tokens"][0]["text"] == piece
+        prompt += piece
+    assert len(prompt) > len(prose(2)) - 4
