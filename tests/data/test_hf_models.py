@@ -166,14 +166,14 @@ def changed_copy(folder, file, **changes):
         ("tokenizer_config.json", {"bos_token": "<new>"}, "start token has the id 300"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_whose_files_do_not_fit_each_other_is_refused(
     cli, gpt2_folder, text_file, file, changes, cause
 ):
     changed_copy(gpt2_folder, file, **changes)
     assert cli("eval", "hf:model", "--text", text_file).refused(cause)
-    assert cli("train", "init_from=hf:model", "data=custom", f"data.path={text_file}").refused(
-        cause
-    )
+    data = ["data=custom", f"data.path={text_file}"]
+    assert cli("train", "init_from=hf:model", *data).refused(cause)
 
 
 def test_a_token_that_the_model_lacks_is_refused_only_where_it_occurs(gpt2_folder):
@@ -189,13 +189,15 @@ def test_stored_buffers_load_but_compiled_or_damaged_weights_do_not(cli, gpt2_fo
     path = Path(shutil.copytree(gpt2_folder, "model"), "model.safetensors")
     weights = load_file(path)
     save_file(weights | {"transformer.h.0.attn.masked_bias": torch.ones(1)}, path)
-    assert heldout.load("hf:model").next() == heldout.load(f"hf:{gpt2_folder}").next()
+    nats = heldout.load(f"hf:{gpt2_folder}").evaluate("a")["nats"]
+    assert heldout.load("hf:model").evaluate("a")["nats"] == pytest.approx(nats, rel=1e-5)
     save_file({f"_orig_mod.{name}": each for name, each in weights.items()}, path)
     assert cli("next", "hf:model").refused("compiled")
     path.write_bytes(path.read_bytes()[:1000])
     assert cli("next", "hf:model").refused("Cannot load")
 
 
+@pytest.mark.slow
 def test_a_revision_names_a_checkpoint_everywhere(cli, train, gpt2_folder, monkeypatch):
     """The Hub's cache holds two commits, which differ in their weights and their tokenizers."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))

@@ -29,11 +29,16 @@ def test_next_gives_the_probabilities_of_score_on_both_sides_of_a_full_window(mo
         assert found == pytest.approx(math.exp(-row["nats"]), rel=1e-3)
 
 
-def test_greedy_generation_takes_the_first_token_of_next(model):
-    prompt, greedy = prose(2)[:-4], {"temperature": 0, "token_healing": False, "ignore_eos": True}
-    for piece in model.stream(prompt, tokens=12, **greedy):
-        if not piece.isascii() or not piece:  # the text no longer tells which tokens were chosen
-            break
-        assert model.next(prompt, top=1, token_healing=False)["tokens"][0]["text"] == piece
-        prompt += piece
-    assert len(prompt) > len(prose(2)) - 4
+def test_generate_draws_each_token_from_the_distribution_of_score(model, monkeypatch):
+    """The sampler is made to draw a given text, which is longer than any net's window."""
+    text, drawn = prose(3), []
+    ids = iter(model._model.tokenizer.encode(text).tolist())
+
+    def draw(log_probs, *_):
+        drawn.append(-log_probs[token := next(ids)])
+        return token
+
+    monkeypatch.setattr("heldout.models.sampling.sample_index", draw)
+    expected = [row["nats"] for row in model.score_tokens(text)]
+    assert model.generate(tokens=len(expected)) == text
+    assert drawn == pytest.approx(expected, abs=1e-3)

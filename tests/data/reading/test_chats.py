@@ -11,6 +11,7 @@ import torch
 from support import CASES, prose
 
 import heldout
+from heldout.models.pretrained import PretrainedModel
 from heldout.runs.folder import Run
 
 transformers = pytest.importorskip("transformers")
@@ -108,12 +109,9 @@ def test_a_prompt_of_messages_is_answered(cli, theirs, monkeypatch):
         assert model.next(chat)["tokens"][0]["probability"] == pytest.approx(likeliest, rel=1e-4)
         answers.append(model.generate(chat, **greedy))
         chat.append({"role": "assistant", "content": answers[-1]})
-    fed, original = [], type(model._model).next_log_probs
-    monkeypatch.setattr(
-        type(model._model),
-        "next_log_probs",
-        lambda *given: fed.append(given[1]) or original(*given),
-    )
+    fed, original = [], PretrainedModel.next_log_probs
+    spy = lambda *given: fed.append(given[1]) or original(*given)  # noqa: E731
+    monkeypatch.setattr(PretrainedModel, "next_log_probs", spy)
     monkeypatch.setattr(sys, "stdin", io.StringIO("the cat\na fox\n"))
     assert cli("chat", theirs.name, "--tokens", 3, "--temperature", 0).code == 0
     assert ids[0].tolist() in fed
