@@ -55,6 +55,8 @@ class NeuralModel:
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         self.network, self.tokenizer = network, tokenizer
         self._splitter, net = BatchSplitter(), network.net
+        if network.head.pointer and tokenizer:  # a net may be checked before it has a tokenizer
+            network.head.pointer.uncopied_id = tokenizer.uncopied_id
         self.max_window = None if net.recurrent else net.longest_window or net.context
         self.window, self.stride = net.context, max(1, net.context // 2)
         if net.recurrent:

@@ -19,6 +19,7 @@ class Tokenizer(ABC):
 
     kind: str
     unknown_id: int | None = None
+    uncopied_id: int | None = None  # <unk>, if a pointer must not take two unknown words for one
     # Only a pretrained tokenizer has special tokens.
     start_token_text: str | None = None  # how a fine-tuned model's start token is spelled
     start_token_overridden = False  # whether the user chose another than the model's own
@@ -94,6 +95,10 @@ class Tokenizer(ABC):
         among as many as training had <unk> tokens. A literal <unk> needs no such choice.
         """
         return None
+
+    def for_adapting(self) -> "Tokenizer":
+        """Return the tokenizer of a model that learns from the text how frequent <unk> is."""
+        return self
 
     def continued_on(self, ids: Ids) -> "Tokenizer":
         """Return the tokenizer of a model that goes on to train on `ids`, if it covers them."""

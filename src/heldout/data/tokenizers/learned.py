@@ -5,6 +5,7 @@ nothing that a user types can act as one (but for `<unk>` among words). Characte
 looked up directly, which is many times faster than the library and tested to give the same ids.
 """
 
+import copy
 import json
 import math
 import re
@@ -158,18 +159,19 @@ def _bounds_pattern(markers: Container[str]) -> str:
     return rf"{opening}|(?<![^ \t\n])(?:(?:{ends or '(?!)'})(?:[ \t]++|$)){{1,9}}$"
 
 
-def stored_unknown_count(backend: tokenizers.Tokenizer) -> int:
-    """Return how many <unk> tokens a word tokenizer's training text had, or 0 for any other."""
+def stored_unknown_count(backend: tokenizers.Tokenizer) -> int | None:
+    """Return how many <unk> tokens a word tokenizer's training text had, or None for any other."""
     state = json.loads(backend.post_processor.__getstate__()) if backend.post_processor else {}
-    return int(state.get("special_tokens", {}).get("unk_count", {"ids": [0]})["ids"][0])
+    entry = state.get("special_tokens", {}).get("unk_count")
+    return int(entry["ids"][0]) if entry else None
 
 
 def with_unknown_count(backend: tokenizers.Tokenizer, count: int) -> tokenizers.Tokenizer:
     """Return a copy that stores the count. The file has no place for it but an unused template."""
-    copy = tokenizers.Tokenizer.from_str(backend.to_str())
+    backend = copy.deepcopy(backend)
     entry = {"id": "unk_count", "ids": [min(count, 2**32 - 1)], "tokens": [UNKNOWN]}
-    copy.post_processor = TemplateProcessing(single="$A", special_tokens=[entry])
-    return copy
+    backend.post_processor = TemplateProcessing(single="$A", special_tokens=[entry])
+    return backend
 
 
 class WordTokenizer(Tokenizer):
@@ -181,7 +183,10 @@ class WordTokenizer(Tokenizer):
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         super().__init__(backend)
         self.unknown_id = self.vocabulary[UNKNOWN]
-        self.unknown_count = stored_unknown_count(backend)
+        count = stored_unknown_count(backend)
+        self.unknown_count = count or 0
+        # A copied <unk> is about as likely as any word, and only a large count makes up for that.
+        self.uncopied_id = self.unknown_id if count is not None and count < self.size / 10 else None
         state = json.loads(backend.normalizer.__getstate__()) if backend.normalizer else {}
         self._bounds = state.get("pattern", {}).get("Regex")
 
@@ -197,6 +202,11 @@ class WordTokenizer(Tokenizer):
             is_unknown &= [word != UNKNOWN for word in split_words(self.without_bounds(text))]
         penalties = np.where(is_unknown, -math.log(self.unknown_count), 0).astype(np.float32)
         return penalties if is_unknown.any() else None
+
+    def for_adapting(self) -> "WordTokenizer":
+        adapting = copy.copy(self)
+        adapting.unknown_count = max(self.unknown_count, self.size)
+        return adapting
 
     def continued_on(self, ids: Ids) -> "WordTokenizer":
         super().continued_on(ids)
@@ -265,7 +275,7 @@ def _learn_words(train: Path, settings: TokenizerSettings) -> tokenizers.Tokeniz
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD_TOKEN), "removed", invert=True)
     backend.normalizer = normalizers.Replace(Regex(_bounds_pattern(markers)), " ")
-    return with_unknown_count(backend, kept[UNKNOWN]) if kept[UNKNOWN] else backend
+    return with_unknown_count(backend, kept[UNKNOWN])
 
 
 # Byte-level BPE

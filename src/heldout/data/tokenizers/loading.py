@@ -17,7 +17,7 @@ def tokenizer_from_json(content: str) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_str(content)
     except Exception as error:  # the library raises nothing more specific
         raise ValueError(str(error)) from None
-    if backend.post_processor is not None and not stored_unknown_count(backend):
+    if backend.post_processor is not None and stored_unknown_count(backend) is None:
         return PretrainedTokenizer(backend)
     if isinstance(backend.model, tokenizers.models.WordLevel):
         return WordTokenizer(backend)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heldout.data.tokenizers.base import Ids, Tokenizer
-from heldout.data.tokenizers.learned import WordTokenizer
+from heldout.data.tokenizers.learned import WordTokenizer, stored_unknown_count
 from heldout.support.files import sha256
 
 
@@ -24,10 +24,10 @@ def for_scoring(tokenizer: Tokenizer, own_splits: Collection[str]) -> Tokenizer:
     The vocabulary is sorted by frequency, so <unk> is last if training had none. Otherwise Zipf's
     law gives its count from its rank, with the last word's count taken as 1.
     """
-    if not isinstance(tokenizer, WordTokenizer) or tokenizer.unknown_count:
-        return tokenizer
-    if (count := tokenizer.size // (tokenizer.unknown_id + 1)) < 2:
+    is_word_tokenizer = isinstance(tokenizer, WordTokenizer)
+    if not is_word_tokenizer or stored_unknown_count(tokenizer.backend) is not None:
         return tokenizer
     estimated = _UncountedWords(tokenizer.backend)
-    estimated.unknown_count, estimated.own_splits = count, own_splits
+    estimated.unknown_count = estimated.size // (estimated.unknown_id + 1)
+    estimated.own_splits = own_splits
     return estimated
