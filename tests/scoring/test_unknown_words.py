@@ -16,8 +16,8 @@ REAL, GIBBERISH, CHINESE = prose(1, seed=9), "zxqv kkjw qpzm vvbx wwrt\n", "è¿™é
 TEXT = "".join(f"{line}\nx{n} y{n} z{n} <unk>\n" for n, line in enumerate(prose(400).splitlines()))
 
 
-def word_run(out, *overrides, kind="ngram"):
-    Path("a.txt").write_text(TEXT)
+def word_run(out, *overrides, kind="ngram", text=TEXT):
+    Path("a.txt").write_text(text)
     Path("b.txt").write_text(prose(40, seed=1) + GIBBERISH * 5)
     data = ["data=custom", "data.path=a.txt", "data.validation=b.txt", "data.score_repeats=true"]
     return heldout.train(*data, "tokenizer=word", *TINY[kind], *overrides, f"out={out}")
@@ -52,6 +52,19 @@ def test_nets_and_mixtures_prefer_real_text_too(cli, monkeypatch):
     assert cli("mix", "ngram", "net", "--out", "mixed").code == 0
     for run in ("net", "mixed"):
         assert_real_text_wins(cli, run)
+
+
+@pytest.mark.slow
+def test_neither_the_pointer_nor_adapting_takes_unknown_words_for_one_word():
+    """With every training word in the vocabulary, <unk>'s probability is not divided."""
+    model = heldout.load(word_run("run", kind="transformer", text=prose(400)))
+    many = " ".join(f"q{n}" for n in range(40))
+    for each in (model, model.adapting()):
+        real, gibberish = each.score([REAL, many])
+        assert 2 * real["perplexity"] < gibberish["perplexity"]
+    tokens = model.next("the zebra q0", top=10_000)["tokens"]
+    assert sum(each["probability"] for each in tokens) == pytest.approx(1, abs=1e-4)
+    assert next(e["probability"] for e in tokens if e["text"] == " <unk>") < 1e-3
 
 
 def test_a_run_that_stored_no_count_keeps_its_results_and_prefers_real_text(cli):
