@@ -41,7 +41,7 @@ class PretrainedModel:
         )
         self.tokenizer.revision = source.commit()
         model = source.model()
-        self._table_size = len(model.get_input_embeddings().weight)
+        self._table_size = model.config.get_text_config().vocab_size
         require_in_table(self.tokenizer.start_id, self._table_size, "The start token")
         self.starts_every_window: bool | None = expects_start_token(model.config, backend)
         self.model = model.to(self.device).eval().requires_grad_(False)

@@ -77,13 +77,18 @@ def test_words_that_readers_reserve_are_escaped(train, cli, log10_prob):
     ordinary = ["mum", "#1", "<b>"]
     lines = [f"call {word} now\n" * count for count, word in enumerate([*ESCAPED, *ordinary], 1)]
     Path("a.txt").write_text("".join(lines) + prose(50))
-    train("data.path=a.txt", "tokenizer=word", "model.order=3", "out=run", model="ngram")
+    data = ["data.path=a.txt", "data.split_by=contiguous"]
+    train(*data, "tokenizer=word", "model.order=3", "out=run", model="ngram")
     result = cli("export", "run", "--format", "arpa", "--out", "a.arpa")
     assert "'-pau-' as <0x2D>pau-" in result.err
     model = heldout.load("run")
     for word, spelled in (ESCAPED | {word: word for word in ordinary} | {"dad": "<unk>"}).items():
         nats = -log10_prob("a.arpa", [["call", spelled, "now", "</s>"]]) * math.log(10)
         assert nats == pytest.approx(model.evaluate(f"call {word} now\n")["nats"], rel=1e-5)
+    line = "call\N{NO-BREAK SPACE}mum now\n"
+    assert "line.split()" in result.err
+    nats = -log10_prob("a.arpa", [[*line.split(), "</s>"]]) * math.log(10)
+    assert nats == pytest.approx(model.evaluate(line)["nats"], rel=1e-5)
 
 
 def test_a_subword_that_readers_reserve_is_escaped(train, cli):
