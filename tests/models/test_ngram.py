@@ -191,7 +191,8 @@ def test_many_lines_through_hash_tables_score_as_each_does_by_search(monkeypatch
 def test_a_limit_on_the_tokens_takes_the_end_of_each_source(cli):
     Path("a.txt").write_text("x" * 500 + "a" * 2500)
     Path("b.txt").write_text("y" * 500 + "b" * 500)
-    data = ["data=custom", "data.path=[a.txt,b.txt]"]
+    data = ["data=custom", "data.path=[a.txt,b.txt]", "data.split_by=contiguous"]
+    data += ["data.score_repeats=true"]
     model = ["model=ngram", "model.order=1", "model.smoothing=mle", "model.max_tokens=400"]
     assert cli("train", *data, *model, "out=run").code == 0
     model = load_model("run")
