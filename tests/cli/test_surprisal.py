@@ -77,7 +77,9 @@ def test_groups_may_be_interleaved_and_have_rows_of_several_words_or_none(cli, m
         assert found.pop(3) is None
         assert found == pytest.approx([row[key] for row in alone])
     for per in ("word", "token"):
-        sums = np.bincount(*zip(*((e["document"], e["bits"] or 0) for e in rows(per=per)), strict=True))
+        sums = np.bincount(
+            *zip(*((e["document"], e["bits"] or 0) for e in rows(per=per)), strict=True)
+        )
         assert sums[[1, 2, 3, 5, 6]] == pytest.approx([row["bits"] for row in alone])
     shards = rows(shard="1/2") + rows(shard="2/2")
     assert sorted(shards, key=lambda row: row["document"]) == rows()
@@ -133,7 +135,13 @@ def test_a_trailing_space_with_a_prefix_and_with_no_newline(cli, models, kind):
 def test_a_trailing_space_by_hand_where_a_word_cannot_end():
     for name in ("a.txt", "b.txt"):
         Path(name).write_text("a b\nab a\nac\n" * 10)
-    data = ["data=custom", "data.path=a.txt", "data.validation=b.txt", "sample_tokens=0"]
+    data = [
+        "data=custom",
+        "data.path=a.txt",
+        "data.validation=b.txt",
+        "data.score_repeats=true",
+        "sample_tokens=0",
+    ]
     model = heldout.load(
         heldout.train(*data, "model=ngram", "model.order=2", "model.smoothing=mle")
     )

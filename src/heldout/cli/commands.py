@@ -47,7 +47,7 @@ ModelName = Annotated[
 ]
 Paths = Annotated[str, Parameter(required=True)]
 Runs = Annotated[
-    Paths, Parameter(help="Folders of runs, sweeps or studies, or ones saved by eval --out.")
+    Paths, Parameter(help="Folders with runs at any depth, or ones saved by eval --out.")
 ]
 RunSplit = Annotated[
     Split | None, Parameter(help="Which held-out split to use, by default validation.")
@@ -179,22 +179,9 @@ def report(
     from heldout.cli import printing
 
     page, folder = Path(out).expanduser(), Path(figures).expanduser() if figures else None
-    _check_report_paths(page, folder)
     report_folders(runs, split, options, page, folder)
     for written in filter(None, [page, folder]):
         printing.say(str(written))
-
-
-def _check_report_paths(page: Path, figures: Path | None) -> None:
-    require(not page.is_dir(), f"{page} is a folder. Name a file, as in --out report.html.")
-    # A name such as lr-0.01 has a suffix too, but it promises no format.
-    is_html = page.suffix.lower() in (".html", ".htm") or not page.suffix[1:2].isalpha()
-    suggestion = page.parent / f"{page.name.partition('.')[0]}.html"
-    require(is_html, f"The report is HTML. Use --out {suggestion}. A browser can print it to PDF.")
-    if figures:
-        is_file = any(each.is_file() for each in (figures, *figures.parents))
-        is_file |= figures == page or figures.suffix.lower() in (".pdf", ".svg", ".png", ".csv")
-        require(not is_file, f"--figures takes a folder, and {figures} is not one.")
 
 
 def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions()) -> None:

@@ -58,7 +58,7 @@ def run(command: str, arguments: list[str], embedded: bool = False) -> Path | No
     except sweeps.SweepFinished as finished:
         return finished.folder
     except (HydraException, OmegaConfBaseException) as error:
-        raise HeldoutError(explain(error, arguments)) from None
+        raise HeldoutError(explain(error)) from None
     return task.folder
 
 
@@ -192,7 +192,7 @@ def _submitit_job() -> str | None:
     return str(context.job.id) if submitted else None
 
 
-def explain(error: Exception, arguments: list[str]) -> str:
+def explain(error: Exception, arguments: object = None) -> str:
     message = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0].strip()
     if isinstance(error, OverrideParseException):
         key, equals, _ = error.override.partition("=")
@@ -206,21 +206,18 @@ def explain(error: Exception, arguments: list[str]) -> str:
         return message or f"The configuration cannot be read: {error.__cause__}"
     key = match[1]
     section, _, name = key.rpartition(".")
-    groups = [each for each in arguments if (config_folder() / each.partition("=")[0]).is_dir()]
-    try:
-        with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
-            known = OmegaConf.select(hydra.compose("train", groups), section)
-    except HydraException:  # the groups come from --config-dir
-        known = None
-    if not isinstance(known, DictConfig):
+    # OmegaConf's error holds the deepest group of settings that it found.
+    cause: Any = error.__cause__
+    group = cause.parent_node if getattr(cause, "full_key", None) == key else ()
+    if not (known := [str(each) for each in group if each != "hydra"]):
         if section.startswith(("callbacks", "data.sources", "model.mlp", "model.attention")):
             return f"There is no setting {key} yet. To add it, write +{key}=VALUE."
         return f"There is no setting {key}. `heldout train --help` lists them."
-    advice = "\nFor your own text, add data=custom." if list(known) == ["name"] else ""
+    advice = "\nFor your own text, add data=custom." if known == ["name"] else ""
     if section == "trainer":
         advice = f"\nFor any other argument of Lightning's Trainer, write ++{key}=VALUE."
     if section == "model":
         advice = (
             "\nIf the setting belongs to another model, choose that model too, as in model=lstm."
         )
-    return schema.unknown_key(name, list(map(str, known)), section and f"{section}.") + advice
+    return schema.unknown_key(name, known, section and f"{section}.") + advice

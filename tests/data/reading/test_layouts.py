@@ -65,10 +65,11 @@ REVIEWS = "It was the best film of the year\nI would not go to see it again\n"
         (REVIEWS, 0, 2),
         ("Ann,Loved it\nBob,Not for me\nCy,Too long\n", 0, 3),
         ("Customer reviews export\nreview text\n" + REVIEWS, 2, 2),
+        ("Fruit that we sell\n\napple\nfig\n", 0, 3),
         ("Our survey\nYour opinion\n" + REVIEWS, 2, 2),
         ("Fruit that we sell\nword\napple\nfig\n", 2, 2),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_top_row_that_is_like_the_records_or_a_title_is_asked_about(content, header_row, count):
     with pytest.raises(HeldoutError, match=f"--header-row {header_row}"):

@@ -146,6 +146,6 @@ def test_a_run_rebuilds_its_test_split_by_the_layout_that_it_recorded(cli, monke
     one_column = TableLayout(header_row=1, delimiter="none")
     monkeypatch.setattr(tables, "find_delimited_layout", lambda *_: one_column)
     monkeypatch.setenv("HELDOUT_CACHE", str(tmp_path / "empty cache"))
-    assert read_splits(path="a.csv")["train"].startswith("id;body\n")
+    assert read_splits(path="a.csv", split_by="contiguous")["train"].startswith("id;body\n")
     result = cli("eval", "run", "--split", "test", "--json").json()
     assert result["protocol"]["text_sha256"] == record["splits"]["test"]

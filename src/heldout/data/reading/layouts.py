@@ -44,7 +44,7 @@ _WORD = re.compile(rf"[{_UNSPACED_SCRIPTS}]{{1,2}}|[^\s{_UNSPACED_SCRIPTS}]+")
 # What columns are usually called, and what only a name is spelled like.
 _USUAL_NAME = re.compile(
     r"(?i)(text|body|content|document|line|sentence|word|name|title|review|comment|message|prompt"
-    r"|question|quote|item|label|type|id)s?\d*|\w+\Wtext|[a-z]\w*_\w+"
+    r"|question|quote|item|label|type|id)s?\d*|\w+\W(text|comment)|[a-z]\w*_\w+"
 )
 
 
@@ -213,9 +213,6 @@ class _Reading:
     def has_column(self, name: str) -> bool:
         return normalise_name(name) in map(normalise_name, self.names)
 
-    def words_per_record(self) -> int:
-        return median_high([count_words(*row) for row in self.body] or [0])
-
     def fits(self) -> bool:
         """Returns whether the header is no title, and is split as most rows below it are."""
         body = self.body or [self.names]
@@ -275,11 +272,12 @@ class _Reading:
         if is_prose or not self.follows_titles():
             return False
         is_set_off = len(self.above) == 1 and self.starts_block()
+        has_notes = any(count_filled(row) > 1 for row in self.above)
+        is_name_like = self.differs_from_records() and not self.looks_like_data()
         if self.above and count_filled(self.names) == 1:  # in one column, any row has that shape
-            longest = max(count_words(*self.above[0]), self.words_per_record())
-            return is_set_off and count_words(*self.names) < longest and not self.looks_like_data()
-        names_text = self.has_column("text") and all(count_filled(row) == 1 for row in self.above)
-        return self.names_numbers() or ((is_set_off or names_text) and not self.looks_like_data())
+            return is_set_off and is_name_like
+        names_text = self.has_column("text") and not has_notes
+        return self.names_numbers() or ((is_set_off or names_text) and is_name_like)
 
     def rivals(self, top: "_Reading") -> bool:
         """Returns whether this lower row may be the header, with only notes above it."""

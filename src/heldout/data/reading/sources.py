@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from itertools import chain
 from os.path import commonpath
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, Self
+from typing import Any, BinaryIO, Self
 
 from heldout.data.cache import cached, cached_bytes, content_hashes
 from heldout.data.reading import records, tables, text
@@ -46,21 +46,6 @@ _PIPED_RECORDS = (
 _OTHER_TABLES = "*"  # the name under which Layouts hold the layout of each table that is not listed
 
 
-class Source(Protocol):
-    """Text that can be read repeatedly, from files or from a Hub data set."""
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        """The files whose content decides the text."""
-
-    @property
-    def is_one_text(self) -> bool:
-        """Whether the source is a single plain file, in which blank lines end documents."""
-
-    def parts(self) -> Iterator[Iterable[str]]:
-        """Yields each file or record as a stream of chunks."""
-
-
 @dataclass(frozen=True)
 class Files:
     """A source made of local files, each read as plain text or as a table."""
@@ -81,9 +66,11 @@ class Files:
 
     @property
     def is_one_text(self) -> bool:
+        """Whether this is a single plain file, in which blank lines end documents."""
         return len(self.files) == 1 and not self.is_table(self.files[0])
 
     def parts(self) -> Iterator[Iterable[str]]:
+        """Yields each file or record as a stream of chunks."""
         return chain.from_iterable(self.by_file())
 
     def by_file(self) -> Iterator[Iterable[Iterable[str]]]:
@@ -113,12 +100,8 @@ class Files:
         if recorded or not self.table_names:
             return replace(self, layouts=recorded or {})
         # Finding a layout can take a pass over a whole TSV file or workbook.
-        key = [
-            content_hashes(self.table_names),
-            list(self.table_names.values()),
-            vars(self.options),
-            self.chat_template,
-        ]
+        names = self.table_names
+        key = [content_hashes(names), [*names.values()], vars(self.options), self.chat_template]
         found = cached_bytes("layouts", key, lambda: json.dumps(self._find_layouts()).encode())
         return replace(self, layouts=json.loads(found))
 
@@ -167,8 +150,8 @@ class Records:
             yield f"row {number}", row if isinstance(row, Mapping) else {"text": row}
 
 
-# A source that reads its text itself, and can tell a run how it does.
-Origin = Files | Records
+# Text that can be read repeatedly, and can tell a run how it is read.
+Source = Origin = Files | Records
 
 
 def plain_chunks(path: Path, encoding: str | None) -> Iterator[str]:
