@@ -18,7 +18,9 @@ set -u
 # On preemption SLURM signals this shell too. It has to outlive the tasks while they save.
 trap : TERM
 
-# A requeued job keeps its number, and so finds its own folder again.
+# A requeued job keeps its number, and so finds its own folder again. It goes on with the copy of
+# your code in there, even if you have edited the original since.
+[ "${SLURM_RESTART_COUNT:-0}" -eq 0 ] || set -- trust_code=true "$@"
 srun --kill-on-bad-exit=1 "${HELDOUT:-./run.sh}" train \
   trainer=ddp "out=runs/slurm-$SLURM_JOB_ID" resume=true "$@"
 status=$?

@@ -29,7 +29,7 @@ from heldout.runs import identity
 from heldout.runs.folder import Run
 from heldout.runs.migrations.config import plan_outputs, upgrade_config
 from heldout.runs.record import MemberPlan, RunRecord
-from heldout.runs.saved_code import own_modules, read_code
+from heldout.runs.saved_code import own_modules_of
 from heldout.sizing import fitting_batch
 from heldout.support import schema, trust
 from heldout.support.errors import HeldoutError, log, require
@@ -125,15 +125,6 @@ def resolve(
         job, run = _starting(config, typed, groups, in_files, repeated), repeated
     allowed = {*trust.names_in(written), *(own_modules_of(run) if run else ())}
     return replace(job, builds_on=str(run.folder) if run else job.config.init_from, allowed=allowed)
-
-
-def own_modules_of(run: Run) -> set[str]:
-    """Return the user's own modules with which a run was trained, and which it may import again."""
-    return {
-        name
-        for each in (run, *Run.all_in(run.members))
-        for name in own_modules(each.folder, each.record.training.code_files, read_code(each.code))
-    }
 
 
 def _starting(

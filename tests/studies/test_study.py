@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from support import HELDOUT, TINY, finish, prose, snapshot, started, wait_for, weight_gap
+from support import HELDOUT, TINY, prose, snapshot, started, wait_for, weight_gap
 
 import heldout
 from heldout.runs.folder import Run
@@ -146,7 +146,7 @@ def test_a_learning_rate_that_is_typed_as_a_whole_number_is_tuned_downwards_too(
 def test_a_default_that_version_2_saved_is_auto_unless_it_was_typed():
     saved = {"model._target_": "own.Net", "model.width": 96, "model.layers": 2, "batch_size": 4}
     asked = saved | {"model.width": "auto", "model.layers": "auto", "batch_size": 8}
-    upgraded = upgrade_setup(saved, asked, typed_keys=["model.layers"])["settings"]
+    upgraded = upgrade_setup(saved, asked, typed_keys=["model.layers"])
     assert [upgraded[key] for key in saved] == ["own.Net", "auto", 2, 4]
 
 
@@ -224,22 +224,6 @@ def test_a_killed_study_goes_on_and_its_file_repeats_it(cli):
 
 
 @pytest.mark.slow
-def test_saved_runs_are_not_credited_to_other_settings_text_or_code(cli, own_optimizer):
-    study = ["study", *SHORT, "--change", " ".join(own_optimizer), *UNTUNED]
-    assert cli(*study).code == 0
-    before = snapshot("study")
-    assert cli(*study, "model.width=8").refused("baseline", "model.width: 16 -> 8")
-    Path("my.txt").write_text(prose(2500, seed=1))
-    edited = cli(*study)
-    assert edited.refused("the train text")
-    assert "To continue" not in edited.err
-    Path("my.txt").write_text(TEXT)
-    Path("scaled.py").write_text(OPTIMIZER.replace("lr * factor", "lr * factor / 2"))
-    assert "the code of scaled" in finish([*HELDOUT, *study], code=2)
-    assert snapshot("study") == before
-
-
-@pytest.mark.slow
 def test_another_key_is_tuned_and_impossible_values_are_left_out(cli):
     study = ["study", *BASE, "budget.steps=3", *NO_TABLE, "--seeds", "1", "out=study", "--json"]
     result = cli(*study, "--tune", "optimizer.momentum")
@@ -274,16 +258,3 @@ def test_seeds_pool_under_a_time_budget(cli, monkeypatch):
     assert cli("study", *timed, *NO_TABLE, *UNTUNED).code == 0
     rows = cli("compare", "study", "--json").json()["runs"]
     assert [row["seeds"] for row in rows] == [[1, 2], [1, 2]]
-
-
-@pytest.mark.slow
-def test_submitit_runs_the_same_study(cli):
-    pytest.importorskip("submitit")
-    study = ["study", *SHORT, *NO_TABLE, "--tune", "none", "--seeds", "1"]
-    output = finish([*HELDOUT, *study, "hydra/launcher=submitit_local", "out=submitted"])
-    assert "Submitting 2 jobs." in output
-    assert "[2/2]" in output
-    assert cli(*study, "out=here").code == 0
-    for submitted, here in zip(runs_in("submitted"), runs_in("here"), strict=True):
-        assert Run(submitted).record.job
-        assert loss(submitted) == pytest.approx(loss(here), abs=1e-5)

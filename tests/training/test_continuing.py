@@ -94,7 +94,8 @@ def test_a_model_that_no_step_improves_is_kept(cli, go, parent):
     assert "No step improved" in result.err
     assert "the best model" not in result.out
     assert Run("child").record.cost.train_tokens is None
-    assert "child" in " ".join(cli("compare", "parent", "child", "--json").json()["notes"])
+    [difference] = cli("compare", "parent", "child", "--json").json()["differences"]
+    assert difference["verdict"] == "not comparable"
 
 
 def test_new_text_reports_forgetting_and_its_remedy_works(cli, go, parent):

@@ -1,12 +1,13 @@
 """Runs the jobs of a study through Hydra's launcher: in this process, or on a cluster."""
 
+import io
 import itertools
 import logging
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -115,8 +116,10 @@ class HydraLauncher:
             "A study cannot start several ranks for a job by itself. Use one device, or on a "
             "cluster add hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.",
         )
-        plain = _with_found_files(plain, self._roots)
-        found = hydra_app.job_of(plain, config.hydra, self._context.config_loader)
+        loader = self._context.config_loader
+        found = _relocated_job(
+            lambda e: hydra_app.job_of(e, config.hydra, loader), plain, self._roots
+        )
         return replace(found, embedded=self._embedded)
 
     def _for_job(self, overrides: Sequence[str]) -> list[str]:
@@ -155,7 +158,8 @@ class HydraLauncher:
         self._launched += len(jobs)
         for job, returned in zip(jobs, returns, strict=True):
             try:
-                returned.return_value  # noqa: B018 (this raises the job's error, if it had one)
+                with redirect_stderr(io.StringIO()):  # Hydra would print every override
+                    returned.return_value  # noqa: B018 (this raises any error of the job)
             except HeldoutError as error:
                 raise HeldoutError(f"{job.name}: {error}") from None
 
@@ -175,8 +179,7 @@ class _StudyTask(hydra_app.Task):
         own = self.jobs[config["out"]]
         run = own.run
         try:
-            job = self._job(_with_found_files(config, self.roots))
-            train.train(replace(job, inputs=own.inputs))
+            train.train(replace(_relocated_job(self._job, config, self.roots), inputs=own.inputs))
         except Exception as error:
             is_other_fault = isinstance(error, HeldoutError | OSError) or _lacks_memory(error)
             is_bad_trial = own.tries_new_value and not is_other_fault and run.exists
@@ -191,8 +194,15 @@ def _lacks_memory(error: Exception) -> bool:
     return is_out_of_gpu_memory(error) or is_out_of_host_memory(error)
 
 
-def _with_found_files(config: dict[str, Any], roots: Sequence[Path]) -> dict[str, Any]:
-    return config | {key: relocated(config[key], roots, key) for key in ("data", "init_from")}
+def _relocated_job(
+    resolve: Callable[[dict[str, Any]], Job], config: dict[str, Any], roots: Sequence[Path]
+) -> Job:
+    """Resolve a job with its files where they are now. Its parent may name further ones."""
+    job = resolve(
+        config | {key: relocated(config[key], roots, key) for key in ("data", "init_from")}
+    )
+    data = relocated(job.config.data.model_dump(), roots)
+    return replace(job, config=job.config.with_values({"data": data}))
 
 
 class _QuietJobs(logging.Filter):

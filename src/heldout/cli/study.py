@@ -14,16 +14,15 @@ from heldout.analysis.formatting import number, settings_text
 from heldout.cli import printing
 from heldout.cli.compare import print_tables
 from heldout.cli.launcher import HydraLauncher, conditions_of, names_in
-from heldout.job import own_modules_of
 from heldout.options import StudyOptions
 from heldout.runs.code_hashes import hash_modules
 from heldout.runs.folder import Run
 from heldout.runs.moved import relocated
-from heldout.runs.saved_code import came_with, own_modules
+from heldout.runs.saved_code import came_with, own_modules, own_modules_of
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies.checks import check_cells
 from heldout.studies.design import Cell, Condition, Study, key_of, merged, split_change
-from heldout.studies.results import StudyResult, conclude
+from heldout.studies.results import StudyResult, conclude, share_windows
 from heldout.studies.runner import CellRuns, finished_runs, make_runs
 from heldout.support import trust
 from heldout.support.errors import Stopped, log, require
@@ -61,6 +60,7 @@ def run_study(
         with request.trusting(cells, folder.path, unless=is_new):
             if study.test:
                 score_test_split(folder)
+            share_windows(folder, "test" if study.test else "validation", trust_code=True)
         folder.write_study(study.to_yaml())
         return conclude(study, runs, folder)
 
@@ -158,7 +158,8 @@ def print_study(result: StudyResult, as_json: bool) -> None:
     print_tables(result.comparisons)
     for note in summary["notes"]:
         printing.say(f"warning: {note}")
-    printing.say(f"\nThe tables, the report and study.yaml are in {summary['folder']}.\n")
+    if result.comparisons:
+        printing.say(f"\nThe tables, the report and study.yaml are in {summary['folder']}.\n")
     for sentence in summary["findings"]:
         printing.say(sentence)
 

@@ -7,12 +7,15 @@ into checkpoints and mixtures. In model.json, it holds their hashes.
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from heldout.runs.code_hashes import hash_source
 from heldout.support import files, user_code
 from heldout.support.errors import require
 from heldout.support.user_code import Code, encode
+
+if TYPE_CHECKING:
+    from heldout.runs.folder import Run
 
 
 def write_code(folder: Path, code: Code) -> dict[str, str]:
@@ -56,6 +59,14 @@ def convert_code(
             for index, each in enumerate(result["members"])
         ]
     return result
+
+
+def own_modules_of(run: "Run") -> set[str]:
+    return {
+        name
+        for each in (run, *run.all_in(run.members))
+        for name in own_modules(each.folder, each.record.training.code_files, read_code(each.code))
+    }
 
 
 def own_modules(folder: Path, hashes: Mapping[str, str], code: Code) -> set[str]:

@@ -36,11 +36,12 @@ def check_cells(
             _require_one_unit(corpus, baseline_corpora.setdefault(cell.condition.name, corpus))
             splits, begun_with = corpus.splits, _begun_with(cell)
             settings = identity.training_fingerprint(config.to_dict(), {}, {})
+            del settings["code"]  # it is among the inputs
             setup = Setup(
                 overrides=cell.overrides,
                 directory=str(Path.cwd()),
                 inputs=dict(inputs_of(config, splits, begun_with)),
-                settings=json.loads(files.to_json(settings)),
+                **json.loads(files.to_json(settings)),
             )
             key = study.key_to_tune(setup)
             # What only a job can fill in is checked once the first run has ended.
@@ -102,9 +103,7 @@ def _require_same_experiment(cell: Cell, now: Setup, inputs: Inputs, folder: Stu
     typed = [key_of(each) for each in Study.read(folder.study_file).overrides]
     saved = cell.read_setup(now.settings, typed) or now
     changed = identity.changes(saved.settings, now.settings)
-    # These two count by their content, among the inputs.
-    changed.pop("code", None)
-    if all(changed.get("init_from", ())) and "parent" in inputs:
+    if "parent" in inputs:  # it counts by its content, so it may have moved
         changed.pop("init_from", None)
     listed = [*identity.describe_changes(changed), *changed_inputs(inputs, now.inputs)]
     require(

@@ -7,11 +7,12 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import yaml
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from heldout.config import NGRAM_PATH, Values
 from heldout.job import Job
@@ -109,11 +110,11 @@ class Study:
     @staticmethod
     def read(path: Path) -> "Study":
         try:
-            text = path.read_bytes()
-            # With aliases, a few lines can stand for billions of values.
-            has_aliases = any(isinstance(each, yaml.AliasEvent) for each in yaml.parse(text))
-            content = None if has_aliases else yaml.safe_load(text)
-        except (yaml.YAMLError, RecursionError) as error:
+            # A study has three lists. Deep nesting or aliases could take any time and memory.
+            events = yaml.parse(text := path.read_bytes())
+            nested = (e for e in events if isinstance(e, yaml.CollectionStartEvent))
+            content = None if next(islice(nested, 4, None), None) else yaml.safe_load(text)
+        except yaml.YAMLError as error:
             raise HeldoutError(f"{path} is not valid YAML: {error}") from None
         require(
             isinstance(content, dict) and "changes" in content,
@@ -178,15 +179,21 @@ class Cell:
 class Setup(schema.Section):
     """What a cell was started with. It stays as it is once a run has begun."""
 
+    # Its other keys are the dotted settings that decide what is learned, before any is chosen.
+    model_config = ConfigDict(extra="allow")
+
     format_version: Literal[3] = 3
     overrides: list[str] | None = None
     directory: str | None = None  # in which relative paths and modules were found
     inputs: dict[str, str] = Field(default={})  # see training/inputs.py
-    settings: Values  # those that decide what is learned, before any automatic choice
+
+    @property
+    def settings(self) -> Values:
+        return self.model_extra or {}
 
     @property
     def is_ngram(self) -> bool:
-        return self.settings["model._target_"] == NGRAM_PATH
+        return self.settings.get("model._target_") == NGRAM_PATH
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,10 @@ from typing import Any
 
 from heldout.support.errors import require
 
-ADVICE = "If you trust it, pass --trust-code (trust_code=true to train, trust_code=True in Python)."
+ADVICE = (
+    "If you trust it, add trust_code=true to `train` or `study`, --trust-code to any other "
+    "command, or trust_code=True in Python."
+)
 # Each of these is a class right in its module, since a longer path could reach any function.
 _STOCK = re.compile(
     r"(heldout(\.nets\.\w+)?|torch\.optim(\.lr_scheduler)?"
@@ -41,7 +44,7 @@ def require_trusted(names: Iterable[str]) -> None:
         for source, allowed in _limits.get():
             require(
                 name in allowed or f"{name.rpartition('.')[0]}.*" in allowed,
-                f"{source} names {name}, which can run code from outside heldout. {ADVICE}",
+                f"{source} names {name}, which can run code from outside heldout.\n{ADVICE}",
             )
 
 

@@ -120,7 +120,7 @@ def require_trusted(code: Code) -> None:
         require(
             not foreign,
             f"{source} was trained with another version of {', '.join(foreign)} than any here, "
-            f"and would run its own copy of that code. {trust.ADVICE}",
+            f"and would run its own copy of that code.\n{trust.ADVICE}",
         )
 
 

@@ -19,7 +19,7 @@ def upgrade_setup(
     if "format_version" in saved:
         return dict(saved)
     automatic = {key for key, value in asked.items() if value == "auto"} - set(typed_keys)
-    return {"settings": config.upgrade_settings(saved) | dict.fromkeys(automatic, "auto")}
+    return config.upgrade_settings(saved) | dict.fromkeys(automatic, "auto")
 
 
 def implied_overrides(setup_file: Path, runs: list[Run]) -> list[str]:
