@@ -16,7 +16,9 @@ def eval_command(run: Run, split: str, options: Sequence[str] = (), save: bool =
     With `save`, the command for an `eval --out` folder writes a new folder beside it.
     """
     if run.is_evaluation:
-        return _recorded_command(run, [*options, *(_new_out(run) if save else [])])
+        return _recorded_command(
+            run, [*options, *(["--out", unused_folder_beside(run)] if save else [])]
+        )
     split_option = [] if split == "validation" else ["--split", split]
     return heldout_command("eval", str(run.folder), *options, *split_option, *_trust_code(run))
 
@@ -28,7 +30,7 @@ def train_command(run: Run) -> str | None:
         return None
     if record.command:  # `heldout mix`
         trust_code = [] if "--trust-code" in shlex.split(record.command) else _trust_code(run)
-        return _recorded_command(run, [*trust_code, *_new_out(run)])
+        return _recorded_command(run, [*trust_code, "--out", unused_folder_beside(run)])
     config = ["--config-path", str(run.folder.absolute()), "--config-name", "config"]
     return heldout_command("train", *config, "out=null", "resume=false")
 
@@ -43,10 +45,6 @@ def _recorded_command(run: Run, options: Sequence[str]) -> str:
         elif word.partition("=")[0] not in replaced:
             kept.append(word)
     return heldout_command(*kept, *options, directory=record.working_directory)
-
-
-def _new_out(run: Run) -> list[str]:
-    return ["--out", unused_folder_beside(run)]
 
 
 def unused_folder_beside(run: Run) -> str:

@@ -1,5 +1,6 @@
 """What `heldout compare` prints."""
 
+import textwrap
 from collections.abc import Sequence
 
 from heldout.analysis.comparison import tables
@@ -39,7 +40,8 @@ def print_tables(comparisons: Sequence[Comparison]) -> None:
         # Settings go below the name, to leave room for the numbers in a narrow terminal.
         rows = []
         for name, settings, value, perplexity, difference, verdict in losses.rows:
-            label = f"{name}\n  {settings}" if settings else name
+            lines = textwrap.wrap(settings, 60, break_long_words=False, break_on_hyphens=False)
+            label = "\n  ".join([name, *lines])
             rows.append([label, value, perplexity, difference.replace(" [", "\n["), verdict])
         header = [losses.header[0], losses.header[2].replace(" per ", "/"), *losses.header[3:]]
         printing.table(header, rows, right=(1, 2, 3))

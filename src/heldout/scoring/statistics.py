@@ -19,8 +19,8 @@ MIN_TEXT_BYTES = MIN_BLOCKS * MIN_BLOCK_BYTES  # a shorter text gets no interval
 _FEWEST_FILLED_BLOCKS = 5  # blocks that follow long documents may be few, and some empty
 _DRAWS = 4000
 _SEED_COUNTS = (*range(3, 11), 12, 15, 20, 25, 30, 40, 50, 75, 100, 200, 500, 1000, 10_000)
-# Measured, and high enough for the noisiest kind of run: scripts/benchmark_study.py one_seed.
-_SEED_NOISE = 0.8
+# The least that suffices for each calibration set of `scripts/benchmark_study.py one_seed`.
+_SEED_NOISE = 0.7
 _MOST_DISAGREEMENT = 0.7  # between two seeds, in nats on a token
 _Z_FOR_POWER = 0.84  # the 80% quantile of the normal distribution
 

@@ -83,7 +83,7 @@ def test_an_infinite_loss_ranks_last(cli, make_run):
         None,
         "infinite loss",
     )
-    assert cli("report", "mle").code == 0
+    assert cli("report", "mle").code == cli("report", "mle", "--baseline", "kn").code == 0
 
 
 def test_names_stay_text_in_every_format(cli, trained):

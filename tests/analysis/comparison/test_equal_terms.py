@@ -12,9 +12,6 @@ from support import prose
 
 from heldout.cli import main
 from heldout.runs.folder import Run
-from heldout.runs.loading import load_model
-from heldout.scoring.scorer import score_as_hf
-from heldout.scoring.scores import possible_token_counts
 
 RECORDS = list(filter(None, prose(60).splitlines()))
 HELD_OUT = RECORDS[-6:]
@@ -109,18 +106,14 @@ def test_the_hf_protocol_adds_no_end_tokens_and_ranks_only_equal_tokens(shell):
     base = shell("eval BASE --protocol hf --json --text held.jsonl --out b").json()
     assert (tuned["tokens"], tuned["nats"]) == (base["tokens"], pytest.approx(base["nats"]))
     assert shell("eval BASE --protocol hf --text held.jsonl --window 5 --out c").code == 0
-    assert shell("compare a b c --json").json()["unit"] == "nats per token"
+    result = shell("compare b c --json").json()
+    assert (result["unit"], result["differences"][0]["verdict"]) == (
+        "nats per token",
+        "not comparable",
+    )
     change_scores("b", drop_tokens=3, special_tokens=False)
-    assert shell("compare a b").refused("--protocol hf")
-
-
-def test_the_length_of_a_text_follows_from_its_scores_under_the_hf_protocol(trained):
-    model = load_model(trained["lstm"])
-    for length in range(2, 14):
-        for window, stride in [(2, 2), (4, 4), (4, 3)]:
-            counts = possible_token_counts(score_as_hf(model, "a" * length, window, stride))
-            assert length in counts
-            assert len(counts) == 1 + (stride == window and length % window < 2)
+    assert shell("eval BASE --protocol hf --text held.jsonl --out d").code == 0
+    assert shell("compare d b").refused("--protocol hf")
 
 
 def test_tokens_that_differ_by_an_option_meet_in_bits_per_byte(shell):

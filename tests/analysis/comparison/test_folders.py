@@ -43,6 +43,7 @@ def test_a_crashed_run_is_a_row_that_says_so(cli, make_run, undrawn):
     lines = cli("compare", "runs/a", "runs/c").out.splitlines()
     assert ["runs/c", "failed"] in [line.split() for line in lines]
     assert cli("compare", "runs/c", "runs/d").refused("no finished run")
+    assert cli("compare", "runs", "--baseline", "runs/c").refused("failed")
     assert cli("report", *names).code == 0
     assert ">failed<" in Path("report.html").read_text("utf-8")
 

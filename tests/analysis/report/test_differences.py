@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from heldout.analysis.report import passages
-from heldout.analysis.report.differences import TextDifference, can_be_split
+from heldout.analysis.report.differences import TextDifference
 from heldout.scoring.scorer import plan_spans
 from heldout.scoring.scores import Scores, ScoringProtocol
 from heldout.scoring.statistics import SeedLosses
@@ -105,10 +105,6 @@ def test_two_tokenizers_are_cut_where_both_end_a_token_and_a_character():
     assert list(difference.texts()) == ["ab", "éc", "d"]
     assert difference.values * math.log(2) == pytest.approx([3 - 10, 12 - 50, 13 - 90])
     assert difference.sizes.tolist() == [2, 3, 1]
-
-
-def test_an_infinite_loss_is_not_split():
-    assert not can_be_split([scores_of("ab", [1, math.inf])], [scores_of("ab", [1, 1])], False)
 
 
 def test_the_intervals_cover_the_truth_together_and_find_a_planted_gain():

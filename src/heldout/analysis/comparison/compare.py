@@ -38,6 +38,7 @@ from heldout.scoring.statistics import SeedLosses
 from heldout.support.errors import HeldoutError
 
 NO_CLEAR_DIFFERENCE, NOT_COMPARABLE = "no clear difference", "not comparable"
+_HASHES = ("code.", "members.", "start.", "text.", "resumed.", "model.config.")
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,20 @@ class Comparison:
     def runs(self) -> list[ScoredRun]:
         return [each for row in self.rows for each in row.runs]
 
+    def telling_settings(self, row: Row, with_hashes: bool = False) -> dict[str, Any]:
+        """Return a row's settings for a reader, without those that nobody set in any row.
+
+        A hash is for the author of the runs, since the reader of a paper cannot look it up.
+        """
+        asked = {key for each in self.rows for key in each.settings.keys() - each.first.auto}
+        return {
+            key: value
+            for key, value in row.settings.items()
+            if value is not None
+            and key in (asked or row.settings)
+            and (with_hashes or not f"{key}.".startswith(_HASHES))
+        }
+
     @property
     def text_name(self) -> str:
         """The scored text, as in "the test split of ptb"."""
@@ -178,7 +193,9 @@ def _ranked(part: Part, options: CompareOptions) -> Comparison:
     rows = sorted((_row(group, unit) for group in group_by_seed(runs)), key=lambda r: r.losses.mean)
     kept, tuning_notes = keep_best([row.runs for row in rows], options.best_of)
     rows = [row for row in rows if any(row.runs is group for group in kept)]
-    jobs = [job for job in runs[0].unscored if _belongs(job, part, options)]
+    jobs = runs[0].unscored
+    for key in options.by:
+        jobs = [job for job in jobs if job.setting(key) in (part.by[key], None)]
     shown = settings_to_show([*(row.first for row in rows), *jobs], always=options.best_of)
     unscored = list(zip(jobs, shown[len(rows) :], strict=True))
     arms = [row.first.arm for row in rows if row.first.arm]
@@ -189,10 +206,6 @@ def _ranked(part: Part, options: CompareOptions) -> Comparison:
     named = next((e for row in rows for e in row.runs if e.split != "text"), rows[0].first)
     data, split = named.record.data, named.split
     return Comparison(part.by, data, split, options, unit, rows, unscored, tuning_notes)
-
-
-def _belongs(job: Job, part: Part, options: CompareOptions) -> bool:
-    return all(job.setting(key) in (part.by[key], None) for key in options.by)
 
 
 def _row(group: SeedGroup, unit: str) -> Row:
@@ -243,7 +256,9 @@ def _subtract(row: Row, reference: Row, comparison: Comparison) -> Difference:
         value, counts_seeds = a.mean - b.mean, not (a.has_one_seed or b.has_one_seed)
         if why_not:
             return Difference(value, None, NOT_COMPARABLE, counts_seeds, paired, None, why_not)
-        allowance = pieces.allowance(a, b, pieces.between(start, end)) if pieces else 0
+        allowance = 0.0
+        if pieces:
+            allowance = pieces.allowance(a, b, (start < pieces.ends) & (pieces.ends <= end))
         interval = statistics.difference_interval(a, b, intervals, paired, allowance)
         verdict, seeds_needed = _verdict(value, interval, min_effect), None
         if verdict == NO_CLEAR_DIFFERENCE:

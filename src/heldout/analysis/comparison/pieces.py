@@ -39,10 +39,6 @@ class Pieces:
         pieces = np.searchsorted(self.ends[:-1], scores.byte_ends())
         return np.bincount(pieces, values.astype(float), len(self.ends)).astype(float)
 
-    def between(self, start: int, end: int) -> Mask:
-        """Return which pieces end in these bytes."""
-        return (start < self.ends) & (self.ends <= end)
-
     def allowance(self, a: SeedLosses, b: SeedLosses, part: Mask) -> float:
         """Return the variance to allow for seeds that were not trained, on some of the pieces."""
         values, sizes, tokens = self.values[part], self.sizes[part], self.tokens[part].sum()

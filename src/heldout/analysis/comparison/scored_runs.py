@@ -13,7 +13,7 @@ from heldout.runs.folder import Run, model_label
 from heldout.runs.identity import compared_settings, net_weight_hashes
 from heldout.runs.record import MemberPlan, RunRecord
 from heldout.runs.study_folder import StudyFolder
-from heldout.scoring.scores import Scores, ScoringProtocol, possible_token_counts
+from heldout.scoring.scores import Scores, ScoringProtocol
 from heldout.support.errors import log, require
 from heldout.support.files import sha256, to_json
 
@@ -125,7 +125,7 @@ class ScoredRun(Job):
         own = self.protocol if self.run.is_evaluation or self.progress else _own_protocol(self.run)
         return (own.window, own.stride) != self.window_and_stride
 
-    @property
+    @cached_property
     def has_full_window(self) -> bool:
         """Whether the window is all that the model can see, and so was nobody's choice."""
         window, stride = self.window_and_stride
@@ -180,9 +180,9 @@ class ScoredRun(Job):
         a, b = self.scores, other.scores
         if not self.has_same_tokenizer(other):
             return False
-        if a.protocol.name == "hf":  # it skips tokens, and how many depends on the window
-            return bool(possible_token_counts(a) & possible_token_counts(b))
-        if a.protocol.per != b.protocol.per and not (a.lossless and b.lossless):
+        # These change which tokens are scored, and `obstacle` bars a verdict for them.
+        skips = a.protocol.name == "hf" and self.window_and_stride != other.window_and_stride
+        if (skips or a.protocol.per != b.protocol.per) and not (a.lossless and b.lossless):
             return True
         # Options such as --special-tokens make one tokenizer cut a text differently.
         return (len(a.log_probs), a.lossless) == (len(b.log_probs), b.lossless)
@@ -246,7 +246,7 @@ def runs_and_studies_in(folder: Path) -> Iterator[Run | StudyFolder]:
             yield study
         elif (run := Run(child)).exists:
             yield from [] if run.is_export else [run]
-        elif not child.is_symlink():  # a link may lead in a circle
+        elif not any(map(child.samefile, child.absolute().parents)):  # a link may lead back up
             yield from runs_and_studies_in(child)
 
 

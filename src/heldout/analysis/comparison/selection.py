@@ -17,7 +17,7 @@ from heldout.analysis.comparison.grouping import (
     settings_to_show,
     unexplained_keys,
 )
-from heldout.analysis.comparison.scored_runs import Job, ScoredRun
+from heldout.analysis.comparison.scored_runs import Job, ScoredRun, why_unscored
 from heldout.analysis.formatting import listed, override_value, settings_text
 from heldout.options import CompareOptions
 from heldout.runs.study_folder import BASELINE
@@ -52,6 +52,8 @@ class Baseline:
     def __init__(self, text: str, runs: Sequence[ScoredRun], options: CompareOptions) -> None:
         self._text, self._options = text, options
         folder = Path(text).expanduser().resolve()
+        for job in runs[0].unscored:
+            require(job.run.folder.resolve() != folder, f"--baseline: {why_unscored(job)}")
         self._named = [each for each in runs if each.arm == text] or [
             each for each in runs if folder in (own := each.run.folder.resolve(), own.parent)
         ]

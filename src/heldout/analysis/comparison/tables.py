@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from heldout.analysis.comparison.compare import Comparison, Difference, Row
@@ -101,16 +100,16 @@ def caption(comparison: Comparison) -> str:
     return f"Scored on {comparison.text_name}."
 
 
-def all_tables(comparison: Comparison) -> list[Table]:
-    tables = loss_table(comparison), source_table(comparison), cost_table(comparison)
+def all_tables(comparison: Comparison, with_hashes: bool = True) -> list[Table]:
+    tables = loss_table(comparison, with_hashes), source_table(comparison), cost_table(comparison)
     return [each for each in tables if each]
 
 
-def loss_table(comparison: Comparison) -> Table:
+def loss_table(comparison: Comparison, with_hashes: bool = True) -> Table:
     rows = [
         [
             row.name + _remark(row),
-            settings_text(row.settings),
+            settings_text(comparison.telling_settings(row, with_hashes)),
             _loss_text(row.losses),
             number(row.perplexity),
             _difference_text(row.difference),
@@ -188,7 +187,7 @@ def latex(comparisons: Sequence[Comparison]) -> str:
     for comparison in comparisons:
         comments = [comparison.condition, caption(comparison), *all_notes(comparison)]
         blocks.append("\n".join(f"% {_one_line(each)}" for each in comments if each))
-        for header, rows, numeric in all_tables(_without_code_hashes(comparison)):
+        for header, rows, numeric in all_tables(comparison, with_hashes=False):
             alignment = "".join("r" if i in numeric else "l" for i in range(len(header)))
             lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
             if comparison.by:
@@ -200,15 +199,6 @@ def latex(comparisons: Sequence[Comparison]) -> str:
                 lines.append(" & ".join(cells) + r" \\")
             blocks.append("\n".join([*lines, r"\bottomrule", r"\end{tabular}"]))
     return "\n\n".join(blocks) + "\n"
-
-
-def _without_code_hashes(comparison: Comparison) -> Comparison:
-    """Return a comparison for a paper, whose readers cannot look a hash up."""
-    rows = [
-        replace(row, settings={k: v for k, v in row.settings.items() if k.split(".")[0] != "code"})
-        for row in comparison.rows
-    ]
-    return replace(comparison, rows=rows)
 
 
 def csv_text(comparisons: Sequence[Comparison]) -> str:

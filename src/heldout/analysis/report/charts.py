@@ -31,8 +31,6 @@ _SIZES = (
     *("budget.", "trainer.max_steps", "trainer.max_epochs"),
 )
 _MIN_COMPUTE_RATIO = 1.1
-# These are hashes or hold one. They stand only in the folded part of the page.
-_HASHES = ("code", "members", "start", "text", "resumed")
 
 
 def training(comparison: Comparison) -> Chart | None:
@@ -212,12 +210,12 @@ def loss_against_compute(comparisons: Sequence[Comparison]) -> Chart | None:
 
 def _compute_series(comparisons: Sequence[Comparison]) -> list[Series]:
     """Join the rows that differ only in size, or in settings that were tuned or chosen for it."""
-    rows = [
-        (comparison, row, _as_asked(row) | comparison.by)
-        for comparison in comparisons
-        for row in comparison.rows
-        if row.cost.train_flops and math.isfinite(row.losses.mean) and not row.first.progress
-    ]
+    rows = []
+    for comparison, row in ((each, row) for each in comparisons for row in each.rows):
+        if row.cost.train_flops and math.isfinite(row.losses.mean) and not row.first.progress:
+            shown, auto = comparison.telling_settings(row), row.first.auto  # which follow the size
+            asked = {key: "auto" if key in auto else value for key, value in shown.items()}
+            rows.append((comparison, row, asked | comparison.by))
     ignored = {*comparisons[0].options.best_of, *_keys_that_change_compute(comparisons)}
     pairs = itertools.permutations((settings for *_, settings in rows), 2)
     varying = {key for a, b in pairs for key in a if a[key] != b.get(key)}
@@ -244,12 +242,6 @@ def _compute_series(comparisons: Sequence[Comparison]) -> list[Series]:
     return series
 
 
-def _as_asked(row: Row) -> dict[str, Any]:
-    """Return a row's settings with `auto` for what heldout filled in, which follows the size."""
-    auto, settings = row.first.auto, without_hashes(row.settings)
-    return {key: "auto" if key in auto else value for key, value in settings.items()}
-
-
 def _keys_that_change_compute(comparisons: Sequence[Comparison]) -> set[str]:
     """Return the numeric keys of --by along which the baseline's FLOPs change."""
     keys = set()
@@ -266,11 +258,3 @@ def scale(comparison: Comparison) -> tuple[str, ...]:
     protocol = comparison.reference.first.protocol
     tokenizer = protocol.tokenizer_sha256 if comparison.unit == NATS_PER_TOKEN else ""
     return protocol.text_sha256, comparison.unit, tokenizer
-
-
-def without_hashes(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in settings.items()
-        if key.partition(".")[0] not in _HASHES and key != "model.config"
-    }

@@ -39,11 +39,6 @@ class Category:
     contribution: float  # to the difference on the whole text
 
 
-def can_be_split(change: Sequence[Scores], baseline: Sequence[Scores], per_byte: bool) -> bool:
-    is_finite = all(math.isfinite(each.nats) for each in (*change, *baseline))
-    return is_finite and (per_byte or len(change[0].log_probs) == len(baseline[0].log_probs))
-
-
 class TextDifference(Pieces):
     """The losses of a change and its baseline on each piece of one text, for each of their seeds.
 

@@ -27,7 +27,7 @@ from heldout.analysis.formatting import (
     source_results,
 )
 from heldout.analysis.report import charts, drawing, passages
-from heldout.analysis.report.differences import MIN_PIECES, TextDifference, can_be_split
+from heldout.analysis.report.differences import MIN_PIECES, TextDifference
 from heldout.analysis.report.drawing import MAX_SERIES, Chart, Palette
 from heldout.options import CompareOptions
 from heldout.scoring import statistics
@@ -120,9 +120,9 @@ class Section:
         self.comparison = comparison = replace(original, rows=rows)
         self.warnings, self.notes = notes.warnings(comparison), notes.remarks(comparison)
         header, cells, numeric = tables.loss_table(comparison)
-        cells = [[_details(row), *own[2:]] for row, own in zip(rows, cells, strict=False)] + [
-            [f"{name} {settings}", *rest] for name, settings, *rest in cells[len(rows) :]
-        ]
+        names = [_details(row, comparison) for row in rows]
+        names += [" ".join(own[:2]) for own in cells[len(rows) :]]  # the jobs without a result
+        cells = [[name, *own[2:]] for name, own in zip(names, cells, strict=True)]
         self.losses = Table(["run", *header[2:]], cells, [index - 1 for index in numeric])
         self.sources = tables.source_table(comparison) if comparison.differences else None
         self.costs = tables.cost_table(comparison)
@@ -131,24 +131,19 @@ class Section:
         drawn += [each(comparison) for each in (charts.sources, charts.training, charts.position)]
         self.charts = [chart for chart in drawn if chart]
 
-        # Where each change helps. One whose difference cannot be split over the text has None.
-        self.changes: list[tuple[Row, passages.ChangeText | None]] = []
-        breakdowns = []
-        judged = [row for row, difference in comparison.differences if not difference.obstacle]
-        for row in judged[:MAX_SERIES] if comparison.has_baseline else []:
-            split = _text_difference(row, comparison)  # one at a time, as it is as long as the text
-            self.changes.append((row, passages.ChangeText(split) if split else None))
-            breakdowns += [(row, split.breakdowns())] if split else []
+        self.changes: list[tuple[Row, passages.ChangeText]] = []  # where each change helps
+        breakdowns, reference = [], comparison.reference
+        judged = [
+            (r, d) for r, d in comparison.differences if not d.obstacle and math.isfinite(d.value)
+        ]
+        for row, difference in judged[:MAX_SERIES] if comparison.has_baseline else []:
+            change, baseline = ([each.scores for each in side.runs] for side in (row, reference))
+            wholes, per_byte = (row.losses, reference.losses), comparison.unit == BITS_PER_BYTE
+            # One at a time, as it is as long as the text.
+            split = TextDifference(change, baseline, wholes, per_byte, difference.paired_seeds)
+            self.changes.append((row, passages.ChangeText(split)))
+            breakdowns.append((row, split.breakdowns()))
         self.breakdowns = charts.breakdowns(comparison, breakdowns)
-
-
-def _text_difference(row: Row, comparison: Comparison) -> TextDifference | None:
-    reference, per_byte = comparison.reference, comparison.unit == BITS_PER_BYTE
-    change, baseline = ([each.scores for each in side.runs] for side in (row, reference))
-    if not (row.difference and can_be_split(change, baseline, per_byte)):
-        return None
-    wholes = row.losses, reference.losses
-    return TextDifference(change, baseline, wholes, per_byte, row.difference.paired_seeds)
 
 
 def _member_tables(comparison: Comparison) -> Iterator[tuple[Row, Table]]:
@@ -165,7 +160,7 @@ def _labels(comparison: Comparison) -> list[str]:
     folders = _shortened([row.first.run.folder for row in comparison.rows])
     labels = []
     for row, folder in zip(comparison.rows, folders, strict=True):
-        settings, tuned = charts.without_hashes(row.settings), comparison.options.best_of
+        settings, tuned = comparison.telling_settings(row), comparison.options.best_of
         text = settings_text({key: value for key, value in settings.items() if key not in tuned})
         if not text and comparison.has_baseline and row is comparison.reference:
             text = "baseline"
@@ -189,9 +184,9 @@ def _shortened(folders: Sequence[Path]) -> list[str]:
     return [str(Path(*each.parts[shared:])) for each in folders]
 
 
-def _details(row: Row) -> str:
+def _details(row: Row, comparison: Comparison) -> str:
     """Return what a row's label leaves out: its folder, its seeds and its settings."""
-    typed = [settings_text({k: v}) for k, v in charts.without_hashes(row.settings).items()]
+    typed = [settings_text({k: v}) for k, v in comparison.telling_settings(row).items()]
     parts = [
         "" if row.first.label in row.name else row.first.name,
         f"{len(row.runs)} seeds" if len(row.runs) > 1 else "",
