@@ -32,7 +32,8 @@ def train_command(run: Run) -> str | None:
         trust_code = [] if "--trust-code" in shlex.split(record.command) else _trust_code(run)
         return _recorded_command(run, [*trust_code, "--out", unused_folder_beside(run)])
     config = ["--config-path", str(run.folder.absolute()), "--config-name", "config"]
-    return heldout_command("train", *config, "out=null", "resume=false")
+    trust_code = ["trust_code=true"] if trust.outside(trust.names_in(run.config())) else []
+    return heldout_command("train", *config, "out=null", "resume=false", *trust_code)
 
 
 def _recorded_command(run: Run, options: Sequence[str]) -> str:
