@@ -151,7 +151,8 @@ class Records:
 
 
 # Text that can be read repeatedly, and can tell a run how it is read.
-Source = Origin = Files | Records
+Source = Files | Records
+Origin = Source
 
 
 def plain_chunks(path: Path, encoding: str | None) -> Iterator[str]:
