@@ -1,20 +1,18 @@
-"""`heldout eval` and `Model.evaluate`: finds the text, scores it, and saves the scores."""
+"""`heldout eval` and `Model.evaluate`: scores a text, and saves the scores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from heldout.analysis.comparison.scored_runs import runs_and_studies_in
+from heldout.analysis.evaluated_text import owner_of_split, read_files, read_split, without_ends
 from heldout.data import named
 from heldout.data.corpus import texts_that_do_not_count
 from heldout.data.documents import (
     DocumentText,
-    document_unit,
-    read_documents,
-    sources_of,
     unit_ends_of,
 )
 from heldout.data.reading import segments, sources
@@ -23,16 +21,13 @@ from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.text import normalise
 from heldout.data.repeats import find_repeats, union
 from heldout.data.settings import DataSettings
-from heldout.data.texts import split_texts
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
 from heldout.options import EvalOptions, ModelOptions
-from heldout.runs import leakage, moved
+from heldout.runs import leakage
 from heldout.runs.evaluation_log import JointEvaluation, record_if_test_text
 from heldout.runs.folder import Run
 from heldout.runs.loading import adapting, has_pretrained_tokenizer, load_model, run_of
-from heldout.runs.migrations.data import reader_hint
-from heldout.runs.migrations.tables import recover_tables
 from heldout.runs.study_folder import StudyFolder
 from heldout.runs.writing import save_evaluation
 from heldout.scoring.model import Ids, LanguageModel, LogProbs
@@ -53,10 +48,7 @@ from heldout.scoring.scores import (
     with_sources,
 )
 from heldout.support import trust
-from heldout.support.errors import HeldoutError, log, require
-from heldout.support.machine import require_memory
-
-_MEMORY_PER_TEXT_BYTE = 30
+from heldout.support.errors import log, require
 
 
 @dataclass(frozen=True)
@@ -78,14 +70,14 @@ def evaluate(request: EvalRequest, joint: JointEvaluation | None = None) -> dict
     out = Run(Path(request.out).expanduser()) if request.out else None
     if out:
         out.require_unused()
-    owner = _owner_of_split(options, run)
+    owner = owner_of_split(options, run)
     if options.text:
         found, model = find_files(options.text), _load_model(request, run)
         files = sources.Files(found, request.reading, chat_template=model.tokenizer.chat_template)
-        text = _read_files(files, options, run)
+        text = read_files(files, options, run)
     else:
         require(request.reading == ReadOptions(), "Flags such as --column need --text FILE.")
-        (text, options), model = _read_split(owner, options), _load_model(request, run)
+        (text, options), model = read_split(owner, options), _load_model(request, run)
     corpus = owner.config()["data"]["name"] if owner else options.data
     is_hub_recipe = options.protocol == "hf" and str(corpus).startswith("wikitext")
     scored = "\n\n".join(named.hub_rows(text)) if is_hub_recipe else text
@@ -173,13 +165,17 @@ def _save_in_run(run: Run, split: str, scores: Scores) -> None:
 
 
 def runs_in(path: str) -> list[Run] | None:
-    """Return the finished final runs of a study or a sweep, or None if `path` is neither."""
+    """Return the finished runs below a folder, and of a study its final ones. A run gives None."""
     folder = Path(path).expanduser()
     if (study := StudyFolder(folder)).exists:
         study.require_final_runs()
-        runs = [each.run for each in study.final_runs() if not each.has_diverged]
-    elif Run(folder).exists or not (runs := Run.all_in(folder)):
+    if Run(folder).exists or not (
+        found := [study] if study.exists else [*runs_and_studies_in(folder)]
+    ):
         return None
+    runs = [each for each in found if isinstance(each, Run)]
+    for study in (each for each in found if isinstance(each, StudyFolder)):
+        runs += [each.run for each in study.final_runs() if not each.has_diverged]
     for run in runs:
         if not run.finished:
             log.warning("Leaving out %s, which is unfinished.", run.folder)
@@ -222,7 +218,7 @@ def _score(model: LanguageModel, text: str, options: EvalOptions) -> Scores:
     if options.protocol == "hf":
         return score_as_hf(model, text, *spans)
     if not options.end_token and end_token_offsets(model, text):
-        scores = score_text(model, _without_ends(text), *spans)
+        scores = score_text(model, without_ends(text), *spans)
         return replace(scores, protocol=replace(scores.protocol, no_end_token=True))
     return score_text(model, text, *spans)
 
@@ -265,6 +261,7 @@ def _score_items(model: LanguageModel, text: str, options: EvalOptions) -> Score
         byte_lengths=byte_lengths,
         lossless=all(map(tokenizer.is_lossless, items, sequences)),
         protocol=replace(protocol, per=options.per),
+        unit_ends=unit_ends_of(text) if content == text.encode() else (),
         **unknown_fields(tokens, log_probs, tokenizer.unknown_id),
     )
     return with_sources(scores, source_ends, tokens, tokenizer)
@@ -283,9 +280,7 @@ def _cut_into_items(
     text = text if isinstance(text, DocumentText) else DocumentText(text)
 
     def cut(part: DocumentText) -> list[str]:
-        if (
-            has_chats and text.ends and not options.separator
-        ):  # each whole, as its template wrote it
+        if has_chats and text.ends and not options.separator:  # as the template wrote each
             return [each for each, _ in part.documents() if each]
         if options.per == "document" and text.ends:
             documents = (each for each, _ in part.documents())
@@ -301,95 +296,3 @@ def _cut_into_items(
         items += own_items
         source_ends[name] = size = size + len("".join(own_items).encode())
     return items, source_ends
-
-
-def _without_ends(text: str) -> str:
-    return DocumentText(text, (), sources_of(text), unit_ends_of(text))
-
-
-# Finding the text.
-
-
-def _read_files(files: sources.Files, options: EvalOptions, run: Run | None) -> str:
-    """Read files as one text, with the ends of its documents if those will be needed."""
-    data = run.config().get("data", {}) if run and not options.per else {}
-    unit, separator = None, None
-    if data.get("end_token"):  # the model closes documents, which are found as in its training
-        unit, separator = document_unit(data["split_by"], data["shuffle"]), data["separator"]
-    ends: list[int] = []
-    chunks, size, checked = [], 0, 0
-    for chunk in read_documents(files, ends, unit, separator):
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > checked + 10_000_000:
-            fix = "`heldout score` streams a text of any size."
-            require_memory(size * _MEMORY_PER_TEXT_BYTE, "Evaluating this text in one piece", fix)
-            checked = size
-    require(size, f"{options.text} holds no text, so there is nothing to score.")
-    text = "".join(chunks)
-    has_ends = options.per != "line" or all(map(files.is_table, files.files))
-    sizes = [len(text[start:end].encode()) for start, end in pairwise([0, *ends])]
-    return DocumentText(text, ends, unit_ends=np.cumsum(sizes)) if has_ends else text
-
-
-def _owner_of_split(options: EvalOptions, run: Run | None) -> Run | None:
-    """Return the run whose split is to be scored, or None for files and for a named corpus."""
-    if not options.data:
-        return None if options.text else run
-    if options.data in named.CORPORA:
-        return None
-    require(
-        Path(options.data).expanduser().is_dir(),
-        f"--data takes a run's folder or one of {', '.join(named.CORPORA)}, and not "
-        f"{options.data}. To score a file, use --text FILE.",
-    )
-    return Run.open(options.data)
-
-
-def _read_split(run: Run | None, options: EvalOptions) -> tuple[str, EvalOptions]:
-    """Return a split of this run or of `--data`, and the options that find its documents."""
-    split = options.split_name
-    if not run:
-        require(options.data, "For a pretrained model, add --data NAME, --data RUN or --text FILE.")
-        return named.read_split(str(options.data), split).decode(), options
-    require(not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model.")
-    run.require_whole("Name a text, with --text FILE, --data NAME or --data RUN.")
-    is_saved = split == "validation" and run.has_scores(split)
-    text = run.scores(split).scored_text() if is_saved else _split_from_source(run, split)
-    if options.per != "document":
-        return text, options
-    if options.separator:
-        return _without_ends(text), options
-    # Saved scores hold the ends only if end tokens were scored. Standard input is gone by now.
-    data = DataSettings(**run.config()["data"])
-    may_reread = data.name in ("custom", "hub") and "-" not in (data.path, data.validation)
-    if is_saved and may_reread and not _has_ends(text):
-        try:
-            text = _split_from_source(run, split)
-        except HeldoutError:
-            log.warning("The text's source is gone or changed, so documents end at blank lines.")
-    return text, replace(options, separator=data.separator) if _has_ends(text) else options
-
-
-def _has_ends(text: str) -> bool:
-    return isinstance(text, DocumentText) and bool(text.ends)
-
-
-def _split_from_source(run: Run, split: str) -> str:
-    hashes = run.record.splits
-    require(
-        split in hashes,
-        f"{run.folder} has no test split. To make one, train with data=custom data.path=FILE and "
-        "data.split=[0.8,0.1,0.1] or data.test=FILE.\nFor any other file, use --text FILE.",
-    )
-    fix = "Put the original back, or score the file as it is now with --text FILE."
-    fix += reader_hint(run)
-    try:
-        data = DataSettings(**moved.data_of(run))
-        tables = run.record.tables or recover_tables(run.record, data, split)
-        found = split_texts(data, tables).get(split)
-    except HeldoutError as error:
-        raise HeldoutError(f"The {split} text cannot be read again. {error}\n{fix}") from None
-    if found is None or found.sha256 != hashes[split]:
-        raise HeldoutError(f"The {split} text has changed since {run.folder} was trained. {fix}")
-    return found.read()

@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-import numpy as np
-
 from heldout.analysis.formatting import settings_text
 from heldout.config import Config
 from heldout.data.corpus import Corpus
 from heldout.data.repeats import find_repeats, union
-from heldout.data.tokenizers.base import Ids
 from heldout.parent import has_same_text, parent_run
 from heldout.plan import Plan
 from heldout.runs import leakage, writing
@@ -147,12 +144,3 @@ def _compared_with(
             after=after.loss,
         )
     return model, scores
-
-
-def tokens_to_count(corpus: Corpus, max_tokens: int | None) -> Ids:
-    """Return the training tokens. Under a limit, each named source gives its last ones."""
-    total, spans = len(corpus.train), corpus.train_sources.values()
-    if not spans or not max_tokens or max_tokens >= total:
-        return corpus.train
-    sizes = [(end * max_tokens // total - start * max_tokens // total, end) for start, end in spans]
-    return np.concatenate([corpus.train[end - size : end] for size, end in sizes])
