@@ -174,7 +174,7 @@ def test_tensorboard_gets_every_validation(train):
 
 
 def test_the_modules_work_with_a_users_own_trainer(text_file):
-    data = heldout.TextDataModule({"path": str(text_file)}, "word", batch_size=32)
+    data = heldout.TextDataModule(text_file, "word", batch_size=32, score_repeats=True)
     network = heldout.Network(
         heldout.Transformer, data.tokenizer.size, width=18, layers=1, context=32
     )
