@@ -33,7 +33,7 @@ def test_adapting_learns_a_new_text_and_leaves_the_run_alone(cli, trained, kind)
 
     comparison = cli("compare", "static", "adapted", "--json").json()
     assert [row["settings"] for row in comparison["runs"]] == [{"adapt": True}, {}]
-    assert any("does not show which model is better" in note for note in comparison["notes"])
+    assert comparison["differences"][0]["verdict"] == "not comparable"
 
 
 def test_a_short_prompt_is_continued_as_the_saved_model_does(cli, trained):

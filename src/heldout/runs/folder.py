@@ -1,6 +1,7 @@
 """Reads and writes a run folder. docs/run-folder.md describes its files."""
 
 import json
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -19,6 +20,7 @@ from heldout.runs.saved_code import convert_code, read_checked_code, write_code
 from heldout.scoring.scores import Scores
 from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
+from heldout.support.terminal import heldout_command
 
 T = TypeVar("T")
 
@@ -112,9 +114,9 @@ class Run:
         """Return the advice for an unfinished folder, which depends on what was writing it."""
         record = self.record
         if record.command is not None:
-            directory = record.working_directory
-            place = f" in {directory}" if directory not in (None, str(Path.cwd())) else ""
-            return f"run its command again{place}: `{record.command}`"
+            words = shlex.split(record.command)[1:]
+            command = heldout_command(*words, directory=record.working_directory)
+            return f"run its command again: `{command}`"
         if record.own_trainer:
             return "continue it in your own Trainer, with fit(ckpt_path=...)"
         return "continue it with its own train command and resume=true"
@@ -326,8 +328,8 @@ class Run:
         except (ValueError, KeyError, TypeError, SafetensorError, yaml.YAMLError) as error:
             problem = f"is damaged ({type(error).__name__}: {str(error)[:100]})"
         fix = "The run was changed or not copied whole. Copy it again, or repeat its command."
-        if name.startswith("scores/"):
-            self.require_whole("Use the run that it came from.")
+        if name in ("model.json", "tokenizer.json") and self.exists and self.is_evaluation:
+            raise HeldoutError(f"{self.folder} holds scores from `eval --out`, and no model.")
         # The status cannot be read without these two.
         if name not in (_META, _CONFIG) and self.exists and not self.finished:
             fix = f"The run is unfinished. Wait for it, or {self.how_to_finish()}."

@@ -27,9 +27,7 @@ def run_of(name: str | Path) -> Run | None:
 def has_pretrained_tokenizer(name: str | Path) -> bool:
     """Return whether MODEL can take `special_tokens`, without loading its weights."""
     run = run_of(name)
-    if run is None:
-        return True
-    return not run.is_evaluation and run.tokenizer(tokenizer_from_json).kind == "pretrained"
+    return run is None or run.tokenizer(tokenizer_from_json).kind == "pretrained"
 
 
 def load_model(
@@ -49,7 +47,6 @@ def load_model(
     """
     model: LanguageModel
     if run := run_of(name):
-        require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
         tokenizer = _load_tokenizer(run, start_token_text, special_tokens)
         model = run.model(partial(_load_saved, tokenizer, device, trust_code))
         if not run.finished:

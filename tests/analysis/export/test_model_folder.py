@@ -120,7 +120,8 @@ def test_the_card_gives_the_result_with_and_without_repeats_and_names_no_source(
     assert leaks("out", "", "diary", "letters") == leaks("a.gz", "", "diary", Path.cwd()) == set()
 
 
-def test_every_stored_model_is_exported_with_its_scores(cli, monkeypatch):
+@pytest.mark.slow
+def test_stored_models_are_exported_with_their_scores(cli, monkeypatch):
     monkeypatch.syspath_prepend(RELEASED / "v2-2e8557a")
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     names = ["v1/transformer", "v2/mixed", "v2/own-trainer", "v2-2e8557a/own-mlp"]

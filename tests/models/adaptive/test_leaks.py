@@ -58,7 +58,8 @@ def over_few_words():
         for each in models.values()
     ]
     members = [Member(kind, each, {}, b"") for kind, each in models.items()]
-    models["mixture"] = MixtureModel(members, Gates.fit(expert_outputs_of(outputs)), "")
+    gates = Gates.fit(expert_outputs_of(outputs), np.ones(len(tokens), bool))
+    models["mixture"] = MixtureModel(members, gates, "")
     return models, context_mixer.ContextModel.train(tokens, tokenizer.pieces, 200)
 
 

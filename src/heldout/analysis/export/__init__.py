@@ -20,7 +20,6 @@ def export(name: str, format: str, out: str) -> Path:
     """Write the model of the run `name` to `out`, which must not exist, and return that path."""
     run, target = Run.open(name), Path(out).expanduser()
     run.require_finished()
-    require(not run.is_evaluation, f"{name} holds scores from `eval --out`, and no model.")
     formats = ["heldout", *_OTHER_FORMATS[run.model_description()["kind"]]]
     require(
         format in formats, f"The model of {name} needs --format {' or --format '.join(formats)}."
