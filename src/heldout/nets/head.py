@@ -82,6 +82,7 @@ class _ChunkedCopying(NamedTuple):
     queries: Tensor  # [batch, time, width], or fewer positions that end where the window does
     keys: Tensor  # [batch, time, width]
     tokens: Tensor  # [batch, time]
+    barred: Tensor | None  # [batch, time]: the tokens that are not copied
     selected: Tensor  # rising indices into `tokens.flatten()`
 
     def at(self, index: Tensor | slice) -> "_ChunkedCopying":
@@ -103,8 +104,9 @@ class _ChunkedCopying(NamedTuple):
             row, last = divmod(int(indices[-1]), time)
             positions, visible = indices % time, (slice(row, row + 1), slice(last + 1))
             queries = self.queries[row, positions - time][None]
+            barred = None if self.barred is None else self.barred[visible]
             whole = self.pointer.attend(
-                queries, positions, self.keys[visible], self.tokens[visible]
+                queries, positions, self.keys[visible], self.tokens[visible], barred
             )
             return mix(whole, *own)
 
@@ -138,6 +140,8 @@ class Pointer(nn.Module):
     to the softmax.
     """
 
+    uncopied_id: int | None = None  # a token that is never copied, which the tokenizer names
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.query = nn.Parameter(torch.eye(width))
@@ -155,18 +159,24 @@ class Pointer(nn.Module):
         keys = torch.cat([self.sentinel.to(hidden.dtype).expand(batch, 1, -1), hidden[:, :-1]], 1)
         queries = F.linear(hidden[:, first:], self.query)
         positions = torch.arange(first, time, device=hidden.device)
+        barred = None
+        if self.uncopied_id is not None and not self.training:
+            barred = F.pad(tokens[:, 1:] == self.uncopied_id, (1, 0))  # never the sentinel
         if batch * (time - first) * time <= scores_at_once(hidden):
-            return self.attend(queries, positions, keys, tokens)
+            return self.attend(queries, positions, keys, tokens, barred)
         selected = torch.arange(batch, device=hidden.device)[:, None] * time + positions
-        return _ChunkedCopying(self, queries, keys, tokens, selected)
+        return _ChunkedCopying(self, queries, keys, tokens, barred, selected)
 
-    def attend(self, queries: Tensor, at: Tensor, keys: Tensor, tokens: Tensor) -> _WholeCopying:
+    def attend(
+        self, queries: Tensor, at: Tensor, keys: Tensor, tokens: Tensor, barred: Tensor | None
+    ) -> _WholeCopying:
         """Return the weights [batch, n, time] of the queries at the positions `at` [n]."""
         positions = torch.arange(keys.shape[1], dtype=torch.float32, device=keys.device)
         distance = at[:, None] - positions  # [queries, keys]
         bias = -self.recency * (distance.abs() + _RECENCY_OFFSET).log()
         bias = torch.where(positions == 0, self.sentinel_bias, bias)
         bias = bias.masked_fill(distance < 0, -torch.inf).to(queries.dtype)
+        bias = bias if barred is None else torch.where(barred[:, None], -torch.inf, bias)
         scores = torch.baddbmm(bias, queries, keys.mT, alpha=_SCORE_SCALE / keys.shape[2])
         return _WholeCopying(scores.softmax(-1, torch.float32), tokens[:, None].expand_as(scores))
 

@@ -72,6 +72,8 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         )
         settings = HeadSettings(cutoffs=config.cutoffs, pointer=config.has_pointer)
         self.head = Head(self.net.embedding, self.net.width, settings)
+        if self.head.pointer:
+            self.head.pointer.uncopied_id = config.uncopied_id
         self.head.ranks = torch.arange(vocab_size) if config.has_ranks else None
         self.post_init()
 

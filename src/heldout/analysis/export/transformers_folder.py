@@ -132,6 +132,7 @@ def _write_model(model: NeuralModel, folder: Path) -> None:
         "cutoffs": list(network.head_settings.cutoffs),
         "has_ranks": head.ranks is not None,
         "has_pointer": head.pointer is not None,
+        "uncopied_id": model.tokenizer.uncopied_id,
     }
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", special_ids)

@@ -53,7 +53,7 @@ class AdaptiveModel:
         require_normalised(self._models[0], "This model")
         self._nets = [each for each in self._models if _is_net(each)]
         self._after_prompt: AdaptedPredictor | None = None  # kept for further samples
-        self.tokenizer, self.precision = model.tokenizer, model.precision
+        self.tokenizer, self.precision = model.tokenizer.for_adapting(), model.precision
         self.window, self.stride, self.max_window = model.window, model.stride, model.max_window
         self.ignores_window = model.ignores_window
         self.starts_every_window = model.starts_every_window
