@@ -1,6 +1,7 @@
 """What `auto` comes to, and that every other value holds wherever it was written."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -129,7 +130,8 @@ def test_a_recipes_length_gives_way_to_a_time_budget_and_a_users_file_does_not(p
 
 
 def test_a_step_limit_keeps_the_optimizer_that_suits_a_large_vocabulary(planned):
-    Path("many.txt").write_text(" ".join(f"w{number % 900}" for number in range(20_000)))
+    numbers = random.Random(0).choices(range(900), k=20_000)
+    Path("many.txt").write_text(" ".join(f"w{number}" for number in numbers))
     found = planned("data.path=many.txt", "tokenizer=word", "trainer.max_steps=3")
     assert (found["optimizer.embedding_lr"], found["optimizer.epsilon"]) == (0.02, 3e-5)
 
@@ -201,7 +203,7 @@ def test_config_yaml_is_a_whole_plan_that_holds_no_outputs(train):
     train("out=run")
     saved, record = flatten(Run("run").config()), Run("run").record
     left = {key for key, value in saved.items() if value == "auto"}
-    assert left == {"context_mixing", "trainer.precision", "trainer.strategy"}
+    assert left == {"context_mixing", "data.split_by", "trainer.precision", "trainer.strategy"}
     assert {"optimizer.lr", "lr_scale"} <= set(record.auto) - record.chosen.keys()
     assert "model.width" not in record.auto
 
