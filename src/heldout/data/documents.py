@@ -6,7 +6,7 @@ the same for every tokenizer.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -103,4 +103,4 @@ def marked(
         unit = separator and "document"
     if unit:
         return sources.unit_chunks(chunks, unit, separator, is_one_text)
-    return ((chunk, False) for chunk in chunks)
+    return zip(chunks, repeat(False))

@@ -25,9 +25,6 @@ _KEYS_BY_NAME = {
     "custom": {"path", "validation", "test", *_SPLITTING_KEYS, *_READING_KEYS},
     "hub": {"dataset", "configuration", "revision", "column", *_SPLITTING_KEYS},
 }
-# Any text may have these. A named corpus accepts the split that TinyShakespeare has.
-_COMMON_KEYS = {"name", "split_version", *_WHOLE_CORPUS_KEYS}
-_PLAIN_SPLIT = {"split": DEFAULT_RATIOS, "split_by": "contiguous"}
 
 
 class DataSettings(schema.Section):
@@ -81,12 +78,10 @@ class DataSettings(schema.Section):
             self.name != "custom" or self.path or self.sources, "data=custom needs data.path=FILE."
         )
         require(self.name != "hub" or self.dataset, "data=hub needs data.dataset=OWNER/NAME.")
-        usable = {*_COMMON_KEYS, *_KEYS_BY_NAME.get(self.name, ())}
-        for key, value in self.model_dump(exclude_defaults=True).items():
+        usable = {"name", "split_version", *_WHOLE_CORPUS_KEYS, *_KEYS_BY_NAME.get(self.name, ())}
+        for key in self.model_dump(exclude_defaults=True):
             require(
-                key in usable
-                or value == _PLAIN_SPLIT.get(key)
-                or (key == "split" and self.only_trains),
+                key in usable or (key == "split" and self.only_trains),
                 f"data.{key} does not apply to data={self.name}. For your text, use data=custom.",
             )
         if self.separator is not None:

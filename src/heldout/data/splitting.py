@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from heldout.data.documents import MARKED_DOCUMENT, document_unit
 from heldout.data.reading.files import files_by_split as files_by_split  # one of the two rules
-from heldout.data.reading.sources import Origin
+from heldout.data.reading.sources import Source
 from heldout.data.settings import DataSettings
 from heldout.data.units import WHITE_SPACE, Text, Units, divided
 from heldout.support.errors import log, require
@@ -33,6 +33,7 @@ _DOMINANT_SHARE = 0.2
 _PASSAGES, _PASSAGE_BYTES, _MIN_PASSAGE_BYTES = 40, 500, 100
 _ANCHORS_PER_PASSAGE = 32  # some overlap, and in a repetitive text most are copies
 _ANCHOR_BLOCK_BYTES = 1 << 15  # small enough for its hashes to stay in the CPU's cache
+_IS_DENSE = bytes(byte not in WHITE_SPACE for byte in range(256))
 _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
 # Where a passage may begin or end, the best first: paragraph, line, sentence, word and character.
 _BOUNDARIES = [rb"\n\s*\n", rb"\n", r"[.!?] |。".encode(), rb" ", rb"(?=[^\x80-\xbf])"]
@@ -44,7 +45,7 @@ _SAMPLE_BLOCKS, _SAMPLE_BLOCK_BYTES = 16, 1 << 12
 Stretch = tuple[int, int, int]  # a start, an end, and the split that takes the bytes between them
 
 
-def plan(text: Text, source: Origin, names: Sequence[str], data: DataSettings) -> Iterable[Units]:
+def plan(text: Text, source: Source, names: Sequence[str], data: DataSettings) -> Iterable[Units]:
     """Copy the source to `text`. Return its units in their new order, each with one of `names`."""
     unit, is_cut = unit_of(data, len(names)), len(names) > 1
     is_default = not unit and data.split_by == "auto"
@@ -236,7 +237,7 @@ def _anchors(text: Text, start: int, end: int, count: int) -> list[list[int]]:
         for width, multiplier in zip((8, 16), _MULTIPLIERS[1:], strict=True):
             hashes = hashes[:-width] * multiplier + hashes[width:]
         if len(low := np.flatnonzero(hashes < bound)):
-            offsets = np.flatnonzero(~np.isin(np.frombuffer(block, np.uint8), list(WHITE_SPACE)))
+            offsets = np.flatnonzero(np.frombuffer(block.translate(_IS_DENSE), bool))
             for each, offset in zip(hashes[low].tolist(), offsets[low].tolist(), strict=True):
                 found.setdefault(each, set()).add(at + offset)
     return [sorted(found[each]) for each in sorted(found)]

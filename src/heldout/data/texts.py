@@ -254,7 +254,7 @@ def _in_cache(split: str) -> Iterator[tuple[str, Path]]:
             yield json.loads(path.read_bytes())[split], path.with_name(f"{split}.txt")
 
 
-def given_sources(data: DataSettings) -> Mapping[str, sources.Origin]:
+def given_sources(data: DataSettings) -> Mapping[str, sources.Source]:
     """Return the source of the training text, and of each ready-made split."""
     if data.dataset:
         return hub.hub_splits(data.dataset, data.configuration, data.revision, data.column)
@@ -266,7 +266,7 @@ def given_sources(data: DataSettings) -> Mapping[str, sources.Origin]:
 
 
 def _cache_source(
-    source: sources.Origin, names: tuple[str, ...], data: DataSettings
+    source: sources.Source, names: tuple[str, ...], data: DataSettings
 ) -> dict[str, Split]:
     is_cut = len(names) > 1
     max_bytes = data.max_validation_bytes if is_cut else None

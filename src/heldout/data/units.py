@@ -4,6 +4,7 @@ A unit is a document, a line or a sentence. The text and the table are both temp
 table is handled in blocks, so memory does not grow with either.
 """
 
+import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ _ROW, _pack = np.dtype(list(_FIELDS.items())), struct.Struct("=" + "".join(_FIEL
 
 WHITE_SPACE = b" \t\n\r\f\v"  # which no hash includes, so that a copy may be wrapped anew
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # in UTF-8, these begin no character
+_HASHED_BYTES = 1 << 20  # of a unit
 _BLOCK_UNITS, _RUN_UNITS = 1 << 17, 32
 
 
@@ -44,18 +46,19 @@ class Text:
         self.size = self.count = self.files = 0
         chunks = self._noting_units(source, unit, separator, are_documents)
         self.file.writelines(metered(chunks, "Reading", None))
+        self.file.flush()
 
     def _noting_units(
         self, source: sources.Source, unit: str | None, separator: str | None, are_documents: bool
-    ) -> Iterator[bytes]:
-        is_one_text, digest, size = source.is_one_text, xxhash.xxh3_64(), 0
+    ) -> Iterator[bytearray]:
+        is_one_text, held = source.is_one_text, bytearray()
+        start, head = 0, b""  # of the unit that is being read
 
         def note(ends_document: bool) -> None:
-            nonlocal size
-            row = self.size, size, digest.intdigest(), self.files, ends_document, 0
-            self._table.write(_pack(*row))
-            self.size, self.count, size = self.size + size, self.count + 1, 0
-            digest.reset()
+            nonlocal start, head
+            digest = xxhash.xxh3_64_intdigest(head.translate(None, WHITE_SPACE))
+            self._table.write(_pack(start, self.size - start, digest, self.files, ends_document, 0))
+            start, head, self.count = self.size, b"", self.count + 1
 
         # A Hub data set counts as one file, however it is stored.
         for parts in source.by_file() if isinstance(source, sources.Files) else [source.parts()]:
@@ -64,17 +67,19 @@ class Text:
                 for chunk, ends_unit in marked(chunks, unit, separator, is_one_text):
                     if has_ended:
                         note(are_documents)
-                    content = chunk.encode()
-                    digest.update(content.translate(None, WHITE_SPACE))
-                    size, has_ended = size + len(content), ends_unit
-                    yield content
-                if size:
+                    held += (content := chunk.encode())
+                    head += content[: _HASHED_BYTES - len(head)]
+                    self.size, has_ended = self.size + len(content), ends_unit
+                    if len(held) >= CHUNK_SIZE:
+                        yield held
+                        held = bytearray()
+                if self.size > start:
                     note(are_documents or not is_one_text)
             self.files += 1
+        yield held
 
     def read(self, start: int, end: int) -> bytes:
-        self.file.seek(start)
-        return self.file.read(end - start)
+        return os.pread(self.file.fileno(), end - start, start)
 
     def chunks(self, start: int, end: int) -> Iterator[bytes]:
         for at in range(start, end, CHUNK_SIZE):
@@ -135,8 +140,8 @@ class Text:
     def _copy(self, units: Units, output: IO[bytes]) -> Iterator[int]:
         """Write each unit, and yield its length in characters."""
         for start, size in zip(units["start"].tolist(), units["size"].tolist(), strict=True):
-            length = 0
-            for chunk in self.chunks(start, start + size):
+            length, end = 0, start + size
+            for chunk in self.chunks(start, end) if size > CHUNK_SIZE else [self.read(start, end)]:
                 output.write(chunk)
                 length += _characters(chunk)
             yield length

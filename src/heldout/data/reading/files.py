@@ -7,6 +7,7 @@ import shlex
 import unicodedata
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import filterfalse
 from pathlib import Path
 
@@ -92,9 +93,14 @@ def _files_under(paths: Iterable[Path]) -> tuple[Path, ...]:
 
 
 def _sort_key(path: Path) -> list[tuple[str, str]]:
+    return list(map(_name_key, path.parts))
+
+
+@lru_cache(maxsize=1 << 14)
+def _name_key(name: str) -> tuple[str, str]:
     """Orders numbers by their value, and is the same on every machine."""
-    parts = (unicodedata.normalize("NFC", part) for part in path.parts)
-    return [(re.sub(r"[0-9]+", lambda number: number[0].zfill(20), e), e) for e in parts]
+    name = unicodedata.normalize("NFC", name)
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name), name
 
 
 def _walk(paths: Iterable[Path], only_folders: bool = False) -> Iterator[Path]:

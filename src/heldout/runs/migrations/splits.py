@@ -22,7 +22,7 @@ from heldout.data.reading.files import (
     named_files,
     split_named_by,
 )
-from heldout.data.reading.sources import Origin, chunks_of, document_marker
+from heldout.data.reading.sources import Source, chunks_of, document_marker
 from heldout.data.settings import DataSettings
 from heldout.data.splitting import cuts_in, require_enough_units, unit_of
 from heldout.data.units import Text, Units, divided
@@ -54,7 +54,7 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
     return {name: tuple(sorted(files, key=as_then)) for name, files in found.items()}
 
 
-def plan(text: Text, source: Origin, names: Sequence[str], data: DataSettings) -> Iterable[Units]:
+def plan(text: Text, source: Source, names: Sequence[str], data: DataSettings) -> Iterable[Units]:
     unit, ratios = unit_of(data, len(names)), data.ratios if len(names) > 1 else [1.0]
     separator = data.separator
     if unit == "document" and not separator and source.is_one_text:
