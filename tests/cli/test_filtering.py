@@ -120,7 +120,7 @@ def test_a_piped_table(score, monkeypatch):
 
 @pytest.mark.parametrize("per", ["line", "document"])
 def test_eval_pools_the_rows_of_score(cli, trained, per):
-    Path("a.txt").write_text(prose(30))
+    Path("a.txt").write_text(prose(30, seed=1))
     for kind in ("lstm", "ngram"):
         rows = cli("score", trained[kind], "a.txt", "--per", per).rows()
         options = ["--text", "a.txt", "--per", per, "--json", "--out", f"scores/{kind}"]
@@ -128,7 +128,7 @@ def test_eval_pools_the_rows_of_score(cli, trained, per):
         assert pooled["tokens"] == sum(column(rows, "tokens"))
         assert pooled["nats"] == pytest.approx(sum(column(rows, "nats")))
         assert pooled["protocol"]["per"] == per
-    assert heldout.load(trained["ngram"]).evaluate(prose(30), per=per) == pooled
+    assert heldout.load(trained["ngram"]).evaluate(prose(30, seed=1), per=per) == pooled
     assert len(cli("compare", "scores", "--json").json()["runs"]) == 2
 
 
