@@ -152,7 +152,6 @@ class Records:
 
 # Text that can be read repeatedly, and can tell a run how it is read.
 Source = Files | Records
-Origin = Source
 
 
 def plain_chunks(path: Path, encoding: str | None) -> Iterator[str]:
