@@ -46,6 +46,8 @@ def test_tokenizers_meet_in_bits_per_byte_unless_one_loses_words(train, cli):
     difference = abs(loss("char", "bits_per_byte") - loss("bpe", "bits_per_byte"))
     assert result["differences"][0]["difference"] == pytest.approx(difference)
     assert cli("compare", "char", "few").refused("<unk>", "few")
+    groups = cli("compare", ".", "--json").json()["groups"]
+    assert sorted(len(each["runs"]) for each in groups) == [1, 2]
 
 
 def test_saved_evaluations_compare_like_runs(cli, trained, gpt2_folder):

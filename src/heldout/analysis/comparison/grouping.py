@@ -58,7 +58,19 @@ def partition(runs: Sequence[ScoredRun], keys: Sequence[str]) -> list[Part]:
             parts += [Part(by | text.by, text.runs) for text in texts]
         else:
             parts.append(Part(by, same))
-    return parts
+    return [each for part in parts for each in _by_vocabulary(part)]
+
+
+def _by_vocabulary(part: Part) -> list[Part]:
+    """Set apart a folder's word models, which can be compared only within their vocabulary."""
+    groups = grouped(
+        part.runs,
+        lambda e: "lossless" if e.scores.lossless else e.protocol.tokenizer_sha256[:8],
+    )
+    can_compare = len(groups) > 1 and any(group_by_seed(each)[1:] for each in groups.values())
+    if not can_compare or any(each.was_named for each in part.runs):
+        return [part]
+    return [Part(part.by | {"vocabulary": name}, same) for name, same in groups.items()]
 
 
 def _by_text(runs: Sequence[ScoredRun]) -> list[Part]:

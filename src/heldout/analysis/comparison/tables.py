@@ -27,7 +27,7 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
 
 def as_json(comparisons: Sequence[Comparison]) -> dict[str, Any]:
     """Return what `heldout compare --json` prints."""
-    if not comparisons[0].by:
+    if not any(each.by for each in comparisons):
         return _comparison_json(comparisons[0])
     return {"groups": [{"by": each.by} | _comparison_json(each) for each in comparisons]}
 
