@@ -65,6 +65,15 @@ def test_greedy_generation_equals_transformers(gpt2_folder, theirs):
     assert ours == tokenizer.decode(ids[prompt_length:]).rstrip("\ufffd")
 
 
+def test_a_tokenizer_with_no_offsets_scores_only_whole_lines(cli):
+    transformers.ByT5Tokenizer().save_pretrained("model")
+    config = transformers.GPT2Config(vocab_size=384, n_embd=4, n_head=1, n_layer=1, n_positions=8)
+    transformers.GPT2LMHeadModel(config).save_pretrained("model")
+    Path("a.txt").write_text("abc\n")
+    assert cli("score", "hf:model", "a.txt").rows()[0]["tokens"] == 4
+    assert cli("eval", "hf:model", "--text", "a.txt").refused("tokenizer.json")
+
+
 def test_models_that_are_not_causal_or_not_there_are_refused(cli, gpt2_folder, text_file):
     shutil.copytree(gpt2_folder, "bert")
     config = transformers.BertConfig(

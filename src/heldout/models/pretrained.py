@@ -1,21 +1,89 @@
-"""A causal model from `transformers` as a `LanguageModel`."""
+"""A causal model from `transformers` as a `LanguageModel`, with its tokenizer."""
 
 import inspect
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from heldout.data.hf_models import HfModel, context_limit_of, expects_start_token, require_in_table
-from heldout.data.tokenizers.pretrained import TransformersTokenizer
+from heldout.data.hf_models import (
+    HfModel,
+    chat_template_of,
+    context_limit_of,
+    expects_start_token,
+    require_in_table,
+    start_id_of,
+)
+from heldout.data.tokenizers.pretrained import ForeignTokenizer, rules_sha256, single_token_id
 from heldout.models.devices import BatchSplitter, choose_device, exact_float32
 from heldout.nets.pretrained import forward_with_cache, fuse_gelu, is_causal
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support.errors import require
 
 _LONGEST_DEFAULT_WINDOW = 2048
+
+
+class TransformersTokenizer(ForeignTokenizer):
+    """The tokenizer of an `hf:` model, called through `transformers` so that any class works."""
+
+    def __init__(
+        self,
+        backend: Any,
+        end_ids: Sequence[int] = (),
+        start_token_text: str | None = None,
+        special_tokens: bool = False,
+    ) -> None:
+        template = chat_template_of(backend)
+        super().__init__(backend, backend.added_tokens_decoder, special_tokens, template)
+        self.end_ids = frozenset(end_ids)
+        self.start_id = own_start_id = start_id_of(backend)
+        unknown = backend.unk_token_id
+        if unknown is None and backend.is_fast:  # its model may have one that is not special
+            unknown = self.vocabulary.get(getattr(backend.backend_tokenizer.model, "unk_token", ""))
+        # GPT-2 names its end token as its unknown one, and never produces it.
+        self.unknown_id = None if unknown in (backend.eos_token_id, self.start_id) else unknown
+        if start_token_text is not None:
+            self.start_id = single_token_id(self, start_token_text)
+        self.start_token_overridden = self.start_id != own_start_id
+        self.start_token_text = self.decode([self.start_id])
+
+    @cached_property
+    def rules_sha256(self) -> str | None:
+        return rules_sha256(self.backend.backend_tokenizer) if self.backend.is_fast else None
+
+    def encode(self, text: str) -> Ids:
+        return self.encode_each([text])[0]
+
+    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
+        self.warn_of_markers(texts)
+        sequences = self._tokenize(list(texts))["input_ids"]
+        return [np.array(ids[self._skipped(ids) :], np.int64) for ids in sequences]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.backend.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        if not self.backend.is_fast:
+            return super().decode_each(sequences)
+        fast = self.backend.backend_tokenizer
+        return list(fast.decode_batch(sequences, skip_special_tokens=False))
+
+    def _character_ends(self, text: str) -> Ids:
+        require(
+            self.backend.is_fast,
+            "This model has no tokenizer.json, so its tokens cannot be located in a text. It works "
+            "with `score --per line`, `next` and `generate`.",
+        )
+        found = self._tokenize(text, return_offsets_mapping=True)
+        offsets = found["offset_mapping"][self._skipped(found["input_ids"]) :]
+        return np.array([end for _, end in offsets], np.int64)
+
+    def _tokenize(self, text: str | list[str], **options: bool) -> Any:
+        options["split_special_tokens"] = self._spells_markers
+        return self.backend(text, add_special_tokens=False, verbose=False, **options)
 
 
 class PretrainedModel:

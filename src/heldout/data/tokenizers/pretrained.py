@@ -1,4 +1,4 @@
-"""Pretrained tokenizers: the copy that a run holds, and the one behind an `hf:` model.
+"""What all pretrained tokenizers share, and the copy of one that a run holds.
 
 A run holds one tokenizer.json, with its ids unchanged. The file always has a post-processor, which
 tells it from heldout's own tokenizers and stores the `Conventions`. So a run folder or a checkpoint
@@ -8,6 +8,7 @@ needs nothing else to tokenize as in training.
 import dataclasses
 import json
 import re
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -72,7 +73,7 @@ class Conventions:
         return TemplateProcessing(single=single, special_tokens=stored)
 
 
-class _Pretrained(Tokenizer):
+class ForeignTokenizer(Tokenizer):
     """A tokenizer that was learned elsewhere. It warns, once each, of ways to misread a text."""
 
     kind = "pretrained"
@@ -124,6 +125,17 @@ class _Pretrained(Tokenizer):
                 "token, add --special-tokens (data.special_tokens=true when training)."
             )
 
+    @abstractmethod
+    def _character_ends(self, text: str) -> Ids:
+        """Return the character offset at which each of the text's tokens ends."""
+
+    def byte_lengths(self, text: str, ids: Ids) -> Ids:
+        # The first of the tokens that share a character gets its bytes, and the last one the rest.
+        ends = np.maximum.accumulate(self._character_ends(text))
+        ends[-1:] = len(text)
+        widths = 1 + np.searchsorted([0x80, 0x800, 0x10000], code_points(text), side="right")
+        return np.diff(np.append(0, np.cumsum(widths))[ends], prepend=0)
+
     def is_lossless(self, text: str, ids: Ids) -> bool:
         decoded = self.decode(ids.tolist())
         if self.skips_start and self.start_id in self.special_ids:
@@ -145,7 +157,7 @@ class _Pretrained(Tokenizer):
         return False
 
 
-class PretrainedTokenizer(_Pretrained):
+class PretrainedTokenizer(ForeignTokenizer):
     """The copy that a run holds."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
@@ -197,8 +209,8 @@ class PretrainedTokenizer(_Pretrained):
     def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         return list(self.backend.decode_batch(sequences, skip_special_tokens=False))
 
-    def byte_lengths(self, text: str, ids: Ids) -> Ids:
-        return _byte_lengths(text, np.concatenate([e for _, e in self._encode_text(text)]))
+    def _character_ends(self, text: str) -> Ids:
+        return np.concatenate([ends for _, ends in self._encode_text(text)])
 
     def is_lossless(self, text: str, ids: Ids) -> bool:
         if self.closes_documents and isinstance(text, DocumentText):
@@ -318,72 +330,6 @@ def single_token_id(tokenizer: Tokenizer, text: str) -> int:
         f"--start-token-text must be exactly one of the model's tokens, and {text!r} is not.",
     )
     return int(ids[0])
-
-
-class TransformersTokenizer(_Pretrained):
-    """The tokenizer of an `hf:` model, called through `transformers` so that any class works."""
-
-    def __init__(
-        self,
-        backend: Any,
-        end_ids: Sequence[int] = (),
-        start_token_text: str | None = None,
-        special_tokens: bool = False,
-    ) -> None:
-        template = chat_template_of(backend)
-        super().__init__(backend, backend.added_tokens_decoder, special_tokens, template)
-        self.end_ids = frozenset(end_ids)
-        self.start_id = own_start_id = start_id_of(backend)
-        unknown = backend.unk_token_id
-        if unknown is None and backend.is_fast:  # its model may have one that is not special
-            unknown = self.vocabulary.get(getattr(backend.backend_tokenizer.model, "unk_token", ""))
-        # GPT-2 names its end token as its unknown one, and never produces it.
-        self.unknown_id = None if unknown in (backend.eos_token_id, self.start_id) else unknown
-        if start_token_text is not None:
-            self.start_id = single_token_id(self, start_token_text)
-        self.start_token_overridden = self.start_id != own_start_id
-        self.start_token_text = self.decode([self.start_id])
-
-    @cached_property
-    def rules_sha256(self) -> str | None:
-        return rules_sha256(self.backend.backend_tokenizer) if self.backend.is_fast else None
-
-    def encode(self, text: str) -> Ids:
-        return self.encode_each([text])[0]
-
-    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
-        self.warn_of_markers(texts)
-        sequences = self._tokenize(list(texts))["input_ids"]
-        return [np.array(ids[self._skipped(ids) :], np.int64) for ids in sequences]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self.backend.decode(list(ids), clean_up_tokenization_spaces=False))
-
-    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        if not self.backend.is_fast:
-            return super().decode_each(sequences)
-        fast = self.backend.backend_tokenizer
-        return list(fast.decode_batch(sequences, skip_special_tokens=False))
-
-    def byte_lengths(self, text: str, ids: Ids) -> Ids:
-        offsets = self._tokenize(text, return_offsets_mapping=True)["offset_mapping"]
-        ends = [end for _, end in offsets[len(offsets) - len(ids) :]]  # without a skipped start
-        return _byte_lengths(text, np.array(ends, np.int64))
-
-    def _tokenize(self, text: str | list[str], **options: bool) -> Any:
-        options["split_special_tokens"] = self._spells_markers
-        return self.backend(text, add_special_tokens=False, verbose=False, **options)
-
-
-def _byte_lengths(text: str, character_ends: Ids) -> Ids:
-    """Return each token's length in bytes, given the character offset at which each ends.
-
-    The first of the tokens that share a character gets its bytes, and the last token the rest.
-    """
-    ends = np.maximum.accumulate(character_ends)
-    ends[-1:] = len(text)
-    widths = 1 + np.searchsorted([0x80, 0x800, 0x10000], code_points(text), side="right")
-    return np.diff(np.append(0, np.cumsum(widths))[ends], prepend=0)
 
 
 def rules_sha256(backend: tokenizers.Tokenizer) -> str:
