@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow
 import pytest
@@ -47,7 +48,7 @@ def url(tmp_path, faults, monkeypatch):
                 over.wait(6 if fault == "stall" else 0)
                 super().do_GET()
 
-    monkeypatch.setattr(named, "_SECONDS_BEFORE_TRIES", (0, 0, 0))
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     (tmp_path / "site").mkdir()
     handler = partial(Handler, directory=tmp_path / "site")
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
@@ -87,7 +88,7 @@ def test_a_download_is_checked_cached_and_repaired(url, add_corpus):
 )
 def test_a_download_outlasts_a_passing_fault(url, faults, add_corpus, monkeypatch, fault):
     if fault == "silent":
-        monkeypatch.setattr(named, "_TIMEOUT", (3, 0.3))
+        monkeypatch.setattr(named, "_SECONDS_OF_SILENCE", 0.3)
     Path("site/file").write_bytes(CONTENT)
     target = add_corpus(url)
     faults.append(fault)
@@ -98,7 +99,7 @@ def test_a_download_outlasts_a_passing_fault(url, faults, add_corpus, monkeypatc
 
 @pytest.mark.parametrize("fault", ["busy", "silent"])
 def test_a_server_that_keeps_failing_is_given_up_on(url, faults, add_corpus, monkeypatch, fault):
-    monkeypatch.setattr(named, "_TIMEOUT", (3, 0.05))
+    monkeypatch.setattr(named, "_SECONDS_OF_SILENCE", 0.05)
     target = add_corpus(url)
     faults.extend([fault] * 9)
     with pytest.raises(named.Unavailable, match="HELDOUT_DATA"):

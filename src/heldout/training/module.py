@@ -207,7 +207,7 @@ class LanguageModule(lightning.LightningModule):
         for name in ("optimizer", "scheduler"):
             if callable(saved.get(name)):
                 saved[name] = self.init_arguments[name]
-        if corpus := getattr(self.trainer.datamodule, "corpus", None):
+        if corpus := getattr(loop.trainer_of(self).datamodule, "corpus", None):
             rules = corpus.data_settings.model_dump(include={"split_version", "score_repeats"})
             checkpoint.setdefault("heldout", {})["data_rules"] = rules
         checkpoint.setdefault("heldout", {}).update(
