@@ -27,7 +27,9 @@ _CONTEXT_LIMIT_KEYS = (
 # These number their positions from pad_token_id + 1, so the embeddings before that are unused.
 _ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert", "data2vec-text", "xmod")
 # Older checkpoints hold these buffers, which the model now computes.
-_UNLEARNED = re.compile(r"(masked_bias|(attn|attention)\.bias|causal_mask|inv_freq|position_ids)$")
+_UNLEARNED = re.compile(
+    r"(masked_bias|\b(attn|attention)\.bias|causal_mask|inv_freq|position_ids)$"
+)
 # Some chat templates write today's date. With a fixed one, a result is the same tomorrow.
 _TODAY, _FIXED_DATE = re.compile(r"""strftime_now\((["'])(.*?)\1\)"""), date(2025, 1, 1)
 
