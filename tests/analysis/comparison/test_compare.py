@@ -98,7 +98,7 @@ def test_names_stay_text_in_every_format(cli, trained):
     assert r"\[red\]a\|\<b\>" in cli("compare", *names, "--markdown").out
 
 
-def test_runs_with_other_windows_are_compared_on_one_that_they_share(cli, trained):
+def test_runs_with_other_windows_are_compared_on_one_that_they_share(cli, trained, mixed):
     def verdict(*runs):
         [found] = cli("compare", *runs, "--json").json()["differences"]
         return found["verdict"], found["ci95"]
@@ -110,6 +110,7 @@ def test_runs_with_other_windows_are_compared_on_one_that_they_share(cli, traine
     assert command == "eval lstm --window 16 --stride 8"
     assert verdict("lstm", "transformer") == ("not comparable", None)
     assert verdict("lstm", "ngram")[1]
+    assert verdict(mixed, "transformer")[1]  # its members keep their own windows
     assert cli("eval", "lstm", "--window", 16, "--stride", 8, "--per", "line").code == 0
     assert cli("compare", *trained, "--json").json() == before
     shared, after = (

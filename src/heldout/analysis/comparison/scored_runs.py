@@ -128,16 +128,20 @@ class ScoredRun(Job):
     @cached_property
     def has_full_window(self) -> bool:
         """Whether the window is all that the model can see, and so was nobody's choice."""
-        window, stride = self.window_and_stride
-        # A fine-tuned net can see more than it was trained on.
-        if self.model_class == PRETRAINED_NET or self.has_other_window:
+        # A fine-tuned net can see more than it was trained on, and a recurrent one has no limit.
+        # Under the hf protocol, the window also decides which tokens are skipped.
+        if (
+            self.model_class == PRETRAINED_NET
+            or self.has_other_window
+            or self.protocol.name == "hf"
+        ):
             return False
-        if context := self.settings.get("model.context"):
-            is_whole = window == (max(context) if isinstance(context, list) else context)
-        else:  # a pretrained model, or the mixture of `heldout mix`
-            is_whole = not re.search(" --window[ =]", self.record.command or "")
-        # A recurrent net has no limit, and its windows hardly overlap.
-        return is_whole and stride == max(1, (window or 0) // 2)
+        if self.family == "net":
+            context = self.settings.get("model.context") or 0
+            return self.window_and_stride == (context, max(1, context // 2))
+        # Unless told otherwise, a pretrained model and each member of a mixture take their own.
+        is_typed = re.search(" --(window|stride)[ =]", self.record.command or "")
+        return not (is_typed or self.settings.get("validation.window"))
 
     @cached_property
     def kept_parent(self) -> bool:
