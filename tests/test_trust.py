@@ -101,51 +101,39 @@ def from_checkpoint(folder, **keywords):
     return heldout.LanguageModule.load_from_checkpoint(Run(folder).checkpoint, **keywords)
 
 
-REFUSED = {
-    **{
-        command: command
-        for command in (
-            *("eval own", "eval own --adapt", "score own text.txt", "generate own", "next own"),
-            *("mix own run --out new"),
-            *("eval study --split test", "study study --test", "study study --seeds 2"),
-            *("study study/study.yaml out=new", "train init_from=own"),
-            "study init_from=own --change lr_scale=2",
-            "train out=stopped resume=true",
-            "demo out=stopped resume=true experiment=null",
-            "train --config-path own --config-name config out=new resume=false",
-        )
-    },
-    "load": lambda: heldout.load("own"),
-    "train": lambda: heldout.train("init_from=own"),
-    "study": lambda: heldout.study("study", test=True),
-    "load_from_checkpoint": lambda: from_checkpoint("own"),
+FUNCTIONS = {
+    "load()": lambda: heldout.load("own"),
+    "train()": lambda: heldout.train("init_from=own"),
+    "study()": lambda: heldout.study("study", test=True),
+    "compare()": lambda: heldout.compare("own", "run"),
+    "load_from_checkpoint()": lambda: from_checkpoint("own"),
 }
-ALLOWED = {
-    **{
-        command: command
-        for command in (
-            *("compare own run", "compare study", "report own run", "study study"),
-            *(
-                "eval run --data own",
-                "data init_from=own",
-                "export own --format heldout --out new",
-                "train out=own resume=true",
-            ),
-        )
-    },
-    "compare": lambda: heldout.compare("own", "run"),
-}
+REFUSED = [
+    *("eval own", "eval own --adapt", "score own text.txt", "generate own", "next own"),
+    *("mix own run --out new", "eval study --split test", "train init_from=own"),
+    *("study study --test", "study study --seeds 2", "study study/study.yaml out=new"),
+    "study init_from=own --change lr_scale=2",
+    *("train out=stopped resume=true", "demo out=stopped resume=true experiment=null"),
+    "train --config-path own --config-name config out=new resume=false",
+    *("load()", "train()", "study()", "load_from_checkpoint()"),
+]
+ALLOWED = [
+    *("compare own run", "compare study", "compare()", "report own run", "study study"),
+    *("eval run --data own", "data init_from=own", "train out=own resume=true"),
+    "export own --format heldout --out new",
+]
 
 
 @pytest.mark.parametrize("name", [*REFUSED, *ALLOWED])
 def test_a_file_with_a_modules_name_lets_no_command_run_the_saved_one(cli, name):
     Path("stranger.py").write_text("unrelated = True\n")
     stop(shutil.copytree("own", "stopped"))
-    assert status(cli, (REFUSED | ALLOWED)[name]) == (2 if name in REFUSED else 0)
+    assert status(cli, FUNCTIONS.get(name, name)) == (2 if name in REFUSED else 0)
     assert not Path("marker").exists()
     assert not list(Path("study").rglob("test.safetensors"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     ["next own --trust-code", "study study --test trust_code=true", f"{RESUME} trust_code=true"],
@@ -245,15 +233,14 @@ def test_choices_from_takes_only_what_heldout_chooses(cli):
 @pytest.mark.slow
 def test_so_does_a_mixtures_and_its_seeds_pool(cli):
     job = ["train", "data=custom", "data.path=text.txt", *TINY_MIXTURE, *SHORT]
-    job += ["model.nets=[transformer]"]
     assert cli(*job, "out=first").code == 0
     assert cli(*job, "seed=1", "choices_from=first", "out=second").code == 0
     assert len(cli("compare", "first", "second", "--json").json()["runs"]) == 1
-    [plan] = read("first/meta.json")["member_plans"]
+    lstm, plan = read("first/meta.json")["member_plans"]
     plan["config"]["model"]["mlp"] = {"_target_": "stranger.MLP"}
-    edit("first/meta.json", member_plans=[plan])
+    edit("first/meta.json", member_plans=[lstm, plan])
     assert cli(*job, "choices_from=first", "out=third").code == 0
     plan["config"]["model"]["_target_"] = "stranger.Net"
-    edit("first/meta.json", member_plans=[plan])
+    edit("first/meta.json", member_plans=[lstm, plan])
     assert cli(*job, "choices_from=first", "out=fourth").refused("stranger.Net")
     assert not Path("marker").exists()

@@ -33,8 +33,7 @@ _KEY_OF_GROUP = {
     "tokenizer": "tokenizer.kind",
     "optimizer": "optimizer.kind",
 }
-_SPLIT_DEFAULTS = {"split": None, "split_by": "auto", "separator": None, "shuffle": False}
-_SPLIT_DEFAULTS |= {"split_version": 2}
+_SPLIT_KEYS = ("split", "split_by", "split_version", "separator", "shuffle")
 
 
 @dataclass(frozen=True)
@@ -282,8 +281,9 @@ def _with_split_of(earlier: DataSettings, data: dict[str, Any], written: Values)
         same = next((each for each in candidates if _is_same_text(each, text)), text)
         keys = {
             key: getattr(same, key)
-            for key, default in _SPLIT_DEFAULTS.items()
-            if getattr(text, key) == default != getattr(same, key) and key not in stated
+            for key in _SPLIT_KEYS
+            if getattr(text, key) == DataSettings.model_fields[key].default != getattr(same, key)
+            if key not in stated
         }
         if keys.get("split_by", text.split_by) != "document":
             keys.pop("separator", None)

@@ -21,7 +21,7 @@ JOB = [
 
 @pytest.fixture(autouse=True)
 def texts():
-    Path("a.txt").write_text(prose(30))
+    Path("a.txt").write_text(prose(30, seed=2))
     Path("b.txt").write_text(prose(30, seed=1))
 
 
@@ -86,6 +86,12 @@ def test_a_job_that_is_refused_its_folder_fails_the_sweep(cli):
     assert heldout.train(*JOB, "model.order=2") == Path("sweep")
     result = cli("train", *JOB, "model.order=3,4")
     assert (result.code, "1 of 2 jobs in sweep failed: 0" in result.err) == (1, True)
+
+
+def test_a_sweep_keeps_out_of_a_runs_folder(cli, trained):
+    before = snapshot(trained["ngram"])
+    assert cli("train", *JOB, "model.order=2,3", f"out={trained['ngram']}").refused()
+    assert snapshot(trained["ngram"]) == before
 
 
 def test_a_value_that_was_auto_and_is_now_written_makes_another_job(cli):

@@ -22,6 +22,7 @@ DATA = ["data=custom", "data.path=my.txt", "data.split=[0.8,0.1,0.1]"]
 BASE = [*DATA, *TINY["transformer"], "sample_tokens=0"]
 SHORT = [*BASE, "budget.steps=2"]
 UNTUNED = ["--tune", "none", "--seeds", "2", "out=study"]
+ONCE = ["--tune", "none", "--seeds", "1", "out=study"]
 SLOW = pytest.mark.slow
 NO_TABLE = ["--change", "model.ngram_rows=0"]
 OPTIMIZER = """
@@ -156,7 +157,7 @@ def test_a_note_names_the_regularisation_that_a_step_limit_gives_only_one_arm(cl
     net = ["model.width=16", "model.heads=2", "model.layers=1", "model.context=64", "batch_size=16"]
     base = [*DATA, "data.split=[0.5,0.5]", *net, "trainer.accelerator=cpu", "trainer.max_steps=2"]
     change = ["--change", "trainer.max_steps=40"]
-    [found] = cli("study", *base, *change, *UNTUNED, "--seeds", "1", "--json").json()["results"]
+    [found] = cli("study", *base, *change, *ONCE, "--json").json()["results"]
     baseline, longer = (Run(each).config()["optimizer"] for each in runs_in("study"))
     assert baseline["weight_decay"] < longer["weight_decay"]
     [note] = [each for each in found["notes"] if "optimizer.weight_decay" in each]
@@ -205,7 +206,7 @@ def test_bad_trials_do_not_end_a_study(cli, own_optimizer):
 
 @pytest.mark.slow
 def test_a_killed_study_goes_on_and_its_file_repeats_it(cli):
-    study = ["study", *SHORT, *NO_TABLE, "--across", "model.width=8,16", *UNTUNED, "--seeds", "1"]
+    study = ["study", *SHORT, *NO_TABLE, "--across", "model.width=8,16", *ONCE]
     with started([*HELDOUT, *study]) as process:
         wait_for(lambda: len(runs_in("study")) >= 3)
         process.send_signal(signal.SIGKILL)

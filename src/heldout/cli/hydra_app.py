@@ -192,7 +192,7 @@ def _submitit_job() -> str | None:
     return str(context.job.id) if submitted else None
 
 
-def explain(error: Exception, arguments: object = None) -> str:
+def explain(error: Exception) -> str:
     message = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0].strip()
     if isinstance(error, OverrideParseException):
         key, equals, _ = error.override.partition("=")

@@ -6,7 +6,7 @@ import logging
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,7 +47,7 @@ _PLAIN_LAUNCHER = re.compile(r"hydra/launcher=\w+|hydra\.launcher\.(?!python)[a-
 
 def conditions_of(across: Sequence[str]) -> list[Condition]:
     """Return every combination of the values of --across, which are in Hydra's sweep syntax."""
-    with _explaining_errors(across):  # this also refuses too many, before any is listed
+    with _explaining_errors():  # this also refuses too many, before any is listed
         parsed = OverridesParser.create().parse_overrides(for_hydra([*across, "-m"])[:-1])
     axes = []
     for typed, override in zip(across, parsed, strict=True):
@@ -65,18 +65,18 @@ def conditions_of(across: Sequence[str]) -> list[Condition]:
     ]
 
 
-def names_in(overrides: Sequence[str]) -> Iterator[str]:
+def names_in(overrides: Iterable[str]) -> Iterator[str]:
     """Yield what needs trust among a study's overrides: import paths, and ways around those."""
     for each in overrides:
-        key, _, value = each.lstrip("+").partition("=")
-        is_elsewhere = ".." in value and (config_folder() / key.partition("@")[0]).is_dir()
-        is_hydras = "hydra" in key and not _PLAIN_LAUNCHER.fullmatch(each)
-        if is_hydras or key == "trust_code" or is_elsewhere:
-            yield each
-        yield from trust.resolvers_in(value)
-        with _explaining_errors([each]):
+        yield from trust.resolvers_in(each)
+        with _explaining_errors():
             parsed = OverridesParser.create().parse_overrides(for_hydra([each]))
-        yield from trust.names_in([{key: override.value()} for override in parsed])
+        for key, value in ((override.key_or_group, override.value()) for override in parsed):
+            is_elsewhere = ".." in each and (config_folder() / key).is_dir()  # a group's YAML file
+            is_hydras = "hydra" in each.partition("=")[0] and not _PLAIN_LAUNCHER.fullmatch(each)
+            if is_elsewhere or is_hydras or key == "trust_code":
+                yield each
+            yield from trust.names_in(value, key)
 
 
 class HydraLauncher:
@@ -91,7 +91,7 @@ class HydraLauncher:
             own.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
         overrides = hydra_app.prepare_hydra([*study.overrides, *own])
         with (
-            _explaining_errors(overrides),
+            _explaining_errors(),
             hydra.initialize_config_dir(str(config_folder()), "heldout", version_base="1.3"),
         ):
             self._config = hydra.compose("train", for_hydra(overrides), return_hydra_config=True)
@@ -105,7 +105,7 @@ class HydraLauncher:
         return str(self._config.hydra.launcher._target_).endswith(".BasicLauncher")
 
     def job(self, overrides: Sequence[str]) -> Job:
-        with _explaining_errors(overrides):
+        with _explaining_errors():
             config = self._context.config_loader.load_sweep_config(
                 self._config, self._for_job(overrides)
             )
@@ -243,7 +243,7 @@ def _polling(jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> It
 
 
 @contextmanager
-def _explaining_errors(overrides: Sequence[str]) -> Iterator[None]:
+def _explaining_errors() -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException) as error:
@@ -253,4 +253,4 @@ def _explaining_errors(overrides: Sequence[str]) -> Iterator[None]:
                 "repeat the study at each value, use --across. For seeds, use --seeds N. A list "
                 "is written [A,B]."
             ) from None
-        raise HeldoutError(hydra_app.explain(error, list(overrides))) from None
+        raise HeldoutError(hydra_app.explain(error)) from None

@@ -109,5 +109,5 @@ def _require_same_experiment(cell: Cell, now: Setup, inputs: Inputs, folder: Stu
     require(
         not listed,
         f"Its runs were begun before this changed: {'; '.join(listed)}.\nPut that back, or name a "
-        f"new out=. To train only this arm anew, move {cell.folder} out of the study.",
+        f"new out=. If it concerns only this arm, move {cell.folder} aside to train it anew.",
     )

@@ -113,7 +113,7 @@ class Study:
             # A study has three lists. Deep nesting or aliases could take any time and memory.
             events = yaml.parse(text := path.read_bytes())
             nested = (e for e in events if isinstance(e, yaml.CollectionStartEvent))
-            content = None if next(islice(nested, 4, None), None) else yaml.safe_load(text)
+            content: Any = None if next(islice(nested, 4, None), None) else yaml.safe_load(text)
         except yaml.YAMLError as error:
             raise HeldoutError(f"{path} is not valid YAML: {error}") from None
         require(
