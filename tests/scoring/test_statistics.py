@@ -74,6 +74,12 @@ def test_a_paired_interval_covers_the_true_difference(seeds, spread):
     assert 0.92 <= np.mean(covered) <= 0.98
 
 
+def test_an_interval_over_a_few_unequal_documents_covers_the_true_loss():
+    random, sizes = np.random.default_rng(8), np.array([9000.0, 6000, 3000, *[500] * 6])
+    found = [loss_interval(random.normal(3, 0.2, 9) * sizes, sizes) for _ in range(TRIALS)]
+    assert np.mean([low < 3 < high for low, high in found]) >= 0.92
+
+
 def test_an_interval_over_seeds_covers_the_true_mean():
     random = np.random.default_rng(4)
     found = [mean_interval(group(random, 3 + correlated(random, 5000), 3, 0.1)) for _ in range(300)]

@@ -46,6 +46,11 @@ def _block_multiplicities(count: int) -> Floats:
     return np.random.RandomState(0).multinomial(count, [1 / count] * count, _DRAWS).astype(float)
 
 
+def effective_count(sizes: Floats) -> int:
+    """Return how many equal blocks tell as much as these, of which some may be long documents."""
+    return max(2, round(sizes.sum() ** 2 / max(1, (sizes**2).sum())))  # Kish's formula
+
+
 def resample(nats: Floats, sizes: Floats) -> Floats | None:
     """Return the loss of each bootstrap draw, from each block's nats and size.
 
@@ -58,7 +63,7 @@ def resample(nats: Floats, sizes: Floats) -> Floats | None:
     multiplicities = _block_multiplicities(count)
     losses: Floats = multiplicities @ nats / np.maximum(multiplicities @ sizes, 1)
     # The bootstrap's variance is (n - 1) / n of the unbiased one.
-    return losses * math.sqrt(count / (count - 1))
+    return losses * math.sqrt((effective := effective_count(sizes)) / (effective - 1))
 
 
 def loss_interval(nats: Floats, tokens: Floats) -> tuple[float, float] | None:
@@ -66,7 +71,7 @@ def loss_interval(nats: Floats, tokens: Floats) -> tuple[float, float] | None:
     draws = resample(nats, tokens)
     if draws is None:
         return None
-    degrees = int(np.count_nonzero(tokens)) - 1
+    degrees = effective_count(tokens) - 1
     loss, margin = nats.sum() / tokens.sum(), t_quantile(0.95, degrees) * draws.std()
     return max(0.0, float(loss - margin)), float(loss + margin)
 
@@ -109,7 +114,7 @@ class SeedLosses:
         return SeedLosses(
             losses=np.array([nats.sum() / sizes.sum() for nats, sizes in runs]),
             draws=None if any(each is None for each in draws) else np.array(draws),
-            blocks=int(np.count_nonzero(runs[0][1])),
+            blocks=effective_count(runs[0][1]),
             seed_matters=seed_matters,
             seeds=seeds,
             train_tokens=train_tokens,
