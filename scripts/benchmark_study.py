@@ -111,7 +111,7 @@ def one_seed(folder: Path) -> None:
         "default-short": (short_text(folder, 60_000), "", None, 5),
     }
     wiki = short_text(folder, 300_000, "wikitext-2")
-    check = {  # these were trained after the allowance had been chosen
+    check = {  # these had no part in choosing the allowance
         "wiki-tiny": (wiki, f"{tiny} {few}", 200, 8),
         "wiki-lstm": (wiki, "model=lstm", 100, 6),
         "wiki-word": (wiki, "tokenizer=word", 60, 6),
