@@ -1,6 +1,6 @@
 name: custom
 path: null # a file, a folder, a glob, - for standard input, or a list of sources such as [a,b]
-sources: {} # in its place: +data.sources.NAME.path=PATH, with a weight and any of the keys below
+sources: {} # +data.sources.NAME.path=PATH, with a weight and any key below. split=[1,0] only trains
 validation: null # ready-made splits; all of path then trains
 test: null
 split: null # two or three ratios. null is [0.9, 0.1], with at most 1.5 MB held out

@@ -41,6 +41,12 @@ def test_a_contiguous_split_takes_the_end(cli, folder):
     assert row(result.out, "logs.txt") == ["11.1%", "100.0%", "1", "1"]
 
 
+def test_data_shows_a_folder_beside_a_source_that_only_trains(cli, folder):
+    write_files({"more.txt": noise("more", 1000)})
+    result = cli("data", *folder, "+data.sources.more={path:more.txt,split:[1,0]}")
+    assert (row(result.out, "train")[0], row(result.out, "validation")[0]) == ("95,000", "5,000")
+
+
 def test_data_shows_what_the_weights_come_to(cli, folder):
     sources = ["+data.sources.code.path=d/code.txt", "+data.sources.law.path=d/law"]
     assert "weights" not in cli("data", *sources).out

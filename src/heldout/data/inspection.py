@@ -40,7 +40,7 @@ def splits_by_source(splits: Mapping[str, Split]) -> dict[str, dict[str, Split]]
 def parts_of(splits: Mapping[str, Split]) -> list[Part]:
     """Return the parts of a text that was cut from several files, the largest first."""
     files = splits["train"].files
-    if len(files) < 2:
+    if len(files) < 2 or "validation" not in splits:
         return []
     lengths = {name: split.file_bytes for name, split in splits.items() if split.files}
     total = sum(lengths.values(), np.zeros(len(files), np.int64))
@@ -70,7 +70,12 @@ def warn_of_flaws(corpus: Corpus) -> None:
     """Warn of whatever in the text or the tokenizer would make a perplexity mislead."""
     train, tokenizer = corpus.splits["train"], corpus.tokenizer
     if tokenizer.kind == "word":
-        _warn_of_odd_words("".join(_sample(train)))
+        sample = "".join(_sample(train))
+        if len(sample.encode()) > _LENGTH_OF_A_SUSPICIOUS_WORD * max(1, len(sample.split())):
+            log.warning(
+                "This text has few spaces, so the word tokenizer takes whole phrases for words. "
+                "Use tokenizer=char or tokenizer=bpe."
+            )
     if isinstance(tokenizer, PretrainedTokenizer):
         for name in ("train", "validation"):  # their tokens may have come from the cache
             tokenizer.warn_of_markers(text.read_verbatim(corpus.splits[name].path))
@@ -81,11 +86,3 @@ def warn_of_flaws(corpus: Corpus) -> None:
 def _sample(split: Split) -> list[str]:
     blocks = sample_blocks(split.path, _SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES)
     return [block.decode(errors="ignore") for block in blocks]
-
-
-def _warn_of_odd_words(sample: str) -> None:
-    if len(sample.encode()) > _LENGTH_OF_A_SUSPICIOUS_WORD * max(1, len(sample.split())):
-        log.warning(
-            "This text has few spaces, so the word tokenizer takes whole phrases for words. "
-            "Use tokenizer=char or tokenizer=bpe."
-        )
