@@ -47,8 +47,8 @@ def runs():
     [
         ("model.order=2,4", "model.order=3,2,4"),
         ("model.order=2", "model.order=3"),
-        ("tokenizer=char,word", "tokenizer=word,bpe,char"),
-        ("data.path=a.txt", "data.path=b.txt,a.txt"),
+        pytest.param("tokenizer=char,word", "tokenizer=word,bpe,char", marks=pytest.mark.slow),
+        pytest.param("data.path=a.txt", "data.path=b.txt,a.txt", marks=pytest.mark.slow),
     ],
 )
 def test_each_job_returns_the_loss_of_its_own_settings(cli, returned, first, second):
@@ -94,6 +94,7 @@ def test_a_sweep_keeps_out_of_a_runs_folder(cli, trained):
     assert snapshot(trained["ngram"]) == before
 
 
+@pytest.mark.slow
 def test_a_value_that_was_auto_and_is_now_written_makes_another_job(cli):
     job = ["train", "--multirun", "data=custom", "data.path=a.txt", *TINY["lstm"], "out=sweep"]
     for override in ("seed=0", "seed=0", "optimizer.lr=0.02"):

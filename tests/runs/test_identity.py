@@ -101,6 +101,7 @@ def test_what_only_one_run_has_is_named_unless_it_only_watches(train):
     assert groups() == {"ab": {}, "c": {"trainer.overfit_batches": 2}}
 
 
+@pytest.mark.slow
 def test_runs_from_other_starting_weights_are_told_apart(train, cli):
     for start_seed, names in [(0, "ab"), (1, "c")]:
         shutil.rmtree("start", ignore_errors=True)
@@ -114,6 +115,7 @@ def test_runs_from_other_starting_weights_are_told_apart(train, cli):
     }
 
 
+@pytest.mark.slow
 def test_a_mixture_is_compared_by_the_values_that_its_nets_used(cli, train):
     untyped = [each for each in TINY_MIXTURE if not each.startswith("batch_size")]
     job = ["data=custom", *JOB, *untyped, "context_mixing=false", "out=runs/m"]

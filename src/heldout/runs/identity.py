@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from heldout.data.hf_models import PRETRAINED_NET
+from heldout.data.settings import TOKENIZING_KEYS
 from heldout.runs.folder import Run
 from heldout.runs.migrations.record import recover_net_weights
 from heldout.runs.record import RunRecord, Training, hash_of_code
@@ -26,8 +27,6 @@ _INCIDENTAL = {
     "context_mixing",  # --adapt's protocol names it, and the cost shows any steps that it displaced
     "choices_from",  # the choices themselves are among the settings
 }
-# These keys below `data.` change the tokens, and leave the text and its hash as they are.
-_TOKENIZING_DATA_KEYS = ("special_tokens", "end_token")
 # A mixture passes these on to its nets in another form, so its own values are the ones to compare.
 _OF_THE_WHOLE_MIXTURE = ("model._target_", "seed", "init_from", "budget.minutes")
 _MONITORING_CALLBACKS = ("Checkpoint", "Monitor", "ProgressBar", "ModelSummary")
@@ -136,7 +135,7 @@ def training_fingerprint(
     settings = {
         key: value
         for key, value in settings.items()
-        if not key.startswith("data.") or (value and key.endswith(_TOKENIZING_DATA_KEYS))
+        if not key.startswith("data.") or (value and key.endswith(TOKENIZING_KEYS))
     } | source_weights(settings)
     texts = {f"text.{name}": splits[name][:8] for name in ("train", "validation") if name in splits}
     return settings | {"code": hash_of_code(code_files)} | flatten(code_files, "code.") | texts
