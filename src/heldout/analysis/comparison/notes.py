@@ -109,10 +109,10 @@ def _terms(comparison: Comparison) -> Iterator[str]:
         yield "The runs cut the text into different tokens, so they are ranked in bits per byte."
     if any(each.protocol.no_end_token for each in results):
         yield "Fine-tuned runs are compared by their scores from --no-end-token."
-    if rescored := next((each for each in comparison.runs if each.has_other_window), None):
-        yield "The nets are compared at window {} and stride {}, which they share.".format(
-            *rescored.window_and_stride
-        )
+    if rescored := [row for row in comparison.rows if row.first.has_other_window]:
+        window, stride = rescored[0].first.window_and_stride
+        names = listed(row.name for row in rescored)
+        yield f"For {names}, the scores are those saved for window {window} and stride {stride}."
 
 
 def _opposed_sources(comparison: Comparison) -> Iterator[str]:
