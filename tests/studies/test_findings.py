@@ -1,5 +1,7 @@
+from pathlib import Path
+
 import pytest
-from support import TINY
+from support import TINY, prose
 
 from heldout.runs.folder import Run
 from heldout.studies.results import finding
@@ -69,9 +71,10 @@ def test_the_sentence(results, sentence):
 
 
 @pytest.mark.slow
-def test_an_lstm_and_a_transformer_are_scored_with_a_window_that_they_share(cli, text_file):
+def test_an_lstm_and_a_transformer_are_scored_with_a_window_that_they_share(cli):
+    Path("own.txt").write_text(prose(2500, seed=41))  # no other test has looked at its test split
     net = [each for each in TINY["transformer"] if not each.startswith(("model.heads", "model.w"))]
-    job = ["data=custom", f"data.path={text_file}", "data.split=[0.8,0.1,0.1]", *net]
+    job = ["data=custom", "data.path=own.txt", "data.split=[0.8,0.1,0.1]", *net]
     flags = ["--change", "model=lstm model.hidden=8", "--tune", "none", "--seeds", "1", "--json"]
     for split, test in [("validation", []), ("test", ["--test"])]:
         done = cli("study", *job, "model.width=16", *flags, *test, "out=study")
