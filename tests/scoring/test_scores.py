@@ -8,7 +8,8 @@ from support import ROOT
 
 import heldout
 from heldout.runs.folder import Run
-from heldout.scoring.scores import Scores, ScoringProtocol, unknown_fields
+from heldout.scoring.protocol import ScoringProtocol
+from heldout.scoring.scores import Scores, unknown_fields
 
 PROTOCOL = ScoringProtocol("", "", "word", None, None, "float32")
 

@@ -31,6 +31,7 @@ from heldout.runs.loading import adapting, has_pretrained_tokenizer, load_model,
 from heldout.runs.study_folder import StudyFolder
 from heldout.runs.writing import save_evaluation
 from heldout.scoring.model import Ids, LanguageModel, LogProbs
+from heldout.scoring.protocol import ScoringProtocol
 from heldout.scoring.scorer import (
     choose_window,
     end_token_offsets,
@@ -40,13 +41,7 @@ from heldout.scoring.scorer import (
     score_text,
     with_penalties,
 )
-from heldout.scoring.scores import (
-    Scores,
-    ScoringProtocol,
-    require_enough,
-    unknown_fields,
-    with_sources,
-)
+from heldout.scoring.scores import Scores, require_enough, unknown_fields, with_sources
 from heldout.support import trust
 from heldout.support.errors import log, require
 

@@ -23,7 +23,8 @@ from heldout.scoring.model import (
     PackedModel,
     SpanModel,
 )
-from heldout.scoring.scores import Scores, ScoringProtocol, unknown_fields, with_sources
+from heldout.scoring.protocol import ScoringProtocol
+from heldout.scoring.scores import Scores, unknown_fields, with_sources
 from heldout.support.errors import HeldoutError, require
 from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter

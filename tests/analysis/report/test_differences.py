@@ -10,8 +10,9 @@ import pytest
 
 from heldout.analysis.report import passages
 from heldout.analysis.report.differences import TextDifference
+from heldout.scoring.protocol import ScoringProtocol
 from heldout.scoring.scorer import plan_spans
-from heldout.scoring.scores import Scores, ScoringProtocol
+from heldout.scoring.scores import Scores
 from heldout.scoring.statistics import SeedLosses
 
 WORDS = ["the", "the", "the", "The", "cat", "sat", "on", "42", ",", "+", "\n", "rare"]

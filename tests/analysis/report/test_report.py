@@ -12,7 +12,8 @@ from support import prose
 
 from heldout.analysis.report import differences, passages
 from heldout.runs.folder import Run
-from heldout.scoring.scores import Scores, ScoringProtocol
+from heldout.scoring.protocol import ScoringProtocol
+from heldout.scoring.scores import Scores
 
 
 class Page(HTMLParser):

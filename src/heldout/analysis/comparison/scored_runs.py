@@ -13,7 +13,8 @@ from heldout.runs.folder import Run, model_label
 from heldout.runs.identity import compared_settings, net_weight_hashes
 from heldout.runs.record import MemberPlan, RunRecord
 from heldout.runs.study_folder import StudyFolder
-from heldout.scoring.scores import Scores, ScoringProtocol
+from heldout.scoring.protocol import ScoringProtocol
+from heldout.scoring.scores import Scores
 from heldout.support.errors import log, require
 from heldout.support.files import sha256, to_json
 
