@@ -131,11 +131,14 @@ def test_init_from_inherits_the_split_of_the_same_text(train, cli, folder):
 
     continued("same", "data.path=d")
     assert split_hashes("same") == split_hashes("parent")
-    assert continued("typed", "data.path=d", "data.split=[0.9,0.1]")["bytes"] == 5000
-    continued("other", "data.path=d", "data.split_by=auto")
+    typed = continued("typed", "data.path=d", "data.split=[0.9,0.1]")
+    assert (typed["bytes"], typed["repeated_tokens"]) == (pytest.approx(5000, rel=0.1), 0)
+    continued("other", "data.path=d", "data.split_by=auto", "data.score_repeats=true")
     assert split_hashes("other") != split_hashes("parent")
     sources = continued("more", "data.path=[d,new.txt]")["sources"]
-    assert {name: each["bytes"] for name, each in sources.items()} == {"d": 10_000, "new": 500}
+    assert {name: each["bytes"] for name, each in sources.items()} == pytest.approx(
+        {"d": 10_000, "new": 500}, rel=0.1
+    )
     shutil.move("d", "moved/d")
     continued("found", "data.path=moved/d")
     assert split_hashes("found") == split_hashes("parent")

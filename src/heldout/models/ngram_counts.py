@@ -208,7 +208,7 @@ def _mean_weights(
     sums, vocab_size = [np.zeros(len(each.keys)) for each in orders], len(orders[0].keys)
     for start in range(0, len(tokens), PIECE_SIZE):
         starts = np.arange(start, min(start + PIECE_SIZE, len(tokens)))
-        indices = np.zeros(len(starts), np.int64)  # of the n-gram so far
+        indices: Ids = np.zeros(len(starts), np.int64)  # of the n-gram so far
         for length, (ngrams, total) in enumerate(zip(orders, sums, strict=True)):
             fits = starts + length < len(tokens)
             last = tokens[starts[fits] + length]
@@ -287,9 +287,9 @@ def _smooth(
         counts, first = ngrams.counts[rows], keys[rows.start] // vocab_size
         context = keys[rows] // vocab_size - first
         discounted = counts - discounts.take(np.minimum(counts, 3))
-        if scales is not None:
-            counts, discounted = counts * scales[rows], discounted * scales[rows]
-        totals = np.bincount(context, counts).astype(np.float64)
+        scale = 1.0 if scales is None else scales[rows]
+        discounted *= scale
+        totals = np.bincount(context, counts * scale).astype(np.float64)
         if settings.smoothing == "add-k":
             totals += settings.k * vocab_size
         backoff_mass = totals - np.bincount(context, discounted)

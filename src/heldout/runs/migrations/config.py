@@ -175,7 +175,10 @@ def plan_outputs(config: Mapping[str, Any], meta: Mapping[str, Any]) -> dict[str
     if not meta and config["budget"].get("by_steps"):  # which only a finished run wrote
         outputs["status"] = "finished"
     if config["model"]["_target_"].endswith(".MixtureModel"):
-        members = enumerate(_members(config))
+        # A tiny text shortened the planned context, which only meta.json says.
+        used = meta.get("training", {}).get("chosen", {}).get("model.context")
+        shortened = {"model.context": used} if isinstance(used, int) else {}
+        members = enumerate(e | shortened if "model.context" in e else e for e in _members(config))
         outputs |= {"auto": [], "member_plans": [_member_plan(config, *each) for each in members]}
     if config.get("init_from") and not config.get("continuing"):
         # With continuing=false, the order of the batches followed from the seed alone.
