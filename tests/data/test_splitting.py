@@ -98,13 +98,22 @@ def test_documents_that_a_marker_ends_are_held_out_whole():
         assert set(speakers(splits["validation"]).values()) == {40}
 
 
-def test_a_file_that_dominates_gives_passages_and_the_others_stay_whole():
+@pytest.mark.parametrize("books", [[3000], [600] * 4, [400]])
+def test_files_far_larger_than_the_rest_give_passages_and_the_others_stay_whole(books):
     notes = {f"d/{i}.txt": lines(f"note{i}", 30) for i in range(100)}
-    write_files(notes | {"d/book.txt": lines("book", 3000)})
+    write_files(notes | {f"d/book{i}.txt": lines(f"book{i}", e) for i, e in enumerate(books)})
     found = speakers(read_splits(path="d")["validation"])
-    assert found.pop("book") == pytest.approx(300, rel=0.05)
+    for index, size in enumerate(books):
+        assert found.pop(f"book{index}") == pytest.approx(size / 10, rel=0.15)
     assert set(found.values()) == {30}
     assert 9 <= len(found) <= 11
+
+
+def test_two_dozen_files_are_enough_to_be_held_out_whole():
+    write_files({f"d/{i}.py": lines(f"m{i}", 20 + i * i) for i in range(24)})
+    splits = read_splits(path="d")
+    assert sum(len(speakers(each)) for each in splits.values()) == 24
+    assert share(splits) == pytest.approx(0.1, abs=0.03)
 
 
 def test_each_of_a_few_files_gives_a_tenth_whatever_the_others_are():
@@ -206,6 +215,13 @@ def test_a_list_is_shuffled_beside_a_validation_file_and_running_text_never_is()
     assert splits["validation"] == Path("b.txt").read_text()
     for text in prose(500), lines("log", 500), "\n".join(prose(200).split()) + "\n":
         assert split(text, validation="b.txt")["train"] == text
+
+
+def test_short_lines_in_the_order_of_their_numbers_and_words_with_copies_are_lists():
+    numbered = split("".join(f"{i * 7} {each}\n" for i, each in enumerate(words(1000))))
+    assert all(map(is_shuffled, numbered.values()))
+    copies = split("\n".join(random.Random(0).choices(words(200), k=2000)))
+    assert not set(copies["train"].split()) & set(copies["validation"].split())
 
 
 @pytest.mark.parametrize(

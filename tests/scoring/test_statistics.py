@@ -109,7 +109,7 @@ def test_many_equal_runs_rarely_yield_a_winner():
 
 
 def test_too_little_text_gives_no_interval():
-    short = np.ones(9), np.array([500.0] * 4 + [0.0] * 5)
+    short = np.ones(9), np.array([500.0] * 2 + [0.0] * 7)
     assert loss_interval(*short) is None
     assert difference_interval(SeedLosses.of([short]), SeedLosses.of([short])) is None
 

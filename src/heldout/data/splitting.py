@@ -27,8 +27,8 @@ from heldout.support.errors import log, require
 _BIN_BITS = 18  # units whose hashes begin with the same bits go to one side
 _TOLERANCE = 0.1  # a split may be this much off its size before the bound on its hashes moves
 _SHARE_OF_THE_CAP = 0.97  # which leaves room for rounding to whole units
-_MIN_HELD_OUT_DOCUMENTS = 3
-_DOMINANT_SHARE = 0.2
+# A document with this share of the text, or this many times the usual size, is of its own kind.
+_DOMINANT_SHARE, _OUTSIZE = 0.15, 8
 # A document gives at most this many passages. Longer ones gain less from their trained neighbours.
 _PASSAGES, _PASSAGE_BYTES, _MIN_PASSAGE_BYTES = 40, 500, 100
 _ANCHORS_PER_PASSAGE = 32  # some overlap, and in a repetitive text most are copies
@@ -39,7 +39,9 @@ _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB13311
 _BOUNDARIES = [rb"\n\s*\n", rb"\n", r"[.!?] |。".encode(), rb" ", rb"(?=[^\x80-\xbf])"]
 _MAX_CUT_SHIFT = 10_000
 # In prose, plays and code about half of the lines come after the one before in the alphabet.
-_LIST_SHARE, _MIN_LIST_LINES = 0.8, 100
+_SORTED_SHARE, _MIN_LIST_LINES, _SHORT_LINE = 0.8, 100, 32
+# Running text with one token on each line has more punctuation than this leaves room for.
+_WORDS_SHARE, _WORD = 0.95, re.compile(r"[^\W\d_]([^\W\d_]|['-]){0,29}")
 _SAMPLE_BLOCKS, _SAMPLE_BLOCK_BYTES = 16, 1 << 12
 
 Stretch = tuple[int, int, int]  # a start, an end, and the split that takes the bytes between them
@@ -105,7 +107,7 @@ def cuts_in(text: Text, start: int, length: int, ratios: Sequence[float], reach:
 
 
 def _is_list(text: Text) -> bool:
-    """Tell whether the lines are separate items: sorted, or else each a different word.
+    """Tell whether the lines are separate items: sorted, or else single words.
 
     A net that read a sorted list in its order would learn to predict each item from the last.
     """
@@ -113,14 +115,19 @@ def _is_list(text: Text) -> bool:
     for start in range(0, text.size, max(_SAMPLE_BLOCK_BYTES, text.size // _SAMPLE_BLOCKS)):
         block = text.read(start, start + _SAMPLE_BLOCK_BYTES).decode(errors="ignore")
         lines += filter(str.strip, block.split("\n")[1:-1])
-    # Digits are left out, or numbered verses and the lines of a log would count as sorted.
-    keys = [re.sub(r"[\W\d_]+", "", line).casefold() or line for line in lines]
-    ascends = [a < b for a, b in pairwise(keys) if a != b]
-    words = {line for line in lines if len(line) < 30 and line.isalpha()}
+    ascends = [a < b for a, b in pairwise(map(_sort_key, lines)) if a != b]
+    words = sum(bool(_WORD.fullmatch(line)) for line in lines)
     return len(ascends) >= _MIN_LIST_LINES and (
-        max(ascends.count(True), ascends.count(False)) >= _LIST_SHARE * len(ascends)
-        or len(words) >= _LIST_SHARE * len(lines)
+        max(ascends.count(True), ascends.count(False)) >= _SORTED_SHARE * len(ascends)
+        or words >= _WORDS_SHARE * len(lines)
     )
+
+
+def _sort_key(line: str) -> str:
+    """Only in a short line do digits count, or numbered verses and logs would be sorted lists."""
+    if len(line) < _SHORT_LINE and line.lstrip()[0].isdigit():
+        return re.sub(r"\d+", lambda number: number[0].zfill(20), line.lstrip())
+    return re.sub(r"[\W\d_]+", "", line).casefold() or line
 
 
 def _shares(text: Text, data: DataSettings) -> list[float]:
@@ -158,17 +165,16 @@ def _by_content(text: Text, data: DataSettings, may_cut: bool) -> Callable[[Unit
 
 def _largest_whole(text: Text, share: float, large: float) -> float:
     """Return the size above which a document gives passages."""
-    small_count = small_bytes = largest = 0
+    count = total = squares = 0.0  # of the documents that fit into a held-out split
     for units in text.units():
-        small = units["size"][units["size"] <= large]
-        small_count, small_bytes = small_count + len(small), small_bytes + int(small.sum())
-        largest = max(largest, int(units["size"].max()))
+        small = units["size"][units["size"] <= large].astype(float)
+        count, total, squares = count + len(small), total + small.sum(), squares + small @ small
     too_short_to_cut = _MIN_PASSAGE_BYTES / share
-    if small_count * share < _MIN_HELD_OUT_DOCUMENTS:
+    if round(count * share, 6) < 1:
         return too_short_to_cut
-    # A few large documents among many others are only trained on, unless they dominate the text.
-    dominate = largest > _DOMINANT_SHARE * text.size or small_bytes < text.size / 2
-    return max(large, too_short_to_cut) if dominate else math.inf
+    # Those stand for the somewhat larger ones too, which are only trained on, unless they are rare.
+    alike = min(_OUTSIZE * squares / total, _DOMINANT_SHARE * text.size)
+    return max(large, too_short_to_cut, alike if total > text.size / 4 else 0)
 
 
 def _bins(units: Units) -> NDArray[np.intp]:

@@ -16,7 +16,7 @@ from heldout.scoring.model import Ids, Mask
 
 Offsets = NDArray[np.int64]
 
-_MIN_UNITS = 5
+_MIN_UNITS = 3
 
 
 def slice_edges(

@@ -16,7 +16,7 @@ Floats = NDArray[np.float64]
 
 MIN_BLOCKS, MAX_BLOCKS, MIN_BLOCK_BYTES = 10, 40, 500
 MIN_TEXT_BYTES = MIN_BLOCKS * MIN_BLOCK_BYTES  # a shorter text gets no interval
-_FEWEST_FILLED_BLOCKS = 5  # blocks that follow long documents may be few, and some empty
+_FEWEST_FILLED_BLOCKS = 3  # blocks that follow long documents may be few, and some empty
 _DRAWS = 4000
 _SEED_COUNTS = (*range(3, 11), 12, 15, 20, 25, 30, 40, 50, 75, 100, 200, 500, 1000, 10_000)
 # The least that suffices for each calibration set of `scripts/benchmark_study.py one_seed`.
@@ -48,7 +48,9 @@ def _block_multiplicities(count: int) -> Floats:
 
 def effective_count(sizes: Floats) -> int:
     """Return how many equal blocks tell as much as these, of which some may be long documents."""
-    return max(2, round(sizes.sum() ** 2 / max(1, (sizes**2).sum())))  # Kish's formula
+    return max(
+        _FEWEST_FILLED_BLOCKS, round(sizes.sum() ** 2 / max(1, (sizes**2).sum()))
+    )  # Kish's formula
 
 
 def resample(nats: Floats, sizes: Floats) -> Floats | None:

@@ -54,6 +54,21 @@ def test_files_that_are_named_as_splits_are_taken_as_such_however_they_are_found
     assert read_splits(**keys) == {"train": "a\n", "validation": "b\n", "test": "c\n"}
 
 
+@pytest.mark.parametrize(
+    "names", ["TrainSet ValidSet TestSet", "trainset eval testset", "TRAIN heldout test1"]
+)
+def test_other_usual_names_of_splits(names):
+    write_files({f"s/{name}.txt": text for name, text in zip(names.split(), "abc", strict=True)})
+    assert read_splits(path="s") == {"train": "a\n", "validation": "b\n", "test": "c\n"}
+
+
+def test_programs_are_no_splits_though_their_folders_may_be():
+    write_files({"p/train.py": "a", "p/eval.py": "b", "p/test/x.py": "c", "v": "v"})
+    assert read_splits(path="p", validation="v")["train"] == "b\nc\na\n"
+    write_files({"q/train/a.py": "a", "q/valid/b.py": "b"})
+    assert read_splits(path="q") == {"train": "a\n", "validation": "b\n"}
+
+
 def test_held_out_files_among_others_are_trained_on_only_if_asked():
     others = {"s/more.txt": "d", "s/x/tcl8.6-dev.txt": "e", "s/x/test.py": "f"}
     write_files(SPLITS | others | {"s/y/test.txt": "g", "v.txt": "v"})

@@ -6,23 +6,22 @@ import re
 import shlex
 import unicodedata
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import filterfalse
 from pathlib import Path
 
-from heldout.data.reading.tables import format_of
 from heldout.data.reading.text import STDIN
 from heldout.support.errors import log, require
 
 _SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev"},
-    "test": {"test"},
+    "train": re.compile(r"train(ing)?(set|data)?"),
+    "validation": re.compile(r"(validation|valid|val|dev|eval|heldout|holdout)(set|data)?"),
+    "test": re.compile(r"test(set|data)?"),
 }
 _DOCUMENTATION_FILES = ("readme", "license", "licence", "sha256sums")
-_TEXT_SUFFIXES = {".txt", ".text", ".tokens", ".raw"}  # test.py is a program, and no split
-_BARE_NAME = re.compile(r"(?i)(validation|valid|val|dev|test)([\d_-]*\d)?")
+_PROGRAM = re.compile(r"\.(py|ipynb|[jt]sx?|c|cc|cpp|h|cs|java|go|rs|rb|php|sh|r|jl|lua|ya?ml)")
+_BARE_NAME = re.compile(r"(?i)(validation|valid|val|dev|test|heldout|holdout)(_?set)?([\d_-]*\d)?")
 _SIZE_WORD = re.compile(r"\d+[kmbg]b?|tiny|mini|small|medium|large|full|sample|subset")
 
 
@@ -139,22 +138,24 @@ def _is_skipped(path: Path) -> bool:
 
 def split_named_by(name: str) -> str:
     """Returns the split that a file name mentions, such as "validation" for dev.txt, or nothing."""
-    words = set(re.split(r"[^a-z]+", name.lower()))
-    splits = [split for split, synonyms in _SPLIT_WORDS.items() if words & synonyms]
+    if _PROGRAM.fullmatch(Path(name).suffix.lower()):
+        return ""
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    splits = [split for split, word in _SPLIT_WORDS.items() if any(map(word.fullmatch, words))]
     return splits[0] if len(splits) == 1 else ""
 
 
-def named_files(location: str) -> dict[Path, Path | None]:
+def named_files(location: str, split_of: Callable[[str], str]) -> dict[Path, Path | None]:
     """Returns the files, each with the first folder above it, or itself, that mentions a split."""
     files, base = find_files(location), _base_of(expand_home(location))
     if base == expand_home(location):  # a link that is named as a split keeps that name
-        links = _files_under(e for e in _children(base) if split_named_by(e.name))
+        links = _files_under(e for e in _children(base) if split_of(e.name))
         names = {file_identity(link): link for link in links}
         files = tuple(names.get(file_identity(each), each) for each in files) if links else files
 
     def entry(file: Path) -> Path | None:
         parts = file.parts[len(base.parts) :]
-        depth = next((i for i, part in enumerate(parts, 1) if split_named_by(part)), 0)
+        depth = next((i for i, part in enumerate(parts, 1) if split_of(part)), 0)
         return base.joinpath(*parts[:depth]) if depth else None
 
     return {file: entry(file) for file in files}
@@ -164,7 +165,7 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
     """Returns each split's files. One that is given or named as held-out text is not trained on."""
     found = {name: find_files(place) for name, place in locations.items() if name != "train"}
     given = {file_identity(file) for files in found.values() for file in files}
-    location, entries = locations["train"], named_files(locations["train"])
+    location, entries = locations["train"], named_files(locations["train"], split_named_by)
     files = [each for each in entries if not given or file_identity(each) not in given]
     if len(entries) == 1 or location.endswith("**"):  # the user asked for just these
         return {"train": tuple(files)} | found
@@ -196,8 +197,11 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
     left_out = {
         file: entry
         for file, entry in held_out.items()
-        if format_of(file) or not file.suffix or _TEXT_SUFFIXES & set(file.suffixes)
-        if entry.parent in beside_training or _BARE_NAME.fullmatch(entry.name.partition(".")[0])
+        if entry.parent in beside_training
+        or (
+            _BARE_NAME.fullmatch(entry.name.partition(".")[0])
+            and not _PROGRAM.fullmatch(file.suffix)
+        )
     }
     if names := sorted(set(map(str, left_out.values()))):
         log.warning("Not training on %s, named as held-out text. %s", ", ".join(names[:5]), fix)

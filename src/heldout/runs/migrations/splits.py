@@ -5,6 +5,7 @@ documents, lines and sentences were drawn by their place in the text.
 """
 
 import random
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -20,13 +21,14 @@ from heldout.data.reading.files import (
     file_identity,
     find_files,
     named_files,
-    split_named_by,
 )
 from heldout.data.reading.sources import Source, chunks_of, document_marker
 from heldout.data.settings import DataSettings
 from heldout.data.splitting import cuts_in, require_enough_units, unit_of
 from heldout.data.units import Text, Units, divided
 
+_SPLITS = {"train": "train", "training": "train", "test": "test"}
+_SPLITS |= dict.fromkeys(["validation", "valid", "val", "dev"], "validation")
 _SHORT_FILE_CHARACTERS = 4_000
 _MIN_WHOLE_FILES = 5  # while a split has fewer, the other short files give their tails too
 _BLOCK_CHARACTERS = 20_000  # the cap shortens a tail in steps of about this size
@@ -45,13 +47,18 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
     found = {name: list(find_files(place)) for name, place in locations.items()}
     if len(found) == 1 and (folder := expand_home(locations["train"])).is_dir():
         named: dict[str, list[Path]] = {}
-        for file, entry in named_files(locations["train"]).items():
+        for file, entry in named_files(locations["train"], _split_of).items():
             if entry and entry.parent == folder:
-                named.setdefault(split_named_by(entry.name), []).append(file)
+                named.setdefault(_split_of(entry.name), []).append(file)
         found = named if "train" in named and len(named) > 1 else found
     held_out = {file_identity(each) for name in found.keys() - {"train"} for each in found[name]}
     found["train"] = [each for each in found["train"] if file_identity(each) not in held_out]
     return {name: tuple(sorted(files, key=as_then)) for name, files in found.items()}
+
+
+def _split_of(name: str) -> str:
+    splits = {_SPLITS[word] for word in re.split(r"[^a-z]+", name.lower()) if word in _SPLITS}
+    return splits.pop() if len(splits) == 1 else ""
 
 
 def plan(text: Text, source: Source, names: Sequence[str], data: DataSettings) -> Iterable[Units]:
