@@ -49,13 +49,22 @@ def test_white_space_hides_no_repeat(space):
     assert marked(copy, words(100, 0)) == words(100, 0)
 
 
-def test_a_short_line_is_a_repeat_in_a_list_and_a_short_paragraph_as_a_whole():
-    train = "ROMEO:\nAy me.\n\nJULIET:\nGood night.\n"
-    assert marked(train, "ROMEO:\nShe speaks.\n\nJULIET:\nAy  me.\n\n") == "JULIET:\nAy  me.\n\n"
-    assert marked("ann\nbob\ncy\n", "bob\nanna\n cy") == "bob\ncy"
-    long_list = "A title\n\n" + "".join(f"{number}\n" for number in range(50))
-    assert marked("7\n42\n", long_list) == "7\n42\n"
+def test_whole_lines_are_repeats_unless_they_are_trivial():
+    train = "ROMEO:\nAy me.\n\nJULIET:\nGood night, good night.\nNURSE:\n"
+    assert (
+        marked(train, "ROMEO:\nHark.\n\nGood night,  good night.\nO")
+        == "Good night,  good night.\n"
+    )
+    assert (
+        marked(train, "NURSE:\nAy me.\n\nJULIET:\nAnon.\nROMEO:") == "NURSE:\nAy me.\n\nJULIET:\n"
+    )
     assert marked(train, "") == marked("", train) == ""
+
+
+@pytest.mark.parametrize("every", [1, 7, 100])
+def test_each_line_of_a_list_is_a_repeat_wherever_its_blank_lines_are(every):
+    held_out = "".join(f"{n}\n" + "\n" * (n % every == 0) for n in range(50))
+    assert marked("7\n42\n", held_out).split() == ["7", "42"]
 
 
 def test_a_sketch_of_a_short_text_is_exact():

@@ -86,6 +86,7 @@ def test_saves_and_loads(network, tokens):
     assert ("head.weight" in weights) != network.head_settings.tied
     loaded = build_network(description, trust_code=True).eval()
     loaded.load_weights(weights)
+    NeuralModel(loaded, TOKENIZER)  # which tells the pointer what it must not copy
     assert torch.equal(loaded(tokens), network(tokens))
 
 

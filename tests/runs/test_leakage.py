@@ -155,7 +155,8 @@ def test_a_named_corpus_is_scored_whole_unless_an_ancestor_saw_its_validation_te
     data = splits(corpus.splits["validation"].read()[:5000], lines(10, 0))
     cli("train", *NGRAM, *data, "out=parent")
     marks = leakage.with_ancestors(corpus, None, Run("parent")).repeats("validation")
-    assert marks[10:5000].all() and marks.mean() < 0.5
+    assert marks[10:5000].all()
+    assert marks.mean() < 0.5
 
 
 def test_a_mixtures_weights_and_result_ignore_the_repeats(cli, monkeypatch):
@@ -248,3 +249,26 @@ def test_resuming_keeps_the_ancestors_when_the_parent_is_gone(cli, family, signa
     shutil.rmtree("parent")
     assert cli("train", "out=run", "resume=true").code == 0
     assert result("run")["repeated_tokens"] == 2400
+
+
+def test_a_verdict_on_stored_runs_leaves_out_their_repeats(cli):
+    data = [*splits(lines(1000, 0), lines(300, 0) + lines(300, 1)), "data.score_repeats=true"]
+    for name, rules in {"chosen": [], "stored": ["+data.split_version=1"]}.items():
+        for order in (1, 12):
+            cli("train", *NGRAM, *data, *rules, f"model.order={order}", f"out={name}/{order}")
+    chosen, stored = (
+        cli("compare", name, "--json").json()["runs"] for name in ("chosen", "stored")
+    )
+    assert (chosen[0]["name"], stored[0]["name"]) == ("chosen/12", "stored/1")
+    new_half = Run("stored/1").scores("validation").log_probs[7200:]
+    assert stored[0]["loss"] == pytest.approx(-new_half.mean(), abs=1e-3)
+
+
+def test_scoring_each_document_alone_still_resamples_whole_documents(cli):
+    Path("docs").mkdir()
+    for seed in range(100):
+        Path(f"docs/{seed}.txt").write_text(lines(20 + seed, seed) + "\n")
+    cli("train", *NGRAM, "data.path=docs", "out=run")
+    cli("eval", "run", "--per", "document", "--out", "alone")
+    whole, alone = (Run(name).scores("validation") for name in ("run", "alone"))
+    assert (alone.blocks()[1] + 1).tolist() == whole.blocks()[1].tolist()

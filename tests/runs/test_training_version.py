@@ -20,6 +20,7 @@ PINNED = [
     *("optimizer.epsilon=1e-4", "optimizer.weight_decay=0.1", "optimizer.warmup_steps=2"),
     *("optimizer.embedding_weight_decay=0.2", "optimizer.decay_share=0.5"),
     *("trainer.max_steps=8", "trainer.val_check_interval=1.0", "data.path=short.txt"),
+    *("data.split_by=contiguous", "data.score_repeats=true"),
 ]
 JOBS = {
     "transformer": ["tokenizer=char", "model.ngram_dropout=0", "model.head.pointer=true"],

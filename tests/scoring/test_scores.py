@@ -1,3 +1,4 @@
+import json
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -82,3 +83,24 @@ def test_the_bootstrap_resamples_whole_documents_of_the_text_that_counts():
     nats, tokens, sizes_left = scores.without(np.arange(len(text)) >= len(text) - 3000).blocks()
     assert tokens.tolist() == sizes_left.tolist() == [*sizes[:-1], 1000]
     assert (nats / tokens).tolist() == losses
+
+
+def test_a_phrase_without_spaces_costs_more_than_one_unknown_word(train):
+    train("tokenizer=word", "out=run", model="ngram")
+    model = heldout.load("run")
+    word, name, phrase = (model.evaluate(e + "\n")["nats"] for e in ("x" * 40, "悟空", "悟空" * 5))
+    size = len(json.loads(Path("run/tokenizer.json").read_text())["model"]["vocab"])
+    assert (name, phrase) == pytest.approx((word, word + 2 * math.log(size)))
+
+
+def test_word_models_of_two_texts_are_compared_on_the_words_that_both_know(cli, train):
+    Path("more.txt").write_text("the zebra sees a <unk> yak .\n" * 50)
+    Path("held.txt").write_text("".join(f"the zebra <unk> w{n} cat\n" for n in range(400)))
+    words = ["tokenizer=word", "data.validation=held.txt"]
+    train(*words, "out=a", model="ngram")
+    train(*words, "data.path=more.txt", "out=b", model="ngram")
+    train(*words, "tokenizer.vocab_size=10", "out=small", model="ngram")
+    for row in cli("compare", "a", "b", "--json").json()["runs"]:
+        by_line = Run(row["name"]).scores("validation").log_probs.reshape(400, 6)
+        assert row["loss"] == pytest.approx(-by_line[:, [0, 5]].mean())  # "the" and the line's end
+    assert cli("compare", "a", "small").refused("<unk>")

@@ -1,6 +1,7 @@
 """`heldout eval` and `Model.evaluate`: scores a text, and saves the scores."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ from heldout.scoring.scorer import (
 )
 from heldout.scoring.scores import Scores, require_enough, unknown_fields, with_sources
 from heldout.support import trust
-from heldout.support.errors import log, require
+from heldout.support.errors import HeldoutError, log, require
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,8 @@ def evaluate_string(
     text = normalise(text)
     scores = _score(model, text, options)
     if source:
-        scores = _with_repeats(scores, source if isinstance(source, Run) else None)
+        with suppress(HeldoutError):  # a loaded model outlives its folder
+            scores = _with_repeats(scores, source if isinstance(source, Run) else None)
         record_if_test_text(text, source)
     return scores.summary()
 
@@ -256,10 +258,20 @@ def _score_items(model: LanguageModel, text: str, options: EvalOptions) -> Score
         byte_lengths=byte_lengths,
         lossless=all(map(tokenizer.is_lossless, items, sequences)),
         protocol=replace(protocol, per=options.per),
-        unit_ends=unit_ends_of(text) if content == text.encode() else (),
+        unit_ends=_unit_ends_among(items, text),
         **unknown_fields(tokens, log_probs, tokenizer.unknown_id),
     )
     return with_sources(scores, source_ends, tokens, tokenizer)
+
+
+def _unit_ends_among(items: Sequence[str], text: str) -> list[int]:
+    """Return the offsets among the joined items at which the text's documents or passages end."""
+    sizes, units = np.array([len(e.encode()) for e in items]), np.diff([0, *unit_ends_of(text)])
+    item_ends = _non_space_offsets("".join(items).encode(), sizes)[1:]
+    last_items = (
+        np.searchsorted(item_ends, _non_space_offsets(text.encode(), units)[1:], "right") - 1
+    )
+    return list(np.cumsum(sizes)[np.unique(last_items[last_items >= 0])].tolist())
 
 
 def _non_space_offsets(content: bytes, byte_lengths: Ids) -> Ids:

@@ -1,8 +1,8 @@
 """Finds the repeats in a held-out text: what a training text also has, whatever its white space.
 
 A repeat is a shared span of 48 bytes, which is about ten words. Shorter ones recur in new text too.
-But a short record is a repeat as a whole: a line of a list, or a paragraph all of whose lines are
-lines of the training text.
+But whole lines of the training text are repeats too, as short records are, unless they are as
+trivial as a speaker's name or `else:`.
 
 The search is exact where the training text is at hand. Otherwise it uses the text's `Sketch`.
 """
@@ -36,7 +36,8 @@ SPAN_BYTES = 48
 SKETCH_SIZE = 1 << 15  # hashes of spans, and as many of lines
 # Every span holds one of the training text's seeds, so only the text around a match is searched.
 _SEED_BYTES, _SEED_STRIDE = 32, 16
-_MAX_PARAGRAPH_LINES = 40  # more lines than this without a blank one are a list
+# Consecutive lines need this many bytes, or in a list of short ones half of the median line's.
+_LINE_BYTES, _MIN_LIST_LINES = 16, 10
 _MIN_SAMPLED_SPANS = 4
 _TRAINING_BLOCK_BYTES = 1 << 17  # small enough for its hashes to stay in the CPU's cache
 _HELD_OUT_BLOCK_BYTES = 1 << 22  # each takes a pass over the training text
@@ -141,31 +142,30 @@ def _search(train: Path, text: "_Text") -> Mask:
         around = padded[matches[:, None] * _SEED_STRIDE + np.arange(width)]  # [matches, width]
         hashes = _span_hashes(around.tobytes() + bytes(SPAN_BYTES - 1), SPAN_BYTES)
         spans.add(hashes.reshape(-1, width)[:, : _SEED_STRIDE + 1].ravel())
-    is_seen = np.array([line not in new_lines for line in text.lines])
-    return text.marked(spans.found(), SPAN_BYTES, is_seen, is_seen)
+    is_seen = np.array([line not in new_lines for line in text.lines], bool)
+    return text.marked(spans.found(), SPAN_BYTES, is_seen)
 
 
 class _Text:
-    """A held-out text's lines without their spaces, and all of them joined as `dense`."""
+    """A held-out text's lines, without spaces or blank ones, and all of them joined as `dense`."""
 
     def __init__(self, content: bytes, ignores_space: bool = True) -> None:
         self._is_kept = np.ones(len(content), bool)
-        self.lines, self.dense, self._newline = content.split(b"\n"), content, 1
+        self.lines, self.dense = content.split(b"\n"), content
         if ignores_space:
             content = _with_plain_spaces(content)
             self._is_kept = ~np.isin(np.frombuffer(content, np.uint8), list(_SPACES + b"\n"))
-            self.lines = content.translate(None, _SPACES).split(b"\n")
-            self.dense, self._newline = b"".join(self.lines), 0
+            self.lines = content.translate(None, _SPACES).split()
+            self.dense = b"".join(self.lines)
+        self.sizes = np.array(list(map(len, self.lines)), np.int64) + (not ignores_space)
+        is_list = len(self.lines) >= _MIN_LIST_LINES
+        self.least_bytes = min(_LINE_BYTES, np.median(self.sizes) / 2) if is_list else _LINE_BYTES
 
-    def marked(self, spans: Mask, span_bytes: int, lines: Mask, lines_of_lists: Mask) -> Mask:
+    def marked(self, spans: Mask, span_bytes: int, lines: Mask) -> Mask:
         """Return the repeated bytes, given which spans and which lines the training text has."""
-        sizes = np.array(list(map(len, self.lines)))
-        has_text, paragraph = sizes > 0, np.cumsum(sizes == 0)
-        counts = np.bincount(paragraph, has_text)  # of each paragraph's lines
-        is_list = (counts > _MAX_PARAGRAPH_LINES) | (counts == counts.sum())
-        is_all_seen = np.bincount(paragraph, has_text & lines) == counts
-        records = np.where(is_list[paragraph], lines_of_lists, is_all_seen[paragraph])
-        marks = np.repeat(records, sizes + self._newline)[: len(self.dense)]
+        run = np.cumsum(~lines)  # consecutive seen lines share a number
+        is_long = np.bincount(run, self.sizes * lines) >= self.least_bytes
+        marks = np.repeat(lines & is_long[run], self.sizes)[: len(self.dense)]
         if len(spans):
             # A byte is in a span if one began within the last `span_bytes` bytes.
             begun = np.cumsum(np.pad(spans, (span_bytes, span_bytes - 1)), dtype=np.int32)
@@ -204,7 +204,7 @@ class Sketch:
         return {"spans": self.spans[:size], "lines": self.lines[:size]}
 
     def repeats_in(self, held_out: bytes) -> Mask | None:
-        """Estimate the repeats. A span or a list's line outside the sample is like the nearest one.
+        """Estimate the repeats. A span or a line outside the sample is like the nearest one.
 
         Returns None if the sketch is too sparse for a text this short.
         """
@@ -212,12 +212,10 @@ class Sketch:
         spans, lines = _span_hashes(text.dense, self.span_bytes), _line_hashes(text.lines)
         if not self.is_whole and np.sum(spans <= self.spans[-1]) < _MIN_SAMPLED_SPANS:
             return None
-        return text.marked(
-            _nearest_is_in(spans, self.spans),
-            self.span_bytes,
-            _is_in(lines, self.lines),
-            _nearest_is_in(lines, self.lines),
-        )
+        if self.lines[-1] < _MAX_HASH:  # a trivial line says nothing of its neighbours
+            lines[text.sizes < text.least_bytes] = _MAX_HASH
+        is_seen = _nearest_is_in(lines, self.lines)
+        return text.marked(_nearest_is_in(spans, self.spans), self.span_bytes, is_seen)
 
 
 def _nearest_is_in(hashes: Hashes, sample: Hashes) -> Mask:

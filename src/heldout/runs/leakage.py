@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from heldout.data.corpus import Corpus
+from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.repeats import SKETCH_SIZE, Mask, Sketch, TrainingText, find_repeats
 from heldout.data.texts import Split
 from heldout.runs.folder import Run
@@ -48,6 +49,10 @@ def record_training(run: Run, corpus: Corpus) -> None:
         log.info(
             f"{repeats.mean():.1%} of the validation text repeats training text, and is left out."
         )
+    for text in (each for each in corpus.ancestors if not each.sha256):
+        # A run's text is likely to be used again, and a pretrained model's is never known.
+        say = log.info if str(text.origin).startswith(PRETRAINED_PREFIX) else log.warning
+        say(f"The training text of {text.origin} is unknown, so repeats of it stay in the loss.")
     sampled = [e for e in corpus.ancestors if e.sha256 and not (e.sketch and e.sketch.is_whole)]
     for text in (each for each in sampled if not each.path()):
         log.warning(

@@ -217,12 +217,12 @@ class Scores:
             content = np.frombuffer(content, np.uint8)[~self.left_out].tobytes()
         return count_words(content.decode(errors="ignore"))
 
-    def unknown_words(self) -> Mask:
-        """Return [bytes]: those of the words outside the vocabulary. A literal <unk> is in it."""
+    def unknown_words(self, with_literal: bool = False) -> Mask:
+        """Return [bytes]: those of the words outside the vocabulary, and perhaps of each <unk>."""
         marks, ends = np.zeros(len(self.text), bool), self.byte_ends()
         for index in np.flatnonzero(self.is_unknown) if self.is_unknown is not None else ():
             word = slice(ends[index] - int(self.byte_lengths[index]), ends[index])
-            marks[word] = self.text[word].strip() != b"<unk>"
+            marks[word] = with_literal or self.text[word].strip() != b"<unk>"
         return marks
 
     def to_bytes(self) -> bytes:
@@ -285,7 +285,9 @@ def require_enough(repeats: Mask | None, name: str) -> None:
 
 def on_shared_text(results: Sequence[Scores]) -> list[Scores]:
     """Return the results for one text, over the part that is new and known to all of the models."""
-    unknown = (each.unknown_words() for each in results if each.unknown_tokens)
+    # A literal <unk> is a word like any other, unless it stands for more words in one vocabulary.
+    differ = len({each.protocol.tokenizer_sha256 for each in results}) > 1
+    unknown = (each.unknown_words(differ) for each in results if each.unknown_tokens)
     left_out = union([*(each.repeats for each in results), *unknown])
     unit_ends = max((each.unit_ends for each in results), key=len)
     return [replace(each, unit_ends=unit_ends).without(left_out) for each in results]

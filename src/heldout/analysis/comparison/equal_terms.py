@@ -13,6 +13,8 @@ from heldout.analysis.commands import unused_folder_beside
 from heldout.analysis.comparison.grouping import SeedGroup, differing_keys
 from heldout.analysis.comparison.scored_runs import ScoredRun
 from heldout.analysis.formatting import listed
+from heldout.runs.leakage import texts_of
+from heldout.runs.migrations.data import for_verdicts
 from heldout.scoring.scores import Scores, is_enough, on_shared_text
 from heldout.support.errors import HeldoutError, require
 from heldout.support.terminal import heldout_command
@@ -23,6 +25,8 @@ _MARKER = re.compile(rb"<[^\s<>]+>|\[/?[A-Z_]+\]")  # such as <|endoftext|>, </s
 
 def on_equal_terms(runs: list[ScoredRun]) -> list[ScoredRun]:
     """Return the runs with those of their saved scores that agree most, over the same bytes."""
+    if len(runs) == 1:  # there is no verdict, so a report shows the run's own result
+        return runs
     _require_same_text(runs)
     runs = _agreeing(runs, lambda each: tuple(each.document_ends), keeping=_options)
     if len({tuple(each.scores.document_ends) for each in runs}) > 1:
@@ -30,13 +34,15 @@ def on_equal_terms(runs: list[ScoredRun]) -> list[ScoredRun]:
     nets = [each for each in runs if each.protocol.window]
     nets = _agreeing(nets, _spans, keeping=lambda each: each.protocol.variant)
     by_name = {each.name: each.scores for each in nets}
-    results = [by_name.get(each.name, each.scores) for each in runs]
+    results = [for_verdicts(by_name.get(e.name, e.scores), e.run, texts_of) for e in runs]
     # The bootstrap's blocks follow the sources, so all runs need the same ones, or none.
     if len({tuple((s.name, s.byte_end) for s in each.sources) for each in results}) > 1:
         results = [replace(each, sources=()) for each in results]
     results = on_shared_text(results)
     if not all(each.has_enough for each in results):
-        seen = listed(each.name for each in runs if not is_enough(each.scores.repeats))
+        seen = listed(
+            each.name for each, own in zip(runs, results, strict=True) if not is_enough(own.repeats)
+        )
         raise HeldoutError(
             f"Nearly all of this text repeats the training text of {seen or 'these runs'}, or "
             "consists of unknown words, so nothing is left to compare. Score each run on new "

@@ -14,7 +14,6 @@ from heldout.analysis.formatting import MAX_LISTED, listed, override_value
 from heldout.data.hf_models import PRETRAINED_NET
 from heldout.data.repeats import union
 from heldout.runs.identity import chosen_settings
-from heldout.runs.leakage import repeats_in
 from heldout.runs.record import Cost
 from heldout.scoring import statistics
 from heldout.support.errors import require
@@ -30,7 +29,7 @@ def all_notes(comparison: Comparison) -> list[str]:
 
 def warnings(comparison: Comparison) -> list[str]:
     """Return the notes that a report shows at its top."""
-    return [*_obstacles(comparison), *_counted_repeats(comparison), *_opposed_sources(comparison)]
+    return [*_obstacles(comparison), *_opposed_sources(comparison)]
 
 
 def remarks(comparison: Comparison) -> list[str]:
@@ -77,22 +76,6 @@ def _obstacles(comparison: Comparison) -> Iterator[str]:
         if reason:
             names = listed(row.name for row, _ in pairs)
             yield f"There is no verdict on {names} against {comparison.reference.name}. {reason}"
-
-
-def _counted_repeats(comparison: Comparison) -> Iterator[str]:
-    """Name the rows whose repeats count at the user's wish, if they have many."""
-    names = []
-    for row in comparison.rows:
-        scores = row.first.scores
-        if scores.repeats is None and row.first.run.config().get("data", {}).get("score_repeats"):
-            repeats = repeats_in(scores.text, row.first.run)
-            if repeats is not None and repeats.mean() >= 0.01:
-                names.append(f"{row.name} ({repeats.mean():.0%})")
-    if names:
-        yield (
-            f"Some of this text repeats the training text of {listed(names)}. With "
-            "data.score_repeats=true it counts, which rewards memorising."
-        )
 
 
 def _terms(comparison: Comparison) -> Iterator[str]:

@@ -51,6 +51,8 @@ class Job:
         if family == "ngram":
             sections, seed = ("data.", "tokenizer.", "model."), None
             settings = {key: value for key, value in settings.items() if key.startswith(sections)}
+        if family == "mixture" and run.finished and not net_weight_hashes(run):
+            seed = None
         return Job(run, run.record, target, family, {"model": label} | settings, seed)
 
     @property
@@ -183,7 +185,15 @@ class ScoredRun(Job):
     def has_same_tokens(self, other: "ScoredRun") -> bool:
         """Whether losses per token of the two, which scored one text, can be compared."""
         a, b = self.scores, other.scores
-        if not self.has_same_tokenizer(other):
+        # Word vocabularies that one rule built from two texts are compared on their shared words.
+        rules = [
+            {k: v for k, v in e.settings.items() if k.startswith("tokenizer.")}
+            for e in (self, other)
+        ]
+        if not (
+            self.has_same_tokenizer(other)
+            or (a.protocol.tokenizer == "word" and rules[0] == rules[1])
+        ):
             return False
         # These change which tokens are scored, and `obstacle` bars a verdict for them.
         skips = a.protocol.name == "hf" and self.window_and_stride != other.window_and_stride

@@ -116,6 +116,7 @@ def _learn_characters(train: Path, settings: TokenizerSettings) -> tokenizers.To
 UNKNOWN = "<unk>"
 # The word tokenizer's <eos>. No typed word can hold white space, so none can collide with it.
 LINE_END = "\n"
+_EXTRA_BYTES_OF_A_PHRASE = 20  # beyond one for each character, as in ten Chinese ones
 _CHARACTERS_PER_TYPE = 10  # of the vocabulary; on a longer text, building a `WordIndex` pays off
 _MAX_WORD_TYPES = 5_000_000
 # Python's white space has four separators (1C to 1F) that the library's lacks.
@@ -196,12 +197,19 @@ class WordTokenizer(Tokenizer):
         return re.sub(self._bounds, lambda bound: " " * len(bound[0]), text, flags=re.MULTILINE)
 
     def unknown_penalties(self, text: str, ids: Ids) -> NDArray[np.float32] | None:
-        if self.unknown_count < 2 or not (is_unknown := ids == self.unknown_id).any():
+        if not (is_unknown := ids == self.unknown_id).any():
             return None
-        if UNKNOWN in text:
-            is_unknown &= [word != UNKNOWN for word in split_words(self.without_bounds(text))]
-        penalties = np.where(is_unknown, -math.log(self.unknown_count), 0).astype(np.float32)
-        return penalties if is_unknown.any() else None
+        costs = np.where(is_unknown, math.log(max(1, self.unknown_count)), 0)
+        if UNKNOWN in text or not text.isascii():
+            words = split_words(self.without_bounds(text))
+            for index in np.flatnonzero(is_unknown).tolist():
+                # A phrase in a script without spaces would otherwise cost no more than one word.
+                is_phrase = (
+                    len(words[index].encode()) - len(words[index]) >= _EXTRA_BYTES_OF_A_PHRASE
+                )
+                costs[index] += 2 * math.log(self.size) * is_phrase
+                costs[index] *= words[index] != UNKNOWN
+        return (-costs).astype(np.float32) if costs.any() else None
 
     def for_adapting(self) -> "WordTokenizer":
         adapting = copy.copy(self)

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.reading.tables import format_of
-from heldout.data.repeats import TrainingText
+from heldout.data.repeats import TrainingText, find_repeats
+from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.runs.folder import Run
 from heldout.runs.migrations.config import upgrade_data_section
+from heldout.scoring.scores import Scores
 from heldout.support.errors import HeldoutError
 
 
@@ -36,6 +39,23 @@ def upgrade_training_text(listed: dict[str, Any]) -> dict[str, Any]:
         return listed
     data = listed["data"] and upgrade_data_section(listed["data"])
     return listed | {"data": data, "sketch": {"span_bytes": 64, "ignores_space": False}}
+
+
+def for_verdicts(scores: Scores, run: Run, texts_of: Callable[[Run], list[TrainingText]]) -> Scores:
+    """Mark the repeats and the unknown words, which formats 1 and 2 did not save.
+
+    Below a hundredth of the text, repeats stay in, so that a comparison keeps its stored figures.
+    """
+    data = run.config().get("data", {})
+    if scores.repeats is None and data.get("split_version") == 1 and data.get("score_repeats"):
+        repeats = find_repeats(scores.text, texts_of(run))
+        if repeats is not None and repeats.mean() >= 0.01:
+            scores = replace(scores, repeats=repeats)
+    if scores.unknown_tokens and scores.is_unknown is None and not run.is_evaluation:
+        tokenizer = run.tokenizer(tokenizer_from_json)
+        if len(tokens := tokenizer.encode(scores.scored_text())) == len(scores.log_probs):
+            scores = replace(scores, is_unknown=tokens == tokenizer.unknown_id)
+    return scores
 
 
 def _parent(run: Run, name: str) -> Run | None:
