@@ -365,18 +365,6 @@ def unknown_totals(is_unknown: Mask | None, log_probs: LogProbs) -> dict[str, An
     }
 
 
-def possible_token_counts(scores: Scores) -> set[int]:
-    """Return how many tokens a text had, of which the Hugging Face recipe scored only some.
-
-    There are two answers if the last window may have held only its unscored first token.
-    """
-    scored, window = len(scores.log_probs), scores.protocol.window
-    if window is None or scores.protocol.stride != window:
-        return {scored + 1}
-    total = scored + math.ceil(scored / (window - 1))
-    return {total} if total % window else {total, total + 1}
-
-
 def exp(value: float) -> float:
     """Return e to the power of `value`, or infinity if that overflows."""
     try:
