@@ -154,6 +154,12 @@ class RowOptions(ScoringOptions):
     def keeps_all(self) -> bool:
         return self.keep == ("all",)
 
+    @property
+    def columns(self) -> list[str]:
+        """The columns that these options name."""
+        kept = () if self.keeps_all else self.keep
+        return [*filter(None, [self.prefix_column]), *self.group, *kept]
+
 
 @dataclass(frozen=True)
 class NextOptions(Options):

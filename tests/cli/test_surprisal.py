@@ -87,6 +87,36 @@ def test_groups_may_be_interleaved_and_have_rows_of_several_words_or_none(cli, m
     assert cli("score", models["bpe"], "a.csv", "--group", "item").refused("record 2")
 
 
+def test_the_columns_that_score_names_help_to_find_the_header_and_the_text(cli, models):
+    def score(content, *flags):
+        Path("a.csv").write_text(content, "utf-8")
+        return cli("score", models["ngram"], "a.csv", "--per", "word", "--no-newline", *flags)
+
+    def words(*arguments):
+        return [row["text"] for row in score(*arguments).rows()]
+
+    table = "who,form\nann,the\nbob,cat\n"
+    assert words(table, "--group", "who") == ["the", "cat"]
+    assert score(table, "--group", "who", "--keep", "all", "--csv").out.count('"form"') == 1
+    sentences = ["the old king", "a fox"]
+    rows = "".join(f"1,{each},{word}\n" for each in sentences for word in each.split())
+    for name in "sentence", "text":
+        assert words(f"item,{name},word\n{rows}", "--group", "item") == " ".join(sentences).split()
+    assert score("item,word\n1,私たちは\n1,図書館で\n1,読みました\n").refused("--group")
+    assert words(
+        "item,text\n1,私たちは図書館で本を読みました。\n2,今日はとても天気がいいですね。\n"
+    )
+
+
+def test_a_separator_that_cuts_nothing_is_reported(cli, models):
+    Path("a.txt").write_text("the cat\nEND\na fox\n")
+    Path("a.csv").write_text("text\nthe cat END a fox\nthe king\n")
+    for file in "a.txt", "a.csv":
+        for separator in "END", "NOPE":
+            found = cli("score", models["ngram"], file, "--per=document", "--separator", separator)
+            assert ("--separator" in found.err) == (separator == "NOPE")
+
+
 def bits_of_a_word_boundary(model, text, window, stride):
     """Scores the text with each token after it that begins with white space, or ends the text."""
     tokenizer, size = model.tokenizer, len(model.next_log_probs([0], None)[0])

@@ -62,8 +62,14 @@ class RowScorer:
         prefixes = [each.prefix or self._prefix for each in with_text]
         spans = options.window, options.stride, options.batch_size
         items = score_items(self.model, texts, *spans, prefixes)
-        if any(prefixes):
-            self._warn_of_prefix_joins(items)
+        # A word model has no tokens for spaces, so a space changes none of its results.
+        ignored = None if self.model.tokenizer.kind == "word" else ""
+        if overlap := next(filter(None, (e.scored_prefix.strip(ignored) for e in items)), None):
+            self._warn_once(
+                "A token straddles the prefix and the text, so the prefix's %r is scored too. "
+                "End the prefix with a whole word, and begin the text with the space.",
+                overlap,
+            )
         scored = iter(self._trailing_space.apply(items) if self._trailing_space else items)
         return [(each, None if each.text is None else next(scored)) for each in group]
 
@@ -116,17 +122,6 @@ class RowScorer:
                 rows[-1]["text"],
             )
         return rows
-
-    def _warn_of_prefix_joins(self, items: Sequence[ScoredItem]) -> None:
-        # A word model has no tokens for spaces, so a space changes none of its results.
-        is_word_model = self.model.tokenizer.kind == "word"
-        for item in items:
-            if overlap := item.scored_prefix.strip() if is_word_model else item.scored_prefix:
-                self._warn_once(
-                    "A token straddles the prefix and the text, so the prefix's %r is scored too. "
-                    "End the prefix with a whole word, and begin the text with the space.",
-                    overlap,
-                )
 
     def _warn_once(self, message: str, value: object) -> None:
         if message not in self._warned:

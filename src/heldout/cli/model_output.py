@@ -41,7 +41,14 @@ def print_rows(scorer: RowScorer, inputs: Inputs, as_json: bool, as_csv: bool) -
         for scored in scorer.score_inputs(inputs, show_progress=False):
             print(end="".join(_coloured_text(e) + "\n" for _, e in scored if e), flush=True)
         return
-    header = _start_csv(inputs) if as_csv else None
+    if header := _csv_header(inputs) if as_csv else None:
+        if hasattr(sys.stdout, "reconfigure"):
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+        with suppress(OSError):  # without a byte-order mark Excel takes a file for Latin-1
+            status = os.fstat(sys.stdout.fileno())
+            if stat.S_ISREG(status.st_mode) and not status.st_size:
+                sys.stdout.write("\N{BYTE ORDER MARK}")
+        _write_csv([header], on_terminal)
     for rows in scorer.row_batches(inputs, show_progress=not on_terminal):
         if header:
             _write_csv((map(row.get, header) for row in rows), on_terminal)
@@ -49,19 +56,6 @@ def print_rows(scorer: RowScorer, inputs: Inputs, as_json: bool, as_csv: bool) -
             while lines := to_json_lines(islice(rows, _ROWS_AT_ONCE)):
                 sys.stdout.write(lines)
         sys.stdout.flush()
-
-
-def _start_csv(inputs: Inputs) -> list[str]:
-    """Write the header of a table in UTF-8, and return it."""
-    header = _csv_header(inputs)
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    with suppress(OSError):  # without a byte-order mark Excel takes a file for Latin-1
-        status = os.fstat(sys.stdout.fileno())
-        if stat.S_ISREG(status.st_mode) and not status.st_size:
-            sys.stdout.write("\N{BYTE ORDER MARK}")
-    _write_csv([header], sys.stdout.isatty())
-    return header
 
 
 def _write_csv(rows: Iterable[Iterable[Any]], on_terminal: bool) -> None:
@@ -87,7 +81,7 @@ def _csv_header(inputs: Inputs) -> list[str]:
             for path in filter(source.is_table, source.files):
                 require(path.is_file(), "For a pipe and --csv, name the columns, as in --keep id.")
                 with suppress(HeldoutError):  # a bad record is reported when its turn comes
-                    for _, row in source.table(path).preview():
+                    for _, row in source.table(path, inputs.options).preview():
                         kept |= dict.fromkeys(row)
     location = ["file", *["document"] * (per == "document" or inputs.has_tables)]
     location += ["part"] * bool(inputs.options.separator and inputs.has_tables)

@@ -63,13 +63,14 @@ REVIEWS = "It was the best film of the year\nI would not go to see it again\n"
         ("New York\nRome\nSan Francisco\n", 0, 3),
         ("get_name\nset_name\nto_json\n", 0, 3),
         (REVIEWS, 0, 2),
+        ("Yes.\n" + REVIEWS, 0, 3),
         ("Ann,Loved it\nBob,Not for me\nCy,Too long\n", 0, 3),
         ("Customer reviews export\nreview text\n" + REVIEWS, 2, 2),
         ("Fruit that we sell\n\napple\nfig\n", 0, 3),
         ("Our survey\nYour opinion\n" + REVIEWS, 2, 2),
         ("Fruit that we sell\nword\napple\nfig\n", 2, 2),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_top_row_that_is_like_the_records_or_a_title_is_asked_about(content, header_row, count):
     with pytest.raises(HeldoutError, match=f"--header-row {header_row}"):
@@ -79,9 +80,31 @@ def test_a_top_row_that_is_like_the_records_or_a_title_is_asked_about(content, h
     )
 
 
-def test_a_top_row_that_is_unlike_the_records_is_the_header():
-    assert read("a.csv", "Word\napple\nfig\n") == lines("apple", "fig")
-    assert read("a.csv", "Bewertung\n" + REVIEWS) == REVIEWS.splitlines(keepends=True)
+SPEECH = ["We will go to the market.", "Yes.", "Is it far from here?", "No.", "It is a mile away."]
+
+
+@pytest.mark.parametrize(
+    ("header", "before", "cells"),
+    [
+        ("Word", "", ["apple", "fig"]),
+        ("token", "", ["apple", "fig"]),
+        ("Bewertung", "", REVIEWS.splitlines()),
+        ("speaker,utterance", "Ann,", SPEECH),
+        ("Product Category,What the vendor says of it", "Toys,", SPEECH),
+        ("Avis du client", "", ["Super", *SPEECH]),
+        ("Customer feedback", "", ["No comment", "Good", "", *SPEECH]),
+        ("How was your stay with us?", "", ["Fine", "It was far too loud", "We all liked it"]),
+        ("cognome", "", ["Rossi", "Bianchi"]),
+        ("hanzi", "", ["山", "水"]),
+        ("email", "", ["a@b.org", "c@d.org"]),
+        ("fruit", "", (CASES / "word-list.csv").read_text().split()),
+        ("说话人,台词", "悟空,", ["是。", "我们明天一起去山上看看。", "师父在前面等着我们呢。"]),
+    ],
+    ids=range(13),
+)
+def test_a_top_row_that_is_unlike_the_records_is_the_header(header, before, cells):
+    content = "".join(lines(header, *(before + cell for cell in cells)))
+    assert read("a.csv", content) == lines(*filter(None, cells))
 
 
 def test_an_ambiguous_file_shows_both_layouts_with_options_that_work():

@@ -11,7 +11,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, zip_longest
+from functools import cached_property
+from itertools import chain, islice, starmap, zip_longest
 from statistics import median_high
 from typing import Any
 
@@ -24,7 +25,7 @@ Samples = Mapping[str, Sequence[Cells]]
 
 ONE_COLUMN = "none"  # the delimiter of a table that has a single column
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|", ONE_COLUMN: ONE_COLUMN}
-_SAMPLE_ROWS = 200
+_SAMPLE_ROWS, _MAX_NAME_WORDS = 200, 8
 _BODY_ROWS, _NUMBER_ROWS = 40, 8  # below a header: those that judge it, and those that show numbers
 _MAX_TITLE_ROWS, _MAX_NOTE_ROWS = 20, 4  # above a header, and above one that only may be a header
 _DECLARED_DELIMITER = re.compile(r"sep=(.)\n", re.IGNORECASE)  # a first line that Excel follows
@@ -41,10 +42,13 @@ _MISSING_VALUE = re.compile(r"|n/?a|nan|null|none|-+|#[a-z/0]+[!?]?", re.IGNOREC
 # Thai, Chinese and Japanese put no space between words, which have about two characters.
 _UNSPACED_SCRIPTS = "\u0e00-\u0eff\u2e80-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED_SCRIPTS}]{{1,2}}|[^\s{_UNSPACED_SCRIPTS}]+")
-# What columns are usually called, and what only a name is spelled like.
+# What columns of text are usually called, or end in, and what only a name is spelled like. Above a
+# list of words or names, nothing else tells a header from a record.
 _USUAL_NAME = re.compile(
-    r"(?i)(text|body|content|document|line|sentence|word|name|title|review|comment|message|prompt"
-    r"|question|quote|item|label|type|id)s?\d*|\w+\W(text|comment)|[a-z]\w*_\w+"
+    r"(?i)(\w+\W){0,2}(text[eo]?|body|content|document|line|sentence|phrase|name|title|review"
+    r"|comment|feedback|opinion|message|prompt|question|answer|query|quote|item|label|type|id"
+    r"|(key|pass)?word|token|lemma|term|(sur|first|last|user|vor|nach)name|author|city|country"
+    r"|wort|mot|(pr[eé])?nom|palabra|nombre|слово|имя|текст|词语?|単語|姓名|名前)s?\d*|[a-z]\w*_\w+"
 )
 
 
@@ -222,34 +226,32 @@ class _Reading:
             return any(count_filled(row[:column]) for row in body)
         return len(self.names) == 1 or median_high(map(len, body)) > 1
 
+    @cached_property
+    def columns(self) -> list[tuple[str, list[str]]]:
+        """Each name, and the filled cells below it. Files joined with `cat` repeat the header."""
+        columns = zip_longest(self.names, *(e for e in self.body if e != self.names), fillvalue="")
+        stripped = (map(str.strip, each) for each in columns)
+        return [(name, list(filter(None, cells))) for name, *cells in stripped if name]
+
     def looks_like_data(self) -> bool:
-        """Returns whether the header has a number, a sentence, or a value that recurs below it."""
-        if not self.has_column("text") and any(map(_is_value, self.names)):
-            return True
-        records = (row for row in self.body if row != self.names and count_filled(row) > 1)
-        pairs = (pair for row in records for pair in zip(self.names, row, strict=False))
-        return any(name == cell and name.strip() for name, cell in pairs)
+        """Returns whether the header has a number, a sentence, or a label that recurs below it."""
+        has_value = not self.has_column("text") and any(map(_is_value, self.names))
+        has_label = len(self.columns) > 1 and any(name in cells for name, cells in self.columns)
+        return has_value or has_label
+
+    def has_usual_name(self) -> bool:
+        return any(starmap(_is_usual_name, self.columns))
 
     def differs_from_records(self) -> bool:
-        """Returns whether the header has a usual name, or one far shorter than the cells below.
-
-        Otherwise it may as well be the first record of a list, or a title above the real header.
-        """
-        for name, *cells in zip_longest(self.names, *self.body, fillvalue=""):
-            # By chance, few first records are half as long as nine in ten of the others.
-            lengths = sorted(filter(None, map(count_words, cells))) or [0]
-            is_short = 0 < 2 * count_words(name) <= min(lengths[len(lengths) // 10], 6)
-            is_usual, *below = (bool(_USUAL_NAME.fullmatch(e.strip())) for e in (name, *cells))
-            if is_short or (is_usual and 2 * sum(below) <= len(below)):
-                return True
-        return not self.body or not self.names[0].strip()  # pandas leaves its index unnamed
+        """Returns whether any name is unlike its column. If none is, the row may be a record."""
+        is_indexed = not self.names[0].strip()  # pandas leaves its index unnamed
+        return not self.body or is_indexed or any(starmap(_is_unlike, self.columns))
 
     def names_numbers(self) -> bool:
         """Returns whether a word in the header stands above a column of numbers or dates."""
         for name, *cells in zip(self.names, *self.body[:_NUMBER_ROWS], strict=False):
-            values = [cell for cell in cells if not is_missing_value(cell)]
-            is_word = not (is_missing_value(name) or is_number_or_date(name))
-            if is_word and values and all(map(is_number_or_date, values)):
+            numeric = [is_number_or_date(cell) for cell in cells if not is_missing_value(cell)]
+            if numeric and all(numeric) and not (is_missing_value(name) or is_number_or_date(name)):
                 return True
         return False
 
@@ -262,10 +264,6 @@ class _Reading:
         around = self.rows[self.header_row - 2 : self.header_row + 1] if self.above else []
         return [count_filled(row) > 0 for row in around] == [False, True, True]
 
-    def stands_out(self) -> bool:
-        """Returns whether the row differs from a record that happens to hold a column's name."""
-        return self.follows_titles() or self.starts_block() or self.names_numbers()
-
     def is_convincing(self) -> bool:
         """Returns whether the header names numbers, names `text`, or is set off from a title."""
         is_prose = self.above and any(name.startswith(" ") for name in self.names[1:])
@@ -275,7 +273,8 @@ class _Reading:
         has_notes = any(count_filled(row) > 1 for row in self.above)
         is_name_like = self.differs_from_records() and not self.looks_like_data()
         if self.above and count_filled(self.names) == 1:  # in one column, any row has that shape
-            return is_set_off and is_name_like
+            has_gaps = self.rows[self.header_row :][: len(self.body)] != self.body
+            return is_set_off and is_name_like and (self.has_usual_name() or not has_gaps)
         names_text = self.has_column("text") and not has_notes
         return self.names_numbers() or ((is_set_off or names_text) and is_name_like)
 
@@ -285,14 +284,42 @@ class _Reading:
             return False
         if self.names_numbers() or (len(self.above) == 1 and self.starts_block()):
             return True
-        is_near_top = len(self.above) <= _MAX_NOTE_ROWS
+        is_set_off = len(self.above) <= _MAX_NOTE_ROWS and self.starts_block()
         if count_filled(top.names) > 1:
-            return is_near_top and self.starts_block()
+            return is_set_off
         if count_filled(self.names) > 1:
             return self.follows_titles()
-        is_below_title = len(self.above) == 1 and count_words(*top.names) > 1
-        is_set_off = is_near_top and self.starts_block()
-        return (is_below_title or is_set_off) and bool(self.body) and self.differs_from_records()
+        # In one column, a short answer looks like a name, and an empty one like the end of a title.
+        words, title_words = count_words(*self.names), count_words(*top.names)
+        is_heading = top.has_usual_name() or top.names[0].endswith("?")
+        is_name = self.has_usual_name() and (words == 1 or not is_heading)
+        is_lone_word = words == 1 and title_words > 3 and not is_heading
+        is_placed = title_words > 1 and bool(self.body) and (len(self.above) == 1 or is_set_off)
+        return is_placed and (is_name or (is_lone_word and self.differs_from_records()))
+
+
+def _is_usual_name(name: str, cells: Cells) -> bool:
+    is_usual, *below = (bool(_USUAL_NAME.fullmatch(each)) for each in (name, *cells))
+    return is_usual and 2 * sum(below) <= len(below)
+
+
+def _is_unlike(name: str, cells: Cells) -> bool:
+    """Returns whether a column's top cell would be out of place among the cells below it."""
+    words = count_words(name)
+    is_sentence = name[-1] in ".!。" or (words > _MAX_NAME_WORDS and name[-1] != "?")
+    if is_sentence or not cells:
+        return False
+
+    def form(cell: str) -> list[bool]:
+        is_plain, is_longer = cell.replace(" ", "").isalpha(), count_words(cell) > words
+        return [cell[0].isupper(), cell[0].isascii(), cell[-1] == "?", is_plain, is_longer]
+
+    traits = zip(*map(form, [name, *cells]), strict=True)
+    has_rare_form = any(20 * below.count(own) < len(below) for own, *below in traits)
+    is_short = words <= 3 and words + 2 <= median_high(map(count_words, cells))
+    is_new_label = name not in cells and 2 * len(set(cells)) <= len(cells)
+    breaks_order = len(cells) > 5 and cells == sorted(cells) and name > cells[0]
+    return has_rare_form or is_short or is_new_label or breaks_order or _is_usual_name(name, cells)
 
 
 def _is_value(cell: str) -> bool:
@@ -313,7 +340,8 @@ def _choose_reading(samples: Samples, options: ReadOptions, name: str) -> _Readi
     readings = [each for row in rows for each in _readings_at(samples, row)]
     require(readings, f"{name} has no header there. Name its row with {option(header_row='N')}.")
     named = [each for each in readings if options.column and each.has_column(options.column)]
-    named = [each for each in named if is_given or each.stands_out()]
+    if not is_given:  # a record too may hold a column's name
+        named = [e for e in named if e.follows_titles() or e.starts_block() or e.names_numbers()]
     fitting = [each for each in named or readings if each.fits()]
     convincing = [each for each in fitting if each.is_convincing()]
     top, *others = convincing or fitting or named or readings

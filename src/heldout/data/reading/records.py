@@ -1,7 +1,8 @@
 """Takes the text out of records, wherever they come from: finds its column, and reads it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from os.path import commonprefix
 from statistics import fmean, median
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from heldout.data.reading import chats, layouts, text
 from heldout.data.reading.chats import is_empty
 from heldout.data.reading.layouts import normalise_name
+from heldout.options import RowOptions
 from heldout.support.errors import HeldoutError, log
 
 Row = Mapping[str, Any]
@@ -91,7 +93,7 @@ def look_up(row: Row, name: str, default: Any = None) -> Any:
     return next((value for key, value in flatten(row) if normalise_name(key) == wanted), default)
 
 
-def require_column(rows: Iterable[LocatedRow], column: str, name: str) -> None:
+def _require_column(rows: Iterable[LocatedRow], column: str, name: str) -> None:
     """Reads rows until the column appears, and raises if it never does."""
     seen: dict[str, Any] = {}
     for _, row in rows:
@@ -104,15 +106,27 @@ def require_column(rows: Iterable[LocatedRow], column: str, name: str) -> None:
 
 
 def find_text_column(
-    rows: Iterable[LocatedRow], named: str | None, name: str, excluded: Collection[str] = ()
+    rows: Callable[[], Iterable[LocatedRow]], named: str | None, name: str, scoring: RowOptions
 ) -> str | None:
     """Returns the column that the user named, or else the one with the text. No rows give None."""
+    for column in filter(None, [named, *scoring.columns]):
+        _require_column(rows(), column, name)
     if named is not None:
-        require_column(rows, named, name)
         return named
-    if column := _choose_column(rows, name, set(map(normalise_name, excluded))):
-        log.info("%s: reading the column %r.", name, column)
-    return column
+    excluded = [scoring.prefix_column, *scoring.group, *_repeated_in_groups(rows(), scoring.group)]
+    if found := _choose_column(rows(), name, set(map(normalise_name, filter(None, excluded)))):
+        log.info("%s: reading the column %r.", name, found)
+    return found
+
+
+def _repeated_in_groups(rows: Iterable[LocatedRow], group: Sequence[str]) -> list[str]:
+    """Returns the columns that mostly repeat their group's last row, as a word's sentence does."""
+    latest, votes = dict[str, Row](), Counter[str]()
+    for _, row in islice(rows, _MAX_ROWS_OF_LABELS if group else 0):
+        key, cells = str([look_up(row, each) for each in group]), dict(flatten(row))
+        votes.update({k: 1 if v == cells.get(k) else -1 for k, v in latest.get(key, {}).items()})
+        latest[key] = cells
+    return list(+votes)
 
 
 def _choose_column(rows: Iterable[LocatedRow], name: str, excluded: set[str]) -> str | None:

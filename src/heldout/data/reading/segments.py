@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from heldout.data.reading import records, sources, tables, text
@@ -56,7 +57,8 @@ class Inputs:
     def size(self) -> int | None:
         """The approximate number of characters to score, or None if only reading can tell."""
         files = [path for source in self.sources for path in source.files]
-        if self.has_tables or any(not p.is_file() or tables.is_compressed(p) for p in files):
+        is_packed = any(path.suffix.lower() in tables.COMPRESSION_EXTENSIONS for path in files)
+        if self.has_tables or is_packed or not all(map(Path.is_file, files)):
             return None
         return sum(path.stat().st_size for path in files) // self.options.shard_numbers[1]
 
@@ -66,12 +68,14 @@ class Inputs:
         A bad record raises only after the segments before it have been yielded.
         """
         (index, total), group, size = self.options.shard_numbers, list[Segment](), 0
-        count, has_text = 0, False
+        count, has_text, is_cut = 0, False, not self.options.separator
         try:
             for source in self.sources:
                 is_typed = source.files == (text.STDIN,) and source.is_one_text
                 for batch in _segments_of(source, self.options):
                     has_text = has_text or any(each.text for each in batch)
+                    place, last = batch[-1][:2]
+                    is_cut = is_cut or bool(last and place.get("part", place["document"]) > 1)
                     size += len(str(batch[0].kept or ""))  # the lines of a record share it
                     for each in batch[(index - 1 - count) % total :: total]:
                         group.append(each)
@@ -91,6 +95,8 @@ class Inputs:
             first = text.display_name(self.sources[0].files[0])
             require(not self.has_tables, f"{first} holds no text, so nothing was scored.")
             log.warning("%s holds no text.", first)
+        elif not is_cut:
+            log.warning("--separator %r cuts no text in two. Check it.", self.options.separator)
 
 
 def _segments_of(source: Files, options: RowOptions) -> Iterator[list[Segment]]:
@@ -148,11 +154,8 @@ def _documents(
 
 
 def _table_segments(path: Path, source: Files, options: RowOptions) -> Iterator[list[Segment]]:
-    other_columns = [*filter(None, [options.prefix_column]), *options.group]
-    table = source.table(path, excluded=other_columns)
-    for column in [*other_columns, *(() if options.keeps_all else options.keep)]:
-        records.require_column(table.preview(), column, table.name)
-    has_context = options.prefix or other_columns
+    table = source.table(path, options)
+    has_context = options.prefix or options.prefix_column or options.group
     require(
         has_context or not (options.per == "word" and _has_a_word_in_each_row(table)),
         f"{table.name} has one word in each row, so each would be scored with no context. Name the "
@@ -161,9 +164,7 @@ def _table_segments(path: Path, source: Files, options: RowOptions) -> Iterator[
     )
     line, groups = 1, defaultdict[tuple[str, ...], list[Segment]](list)
     for number, (content, prefix, row) in enumerate(table.records(options.prefix_column), 1):
-        kept = (
-            row if options.keeps_all else {key: records.look_up(row, key) for key in options.keep}
-        )
+        kept = row if options.keeps_all else {k: records.look_up(row, k) for k in options.keep}
         place = {"file": str(path), "document": number}
         parts: list[tuple[dict[str, int], str | None]]
         if options.group:
@@ -193,9 +194,11 @@ def _table_segments(path: Path, source: Files, options: RowOptions) -> Iterator[
 
 
 def _has_a_word_in_each_row(table: tables.Table) -> bool:
-    counts = []
+    cells = []
     with suppress(HeldoutError):  # a bad record is reported when its turn comes
         for _, row in islice(table.preview(), _SAMPLE_RECORDS):
             if cell := records.look_up(row, table.layout.column or "text"):
-                counts.append(count_words(str(cell)))
-    return len(counts) > 1 and counts.count(1) >= 0.9 * len(counts)
+                cells.append(str(cell))
+    is_unspaced = sum(len(each.split()) == 1 for each in cells) >= 0.9 * len(cells)
+    # A Japanese sentence has no space either, but a word with its endings is shorter.
+    return len(cells) > 1 and is_unspaced and median(map(count_words, cells)) <= 3

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import chain
@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, Self
 from heldout.data.cache import cached, cached_bytes, content_hashes
 from heldout.data.reading import records, tables, text
 from heldout.data.reading.layouts import ReadOptions, TableLayout
+from heldout.options import RowOptions
 from heldout.support.errors import HeldoutError, require
 
 # How a source's tables are read, as JSON: the fields of each `TableLayout`, by the file's name.
@@ -86,12 +87,11 @@ class Files:
         """Returns whether a file is a table. A pipe is one if an option for tables is set."""
         return bool(tables.format_of(path) or (self.options.table_options and not path.is_file()))
 
-    def table(self, path: Path, excluded: Collection[str] = ()) -> tables.Table:
-        """Opens one of the files. The `excluded` columns are never chosen as its text."""
+    def table(self, path: Path, scoring: RowOptions | None = None) -> tables.Table:
         fields = self.layouts.get(self.table_names[path], self.layouts.get(_OTHER_TABLES))
         if fields is not None:
-            return tables.Table(path, self.options, TableLayout(**fields), excluded)
-        table = tables.Table(path, self.options, None, excluded)
+            return tables.Table(path, self.options, TableLayout(**fields))
+        table = tables.Table(path, self.options, None, scoring)
         table.layout = replace(table.layout, chat_template=self.chat_template)
         return table
 
@@ -141,7 +141,7 @@ class Records:
     def with_layouts(self, recorded: Layouts | None = None) -> Self:
         if recorded:
             return replace(self, layouts=recorded)
-        column = records.find_text_column(self._located_rows(), self.column, self.name)
+        column = records.find_text_column(self._located_rows, self.column, self.name, RowOptions())
         layout = TableLayout(column, chat_template=self.chat_template)
         return replace(self, layouts={_OTHER_TABLES: layout.fields()})
 

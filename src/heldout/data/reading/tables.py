@@ -11,7 +11,7 @@ import math
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice, tee
@@ -32,12 +32,13 @@ from heldout.data.reading.layouts import (
 )
 from heldout.data.reading.records import UNNAMED_PREFIX, LocatedRow, Record
 from heldout.data.reading.text import option
+from heldout.options import RowOptions
 from heldout.support.errors import HeldoutError, require
 
 _FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "xlsx": "xlsx", "xlsm": "xlsx"}
 _FORMATS |= {name: name for name in ("csv", "tsv", "parquet")}
 TABLE_EXTENSIONS = ", ".join(f".{extension}" for extension in _FORMATS)
-_COMPRESSION_EXTENSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+COMPRESSION_EXTENSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
 _PIPE_PREVIEW_ROWS = 10_000
 # calamine gives an error cell as empty, but some programs save an error as a string.
@@ -48,12 +49,8 @@ _JSON_FIX = "Fix or remove it. To read the file as plain text, name it *.txt."
 
 def format_of(path: Path) -> str | None:
     """Returns the table format that a file's extension names, or None for plain text."""
-    suffixes = [e for e in map(str.lower, path.suffixes) if e not in _COMPRESSION_EXTENSIONS]
+    suffixes = [e for e in map(str.lower, path.suffixes) if e not in COMPRESSION_EXTENSIONS]
     return _FORMATS.get(suffixes[-1][1:]) if suffixes else None
-
-
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in _COMPRESSION_EXTENSIONS
 
 
 def extension_of_pipe(head: str) -> str:
@@ -62,14 +59,14 @@ def extension_of_pipe(head: str) -> str:
 
 
 class Table:
-    """A table in a file or a pipe. The `excluded` columns are never chosen as its text."""
+    """A table in a file or a pipe. The columns that `scoring` names help to find its text."""
 
     def __init__(
         self,
         path: Path,
         options: ReadOptions,
         layout: TableLayout | None = None,
-        excluded: Collection[str] = (),
+        scoring: RowOptions | None = None,
     ) -> None:
         self.name, self._path = text.display_name(path), path
         self.layout = layout or TableLayout(options.column, options.encoding, options.sheet)
@@ -81,9 +78,11 @@ class Table:
         )
         if layout is None:
             if self._format == "json":
-                _refuse_whole_table(self._chunks(), options.column, self.name)
-            self.layout = self.find_layout(options)
-            column = records.find_text_column(self.preview(), options.column, self.name, excluded)
+                _refuse_whole_table(self._rows(), options.column, self.name)
+            scoring = scoring or RowOptions()
+            known = next(filter(None, [options.column, *scoring.columns]), None)  # shows the header
+            self.layout = self.find_layout(replace(options, column=known))
+            column = records.find_text_column(self.preview, options.column, self.name, scoring)
             self.layout = replace(self.layout, column=column)
 
     def preview(self) -> Iterator[LocatedRow]:
@@ -101,10 +100,9 @@ class Table:
         if self._format == "parquet":
             return TableLayout()
         if self._format == "xlsx":
-            sheet, values = self._sheet
-            layout = find_sheet_layout(map(_excel_cells, values), options, self.name)
-            return replace(layout, sheet=sheet)
-        layout = TableLayout(options.column)
+            sheet, rows = self._sheet
+            return replace(find_sheet_layout(rows, options, self.name), sheet=sheet)
+        layout = TableLayout()
         if self._format != "json":
             layout = find_delimited_layout(self._lines, self._format == "tsv", options, self.name)
         head = b"" if self._pipe else next(text.read_bytes(self._path), b"")
@@ -116,13 +114,12 @@ class Table:
         if self._format == "json":
             return _json_rows(self._chunks(), self.name)
         if self._format == "xlsx":
-            rows = enumerate(map(_excel_cells, self._sheet[1]), 1)
-            return _rows_below_header(rows, self.layout, self.name)
+            return _rows_below_header(enumerate(self._sheet[1], 1), self.layout, self.name)
         lines = _delimited_rows(self._lines(), self.layout, self.name)
         return _rows_below_header(lines, self.layout, self.name)
 
     @cached_property
-    def _sheet(self) -> tuple[str | None, list[list[Any]]]:
+    def _sheet(self) -> tuple[str | None, list[Cells]]:
         return _read_sheet(self._path, self.layout.sheet)
 
     def _lines(self) -> Iterator[str]:
@@ -189,15 +186,7 @@ def _delimited_rows(
 
 
 def _json_rows(chunks: Iterator[str], name: str) -> Iterator[LocatedRow]:
-    """Yields the records of JSON Lines, of an array, or of objects printed over several lines."""
-    for line, value in _json_values(chunks, name):
-        if not isinstance(value, dict | str | None):
-            raise HeldoutError(f"{name}: the record at line {line} is not an object. {_JSON_FIX}")
-        yield f"line {line}", value if isinstance(value, dict) else {"text": value}
-
-
-def _json_values(chunks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
-    """Yields consecutive values, or the items of one array, each after the number of its line.
+    """Yields the records of JSON Lines, of an array, or of objects printed over several lines.
 
     ijson would refuse the NaN that Python writes for a missing cell, and gives no line numbers.
     """
@@ -230,25 +219,26 @@ def _json_values(chunks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
             )
             require(not in_array, f"{name} ends before its array does. Copy it again.")
             return
-        yield line, value
+        if not isinstance(value, dict | str | None):
+            raise HeldoutError(f"{name}: the record at line {line} is not an object. {_JSON_FIX}")
+        yield f"line {line}", value if isinstance(value, dict) else {"text": value}
 
 
-def _refuse_whole_table(chunks: Iterator[str], column: str | None, name: str) -> None:
+def _refuse_whole_table(rows: Iterator[LocatedRow], column: str | None, name: str) -> None:
     """Raises if the only record is like {column: {row: cell}}, of which one cell would be read."""
-    values = _json_values(chunks, name)
-    _, first = next(values, (0, None))
-    if not isinstance(first, dict) or (column and isinstance(records.look_up(first, column), str)):
+    _, first = next(rows, ("", dict[str, Any]()))
+    if column and isinstance(records.look_up(first, column), str):
         return
     if first and all(isinstance(each, dict) or key.isdigit() for key, each in first.items()):
         require(
-            next(values, None),
+            next(rows, None),
             f"{name} holds a whole table in one JSON object, as pandas writes it by default. Save "
             f'it with orient="records". If it is one record, add {option(column="KEY.KEY")}.',
         )
 
 
-def _read_sheet(path: Path, wanted: str | None) -> tuple[str | None, list[list[Any]]]:
-    """Returns the name and values of the wanted worksheet, or else of the only one with content."""
+def _read_sheet(path: Path, wanted: str | None) -> tuple[str | None, list[Cells]]:
+    """Returns the name and rows of the wanted worksheet, or else of the only one with content."""
     from python_calamine import CalamineWorkbook, SheetTypeEnum
 
     with path.open("rb") as file, text.reporting_damage(path, "Excel workbook, or has a password"):
@@ -261,7 +251,7 @@ def _read_sheet(path: Path, wanted: str | None) -> tuple[str | None, list[list[A
         book = CalamineWorkbook.from_filelike(file)
         names = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
         chosen = [e for e in names if not wanted or normalise_name(e) == normalise_name(wanted)]
-        sheets = [(each, values) for each in chosen if (values := _sheet_values(book, each))]
+        sheets = [(each, rows) for each in chosen if (rows := _sheet_rows(book, each))]
     require(
         chosen and len(sheets) < 2,
         f"{path} has the sheets {names}. Name one with {option(sheet='NAME')}.",
@@ -269,25 +259,22 @@ def _read_sheet(path: Path, wanted: str | None) -> tuple[str | None, list[list[A
     return sheets[0] if sheets else (None, [])
 
 
-def _sheet_values(book: Any, sheet: str) -> list[list[Any]]:
+def _sheet_rows(book: Any, sheet: str) -> list[Cells]:
     """Returns a sheet's rows from A1 on, all of one width, without the blank rows at its end."""
-    rows: list[list[Any]] = book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
-    while rows and not count_filled(_excel_cells(rows[-1])):
+    values = book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
+    rows: list[Cells] = [list(map(_spell, row)) for row in values]
+    while rows and not count_filled(rows[-1]):
         rows.pop()
     return rows
 
 
-def _excel_cells(row: list[Any]) -> Cells:
-    """Spells each value. Saved runs check their text by hash, so the spelling must stay."""
-
-    def spell(value: Any) -> str:
-        if isinstance(value, str):
-            return "" if value in _EXCEL_ERRORS else value
-        if isinstance(value, float):  # a workbook stores whole numbers as floats too
-            return str(value).removesuffix(".0") if math.isfinite(value) else ""
-        return f"{value} 00:00:00" if type(value) is datetime.date else str(value)
-
-    return [spell(value) for value in row]
+def _spell(value: Any) -> str:
+    """Spells a workbook's value. Saved runs check their text by hash, so the spelling must stay."""
+    if isinstance(value, str):
+        return "" if value in _EXCEL_ERRORS else value
+    if isinstance(value, float):  # a workbook stores whole numbers as floats too
+        return str(value).removesuffix(".0") if math.isfinite(value) else ""
+    return f"{value} 00:00:00" if type(value) is datetime.date else str(value)
 
 
 def _parquet_rows(path: Path) -> Iterator[LocatedRow]:
