@@ -13,13 +13,12 @@ from heldout.runs.folder import Run
 
 RELEASED = ROOT / "tests/released"
 NEW_TEXT = prose(3, seed=9) + "a zebra\n"
-NET_WITH_A_FILE = """
+OWN_NET = """
 import heldout
 
 class Net(heldout.Transformer):
-    def __init__(self, vocab_size, notes=None, **settings):
+    def __init__(self, vocab_size, marks=(), **settings):
         super().__init__(vocab_size, **settings)
-        open(notes).close()
 """
 
 
@@ -145,14 +144,20 @@ def test_an_export_trains_further_on_a_text_that_is_named(cli, trained, mixed, k
 
 
 @pytest.mark.slow
-def test_ones_own_net_is_exported_with_its_code_listed_and_without_its_paths(cli, train):
-    Path("net_with_a_file.py").write_text(NET_WITH_A_FILE)
-    Path("notes.txt").touch()
-    train("model._target_=net_with_a_file.Net", f"+model.notes={Path.cwd()}/notes.txt", "out=run")
-    Path("net_with_a_file.py").unlink()
-    notes = export(cli, "run").err
-    assert "code/net_with_a_file.py" in notes
-    assert "code/net_with_a_file.py" in Path("out/README.md").read_text()
+def test_ones_own_net_is_exported_with_its_code_and_settings_but_no_path(cli, train):
+    Path("marked_net.py").write_text(OWN_NET)
+    marks = ["/.,;/-", ".", "/", "~", "", "clients/acme/v.txt", "notes.txt"]
+    train("model._target_=marked_net.Net", f"+model.marks={json.dumps(marks)}", "out=run")
+    Path("marked_net.py").unlink()
+    job = ["export", "run", "--format", "heldout", "--out", "out"]
+    Path("clients").mkdir(), Path("notes.txt").touch()
+    assert cli(*job).refused("model.marks.5=clients/acme/v.txt")
+    Path("clients").rmdir()
+    assert cli(*job).refused("notes.txt")
+    Path("notes.txt").unlink()
+    assert "code/marked_net.py" in export(cli, "run").err
+    assert "code/marked_net.py" in Path("out/README.md").read_text()
+    assert Run("out").model_description()["arguments"]["marks"] == marks
     assert leaks("out", "", Path.cwd().parent) == set()
     assert cli("next", "out").refused("--trust-code")
     assert cli("next", "out", "--trust-code").out == cli("next", "run", "--trust-code").out != ""

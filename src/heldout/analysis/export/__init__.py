@@ -13,6 +13,7 @@ _OTHER_FORMATS = {"ngram": ["arpa"], "neural": ["transformers"], "mixture": []}
 _OTHER_FILE_TYPES = {
     *(".zip", ".tar", ".tgz", ".7z", ".zst", ".bin", ".binary", ".klm", ".fst", ".json"),
     *(".safetensors", ".pt", ".pth", ".ckpt", ".onnx", ".gguf", ".h5", ".pkl", ".npz"),
+    *arpa.COMPRESSIONS,
 }
 
 
@@ -24,7 +25,10 @@ def export(name: str, format: str, out: str) -> Path:
     require(
         format in formats, f"The model of {name} needs --format {' or --format '.join(formats)}."
     )
-    _require_fitting_name(target, format)
+    is_compressed = format == "arpa" and target.suffix.lower() in arpa.COMPRESSIONS
+    ending = Path(target.stem if is_compressed else target).suffix.lower()
+    is_wrong = ending in _OTHER_FILE_TYPES or (format != "arpa" and ending in (".arpa", ".txt"))
+    require(not is_wrong, f"{target} would not be a {ending} file. Leave that ending out.")
     taken = f"{target} exists, and an export overwrites nothing. Name a new one."
     require(not os.path.lexists(target), taken)
     write = arpa.write if format == "arpa" else model_folder.write
@@ -32,16 +36,11 @@ def export(name: str, format: str, out: str) -> Path:
         from heldout.analysis.export.transformers_folder import write
     with staged(target) as path:
         write(run, path)
+        shown = Run(path) if format == "heldout" else run  # that export has only the model's code
+        if format != "arpa":
+            model_card.write(shown, path, format)
+        notes = model_card.disclosures(shown)
         require(not os.path.lexists(target), taken)
-    for note in model_card.disclosures(Run(target) if format == "heldout" else run):
+    for note in notes:
         log.warning("%s", note)
     return target
-
-
-def _require_fitting_name(target: Path, format: str) -> None:
-    ending, wrong = target.suffix.lower(), _OTHER_FILE_TYPES | arpa.COMPRESSORS.keys()
-    if format != "arpa":
-        wrong |= {".arpa", ".txt"}
-    elif ending in arpa.COMPRESSORS:
-        ending = Path(target.stem).suffix.lower()
-    require(ending not in wrong, f"{target} would not be a {ending} file. Leave that ending out.")

@@ -4,18 +4,15 @@ An interpolated model is a backoff model too: a listed n-gram has its whole prob
 any other the context's backoff multiplies the probability of the order below.
 """
 
-import bz2
-import gzip
-import lzma
 import re
 import textwrap
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xopen import xopen
 
 from heldout.data.tokenizers.base import FixedBytesTokenizer, Tokenizer, byte_piece
 from heldout.models.ngram import NgramModel
@@ -25,12 +22,7 @@ from heldout.scoring.model import Ids
 from heldout.support.errors import log, require
 from heldout.support.terminal import metered
 
-# The compressions that KenLM reads, by the file's ending.
-COMPRESSORS: dict[str, Callable[..., Any]] = {
-    ".gz": partial(gzip.open, compresslevel=6),  # the default, 9, is much slower for little gain
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
+COMPRESSIONS = {".gz": "gz", ".bz2": "bz2", ".xz": "xz"}  # those that KenLM reads
 # The words that KenLM, SRILM, Kaldi or OpenFst give a meaning. KenLM reads <UNK> as <unk>.
 _RESERVED_WORD = re.compile(r"</?s>|<unk>|<eps>|<epsilon>|#0|-pau-", re.IGNORECASE)
 # A NUL ends a word in KenLM. A typed <0x3C> must stay apart from an escaped character.
@@ -65,8 +57,8 @@ def write(run: Run, path: Path) -> None:
         for order, rows in zip(orders, after_start, strict=True)
     ]
     counts[0] = len(names) + 1 + len(missing_markers)
-    open_file = COMPRESSORS.get(path.suffix.lower(), open)
-    with open_file(path, "wt", encoding="utf-8", newline="") as file:
+    options: Any = {"format": COMPRESSIONS.get(path.suffix.lower()), "compresslevel": 6}
+    with xopen(path, "wt", newline="", threads=0, **options) as file:
         file.write("\\data\\\n" + "".join(f"ngram {n}={c}\n" for n, c in enumerate(counts, 1)))
         for length, (order, start_rows) in enumerate(zip(orders, after_start, strict=True), 1):
             file.write(f"\n\\{length}-grams:\n")

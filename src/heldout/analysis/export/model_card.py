@@ -8,6 +8,7 @@ from heldout.analysis.formatting import number, protocol_details_text, repeats_t
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.data.named import CORPORA
 from heldout.runs.folder import Run, model_label
+from heldout.support import trust
 
 _CARD = """---
 library_name: {library}
@@ -26,7 +27,26 @@ pipeline_tag: text-generation
 The model was chosen on the validation split.
 Compare this perplexity only with results on the same text and with the same tokenizer.
 
-{disclosures}{usage}"""
+{disclosures}{usage}```
+"""
+_USAGES = {
+    "heldout": """This folder is used like a run:
+
+```sh
+heldout generate FOLDER --prompt "The"{flag}
+heldout eval FOLDER --text FILE{flag}
+""",
+    "transformers": """The first token is predicted after the token with the id {start_id}.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(FOLDER{keyword})
+model = AutoModelForCausalLM.from_pretrained(FOLDER{keyword})
+ids = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=50, do_sample=True)
+print(tokenizer.decode(ids[0], skip_special_tokens=True))
+""",
+}
 _VOCABULARIES = {
     "word": "The vocabulary lists the words of the training text in order of frequency. That "
     "includes names, addresses and anything else that is written without spaces.",
@@ -34,13 +54,16 @@ _VOCABULARIES = {
 }
 
 
-def write(run: Run, folder: Path, library: str, usage: str) -> None:
+def write(run: Run, folder: Path, library: str) -> None:
     """Write the card into `folder`. It names no text and no model that is a local one."""
     config, summary, description = run.config(), run.summary(), run.model_description()
     label = model_label(config["model"]["_target_"]).replace("lstm", "LSTM")
     origin = f"This {label.replace('ngram', 'n-gram model')} was trained"
+    start_id, keyword = "`tokenizer.bos_token_id`", ", trust_remote_code=True"
     if description.get("class") == PRETRAINED_NET:
         origin = f"This is {public_base_model(run) or 'a pretrained model'}, fine-tuned"
+        start_id, keyword = description["arguments"]["start_id"], ""
+    flag = " --trust-code" if trust.outside(trust.names_in(description)) else ""
     rows, repeats = [], ""
     for split, result in summary.items():
         digest = result["protocol"]["text_sha256"][:16]
@@ -63,7 +86,7 @@ def write(run: Run, folder: Path, library: str, usage: str) -> None:
         repeats=repeats,
         conditions=window.format(**protocol) + protocol_details_text(protocol),
         disclosures="".join(f"{each}\n\n" for each in disclosures(run)),
-        usage=usage,
+        usage=_USAGES[library].format(start_id=start_id, keyword=keyword, flag=flag),
     )
     (folder / "README.md").write_text(card, "utf-8")
 
@@ -75,14 +98,18 @@ def _row(name: str, result: Mapping[str, Any], digest: str) -> str:
     )
 
 
+def models_of(run: Run) -> list[dict[str, Any]]:
+    """Return the descriptions of a mixture's members, or else that of the model itself."""
+    description = run.model_description()
+    return [each["model"] for each in description.get("members", ())] or [description]
+
+
 def disclosures(run: Run) -> list[str]:
     """Return a sentence for each part of the model that shows some of its text, or its code."""
-    description, notes = run.model_description(), []
-    models = [each["model"] for each in description.get("members", ())] or [description]
+    models, notes = models_of(run), []
     if orders := [each["arguments"]["order"] for each in models if each["kind"] == "ngram"]:
         notes.append(
-            "An n-gram model is itself made of short pieces of its training text. This "
-            f"{'mixture' if 'members' in description else 'one'} holds those of up to "
+            "An n-gram model is itself made of short pieces of its training text, here of up to "
             f"{max(orders)} tokens, from which passages can be put together again."
         )
     if note := _VOCABULARIES.get(run.summary()["validation"]["protocol"]["tokenizer"]):

@@ -3,6 +3,8 @@
 Everything in it is named here, so that whatever else a run holds stays private. No code is run.
 """
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +17,10 @@ from heldout.runs.base_model import copy_base_model_files
 from heldout.runs.folder import Run
 from heldout.runs.record import RunRecord, Training, TrainingCounts
 from heldout.support import trust
-from heldout.support.errors import log
+from heldout.support.errors import require
 
 # The public corpus's name, and the settings that say which tokens a text is scored as.
 _DATA_KEYS = ("name", "special_tokens", "end_token", "split_by", "shuffle")
-_USAGE = """This folder holds no text, and is used like a run:
-
-```sh
-heldout generate FOLDER --prompt "The"{trust}
-heldout eval FOLDER --text FILE{trust}
-```
-"""
 
 
 def write(run: Run, path: Path) -> None:
@@ -33,48 +28,39 @@ def write(run: Run, path: Path) -> None:
     export = Run(path)
 
     def write_model(description: dict[str, Any], weights: bytes) -> None:
-        export.write_model(_without_paths(description), weights)
+        for index, member in enumerate(description.get("members", ())):
+            member["name"] = f"member-{index}"  # instead of its run's folder
+        export.write_model(description, weights)
         safetensors.safe_open(path / "model.safetensors", "numpy")  # refuses damaged weights
 
+    for model in model_card.models_of(run):
+        if trust.outside(trust.names_in(model)):  # heldout's own nets read no file
+            _refuse_paths(model["arguments"], "model", run.record.working_directory or ".")
     run.model(write_model)
     export.write_tokenizer(run.tokenizer(str))
-    export.write_config(_config(run, export.model_description()))
+    export.write_config(_config(run))
     export.write_summary(_without_sources(run.summary()))
     export.write_record(_record(run))
     copy_base_model_files(str(run.folder.absolute()), export.base_model)
-    runs_code = trust.outside(trust.names_in(export.model_description()))
-    usage = _USAGE.format(trust=" --trust-code" if runs_code else "")
-    model_card.write(export, path, "heldout", usage)
 
 
-def _without_paths(description: dict[str, Any]) -> dict[str, Any]:
-    """Rename a mixture's members, which are named by their folders, and shorten other paths."""
-    if description["kind"] != "mixture":
-        return description | {"arguments": _with_file_names(description["arguments"])}
-    members = [
-        {"name": f"member-{index}", "model": _without_paths(each["model"])}
-        for index, each in enumerate(description["members"])
-    ]
-    return description | {"members": members}
+def _refuse_paths(value: Any, key: str, folder: str) -> None:
+    """A net may read a file that its settings name, so such a name can neither stay nor change."""
+    if isinstance(value, dict | list):
+        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_paths(each, f"{key}.{name}", folder)
+    # A path is known by the folder that it begins with, since its file may have moved.
+    elif isinstance(value, str) and (start := re.match(r"[~./]*\w[^/]*/?", value)):
+        exists = os.path.isdir if start[0].endswith("/") else os.path.isfile
+        require(
+            not any(exists(Path(each, os.path.expanduser(start[0]))) for each in (".", folder)),
+            f"{key}={value} is a path on this machine, which an export must not hold. Put the "
+            "file's content in the net's code or its settings, and train again.",
+        )
 
 
-def _with_file_names(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_file_names(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_file_names, value))
-    if not (isinstance(value, str) and value.startswith(("/", "~/")) and Path(value).name):
-        return value
-    log.warning(
-        "The net's settings name %s. The export has neither that path nor that file, and looks for "
-        "%s in the working directory.",
-        *(value, Path(value).name),
-    )
-    return Path(value).name
-
-
-def _config(run: Run, description: dict[str, Any]) -> dict[str, Any]:
-    config = run.config()
+def _config(run: Run) -> dict[str, Any]:
+    config, description = run.config(), run.model_description()
     model = {"_target_": config["model"]["_target_"], **description.get("arguments", {})}
     data = {key: config["data"].get(key) for key in _DATA_KEYS}
     data["separator"] = config["data"].get("separator") if data["end_token"] else None

@@ -9,7 +9,6 @@ from typing import Any
 import safetensors.torch
 import tokenizers
 
-from heldout.analysis.export import model_card
 from heldout.data.hf_models import PRETRAINED_NET, import_transformers
 from heldout.data.tokenizers.pretrained import Conventions, PretrainedTokenizer, rules_sha256
 from heldout.models.neural import NeuralModel
@@ -32,21 +31,10 @@ PartConfig = dict
 def build_part(key, config, build_stock, net_arguments, layer_index):
     return build_stock()
 '''
-_USAGE = """The first token is predicted after {start_token}.
-
-```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(FOLDER{trust})
-model = AutoModelForCausalLM.from_pretrained(FOLDER{trust})
-ids = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=50, do_sample=True)
-print(tokenizer.decode(ids[0], skip_special_tokens=True))
-```
-"""
 
 
 def write(run: Run, path: Path) -> None:
-    """Create the folder `path`, with the model, its tokenizer and a model card."""
+    """Create the folder `path`, with the model and its tokenizer."""
     description = run.model_description()
     net = description["class"]
     has_own_part = any(map(description["arguments"].get, PART_KEYS))
@@ -59,17 +47,11 @@ def write(run: Run, path: Path) -> None:
     assert isinstance(model, NeuralModel)
     if net == PRETRAINED_NET:
         _write_fine_tuned(run, model, path)
-        start_id = model.tokenizer.start_id
-        start_token = f"`{model.tokenizer.backend.id_to_token(start_id)}` (id {start_id})"
-        usage = _USAGE.format(start_token=start_token, trust="")
     else:
         path.mkdir()
         _write_code(path)
         _write_tokenizer(model, path)
         _write_model(model, path)
-        start_token = "`tokenizer.bos_token_id`"
-        usage = _USAGE.format(start_token=start_token, trust=", trust_remote_code=True")
-    model_card.write(run, path, "transformers", usage)
 
 
 def _write_code(folder: Path) -> None:
@@ -144,12 +126,15 @@ def _write_json(path: Path, content: object) -> None:
 
 def _write_fine_tuned(run: Run, model: NeuralModel, folder: Path) -> None:
     """Create `folder`, with the run's weights and its base model's tokenizer and settings."""
+    own = model.tokenizer
     hf_model: Any = model.network.net.get_submodule("model")
     hf_model.save_pretrained(folder)
     base_files = folder / "base_model"
     copy_base_model_files(str(run.folder.absolute()), base_files)
     # By now the base model's name may stand for another model.
-    if _is_same_tokenizer(base_files / "tokenizer.json", model.tokenizer.backend):
+    file = base_files / "tokenizer.json"
+    base = tokenizers.Tokenizer.from_file(str(file)) if file.exists() else None
+    if base and (base.get_vocab(), rules_sha256(base)) == (own.vocabulary, own.rules_sha256):
         shutil.copytree(base_files, folder, dirs_exist_ok=True)
         source = "those that its base model has now"
     else:
@@ -158,8 +143,8 @@ def _write_fine_tuned(run: Run, model: NeuralModel, folder: Path) -> None:
     shutil.rmtree(base_files, ignore_errors=True)
     if not run.base_model.exists():
         log.warning("The run kept no tokenizer or generation settings. The export has %s.", source)
-    assert isinstance(model.tokenizer, PretrainedTokenizer)
-    if (conventions := model.tokenizer.conventions).closes_documents:
+    assert isinstance(own, PretrainedTokenizer)
+    if (conventions := own.conventions).closes_documents:
         _add_end_token(folder / "generation_config.json", conventions.end_ids[0])
 
 
@@ -174,26 +159,15 @@ def _add_end_token(file: Path, end_id: int) -> None:
         _write_json(file, settings | {"eos_token_id": [*ids, end_id]})
 
 
-def _is_same_tokenizer(file: Path, backend: tokenizers.Tokenizer) -> bool:
-    """Return whether the tokenizer in `file` cuts a text into the same ids as `backend`."""
-    if not file.exists():
-        return False
-    other = tokenizers.Tokenizer.from_file(str(file))
-    return other.get_vocab() == backend.get_vocab() and rules_sha256(other) == rules_sha256(backend)
-
-
 def _write_tokenizer_from_config(model: NeuralModel, config: Any, folder: Path) -> None:
     backend, start_id = model.tokenizer.backend, model.tokenizer.start_id
     conventions = Conventions(start_id if model.starts_every_window else None)
     backend.post_processor = conventions.post_processor(backend)
     end_id = getattr(config, "eos_token_id", None)
-    ids = {
-        "bos_token": start_id,
-        "eos_token": end_id[0] if isinstance(end_id, list) else end_id,
-        "pad_token": getattr(config, "pad_token_id", None),
-    }
+    end_id = end_id[0] if isinstance(end_id, list) else end_id
+    ids = {"bos": start_id, "eos": end_id, "pad": getattr(config, "pad_token_id", None)}
     # Naming a token of the ordinary vocabulary would change how texts are cut.
     added = backend.get_added_tokens_decoder()
-    special = {role: added[token].content for role, token in ids.items() if token in added}
+    special = {f"{role}_token": added[i].content for role, i in ids.items() if i in added}
     tokenizer = import_transformers().PreTrainedTokenizerFast(tokenizer_object=backend, **special)
     tokenizer.save_pretrained(folder)
