@@ -234,3 +234,5 @@ def test_an_adapter_is_refused_with_the_way_to_merge_it(cli, gpt2_folder, text_f
     assert cli("eval", "hf:lora", "--text", text_file).refused("LoRA", "merge_and_unload")
     data = ["data=custom", f"data.path={text_file}"]
     assert cli("train", "init_from=hf:lora", *data).refused("merge_and_unload")
+    shutil.copytree(gpt2_folder, "lora", dirs_exist_ok=True)  # beside the base model's weights
+    assert cli("eval", "hf:lora", "--text", text_file).refused("merge_and_unload")

@@ -1,6 +1,5 @@
 """Opens a model on the Hub or in a folder through `transformers`, and reads its conventions."""
 
-import importlib.util
 import json
 import re
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from heldout.data import hub
-from heldout.support.errors import HeldoutError, log, require
+from heldout.support.errors import HeldoutError, require
 
 PRETRAINED_PREFIX = "hf:"
 PRETRAINED_NET = "heldout.nets.pretrained.Pretrained"  # the net of a fine-tuned run
@@ -39,9 +38,7 @@ def import_transformers() -> Any:
     try:
         import transformers
     except ImportError:
-        raise HeldoutError(
-            "Pretrained models need ./run.sh, or `pip install transformers`."
-        ) from None
+        raise HeldoutError("hf: models need ./run.sh, or `pip install transformers`.") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers
@@ -70,10 +67,8 @@ class HfModel:
         is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
             has_own_code or getattr(config, "is_decoder", False) or getattr(config, "causal", False)
         )
-        is_encoder_decoder = getattr(config, "is_encoder_decoder", False)
-        require(
-            has_causal_class and not is_encoder and not is_encoder_decoder, self.not_causal_message
-        )
+        has_encoder = is_encoder or getattr(config, "is_encoder_decoder", False)
+        require(has_causal_class and not has_encoder, self.not_causal_message)
         return config
 
     def tokenizer(self) -> Any:
@@ -85,6 +80,7 @@ class HfModel:
     def model(self) -> Any:
         """Load its weights in float32."""
         self.config()
+        self._refuse_adapter()  # beside whole weights, it would be applied only with peft
         options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
         model, report = self._load("AutoModelForCausalLM", dtype="float32", **options)
         # transformers would go on, with random weights in place of any that do not fit.
@@ -106,8 +102,6 @@ class HfModel:
             f"The weights of hf:{self.name} do not fit its config.json: {'; '.join(faults)}. Use "
             "the config.json that they were saved with, or save the causal language model alone.",
         )
-        if self._has_adapter() and not importlib.util.find_spec("peft"):
-            log.warning("hf:%s also holds a PEFT adapter, which is not applied.", self.name)
         return model
 
     def commit(self) -> str | None:
@@ -148,16 +142,7 @@ class HfModel:
         except (HeldoutError, MemoryError):
             raise
         except Exception as error:  # damaged files raise errors of many types
-            require(
-                not self._has_adapter(),
-                f"hf:{self.name} is a PEFT adapter, such as a LoRA, and not a whole model. Merge "
-                "it into its base model with the peft package, and then use hf:merged:\n"
-                f"  model = peft.AutoPeftModelForCausalLM.from_pretrained({self.name!r})\n"
-                "  model.merge_and_unload().save_pretrained('merged')\n"
-                "  base = model.active_peft_config.base_model_name_or_path\n"
-                "  transformers.AutoTokenizer.from_pretrained(base).save_pretrained('merged')\n"
-                "If the adapter has a tokenizer of its own, save that one instead.",
-            )
+            self._refuse_adapter()
             cause = " ".join(str(error).strip().splitlines()[:2])
             raise HeldoutError(
                 f"Cannot load hf:{self.name}: {cause}\nGive a model's folder, or NAME or "
@@ -170,11 +155,21 @@ class HfModel:
         loader = getattr(import_transformers(), class_name)
         return loader.from_pretrained(source, **where, **options)
 
-    def _has_adapter(self) -> bool:
+    def _refuse_adapter(self) -> None:
         source, where = self._source()
+        adapter = None
         with suppress(OSError, ValueError):
-            return import_transformers().utils.find_adapter_config_file(source, **where) is not None
-        return False
+            adapter = import_transformers().utils.find_adapter_config_file(source, **where)
+        require(
+            adapter is None,
+            f"hf:{self.name} holds a PEFT adapter, such as a LoRA. If it is merged already, remove "
+            "adapter_config.json. Otherwise merge it with the peft package, and use hf:merged:\n"
+            f"  model = peft.AutoPeftModelForCausalLM.from_pretrained({self.name!r})\n"
+            "  model.merge_and_unload().save_pretrained('merged')\n"
+            "  base = model.active_peft_config.base_model_name_or_path\n"
+            "  transformers.AutoTokenizer.from_pretrained(base).save_pretrained('merged')\n"
+            "If the adapter has a tokenizer of its own, save that one instead.",
+        )
 
     def _source(self) -> tuple[str, dict[str, Any]]:
         """Return the name or path for `from_pretrained`, and its options on where to look."""

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from heldout.data.hf_models import (
     require_in_table,
     start_id_of,
 )
-from heldout.data.tokenizers.pretrained import ForeignTokenizer, rules_sha256, single_token_id
+from heldout.data.tokenizers.pretrained import ForeignTokenizer, single_token_id
 from heldout.models.devices import BatchSplitter, choose_device, exact_float32
 from heldout.nets.pretrained import forward_with_cache, fuse_gelu, is_causal
 from heldout.scoring.model import Ids, LogProbs, Mask
@@ -41,18 +40,14 @@ class TransformersTokenizer(ForeignTokenizer):
         self.end_ids = frozenset(end_ids)
         self.start_id = own_start_id = start_id_of(backend)
         unknown = backend.unk_token_id
-        if unknown is None and backend.is_fast:  # its model may have one that is not special
-            unknown = self.vocabulary.get(getattr(backend.backend_tokenizer.model, "unk_token", ""))
+        if unknown is None and self._fast:  # its model may have one that is not special
+            unknown = self.vocabulary.get(getattr(self._fast.model, "unk_token", ""))
         # GPT-2 names its end token as its unknown one, and never produces it.
         self.unknown_id = None if unknown in (backend.eos_token_id, self.start_id) else unknown
         if start_token_text is not None:
             self.start_id = single_token_id(self, start_token_text)
         self.start_token_overridden = self.start_id != own_start_id
         self.start_token_text = self.decode([self.start_id])
-
-    @cached_property
-    def rules_sha256(self) -> str | None:
-        return rules_sha256(self.backend.backend_tokenizer) if self.backend.is_fast else None
 
     def encode(self, text: str) -> Ids:
         return self.encode_each([text])[0]
@@ -64,12 +59,6 @@ class TransformersTokenizer(ForeignTokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), clean_up_tokenization_spaces=False))
-
-    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        if not self.backend.is_fast:
-            return super().decode_each(sequences)
-        fast = self.backend.backend_tokenizer
-        return list(fast.decode_batch(sequences, skip_special_tokens=False))
 
     def _character_ends(self, text: str) -> Ids:
         require(

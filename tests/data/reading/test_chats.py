@@ -149,3 +149,6 @@ def test_a_published_chat_model(cli, downloaded):
     expected = [theirs.nats(theirs.text(chat)) for chat in CHATS]
     rows = cli("score", theirs.name, CASES / "chat.jsonl").rows()
     assert [row["nats"] for row in rows] == pytest.approx(expected, rel=1e-5)
+    rows = cli("score", theirs.name, CASES / "chat.jsonl", "--start-token-text=<|im_start|>").rows()
+    # This is the loss that transformers gives for the template's ids alone.
+    assert (rows[0]["tokens"], rows[0]["nats"]) == (45, pytest.approx(174.988, abs=0.01))

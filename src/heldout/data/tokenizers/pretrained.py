@@ -86,6 +86,8 @@ class ForeignTokenizer(Tokenizer):
         chat_template: str | None,
     ) -> None:
         super().__init__(backend)
+        inner = getattr(backend, "backend_tokenizer", backend)  # `transformers` may wrap one
+        self._fast: Any = inner if isinstance(inner, tokenizers.Tokenizer) else None
         self.special_tokens, self.chat_template = special_tokens, chat_template
         self._spells_markers = not (special_tokens or chat_template)
         self.skips_start = bool(chat_template)  # many templates begin with the start token
@@ -97,6 +99,15 @@ class ForeignTokenizer(Tokenizer):
     @cached_property
     def sha256(self) -> str:
         return sha256("\0".join(self.pieces).encode())
+
+    @cached_property
+    def rules_sha256(self) -> str | None:
+        return rules_sha256(self._fast) if self._fast else None
+
+    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        if self._fast is None:
+            return super().decode_each(sequences)
+        return list(self._fast.decode_batch(sequences, skip_special_tokens=False))
 
     def is_chat(self, content: bytes) -> bool:
         has_markers = self.chat_template and self._markers
@@ -179,10 +190,6 @@ class PretrainedTokenizer(ForeignTokenizer):
         return self if conventions == self.conventions else _copy_with(self.backend, conventions)
 
     @cached_property
-    def rules_sha256(self) -> str | None:
-        return rules_sha256(self.backend)
-
-    @cached_property
     def start_id(self) -> int:
         # The empty text gives a fine-tuned model's start token. Any other net starts after a
         # newline, or after a full stop if its tokenizer drops newlines.
@@ -205,9 +212,6 @@ class PretrainedTokenizer(ForeignTokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=False))
-
-    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        return list(self.backend.decode_batch(sequences, skip_special_tokens=False))
 
     def _character_ends(self, text: str) -> Ids:
         return np.concatenate([ends for _, ends in self._encode_text(text)])
