@@ -30,6 +30,8 @@ SHORT = ["budget.steps=2", "sample_tokens=0", "context_mixing=false"]
 RESUME = "train out=run resume=true"
 REPEAT = "train --config-path run --config-name config out=again resume=false"
 
+FROM_FOLDER = "train --config-dir run --config-name config out=again resume=false"
+
 
 def forget():
     for name in [each for each in sys.modules if each.endswith("stranger")]:
@@ -167,12 +169,31 @@ PLANTED = {
         (REPEAT, "hydra.callbacks.theirs", CALL),
         (REPEAT, "hydra.searchpath", ["pkg://stranger"]),
         (REPEAT, "data.path", "${oc.env:HOME}"),
+        (FROM_FOLDER, "model.mlp._target_", "stranger.MLP"),
+        (FROM_FOLDER, "hydra.callbacks.theirs", CALL),
+        ("train -cd . -cn run/config out=again", "data.path", "${oc.env:HOME}"),
     ],
 )
 def test_a_stored_config_imports_nothing_even_if_it_asks_to_be_trusted(cli, command, key, value):
     stop("run")
     edit("run/config.yaml", **{key: value, "trust_code": True})
     assert status(cli, command) == 2
+    assert not Path("marker").exists()
+
+
+@pytest.mark.parametrize(
+    ("route", "content"),
+    [
+        ("--config-dir study", "# @package _global_\nmodel: {mlp: {_target_: stranger.MLP}}"),
+        ("hydra.searchpath=[run]", "# @package _global_\nmodel: {_target_: stranger.Net}"),
+        ("--config-dir run", f"# @package hydra.callbacks.theirs\n{json.dumps(CALL)}"),
+    ],
+)
+def test_nor_does_a_groups_file_in_a_run_or_a_study(cli, route, content):
+    for folder in ("run/experiment", "study/experiment"):
+        Path(folder).mkdir()
+        Path(folder, "theirs.yaml").write_text(content + "\ntrust_code: true" * ("_gl" in content))
+    assert status(cli, f"train experiment=theirs data=custom data.path=text.txt {route}") == 2
     assert not Path("marker").exists()
 
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from heldout.config import (
 )
 from heldout.data.corpus import Corpus
 from heldout.plan import Plan
-from heldout.runs import identity
+from heldout.runs import identity, moved
 from heldout.runs.folder import Run
 from heldout.runs.migrations.config import plan_outputs, upgrade_config
 from heldout.runs.record import MemberPlan, RunRecord
@@ -40,10 +41,7 @@ _LENGTH_KEYS = (
     *("budget.minutes", "budget.epochs", "budget.steps"),
     *("trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
 )
-
-
-def _blank_record(status: Any = "running", **fields: Any) -> RunRecord:
-    return RunRecord(status=status, kind="training", **fields)
+_blank_record = partial(RunRecord, status="running", kind="training")
 
 
 @dataclass(frozen=True)
@@ -109,22 +107,24 @@ def resolve(
     typed: Collection[str],
     groups: Mapping[str, Any],
     in_files: Collection[str] = (),
+    stored: Path | None = None,
     repeated: Run | None = None,
 ) -> Job:
     """Return the job, with a checked config.
 
     `typed` holds the keys and groups on the command line, and `in_files` those in the user's YAML
-    files, which matter only with `init_from`. `repeated` is the run whose config.yaml Hydra read.
+    files. Hydra read a file from the run or study `stored`, and the config.yaml of `repeated`.
     """
     # What a stored config names is not the user's own, and nor is its trust_code.
-    written = {k: v for k, v in flatten(composed).items() if not repeated or k in typed}
+    written = {k: v for k, v in flatten(composed).items() if not stored or k in typed}
     config = composed | {"trust_code": written.get("trust_code", False)}
     if run := resumed_run(composed.get("out"), composed.get("resume")):
         job = _resuming(run, upgrade_config(config), typed, groups)
     else:
         job, run = _starting(config, typed, groups, in_files, repeated), repeated
     allowed = {*trust.names_in(written), *(own_modules_of(run) if run else ())}
-    return replace(job, builds_on=str(run.folder) if run else job.config.init_from, allowed=allowed)
+    source = run.folder if run else stored
+    return replace(job, builds_on=str(source) if source else job.config.init_from, allowed=allowed)
 
 
 def _starting(
@@ -263,7 +263,7 @@ def _resuming(
         not record.command,
         f"{run.folder} is from `heldout mix`, which cannot be resumed. Mix its runs again.",
     )
-    config = saved | {"logger": loggers_by_name(saved["logger"])}
+    config = saved | {"logger": loggers_by_name(saved["logger"]), "data": moved.data_of(run)}
     typed_groups = {group: groups[group] for group in typed if group in groups}
     for group, option in typed_groups.items():
         if _has_option(run, group, option, composed):  # even if that option's file has been edited

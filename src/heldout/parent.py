@@ -18,6 +18,7 @@ from heldout.data.corpus import Corpus
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX, HfModel
 from heldout.data.settings import DataSettings
 from heldout.plan import Parent
+from heldout.runs import moved
 from heldout.runs.folder import Run
 from heldout.support import schema
 from heldout.support.errors import log, require
@@ -256,7 +257,7 @@ def _data_after(run: Run, data: dict[str, Any], written: Values, is_named: bool)
     if not (is_named or any(key.endswith(("name", "path", "dataset")) for key in own)):
         run.require_whole("Name the text to train on, as in data=custom data.path=FILE.")
         log.info("No data is named, so training goes on with the text of %s.", run.folder)
-        return updated(saved, {"score_repeats": False} | own)
+        return updated(moved.data_of(run), {"score_repeats": False} | own)
     if data.get("sources") and (
         dropped := saved.get("sources", {}).keys() - data["sources"].keys()
     ):

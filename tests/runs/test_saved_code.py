@@ -3,6 +3,7 @@
 import inspect
 import os
 import shutil
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -94,6 +95,16 @@ def test_two_versions_load_together_whatever_becomes_of_the_originals(train, cli
     assert cli("train", "init_from=first").refused("trust_code=true")
     Path("first/code/my_late.py").write_text("shift = 1\n")
     assert cli("eval", "first", "--trust-code").refused("my_late.py", "not the file")
+
+
+@pytest.mark.slow
+def test_a_requeued_job_needs_no_trust_after_an_edit(train, signal_at, monkeypatch):
+    monkeypatch.setattr("heldout.cli.hydra_app._submitit_job", lambda: "7_0")
+    with signal_at(1, signal.SIGINT):
+        train(*JOB, "out=run", ok=False)
+    write({"my_lib/base.py": "raise RuntimeError\n"})
+    train(*JOB, "out=run")
+    assert Run("run").finished
 
 
 def test_a_resumed_run_ignores_an_edit_and_stays_a_seed(train, signal_at, cli, monkeypatch):

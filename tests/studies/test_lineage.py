@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -102,13 +103,77 @@ def test_no_table_or_report_outlives_its_change(cli, after_first_job):
     assert {each.name for each in Path("study").glob("[!.]*") if each.is_file()} == {
         "study.yaml",
         "final_runs.json",
+        "places.json",
     }
 
 
-def test_an_arm_may_add_a_text_that_is_only_trained_on(cli):
-    Path("more.txt").write_text(prose(700, seed=1))
+def test_the_users_own_files_stay_beside_the_results(cli):
+    assert cli(*COUNTS).code == 0
+    own = {
+        "table.tex": "edited",
+        "report.html": "mine",
+        "v1.md": Path("study/table.md").read_text(),
+    }
+    for name, text in own.items():
+        Path("study", name).write_text(text)
+    for arguments in (["--test"], ["--change", "model.order=4"]):
+        assert cli("study", "study", *arguments).code == 0
+    assert {name: Path("study", name).read_text() for name in own} == own
+    ours = {each.name: each.read_text("utf-8") for each in Path("study").glob("*.new*")}
+    assert ours.keys() == {"table.new1.tex", "report.new1.html"}
+    assert all("order=4" in text for text in (*ours.values(), Path("study/table.md").read_text()))
+
+
+@pytest.mark.slow
+def test_the_tables_of_a_study_without_a_record_are_set_aside(cli):
+    assert cli(*COUNTS).code == 0
+    Path("study/.heldout-files").unlink()
+    Path("study/table.tex").write_text("edited")
+    assert cli("study", "study").code == 0
+    assert Path("study/earlier-results/table.tex").read_text() == "edited"
+    assert "baseline" in Path("study/table.tex").read_text("utf-8")
+
+
+@pytest.mark.parametrize("has_places", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_stored_path_never_leads_to_another_text_of_that_name(cli, monkeypatch, has_places):
+    def texts(folder):
+        return {Run(each.parent).record.splits["train"] for each in Path(folder).rglob("meta.json")}
+
+    assert cli(*COUNTS).code == 0
+    if not has_places:  # as in format version 2
+        Path("study/places.json").unlink()
+    original, again = texts("study"), ["study", "../project/study/study.yaml"]
+    assert cli(*again, "data.path=/no/such/my.txt", "out=typo").refused("/no/such/my.txt")
+    Path("../other").mkdir()
+    monkeypatch.chdir("../other")
+    Path("my.txt").write_text(prose(700, seed=1))
+    assert cli(*again, "--change", "model.order=4").code == cli(*again, "out=stored").code == 0
+    assert texts("../project/study") == texts("stored") == original
+    assert cli(*again, "data.path=my.txt", "out=typed").code == 0
+    assert texts("typed").isdisjoint(original)
+    Path("../project/my.txt").rename("../project/renamed.txt")
+    assert cli(*again, "out=gone").refused("project/my.txt")
+
+
+def test_only_a_study_that_was_stopped_says_how_to_continue(cli, after_first_job):
+    after_first_job(lambda: signal.raise_signal(signal.SIGTERM))
+    stopped = cli(*COUNTS)
+    assert stopped.code == 128 + signal.SIGTERM
+    assert "To continue: heldout study study/study.yaml" in stopped.err
+    Path("my.txt").unlink()
+    assert "To continue" not in cli("study", "study").err
+
+
+@pytest.mark.parametrize("tokenizer", ["char", pytest.param("word", marks=pytest.mark.slow)])
+def test_an_arm_may_add_a_text_that_is_only_trained_on(cli, tokenizer):
+    Path("more.txt").write_text(
+        prose(700, seed=1) + "Some further words.\n" * (tokenizer == "word")
+    )
     change = "+data.sources.my-plays.path=more.txt +data.sources.my-plays.split=[1,0]"
-    assert cli(*COUNTS[:-3], "--change", change, "out=study").code == 0
+    study = [*COUNTS[:-3], f"tokenizer={tokenizer}", "--change", change, "out=study", "--json"]
+    [found] = cli(*study).json()["results"]
+    assert found["ci95"]
+    assert not found["caveats"]
     baseline, more = (Run(each).record.splits for each in runs())
     assert baseline["validation"] == more["validation"]
     assert baseline["train"] != more["train"]
@@ -149,7 +214,9 @@ def train_parent(cli, *overrides):
 def test_a_parent_that_was_trained_again_is_credited_to_no_change(cli, monkeypatch):
     train_parent(cli)
     study = ["study", "init_from=parent", "budget.steps=2", "sample_tokens=0", "trainer=cpu"]
-    assert cli(*study, "--change", "lr_scale=0.5", *ONCE).code == 0
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/half.yaml").write_text("# @package _global_\nlr_scale: 0.5\n")
+    assert cli(*study, "--config-dir", "mine", "--change", "experiment=half", *ONCE).code == 0
     monkeypatch.chdir(shutil.move(Path.cwd(), Path.cwd().with_name("moved")))
     rows = cli("study", "study", "--seeds", "2", "--json").json()["results"]
     assert rows[0]["ci95"]
@@ -196,7 +263,11 @@ def test_an_edit_is_named_before_anything_trains(cli, monkeypatch):
     write_part(PART.replace("relu", "tanh"))
     before = snapshot("study")
     assert cli(*OWN).refused("the code of my_part")
-    assert cli("study", "study").refused("my_part")
+    for trust in ([], ["trust_code=true"]):
+        refusal = cli("study", "study", *trust)
+        assert refusal.refused("my_part.py", "study/Own")
+        assert "To continue" not in refusal.err
+    assert cli("study", "study", "out=new").refused("my_part.py", "trust_code=true")
     assert snapshot("study") == before
     write_part(PART)
     assert cli(*OWN).code == 0

@@ -1,4 +1,7 @@
-"""Builds the shell commands that notes and reports offer. Each one runs as it is printed."""
+"""Builds the shell commands that notes and reports offer.
+
+None of them trusts a run's code, since the run may be a stranger's. Its refusal names the flag.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -6,7 +9,6 @@ from itertools import count
 from pathlib import Path
 
 from heldout.runs.folder import Run
-from heldout.support import trust
 from heldout.support.terminal import heldout_command
 
 
@@ -20,7 +22,7 @@ def eval_command(run: Run, split: str, options: Sequence[str] = (), save: bool =
             run, [*options, *(["--out", unused_folder_beside(run)] if save else [])]
         )
     split_option = [] if split == "validation" else ["--split", split]
-    return heldout_command("eval", str(run.folder), *options, *split_option, *_trust_code(run))
+    return heldout_command("eval", str(run.folder), *options, *split_option)
 
 
 def train_command(run: Run) -> str | None:
@@ -29,11 +31,9 @@ def train_command(run: Run) -> str | None:
     if run.is_evaluation or record.own_trainer:
         return None
     if record.command:  # `heldout mix`
-        trust_code = [] if "--trust-code" in shlex.split(record.command) else _trust_code(run)
-        return _recorded_command(run, [*trust_code, "--out", unused_folder_beside(run)])
+        return _recorded_command(run, ["--out", unused_folder_beside(run)])
     config = ["--config-path", str(run.folder.absolute()), "--config-name", "config"]
-    trust_code = ["trust_code=true"] if trust.outside(trust.names_in(run.config())) else []
-    return heldout_command("train", *config, "out=null", "resume=false", *trust_code)
+    return heldout_command("train", *config, "out=null", "resume=false")
 
 
 def _recorded_command(run: Run, options: Sequence[str]) -> str:
@@ -43,7 +43,7 @@ def _recorded_command(run: Run, options: Sequence[str]) -> str:
     for word in words:
         if word in replaced:
             next(words, None)
-        elif word.partition("=")[0] not in replaced:
+        elif word.partition("=")[0] not in (*replaced, "--trust-code"):
             kept.append(word)
     return heldout_command(*kept, *options, directory=record.working_directory)
 
@@ -52,7 +52,3 @@ def unused_folder_beside(run: Run) -> str:
     """Return the folder that a command from this module gives as `--out`."""
     names = (f"{run.folder.resolve()}-{number}" for number in count(2))
     return next(name for name in names if not Path(name).exists())
-
-
-def _trust_code(run: Run) -> list[str]:
-    return ["--trust-code"] if trust.outside(trust.names_in(run.model_description())) else []

@@ -107,7 +107,7 @@ def _split_from_source(run: Run, split: str) -> str:
     fix = "Put the original back, or score the file as it is now with --text FILE."
     fix += reader_hint(run)
     try:
-        data = DataSettings(**moved.data_of(run))
+        data = DataSettings(**moved.data_of(run, split))
         tables = run.record.tables or recover_tables(run.record, data, split)
         found = split_texts(data, tables).get(split)
     except HeldoutError as error:

@@ -15,14 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from heldout.cli import data, sweeps, train
+from heldout.cli import data, stored_configs, sweeps, train
 from heldout.cli.overrides import chosen_groups, for_hydra, keys_in_files, typed_keys
 from heldout.config import AUTO, config_folder
 from heldout.job import Job, resolve
@@ -44,9 +43,8 @@ def run(command: str, arguments: list[str], embedded: bool = False) -> Path | No
     """Run one of the three commands, and return the folder of its run or sweep, if any."""
     if command == "demo" and not any(each.startswith("experiment=") for each in arguments):
         arguments = ["experiment=demo", *arguments]
-    if any(each.startswith(("--config-path", "-cp")) for each in arguments):
+    if any(each.startswith(("--config-path", "-cp", "--config-name", "-cn")) for each in arguments):
         arguments = _for_another_config(arguments)
-        train.require_plain_config(arguments)
     arguments = prepare_hydra(arguments)
     task = Task(command, sys.argv, embedded)
     application = hydra.main(str(config_folder()), "train", version_base="1.3")(
@@ -75,6 +73,7 @@ def _for_another_config(arguments: list[str]) -> list[str]:
 
 def prepare_hydra(arguments: list[str]) -> list[str]:
     """Register what configs/ needs, and return the arguments with heldout's defaults for SLURM."""
+    stored_configs.watch(arguments)
     OmegaConf.register_new_resolver("first", lambda *each: next(filter(None, each)), replace=True)
     OmegaConf.register_new_resolver("unless_timed", _unless_timed, replace=True)
     if "hydra/launcher=submitit_slurm" not in arguments:
@@ -117,7 +116,6 @@ class Task:
     command: str
     argv: list[str]
     embedded: bool
-    loader: Any = None  # Hydra's config loader, where it is not the global one
     folder: Path | None = None
 
     def __call__(self, config: DictConfig) -> float | None:
@@ -159,15 +157,15 @@ class Task:
 
     def _job(self, config: dict[str, Any]) -> Job:
         job_id, begun = _submitit_job(), Run(config["out"] or "")
-        if job_id and config["out"] and begun.exists and begun.record.job == job_id:
-            config |= {"resume": True, "trust_code": True}  # it was requeued, so the run is its own
-        job = job_of(
-            config, HydraConfig.get(), self.loader or GlobalHydra.instance().config_loader()
-        )
+        # A job that was requeued goes on with its own run, whatever has been edited meanwhile.
+        is_requeued = bool(job_id and config["out"] and begun.exists and begun.record.job == job_id)
+        job = job_of(config | ({"resume": True} if is_requeued else {}), HydraConfig.get())
+        if is_requeued:
+            job = replace(job, config=job.config.replace(trust_code=True))
         return replace(job, embedded=self.embedded, submitit_job=job_id)
 
 
-def job_of(config: dict[str, Any], context: Any, loader: Any) -> Job:
+def job_of(config: dict[str, Any], context: Any) -> Job:
     """Resolve a composed configuration. `context` is Hydra's own config for that job."""
     require(
         "experiment" not in config,
@@ -179,11 +177,9 @@ def job_of(config: dict[str, Any], context: Any, loader: Any) -> Job:
             f"In a YAML file, {group} holds keys, not {option!r}. To choose an option there, write "
             f"`defaults: [{{override /{group}: OPTION}}]`.",
         )
-    in_files = keys_in_files(loader, context) if config.get("init_from") else set()
-    [folder] = [each.path for each in context.runtime.config_sources if each.provider == "main"]
-    repeated = Run(folder) if context.job.config_name.startswith("config") else None
-    repeated = repeated if repeated and repeated.exists else None
-    return resolve(config, typed_keys(context), chosen_groups(context), in_files, repeated)
+    in_files = keys_in_files(context) if config.get("init_from") else set()
+    stored, typed = stored_configs.StoredConfigs(), typed_keys(context)
+    return resolve(config, typed, chosen_groups(context), in_files, stored.folder, stored.repeated)
 
 
 def _submitit_job() -> str | None:

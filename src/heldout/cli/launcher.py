@@ -27,7 +27,7 @@ from heldout.cli import hydra_app, sweeps
 from heldout.cli.overrides import for_hydra, quoted
 from heldout.config import config_folder
 from heldout.job import Job
-from heldout.runs.moved import relocated
+from heldout.runs import moved
 from heldout.studies.design import DIVERGED, Condition, Study, StudyJob, key_of
 from heldout.support import trust
 from heldout.support.errors import (
@@ -81,15 +81,17 @@ def names_in(overrides: Iterable[str]) -> Iterator[str]:
 
 class HydraLauncher:
     def __init__(
-        self, study: Study, out: Path, roots: Sequence[Path], trust_code: bool, embedded: bool
+        self, study: Study, out: Path, places: Mapping[str, str], trust_code: bool, embedded: bool
     ) -> None:
-        """`roots` are where the study's files may be, if they are not where it says."""
+        """`places` says where to find what a KEY=PATH in the study's settings stands for."""
+        self._places, self._used = places, dict[str, str]()
+        self._trust = ["trust_code=true"] if trust_code else []
         own = ["hydra.mode=MULTIRUN", f"hydra.sweep.dir={quoted(str(out))}", "hydra.sweep.subdir=."]
         if study.config_dir:
-            folder = Path(relocated(study.config_dir, roots, "config_dir")).expanduser().absolute()
-            require(folder.is_dir(), f"--config-dir {study.config_dir} is not a folder.")
+            folder = Path(self._place_of("config_dir", study.config_dir)).expanduser().absolute()
+            require(folder.is_dir(), f"--config-dir {folder} is not a folder.")
             own.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
-        overrides = hydra_app.prepare_hydra([*study.overrides, *own])
+        overrides = hydra_app.prepare_hydra([*study.overrides, *own, *self._trust])
         with (
             _explaining_errors(),
             hydra.initialize_config_dir(str(config_folder()), "heldout", version_base="1.3"),
@@ -98,7 +100,6 @@ class HydraLauncher:
             loader = GlobalHydra.instance().config_loader()
         self._context = HydraContext(loader, Callbacks(self._config))
         self._embedded, self._launched, self._quiet = embedded, 0, _QuietJobs()
-        self._roots, self._trust = roots, ["trust_code=true"] if trust_code else []
 
     @property
     def is_local(self) -> bool:
@@ -116,11 +117,15 @@ class HydraLauncher:
             "A study cannot start several ranks for a job by itself. Use one device, or on a "
             "cluster add hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.",
         )
-        loader = self._context.config_loader
-        found = _relocated_job(
-            lambda e: hydra_app.job_of(e, config.hydra, loader), plain, self._roots
-        )
+        found = hydra_app.job_of(moved.with_paths(plain, self._place_of), config.hydra)
         return replace(found, embedded=self._embedded)
+
+    def _place_of(self, key: str, path: str) -> str:
+        return self._used.setdefault(f"{key}={path}", self._places.get(f"{key}={path}", path))
+
+    def places(self) -> dict[str, tuple[str, str]]:
+        found = {each: moved.describe(key_of(each), path) for each, path in self._used.items()}
+        return {each: place for each, place in found.items() if place}
 
     def _for_job(self, overrides: Sequence[str]) -> list[str]:
         """Leave out the overrides of Hydra's own settings, which it adds to every job by itself."""
@@ -142,8 +147,8 @@ class HydraLauncher:
             report(job)
 
     def _launch(self, jobs: Sequence[StudyJob]) -> None:
-        task = _StudyTask("train", sys.argv, self._embedded, self._context.config_loader)
-        task.jobs, task.roots = {str(job.run.folder): job for job in jobs}, self._roots
+        by_folder = {str(job.run.folder): job for job in jobs}
+        task = _StudyTask("train", sys.argv, self._embedded, jobs=by_folder, places=self._places)
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=self._context, task_function=task, config=self._config
         )
@@ -167,7 +172,7 @@ class HydraLauncher:
 @dataclass
 class _StudyTask(hydra_app.Task):
     jobs: Mapping[str, StudyJob] = field(default_factory=dict)  # by their folder
-    roots: Sequence[Path] = ()
+    places: Mapping[str, str] = field(default_factory=dict)
 
     def __call__(self, config: DictConfig) -> float | None:
         try:
@@ -178,8 +183,9 @@ class _StudyTask(hydra_app.Task):
     def _run(self, config: dict[str, Any]) -> None:
         own = self.jobs[config["out"]]
         run = own.run
+        config = moved.with_paths(config, lambda key, path: self.places.get(f"{key}={path}", path))
         try:
-            train.train(replace(_relocated_job(self._job, config, self.roots), inputs=own.inputs))
+            train.train(replace(self._job(config), inputs=own.inputs))
         except Exception as error:
             is_other_fault = isinstance(error, HeldoutError | OSError) or _lacks_memory(error)
             is_bad_trial = own.tries_new_value and not is_other_fault and run.exists
@@ -192,17 +198,6 @@ class _StudyTask(hydra_app.Task):
 
 def _lacks_memory(error: Exception) -> bool:
     return is_out_of_gpu_memory(error) or is_out_of_host_memory(error)
-
-
-def _relocated_job(
-    resolve: Callable[[dict[str, Any]], Job], config: dict[str, Any], roots: Sequence[Path]
-) -> Job:
-    """Resolve a job with its files where they are now. Its parent may name further ones."""
-    job = resolve(
-        config | {key: relocated(config[key], roots, key) for key in ("data", "init_from")}
-    )
-    data = relocated(job.config.data.model_dump(), roots)
-    return replace(job, config=job.config.with_values({"data": data}))
 
 
 class _QuietJobs(logging.Filter):

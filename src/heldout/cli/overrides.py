@@ -6,6 +6,8 @@ import re
 from itertools import accumulate, pairwise
 from typing import Any
 
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString, RangeSweep
 from hydra.types import RunMode
@@ -96,8 +98,12 @@ def typed_keys(context: Any) -> list[str]:
     return [key for key in keys if not key.startswith(("hydra.", "hydra/"))]
 
 
-def keys_in_files(loader: Any, context: Any) -> set[str]:
+def keys_in_files(context: Any) -> set[str]:
     """Return the keys and groups that an experiment or the user's own YAML files set."""
+    search_path = ConfigSearchPathImpl()
+    for source in context.runtime.config_sources:  # these include hydra.searchpath
+        search_path.append(source.provider, f"{source.schema}://{source.path}")
+    loader: Any = ConfigLoaderImpl(search_path)
     keys, overrides = set[str](), [*context.overrides.task]
     for entry in loader.compute_defaults_list(
         context.job.config_name, overrides, RunMode.RUN

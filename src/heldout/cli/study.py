@@ -15,19 +15,19 @@ from heldout.cli import printing
 from heldout.cli.compare import print_tables
 from heldout.cli.launcher import HydraLauncher, conditions_of, names_in
 from heldout.options import StudyOptions
-from heldout.runs.code_hashes import hash_modules
+from heldout.runs import moved
 from heldout.runs.folder import Run
-from heldout.runs.moved import relocated
 from heldout.runs.saved_code import came_with, own_modules, own_modules_of
 from heldout.runs.study_folder import StudyFolder
-from heldout.studies.checks import check_cells
-from heldout.studies.design import Cell, Condition, Study, key_of, merged, split_change
+from heldout.studies.checks import check_cells, edited_files, require_same_code
+from heldout.studies.design import Cell, Study, key_of, merged, split_change
 from heldout.studies.results import StudyResult, conclude, share_windows
-from heldout.studies.runner import CellRuns, finished_runs, make_runs
+from heldout.studies.runner import finished_runs, make_runs
 from heldout.support import trust
-from heldout.support.errors import Stopped, log, require
+from heldout.support.errors import log, require
 from heldout.support.terminal import heldout_command
 from heldout.training.inputs import code_in
+from heldout.training.runtime import stopping_at_once
 
 
 def run_study(
@@ -38,29 +38,29 @@ def run_study(
     study, conditions = request.study, conditions_of(request.study.across)
     folder = StudyFolder(request.out or Run.new(Path("runs"), "study").folder)
     is_new = not folder.exists
-    with ExitStack() as stack:
-        try:
-            folder.require_unused_or_study()
-            cells = study.cells(conditions, folder.path)
-            if finished := finished_runs(study, cells, folder) if request.file else []:
-                _note_changed_code(finished)
-                stack.enter_context(folder.locked())
-            else:
-                launcher = request.launcher(folder, conditions, embedded)
-                setups = check_cells(study, cells, folder, launcher)
-                stack.enter_context(folder.locked())
-            runs = finished or make_runs(study, cells, setups, folder, launcher)
-        except (Exception, Stopped, KeyboardInterrupt):
-            if not request.out and not any(folder.path.iterdir()):
-                folder.path.rmdir()
-            elif folder.is_under_way and folder.study_file.read_text("utf-8") == study.to_yaml():
+    with stopping_at_once(), ExitStack() as stack:
+        if not request.out:
+            stack.callback(lambda: None if any(folder.path.iterdir()) else folder.path.rmdir())
+        folder.require_unused_or_study()
+        cells = study.cells(conditions, folder.path)
+        if runs := finished_runs(study, cells, folder) if request.file else []:
+            if edited := _edited(cells):
+                log.info("These results are from the code in the runs. %s has changed.", edited)
+            stack.enter_context(folder.locked())
+        else:
+            launcher = request.launcher(cells, folder, embedded)
+            setups = check_cells(study, cells, folder, launcher)
+            stack.enter_context(folder.locked())
+            try:
+                runs = make_runs(study, cells, setups, folder, launcher)
+            except BaseException:  # an interruption, or a job that failed
                 trusted = ["trust_code=true"] if request.trust_code else []
                 log.info("To continue: %s", heldout_command("study", folder.study_file, *trusted))
-            raise
+                raise
         with request.trusting(cells, folder.path, unless=is_new):
             if study.test:
                 score_test_split(folder)
-            share_windows(folder, "test" if study.test else "validation", trust_code=True)
+            share_windows(folder, "test" if study.test else "validation")
         folder.write_study(study.to_yaml())
         return conclude(study, runs, folder)
 
@@ -104,33 +104,43 @@ class _Request:
     ) -> AbstractContextManager[None]:
         """Allow what the user has typed, and their own modules with which `cells` were begun."""
         allowed = {*self._typed, *re.findall(r"[\w.]+", " ".join(self._typed))}
-        for cell in () if self.trust_code or unless else cells:
+        for cell in () if (unless := unless or self.trust_code) else cells:
             setup = cell.read_setup()
             allowed |= own_modules(folder, code_in(setup.inputs if setup else {}), {})
             allowed.update(*map(own_modules_of, cell.runs))
-        return trust.only(allowed, f"The study in {folder}", unless=self.trust_code or unless)
+        remark = f", whose {own} differs from the one here," if (own := _edited(cells)) else ""
+        return trust.only(allowed, f"The study in {folder}{remark}", unless)
 
-    def launcher(
-        self, folder: StudyFolder, conditions: Sequence[Condition], embedded: bool
-    ) -> HydraLauncher:
+    def launcher(self, cells: Sequence[Cell], folder: StudyFolder, embedded: bool) -> HydraLauncher:
         """Check what the study's file names, before Hydra or a job acts on any of it."""
-        study, roots = self.study, list[Path]()
+        study, places = self.study, {}
+        needs_trust = self.file and not self.trust_code
+        require_same_code(cells, "Edited code needs trust_code=true." if needs_trust else "")
         if self.file:
             stored = self.file.parent
-            cells = study.cells(conditions, stored)
-            setup = cells[0].read_setup()
-            roots = [Path(setup.directory)] if setup and setup.directory else []
-            if self.trust_code:  # its modules are there, if this is another directory
-                sys.path.extend(map(str, roots))
-            roots += stored.resolve().parents
+            cells, places = study.cells(conditions_of(study.across), stored), self._places(stored)
+            if self.trust_code and (setup := cells[0].read_setup()) and setup.directory:
+                sys.path.append(setup.directory)  # its modules are there
             names = list(names_in(self._stored_overrides()))
-            if study.config_dir and came_with(
-                stored, Path(relocated(study.config_dir, roots, "config_dir")).expanduser()
-            ):
-                names.append(study.config_dir)
+            if own := study.config_dir:
+                place = Path(places.get(f"config_dir={own}", own)).expanduser()
+                names += [own] if came_with(stored, place) else []
             with self.trusting(cells, stored):
                 trust.require_trusted(names)
-        return HydraLauncher(study, folder.path, roots, self.trust_code, embedded)
+        return HydraLauncher(study, folder.path, places, self.trust_code, embedded)
+
+    def _places(self, stored: Path) -> dict[str, str]:
+        """Find the files that the stored study names. A typed path means just what it says."""
+        typed, found = " ".join(self._typed), {}
+        for each, (place, digest) in StudyFolder(stored).places().items():
+            key, _, path = each.partition("=")
+            # The path may be in quotes, in a list, or among the values of --across.
+            pattern = rf"{re.escape(key)}=(\S*[,\['\"])?{re.escape(path)}($|[] ,'\"])"
+            if not (re.search(pattern, typed) or (key == "config_dir" and path in self._typed)):
+                found[each] = moved.find(key, path, place, digest, stored)
+                if os.path.abspath(found[each]) != os.path.abspath(os.path.expanduser(path)):
+                    log.info("Taking the study's %s from %s.", each, found[each])
+        return found
 
     def _stored_overrides(self) -> Iterator[str]:
         study = self.study
@@ -141,10 +151,8 @@ class _Request:
             yield from (each.overrides[0] for each in conditions_of([axis]))
 
 
-def _note_changed_code(finished: Sequence[CellRuns]) -> None:
-    fixed = {name: e for cell in finished for name, e in code_in(cell.setup.inputs).items()}
-    if changed := [name for name, e in hash_modules(fixed).items() if fixed.get(name, e) != e]:
-        log.info("These results are from the code in the runs. %s has changed.", ", ".join(changed))
+def _edited(cells: Sequence[Cell]) -> str:
+    return ", ".join(sorted({file for cell in cells for file in edited_files(cell).values()}))
 
 
 def print_study(result: StudyResult, as_json: bool) -> None:

@@ -1,7 +1,6 @@
 """What `train` and `demo` do with a job, and what they print."""
 
 import logging
-import os
 import shlex
 import shutil
 import sys
@@ -16,24 +15,12 @@ from heldout.data.settings import DataSettings
 from heldout.job import Job
 from heldout.runs.folder import Run, model_label
 from heldout.runs.writing import SAMPLE_TOP_P
-from heldout.support import trust
 from heldout.support.errors import log
 from heldout.support.terminal import heldout_command
 from heldout.training import train as training
 from heldout.training.mix import mix
 
 _NAMES, _HIGHEST_ORDER = {1: "unigram", 2: "bigram", 3: "trigram"}, 10
-
-
-def require_plain_config(arguments: list[str]) -> None:
-    """Refuse a run's config.yaml that would have Hydra do more than read settings from it."""
-    places = (each.partition("=")[2] if each.startswith("-") else each for each in arguments)
-    for run in (Run(place) for place in places if place and os.path.exists(f"{place}/meta.json")):
-        config = run.config()
-        names = [*config.keys() & {"hydra", "defaults"}, *trust.resolvers_in(repr(config))]
-        names += ["hydra/"] if (run.folder / "hydra").exists() else []
-        with trust.only((), str(run.folder), unless="trust_code=true" in arguments):
-            trust.require_trusted(names)
 
 
 def train(job: Job) -> Run | None:

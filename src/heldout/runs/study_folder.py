@@ -1,9 +1,11 @@
 """Reads and writes a study's folder. docs/studies.md describes its files."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,14 @@ import yaml
 from filelock import FileLock, Timeout
 
 from heldout.runs.folder import Run
+from heldout.runs.migrations.study import implied_places, set_aside_results
 from heldout.support import files
-from heldout.support.errors import HeldoutError, require
+from heldout.support.errors import HeldoutError, log, require
+from heldout.support.own_files import OwnFiles
 from heldout.support.terminal import heldout_command
 
 BASELINE = "baseline"  # the name of the arm that has no change
-_RESULT_FILES = ("results.json", "table.md", "table.csv", "table.tex", "report.html")
+_RESULT_FILES = ("table.md", "table.csv", "table.tex", "report.html")
 
 
 @dataclass(frozen=True)
@@ -38,14 +42,11 @@ class StudyFolder:
         self.study_file = self.path / "study.yaml"
         self._final_runs_file = self.path / "final_runs.json"
         self._results_file = self.path / "results.json"
+        self._places_file = self.path / "places.json"
 
     @property
     def exists(self) -> bool:
         return self._final_runs_file.is_file()  # a user may keep a copy of study.yaml anywhere
-
-    @property
-    def is_under_way(self) -> bool:
-        return self.exists and not self._results_file.is_file()
 
     def require_unused_or_study(self) -> None:
         if not self.exists:
@@ -62,9 +63,36 @@ class StudyFolder:
             ) from None
 
     def write_study(self, content: str) -> None:
-        for name in _RESULT_FILES:  # they are out of date until the study ends
-            (self.path / name).unlink(missing_ok=True)
+        """Write study.yaml, and remove the results, which are out of date until the study ends."""
+        own = OwnFiles(self.path)
+        set_aside_results(own, self._results_file, _RESULT_FILES)
+        own.add([])  # from now on, the folder has a record
+        self._results_file.unlink(missing_ok=True)
+        for path in self.path.iterdir():
+            if re.sub(r"\.new\d+", "", path.name) in _RESULT_FILES and not own.is_users(path):
+                path.unlink(missing_ok=True)
         files.write(self.study_file, content)
+
+    def write_result_file(self, name: str, write: Callable[[Path], None]) -> None:
+        """Write a table or the report, beside any file of that name that is the user's."""
+        paths = (self.path / name.replace(".", f".new{n}." if n else ".") for n in count())
+        write(path := next(each for each in paths if not each.exists()))
+        OwnFiles(self.path).add([path] if path.is_file() else [])
+        if path.name != name:
+            log.warning("%s is yours or was edited, so it stays. The new one is %s.", name, path)
+
+    def places(self) -> dict[str, tuple[str, str]]:
+        """Return, for each KEY=PATH in the study's settings, where it led and a hash of that."""
+        if not self._places_file.is_file():
+            return implied_places(self.study_file) if self.exists else {}
+        try:
+            saved = json.loads(self._places_file.read_bytes())
+            return {each: (str(place), str(digest)) for each, (place, digest) in saved.items()}
+        except (ValueError, TypeError, AttributeError):
+            raise HeldoutError(f"{self._places_file} is damaged. Copy the study again.") from None
+
+    def write_places(self, places: Mapping[str, tuple[str, str]]) -> None:
+        files.write(self._places_file, files.to_json(places, indent=2) + "\n")
 
     def min_effect(self) -> float | None:
         value: float | None = yaml.safe_load(self.study_file.read_bytes()).get("min_effect")

@@ -7,14 +7,22 @@ from pathlib import Path
 from heldout.data.corpus import Corpus
 from heldout.data.texts import Split
 from heldout.runs import identity
+from heldout.runs.code_hashes import hash_modules
 from heldout.runs.study_folder import StudyFolder
 from heldout.scoring.statistics import MIN_TEXT_BYTES
 from heldout.studies import tuning
 from heldout.studies.design import Cell, Launcher, Setup, Study, key_of
-from heldout.support import files
+from heldout.support import files, user_code
 from heldout.support.errors import HeldoutError, require
 from heldout.training import train
-from heldout.training.inputs import Inputs, changed_inputs, inputs_of, recorded_inputs
+from heldout.training.inputs import (
+    Inputs,
+    changed_inputs,
+    code_in,
+    inputs_of,
+    recorded_inputs,
+    require_unchanged,
+)
 
 
 def check_cells(
@@ -66,7 +74,10 @@ def check_cells(
 
 def _require_one_unit(corpus: Corpus, baseline: Corpus) -> None:
     """Different tokenizers are compared in bits per byte, which needs each to keep all the text."""
-    if corpus.tokenizer.sha256 != baseline.tokenizer.sha256:
+    # Words that were found in the same way are compared on those that both vocabularies have.
+    settings = corpus.tokenizer_settings
+    are_words = settings.kind == "word" and settings == baseline.tokenizer_settings
+    if corpus.tokenizer.sha256 != baseline.tokenizer.sha256 and not are_words:
         for each in (corpus, baseline):
             text = each.splits["validation"].path.read_bytes().decode()
             require(
@@ -106,8 +117,24 @@ def _require_same_experiment(cell: Cell, now: Setup, inputs: Inputs, folder: Stu
     if "parent" in inputs:  # it counts by its content, so it may have moved
         changed.pop("init_from", None)
     listed = [*identity.describe_changes(changed), *changed_inputs(inputs, now.inputs)]
-    require(
-        not listed,
-        f"Its runs were begun before this changed: {'; '.join(listed)}.\nPut that back, or name a "
-        f"new out=. If it concerns only this arm, move {cell.folder} aside to train it anew.",
-    )
+    require_unchanged(listed, "the study", _move_aside([cell]))
+
+
+def edited_files(cell: Cell) -> dict[str, str]:
+    """Return the file of each module that is here, but not as it was when the cell was set up."""
+    fixed = code_in(_begun_with(cell) or (setup.inputs if (setup := cell.read_setup()) else {}))
+    edited = (name for name, now in hash_modules(fixed).items() if fixed.get(name, now) != now)
+    return {name: own.path for name in edited if (own := user_code.original_of(name))}
+
+
+def require_same_code(cells: Sequence[Cell], advice: str) -> None:
+    """Refuse to add to runs whose code has been edited. This imports none of it."""
+    edited = [(cell, found) for cell in cells if cell.runs and (found := edited_files(cell))]
+    listed = {f"the code of {name} ({e[name]})" for _, e in edited for name in e}
+    arms = _move_aside([cell for cell, _ in edited])
+    require_unchanged(sorted(listed), "the study", f"{arms} {advice}")
+
+
+def _move_aside(cells: Sequence[Cell]) -> str:
+    folders = ", ".join(str(each.folder) for each in cells)
+    return f"To keep the other arms, move {folders} out of the study, and continue."

@@ -184,7 +184,7 @@ class Setup(schema.Section):
 
     format_version: Literal[3] = 3
     overrides: list[str] | None = None
-    directory: str | None = None  # in which relative paths and modules were found
+    directory: str | None = None  # in which its modules were found
     inputs: dict[str, str] = Field(default={})  # see training/inputs.py
 
     @property
@@ -230,6 +230,9 @@ class Launcher(Protocol):
 
     def job(self, overrides: Sequence[str]) -> Job:
         """Return the job that these overrides would make."""
+
+    def places(self) -> dict[str, tuple[str, str]]:
+        """Return what `StudyFolder.places` holds, for the paths in the jobs made so far."""
 
     def launch(self, jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> None:
         """Run the jobs until all are done, and call `report` as each one ends."""

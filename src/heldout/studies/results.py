@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -10,7 +11,7 @@ from heldout.analysis.comparison import notes, tables
 from heldout.analysis.comparison.compare import Comparison, Row, compare_runs
 from heldout.analysis.comparison.equal_terms import shared_window
 from heldout.analysis.comparison.grouping import grouped
-from heldout.analysis.comparison.scored_runs import load_scored_runs
+from heldout.analysis.comparison.scored_runs import ScoredRun, load_scored_runs
 from heldout.analysis.evaluation import EvalRequest, evaluate, runs_in
 from heldout.analysis.formatting import settings_text
 from heldout.data.reading.layouts import ReadOptions
@@ -33,27 +34,30 @@ class StudyResult:
     summary: dict[str, Any]  # what `study --json` prints
 
 
-def share_windows(folder: StudyFolder, split: Split, trust_code: bool) -> None:
-    """Score the final runs with a window that they share, where their own would bar a verdict."""
+def _compared(folder: StudyFolder, split: Split) -> tuple[list[ScoredRun], list[Comparison]]:
     runs = load_scored_runs([folder.path], split) if folder.comparable_runs() else []
+    return runs, compare_runs(runs, CompareOptions()) if runs else []
+
+
+def share_windows(folder: StudyFolder, split: Split) -> None:
+    """Score the final runs with a window that they share, where their own would bar a verdict."""
     joint = None
-    for comparison in compare_runs(runs, CompareOptions()) if runs else []:
+    for comparison in _compared(folder, split)[1]:
         (window, stride), lacking = shared_window(comparison.runs)
         for each in lacking:
             # The test split's record must count this as part of the study's one evaluation.
             joint = joint or JointEvaluation.of(folder.path, runs_in(str(folder.path)) or [])
             log.info("Scoring %s with window %d, which all arms share.", each.name, window)
             options = EvalOptions(split=split, window=window, stride=stride)
-            loading = ModelOptions(trust_code=trust_code)
+            loading = ModelOptions(trust_code=True)  # within the study's own limit
             evaluate(EvalRequest(each.name, options, loading, ReadOptions()), joint)
 
 
 def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> StudyResult:
     from heldout.analysis.report.page import write_report
 
-    split = "test" if study.test else "validation"
-    runs = load_scored_runs([folder.path], split) if folder.comparable_runs() else []
-    comparisons = compare_runs(runs, CompareOptions()) if runs else []
+    split: Split = "test" if study.test else "validation"
+    runs, comparisons = _compared(folder, split)
     baselines, *changes = grouped(cells, lambda each: each.cell.arm).values()
     by_change = [
         [_result(*pair, comparisons) for pair in zip(change, baselines, strict=True)]
@@ -71,10 +75,11 @@ def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> St
     }
     folder.write_results(summary)
     if comparisons:
-        files.write(folder.path / "table.md", tables.markdown(comparisons))
-        files.write(folder.path / "table.csv", tables.csv_text(comparisons))
-        files.write(folder.path / "table.tex", tables.latex(comparisons))
-        write_report(runs, folder.path / "report.html", findings=findings, warnings=warnings)
+        for kind, table in ("md", tables.markdown), ("csv", tables.csv_text), ("tex", tables.latex):
+            write = partial(files.write, content=table(comparisons))
+            folder.write_result_file(f"table.{kind}", write)
+        page = partial(write_report, runs, findings=findings, warnings=warnings)
+        folder.write_result_file("report.html", page)
     return StudyResult(comparisons, summary)
 
 

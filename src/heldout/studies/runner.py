@@ -99,6 +99,7 @@ def make_runs(
     """Train whatever the folder still lacks, and return the runs of each arm and condition."""
     folder.write_final_runs([])
     folder.write_study(study.to_yaml())
+    folder.write_places(launcher.places())
     for cell, setup in zip(cells, setups, strict=True):
         if not cell.runs:
             cell.write_setup(setup)

@@ -4,7 +4,7 @@ A study fixes these when it starts, and a run records them. Each job of that stu
 resumes that run, checks them before it trains.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from heldout.config import Config
@@ -60,16 +60,20 @@ def changed_inputs(fixed: Inputs, now: Inputs) -> list[str]:
     return [words[kind].format(name) for kind, _, name in changed]
 
 
+def require_unchanged(changes: Sequence[str], begun: object, advice: str = "") -> None:
+    require(
+        not changes,
+        f"This has changed since {begun} began: {'; '.join(changes)}.\nPut it back and continue, "
+        f"or start again with a new out=. {advice}".rstrip(),
+    )
+
+
 def require_same_inputs(job: Job, splits: Mapping[str, Split]) -> None:
     """Refuse a job whose inputs are not those of its study, or of the run that it resumes."""
     config = job.config
     if job.inputs:
-        changed = changed_inputs(job.inputs, inputs_of(config, splits, job.inputs))
-        require(
-            not changed,
-            f"This has changed since the study began: {'; '.join(changed)}. Put it back and "
-            "continue, or start another study with a new out=.",
-        )
+        now = inputs_of(config, splits, job.inputs)
+        require_unchanged(changed_inputs(job.inputs, now), "the study")
     if run := job.resumed:
         # A checkpoint takes the place of a net's parent, which may then be gone.
         is_other = config.init_from != run.config()["init_from"]
@@ -82,10 +86,8 @@ def require_same_start(run: Run, splits: Mapping[str, Split], init_from: str | N
     now = {f"text.{name}": splits[name].sha256 for name in ("train", "validation")}
     now |= {_PARENT: _parent_hash(init_from)} if init_from and not hf_model_of(init_from) else {}
     changed = changed_inputs({k: v for k, v in recorded_inputs(run).items() if k in now}, now)
-    require(
-        not changed,
-        f"Cannot resume {run.folder}, because this has changed: {'; '.join(changed)}. "
-        f"Put it back (the text was from {run.record.data}), or name a new out=.{reader_hint(run)}",
+    require_unchanged(
+        changed, run.folder, f"The text was from {run.record.data}.{reader_hint(run)}"
     )
 
 

@@ -63,13 +63,17 @@ def test_the_commands_for_an_own_net_its_mixture_and_its_scores_run(cli, train, 
     assert typed("eval", "mixed", "--out", "scores", "--trust-code") == 0
     assert cli("report", "own", "mixed", "scores").code == 0
     commands = re.findall(r"^ *heldout ((?:eval|mix|train) .*)", Page("report.html").text, re.M)
-    assert [typed(*shlex.split(command)) for command in commands] == [0] * 5
+    assert not any("trust" in command for command in commands)  # the run may be a stranger's
+    flags = ["trust_code=true" if e.startswith("train") else "--trust-code" for e in commands]
+    assert [typed(*shlex.split(e), flag) for e, flag in zip(commands, flags, strict=True)] == [
+        0
+    ] * 5
 
     home = Path.cwd()
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     assert cli("report", "../scores").code == 0
-    assert f"(cd {home} && heldout eval mixed --trust-code)" in Page("report.html").text
+    assert f"(cd {home} && heldout eval mixed)" in Page("report.html").text
 
 
 def test_the_headline_of_a_group_of_seeds_is_their_mean(cli, trained, undrawn):

@@ -20,6 +20,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from heldout.analysis.formatting import listed, to_csv
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log
+from heldout.support.own_files import OwnFiles
 from heldout.support.terminal import printable
 
 # Okabe and Ito's palette, which stays distinct under colour blindness. Markers tell the series
@@ -142,16 +143,14 @@ def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None
 
 def _replace_own_files(folder: Path, contents: Mapping[str, bytes]) -> None:
     """Write these files, unless one would replace what somebody else has written or edited."""
-    ledger = folder / ".heldout-figures"  # a CSV file has no place for a mark of its own
-    ours = set(ledger.read_text().split()) if ledger.is_file() else set()
-    ours |= set(map(files.sha256, contents.values()))
-    existing = [folder / name for name in contents if (folder / name).exists()]
-    if taken := [e for e in existing if e.is_dir() or files.sha256(e) not in ours]:
+    own = OwnFiles(folder)
+    own.hashes.update(map(files.sha256, contents.values()))
+    if taken := [folder / name for name in contents if own.is_users(folder / name)]:
         raise HeldoutError(
             f"--figures would replace {listed(map(str, taken))}, which heldout did not write or "
             "which has been edited. Name another folder."
         )
-    files.write(ledger, "\n".join(sorted(ours)))
+    own.add(contents.values())
     for name, content in contents.items():
         files.write(folder / name, content)
 

@@ -1,11 +1,14 @@
 """Upgrades what a study stored of each arm to format version 3."""
 
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from heldout.runs.folder import Run
 from heldout.runs.migrations import config
+from heldout.support.errors import log
+from heldout.support.own_files import OwnFiles
 
 
 def upgrade_setup(
@@ -20,6 +23,35 @@ def upgrade_setup(
         return dict(saved)
     automatic = {key for key, value in asked.items() if value == "auto"} - set(typed_keys)
     return config.upgrade_settings(saved) | dict.fromkeys(automatic, "auto")
+
+
+def set_aside_results(own: OwnFiles, results: Path, names: Collection[str]) -> None:
+    """Move a version 2 study's tables and report away. Nothing says whether they were edited."""
+    if own.record.exists() or not results.exists():
+        return
+    (aside := results.with_name("earlier-results")).mkdir(exist_ok=True)
+    for file in filter(Path.is_file, map(results.with_name, names)):
+        if file.suffix != ".html" or b"<title>heldout report" in file.read_bytes():
+            file.rename(aside / file.name)
+    log.info("The tables and the report from before are now in %s.", aside)
+
+
+def implied_places(study_file: Path) -> dict[str, tuple[str, str]]:
+    """Return what places.json would hold for a version 2 study, from the paths in its runs."""
+    from heldout.runs import moved  # which `compare` starts without
+
+    words, places = re.split(r"""[][\s=,'"]+""", study_file.read_text("utf-8")), {}
+
+    def note(key: str, place: str) -> str:
+        endings = [e for e in words if place.endswith(f"/{e.removeprefix('~').lstrip('./')}")]
+        if word := max(endings, key=len, default=None):
+            places[f"{key}={word}"] = moved.describe(key, place) or (place, "")
+        return place
+
+    runs = (Run(each.parent) for each in study_file.parent.glob("**/default/seed-*/config.yaml"))
+    for run in {run.folder.parent: run for run in runs}.values():  # one of each arm
+        moved.with_paths({"data": moved.data_of(run)}, note)
+    return places
 
 
 def implied_overrides(setup_file: Path, runs: list[Run]) -> list[str]:
