@@ -73,6 +73,7 @@ class Benchmark:
         validation = self.scratch / "validation.txt"
         subprocess.run([*GENERATOR, "1", str(validation), "--seed", "1"], check=True)
         model = ["data=custom", f"data.validation={validation}", "model=ngram"]
+        model.append("data.score_repeats=true")  # as KenLM does
         self.train("char 7-gram, 100 MB", *model, f"data.path={self.text(100)}", "model.order=7")
         text = self.text(WORDS_MB)
         words = [*model, f"data.path={text}", "tokenizer=word", "model.order=5"]

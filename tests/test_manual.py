@@ -33,6 +33,8 @@ def shortened(command):
     replaced = r"data=|data\.path=|budget\.|trainer\.max_steps="
     kept = [each for each in command if not re.match(replaced, each)]
     kept = [each.replace("24,48,96", "12,24") for each in kept]
+    if "--seeds" in kept:  # a flag may be given only once
+        del kept[kept.index("--seeds") : kept.index("--seeds") + 2]
     return [kept[0], *SHORT_JOB, *kept[1:], *(FEW_RUNS if command[0] == "study" else [])]
 
 

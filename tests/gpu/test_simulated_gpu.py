@@ -122,6 +122,7 @@ def test_fine_tuning_lowers_the_loss(cli, trained, request, start):
     Path("short.txt").write_text("so the sea rose, and she sailed on it\n" * 100)
     with simulated_gpu() as gpu:
         job = [f"init_from={model}", *ON_THE_GPU, "batch_size=4", "sample_tokens=5", "out=run"]
+        job += ["data.score_repeats=true"]
         result = cli("train", *job)
     assert result.code == 0, result.err
     assert "embedding" in gpu.operations
