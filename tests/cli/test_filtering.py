@@ -140,7 +140,9 @@ def test_a_mixtures_validation_lines_get_the_other_halfs_weights(mixed):
         model.gates = dataclasses.replace(model.gates, whole=gate)
         items = score_items(model, text.splitlines(keepends=True))
         halves.append([value for item in items for value in item.log_probs.tolist()])
-    middle = len(text[: len(text) // 2].rstrip())
+    [cut] = model.gates.cuts  # the middle of the tokens that are no repeats
+    assert cut == pytest.approx(len(text) / 2, rel=0.05)
+    middle = len(text[:cut].rstrip())
     middle += len(text[middle:]) - len(text[middle:].lstrip())
     expected = -sum(halves[0][:middle] + halves[1][middle:])
     assert pooled["nats"] == pytest.approx(expected, rel=1e-7) != -sum(halves[0])

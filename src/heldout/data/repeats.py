@@ -243,7 +243,8 @@ class _HashSet:
     """Notes which of some wanted hashes turn up."""
 
     def __init__(self, wanted: Hashes) -> None:
-        self._sorted, self._order = np.unique(np.append(wanted, _MAX_HASH), return_inverse=True)
+        ordered = np.sort(np.append(wanted, _MAX_HASH))
+        self._wanted, self._sorted = wanted, ordered[np.append(True, ordered[1:] != ordered[:-1])]
         self._index = HashIndex(self._sorted, slots_per_key=4)
         self._is_found = np.zeros(len(self._sorted), bool)
 
@@ -257,7 +258,10 @@ class _HashSet:
         return wanted
 
     def found(self) -> Mask:
-        return self._is_found[self._order[:-1]]
+        """Tell for each wanted hash, in their order, whether it has turned up."""
+        return np.isin(
+            np.arange(len(self._wanted)), _HashSet(self._sorted[self._is_found]).add(self._wanted)
+        )
 
 
 def _blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
