@@ -2,7 +2,7 @@
 
 Hashes of the content choose it: whole documents where there are enough of them, and otherwise
 passages from all through each one. So the order of the text does not matter, copies stay on one
-side, and a text that grows keeps nearly all of its sides.
+side, and a corpus that gains documents keeps nearly all of the others on their sides.
 
 Stored runs rebuild their splits with this code, so the same text and settings must always give the
 same files. Any other rule needs a new `DataSettings.split_version`.
