@@ -80,6 +80,7 @@ def test_every_public_name_exists_and_is_documented():
         assert f"heldout.{name}" in guide
 
 
+@pytest.mark.slow
 def test_the_python_guides_examples_run(trained, text_file):
     shutil.copytree(trained["lstm"], "runs/my-run")
     shutil.copy(text_file, "my.txt")

@@ -7,6 +7,7 @@ from support import TINY, metrics
 from heldout.runs.folder import Run
 
 
+@pytest.mark.slow
 def test_the_demo_alone_falls_back_and_names_its_text(cli, own_cache):
     assert cli("train").refused("tinyshakespeare/input.txt", "HELDOUT_DATA")
     result = cli("demo", *TINY["transformer"], "out=run")

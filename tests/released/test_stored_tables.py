@@ -57,6 +57,7 @@ def test_so_is_one_table_among_others_in_a_named_source():
     assert hashes(data, migration.recover_tables(record, data)) == record.splits
 
 
+@pytest.mark.slow
 def test_so_are_two_tables_that_each_need_a_guess_of_their_own():
     table(TITLED), table(f"Source,shop\nMonth,May\nid,review\n{ROWS}", "b.csv")
     data = DataSettings(sources={"a": {"path": "a.csv"}, "b": {"path": "b.csv"}})

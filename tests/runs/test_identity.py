@@ -56,6 +56,7 @@ def groups():
     return {"".join(Path(each).name for each in row["members"]): row["settings"] for row in rows}
 
 
+@pytest.mark.slow
 def test_a_change_on_resuming_is_named_and_a_plain_resume_is_a_seed(train, signal_at):
     for seed, (name, change) in enumerate([("b", []), ("c", ["optimizer.lr=0.001"])], 1):
         with signal_at(1):

@@ -82,6 +82,7 @@ def test_it_ends_on_time_though_the_speed_test_was_wrong(cli, timed, machine, te
     assert Run("again").metrics()[-1]["step"] < 10
 
 
+@pytest.mark.slow
 def test_choices_from_makes_seeds_pool_though_the_machine_seems_faster(cli, timed, machine):
     job = [*NET, "budget.minutes=1"]
     timed(*job, "out=first")
@@ -187,6 +188,7 @@ def test_a_short_text_ends_sooner_and_says_so(timed, machine):
     assert "ended before budget.minutes=600" in result.err
 
 
+@pytest.mark.slow
 def test_a_short_text_gets_more_epochs_unless_a_length_is_typed(timed):
     Path("short.txt").write_text(prose(8))
     timed("trainer=cpu", "data.path=short.txt", "sample_tokens=1", "out=open")

@@ -151,6 +151,7 @@ def test_a_sweep_with_local_ranks_is_refused_at_once(train):
     assert result.refused("submitit_slurm", "for s in")
 
 
+@pytest.mark.slow
 def test_submitit_runs_a_sweep_and_gets_the_losses_back(train):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     train(

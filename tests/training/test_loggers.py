@@ -64,6 +64,7 @@ def test_no_step_reads_a_number_back_from_the_device(monkeypatch):
     assert reads == {49, 59}
 
 
+@pytest.mark.slow
 def test_several_loggers_go_on_where_a_resumed_job_does(train, signal_at):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     train(*JOB, "logger=csv", "out=straight")

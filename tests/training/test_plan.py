@@ -217,6 +217,7 @@ def test_resuming_makes_no_new_choice(cli, signal_at):
     assert Run("run").record.training.resumes[0].changes == {"budget.epochs": [5, 10]}
 
 
+@pytest.mark.slow
 def test_only_a_text_too_short_for_one_batch_lowers_a_written_value(cli, signal_at):
     Path("short.txt").write_text(prose(12))
     job = ["train", "data=custom", "data.path=short.txt", "trainer=cpu", "sample_tokens=1"]
@@ -238,6 +239,7 @@ def test_only_a_text_too_short_for_one_batch_lowers_a_written_value(cli, signal_
     assert weight_gap("straight", "resumed") == weight_gap("straight", "again") == 0
 
 
+@pytest.mark.slow
 def test_a_parent_comes_between_the_defaults_and_a_users_file(planned, train, cli):
     train("optimizer.momentum=0.5", "optimizer.beta2=0.9", "model.dropout=0.1", "out=parent")
     own = "# @package _global_\noptimizer: {momentum: 0.9}\nmodel: {dropout: 0.0}"
@@ -249,6 +251,7 @@ def test_a_parent_comes_between_the_defaults_and_a_users_file(planned, train, cl
     assert wider.refused("model.width")
 
 
+@pytest.mark.slow
 def test_fine_tuning_has_a_recipe_that_a_users_file_overrides(planned, gpt2_folder):
     keys = ["optimizer.kind", "optimizer.other_lr", "trainer.gradient_clip_val", "budget.epochs"]
     start = f"init_from=hf:{gpt2_folder}"
