@@ -24,6 +24,7 @@ _ROW_MULTIPLE = 64
 _SCORE_SCALE = 8.0  # the score of two equal hidden vectors at the start of training
 _SENTINEL_BIAS = 7.0  # with this, the softmax starts with most of the probability
 _RECENCY, _RECENCY_OFFSET = 0.5, 10.0  # a position starts with the weight (distance + 10) ** -0.5
+_PLAIN_STD = 0.02
 _TINY = 1e-30  # keeps the gradient of a logarithm finite
 
 
@@ -35,6 +36,7 @@ class HeadSettings:
     cutoffs: Sequence[int] = (512, 1000, 2000, 4000, 8000, 16000, 24000)
     dropout: float = 0.0
     pointer: bool | Literal["auto"] = "auto"  # "auto" is true for a net that is not recurrent
+    bias: bool = True  # without one, an untied weight starts at random, as in GPT-2
 
     def __post_init__(self) -> None:
         require_fraction("model.head.", dropout=self.dropout)
@@ -192,15 +194,23 @@ class Head(nn.Module):
     `gate_weight` and `gate_bias` give the first softmax's logits for the other clusters.
 
     A head with a `pointer` can also copy a token from the window. The caller, which has the whole
-    window, runs the pointer and passes its result as `copying`.
+    window, runs the pointer and passes its result as `copying`. `transform` maps the logits of each
+    softmax to new ones, as a soft cap does.
     """
 
     ranks: Tensor | None
+    bias: Tensor
 
-    def __init__(self, embedding: nn.Embedding, width: int, settings: HeadSettings) -> None:
+    def __init__(
+        self,
+        embedding: nn.Embedding,
+        width: int,
+        settings: HeadSettings,
+        transform: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         super().__init__()
         self.register_buffer("ranks", None)
-        self.tied = settings.tied
+        self.tied, self.has_bias, self.transform = settings.tied, settings.bias, transform
         vocab_size = embedding.num_embeddings
         require(
             not settings.tied or embedding.embedding_dim == width,
@@ -212,7 +222,12 @@ class Head(nn.Module):
         self.weight = embedding.weight
         if not settings.tied:
             self.weight = nn.Parameter(torch.zeros(vocab_size, width))
-        self.bias = nn.Parameter(torch.zeros(vocab_size))
+            if not settings.bias:
+                nn.init.normal_(self.weight, std=_PLAIN_STD)
+        if settings.bias:
+            self.bias = nn.Parameter(torch.zeros(vocab_size))
+        else:  # callers read the network's device from it
+            self.register_buffer("bias", torch.zeros(vocab_size), persistent=False)
         self.gate_weight = nn.Parameter(torch.zeros(tails, width)) if tails else None
         self.gate_bias = nn.Parameter(torch.zeros(tails)) if tails else None
         self.pointer = Pointer(width) if settings.pointer else None
@@ -226,6 +241,8 @@ class Head(nn.Module):
         if not are_ranked and self.gate_bias is not None:
             counts, order = counts.sort(descending=True, stable=True)
             self.ranks = order.argsort()
+        if not self.has_bias:
+            return
         unigram = (counts + 1.0) / (counts + 1.0).sum()
         self.bias.copy_(unigram.log())
         if self.gate_bias is not None:
@@ -240,23 +257,42 @@ class Head(nn.Module):
         ids = torch.arange(len(self.ranks), device=self.ranks.device)
         return self.weight.index_select(0, ids.scatter(0, self.ranks, ids))
 
+    def _layers(self) -> list[tuple[Tensor, Tensor]]:
+        """Return the weight and the bias of the first softmax, and then of each tail cluster's."""
+        bias = self.bias if self.has_bias else torch.zeros_like(self.bias)
+        if self.gate_weight is None or self.gate_bias is None:
+            return [(self.weight, bias)]
+        first, *tails = zip(self.table().split(self.sizes), bias.split(self.sizes), strict=True)
+        gates = self.gate_weight, self.gate_bias
+        return [(torch.cat([first[0], gates[0]]), torch.cat([first[1], gates[1]])), *tails]
+
+    def _logits(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        logits = F.linear(hidden, weight, bias)
+        return self.transform(logits) if self.transform else logits
+
+    def logits(self, hidden: Tensor, copying: Copying | None = None) -> Tensor:
+        """Return logits [n, vocab_size] whose softmax is `distribution`, for a user's loss.
+
+        With clusters or a pointer, their log-sum-exp is that of the first softmax.
+        """
+        first = self._logits(hidden, *self._layers()[0]).float()
+        if self.gate_weight is None and not copying:
+            return first
+        return self.distribution(hidden, copying) + first.logsumexp(-1, keepdim=True)
+
     def distribution(self, hidden: Tensor, copying: Copying | None = None) -> Tensor:
         """Return log-probabilities [n, vocab_size] from hidden vectors [n, width]."""
-        weights, biases = self.table().split(self.sizes), self.bias.split(self.sizes)
-        first = self._first_softmax_logits(hidden, weights[0], biases[0]).float().log_softmax(-1)
-        parts = [first[:, : self.sizes[0]]]
-        for tail, gate in enumerate(first[:, self.sizes[0] :].unbind(1), 1):
-            logits = F.linear(hidden, weights[tail], biases[tail])
-            parts.append(gate[:, None] + logits.float().log_softmax(-1))
-        log_probs = torch.cat(parts, 1)
+        first, *tails = (self._logits(hidden, *e).float().log_softmax(-1) for e in self._layers())
+        gates = first[:, self.sizes[0] :].unbind(1)
+        parts = [gate[:, None] + tail for gate, tail in zip(gates, tails, strict=True)]
+        log_probs = torch.cat([first[:, : self.sizes[0]], *parts], 1)
         log_probs = log_probs if self.ranks is None else log_probs[:, self.ranks]
         return copying.mix_distribution(log_probs) if copying else log_probs
 
     @torch.no_grad()
     def confidence(self, hidden: Tensor, copying: Copying | None = None) -> Tensor:
         """Return `confidence_features` of the first softmax, which is cheap in any vocabulary."""
-        size = self.sizes[0]
-        logits = self._first_softmax_logits(hidden, self.table()[:size], self.bias[:size])
+        size, logits = self.sizes[0], self._logits(hidden, *self._layers()[0])
         if not copying:
             return confidence_features(logits.float().softmax(-1), size)
         _, entries, _ = self._locate(copying.tokens)
@@ -275,20 +311,20 @@ class Head(nn.Module):
         return copying.mix_targets(log_probs, targets) if copying else log_probs
 
     def _target_log_probs(self, hidden: Tensor, targets: Tensor, static_shapes: bool) -> Tensor:
+        layers = self._layers()
         if self.gate_weight is None:
-            return _log_probs(F.linear(hidden, self.weight, self.bias), targets)
-        weights, biases = self.table().split(self.sizes), self.bias.split(self.sizes)
+            return _log_probs(self._logits(hidden, *layers[0]), targets)
         ranks, entries, clusters = self._locate(targets)
-        first = _log_probs(self._first_softmax_logits(hidden, weights[0], biases[0]), entries)
+        first = _log_probs(self._logits(hidden, *layers[0]), entries)
         tails = range(1, len(self.sizes))
 
         def within(tail: int, hidden: Tensor, ranks: Tensor) -> Tensor:
             entries = (ranks - self.cutoffs[tail]).clamp(0, self.sizes[tail] - 1)
             if static_shapes or not torch.is_autocast_enabled("cpu"):
-                return _log_probs(F.linear(hidden, weights[tail], biases[tail]), entries)
+                return _log_probs(self._logits(hidden, *layers[tail]), entries)
             # In half precision a CPU caches a kernel for each shape, which would come to gigabytes.
             extra = -len(hidden) % _ROW_MULTIPLE
-            logits = F.linear(F.pad(hidden, (0, 0, 0, extra)), weights[tail], biases[tail])
+            logits = self._logits(F.pad(hidden, (0, 0, 0, extra)), *layers[tail])
             return _log_probs(logits, F.pad(entries, (0, extra)))[: len(hidden)]
 
         if static_shapes:  # every row passes through every tail cluster
@@ -305,11 +341,6 @@ class Head(nn.Module):
         clusters = sum((ranks >= cutoff for cutoff in self.cutoffs[1:-1]), torch.zeros_like(ranks))
         return ranks, torch.where(clusters == 0, ranks, self.sizes[0] + clusters - 1), clusters
 
-    def _first_softmax_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        if self.gate_weight is not None and self.gate_bias is not None:
-            weight, bias = torch.cat([weight, self.gate_weight]), torch.cat([bias, self.gate_bias])
-        return F.linear(hidden, weight, bias)
-
 
 class LogitsHead(nn.Module):
     """The head of a net that outputs logits itself. It has `Head`'s methods, and no weights."""
@@ -322,6 +353,9 @@ class LogitsHead(nn.Module):
         self.sizes = [vocab_size]
         # Callers read the network's device from the head's bias.
         self.register_buffer("bias", torch.zeros(1), persistent=False)
+
+    def logits(self, logits: Tensor, copying: Copying | None = None) -> Tensor:
+        return logits.float()
 
     def distribution(self, logits: Tensor, copying: Copying | None = None) -> Tensor:
         return logits.float().log_softmax(-1)
