@@ -8,6 +8,7 @@ mlp_ratio: 3
 context: auto # 256
 ngram_rows: auto
 word_rows: auto
+token_shift: true
 dropout: auto
 input_dropout: auto
 ngram_dropout: auto
@@ -15,6 +16,7 @@ embedding_dropout: auto
 attention_dropout: 0.0 # on a CPU it turns off the fused kernel
 head:
   tied: auto # false
+  bias: true
   cutoffs: [512, 1000, 2000, 4000, 8000, 16000, 24000]
   dropout: auto
   pointer: auto # lets the head copy a token from the window

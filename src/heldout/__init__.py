@@ -11,19 +11,25 @@ from heldout.support.errors import HeldoutError
 if TYPE_CHECKING:
     from heldout.api import Model, compare, load, study, train
     from heldout.nets.base import Net
+    from heldout.nets.gpt2 import GPT2
+    from heldout.nets.layers import MLP, Attention, Block, RotaryEmbedding
+    from heldout.nets.llama import Llama
     from heldout.nets.lstm import LSTM
     from heldout.nets.network import Network
-    from heldout.nets.transformer import MLP, Attention, RotaryEmbedding, Transformer
+    from heldout.nets.transformer import Transformer
     from heldout.training.datamodule import TextDataModule
     from heldout.training.module import LanguageModule
     from heldout.training.run_writer import RunWriter
 
 __all__ = [
+    "GPT2",
     "LSTM",
     "MLP",
     "Attention",
+    "Block",
     "HeldoutError",
     "LanguageModule",
+    "Llama",
     "Model",
     "Net",
     "Network",
@@ -41,9 +47,12 @@ __all__ = [
 _MODULES = {
     "api": ("Model", "compare", "load", "study", "train"),
     "nets.base": ("Net",),
+    "nets.gpt2": ("GPT2",),
+    "nets.layers": ("MLP", "Attention", "Block", "RotaryEmbedding"),
+    "nets.llama": ("Llama",),
     "nets.lstm": ("LSTM",),
     "nets.network": ("Network",),
-    "nets.transformer": ("MLP", "Attention", "RotaryEmbedding", "Transformer"),
+    "nets.transformer": ("Transformer",),
     "training.datamodule": ("TextDataModule",),
     "training.module": ("LanguageModule",),
     "training.run_writer": ("RunWriter",),

@@ -82,7 +82,7 @@ def test_other_defaults_cannot_bring_in_a_part_that_needs_trust():
 
 def test_only_the_weights_of_a_transformers_blocks_are_renamed():
     saved, loaded = shaken(Network(Around, 20, width=12)), Network(Around, 20, width=12)
-    names = {"_shift": "_mix", "attention.out": "attention_out", "attention.": ""}
+    names = {"_norm": "_mix", "attention.out": "attention_out", "attention.": ""}
     names |= {"mlp.up": "mlp_in", "mlp.down": "mlp_out"}
     weights = saved.state_dict()
     for new, old in names.items():

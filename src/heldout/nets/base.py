@@ -40,7 +40,12 @@ class Net(nn.Module):
     longest_window: int | None = None
     # Whether a pretrained net puts its start token first in every window. None for other nets.
     starts_every_window: bool | None = None
-    # The values that reached the constructor of the transformer or the LSTM, or of a copy of one.
+    # The file in configs/model whose automatic choices the net gets. By default it is the LSTM's
+    # for a recurrent net, and otherwise the transformer's.
+    family: str | None = None
+    # The keys of `model.head` that belong to the architecture. What a user writes still holds.
+    head_defaults: Mapping[str, Any] = MappingProxyType({})
+    # The values that reached the constructor of a built-in net, or of a copy of one.
     # heldout chooses such a net's sizes and dropout, except those that a subclass sets by itself.
     preset_arguments: Mapping[str, Any] = MappingProxyType({})
 
@@ -51,6 +56,10 @@ class Net(nn.Module):
 
     def forward(self, tokens: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         raise NotImplementedError
+
+    def transform_logits(self, logits: Tensor) -> Tensor:
+        """Override this to change each logit [..., vocabulary] alike in training and in scoring."""
+        return logits
 
     def auxiliary_loss(self) -> Tensor | float:
         """Return a scalar from the last forward pass, such as a router's load-balancing loss.

@@ -36,7 +36,7 @@ def require_contract(original: Net, vocab_size: int) -> None:
     """Refuse a net whose training or perplexity would be wrong."""
     net = copy_module(original).cpu()
     for key, part in net.replaced_parts():
-        part.register_forward_hook(partial(_require_same_shape, key))
+        part.register_forward_hook(partial(_require_same_shape, key), prepend=True)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         for parameter in net.parameters():  # projections that start at zero would hide a fault

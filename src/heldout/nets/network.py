@@ -22,8 +22,9 @@ from heldout.nets.head import (
     HeadSettings,
     LogitsHead,
 )
+from heldout.nets.layers import Attention
 from heldout.nets.parts import PART_KEYS
-from heldout.nets.transformer import Attention, Transformer
+from heldout.nets.transformer import Transformer
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
 from heldout.support.importing import class_path, describe_error, import_class
@@ -67,10 +68,12 @@ class Network(nn.Module):
         paths += [v for k, v in schema.flatten(self.arguments).items() if k.endswith("._target_")]
         self.code = code_of({type(each) for each in inside}, paths)
         self.head_settings = _head_settings(schema.plain(head or {}), self.net)
+        has_transform = type(self.net).transform_logits is not Net.transform_logits
+        transform = self.net.transform_logits if has_transform else None
         self.head = (
             LogitsHead(self.net.width)
             if self.net.gives_logits
-            else Head(self.net.embedding, self.net.width, self.head_settings)
+            else Head(self.net.embedding, self.net.width, self.head_settings, transform)
         )
         self.register_load_state_dict_pre_hook(_make_room_for_ranks)
         self._initial_sample = self._sample_weights()
@@ -208,10 +211,15 @@ def _build_net(net: type[Net], vocab_size: int, arguments: Mapping[str, Any]) ->
 
 
 def _head_settings(given: Mapping[str, Any], net: Net) -> HeadSettings:
+    if isinstance(given, Mapping):  # the check refuses anything else
+        given = {
+            **given,
+            **{k: v for k, v in net.head_defaults.items() if given.get(k, "auto") == "auto"},
+        }
     settings: HeadSettings = schema.check(given, HeadSettings, "model.head")
     if net.gives_logits:
         require(not any(given.values()), "A pretrained model keeps its head. Leave model.head out.")
-        return HeadSettings(cutoffs=[], pointer=False)
+        return HeadSettings(cutoffs=[], pointer=False, bias=False)
     pointer = not net.recurrent if settings.pointer == "auto" else settings.pointer
     require(
         not (pointer and net.recurrent),

@@ -47,6 +47,7 @@ ids = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=50,
 print(tokenizer.decode(ids[0], skip_special_tokens=True))
 """,
 }
+_NAMES = {"lstm": "LSTM", "llama": "Llama", "gpt2": "GPT-2", "ngram": "n-gram model"}
 _VOCABULARIES = {
     "word": "The vocabulary lists the words of the training text in order of frequency. That "
     "includes names, addresses and anything else that is written without spaces.",
@@ -57,8 +58,8 @@ _VOCABULARIES = {
 def write(run: Run, folder: Path, library: str) -> None:
     """Write the card into `folder`. It names no text and no model that is a local one."""
     config, summary, description = run.config(), run.summary(), run.model_description()
-    label = model_label(config["model"]["_target_"]).replace("lstm", "LSTM")
-    origin = f"This {label.replace('ngram', 'n-gram model')} was trained"
+    label = model_label(config["model"]["_target_"])
+    origin = f"This {_NAMES.get(label, label)} was trained"
     start_id, keyword = "`tokenizer.bos_token_id`", ", trust_remote_code=True"
     if description.get("class") == PRETRAINED_NET:
         origin = f"This is {public_base_model(run) or 'a pretrained model'}, fine-tuned"

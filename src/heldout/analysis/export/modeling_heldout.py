@@ -1,4 +1,4 @@
-"""heldout's transformer and LSTM as a `transformers` model.
+"""Any of heldout's built-in nets as a `transformers` model.
 
 This file is copied into an export, with the source files that it imports.
 """
@@ -17,7 +17,9 @@ from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from heldout.nets.base import Net
+from heldout.nets.gpt2 import GPT2
 from heldout.nets.head import Head, HeadSettings
+from heldout.nets.llama import Llama
 from heldout.nets.lstm import LSTM
 from heldout.nets.transformer import Transformer
 
@@ -67,10 +69,11 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         super().__init__(config)
         # The last id is the start token, which is read as a line end and never predicted.
         vocab_size = config.vocab_size - 1
-        self.net: Net = {"Transformer": Transformer, "LSTM": LSTM}[config.net](
-            vocab_size, **config.arguments
+        nets = {net.__name__: net for net in (Transformer, Llama, GPT2, LSTM)}
+        self.net: Net = nets[config.net](vocab_size, **config.arguments)
+        settings = HeadSettings(
+            cutoffs=config.cutoffs, pointer=config.has_pointer, bias=config.has_bias
         )
-        settings = HeadSettings(cutoffs=config.cutoffs, pointer=config.has_pointer)
         self.head = Head(self.net.embedding, self.net.width, settings)
         if self.head.pointer:
             self.head.pointer.uncopied_id = config.uncopied_id

@@ -23,13 +23,13 @@ _PACKAGE = Path(__file__).parents[2]
 _OWN_IMPORT = re.compile(r"^from heldout\.([\w.]+)\.(\w+) import", re.MULTILINE)
 _START_TOKEN = "<|start|>"
 # An export has no replaced parts, so it need not depend on the libraries that check their settings.
-_PARTS_MODULE = '''"""This model has the stock attention and MLP."""
+_PARTS_MODULE = '''"""This model has the stock parts."""
 
 PartConfig = dict
 
 
-def build_part(key, config, build_stock, net_arguments, layer_index):
-    return build_stock()
+def build_part(key, stock, net_arguments, layer_index):
+    return stock()
 '''
 
 
@@ -40,8 +40,8 @@ def write(run: Run, path: Path) -> None:
     has_own_part = any(map(description["arguments"].get, PART_KEYS))
     require(
         net.startswith("heldout.") and not has_own_part,
-        "A net or a part of your own (model._target_, model.mlp or model.attention) needs "
-        "--format heldout.",
+        "A net or a part of your own (model._target_, model.block, model.mlp or model.attention) "
+        "needs --format heldout.",
     )
     model = load_model(run.folder, "cpu")
     assert isinstance(model, NeuralModel)
@@ -112,6 +112,7 @@ def _write_model(model: NeuralModel, folder: Path) -> None:
         "net": type(network.net).__name__,
         "arguments": network.arguments,
         "cutoffs": list(network.head_settings.cutoffs),
+        "has_bias": network.head_settings.bias,
         "has_ranks": head.ranks is not None,
         "has_pointer": head.pointer is not None,
         "uncopied_id": model.tokenizer.uncopied_id,

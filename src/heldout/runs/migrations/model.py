@@ -12,24 +12,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import nn
 
-_HEAD = {"tied": False, "cutoffs": [], "dropout": 0.0, "pointer": False}
+_HEAD = {"tied": False, "cutoffs": [], "dropout": 0.0, "pointer": False, "bias": True}
 # The defaults of `Transformer` that have changed since.
 _TRANSFORMER_DEFAULTS = {"context": 64, "word_rows": 0}
-# The arguments that a class gained after its first release, with the values that turn them off.
+# The arguments that a class gained after its first release, with the values that it had before.
 _LATER_ARGUMENTS: dict[str, dict[str, Any]] = {
     "Transformer": {"attention_dropout": 0.0, "ngram_dropout": 0.0, "input_dropout": 0.0}
+    | {"token_shift": True}
     | _TRANSFORMER_DEFAULTS,
     "NgramModel": {"max_tokens": None},
 }
 _MOVED_PARTS = {
-    "heldout.nets.parts.Attention": "heldout.nets.transformer.Attention",
-    "heldout.nets.parts.MLP": "heldout.nets.transformer.MLP",
+    "heldout.nets.parts.Attention": "heldout.nets.layers.Attention",
+    "heldout.nets.parts.MLP": "heldout.nets.layers.MLP",
 }
 # The stock layers belonged to a transformer's block itself. Their order is unchanged, and with it
 # that of an optimizer's state.
 _RENAMED_LAYERS = {
-    "attention_mix": "attention_shift",
-    "mlp_mix": "mlp_shift",
+    "attention_mix": "attention_norm",
+    "mlp_mix": "mlp_norm",
     "query_key": "attention.query_key",
     "value": "attention.value",
     "attention_out": "attention.out",
@@ -52,7 +53,8 @@ def upgrade_description(description: Mapping[str, Any]) -> dict[str, Any]:
     elif result["kind"] == "neural" and "format_version" not in result:
         result["format_version"] = 3
         result["arguments"] = _upgrade_arguments(result["class"], result["arguments"])
-        result["head"] = _HEAD | result["head"]
+        has_own_head = result["class"].endswith("pretrained.Pretrained")
+        result["head"] = _HEAD | {"bias": not has_own_head} | result["head"]
     return result
 
 
