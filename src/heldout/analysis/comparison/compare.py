@@ -141,6 +141,13 @@ class Comparison:
     def runs(self) -> list[ScoredRun]:
         return [each for row in self.rows for each in row.runs]
 
+    @property
+    def scale(self) -> tuple[str, ...]:
+        """A value that two comparisons share if their losses can be set side by side."""
+        protocol = self.reference.first.protocol
+        tokenizer = protocol.tokenizer_sha256 if self.unit == NATS_PER_TOKEN else ""
+        return protocol.text_sha256, self.unit, tokenizer
+
     def telling_settings(self, row: Row, with_hashes: bool = False) -> dict[str, Any]:
         """Return a row's settings for a reader, without those that nobody set in any row.
 
