@@ -25,8 +25,7 @@ def write_records(path, records):
 
 def marked(**settings):
     """Each split's text, with | wherever a document ends."""
-    splits = split_texts(DataSettings(**settings)).values()
-    texts = [DocumentText(split.read(), split.document_ends) for split in splits]
+    texts = [split.read() for split in split_texts(DataSettings(**settings)).values()]
     return ["".join(text + "|" * ends for text, ends in each.documents()) for each in texts]
 
 

@@ -22,7 +22,7 @@ from heldout.support.errors import log
 from heldout.support.files import PARTIAL_SUFFIX, sha256, write
 
 # Raise this whenever the same input and settings would be cached as different bytes.
-_VERSION = 8
+_VERSION = 9
 _MANIFEST, _WARNINGS = "manifest.json", "warnings.json"
 # A larger file is hashed again only if its size or times have changed. No program can set ctime.
 _ALWAYS_HASHED_BYTES = 1 << 25

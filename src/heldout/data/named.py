@@ -12,14 +12,13 @@ from pathlib import Path
 
 from heldout.data import hub
 from heldout.data.cache import cache_root, cached_bytes, cached_file, content_hashes, lock_for
-from heldout.data.reading.text import normalise, read_verbatim
+from heldout.data.reading.text import CHUNK_SIZE, normalise, read_span, read_verbatim
 from heldout.data.tokenizers.learned import cut_between_words, split_words
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log, require
 
 # The first wait is short, so that a machine without a network soon learns what to do.
 _SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE, _RETRIES = 3, 30, 2
-_BLOCK_BYTES = 1 << 20
 _MAX_DOWNLOAD_BYTES = 200_000_000  # twice text8, the largest file that has a URL
 _GITHUB = "https://raw.githubusercontent.com"
 _STEMS = {"train": "train", "validation": "valid", "test": "test"}
@@ -133,13 +132,6 @@ def _find_split(name: str, split: str) -> tuple[Path, int, int]:
     return path, 0, path.stat().st_size
 
 
-def read_span(path: Path, start: int, end: int) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        file.seek(start)
-        for position in range(start, end, _BLOCK_BYTES):
-            yield file.read(min(_BLOCK_BYTES, end - position))
-
-
 def locate(name: str, split: str) -> Path:
     """Return a split's verified file, from HELDOUT_DATA, else the cache, else a download."""
     official = CORPORA[name][split]
@@ -248,7 +240,7 @@ def _from_url(url: str, target: Path) -> Iterator[bytes]:
         timeout = (_SECONDS_TO_CONNECT, _SECONDS_OF_SILENCE)
         with requests.get(url, stream=True, timeout=timeout) as response, open(path, "wb") as file:
             response.raise_for_status()
-            file.writelines(_capped(response.iter_content(_BLOCK_BYTES)))
+            file.writelines(_capped(response.iter_content(CHUNK_SIZE)))
 
     pooch.get_logger().setLevel("WARNING")
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
@@ -259,13 +251,13 @@ def _from_url(url: str, target: Path) -> Iterator[bytes]:
             is_tls = isinstance(error, requests.exceptions.SSLError)
             raise HeldoutError(str(error) if is_tls else "no answer") from None
         if not url.endswith(".zip"):
-            yield from read_span(path, 0, path.stat().st_size)
+            yield from read_span(path)
             return
         with zipfile.ZipFile(path) as archive:
             members = [each for each in archive.namelist() if Path(each).name == target.name]
             require(members, "the archive lacks that file")
             with archive.open(members[0]) as member:
-                yield from _capped(iter(partial(member.read, _BLOCK_BYTES), b""))
+                yield from _capped(iter(partial(member.read, CHUNK_SIZE), b""))
 
 
 def _capped(blocks: Iterable[bytes]) -> Iterator[bytes]:

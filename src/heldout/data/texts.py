@@ -1,11 +1,9 @@
 """Turns data settings into the text of each split, as a file in the cache."""
 
-import dataclasses
 import json
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from itertools import chain, pairwise
@@ -20,7 +18,6 @@ from heldout.data.documents import DocumentText
 from heldout.data.reading import sources, text
 from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.tables import format_of
-from heldout.data.reading.text import read_characters
 from heldout.data.settings import DEFAULT_RATIOS, DataSettings
 from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
@@ -56,7 +53,7 @@ class Split:
 
     @property
     def document_ends(self) -> Ids:
-        """The character offsets at which its documents end."""
+        """The byte offsets at which its documents end."""
         return numbers_beside(self.path, ".ends")
 
     @property
@@ -71,54 +68,50 @@ class Split:
 
     def read(self) -> DocumentText:
         content, source_ends = self.path.read_bytes(), {k: v[1] for k, v in self.sources.items()}
-        return DocumentText(content.decode(), self.document_ends, source_ends, self.unit_ends)
+        lengths = [len(content[a:b].decode()) for a, b in pairwise([0, *self.document_ends])]
+        return DocumentText(content.decode(), np.cumsum(lengths), source_ends, self.unit_ends)
 
     def tokens(self, tokenizer: Tokenizer) -> Ids:
         """Return its token ids, memory-mapped from the cache."""
-        return self._tokenize(tokenizer, [])[0]
+        return self._tokenize(tokenizer, [(0, self.bytes)])[0]
 
     def tokens_by_source(self, tokenizer: Tokenizer) -> tuple[Ids, dict[str, tuple[int, int]]]:
         """Tokenize each source apart. Return all token ids, and each source's start and end."""
-        tokens, ends = self._tokenize(
-            tokenizer, numbers_beside(self.path, ".characters").tolist()[:-1]
-        )
+        tokens, ends = self._tokenize(tokenizer, [*self.sources.values()] or [(0, self.bytes)])
         return tokens, dict(zip(self.sources, pairwise([0, *ends]), strict=False))
 
-    def _tokenize(self, tokenizer: Tokenizer, cuts: list[int]) -> tuple[Ids, list[int]]:
-        """Return the token ids, and where each stretch between the cuts ends among them."""
+    def _tokenize(
+        self, tokenizer: Tokenizer, spans: list[tuple[int, int]]
+    ) -> tuple[Ids, list[int]]:
+        """Return the token ids, and where each span of bytes ends among them."""
         dtype = np.min_scalar_type(tokenizer.size - 1)
 
         def build(folder: Path) -> None:
             ends = []
             with (folder / "tokens").open("wb") as file:
-                for stretch in self._encode(tokenizer, cuts):
-                    file.writelines(ids.astype(dtype).tobytes() for ids in stretch)
+                for span in spans:
+                    file.writelines(
+                        e.astype(dtype).tobytes() for e in self._encode(tokenizer, *span)
+                    )
                     ends.append(file.tell() // dtype.itemsize)
             append_numbers(folder / "tokens", ".ends", ends)
 
-        key: list[object] = [self.sha256, sha256(tokenizer.to_json().encode()), *cuts]
+        key: list[object] = [self.sha256, sha256(tokenizer.to_json().encode()), spans]
         if tokenizer.closes_documents:
             key.append(sha256(self.document_ends.tobytes()))
         path = cached("tokens", key, build) / "tokens"
         ids = np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
         return ids, numbers_beside(path, ".ends").tolist()
 
-    def _encode(self, tokenizer: Tokenizer, cuts: list[int]) -> Iterator[Iterator[Ids]]:
-        """Yield a stream of token ids for each stretch between the cuts, which count characters."""
-        with self.path.open(encoding="utf-8", newline="") as file:
-            rest = iter(partial(file.read, text.CHUNK_SIZE), "")
-            for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-                if isinstance(tokenizer, PretrainedTokenizer) and tokenizer.closes_documents:
-                    ends = self.document_ends  # each cut is one of them
-                    ends = ends[(ends > start) & (ends <= (end or math.inf))]
-                    lengths = np.diff(ends, prepend=start).tolist()
-                    finished = ((read_characters(file, each), each) for each in lengths)
-                    unfinished = [] if end else [(rest, None)]
-                    yield (e for e, _ in tokenizer.encode_documents(chain(finished, unfinished)))
-                else:
-                    chunks = read_characters(file, end - start) if end else rest
-                    size = end - start if end else self.bytes - start
-                    yield tokenizer.encode_stream(metered(chunks, "Tokenizing", size))
+    def _encode(self, tokenizer: Tokenizer, start: int, end: int) -> Iterator[Ids]:
+        read = partial(text.read_verbatim, self.path)
+        if not (isinstance(tokenizer, PretrainedTokenizer) and tokenizer.closes_documents):
+            return tokenizer.encode_stream(metered(read(start, end), "Tokenizing", end - start))
+        ends = self.document_ends
+        edges = [start, *ends[(ends > start) & (ends <= end)].tolist()]
+        finished = ((read(low, high), high - low) for low, high in pairwise(edges))
+        documents = chain(finished, [(read(edges[-1], end), None)])
+        return (ids for ids, _ in tokenizer.encode_documents(documents))
 
 
 def split_texts(
@@ -147,7 +140,10 @@ def split_texts(
     return splits
 
 
-def _split_text(data: DataSettings, tables: Tables, template: str | None) -> dict[str, Split]:
+def _split_text(
+    data: DataSettings, tables: Tables, template: str | None, prefix: str = ""
+) -> dict[str, Split]:
+    """Split one text, whose keys in `tables` begin with `prefix`."""
     if data.name not in ("custom", "hub"):
         splits = _cache_named_corpus(data.name)
         return {"train": splits["train"]} if data.only_trains else splits
@@ -167,29 +163,25 @@ def _split_text(data: DataSettings, tables: Tables, template: str | None) -> dic
         require(len(data.ratios) == 2, "With a ready-made test split, data.split takes 2 ratios.")
     splits = {}
     for name, unread in given.items():
-        source = dataclasses.replace(unread, chat_template=template).with_layouts(tables.get(name))
+        source = replace(unread, chat_template=template).with_layouts(tables.get(prefix + name))
         to_cut = name == "train" and "validation" not in given and not data.only_trains
         names = SPLIT_NAMES[: len(data.ratios)] if to_cut else (name,)
         splits |= _cache_source(source, names, data)
         if source.layouts:
-            splits[name] = dataclasses.replace(splits[name], tables={name: source.layouts})
+            splits[name] = replace(splits[name], tables={prefix + name: source.layouts})
     return {name: splits[name] for name in SPLIT_NAMES if name in splits}
 
 
 def _split_source(
     name: str, data: DataSettings, tables: Tables, template: str | None
 ) -> dict[str, Split]:
-    own = {split: tables.get(f"{name}/{split}", {}) for split in SPLIT_NAMES}
     try:
-        splits = _split_text(data, own, template)
+        splits = _split_text(data, tables, template, f"{name}/")
     except HeldoutError as error:
         raise type(error)(f"In the source {name}: {error}") from None
     is_long_enough = all(split.bytes for split in splits.values())
     require(is_long_enough, f"The source {name} is too short to split. Give it more text.")
-    return {
-        key: dataclasses.replace(each, tables={f"{name}/{k}": v for k, v in each.tables.items()})
-        for key, each in splits.items()
-    }
+    return splits
 
 
 def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Split]:
@@ -207,34 +199,26 @@ def _join_sources(by_source: Mapping[str, Mapping[str, Split]]) -> dict[str, Spl
     key = [[each.path.parent.name for each in splits.values()] for splits in members.values()]
     joined = _cached_splits(tuple(members), ["sources", key], write)
     for name, splits in members.items():
-        ends = numbers_beside(joined[name].path, ".bytes").tolist()
+        ends = numbers_beside(joined[name].path, ".sources").tolist()
         spans = dict(zip(splits, pairwise([0, *ends]), strict=True))
         tables = {key: layouts for each in splits.values() for key, layouts in each.tables.items()}
-        joined[name] = dataclasses.replace(
-            joined[name], sources=spans, by_source=splits, tables=tables
-        )
+        joined[name] = replace(joined[name], sources=spans, by_source=splits, tables=tables)
     return joined
 
 
 def _concatenate(splits: Iterable[Split], output: Path) -> None:
     """Write the texts end to end, and beside them where their documents and they themselves end."""
-    start = 0
     with output.open("wb") as file:
         for split in splits:
-            length, chunk, first_byte = 0, "", file.tell()
+            start, chunk = file.tell(), ""
             for chunk in text.read_verbatim(split.path):
                 file.write(chunk.encode())
-                length += len(chunk)
-            # A source's last document ends with it, even if the split cut that one short.
-            inner = split.document_ends[split.document_ends < length]
             if not chunk[-1:].isspace():  # no word may span two sources
-                length += file.write(b"\n")
-            append_numbers(output, ".ends", start + np.append(inner, length))
-            append_numbers(
-                output, ".units", np.append(first_byte + split.unit_ends[:-1], file.tell())
-            )
-            append_numbers(output, ".bytes", [file.tell()])
-            append_numbers(output, ".characters", [start := start + length])
+                file.write(b"\n")
+            # A source's last document ends with it, even if the split cut that one short.
+            for suffix in (".ends", ".units", ".sources"):
+                ends = numbers_beside(split.path, suffix)
+                append_numbers(output, suffix, np.r_[start + ends[ends < split.bytes], file.tell()])
 
 
 def cached_test_hashes() -> set[str]:
@@ -291,7 +275,7 @@ def _cache_source(
             "tight interval. For a tenth, set data.split=[0.9,0.1]."
         )
     if is_cut and isinstance(source, sources.Files):
-        return {name: dataclasses.replace(e, files=source.files) for name, e in splits.items()}
+        return {name: replace(e, files=source.files) for name, e in splits.items()}
     return splits
 
 
@@ -301,7 +285,7 @@ def _cache_named_corpus(name: str) -> dict[str, Split]:
     def write(outputs: list[Path]) -> None:
         for path, span in zip(outputs, spans.values(), strict=True):
             with path.open("wb") as file:
-                file.writelines(named.read_span(*span))
+                file.writelines(text.read_span(*span))
 
     key = [[content_hashes([path]), start, end] for path, start, end in spans.values()]
     return _cached_splits(tuple(spans), key, write)

@@ -122,29 +122,19 @@ class Text:
 
     def deal(self, blocks: Iterable[Units], outputs: Sequence[Path]) -> None:
         """Write each unit to its split's file, and beside that the numbers that `Split` reads."""
-        characters, from_files = [0] * len(outputs), np.zeros((len(outputs), self.files), np.int64)
+        from_files = np.zeros((len(outputs), self.files), np.int64)
         for block in blocks:
             for split, path in enumerate(outputs):
                 units = block[block["split"] == split]
                 with path.open("ab") as file:
-                    unit_ends = file.tell() + np.cumsum(units["size"])
-                    lengths = np.fromiter(self._copy(units, file), np.int64, len(units))
-                ends = characters[split] + np.cumsum(lengths)
+                    ends = file.tell() + np.cumsum(units["size"])
+                    for start, size in units[["start", "size"]].tolist():
+                        file.writelines(self.chunks(start, start + size))
                 append_numbers(path, ".ends", ends[units["ends_document"]])
-                append_numbers(path, ".units", unit_ends)
+                append_numbers(path, ".units", ends)
                 np.add.at(from_files[split], units["file"], units["size"])
-                characters[split] += int(lengths.sum())
         for path, sizes in zip(outputs, from_files, strict=True):
             append_numbers(path, ".files", sizes)
-
-    def _copy(self, units: Units, output: IO[bytes]) -> Iterator[int]:
-        """Write each unit, and yield its length in characters."""
-        for start, size in zip(units["start"].tolist(), units["size"].tolist(), strict=True):
-            length, end = 0, start + size
-            for chunk in self.chunks(start, end) if size > CHUNK_SIZE else [self.read(start, end)]:
-                output.write(chunk)
-                length += _characters(chunk)
-            yield length
 
 
 def divided(units: Units, cuts: ArrayLike, splits: ArrayLike) -> Units:

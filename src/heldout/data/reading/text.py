@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 from heldout.support.errors import HeldoutError, require
 
@@ -59,16 +59,18 @@ def option(**values: object) -> str:
     return f"{keys} ({flags} for eval and score)"
 
 
-def read_verbatim(path: Path) -> Iterator[str]:
-    """Streams a UTF-8 file unchanged, for text that has been normalised already."""
-    with path.open(encoding="utf-8", newline="") as file:
-        yield from iter(lambda: file.read(CHUNK_SIZE), "")
+def read_span(path: Path, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+    """Streams a file's bytes as they are, by default all of them."""
+    end = path.stat().st_size if end is None else end
+    with path.open("rb") as file:
+        file.seek(start)
+        for position in range(start, end, CHUNK_SIZE):
+            yield file.read(min(CHUNK_SIZE, end - position))
 
 
-def read_characters(file: IO[str], characters: int) -> Iterator[str]:
-    """Streams the next so many characters of an open file."""
-    for start in range(0, characters, CHUNK_SIZE):
-        yield file.read(min(CHUNK_SIZE, characters - start))
+def read_verbatim(path: Path, start: int = 0, end: int | None = None) -> Iterator[str]:
+    """Streams a span of a UTF-8 file unchanged, for text that has been normalised already."""
+    return codecs.iterdecode(read_span(path, start, end), "utf-8")
 
 
 def normalise(text: str, final_newline: bool = True) -> str:
