@@ -25,8 +25,15 @@ srun --kill-on-bad-exit=1 "${HELDOUT:-./run.sh}" train \
   trainer=ddp "out=runs/slurm-$SLURM_JOB_ID" resume=true "$@"
 status=$?
 
-# Stopped ahead of the time limit. After a preemption SLURM requeues the job itself.
-if [ "$status" -eq $((128 + $(kill -l USR1))) ] || [ "$status" -eq $((128 + $(kill -l USR2))) ]; then
-  scontrol requeue "$SLURM_JOB_ID"
+# A job that was preempted, or stopped ahead of its time limit, requeues itself. Before 24.05, SLURM
+# does not requeue one that exits within the GraceTime. Requeueing would also revive a cancelled job,
+# but that is no longer RUNNING. One task of an array is named ARRAY_TASK.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+if [ "$status" -ne 0 ]; then
+  preempted_at=$(squeue --noheader --jobs="$job" --states=RUNNING --Format=PreemptTime)
+  case $preempted_at,$status in
+    ,*) ;;
+    *[0-9]*,* | *,$((128 + $(kill -l USR1))) | *,$((128 + $(kill -l USR2)))) scontrol requeue "$job" ;;
+  esac
 fi
 exit "$status"

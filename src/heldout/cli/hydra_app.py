@@ -37,6 +37,8 @@ _WITHOUT_HYDRAS_FILES = [
     *("hydra/job_logging=none", "hydra/hydra_logging=none"),
     "++hydra.callbacks.sweep._target_=heldout.cli.sweeps.ReportFailures",
 ]
+# The sections whose keys the user adds with a +.
+_OPEN_SECTIONS = r"callbacks|data\.sources|loss|model\.(mlp|attention|block)|optimizer\.matrices"
 
 
 def run(command: str, arguments: list[str], embedded: bool = False) -> Path | None:
@@ -131,9 +133,11 @@ class Task:
             # Rank 0 reports what all ranks share, and Lightning would kill it if a child failed.
             if launch.is_child() and isinstance(error, Stopped | Diverged):
                 return None
-            if isinstance(error, Stopped) and _submitit_job():
-                # The checkpoint is saved. submitit's own handler now requeues the job.
-                signal.raise_signal(error.signal_number)
+            if isinstance(error, Stopped) and (job := _submitit_job()):
+                # The checkpoint is saved. On SIGUSR2, submitit's own handler now requeues the job.
+                # Before 24.05, SLURM would not requeue a preempted job that has exited.
+                is_preempted = launch.global_rank() == 0 and launch.is_preempted(job)
+                signal.raise_signal(signal.SIGUSR2 if is_preempted else error.signal_number)
                 # Another rank's failure would have SLURM kill rank 0 before it has done that.
                 raise SystemExit(0 if launch.global_rank() else 128 + error.signal_number) from None
             raise ErrorPastHydra(error) from None
@@ -206,7 +210,7 @@ def explain(error: Exception) -> str:
     cause: Any = error.__cause__
     group = cause.parent_node if getattr(cause, "full_key", None) == key else ()
     if not (known := [str(each) for each in group if each != "hydra"]):
-        if section.startswith(("callbacks", "data.sources", "model.mlp", "model.attention")):
+        if re.match(_OPEN_SECTIONS, section):
             return f"There is no setting {key} yet. To add it, write +{key}=VALUE."
         return f"There is no setting {key}. `heldout train --help` lists them."
     advice = "\nFor your own text, add data=custom." if known == ["name"] else ""

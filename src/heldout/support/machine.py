@@ -1,9 +1,10 @@
-"""The cores and memory that this process may use, and the check that a job fits into them."""
+"""The cores and memory that this process may use, and what the machine's own programs report."""
 
 import ctypes
 import os
 import re
 import resource
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -14,6 +15,14 @@ from heldout.support.errors import require
 
 # The limits of `ulimit -v` and `ulimit -d`, and what counts against each in /proc/self/status.
 _ULIMITS = {resource.RLIMIT_AS: "VmSize", resource.RLIMIT_DATA: "VmData"}
+
+
+def output_of(*command: str) -> str:
+    """Return what a program prints, or nothing if it is missing, fails or hangs."""
+    try:
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=20)
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
 
 def cores() -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from heldout.support.errors import log, require
-from heldout.support.machine import require_memory
+from heldout.support.machine import output_of, require_memory
 
 _BYTES_PER_RANK = 3e8  # Python with torch and Lightning
 # Higher SLURM step numbers stand for salloc's shell, a batch script and the like.
@@ -118,6 +118,12 @@ def _torchrun_topology() -> Topology:
 
 
 # SLURM. Here a "step" is a job step, which is one srun call.
+
+
+def is_preempted(job: str) -> bool:
+    """Tell whether a job is in the GraceTime of a preemption. A cancelled one is not RUNNING."""
+    query = ["--noheader", f"--jobs={job}", "--states=RUNNING", "--Format=PreemptTime"]
+    return launcher() == "slurm" and bool(re.search(r"\d", output_of("squeue", *query)))
 
 
 def _granted_tasks() -> int:
