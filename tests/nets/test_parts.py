@@ -1,4 +1,4 @@
-"""`model.mlp` and `model.attention` replace one part of each block, and change nothing else."""
+"""`model.mlp`, `model.attention` and `model.block` replace their part, and nothing else."""
 
 import inspect
 import shutil
@@ -10,7 +10,17 @@ import torch.nn.functional as F
 from support import losses, shaken
 from torch import nn
 
-from heldout import MLP, Attention, HeldoutError, Network, RotaryEmbedding, Transformer
+from heldout import (
+    GPT2,
+    MLP,
+    Attention,
+    Block,
+    HeldoutError,
+    Llama,
+    Network,
+    RotaryEmbedding,
+    Transformer,
+)
 from heldout.runs.folder import Run
 from heldout.training.optimizers import parameter_groups
 
@@ -63,6 +73,51 @@ class Forgetful(MLP):
         super().__init__(width)
 
 
+class SameAttention(Attention):
+    pass
+
+
+class SameMLP(MLP):
+    def __init__(self, width, **settings):
+        super().__init__(width, **settings)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, width, starts_at_zero=False):
+        super().__init__()
+        self.gate, self.up = nn.Linear(width, 32, False), nn.Linear(width, 32, False)
+        self.down = nn.Linear(32, width, False)
+        if starts_at_zero:
+            nn.init.zeros_(self.down.weight)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class PreNorm(nn.Module):
+    def __init__(self, attention: nn.Module, mlp: nn.Module, attention_norm, mlp_norm):
+        super().__init__()
+        self.attention_norm, self.mlp_norm = attention_norm, mlp_norm
+        self.attention, self.mlp = attention, mlp
+
+    def forward(self, x):
+        x = x + self.attention(self.attention_norm(x))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class PostNorm(Block):
+    def forward(self, x):
+        x = self.attention_norm(x + self.attention(x))
+        return self.mlp_norm(x + self.mlp(x))
+
+
+class Halved(Block):
+    def __init__(self, width, **settings):
+        super().__init__(width, **settings)
+        self.extra = nn.Linear(width, width)
+        self.mlp.up.weight.data /= 2
+
+
 def part(cls, **settings):
     return {"_target_": f"{__name__}.{cls.__name__}", **settings}
 
@@ -70,6 +125,48 @@ def part(cls, **settings):
 def build(seed=0, **arguments):
     torch.manual_seed(seed)
     return Network(Transformer, 20, **SIZES | arguments)
+
+
+def in_training(net, **arguments):
+    """Return the log-probabilities with dropout, whose masks are the same for the same calls."""
+    torch.manual_seed(0)
+    sizes = {key: value for key, value in SIZES.items() if key != "ngram_rows"}
+    network = shaken(Network(net, 20, **sizes, dropout=0.3, **arguments))
+    network.require_causal()
+    return network(TOKENS)
+
+
+@pytest.mark.parametrize("net", [Transformer, Llama, GPT2])
+def test_parts_that_change_nothing_give_the_stock_result(net):
+    switches = {} if net is Transformer else {"kv_heads": 1, "qk_norm": True}
+    same = {"attention": SameAttention, "mlp": SameMLP, "block": PreNorm}
+    assert torch.equal(in_training(net, **switches, **same), in_training(net, **switches))
+
+
+def test_a_block_of_ones_own_gives_what_the_switch_does():
+    assert torch.equal(in_training(Llama, block=PostNorm), in_training(Llama, post_norm=True))
+
+
+def test_a_part_starts_as_the_nets_own_layers_do_unless_it_says_otherwise():
+    assert torch.equal(in_training(Llama, mlp=SwiGLU), in_training(Llama))
+    mlp = Network(GPT2, 20, mlp=part(SwiGLU, starts_at_zero=True)).net.blocks[0].mlp
+    assert mlp.up.weight.std().item() == pytest.approx(0.02, rel=0.1)
+    assert not mlp.down.weight.any()
+    assert nn.Linear(4, 100).weight.std() > 0.1  # torch's own initialisation is back
+
+
+def test_a_block_gets_the_baselines_weights_and_may_change_them():
+    baseline, changed = build().weights(), build(block=Halved).weights()
+    for name, weight in baseline.items():
+        assert torch.equal(changed[name], weight / 2 if "mlp.up" in name else weight)
+
+
+def test_without_token_shift_an_mlp_sees_only_its_own_position():
+    for token_shift in True, False:
+        network = build(attention=Wide, ngram_rows=0, word_rows=0, token_shift=token_shift)
+        net = shaken(network).net
+        alone, after_others = net(TOKENS[:, -1:])[0], net(TOKENS)[0][:, -1:]
+        assert torch.allclose(alone, after_others, atol=1e-4) != token_shift
 
 
 def test_the_stock_parts_and_a_copy_of_their_file_train_bit_for_bit_the_same(train, cli):
@@ -98,7 +195,7 @@ def test_all_other_weights_start_as_in_the_baseline(key):
     assert not torch.equal(own, other_seed[f"net.blocks.0.{key}.up.weight"])
 
 
-@pytest.mark.parametrize("key", ["mlp", "attention"])
+@pytest.mark.parametrize("key", ["mlp", "attention", "block"])
 def test_a_part_that_looks_back_needs_no_cache(key):
     net, state, steps = shaken(build(**{key: part(RunningMean)})).net.eval(), None, []
     for tokens in TOKENS.split([3, 1, 1, 4], dim=1):

@@ -1,10 +1,14 @@
 """Llama and GPT-2 are the standard architectures, with nothing added."""
 
+from pathlib import Path
+
 import pytest
+import safetensors.torch
 import torch
-from support import shaken
+from support import prose, shaken
 
 from heldout import GPT2, HeldoutError, Llama, Network
+from heldout.runs.folder import Run
 
 SIZES = {"layers": 2, "width": 32, "heads": 4, "context": 16}
 TOKENS = torch.randint(50, (2, 16), generator=torch.Generator().manual_seed(1))
@@ -142,3 +146,50 @@ def test_without_positions_one_layer_ignores_the_order_of_earlier_tokens(net):
 def test_a_wrong_switch_is_named(wrong):
     with pytest.raises(HeldoutError, match=f"model.{next(iter(wrong))}"):
         build(Llama, **wrong)
+
+
+class Capped(Llama):
+    def transform_logits(self, logits):
+        return 0.5 * torch.tanh(logits / 0.5)
+
+
+class Standardised(Llama):
+    def transform_logits(self, logits):
+        return logits / logits.std()
+
+
+def test_a_net_can_transform_its_logits_but_only_row_by_row():
+    capped, plain = shaken(build(Capped)), shaken(build(Llama))
+    capped.require_causal()
+    torch.testing.assert_close(capped(TOKENS), (0.5 * (logits(plain) / 0.5).tanh()).log_softmax(-1))
+    with pytest.raises(HeldoutError, match="transform_logits"):
+        build(Standardised).require_causal()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "job",
+    [
+        "model=llama tokenizer=word budget.epochs=40 trainer.max_steps=2",
+        "model=gpt2 budget.minutes=5 trainer.max_steps=2",
+        "model=gpt2 experiment=shakespeare-sprint optimizer=adamw trainer.max_steps=2",
+    ],
+)
+def test_no_plan_adds_anything_and_the_run_works_with_other_commands(cli, job):
+    words = " ".join(f"word{number}" for number in range(600))  # enough for an adaptive softmax
+    Path("a.txt").write_text(f"{words}\n{prose(150)}{words}\n{prose(30)}")
+    text = ["data=custom", "data.path=a.txt", "data.split_by=contiguous", "data.score_repeats=true"]
+    text += ["sample_tokens=2", "model.context=16"]
+    assert cli("train", *job.split(), *text, "out=run").code == 0
+    weights = safetensors.torch.load_file("run/model.safetensors")
+    outside_blocks = {name for name in weights if not name.startswith(("net.blocks", "net.last"))}
+    own = "head.weight" if "llama" in job else "net.positions.weight"
+    assert outside_blocks == {"net.embedding.weight", own}
+    assert Run("run").config()["model"]["head"]["dropout"] == 0
+    assert cli("eval", "run", "--adapt").code == 0
+
+    for context in 8, 24:
+        frozen = ["lr_scale=1e-9", "trainer.max_steps=1", f"model.context={context}"]
+        assert cli("train", "init_from=run", *frozen, f"out=at-{context}").code == 0
+        continued = safetensors.torch.load_file(f"at-{context}/model.safetensors")
+        torch.testing.assert_close(continued[own][:8], weights[own][:8])

@@ -58,7 +58,7 @@ class Net(nn.Module):
         raise NotImplementedError
 
     def transform_logits(self, logits: Tensor) -> Tensor:
-        """Override this to change each logit [..., vocabulary] alike in training and in scoring."""
+        """Override this to change the logits [positions, vocabulary] in training and in scoring."""
         return logits
 
     def auxiliary_loss(self) -> Tensor | float:

@@ -48,6 +48,7 @@ def require_contract(original: Net, vocab_size: int) -> None:
             _require_repeatable(net.eval(), tokens)
             _require_causal(net, tokens, vocab_size)
             _require_same_on_a_prefix(net.eval(), window)
+            _require_transform_by_row(net, vocab_size)
             if net.recurrent:
                 _require_working_state(net, tokens)
         except Exception as error:  # a user's net can raise anything
@@ -156,6 +157,17 @@ def _require_same_on_a_prefix(net: Net, window: Tensor) -> None:
             f"{name_of(net)} sees the future, or depends on the shape of the batch: adding later "
             "tokens or other rows changed its output. Only a row's earlier tokens may count.",
         )
+
+
+def _require_transform_by_row(net: Net, vocab_size: int) -> None:
+    """The head gives it the logits of many positions at once, later ones among them."""
+    logits = 10 * torch.randn(3, vocab_size)
+    together, alone = (net.transform_logits(each.clone()) for each in (logits, logits[:1]))
+    require(
+        _shapes(together) == _shapes(logits) and torch.allclose(together[:1], alone, atol=1e-4),
+        f"The transform_logits of {name_of(net)} must map [positions, vocabulary] to the same "
+        "shape, and each row by itself. Otherwise it sees the future.",
+    )
 
 
 def _require_working_state(net: Net, tokens: Tensor) -> None:

@@ -21,7 +21,13 @@ def initialize_weights(
 ) -> None:
     if saved_weights is not None:
         accept_stored_names(network)
-        network.load_weights(safetensors.torch.load(saved_weights))
+        weights, own = safetensors.torch.load(saved_weights), network.state_dict()
+        if (name := "net.positions.weight") in own.keys() & weights.keys():
+            # model.context may have changed. Any further positions keep their random start.
+            weights[name] = torch.cat(
+                [weights[name][: len(own[name])], own[name][len(weights[name]) :]]
+            )
+        network.load_weights(weights)
     elif init_from:
         _load_pretrained(network, corpus, init_from)
     elif isinstance(network.head, Head):  # the net keeps its random weights

@@ -30,18 +30,24 @@ json.dump(results, open("results.json", "w"))
 
 
 @pytest.mark.slow
-def test_transformers_gives_the_runs_log_probs_and_text_without_heldout(train, cli, gpt2_folder):
+def test_transformers_gives_the_runs_log_probs_and_text_without_heldout(
+    train, cli, gpt2_folder, text_file
+):
     pytest.importorskip("transformers")
     pretrained = ["tokenizer=pretrained", f"tokenizer.name={gpt2_folder}", "model.head.tied=true"]
     recipes = [("transformer", ["tokenizer=char"]), ("lstm", ["tokenizer=word"])]
     recipes += [("transformer", pretrained), ("lstm", ["tokenizer=bpe", "model.head.tied=true"])]
     for index, (net, settings) in enumerate(recipes):
         train(*settings, "model.head.cutoffs=[9,20]", f"out=run{index}", model=net)
-        assert (
-            cli("export", f"run{index}", "--format", "transformers", "--out", f"e{index}").code == 0
-        )
+    tiny = ["data=custom", f"data.path={text_file}", "model.width=16", "model.heads=2"]
+    tiny += ["model.context=16", "model.kv_heads=1", "budget.steps=12", "sample_tokens=0"]
+    for index, net in enumerate(["llama", "gpt2"], len(recipes)):
+        assert cli("train", f"model={net}", *tiny, f"out=run{index}").code == 0
+    folders = [f"e{index}" for index in range(len(recipes) + 2)]
+    for folder in folders:
+        run = folder.replace("e", "run")
+        assert cli("export", run, "--format", "transformers", "--out", folder).code == 0
     text = ODD_TEXT + prose(3)
-    folders = [f"e{index}" for index in range(len(recipes))]
     finish([sys.executable, "-c", SCRIPT_WITHOUT_HELDOUT, text, *folders])
     for folder, (log_probs, generated) in json.loads(Path("results.json").read_text()).items():
         model = load_model(folder.replace("e", "run"))
