@@ -9,7 +9,7 @@ The search is exact where the training text is at hand. Otherwise it uses the te
 
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from heldout.data.texts import Split, Tables, cached_training_text, split_texts
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import sha256
-from heldout.support.hash_index import HashIndex
+from heldout.support.hash_index import HashIndex, Keys
 
 Hashes = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
@@ -132,18 +132,26 @@ def search(train: Path, held_out: bytes) -> Mask:
 
 
 def _search(train: Path, text: "_Text") -> Mask:
-    seeds, spans = (_HashSet(_span_hashes(text.dense, size)) for size in (_SEED_BYTES, SPAN_BYTES))
+    wanted = _span_hashes(text.dense, SPAN_BYTES)
+    seeds, spans = _index(_span_hashes(text.dense, _SEED_BYTES)), _index(wanted)
+    is_found = np.zeros(len(wanted) + 1, bool)  # for each key of `spans`
     new_lines, width = set(text.lines), SPAN_BYTES + _SEED_STRIDE
     for lines, dense in _dense_blocks(train):
         new_lines.difference_update(lines)
-        matches = seeds.add(_span_hashes(dense, _SEED_BYTES, stride=8)[:: _SEED_STRIDE // 8])
+        matches, _ = seeds(_span_hashes(dense, _SEED_BYTES, stride=8)[:: _SEED_STRIDE // 8])
         # Hash the spans that hold a matching seed. None that reaches into the padding can match.
         padded = np.frombuffer(b"\n" * _SEED_STRIDE + dense + b"\n" * width, np.uint8)
         around = padded[matches[:, None] * _SEED_STRIDE + np.arange(width)]  # [matches, width]
         hashes = _span_hashes(around.tobytes() + bytes(SPAN_BYTES - 1), SPAN_BYTES)
-        spans.add(hashes.reshape(-1, width)[:, : _SEED_STRIDE + 1].ravel())
+        is_found[spans(hashes.reshape(-1, width)[:, : _SEED_STRIDE + 1].ravel())[1]] = True
     is_seen = np.array([line not in new_lines for line in text.lines], bool)
-    return text.marked(spans.found(), SPAN_BYTES, is_seen)
+    return text.marked(is_found[spans(wanted)[1]], SPAN_BYTES, is_seen)
+
+
+def _index(keys: Hashes) -> Callable[[Hashes], tuple[Keys, Keys]]:
+    """Return `HashIndex.find` for these hashes. It takes signed keys, and needs at least one."""
+    index = HashIndex(np.sort(np.append(keys, _MAX_HASH).view(np.int64)), slots_per_key=4)
+    return lambda hashes: index.find(hashes.view(np.int64))
 
 
 class _Text:
@@ -237,31 +245,6 @@ def _with_smaller(kept: Hashes, hashes: Hashes) -> Hashes:
 def _is_in(hashes: Hashes, sorted_hashes: Hashes) -> Mask:
     indices = np.minimum(np.searchsorted(sorted_hashes, hashes), len(sorted_hashes) - 1)
     return np.asarray(sorted_hashes[indices] == hashes)
-
-
-class _HashSet:
-    """Notes which of some wanted hashes turn up."""
-
-    def __init__(self, wanted: Hashes) -> None:
-        ordered = np.sort(np.append(wanted, _MAX_HASH))
-        self._wanted, self._sorted = wanted, ordered[np.append(True, ordered[1:] != ordered[:-1])]
-        self._index = HashIndex(self._sorted, slots_per_key=4)
-        self._is_found = np.zeros(len(self._sorted), bool)
-
-    def add(self, hashes: Hashes) -> NDArray[np.intp]:
-        """Note these hashes, and return the indices of the wanted ones among them."""
-        places, has_collided = self._index.candidates(hashes)
-        doubtful = np.flatnonzero(has_collided & (self._sorted[places] != hashes))
-        places[doubtful] = np.searchsorted(self._sorted, hashes[doubtful])
-        wanted = np.flatnonzero(self._sorted[places] == hashes)
-        self._is_found[places[wanted]] = True
-        return wanted
-
-    def found(self) -> Mask:
-        """Tell for each wanted hash, in their order, whether it has turned up."""
-        return np.isin(
-            np.arange(len(self._wanted)), _HashSet(self._sorted[self._is_found]).add(self._wanted)
-        )
 
 
 def _blocks(file: BinaryIO, size: int) -> Iterator[bytes]:

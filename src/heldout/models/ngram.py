@@ -8,10 +8,10 @@ import numpy as np
 
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.gate import Floats
-from heldout.models.ngram_counts import NgramSettings, Table, build_tables, find
+from heldout.models.ngram_counts import NgramSettings, Table, build_tables
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support import array_files
-from heldout.support.hash_index import HashIndex
+from heldout.support.hash_index import HashIndex, find
 from heldout.support.machine import available_memory
 
 # An order gets a hash table once it has fewer than this many keys for each look-up in a batch.
@@ -26,7 +26,6 @@ class NgramModel:
     max_window: int | None = None
     ignores_window = True
     batch_tokens = 1 << 18
-    precision = "float32"
     starts_every_window: bool | None = None
 
     def __init__(self, tables: list[Table], tokenizer: Tokenizer, settings: NgramSettings) -> None:
@@ -35,10 +34,17 @@ class NgramModel:
         self._hash_indexes: dict[int, HashIndex] = {}  # each order's, once it is needed
 
     @staticmethod
-    def train(tokens: Ids, tokenizer: Tokenizer, settings: NgramSettings) -> "NgramModel":
+    def train(
+        tokens: Ids,
+        tokenizer: Tokenizer,
+        settings: NgramSettings,
+        sources: Sequence[tuple[int, float]] = (),
+    ) -> "NgramModel":
+        """Count all of `tokens`. Weighted `sources` give each one's length and share."""
         sentences = tokenizer.kind == "word"
-        tokens = tokens[-(settings.max_tokens or len(tokens)) :]
-        tables = build_tables(tokens, tokenizer.size, tokenizer.start_id, sentences, settings)
+        tables = build_tables(
+            tokens, tokenizer.size, tokenizer.start_id, sentences, settings, sources
+        )
         return NgramModel(tables, tokenizer, settings)
 
     @staticmethod
@@ -125,13 +131,7 @@ class NgramModel:
             if not pays or _ROOM_PER_KEY * len(keys) > available_memory():
                 return find(keys, wanted)
             self._hash_indexes[order] = HashIndex(keys, slots_per_key=2)
-        indices, has_collision = self._hash_indexes[order].candidates(wanted)
-        is_found = keys.take(indices) == wanted
-        collided = np.flatnonzero(has_collision & ~is_found)
-        searched, searched_indices = find(keys, wanted[collided])
-        is_found[collided[searched]], indices[collided[searched]] = True, searched_indices
-        hits = np.flatnonzero(is_found)
-        return hits, indices.take(hits)
+        return self._hash_indexes[order].find(wanted)
 
     def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
         recent = [*(state or []), *tokens][-max(1, self.settings.order - 1) :]

@@ -22,6 +22,7 @@ from pydantic import Field
 from heldout.models.gate import Floats
 from heldout.scoring.model import Ids, Mask
 from heldout.support.errors import log
+from heldout.support.hash_index import find
 from heldout.support.machine import require_memory
 from heldout.support.schema import PositiveFloat, PositiveInt
 
@@ -302,21 +303,6 @@ def _blocks(keys: Ids, unit: int) -> list[slice]:
     """Cut sorted keys into blocks, and keep together those that have the same `key // unit`."""
     cuts = np.unique(np.searchsorted(keys, keys[::BLOCK_SIZE] // unit * unit))
     return [slice(start, end) for start, end in pairwise([*cuts, len(keys)])]
-
-
-def find(keys: Ids, wanted: Ids) -> tuple[Ids, Ids]:
-    """Return the positions in `wanted` of the keys that exist, and each one's index in `keys`."""
-    if not len(keys):
-        return wanted[:0], wanted[:0]
-    # Searches in rising order stay in the processor's cache, and are several times faster.
-    # A rough order will do, so a key's low bits give way to its position, which spares an argsort.
-    bits = len(wanted).bit_length()
-    rough = wanted >> max(0, int(keys[-1]).bit_length() + bits - _PACKED_BITS)
-    positions = np.sort(rough << bits | np.arange(len(wanted))) & ((1 << bits) - 1)
-    wanted = wanted.take(positions)
-    indices = np.searchsorted(keys, wanted)
-    exists = keys.take(indices, mode="clip") == wanted
-    return positions[exists], indices[exists]
 
 
 def _histogram(values: Ids, size: int, dtype: np.dtype[np.integer]) -> Ids:

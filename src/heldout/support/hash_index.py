@@ -1,4 +1,4 @@
-"""A vectorised hash index without probing: the caller resolves the look-ups that collide."""
+"""Looks up many integer keys at once: by a binary search, or by a hash index without probing."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ class HashIndex:
     """Maps keys to their indices. A slot holds one key's index, complemented after a collision."""
 
     def __init__(self, keys: Keys, slots_per_key: int) -> None:
-        self._bits = (slots_per_key * len(keys)).bit_length()
+        self._keys, self._bits = keys, (slots_per_key * len(keys)).bit_length()
         self._slots, own = np.zeros(1 << self._bits, np.int32), self._slot_of(keys)
         indices = np.arange(len(keys), dtype=np.int32)
         self._slots[own[::-1].copy()] = indices[::-1].copy()  # the first key keeps its slot
@@ -31,3 +31,28 @@ class HashIndex:
         """
         found = self._slots.take(self._slot_of(wanted))
         return (found ^ (found >> 31)).astype(np.int64), found < 0
+
+    def find(self, wanted: Keys) -> tuple[Keys, Keys]:
+        """Return what the function `find` does. It resolves collisions, so the keys are sorted."""
+        indices, has_collision = self.candidates(wanted)
+        is_found = self._keys.take(indices) == wanted
+        collided = np.flatnonzero(has_collision & ~is_found)
+        searched, searched_indices = find(self._keys, wanted[collided])
+        is_found[collided[searched]], indices[collided[searched]] = True, searched_indices
+        hits = np.flatnonzero(is_found)
+        return hits, indices.take(hits)
+
+
+def find(keys: Keys, wanted: Keys) -> tuple[Keys, Keys]:
+    """Return the positions in `wanted` of the keys that exist, and each one's index in `keys`."""
+    if not len(keys):
+        return wanted[:0], wanted[:0]
+    # Searches in rising order stay in the processor's cache, and are several times faster.
+    # A rough order will do, so a key's low bits give way to its position, which spares an argsort.
+    bits = len(wanted).bit_length()
+    rough = wanted >> max(0, int(keys[-1]).bit_length() + bits - 63)
+    positions = np.sort(rough << bits | np.arange(len(wanted))) & ((1 << bits) - 1)
+    wanted = wanted.take(positions)
+    indices = np.searchsorted(keys, wanted)
+    exists = keys.take(indices, mode="clip") == wanted
+    return positions[exists], indices[exists]

@@ -8,7 +8,7 @@ from heldout.config import Config
 from heldout.data.corpus import Corpus
 from heldout.data.tokenizers.base import Ids
 from heldout.models.ngram import NgramModel
-from heldout.models.ngram_counts import NgramSettings, build_tables
+from heldout.models.ngram_counts import NgramSettings
 from heldout.plan import Plan
 from heldout.runs.folder import Run
 from heldout.runs.record import Cost, Training
@@ -54,16 +54,12 @@ class NgramFit:
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
         self.plan, settings = Plan(config), ngram_settings(config)
-        started, tokenizer = time.perf_counter(), corpus.tokenizer
+        started = time.perf_counter()
         parts = tokens_to_count(corpus, settings.max_tokens)
         tokens = np.concatenate(parts) if sum(map(len, parts)) < len(corpus.train) else corpus.train
         shares = corpus.shares.values() if corpus.is_weighted else ()
         sources = list(zip(map(len, parts), shares, strict=False))
-        sentences = tokenizer.kind == "word"
-        tables = build_tables(
-            tokens, tokenizer.size, tokenizer.start_id, sentences, settings, sources
-        )
-        self._model = NgramModel(tables, tokenizer, settings)
+        self._model = NgramModel.train(tokens, corpus.tokenizer, settings, sources)
         seconds = round(time.perf_counter() - started, 3)
         self._cost = Cost(train_tokens=len(tokens), train_seconds=seconds)
 
