@@ -7,13 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from heldout.data import named
-from heldout.data.documents import (
-    DocumentText,
-    document_unit,
-    read_documents,
-    sources_of,
-    unit_ends_of,
-)
+from heldout.data.documents import DocumentText, document_unit, marked
 from heldout.data.reading import sources
 from heldout.data.settings import DataSettings
 from heldout.data.texts import split_texts
@@ -28,26 +22,29 @@ from heldout.support.machine import require_memory
 _MEMORY_PER_TEXT_BYTE = 30
 
 
-def read_files(files: sources.Files, options: EvalOptions, run: Run | None) -> str:
+def read_files(files: sources.Files, options: EvalOptions, run: Run | None) -> DocumentText:
     """Read files as one text, with the ends of its documents if those will be needed."""
     data = run.config().get("data", {}) if run and not options.per else {}
-    unit, separator = None, None
+    unit, separator, is_one_text = None, None, files.is_one_text
     if data.get("end_token"):  # the model closes documents, which are found as in its training
         unit, separator = document_unit(data["split_by"], data["shuffle"]), data["separator"]
-    ends: list[int] = []
-    chunks, size, checked = [], 0, 0
-    for chunk in read_documents(files, ends, unit, separator):
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > checked + 10_000_000:
-            fix = "`heldout score` streams a text of any size."
-            require_memory(size * _MEMORY_PER_TEXT_BYTE, "Evaluating this text in one piece", fix)
-            checked = size
+    unit = unit or (None if is_one_text else "document")  # each record or file is one
+    chunks, ends, size, checked = [], [], 0, 0
+    for part in files.parts():
+        for chunk, ends_unit in marked(part, unit, separator, is_one_text):
+            chunks.append(chunk)
+            size += len(chunk)
+            if ends_unit:
+                ends.append(size)
+            if size > checked + 10_000_000:
+                what, checked = "Evaluating this text in one piece", size
+                fix = "`heldout score` streams a text of any size."
+                require_memory(size * _MEMORY_PER_TEXT_BYTE, what, fix)
     require(size, f"{options.text} holds no text, so there is nothing to score.")
     text = "".join(chunks)
-    has_ends = options.per != "line" or all(map(files.is_table, files.files))
+    ends = ends if options.per != "line" or all(map(files.is_table, files.files)) else []
     sizes = [len(text[start:end].encode()) for start, end in pairwise([0, *ends])]
-    return DocumentText(text, ends, unit_ends=np.cumsum(sizes)) if has_ends else text
+    return DocumentText(text, ends, unit_ends=np.cumsum(sizes))
 
 
 def owner_of_split(options: EvalOptions, run: Run | None) -> Run | None:
@@ -64,12 +61,12 @@ def owner_of_split(options: EvalOptions, run: Run | None) -> Run | None:
     return Run.open(options.data)
 
 
-def read_split(run: Run | None, options: EvalOptions) -> tuple[str, EvalOptions]:
+def read_split(run: Run | None, options: EvalOptions) -> tuple[DocumentText, EvalOptions]:
     """Return a split of this run or of `--data`, and the options that find its documents."""
     split = options.split_name
     if not run:
         require(options.data, "For a pretrained model, add --data NAME, --data RUN or --text FILE.")
-        return named.read_split(str(options.data), split).decode(), options
+        return DocumentText(named.read_split(str(options.data), split).decode()), options
     require(not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model.")
     run.require_whole("Name a text, with --text FILE, --data NAME or --data RUN.")
     is_saved = split == "validation" and run.has_scores(split)
@@ -77,27 +74,19 @@ def read_split(run: Run | None, options: EvalOptions) -> tuple[str, EvalOptions]
     if options.per != "document":
         return text, options
     if options.separator:
-        return without_ends(text), options
+        return text.without_ends(), options
     # Saved scores hold the ends only if end tokens were scored. Standard input is gone by now.
     data = DataSettings(**run.config()["data"])
     may_reread = data.name in ("custom", "hub") and "-" not in (data.path, data.validation)
-    if is_saved and may_reread and not _has_ends(text):
+    if is_saved and may_reread and not text.ends:
         try:
             text = _split_from_source(run, split)
         except HeldoutError:
             log.warning("The text's source is gone or changed, so documents end at blank lines.")
-    return text, replace(options, separator=data.separator) if _has_ends(text) else options
+    return text, replace(options, separator=data.separator) if text.ends else options
 
 
-def without_ends(text: str) -> str:
-    return DocumentText(text, (), sources_of(text), unit_ends_of(text))
-
-
-def _has_ends(text: str) -> bool:
-    return isinstance(text, DocumentText) and bool(text.ends)
-
-
-def _split_from_source(run: Run, split: str) -> str:
+def _split_from_source(run: Run, split: str) -> DocumentText:
     hashes = run.record.splits
     require(
         split in hashes,

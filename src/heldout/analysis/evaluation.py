@@ -9,13 +9,10 @@ from typing import Any
 import numpy as np
 
 from heldout.analysis.comparison.scored_runs import runs_and_studies_in
-from heldout.analysis.evaluated_text import owner_of_split, read_files, read_split, without_ends
+from heldout.analysis.evaluated_text import owner_of_split, read_files, read_split
 from heldout.data import named
 from heldout.data.corpus import texts_that_do_not_count
-from heldout.data.documents import (
-    DocumentText,
-    unit_ends_of,
-)
+from heldout.data.documents import DocumentText
 from heldout.data.reading import segments, sources
 from heldout.data.reading.files import find_files
 from heldout.data.reading.layouts import ReadOptions
@@ -35,14 +32,12 @@ from heldout.scoring.model import Ids, LanguageModel, LogProbs
 from heldout.scoring.protocol import ScoringProtocol
 from heldout.scoring.scorer import (
     choose_window,
-    end_token_offsets,
-    protocol_of,
+    make_scores,
     score_as_hf,
     score_sequences,
     score_text,
-    with_penalties,
 )
-from heldout.scoring.scores import Scores, require_enough, unknown_fields, with_sources
+from heldout.scoring.scores import Scores, require_enough
 from heldout.support import trust
 from heldout.support.errors import HeldoutError, log, require
 
@@ -76,7 +71,7 @@ def evaluate(request: EvalRequest, joint: JointEvaluation | None = None) -> dict
         (text, options), model = read_split(owner, options), _load_model(request, run)
     corpus = owner.config()["data"]["name"] if owner else options.data
     is_hub_recipe = options.protocol == "hf" and str(corpus).startswith("wikitext")
-    scored = "\n\n".join(named.hub_rows(text)) if is_hub_recipe else text
+    scored = DocumentText("\n\n".join(named.hub_rows(text))) if is_hub_recipe else text
     scores = _score(model, scored, options)
     scores = _with_repeats(scores, run, owner, None if options.text else split)
     record_if_test_text(text, run or request.model, split == "test", joint)
@@ -94,7 +89,7 @@ def evaluate_string(
     model: LanguageModel, text: str, options: EvalOptions, source: Run | str | None
 ) -> dict[str, Any]:
     """Return the metrics of a text in memory. A test split is recorded under `source`."""
-    text = normalise(text)
+    text = DocumentText(normalise(text))
     scores = _score(model, text, options)
     if source:
         with suppress(HeldoutError):  # a loaded model outlives its folder
@@ -208,19 +203,19 @@ def score_test_split(study: StudyFolder) -> None:
 # Scoring the text.
 
 
-def _score(model: LanguageModel, text: str, options: EvalOptions) -> Scores:
+def _score(model: LanguageModel, text: DocumentText, options: EvalOptions) -> Scores:
     spans = options.window, options.stride, options.batch_size
     if options.per:
         return _score_items(model, text, options)
     if options.protocol == "hf":
         return score_as_hf(model, text, *spans)
-    if not options.end_token and end_token_offsets(model, text):
-        scores = score_text(model, without_ends(text), *spans)
+    if not options.end_token and model.tokenizer.closes_documents and text.ends:
+        scores = score_text(model, text.without_ends(), *spans)
         return replace(scores, protocol=replace(scores.protocol, no_end_token=True))
     return score_text(model, text, *spans)
 
 
-def _score_items(model: LanguageModel, text: str, options: EvalOptions) -> Scores:
+def _score_items(model: LanguageModel, text: DocumentText, options: EvalOptions) -> Scores:
     """Score each of the text's lines or documents alone, and join the results."""
     tokenizer = model.tokenizer
     items, source_ends = _cut_into_items(text, options, tokenizer.is_chat(text.encode()))
@@ -228,63 +223,53 @@ def _score_items(model: LanguageModel, text: str, options: EvalOptions) -> Score
         log.warning("The text is one document. Say what ends one with --separator REGEX.")
     sequences = tokenizer.encode_each(items) if items else []
     require(any(map(len, sequences)), "The text is empty, so there is nothing to score.")
-    tokens, content = np.concatenate(sequences), "".join(items).encode()
-    byte_lengths = np.concatenate([*map(tokenizer.byte_lengths, items, sequences)])
-    window, stride = choose_window(model, options.window, options.stride, max(map(len, sequences)))
+    joined = DocumentText("".join(items), (), source_ends, _unit_ends_among(items, text))
+    spans = choose_window(model, options.window, options.stride, max(map(len, sequences)))
 
     def score_with(model: LanguageModel) -> LogProbs:
-        return np.concatenate(score_sequences(model, sequences, window, stride, options.batch_size))
+        return np.concatenate(score_sequences(model, sequences, *spans, options.batch_size))
 
     # A mixture recognises its validation text by the tokens of the whole.
-    saved = model.saved if isinstance(model, AdaptiveModel) else model
-    whole = tokenizer.encode(text) if isinstance(saved, MixtureModel) else tokens
-    protocol = protocol_of(model, content, whole, window, stride)
-    if isinstance(saved, MixtureModel) and protocol.mixing == "cross-fitted":
+    saved, mixing = model.saved if isinstance(model, AdaptiveModel) else model, None
+    if isinstance(saved, MixtureModel):
+        mixing = saved.protocol_fields(whole := tokenizer.encode(text))["mixing"]
+    if isinstance(saved, MixtureModel) and mixing == "cross-fitted":
         halves: Sequence[LanguageModel] = saved.cross_fitted_halves()
         if isinstance(model, AdaptiveModel):
             halves = [AdaptiveModel(each, model.context_model) for each in halves]
         # Each token takes the gate that was fitted without it. Items may lack the white space
         # between them, so the halves are found by the bytes that are not white space.
         starts = [each.start for each in saved.gates.half_spans(len(whole))[1:]]
-        cuts = _non_space_offsets(text.encode(), tokenizer.byte_lengths(text, whole))[starts]
-        positions = _non_space_offsets(content, byte_lengths)[1:]
+        cuts = _non_space_offsets(text, tokenizer.byte_lengths(text, whole))[starts]
+        byte_lengths = np.concatenate([*map(tokenizer.byte_lengths, items, sequences)])
+        positions = _non_space_offsets(joined, byte_lengths)[1:]
         log_probs = np.where(np.searchsorted(cuts, positions) % 2 == 0, *map(score_with, halves))
     else:
         log_probs = score_with(model)
-    log_probs = with_penalties(log_probs, tokenizer.unknown_penalties("".join(items), tokens))
-    scores = Scores(
-        text=content,
-        log_probs=log_probs,
-        byte_lengths=byte_lengths,
-        lossless=all(map(tokenizer.is_lossless, items, sequences)),
-        protocol=replace(protocol, per=options.per),
-        unit_ends=_unit_ends_among(items, text),
-        **unknown_fields(tokens, log_probs, tokenizer.unknown_id),
-    )
-    return with_sources(scores, source_ends, tokens, tokenizer)
+    parts = list(zip(items, sequences, strict=True))
+    scores = make_scores(model, joined, np.concatenate(sequences), log_probs, *spans, parts)
+    return replace(scores, protocol=replace(scores.protocol, per=options.per, mixing=mixing))
 
 
-def _unit_ends_among(items: Sequence[str], text: str) -> list[int]:
+def _unit_ends_among(items: Sequence[str], text: DocumentText) -> Ids:
     """Return the offsets among the joined items at which the text's documents or passages end."""
-    sizes, units = np.array([len(e.encode()) for e in items]), np.diff([0, *unit_ends_of(text)])
-    item_ends = _non_space_offsets("".join(items).encode(), sizes)[1:]
-    last_items = (
-        np.searchsorted(item_ends, _non_space_offsets(text.encode(), units)[1:], "right") - 1
-    )
-    return list(np.cumsum(sizes)[np.unique(last_items[last_items >= 0])].tolist())
+    sizes, units = np.array([len(e.encode()) for e in items]), np.diff([0, *text.unit_ends])
+    item_ends = _non_space_offsets("".join(items), sizes)[1:]
+    last_items = np.searchsorted(item_ends, _non_space_offsets(text, units)[1:], "right") - 1
+    return np.cumsum(sizes)[np.unique(last_items[last_items >= 0])]
 
 
-def _non_space_offsets(content: bytes, byte_lengths: Ids) -> Ids:
+def _non_space_offsets(text: str, byte_lengths: Ids) -> Ids:
     """Return [tokens + 1]: how many bytes before each token's start are not white space."""
-    counts = np.append(0, np.cumsum(~np.isin(np.frombuffer(content, np.uint8), list(b" \t\n"))))
+    is_space = np.isin(np.frombuffer(text.encode(), np.uint8), list(b" \t\n"))
+    counts = np.append(0, np.cumsum(~is_space))
     return np.take(counts, np.append(0, np.cumsum(byte_lengths, dtype=np.int64)))
 
 
 def _cut_into_items(
-    text: str, options: EvalOptions, has_chats: bool
+    text: DocumentText, options: EvalOptions, has_chats: bool
 ) -> tuple[list[str], dict[str, int]]:
     """Return a text's lines or documents, and the byte among them at which each source ends."""
-    text = text if isinstance(text, DocumentText) else DocumentText(text)
 
     def cut(part: DocumentText) -> list[str]:
         if has_chats and text.ends and not options.separator:  # as the template wrote each

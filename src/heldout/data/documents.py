@@ -5,7 +5,7 @@ the same for every tokenizer.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, pairwise, repeat
 
 import numpy as np
@@ -40,6 +40,13 @@ class DocumentText(str):
         self.unit_ends = np.asarray(unit_ends, np.int64).tolist()
         return self
 
+    @staticmethod
+    def of(text: str) -> "DocumentText":
+        return text if isinstance(text, DocumentText) else DocumentText(text)
+
+    def without_ends(self) -> "DocumentText":
+        return DocumentText(self, (), self.sources, self.unit_ends)
+
     def by_source(self) -> dict[str, "DocumentText"]:
         """Return each source's own text, with the ends of its documents."""
         content, parts, start = self.encode(), {}, 0
@@ -57,40 +64,11 @@ class DocumentText(str):
             yield self[start:end], index < len(self.ends)
 
 
-def sources_of(text: str) -> Mapping[str, int]:
-    """Return `DocumentText.sources`, which is empty for a plain string."""
-    return text.sources if isinstance(text, DocumentText) else {}
-
-
-def unit_ends_of(text: str) -> Sequence[int]:
-    return text.unit_ends if isinstance(text, DocumentText) else ()
-
-
 def document_unit(split_by: str, shuffle: bool) -> str | None:
     """Return the unit that these data settings make a document, or None for records and files."""
     if shuffle:  # shuffled units are separate items, so each is a document
         return "line" if split_by in ("auto", "contiguous") else split_by
     return "document" if split_by == "document" else None
-
-
-def read_documents(
-    source: sources.Source, ends: MutableSequence[int], unit: str | None, separator: str | None
-) -> Iterator[str]:
-    """Yield a source's text in chunks, and append to `ends` the offset at which each document ends.
-
-    A document is a record of a table or one of several files, and a single plain file has none.
-    With a `unit` from `document_unit`, each such unit is a document.
-    """
-    position, is_one_text = 0, source.is_one_text
-    for chunks in source.parts():
-        start = position
-        for chunk, ends_unit in marked(chunks, unit, separator, is_one_text):
-            position += len(chunk)
-            if ends_unit:
-                ends.append(position)
-            yield chunk
-        if not unit and not is_one_text and position > start:
-            ends.append(position)
 
 
 def marked(

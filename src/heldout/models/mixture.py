@@ -92,7 +92,6 @@ def require_normalised(model: SpanModel, name: str) -> None:
 class MixtureModel:
     """Mixes its members' probabilities. `fitted_on` is the hash of the validation tokens."""
 
-    precision = "float32"
     starts_every_window: bool | None = None
 
     def __init__(self, members: Sequence[Member], gates: Gates, fitted_on: str) -> None:

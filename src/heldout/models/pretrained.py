@@ -79,7 +79,6 @@ class PretrainedModel:
     """The model behind `hf:NAME`, which runs in float32."""
 
     ignores_window = False
-    precision = "float32"
 
     def __init__(
         self,

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from heldout.data.corpus import Corpus
-from heldout.data.documents import sources_of, unit_ends_of
+from heldout.data.documents import DocumentText
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.scoring.blocks import slice_edges, tokens_in
-from heldout.scoring.model import Ids, LanguageModel, LogProbs, Mask
+from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.scoring.scorer import (
     END,
     FIRST,
@@ -18,15 +18,15 @@ from heldout.scoring.scorer import (
     batch_spans,
     make_scores,
     plan_spans,
+    score_sequences,
     score_spans,
-    score_text,
 )
 from heldout.scoring.scores import Scores, SourceRange, find_source_ranges, require_enough
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    text: str
+    text: DocumentText
     tokens: Ids
     tokenizer: Tokenizer
     repeats: Mask | None  # [bytes], which are left out; None if every token counts
@@ -71,7 +71,7 @@ class HeldOut:
         return np.asarray(spans[spans[:, FIRST] < spans[:, END]])
 
     def source_ranges(self) -> list[SourceRange]:
-        if not (source_ends := sources_of(self.text)):
+        if not (source_ends := self.text.sources):  # which spares a long text its byte lengths
             return []
         return find_source_ranges(source_ends, self.tokens, self._byte_lengths, self.tokenizer)
 
@@ -84,7 +84,7 @@ class HeldOut:
         blocks = {}
         for source in self.source_ranges():
             start, end = source.byte_start, source.byte_end
-            units = [each - start for each in unit_ends_of(self.text)]
+            units = [each - start for each in self.text.unit_ends]
             left_out = None if self.repeats is None else self.repeats[start:end]
             edges, _ = slice_edges([end - start], units, left_out)
             ends = source.own_byte_ends(np.cumsum(self._byte_lengths, dtype=np.int64))
@@ -92,27 +92,17 @@ class HeldOut:
             blocks[source.name] = source.token_start + np.append(0, starts)
         return blocks
 
-    def scores(self, model: LanguageModel, log_probs: LogProbs | None = None) -> Scores:
+    def scores(self, model: Any, log_probs: LogProbs | None = None) -> Scores:
         """Score the text. Training may have found its `log_probs`, with NaN for skipped repeats."""
+        window, stride = model.window, model.stride
         if log_probs is None:
-            scores = score_text(model, self.text, tokens=self.tokens)
-        else:
-            log_probs = self._completed(model, log_probs)
-            scores = make_scores(
-                model, self.text, self.tokens, log_probs, model.window, model.stride
-            )
-        return scores.with_repeats(self.repeats, leave_out=True)
-
-    def _completed(self, model: Any, log_probs: LogProbs) -> LogProbs:
-        if len(missing := np.flatnonzero(np.isnan(log_probs))):
-            log_probs, spans = (
-                log_probs.copy(),
-                plan_spans([len(log_probs)], model.window, model.stride),
-            )
+            [log_probs] = score_sequences(model, [self.tokens], window, stride)
+        elif len(missing := np.flatnonzero(np.isnan(log_probs))):
+            found, spans = log_probs.copy(), plan_spans([len(log_probs)], window, stride)
             needed = np.unique(np.searchsorted(spans[:, END], missing, side="right"))
             for batch in batch_spans(spans[needed], model.batch_tokens):
                 positions, values = score_spans(model, self.tokens, batch, self.tokenizer.start_id)
-                log_probs[positions] = np.where(
-                    self.counted[positions], log_probs[positions], values
-                )
-        return log_probs
+                found[positions] = values
+            log_probs = np.where(self.counted, log_probs, found)
+        scores = make_scores(model, self.text, self.tokens, log_probs, window, stride)
+        return scores.with_repeats(self.repeats, leave_out=True)

@@ -23,7 +23,6 @@ class _Model(Protocol):
     ignores_window: bool
     # Whether a pretrained model's start token begins every window. None if there is no such token.
     starts_every_window: bool | None
-    precision: str
 
     @property
     def tokenizer(self) -> Tokenizer: ...

@@ -4,16 +4,15 @@ It plans sliding windows ("spans") that together score each token of a text once
 batches of them, and returns the log-probabilities with the protocol that they were made under.
 """
 
-import dataclasses
 from collections.abc import Sequence
-from contextlib import closing
-from itertools import pairwise
+from dataclasses import replace
+from itertools import pairwise, starmap
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.data.documents import DocumentText, sources_of, unit_ends_of
+from heldout.data.documents import DocumentText
 from heldout.scoring.model import (
     CompositeModel,
     Ids,
@@ -167,7 +166,7 @@ def score_by_spans(
     score_batch = model.log_probs_and_features if with_features else model.log_probs
     result = np.zeros((0, 1) if with_features else 0, np.float32)
     batches = batch_spans(plan_spans(lengths, window, stride), model.batch_tokens, batch_size)
-    with closing(ProgressMeter("Scoring", len(tokens))) as meter:
+    with ProgressMeter("Scoring", len(tokens)) as meter:
         for spans in batches:
             positions, inputs, targets, scored = span_arrays(tokens, spans, start_id, starts)
             values = require_no_nan(score_batch(inputs, targets, scored))
@@ -193,74 +192,67 @@ def score_text(
     window: Window = None,
     stride: int | None = None,
     batch_size: int | None = None,
-    tokens: Ids | None = None,
 ) -> Scores:
-    """Score a text as one sequence. Pass `tokens` if it has been tokenized already."""
-    tokens = model.tokenizer.encode(text) if tokens is None else tokens
+    """Score a text as one sequence."""
+    tokens = model.tokenizer.encode(text)
     require(len(tokens), "The text is empty, so there is nothing to score.")
     window, stride = choose_window(model, window, stride, len(tokens))
     [log_probs] = score_sequences(model, [tokens], window, stride, batch_size)
-    return make_scores(model, text, tokens, log_probs, window, stride)
+    return make_scores(model, DocumentText.of(text), tokens, log_probs, window, stride)
 
 
 def make_scores(
-    model: LanguageModel, text: str, tokens: Ids, log_probs: LogProbs, window: int, stride: int
+    model: LanguageModel,
+    text: DocumentText,
+    tokens: Ids,
+    log_probs: LogProbs,
+    window: int,
+    stride: int,
+    items: Sequence[tuple[str, Ids]] = (),
 ) -> Scores:
-    """Combine the log-probabilities of a text's tokens with the text and the protocol."""
-    tokenizer, content = model.tokenizer, text.encode()
-    ends = end_token_offsets(model, text)
-    log_probs = with_penalties(log_probs, tokenizer.unknown_penalties(text, tokens))
-    protocol = protocol_of(model, content, tokens, window, stride)
-    scores = Scores(
-        text=content,
-        log_probs=log_probs,
-        byte_lengths=tokenizer.byte_lengths(text, tokens),
-        lossless=tokenizer.is_lossless(text, tokens),
-        protocol=dataclasses.replace(protocol, end_token=bool(ends)),
-        document_ends=ends,
-        unit_ends=unit_ends_of(text),
-        **unknown_fields(tokens, log_probs, tokenizer.unknown_id),
-    )
-    return with_sources(scores, sources_of(text), tokens, tokenizer)
+    """Combine the log-probabilities of a text's tokens with the text and the protocol.
 
-
-def with_penalties(log_probs: LogProbs, penalties: LogProbs | None) -> LogProbs:
-    return log_probs if penalties is None else log_probs + penalties
-
-
-def end_token_offsets(model: LanguageModel, text: str) -> Sequence[int]:
-    """Return the character offsets at which this model closes the text's documents, if it does."""
-    return text.ends if model.tokenizer.closes_documents and isinstance(text, DocumentText) else ()
-
-
-def protocol_of(
-    model: LanguageModel, content: bytes, tokens: Ids, window: int, stride: int
-) -> ScoringProtocol:
-    """Describe how this model scores the text whose UTF-8 bytes are `content`."""
-    tokenizer, every = model.tokenizer, model.starts_every_window
-    return ScoringProtocol(
+    `items` are the parts of the text with their tokens, if each part was tokenized alone.
+    """
+    tokenizer, content, every = model.tokenizer, text.encode(), model.starts_every_window
+    ends, items = text.ends if tokenizer.closes_documents else (), items or [(text, tokens)]
+    if (penalties := tokenizer.unknown_penalties(text, tokens)) is not None:
+        log_probs = log_probs + penalties
+    protocol = ScoringProtocol(
         text_sha256=sha256(content),
         tokenizer_sha256=tokenizer.sha256,
         tokenizer_rules_sha256=tokenizer.rules_sha256,
         tokenizer=tokenizer.kind,
         window=None if model.ignores_window else window,
         stride=None if model.ignores_window else stride,
-        precision=model.precision,
+        precision="float32",
         start_token=None if every is None else "every window" if every else "first window",
         start_token_text=tokenizer.start_token_text,
         start_token_overridden=tokenizer.start_token_overridden,
         special_tokens=tokenizer.special_tokens or tokenizer.is_chat(content),
+        end_token=bool(ends),
         revision=tokenizer.revision,
         **(model.protocol_fields(tokens) if isinstance(model, CompositeModel) else {}),
     )
+    scores = Scores(
+        text=content,
+        log_probs=log_probs,
+        byte_lengths=np.concatenate([*starmap(tokenizer.byte_lengths, items)]),
+        lossless=all(starmap(tokenizer.is_lossless, items)),
+        protocol=protocol,
+        document_ends=ends,
+        unit_ends=text.unit_ends,
+        **unknown_fields(tokens, log_probs, tokenizer.unknown_id),
+    )
+    return with_sources(scores, text.sources, tokens, tokenizer)
 
 
 def score_as_hf(
     model: LanguageModel,
-    text: str,
-    window: Window = None,
-    stride: int | None = None,
-    batch_size: int | None = None,
+    text: DocumentText,
+    window: Window,
+    stride: int | None,
+    batch_size: int | None,
 ) -> Scores:
     """Score a text by the Hugging Face recipe, to check a model against published perplexities.
 
@@ -272,8 +264,7 @@ def score_as_hf(
             "--protocol hf works only for one net, and not for an n-gram model, a mixture or with "
             "--adapt. Leave it out."
         )
-    source_ends = sources_of(text)
-    text = str(text)  # without the ends of a DocumentText, since the recipe adds no end tokens
+    text = DocumentText(text, sources=text.sources)  # the recipe adds no end tokens
     tokens = model.tokenizer.encode(text)
     window, checked_stride = choose_window(model, window, stride, len(tokens))
     stride = checked_stride if stride else window
@@ -283,15 +274,13 @@ def score_as_hf(
     [rest] = score_by_spans(model, [tokens[1:]], window - 1, stride, batch_size, int(tokens[0]))
     scores = make_scores(model, text, tokens, np.insert(rest, 0, np.nan), window, stride)
     scored = ~np.isnan(scores.log_probs)
-    scores = dataclasses.replace(
+    scores = replace(
         scores,
         log_probs=scores.log_probs[scored],
         # An unscored token's bytes go to the next scored one, so that offsets stay true.
         byte_lengths=np.diff(scores.byte_ends()[scored], prepend=0),
         lossless=False,
-        protocol=dataclasses.replace(
-            scores.protocol, name="hf", start_token=None, start_token_text=None
-        ),
+        protocol=replace(scores.protocol, name="hf", start_token=None, start_token_text=None),
         **unknown_fields(tokens[scored], scores.log_probs[scored], model.tokenizer.unknown_id),
     )
-    return with_sources(scores, source_ends, tokens[scored], model.tokenizer)
+    return with_sources(scores, text.sources, tokens[scored], model.tokenizer)

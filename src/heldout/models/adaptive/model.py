@@ -53,7 +53,7 @@ class AdaptiveModel:
         require_normalised(self._models[0], "This model")
         self._nets = [each for each in self._models if _is_net(each)]
         self._after_prompt: AdaptedPredictor | None = None  # kept for further samples
-        self.tokenizer, self.precision = model.tokenizer.for_adapting(), model.precision
+        self.tokenizer = model.tokenizer.for_adapting()
         self.window, self.stride, self.max_window = model.window, model.stride, model.max_window
         self.ignores_window = model.ignores_window
         self.starts_every_window = model.starts_every_window
@@ -82,9 +82,8 @@ class AdaptiveModel:
         ]
 
     def _require_memory(self, lengths: Sequence[int]) -> None:
-        outputs = _BYTES_PER_OUTPUT * output_columns(self._models) + _BYTES_PER_NET * len(
-            self._nets
-        )
+        outputs = _BYTES_PER_OUTPUT * output_columns(self._models)
+        outputs += _BYTES_PER_NET * len(self._nets)
         # Only one sequence at a time has caches.
         caches = max(lengths) * _NGRAM_CACHE_BYTES + _CONTEXT_MIXING_BYTES * bool(self._tree)
         require_memory(
