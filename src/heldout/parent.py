@@ -147,9 +147,6 @@ def merged(config: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
     else:
         run = Run.open(config["init_from"])
         require(
-            not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model."
-        )
-        require(
             run.model_description()["kind"] != "ngram",
             f"init_from needs a net or a mixture, and {run.folder} is an n-gram model. Count a new "
             "one on all of the text, with model=ngram.",

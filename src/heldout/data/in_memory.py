@@ -6,7 +6,8 @@ like any other, so it gets the same split, and a run can record it and read its 
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,9 @@ def settings_for(data: Any, **keys: Any) -> DataSettings:
 
 
 def _is_records(data: object) -> bool:
-    # `datasets` takes a second to import, so its class is known by its name.
-    is_dataset = any(
-        (each.__module__, each.__name__) == ("datasets.arrow_dataset", "Dataset")
-        for each in type(data).__mro__
-    )
-    return is_dataset or (isinstance(data, Sequence) and not isinstance(data, str | bytes))
+    # `datasets` takes a second to import, and whoever has a Dataset has done so.
+    dataset = getattr(sys.modules.get("datasets"), "Dataset", Sequence)
+    return isinstance(data, Sequence | dataset) and not isinstance(data, str | bytes)
 
 
 def _saved(records: Iterable[Any], column: str | None, name: str) -> Path:
@@ -57,18 +55,8 @@ def _saved(records: Iterable[Any], column: str | None, name: str) -> Path:
         not records or not all(isinstance(e, str | Path) and os.path.isfile(e) for e in records),
         f'{name} is a list of files, not of documents. To read them, pass {{"path": [...]}}.',
     )
-    texts = chunks_of(Records(lambda: _checked(records, name), name, column))
+    texts = chunks_of(Records(lambda: records, name, column))
     lines = (json.dumps({"text": each}, ensure_ascii=False) + "\n" for each in texts)
     path = cached_file(_FILE_NAME, map(str.encode, lines))
     require(path.stat().st_size, f"{name} holds no text. Give it some strings, or name its column.")
     return path
-
-
-def _checked(records: Iterable[Any], name: str) -> Iterator[Any]:
-    for index, record in enumerate(records):
-        require(
-            isinstance(record, str | Mapping | None),
-            f"{name} must hold strings or dictionaries, and index {index} holds "
-            f"{type(record).__name__}. Give each document as one string.",
-        )
-        yield record

@@ -74,16 +74,6 @@ def save_evaluation(
             record.status = "finished"
 
 
-@contextmanager
-def marking_stops(run: Run) -> Iterator[None]:
-    """Mark the run as interrupted or failed if the block raises."""
-    try:
-        yield
-    except BaseException as error:
-        mark_stopped(run, error)
-        raise
-
-
 def mark_stopped(run: Run, error: BaseException) -> None:
     if not isinstance(error, OSError):  # a full disk would refuse the status too
         is_interrupted = isinstance(error, Stopped | KeyboardInterrupt | SystemExit)

@@ -198,9 +198,7 @@ def _open_runs(paths: Sequence[str]) -> list[Run]:
     for run in runs:
         run.require_whole("Mix the run that it came from.")
         run.require_finished()
-        require(
-            not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model."
-        )
+        tokenizer = run.tokenizer(tokenizer_from_json)
         first, own = (each.summary()["validation"]["protocol"] for each in (runs[0], run))
         require(
             first["text_sha256"] == own["text_sha256"],
@@ -208,7 +206,6 @@ def _open_runs(paths: Sequence[str]) -> list[Run]:
             "trained on the text on which the mixing weights would be fitted. Train both with the "
             "same data settings.",
         )
-        tokenizer = run.tokenizer(tokenizer_from_json)
         tokenizers.add((tokenizer.sha256, tokenizer.rules_sha256, tokenizer.special_tokens))
         require(
             len(tokenizers) == 1,

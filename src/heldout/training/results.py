@@ -44,8 +44,11 @@ def begun(run: Run, plan: Plan, corpus: Corpus) -> Iterator[None]:
     writing.begin(run, corpus, plan.config.to_dict())
     with run.updating() as record:
         record.auto, record.chosen, record.ends = plan.auto, plan.chosen, plan.ends
-    with writing.marking_stops(run):
+    try:
         yield
+    except BaseException as error:
+        writing.mark_stopped(run, error)
+        raise
 
 
 def finish(run: Run, config: Config, corpus: Corpus, trained: Trained | None) -> None:

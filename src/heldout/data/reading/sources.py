@@ -147,6 +147,11 @@ class Records:
 
     def _located_rows(self) -> Iterator[records.LocatedRow]:
         for number, row in enumerate(self.rows(), 1):
+            if not isinstance(row, str | Mapping | None):
+                raise HeldoutError(
+                    f"{self.name} must hold strings or dictionaries, and index {number - 1} holds "
+                    f"{type(row).__name__}. Give each document as one string."
+                )
             yield f"row {number}", row if isinstance(row, Mapping) else {"text": row}
 
 

@@ -8,7 +8,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice, product
@@ -22,6 +22,7 @@ from heldout.data.settings import DataSettings
 from heldout.data.texts import Tables, given_sources, split_texts
 from heldout.runs.record import RunRecord
 from heldout.support.errors import HeldoutError, log
+from heldout.support.terminal import logger_restored
 
 # A header's row, a column's rank by its amount of text, and a delimiter. The likeliest come first.
 _GUESSES = sorted(product(range(1, 21), range(4), [None, *DELIMITERS]), key=lambda e: e[0] << e[1])
@@ -49,7 +50,9 @@ def recover_tables(record: RunRecord, data: DataSettings, split: str | None = No
             return found.items() >= wanted.items()
         return False
 
-    with _quietly():
+    with logger_restored(log):
+        # Show no messages. Disabling the logger would also keep the cache from saving warnings.
+        log.handlers, log.propagate = [logging.NullHandler()], False
         if not (places := _find_tables(data)) or matches({}):
             return {}
         size = sum(path.stat().st_size for _, path in places.values())
@@ -141,14 +144,3 @@ def _layouts(path: Path, options: ReadOptions) -> list[TableLayout]:
         columns = [options.column] if options.column else [k for k, _ in sizes.most_common()]
         return [replace(table.layout, column=column) for column in columns]
     return []
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Show no messages. Disabling the logger would also keep the cache from saving warnings."""
-    saved = log.handlers, log.propagate
-    log.handlers, log.propagate = [logging.NullHandler()], False
-    try:
-        yield
-    finally:
-        log.handlers, log.propagate = saved
