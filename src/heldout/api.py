@@ -174,8 +174,9 @@ def study(
     *overrides: str | Path,
     change: str | Sequence[str] | None = None,
     across: str | Sequence[str] | None = None,
+    ladder: str | Sequence[str] | None = None,
     seeds: int | None = None,
-    tune: str | None = None,
+    tune: str | Sequence[str] | None = None,
     min_effect: float | None = None,
     test: bool | None = None,
     config_dir: str | Path | None = None,
@@ -189,7 +190,14 @@ def study(
 
     folder = None if config_dir is None else str(config_dir)
     options = StudyOptions(
-        change or (), across or (), seeds, tune, test, folder, min_effect=min_effect
+        change or (),
+        across or (),
+        ladder or (),
+        seeds,
+        tune or (),
+        test,
+        folder,
+        min_effect=min_effect,
     )
     with embedded.in_callers_process():
         set_up_logging()

@@ -255,14 +255,18 @@ class StudyOptions(VerdictOptions):
     """The flags of `study`. One that is left out keeps its default, or a study file's value."""
 
     change: Sequence[str] = ()
-    """The overrides to test against the baseline, in quotes. Repeat it to test several changes."""
+    """The overrides to test against the baseline, in quotes, after an optional label, as in
+    "Deeper: model.layers=4". Repeat it to test several changes. With none, the study only tunes."""
     across: Sequence[str] = ()
     """Repeat the study at each of a setting's values, as in model.width=48,96."""
+    ladder: Sequence[str] = ()
+    """Repeat the study at growing sizes, as in model.width=32,48,64, with training tokens growing
+    too, and fit loss against compute. Repeat it to grow several settings together."""
     seeds: int | None = None
     """How many seeds to train for the baseline and each change after tuning, by default 3."""
-    tune: str | None = None
-    """The setting to tune separately for the baseline and each change, or `none`. The default is
-    lr_scale, a factor on all learning rates."""
+    tune: Sequence[str] = ()
+    """The setting to tune separately for the baseline and each change, or `none`. Repeat it to tune
+    several in turn. The default is lr_scale, a factor on all learning rates."""
     test: bool | None = None
     """Take the final results from the test split. Tuning still uses validation."""
     config_dir: str | None = None

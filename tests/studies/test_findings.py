@@ -10,6 +10,7 @@ from heldout.studies.results import finding
 def result(verdict, difference, ci95, cost="at equal cost", diverged=(None, None), **condition):
     return {
         "name": "SwiGLU",
+        "baseline": "llama",
         "condition": {f"model.{key}": value for key, value in condition.items()},
         "verdict": verdict,
         "difference": difference,
@@ -67,7 +68,7 @@ def result(verdict, difference, ci95, cost="at equal cost", diverged=(None, None
     ],
 )
 def test_the_sentence(results, sentence):
-    assert finding(results, min_effect=0.01) == sentence
+    assert finding(results, min_effect=0.01) == f"Against the llama baseline, {sentence}"
 
 
 @pytest.mark.slow

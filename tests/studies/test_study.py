@@ -14,8 +14,7 @@ from support import HELDOUT, TINY, prose, snapshot, started, wait_for, weight_ga
 import heldout
 from heldout.runs.folder import Run
 from heldout.runs.migrations.study import upgrade_setup
-from heldout.studies.design import merged
-from heldout.studies.tuning import starting_value, value_at
+from heldout.studies.design import Study, merged
 
 TEXT = prose(2500)
 DATA = ["data=custom", "data.path=my.txt", "data.split=[0.8,0.1,0.1]"]
@@ -108,7 +107,11 @@ def test_eval_scores_a_sweep_as_one_evaluation(cli, own_cache):
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
-        ([], "--change"),
+        (["--tune", "none"], "--change"),
+        (["--change", "Deeper:"], "in quotes"),
+        (["--change", "baseline: model.layers=2"], "label of its own"),
+        (["--tune", "lr_scale,optimizer.lr"], "its own --tune"),
+        (["--ladder", "model.width=16,32"], "three sizes"),
         (["--change", "model.widht=32"], "model.width"),
         (["--change", "swiglu"], "not an override"),
         pytest.param(["--change", "+model.mlp._target_=nowhere.MLP"], "nowhere", marks=SLOW),
@@ -138,10 +141,20 @@ def test_an_override_that_fell_out_of_an_unquoted_change_draws_a_warning(cli):
     assert "warning" not in cli("study", "b=2", "--change", "a=1", "out=c", "--seeds", "0").err
 
 
-def test_a_learning_rate_that_is_typed_as_a_whole_number_is_tuned_downwards_too():
-    config = {"lr_scale": 1, "optimizer": {"lr": 1}, "model": {"width": 48}}
-    keys = ("lr_scale", "optimizer.lr", "model.width")
-    assert [value_at(-2, starting_value(config, key)) for key in keys] == [0.316, 0.316, 15]
+@pytest.mark.parametrize(
+    ("change", "name", "overrides"),
+    [
+        ("Deep: a=1 ~b", "Deep", ("a=1", "~b")),
+        ("Deep:a=1", "Deep", ("a=1",)),
+        ("Bob's  z-loss (λ=1e-4): +a.b=1", "Bob's z-loss (λ=1e-4)", ("+a.b=1",)),
+        ("Step 2: 50% & more: a=hf:b", "Step 2: 50% & more", ("a=hf:b",)),
+        ("a=hf:b c=00:10:00", "a=hf:b c=00:10:00", ("a=hf:b", "c=00:10:00")),
+        ("a=: 'b={c: 1}'", "a=: b={c: 1}", ("a=:", "b={c: 1}")),
+    ],
+)
+def test_a_label_is_told_from_the_overrides(change, name, overrides):
+    arm = Study([], [change]).arms()[1]
+    assert (arm.name, arm.overrides) == (name, overrides)
 
 
 def test_a_default_that_version_2_saved_is_auto_unless_it_was_typed():
@@ -198,7 +211,7 @@ def test_bad_trials_do_not_end_a_study(cli, own_optimizer):
     assert fragile["tuned"]["change"]["lr_scale"] < 2
     assert any("LinAlgError" in note for note in summary["notes"])
     assert (diverging["verdict"], diverging["difference"]) == ("worse", None)
-    assert summary["findings"][1] == "optimizer.lr=1e9 diverged in every tuning trial."
+    assert summary["findings"][1].endswith("optimizer.lr=1e9 diverged in every tuning trial.")
     before = snapshot("study/optimizer.lr-1e9")
     assert cli("study", "study").code == 0
     assert snapshot("study/optimizer.lr-1e9") == before
@@ -245,7 +258,7 @@ def test_an_ngram_arm_and_a_users_config_folder(cli):
     result = cli("study", *study, "--across", "tokenizer=char,word", "out=study")
     assert "This study makes 4 runs." in result.err
     assert [Run(each).config()["model"]["order"] for each in runs_in("study")[2:]] == [3, 3]
-    assert result.out.splitlines()[-1].startswith("model=trigram ")
+    assert result.out.splitlines()[-1].startswith("Against the ngram baseline, model=trigram ")
 
 
 @pytest.mark.slow

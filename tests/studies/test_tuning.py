@@ -11,15 +11,16 @@ from hypothesis import strategies as st
 from heldout.studies import tuning
 
 
-def search(*curves):
+def search(*curves, stride=tuning.WIDE):
     """Tunes one arm for each curve, which maps a factor to a loss."""
     arms, points = [{} for _ in curves], [0]
     while points:
         for losses, curve in zip(arms, curves, strict=True):
             losses |= {point: curve(tuning.value_at(point, 1.0)) for point in points}
-        points = tuning.wider_points(arms)
+        points = tuning.wider_points(arms, stride)
     for losses, curve in zip(arms, curves, strict=True):
-        losses |= {p: curve(tuning.value_at(p, 1.0)) for p in tuning.finer_points(losses)}
+        points = tuning.finer_points(losses) if stride == tuning.WIDE else []
+        losses |= {point: curve(tuning.value_at(point, 1.0)) for point in points}
     return arms
 
 
@@ -31,7 +32,7 @@ def parabola(optimum):
 def test_arms_get_equal_trials_and_end_near_their_optimum(exponents):
     arms = search(*(parabola(10**each) for each in exponents))
     assert len({len(each) for each in arms}) == 1
-    assert tuning.LEAST_TRIALS <= len(arms[0]) <= tuning.MOST_TRIALS
+    assert tuning.LEAST_TRIALS[tuning.WIDE] <= len(arms[0]) <= tuning.MOST_TRIALS[tuning.WIDE]
     for losses, exponent in zip(arms, exponents, strict=True):
         assert all(0.01 <= tuning.value_at(point, 1.0) <= 100 for point in losses)
         best = tuning.value_at(tuning.best_point(losses), 1.0)
@@ -42,6 +43,29 @@ def test_arms_get_equal_trials_and_end_near_their_optimum(exponents):
 def test_the_final_value_is_the_optimum_even_between_two_points(exponent):
     [losses] = search(parabola(10**exponent))
     assert tuning.value_at(tuning.optimum(losses), 1.0) == pytest.approx(10**exponent, rel=0.01)
+
+
+@pytest.mark.parametrize(("optimum", "trials"), [(0.8, 3), (1.3, 3), (0.5, 4), (4, 5)])
+def test_a_search_that_starts_near_the_optimum_takes_few_trials(optimum, trials):
+    [losses] = search(parabola(optimum), stride=tuning.NARROW)
+    assert len(losses) == trials
+    assert tuning.value_at(tuning.optimum(losses), 1.0) == pytest.approx(optimum, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("key", "start"),
+    [
+        ("optimizer.lr", ("optimizer.lr", 2.0)),
+        ("optimizer.matrices.lr", ("optimizer.lr", 2.0)),
+        ("loss.weight", ("lr_scale", 1.0)),
+        ("optimizer.average", ("lr_scale", 1.0)),
+        ("model.width", ("model.width", 48)),
+    ],
+)
+def test_an_arm_tunes_the_key_or_its_counterpart_or_else_its_learning_rates(key, start):
+    settings = {"lr_scale": 1, "optimizer.lr": 2, "optimizer.average": 0.0, "model.width": 48}
+    found = tuning.starting_point(settings, key)
+    assert (found, type(found[1])) == (start, type(start[1]))
 
 
 def test_two_minima_are_averaged_and_a_diverged_neighbour_is_not_fitted():
@@ -80,7 +104,7 @@ def test_it_goes_down_while_every_trial_diverges():
 
 def test_a_setting_with_no_effect_keeps_its_value():
     [losses] = search(lambda _: 2.0)
-    assert (tuning.optimum(losses), len(losses)) == (0, tuning.LEAST_TRIALS)
+    assert (tuning.optimum(losses), len(losses)) == (0, 5)
 
 
 @pytest.mark.parametrize(("point", "value"), [(-8, 1), (-1, 18), (0, 32), (2, 101)])

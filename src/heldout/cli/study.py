@@ -20,7 +20,8 @@ from heldout.runs.folder import Run
 from heldout.runs.saved_code import came_with, own_modules, own_modules_of
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies.checks import check_cells, edited_files, require_same_code
-from heldout.studies.design import Cell, Study, key_of, merged, split_change
+from heldout.studies.design import Cell, Condition, Study, key_of, merged, split_change
+from heldout.studies.ladder import with_rungs
 from heldout.studies.results import StudyResult, conclude, share_windows
 from heldout.studies.runner import finished_runs, make_runs
 from heldout.support import trust
@@ -35,7 +36,7 @@ def run_study(
 ) -> StudyResult:
     """Run a study, or go on with one. If it is `embedded`, this process is the user's own."""
     request = _Request(arguments, options)
-    study, conditions = request.study, conditions_of(request.study.across)
+    study, conditions = request.study, _conditions(request.study)
     folder = StudyFolder(request.out or Run.new(Path("runs"), "study").folder)
     is_new = not folder.exists
     with stopping_at_once(), ExitStack() as stack:
@@ -65,6 +66,11 @@ def run_study(
         return conclude(study, runs, folder)
 
 
+def _conditions(study: Study) -> list[Condition]:
+    sizes = [conditions_of([axis]) if "," in axis else [] for axis in study.ladder]
+    return with_rungs(conditions_of(study.across), sizes)
+
+
 class _Request:
     """The command's arguments, the first of which may be a study file or a study's folder."""
 
@@ -88,9 +94,12 @@ class _Request:
                 self.trust_code = True
             elif each.lower() != "resume=true":  # a study always continues what its folder holds
                 overrides.append(each)
-        self._typed = [*overrides, *options.change, *options.across, options.config_dir or ""]
-        flags: dict[str, Any] = dict(vars(options), across=list(options.across))
-        flags["changes"] = list(flags.pop("change"))
+        axes = *options.across, *options.ladder
+        self._typed = [*overrides, *options.change, *axes, options.config_dir or ""]
+        flags: dict[str, Any] = {
+            "changes" if key == "change" else key: list(value) if type(value) is tuple else value
+            for key, value in vars(options).items()
+        }
         given = {key: value for key, value in flags.items() if value not in (None, [])}
         if self.file:
             saved = Study.read(self.file)
@@ -98,6 +107,12 @@ class _Request:
             self.study = dataclasses.replace(saved, overrides=overrides, **given)
         else:
             self.study = Study(overrides, given.pop("changes", []), **given)
+            require(
+                options.change
+                or options.ladder
+                or (self.study.tuned_keys and (overrides or given)),
+                'Name what to test, as in --change "model.layers=4", or a job to tune.',
+            )
 
     def trusting(
         self, cells: Sequence[Cell], folder: Path, unless: bool = False
@@ -118,7 +133,7 @@ class _Request:
         require_same_code(cells, "Edited code needs trust_code=true." if needs_trust else "")
         if self.file:
             stored = self.file.parent
-            cells, places = study.cells(conditions_of(study.across), stored), self._places(stored)
+            cells, places = study.cells(_conditions(study), stored), self._places(stored)
             if self.trust_code and (setup := cells[0].read_setup()) and setup.directory:
                 sys.path.append(setup.directory)  # its modules are there
             names = list(names_in(self._stored_overrides()))
@@ -147,7 +162,7 @@ class _Request:
         yield from (each for each in study.overrides if each not in self._typed)
         for change in {*study.changes} - {*self._typed}:
             yield from split_change(change)
-        for axis in {*study.across} - {*self._typed}:
+        for axis in {*study.across, *study.ladder} - {*self._typed}:
             yield from (each.overrides[0] for each in conditions_of([axis]))
 
 
@@ -173,7 +188,7 @@ def print_study(result: StudyResult, as_json: bool) -> None:
 
 
 def _print_trials(trials: list[dict[str, Any]]) -> None:
-    key, rows = trials[0]["key"], []
+    rows = []
     for each in trials:
         values = [trial["value"] for trial in each["losses"]]
         losses = [trial["loss"] for trial in each["losses"] if trial["loss"] is not None]
@@ -181,9 +196,10 @@ def _print_trials(trials: list[dict[str, Any]]) -> None:
         if losses:
             outcome = [f"{each['best']:g}", number(min(losses), 4), f"{each['chosen']:g}"]
         arm = f"{each['name']} {settings_text(each['condition'])}".strip()
-        rows.append([arm, str(len(values)), f"{min(values):g} to {max(values):g}", *outcome])
-    printing.heading(f"Tuning {key} on the validation text")
-    header = ["arm", "trials", "range", "best", "its loss", "chosen"]
-    printing.table(header, rows, right=(1, 3, 4, 5))
+        tried = f"{min(values):g} to {max(values):g}"
+        rows.append([arm, each["key"], str(len(values)), tried, *outcome])
+    printing.heading("Tuning on the validation text")
+    header = ["arm", "setting", "trials", "range", "best", "its loss", "chosen"]
+    printing.table(header, rows, right=(2, 4, 5, 6))
     if any(each["chosen"] != each["best"] for each in trials):
         printing.say("A chosen value is estimated from the best trial and its two neighbours.")

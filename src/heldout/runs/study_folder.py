@@ -28,8 +28,8 @@ class FinalRun:
     """A run that counts in a study's result, as its tuning trials do not."""
 
     run: Run
-    arm: str
-    condition: dict[str, Any]  # its value for each key of --across
+    arm: str  # its label, if it was given one
+    condition: dict[str, Any]  # its value for each key of --across and --ladder
 
     @property
     def has_diverged(self) -> bool:
@@ -59,7 +59,7 @@ class StudyFolder:
             return FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
             raise HeldoutError(
-                f"Another study is writing {self.path}. Wait for it, or name another folder."
+                f"Another command is writing {self.path}. Wait for it, or name another folder."
             ) from None
 
     def write_study(self, content: str) -> None:
@@ -128,7 +128,7 @@ class StudyFolder:
         )
 
     def comparable_runs(self) -> list[FinalRun]:
-        """Return the final runs of those changes that can be set beside their baseline.
+        """Return the final runs of the baseline, and of the changes that can be set beside it.
 
         An arm with a seed that diverged cannot be: its other seeds alone would flatter it.
         """
@@ -136,5 +136,4 @@ class StudyFolder:
         diverged = [(each.arm, each.condition) for each in runs if each.has_diverged]
         sound = [each for each in runs if (each.arm, each.condition) not in diverged]
         with_baseline = [each.condition for each in sound if each.arm == BASELINE]
-        with_change = [each.condition for each in sound if each.arm != BASELINE]
-        return [e for e in sound if e.condition in with_baseline and e.condition in with_change]
+        return [each for each in sound if each.condition in with_baseline]

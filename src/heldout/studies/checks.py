@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from heldout.config import Values
 from heldout.data.corpus import Corpus
 from heldout.data.texts import Split
 from heldout.runs import identity
@@ -11,7 +12,8 @@ from heldout.runs.code_hashes import hash_modules
 from heldout.runs.study_folder import StudyFolder
 from heldout.scoring.statistics import MIN_TEXT_BYTES
 from heldout.studies import tuning
-from heldout.studies.design import Cell, Launcher, Setup, Study, key_of
+from heldout.studies.design import Cell, Launcher, Setup, Study, key_of, merged
+from heldout.studies.ladder import Ladder
 from heldout.support import files, user_code
 from heldout.support.errors import HeldoutError, require
 from heldout.training import train
@@ -31,9 +33,11 @@ def check_cells(
     """Return each cell's setup, after checking that it can be trained and compared."""
     setups, baseline_texts = [], dict[str, object]()
     baseline_corpora: dict[str, Corpus] = {}
+    ladder, starts = Ladder(launcher), list[Values]()
     for cell in cells:
         try:
-            job = launcher.job(cell.overrides)
+            grown, growth = ladder.grow(cell) if study.ladder else ([], 1.0)
+            job = launcher.job(merged(cell.overrides, grown))
             config = planned = job.config
             require(config.data.path != "-", "Jobs cannot share standard input. Name a file.")
             require(config.seed + study.seeds < 2**32, "Its seeds are too large. Lower `seed`.")
@@ -49,12 +53,12 @@ def check_cells(
                 overrides=cell.overrides,
                 directory=str(Path.cwd()),
                 inputs=dict(inputs_of(config, splits, begun_with)),
+                grown=grown,
+                growth=growth,
                 **json.loads(files.to_json(settings)),
             )
-            key = study.key_to_tune(setup)
             # What only a job can fill in is checked once the first run has ended.
-            if key and key not in planned.open_keys():
-                tuning.starting_value(planned.to_dict(), key)
+            starts.append(planned.values() | dict.fromkeys(planned.open_keys(), 1))
             held_out = setup.inputs["text.validation"], study.test and setup.inputs.get("text.test")
             require(
                 baseline_texts.setdefault(cell.condition.name, held_out) == held_out,
@@ -69,6 +73,8 @@ def check_cells(
         except HeldoutError as error:
             raise HeldoutError(f"{cell.name[:80]}: {error}") from None
         setups.append(setup)
+    for key in study.tuned_keys:
+        tuning.require_tunable(key, starts)
     return setups
 
 

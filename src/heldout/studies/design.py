@@ -17,7 +17,7 @@ from pydantic import ConfigDict, Field
 from heldout.config import NGRAM_PATH, Values
 from heldout.job import Job
 from heldout.runs.folder import Run
-from heldout.runs.migrations.study import implied_overrides, upgrade_setup
+from heldout.runs.migrations.study import implied_overrides, upgrade_setup, upgrade_study
 from heldout.runs.study_folder import BASELINE
 from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
@@ -25,7 +25,10 @@ from heldout.support.errors import HeldoutError, require
 DIVERGED = "diverged"
 _SETUP_FILE = "settings.json"
 _SET_BY_THE_STUDY = ("out", "resume", "choices_from", "trainer.fast_dev_run")
-_MAX_CELLS, _MAX_FINAL_RUNS = 200, 10_000
+_MAX_CELLS, _MAX_FINAL_RUNS, _MAX_TUNED = 200, 10_000, 5
+# Overrides can hold colons, and labels equals signs. So a label ends at the last colon that a space
+# and an override follow, or else at a colon before the first equals sign.
+_LABEL = re.compile(r"""(.*[^=]):\s+(?=['"]?(?:\+*[\w./@]+=|~))|([^=]*):""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class Study:
     overrides: list[str]
     changes: list[str]
     across: list[str] = dataclasses.field(default_factory=list)
-    tune: str = "lr_scale"
+    ladder: list[str] = dataclasses.field(default_factory=list)
+    tune: list[str] = dataclasses.field(default_factory=lambda: ["lr_scale"])
     seeds: int = 3
     min_effect: float | None = None
     test: bool = False
@@ -43,35 +47,44 @@ class Study:
 
     def __post_init__(self) -> None:
         require(len(self.changes) < _MAX_CELLS, f"Test fewer than {_MAX_CELLS} changes at once.")
-        require(self.changes, 'Name what to test, as in --change "model.layers=4".')
+        require(
+            len(self.tuned_keys) in (0, len(self.tune)) and len(self.tune) <= _MAX_TUNED,
+            f"Give --tune up to {_MAX_TUNED} times, or `--tune none` alone.",
+        )
+        for key in self.tune:
+            require(re.fullmatch(r"[\w.]+", key), f"Give each key its own --tune, not '{key}'.")
         require(1 <= self.seeds <= 1000, f"--seeds must be from 1 to 1,000, not {self.seeds}.")
         require(
             self.min_effect is None or self.min_effect > 0,
             f"--min-effect must be above 0, not {self.min_effect}.",
         )
         changed = [each for arm in self.arms() for each in arm.overrides]
-        for override in (*self.overrides, *changed, *self.across):
+        for override in (*self.overrides, *changed, *self.across, *self.ladder):
             require(
                 "=" in override[1:] or override.startswith("~"),
                 f"{override} is not an override. Write KEY=VALUE, as in model.layers=4.",
             )
             key = key_of(override)
             require(key not in _SET_BY_THE_STUDY, f"A study sets {key} itself. Leave it out.")
-        varied = [key_of(each) for each in self.across]
+        varied = [key_of(each) for each in (*self.across, *self.ladder)]
         changed_keys = [key_of(each) for each in changed]
         for key in (*changed_keys, *varied):
             require(not re.match("hydra[./]", key), f"All jobs share {key}, so it cannot vary.")
         for key in varied:
             require(
-                [*varied, *changed_keys, self.tune].count(key) == 1,
-                f"--across varies {key}, so no --change, --tune or other --across may set it.",
+                [*varied, *changed_keys, *self.tune].count(key) == 1,
+                f"--ladder or --across varies {key}, so no other flag may set it.",
             )
-        require("seed" not in (*varied, self.tune), "A study varies the seed itself. Use --seeds.")
+        require("seed" not in (*varied, *self.tune), "A study varies the seed itself. Use --seeds.")
 
-    def key_to_tune(self, setup: "Setup") -> str | None:
-        """Return the key to tune in an arm, if any. An n-gram model has no optimizer to tune."""
-        applies = not setup.is_ngram or self.tune.startswith("model.")
-        return self.tune if applies and self.tune.lower() != "none" else None
+    @property
+    def tuned_keys(self) -> list[str]:
+        return [key for key in self.tune if key.lower() != "none"]
+
+    def keys_to_tune(self, setup: "Setup") -> list[str]:
+        """An n-gram model has no optimizer, so it is tuned only in settings of its own."""
+        own = [key for key in setup.settings if key.startswith(("model.", "tokenizer."))]
+        return [key for key in self.tuned_keys if key in own or not setup.is_ngram]
 
     def cells(self, conditions: Sequence["Condition"], out: Path) -> list["Cell"]:
         arms = self.arms()
@@ -82,13 +95,15 @@ class Study:
             f"{len(conditions):,} conditions. The limit is {_MAX_CELLS} arms under all conditions "
             f"together, and {_MAX_FINAL_RUNS:,} final runs. Give fewer values, changes or seeds.",
         )
-        cells = []
+        cells: list[Cell] = []
         for condition in conditions:
             baseline = _folder_of(arms[0], condition, out)
             implied = implied_overrides(baseline / _SETUP_FILE, _runs_in(baseline))
             for arm in arms:
                 overrides = merged(implied, self.overrides, condition.overrides, arm.overrides)
-                cells.append(Cell(arm, condition, overrides, _folder_of(arm, condition, out)))
+                folder = _folder_of(arm, condition, out)
+                smaller = cells[-len(arms)] if condition.rung else None
+                cells.append(Cell(arm, condition, overrides, folder, smaller))
         return cells
 
     def arms(self) -> list["Arm"]:
@@ -99,7 +114,12 @@ class Study:
         names = [_short_name(each) for each in parsed]
         for text, overrides, name in zip(self.changes, parsed, names, strict=True):
             is_clear = names.count(name) == 1 and name != BASELINE
-            arms.append(Arm(name if is_clear else text, text, overrides))
+            name = _split_label(text)[0] or (name if is_clear else text)
+            require(
+                all(name != each.name for each in arms),
+                f"Two arms are called {name}. Give each change a label of its own.",
+            )
+            arms.append(Arm(name, text, overrides))
         return arms
 
     def to_yaml(self) -> str:
@@ -110,17 +130,17 @@ class Study:
     @staticmethod
     def read(path: Path) -> "Study":
         try:
-            # A study has three lists. Deep nesting or aliases could take any time and memory.
+            # A study has five lists. Deep nesting or aliases could take any time and memory.
             events = yaml.parse(text := path.read_bytes())
             nested = (e for e in events if isinstance(e, yaml.CollectionStartEvent))
-            content: Any = None if next(islice(nested, 4, None), None) else yaml.safe_load(text)
+            content: Any = None if next(islice(nested, 6, None), None) else yaml.safe_load(text)
         except yaml.YAMLError as error:
             raise HeldoutError(f"{path} is not valid YAML: {error}") from None
         require(
             isinstance(content, dict) and "changes" in content,
             f"{path} is not a study file. Name the study.yaml in a study's folder.",
         )
-        study = schema.build(Study, content, "")
+        study = schema.build(Study, upgrade_study(content), "")
         # Whoever opens a study decides whether to trust it.
         overrides = [each for each in study.overrides if key_of(each) != "trust_code"]
         return dataclasses.replace(study, overrides=merged(overrides))
@@ -130,17 +150,18 @@ class Study:
 class Arm:
     """The baseline, or one change to it."""
 
-    name: str
+    name: str  # its label, if it was given one
     change: str  # as it was typed; empty for the baseline
     overrides: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Condition:
-    """One value for each key of --across. A study without that flag has one empty condition."""
+    """A value for each key of --across and --ladder. Without them, a study has one empty one."""
 
     values: Mapping[str, Any]
     overrides: tuple[str, ...]
+    rung: int = 0  # its place in a ladder, whose sizes follow each other among the conditions
 
     @property
     def name(self) -> str:
@@ -155,6 +176,7 @@ class Cell:
     condition: Condition
     overrides: list[str]
     folder: Path
+    smaller: "Cell | None" = None  # the same arm, at the size before in a ladder
 
     @property
     def name(self) -> str:
@@ -186,6 +208,9 @@ class Setup(schema.Section):
     overrides: list[str] | None = None
     directory: str | None = None  # in which its modules were found
     inputs: dict[str, str] = Field(default={})  # see training/inputs.py
+    # In a ladder: the overrides that follow from the size, and the factor on the training tokens.
+    grown: list[str] = Field(default=[])
+    growth: float = 1.0
 
     @property
     def settings(self) -> Values:
@@ -205,6 +230,7 @@ class StudyJob:
     # In a trial of a new value, an error such as a failed matrix decomposition is that value's
     # fault, since the same arm has trained with another. It makes a bad trial, as divergence does.
     tries_new_value: bool = False
+    work: float = 1.0  # a guess at its time, relative to the study's other jobs
 
     @property
     def failure(self) -> str | None:
@@ -256,12 +282,22 @@ def merged(*groups: Iterable[str]) -> list[str]:
 
 
 def split_change(change: str) -> tuple[str, ...]:
+    """Return the overrides of a --change, without its label."""
     try:
-        overrides = tuple(shlex.split(change))
+        overrides = tuple(shlex.split(_split_label(change)[1]))
     except ValueError as error:
         raise HeldoutError(f"--change {change} cannot be read: {error}.") from None
-    require(overrides, 'A --change is empty. Give overrides, as in --change "model.layers=4".')
+    require(
+        overrides,
+        'A --change is empty. Put its overrides in quotes: --change "Deeper: model.layers=4".',
+    )
     return overrides
+
+
+def _split_label(change: str) -> tuple[str, str]:
+    if not (found := _LABEL.match(change)):
+        return "", change
+    return " ".join((found[1] or found[2]).split()), change[found.end() :]
 
 
 def _runs_in(cell_folder: Path) -> list[Run]:

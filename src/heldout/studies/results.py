@@ -11,16 +11,19 @@ from heldout.analysis.comparison import notes, tables
 from heldout.analysis.comparison.compare import Comparison, Row, compare_runs
 from heldout.analysis.comparison.equal_terms import shared_window
 from heldout.analysis.comparison.grouping import grouped
+from heldout.analysis.comparison.ladder import scaling
 from heldout.analysis.comparison.scored_runs import ScoredRun, load_scored_runs
 from heldout.analysis.evaluation import EvalRequest, evaluate, runs_in
 from heldout.analysis.formatting import settings_text
+from heldout.data.hf_models import PRETRAINED_NET
 from heldout.data.reading.layouts import ReadOptions
 from heldout.options import CompareOptions, EvalOptions, ModelOptions, Split
 from heldout.runs.evaluation_log import JointEvaluation
+from heldout.runs.folder import model_label
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies import tuning
-from heldout.studies.design import DIVERGED, Study
-from heldout.studies.runner import CellRuns
+from heldout.studies.design import DIVERGED, Study, key_of
+from heldout.studies.runner import CellRuns, Search
 from heldout.support import files
 from heldout.support.errors import log, require
 from heldout.support.terminal import heldout_command
@@ -64,12 +67,19 @@ def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> St
         for change in changes
     ]
     findings = [finding(results, study.min_effect) for results in by_change]
-    warnings = [note for each in cells for note in _tuning_notes(each)]
+    if not changes:
+        findings = [_baseline_finding(each, split) for each in baselines]
+    fits = scaling(comparisons, [key_of(each) for each in study.ladder]) if study.ladder else []
+    findings += [each["sentence"] for each in fits]
+    typed = {each.cell.arm.name: each.cell.arm.change for each in cells}
+    searches = [(each, search) for each in cells for search in each.searches]
+    warnings = list(dict.fromkeys(note for pair in searches for note in _tuning_notes(*pair)))
     summary = {
         "results": [result for results in by_change for result in results],
+        "scaling": [{"change": typed[each["name"]]} | each for each in fits],
         "findings": findings,
         "notes": warnings,
-        "trials": [_trials(each) for each in cells if each.trials],
+        "trials": [_trials(*pair) for pair in searches],
         "split": split,
         "folder": str(folder.path),
     }
@@ -89,8 +99,9 @@ def _result(own: CellRuns, baseline: CellRuns, comparisons: Sequence[Comparison]
     result: Result = {
         "change": own.cell.arm.change,
         "name": own.cell.arm.name,
+        "baseline": _architecture(baseline),
         "condition": dict(own.cell.condition.values),
-        "tuned": {role: _tuned(each) for role, each in arms.items()},
+        "tuned": {role: each.chosen for role, each in arms.items()},
         "diverged": diverged,
     }
     if any(diverged.values()):
@@ -128,8 +139,14 @@ def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparis
     return found[0]
 
 
-def _tuned(cell: CellRuns) -> dict[str, float]:
-    return {cell.tuned_key: cell.value_at(cell.final_point)} if cell.tuned_key else {}
+def _architecture(cell: CellRuns) -> str:
+    """Name the model. A reader would take "transformer" alone for a standard one."""
+    name = model_label(target := cell.setup.settings["model._target_"])
+    if target == PRETRAINED_NET:
+        return str(cell.setup.settings["init_from"])
+    return (
+        "heldout transformer" if name == "transformer" and target.startswith("heldout.") else name
+    )
 
 
 def _diverged_in(cell: CellRuns) -> str | None:
@@ -140,14 +157,14 @@ def _diverged_in(cell: CellRuns) -> str | None:
     return f"{count} of {seeds} seed{'s' * (seeds > 1)}" if count else None
 
 
-def _trials(cell: CellRuns) -> dict[str, Any]:
-    jobs = {cell.value_at(point): job for point, job in sorted(cell.trials.items())}
+def _trials(cell: CellRuns, search: Search) -> dict[str, Any]:
+    jobs = {search.value_at(point): job for point, job in sorted(search.trials.items())}
     return {
         "name": cell.cell.arm.name,
         "condition": dict(cell.cell.condition.values),
-        "key": cell.tuned_key,
-        "best": cell.value_at(cell.best_point),
-        "chosen": cell.value_at(cell.final_point),
+        "key": search.key,
+        "best": search.value_at(search.best_point),
+        "chosen": search.chosen,
         "losses": [
             {"value": value, "loss": job.loss if job.run.finished else None}
             for value, job in jobs.items()
@@ -156,23 +173,40 @@ def _trials(cell: CellRuns) -> dict[str, Any]:
     }
 
 
-def _tuning_notes(cell: CellRuns) -> Iterator[str]:
-    name, key = cell.cell.name, cell.tuned_key
-    finite = [loss for loss in cell.losses.values() if math.isfinite(loss)]
+def _tuning_notes(cell: CellRuns, search: Search) -> Iterator[str]:
+    name, key, best = cell.cell.name, search.key, search.best_point
+    finite = [loss for loss in search.losses.values() if math.isfinite(loss)]
     if len(finite) > 1 and len(set(finite)) == 1:
         yield (
             f"{key} has no effect on {name}, so that arm was not really tuned. Give --tune "
             "another key."
         )
-    elif finite and abs(cell.best_point) == tuning.LIMIT:
+    elif finite and abs(best) == tuning.REACH * cell.stride:
         yield (
-            f"The best {key} of {name}, {cell.value_at(cell.best_point):g}, lies at the limit of "
-            "the search, so that arm may be badly tuned. Run the study again with a starting "
-            "value nearer to that one."
+            f"The best {key} of {name}, {search.value_at(best):g}, lies at the limit of the "
+            "search, so that arm may be badly tuned. Run the study again with a starting value "
+            "nearer to that one."
         )
-    for job in cell.trials.values():
+    for job in search.trials.values():
         if job.failure not in (None, DIVERGED):
             yield f"{job.name} failed with {job.failure}, so the tuning ruled out that value."
+
+
+def _baseline_finding(cell: CellRuns, split: Split) -> str:
+    """Say what tuning found for a baseline that is compared with nothing."""
+    place = f" at {name}" if (name := cell.cell.condition.name) else ""
+    subject = f"The {_architecture(cell)} baseline{place}"
+    if where := _diverged_in(cell):
+        return f"{subject} {DIVERGED} in {where}."
+    loss = fmean(job.run.summary()[split]["loss"] for job in cell.finals)
+    if not cell.searches:
+        return f"{subject} has a {split} loss of {loss:.4f} nats."
+    start, best = cell.searches[0].losses[0], min(cell.searches[-1].losses.values())
+    seeds = f"{len(cell.finals)} fresh seed{'s' * (len(cell.finals) > 1)}"
+    return (
+        f"{subject} does best with {settings_text(cell.chosen)}, where its {split} loss is "
+        f"{loss:.4f} nats on {seeds}. In the trials, the loss went from {start:.4f} to {best:.4f}."
+    )
 
 
 def finding(results: Sequence[Result], min_effect: float | None) -> str:
@@ -188,7 +222,9 @@ def finding(results: Sequence[Result], min_effect: float | None) -> str:
         cost = costs.pop() if len(costs) == 1 else "at unequal cost"
         clauses.append(f"{_effect(same, min_effect)} {cost}".rstrip() + _place(same, results))
     caveats = dict.fromkeys(caveat for each in results for caveat in each["caveats"])
-    return " ".join([f"{results[0]['name']} {'; it '.join(clauses)}.", *caveats])
+    nets = dict.fromkeys(each["baseline"] for each in results)
+    against = f"Against the {' and '.join(nets)} baseline{'s' * (len(nets) > 1)}"
+    return " ".join([f"{against}, {results[0]['name']} {'; it '.join(clauses)}.", *caveats])
 
 
 def _effect(results: Sequence[Result], min_effect: float | None) -> str:

@@ -5,8 +5,10 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from pathlib import Path
 
+from heldout.analysis.comparison.grouping import grouped
+from heldout.config import Values
 from heldout.runs.folder import Run
 from heldout.runs.study_folder import FinalRun, StudyFolder
 from heldout.studies import tuning
@@ -20,11 +22,39 @@ from heldout.studies.design import (
     key_of,
     merged,
 )
-from heldout.studies.tuning import LEAST_TRIALS, MOST_TRIALS
+from heldout.studies.tuning import LEAST_TRIALS, MOST_TRIALS, NARROW, WIDE
 from heldout.support.errors import HeldoutError, log
+from heldout.support.schema import flatten
 from heldout.training import train
 
-_OWN_VALUE_FOLDER = "default"  # it holds the runs in which the tuned setting has the arm's value
+_OWN_VALUE_FOLDER = "default"  # it holds the runs in which the tuned settings have the arm's values
+
+
+@dataclass
+class Search:
+    """The trials of one setting, for one arm under one condition."""
+
+    key: str
+    start: float
+    held: Values  # what tuning had chosen before, which holds for the other settings
+    trials: dict[int, StudyJob]  # by their point on the grid
+
+    @property
+    def losses(self) -> tuning.Losses:
+        return {point: job.loss for point, job in self.trials.items()}
+
+    @property
+    def best_point(self) -> int:
+        return tuning.best_point(self.losses)
+
+    @property
+    def chosen(self) -> float:
+        """The value to go on with. A whole number, such as a width, keeps a tried value."""
+        is_whole = isinstance(self.start, int)
+        return self.value_at(self.best_point if is_whole else tuning.optimum(self.losses))
+
+    def value_at(self, point: float) -> float:
+        return tuning.value_at(point, self.start)
 
 
 @dataclass
@@ -33,60 +63,63 @@ class CellRuns:
 
     cell: Cell
     setup: Setup
-    tuned_key: str | None
-    trials: dict[int, StudyJob] = field(default_factory=dict)  # by their point on the grid
+    keys: list[str]  # those of --tune for which it gets trials
+    inherited: Values = field(default_factory=dict)  # what tuning chose at the size before
+    searches: list[Search] = field(default_factory=list)
     finals: list[StudyJob] = field(default_factory=list)
 
     @property
-    def losses(self) -> tuning.Losses:
-        return {point: job.loss for point, job in self.trials.items()}
+    def stride(self) -> int:
+        return NARROW if self.cell.smaller else WIDE
 
     @property
-    def best_point(self) -> int:
-        return tuning.best_point(self.losses) if self.trials else 0
+    def work(self) -> float:
+        """Tokens grow as the parameters do, and a small net's time for each about as its width."""
+        return math.pow(self.setup.growth, 1.5)
 
     @property
-    def final_point(self) -> float:
-        """The point of the final runs. A whole number, such as a width, keeps a tried value."""
-        if not self.trials or isinstance(self._own_value, int):
-            return self.best_point
-        return tuning.optimum(self.losses)
+    def chosen(self) -> Values:
+        return self.inherited | {each.key: each.chosen for each in self.searches}
 
     @property
     def first_run(self) -> Run | None:
         """The run whose automatic choices all others repeat."""
-        runs = Run.all_in(self.cell.folder / _OWN_VALUE_FOLDER)
+        runs = Run.all_in(self._folder_for(self.inherited))
         return next((run for run in runs if run.finished or run.record.failure), None)
 
-    @cached_property
-    def _own_value(self) -> float:
-        """The tuned setting's value in the first run, which may have been chosen for it."""
-        assert self.tuned_key
-        assert self.first_run
-        return tuning.starting_value(self.first_run.config(), self.tuned_key)
+    @property
+    def own_settings(self) -> Values:
+        """Those of the first run, since heldout may have chosen a tuned setting's value for it."""
+        return flatten(run.config()) if (run := self.first_run) else {}
 
-    def value_at(self, point: float) -> float:
-        return tuning.value_at(point, self._own_value)
+    def begin_search(self, key: str) -> Search:
+        key, start = tuning.starting_point(self.own_settings | self.chosen, key)
+        self.searches.append(Search(key, start, self.chosen, {0: self.job(self.chosen)}))
+        return self.searches[-1]
 
-    def job(self, point: float, seed_offset: int) -> StudyJob:
+    def job(self, tuned: Values, seed_offset: int = 0) -> StudyJob:
         """Describe a run. Trials have the arm's own seed, and final runs the seeds after it."""
         seed, is_trial = self.setup.settings["seed"] + seed_offset, seed_offset == 0
-        name, folder, added = self.cell.name, _OWN_VALUE_FOLDER, [f"seed={seed}"]
-        if point and self.value_at(point) != self._own_value:
-            override = f"{self.tuned_key}={self.value_at(point)}"
-            name, folder = f"{name}, {override}", override.replace("=", "-")
-            added.append(f"++{override}")
-        if self.first_run:
-            added.append(f"choices_from={self.first_run.folder}")
+        own = self.own_settings if tuned else {}
+        tuned = {k: v for k, v in tuned.items() if k in self.inherited or v != own[k]}
+        values = [f"{key}={value}" for key, value in tuned.items()]
+        added = [f"seed={seed}", *(f"++{each}" for each in values)]
+        if first_run := self.first_run:
+            added.append(f"choices_from={first_run.folder}")
         if is_trial and "sample_tokens" not in map(key_of, self.cell.overrides):
             added.append("sample_tokens=0")
         return StudyJob(
-            name=f"{name}, {'tuning' if is_trial else f'seed {seed}'}",
-            overrides=merged(self.cell.overrides, added),
-            run=Run(self.cell.folder / folder / f"seed-{seed}"),
+            name=", ".join([self.cell.name, *values, "tuning" if is_trial else f"seed {seed}"]),
+            overrides=merged(self.cell.overrides, self.setup.grown, added),
+            run=Run(self._folder_for(tuned) / f"seed-{seed}"),
             inputs=self.setup.inputs,
-            tries_new_value=is_trial and point != 0,
+            tries_new_value=is_trial and tuned != self.inherited,
+            work=self.work,
         )
+
+    def _folder_for(self, tuned: Values) -> Path:
+        name = "+".join(f"{key}-{value}" for key, value in tuned.items())
+        return self.cell.folder / (name or _OWN_VALUE_FOLDER)
 
 
 def make_runs(
@@ -147,56 +180,71 @@ class _Runner:
         launcher: Launcher | None,
     ) -> None:
         self._study, self._folder, self._launcher = study, folder, launcher
-        self._cells = list(map(CellRuns, cells, setups, map(study.key_to_tune, setups)))
-        self._tuned = [each for each in self._cells if each.tuned_key]
-        finals = sum(map(self._seeds_of, self._cells))
-        least, most = (finals + n * len(self._tuned) for n in (LEAST_TRIALS, MOST_TRIALS))
-        self._progress = _Progress(least)
+        self._cells = list(map(CellRuns, cells, setups, map(study.keys_to_tune, setups)))
+        self._progress, self._seen, most = _Progress(), set[Path](), 0
+        for each in self._cells:
+            seeds, searches = self._seeds_of(each), len(each.keys)
+            self._progress.plan(seeds + searches * LEAST_TRIALS[each.stride], each.work)
+            most += seeds + searches * MOST_TRIALS[each.stride]
         if launcher:
+            least = self._progress.planned
             runs = f"at least {least} runs, and at most {most}" if least < most else f"{most} runs"
             log.info("This study makes %s.", runs)
 
     def run(self) -> list[CellRuns]:
+        by_folder = {each.cell.folder: each for each in self._cells}
+        for cells in grouped(self._cells, lambda each: each.cell.condition.rung).values():
+            for each in cells:
+                if each.cell.smaller:
+                    each.inherited = by_folder[each.cell.smaller.folder].chosen
+            for key in self._study.tuned_keys:
+                if tuned := [each for each in cells if key in each.keys]:
+                    self._tune(tuned, key)
         # The first run of each cell makes its automatic choices, so the others have to wait for it.
-        self._try((each, 0) for each in self._tuned)
-        while trials := self._wider_trials():
-            self._try(trials)
-        self._try((each, p) for each in self._tuned for p in tuning.finer_points(each.losses))
-
-        self._add_finals([each for each in self._cells if not each.tuned_key], seeds=[1])
+        self._add_finals([each for each in self._cells if not each.keys], seeds=[1])
         self._add_finals(self._cells, seeds=range(1, self._study.seeds + 1))
         return self._cells
 
     def _seeds_of(self, cell: CellRuns) -> int:
         return 1 if cell.setup.is_ngram else self._study.seeds
 
-    def _wider_trials(self) -> list[tuple[CellRuns, int]]:
-        """Return the next trials. The arms of one condition widen their grid together."""
-        trials = []
-        for condition in dict.fromkeys(each.cell.condition.name for each in self._tuned):
-            arms = [each for each in self._tuned if each.cell.condition.name == condition]
-            points = tuning.wider_points([each.losses for each in arms])
-            trials += [(each, point) for point in points for each in arms]
-            if points and len(arms[0].trials) > 1:
-                self._progress.planned += len(points) * len(arms)
-        return trials
+    def _tune(self, cells: Sequence[CellRuns], key: str) -> None:
+        """Search along one key, in cells of one size."""
+        self._launch([each.job(each.chosen) for each in cells])
+        stride = cells[0].stride
+        if stride == WIDE:  # a key that was `auto` has its value only now
+            tuning.require_tunable(key, (each.own_settings for each in self._cells))
+        searches = [(each, each.begin_search(key)) for each in cells]
+        conditions = grouped(searches, lambda pair: pair[0].cell.condition.name).values()
+        while trials := [
+            (each, search, point)
+            for arms in conditions  # the arms of one condition widen their grid together
+            for point in tuning.wider_points([search.losses for _, search in arms], stride)
+            for each, search in arms
+        ]:
+            for each, _, point in trials:
+                self._progress.plan(int(abs(point) > stride), each.work)
+            self._try(trials)
+        if stride == WIDE:
+            self._try(
+                [(e, s, point) for e, s in searches for point in tuning.finer_points(s.losses)]
+            )
 
-    def _try(self, trials: Iterable[tuple[CellRuns, int]]) -> None:
-        jobs: dict[str, StudyJob] = {}
-        for each, point in trials:
-            job = each.trials[point] = each.job(point, seed_offset=0)
-            # Two points can round to one value, and a value such as a dropout of 3 cannot be tried.
-            if str(job.run.folder) in jobs or (point and not self._is_valid(job)):
-                self._progress.planned -= 1
+    def _try(self, trials: Sequence[tuple[CellRuns, Search, int]]) -> None:
+        jobs = []
+        for each, search, point in trials:
+            job = each.job(search.held | {search.key: search.value_at(point)})
+            search.trials[point] = job
+            if search.key == "lr_scale" or self._is_valid(job):
+                jobs.append(job)
             else:
-                jobs[str(job.run.folder)] = job
-        self._launch([*jobs.values()])
+                self._progress.plan(-1, job.work)
+        self._launch(jobs)
 
     def _is_valid(self, job: StudyJob) -> bool:
-        if self._study.tune == "lr_scale" or job.is_done:
-            return True
-        if not self._launcher:  # a finished study has made every trial that it could
-            return False
+        """A value such as a dropout of 3 cannot be tried."""
+        if job.is_done or not self._launcher:  # a finished study has made every trial that it could
+            return job.is_done
         try:
             composed = self._launcher.job(job.overrides)
             if self._launcher.is_local:
@@ -212,10 +260,10 @@ class _Runner:
             for each in cells:
                 if not len(each.finals) < seed <= self._seeds_of(each):
                     continue
-                if each.trials and math.isinf(each.losses[each.best_point]):
-                    self._progress.planned -= 1
+                if each.searches and math.isinf(min(each.searches[-1].losses.values())):
+                    self._progress.plan(-1, each.work)
                     continue
-                each.finals.append(each.job(each.final_point, seed))
+                each.finals.append(each.job(each.chosen, seed))
                 jobs.append(each.finals[-1])
         if jobs and self._launcher:
             self._folder.write_final_runs(
@@ -226,8 +274,16 @@ class _Runner:
         self._launch(jobs)
 
     def _launch(self, jobs: Sequence[StudyJob]) -> None:
-        self._progress.done += sum(job.is_done for job in jobs)
-        if pending := [job for job in jobs if not job.is_done]:
+        pending = []
+        for job in jobs:
+            if job.run.folder in self._seen:  # two points can round to one value
+                self._progress.plan(-1, job.work)
+            elif job.is_done:
+                self._progress.count(job)
+            else:
+                pending.append(job)
+            self._seen.add(job.run.folder)
+        if pending:
             if not self._launcher:
                 raise _Unfinished
             self._launcher.launch(pending, self._progress.report)
@@ -236,19 +292,26 @@ class _Runner:
 class _Progress:
     """Reports each finished job on standard error, with the time that is left."""
 
-    def __init__(self, planned: int) -> None:
-        self.planned = planned  # it grows when the grid is widened
-        self.done = self._made = 0  # the runs that an earlier command left are done, and not made
+    def __init__(self) -> None:
+        self.planned = self._done = 0
+        self._work_left = self._work_made = 0.0  # an earlier command's runs are done, and not made
         self._started = time.monotonic()
 
+    def plan(self, runs: int, work_of_each: float) -> None:
+        self.planned, self._work_left = self.planned + runs, self._work_left + runs * work_of_each
+
+    def count(self, job: StudyJob) -> None:
+        self._done, self._work_left = self._done + 1, self._work_left - job.work
+
     def report(self, job: StudyJob) -> None:
-        self.done, self._made = self.done + 1, self._made + 1
+        self.count(job)
+        self._work_made += job.work
         outcome = f"loss {job.loss:.4f}"
         if job.failure:
             outcome = DIVERGED if job.failure == DIVERGED else f"failed with {job.failure}"
-        seconds = (time.monotonic() - self._started) / self._made * (self.planned - self.done)
-        left = f" (about {_duration(seconds)} left)" if self.done < self.planned else ""
-        log.info("[%d/%d] %s: %s%s", self.done, self.planned, job.name, outcome, left)
+        seconds = (time.monotonic() - self._started) / self._work_made * self._work_left
+        left = f" (about {_duration(seconds)} left)" if self._done < self.planned else ""
+        log.info("[%d/%d] %s: %s%s", self._done, self.planned, job.name, outcome, left)
 
 
 def _duration(seconds: float) -> str:

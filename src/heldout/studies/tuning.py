@@ -3,41 +3,56 @@
 A point of the grid is a whole number, and stands for the factor 10 ** (point / 4) on an arm's own
 value. The search uses the even points, which are about 3 times apart. It ends with the two odd
 points beside each arm's best, and a parabola through the losses there gives the value to use.
+
+A ladder's later sizes start at the value for the size before, which is near their optimum. Their
+search moves by single points, and so it is over once the best has two neighbours.
 """
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from heldout.support import schema
-from heldout.support.errors import HeldoutError, require
+from heldout.support.errors import require
 
 Losses = Mapping[int, float]  # the validation loss at each point tried; infinite for a bad trial
 
-LIMIT = 8  # a factor of 100
-LEAST_TRIALS, MOST_TRIALS = 3 + 2, 9 + 2
+WIDE, NARROW = 2, 1  # the points between two trials: at first, and at a ladder's later sizes
+REACH = 4  # the most such strides from the start, which when wide make a factor of 100
+LEAST_TRIALS, MOST_TRIALS = {WIDE: 3 + 2, NARROW: 3}, {WIDE: 9 + 2, NARROW: 9}
 # Other settings that start as a whole number, such as a width, stay one while they are tuned.
 _REAL_NUMBERS = re.compile(r"lr_scale|.*[._](lr|weight_decay|gradient_clip_val)")
 
 
-def starting_value(config: Mapping[str, Any], key: str) -> float:
-    """Return the value around which a setting is tuned."""
-    values = schema.flatten(config)
+def require_tunable(key: str, arms: Iterable[Mapping[str, Any]]) -> None:
+    """Refuse a key that none of these arms, each given by its dotted settings, can tune."""
+    settings = list(arms)
+    known = {name: value for each in settings for name, value in each.items()}
+    require(key in known, f"--tune: {schema.unknown_key(key, known, '')}")
     require(
-        key in values,
-        "The baseline and every change must have the setting that --tune names. "
-        f"{schema.unknown_key(key, [*values], '')}",
+        any(_is_factor(each.get(key)) for each in settings),
+        f"--tune multiplies {key}, so it must start as a number above 0, and not as {known[key]}. "
+        f"Add an override such as {key}=0.1.",
     )
-    value = values[key]
-    if isinstance(value, bool) or not isinstance(value, int | float) or value <= 0:
-        raise HeldoutError(
-            f"--tune multiplies {key}, so it must start as a number above 0, and not as {value}. "
-            f"Add an override such as {key}=0.1."
-        )
-    return float(value) if _REAL_NUMBERS.fullmatch(key) else value
+
+
+def starting_point(settings: Mapping[str, Any], key: str) -> tuple[str, float]:
+    """Return the setting on which an arm spends the trials for `key`, and its value.
+
+    An arm may lack that key, or have it turned off. It then tunes its counterpart, such as
+    optimizer.lr for optimizer.matrices.lr, or else lr_scale, so that it gets the same effort.
+    """
+    counterpart = re.sub(r"^optimizer\.matrices\.", "optimizer.", key)
+    key = next((each for each in (key, counterpart) if _is_factor(settings.get(each))), "lr_scale")
+    require_tunable(key, [settings])
+    return key, float(settings[key]) if _REAL_NUMBERS.fullmatch(key) else settings[key]
+
+
+def _is_factor(value: Any) -> bool:
+    return type(value) in (int, float) and value > 0
 
 
 def value_at(point: float, own_value: float) -> float:
@@ -61,7 +76,7 @@ def optimum(losses: Losses) -> float:
     The best point alone would not be fair: seeds are compared precisely enough to find an arm
     "worse" merely because its optimum lies between two points of the grid.
     """
-    best, centre = best_point(losses), best_point(_even(losses))
+    best, centre = best_point(losses), best_point(_every(WIDE, losses))
     points = range(best - 1, best + 2)
     if all(losses.get(centre + side, math.inf) < losses[centre] for side in (-1, 1)):
         points = range(centre - 2, centre + 3)  # two minima are noise, which more points average
@@ -73,23 +88,23 @@ def optimum(losses: Losses) -> float:
     return vertex if points[0] < vertex < points[-1] else best
 
 
-def wider_points(arms: Sequence[Losses]) -> list[int]:
-    """Return the even points that all these arms should try next, or [] if none."""
-    tried = sorted(_even(arms[0]))
+def wider_points(arms: Sequence[Losses], stride: int) -> list[int]:
+    """Return the points that all these arms should try next, or [] if none."""
+    tried = sorted(_every(stride, arms[0]))
     if tried == [0]:
-        return [-2, 2]
-    best = {best_point(_even(each)) for each in arms}
-    beyond = {tried[0]: tried[0] - 2, tried[-1]: tried[-1] + 2}
-    return [point for edge, point in beyond.items() if edge in best and abs(point) <= LIMIT]
+        return [-stride, stride]
+    best = {best_point(_every(stride, each)) for each in arms}
+    beyond = {tried[0]: tried[0] - stride, tried[-1]: tried[-1] + stride}
+    return [p for edge, p in beyond.items() if edge in best and abs(p) <= REACH * stride]
 
 
 def finer_points(losses: Losses) -> list[int]:
-    """Return the two odd points nearest to an arm's best, within the limits."""
-    best = best_point(_even(losses))
-    if abs(best) < LIMIT:
+    """Return the two odd points nearest to an arm's best in a wide search, within the limits."""
+    best = best_point(_every(WIDE, losses))
+    if abs(best) < REACH * WIDE:
         return [best - 1, best + 1]
     return [best - step if best > 0 else best + step for step in (1, 3)]
 
 
-def _even(losses: Losses) -> Losses:
-    return {point: loss for point, loss in losses.items() if point % 2 == 0}
+def _every(stride: int, losses: Losses) -> Losses:
+    return {point: loss for point, loss in losses.items() if point % stride == 0}

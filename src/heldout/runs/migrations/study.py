@@ -11,6 +11,11 @@ from heldout.support.errors import log
 from heldout.support.own_files import OwnFiles
 
 
+def upgrade_study(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys of a study.yaml. Version 2 tuned one setting, and so had no list of them."""
+    return saved | {"tune": [saved["tune"]]} if isinstance(saved.get("tune"), str) else saved
+
+
 def upgrade_setup(
     saved: Mapping[str, Any], asked: Mapping[str, Any], typed_keys: Collection[str]
 ) -> dict[str, Any]:
