@@ -238,16 +238,35 @@ def test_a_killed_study_goes_on_and_its_file_repeats_it(cli):
 
 
 @pytest.mark.slow
-def test_another_key_is_tuned_and_impossible_values_are_left_out(cli):
-    study = ["study", *BASE, "budget.steps=3", *NO_TABLE, "--seeds", "1", "out=study", "--json"]
-    result = cli(*study, "--tune", "optimizer.momentum")
+def test_a_study_without_a_change_tunes_its_keys_in_turn(cli):
+    keys = ["--tune", "optimizer.momentum", "--tune", "lr_scale"]
+    result = cli("study", *BASE, "budget.steps=3", *keys, "--seeds", "1", "out=study", "--json")
     assert "optimizer.momentum=2.85, tuning: left out" in result.err
-    [baseline, _] = result.json()["trials"]
-    best = min(baseline["losses"], key=lambda trial: trial["loss"])["value"]
-    tuned = result.json()["results"][0]["tuned"]["baseline"]["optimizer.momentum"]
-    assert best / 1.78 < tuned == baseline["chosen"] < best * 1.78
-    final = json.loads(Path("study/final_runs.json").read_text())[0]["run"]
-    assert Run(f"study/{final}").config()["optimizer"]["momentum"] == tuned
+    momentum, rate = result.json()["trials"]
+    best = min(momentum["losses"], key=lambda trial: trial["loss"])["value"]
+    assert best / 1.78 < momentum["chosen"] < best * 1.78
+    configs = [Run(each).config() for each in runs_in("study")]
+    rescaled = [each for each in configs if each["lr_scale"] != 1]
+    assert {each["optimizer"]["momentum"] for each in rescaled} == {momentum["chosen"]}
+    [final] = (run for run in runs_in("study") if run.name == "seed-1")
+    assert Run(final).config()["lr_scale"] == rate["chosen"]
+    [sentence] = result.json()["findings"]
+    assert all(f"{e}" in sentence for e in (momentum["chosen"], rate["chosen"]))
+    assert f"{loss(final):.4f}" in sentence
+
+
+@pytest.mark.slow
+def test_a_key_that_one_arm_lacks_gives_both_the_same_trials(cli, own_optimizer):
+    study = ["study", *SHORT, *own_optimizer, "optimizer.lr=1", "--tune", "optimizer.factor"]
+    study += ["--seeds", "1", "out=study", "--json"]
+    baseline, change = cli(*study, "--change", "+optimizer.factor=0.5").json()["trials"]
+    assert (baseline["key"], change["key"]) == ("lr_scale", "optimizer.factor")
+    assert len(baseline["losses"]) == len(change["losses"])
+
+    before = runs_in("study")  # a label can be given later
+    assert cli(*study, "--change", "Half & half: +optimizer.factor=0.5").code == 0
+    assert runs_in("study") == before
+    assert "Half & half" in cli("compare", "study").out
 
 
 @pytest.mark.slow
