@@ -1,7 +1,6 @@
 """Runs the jobs of a study through Hydra's launcher: in this process, or on a cluster."""
 
 import io
-import itertools
 import logging
 import re
 import sys
@@ -45,24 +44,22 @@ _SECONDS_BETWEEN_POLLS = 2
 _PLAIN_LAUNCHER = re.compile(r"hydra/launcher=\w+|hydra\.launcher\.(?!python)[a-z]\w*=[\w.:,'-]*")
 
 
-def conditions_of(across: Sequence[str]) -> list[Condition]:
-    """Return every combination of the values of --across, which are in Hydra's sweep syntax."""
+def axes_of(flags: Sequence[str]) -> list[list[Condition]]:
+    """Return the values of each --across or --ladder, which are in Hydra's sweep syntax."""
     with _explaining_errors():  # this also refuses too many, before any is listed
-        parsed = OverridesParser.create().parse_overrides(for_hydra([*across, "-m"])[:-1])
+        parsed = OverridesParser.create().parse_overrides(for_hydra([*flags, "-m"])[:-1])
     axes = []
-    for typed, override in zip(across, parsed, strict=True):
+    for typed, override in zip(flags, parsed, strict=True):
         require(
             override.is_discrete_sweep(),
-            f"--across {typed} needs two or more values, as in model.width=48,96.",
+            f"{typed} needs two or more values for --across, as in model.width=48,96, and three "
+            "for --ladder.",
         )
         values = (e.text if isinstance(e, QuotedString) else e for e in override.sweep_iterator())
-        axis = dict(zip(override.sweep_string_iterator(), values, strict=True))
+        pairs = zip(override.sweep_string_iterator(), values, strict=True)
         start = typed.partition("=")[0]
-        axes.append([(key_of(typed), value, f"{start}={text}") for text, value in axis.items()])
-    return [
-        Condition({key: value for key, value, _ in each}, tuple(text for *_, text in each))
-        for each in itertools.product(*axes)
-    ]
+        axes.append([Condition({key_of(typed): v}, (f"{start}={text}",)) for text, v in pairs])
+    return axes
 
 
 def names_in(overrides: Iterable[str]) -> Iterator[str]:

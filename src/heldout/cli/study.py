@@ -13,15 +13,14 @@ from heldout.analysis.evaluation import score_test_split
 from heldout.analysis.formatting import number, settings_text
 from heldout.cli import printing
 from heldout.cli.compare import print_tables
-from heldout.cli.launcher import HydraLauncher, conditions_of, names_in
+from heldout.cli.launcher import HydraLauncher, axes_of, names_in
 from heldout.options import StudyOptions
 from heldout.runs import moved
 from heldout.runs.folder import Run
 from heldout.runs.saved_code import came_with, own_modules, own_modules_of
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies.checks import check_cells, edited_files, require_same_code
-from heldout.studies.design import Cell, Condition, Study, key_of, merged, split_change
-from heldout.studies.ladder import with_rungs
+from heldout.studies.design import Cell, Study, conditions_of, key_of, merged, split_change
 from heldout.studies.results import StudyResult, conclude, share_windows
 from heldout.studies.runner import finished_runs, make_runs
 from heldout.support import trust
@@ -36,14 +35,14 @@ def run_study(
 ) -> StudyResult:
     """Run a study, or go on with one. If it is `embedded`, this process is the user's own."""
     request = _Request(arguments, options)
-    study, conditions = request.study, _conditions(request.study)
+    study = request.study
     folder = StudyFolder(request.out or Run.new(Path("runs"), "study").folder)
     is_new = not folder.exists
     with stopping_at_once(), ExitStack() as stack:
         if not request.out:
             stack.callback(lambda: None if any(folder.path.iterdir()) else folder.path.rmdir())
         folder.require_unused_or_study()
-        cells = study.cells(conditions, folder.path)
+        cells = study.cells(request.conditions, folder.path)
         if runs := finished_runs(study, cells, folder) if request.file else []:
             if edited := _edited(cells):
                 log.info("These results are from the code in the runs. %s has changed.", edited)
@@ -64,11 +63,6 @@ def run_study(
             share_windows(folder, "test" if study.test else "validation")
         folder.write_study(study.to_yaml())
         return conclude(study, runs, folder)
-
-
-def _conditions(study: Study) -> list[Condition]:
-    sizes = [conditions_of([axis]) if "," in axis else [] for axis in study.ladder]
-    return with_rungs(conditions_of(study.across), sizes)
 
 
 class _Request:
@@ -113,6 +107,7 @@ class _Request:
                 or (self.study.tuned_keys and (overrides or given)),
                 'Name what to test, as in --change "model.layers=4", or a job to tune.',
             )
+        self.conditions = conditions_of(axes_of(self.study.across), axes_of(self.study.ladder))
 
     def trusting(
         self, cells: Sequence[Cell], folder: Path, unless: bool = False
@@ -133,7 +128,7 @@ class _Request:
         require_same_code(cells, "Edited code needs trust_code=true." if needs_trust else "")
         if self.file:
             stored = self.file.parent
-            cells, places = study.cells(_conditions(study), stored), self._places(stored)
+            cells, places = study.cells(self.conditions, stored), self._places(stored)
             if self.trust_code and (setup := cells[0].read_setup()) and setup.directory:
                 sys.path.append(setup.directory)  # its modules are there
             names = list(names_in(self._stored_overrides()))
@@ -163,7 +158,7 @@ class _Request:
         for change in {*study.changes} - {*self._typed}:
             yield from split_change(change)
         for axis in {*study.across, *study.ladder} - {*self._typed}:
-            yield from (each.overrides[0] for each in conditions_of([axis]))
+            yield from (each.overrides[0] for each in axes_of([axis])[0])
 
 
 def _edited(cells: Sequence[Cell]) -> str:

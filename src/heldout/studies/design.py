@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -19,6 +19,7 @@ from heldout.job import Job
 from heldout.runs.folder import Run
 from heldout.runs.migrations.study import implied_overrides, upgrade_setup, upgrade_study
 from heldout.runs.study_folder import BASELINE
+from heldout.scoring.scaling import MIN_SIZES
 from heldout.support import files, schema
 from heldout.support.errors import HeldoutError, require
 
@@ -168,6 +169,9 @@ class Condition:
         return " ".join(f"{key}={value}" for key, value in self.values.items())
 
 
+Axis = Sequence[Condition]  # the values of one --across or --ladder
+
+
 @dataclass(frozen=True)
 class Cell:
     """One arm under one condition. It is tuned by itself, and its seeds pool."""
@@ -262,6 +266,25 @@ class Launcher(Protocol):
 
     def launch(self, jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> None:
         """Run the jobs until all are done, and call `report` as each one ends."""
+
+
+def conditions_of(across: Sequence[Axis], ladder: Sequence[Axis]) -> list[Condition]:
+    """Return each combination of the values `across`, at each size. A ladder's axes go together."""
+    require(
+        all(len(axis) == len(ladder[0]) >= MIN_SIZES for axis in ladder),
+        "--ladder needs three sizes or more, as in model.width=32,48,64. If you repeat it, give "
+        "each the same number of values.",
+    )
+    distinct = ({each.overrides: each for each in axis}.values() for axis in across)
+    return [
+        Condition(
+            {key: value for each in (*outer, *size) for key, value in each.values.items()},
+            tuple(each.overrides[0] for each in (*outer, *size)),
+            rung,
+        )
+        for outer in product(*distinct)
+        for rung, size in enumerate(zip(*ladder, strict=True) if ladder else [()])
+    ]
 
 
 def key_of(override: str) -> str:

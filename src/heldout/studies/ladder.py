@@ -1,4 +1,4 @@
-"""The sizes of `study --ladder`, and the length and the shape that follow from each."""
+"""The length and the shape that follow from each size of `study --ladder`."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,30 +7,12 @@ from typing import NamedTuple
 from heldout.config import AUTO, Values
 from heldout.plan import step_limit
 from heldout.runs.study_folder import BASELINE
-from heldout.studies.design import Arm, Cell, Condition, Launcher, merged
+from heldout.studies.design import Arm, Cell, Launcher, merged
 from heldout.support.errors import log, require
 from heldout.training import train
 
 # A cluster's login node may lack the hardware that jobs ask for, and a net's size needs none.
 _ON_ONE_CPU = ("accelerator=cpu", "devices=1", "num_nodes=1", "strategy=auto", "precision=auto")
-
-
-def with_rungs(across: Sequence[Condition], axes: Sequence[Sequence[Condition]]) -> list[Condition]:
-    """Repeat each condition at each size. The axes, one for each --ladder, grow together."""
-    require(
-        all(len(axis) == len(axes[0]) >= 3 for axis in axes),
-        "--ladder needs three sizes or more, as in model.width=32,48,64. If you repeat it, give "
-        "each the same number of values.",
-    )
-    return [
-        Condition(
-            {key: value for each in (outer, *size) for key, value in each.values.items()},
-            tuple(override for each in (outer, *size) for override in each.overrides),
-            rung,
-        )
-        for outer in across
-        for rung, size in enumerate(zip(*axes, strict=True) if axes else [()])
-    ]
 
 
 class _Size(NamedTuple):
