@@ -11,10 +11,6 @@ model:
   heads: 1
   mlp_ratio: 1
   context: 64
-  ngram_rows: 32768
-  word_rows: 0
-  head:
-    pointer: false
 optimizer:
   lr: 0.1
   embedding_lr: 0.06

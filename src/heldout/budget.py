@@ -16,6 +16,9 @@ _MAX_PARAMETERS_PER_TOKEN = 4  # per training token; a larger net learns no more
 _SCORING_COST = 0.3  # the least time to score a token, relative to training on it
 _VALIDATION_SHARE = 0.03  # the fraction of the time for validations before the last one
 _MIN_STEPS = 5
+# On a GPU, scoring in float32 and saving a large net take as long as many steps. Validations are
+# then at least so many steps apart, or an epoch.
+_GPU_VALIDATION_STEPS = 500
 _CLOSING_SECONDS = 1.5  # to start Python, write the run and exit
 _CLOSING_SECONDS_PER_PARAMETER = 3e-7  # to write the last checkpoint and the run, and to sample
 _CLOSING_SECONDS_PER_MEMBER = 0.6  # to fit a mixture's gates, to sample and to write
@@ -33,6 +36,7 @@ class Speed(NamedTuple):
     seconds_per_batch: float  # of training
     seconds_per_token_read: float  # of scoring
     precision: Any  # the one to record in the plan, or `auto`
+    seconds_to_compile: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -73,16 +77,19 @@ class Budget:
     speed: Callable[[Config], Speed]
     parent_tokens: int = 0  # the length of a parent's validation text, which is scored at the end
     is_mixture: bool = False  # it scores the validation text once more with each net
+    on_gpu: bool = False
 
     def afford(self, seconds: float, sizes: Iterable[tuple[float, Config]]) -> tuple[Config, int]:
         """Return the config and the steps for a plan, with its precision and its validations."""
         best = self.largest(seconds, sizes)
         # This follows from the size alone, and not from a timing, so that seeds can be pooled.
-        interval = self._least_scoring_steps(best.config, self._sample(best.config))
+        scoring = self._least_scoring_steps(best.config, self._sample(best.config))
+        interval = scoring / _VALIDATION_SHARE
+        least = min(_GPU_VALIDATION_STEPS, best.steps_per_epoch) if self.on_gpu else 0
         config = best.config.filled(
             {
                 "trainer.precision": self.speed(best.config).precision,
-                "trainer.val_check_interval": max(_MIN_STEPS, round(interval / _VALIDATION_SHARE)),
+                "trainer.val_check_interval": max(_MIN_STEPS, least, round(interval)),
             }
         )
         return config, best.steps
@@ -95,15 +102,17 @@ class Budget:
             if limit := step_limit(config, text_tokens, shape.context):
                 needed_tokens = min(needed_tokens, limit * tokens_per_step)
             if best:
-                # A larger batch can make a larger net faster per token, but not twice as fast.
-                at_best = best.steps * min(2 * best.tokens_per_step, tokens_per_step)
+                # A larger batch can make a larger net faster per token: on one CPU, not twice.
+                gain = math.inf if self.on_gpu or self.ranks > 1 else 2
+                at_best = best.steps * min(gain * best.tokens_per_step, tokens_per_step)
                 too_large = shape.matrix_parameters > _MAX_PARAMETERS_PER_TOKEN * text_tokens
                 if too_large or at_best < needed_tokens:
                     break
             # A trained net is validated before its first step too.
             first = self._scoring_steps(config, self._sample(config)) if config.init_from else 0
             overhead, step_seconds = self.overhead(config), self._seconds_per_step(config)
-            steps = overhead.steps_within(seconds, step_seconds) - round(first)
+            left = seconds - self.speed(config).seconds_to_compile
+            steps = overhead.steps_within(left, step_seconds) - round(first)
             if best and steps * tokens_per_step < needed_tokens:
                 break
             best = Estimate(

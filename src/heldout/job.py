@@ -31,7 +31,7 @@ from heldout.runs.folder import Run
 from heldout.runs.migrations.config import plan_outputs, upgrade_config
 from heldout.runs.record import MemberPlan, RunRecord
 from heldout.runs.saved_code import own_modules_of
-from heldout.sizing import fitting_batch
+from heldout.sizing import NAMED_NETS, fitting_batch
 from heldout.support import schema, trust
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.schema import flatten, updated
@@ -226,7 +226,7 @@ def _sizes(auto: Collection[str], theirs: Values) -> Values:
 def _plan_like(plan: MemberPlan, mixture: Config) -> MemberPlan:
     """Keep of another mixture's plan for a net only its kind, its sizes and its steps."""
     theirs = flatten(plan.config)
-    stock = {net["_target_"]: net for net in map(defaults_in, ("model/lstm", "model/transformer"))}
+    stock = {net["_target_"]: net for net in (defaults_in(f"model/{e}") for e in NAMED_NETS)}
     target, taken = theirs["model._target_"], _sizes(plan.auto, theirs)
     require(  # a parent's nets take the place of any that a plan names
         target in stock or target in list(mixture.model.get("nets", ())) or mixture.init_from,

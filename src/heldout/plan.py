@@ -52,17 +52,18 @@ def plan(
     parent: Parent | None = None,
     afford: Afford | None = None,
     expected_steps: int | None = None,
+    on_gpu: bool = False,
 ) -> Plan:
     """Plan the training of one net.
 
-    `afford` fits it into `budget.minutes`. `expected_steps` is for one that only trainer.max_time
-    ends, whose regularisation could not be chosen otherwise.
+    `afford` fits it into `budget.minutes`, and only then does the hardware count. `expected_steps`
+    is for one that only trainer.max_time ends, whose regularisation could not be chosen otherwise.
     """
     request, tokens = sizing.with_open_keys(config), len(corpus.train)
     requested = config.values() | request.values()
 
     if afford:
-        sized, expected_steps = afford(sizes_for_budget(request, corpus, ranks, parent))
+        sized, expected_steps = afford(sizes_for_budget(request, corpus, ranks, parent, on_gpu))
     else:
         sized = _size_for_length(request, corpus, ranks, parent, expected_steps)
     sized = sizing.fitted_to_text(sized, request, corpus, ranks)
@@ -76,8 +77,9 @@ def plan(
     if not is_saved_plan:
         per_epoch = steps_per_epoch(tokens, config.sequences_per_step, context)
         config = _with_regularisation(config, corpus, parent, steps / per_epoch, per_epoch)
-        new_tokens = steps * config.sequences_per_step * context
-        config = _with_learning_rates(config, corpus, parent, new_tokens)
+        per_step = config.sequences_per_step * context
+        factor = sizing.rate_factor(per_step) if afford and (on_gpu or ranks > 1) else 1
+        config = _with_learning_rates(config, corpus, parent, steps * per_step, factor)
         config = config.filled({key: usual[key] for key in config.open_keys() if key in usual})
         config = _with_all_arguments(config)
 
@@ -100,9 +102,9 @@ def _with_all_arguments(config: Config) -> Config:
 def _usual_values(config: Config, context: int) -> Values:
     """Return what each `auto` comes to, unless the net, the text or the length calls for more."""
     return {
+        "model.head.pointer": not config.net_class().recurrent,
         **sizing.constructor_defaults(config.net_class()),
         **_usual_optimizer(config.optimizer),
-        "model.head.pointer": not config.net_class().recurrent,
         "batch_size": sizing.default_batch_size(context),
         "budget.epochs": _USUAL_EPOCHS,
         "budget.steps": _USUAL_STEPS,
@@ -113,12 +115,17 @@ def _usual_values(config: Config, context: int) -> Values:
 
 
 def sizes_for_budget(
-    config: Config, corpus: Corpus, ranks: int, parent: Parent | None
+    config: Config, corpus: Corpus, ranks: int, parent: Parent | None, on_gpu: bool = False
 ) -> Iterable[tuple[float, Config]]:
     config = sizing.with_validation_sample(sizing.with_open_keys(config), corpus)
-    if config.init_from:
-        return [(0, _size_for_length(config, corpus, ranks, parent))]
-    return sizing.growing(config, corpus, ranks)
+    most_tokens = (limits(config)[0] or _most_epochs(config)) * len(corpus.train)
+    sizes = sizing.growing(config, corpus, ranks, on_gpu, most_tokens)
+    if not config.init_from:
+        return sizes
+    # A trained net keeps its size, and only GPUs or several ranks call for a larger batch.
+    own = _size_for_length(config, corpus, ranks, parent)
+    sizes = sizes if on_gpu or ranks > 1 else iter(())
+    return [(0, own), *(e for e in sizes if e[1].sequences_per_step > own.sequences_per_step)]
 
 
 def _size_for_length(
@@ -167,13 +174,17 @@ def _with_length(config: Config, tokens: int, context: int) -> Config:
     if any(limits(config)) or config.trainer.max_epochs or config.trainer.max_steps:
         epochs, steps = None, None
     elif config.budget.minutes:  # the clock usually ends training well before this
-        most = _MOST_FINE_TUNING_EPOCHS if is_fine_tuning else _MOST_EPOCHS
-        epochs, steps = None, most * steps_per_epoch(tokens, config.sequences_per_step, context)
+        per_epoch = steps_per_epoch(tokens, config.sequences_per_step, context)
+        epochs, steps = None, _most_epochs(config) * per_epoch
     elif config.init_from:
         epochs, steps = _FINE_TUNING_EPOCHS if is_fine_tuning else _USUAL_EPOCHS, _USUAL_STEPS
     else:
         epochs, steps = _epochs_for(tokens), _USUAL_STEPS
     return config.filled({"budget.epochs": epochs, "budget.steps": steps})
+
+
+def _most_epochs(config: Config) -> int:
+    return _MOST_FINE_TUNING_EPOCHS if config.net_class().gives_logits else _MOST_EPOCHS
 
 
 def _epochs_for(tokens: int) -> int:
@@ -196,34 +207,36 @@ def steps_per_epoch(tokens: int, sequences_per_step: int, context: int) -> int:
 
 
 # Regularisation. Each table gives dropout rates from the number of epochs on that calls for them,
-# for a small vocabulary such as characters, and for a large one.
-# The keys above it name its columns.
+# for a small vocabulary such as characters, or for a large one. _DROPOUTS names its columns.
 
-_TRANSFORMER_DROPOUTS = ("ngram_dropout", "input_dropout", "embedding_dropout", "head.dropout")
-_TRANSFORMER_RATES: dict[str, dict[float, tuple[float, ...]]] = {
-    "small": {
+_DROPOUTS = {
+    "transformer": ("ngram_dropout", "input_dropout", "embedding_dropout", "head.dropout"),
+    "lstm": ("dropout", "input_dropout", "embedding_dropout"),
+    "standard": ("dropout",),  # Llama and GPT-2
+}
+_RATES: dict[tuple[str, str], dict[float, tuple[float, ...]]] = {
+    ("transformer", "small"): {
         3: (0.2, 0, 0, 0),
         7: (0.3, 0.05, 0, 0.05),
         12: (0.45, 0.1, 0, 0.1),
         24: (0.6, 0.15, 0.03, 0.15),
     },
-    "large": {
+    ("transformer", "large"): {
         2: (0, 0.1, 0, 0.1),
         5: (0, 0.2, 0.04, 0.15),
         12: (0, 0.3, 0.1, 0.25),
         24: (0, 0.4, 0.15, 0.3),
     },
-}
-_LSTM_DROPOUTS = ("dropout", "input_dropout", "embedding_dropout")
-_LSTM_RATES: dict[str, dict[float, tuple[float, ...]]] = {
-    "small": {6: (0.05, 0.05, 0.01), 8: (0.1, 0.1, 0.02), 20: (0.2, 0.2, 0.04)},
-    "large": {
+    ("lstm", "small"): {6: (0.05, 0.05, 0.01), 8: (0.1, 0.1, 0.02), 20: (0.2, 0.2, 0.04)},
+    ("lstm", "large"): {
         2: (0.05, 0.05, 0.01),
         3.5: (0.15, 0.15, 0.03),
         8: (0.25, 0.25, 0.05),
         14: (0.35, 0.35, 0.07),
         24: (0.45, 0.45, 0.09),
     },
+    ("standard", "small"): {7: (0.05,), 12: (0.1,), 24: (0.2,)},
+    ("standard", "large"): {3: (0.1,), 12: (0.2,), 24: (0.3,)},
 }
 _WEIGHT_DECAY, _EMBEDDING_DECAY = "optimizer.weight_decay", "optimizer.embedding_weight_decay"
 # From 3 epochs on, weights decay by about the same fraction in each epoch, however few its steps.
@@ -250,8 +263,8 @@ def _with_regularisation(
     embedding = config.meta_network(vocab_size).net.embedding
     has_tables = any(getattr(embedding, name, None) is not None for name in ("ngrams", "words"))
 
-    keys = _LSTM_DROPOUTS if net_class.recurrent else _TRANSFORMER_DROPOUTS
-    levels = (_LSTM_RATES if net_class.recurrent else _TRANSFORMER_RATES)[_kind_of(vocab_size)]
+    kind = _kind_of(net_class, vocab_size)
+    keys, levels = _DROPOUTS[kind[0]], _RATES[kind]
     values: Values = {}
     if reached := [since for since in levels if epochs >= since]:
         values = flatten(dict(zip(keys, levels[max(reached)], strict=True)), "model.")
@@ -265,7 +278,7 @@ def _with_regularisation(
         per_epoch = _DECAY_PER_EPOCH | ({_EMBEDDING_DECAY: _TABLES_PER_EPOCH} if has_tables else {})
         for key, most in _MOST_DECAY.items():
             values[key] = round(max(values[key], min(most, per_epoch[key] / steps_per_epoch)), 2)
-    if tokens < sizing.TINY_TEXT and epochs >= _MOST_EPOCHS and not net_class.recurrent:
+    if tokens < sizing.TINY_TEXT and epochs >= _MOST_EPOCHS and kind[0] == "transformer":
         values["model.dropout"] = _DROPOUT_FOR_TINY_TEXT
         values |= {_WEIGHT_DECAY: _DECAY_FOR_TINY_TEXT} if uses_muon else {}
 
@@ -280,11 +293,13 @@ def _with_regularisation(
 
 # Where Muon does better with other values than the usual ones, by net and by vocabulary.
 _FOR_LARGE_VOCABULARY = {"embedding_lr": 0.02, "other_lr": 0.01, "epsilon": 3e-5}
-_TRANSFORMER_MUON = {"small": {}, "large": _FOR_LARGE_VOCABULARY | {"embedding_weight_decay": 0.1}}
-_LSTM_MUON = {
-    "small": {"embedding_lr": 0.01, "other_lr": 0.01, "epsilon": 1e-10}
+_MUON: dict[tuple[str, str], dict[str, float]] = {
+    ("transformer", "large"): _FOR_LARGE_VOCABULARY | {"embedding_weight_decay": 0.1},
+    ("standard", "large"): _FOR_LARGE_VOCABULARY | {"embedding_weight_decay": 0.1},
+    ("lstm", "small"): {"embedding_lr": 0.01, "other_lr": 0.01, "epsilon": 1e-10}
     | {"embedding_weight_decay": 0.5},
-    "large": _FOR_LARGE_VOCABULARY | {"weight_decay": 0.03, "embedding_weight_decay": 0.06},
+    ("lstm", "large"): _FOR_LARGE_VOCABULARY
+    | {"weight_decay": 0.03, "embedding_weight_decay": 0.06},
 }
 # pythia-70m gains most at about this rate on a short text, and gets worse at 5 times it.
 _FINE_TUNING_LR, _FINE_TUNING_MUON_LR = 1e-5, 1e-4
@@ -318,17 +333,17 @@ def _optimizer_values(section: Mapping[str, Any], net: "type[Net]", vocab_size: 
         tuned |= {"embedding_lr": other_lr, "other_lr": other_lr, "epsilon": 1e-8}
         tuned |= {"weight_decay": 0.01, "embedding_weight_decay": 0.01}
     elif uses_muon:
-        tuned = (_LSTM_MUON if net.recurrent else _TRANSFORMER_MUON)[_kind_of(vocab_size)]
+        tuned = _MUON.get(_kind_of(net, vocab_size), {})
     return _usual_optimizer(section) | flatten(tuned, "optimizer.")
 
 
 def _with_learning_rates(
-    config: Config, corpus: Corpus, parent: Parent | None, new_tokens: int
+    config: Config, corpus: Corpus, parent: Parent | None, new_tokens: int, factor: float
 ) -> Config:
-    """A new net gets the peaks above, and a trained one a fraction of its parent's."""
+    """A new net gets `factor` times the peaks above, and a trained one a part of its parent's."""
     values = _optimizer_values(config.optimizer, config.net_class(), corpus.tokenizer.size)
     if not parent or config.net_class().gives_logits:
-        return config.filled(values)
+        return config.filled(values if config.init_from else values | _scaled(values, factor))
 
     values |= _inherited(config, parent)
     if "lr_scale" not in parent.auto:  # its user has tuned the rates, so start from those
@@ -364,5 +379,6 @@ def _scaled(values: Values, factor: float) -> Values:
     return {key: float(f"{factor * values[key]:.4g}") for key in LEARNING_RATES}
 
 
-def _kind_of(vocab_size: int) -> str:
-    return "large" if sizing.is_large(vocab_size) else "small"
+def _kind_of(net: "type[Net]", vocab_size: int) -> tuple[str, str]:
+    kind = "lstm" if net.recurrent else "standard" if net.family else "transformer"
+    return kind, "large" if sizing.is_large(vocab_size) else "small"

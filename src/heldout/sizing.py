@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 from heldout.config import AUTO, Config, Values, defaults_in
 from heldout.data.corpus import Corpus
 from heldout.support import schema
-from heldout.support.errors import HeldoutError, require
+from heldout.support.errors import HeldoutError, log, require
+from heldout.support.schema import PositiveInt
 
 if TYPE_CHECKING:
     from heldout.nets.base import Net
 
+NAMED_NETS = ("lstm", "transformer", "llama", "gpt2")  # the nets in configs/model
 TINY_TEXT = 40_000  # tokens
 VALIDATION_TOKENS = 1_000_000  # the most that a validation during training scores
 _FEWEST_TRAINING_TOKENS, _SHORTEST_CONTEXT = 32, 8
@@ -46,6 +48,20 @@ _LSTM_SIZES: dict[float, tuple[int, ...]] = {
     300: (2, 384, 1024, 128, 64),
     1500: (2, 512, 1536, 128, 128),
 }
+# On GPUs the rungs are closer, so that four times the GPUs buy a larger net. A transformer is 64
+# channels wide for each layer, and needs 20 tokens for each of its 10 * layers * width**2 weights.
+_GPU_TRANSFORMER_SIZES = {
+    200 * depth * (64 * depth) ** 2 / 1e6: (max(2, depth), 64 * depth, 256 if depth < 8 else 512, 6)
+    for depth in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24)
+}
+_GPU_LSTM_SIZES = _LSTM_SIZES | {3000: (2, 768, 2048, 128, 128), 6000: (3, 1024, 2560, 128, 128)}
+
+# Batches, in tokens. Below _BUSY_BATCH, a GPU mostly waits for the host to launch its kernels.
+_GPU_BATCH, _BUSY_BATCH, _LARGEST_BATCH = 1 << 15, 1 << 14, 1 << 21
+_STEPS_PER_EPOCH = 100  # the fewest that a batch may leave
+# scripts/benchmark_batch.py checks these: with fewer steps, a larger batch wastes its tokens, and
+# the best learning rate grows with this power of the batch.
+_FEWEST_STEPS, _RATE_EXPONENT = 2000, 0.25
 
 
 def is_large(vocab_size: int) -> bool:
@@ -90,23 +106,60 @@ def for_trained_net(
     return _sized(config, ranks, {}, batch_size)
 
 
-def growing(config: Config, corpus: Corpus, ranks: int) -> Iterator[tuple[float, Config]]:
-    """Yield ever larger configs, each with the number of training tokens that its net needs."""
-    is_recurrent, previous = config.net_class().recurrent, None
-    for millions, row in (_LSTM_SIZES if is_recurrent else _TRANSFORMER_SIZES).items():
-        size: Values = dict(
-            zip(_LSTM_KEYS if is_recurrent else _TRANSFORMER_KEYS, row, strict=True)
-        )
-        size["model.head.tied"] = is_large(corpus.tokenizer.size)
+def growing(
+    config: Config, corpus: Corpus, ranks: int, on_gpu: bool, most_tokens: int
+) -> Iterator[tuple[float, Config]]:
+    """Yield ever larger configs, each with the number of training tokens that its net needs.
 
-        def batch_size(
-            context: int, tokens: int = size.pop("batch_size") * size["model.context"]
-        ) -> int:
-            return min(max(1, tokens // context), _large_batch(corpus, context))
+    Each rank gets a batch of its own, as far as the text allows, and a training of so many tokens
+    or of `most_tokens`.
+    """
+    keys, rows = _TRANSFORMER_KEYS, _GPU_TRANSFORMER_SIZES if on_gpu else _TRANSFORMER_SIZES
+    if config.net_class().recurrent:
+        keys, rows = _LSTM_KEYS, _GPU_LSTM_SIZES if on_gpu else _LSTM_SIZES
+    previous = None
+    for millions, row in rows.items():
+        size: Values = dict(zip(keys, row, strict=True))
+        size["model.head.tied"] = is_large(corpus.tokenizer.size) and not config.init_from
+        least = size.pop("batch_size") * size["model.context"]
+        most = min(_LARGEST_BATCH, int(min(millions * 1e6, most_tokens)) // _FEWEST_STEPS)
+        grown = min(most, ranks * (_GPU_BATCH if on_gpu else least))
+        tokens = max(least, grown // config.trainer.accumulate_grad_batches)
 
-        if (sized := _sized(config, ranks, size, batch_size)) != previous:
+        def batch_size(context: int, tokens: int = tokens) -> int:
+            sequences = min(max(1, tokens // context), _large_batch(corpus, context))
+            return sequences - sequences % ranks
+
+        if (sized := _sized(config, ranks, size, batch_size, on_gpu)) != previous:
             yield millions * 1e6, sized
         previous = sized
+
+
+def rate_factor(tokens_per_step: int) -> float:
+    """Return the factor on the learning rates for a batch that is larger than one GPU's."""
+    return float(max(1, tokens_per_step / _GPU_BATCH) ** _RATE_EXPONENT)
+
+
+def useful_gpus(corpus: Corpus) -> int:
+    """Return the number of GPUs that the largest batch for this text keeps busy."""
+    return max(1, min(_LARGEST_BATCH, len(corpus.train) // _STEPS_PER_EPOCH) // _BUSY_BATCH)
+
+
+def warn_of_idle_gpus(config: Config, corpus: Corpus, gpus: int) -> None:
+    if config.batch_size != AUTO or gpus == 1 or config.model_kind == "ngram":
+        return
+    if gpus > (useful := useful_gpus(corpus)):
+        log.warning(
+            "This text cannot use %d GPUs: its %s training tokens keep at most %d busy. Ask for "
+            "fewer, give more text, or train several seeds at once, each on its own GPU.",
+            *(gpus, f"{len(corpus.train):,}", useful),
+        )
+    elif not config.budget.minutes:
+        log.warning(
+            "The usual batch leaves %d GPUs idle. Set budget.minutes, which sizes the net and the "
+            "batch for them, or set batch_size.",
+            gpus,
+        )
 
 
 def with_validation_sample(config: Config, corpus: Corpus) -> Config:
@@ -115,12 +168,14 @@ def with_validation_sample(config: Config, corpus: Corpus) -> Config:
     return config.filled({"validation.max_tokens": 200_000 if is_long else VALIDATION_TOKENS})
 
 
-def _sized(config: Config, ranks: int, size: Values, batch_size: Callable[[int], int]) -> Config:
+def _sized(
+    config: Config, ranks: int, size: Values, batch_size: Callable[[int], int], on_gpu: bool = False
+) -> Config:
     """Fill in the net's shape from `size` or its constructor, and the batch from its context."""
     defaults = constructor_defaults(config.net_class())
     shape = {key: defaults[key] for key in _SHAPE_KEYS if key in defaults} | size
     is_tied = shape.pop("model.head.tied", False)
-    config = config.filled(shape | _fitting_heads(config.model, shape))
+    config = config.filled(shape | _fitting_heads(config, shape, on_gpu))
     if is_tied:
         net = config.meta_network().net
         is_tied = net.embedding.embedding_dim == net.width
@@ -128,20 +183,26 @@ def _sized(config: Config, ranks: int, size: Values, batch_size: Callable[[int],
     return config.filled({"model.head.tied": is_tied, "batch_size": batch})
 
 
-def _fitting_heads(model: Mapping[str, Any], shape: Values) -> Values:
-    """Make the width an even multiple of the number of heads, by whichever of the two is open."""
+def _fitting_heads(config: Config, shape: Values, on_gpu: bool) -> Values:
+    """Make the width an even multiple of the number of heads, by whichever of the two is open.
+
+    A GPU's fast kernels need a head's width to be a multiple of 8.
+    """
     if "model.heads" not in shape:
         return {}
-    width, heads = (model.get(key, shape[f"model.{key}"]) for key in ("width", "heads"))
+    width, heads = (config.model.get(key, shape[f"model.{key}"]) for key in ("width", "heads"))
     if width == AUTO and heads != AUTO:
-        step = 2 * schema.check(heads, schema.PositiveInt, "model.heads")
+        step = (8 if on_gpu else 2) * schema.check(heads, PositiveInt, "model.heads")
         return {"model.width": max(1, round(shape["model.width"] / step)) * step}
-    if width == AUTO:
-        width = shape["model.width"]
-    elif schema.check(width, schema.PositiveInt, "model.width") % (2 * shape["model.heads"]) == 0:
+    is_written = width != AUTO
+    width = schema.check(width if is_written else shape["model.width"], PositiveInt, "model.width")
+    if is_written and not on_gpu and width % (2 * shape["model.heads"]) == 0:
         return {}
     wanted = width / (32 if width < 256 else 64)
     counts = [count for count in range(1, width // 2 + 1) if width % (2 * count) == 0]
+    if config.budget.minutes and type(groups := config.model.get("kv_heads")) is int and groups > 0:
+        counts = [count for count in counts if count % groups == 0]  # at each of its widths
+    counts = [count for count in counts if on_gpu and width % (8 * count) == 0] or counts
     return {"model.heads": min(counts, key=lambda count: abs(count - wanted), default=1)}
 
 
@@ -151,7 +212,7 @@ def _small_batch(context: int, tokens: int = 1024) -> int:
 
 def _large_batch(corpus: Corpus, context: int) -> int:
     """Return the largest batch size that leaves an epoch a hundred steps or more."""
-    return max(_small_batch(context), len(corpus.train) // (100 * context))
+    return max(_small_batch(context), len(corpus.train) // (_STEPS_PER_EPOCH * context))
 
 
 def fitted_to_text(config: Config, request: Config, corpus: Corpus, ranks: int) -> Config:
@@ -192,10 +253,9 @@ def with_open_keys(config: Config) -> Config:
     if config.init_from or not config.open_keys():  # a trained net or a saved plan is complete
         return config
     net_class, model = config.net_class(), dict(config.model)
-    stock = _stock_class(net_class)
-    stock_section = defaults_in(f"model/{stock.__name__.lower()}")
+    stock, stock_section = _stock_class(net_class), _stock_section(net_class)
     if isinstance(head := model.get("head") or {}, dict):  # building the network refuses any other
-        model["head"] = stock_section["head"] | head
+        model["head"] = {**stock_section["head"], **net_class.head_defaults, **head}
     open_in_stock = [key for key, value in stock_section.items() if value == AUTO]
     if net_class is stock:
         return config.with_values(
@@ -238,11 +298,15 @@ def constructor_defaults(net_class: "type[Net]") -> Values:
         for name, parameter in schema.parameters_of(each).items():
             if parameter.default is not parameter.empty:
                 values[f"model.{name}"] = parameter.default
-    return values
+    return values | schema.flatten(net_class.head_defaults, "model.head.")
+
+
+def _stock_section(net_class: "type[Net]") -> dict[str, Any]:
+    name = net_class.family or ("lstm" if net_class.recurrent else "transformer")
+    return defaults_in(f"model/{name}")
 
 
 def _stock_class(net_class: "type[Net]") -> "type[Net]":
-    from heldout.nets.lstm import LSTM
-    from heldout.nets.transformer import Transformer
+    from heldout.nets import network
 
-    return LSTM if net_class.recurrent else Transformer
+    return network.net_class(_stock_section(net_class)["_target_"])

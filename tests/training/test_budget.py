@@ -321,7 +321,7 @@ def test_max_time_as_the_only_limit_gets_the_dropout_of_its_epochs(timed, machin
 def test_wrong_settings_of_a_mixture_are_refused_before_any_work(timed):
     for setting, cause in [
         ("+model.net.widht=8", "model.net.width?"),
-        ("model.nets=[gru]", "lstm, transformer or a class"),
+        ("model.nets=[gru]", "gpt2 or a class"),
         ("model.order=0", "model.order"),
         ("budget.minutes=0", "budget.minutes"),
     ]:

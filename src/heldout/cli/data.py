@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from heldout import sizing
 from heldout.cli import printing
 from heldout.data import inspection
 from heldout.data.cache import cache_root
@@ -35,6 +36,12 @@ def describe(job: Job) -> None:
             name = "The other tables" if file == "*" and len(layouts) > 1 else file
             name = "The tables" if name == "*" else name
             printing.say(f"{name} ({split}): {', '.join(f'{k}={v!r}' for k, v in layout.items())}")
+    printing.say(f"GPUs that one run on this text can keep busy: {sizing.useful_gpus(corpus)}")
+    devices, nodes = job.config.trainer.devices, job.config.trainer.num_nodes
+    devices = len(devices) if isinstance(devices, list) else devices
+    if job.config.trainer.accelerator != "cpu":
+        gpus = math.prod(each for each in (devices, nodes) if isinstance(each, int) and each > 0)
+        sizing.warn_of_idle_gpus(job.config, corpus, gpus)
     warn_of_flaws(corpus)
     log.info("The tokens are cached in %s.", cache_root())
 

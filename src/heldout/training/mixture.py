@@ -96,10 +96,10 @@ def _member_config(mixture: Config, model: dict[str, Any], **values: Any) -> Con
 
 def _section_of(name: str) -> dict[str, Any]:
     require(
-        name in _STOCK_NETS or "." in name,
-        f"model.nets takes lstm, transformer or a class, not {name}.",
+        name in sizing.NAMED_NETS or "." in name,
+        f"model.nets takes {', '.join(sizing.NAMED_NETS)} or a class, not {name}.",
     )
-    return defaults_in(f"model/{name}") if name in _STOCK_NETS else {"_target_": name}
+    return {"_target_": name} if "." in name else defaults_in(f"model/{name}")
 
 
 def _keys_of(section: dict[str, Any]) -> set[str]:

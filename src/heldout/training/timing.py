@@ -11,6 +11,7 @@ from typing import Any
 import lightning
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from heldout import sizing
 from heldout.budget import Budget, Estimate, Overhead, Shape, Speed
@@ -26,6 +27,7 @@ from heldout.scoring.scorer import choose_window
 from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log
 from heldout.support.schema import flatten
 from heldout.training import launch, loop, schedules
+from heldout.training.compiling import COMPILE_SECONDS, compile_setting
 from heldout.training.loss import AUTOCAST_DTYPES, loss_function
 from heldout.training.optimizers import MuonAdamW, parameter_groups
 from heldout.training.process_group import Collectives
@@ -49,14 +51,14 @@ class Planner:
         self, job: Job, corpus: Corpus, hardware: Hardware, device: torch.device, parent_tokens: int
     ) -> None:
         self._job, self._corpus, self._hardware, self._device = job, corpus, hardware, device
-        self._ranks = hardware.topology.world_size
+        self._ranks, self._on_gpu = hardware.topology.world_size, hardware.accelerator == "cuda"
         self._collectives = Collectives(self._ranks)
         self._shapes: dict[str, Shape] = {}
         self._speeds: dict[tuple[str, int | str], Speed] = {}
         self._faster_in_bfloat16: set[str] = set()
         is_mixture = job.config.model_kind == "mixture"
         self.budget = Budget(
-            corpus, self._ranks, self._shape, self._speed, parent_tokens, is_mixture
+            corpus, self._ranks, self._shape, self._speed, parent_tokens, is_mixture, self._on_gpu
         )
 
     def first_ranks(self, value: float) -> float:
@@ -68,11 +70,12 @@ class Planner:
         return self.first_ranks(self._job.seconds_left())
 
     def estimate(self, config: Config, parent: Parent | None, seconds: float) -> Estimate:
-        sizes = sizes_for_budget(config, self._corpus, self._ranks, parent)
+        sizes = sizes_for_budget(config, self._corpus, self._ranks, parent, self._on_gpu)
         return self.budget.largest(seconds, sizes)
 
     def plan(self, config: Config, parent: Parent | None, seconds: float) -> Plan:
-        return plan(config, self._corpus, self._ranks, parent, partial(self.budget.afford, seconds))
+        afford = partial(self.budget.afford, seconds)
+        return plan(config, self._corpus, self._ranks, parent, afford, on_gpu=self._on_gpu)
 
     def deadline(self, planned: Plan, reserved_seconds: float) -> "Deadline":
         """Return the callback that ends a planned run with `reserved_seconds` to spare."""
@@ -119,14 +122,23 @@ class Planner:
         is_open = config.trainer.precision == AUTO and not config.net_class().gives_logits
         if is_open and self._hardware.has_cpu_bfloat16:
             precisions = ["32-true"] * (net not in self._faster_in_bfloat16) + ["bf16-mixed"]
-        nanoseconds = [round(1e9 * each) for each in self._measure(config, precisions)]
-        scoring, *training = (each / 1e9 for each in self._collectives.max(*nanoseconds))
+        measured = [self._seconds_to_share(config), *self._measure(config, precisions)]
+        nanoseconds = [round(1e9 * each) for each in measured]
+        sharing, scoring, *training = (each / 1e9 for each in self._collectives.max(*nanoseconds))
         if training[-1] < _BFLOAT16_WINS * training[0]:
             self._faster_in_bfloat16.add(net)
         best = -1 if training[-1] <= _BFLOAT16_PAYS * training[0] else 0
         precision = precisions[best] if self._hardware.accelerator == "cpu" else AUTO
-        self._speeds[key] = Speed(training[best], scoring, precision)
+        compiles = self._on_gpu and bool(compile_setting(config, self._corpus, self._hardware))
+        batch = training[best] + sharing / config.trainer.accumulate_grad_batches
+        self._speeds[key] = Speed(batch, scoring, precision, COMPILE_SECONDS * compiles)
         return self._speeds[key]
+
+    def _seconds_to_share(self, config: Config) -> float:
+        if self._ranks == 1:
+            return 0.0
+        parameters = config.meta_network(self._corpus.tokenizer.size).parameters()
+        return seconds_to_all_reduce(sum(each.numel() for each in parameters), self._device)
 
     def _measure(self, config: Config, precisions: Sequence[Any]) -> list[float]:
         """Return the seconds to read a token in scoring, and those of a step in each precision."""
@@ -135,6 +147,8 @@ class Planner:
         try:
             self._hardware.require_memory_for(config.meta_network(vocab_size), sequences)
             network = config.network(vocab_size).to(self._device)
+            # DDP keeps a second copy of the gradients, for which a GPU needs room too.
+            _buckets = [torch.empty_like(p) for p in network.parameters() if self._ranks > 1]
             uses_muon = config.optimizer.get("kind") == "muon"
             training = seconds_per_step(network, text, sequences, precisions, uses_muon, seconds)
             model = self._model(config, network)
@@ -203,6 +217,16 @@ def seconds_per_step(
         times.append([time_step(*pair) for pair in zip(precisions, optimizers, strict=True)])
     medians = np.median(times[len(times) // 2 :], axis=0)
     return [float(each) * _OVERHEAD_FACTOR + _OVERHEAD_SECONDS for each in medians]
+
+
+def seconds_to_all_reduce(values: int, device: torch.device) -> float:
+    """Return the time in which the ranks sum so many gradients, judged by at most 64 MB of them."""
+    part = torch.zeros(min(values, 1 << 24), device=device)
+    for _ in range(3):  # the first ones connect the ranks, and let the slowest catch up
+        start = time.perf_counter()
+        dist.all_reduce(part)
+        part[0].item()  # waits for a GPU to finish
+    return (time.perf_counter() - start) * values / len(part)
 
 
 def seconds_per_token_read(

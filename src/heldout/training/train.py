@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -23,6 +22,7 @@ from heldout.runs.loading import run_tokenizer
 from heldout.runs.migrations.tables import recover_tables
 from heldout.runs.saved_code import codes_in, read_code
 from heldout.scoring.scores import require_enough
+from heldout.sizing import warn_of_idle_gpus
 from heldout.support import terminal, trust, user_code
 from heldout.support.errors import Stopped, log, require
 from heldout.support.machine import keep_freed_memory
@@ -180,8 +180,14 @@ def _process_for(job: Job) -> Iterator[Callable[[Job, Corpus], Fit]]:
             machine.ranks == 1 or "-" not in config.data.locations,
             "Several ranks cannot share standard input. Name a file in data.path.",
         )
+
+        def build(job: Job, corpus: Corpus) -> Fit:
+            if machine.hardware.accelerator == "cuda":
+                warn_of_idle_gpus(job.config, corpus, machine.ranks)
+            return (MixtureFit if is_mixture else prepare_net)(machine, job, corpus)
+
         with machine.process_group.ending_all_ranks_on_error():
-            yield partial(MixtureFit if is_mixture else prepare_net, machine)
+            yield build
 
 
 def _inherited_code(job: Job) -> user_code.Code:

@@ -1,0 +1,5 @@
+model:
+  ngram_rows: 32768
+  word_rows: 0
+  head:
+    pointer: false
