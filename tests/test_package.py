@@ -14,6 +14,7 @@ HEAVY = {"torch", "lightning", "hydra", "datasets", "transformers", "matplotlib"
 # Imports may only point down this list.
 LAYERS = [
     *("api", "cli", "studies", "training", "job", "parent", "budget", "plan", "sizing", "config"),
+    "own_optimizer",
     *("analysis", "runs", "models", "scoring", "nets", "data", "options", "support"),
 ]
 EXCEPTIONS = {("hydra", "importing.py"), ("omegaconf", "config.py")}

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from heldout.data.settings import DataSettings, TokenizerSettings
+from heldout.own_optimizer import GROUP_KEYS, SHARED_KEYS, with_open_groups
 from heldout.support import schema
 from heldout.support.errors import require
 from heldout.support.schema import (
@@ -36,18 +37,14 @@ ModelKind = Literal["neural", "ngram", "mixture"]
 NGRAM_PATH = "heldout.models.ngram.NgramModel"
 MIXTURE_PATH = "heldout.models.mixture.MixtureModel"
 LEARNING_RATES = ("optimizer.lr", "optimizer.embedding_lr", "optimizer.other_lr")
-# These keys hold for every optimizer. The others configure MuonAdamW, or go to a `_target_`.
-SHARED_OPTIMIZER_KEYS = (
-    *("warmup_steps", "decay_share", "average", "activation_penalty", "temporal_penalty"),
-)
+OPTIMIZER_NAMES = ("optimizer.kind", "optimizer._target_", "optimizer.matrices._target_")
 # The settings that a plan fills in where they say `auto`. The net itself works out its hashed
 # tables and its pointer, and the hardware is no part of a plan.
 DROPOUTS = ("dropout", "input_dropout", "ngram_dropout", "embedding_dropout", "head.dropout")
 PLANNED = {
     *(f"model.{key}" for key in ("layers", "width", "heads", "hidden", "context", "head.tied")),
     *(f"model.{key}" for key in DROPOUTS),
-    *LEARNING_RATES,
-    *("optimizer.weight_decay", "optimizer.embedding_weight_decay", "optimizer.epsilon"),
+    *(f"optimizer.{key}" for key in ("lr", "weight_decay", "epsilon", *GROUP_KEYS)),
     *("optimizer.decay_share", "lr_scale", "batch_size", "budget.epochs", "budget.steps"),
     *("trainer.val_check_interval", "validation.max_tokens"),
 }
@@ -100,13 +97,20 @@ class OptimizerSettings(Section):
     average: Fraction  # the decay of an exponential moving average (EMA) of the weights; 0 for none
     activation_penalty: NonNegativeFloat  # AWD-LSTM's activation regularisation (AR)
     temporal_penalty: NonNegativeFloat  # AWD-LSTM's temporal activation regularisation (TAR)
+    matrices: dict[str, Any] | None = None  # a class that trains the matrices in place of `kind`
 
     @classmethod
     def of(cls, section: Mapping[str, Any]) -> Self:
-        """Check a section. A class of the user's own has only the shared keys checked here."""
+        """Check a section, except for the keys that only the user's own class can check."""
         if "_target_" in section:
-            unused = dict.fromkeys(cls.model_fields, 0.5) | {"kind": "adamw"}
-            section = unused | {key: section[key] for key in SHARED_OPTIMIZER_KEYS}
+            require(
+                not section.get("matrices"),
+                "optimizer.matrices leaves the other parameters to the stock AdamW, and "
+                "optimizer._target_ takes them all. Use one of the two.",
+            )
+            known = cls.model_fields if "kind" in section else SHARED_KEYS
+            unused = dict.fromkeys(cls.model_fields, 0.5) | {"kind": "adamw", "matrices": None}
+            section = unused | {k: v for k, v in section.items() if k in known and v is not None}
         return schema.build(cls, section, "optimizer.")
 
 
@@ -240,8 +244,9 @@ class Config(Section):
     data: DataSettings
     tokenizer: TokenizerSettings
     model: dict[str, Any]  # checked later, against the constructor that its _target_ names
-    optimizer: dict[str, Any]  # the same, or against OptimizerSettings
+    optimizer: Annotated[dict[str, Any], BeforeValidator(with_open_groups)]
     scheduler: dict[str, Any]
+    loss: dict[str, Any] | None = None  # a class that takes the place of cross-entropy in training
     trainer: TrainerSettings
     budget: BudgetSettings
     validation: ValidationSettings
@@ -254,7 +259,7 @@ class Config(Section):
     init_from: str | None
     choices_from: str | None
     trust_code: bool
-    compile: bool | Literal["reduce-overhead"]
+    compile: bool | Literal["auto", "reduce-overhead"]
     checkpoint_seconds: NonNegativeFloat
     sample_tokens: NonNegativeInt
     context_mixing: bool | Auto
@@ -286,10 +291,11 @@ class Config(Section):
         is_open = {
             k for k, v in self.optimizer.items() if v == AUTO and f"optimizer.{k}" in PLANNED
         }
+        unknown = set() if "kind" in self.optimizer else is_open - {"decay_share", *GROUP_KEYS}
         require(
-            "_target_" not in self.optimizer or is_open <= {"decay_share"},
+            not unknown,
             f"heldout cannot choose for {self.optimizer.get('_target_')}, so give a number for "
-            f"optimizer.{min(is_open - {'decay_share'}, default='')}.",
+            f"optimizer.{min(unknown, default='')}.",
         )
         OptimizerSettings.of(self.optimizer | dict.fromkeys(is_open, 0.5))  # any value in range
         if "_target_" not in self.scheduler:
@@ -298,7 +304,7 @@ class Config(Section):
 
     def to_dict(self) -> dict[str, Any]:
         """Return what config.yaml holds."""
-        config = self.model_dump(warnings=False)
+        config = self.model_dump(exclude=None if self.loss else {"loss"}, warnings=False)
         if self.logger and len(self.logger) == 1:
             [config["logger"]] = config["logger"].values()
         return config

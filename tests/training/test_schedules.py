@@ -100,6 +100,7 @@ def test_any_class_learns_and_resumes_exactly(train, cli, signal_at, group, cont
 
 def test_sgd_takes_the_step_of_the_textbook():
     section = {"_target_": "torch.optim.SGD", "lr": 0.1, "other_lr": 0.3, "warmup_steps": 0}
+    section |= {"embedding_lr": None}
     module, data = parts(batch_size=4, dropout=0.0, optimizer=section, scheduler="constant")
     before, hooks = parts(dropout=0.0)[0], Hooks()
     own_trainer(hooks, max_steps=1).fit(module, data)

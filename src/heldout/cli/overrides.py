@@ -154,11 +154,13 @@ def _keys_of_resumed_run(values: dict[str, str]) -> set[str]:
 
 
 def _force_if_known(override: str, saved: set[str]) -> str:
-    """Add ++ to a key that exists in a saved run or in the logger, though not in configs/."""
+    """Add ++ to a key that is valid, as in a saved run or a logger, though not in configs/."""
     key = override.partition("=")[0]
     if key.startswith("~callbacks.") and key[1:] in saved:
         return f"++{key[1:]}=null"
-    known = key in saved or re.fullmatch(r"logger\.\w+", key)
+    known = key in saved or re.fullmatch(
+        r"logger\.\w+|(loss|optimizer(\.matrices)?)\._target_", key
+    )
     return f"++{override}" if known else override
 
 

@@ -86,11 +86,26 @@ def require_known_keys(target: type, keys: Collection[str], name: str) -> None:
                 raise HeldoutError(schema.unknown_key(key, parameters, f"{name}."))
 
 
-def instantiate(section: Any, name: str, base: type[T], *arguments: Any, **objects: Any) -> T:
-    """Call the section's class with `arguments`, `objects` and the section's own keys."""
-    target = class_of(section, name, base)
+def instantiate(
+    section: Any,
+    name: str,
+    base: type[T],
+    *arguments: Any,
+    offered: Mapping[str, Any] | None = None,
+    **objects: Any,
+) -> T:
+    """Call the section's class with `arguments`, `objects` and the section's own keys.
+
+    It also gets those of the `offered` keywords that it names. From Python, `_target_` may be the
+    class itself, or a function.
+    """
+    is_given = isinstance(section, Mapping) and callable(section.get("_target_"))
+    target = section["_target_"] if is_given else class_of(section, name, base)
     require_known_keys(target, section, name)
     keys = {key: each for key, each in schema.plain(section).items() if key not in _HYDRAS_KEYS}
+    if offered and isinstance(target, type):
+        named = schema.parameters_of(target, eval_str=False)
+        keys = {key: each for key, each in offered.items() if key in named} | keys
     inner = list(trust.names_in(keys)) if section.get("_recursive_", True) else []
     if inner:  # Hydra imports these, and resolves any interpolation beside them
         trust.require_trusted([*inner, *trust.resolvers_in(repr(keys))])
@@ -99,12 +114,12 @@ def instantiate(section: Any, name: str, base: type[T], *arguments: Any, **objec
             import hydra.utils  # only here, since a user's own Trainer runs without it
 
             keys = hydra.utils.instantiate(keys, _convert_="all")
-        built: T = target(*section.get("_args_", ()), *arguments, **keys | objects)
+        built = target(*section.get("_args_", ()), *arguments, **keys | objects)
     except Exception as error:
         cause = describe_error(error.__cause__ or error)
-        raise HeldoutError(
-            f"Cannot build {name} ({target.__name__}): {cause}\nCheck its settings."
-        ) from None
+        raise HeldoutError(f"Cannot build {name}: {cause}\nCheck its settings.") from None
+    if not isinstance(built, base):
+        raise HeldoutError(f"{name} must return {base.__name__}, not {type(built).__name__}.")
     return built
 
 

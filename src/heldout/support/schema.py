@@ -48,12 +48,13 @@ def build(target: type[T], values: Mapping[str, Any], section: str = "") -> T:
         raise HeldoutError(_message(error, target, values, section)) from None
 
 
-def parameters_of(target: type) -> dict[str, inspect.Parameter]:
+def parameters_of(target: type, eval_str: bool = True) -> dict[str, inspect.Parameter]:
     """Return a constructor's named parameters. With **kwargs, those of its base class count too."""
     found: dict[str, inspect.Parameter] = {}
     for each in target.__mro__[:-1]:
         if "__init__" in vars(each):
-            _, *own = inspect.signature(vars(each)["__init__"], eval_str=True).parameters.values()
+            signature = inspect.signature(vars(each)["__init__"], eval_str=eval_str)
+            _, *own = signature.parameters.values()
             named = {p.name: p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
             found |= {name: p for name, p in named.items() if name not in found}
             if not any(p.kind is p.VAR_KEYWORD for p in own):

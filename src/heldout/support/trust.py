@@ -20,7 +20,7 @@ ADVICE = (
 _STOCK = re.compile(
     r"(heldout(\.nets\.\w+)?|torch\.optim(\.lr_scheduler)?"
     r"|lightning\.pytorch\.(callbacks|loggers|profilers|strategies))\.[A-Z]\w*"
-    r"|heldout\.models\.(ngram\.NgramModel|mixture\.MixtureModel)"
+    r"|heldout\.models\.(ngram\.NgramModel|mixture\.MixtureModel)|torch\.nn\.[A-Z]\w*Loss"
 )
 _limits: ContextVar[tuple[tuple[str, Collection[str]], ...]] = ContextVar("limits", default=())
 

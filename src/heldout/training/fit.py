@@ -31,11 +31,12 @@ from heldout.training.datamodule import TextDataModule
 from heldout.training.initialization import initialize_weights
 from heldout.training.job_callbacks import job_callbacks
 from heldout.training.loggers import check_loggers, open_loggers
+from heldout.training.loss import make_loss
 from heldout.training.module import LanguageModule
 from heldout.training.process_group import ProcessGroup
 from heldout.training.results import Trained
 from heldout.training.run_writer import RunRecorder
-from heldout.training.schedules import check_optimizer_and_scheduler
+from heldout.training.schedules import FitLength, make_schedule
 from heldout.training.timing import Deadline, Planner
 from heldout.training.trainer import Hardware, make_trainer, make_user_callbacks
 
@@ -98,7 +99,9 @@ def _check_net(config: Config) -> None:
         validation = config.validation
         choose_window(NeuralModel(network, no_tokenizer), validation.window, validation.stride)
     optimizer = optimizer_for(config.optimizer, type(network.net), network.vocab_size)
-    check_optimizer_and_scheduler(network, optimizer, config.scheduler, any(config.length))
+    any_length = FitLength(1000 if any(config.length) else None, 10, clock=lambda: (0, 1))
+    make_schedule(network, any_length, optimizer, config.scheduler)
+    make_loss(config.loss, network.vocab_size)
 
 
 def prepare_net(machine: Machine, job: Job, corpus: Corpus) -> "NetFit":
@@ -162,6 +165,7 @@ class NetFit:
             config.optimizer,
             config.seed,
             scheduler=config.scheduler,
+            loss=config.loss,
             window=config.validation.window,
             stride=config.validation.stride,
             compile=config.compile,

@@ -2,7 +2,7 @@
 
 heldout's own code counts by a training version, so seeds still pool after a refactoring. Someone
 who edits heldout's nets or optimizer to try an idea will not think of raising that number. So each
-job first trains two tiny nets, and if they learn anything else than the version says, it also
+job first trains a few tiny nets, and if they learn anything else than the version says, it also
 records a hash of the source.
 """
 
@@ -19,10 +19,13 @@ import lightning
 import numpy as np
 import torch
 
-from heldout.config import SHARED_OPTIMIZER_KEYS, OptimizerSettings
+from heldout.config import OptimizerSettings
+from heldout.nets.gpt2 import GPT2
+from heldout.nets.llama import Llama
 from heldout.nets.lstm import LSTM
 from heldout.nets.network import Network
 from heldout.nets.transformer import Transformer
+from heldout.own_optimizer import SHARED_KEYS
 from heldout.runs.code_hashes import hash_code, hash_source, name_with_hash
 from heldout.runs.identity import only_monitors
 from heldout.support.files import sha256
@@ -37,22 +40,28 @@ from heldout.training.schedules import FitLength, make_schedule
 # Raise this whenever the same settings and seed come to learn other weights.
 TRAINING_VERSION = 1
 # What `probe` gives at that version. tests/runs/test_training_version.py prints any new values.
-PROBE_RESULT = (1.900242, 9.183057, 12, 2.272067, 5.384368, 9)
+PROBE_RESULT = (
+    *(1.900242, 9.183057, 13, 2.272067, 5.384368, 9),
+    *(2.05712, 6.259883, 13, 2.039745, 5.53032, 14),
+)
 _TOLERANCE = 1e-5  # relative; processors draw initial weights that differ in the last bit
 
 _PACKAGE = Path(__file__).parents[1]
 # The version stands for these modules. A net or optimizer that is added beside them has a hash.
 _BUILT_IN = {
-    *(f"heldout.nets.{name}" for name in ("transformer", "lstm", "pretrained", "embedding")),
-    *("heldout.nets.head", "heldout.nets.network", "heldout.training.optimizers"),
+    *(f"heldout.nets.{name}" for name in ("transformer", "lstm", "llama", "gpt2", "pretrained")),
+    *(f"heldout.nets.{name}" for name in ("decoder", "layers", "embedding", "head", "network")),
+    "heldout.training.optimizers",
 }
 
 _VOCABULARY, _CONTEXT, _STEPS = 12, 6, 3
-_BOTH_NETS: dict[str, Any] = {"width": 8, "layers": 1, "context": _CONTEXT, "ngram_rows": 8}
-_BOTH_NETS |= {"dropout": 0.1, "input_dropout": 0.1, "embedding_dropout": 0.1}
+_ALL_NETS: dict[str, Any] = {"width": 8, "layers": 1, "context": _CONTEXT, "dropout": 0.1}
+_TABLES = {"ngram_rows": 8, "input_dropout": 0.1, "embedding_dropout": 0.1}
 _NETS: dict[Any, dict[str, Any]] = {
-    Transformer: {"heads": 2, "mlp_ratio": 2, "word_rows": 8, "ngram_dropout": 0.1},
-    LSTM: {"hidden": 8, "weight_dropout": 0.1},
+    Transformer: _TABLES | {"heads": 2, "mlp_ratio": 2, "word_rows": 8, "ngram_dropout": 0.1},
+    LSTM: _TABLES | {"hidden": 8, "weight_dropout": 0.1},
+    Llama: {"heads": 2, "kv_heads": 1, "qk_norm": True},
+    GPT2: {"heads": 2, "post_norm": True},
 }
 _OPTIMIZER = {
     **{"kind": "muon", "lr": 0.2, "embedding_lr": 0.1, "other_lr": 0.05, "momentum": 0.9},
@@ -71,7 +80,8 @@ _TRAINER_KEYS = (
 def code_files(trainer: Any, module: LanguageModule) -> dict[str, str]:
     """Return heldout's training version, and hashes of the other code that decides the result."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    objects = [*module.modules(), trainer.datamodule, *trainer.optimizers, *schedulers]
+    inner = [each.matrices for each in trainer.optimizers if getattr(each, "matrices", None)]
+    objects = [*module.modules(), trainer.datamodule, *trainer.optimizers, *inner, *schedulers]
     objects += [*_training_callbacks(trainer), trainer.precision_plugin]
     # A function may be set on one of them, as in place of a method.
     held = [value for each in objects for value in vars(each).values()]
@@ -104,7 +114,7 @@ def heldouts_code(modules: Iterable[str]) -> dict[str, str]:
 
 @torch.enable_grad()
 def probe() -> list[float]:
-    """Train a tiny transformer and LSTM on the CPU, and leave torch's random state alone."""
+    """Train a tiny net of each kind on the CPU, and leave torch's random state alone."""
     # Setting a default device slows every operation.
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with torch.random.fork_rng(devices=[]), on_cpu, patch("torch.nn.functional.dropout", _dropout):
@@ -124,7 +134,7 @@ def _train_briefly(net: Any) -> tuple[float, ...]:
     """
     head = {"cutoffs": [4], "dropout": 0.1, "tied": False, "pointer": net is Transformer}
     # float64 is beyond the reach of a user's settings for faster float32 products.
-    network = Network(net, _VOCABULARY, head, **_BOTH_NETS, **_NETS[net]).double()
+    network = Network(net, _VOCABULARY, head, **_ALL_NETS, **_NETS[net]).double()
     text = np.arange(60) ** 2 // 7 % _VOCABULARY
     order = BatchOrder(len(text), _CONTEXT, 3, sequential=network.net.recurrent, seed=[0])
     length = FitLength(_STEPS, _STEPS)
@@ -171,6 +181,8 @@ def own_trainer_config(
         "lr_scale": module.init_arguments["lr_scale"],
         "seed": module.seed,
     }
+    if loss := module.init_arguments.get("loss"):
+        sections["loss"] = _settings_of(module.own_loss) if UNSAVED in str(loss) else loss
     sections |= _additions("module", module, LanguageModule(module.network, module.tokenizer))
     sections |= _additions("datamodule", data, TextDataModule(data.corpus))
     if data.context not in (None, module.network.net.context):
@@ -199,7 +211,7 @@ def _optimizer_and_scheduler(trainer: Any, module: LanguageModule) -> dict[str, 
         return given
     # A subclass has built them itself, or their settings hold objects such as a lambda.
     [first, *_], configs = trainer.optimizers, trainer.lr_scheduler_configs
-    shared = {key: getattr(module.optimizer_settings, key) for key in SHARED_OPTIMIZER_KEYS}
+    shared = {key: getattr(module.optimizer_settings, key) for key in SHARED_KEYS}
     groups = [_as_settings(group) for group in first.param_groups]
     optimizer = {"_target_": class_path(type(first))} | shared
     optimizer |= groups[0] if len(groups) == 1 else {"groups": dict(enumerate(groups))}
@@ -211,7 +223,9 @@ def _optimizer_and_scheduler(trainer: Any, module: LanguageModule) -> dict[str, 
 
 def _settings_of(instance: object) -> dict[str, Any]:
     """Describe an object by its attributes, since its constructor's arguments are not kept."""
-    return {"_target_": class_path(type(instance))} | _as_settings(vars(instance))
+    of_torch = vars(torch.nn.Module()) if isinstance(instance, torch.nn.Module) else {}
+    own = {key: value for key, value in vars(instance).items() if key not in of_torch}
+    return {"_target_": class_path(type(instance))} | _as_settings(own)
 
 
 def _as_settings(values: Mapping[str, Any]) -> dict[str, Any]:

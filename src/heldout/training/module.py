@@ -15,6 +15,7 @@ from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.neural import NeuralModel
 from heldout.nets.base import Net, copy_module
 from heldout.nets.network import Network
+from heldout.own_optimizer import GROUP_KEYS
 from heldout.plan import optimizer_for
 from heldout.runs.migrations.checkpoint import upgrade_checkpoint, upgrade_hyperparameters
 from heldout.runs.migrations.config import data_rules_of
@@ -23,12 +24,19 @@ from heldout.runs.record import FORMAT_VERSION
 from heldout.scoring.scorer import choose_window
 from heldout.support import schema, trust
 from heldout.support.errors import HeldoutError, require
+from heldout.support.user_code import code_of
 from heldout.training import checkpoints, loop
 from heldout.training.batches import Batch, RandomStream, ScoringBatch, token_rows
 from heldout.training.initialization import mark_word_characters
-from heldout.training.loss import loss_function
+from heldout.training.loss import loss_function, make_loss
 from heldout.training.metrics import TrainingMetrics
-from heldout.training.optimizers import as_section, saveable, update_ema, with_learning_rate
+from heldout.training.optimizers import (
+    UNSAVED,
+    as_section,
+    saveable,
+    update_ema,
+    with_learning_rate,
+)
 from heldout.training.schedules import Schedule, fit_length, make_schedule
 from heldout.training.validation import ExactLoss, score_batch
 
@@ -54,6 +62,7 @@ class LanguageModule(lightning.LightningModule):
             default it is the one that `heldout train` chooses for this net and vocabulary.
         seed: Fixes the dropout masks.
         scheduler: "linear", "cosine" or "constant", or keys or a partial, as for `optimizer`.
+        loss: A module from logits and targets to the training loss, or its class, partial or keys.
         window: The tokens in a validation window, by default the net's own number.
         stride: The tokens from one validation window to the next.
         compile: Whether to apply `torch.compile` to the loss, or the mode in which to.
@@ -73,6 +82,7 @@ class LanguageModule(lightning.LightningModule):
         seed: int = 0,
         *,
         scheduler: str | Mapping[str, Any] | Callable[..., Any] = "linear",
+        loss: Mapping[str, Any] | Callable[..., Any] | None = None,
         window: int | None = None,
         stride: int | None = None,
         compile: bool | str = False,
@@ -82,9 +92,10 @@ class LanguageModule(lightning.LightningModule):
         super().__init__()
         given = {"seed": seed, "window": window, "stride": stride, "lr_scale": lr_scale}
         numbers = schema.build(_Numbers, given)
-        self._optimizer_keys = as_section({} if optimizer is None else optimizer, "optimizer")
+        self._given_optimizer = as_section({} if optimizer is None else optimizer, "optimizer")
         self._scheduler_keys = as_section(scheduler, "scheduler")
-        sections = [self._optimizer_keys, self._scheduler_keys]
+        loss_keys = {} if loss is None else as_section(loss, "loss")
+        sections = [self._given_optimizer, self._scheduler_keys, loss_keys]
         trust.require_trusted(trust.names_in(sections))  # a checkpoint's, which are built later
         if isinstance(network, Mapping) and "class" in network:  # from `load_from_checkpoint`
             network = checkpoints.stored_network(network, sections, trust_code)
@@ -94,7 +105,7 @@ class LanguageModule(lightning.LightningModule):
         mark_word_characters(network, self.tokenizer)
 
         self._optimizer_keys = optimizer_for(
-            self._optimizer_keys, type(network.net), network.vocab_size
+            self._given_optimizer, type(network.net), network.vocab_size
         )
         self.optimizer_settings = OptimizerSettings.of(self._optimizer_keys)
         if "_target_" not in self._scheduler_keys:
@@ -103,12 +114,19 @@ class LanguageModule(lightning.LightningModule):
         self.average = copy_module(network).requires_grad_(False) if has_ema else None
         self.model = model = NeuralModel(self.average or network, self.tokenizer)
         model.window, model.stride = choose_window(model, numbers.window, numbers.stride)
-        self._loss_function = loss_function(network, compile)
+        self.own_loss = (
+            None if UNSAVED in str(loss_keys) else make_loss(loss_keys, network.vocab_size)
+        )
+        self._loss_function = loss_function(network, compile, self.own_loss)
+        self._sections = sections
+        # The user's source files, which the run keeps. Only the net's are needed to load its model.
+        self.code = code_of([], trust.names_in(sections)) | network.code
 
         # These are kept apart from `hparams`, which a subclass may overwrite.
         self.init_arguments = numbers.model_dump()
         self.init_arguments |= saveable(
             {"optimizer": self._optimizer_keys, "scheduler": self._scheduler_keys}
+            | ({"loss": loss_keys} if loss_keys else {})
         )
         sizes = {key: value for key, value in model.description().items() if key != "code"}
         self.save_hyperparameters(schema.plain({"network": sizes} | self.init_arguments))
@@ -135,19 +153,30 @@ class LanguageModule(lightning.LightningModule):
         return list(self.bookkeeping)
 
     def configure_optimizers(self) -> Any:
-        trainer, arguments = self.trainer, self.init_arguments
-        if self.has_new_learning_rate():
-            self._optimizer_keys = with_learning_rate(self._optimizer_keys, self.learning_rate)
-            self.optimizer_settings = OptimizerSettings.of(self._optimizer_keys)
-            for record in (arguments, self.hparams):
-                record.update(optimizer=saveable(self._optimizer_keys), lr_scale=1.0)
-        self._configured_with = {"learning_rate": self.learning_rate}
-        sections = self._optimizer_keys, self._scheduler_keys
-        self.stock_schedule = make_schedule(
-            self.network, fit_length(trainer), *sections, arguments["lr_scale"], trainer.precision
+        require(
+            UNSAVED not in str(self._sections),
+            "The checkpoint could not hold a function or another object among its settings. To "
+            "train further, pass optimizer=, scheduler= or loss= to load_from_checkpoint.",
         )
-        self.exact_resume.restore_schedule(trainer, self.stock_schedule)
+        if self.has_new_learning_rate():
+            self._use(with_learning_rate(self._optimizer_keys, self.learning_rate), lr_scale=1.0)
+        self._configured_with = {"learning_rate": self.learning_rate}
+        self.stock_schedule = make_schedule(
+            self.network,
+            fit_length(self.trainer),
+            self._optimizer_keys,
+            self._scheduler_keys,
+            self.init_arguments["lr_scale"],
+            self.trainer.precision,
+            [] if self.own_loss is None else [*self.own_loss.parameters()],
+        )
+        self.exact_resume.restore_schedule(self.trainer, self.stock_schedule)
         return self.stock_schedule.for_lightning()
+
+    def _use(self, optimizer: dict[str, Any], **arguments: Any) -> None:
+        self._optimizer_keys, self.optimizer_settings = optimizer, OptimizerSettings.of(optimizer)
+        for record in (self.init_arguments, self.hparams):
+            record.update(optimizer=saveable(optimizer), **arguments)
 
     def has_new_learning_rate(self) -> bool:
         before = self._configured_with.get("learning_rate", self.learning_rate)
@@ -204,9 +233,9 @@ class LanguageModule(lightning.LightningModule):
         # A subclass's `save_hyperparameters` may have left these out, or put live objects there.
         saved = checkpoint.setdefault("hyper_parameters", {})
         saved.update(network=self.model.description(), tokenizer=self.tokenizer.to_json())
-        for name in ("optimizer", "scheduler"):
+        for name in ("optimizer", "scheduler", "loss"):
             if callable(saved.get(name)):
-                saved[name] = self.init_arguments[name]
+                saved[name] = self.init_arguments.get(name)
         if corpus := getattr(loop.trainer_of(self).datamodule, "corpus", None):
             rules = corpus.data_settings.model_dump(include={"split_version", "score_repeats"})
             checkpoint.setdefault("heldout", {})["data_rules"] = rules
@@ -230,6 +259,12 @@ class LanguageModule(lightning.LightningModule):
                 self.tokenizer = self.model.tokenizer = data.tokenizer
         checkpoint.update(upgrade_checkpoint(checkpoint, accumulation_steps))
         checkpoints.require_same_tokenizer(checkpoint["heldout"], self.tokenizer)
+        if schedule := checkpoint["heldout"].get("resume", {}).get("schedule"):
+            # An optimizer's state fits only the groups that it had, so those are not chosen anew.
+            chosen = GROUP_KEYS.keys() - self._given_optimizer.keys()
+            unset = {key: None for key in chosen if schedule["optimizer"].get(key, 0) is None}
+            if unset and "_target_" in self._optimizer_keys:
+                self._use(self._optimizer_keys | unset)
         self.steps_done = checkpoint["heldout"]["steps_done"]
         texts = checkpoint["heldout"].get("training_texts", ())
         self.training_texts = {each["sha256"]: TrainingText(**each) for each in texts}

@@ -1,35 +1,30 @@
 """Muon with AdamW as one optimizer, any other by its class, and the EMA of the weights."""
 
+import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
+from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-from heldout.config import SHARED_OPTIMIZER_KEYS, OptimizerSettings
+from heldout.config import OptimizerSettings
 from heldout.models.devices import has_bfloat16
 from heldout.nets.network import Network
+from heldout.own_optimizer import GROUP_KEYS, build_own
 from heldout.support import schema
-from heldout.support.errors import HeldoutError, require
-from heldout.support.importing import class_path, instantiate
-
-T = TypeVar("T")
+from heldout.support.errors import require
+from heldout.support.importing import class_path
 
 # The Newton-Schulz polynomial from Jordan et al.'s Muon (2024). It pushes singular values to 1.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _NEWTON_SCHULZ_STEPS = 4
 _EMA_WARM_UP_STEPS = 5
-# Each of these settings overrides one key of one parameter group.
-_GROUP_KEYS = {
-    "embedding_lr": ("embeddings", "lr"),
-    "embedding_weight_decay": ("embeddings", "weight_decay"),
-    "other_lr": ("other", "lr"),
-}
 UNSAVED = "<unsaved>"  # in a checkpoint, this precedes the name of a function or other object
 
 
@@ -47,7 +42,9 @@ def newton_schulz(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
     return (x.mT if tall else x).to(matrices.dtype).contiguous()
 
 
-def parameter_groups(network: Network) -> dict[str, list[nn.Parameter]]:
+def parameter_groups(
+    network: Network, of_loss: Sequence[nn.Parameter] = ()
+) -> dict[str, list[nn.Parameter]]:
     """Sort the parameters into the matrices inside the net, embedding tables, and the rest."""
     tables: set[Tensor] = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
     if network.head.weight is not None:
@@ -56,18 +53,26 @@ def parameter_groups(network: Network) -> dict[str, list[nn.Parameter]]:
     if network.head.pointer:
         inside.add(network.head.pointer.query)
     groups: dict[str, list[nn.Parameter]] = {"matrices": [], "embeddings": [], "other": []}
-    for p in network.parameters():
+    for p in (*network.parameters(), *of_loss):
         is_matrix = p.ndim == 2 and p in inside
         groups["embeddings" if p in tables else "matrices" if is_matrix else "other"].append(p)
     return groups
 
 
 class MuonAdamW(Optimizer):
-    """Muon for the matrices inside a net, and AdamW for the rest."""
+    """Muon or the user's own class for the matrices inside a net, and AdamW for the rest."""
 
-    _in_bfloat16 = False  # a class default, because copying an optimizer drops its attributes
+    # These are class defaults, because copying an optimizer drops its attributes.
+    _in_bfloat16 = False
+    matrices: Optimizer | None = None  # shares its parameter groups, and so follows the schedule
 
-    def __init__(self, network: Network, settings: OptimizerSettings, precision: str = "") -> None:
+    def __init__(
+        self,
+        network: Network,
+        settings: OptimizerSettings,
+        precision: str = "",
+        of_loss: Sequence[nn.Parameter] = (),
+    ) -> None:
         on_gpu = next(network.parameters()).is_cuda
         self._in_bfloat16 = precision == "bf16-mixed" or (on_gpu and has_bfloat16("cuda"))
         # For each group: its peak learning rate, its weight decay, and whether Muon trains it.
@@ -76,23 +81,36 @@ class MuonAdamW(Optimizer):
             "embeddings": (settings.embedding_lr, settings.embedding_weight_decay, False),
             "other": (settings.other_lr, 0.0, False),
         }
-        members = parameter_groups(network)
+        members = parameter_groups(network, of_loss)
         groups = [
             {"name": name, "params": members[name], "lr": lr, "weight_decay": decay, "muon": muon}
             for name, (lr, decay, muon) in rules.items()
         ]
+        if settings.matrices:
+            self.matrices = _with_closure(build_own(dict(settings), members["matrices"]))
+            groups[:1] = self.matrices.param_groups
         super().__init__(
             groups, {name: getattr(settings, name) for name in ("momentum", "beta2", "epsilon")}
         )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
-            loss = closure() if closure else None
+            loss = self.matrices.step(closure) if self.matrices else closure and closure()
         with torch.no_grad():
-            for group in self.param_groups:
+            for group in self.param_groups[-2 if self.matrices else 0 :]:
                 if parameters := [p for p in group["params"] if p.grad is not None]:
                     (self._muon if group["muon"] else self._adamw)(parameters, group)
         return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"matrices": self.matrices.state_dict()} if self.matrices else {}
+        return super().state_dict() | own
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self.matrices:
+            self.matrices.load_state_dict(state_dict["matrices"])
+            self.matrices.param_groups = self.param_groups[:-2]  # loading has made new ones
 
     def _muon(self, parameters: list[Any], group: dict[str, Any]) -> None:
         gradients, velocities = [p.grad for p in parameters], self._states(parameters, "velocity")
@@ -145,7 +163,7 @@ def update_ema(average: nn.Module, network: nn.Module, decay: float, steps_done:
 
 
 def as_section(given: Any, name: str) -> dict[str, Any]:
-    """Return an `optimizer` or `scheduler` argument as that section of a configuration.
+    """Return an `optimizer`, `scheduler` or `loss` argument as that section of a configuration.
 
     A `functools.partial` becomes a `_target_` with its keywords, as Hydra would have read it.
     """
@@ -161,6 +179,8 @@ def as_section(given: Any, name: str) -> dict[str, Any]:
         )
         call = given if isinstance(given, partial) else partial(given)
         section = {"_target_": _path_if_importable(call.func)} | schema.plain(call.keywords)
+    if section.get("matrices"):
+        section["matrices"] = as_section(section["matrices"], "optimizer.matrices")
     if "schedulers" in section:  # SequentialLR and ChainedScheduler
         section["schedulers"] = [as_section(each, name) for each in section["schedulers"]]
     return section
@@ -185,44 +205,50 @@ def saveable(value: Any) -> Any:
     return f"{UNSAVED} {getattr(value, '__qualname__', type(value).__name__)}"
 
 
-def build(section: Mapping[str, Any], name: str, base: type[T], *args: Any, **objects: Any) -> T:
-    """Call a section's `_target_`, which is a class's path, or else the callable itself."""
-    keywords = dict(section)
-    if isinstance(target := keywords.pop("_target_"), str):
-        return instantiate(section, name, base, *args, **objects)
-    try:
-        built = target(*args, **objects, **keywords)
-    except (TypeError, ValueError) as error:
-        raise HeldoutError(f"Cannot build the {name}: {error}\nCheck its keywords.") from error
-    if not isinstance(built, base):
-        raise HeldoutError(f"{name} must return {class_path(base)}, not {type(built).__name__}.")
-    return built
-
-
-def make_optimizer(network: Network, section: Mapping[str, Any], precision: str) -> Optimizer:
+def make_optimizer(
+    network: Network,
+    section: Mapping[str, Any],
+    precision: str,
+    of_loss: Sequence[nn.Parameter] = (),
+) -> Optimizer:
     if "_target_" not in section:
-        return MuonAdamW(network, OptimizerSettings.of(section), precision)
-    arguments = {
-        key: value
-        for key, value in section.items()
-        if key not in SHARED_OPTIMIZER_KEYS and key not in _GROUP_KEYS
-    }
-    overrides = {key: section[key] for key in _GROUP_KEYS if section.get(key) is not None}
-    if not overrides:  # one group, which is all that some optimizers take
-        return build(arguments, "optimizer", Optimizer, list(network.parameters()))
-    groups: dict[str, dict[str, Any]] = {
-        name: {"name": name, "params": members}
-        for name, members in parameter_groups(network).items()
-    }
-    for key, value in overrides.items():
-        group, setting = _GROUP_KEYS[key]
+        return MuonAdamW(network, OptimizerSettings.of(section), precision, of_loss)
+    members = parameter_groups(network, of_loss)
+    groups: dict[str, Any] = {name: {"name": name, "params": members[name]} for name in members}
+    given = {key: section[key] for key in GROUP_KEYS if section.get(key) is not None}
+    for key, value in given.items():
+        group, setting = GROUP_KEYS[key]
         groups[group][setting] = value
-    return build(arguments, "optimizer", Optimizer, list(groups.values()))
+    parameters = [*groups.values()] if given else [*network.parameters(), *of_loss]
+    return _with_closure(build_own(section, parameters))
+
+
+def _with_closure(optimizer: Optimizer) -> Optimizer:
+    """Let any `step` work under Lightning, whose closure makes the forward and backward passes.
+
+    Many optimizers take no closure, or ignore it, so it runs before their step. One that requires
+    a closure, such as L-BFGS, runs it itself. In float16, Lightning has run it and passes none.
+    """
+    own_step: Any = optimizer.step
+    parameters = inspect.signature(own_step).parameters
+    is_required = (
+        "closure" in parameters and parameters["closure"].default is inspect.Parameter.empty
+    )
+
+    @wraps(own_step)
+    def step(_: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        if is_required and closure:
+            return own_step(closure=closure)
+        loss = closure and closure()
+        own_step(closure=lambda: loss) if "closure" in parameters else own_step()
+        return loss
+
+    optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
+    return optimizer
 
 
 def with_learning_rate(section: Mapping[str, Any], learning_rate: Any) -> dict[str, Any]:
     """Return an `optimizer` section in which every parameter group has this learning rate."""
-    keys = ["lr", "embedding_lr", "other_lr"]
-    if "_target_" in section:  # a key that is not set would split its one group into three
-        keys = [key for key in keys if key == "lr" or section.get(key) is not None]
-    return dict(section) | dict.fromkeys(keys, float(learning_rate))
+    values, keys = schema.flatten(section), ("embedding_lr", "other_lr", "matrices.lr")
+    rates = [key for key in keys if values.get(key) is not None]  # the others follow `lr`
+    return schema.updated(section, dict.fromkeys(["lr", *rates], float(learning_rate)))

@@ -71,7 +71,7 @@ class RunRecorder(lightning.Callback):
         if self.run is not None:
             text = trainer.datamodule.corpus.train
             self._flops_per_token = cost.flops_per_token(pl_module.network, text)
-            write_code(self.run.code, pl_module.network.code)  # resuming needs it before a model
+            write_code(self.run.code, pl_module.code)  # resuming needs it before a model
         # A killed job may have written rows and a model that are newer than its checkpoint.
         self._write(trainer, pl_module, with_model=bool(self._best_weights))
         is_new = pl_module.steps_done == pl_module.earlier_steps and not self.history

@@ -4,21 +4,22 @@ import inspect
 import math
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import lightning
 from lightning.pytorch.callbacks import Timer
+from torch.nn import Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from heldout.config import OptimizerSettings, SchedulerSettings
 from heldout.nets.network import Network
 from heldout.support.errors import require
-from heldout.support.importing import class_of
+from heldout.support.importing import class_of, instantiate
 from heldout.training import loop
-from heldout.training.optimizers import UNSAVED, build, make_optimizer, saveable
+from heldout.training.optimizers import make_optimizer, saveable
 from heldout.training.process_group import Collectives
 
 _NEEDS_AN_END = (
@@ -113,14 +114,11 @@ def make_schedule(
     scheduler: Mapping[str, Any],
     lr_scale: float = 1.0,
     precision: str = "",
+    of_loss: Sequence[Parameter] = (),
 ) -> Schedule:
     """Build an optimizer with its scheduler, from those two sections of a configuration."""
-    require(
-        UNSAVED not in str([optimizer, scheduler]),
-        "The checkpoint could not hold a function or another object among its settings. To train "
-        "further, pass optimizer= and scheduler= to load_from_checkpoint.",
-    )
-    built, settings = make_optimizer(network, optimizer, precision), OptimizerSettings.of(optimizer)
+    built = make_optimizer(network, optimizer, precision, of_loss)
+    settings = OptimizerSettings.of(optimizer)
     if lr_scale != 1:
         for group in built.param_groups:
             require(group.get("lr") is not None, "This optimizer has no lr. Leave lr_scale out.")
@@ -144,18 +142,6 @@ def make_schedule(
         "lr_scale": lr_scale,
     }
     return Schedule(lr_scheduler, interval, saveable(record))
-
-
-def check_optimizer_and_scheduler(
-    network: Network,
-    optimizer: Mapping[str, Any],
-    scheduler: Mapping[str, Any],
-    has_step_limit: bool,
-) -> None:
-    """Refuse, before any work is done, a class that cannot be built from its settings."""
-    if "_target_" in optimizer or "_target_" in scheduler:
-        any_length = FitLength(1000 if has_step_limit else None, 10, clock=lambda: (0, 1))
-        make_schedule(network, any_length, optimizer, scheduler)
 
 
 # The built-in schedules.
@@ -215,7 +201,7 @@ def _with_lengths(
 def _build(optimizer: Optimizer, section: Mapping[str, Any]) -> LRScheduler:
     own = {key: value for key, value in section.items() if key != "schedulers"}
     if inner := [_build(optimizer, each) for each in section.get("schedulers", ())]:
-        return build(own, "scheduler", LRScheduler, optimizer=optimizer, schedulers=inner)
+        return instantiate(own, "scheduler", LRScheduler, optimizer=optimizer, schedulers=inner)
     if isinstance(section["_target_"], str):
-        return build(own, "scheduler", LRScheduler, optimizer=optimizer)
-    return build(own, "scheduler", LRScheduler, optimizer)  # a lambda may have any name for it
+        return instantiate(own, "scheduler", LRScheduler, optimizer=optimizer)
+    return instantiate(own, "scheduler", LRScheduler, optimizer)  # a lambda may name it otherwise

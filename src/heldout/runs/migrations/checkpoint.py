@@ -8,6 +8,7 @@ from typing import Any
 
 from heldout.runs.folder import Run
 from heldout.runs.identity import fingerprint_of
+from heldout.runs.migrations.config import NO_GROUPS
 from heldout.runs.migrations.model import upgrade_description
 from heldout.runs.migrations.record import upgrade_fingerprint
 
@@ -29,7 +30,7 @@ def upgrade_hyperparameters(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     if "network" in stored:
         upgraded["network"] = upgrade_description(stored["network"])
     if isinstance(given := stored.get("optimizer", {}), Mapping):  # a subclass's may be anything
-        defaults = _SHARED_DEFAULTS if "_target_" in given else _SHARED_DEFAULTS | _MUON_DEFAULTS
+        defaults = _SHARED_DEFAULTS | (NO_GROUPS if "_target_" in given else _MUON_DEFAULTS)
         upgraded["optimizer"] = {**defaults, **given}
     return upgraded
 
@@ -133,6 +134,7 @@ def _schedule(recipe: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> dict[
     if "_target_" in optimizer:  # Muon's defaults were listed too, although they had no effect
         given = checkpoint.get("hyper_parameters", {}).get("optimizer") or {}
         optimizer = {k: v for k, v in optimizer.items() if k in given or k not in _MUON_DEFAULTS}
+        optimizer = NO_GROUPS | optimizer
     return {
         "optimizer": optimizer,
         "optimizer_class": optimizer.get("_target_", "MuonAdamW").rpartition(".")[2],

@@ -23,6 +23,10 @@ _LATER_TRAINER_KEYS = (
     *("max_time", "limit_train_batches", "limit_val_batches", "check_val_every_n_epoch"),
     *("log_every_n_steps", "deterministic", "fast_dev_run"),
 )
+# An optimizer that was named by its class had one group, unless its section set some of these.
+NO_GROUPS = dict.fromkeys(
+    ("embedding_lr", "embedding_weight_decay", "other_lr", "other_weight_decay")
+)
 _LATER_JOB_KEYS: dict[str, Any] = {
     "choices_from": None,
     "context_mixing": False,
@@ -91,6 +95,8 @@ def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
         result.setdefault("lr_scale", 1.0)
     if "budget" in result:  # `heldout train` wrote it, and not `mix` or a user's own Trainer
         result = _LATER_JOB_KEYS | result
+        if "_target_" in result.get("optimizer", {}):
+            result["optimizer"] = NO_GROUPS | result["optimizer"]
         result["trainer"] = dict.fromkeys(_LATER_TRAINER_KEYS) | result["trainer"]
         result["budget"] = {key: result["budget"][key] for key in ("epochs", "steps", "minutes")}
     return result
