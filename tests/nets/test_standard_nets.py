@@ -190,6 +190,6 @@ def test_no_plan_adds_anything_and_the_run_works_with_other_commands(cli, job):
 
     for context in 8, 24:
         frozen = ["lr_scale=1e-9", "trainer.max_steps=1", f"model.context={context}"]
-        assert cli("train", "init_from=run", *frozen, f"out=at-{context}").code == 0
+        assert cli("train", "init_from=run", *text[:4], *frozen, f"out=at-{context}").code == 0
         continued = safetensors.torch.load_file(f"at-{context}/model.safetensors")
         torch.testing.assert_close(continued[own][:8], weights[own][:8])
