@@ -1,6 +1,7 @@
 """Ladders of tiny nets. tests/scoring/test_scaling.py checks the fit."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,7 @@ def test_each_size_is_tuned_from_the_one_before(cli):
     summary = cli("study", *JOB, "lr_scale=0.3", *sizes, "--seeds", "1", "--json").json()
     trials = summary["trials"]
     assert [[*each["condition"].values()] for each in trials] == [[12, 1], [18, 1], [24, 2]]
-    for before, now in zip(trials, trials[1:], strict=False):
+    for before, now in pairwise(trials):
         assert before["chosen"] in [each["value"] for each in now["losses"]]
         assert len(now["losses"]) < len(trials[0]["losses"])
     used = [run.config()["lr_scale"] for run in final_runs("baseline")]
