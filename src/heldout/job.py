@@ -18,6 +18,7 @@ from heldout import parent
 from heldout.config import (
     AUTO,
     LEARNING_RATES,
+    OPTIMIZER_NAMES,
     PLANNED,
     Config,
     Values,
@@ -25,6 +26,7 @@ from heldout.config import (
     loggers_by_name,
 )
 from heldout.data.corpus import Corpus
+from heldout.own_optimizer import GROUP_KEYS
 from heldout.plan import Plan
 from heldout.runs import identity, moved
 from heldout.runs.folder import Run
@@ -193,7 +195,7 @@ def _with_choices_from(job: Job) -> Job:
     if config.model_kind != "neural":
         is_planned = record.member_plans or run.finished or not config.budget.minutes
         require(is_planned, f"{run.folder} has not chosen its nets yet.")
-        if not agree("optimizer.kind", "init_from"):
+        if not agree("optimizer.kind", "optimizer._target_", "init_from"):
             return job
         plans = [_plan_like(each, config) for each in record.member_plans]
         return replace(job, earlier=_blank_record(member_plans=plans), replays=True)
@@ -202,7 +204,7 @@ def _with_choices_from(job: Job) -> Job:
     unsuited: list[str] = []
     if not agree(*_LENGTH_KEYS):
         unsuited.append("budget.")
-    if not agree("optimizer.kind", "init_from"):
+    if not agree("optimizer.kind", "optimizer._target_", "init_from"):
         unsuited += ["optimizer.", "lr_scale"]
     if config.init_from and not agree(*LEARNING_RATES, "lr_scale"):  # they follow from each other
         unsuited += [*LEARNING_RATES, "lr_scale"]
@@ -245,8 +247,7 @@ _MAY_CHANGE = (
     *("optimizer.", "scheduler.", "trainer.", "callbacks", "budget.", "early_stopping."),
     *("batch_size", "lr_scale"),
 )
-_MAY_NOT_CHANGE = ("optimizer.kind", "optimizer._target_", "optimizer.average")
-_GROUP_KEYS = ("embedding_lr", "embedding_weight_decay", "other_lr")
+_MAY_NOT_CHANGE = (*OPTIMIZER_NAMES, "optimizer.average")
 
 
 def _resuming(
@@ -364,7 +365,7 @@ def _comparable(config: Mapping[str, Any], corpus: Corpus) -> Values:
         # The same command may have asked for more than a tiny text allowed.
         tokens = len(corpus.train) // accumulation
         values["model.context"], batch_size = fitting_batch(tokens, context, batch_size)
-    has_groups = any(values.get(f"optimizer.{key}") is not None for key in _GROUP_KEYS)
+    has_groups = any(values.get(f"optimizer.{key}") is not None for key in GROUP_KEYS)
     return values | {
         "batch_size": batch_size,
         "data.score_repeats": config["data"]["score_repeats"],
@@ -372,7 +373,7 @@ def _comparable(config: Mapping[str, Any], corpus: Corpus) -> Values:
         if batch_size == AUTO
         else batch_size * accumulation,
         "whether budget.minutes is set": values["budget.minutes"] is not None,
-        f"any of optimizer.{', '.join(_GROUP_KEYS)} is set": has_groups,
+        f"any of optimizer.{', '.join(GROUP_KEYS)} is set": has_groups,
     }
 
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from heldout import sizing
-from heldout.config import AUTO, LEARNING_RATES, Config, Values, defaults_in
+from heldout.config import AUTO, LEARNING_RATES, OPTIMIZER_NAMES, Config, Values, defaults_in
 from heldout.data.corpus import Corpus
+from heldout.own_optimizer import group_values, with_open_groups
 from heldout.support.schema import flatten
 
 if TYPE_CHECKING:
@@ -75,6 +76,8 @@ def plan(
     usual = _usual_values(config, context)
     is_saved_plan = not request.open_keys()  # which must come through unchanged
     if not is_saved_plan:
+        stock = _optimizer_values({"kind": "adamw"}, config.net_class(), corpus.tokenizer.size)
+        config = config.filled(group_values(config.optimizer, stock))
         per_epoch = steps_per_epoch(tokens, config.sequences_per_step, context)
         config = _with_regularisation(config, corpus, parent, steps / per_epoch, per_epoch)
         per_step = config.sequences_per_step * context
@@ -362,15 +365,19 @@ def _with_learning_rates(
 
 def optimizer_for(section: Mapping[str, Any], net: "type[Net]", vocab_size: int) -> dict[str, Any]:
     """Complete an `optimizer` section, as the command does for a new net and a short run."""
-    own = {} if "_target_" in section else defaults_in("optimizer/muon")
-    section = defaults_in("train")["optimizer"] | own | dict(section)
+    own = {} if "_target_" in section and "kind" not in section else defaults_in("optimizer/muon")
+    section = with_open_groups(defaults_in("train")["optimizer"] | own | dict(section))
     values = _optimizer_values(section, net, vocab_size)
+    values |= group_values(section, _optimizer_values({"kind": "adamw"}, net, vocab_size))
     return {k: values.get(f"optimizer.{k}", v) if v == AUTO else v for k, v in section.items()}
 
 
 def _inherited(config: Config, parent: Parent) -> Values:
     """Return the settings of the parent's net, and of its optimizer if that is of the same kind."""
-    is_same = config.optimizer.get("kind", "") == parent.values.get("optimizer.kind")
+    ours = config.values()
+    is_same = "kind" in config.optimizer and all(
+        ours.get(key) == parent.values.get(key) for key in OPTIMIZER_NAMES
+    )
     sections = ("model.", "optimizer.") if is_same else ("model.",)
     return {key: value for key, value in parent.values.items() if key.startswith(sections)}
 

@@ -61,7 +61,7 @@ _GPU_BATCH, _BUSY_BATCH, _LARGEST_BATCH = 1 << 15, 1 << 14, 1 << 21
 _STEPS_PER_EPOCH = 100  # the fewest that a batch may leave
 # scripts/benchmark_batch.py checks these: with fewer steps, a larger batch wastes its tokens, and
 # the best learning rate grows with this power of the batch.
-_FEWEST_STEPS, _RATE_EXPONENT = 2000, 0.25
+_FEWEST_STEPS, _RATE_EXPONENT = 2000, 0.2
 
 
 def is_large(vocab_size: int) -> bool:

@@ -27,6 +27,7 @@ from heldout.support.errors import HeldoutError, require
 from heldout.support.user_code import code_of
 from heldout.training import checkpoints, loop
 from heldout.training.batches import Batch, RandomStream, ScoringBatch, token_rows
+from heldout.training.compiling import CompiledIfPossible
 from heldout.training.initialization import mark_word_characters
 from heldout.training.loss import loss_function, make_loss
 from heldout.training.metrics import TrainingMetrics
@@ -65,7 +66,7 @@ class LanguageModule(lightning.LightningModule):
         loss: A module from logits and targets to the training loss, or its class, partial or keys.
         window: The tokens in a validation window, by default the net's own number.
         stride: The tokens from one validation window to the next.
-        compile: Whether to apply `torch.compile` to the loss, or the mode in which to.
+        compile: Whether to apply `torch.compile` to the loss, or its mode. "auto" tries on a GPU.
         trust_code: Lets `load_from_checkpoint` import the classes that a checkpoint names.
         lr_scale: Multiplies every learning rate.
     """
@@ -117,7 +118,8 @@ class LanguageModule(lightning.LightningModule):
         self.own_loss = (
             None if UNSAVED in str(loss_keys) else make_loss(loss_keys, network.vocab_size)
         )
-        self._loss_function = loss_function(network, compile, self.own_loss)
+        build = functools.partial(loss_function, network, own_loss=self.own_loss)
+        self._loss_function = CompiledIfPossible(build) if compile == "auto" else build(compile)
         self._sections = sections
         # The user's source files, which the run keeps. Only the net's are needed to load its model.
         self.code = code_of([], trust.names_in(sections)) | network.code
