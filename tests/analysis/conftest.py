@@ -10,6 +10,7 @@ from support import TINY, prose
 from heldout import LanguageModule
 from heldout.cli import main
 from heldout.runs.folder import Run
+from heldout.runs.study_folder import FinalRun, StudyFolder
 from heldout.scoring.scores import ScoredSource
 from heldout.support import schema
 from heldout.support.files import sha256
@@ -88,5 +89,24 @@ def make_seeds(make_run):
     def make(prefix, losses, settings=None, seeds=None, **options):
         for seed, loss in zip(seeds or range(len(losses)), losses, strict=True):
             make_run(f"{prefix}{seed}", loss, settings, seed, **options)
+
+    return make
+
+
+@pytest.fixture
+def make_study(make_run):
+    """Writes the folder `study` from (arm, condition, loss, FLOPs). No loss means divergence."""
+
+    def make(cells, seeds=2):
+        folder, finals = StudyFolder("study"), []
+        for index, (arm, condition, loss, flops) in enumerate(cells):
+            for seed in range(seeds):
+                options = {} if loss else {"status": "failed", "failure": "diverged"}
+                options |= {"seed": seed, "noise": 0.01, "cost": {"train_flops": int(flops)}}
+                run = make_run(f"study/{index}/{seed}", (loss or 0) + seed / 100, **options)
+                finals.append(FinalRun(run, arm, condition))
+        folder.write_final_runs(finals)
+        folder.study_file.write_text("{}")
+        return folder
 
     return make

@@ -113,6 +113,10 @@ def listed(names: Iterable[str], separator: str = ", ") -> str:
     return separator.join(distinct[:MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", " ")
+
+
 def settings_text(settings: Mapping[str, Any]) -> str:
     """Return settings as they would be typed on the command line."""
     return " ".join(f"{key}={override_value(value)}" for key, value in settings.items())

@@ -4,6 +4,7 @@ rich is imported where it is used, so that a command which prints only JSON or r
 """
 
 import sys
+import textwrap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from heldout.analysis.formatting import (
 from heldout.runs.folder import Run
 from heldout.support.files import to_json
 from heldout.support.terminal import printable
+
+_TABLE_WIDTH = 100
 
 
 def as_json(result: Any) -> None:
@@ -44,14 +47,20 @@ def table(
     from rich.table import Table
     from rich.text import Text
 
+    cells = [[Text(printable(cell)) for cell in row] for row in rows]
+    widths = [max((row[i].cell_len for row in cells), default=0) for i in range(len(header))]
+    is_wide = sum(map(max, widths, map(len, header))) + 2 * len(header) > _TABLE_WIDTH
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, title in enumerate(header):
+        # Text folds to fit. Numbers never do, so their titles give way.
+        if index in right and is_wide:
+            title = textwrap.fill(title, max(1, widths[index]), break_long_words=False)
         justify: Any = "right" if index in right else "left"
         grid.add_column(title, justify=justify, overflow="fold", no_wrap=index in right)
-    for row in rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
-    # In a file or a pipe there is no edge to wrap at.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
+    for row in cells:
+        grid.add_row(*row)
+    width = min(Console().width, _TABLE_WIDTH) if sys.stdout.isatty() else _TABLE_WIDTH
+    Console(width=width).print(grid)
 
 
 def run_result(run: Run) -> dict[str, Any]:

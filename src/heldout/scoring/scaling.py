@@ -50,7 +50,8 @@ def fitted(flops: Floats, losses: Floats, at: Floats) -> Floats:
 
     def shapes(points: Floats, exponents: Floats) -> Floats:
         """Return [exponents, points]. As an exponent nears 0, this nears a line in log(flops)."""
-        return np.expm1(-np.outer(exponents, np.log(points / flops[0]))) / exponents[:, None]
+        growth: Floats = np.expm1(-np.outer(exponents, np.log(points / flops[0])))
+        return growth / exponents[:, None]
 
     # Given the exponent, the fit is linear. A negative one follows a loss that falls ever faster.
     exponents = np.linspace(-1, 2, 60)

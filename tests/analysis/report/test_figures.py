@@ -8,7 +8,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from heldout.analysis.report import drawing
+from heldout.analysis.comparison.compare import compare_folders
+from heldout.analysis.report import charts, drawing
+from heldout.options import CompareOptions
 from heldout.runs.folder import Run
 
 DIFFERENCE, LOSS = "difference in loss (nats per token)", "loss (nats per token)"
@@ -117,6 +119,34 @@ def test_each_arm_is_a_line_of_loss_against_compute_at_its_best_values(cli, make
     assert numbers("difference-by-character-model-width-32", DIFFERENCE)
     assert " ".join(flags) in page()
     assert "compared with model.width=32, the lowest loss" in page()
+
+
+def test_a_grid_of_sizes_and_lengths_has_one_falling_line_for_each_arm(make_study):
+    grid = [(16, 1, 1e9, 3.0), (16, 8, 8e9, 2.7), (32, 1, 4e9, 2.6), (32, 8, 32e9, 2.3)]
+    cells = [
+        (arm, {"model.width": width, "trainer.max_steps": steps}, loss - gain, flops)
+        for width, steps, flops, loss in grid
+        for arm, gain in [("baseline", 0), ("mine", 0.1)]
+    ]
+    comparisons = compare_folders([make_study(cells, seeds=1).path], None, CompareOptions())
+    [chart] = charts.overview(comparisons)
+    assert [each.name for each in chart.series] == ["baseline", "mine"]
+    for series, gain in zip(chart.series, [0, 0.1], strict=True):
+        assert [point.x for point in series.points if point.is_hollow] == [8e9]
+        assert all(a[0] < b[0] and a[1] > b[1] for a, b in pairwise(series.line))
+        assert series.line[-1] == pytest.approx((32e9, 2.3 - gain), abs=1e-3)
+
+
+def test_a_study_across_experiments_has_its_figures_of_compute_and_tuning(make_study):
+    sizes = [("small", 3, 1e9), ("large", 2, 9e9)]
+    study = make_study([("baseline", {"experiment": e}, *rest) for e, *rest in sizes], seeds=1)
+    losses = [{"value": v, "loss": loss} for v, loss in [(3, None), (1, 3.0), (0.3, 3.2)]]
+    trial = {"name": "baseline", "condition": {}, "key": "lr_scale", "chosen": 1, "losses": losses}
+    study.write_results({"trials": [trial]})
+    compute, tuning = charts.overview(compare_folders([study.path], None, CompareOptions()))
+    assert [[point.x for point in each.points] for each in compute.series] == [[1e9, 9e9]]
+    assert [(point.x, point.y) for point in tuning.series[0].points] == [(0.3, 3.2), (1, 3.0)]
+    assert [*drawing.pdfs([compute, tuning])] == ["loss-against-compute.pdf", "tuning-lr-scale.pdf"]
 
 
 def test_a_running_job_is_marked_and_has_a_curve_within_its_first_epoch(cli, stages, undrawn):

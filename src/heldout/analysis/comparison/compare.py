@@ -25,6 +25,7 @@ from heldout.analysis.comparison.grouping import (
     partition,
     settings_to_show,
     shares_seeds,
+    without_hashes,
 )
 from heldout.analysis.comparison.pieces import Pieces
 from heldout.analysis.comparison.scored_runs import Job, ScoredRun, load_scored_runs, why_unscored
@@ -38,7 +39,6 @@ from heldout.scoring.statistics import SeedLosses
 from heldout.support.errors import HeldoutError
 
 NO_CLEAR_DIFFERENCE, NOT_COMPARABLE = "no clear difference", "not comparable"
-_HASHES = ("code.", "members.", "start.", "text.", "resumed.", "model.config.")
 
 
 @dataclass(frozen=True)
@@ -151,16 +151,16 @@ class Comparison:
     def telling_settings(self, row: Row, with_hashes: bool = False) -> dict[str, Any]:
         """Return a row's settings for a reader, without those that nobody set in any row.
 
-        A hash is for the author of the runs, since the reader of a paper cannot look it up.
+        Nobody can look a hash up, so `with_hashes` adds one only where it is the only difference.
         """
         asked = {key for each in self.rows for key in each.settings.keys() - each.first.auto}
-        return {
-            key: value
-            for key, value in row.settings.items()
-            if value is not None
-            and key in (asked or row.settings)
-            and (with_hashes or not f"{key}.".startswith(_HASHES))
-        }
+        own, *shown = (
+            {k: v for k, v in each.settings.items() if v is not None and (k in asked or not asked)}
+            for each in [row, *self.rows]
+        )
+        plain = without_hashes(own)
+        twins = [each for each in shown if with_hashes and without_hashes(each) == plain]
+        return {k: v for k, v in own.items() if k in plain or any(e.get(k) != v for e in twins)}
 
     @property
     def text_name(self) -> str:

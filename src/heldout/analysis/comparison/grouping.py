@@ -19,6 +19,7 @@ _LOCATIONS = (
 )
 # With the text, its weights, the tokenizer and the seed, these decide each step's tokens.
 _BATCH_KEYS = ("batch_size", "model.context", "trainer.accumulate_grad_batches")
+_HASHES = ("code.", "start.", "text.", "model.config.")
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
@@ -160,8 +161,9 @@ def _is_code_hash(key: str) -> bool:
 def settings_to_show(runs: Sequence[Job], always: Sequence[str] = ()) -> list[dict[str, Any]]:
     """Return each run's values of the keys in `always`, and of those in which two runs differ."""
     differing, shows_text = set(always), False
-    for own, other in itertools.permutations(runs, 2):
-        keys = {key for key in own.settings if _is_worth_showing(key, own.settings, other.settings)}
+    for own, other in itertools.combinations(runs, 2):
+        sides = itertools.permutations([own.settings, other.settings])
+        keys = {key for a, b in sides for key in a if _is_worth_showing(key, a, b)}
         differing |= keys
         # A file that was edited between two runs differs in no setting.
         if not any(key.startswith("data.") for key in keys):
@@ -171,6 +173,14 @@ def settings_to_show(runs: Sequence[Job], always: Sequence[str] = ()) -> list[di
         | ({"text.train": each.training_text[:8]} if shows_text and each.training_text else {})
         for each in runs
     ]
+
+
+def without_hashes(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in settings.items()
+        if not (f"{key}.".startswith(_HASHES) or (key == "members" and "#" in value))
+    }
 
 
 def _is_worth_showing(key: str, own: dict[str, Any], other: dict[str, Any]) -> bool:

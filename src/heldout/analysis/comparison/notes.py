@@ -214,9 +214,9 @@ def _pretraining(comparison: Comparison) -> Iterator[str]:
         yield f"The cost of {listed(tuned)} leaves out pretraining, whose cost is not known."
 
 
-def cost_phrase(row: Row, reference: Row) -> str:
+def cost_phrase(row: Row, reference: Row, timed: bool = True) -> str:
     """Return "at equal cost", or a phrase such as "with 23% more FLOPs", or "" if it is unknown."""
-    if differences := _cost_differences(row, reference):
+    if differences := _cost_differences(row, reference, timed):
         *first, last = differences
         return f"with {', '.join(first)} and {last}" if first else f"with {last}"
     return "at equal cost" if row.cost.train_flops and reference.cost.train_flops else ""
@@ -227,7 +227,7 @@ def non_embedding_parameters(cost: Cost) -> int | None:
     return None if total is None or embedding is None else total - embedding
 
 
-def _cost_differences(row: Row, reference: Row) -> list[str]:
+def _cost_differences(row: Row, reference: Row, timed: bool = True) -> list[str]:
     a, b = row.cost, reference.cost
     size = _ratio_phrase(a.parameters, b.parameters, "parameters")
     phrases = [
@@ -235,7 +235,7 @@ def _cost_differences(row: Row, reference: Row) -> list[str]:
         size,
         _ratio_phrase(a.train_tokens, b.train_tokens, "training tokens"),
     ]
-    if _times_differ(row, reference):
+    if timed and _times_differ(row, reference):
         phrases.append(_ratio_phrase(a.train_seconds, b.train_seconds, "training time", "less"))
     if not size:  # large embedding tables would hide a difference in the layers, which count most
         layers = non_embedding_parameters(a), non_embedding_parameters(b)

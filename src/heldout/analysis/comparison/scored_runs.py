@@ -40,6 +40,7 @@ class Job:
     settings: dict[str, Any]  # by dotted key, without the seed
     seed: int | None  # None where no seed can change the model
     was_named: bool = field(default=True, kw_only=True)  # false if it was found in a folder
+    arm: str | None = field(default=None, kw_only=True)  # the name that its study gives its row
 
     @staticmethod
     def of(run: Run) -> "Job":
@@ -58,6 +59,10 @@ class Job:
     @property
     def name(self) -> str:
         return str(self.run.folder)
+
+    @property
+    def label(self) -> str:
+        return self.arm or self.name
 
     @property
     def has_failed(self) -> bool:
@@ -108,11 +113,6 @@ class ScoredRun(Job):
     progress: Progress | None = None  # of a running job, whose scores are its best so far
     unscored: Sequence[Job] = ()  # the jobs that were loaded with it, and have no result
     study: StudyFolder | None = None  # the study that it was loaded from
-    arm: str | None = None  # the name that its study gives its row
-
-    @property
-    def label(self) -> str:
-        return self.arm or self.name
 
     @property
     def protocol(self) -> ScoringProtocol:
@@ -286,9 +286,9 @@ def _load_study(folder: StudyFolder, split: str | None, **fields: Any) -> Iterat
     comparable = {each.run.folder for each in folder.comparable_runs()}
     for final in folder.final_runs():
         if final.has_diverged or final.run.folder in comparable:
-            job = _load(final.run, split, arm=final.arm, **fields)
+            job = _load(final.run, split, **fields)
             # A group such as `data` is no setting otherwise.
-            yield replace(job, settings=job.settings | final.condition)
+            yield replace(job, settings=job.settings | final.condition, arm=final.arm)
 
 
 def _load(run: Run, split: str | None, was_named: bool = True, **fields: Any) -> Job:

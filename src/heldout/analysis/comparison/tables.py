@@ -1,4 +1,4 @@
-"""Writes comparisons as JSON, and as tables for a terminal, Markdown, LaTeX and CSV."""
+"""Writes comparisons as JSON, and as tables for a terminal, Markdown and CSV."""
 
 import math
 import re
@@ -6,23 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from heldout.analysis.comparison.compare import Comparison, Difference, Row
+from heldout.analysis.comparison.grouping import without_hashes
 from heldout.analysis.comparison.notes import all_notes, non_embedding_parameters
-from heldout.analysis.formatting import Table, number, settings_text, to_csv
+from heldout.analysis.comparison.paper import Entry, paper_table
+from heldout.analysis.comparison.paper import latex as latex
+from heldout.analysis.formatting import Table, number, one_line, settings_text, to_csv
 from heldout.scoring.statistics import SeedLosses
 from heldout.support.terminal import printable
-
-_LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    # At the start of a row, these would be read as options of the \\ before it.
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-}
 
 
 def as_json(comparisons: Sequence[Comparison]) -> dict[str, Any]:
@@ -100,16 +90,16 @@ def caption(comparison: Comparison) -> str:
     return f"Scored on {comparison.text_name}."
 
 
-def all_tables(comparison: Comparison, with_hashes: bool = True) -> list[Table]:
-    tables = loss_table(comparison, with_hashes), source_table(comparison), cost_table(comparison)
+def all_tables(comparison: Comparison) -> list[Table]:
+    tables = loss_table(comparison), source_table(comparison), cost_table(comparison)
     return [each for each in tables if each]
 
 
-def loss_table(comparison: Comparison, with_hashes: bool = True) -> Table:
+def loss_table(comparison: Comparison) -> Table:
     rows = [
         [
             row.name + _remark(row),
-            settings_text(comparison.telling_settings(row, with_hashes)),
+            settings_text(comparison.telling_settings(row, with_hashes=True)),
             _loss_text(row.losses),
             number(row.perplexity),
             _difference_text(row.difference),
@@ -117,7 +107,10 @@ def loss_table(comparison: Comparison, with_hashes: bool = True) -> Table:
         ]
         for row in comparison.rows
     ]
-    rows += [[j.name, settings_text(own), "", "", "", j.outcome] for j, own in comparison.unscored]
+    rows += [
+        [job.name, settings_text(without_hashes(own)), "", "", "", job.outcome]
+        for job, own in comparison.unscored
+    ]
     header = ["run", "settings", comparison.unit, "perplexity", "difference [95%]", "verdict"]
     return Table(header, rows, (2, 3, 4))
 
@@ -153,52 +146,34 @@ def cost_table(comparison: Comparison) -> Table | None:
 
 
 def markdown(comparisons: Sequence[Comparison]) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", _one_line(text))
+    """Return the table of arms by conditions, and then each comparison's other tables and notes."""
 
-    paragraphs = []
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", one_line(text))
+
+    def entry(each: Entry) -> str:
+        text = f"**{each.text}**" if each.is_bold else each.text
+        return text + (each.margin and f" ± {each.margin}") + each.mark
+
+    def cell(entries: Sequence[Entry]) -> str:
+        return " ".join(f"({entry(e)})" if i else entry(e) for i, e in enumerate(entries))
+
+    def written(header: list[str], rows: list[list[str]], numeric: Sequence[int]) -> str:
+        rule = ["---:" if index in numeric else "---" for index in range(len(header))]
+        body = [[c if i in numeric else escaped(c) for i, c in enumerate(row)] for row in rows]
+        return "\n".join(f"| {' | '.join(row)} |" for row in [[*map(escaped, header)], rule, *body])
+
+    title, columns, arms, legend = paper_table(comparisons)
+    rows = [[name, *map(cell, cells)] for name, cells in arms.items()]
+    paragraphs = [written([title, *columns], rows, range(1, len(columns) + 1)), escaped(legend)]
     for comparison in comparisons:
-        if comparison.by:
-            paragraphs.append(f"### {escaped(comparison.condition)}")
-        for header, rows, numeric in all_tables(comparison):
-            rule = ["---:" if index in numeric else "---" for index in range(len(header))]
-            body = [[c if i in numeric else escaped(c) for i, c in enumerate(row)] for row in rows]
-            paragraphs.append("\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body]))
+        paragraphs.append(f"### {escaped(comparison.condition) or 'Details'}")
+        paragraphs += [written(*each) for each in all_tables(comparison)]
         for note in [caption(comparison), *all_notes(comparison)]:
             # A note holds the user's names, and at the odd indices its commands as code spans.
             parts = enumerate(re.split(r"(`[^`\n]+`)", note))
             paragraphs.append("".join((printable if i % 2 else escaped)(p) for i, p in parts))
     return "\n\n".join(paragraphs) + "\n"
-
-
-def latex(comparisons: Sequence[Comparison]) -> str:
-    """Return booktabs tables, with the captions and the notes as comments."""
-
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(char, char) for char in _one_line(text))
-
-    def as_math(cell: str) -> str:
-        text = re.sub(r"e\+?(\d+)", lambda m: rf" \times 10^{{{int(m[1])}}}", cell)
-        text = re.sub(r"(?<=\d),(?=\d)", "{,}", text).replace(" [", r"\ [").replace("±", r"\pm")
-        text = re.sub(r"[kMB]$", r"\\mathrm{\g<0>}", text).replace("infinite", r"\infty")
-        return f"${text}$" if text else ""
-
-    blocks = []
-    for comparison in comparisons:
-        comments = [comparison.condition, caption(comparison), *all_notes(comparison)]
-        blocks.append("\n".join(f"% {_one_line(each)}" for each in comments if each))
-        for header, rows, numeric in all_tables(comparison, with_hashes=False):
-            alignment = "".join("r" if i in numeric else "l" for i in range(len(header)))
-            lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
-            if comparison.by:
-                title = escaped(comparison.condition)
-                lines.append(rf"\multicolumn{{{len(header)}}}{{l}}{{{title}}} \\")
-            lines += [" & ".join(map(escaped, header)) + r" \\", r"\midrule"]
-            for row in rows:
-                cells = (as_math(c) if i in numeric else escaped(c) for i, c in enumerate(row))
-                lines.append(" & ".join(cells) + r" \\")
-            blocks.append("\n".join([*lines, r"\bottomrule", r"\end{tabular}"]))
-    return "\n\n".join(blocks) + "\n"
 
 
 def csv_text(comparisons: Sequence[Comparison]) -> str:
@@ -212,7 +187,11 @@ def csv_text(comparisons: Sequence[Comparison]) -> str:
             record = _csv_record(comparison, row)
             records.append(record | {k: v for k, v in settings.items() if k not in record})
         for job, settings in comparison.unscored:
-            record = {"name": job.name, "settings": settings_text(settings), "verdict": job.outcome}
+            record = {
+                "name": job.label,
+                "settings": settings_text(settings),
+                "verdict": job.outcome,
+            }
             records.append(record | comparison.by | {"split": comparison.split})
     # Scripts may count on the positions of the first columns, and on the split being the last.
     return to_csv(records, last="split")
@@ -279,7 +258,3 @@ def _count(value: int | None) -> str:
         if rounded >= size:
             return f"{rounded / size:g}{suffix}"
     return str(value)
-
-
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", " ")

@@ -2,22 +2,24 @@
 
 import itertools
 import math
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from heldout.analysis.comparison.compare import Comparison, Difference, Row
-from heldout.analysis.comparison.equal_terms import BITS_PER_BYTE, NATS_PER_TOKEN
+from heldout.analysis.comparison.equal_terms import BITS_PER_BYTE
 from heldout.analysis.comparison.grouping import grouped
 from heldout.analysis.formatting import settings_text
 from heldout.analysis.report.differences import Category, loss_by_position
-from heldout.analysis.report.drawing import MAX_SERIES, Chart, Point, Series
+from heldout.analysis.report.drawing import MAX_SERIES, Chart, Curve, Point, Series
 from heldout.runs.folder import Run
+from heldout.scoring.scaling import MIN_SIZES, fitted
 
-Curve = list[tuple[float, float]]
-
+COMPUTE = "loss-against-compute"
 _LOSS = "loss (nats per token)"
 # The title of each of `TextDifference.breakdowns`, and the label of the axis that lists its groups.
 _BREAKDOWNS = {
@@ -100,7 +102,7 @@ def position(comparison: Comparison) -> Chart | None:
     )
 
 
-def _averaged(curves: list[Curve]) -> list[Curve]:
+def _averaged(curves: Sequence[Curve]) -> Sequence[Curve]:
     """Return the mean of the seeds' curves if they have the same x values, or else each one."""
     if len({tuple(x for x, _ in curve) for curve in curves}) != 1:
         return curves
@@ -127,12 +129,57 @@ def differences(comparisons: Sequence[Comparison]) -> Chart | None:
     return _difference_chart("differences", title, caption, "row", first.unit, points)
 
 
-def overview(comparisons: Sequence[Comparison], with_differences: bool) -> list[Chart]:
-    """Return the charts that set several comparisons side by side, as far as their losses allow."""
+def overview(comparisons: Sequence[Comparison], with_differences: bool = False) -> list[Chart]:
+    """Return the charts that set several comparisons side by side, and a study's tuning."""
+
+    def axis(comparison: Comparison) -> tuple[str, ...]:
+        """Losses on one text share an axis, in bits per byte if the tokenizers differ."""
+        first = comparison.reference.first
+        return (first.protocol.text_sha256,) if first.scores.lossless else comparison.scale
+
     by_unit = grouped(comparisons, lambda each: each.unit).values() if with_differences else []
-    by_scale = grouped(comparisons, scale).values()
-    found = [*map(differences, by_unit), *map(loss_against_compute, by_scale)]
+    by_axis = grouped(comparisons, axis).values()
+    found = [*map(differences, by_unit), *map(loss_against_compute, by_axis)]
+    study = comparisons[0].reference.first.study
+    trials = ((study and study.results()) or {}).get("trials", [])
+    # One arm's optimizer.matrices.lr is tuned beside another's optimizer.lr.
+    by_search = grouped(
+        trials, lambda e: (e["key"].replace(".matrices.", "."), settings_text(e["condition"]))
+    )
+    found += [tuning(key, condition, arms) for (key, condition), arms in by_search.items()]
     return [chart for chart in found if chart]
+
+
+def file_name(*parts: str) -> str:
+    # A path's last part says most, and LaTeX takes what follows a dot for the format.
+    words = re.sub(r"=\S*/", "=", " ".join(parts[1:]))
+    return parts[0] + re.sub(r"[\W_]+", "-", f" {words}")[:60].rstrip("-")
+
+
+def tuning(key: str, condition: str, arms: Sequence[Mapping[str, Any]]) -> Chart | None:
+    """Return each arm's loss against a tuned setting, from `trials` in a study's results."""
+    series = []
+    # Of two searches of one key, the later one counts.
+    for arm in [*{each["name"]: each for each in arms}.values()][:MAX_SERIES]:
+        tried = sorted((e["value"], e["loss"]) for e in arm["losses"] if e["loss"] is not None)
+        if points := [Point(*each, more={"chosen": arm["chosen"]}) for each in tried]:
+            series.append(Series(arm["name"], points, marked_x=arm["chosen"]))
+    if not series:
+        return None
+    # One trial far from the best would flatten the valleys, so the axis may stop short of it.
+    valleys = [y for each in series for y in sorted(point.y for point in each.points)[:4]]
+    return Chart(
+        file_name("tuning", key, condition),
+        f"Loss against {key}{f' at {condition}' * bool(condition)}",
+        "Each point is one trial, and a dotted line marks the value chosen for the final runs. "
+        "Trials that diverged are left out.",
+        "learning rate multiplier (lr_scale)" if key == "lr_scale" else key,
+        f"validation {_LOSS}",
+        series,
+        log_x=True,
+        least_y_span=0.02,
+        top=min(valleys) + 3 * (max(valleys) - min(valleys)),
+    )
 
 
 def sources(comparison: Comparison) -> Chart | None:
@@ -190,71 +237,87 @@ def _difference_caption(comparisons: Sequence[Comparison]) -> str:
 
 
 def loss_against_compute(comparisons: Sequence[Comparison]) -> Chart | None:
-    """Return loss against training FLOPs on one scale, if an arm has several sizes."""
-    series = _compute_series(comparisons)
-    flops = [[float(point.x) for point in each.points] for each in series]
-    if not any(each[-1] > _MIN_COMPUTE_RATIO * each[0] for each in flops):
+    """Return loss against training FLOPs on one text, if an arm has several sizes."""
+    per_byte = len({each.scale for each in comparisons}) > 1
+    series, flops = [], defaultdict(list)
+    for name, members in _arms_at_all_sizes(comparisons):
+        points = []
+        for comparison, row in members:
+            cost, loss = row.cost, (per_byte and row.bits_per_byte) or row.losses.mean
+            more: dict[str, Any] = {"row": row.name, "condition": comparison.condition}
+            more |= {"spread": None if per_byte else row.losses.spread}
+            more |= {"parameters": cost.parameters, "train_tokens": cost.train_tokens}
+            points.append(Point(cost.train_flops or 0, loss, more=more))
+            flops[row.first.arm or name].append(cost.train_flops or 0)
+        series.append(_with_fit(name, sorted(points, key=lambda point: (point.x, point.y))))
+    if not any(max(each) > _MIN_COMPUTE_RATIO * min(each) for each in flops.values()):
         return None
     return Chart(
-        "loss-against-compute",
+        COMPUTE,
         f"Loss against compute on {comparisons[0].data}",
-        "Each line joins the sizes of one model. A lower line reaches a lower loss for the same "
-        "number of floating-point operations (FLOPs).",
+        "Each line is a power law, fitted to the sizes of one model. It leaves out hollow points, "
+        "whose loss the model reaches with fewer floating-point operations (FLOPs).",
         "training compute (FLOPs)",
-        f"loss ({comparisons[0].unit})",
+        f"loss ({BITS_PER_BYTE if per_byte else comparisons[0].unit})",
         series,
         log_x=True,
         least_y_span=0.02,
     )
 
 
-def _compute_series(comparisons: Sequence[Comparison]) -> list[Series]:
-    """Join the rows that differ only in size, or in settings that were tuned or chosen for it."""
+def _with_fit(name: str, points: Sequence[Point]) -> Series:
+    """Fit the points that no cheaper one beats, since a grid of sizes and lengths has many."""
+    flops, losses = np.array([(point.x, point.y) for point in points], float).T
+    is_best = np.append(True, losses[1:] < np.minimum.accumulate(losses)[:-1])
+    flops, losses = flops[is_best], losses[is_best]
+    if len(flops) >= MIN_SIZES:
+        grid = np.geomspace(flops[0], flops[-1], 40)
+        flops, losses = grid, fitted(flops, losses, grid)
+    drawn = [replace(each, is_hollow=not own) for each, own in zip(points, is_best, strict=True)]
+    return Series(name, drawn, line=list(zip(flops, losses, strict=True)))
+
+
+def _arms_at_all_sizes(
+    comparisons: Sequence[Comparison],
+) -> Iterator[tuple[str, list[tuple[Comparison, Row]]]]:
+    """Group the rows that differ only in size, or in settings that were tuned or chosen for it."""
     rows = []
     for comparison, row in ((each, row) for each in comparisons for row in each.rows):
         if row.cost.train_flops and math.isfinite(row.losses.mean) and not row.first.progress:
-            shown, auto = comparison.telling_settings(row), row.first.auto  # which follow the size
-            asked = {key: "auto" if key in auto else value for key, value in shown.items()}
+            # An arm's name stands for its own settings, and automatic ones follow the size.
+            shown, auto = {} if row.first.arm else comparison.telling_settings(row), row.first.auto
+            asked = {k: "auto" if k in auto else v for k, v in shown.items()}
             rows.append((comparison, row, asked | comparison.by))
     ignored = {*comparisons[0].options.best_of, *_keys_that_change_compute(comparisons)}
     pairs = itertools.permutations((settings for *_, settings in rows), 2)
     varying = {key for a, b in pairs for key in a if a[key] != b.get(key)}
     naming = {key for key in varying - ignored if not key.startswith(_SIZES)}
-    arms: dict[tuple[str, Any], list[tuple[Row, Point]]] = defaultdict(list)
-    for comparison, row, settings in rows:
-        arm, cost = row.first.arm, row.cost
-        # An arm's name stands for its own settings.
-        own = {k: v for k, v in (comparison.by if arm else settings).items() if k in naming}
-        more = {"row": row.name, "condition": comparison.condition, "spread": row.losses.spread}
-        more |= {"parameters": cost.parameters, "train_tokens": cost.train_tokens}
-        point = Point(cost.train_flops or 0, row.losses.mean, more=more)
+    arms = defaultdict(list)
+    for comparison, row, settings in sorted(rows, key=lambda each: bool(each[1].difference)):
+        own = settings_text({key: value for key, value in settings.items() if key in naming})
         # Runs of edited code have the same settings, and are another arm.
-        code = None if arm else row.first.settings.get("code")
-        arms[f"{arm or ''} {settings_text(own)}".strip(), code].append((row, point))
-    series = []
+        code = None if row.first.arm else row.first.settings.get("code")
+        arms[f"{row.first.arm or ''} {own}".strip(), code].append((comparison, row))
     for (name, _), members in arms.items():
-        labels = {row.name for row, _ in members}
+        labels = sorted({row.name for _, row in members})
         if sum(other == name for other, _ in arms) > 1:
-            name = " and ".join(sorted(labels))
-        elif not name:  # no setting but its size sets this arm apart
-            name = labels.pop() if len(labels) == 1 else members[0][0].first.settings["model"]
-        series.append(Series(name, sorted((point for _, point in members), key=lambda p: p.x)))
-    return series
+            yield " and ".join(labels), members
+        else:  # perhaps no setting but its size sets this arm apart
+            unnamed = members[0][1].first.settings["model"] if labels[1:] else labels[0]
+            yield name or unnamed, members
 
 
 def _keys_that_change_compute(comparisons: Sequence[Comparison]) -> set[str]:
-    """Return the numeric keys of --by along which the baseline's FLOPs change."""
-    keys = set()
-    known = [(each.by, flops) for each in comparisons if (flops := each.reference.cost.train_flops)]
-    for (ours, flops), (theirs, other_flops) in itertools.permutations(known, 2):
-        differing = [key for key in ours if ours[key] != theirs.get(key)]
-        if len(differing) == 1 and flops > _MIN_COMPUTE_RATIO * other_flops:
-            keys |= {key for key in differing if isinstance(ours[key], int | float)}
-    return keys
-
-
-def scale(comparison: Comparison) -> tuple[str, ...]:
-    """Return a value that two comparisons share if their losses can be set side by side."""
-    protocol = comparison.reference.first.protocol
-    tokenizer = protocol.tokenizer_sha256 if comparison.unit == NATS_PER_TOKEN else ""
-    return protocol.text_sha256, comparison.unit, tokenizer
+    """Return the keys of --by along which the baseline's FLOPs change, and its class does not."""
+    known = [(e, flops) for e in comparisons if (flops := e.reference.cost.train_flops)]
+    steps = {
+        frozenset(key for key in a.by if a.by[key] != b.by.get(key))
+        for (a, flops), (b, other_flops) in itertools.permutations(known, 2)
+        if flops > _MIN_COMPUTE_RATIO * other_flops
+        and a.reference.first.model_class == b.reference.first.model_class
+    }
+    # A step has several keys where they only change together, as those of a ladder do.
+    least = [keys for keys in steps if not any(other < keys for other in steps)]
+    # Beside a key that is known to set the size, another one names a variant.
+    sizes = [keys for keys in least if any(key.startswith(_SIZES) for key in keys)]
+    return set().union(*(sizes or least))

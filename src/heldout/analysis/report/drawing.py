@@ -1,6 +1,7 @@
 """Draws a chart with matplotlib, for the page or as files for a paper."""
 
 import io
+import math
 import re
 import textwrap
 import warnings
@@ -52,6 +53,8 @@ _WIDTH_INCHES, _LEGEND_COLUMNS, _CATEGORY_COLUMNS = 4.8, 50, 24
 # The ticks in each power of ten whose labels fit, by the least ratio between the axis's ends.
 _LOG_TICKS = {300: (1,), 5: (1, 2, 5), 1.9: (1, 2, 3, 5, 7), 0: range(1, 10)}
 
+Curve = Sequence[tuple[float, float]]
+
 
 @dataclass(frozen=True)
 class Point:
@@ -59,6 +62,7 @@ class Point:
     y: float
     interval: Sequence[float] | None = None
     more: Mapping[str, Any] = field(default_factory=dict)  # further columns of the CSV file
+    is_hollow: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class Series:
     name: str
     points: Sequence[Point]
     is_background: bool = False  # a faint dashed line, without markers
+    line: Curve | None = None  # in place of the line through the points; [] draws none
+    marked_x: float | None = None  # where a dotted line stands
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,7 @@ class Chart:
     log_x: bool = False
     # As a share of the middle value. Without it, noise would fill the chart and pass for a trend.
     least_y_span: float = 0
+    top: float = math.inf  # the highest value that the y axis must reach
     line_names: tuple[str, str] | None = None  # what solid and dashed lines stand for
 
     @property
@@ -118,13 +125,24 @@ def inline_svg(chart: Chart, palette: Palette) -> str:
 
 def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None:
     """Write each chart as PDF and SVG, and the numbers that it shows as CSV."""
+    _replace_own_files(folder, _rendered(charts, palette, _METADATA))
+    if not charts:
+        log.warning("There are no charts for %s. A chart needs a net, or two models.", folder)
+
+
+def pdfs(charts: Sequence[Chart]) -> dict[str, bytes]:
+    contents = _rendered(charts, Palette(), ["pdf"])
+    return {name: content for name, content in contents.items() if name.endswith(".pdf")}
+
+
+def _rendered(charts: Sequence[Chart], palette: Palette, kinds: Iterable[str]) -> dict[str, bytes]:
     uses, contents = Counter[str](), dict[str, bytes]()
     for chart in charts:
         uses[key := chart.name.lower()] += 1  # a file system may ignore case
         name = chart.name if uses[key] == 1 else f"{chart.name}-{uses[key]}"
         with warnings.catch_warnings(record=True) as caught, _drawn(chart, palette) as figure:
             warnings.simplefilter("always")
-            for kind in _METADATA:
+            for kind in kinds:
                 contents[f"{name}.{kind}"] = _saved(figure, kind)
         if any("Glyph" in str(each.message) for each in caught):
             log.warning("%s.pdf shows boxes for characters that its font lacks. Use the SVG.", name)
@@ -136,9 +154,7 @@ def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None
             for point in series.points
         ]
         contents[f"{name}.csv"] = to_csv(rows).encode()
-    _replace_own_files(folder, contents)
-    if not charts:
-        log.warning("There are no charts for %s. A chart needs a net, or two models.", folder)
+    return contents
 
 
 def _replace_own_files(folder: Path, contents: Mapping[str, bytes]) -> None:
@@ -176,10 +192,18 @@ def _draw_lines(axes: Axes, chart: Chart, palette: Palette) -> float:
     """Draw each series as a line, and return the height in inches that the axes need."""
     for series in chart.series:
         x, y = [point.x for point in series.points], [point.y for point in series.points]
+        look, colour = palette.look(series.name), palette.colour(series.name)
         if series.is_background:
-            axes.plot(x, y, "--", color=palette.colour(series.name), alpha=0.6, linewidth=1)
+            axes.plot(x, y, "--", color=colour, alpha=0.6, linewidth=1)
+        elif series.line is None:
+            axes.plot(x, y, **look, markevery=max(1, len(x) // 20))
         else:
-            axes.plot(x, y, **palette.look(series.name), markevery=max(1, len(x) // 20))
+            axes.plot(*zip(*series.line, strict=True), color=colour, linewidth=look["linewidth"])
+            for point in series.points:
+                fill = _THEME["paper"] if point.is_hollow else colour
+                axes.plot(point.x, point.y, **look, markerfacecolor=fill)
+        if series.marked_x:
+            axes.axvline(series.marked_x, color=colour, linestyle=":", linewidth=1)
     axes.set(xlabel=_literal(chart.x_label), ylabel=_literal(chart.y_label), ylim=_y_range(chart))
     if chart.log_x:
         axes.set_xscale("log")
@@ -198,8 +222,10 @@ def _y_range(chart: Chart) -> tuple[float, float]:
         for each in chart.series
         for point in each.points[len(each.points) // 10 if each.is_background else 0 :]
     ]
-    middle = (min(shown) + max(shown)) / 2
-    span = max(1.12 * (max(shown) - min(shown)), chart.least_y_span * middle) or 0.2
+    shown += [y for each in chart.series for _, y in each.line or ()]
+    low, high = min(shown), min(max(shown), chart.top)
+    middle = (low + high) / 2
+    span = max(1.12 * (high - low), chart.least_y_span * middle) or 0.2
     return middle - span / 2, middle + span / 2
 
 
@@ -256,6 +282,8 @@ def _literal(text: str, columns: int = 60) -> str:
 
 
 def _power_of_ten(value: float, _position: int) -> str:
+    if 0.001 <= value <= 1000:
+        return f"{value:g}"
     digit, exponent = f"{value:.0e}".split("e")
     raised = str(int(exponent)).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
     return f"10{raised}" if digit == "1" else f"{digit}×10{raised}"

@@ -1,12 +1,9 @@
 """Gathers what the report shows, and writes the page and its figures. page.html has the wording."""
 
 import math
-import re
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +13,7 @@ from heldout.analysis import commands
 from heldout.analysis.comparison import notes, tables
 from heldout.analysis.comparison.compare import Comparison, Row, compare_runs, seed_losses
 from heldout.analysis.comparison.equal_terms import BITS_PER_BYTE, NATS_PER_TOKEN
+from heldout.analysis.comparison.paper import labels
 from heldout.analysis.comparison.scored_runs import ScoredRun, load_scored_runs
 from heldout.analysis.formatting import (
     Table,
@@ -33,11 +31,10 @@ from heldout.options import CompareOptions
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores, exp, mean_scores
 from heldout.support import files
-from heldout.support.errors import require
+from heldout.support.errors import log, require
 from heldout.support.terminal import heldout_command, printable
 
 _MAX_FINDINGS = 6  # more are easier to read in the tables
-_MAX_LABEL = 48
 
 
 def report_folders(
@@ -108,6 +105,8 @@ def write_report(
     )
     if figures:  # first, since they may be refused
         drawing.write_files([*overview, *_named_by_condition(sections)], figures, palette)
+        if comparisons[1:] and not any(each.name == charts.COMPUTE for each in overview):
+            log.info("There is no %s: it needs unequal FLOPs on one text.", charts.COMPUTE)
     files.write(path, printable(page))
 
 
@@ -115,7 +114,7 @@ class Section:
     """What the page shows of one comparison. Its chart of differences may stand elsewhere."""
 
     def __init__(self, original: Comparison, with_differences: bool) -> None:
-        labelled = zip(original.rows, _labels(original), strict=True)
+        labelled = zip(original.rows, labels(original), strict=True)
         rows = [replace(row, name=label) for row, label in labelled]
         self.comparison = comparison = replace(original, rows=rows)
         self.warnings, self.notes = notes.warnings(comparison), notes.remarks(comparison)
@@ -147,41 +146,12 @@ class Section:
 
 
 def _member_tables(comparison: Comparison) -> Iterator[tuple[Row, Table]]:
-    labels = {each.name: row.name for row in comparison.rows for each in row.runs}
+    names = {each.name: row.name for row in comparison.rows for each in row.runs}
     for row in comparison.rows:
         if members := row.first.record.members:
             table = member_table(members, row.first.run.summary()["validation"]["loss"])
-            cells = [[labels.get(name, name), *rest] for name, *rest in table.rows]
+            cells = [[names.get(name, name), *rest] for name, *rest in table.rows]
             yield row, table._replace(rows=cells)
-
-
-def _labels(comparison: Comparison) -> list[str]:
-    """Name each row by its arm, else by its settings if its folder says little, else by that."""
-    folders = _shortened([row.first.run.folder for row in comparison.rows])
-    labels = []
-    for row, folder in zip(comparison.rows, folders, strict=True):
-        settings, tuned = comparison.telling_settings(row), comparison.options.best_of
-        text = settings_text({key: value for key, value in settings.items() if key not in tuned})
-        if not text and comparison.has_baseline and row is comparison.reference:
-            text = "baseline"
-        is_from_sweep = len(row.runs) > 1 or row.first.run.folder.name.isdigit()
-        label = row.first.arm or (text if is_from_sweep and 0 < len(text) <= _MAX_LABEL else folder)
-        labels.append(f"{label} (running)" if row.first.progress else label)
-    counts = Counter(labels)
-    return [
-        label if counts[label] == 1 or label == folder else f"{label} ({folder})"
-        for label, folder in zip(labels, folders, strict=True)
-    ]
-
-
-def _shortened(folders: Sequence[Path]) -> list[str]:
-    """Leave out the start that the paths share, if they are too long for a legend."""
-    if max(len(str(each)) for each in folders) <= _MAX_LABEL * 2 // 3:
-        return list(map(str, folders))
-    # A sweep's job keeps the sweep's name, since its own is only a number.
-    parents = [each.parts[: -2 if each.name.isdigit() else -1] for each in folders]
-    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*parents, strict=False))))
-    return [str(Path(*each.parts[shared:])) for each in folders]
 
 
 def _details(row: Row, comparison: Comparison) -> str:
@@ -220,7 +190,7 @@ class Headline:
     def __init__(self, comparisons: Sequence[Comparison], run: ScoredRun | None) -> None:
         rows = [(each, row) for each in comparisons for row in each.rows]
         named = [(each, row) for each, row in rows if run and run.name == row.first.name]
-        alike = [pair for pair in rows if charts.scale(pair[0]) == charts.scale(comparisons[0])]
+        alike = [pair for pair in rows if pair[0].scale == comparisons[0].scale]
         self.comparison, self.row = min(named or alike, key=lambda pair: pair[1].losses.mean)
         seeds = [each.scores for each in self.row.runs]
         parts = [each.by_source() for each in seeds]
@@ -290,8 +260,5 @@ def _template(palette: Palette) -> jinja2.Template:
 def _named_by_condition(sections: Sequence[Section]) -> Iterator[Chart]:
     """Yield the comparisons' charts, with file names such as training-model-width-96."""
     for section in sections:
-        # A path's last part says most, and LaTeX takes what follows a dot for the format.
-        condition = re.sub(r"=\S*/", "=", section.comparison.condition)
-        suffix = re.sub(r"[\W_]+", "-", f" {condition}")[:60].rstrip("-")
         for chart in [*section.charts, *section.breakdowns]:
-            yield replace(chart, name=chart.name + suffix)
+            yield replace(chart, name=charts.file_name(chart.name, section.comparison.condition))
