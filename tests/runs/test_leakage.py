@@ -41,7 +41,7 @@ def result(folder):
 
 
 def seen(folder, text):
-    return leakage.repeats_in(text.encode(), Run(folder)).mean()
+    return repeats.find_repeats(text.encode(), leakage.texts_of(Run(folder))).mean()
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +136,7 @@ def test_another_runs_split_leaves_out_what_either_was_trained_on(cli, family):
 def test_a_parents_text_that_is_gone_is_found_by_its_sketch(cli, family, own_cache):
     shutil.copytree(family / "first", "parent")
     texts = [repeats.replace(each, data=None) for each in leakage.texts_of(Run("parent"))]
-    leakage._write(Run("parent"), texts)
+    leakage.write_texts(Run("parent"), texts)
     assert texts[0].path() is None
     data = splits(lines(300, 5), lines(100, 0) + lines(100, 9))
     assert cli("train", *ONE_STEP, *data, "init_from=parent", "out=child").code == 0
@@ -232,7 +232,7 @@ def test_the_sketches_of_many_ancestors_share_a_bounded_file(family):
     Path("text").write_text(text := "".join(f"{index:040}\n" for index in range(40_000)))
     sketch = repeats.Sketch.of(Path("text"))
     shutil.copytree(family / "first", "run")
-    leakage._write(
+    leakage.write_texts(
         Run("run"), [repeats.TrainingText(str(e), str(e), None, sketch) for e in range(30)]
     )
     assert Path("run", SKETCHES).stat().st_size < 2_200_000

@@ -106,8 +106,10 @@ def _with_repeats(
     It leaves out the owner's repeats too, so that every model's result on it covers the same text.
     """
     if not (owner and split):  # a text or a named corpus is scored whole
-        seen = leakage.repeats_in(scores.text, run, may_reread=bool(split)) if run else None
-        return scores.with_repeats(seen, leave_out=False)
+        texts = leakage.texts_of(run) if run else []
+        if not split:  # a short text must not cost a pass over the source of a long one
+            texts = [replace(each, data=None) for each in texts]
+        return scores.with_repeats(find_repeats(scores.text, texts), leave_out=False)
     saved = owner.scores(split) if owner.has_scores(split) else None
     if saved and saved.text == scores.text:  # the training text need not be at hand
         repeats = saved.repeats

@@ -4,7 +4,6 @@ Each folder in it is built once under a lock, appears atomically, and is rebuilt
 """
 
 import hashlib
-import io
 import json
 import os
 import shutil
@@ -119,10 +118,10 @@ def content_hashes(files: Iterable[Path]) -> list[str]:
     return digests
 
 
-def sample_blocks(text: Path | bytes, sample_bytes: int, block_bytes: int) -> Iterator[bytes]:
+def sample_blocks(text: Path, sample_bytes: int, block_bytes: int) -> Iterator[bytes]:
     """Yield evenly spaced blocks of about `sample_bytes` in all, or the whole of a shorter text."""
-    with io.BytesIO(text) if isinstance(text, bytes) else text.open("rb") as file:
-        size = file.seek(0, io.SEEK_END)
+    size = text.stat().st_size
+    with text.open("rb") as file:
         for start in range(0, max(1, size), max(block_bytes, size * block_bytes // sample_bytes)):
             file.seek(start)
             yield file.read(block_bytes)

@@ -23,11 +23,12 @@ from numpy.typing import NDArray
 from heldout.data import named
 from heldout.data.cache import cached_bytes
 from heldout.data.settings import DataSettings
-from heldout.data.texts import Split, Tables, cached_training_text, split_texts
+from heldout.data.texts import Tables, cached_training_text, split_texts
 from heldout.support import schema
-from heldout.support.errors import HeldoutError, log, require
+from heldout.support.errors import HeldoutError, require
 from heldout.support.files import sha256
 from heldout.support.hash_index import HashIndex, Keys
+from heldout.support.terminal import silenced
 
 Hashes = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
@@ -66,20 +67,13 @@ class TrainingText:
         return replace(self, origin=self.origin or run)
 
     def path(self) -> Path | None:
-        """Return the text from the cache, or else from its source, if either still has it."""
+        """Return the text from the cache, or from its source if that is local and unchanged."""
         if self.sha256 and (path := cached_training_text(self.sha256)):
             return path
-        return split.path if (split := self.read_again()) else None
-
-    def read_again(self) -> Split | None:
-        """Return the text from its source, if that is unchanged and needs no download."""
-        was_disabled, log.disabled = log.disabled, True  # its notices were for the run that trained
-        try:
-            with suppress(HeldoutError, OSError):
-                train = split_texts(_local_settings(self.data or {}), self.tables)["train"]
-                return train if train.sha256 == self.sha256 else None
-        finally:
-            log.disabled = was_disabled
+        with silenced(), suppress(HeldoutError, OSError):  # notices were for the run that trained
+            train = split_texts(_local_settings(self.data or {}), self.tables)["train"]
+            if train.sha256 == self.sha256:
+                return train.path
         return None
 
     def with_sketch(self) -> "TrainingText":

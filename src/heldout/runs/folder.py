@@ -26,10 +26,10 @@ T = TypeVar("T")
 
 SCORES_SO_FAR = "best-so-far"  # the name of the scores that a job keeps until it has finished
 _META, _CONFIG, _LOCK = "meta.json", "config.yaml", ".lock"
-_SKETCHES, _CONTEXT_MODEL = "training_texts.safetensors", "context_model.safetensors"
+SKETCHES, CONTEXT_MODEL = "training_texts.safetensors", "context_model.safetensors"
 _FILES = (
     *(_CONFIG, "model.json", "model.safetensors", "tokenizer.json", "metrics.jsonl"),
-    *("summary.json", "samples.txt", "loss_curve.jsonl", "scores", _SKETCHES, _CONTEXT_MODEL),
+    *("summary.json", "samples.txt", "loss_curve.jsonl", "scores", SKETCHES, CONTEXT_MODEL),
 )
 
 
@@ -75,7 +75,7 @@ class Run:
 
     @property
     def exists(self) -> bool:
-        return (self.folder / _META).exists()
+        return self.has(_META)
 
     @property
     def finished(self) -> bool:
@@ -138,7 +138,7 @@ class Run:
 
     def require_no_run_files(self) -> None:
         """Refuse a folder where a run would replace a file. Other files may stay."""
-        taken = [name for name in _FILES if (self.folder / name).exists()]
+        taken = [name for name in _FILES if self.has(name)]
         require(not taken, f"{self.folder} already holds {taken}. Name a new folder.")
 
     @contextmanager
@@ -168,7 +168,7 @@ class Run:
     @property
     def record(self) -> RunRecord:
         """The run's meta.json as it is now. To change it, use `updating`."""
-        return self._read(_META, lambda content: RunRecord(**self._upgraded_meta(content)))
+        return self.read(_META, lambda content: RunRecord(**self._upgraded_meta(content)))
 
     def _upgraded_meta(self, content: bytes) -> dict[str, Any]:
         meta: dict[str, Any] = json.loads(content)
@@ -179,7 +179,7 @@ class Run:
         )
         if meta["format_version"] == FORMAT_VERSION:
             return meta
-        return upgrade_record(meta, self._read(_CONFIG, _parse_yaml) if self.has_config else {})
+        return upgrade_record(meta, self.read(_CONFIG, _parse_yaml) if self.has_config else {})
 
     def write_record(self, record: RunRecord) -> None:
         self._write_json(_META, record.model_dump())
@@ -192,63 +192,44 @@ class Run:
         self.write_record(record)
 
     def config(self) -> dict[str, Any]:
-        return self._read(_CONFIG, lambda content: upgrade_config(_parse_yaml(content)))
+        return self.read(_CONFIG, lambda content: upgrade_config(_parse_yaml(content)))
 
     @property
     def has_config(self) -> bool:
-        return (self.folder / _CONFIG).exists()
+        return self.has(_CONFIG)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         if self.has_config and self.exists:  # upgrading the record may need the file that goes
             self.write_record(self.record)
         values = {"format_version": FORMAT_VERSION} | schema.plain(config)
-        content = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-        files.write(self.folder / _CONFIG, content)
+        self.write(_CONFIG, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
     def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:
         """Call `load` with the model's description and its weights."""
         description = convert_code(self.model_description(), self.code, read_checked_code)
-        return self._read("model.safetensors", lambda weights: load(description, weights))
+        return self.read("model.safetensors", lambda weights: load(description, weights))
 
     def weights_sha256(self) -> str:
         return files.sha256(self.folder / "model.safetensors")
 
     def model_description(self) -> dict[str, Any]:
-        return self._read("model.json", lambda content: upgrade_description(json.loads(content)))
+        return self.read("model.json", lambda content: upgrade_description(json.loads(content)))
 
     def write_model(
         self, description: Mapping[str, Any], weights: bytes | list[memoryview]
     ) -> None:
         self._write_json("model.json", convert_code(description, self.code, write_code))
-        files.write(self.folder / "model.safetensors", weights)
+        self.write("model.safetensors", weights)
 
     def tokenizer(self, load: Callable[[str], T]) -> T:
-        return self._read("tokenizer.json", lambda content: load(content.decode()))
+        return self.read("tokenizer.json", lambda content: load(content.decode()))
 
     def write_tokenizer(self, content: str) -> None:
-        files.write(self.folder / "tokenizer.json", content)
-
-    @property
-    def has_sketches(self) -> bool:
-        return (self.folder / _SKETCHES).exists()
-
-    def sketches(self, load: Callable[[bytes], T]) -> T:
-        """Call `load` with the saved sketches of the training texts (see leakage.py)."""
-        return self._read(_SKETCHES, load)
-
-    def write_sketches(self, content: bytes) -> None:
-        files.write(self.folder / _SKETCHES, content)
+        self.write("tokenizer.json", content)
 
     @property
     def has_context_model(self) -> bool:
-        return (self.folder / _CONTEXT_MODEL).exists()
-
-    def context_model(self, load: Callable[[bytes], T]) -> T:
-        """Call `load` with the counts of the training text that context mixing starts from."""
-        return self._read(_CONTEXT_MODEL, load)
-
-    def write_context_model(self, content: bytes | list[memoryview]) -> None:
-        files.write(self.folder / _CONTEXT_MODEL, content)
+        return self.has(CONTEXT_MODEL)
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the lines of metrics.jsonl, one for each validation during training."""
@@ -265,21 +246,21 @@ class Run:
         self._write_lines("loss_curve.jsonl", rows)
 
     def summary(self) -> dict[str, Any]:
-        return self._read("summary.json", lambda content: dict(json.loads(content)))
+        return self.read("summary.json", lambda content: dict(json.loads(content)))
 
     def write_summary(self, results: Mapping[str, Any]) -> None:
         self._write_json("summary.json", results)
 
     def has_scores(self, split: str) -> bool:
-        return (self.folder / "scores" / f"{split}.safetensors").exists()
+        return self.has(f"scores/{split}.safetensors")
 
     def scores(self, split: str) -> Scores:
-        return self._read(f"scores/{split}.safetensors", Scores.from_bytes)
+        return self.read(f"scores/{split}.safetensors", Scores.from_bytes)
 
     def write_scores(self, split: str, scores: Scores) -> dict[str, Any]:
         """Save a split's scores under the run's own protocol, and return their summary."""
         summary = scores.summary()
-        before = self.summary() if (self.folder / "summary.json").exists() else {}
+        before = self.summary() if self.has("summary.json") else {}
         self.write_summary(before | {split: summary})
         self.write_other_scores(split, scores)
         return summary
@@ -289,7 +270,7 @@ class Run:
         return sorted(each.stem for each in self.folder.glob(f"scores/{split}.*.safetensors"))
 
     def write_other_scores(self, name: str, scores: Scores) -> None:
-        files.write(self.folder / "scores" / f"{name}.safetensors", scores.to_bytes())
+        self.write(f"scores/{name}.safetensors", scores.to_bytes())
 
     def scores_so_far(self) -> Scores | None:
         """Return the validation scores of an unfinished run's best model, if it has saved any."""
@@ -302,24 +283,30 @@ class Run:
         (self.folder / "scores" / f"{SCORES_SO_FAR}.safetensors").unlink(missing_ok=True)
 
     def samples(self) -> str:
-        exists = (self.folder / "samples.txt").exists()
-        return self._read("samples.txt", bytes.decode) if exists else ""
+        return self.read("samples.txt", bytes.decode) if self.has("samples.txt") else ""
 
     def write_samples(self, text: str) -> None:
-        files.write(self.folder / "samples.txt", text)
+        self.write("samples.txt", text)
 
     def _write_json(self, name: str, value: Mapping[str, Any]) -> None:
-        files.write(self.folder / name, files.to_json(value, indent=2) + "\n")
+        self.write(name, files.to_json(value, indent=2) + "\n")
 
     def _write_lines(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        files.write(self.folder / name, "".join(files.to_json(row) + "\n" for row in rows))
+        self.write(name, "".join(files.to_json(row) + "\n" for row in rows))
 
     def _read_lines(self, name: str) -> list[dict[str, Any]]:
-        if not (self.folder / name).exists():
+        if not self.has(name):
             return []
-        return self._read(name, lambda text: list(map(json.loads, text.splitlines())))
+        return self.read(name, lambda text: list(map(json.loads, text.splitlines())))
 
-    def _read(self, name: str, parse: Callable[[bytes], T]) -> T:
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def write(self, name: str, content: str | bytes | list[memoryview]) -> None:
+        files.write(self.folder / name, content)
+
+    def read(self, name: str, parse: Callable[[bytes], T]) -> T:
+        """Parse one of the folder's files, and say what to do if it is missing or damaged."""
         path = self.folder / name
         try:
             return parse(path.read_bytes())

@@ -14,9 +14,8 @@ import safetensors.numpy
 
 from heldout.data.corpus import Corpus
 from heldout.data.hf_models import PRETRAINED_PREFIX
-from heldout.data.repeats import SKETCH_SIZE, Mask, Sketch, TrainingText, find_repeats
-from heldout.data.texts import Split
-from heldout.runs.folder import Run
+from heldout.data.repeats import SKETCH_SIZE, Sketch, TrainingText, find_repeats
+from heldout.runs.folder import SKETCHES, Run
 from heldout.runs.migrations.data import training_texts, upgrade_training_text
 from heldout.support.errors import log
 
@@ -26,8 +25,8 @@ _NOTABLE_SHARE = 0.01
 
 def with_ancestors(corpus: Corpus, resumed: Run | None, parent: Run | str | None) -> Corpus:
     """Return the corpus for a run that resumes, or starts from a run or a pretrained model."""
-    if resumed and resumed.has_sketches:
-        texts = [text for text in resumed.sketches(_parse) if text.origin]
+    if resumed and resumed.has(SKETCHES):
+        texts = [text for text in resumed.read(SKETCHES, _parse) if text.origin]
     else:
         texts = _inherited_from(parent) if isinstance(parent, Run) else [TrainingText(parent)]
     return dataclasses.replace(corpus, ancestors=[text for text in texts if text.origin])
@@ -35,8 +34,8 @@ def with_ancestors(corpus: Corpus, resumed: Run | None, parent: Run | str | None
 
 def record_training(run: Run, corpus: Corpus) -> None:
     """Save the sketches of a run that begins, and say what is known of its repeats."""
-    if not run.has_sketches:
-        _write(run, [text.with_sketch() for text in (corpus.training_text, *corpus.ancestors)])
+    if not run.has(SKETCHES):
+        write_texts(run, [text.with_sketch() for text in (corpus.training_text, *corpus.ancestors)])
     if corpus.data_settings.score_repeats:
         seen = find_repeats(corpus.splits["validation"].path.read_bytes(), corpus.training_texts)
         if seen is not None and seen.mean() >= _NOTABLE_SHARE:
@@ -61,41 +60,18 @@ def record_training(run: Run, corpus: Corpus) -> None:
         )
 
 
-def repeats_in(text: bytes, run: Run, may_reread: bool = True) -> Mask | None:
-    """Mark the bytes of a text that the run's weights were trained on, if that can be known.
-
-    Without `may_reread`, a short text never costs a pass over the source of a long one.
-    """
-    texts = texts_of(run)
-    return find_repeats(
-        text, (e if may_reread else dataclasses.replace(e, data=None) for e in texts)
-    )
-
-
-def training_text(run: Run, sha256: str | None = None) -> Split | None:
-    """Return a text that the run trained on, by default its own, if it can still be found."""
-    sha256 = sha256 or run.record.splits.get("train")
-    own = next((text for text in texts_of(run) if text.sha256 == sha256), TrainingText(None))
-    return own.read_again() or (Split(path, str(own.sha256)) if (path := own.path()) else None)
-
-
-def record_evaluation(out: Run, run: Run) -> None:
-    """Give an `eval --out` folder the sketches of the run that it evaluated."""
-    _write(out, texts_of(run))
-
-
 def record_mixture(mixture: Run, members: Sequence[Run]) -> None:
     """Give a mixture, whose record is written, the sketches of all its members."""
     own_sha256 = mixture.record.splits["train"]
     texts = [text for member in members for text in _inherited_from(member)]
     own = [dataclasses.replace(text, origin=None) for text in texts if text.sha256 == own_sha256]
-    _write(mixture, [*own, *texts])
+    write_texts(mixture, [*own, *texts])
 
 
 def texts_of(run: Run) -> list[TrainingText]:
     record, folder = run.record, run.folder.absolute()
-    if run.has_sketches:
-        return run.sketches(_parse)
+    if run.has(SKETCHES):
+        return run.read(SKETCHES, _parse)
     if (mixture := Run(folder.parent.parent)).members == folder.parent and mixture.exists:
         # A member keeps no copy of the mixture's sketches, and has its ancestors if it has any.
         has_parent = run.config().get("init_from")
@@ -116,7 +92,8 @@ def _distinct(texts: Iterable[TrainingText]) -> list[TrainingText]:
     return list(first.values())
 
 
-def _write(run: Run, texts: Iterable[TrainingText]) -> None:
+def write_texts(run: Run, texts: Iterable[TrainingText]) -> None:
+    """Save the texts' sketches, and what is needed to find the texts again."""
     texts = _distinct(texts)
     size = SKETCH_SIZE * _FULL_SIZE_SKETCHES // max(_FULL_SIZE_SKETCHES, len(texts))
     listed, arrays = [], dict[str, Any]()
@@ -126,7 +103,7 @@ def _write(run: Run, texts: Iterable[TrainingText]) -> None:
         listed.append(vars(text) | {"sketch": hashing})
         arrays |= {f"{index}.{name}": hashes for name, hashes in own.items()}
     listing = np.frombuffer(json.dumps(listed).encode(), np.uint8)
-    run.write_sketches(safetensors.numpy.save({**arrays, "texts": listing}))
+    run.write(SKETCHES, safetensors.numpy.save({**arrays, "texts": listing}))
 
 
 def _parse(content: bytes) -> list[TrainingText]:

@@ -12,9 +12,10 @@ import numpy as np
 
 from heldout.data.cache import cached_bytes
 from heldout.data.corpus import Corpus
+from heldout.data.texts import Split
 from heldout.data.tokenizers.base import Ids, Tokenizer
 from heldout.runs import leakage
-from heldout.runs.folder import Run, model_label
+from heldout.runs.folder import CONTEXT_MODEL, Run, model_label
 from heldout.runs.record import TrainingCounts
 from heldout.support.errors import log, require
 
@@ -45,14 +46,10 @@ def plan(config: Mapping[str, Any], corpus: Corpus) -> TrainingCounts | None:
         )
         return None
     minutes = config["budget"]["minutes"] or _MINUTES_WITHOUT_A_BUDGET
-    counted, trained = (
-        max(_LEAST_TOKENS, round(minutes * each))
-        for each in (_COUNTED_PER_MINUTE, _TRAINED_PER_MINUTE)
+    counted = min(
+        max(_LEAST_TOKENS, round(minutes * _COUNTED_PER_MINUTE)), total, MAX_COUNTED_TOKENS
     )
-    counted, trained = (
-        min(counted, total, MAX_COUNTED_TOKENS),
-        min(trained, MAX_COUNTED_TOKENS // 2),
-    )
+    trained = min(max(_LEAST_TOKENS, round(minutes * _TRAINED_PER_MINUTE)), MAX_COUNTED_TOKENS // 2)
     # Each source gives its last tokens, in proportion to its length.
     spans = [
         [end - (end * counted // total - start * counted // total), end]
@@ -67,7 +64,7 @@ def record(run: Run, config: Mapping[str, Any], corpus: Corpus) -> None:
     with run.updating() as saved:
         planned = saved.training_counts = plan(config, corpus)
     if planned and config["context_mixing"] is True and not run.has_context_model:
-        run.write_context_model(_count(planned, corpus.train, corpus.tokenizer))
+        run.write(CONTEXT_MODEL, _count(planned, corpus.train, corpus.tokenizer))
 
 
 def pass_on(members: Sequence[Run], mixture: Run) -> None:
@@ -76,7 +73,7 @@ def pass_on(members: Sequence[Run], mixture: Run) -> None:
         with mixture.updating() as saved:
             saved.training_counts = first.record.training_counts
         if first.has_context_model:
-            mixture.write_context_model(first.context_model(bytes))
+            mixture.write(CONTEXT_MODEL, first.read(CONTEXT_MODEL, bytes))
 
 
 def has_counts(run: Run) -> bool:
@@ -89,14 +86,15 @@ def load(run: Run, tokenizer: Tokenizer) -> "ContextModel | None":
     from heldout.models.adaptive.context_mixer import VERSION, ContextModel
 
     if run.has_context_model:
-        return run.context_model(ContextModel.from_bytes)
+        return run.read(CONTEXT_MODEL, ContextModel.from_bytes)
     planned = run.record.training_counts
     assert planned is not None
 
     def count() -> bytes:
-        if run.is_export or not (text := leakage.training_text(run, planned.text_sha256)):
+        texts = (each for each in leakage.texts_of(run) if each.sha256 == planned.text_sha256)
+        if not (path := next(filter(None, (each.path() for each in texts)), None)):
             raise FileNotFoundError
-        return _count(planned, text.tokens(tokenizer), tokenizer)
+        return _count(planned, Split(path, planned.text_sha256).tokens(tokenizer), tokenizer)
 
     with suppress(FileNotFoundError):
         key = [VERSION, planned.model_dump(), tokenizer.sha256]

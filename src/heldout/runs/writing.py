@@ -69,7 +69,7 @@ def save_evaluation(
     with writing_anew(out, record, config, command):
         out.write_scores(split, scores)
         if run:
-            leakage.record_evaluation(out, run)
+            leakage.write_texts(out, leakage.texts_of(run))
         with out.updating() as record:
             record.status = "finished"
 

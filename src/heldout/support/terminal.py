@@ -152,3 +152,11 @@ def logger_restored(logger: logging.Logger) -> Iterator[logging.Logger]:
     finally:
         logger.handlers, logger.propagate = handlers, propagate
         logger.setLevel(level)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Show no messages. Disabling the logger would also keep the cache from saving its warnings."""
+    with logger_restored(log):
+        log.handlers, log.propagate = [logging.NullHandler()], False
+        yield

@@ -56,8 +56,9 @@ def finish(run: Run, config: Config, corpus: Corpus, trained: Trained | None) ->
     assert trained is not None
     with nullcontext() if config.model_kind == "ngram" else stopping_at_once():
         model, scores = trained.model, HeldOut.of(corpus).scores(*trained)
-        parent = parent_run(config.init_from)
-        if parent and parent.finished and is_parent(parent, run):
+        parent, start = parent_run(config.init_from), run.record.continuation
+        # Another run may have taken the parent's place.
+        if parent and parent.finished and start and start.parent_sha256 == parent.weights_sha256():
             model, scores = _compared_with(parent, run, corpus, model, scores)
         writing.finish(run, model, scores, config.sample_tokens, config.seed)
 
@@ -79,12 +80,6 @@ def record_ancestry(run: Run, corpus: Corpus, init_from: str | None) -> None:
 
 def spent_on(run: Run | None) -> Cost:
     return run.record.cost.spending() if run else Cost().spending()
-
-
-def is_parent(parent: Run | None, run: Run) -> bool:
-    """Tell whether `parent` still holds the weights from which `run` started."""
-    continuation = run.record.continuation
-    return bool(parent and continuation and continuation.parent_sha256 == parent.weights_sha256())
 
 
 def tokens_to_rescore(config: Config, corpus: Corpus) -> int:

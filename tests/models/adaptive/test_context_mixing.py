@@ -66,7 +66,7 @@ def test_the_counts_and_ages_agree_with_a_loop(tree):
 
 
 def test_the_next_token_gets_the_probability_that_scoring_gives_it(trained, monkeypatch):
-    saved = Run(trained["lstm"]).context_model(ContextModel.from_bytes)
+    saved = Run(trained["lstm"]).read("context_model.safetensors", ContextModel.from_bytes)
     tokens = load_model(trained["ngram"]).tokenizer.encode(prose(20, seed=3))[:200].astype(int)
     scored = ngram_cache.expert_outputs(tokens)[-1:]
     predicted = ngram_cache.next_outputs(tokens[:-1], len(saved.texts))

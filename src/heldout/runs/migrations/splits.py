@@ -16,12 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from heldout.data.documents import document_unit
-from heldout.data.reading.files import (
-    expand_home,
-    file_identity,
-    find_files,
-    named_files,
-)
+from heldout.data.reading.files import expand_home, file_identity, find_files, named_files
 from heldout.data.reading.sources import Source, chunks_of, document_marker
 from heldout.data.settings import DataSettings
 from heldout.data.splitting import cuts_in, require_enough_units, unit_of

@@ -4,7 +4,6 @@ The rules that guessed a layout then are gone. So plausible layouts are tried un
 match, which proves that the text is the run's own.
 """
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -21,8 +20,8 @@ from heldout.data.reading.tables import Table
 from heldout.data.settings import DataSettings
 from heldout.data.texts import Tables, given_sources, split_texts
 from heldout.runs.record import RunRecord
-from heldout.support.errors import HeldoutError, log
-from heldout.support.terminal import logger_restored
+from heldout.support.errors import HeldoutError
+from heldout.support.terminal import silenced
 
 # A header's row, a column's rank by its amount of text, and a delimiter. The likeliest come first.
 _GUESSES = sorted(product(range(1, 21), range(4), [None, *DELIMITERS]), key=lambda e: e[0] << e[1])
@@ -50,9 +49,7 @@ def recover_tables(record: RunRecord, data: DataSettings, split: str | None = No
             return found.items() >= wanted.items()
         return False
 
-    with logger_restored(log):
-        # Show no messages. Disabling the logger would also keep the cache from saving warnings.
-        log.handlers, log.propagate = [logging.NullHandler()], False
+    with silenced():
         if not (places := _find_tables(data)) or matches({}):
             return {}
         size = sum(path.stat().st_size for _, path in places.values())
