@@ -1,7 +1,7 @@
 """Finds the text that `eval` scores: files, a named corpus, or the split of a run."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +30,7 @@ def read_files(files: sources.Files, options: EvalOptions, run: Run | None) -> D
         unit, separator = document_unit(data["split_by"], data["shuffle"]), data["separator"]
     unit = unit or (None if is_one_text else "document")  # each record or file is one
     chunks, ends, size, checked = [], [], 0, 0
-    for part in files.parts():
+    for part in chain.from_iterable(files.by_file()):
         for chunk, ends_unit in marked(part, unit, separator, is_one_text):
             chunks.append(chunk)
             size += len(chunk)

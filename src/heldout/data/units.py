@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from heldout.data.documents import marked
 from heldout.data.reading import sources
 from heldout.data.reading.text import CHUNK_SIZE
-from heldout.support.terminal import metered
+from heldout.support.terminal import ProgressMeter
 
 # Rows of `_ROW`. A start and a size count UTF-8 bytes, and split 0 is the training text.
 Units = NDArray[Any]
@@ -44,15 +44,7 @@ class Text:
         for file in self.file, self._table:
             file.truncate(file.seek(0))
         self.size = self.count = self.files = 0
-        chunks = self._noting_units(source, unit, separator, are_documents)
-        self.file.writelines(metered(chunks, "Reading", None))
-        self.file.flush()
-
-    def _noting_units(
-        self, source: sources.Source, unit: str | None, separator: str | None, are_documents: bool
-    ) -> Iterator[bytearray]:
-        is_one_text, held = source.is_one_text, bytearray()
-        start, head = 0, b""  # of the unit that is being read
+        is_one_text, start, head = source.is_one_text, 0, b""  # of the unit that is being read
 
         def note(ends_document: bool) -> None:
             nonlocal start, head
@@ -60,23 +52,20 @@ class Text:
             self._table.write(_pack(start, self.size - start, digest, self.files, ends_document, 0))
             start, head, self.count = self.size, b"", self.count + 1
 
-        # A Hub data set counts as one file, however it is stored.
-        for parts in source.by_file() if isinstance(source, sources.Files) else [source.parts()]:
-            for chunks in parts:
-                has_ended = False
-                for chunk, ends_unit in marked(chunks, unit, separator, is_one_text):
-                    if has_ended:
-                        note(are_documents)
-                    held += (content := chunk.encode())
-                    head += content[: _HASHED_BYTES - len(head)]
-                    self.size, has_ended = self.size + len(content), ends_unit
-                    if len(held) >= CHUNK_SIZE:
-                        yield held
-                        held = bytearray()
-                if self.size > start:
-                    note(are_documents or not is_one_text)
-            self.files += 1
-        yield held
+        with ProgressMeter("Reading", None) as meter:
+            for parts in source.by_file():
+                for chunks in parts:
+                    has_ended = False
+                    for chunk, ends_unit in marked(chunks, unit, separator, is_one_text):
+                        if has_ended:
+                            note(are_documents)
+                        meter.advance(self.file.write(content := chunk.encode()))
+                        head += content[: _HASHED_BYTES - len(head)]
+                        self.size, has_ended = self.size + len(content), ends_unit
+                    if self.size > start:
+                        note(are_documents or not is_one_text)
+                self.files += 1
+        self.file.flush()
 
     def read(self, start: int, end: int) -> bytes:
         return os.pread(self.file.fileno(), end - start, start)

@@ -70,12 +70,8 @@ class Files:
         """Whether this is a single plain file, in which blank lines end documents."""
         return len(self.files) == 1 and not self.is_table(self.files[0])
 
-    def parts(self) -> Iterator[Iterable[str]]:
-        """Yields each file or record as a stream of chunks."""
-        return chain.from_iterable(self.by_file())
-
     def by_file(self) -> Iterator[Iterable[Iterable[str]]]:
-        """Yields the parts of each file: a table's records, or a plain text as one part."""
+        """Yields each file's parts as streams of chunks: a table's records, or a whole text."""
         self.require_tables()
         for path in self.files:
             if self.is_table(path):
@@ -132,11 +128,12 @@ class Records:
     is_one_text: bool = False
     chat_template: str | None = None
 
-    def parts(self) -> Iterator[Iterable[str]]:
+    def by_file(self) -> Iterator[Iterable[Iterable[str]]]:
+        """Yields the records as one file, however they are stored."""
         [layout] = self.with_layouts(self.layouts).layouts.values()
         column, template = layout.get("column"), layout.get("chat_template")
         found = records.read_records(self._located_rows(), column, self.name, None, template)
-        return ([each.text] for each in found if each.text)
+        yield ([each.text] for each in found if each.text)
 
     def with_layouts(self, recorded: Layouts | None = None) -> Self:
         if recorded:
@@ -187,7 +184,7 @@ def _copy(pipe: BinaryIO | Path, is_table: bool, encoding: str | None) -> Path:
 
 
 def chunks_of(source: Source) -> Iterator[str]:
-    return chain.from_iterable(source.parts())
+    return (chunk for parts in source.by_file() for chunks in parts for chunk in chunks)
 
 
 def document_marker(head: str) -> str | None:
