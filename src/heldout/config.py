@@ -92,6 +92,7 @@ class OptimizerSettings(Section):
     epsilon: PositiveFloat
     weight_decay: NonNegativeFloat
     embedding_weight_decay: NonNegativeFloat
+    other_weight_decay: NonNegativeFloat = 0.0
     warmup_steps: NonNegativeInt
     decay_share: Annotated[float, Field(ge=0, le=1)]  # over which scheduler=linear falls to 0
     average: Fraction  # the decay of an exponential moving average (EMA) of the weights; 0 for none
@@ -108,7 +109,7 @@ class OptimizerSettings(Section):
                 "optimizer.matrices leaves the other parameters to the stock AdamW, and "
                 "optimizer._target_ takes them all. Use one of the two.",
             )
-            known = cls.model_fields if "kind" in section else SHARED_KEYS
+            known = cls.model_fields if "kind" in section else [*SHARED_KEYS, *GROUP_KEYS]
             unused = dict.fromkeys(cls.model_fields, 0.5) | {"kind": "adamw", "matrices": None}
             section = unused | {k: v for k, v in section.items() if k in known and v is not None}
         return schema.build(cls, section, "optimizer.")
