@@ -1,6 +1,6 @@
 """What `heldout compare` prints."""
 
-import textwrap
+import re
 from collections.abc import Sequence
 
 from heldout.analysis.comparison import tables
@@ -36,18 +36,10 @@ def print_tables(comparisons: Sequence[Comparison]) -> None:
     for comparison in comparisons:
         if comparison.by:
             printing.heading(comparison.condition)
-        losses, *others = tables.all_tables(comparison)
-        # Settings go below the name, to leave room for the numbers in a narrow terminal.
-        rows = []
-        for name, settings, value, perplexity, difference, verdict in losses.rows:
-            lines = textwrap.wrap(settings, 60, break_long_words=False, break_on_hyphens=False)
-            label = "\n  ".join([name, *lines])
-            rows.append([label, value, perplexity, difference.replace(" [", "\n["), verdict])
-        header = [losses.header[0], losses.header[2].replace(" per ", "/"), *losses.header[3:]]
-        printing.table(header, rows, right=(1, 2, 3))
-        for table in others:
+        for header, rows, numeric in tables.all_tables(comparison):
+            # An interval goes below its difference, to leave room for the names.
+            cells = [[re.sub(r"(?<=\d) (?=\[[-+]\d)", "\n", each) for each in row] for row in rows]
+            printing.table(header, cells, numeric)
             printing.say()
-            printing.table(*table)
-        printing.say()
         for note in [tables.caption(comparison), *all_notes(comparison)]:
             printing.say(note)

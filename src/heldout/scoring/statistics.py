@@ -70,12 +70,7 @@ def resample(nats: Floats, sizes: Floats) -> Floats | None:
 
 def loss_interval(nats: Floats, tokens: Floats) -> tuple[float, float] | None:
     """Return a 95% interval for one model's loss, from each block's nats and token count."""
-    draws = resample(nats, tokens)
-    if draws is None:
-        return None
-    degrees = effective_count(tokens) - 1
-    loss, margin = nats.sum() / tokens.sum(), t_quantile(0.95, degrees) * draws.std()
-    return max(0.0, float(loss - margin)), float(loss + margin)
+    return mean_interval(SeedLosses.of([(nats, tokens)], seed_matters=False))
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ def test_the_passages_that_gain_and_lose_most_are_the_planted_ones():
         losses[slice(*re.search(word, text).span())] = loss
     difference = between([scores_of(text, losses)], [scores_of(text, [3] * len(text))])
     found = passages.ChangeText(difference)
-    [gain], [loss] = found.gains, found.losses
+    [gain], [loss] = found.lowest, found.highest
     for passage, word, total in [(gain, "GAIN", -12), (loss, "LOSS", 24)]:
         shown = "".join(piece for piece, _ in passage.pieces)
         assert text[passage.offset :].startswith(shown)

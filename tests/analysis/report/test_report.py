@@ -147,7 +147,7 @@ def test_text_and_names_stay_text(train, cli, undrawn):
 def test_the_most_surprising_passage_is_found_in_whole_characters():
     text = ("é" * 500 + "!" + "é" * 500).encode()
     log_probs = np.where(np.frombuffer(text, np.uint8) == ord("!"), -50, -1)
-    worst = passages.most_surprising(scores_of(log_probs, text))[0]
+    worst = passages.by_surprisal(scores_of(log_probs, text)).highest[0]
     assert max(worst.pieces, key=lambda piece: piece[1])[0] == "!"
     assert {piece for piece, _ in worst.pieces} == {"é", "!"}
 

@@ -5,7 +5,8 @@ a character that takes several. The pieces' differences add up to the difference
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,7 @@ class Pieces:
     """The losses of two rows on each piece, for each of their seeds. What is left out has none."""
 
     def __init__(self, a: Sequence[Scores], b: Sequence[Scores], per_byte: bool = False) -> None:
-        self.ends = _shared_ends(a[0], b[0])  # [pieces], byte offsets
+        self.text, self.ends = a[0].text, _shared_ends(a[0], b[0])  # [pieces], byte offsets
         self._nats_per_unit = unit = math.log(2) if per_byte else 1
         self.sides = [  # each [seeds, pieces], in nats or bits
             np.array([self.totals(e, np.where(e.counted, -e.log_probs, 0)) for e in side]) / unit
@@ -33,6 +34,10 @@ class Pieces:
             starts, left_out = np.append(0, self.ends[:-1]), b[0].left_out
             omitted = 0 if left_out is None else np.add.reduceat(left_out, starts, dtype=np.int64)
             self.sizes = (self.ends - starts - omitted).astype(float)
+
+    def texts(self, part: slice = slice(None)) -> Iterator[str]:
+        offsets = [int(self.ends[part.start - 1]) if part.start else 0, *self.ends[part].tolist()]
+        return (self.text[low:high].decode() for low, high in pairwise(offsets))
 
     def totals(self, scores: Scores, values: NDArray[np.generic]) -> Floats:
         """Return [pieces]: the sums of a value that each of these scores' tokens has."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,10 +97,14 @@ def all_tables(comparison: Comparison) -> list[Table]:
 
 
 def loss_table(comparison: Comparison) -> Table:
+    def described(name: str, settings: dict[str, Any]) -> str:
+        text = settings_text(settings)
+        lines = textwrap.wrap(text, 60, break_long_words=False, break_on_hyphens=False)
+        return "\n  ".join([name, *lines])
+
     rows = [
         [
-            row.name + _remark(row),
-            settings_text(comparison.telling_settings(row, with_hashes=True)),
+            described(row.name + _remark(row), comparison.telling_settings(row, with_hashes=True)),
             _loss_text(row.losses),
             number(row.perplexity),
             _difference_text(row.difference),
@@ -107,12 +112,10 @@ def loss_table(comparison: Comparison) -> Table:
         ]
         for row in comparison.rows
     ]
-    rows += [
-        [job.name, settings_text(without_hashes(own)), "", "", "", job.outcome]
-        for job, own in comparison.unscored
-    ]
-    header = ["run", "settings", comparison.unit, "perplexity", "difference [95%]", "verdict"]
-    return Table(header, rows, (2, 3, 4))
+    for job, own in comparison.unscored:
+        rows.append([described(job.name, without_hashes(own)), "", "", "", job.outcome])
+    header = ["run", comparison.unit, "perplexity", "difference [95%]", "verdict"]
+    return Table(header, rows, (1, 2, 3))
 
 
 def source_table(comparison: Comparison) -> Table | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -55,13 +55,9 @@ class TextDifference(Pieces):
         paired: bool = False,
     ) -> None:
         super().__init__(change, baseline, per_byte)
-        self.text, self._wholes, self._paired = change[0].text, wholes, paired
+        self._wholes, self._paired = wholes, paired
         # Positions are those of a side that has a window.
         self._scores = baseline[0] if baseline[0].protocol.window else change[0]
-
-    def texts(self, part: slice = slice(None)) -> Iterator[str]:
-        offsets = [int(self.ends[part.start - 1]) if part.start else 0, *self.ends[part].tolist()]
-        return (self.text[low:high].decode() for low, high in pairwise(offsets))
 
     def breakdowns(self) -> dict[str, list[Category]]:
         return {

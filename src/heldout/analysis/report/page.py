@@ -118,11 +118,9 @@ class Section:
         rows = [replace(row, name=label) for row, label in labelled]
         self.comparison = comparison = replace(original, rows=rows)
         self.warnings, self.notes = notes.warnings(comparison), notes.remarks(comparison)
-        header, cells, numeric = tables.loss_table(comparison)
-        names = [_details(row, comparison) for row in rows]
-        names += [" ".join(own[:2]) for own in cells[len(rows) :]]  # the jobs without a result
-        cells = [[name, *own[2:]] for name, own in zip(names, cells, strict=True)]
-        self.losses = Table(["run", *header[2:]], cells, [index - 1 for index in numeric])
+        self.losses = tables.loss_table(comparison)
+        for cells, row in zip(self.losses.rows, rows, strict=False):  # jobs without a result follow
+            cells[0] = _details(row, comparison)
         self.sources = tables.source_table(comparison) if comparison.differences else None
         self.costs = tables.cost_table(comparison)
         self.mixtures = list(_member_tables(comparison))
@@ -198,8 +196,7 @@ class Headline:
         self.summary = _summary(self.row, seeds) | {"sources": sources}
         self.sources = source_results(self.summary) if sources else None
         self.example = passages.worked_example(seeds[0])
-        mean = mean_scores(seeds)
-        self.opening, self.surprising = passages.opening(mean), passages.most_surprising(mean)
+        self.passages = passages.by_surprisal(mean_scores(seeds))
         writers = sorted(self.comparison.rows, key=lambda row: row is not self.row)[:MAX_SERIES]
         samples = [(row, row.first.run.samples().strip("\n")) for row in writers]
         self.samples = [(row, sample) for row, sample in samples if sample]

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from heldout.analysis.report.differences import TextDifference
+from heldout.analysis.comparison.pieces import Pieces
 from heldout.scoring.scores import Scores
 from heldout.scoring.statistics import Floats
 from heldout.scoring.token_text import token_texts
@@ -25,25 +24,51 @@ class Passage:
     pieces: list[tuple[str, float]]  # text, and its surprisal or difference in surprisal
 
 
-class ChangeText:
+class Passages:
+    """The beginning of a text, and those of its passages whose values are highest and lowest."""
+
+    def __init__(self, pieces: Pieces, values: Floats, count: int) -> None:
+        def length(byte_count: int) -> int:  # in pieces
+            return max(1, byte_count * len(values) // len(pieces.text))
+
+        def passage(start: int, length: int) -> Passage:
+            part = slice(start, start + length)
+            texts = map(printable, pieces.texts(part))
+            return Passage(
+                offset=int(pieces.ends[start - 1]) if start else 0,
+                mean=float(values[part].sum() / pieces.sizes[part].sum()),
+                pieces=list(zip(texts, values[part].tolist(), strict=True)),
+            )
+
+        self.opening = passage(int(np.argmax(pieces.sizes > 0)), length(_OPENING_BYTES))
+        # By their totals, so that a passage of which little counts is not picked for that little.
+        short = length(_PASSAGE_BYTES)
+        totals = values[: len(values) // short * short].reshape(-1, short).sum(1)
+        self.lowest, self.highest = (
+            [
+                passage(int(i) * short, short)
+                for i in own.argsort(kind="stable")[:count]
+                if own[i] < 0
+            ]
+            for own in (totals, -totals)
+        )
+
+
+class ChangeText(Passages):
     """Passages whose values are a change's surprisal minus the baseline's."""
 
-    def __init__(self, difference: TextDifference) -> None:
-        pieces, text, counted = len(difference.ends), difference.text, difference.sizes > 0
+    def __init__(self, difference: Pieces) -> None:
+        super().__init__(difference, difference.values, _PASSAGES // 2)
         # The difference that gets the full colour. A few tokens differ by far more than the rest,
         # and would leave the rest without any.
-        self.scale = float(f"{np.quantile(np.abs(difference.values[counted]), 0.98):.1g}") or 1.0
-        length = _mean_count(pieces, text, _OPENING_BYTES)
-        self.opening = _difference_passage(difference, int(np.argmax(counted)), length)
-        length = _mean_count(pieces, text, _PASSAGE_BYTES)
-        # By their totals, so that a passage of which little counts is not picked for that little.
-        totals = _totals(difference.values, length)
+        sizes = np.abs(difference.values[difference.sizes > 0])
+        self.scale = float(f"{np.quantile(sizes, 0.98):.1g}") or 1.0
 
-        def lowest_below_zero(values: Floats) -> list[Passage]:
-            best = [i for i in np.argsort(values, kind="stable")[: _PASSAGES // 2] if values[i] < 0]
-            return [_difference_passage(difference, int(i) * length, length) for i in best]
 
-        self.gains, self.losses = lowest_below_zero(totals), lowest_below_zero(-totals)
+def by_surprisal(scores: Scores) -> Passages:
+    """Return passages whose values are in bits. A character of several tokens has their sum."""
+    pieces = Pieces([scores], [scores])
+    return Passages(pieces, pieces.sides[0][0] / math.log(2), _PASSAGES)
 
 
 @dataclass(frozen=True)
@@ -64,20 +89,6 @@ class WorkedExample:
     @property
     def perplexity(self) -> float:
         return math.exp(self.loss)
-
-
-def opening(scores: Scores) -> Passage:
-    """Return the beginning of the text that counts, with surprisal in bits."""
-    length = _mean_count(len(scores.log_probs), scores.text, _OPENING_BYTES)
-    return _passage(scores, int(np.argmax(scores.counted)), length)
-
-
-def most_surprising(scores: Scores) -> list[Passage]:
-    """Cut the text into short passages, and return those with the highest loss."""
-    length = _mean_count(len(scores.log_probs), scores.text, _PASSAGE_BYTES)
-    totals = _totals(np.where(scores.counted, scores.log_probs, 0), length)
-    worst = np.argsort(totals, kind="stable")[:_PASSAGES]
-    return [_passage(scores, int(index) * length, length) for index in worst if totals[index] < 0]
 
 
 def worked_example(scores: Scores) -> WorkedExample | None:
@@ -104,38 +115,3 @@ def worked_example(scores: Scores) -> WorkedExample | None:
     if not all(probability for _, probability in tokens):  # too small for a float
         return None
     return WorkedExample(printable("".join(texts[:start])[-_EXAMPLE_CONTEXT:]), tokens)
-
-
-def _mean_count(pieces: int, text: bytes, byte_count: int) -> int:
-    """Return how many of the text's pieces make about `byte_count` bytes."""
-    return max(1, byte_count * pieces // len(text))
-
-
-def _totals(values: NDArray[np.floating], length: int) -> Floats:
-    """Return the sum of each whole stretch of `length` values."""
-    count = len(values) // length
-    return np.asarray(values[: count * length].reshape(count, length).sum(1, dtype=np.float64))
-
-
-def _passage(scores: Scores, start: int, length: int) -> Passage:
-    offset = int(scores.byte_lengths[:start].sum(dtype=np.int64))
-    counted = scores.counted[start : start + length]
-    bits = np.where(counted, -scores.log_probs[start : start + length], 0) / math.log(2)
-    texts = token_texts(scores.text, scores.byte_lengths[start : start + length], offset)
-    pieces, pending_bits = [], 0.0
-    for text, surprisal in zip(texts, bits.tolist(), strict=True):
-        pending_bits += surprisal  # a character made of several tokens shows their sum
-        if text:
-            pieces.append((printable(text), pending_bits))
-            pending_bits = 0.0
-    return Passage(offset, float(bits[counted].mean()), pieces)
-
-
-def _difference_passage(difference: TextDifference, start: int, length: int) -> Passage:
-    part = slice(start, start + length)
-    values, texts = difference.values[part], map(printable, difference.texts(part))
-    return Passage(
-        offset=int(difference.ends[start - 1]) if start else 0,
-        mean=float(values.sum() / difference.sizes[part].sum()),
-        pieces=list(zip(texts, values.tolist(), strict=True)),
-    )
