@@ -12,11 +12,6 @@ model:
   context: 256
   dropout: 0.1
   attention_dropout: 0.1
-  ngram_rows: 8192
-  ngram_dropout: 0.3
-  input_dropout: 0.0
-  head:
-    dropout: 0.0
 optimizer:
   weight_decay: 0.2
   embedding_weight_decay: 1.0

@@ -1,5 +1,5 @@
 # @package _global_
-# A transformer of 30 million parameters, for about 7 epochs of text8 on one GPU.
+# A transformer of 38 million parameters, for about 7 epochs of text8 on one GPU.
 # Not measured: it has not been run or tuned on a GPU.
 defaults:
   - override /data: text8
@@ -9,14 +9,8 @@ model:
   layers: 8
   width: 512
   heads: 8
-  mlp_ratio: 4
   context: 512
   dropout: 0.1
-  input_dropout: 0.0
-  ngram_dropout: 0.0
-  head:
-    dropout: 0.0
-    cutoffs: []
 optimizer:
   lr: 0.01
   embedding_lr: 0.006

@@ -10,16 +10,10 @@ model:
   layers: 8
   width: 512
   heads: 8
-  mlp_ratio: 4
   context: 512
   dropout: 0.1
-  input_dropout: 0.0
-  embedding_dropout: 0.0
-  ngram_rows: 0
   head:
-    dropout: 0.0
     tied: true
-    cutoffs: [] # on a GPU, an adaptive softmax computes every logit too
 optimizer:
   lr: 0.01
   embedding_lr: 0.006

@@ -1,13 +1,11 @@
 # @package _global_
-# For model=transformer and model=lstm, whose own parts are in for_model/.
+# Its sizes, for model=transformer and model=lstm, are in for_model/.
 # Overfitting is the limit here, not speed.
 # Not measured: it has not been run or tuned on a GPU.
 defaults:
   - override /data: wikitext-2
 
 model:
-  ngram_rows: 0
-  embedding_dropout: 0.1
   head:
     tied: true
     cutoffs: []

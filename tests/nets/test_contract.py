@@ -9,7 +9,6 @@ from support import ROOT, shaken, tokenizer_for
 from heldout import HeldoutError, Net, Network, Transformer
 from heldout.config import OptimizerSettings
 from heldout.models.neural import NeuralModel, build_network
-from heldout.nets import head
 from heldout.plan import optimizer_for
 from heldout.training.optimizers import MuonAdamW
 
@@ -55,29 +54,6 @@ def test_normalised(network, tokens):
     one_by_one = network.head(hidden, torch.arange(TOKENIZER.size))
     assert one_by_one.exp().sum().item() == pytest.approx(1, abs=1e-5)
     torch.testing.assert_close(one_by_one, network.head.distribution(hidden)[0])
-
-
-def test_the_gpus_way_through_the_head_agrees(network, tokens, monkeypatch):
-    hidden = shaken(network, 0.05).net(tokens)[0].flatten(0, 1)
-    expected = network.head(hidden, tokens.flatten())
-    monkeypatch.setattr(torch, "bincount", None)  # it would synchronise a GPU
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    torch.testing.assert_close(network.head(hidden, tokens.flatten()), expected)
-
-
-def test_bfloat16_on_a_cpu_meets_few_shapes_and_agrees(monkeypatch):
-    settings = head.HeadSettings(cutoffs=[5, 20, 39])
-    adaptive = shaken(head.Head(torch.nn.Embedding(40, 8), 8, settings))
-    hidden, rows, log_probs = torch.randn(60, 8), set(), head._log_probs
-    batches = torch.randint(39, (10, 60))  # the last cluster stays empty
-    expected = torch.stack([adaptive(hidden, targets) for targets in batches])
-    monkeypatch.setattr(head, "_log_probs", lambda x, ids: rows.add(len(x)) or log_probs(x, ids))
-    with torch.autocast("cpu", torch.bfloat16):
-        found = torch.stack([adaptive(hidden, targets) for targets in batches])
-    assert rows == {0, 60, 64}
-    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
-    ours, exact = (torch.autograd.grad(x.mean(), adaptive.weight)[0] for x in (found, expected))
-    torch.testing.assert_close(ours, exact, atol=1e-3, rtol=0)
 
 
 def test_saves_and_loads(network, tokens):

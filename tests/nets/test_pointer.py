@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from heldout import LSTM, HeldoutError, Network, Transformer
 from heldout.models.neural import NeuralModel
-from heldout.nets.head import SCORES_AT_ONCE, Pointer
+from heldout.nets.pointer import Pointer
+from heldout.nets.tensors import SCORES_AT_ONCE
 
 TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(18)), "word")
 TOKENS = torch.randint(TOKENIZER.size, (2, 12), generator=torch.Generator().manual_seed(1))
@@ -19,7 +20,7 @@ TOKENS = torch.randint(TOKENIZER.size, (2, 12), generator=torch.Generator().manu
 @pytest.fixture(params=["full", "adaptive", "ranked", "chunked"])
 def network(request, monkeypatch):
     if request.param == "chunked":  # two positions at a time
-        monkeypatch.setattr("heldout.nets.head.SCORES_AT_ONCE", 96)
+        monkeypatch.setattr("heldout.nets.tensors.SCORES_AT_ONCE", 96)
     head = {"pointer": True, "tied": True, "cutoffs": [] if request.param == "full" else [5, 11]}
     network = Network(Transformer, TOKENIZER.size, head, width=8, heads=2, context=12, ngram_rows=0)
     if request.param == "ranked":
@@ -111,10 +112,10 @@ def test_a_long_window_never_holds_the_square_of_its_length(monkeypatch, half):
 
     whole, largest, kept = step()
     assert (largest, kept > 8 * 256**2) == (2 * 256**2, True)
-    for module in "head", "transformer":
+    for module in "tensors", "layers":
         monkeypatch.setattr(f"heldout.nets.{module}.SCORES_AT_ONCE", 256**2)
     chunked, largest, kept = step()
-    assert (largest, kept < 4 * 256**2) == (256**2 // 4, True)
+    assert (largest, kept < 4 * 256**2) == (256**2 // 2, True)  # the two features of distances
     torch.testing.assert_close(chunked, whole, atol=2e-2 if half else 1e-6, rtol=1e-4)
 
 

@@ -56,9 +56,21 @@ def test_the_transformers_loss_is_one_graph_of_real_numbers(
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         torch.testing.assert_close(gradients(network, True, tokens), expected)
-        gradients(network, True, tokens.flip(0))
+        for only in 0, 10, 30:  # each cluster is empty once, and holds all targets once
+            gradients(network, True, torch.full_like(tokens, only))
     [graph] = graphs
     assert "complex" not in graph.code
+
+
+def test_cuda_graphs_get_one_shape(graphs, tokens, monkeypatch):
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, dynamic=False))
+    network = shaken(Network(LSTM, 40, HEAD, width=12, hidden=8))
+    for batch in tokens, torch.full_like(tokens, 30):
+        found = gradients(network, "reduce-overhead", batch)
+        torch.testing.assert_close(found, gradients(network, False, batch))
+    [graph] = graphs
+    assert "Sym" not in graph.print_readable(print_output=False)
 
 
 def test_the_lstm_stays_out_of_the_graph(graphs, tokens):
@@ -77,14 +89,13 @@ def test_a_large_vocabularys_logits_are_never_all_kept(monkeypatch, cutoffs):
             found = network.head(hidden, targets)
         return sum(t.numel() for t in kept), [found, *torch.autograd.grad(found.sum(), inputs)]
 
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)  # a GPU's way
     network = shaken(Network(LSTM, 1000, {"cutoffs": cutoffs}, width=4, hidden=4))
     hidden, targets = torch.randn(200, 4, requires_grad=True), torch.randint(1000, (200,))
     inputs = [hidden, *network.head.parameters()]
     whole, expected = run()
-    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 30_000)
+    monkeypatch.setattr(head, "LOGITS_AT_ONCE", 10_000)
     chunked, found = run()
-    assert chunked < 30_000 < 200 * 1000 <= whole
+    assert chunked < 30_000 < 80_000 < whole
     torch.testing.assert_close(found, expected)
 
 

@@ -9,23 +9,40 @@ from heldout import Network, Transformer
 from heldout.config import OptimizerSettings
 from heldout.plan import optimizer_for
 from heldout.training.batch_order import BatchOrder
-from heldout.training.optimizers import MuonAdamW, newton_schulz
+from heldout.training.muon import add_orthogonalised
+from heldout.training.optimizers import MuonAdamW
 
 
-@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
-def test_newton_schulz_keeps_singular_vectors_and_evens_out_the_values(shape):
-    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    u, _, vt = torch.linalg.svd(matrix, full_matrices=False)
-    core = u.T @ newton_schulz(matrix[None] * 1000)[0] @ vt.T
-    torch.testing.assert_close(core, core.diag().diag(), atol=1e-4, rtol=0)
-    assert 0.6 < core.diag().min() <= core.diag().max() < 1.25
+def steps_for(updates, dtype=torch.float32):
+    parameters = [torch.zeros_like(each) for each in updates]
+    add_orthogonalised(parameters, updates, -1.0, dtype)
+    return parameters
 
 
-def test_newton_schulz_in_bfloat16_is_close():
-    matrices = torch.randn(2, 24, 8, generator=torch.Generator().manual_seed(0))
-    gap = newton_schulz(matrices, in_bfloat16=True) - newton_schulz(matrices)
-    assert gap.dtype == torch.float32
-    assert 1e-4 < gap.abs().max() < 0.05
+@pytest.fixture
+def matrices():
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(8, 24), (24, 8), (8, 16), (8, 24), (5, 40), (12, 8)]
+    return [torch.randn(shape, generator=generator) * 1000 for shape in shapes]
+
+
+def test_a_step_keeps_singular_vectors_and_evens_out_the_values(matrices):
+    for matrix, step in zip(matrices, steps_for(matrices), strict=True):
+        u, _, vt = torch.linalg.svd(matrix, full_matrices=False)
+        core = u.T @ step @ vt.T / max(1, len(matrix) / matrix.shape[1]) ** 0.5
+        torch.testing.assert_close(core, core.diag().diag(), atol=1e-4, rtol=0)
+        assert 0.6 < core.diag().min() <= core.diag().max() < 1.25
+
+
+def test_a_gpus_padded_batch_gives_each_matrixs_own_step(matrices, monkeypatch):
+    expected = [steps_for([each])[0] for each in matrices]
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    torch.testing.assert_close(steps_for(matrices), expected)
+
+
+def test_a_step_in_bfloat16_is_close(matrices):
+    for half, exact in zip(steps_for(matrices, torch.bfloat16), steps_for(matrices), strict=True):
+        assert 1e-4 < (half - exact).abs().max() < 0.06
 
 
 def test_adamw_equals_torchs():

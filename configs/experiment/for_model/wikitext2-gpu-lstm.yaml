@@ -1,4 +1,6 @@
 model:
+  ngram_rows: 0
+  embedding_dropout: 0.1
   layers: 2
   width: 400
   hidden: 1152

@@ -5,7 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -125,6 +125,17 @@ def has_bfloat16(device_type: str) -> bool:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     on_cpu = device_type == "cpu" and torch.backends.mkldnn.is_available()
     return on_cpu and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def training_products(device_type: str) -> AbstractContextManager[None]:
+    """Take the fastest float32 matrix products that suit training: TF32 on a GPU, and oneDNN's.
+
+    MKL, the default, leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast.
+    "medium" selects oneDNN, and allows it bfloat16, which it takes only on a processor with AMX.
+    """
+    is_exact = has_bfloat16("cpu") and not torch.cpu.get_capabilities().get("amx_bf16")
+    levels = {"cuda": "high", "cpu": "medium" if is_exact else "highest"}
+    return matmul_precision(levels.get(device_type, "highest"))
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from torch import Tensor
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.devices import BatchSplitter, exact_float32
 from heldout.nets.contract import continues_from_state
-from heldout.nets.head import CONFIDENCE_FEATURES, Copying, confidence_features
+from heldout.nets.head import CONFIDENCE_FEATURES, confidence_features
 from heldout.nets.network import Network
+from heldout.nets.pointer import Copying
 from heldout.nets.pretrained import Pretrained
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support import trust, user_code

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from heldout.nets.tensors import constant
 from heldout.support.errors import require_fraction, require_not_negative
 
 NgramRows = int | Literal["auto"]
@@ -54,34 +55,45 @@ class TokenEmbedding(nn.Embedding):
     def embed(self, tokens: Tensor, last_tokens: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return vectors [batch, time, width], and the `last_tokens` for the next call."""
         if last_tokens is None:  # an id outside the vocabulary stands for the start of the text
-            last_tokens = tokens.new_full((len(tokens), self.history), self.num_embeddings)
-        text = torch.cat([last_tokens, tokens], dim=1)
-        recent = text.unfold(1, self.history + 1, 1).flip(-1)  # [batch, time, tokens back]
+            text = F.pad(tokens, (self.history, 0), value=self.num_embeddings)
+        else:
+            text = torch.cat([last_tokens, tokens], dim=1)
         vectors = self(tokens)
+        if self.ngrams is not None or self.words is not None:
+            hashes = self._hashes(text.unfold(1, self.history + 1, 1).flip(-1))
         if self.ngrams is not None:
-            bigram = (recent[..., 1] + 1) * 1_000_003 + tokens * 7_919
-            trigram = bigram + (recent[..., 2] + 1) * 998_244_353
-            vectors = vectors + self._look_up(self.ngrams, torch.stack([bigram, trigram])).sum(0)
+            vectors = vectors + self._look_up(self.ngrams, hashes[:2]).sum(0)
         if self.words is not None:
-            vectors = vectors + self._look_up(self.words, self._hash_word_so_far(recent))
+            vectors = vectors + self._look_up(self.words, hashes[2])
         scale: Tensor | float = _INPUT_SCALE
         if self.training and self.dropout:  # embedding dropout drops every occurrence of an id
             kept = F.dropout(self.weight.new_ones(self.num_embeddings, 1), self.dropout)
             scale = kept[tokens] * _INPUT_SCALE
         return vectors * scale, text[:, -self.history :]
 
-    def _hash_word_so_far(self, recent: Tensor) -> Tensor:
-        """Hash each token together with the unbroken run of word characters just before it."""
-        earlier = (recent[..., 1:] + 1) * (self.is_in_word[recent[..., 1:]] > 0.5).cumprod(-1)
-        # The factors are Python's integers, since a tensor of them would be copied to the GPU.
-        columns = enumerate(earlier.unbind(-1), 2)
-        return sum((each * pow(48_271, n, _PRIME) for n, each in columns), recent[..., 0] * 48_271)
+    def _hashes(self, recent: Tensor) -> Tensor:
+        """Map ids [batch, time, tokens back] to hashes [2-gram, 3-gram or word, batch, time]."""
+        offsets, factors = _hash_constants(recent.shape[-1], recent.device)
+        terms = (recent + offsets) * factors  # [3, batch, time, tokens back]
+        if self.words is not None:  # a word is a token with the run of word characters before it
+            terms[2, ..., 1:].mul_((self.is_in_word[recent[..., 1:]] > 0.5).cumprod(-1))
+        return terms.sum(-1) % _PRIME
 
     def _look_up(self, table: nn.Embedding, hashes: Tensor) -> Tensor:
-        vectors: Tensor = table(hashes % _PRIME % table.num_embeddings)
+        vectors: Tensor = table(hashes % table.num_embeddings)
         if self.training and self.ngram_dropout:
             return vectors * F.dropout(vectors.new_ones(*hashes.shape, 1), self.ngram_dropout)
         return vectors
+
+
+@constant
+def _hash_constants(length: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return what is added to the last ids [length], and their factors [3, 1, 1, length]."""
+    bigram = [7_919, 1_000_003, *[0] * (length - 2)]
+    trigram = [*bigram[:2], 998_244_353, *bigram[3:]]
+    word = [pow(48_271, power, _PRIME) for power in range(1, length + 1)]
+    factors = torch.tensor([bigram, trigram, word], device=device)
+    return torch.arange(length, device=device).clamp(max=1), factors[:, None, None]
 
 
 def _table(rows: int, width: int) -> nn.Embedding | None:

@@ -2,30 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from heldout.nets.pointer import Copying, Pointer
+from heldout.nets.tensors import LOGITS_AT_ONCE, in_chunks, product_dtype, to_device
 from heldout.support.errors import require, require_fraction
 
-# The most logits that training holds at once: half a gigabyte in float32, and about three times
-# that with their gradients.
-LOGITS_AT_ONCE = 1 << 27
-# The most scores [batch, time, time] that the pointer holds at once on a CPU, where larger arrays
-# are slower too. A GPU holds LOGITS_AT_ONCE of them.
-SCORES_AT_ONCE = 1 << 22
 CONFIDENCE_FEATURES = 3  # the number of columns of `confidence_features`
-_ROW_MULTIPLE = 64
-_SCORE_SCALE = 8.0  # the score of two equal hidden vectors at the start of training
-_SENTINEL_BIAS = 7.0  # with this, the softmax starts with most of the probability
-_RECENCY, _RECENCY_OFFSET = 0.5, 10.0  # a position starts with the weight (distance + 10) ** -0.5
+_ALIGNMENT = 8  # a GPU's fast half-precision products need rows of a multiple of this length
+# In training, each cluster's rows are padded to a positive multiple of this. A CPU keeps a kernel
+# for each shape, and the compiler would make another graph for a cluster of no row or one.
+_ROW_MULTIPLE = 16
 _PLAIN_STD = 0.02
-_TINY = 1e-30  # keeps the gradient of a logarithm finite
+_PADDING = -100  # the target that cross_entropy ignores
 
 
 @dataclass(frozen=True)
@@ -46,141 +40,13 @@ class HeadSettings:
         )
 
 
-class _WholeCopying(NamedTuple):
-    """The pointer's share of the predictions at some positions. Each tensor is [..., time].
+class Clusters(NamedTuple):
+    """Where the targets [n] lie in an adaptive softmax."""
 
-    `weights` sums to one over the window. Its first column is the weight of the softmax over the
-    vocabulary. Each other column is the probability of copying that column of `tokens`.
-    """
-
-    weights: Tensor
-    tokens: Tensor
-
-    def at(self, index: Tensor | slice) -> "_WholeCopying":
-        """Select positions, with the index that selects their hidden vectors."""
-        return _WholeCopying(self.weights[index], self.tokens[index])
-
-    def mix_targets(self, log_probs: Tensor, targets: Tensor) -> Tensor:
-        """Mix the softmax's log-probabilities [n] of `targets` [n] with those of copying them."""
-        is_target = self.tokens == targets.view(*self.tokens.shape[:-1], 1)
-        is_target[..., 0] = False
-        copied = torch.where(is_target, self.weights, 0.0).sum(-1).flatten()
-        return self._mix(log_probs[:, None], copied[:, None])[:, 0]
-
-    def mix_distribution(self, log_probs: Tensor) -> Tensor:
-        """Mix the softmax's log-probabilities [n, vocab_size] with those of copying."""
-        weights, tokens = (each[..., 1:].flatten(0, -2) for each in self)
-        return self._mix(log_probs, torch.zeros_like(log_probs).scatter_add(1, tokens, weights))
-
-    def _mix(self, log_probs: Tensor, copied: Tensor) -> Tensor:
-        softmax_weight = self.weights[..., :1].flatten(0, -2)
-        return torch.logaddexp(log_probs + (softmax_weight + _TINY).log(), (copied + _TINY).log())
-
-
-class _ChunkedCopying(NamedTuple):
-    """The same for windows whose weights are too many to hold. It makes them a chunk at a time."""
-
-    pointer: "Pointer"
-    queries: Tensor  # [batch, time, width], or fewer positions that end where the window does
-    keys: Tensor  # [batch, time, width]
-    tokens: Tensor  # [batch, time]
-    barred: Tensor | None  # [batch, time]: the tokens that are not copied
-    selected: Tensor  # rising indices into `tokens.flatten()`
-
-    def at(self, index: Tensor | slice) -> "_ChunkedCopying":
-        return self._replace(selected=self.selected[index])
-
-    def mix_targets(self, log_probs: Tensor, targets: Tensor) -> Tensor:
-        return self._in_chunks(_WholeCopying.mix_targets, log_probs, targets)
-
-    def mix_distribution(self, log_probs: Tensor) -> Tensor:
-        return self._in_chunks(_WholeCopying.mix_distribution, log_probs)
-
-    def _in_chunks(self, mix: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # it would compile each chunk's shape anew
-            result: Tensor = torch.compiler.disable(self._in_chunks)(mix, *arguments)
-            return result
-        time, selected = self.tokens.shape[1], self.selected.flatten()
-
-        def mix_chunk(indices: Tensor, *own: Tensor) -> Tensor:
-            row, last = divmod(int(indices[-1]), time)
-            positions, visible = indices % time, (slice(row, row + 1), slice(last + 1))
-            queries = self.queries[row, positions - time][None]
-            barred = None if self.barred is None else self.barred[visible]
-            whole = self.pointer.attend(
-                queries, positions, self.keys[visible], self.tokens[visible], barred
-            )
-            return mix(whole, *own)
-
-        # A chunk lies within one window, and needs only the keys up to its own end.
-        length = max(1, scores_at_once(self.keys) // 4 // time)
-        chunk_ids = selected - selected % time % length
-        sizes = chunk_ids.unique_consecutive(return_counts=True)[1].tolist()
-        return _joined(mix_chunk, sizes, selected, *arguments)
-
-
-Copying = _WholeCopying | _ChunkedCopying
-
-
-def scores_at_once(like: Tensor) -> int:
-    return LOGITS_AT_ONCE if like.is_cuda else SCORES_AT_ONCE
-
-
-def _joined(function: Callable[..., Tensor], sizes: int | list[int], *rows: Tensor) -> Tensor:
-    """Apply `function` to chunks of the rows. The backward pass computes each chunk again."""
-    if torch.is_grad_enabled():
-        function = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
-    return torch.cat([*map(function, *(each.split(sizes) for each in rows))])
-
-
-class Pointer(nn.Module):
-    """Attends to the earlier hidden vectors in the window, and copies the token after each.
-
-    A name or a rare word is likely to come again soon, and a small net cannot learn to repeat it
-    through the softmax (Merity et al., 2016). The key for each token is the hidden vector before
-    it. The window's first token has none, so a learned sentinel takes its place, whose weight goes
-    to the softmax.
-    """
-
-    uncopied_id: int | None = None  # a token that is never copied, which the tokenizer names
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.query = nn.Parameter(torch.eye(width))
-        self.sentinel = nn.Parameter(torch.zeros(width))
-        self.sentinel_bias = nn.Parameter(torch.tensor([_SENTINEL_BIAS]))
-        self.recency = nn.Parameter(torch.tensor([_RECENCY]))
-
-    def forward(self, hidden: Tensor, tokens: Tensor, first: int = 0) -> Copying:
-        """Point from each position, starting at `first`, of a window that the net has read.
-
-        `hidden` is [batch, time, width] and `tokens` is [batch, time]. The result has the
-        positions [batch, time - first].
-        """
-        batch, time = tokens.shape
-        keys = torch.cat([self.sentinel.to(hidden.dtype).expand(batch, 1, -1), hidden[:, :-1]], 1)
-        queries = F.linear(hidden[:, first:], self.query)
-        positions = torch.arange(first, time, device=hidden.device)
-        barred = None
-        if self.uncopied_id is not None and not self.training:
-            barred = F.pad(tokens[:, 1:] == self.uncopied_id, (1, 0))  # never the sentinel
-        if batch * (time - first) * time <= scores_at_once(hidden):
-            return self.attend(queries, positions, keys, tokens, barred)
-        selected = torch.arange(batch, device=hidden.device)[:, None] * time + positions
-        return _ChunkedCopying(self, queries, keys, tokens, barred, selected)
-
-    def attend(
-        self, queries: Tensor, at: Tensor, keys: Tensor, tokens: Tensor, barred: Tensor | None
-    ) -> _WholeCopying:
-        """Return the weights [batch, n, time] of the queries at the positions `at` [n]."""
-        positions = torch.arange(keys.shape[1], dtype=torch.float32, device=keys.device)
-        distance = at[:, None] - positions  # [queries, keys]
-        bias = -self.recency * (distance.abs() + _RECENCY_OFFSET).log()
-        bias = torch.where(positions == 0, self.sentinel_bias, bias)
-        bias = bias.masked_fill(distance < 0, -torch.inf).to(queries.dtype)
-        bias = bias if barred is None else torch.where(barred[:, None], -torch.inf, bias)
-        scores = torch.baddbmm(bias, queries, keys.mT, alpha=_SCORE_SCALE / keys.shape[2])
-        return _WholeCopying(scores.softmax(-1, torch.float32), tokens[:, None].expand_as(scores))
+    entries: Tensor  # [n]: each target's entry in the first softmax
+    rows: list[Tensor]  # for each tail cluster, the indices of the targets that are in it
+    within: list[Tensor]  # and their entries in its own softmax
+    is_fixed: bool  # whether each cluster is padded to n rows, so that its shape never changes
 
 
 class Head(nn.Module):
@@ -210,6 +76,7 @@ class Head(nn.Module):
     ) -> None:
         super().__init__()
         self.register_buffer("ranks", None)
+        self._ranks_on_host: Tensor | None = None
         self.tied, self.has_bias, self.transform = settings.tied, settings.bias, transform
         vocab_size = embedding.num_embeddings
         require(
@@ -240,7 +107,7 @@ class Head(nn.Module):
         """
         if not are_ranked and self.gate_bias is not None:
             counts, order = counts.sort(descending=True, stable=True)
-            self.ranks = order.argsort()
+            self.ranks, self._ranks_on_host = order.argsort(), None
         if not self.has_bias:
             return
         unigram = (counts + 1.0) / (counts + 1.0).sum()
@@ -248,6 +115,10 @@ class Head(nn.Module):
         if self.gate_bias is not None:
             shares = torch.stack([cluster.sum() for cluster in unigram.split(self.sizes)])
             self.gate_bias.copy_(shares[1:].log())
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._ranks_on_host = None
 
     def table(self) -> Tensor:
         """Return the output embeddings [vocab_size, width], ordered from frequent to rare."""
@@ -295,51 +166,81 @@ class Head(nn.Module):
         size, logits = self.sizes[0], self._logits(hidden, *self._layers()[0])
         if not copying:
             return confidence_features(logits.float().softmax(-1), size)
-        _, entries, _ = self._locate(copying.tokens)
+        _, entries, _ = self._locate(copying.tokens, self.ranks)
         copying = copying._replace(tokens=entries)
         log_probs = copying.mix_distribution(logits.float().log_softmax(-1))
         return confidence_features(log_probs.exp(), size)
 
-    def forward(self, hidden: Tensor, targets: Tensor, copying: Copying | None = None) -> Tensor:
-        """Return the log-probabilities [n] of targets [n], from hidden vectors [n, width]."""
-        # Selecting each cluster's rows would synchronise the GPU, or break the compiled graph.
-        static_shapes = hidden.is_cuda or torch.compiler.is_compiling()
-        rows = max(1, LOGITS_AT_ONCE // (self.cutoffs[-1] if static_shapes else max(self.sizes)))
-        score = partial(self._target_log_probs, static_shapes=static_shapes)
-        is_small = len(hidden) <= rows
-        log_probs = score(hidden, targets) if is_small else _joined(score, rows, hidden, targets)
+    def forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        copying: Copying | None = None,
+        clusters: Clusters | None = None,
+    ) -> Tensor:
+        """Return the log-probabilities [n] of targets [n], from hidden vectors [n, width].
+
+        Without `clusters`, an adaptive softmax waits for the GPU to read the targets.
+        """
+        first, *tails = self._layers()
+        if not tails:
+            log_probs = self._score(hidden, targets, *first)
+        else:
+            entries, rows, within, is_fixed = clusters or self.clusters(targets.cpu())
+            indices = torch.cat(rows)
+            parts = hidden.index_select(0, indices).split([each.shape[0] for each in rows])
+            # The compiler would make a graph for each number of chunks.
+            whole = torch.compiler.is_compiling() and not is_fixed
+            scores = [
+                self._score(part, own, *layer, whole=whole)
+                for part, own, layer in zip(parts, within, tails, strict=True)
+            ]
+            log_probs = self._score(hidden, entries, *first).index_add(
+                0, indices, torch.cat(scores)
+            )
         return copying.mix_targets(log_probs, targets) if copying else log_probs
 
-    def _target_log_probs(self, hidden: Tensor, targets: Tensor, static_shapes: bool) -> Tensor:
-        layers = self._layers()
-        if self.gate_weight is None:
-            return _log_probs(self._logits(hidden, *layers[0]), targets)
-        ranks, entries, clusters = self._locate(targets)
-        first = _log_probs(self._logits(hidden, *layers[0]), entries)
-        tails = range(1, len(self.sizes))
+    def _score(
+        self, hidden: Tensor, targets: Tensor, weight: Tensor, bias: Tensor, whole: bool = False
+    ) -> Tensor:
+        """Return the log-probabilities [n] of the targets in one softmax."""
+        size, is_half = len(weight), product_dtype(hidden).itemsize == 2
+        if is_half and (padding := -size % _ALIGNMENT):  # whose logits of -inf take no probability
+            weight = F.pad(weight, (0, 0, 0, padding))
+            bias = F.pad(bias, (0, padding), value=-torch.inf)
 
-        def within(tail: int, hidden: Tensor, ranks: Tensor) -> Tensor:
-            entries = (ranks - self.cutoffs[tail]).clamp(0, self.sizes[tail] - 1)
-            if static_shapes or not torch.is_autocast_enabled("cpu"):
-                return _log_probs(self._logits(hidden, *layers[tail]), entries)
-            # In half precision a CPU caches a kernel for each shape, which would come to gigabytes.
-            extra = -len(hidden) % _ROW_MULTIPLE
-            logits = self._logits(F.pad(hidden, (0, 0, 0, extra)), *layers[tail])
-            return _log_probs(logits, F.pad(entries, (0, extra)))[: len(hidden)]
+        def score(hidden: Tensor, targets: Tensor) -> Tensor:
+            logits = F.linear(hidden, weight, bias)
+            return _log_probs(
+                self.transform(logits[:, :size]) if self.transform else logits, targets
+            )
 
-        if static_shapes:  # every row passes through every tail cluster
-            masked = [within(tail, hidden, ranks) * (clusters == tail) for tail in tails]
-            return first + torch.stack(masked).sum(0)
-        in_first, *counts = torch.bincount(clusters, minlength=len(self.sizes)).tolist()
-        rows = clusters.argsort(stable=True)[in_first:]
-        parts = map(within, tails, hidden[rows].split(counts), ranks[rows].split(counts))
-        return first.index_add(0, rows, torch.cat(list(parts)))
+        rows = max(1, LOGITS_AT_ONCE * (2 if is_half else 1) // size)
+        if whole or hidden.shape[0] <= rows:
+            return score(hidden, targets)
+        return in_chunks(score, rows, hidden, targets)
 
-    def _locate(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def clusters(self, targets: Tensor, is_fixed: bool = False) -> Clusters:
+        """Sort targets [n] that are on the host into clusters, and send those to the device."""
+        if self.ranks is not None and self._ranks_on_host is None:
+            self._ranks_on_host = self.ranks.cpu()
+        ranks, entries, numbers = self._locate(targets, self._ranks_on_host)
+        rows, within = [], []
+        for number, cutoff in enumerate(self.cutoffs[1:-1], 1):
+            own = (numbers == number).nonzero()[:, 0]
+            padding = _ROW_MULTIPLE - len(own) % _ROW_MULTIPLE if self.training else 0
+            padding = len(targets) - len(own) if is_fixed else padding
+            rows.append(F.pad(own, (0, padding)))
+            within.append(F.pad(ranks[own] - cutoff, (0, padding), value=_PADDING))
+        device = self.bias.device
+        rows, within = ([to_device(each, device) for each in group] for group in (rows, within))
+        return Clusters(to_device(entries, device), rows, within, is_fixed)
+
+    def _locate(self, tokens: Tensor, all_ranks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Return each token's rank, its entry in the first softmax, and its cluster's number."""
-        ranks = tokens if self.ranks is None else self.ranks[tokens]
-        clusters = sum((ranks >= cutoff for cutoff in self.cutoffs[1:-1]), torch.zeros_like(ranks))
-        return ranks, torch.where(clusters == 0, ranks, self.sizes[0] + clusters - 1), clusters
+        ranks = tokens if all_ranks is None else all_ranks[tokens]
+        numbers = sum((ranks >= cutoff for cutoff in self.cutoffs[1:-1]), torch.zeros_like(ranks))
+        return ranks, torch.where(numbers == 0, ranks, self.sizes[0] + numbers - 1), numbers
 
 
 class LogitsHead(nn.Module):
@@ -363,8 +264,8 @@ class LogitsHead(nn.Module):
     def confidence(self, logits: Tensor, copying: Copying | None = None) -> Tensor:
         return confidence_features(logits.detach().float().softmax(-1), self.sizes[0])
 
-    def forward(self, logits: Tensor, targets: Tensor, copying: Copying | None = None) -> Tensor:
-        return _log_probs(logits, targets)
+    def forward(self, logits: Tensor, targets: Tensor, *_: None) -> Tensor:
+        return _log_probs(logits.float(), targets)
 
 
 def confidence_features(probs: Tensor, tokens: int) -> Tensor:
@@ -377,4 +278,7 @@ def confidence_features(probs: Tensor, tokens: int) -> Tensor:
 
 
 def _log_probs(logits: Tensor, targets: Tensor) -> Tensor:
-    return -F.cross_entropy(logits.float(), targets, reduction="none")
+    # The softmax sums in float32 in any case. A float32 copy of the logits, which autocast would
+    # make, only doubles the memory traffic.
+    with torch.autocast(logits.device.type, enabled=False):
+        return -F.cross_entropy(logits, targets, reduction="none", ignore_index=_PADDING).float()

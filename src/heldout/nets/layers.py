@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Literal
 from unittest.mock import patch
 
@@ -10,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heldout.nets.head import SCORES_AT_ONCE
+from heldout.nets.fused import rotate, squared_relu
+from heldout.nets.tensors import SCORES_AT_ONCE, constant, uses_onednn
 from heldout.support.errors import require, require_fraction, require_positive
 
 # What one block remembers of earlier tokens, so that generation runs only the new ones through it,
@@ -60,28 +60,19 @@ class RotaryEmbedding(nn.Module):
         if self.base is None:
             return x
         end, head_width = start + x.shape[2], x.shape[3]
-        pairs = x.transpose(1, 2).contiguous().float().unflatten(-1, (-1, 2))
-        if torch.compiler.is_compiling():  # Inductor fuses these, and has no complex tensors
-            cos, sin = _cos_sin(end, head_width, self.base, x.device)[start:].unbind(-1)
-            real, imaginary = pairs.unbind(-1)
-            rotated = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
-        else:  # a complex product does the same in one kernel
-            turns = _rotations(1 << end.bit_length(), head_width, self.base, x.device)[start:end]
-            rotated = torch.view_as_real(torch.view_as_complex(pairs) * turns)
-        return rotated.flatten(-2).to(x.dtype).transpose(1, 2)
+        # The length is a power of two, so that generation needs few tables.
+        matrices = _rotations(1 << (end - 1).bit_length(), head_width, self.base, x.device)
+        pairs = x.transpose(1, 2).unflatten(-1, (-1, 2))
+        return rotate(pairs, matrices[start:end]).flatten(-2).transpose(1, 2)
 
 
-def _cos_sin(length: int, head_width: int, base: float, device: torch.device) -> Tensor:
-    """Return the cosines and sines [length, 1, head_width / 2, 2] of the first positions."""
+@constant
+def _rotations(length: int, head_width: int, base: float, device: torch.device) -> Tensor:
+    """Return the rotation matrices [length, 1, head_width / 2, 2, 2] of the first positions."""
     frequencies = base ** (torch.arange(0, head_width, 2, device=device) / -head_width)
     angles = torch.arange(length, device=device)[:, None, None] * frequencies
-    return torch.stack([angles.cos(), angles.sin()], -1)
-
-
-@lru_cache
-@torch.inference_mode(False)  # training may use a table that validation has made
-def _rotations(length: int, head_width: int, base: float, device: torch.device) -> Tensor:
-    return torch.view_as_complex(_cos_sin(length, head_width, base, device))
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.stack([cos, sin], -1), torch.stack([-sin, cos], -1)]).movedim(0, -2)
 
 
 class Attention(nn.Module):
@@ -154,7 +145,9 @@ class Attention(nn.Module):
         if self._has_qk_norm:  # autocast would give the norms another dtype than their gains have
             queries, keys = both.type_as(self.query_key.weight).split(counts, 1)
             both = torch.cat([self.query_norm(queries), self.key_norm(keys)], 1).type_as(both)
-        queries, keys = (self.rotary(both, start) if start else self.rotary(both)).split(counts, 1)
+        both = self.rotary(both, start) if start else self.rotary(both)
+        # Splitting in the order of memory spares the backward pass a copy.
+        queries, keys = (each.transpose(1, 2) for each in both.transpose(1, 2).split(counts, 2))
         return queries, keys, values
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -162,12 +155,12 @@ class Attention(nn.Module):
         dropout = self.attention_dropout if self.training else 0.0
         time, cached = queries.shape[2], keys.shape[2] - queries.shape[2]
         is_short = len(queries) * time * keys.shape[2] <= SCORES_AT_ONCE
-        if queries.is_cpu and queries.dtype == torch.bfloat16 and is_short:
-            # On a CPU, the fused kernel's backward pass in bfloat16 takes several times as long.
-            # Long windows need that kernel all the same, since it does not hold the scores.
-            mask = queries.new_full((time, cached + time), -torch.inf).triu(cached + 1)
-            scale = queries.shape[-1] ** -0.5
-            scores = torch.baddbmm(mask, queries.flatten(0, 1), keys.flatten(0, 1).mT, alpha=scale)
+        if is_short and uses_onednn(queries):
+            # The fused kernel makes many small products, at which oneDNN is slow. Long windows need
+            # that kernel all the same, since it does not hold the scores.
+            mask = _causal_mask(time, cached, queries.dtype)
+            scaled = (queries * queries.shape[-1] ** -0.5).flatten(0, 1)
+            scores = torch.bmm(scaled, keys.flatten(0, 1).mT).add_(mask)
             weights = F.dropout(scores.softmax(-1), dropout)  # [batch * heads, time, cached + time]
             return weights.view(*queries.shape[:3], -1) @ values
         # After a cache, is_causal would align the new queries with the oldest keys.
@@ -179,9 +172,9 @@ class Attention(nn.Module):
         )
 
 
-def squared_relu(hidden: Tensor) -> Tensor:
-    hidden = F.relu(hidden)
-    return hidden * hidden
+@constant
+def _causal_mask(time: int, cached: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((time, cached + time), -torch.inf, dtype=dtype, device="cpu").triu(cached + 1)
 
 
 class MLP(nn.Module):

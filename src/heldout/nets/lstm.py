@@ -9,10 +9,19 @@ from torch import Tensor, nn
 
 from heldout.nets.base import Net
 from heldout.nets.embedding import NgramRows, TokenEmbedding, locked_dropout
+from heldout.nets.tensors import product_dtype
 from heldout.support.errors import require_fraction, require_positive
 
 # The last two tokens [batch, 2], then the hidden and cell states, each [batch, layers, hidden].
 State = tuple[Tensor, Tensor, Tensor]
+
+
+def has_bfloat16_rnn() -> bool:
+    """Tell whether the GPU's RNN kernels take bfloat16. If not, torch loops over the time steps.
+
+    cuDNN's do from version 9.13 on, and those of AMD's MIOpen do not.
+    """
+    return not torch.version.hip and (torch.backends.cudnn.version() or 0) >= 91300
 
 
 class LSTMLayer(nn.Module):
@@ -30,8 +39,9 @@ class LSTMLayer(nn.Module):
         recurrent = F.dropout(self.recurrent.weight, self.weight_dropout, self.training)
         weights = [self.input.weight, recurrent, self.input.bias, torch.zeros_like(self.input.bias)]
         # Cast by hand: autocast would give cuDNN float16 even when bfloat16 was asked for.
-        device = x.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        device, dtype = x.device.type, product_dtype(x)
+        if x.is_cuda and dtype == torch.bfloat16 and not has_bfloat16_rnn():
+            dtype = torch.float32
         # cuDNN advises flattening the weights, which weight dropout makes anew in each step.
         quiet = warnings.catch_warnings(action="ignore", category=UserWarning)
         with torch.autocast(device, enabled=False), quiet if x.is_cuda else nullcontext():

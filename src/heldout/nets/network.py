@@ -14,16 +14,11 @@ from torch import Tensor, nn
 
 from heldout.nets.base import Net
 from heldout.nets.contract import require_attributes, require_contract
-from heldout.nets.head import (
-    LOGITS_AT_ONCE,
-    SCORES_AT_ONCE,
-    Copying,
-    Head,
-    HeadSettings,
-    LogitsHead,
-)
+from heldout.nets.head import Head, HeadSettings, LogitsHead
 from heldout.nets.layers import Attention
 from heldout.nets.parts import PART_KEYS
+from heldout.nets.pointer import Copying
+from heldout.nets.tensors import LOGITS_AT_ONCE, SCORES_AT_ONCE
 from heldout.nets.transformer import Transformer
 from heldout.support import schema
 from heldout.support.errors import HeldoutError, require

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from heldout.data.hf_models import context_limit_of, import_transformers, require_in_table
 from heldout.nets.base import Net
-from heldout.nets.head import LOGITS_AT_ONCE
+from heldout.nets.tensors import LOGITS_AT_ONCE
 from heldout.support.errors import HeldoutError, require, require_positive
 from heldout.support.machine import require_memory
 

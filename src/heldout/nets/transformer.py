@@ -11,28 +11,35 @@ from torch import Tensor, nn
 
 from heldout.nets.decoder import Decoder
 from heldout.nets.embedding import NgramRows, TokenEmbedding, locked_dropout
+from heldout.nets.fused import add_previous
 from heldout.nets.layers import MLP, Attention, KVCache
 from heldout.nets.parts import PartConfig
+from heldout.nets.tensors import product_dtype
 from heldout.support.errors import require_fraction
 
 
 class ShiftedNorm(nn.Module):
-    """Normalises, and adds a learned share of the previous token, as cheap local context."""
+    """Normalises, and adds a learned share of the previous token, as cheap local context.
+
+    If it `feeds_linear` layers alone, its output is already in autocast's precision.
+    """
 
     takes_cache = True
 
-    def __init__(self, width: int, cache_key: str) -> None:
+    def __init__(self, width: int, cache_key: str, feeds_linear: bool = False) -> None:
         super().__init__()
-        self.share, self.cache_key = nn.Parameter(torch.zeros(width)), cache_key
+        self.share = nn.Parameter(torch.zeros(width))
+        self.cache_key, self.feeds_linear = cache_key, feeds_linear
 
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         """Map [batch, time, width] to the same."""
         x = F.layer_norm(x, x.shape[-1:])
         before = cache.get(self.cache_key) if cache else None
-        before = torch.zeros_like(x[:, :1]) if before is None else before
         if cache is not None:
             cache[self.cache_key] = x[:, -1:]
-        return torch.addcmul(x, torch.cat([before, x[:, :-1]], dim=1), self.share)
+        if before is not None:
+            return torch.addcmul(x, torch.cat([before, x[:, :-1]], dim=1), self.share)
+        return add_previous(x, self.share, product_dtype(x) if self.feeds_linear else x.dtype)
 
 
 class Transformer(Decoder):
@@ -69,12 +76,13 @@ class Transformer(Decoder):
         )
         # Not RMSNorm, which has no fused kernel on a CPU.
         norm = partial(nn.LayerNorm, width, elementwise_affine=False)
+        shifted = partial(ShiftedNorm, width, feeds_linear=not (attention or mlp or block))
         self.blocks = self.build_blocks(
             # There is no QK norm: at these sizes it gains about 0.002 nats.
             attention=partial(Attention, width, heads, attention_dropout),
             mlp=partial(MLP, width, mlp_ratio),
-            attention_norm=partial(ShiftedNorm, width, "attention_input") if token_shift else norm,
-            mlp_norm=partial(ShiftedNorm, width, "mlp_input") if token_shift else norm,
+            attention_norm=partial(shifted, "attention_input") if token_shift else norm,
+            mlp_norm=partial(shifted, "mlp_input") if token_shift else norm,
         )
         self.last_norm = norm()
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from heldout.data.tokenizers.base import Ids
+from heldout.nets.tensors import to_device
 from heldout.scoring.held_out import HeldOut
 from heldout.scoring.scorer import END, FIRST, Spans, span_arrays
 from heldout.support.errors import HeldoutError
@@ -54,10 +55,7 @@ class Batch:
         return self.sequences_per_step // self.accumulation_steps
 
     def to(self, device: torch.device | str) -> Self:
-        # Only a copy from pinned memory lets the host run ahead of the GPU.
-        pins = self.tokens.is_cpu and torch.device(device).type == "cuda"
-        tokens = self.tokens.pin_memory() if pins else self.tokens
-        return replace(self, tokens=tokens.to(device, non_blocking=pins))
+        return replace(self, tokens=to_device(self.tokens, device))
 
     def seed_torch(self, seed: int, earlier_steps: int, rank: int, stream: RandomStream) -> None:
         """Seed torch from this batch's position, so that a checkpoint needs no random state."""

@@ -13,7 +13,7 @@ from heldout import sizing
 from heldout.config import AUTO, Config
 from heldout.data.corpus import Corpus
 from heldout.job import Job, resumed_run
-from heldout.models.devices import matmul_precision
+from heldout.models.devices import training_products
 from heldout.models.neural import NeuralModel
 from heldout.nets.network import Network
 from heldout.nets.parts import settings_that_miss_a_part
@@ -241,14 +241,14 @@ class NetFit:
 
     @contextmanager
     def _torch_state(self, trainer: lightning.Trainer) -> Iterator[None]:
-        """Allow TF32 on a GPU during the fit, and restore the caller's random state after it."""
-        on_gpu = self._machine.hardware.accelerator == "cuda"
+        """Take fast products during the fit, and restore the caller's random state after it."""
+        on_gpu = (accelerator := self._machine.hardware.accelerator) == "cuda"
         gpus = [trainer.strategy.root_device] if on_gpu else []
         if on_gpu and torch.cuda.is_initialized():  # by an earlier job of a sweep, perhaps
             torch.cuda.reset_peak_memory_stats(gpus[0])
         if self.plan.config.compile and not self._machine.embedded:
             torch.compiler.reset()  # or a sweep's ninth model would exceed the recompile limit
-        with matmul_precision("high" if on_gpu else "highest"), torch.random.fork_rng(gpus):
+        with training_products(accelerator), torch.random.fork_rng(gpus):
             yield
 
 

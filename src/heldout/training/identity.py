@@ -51,7 +51,8 @@ _PACKAGE = Path(__file__).parents[1]
 _BUILT_IN = {
     *(f"heldout.nets.{name}" for name in ("transformer", "lstm", "llama", "gpt2", "pretrained")),
     *(f"heldout.nets.{name}" for name in ("decoder", "layers", "embedding", "head", "network")),
-    "heldout.training.optimizers",
+    *(f"heldout.nets.{name}" for name in ("pointer", "fused", "tensors")),
+    *("heldout.training.optimizers", "heldout.training.muon"),
 }
 
 _VOCABULARY, _CONTEXT, _STEPS = 12, 6, 3

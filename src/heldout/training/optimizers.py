@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from types import MethodType
@@ -20,26 +19,10 @@ from heldout.own_optimizer import GROUP_KEYS, build_own
 from heldout.support import schema
 from heldout.support.errors import require
 from heldout.support.importing import class_path
+from heldout.training.muon import add_orthogonalised
 
-# The Newton-Schulz polynomial from Jordan et al.'s Muon (2024). It pushes singular values to 1.
-_A, _B, _C = 3.4445, -4.7750, 2.0315
-_NEWTON_SCHULZ_STEPS = 4
 _EMA_WARM_UP_STEPS = 5
 UNSAVED = "<unsaved>"  # in a checkpoint, this precedes the name of a function or other object
-
-
-def newton_schulz(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
-    """Orthogonalise each of [count, rows, columns], approximately, by Newton-Schulz iteration."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)
-    # torch's own Muon always takes bfloat16, which many CPUs emulate 40 times slower.
-    if in_bfloat16:
-        x = x.bfloat16()
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
-    return (x.mT if tall else x).to(matrices.dtype).contiguous()
 
 
 def parameter_groups(
@@ -74,6 +57,7 @@ class MuonAdamW(Optimizer):
         of_loss: Sequence[nn.Parameter] = (),
     ) -> None:
         on_gpu = next(network.parameters()).is_cuda
+        # torch's own Muon always takes bfloat16, which many CPUs emulate 40 times slower.
         self._in_bfloat16 = precision == "bf16-mixed" or (on_gpu and has_bfloat16("cuda"))
         # For each group: its peak learning rate, its weight decay, and whether Muon trains it.
         rules = {
@@ -118,14 +102,8 @@ class MuonAdamW(Optimizer):
         updates = torch._foreach_lerp(gradients, velocities, group["momentum"])  # Nesterov
         if group["weight_decay"]:
             torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-        by_shape = defaultdict(list)  # matrices of one shape share their matrix products
-        for parameter, update in zip(parameters, updates, strict=True):
-            by_shape[parameter.shape].append((parameter, update))
-        for (rows, columns), pairs in by_shape.items():
-            stacked = torch.stack([update for _, update in pairs])
-            steps = newton_schulz(stacked, self._in_bfloat16).unbind()
-            learning_rate = group["lr"] * max(1, rows / columns) ** 0.5
-            torch._foreach_add_([parameter for parameter, _ in pairs], steps, alpha=-learning_rate)
+        dtype = torch.bfloat16 if self._in_bfloat16 else parameters[0].dtype
+        add_orthogonalised(parameters, list(updates), group["lr"], dtype)
 
     def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
         adamw(

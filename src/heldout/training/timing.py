@@ -19,8 +19,10 @@ from heldout.config import AUTO, Config, OptimizerSettings
 from heldout.data.corpus import Corpus
 from heldout.data.tokenizers.base import Ids
 from heldout.job import Job
+from heldout.models.devices import training_products
 from heldout.models.neural import NeuralModel
 from heldout.nets.network import Network
+from heldout.nets.tensors import to_device
 from heldout.plan import Parent, Plan, optimizer_for, plan, sizes_for_budget
 from heldout.runs.folder import Run
 from heldout.scoring.scorer import choose_window
@@ -198,7 +200,7 @@ def seconds_per_step(
     for optimizer in optimizers[1:]:
         optimizer.state = optimizers[0].state  # so that the moments are in memory only once
     ids = np.resize(text[: 1 << 20], (sequences, network.net.context + 1)).astype(np.int64)
-    tokens = torch.from_numpy(ids).to(device)
+    tokens = to_device(torch.from_numpy(ids), device)
 
     def time_step(precision: str, optimizer: MuonAdamW) -> float:
         start, dtype = time.perf_counter(), AUTOCAST_DTYPES.get(precision)
@@ -211,10 +213,11 @@ def seconds_per_step(
         return time.perf_counter() - start
 
     times: list[list[float]] = []  # [steps, precisions]
-    while len(times) < _FEWEST_STEPS or (
-        len(times) < _MOST_STEPS and np.sum(times[1:]) < seconds_each * len(precisions)
-    ):
-        times.append([time_step(*pair) for pair in zip(precisions, optimizers, strict=True)])
+    with training_products(device.type):
+        while len(times) < _FEWEST_STEPS or (
+            len(times) < _MOST_STEPS and np.sum(times[1:]) < seconds_each * len(precisions)
+        ):
+            times.append([time_step(*pair) for pair in zip(precisions, optimizers, strict=True)])
     medians = np.median(times[len(times) // 2 :], axis=0)
     return [float(each) * _OVERHEAD_FACTOR + _OVERHEAD_SECONDS for each in medians]
 

@@ -18,8 +18,9 @@ from heldout.models.devices import exact_float32, gradients_enabled
 from heldout.models.gate import ExpertOutputs
 from heldout.models.neural import NeuralModel, head_inputs
 from heldout.nets.base import copy_module
-from heldout.nets.head import CONFIDENCE_FEATURES, Copying
+from heldout.nets.head import CONFIDENCE_FEATURES
 from heldout.nets.network import Network
+from heldout.nets.pointer import Copying
 from heldout.scoring.model import Ids
 from heldout.scoring.scorer import plan_spans, require_no_nan, score_by_spans, span_arrays
 from heldout.support.machine import require_memory

@@ -1,0 +1,2 @@
+defaults:
+  - wikitext103-gpu-transformer
