@@ -121,8 +121,11 @@ class Run:
             return "continue it in your own Trainer, with fit(ckpt_path=...)"
         return "continue it with its own train command and resume=true"
 
-    def require_unused(self) -> None:
-        """Refuse a folder that holds anything but hidden files, or what `locked` will discard."""
+    def require_unused(self, others_may_stay: bool = False) -> None:
+        """Refuse a folder that holds anything but hidden files, or what `locked` will discard.
+
+        With `others_may_stay`, only a file that a run would replace is in the way.
+        """
         require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")
         if self.is_restartable:
             return
@@ -134,12 +137,8 @@ class Run:
             fix = f"Name a new folder, or {self.how_to_finish()}."
             raise HeldoutError(f"{self.folder} holds an unfinished run. {fix}")
         names = [p.name for p in self.folder.glob("*") if not p.name.startswith(".")]
+        names = [name for name in names if name in _FILES or not others_may_stay]
         require(not names, f"{self.folder} is not empty (it holds {names[:3]}). Name a new folder.")
-
-    def require_no_run_files(self) -> None:
-        """Refuse a folder where a run would replace a file. Other files may stay."""
-        taken = [name for name in _FILES if self.has(name)]
-        require(not taken, f"{self.folder} already holds {taken}. Name a new folder.")
 
     @contextmanager
     def locked(self, wait_seconds: float = 0) -> Iterator[None]:

@@ -240,21 +240,10 @@ class RunWriter(RunRecorder):
 
     def _require_usable_folder(self, run: Run, trainer: Any) -> None:
         """Refuse a folder that holds another run. Other files, such as a logger's, may be there."""
-        require(not self.folder.is_file(), f"{self.folder} is a file. Name a new folder.")
-        if not run.exists:
-            run.require_no_run_files()
-            return
-        require(
-            not run.finished,
-            f"{self.folder} holds a finished run, which is never overwritten. Give each fit a "
-            "RunWriter with a folder of its own.",
-        )
-        require(
-            trainer.ckpt_path and run.record.own_trainer,
-            f"{self.folder} holds an unfinished run. Continue it with fit(ckpt_path=...), or with "
-            "resume=true if `heldout train` began it. Or name a new folder.",
-        )
-        require_same_start(run, trainer.datamodule.corpus.splits)
+        if trainer.ckpt_path and run.exists and run.record.own_trainer and not run.finished:
+            require_same_start(run, trainer.datamodule.corpus.splits)
+        else:
+            run.require_unused(others_may_stay=True)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_fit_end(trainer, pl_module)
