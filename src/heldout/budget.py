@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from heldout.config import AUTO, Config
 from heldout.data.corpus import Corpus
-from heldout.plan import step_limit, steps_per_epoch
+from heldout.plan import step_limit, steps_per_epoch, tokens_per_step
 
 _MAX_PARAMETERS_PER_TOKEN = 4  # per training token; a larger net learns no more from the text
 _SCORING_COST = 0.3  # the least time to score a token, relative to training on it
@@ -27,7 +27,6 @@ _CLOSING_SECONDS_PER_TOKEN = 5e-7  # to save a validation token's score, or a me
 
 
 class Shape(NamedTuple):
-    context: int
     matrix_parameters: int  # these account for most of the work
     reads_per_scored_token: float  # above 1, because validation windows overlap
 
@@ -59,7 +58,6 @@ class Estimate(NamedTuple):
     config: Config
     steps: int  # that the time allows, whatever the limits on the length
     limit: float  # the steps that the user's limits allow
-    steps_per_epoch: int
     tokens_per_step: int
     seconds_per_step: float
     scoring_steps: float  # the time to score the validation text, in training steps
@@ -79,51 +77,40 @@ class Budget:
     is_mixture: bool = False  # it scores the validation text once more with each net
     on_gpu: bool = False
 
-    def afford(self, seconds: float, sizes: Iterable[tuple[float, Config]]) -> tuple[Config, int]:
-        """Return the config and the steps for a plan, with its precision and its validations."""
-        best = self.largest(seconds, sizes)
-        # This follows from the size alone, and not from a timing, so that seeds can be pooled.
-        scoring = self._least_scoring_steps(best.config, self._sample(best.config))
-        interval = scoring / _VALIDATION_SHARE
-        least = min(_GPU_VALIDATION_STEPS, best.steps_per_epoch) if self.on_gpu else 0
-        config = best.config.filled(
-            {
-                "trainer.precision": self.speed(best.config).precision,
-                "trainer.val_check_interval": max(_MIN_STEPS, least, round(interval)),
-            }
-        )
-        return config, best.steps
+    def with_timed_values(self, config: Config) -> Config:
+        """Fill in the precision, and the steps between validations."""
+        # These follow from the size alone, and not from a timing, so that seeds can be pooled.
+        steps = round(self._least_scoring_steps(config, self._sample(config)) / _VALIDATION_SHARE)
+        epoch = steps_per_epoch(len(self.corpus.train), tokens_per_step(config))
+        steps = max(steps, min(_GPU_VALIDATION_STEPS, epoch) if self.on_gpu else 0, _MIN_STEPS)
+        precision = self.speed(config).precision
+        return config.filled({"trainer.precision": precision, "trainer.val_check_interval": steps})
 
     def largest(self, seconds: float, sizes: Iterable[tuple[float, Config]]) -> Estimate:
         """Try ever larger sizes, until the time or the text is too short for one."""
         best, text_tokens = None, len(self.corpus.train)
         for needed_tokens, config in sizes:
-            shape, tokens_per_step = self.shape(config), self._tokens_per_step(config)
-            if limit := step_limit(config, text_tokens, shape.context):
-                needed_tokens = min(needed_tokens, limit * tokens_per_step)
+            batch, limit = (
+                self._tokens_per_step(config),
+                step_limit(config, text_tokens) or math.inf,
+            )
+            needed_tokens = min(needed_tokens, limit * batch)
             if best:
                 # A larger batch can make a larger net faster per token: on one CPU, not twice.
                 gain = math.inf if self.on_gpu or self.ranks > 1 else 2
-                at_best = best.steps * min(gain * best.tokens_per_step, tokens_per_step)
-                too_large = shape.matrix_parameters > _MAX_PARAMETERS_PER_TOKEN * text_tokens
-                if too_large or at_best < needed_tokens:
+                at_best = best.steps * min(gain * best.tokens_per_step, batch)
+                weights = self.shape(config).matrix_parameters
+                if weights > _MAX_PARAMETERS_PER_TOKEN * text_tokens or at_best < needed_tokens:
                     break
             # A trained net is validated before its first step too.
             first = self._scoring_steps(config, self._sample(config)) if config.init_from else 0
             overhead, step_seconds = self.overhead(config), self._seconds_per_step(config)
             left = seconds - self.speed(config).seconds_to_compile
             steps = overhead.steps_within(left, step_seconds) - round(first)
-            if best and steps * tokens_per_step < needed_tokens:
+            if best and steps * batch < needed_tokens:
                 break
-            best = Estimate(
-                config,
-                max(_MIN_STEPS, steps),
-                limit or math.inf,
-                steps_per_epoch(text_tokens, config.sequences_per_step, shape.context),
-                tokens_per_step,
-                step_seconds,
-                overhead.final_scoring + first,
-            )
+            scoring = overhead.final_scoring + first
+            best = Estimate(config, max(_MIN_STEPS, steps), limit, batch, step_seconds, scoring)
         assert best is not None
         return best
 
@@ -155,7 +142,7 @@ class Budget:
         return tokens if most in (None, AUTO) else min(tokens, int(most))
 
     def _tokens_per_step(self, config: Config) -> int:
-        return min(len(self.corpus.train), config.sequences_per_step * self.shape(config).context)
+        return min(len(self.corpus.train), tokens_per_step(config))
 
     def _seconds_per_step(self, config: Config) -> float:
         return self.speed(config).seconds_per_batch * config.trainer.accumulate_grad_batches
@@ -165,7 +152,8 @@ class Budget:
         reads = tokens * self.shape(config).reads_per_scored_token / self.ranks
         # Scoring is in float32, which can be far slower than training in half precision.
         timed = reads * self.speed(config).seconds_per_token_read / self._seconds_per_step(config)
-        return max(timed, self._least_scoring_steps(config, tokens))
+        # On a GPU, a small batch takes as long as a large one, and so sets no lower bound.
+        return timed if self.on_gpu else max(timed, self._least_scoring_steps(config, tokens))
 
     def _least_scoring_steps(self, config: Config, tokens: int) -> float:
         reads = tokens * self.shape(config).reads_per_scored_token

@@ -5,7 +5,7 @@ arguments give the same plan. The size of the net and of its batches comes from 
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -41,74 +41,60 @@ class Parent:
     has_other_text: bool = False
 
 
-# A time budget (see budget.py). Of ever larger configs, each with the training tokens that its net
-# needs, it returns the largest for which there is time, and the steps that this one will get.
-Afford = Callable[[Iterable[tuple[float, Config]]], tuple[Config, int]]
-
-
 def plan(
     config: Config,
     corpus: Corpus,
     ranks: int = 1,
     parent: Parent | None = None,
-    afford: Afford | None = None,
+    sized: Config | None = None,
     expected_steps: int | None = None,
-    on_gpu: bool = False,
 ) -> Plan:
     """Plan the training of one net.
 
-    `afford` fits it into `budget.minutes`, and only then does the hardware count. `expected_steps`
-    is for one that only trainer.max_time ends, whose regularisation could not be chosen otherwise.
+    A time budget passes the config that it has `sized` (see budget.py), and the steps that it
+    expects. A run that only trainer.max_time ends passes those steps too, for its regularisation.
     """
     request, tokens = sizing.with_open_keys(config), len(corpus.train)
     requested = config.values() | request.values()
 
-    if afford:
-        sized, expected_steps = afford(sizes_for_budget(request, corpus, ranks, parent, on_gpu))
-    else:
-        sized = _size_for_length(request, corpus, ranks, parent, expected_steps)
+    is_timed = sized is not None
+    sized = sized or _size_for_length(request, corpus, ranks, parent, expected_steps)
     sized = sizing.fitted_to_text(sized, request, corpus, ranks)
-    context = sized.context()
+    config = _with_length(sized, tokens)
+    steps = min(filter(None, [step_limit(config, tokens), expected_steps]), default=0)
 
-    config = _with_length(sized, tokens, context)
-    steps = min(filter(None, [step_limit(config, tokens, context), expected_steps]), default=0)
-
-    usual = _usual_values(config, context)
+    usual = _usual_values(config)
     is_saved_plan = not request.open_keys()  # which must come through unchanged
     if not is_saved_plan:
         stock = _optimizer_values({"kind": "adamw"}, config.net_class(), corpus.tokenizer.size)
         config = config.filled(group_values(config.optimizer, stock))
-        per_epoch = steps_per_epoch(tokens, config.sequences_per_step, context)
-        config = _with_regularisation(config, corpus, parent, steps / per_epoch, per_epoch)
-        per_step = config.sequences_per_step * context
-        factor = sizing.rate_factor(per_step) if afford and (on_gpu or ranks > 1) else 1
+        config = _with_regularisation(config, corpus, parent, steps)
+        per_step = tokens_per_step(config)
+        is_grown = is_timed and ranks > 1 and request.batch_size == AUTO
+        factor = max(1, per_step / sizing.GPU_BATCH) ** _RATE_EXPONENT if is_grown else 1
         config = _with_learning_rates(config, corpus, parent, steps * per_step, factor)
         config = config.filled({key: usual[key] for key in config.open_keys() if key in usual})
-        config = _with_all_arguments(config)
+        # Every argument of the net is named, so that no later change of a default reaches this run.
+        network = config.meta_network()
+        head = {} if network.net.gives_logits else {"head": dict(vars(network.head_settings))}
+        config = config.with_values({"model": config.model | network.arguments | head})
 
     changed = {k: v for k, v in config.values().items() if v != requested.get(k, v)}
     return Plan(
         config,
         auto=[key for key in changed if requested[key] == AUTO],
         chosen={k: v for k, v in changed.items() if v is not None and v != usual.get(k)},
-        ends=[[0, steps]] if afford and steps else None,
+        ends=[[0, steps]] if is_timed and steps else None,
     )
 
 
-def _with_all_arguments(config: Config) -> Config:
-    """Name every argument of the net, so that no later change of a default reaches this run."""
-    network = config.meta_network()
-    head = {} if network.net.gives_logits else {"head": dict(vars(network.head_settings))}
-    return config.with_values({"model": config.model | network.arguments | head})
-
-
-def _usual_values(config: Config, context: int) -> Values:
+def _usual_values(config: Config) -> Values:
     """Return what each `auto` comes to, unless the net, the text or the length calls for more."""
     return {
         "model.head.pointer": not config.net_class().recurrent,
         **sizing.constructor_defaults(config.net_class()),
         **_usual_optimizer(config.optimizer),
-        "batch_size": sizing.default_batch_size(context),
+        "batch_size": sizing.default_batch_size(config.context()),
         "budget.epochs": _USUAL_EPOCHS,
         "budget.steps": _USUAL_STEPS,
         "lr_scale": 1.0,
@@ -118,9 +104,11 @@ def _usual_values(config: Config, context: int) -> Values:
 
 
 def sizes_for_budget(
-    config: Config, corpus: Corpus, ranks: int, parent: Parent | None, on_gpu: bool = False
+    config: Config, corpus: Corpus, ranks: int, parent: Parent | None, on_gpu: bool
 ) -> Iterable[tuple[float, Config]]:
-    config = sizing.with_validation_sample(sizing.with_open_keys(config), corpus)
+    # A long validation text is scored whole only once, at the end.
+    sample = 200_000 if len(corpus.validation) > 500_000 else sizing.VALIDATION_TOKENS
+    config = sizing.with_open_keys(config).filled({"validation.max_tokens": sample})
     most_tokens = (limits(config)[0] or _most_epochs(config)) * len(corpus.train)
     sizes = sizing.growing(config, corpus, ranks, on_gpu, most_tokens)
     if not config.init_from:
@@ -145,11 +133,8 @@ def _size_for_length(
         return sizing.for_trained_net(config, corpus, ranks, batch_size, has_other_text)
     if _epochs_for(tokens := len(corpus.train)) > _USUAL_EPOCHS:
         small = sizing.for_short_text(config, corpus, ranks)
-        context = small.context()
-        steps = (
-            step_limit(_with_length(small, tokens, context), tokens, context) or expected_steps or 0
-        )
-        if steps > _USUAL_EPOCHS * steps_per_epoch(tokens, small.sequences_per_step, context):
+        steps = step_limit(_with_length(small, tokens), tokens) or expected_steps or 0
+        if steps > _USUAL_EPOCHS * steps_per_epoch(tokens, tokens_per_step(small)):
             return small
     return sizing.usual(config, ranks)
 
@@ -170,15 +155,17 @@ def limits(config: Config) -> tuple[int | None, int | None]:
     return epochs, steps
 
 
-def _with_length(config: Config, tokens: int, context: int) -> Config:
+def _with_length(config: Config, tokens: int) -> Config:
     """Set the limits that are `auto`. If the user wrote any, heldout adds none of its own."""
     is_fine_tuning = config.net_class().gives_logits
     # Lightning's -1, which means no limit, counts as written too.
     if any(limits(config)) or config.trainer.max_epochs or config.trainer.max_steps:
         epochs, steps = None, None
     elif config.budget.minutes:  # the clock usually ends training well before this
-        per_epoch = steps_per_epoch(tokens, config.sequences_per_step, context)
-        epochs, steps = None, _most_epochs(config) * per_epoch
+        epochs, steps = (
+            None,
+            _most_epochs(config) * steps_per_epoch(tokens, tokens_per_step(config)),
+        )
     elif config.init_from:
         epochs, steps = _FINE_TUNING_EPOCHS if is_fine_tuning else _USUAL_EPOCHS, _USUAL_STEPS
     else:
@@ -195,18 +182,22 @@ def _epochs_for(tokens: int) -> int:
     return max(_USUAL_EPOCHS, min(_MOST_EPOCHS, 1_200_000 // tokens))
 
 
-def step_limit(config: Config, tokens: int, context: int) -> int | None:
+def step_limit(config: Config, tokens: int, *_: int) -> int | None:
     """Return the optimizer steps that the limits allow, or None if only a clock ends training."""
     epochs, steps = limits(config)
-    per_epoch = steps_per_epoch(tokens, config.sequences_per_step, context)
+    per_epoch = steps_per_epoch(tokens, tokens_per_step(config))
     if cap := config.trainer.limit_train_batches:  # a count or a fraction; it shortens each epoch
         batches = cap / config.trainer.accumulate_grad_batches
         per_epoch = min(per_epoch, math.ceil(batches if isinstance(cap, int) else cap * per_epoch))
     return min(filter(None, [steps, epochs and epochs * per_epoch]), default=None)
 
 
-def steps_per_epoch(tokens: int, sequences_per_step: int, context: int) -> int:
-    return max(1, tokens // (sequences_per_step * context))
+def tokens_per_step(config: Config) -> int:
+    return config.sequences_per_step * config.context()
+
+
+def steps_per_epoch(tokens: int, step_tokens: int) -> int:
+    return max(1, tokens // step_tokens)
 
 
 # Regularisation. Each table gives dropout rates from the number of epochs on that calls for them,
@@ -250,13 +241,14 @@ _DROPOUT_FOR_TINY_TEXT, _DECAY_FOR_TINY_TEXT = 0.2, 0.45  # for a transformer, a
 
 
 def _with_regularisation(
-    config: Config, corpus: Corpus, parent: Parent | None, epochs: float, steps_per_epoch: int
+    config: Config, corpus: Corpus, parent: Parent | None, steps: int
 ) -> Config:
     """Choose dropout and weight decay by the number of times that the net reads the text."""
     net_class, vocab_size, tokens = config.net_class(), corpus.tokenizer.size, len(corpus.train)
     if net_class.gives_logits:  # a pretrained model keeps its own dropout
         return config
-    epochs += parent.epochs if parent else 0
+    epoch_steps = steps_per_epoch(tokens, tokens_per_step(config))
+    epochs = steps / epoch_steps + (parent.epochs if parent else 0)
 
     # In many epochs, the hashed tables memorise a short text. The transformer's dropout on them
     # delays that, and the LSTM has none.
@@ -280,7 +272,7 @@ def _with_regularisation(
     if uses_muon and epochs >= 3:
         per_epoch = _DECAY_PER_EPOCH | ({_EMBEDDING_DECAY: _TABLES_PER_EPOCH} if has_tables else {})
         for key, most in _MOST_DECAY.items():
-            values[key] = round(max(values[key], min(most, per_epoch[key] / steps_per_epoch)), 2)
+            values[key] = round(max(values[key], min(most, per_epoch[key] / epoch_steps)), 2)
     if tokens < sizing.TINY_TEXT and epochs >= _MOST_EPOCHS and kind[0] == "transformer":
         values["model.dropout"] = _DROPOUT_FOR_TINY_TEXT
         values |= {_WEIGHT_DECAY: _DECAY_FOR_TINY_TEXT} if uses_muon else {}
@@ -311,6 +303,7 @@ _FINE_TUNING_LR, _FINE_TUNING_MUON_LR = 1e-5, 1e-4
 # The levels are few, so that timed seeds get the same one.
 _LR_SCALES = ((0, 0.1), (0.1, 0.2), (0.4, 0.4), (2.5, 0.5))
 _LR_SCALE_FOR_NEW_TEXT = 0.6  # there is more to learn, and less to lose
+_RATE_EXPONENT = 0.2  # the best rates grow with this power of the batch: scripts/benchmark_batch.py
 
 
 def _usual_optimizer(section: Mapping[str, Any]) -> Values:

@@ -57,11 +57,9 @@ _GPU_TRANSFORMER_SIZES = {
 _GPU_LSTM_SIZES = _LSTM_SIZES | {3000: (2, 768, 2048, 128, 128), 6000: (3, 1024, 2560, 128, 128)}
 
 # Batches, in tokens. Below _BUSY_BATCH, a GPU mostly waits for the host to launch its kernels.
-_GPU_BATCH, _BUSY_BATCH, _LARGEST_BATCH = 1 << 15, 1 << 14, 1 << 21
-_STEPS_PER_EPOCH = 100  # the fewest that a batch may leave
-# scripts/benchmark_batch.py checks these: with fewer steps, a larger batch wastes its tokens, and
-# the best learning rate grows with this power of the batch.
-_FEWEST_STEPS, _RATE_EXPONENT = 2000, 0.2
+GPU_BATCH, _BUSY_BATCH, _LARGEST_BATCH = 1 << 15, 1 << 14, 1 << 21
+# The fewest steps that a batch may leave. With fewer, scripts/benchmark_batch.py finds it wasteful.
+_STEPS_PER_EPOCH, _FEWEST_STEPS = 100, 2000
 
 
 def is_large(vocab_size: int) -> bool:
@@ -123,7 +121,7 @@ def growing(
         size["model.head.tied"] = is_large(corpus.tokenizer.size) and not config.init_from
         least = size.pop("batch_size") * size["model.context"]
         most = min(_LARGEST_BATCH, int(min(millions * 1e6, most_tokens)) // _FEWEST_STEPS)
-        grown = min(most, ranks * (_GPU_BATCH if on_gpu else least))
+        grown = min(most, ranks * (GPU_BATCH if on_gpu else least))
         tokens = max(least, grown // config.trainer.accumulate_grad_batches)
 
         def batch_size(context: int, tokens: int = tokens) -> int:
@@ -133,11 +131,6 @@ def growing(
         if (sized := _sized(config, ranks, size, batch_size, on_gpu)) != previous:
             yield millions * 1e6, sized
         previous = sized
-
-
-def rate_factor(tokens_per_step: int) -> float:
-    """Return the factor on the learning rates for a batch that is larger than one GPU's."""
-    return float(max(1, tokens_per_step / _GPU_BATCH) ** _RATE_EXPONENT)
 
 
 def useful_gpus(corpus: Corpus) -> int:
@@ -160,12 +153,6 @@ def warn_of_idle_gpus(config: Config, corpus: Corpus, gpus: int) -> None:
             "batch for them, or set batch_size.",
             gpus,
         )
-
-
-def with_validation_sample(config: Config, corpus: Corpus) -> Config:
-    """Under a time budget, a long validation text is scored whole only once, at the end."""
-    is_long = len(corpus.validation) > 500_000
-    return config.filled({"validation.max_tokens": 200_000 if is_long else VALIDATION_TOKENS})
 
 
 def _sized(
@@ -253,7 +240,7 @@ def with_open_keys(config: Config) -> Config:
     if config.init_from or not config.open_keys():  # a trained net or a saved plan is complete
         return config
     net_class, model = config.net_class(), dict(config.model)
-    stock, stock_section = _stock_class(net_class), _stock_section(net_class)
+    stock, stock_section = _stock(net_class)
     if isinstance(head := model.get("head") or {}, dict):  # building the network refuses any other
         model["head"] = {**stock_section["head"], **net_class.head_defaults, **head}
     open_in_stock = [key for key, value in stock_section.items() if value == AUTO]
@@ -294,19 +281,17 @@ def _received_by_stock_constructor(config: Config) -> Mapping[str, Any]:
 def constructor_defaults(net_class: "type[Net]") -> Values:
     """Return the defaults of a net's constructor, or the stock net's where it has none."""
     values: Values = {"model.head.tied": False, "model.head.dropout": 0.0}
-    for each in (_stock_class(net_class), net_class):
+    for each in (_stock(net_class)[0], net_class):
         for name, parameter in schema.parameters_of(each).items():
             if parameter.default is not parameter.empty:
                 values[f"model.{name}"] = parameter.default
     return values | schema.flatten(net_class.head_defaults, "model.head.")
 
 
-def _stock_section(net_class: "type[Net]") -> dict[str, Any]:
-    name = net_class.family or ("lstm" if net_class.recurrent else "transformer")
-    return defaults_in(f"model/{name}")
-
-
-def _stock_class(net_class: "type[Net]") -> "type[Net]":
+def _stock(net_class: "type[Net]") -> tuple["type[Net]", dict[str, Any]]:
+    """Return the stock net that is most like this one, and its YAML file."""
     from heldout.nets import network
 
-    return network.net_class(_stock_section(net_class)["_target_"])
+    name = net_class.family or ("lstm" if net_class.recurrent else "transformer")
+    section = defaults_in(f"model/{name}")
+    return network.net_class(section["_target_"]), section

@@ -6,9 +6,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from heldout.data.hf_models import PRETRAINED_NET
 from heldout.data.settings import TOKENIZING_KEYS, DataSettings
-from heldout.parent import parent_run
+from heldout.parent import is_fine_tuning, parent_run
 from heldout.runs.folder import Run
 from heldout.runs.record import ParentValidation
 from heldout.support.files import sha256
@@ -21,16 +20,14 @@ _FEW_EPOCHS = 8  # beyond this, a loss that still falls is put down to the learn
 
 def suggestions(run: Run) -> Iterator[str]:
     nets = [each for each in Run.all_in(run.members) or [run] if each.metrics()[-1]["step"]]
-    record, minutes = run.record, run.config()["budget"]["minutes"]
+    record, config = run.record, run.config()
+    minutes = config["budget"]["minutes"]
     if record.members:  # a mixture may have left a net out
         nets = [each for each in nets if each.folder.name in {e.name for e in record.members}]
     # A run that repeats another by its steps has not looked at the clock.
     used = record.seconds / 60 / minutes if minutes and record.seconds is not None else 1
     if used < 1 - _TOLERANCE:
-        reason = (
-            "this text is too short to gain from more epochs, or training reached a limit that "
-            "you set"
-        )
+        reason = "this text is too short to gain from more epochs, or training reached your limit"
         reason = reason if nets else "an n-gram model needs no more time"
         yield f"It ended before budget.minutes={minutes:g}: {reason}."
     if used > 1 + _TOLERANCE:
@@ -38,27 +35,32 @@ def suggestions(run: Run) -> Iterator[str]:
             f"It took longer than budget.minutes={minutes:g}. Starting up, reading the text and "
             "scoring its validation split cannot be cut short. Give it more minutes, or less text."
         )
-    yield from _changes_from_parent(run, nets)
-    if nets and not _has_kept_its_start(run, nets):
-        yield from _suggestions_from_curve(run, nets[0], minutes if used >= 1 - _TOLERANCE else 0)
-
-
-def _has_kept_its_start(run: Run, nets: list[Run]) -> bool:
-    return _has_kept_parent(run) or (bool(nets) and not any(_best_row(e)["step"] for e in nets))
-
-
-def _has_kept_parent(run: Run) -> bool:
-    return bool((continuation := run.record.continuation) and continuation.kept_parent)
+    kept_parent = bool(record.continuation and record.continuation.kept_parent)
+    if kept_parent or (nets and not any(_best_row(each)["step"] for each in nets)):
+        start = "the pretrained model" if is_fine_tuning(config) else config.get("init_from")
+        what = "that model" if kept_parent or nets[:1] == [run] else "its nets"
+        lower = f"lr_scale={nets[0].config()['lr_scale'] / 4:.2g}" if nets else "more time"
+        yield (
+            f"No step improved on {start or 'its start'}, so this run keeps {what}. Try {lower}, "
+            "or more text."
+        )
+    else:
+        yield from _gain_over_parent(run, nets)
+        if nets:
+            yield from _suggestions_from_curve(
+                run, nets[0], minutes if used >= 1 - _TOLERANCE else 0
+            )
+    if record.continuation and (losses := record.continuation.parent_validation):
+        yield from _forgetting(run, losses)
 
 
 def _best_row(net: Run) -> dict[str, Any]:
     return min(net.metrics(), key=lambda row: row["val_loss"])
 
 
-def _changes_from_parent(run: Run, nets: list[Run]) -> Iterator[str]:
+def _gain_over_parent(run: Run, nets: list[Run]) -> Iterator[str]:
     """Say what training did to a model that was trained already."""
-    config, rows = run.config(), run.metrics()
-    is_pretrained = config["model"].get("_target_") == PRETRAINED_NET
+    rows = run.metrics()
     on_parents_text = (kept := run.record.continuation) and kept.parent_validation
     losses, text = None, ""
     if on_parents_text and on_parents_text.is_own_validation:
@@ -66,22 +68,14 @@ def _changes_from_parent(run: Run, nets: list[Run]) -> Iterator[str]:
     elif nets and nets[0] is run and not rows[0]["step"]:  # it was validated before training
         losses = rows[0]["val_loss"], _best_row(run)["val_loss"]
         text = ", on a sample of the text" if rows[0].get("val_capped") else ""
-    if losses and not _has_kept_its_start(run, nets):
-        subject = "Fine-tuning" if is_pretrained else "Further training"
+    if losses:
+        subject = "Fine-tuning" if is_fine_tuning(run.config()) else "Further training"
         yield f"{subject} took the validation loss from {losses[0]:.4f} to {losses[1]:.4f}{text}."
         if run.summary()["validation"]["protocol"].get("end_token"):
             yield (
                 "Both losses include the end token after each document, so part of the gain is "
                 "from learning where to stop. `eval --no-end-token` scores the text alone."
             )
-    if _has_kept_its_start(run, nets):
-        start = "the pretrained model" if is_pretrained else config.get("init_from") or "its start"
-        is_whole = nets[:1] == [run] or _has_kept_parent(run)
-        what = "that model" if is_whole else "its nets"
-        lower = f"lr_scale={nets[0].config()['lr_scale'] / 4:.2g}" if nets else "more time"
-        yield f"No step improved on {start}, so this run keeps {what}. Try {lower}, or more text."
-    if on_parents_text and not on_parents_text.is_own_validation:
-        yield from _forgetting(run, on_parents_text)
 
 
 def _suggestions_from_curve(run: Run, net: Run, minutes: float | None) -> Iterator[str]:
@@ -112,7 +106,7 @@ def _suggestions_from_curve(run: Run, net: Run, minutes: float | None) -> Iterat
 
 def _forgetting(run: Run, losses: ParentValidation) -> Iterator[str]:
     """Yield a warning and its remedy, if the loss on the parent's validation text has risen."""
-    if losses.after < losses.before + _CLEAR_RISE:
+    if losses.is_own_validation or losses.after < losses.before + _CLEAR_RISE:
         return
     yield (
         f"The model has forgotten some of {losses.data}: the loss on its parent's validation "

@@ -1,13 +1,14 @@
 """`heldout data`, which describes a corpus and its splits."""
 
 import math
+import os
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
 from heldout import sizing
 from heldout.cli import printing
-from heldout.data import inspection
 from heldout.data.cache import cache_root
 from heldout.data.corpus import Corpus
 from heldout.data.inspection import warn_of_flaws
@@ -17,6 +18,8 @@ from heldout.job import Job
 from heldout.support.errors import log
 from heldout.training.train import with_corpus
 
+_MAX_PARTS = 12
+
 
 def describe(job: Job) -> None:
     _, corpus = with_corpus(job)
@@ -24,7 +27,11 @@ def describe(job: Job) -> None:
     repeats = {k: find_repeats(v.read_bytes(), corpus.training_texts) for k, v in held_out.items()}
     _print_splits(corpus, repeats)
     _print_parts("What each split is made of", corpus.splits)
-    if by_source := inspection.splits_by_source(corpus.splits):
+    by_source = {
+        source: {k: v.by_source[source] for k, v in corpus.splits.items() if source in v.by_source}
+        for source in corpus.splits["train"].by_source
+    }
+    if by_source:
         _print_sources(corpus.splits, by_source, repeats)
     if corpus.is_weighted:
         shares = ", ".join(f"{name} {share:.1%}" for name, share in corpus.shares.items())
@@ -94,14 +101,25 @@ def _print_sources(
 
 def _print_parts(title: str, splits: Mapping[str, Split]) -> None:
     """Print each file's or subfolder's share of each split, if they were cut from several files."""
-    parts = inspection.parts_of(splits)
-    if not parts:
+    files = splits["train"].files
+    if len(files) < 2 or "validation" not in splits:
         return
-    names, rows = list(parts[0].shares), []
-    for part in parts:
-        shares = [f"{part.shares[name]:.1%}" for name in names]
-        counts = [f"{part.files:,}", f"{part.files_in['validation']:,}"]
-        rows.append([part.name, *shares, *counts])
-    header = ["part", *names, "files", "files in validation"]
+    lengths = {name: split.file_bytes for name, split in splits.items() if split.files}
+    total = sum(lengths.values(), np.zeros(len(files), np.int64))  # [files]
+    depth = len(Path(os.path.commonpath(files)).parts)
+    parts: dict[str, list[int]] = {}
+    for index, file in enumerate(files):
+        parts.setdefault(file.parts[depth] + "/" * (len(file.parts) > depth + 1), []).append(index)
+    ranked = sorted(parts.items(), key=lambda part: -total[part[1]].sum())
+    if len(ranked) > _MAX_PARTS:
+        large = [e for e in ranked[: _MAX_PARTS - 1] if total[e[1]].sum() >= total.sum() / 100]
+        others = [index for _, part in ranked[len(large) :] for index in part]
+        ranked = [*large, ("all others" if large else "all files", others)]
+    rows = []
+    for name, part in ranked:
+        shares = [f"{each[part].sum() / max(1, each.sum()):.1%}" for each in lengths.values()]
+        in_validation = np.count_nonzero(lengths["validation"][part])
+        rows.append([name, *shares, f"{len(part):,}", f"{in_validation:,}"])
+    header = ["part", *lengths, "files", "files in validation"]
     printing.heading(title)
     printing.table(header, rows, right=range(1, len(header)))

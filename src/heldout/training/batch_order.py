@@ -40,7 +40,7 @@ class BatchOrder:
     ) -> None:
         self.tokens, self.context, self.sequences_per_step = tokens, context, sequences_per_step
         self.sequential, self.seed = sequential, seed
-        self.steps_per_epoch = steps_per_epoch(tokens, sequences_per_step, context)
+        self.steps_per_epoch = steps_per_epoch(tokens, sequences_per_step * context)
         self._epoch: tuple[int, Ids | None, int] | None = None  # the last one, as `_draw` gives it
 
     def starts(self, epoch: int, steps: range | None = None) -> Ids:  # [steps, sequences_per_step]

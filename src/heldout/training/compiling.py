@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import Timer
 from heldout.config import AUTO, Config
 from heldout.data.corpus import Corpus
 from heldout.nets.network import Network
-from heldout.plan import step_limit
+from heldout.plan import step_limit, tokens_per_step
 from heldout.support.errors import log
 from heldout.training.loss import LossFunction
 from heldout.training.optimizers import parameter_groups
@@ -33,8 +33,8 @@ def compile_setting(config: Config, corpus: Corpus, hardware: Hardware) -> bool 
     network = config.meta_network(corpus.tokenizer.size)
     weights = sum(each.numel() for each in parameter_groups(network)["matrices"])
     weights += network.net.width * network.head.sizes[0] * (not network.net.gives_logits)
-    tokens = config.sequences_per_step * network.net.context / hardware.topology.world_size
-    steps = step_limit(config, len(corpus.train), network.net.context) or math.inf
+    tokens = tokens_per_step(config) / hardware.topology.world_size
+    steps = step_limit(config, len(corpus.train)) or math.inf
     allowed = 60 * (config.budget.minutes or 0) or Timer(config.trainer.max_time).time_remaining()
     seconds = steps * max(_LEAST_STEP_SECONDS, 6 * weights * tokens / _FLOPS)
     return _SAVING * min(seconds, allowed or math.inf) >= COMPILE_SECONDS and AUTO

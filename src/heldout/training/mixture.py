@@ -15,7 +15,7 @@ from heldout.models.mixture import Member
 from heldout.models.ngram_counts import NgramSettings
 from heldout.nets.network import net_class
 from heldout.parent import ParentNet, continued_section, has_same_text, nets_of
-from heldout.plan import Parent, Plan, plan
+from heldout.plan import Parent, Plan, plan, steps_per_epoch
 from heldout.runs.folder import Run, model_label
 from heldout.runs.record import Contribution, MemberPlan, mixture_cost
 from heldout.scoring.held_out import HeldOut
@@ -132,6 +132,7 @@ class MixtureFit:
         self._scored: list[_Scored] = []
         mix.require_mixable_text(corpus.validation, 1 + len(nets.sections))
         self._planner = machine.planner(job, nets.configs[0], corpus)
+        self._new_ngram = new_ngram(corpus, job.allowed_seconds)
 
     def fit(self, run: Run | None) -> Trained | None:
         job, ngrams = self._job, self._ngram_sections()
@@ -153,10 +154,7 @@ class MixtureFit:
     def _ngram_sections(self) -> list[dict[str, Any]]:
         """Return the settings of each n-gram: those of the parent's, or else of a new one."""
         parent, order = self._nets.parent, self._nets.settings.order
-        new, written = (
-            new_ngram(self._corpus, self._job.allowed_seconds),
-            {} if order == AUTO else {"order": order},
-        )
+        new, written = self._new_ngram, {} if order == AUTO else {"order": order}
         members = parent.model_description()["members"] if parent else []
         sections = []
         for saved in (e["model"]["arguments"] for e in members if e["model"]["kind"] == "ngram"):
@@ -190,9 +188,7 @@ class MixtureFit:
         count = 1 if self._nets.are_open else len(self._nets.sections)
         # A continued mixture counts as much text as its parent did, which may not fit in its share.
         counted = sum(each["max_tokens"] or tokens for each in ngrams)
-        shares = counted / (
-            new_ngram(self._corpus, self._job.allowed_seconds)["max_tokens"] or tokens
-        )
+        shares = counted / (self._new_ngram["max_tokens"] or tokens)
         counting = shares * _NGRAM_SHARE * self._job.allowed_seconds
         smallest = [planner.estimate(self._request(i), self._parent(i), 0) for i in range(count)]
         planner.warn_if_too_short(smallest, counting + planner.budget.closing_seconds(1 + count))
@@ -214,9 +210,8 @@ class MixtureFit:
             planned = self._planner.plan(config, parent, seconds)
             until = round(1 - (seconds_left - seconds) / job.allowed_seconds, 4)
         results.announce(planned, f"member {_name_of(index, config)}")
-        saved = MemberPlan(config=planned.config.to_dict(), ends=planned.ends, until=until)
-        saved.auto, saved.chosen = planned.auto, planned.chosen
-        self._plans.append(saved)
+        stored = vars(planned) | {"config": planned.config.to_dict()}
+        self._plans.append(MemberPlan(**stored, until=until))
         return True
 
     def _share_of_time(self, index: int, config: Config, seconds_left: float) -> float | None:
@@ -233,7 +228,8 @@ class MixtureFit:
         alone = planner.estimate(config, None, seconds)
         # A net has to train for longer than it takes to score. With less than half of those
         # epochs, one that is added in time left over lags too far behind.
-        wanted = max(alone.scoring_steps, epochs / 2 * alone.steps_per_epoch if index else 0)
+        epoch = steps_per_epoch(len(self._corpus.train), alone.tokens_per_step)
+        wanted = max(alone.scoring_steps, epochs / 2 * epoch if index else 0)
         is_too_late = index and seconds < 0.1 * self._job.allowed_seconds
         if is_too_late or not alone.reaches(wanted):
             if not index:
@@ -265,12 +261,8 @@ class MixtureFit:
             planned = Plan(config, planned.auto, planned.chosen, planned.ends)
         until = self._plans[index].until
         is_latest = index == len(self._plans) - 1  # the others' time has passed
-        if (
-            job.follows_clock
-            and until is not None
-            and is_latest
-            and not (member and member.finished)
-        ):
+        is_finished = member is not None and member.finished
+        if job.follows_clock and until is not None and is_latest and not is_finished:
             deadline = self._planner.deadline(planned, (1 - until) * job.allowed_seconds)
             deadline.run = run
         earlier = member.record.continuation if member and member.exists else None
@@ -281,7 +273,7 @@ class MixtureFit:
             self._add(member, build)
             self._plans[index].ends = member.record.ends  # it takes these steps if it is repeated
             self._save_plans(run)
-        elif not (member and member.finished):
+        elif not is_finished:
             build().train(None)
 
     def _save_plans(self, run: Run) -> None:

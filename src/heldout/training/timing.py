@@ -5,7 +5,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import lightning
@@ -76,8 +75,9 @@ class Planner:
         return self.budget.largest(seconds, sizes)
 
     def plan(self, config: Config, parent: Parent | None, seconds: float) -> Plan:
-        afford = partial(self.budget.afford, seconds)
-        return plan(config, self._corpus, self._ranks, parent, afford, on_gpu=self._on_gpu)
+        best = self.estimate(config, parent, seconds)
+        sized = self.budget.with_timed_values(best.config)
+        return plan(config, self._corpus, self._ranks, parent, sized, best.steps)
 
     def deadline(self, planned: Plan, reserved_seconds: float) -> "Deadline":
         """Return the callback that ends a planned run with `reserved_seconds` to spare."""
@@ -112,7 +112,7 @@ class Planner:
             network = config.meta_network(self._corpus.tokenizer.size)
             model, matrices = self._model(config, network), parameter_groups(network)["matrices"]
             parameters = sum(each.numel() for each in matrices)
-            self._shapes[key] = Shape(network.net.context, parameters, model.window / model.stride)
+            self._shapes[key] = Shape(parameters, model.window / model.stride)
         return self._shapes[key]
 
     def _speed(self, config: Config) -> Speed:
@@ -124,7 +124,9 @@ class Planner:
         is_open = config.trainer.precision == AUTO and not config.net_class().gives_logits
         if is_open and self._hardware.has_cpu_bfloat16:
             precisions = ["32-true"] * (net not in self._faster_in_bfloat16) + ["bf16-mixed"]
-        measured = [self._seconds_to_share(config), *self._measure(config, precisions)]
+        network = config.meta_network(self._corpus.tokenizer.size)
+        shared = seconds_to_all_reduce(network, self._device) if self._ranks > 1 else 0
+        measured = [shared, *self._measure(config, precisions)]
         nanoseconds = [round(1e9 * each) for each in measured]
         sharing, scoring, *training = (each / 1e9 for each in self._collectives.max(*nanoseconds))
         if training[-1] < _BFLOAT16_WINS * training[0]:
@@ -135,12 +137,6 @@ class Planner:
         batch = training[best] + sharing / config.trainer.accumulate_grad_batches
         self._speeds[key] = Speed(batch, scoring, precision, COMPILE_SECONDS * compiles)
         return self._speeds[key]
-
-    def _seconds_to_share(self, config: Config) -> float:
-        if self._ranks == 1:
-            return 0.0
-        parameters = config.meta_network(self._corpus.tokenizer.size).parameters()
-        return seconds_to_all_reduce(sum(each.numel() for each in parameters), self._device)
 
     def _measure(self, config: Config, precisions: Sequence[Any]) -> list[float]:
         """Return the seconds to read a token in scoring, and those of a step in each precision."""
@@ -222,8 +218,9 @@ def seconds_per_step(
     return [float(each) * _OVERHEAD_FACTOR + _OVERHEAD_SECONDS for each in medians]
 
 
-def seconds_to_all_reduce(values: int, device: torch.device) -> float:
-    """Return the time in which the ranks sum so many gradients, judged by at most 64 MB of them."""
+def seconds_to_all_reduce(network: Network, device: torch.device) -> float:
+    """Return the time in which the ranks sum a net's gradients, judged by at most 64 MB of them."""
+    values = sum(each.numel() for each in network.parameters())
     part = torch.zeros(min(values, 1 << 24), device=device)
     for _ in range(3):  # the first ones connect the ranks, and let the slowest catch up
         start = time.perf_counter()
@@ -237,11 +234,12 @@ def seconds_per_token_read(
 ) -> float:
     """Score a batch, and return the time for each token in its windows.
 
-    `sequences` is the size of a training batch, which bounds the time that this takes. A mixture's
+    `sequences` is the size of a training batch, which bounds the time that a CPU takes. A mixture's
     member also has to compute the gate's features.
     """
     length = min(model.window, _SCORED_ROW_TOKENS)
-    tokens = min(model.batch_tokens, _SCORED_BATCHES * sequences * model.network.net.context)
+    most = _SCORED_BATCHES * sequences * model.network.net.context
+    tokens = model.batch_tokens if model.device.type == "cuda" else min(model.batch_tokens, most)
     rows = max(1, min(_SCORED_ROWS, tokens // length))
     ids = np.resize(text[: 1 << 20], (rows, length + 1)).astype(np.int64)
     scored, times = np.zeros((rows, length), bool), []
