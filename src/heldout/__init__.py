@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from heldout.support.errors import HeldoutError
 
 if TYPE_CHECKING:
-    from heldout.api import Model, compare, load, study, train
+    from heldout.api import Model, attempt, compare, load, study, train
     from heldout.nets.base import Net
     from heldout.nets.gpt2 import GPT2
     from heldout.nets.layers import MLP, Attention, Block, RotaryEmbedding
@@ -37,6 +37,7 @@ __all__ = [
     "RunWriter",
     "TextDataModule",
     "Transformer",
+    "attempt",
     "compare",
     "load",
     "study",
@@ -45,7 +46,7 @@ __all__ = [
 
 # Imported on first use, since most of them bring in torch or Lightning.
 _MODULES = {
-    "api": ("Model", "compare", "load", "study", "train"),
+    "api": ("Model", "attempt", "compare", "load", "study", "train"),
     "nets.base": ("Net",),
     "nets.gpt2": ("GPT2",),
     "nets.layers": ("MLP", "Attention", "Block", "RotaryEmbedding"),

@@ -12,6 +12,7 @@ from heldout.analysis.comparison.tables import as_json
 from heldout.analysis.evaluation import evaluate_string
 from heldout.analysis.prompts import continuations, next_tokens, text_of
 from heldout.analysis.rows import RowScorer
+from heldout.cli.attempt import run_attempt, with_fresh_seeds
 from heldout.data.reading.chats import Chat, is_chat
 from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.segments import Inputs, Segment
@@ -205,6 +206,16 @@ def study(
     return _as_printed(summary)
 
 
+def attempt(folder: str | Path, *overrides: str, note: str = "") -> dict[str, Any]:
+    """Run `heldout try` in this process, and return what it prints with --json."""
+    from heldout.cli import embedded
+
+    schema.check(note, str, "note")
+    with embedded.in_callers_process():
+        set_up_logging()
+        return _as_printed(run_attempt(str(folder), [*map(str, overrides)], note, embedded=True))
+
+
 def compare(
     *runs: str | Path,
     split: Split | None = None,
@@ -212,12 +223,14 @@ def compare(
     by: str | Sequence[str] = (),
     best_of: str | Sequence[str] = (),
     min_effect: float | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Return what `heldout compare --json` prints. The keywords are that command's flags."""
     schema.check(split, Split | None, "split")
     named = None if baseline is None else str(baseline)
     options = CompareOptions(named, by, best_of, min_effect=min_effect)
-    return _as_printed(as_json(compare_folders(runs, split, options)))
+    folders = [with_fresh_seeds(each, split, trust_code, embedded=True) for each in runs]
+    return _as_printed(as_json(compare_folders(folders, split, options)))
 
 
 def _listed(texts: str | Iterable[str | Chat], count: int) -> list[str | Chat]:

@@ -56,6 +56,7 @@ Prompt = Annotated[str, Parameter(help="The text to continue.", allow_leading_hy
 Adapt = Annotated[
     bool, Parameter(help="Let the model learn from the text as it reads it (dynamic evaluation).")
 ]
+Note = Annotated[str, Parameter(help="What this attempt tries.", allow_leading_hyphen=True)]
 Json = Annotated[bool, Parameter(help="Print JSON.")]
 _FORMATS = Group("Output format", validator=cyclopts.validators.mutually_exclusive)
 Format = Annotated[bool, Parameter(group=_FORMATS)]
@@ -79,11 +80,13 @@ def eval(
         out: Save the scores in this folder, which compare and report accept like a run.
     """
     from heldout.analysis.evaluation import EvalRequest, evaluate, evaluate_together, runs_in
-    from heldout.cli import printing
+    from heldout.cli import attempt, printing
 
     request = EvalRequest(model, options, loading, reading, adapt, out, _command_line())
     split = f"the {options.split_name} split" + (f" of {options.data}" if options.data else "")
     title = f"{model} on {options.text or split}"
+    if attempt.is_loop(model):
+        return attempt.evaluate_loop(request, title, json)
     runs = runs_in(model)
     result = {"runs": evaluate_together(request, runs)} if runs else evaluate(request)
     if json:
@@ -138,6 +141,20 @@ def study(
     print_study(run_study(overrides, options), json)
 
 
+def try_(folder: str, /, *overrides: str, note: Note = "", json: Json = False) -> None:
+    """Train the code that is on disk now, and keep it if it beats the best attempt so far.
+
+    Example: heldout try runs/loop model.layers=3 --note "deeper"
+
+    Args:
+        folder: The loop's folder. The first call makes it, and records the baseline.
+        overrides: Settings as for heldout train, which are added to those of the best attempt.
+    """
+    from heldout.cli.attempt import print_attempt, run_attempt
+
+    print_attempt(run_attempt(folder, overrides, note, embedded=False), json)
+
+
 def compare(
     *runs: Runs,
     split: RunSplit = None,
@@ -147,19 +164,23 @@ def compare(
     csv: Format = False,
     markdown: Format = False,
     latex: Format = False,
+    trust_code: bool = False,
 ) -> None:
     """Rank runs by loss, with a 95% confidence interval for each difference.
 
     Args:
         require: Exit with status 1 unless every difference has this verdict. Repeat it to accept
             several.
+        trust_code: Allow training the code in somebody else's folder of heldout try.
     """
     from heldout.analysis.comparison.compare import compare_folders
+    from heldout.cli.attempt import with_fresh_seeds
     from heldout.cli.compare import print_comparisons
 
     formats = {"json": json, "csv": csv, "markdown": markdown, "latex": latex}
     chosen = next((name for name, is_given in formats.items() if is_given), None)
-    print_comparisons(compare_folders(runs, split, options), chosen, require)
+    folders = [with_fresh_seeds(each, split, trust_code, embedded=False) for each in runs]
+    print_comparisons(compare_folders(folders, split, options), chosen, require)
 
 
 def report(
@@ -287,7 +308,8 @@ _HYDRA_COMMANDS = {
     "train": "Train a model, with KEY=VALUE settings such as data=wikitext-2 model=lstm.",
     "data": "Download, split and tokenize a corpus, and describe it without training.",
 }
-_COMMANDS: Any = (eval, score, study, compare, report, mix, export, generate, next_token, chat)
+_MAY_BE_EMPTY = ("--prompt", "--prefix", "--note")
+_COMMANDS: Any = eval, score, study, try_, compare, report, mix, export, generate, next_token, chat
 
 
 def run(arguments: list[str]) -> None:
@@ -317,7 +339,7 @@ def _app() -> App:
     for place, (name, summary) in enumerate(_HYDRA_COMMANDS.items()):
         app.command(App(name=name, help=summary, sort_key=place))
     for place, command in enumerate(_COMMANDS, len(_HYDRA_COMMANDS)):
-        name = "next" if command is next_token else command.__name__
+        name = "next" if command is next_token else command.__name__.rstrip("_")
         app.command(command, name=name, sort_key=place, version_flags=[])
     return app
 
@@ -330,7 +352,7 @@ def _convert(hint: Any, tokens: Sequence[Token]) -> Any:
     require_within_limits(value, typed.keyword or "")
     # An unset shell variable gives an empty value, which would pass for a flag that was left out.
     for each in tokens:
-        is_allowed = each.value or each.keyword in ("--prompt", "--prefix") or type(value) is bool
+        is_allowed = each.value or each.keyword in _MAY_BE_EMPTY or type(value) is bool
         require(is_allowed, f"{each.keyword or 'An argument'} is empty. Give it a value.")
     return value
 

@@ -21,7 +21,7 @@ def main() -> NoReturn:
     sys.stderr = _Unbreakable(sys.stderr, OSError)
     if command not in _ONLY_PRINTING or sys.stdout is None:
         sys.stdout = _Unbreakable(sys.stdout, BrokenPipeError)
-    if command not in (*_HYDRA_COMMANDS, "study"):
+    if command not in (*_HYDRA_COMMANDS, "study", "try"):
         # Imports and rows make many objects and little garbage, so frequent collections, and the
         # last one at exit, would take a fifth of a quick command's time.
         gc.set_threshold(100_000)

@@ -56,6 +56,19 @@ def code_of(classes: Iterable[type], paths: Iterable[str]) -> dict[str, str]:
     return {each.path: (each.source or b"").decode(errors="surrogateescape") for each in own}
 
 
+def code_on_disk(paths: Iterable[str]) -> dict[str, str]:
+    """Return the files behind these dotted names as they are now, whatever has been imported."""
+    for path in (paths := list(paths)):
+        importing.search_current_directory_for(path)
+    importlib.invalidate_caches()
+    imported = dict(_running)
+    _running.clear()
+    code = code_of((), paths)
+    _running.clear()
+    _running.update(imported)
+    return code
+
+
 def encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")  # a file in another encoding keeps its bytes
 
@@ -125,13 +138,17 @@ def require_trusted(code: Code) -> None:
 
 
 @contextmanager
-def using(code: Code) -> Iterator[None]:
-    """Have `import_class` take its classes from `code`, unless the originals are just the same."""
+def using(code: Code, as_copy: bool = False) -> Iterator[None]:
+    """Have `import_class` take its classes from `code`, unless the originals are just the same.
+
+    With `as_copy`, the originals are never imported, so they may be edited meanwhile.
+    """
     require_trusted(code)
     # A module that was imported at an unknown time may date from before its file's last edit.
     imported = set(map(module_name, code)) & sys.modules.keys() - {SCRIPT}
     are_same = not changed_files(code) and all(map(_is_source_known, imported))
-    token = importing.module_aliases.set({} if are_same else _SavedCopy(code).aliases)
+    aliases = {} if are_same and not as_copy else _SavedCopy(code).aliases
+    token = importing.module_aliases.set(aliases if code else importing.module_aliases.get({}))
     try:
         yield
     finally:

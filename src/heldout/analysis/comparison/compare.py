@@ -197,7 +197,9 @@ def _ranked(part: Part, options: CompareOptions) -> Comparison:
     """Return the rows of one comparison, without their differences."""
     runs = on_equal_terms(part.runs)
     unit = common_unit(runs)
-    rows = sorted((_row(group, unit) for group in group_by_seed(runs)), key=lambda r: r.losses.mean)
+    rows = sorted(
+        (row_of(group, unit) for group in group_by_seed(runs)), key=lambda r: r.losses.mean
+    )
     kept, tuning_notes = keep_best([row.runs for row in rows], options.best_of)
     rows = [row for row in rows if any(row.runs is group for group in kept)]
     jobs = runs[0].unscored
@@ -215,7 +217,7 @@ def _ranked(part: Part, options: CompareOptions) -> Comparison:
     return Comparison(part.by, data, split, options, unit, rows, unscored, tuning_notes)
 
 
-def _row(group: SeedGroup, unit: str) -> Row:
+def row_of(group: SeedGroup, unit: str) -> Row:
     whole = [each.scores for each in group]
     parts = [scores.by_source() for scores in whole]
     sources = {

@@ -24,10 +24,11 @@ from heldout.analysis.formatting import (
     settings_text,
     source_results,
 )
-from heldout.analysis.report import charts, drawing, passages
+from heldout.analysis.report import attempts, charts, drawing, passages
 from heldout.analysis.report.differences import MIN_PIECES, TextDifference
 from heldout.analysis.report.drawing import MAX_SERIES, Chart, Palette
 from heldout.options import CompareOptions
+from heldout.runs.ledger import Ledger
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores, exp, mean_scores
 from heldout.support import files
@@ -44,14 +45,17 @@ def report_folders(
     path: Path,
     figures: Path | None = None,
 ) -> None:
-    """Write the report on these folders. That of one study begins with the study's findings."""
+    """Write the report on these folders. It begins with a study's findings, or a loop's ledger."""
     _check_paths(path, figures)
-    runs = load_scored_runs(paths, split, options.baseline)
+    loops = {each: ledger for each in paths if (ledger := Ledger(each)).attempts}
+    folders = [loops[each].results if each in loops else each for each in paths]
+    runs = load_scored_runs(folders, split, options.baseline)
     study = (len(paths) == 1 and runs[0].study and runs[0].study.results()) or {}
     # A study's own sentences hold only for the comparison that it made.
     is_as_studied = not options.arguments() and study.get("split") == runs[0].split
     findings = study["findings"] if is_as_studied else []
-    write_report(runs, path, options, figures, findings, warnings=study.get("notes", []))
+    warnings, ledgers = study.get("notes", []), [*loops.values()]
+    write_report(runs, path, options, figures, findings, warnings=warnings, ledgers=ledgers)
 
 
 def _check_paths(page: Path, figures: Path | None) -> None:
@@ -81,6 +85,7 @@ def write_report(
     findings: Sequence[str] = (),
     *,
     warnings: Sequence[str] = (),
+    ledgers: Sequence[Ledger] = (),
     headline: ScoredRun | None = None,
 ) -> None:
     """Write one self-contained HTML page, and its charts into the folder `figures`.
@@ -95,16 +100,20 @@ def write_report(
     comparisons = [section.comparison for section in sections]
     overview = charts.overview(comparisons, with_differences=has_overview)
     palette = Palette(row.name for each in comparisons for row in [each.reference, *each.rows])
+    progress = [attempts.progress(each) for each in ledgers]
     page = _template(palette).render(
         findings=findings or _findings(comparisons),
         warnings=warnings,
+        loops=zip(ledgers, progress, strict=True),
         overview=overview,
         headline=Headline(comparisons, headline),
         sections=sections,
         compare_command=_compare_command(runs, options),
     )
     if figures:  # first, since they may be refused
-        drawing.write_files([*overview, *_named_by_condition(sections)], figures, palette)
+        drawing.write_files(
+            [*progress, *overview, *_named_by_condition(sections)], figures, palette
+        )
         if comparisons[1:] and not any(each.name == charts.COMPUTE for each in overview):
             log.info("There is no %s: it needs unequal FLOPs on one text.", charts.COMPUTE)
     files.write(path, printable(page))
@@ -244,6 +253,7 @@ def _template(palette: Palette) -> jinja2.Template:
         settings_text=settings_text,
         repeats_text=repeats_text,
         protocol_details_text=protocol_details_text,
+        heldout_command=heldout_command,
         eval_command=_eval_command,
         train_command=commands.train_command,
         colour=palette.colour,

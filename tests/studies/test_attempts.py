@@ -1,0 +1,169 @@
+"""`heldout try`: its rule on simulated losses, and its loop on n-grams and tiny nets."""
+
+import csv
+import json
+import re
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from filelock import FileLock
+from support import HELDOUT, ROOT, finish, prose, snapshot
+
+import heldout
+
+NET = ["model=llama", "+model.block._target_=mine.Block", "trainer.accelerator=cpu"]
+NET += ["model.width=16", "model.layers=1", "model.heads=2", "model.context=8", "batch_size=8"]
+NET += ["data=custom", "data.path=my.txt", "data.split=[0.8,0.1,0.1]", "lr_scale=0.3"]
+NET += ["trainer.max_steps=6"]
+NGRAM = ["model=ngram", "model.order=1", "data=custom", "data.path=my.txt"]
+BLOCK = """import heldout
+
+class Block(heldout.Block):
+    def forward(self, x):
+        return {}
+"""
+PLAIN = BLOCK.format("super().forward(x)")
+
+
+@pytest.fixture(autouse=True)
+def text(monkeypatch, work_in_a_temporary_folder):
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    Path("my.txt").write_text(prose(1500))
+
+
+def ledger(folder="loop"):
+    with Path(folder, "attempts.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def loss_of(run, split="validation"):
+    return json.loads(Path(run, "summary.json").read_text())[split]["loss"]
+
+
+def test_the_rule_seldom_keeps_luck_and_finds_a_gain_of_three_spreads():
+    loop = runpy.run_path(str(ROOT / "scripts/benchmark_attempts.py"))["simulated_loop"]
+    random = np.random.default_rng(0)
+    kept, runs, covered = np.mean([loop(random, [0] * 40) for _ in range(12)], (0, 1))
+    assert (kept < 0.025, runs < 2, covered > 0.95) == (True, True, True)
+    # The first attempt knows least about the spread, and one after a winner faces lucky seeds.
+    for before in [], [2]:
+        assert np.mean([loop(random, [*before, 3])[-1][0] for _ in range(60)]) > 0.85
+    assert all(loop(random, [-10])[0][:2] == (False, 1) for _ in range(20))
+
+
+def test_a_loop_keeps_a_gain_discards_a_loss_and_inherits_settings(cli, undrawn):
+    first = cli("try", "loop", *NGRAM, "--json").json()
+    assert (first["outcome"], first["difference"], first["ci95"]) == ("baseline", None, None)
+    kept = heldout.attempt("loop", "model.order=3", note="=SUM(1)\n<b>")
+    expected = loss_of("loop/1/seed-1000") - loss_of("loop/0/seed-0")
+    assert kept["outcome"] == "kept"
+    assert kept["ci95"][0] < kept["difference"] == pytest.approx(expected)
+    assert kept["ci95"][1] < 0
+    lost = cli("try", "loop", "model.order=2", "--note", "--fewer", "--json").json()
+    assert (lost["outcome"], lost["runs"], lost["against"]) == ("discarded", 1, 1)
+    assert lost["ci95"][0] > 0
+    assert lost["best"]["overrides"] == [*NGRAM[:1], *NGRAM[2:], "model.order=3"]
+    same = cli("try", "loop")
+    assert same.out.splitlines()[-1].endswith("discarded.")
+
+    rows = ledger()
+    assert [row["outcome"] for row in rows] == ["baseline", "kept", "discarded", "discarded"]
+    assert [row["note"] for row in rows] == ["", "'=SUM(1)\n<b>", "'--fewer", ""]
+    assert (rows[1]["overrides"], rows[3]["runs"]) == ("model.order=3", "0")
+    assert float(rows[1]["ci95_high"]) == kept["ci95"][1]
+    assert cli("report", "loop", "--figures", "figures").code == 0
+    with Path("figures/attempts.csv").open(newline="") as file:
+        drawn = {int(row["attempt"]): row["measured"] for row in csv.DictReader(file)}
+    assert drawn == {index: row["loss"] for index, row in enumerate(rows)}
+    assert "=SUM(1)\n&lt;b&gt;" in Path("report.html").read_text()
+    assert not Path("loop/final").exists()
+    [row] = heldout.compare("loop")["differences"]
+    assert row["difference"] == pytest.approx(expected)
+    assert cli("eval", "loop", "--split", "test").refused("data.split")
+
+
+@pytest.mark.slow
+def test_a_mistake_leaves_no_row_and_harms_nothing(cli):
+    assert cli("try", "loop", *NGRAM, "model.ordr=2").refused("model.order")
+    assert cli("try", *NGRAM).refused("folder")
+    assert cli("try", ".", *NGRAM).refused("my.txt")
+    assert cli("try", "loop", *NGRAM, "--json").json()["attempt"] == 0
+    before = snapshot("loop")
+    for override in "seed=1", "validation.window=8", "data.score_repeats=true", "out=other":
+        assert cli("try", "loop", override).refused(override.partition("=")[0])
+    assert cli("try", "loop", "data.split=[0.5,0.5]").refused("validation text")
+    with FileLock("loop/.lock"):
+        assert cli("try", "loop", "model.order=2").refused("loop")
+    Path("my.txt").write_text(prose(1500, seed=1))
+    assert cli("try", "loop", "model.order=2").refused("text")
+    assert snapshot("loop") == before
+
+
+@pytest.mark.slow
+def test_every_failure_is_a_row_and_the_loop_goes_on(cli, signal_at):
+    def attempt(code, *overrides):
+        Path("mine.py").write_text(code)
+        result = cli("try", "loop", *overrides, "--json").json()
+        assert Path("mine.py").read_text() == code
+        return result
+
+    assert "SyntaxError" in attempt("def (", *NET)["error"]
+    assert cli("compare", "loop").refused("baseline")
+    assert attempt(PLAIN)["outcome"] == "baseline"  # with the overrides of the call that failed
+    assert "future" in attempt(BLOCK.format("x + x.mean(1, keepdim=True)"))["error"]
+    assert "mine.py, line 1" in attempt("raise SystemExit")["error"]
+    assert "diverged" in attempt(PLAIN, "optimizer.lr=1e9")["error"]
+    with signal_at(3, signal.SIGTERM):
+        assert cli("try", "loop", "lr_scale=2").code == 128 + signal.SIGTERM
+    Path("mine.py").write_text("import os\nos._exit(9)")
+    finish([*HELDOUT, "try", "loop"], code=9)
+    last = attempt(BLOCK.format("print(1) or x * 0"), "lr_scale=0.001")
+    assert (last["outcome"], last["runs"], last["best"]["attempt"]) == ("discarded", 1, 1)
+
+    rows = ledger()
+    assert [row["outcome"] for row in rows] == ["failed", "baseline", *["failed"] * 5, "discarded"]
+    assert "+        return x + x.mean" in Path(rows[2]["diff"]).read_text()
+    assert Path(last["best"]["code"], "mine.py").read_text() == PLAIN
+    assert sorted(each.name for each in Path().iterdir()) == ["loop", "mine.py", "my.txt"]
+
+
+@pytest.mark.slow
+def test_later_seeds_come_from_the_saved_code_and_the_total_from_fresh_ones(
+    cli, monkeypatch, tmp_path
+):
+    versions = [BLOCK.format(f"super().forward(x * {scale})") for scale in (1, 1.01, 1.02)]
+    Path("mine.py").write_text(versions[0])
+    heldout.attempt("loop", *NET)
+    monkeypatch.syspath_prepend(tmp_path)
+    __import__("mine")  # so this process holds a version that is about to be outdated
+    for version, steps in zip(versions[1:], [18, 54], strict=True):
+        Path("mine.py").write_text(version)
+        result = heldout.attempt("loop", f"trainer.max_steps={steps}")
+        assert result["outcome"] == "kept"
+    del sys.modules["mine"]
+    assert "3.0 times the FLOPs" in result["sentence"]
+    picked = json.loads(Path("loop/1/attempt.json").read_text())
+    assert len(picked["seeds"]) >= picked["picked_on"] + 2
+    assert result["runs"] == len([*Path("loop").glob("[12]/seed-*")]) - picked["picked_on"]
+    later = [loss_of(f"loop/1/seed-{n}") for n in picked["seeds"][picked["picked_on"] :]]
+    assert result["difference"] == pytest.approx(result["loss"] - np.mean(later))
+
+    Path("mine.py").write_text("raise ValueError")
+    with monkeypatch.context() as stranger:
+        stranger.setenv("HELDOUT_CACHE", str(tmp_path / "another-cache"))
+        for command in "try", "compare", "eval":
+            assert cli(command, "loop").refused("trust")
+    gain = cli("eval", "loop", "--split", "test", "--json").json()["gain"]
+    means = [np.mean([loss_of(e, "test") for e in Path("loop/final", n).iterdir()]) for n in "02"]
+    assert gain["differences"][0]["difference"] == pytest.approx(means[1] - means[0])
+    for saved in Path("loop").glob("**/seed-*/code/mine.py"):
+        assert saved.read_text() == versions[int(saved.parents[2].name)]
+    decided = [each.name for each in Path("loop").glob("[0-9]/seed-*")]
+    assert len({*decided}) == len(decided)
+    assert {*decided}.isdisjoint(each.name for each in Path("loop/final").glob("*/seed-*"))
+    imports = finish([sys.executable, "-X", "importtime", *HELDOUT[1:], "compare", "loop"])
+    assert not re.search(r"\| +torch$", imports, re.M)
