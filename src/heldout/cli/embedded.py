@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.singleton import Singleton
@@ -29,38 +30,22 @@ def train(arguments: list[str]) -> Path | None:
 
 @contextmanager
 def in_callers_process() -> Iterator[None]:
+    state = Singleton.get_state()  # the caller may be a Hydra application too
+    shared = {kind: each for kind, each in state["instances"].items() if kind is ConfigStore}
     try:
-        with logger_restored(log), warnings.catch_warnings(), _own_hydra(), _process_restored():
+        with (
+            logger_restored(log),
+            warnings.catch_warnings(),
+            patch.dict(os.environ),
+            patch.object(sys, "excepthook", sys.excepthook),  # W&B sets its own
+            ExitStack() as stack,
+        ):
+            stack.callback(Singleton.set_state, state)
+            Singleton.set_state(state | {"instances": shared})
+            if threading.current_thread() is threading.main_thread():
+                # Lightning leaves it ignored after a Ctrl-C. It puts the other handlers back.
+                stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
             yield
     except Stopped as stop:  # the checkpoint is saved, and the signal now does what it would have
         signal.raise_signal(stop.signal_number)
         raise KeyboardInterrupt from None
-
-
-@contextmanager
-def _own_hydra() -> Iterator[None]:
-    """The caller may be a Hydra application too."""
-    state = Singleton.get_state()
-    shared = {kind: each for kind, each in state["instances"].items() if kind is ConfigStore}
-    Singleton.set_state(state | {"instances": shared})
-    try:
-        yield
-    finally:
-        Singleton.set_state(state)
-
-
-@contextmanager
-def _process_restored() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(_restore_environment, dict(os.environ))
-        stack.callback(setattr, sys, "excepthook", sys.excepthook)  # W&B sets its own
-        if threading.current_thread() is threading.main_thread():
-            # Lightning leaves it ignored after a Ctrl-C. It puts the other handlers back itself.
-            stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
-        yield
-
-
-def _restore_environment(before: dict[str, str]) -> None:
-    for name in os.environ.keys() - before.keys():
-        del os.environ[name]
-    os.environ.update(before)

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from heldout.runs.study_folder import StudyFolder
 from heldout.studies.checks import check_cells, edited_files, require_same_code
 from heldout.studies.design import Cell, Study, conditions_of, key_of, merged, split_change
 from heldout.studies.results import StudyResult, conclude, share_windows
-from heldout.studies.runner import finished_runs, make_runs
+from heldout.studies.runner import Runner
 from heldout.support import trust
 from heldout.support.errors import log, require
 from heldout.support.terminal import heldout_command
@@ -43,7 +43,8 @@ def run_study(
             stack.callback(lambda: None if any(folder.path.iterdir()) else folder.path.rmdir())
         folder.require_unused_or_study()
         cells = study.cells(request.conditions, folder.path)
-        if runs := finished_runs(study, cells, folder) if request.file else []:
+        runner = Runner(study, cells, folder)
+        if runs := runner.finished_runs() if request.file else []:
             if edited := _edited(cells):
                 log.info("These results are from the code in the runs. %s has changed.", edited)
             stack.enter_context(folder.locked())
@@ -52,7 +53,7 @@ def run_study(
             setups = check_cells(study, cells, folder, launcher)
             stack.enter_context(folder.locked())
             try:
-                runs = make_runs(study, cells, setups, folder, launcher)
+                runs = runner.make_runs(setups, launcher)
             except BaseException:  # an interruption, or a job that failed
                 trusted = ["trust_code=true"] if request.trust_code else []
                 log.info("To continue: %s", heldout_command("study", folder.study_file, *trusted))
@@ -88,8 +89,9 @@ class _Request:
                 self.trust_code = True
             elif each.lower() != "resume=true":  # a study always continues what its folder holds
                 overrides.append(each)
-        axes = *options.across, *options.ladder
-        self._typed = [*overrides, *options.change, *axes, options.config_dir or ""]
+        typed = [each for change in options.change for each in split_change(change)[1]]
+        self._typed = [*overrides, *typed, *options.across, *options.ladder]
+        self._typed.append(options.config_dir or "")
         flags: dict[str, Any] = {
             "changes" if key == "change" else key: list(value) if type(value) is tuple else value
             for key, value in vars(options).items()
@@ -101,10 +103,9 @@ class _Request:
             self.study = dataclasses.replace(saved, overrides=overrides, **given)
         else:
             self.study = Study(overrides, given.pop("changes", []), **given)
+            is_tuning = (overrides or options.tune) and self.study.tuned_keys([])
             require(
-                options.change
-                or options.ladder
-                or (self.study.tuned_keys and (overrides or given)),
+                options.change or options.ladder or is_tuning,
                 'Name what to test, as in --change "model.layers=4", or a job to tune.',
             )
         self.conditions = conditions_of(axes_of(self.study.across), axes_of(self.study.ladder))
@@ -131,7 +132,8 @@ class _Request:
             cells, places = study.cells(self.conditions, stored), self._places(stored)
             if self.trust_code and (setup := cells[0].read_setup()) and setup.directory:
                 sys.path.append(setup.directory)  # its modules are there
-            names = list(names_in(self._stored_overrides()))
+            varied = [o for e in cells for o in (*e.arm.overrides, *e.condition.overrides)]
+            names = list(names_in({*study.overrides, *varied} - {*self._typed}))
             if own := study.config_dir:
                 place = Path(places.get(f"config_dir={own}", own)).expanduser()
                 names += [own] if came_with(stored, place) else []
@@ -151,14 +153,6 @@ class _Request:
                 if os.path.abspath(found[each]) != os.path.abspath(os.path.expanduser(path)):
                     log.info("Taking the study's %s from %s.", each, found[each])
         return found
-
-    def _stored_overrides(self) -> Iterator[str]:
-        study = self.study
-        yield from (each for each in study.overrides if each not in self._typed)
-        for change in {*study.changes} - {*self._typed}:
-            yield from split_change(change)
-        for axis in {*study.across, *study.ladder} - {*self._typed}:
-            yield from (each.overrides[0] for each in axes_of([axis])[0])
 
 
 def _edited(cells: Sequence[Cell]) -> str:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from heldout.config import Values
 from heldout.data.corpus import Corpus
 from heldout.data.texts import Split
 from heldout.runs import identity
@@ -13,7 +12,7 @@ from heldout.runs.study_folder import StudyFolder
 from heldout.scoring.statistics import MIN_TEXT_BYTES
 from heldout.studies import tuning
 from heldout.studies.design import Cell, Launcher, Setup, Study, key_of, merged
-from heldout.studies.ladder import Ladder
+from heldout.studies.ladder import grown_cells
 from heldout.support import files, user_code
 from heldout.support.errors import HeldoutError, require
 from heldout.training import train
@@ -33,10 +32,10 @@ def check_cells(
     """Return each cell's setup, after checking that it can be trained and compared."""
     setups, baseline_texts = [], dict[str, object]()
     baseline_corpora: dict[str, Corpus] = {}
-    ladder, starts = Ladder(launcher), list[Values]()
+    ladder, starts = grown_cells(cells, launcher), []
     for cell in cells:
         try:
-            grown, growth = ladder.grow(cell) if study.ladder else ([], 1.0)
+            grown, work = next(ladder) if study.ladder else ([], 1.0)
             job = launcher.job(merged(cell.overrides, grown))
             config = planned = job.config
             require(config.data.path != "-", "Jobs cannot share standard input. Name a file.")
@@ -54,7 +53,7 @@ def check_cells(
                 directory=str(Path.cwd()),
                 inputs=dict(inputs_of(config, splits, begun_with)),
                 grown=grown,
-                growth=growth,
+                work=work,
                 **json.loads(files.to_json(settings)),
             )
             # What only a job can fill in is checked once the first run has ended.
@@ -73,7 +72,7 @@ def check_cells(
         except HeldoutError as error:
             raise HeldoutError(f"{cell.name[:80]}: {error}") from None
         setups.append(setup)
-    for key in study.tuned_keys:
+    for key in study.tuned_keys(setups):
         tuning.require_tunable(key, starts)
     return setups
 

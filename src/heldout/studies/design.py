@@ -40,25 +40,19 @@ class Study:
     changes: list[str]
     across: list[str] = dataclasses.field(default_factory=list)
     ladder: list[str] = dataclasses.field(default_factory=list)
-    tune: list[str] = dataclasses.field(default_factory=lambda: ["lr_scale"])
+    tune: list[str] = dataclasses.field(default_factory=list)
     seeds: int = 3
-    min_effect: float | None = None
+    min_effect: schema.PositiveFloat | None = None
     test: bool = False
     config_dir: str | None = None
 
     def __post_init__(self) -> None:
         require(len(self.changes) < _MAX_CELLS, f"Test fewer than {_MAX_CELLS} changes at once.")
         require(
-            len(self.tuned_keys) in (0, len(self.tune)) and len(self.tune) <= _MAX_TUNED,
-            f"Give --tune up to {_MAX_TUNED} times, or `--tune none` alone.",
+            len(self.tune) <= _MAX_TUNED and not re.search(r"[,=+\s]", "".join(self.tune)),
+            f"Give each key its own --tune, as in --tune optimizer.lr, up to {_MAX_TUNED} times.",
         )
-        for key in self.tune:
-            require(re.fullmatch(r"[\w.]+", key), f"Give each key its own --tune, not '{key}'.")
         require(1 <= self.seeds <= 1000, f"--seeds must be from 1 to 1,000, not {self.seeds}.")
-        require(
-            self.min_effect is None or self.min_effect > 0,
-            f"--min-effect must be above 0, not {self.min_effect}.",
-        )
         changed = [each for arm in self.arms() for each in arm.overrides]
         for override in (*self.overrides, *changed, *self.across, *self.ladder):
             require(
@@ -78,14 +72,15 @@ class Study:
             )
         require("seed" not in (*varied, *self.tune), "A study varies the seed itself. Use --seeds.")
 
-    @property
-    def tuned_keys(self) -> list[str]:
-        return [key for key in self.tune if key.lower() != "none"]
+    def tuned_keys(self, setups: Iterable["Setup"]) -> list[str]:
+        """Return the keys to tune in turn.
 
-    def keys_to_tune(self, setup: "Setup") -> list[str]:
-        """An n-gram model has no optimizer, so it is tuned only in settings of its own."""
-        own = [key for key in setup.settings if key.startswith(("model.", "tokenizer."))]
-        return [key for key in self.tuned_keys if key in own or not setup.is_ngram]
+        Another optimizer for the matrices needs another rate for them alone. With lr_scale, it
+        would drag the rate of the embeddings along, and lose for that reason.
+        """
+        has_own = any("optimizer.matrices._target_" in each.settings for each in setups)
+        default = ["optimizer.lr", "lr_scale"] if has_own else ["lr_scale"]
+        return [key for key in self.tune or default if key.lower() != "none"]
 
     def cells(self, conditions: Sequence["Condition"], out: Path) -> list["Cell"]:
         arms = self.arms()
@@ -96,26 +91,25 @@ class Study:
             f"{len(conditions):,} conditions. The limit is {_MAX_CELLS} arms under all conditions "
             f"together, and {_MAX_FINAL_RUNS:,} final runs. Give fewer values, changes or seeds.",
         )
-        cells: list[Cell] = []
+        cells = []
         for condition in conditions:
-            baseline = _folder_of(arms[0], condition, out)
-            implied = implied_overrides(baseline / _SETUP_FILE, _runs_in(baseline))
             for arm in arms:
+                baseline, folder = (_folder_of(each, condition, out) for each in (arms[0], arm))
+                implied = implied_overrides(baseline, folder)
                 overrides = merged(implied, self.overrides, condition.overrides, arm.overrides)
-                folder = _folder_of(arm, condition, out)
-                smaller = cells[-len(arms)] if condition.rung else None
-                cells.append(Cell(arm, condition, overrides, folder, smaller))
+                cells.append(Cell(arm, condition, overrides, folder))
         return cells
 
     def arms(self) -> list["Arm"]:
         """Return the baseline, and then an arm for each change."""
         arms = [Arm(BASELINE, "", ())]
-        parsed = [split_change(each) for each in self.changes]
+        labelled = [split_change(each) for each in self.changes]
+        parsed = [overrides for _, overrides in labelled]
         require(len(set(parsed)) == len(parsed), "The same --change is given twice.")
         names = [_short_name(each) for each in parsed]
-        for text, overrides, name in zip(self.changes, parsed, names, strict=True):
+        for text, (label, overrides), name in zip(self.changes, labelled, names, strict=True):
             is_clear = names.count(name) == 1 and name != BASELINE
-            name = _split_label(text)[0] or (name if is_clear else text)
+            name = label or (name if is_clear else text)
             require(
                 all(name != each.name for each in arms),
                 f"Two arms are called {name}. Give each change a label of its own.",
@@ -169,9 +163,6 @@ class Condition:
         return " ".join(f"{key}={value}" for key, value in self.values.items())
 
 
-Axis = Sequence[Condition]  # the values of one --across or --ladder
-
-
 @dataclass(frozen=True)
 class Cell:
     """One arm under one condition. It is tuned by itself, and its seeds pool."""
@@ -180,7 +171,6 @@ class Cell:
     condition: Condition
     overrides: list[str]
     folder: Path
-    smaller: "Cell | None" = None  # the same arm, at the size before in a ladder
 
     @property
     def name(self) -> str:
@@ -188,7 +178,7 @@ class Cell:
 
     @property
     def runs(self) -> list[Run]:
-        return _runs_in(self.folder)
+        return [Run(meta.parent) for meta in sorted(self.folder.glob("*/seed-*/meta.json"))]
 
     def read_setup(self, asked: Values | None = None, typed: Sequence[str] = ()) -> "Setup | None":
         if not (file := self.folder / _SETUP_FILE).is_file():
@@ -212,9 +202,8 @@ class Setup(schema.Section):
     overrides: list[str] | None = None
     directory: str | None = None  # in which its modules were found
     inputs: dict[str, str] = Field(default={})  # see training/inputs.py
-    # In a ladder: the overrides that follow from the size, and the factor on the training tokens.
-    grown: list[str] = Field(default=[])
-    growth: float = 1.0
+    grown: list[str] = Field(default=[])  # the overrides that follow from a ladder's size
+    work: float = 1.0  # a guess at a run's time, relative to the ladder's first size
 
     @property
     def settings(self) -> Values:
@@ -223,6 +212,10 @@ class Setup(schema.Section):
     @property
     def is_ngram(self) -> bool:
         return self.settings.get("model._target_") == NGRAM_PATH
+
+    def can_tune(self, key: str) -> bool:
+        """An n-gram model has no optimizer, and so gets trials only for settings of its own."""
+        return not self.is_ngram or (key.startswith("model.") and key in self.settings)
 
 
 @dataclass(frozen=True)
@@ -234,7 +227,7 @@ class StudyJob:
     # In a trial of a new value, an error such as a failed matrix decomposition is that value's
     # fault, since the same arm has trained with another. It makes a bad trial, as divergence does.
     tries_new_value: bool = False
-    work: float = 1.0  # a guess at its time, relative to the study's other jobs
+    work: float = 1.0  # see Setup
 
     @property
     def failure(self) -> str | None:
@@ -268,7 +261,7 @@ class Launcher(Protocol):
         """Run the jobs until all are done, and call `report` as each one ends."""
 
 
-def conditions_of(across: Sequence[Axis], ladder: Sequence[Axis]) -> list[Condition]:
+def conditions_of(across: list[list[Condition]], ladder: list[list[Condition]]) -> list[Condition]:
     """Return each combination of the values `across`, at each size. A ladder's axes go together."""
     require(
         all(len(axis) == len(ladder[0]) >= MIN_SIZES for axis in ladder),
@@ -304,27 +297,15 @@ def merged(*groups: Iterable[str]) -> list[str]:
     return list(by_key.values())
 
 
-def split_change(change: str) -> tuple[str, ...]:
-    """Return the overrides of a --change, without its label."""
+def split_change(change: str) -> tuple[str, tuple[str, ...]]:
+    """Return the label of a --change, which may be empty, and its overrides."""
+    head = _LABEL.match(change)
     try:
-        overrides = tuple(shlex.split(_split_label(change)[1]))
+        overrides = tuple(shlex.split(change[head.end() :] if head else change))
     except ValueError as error:
         raise HeldoutError(f"--change {change} cannot be read: {error}.") from None
-    require(
-        overrides,
-        'A --change is empty. Put its overrides in quotes: --change "Deeper: model.layers=4".',
-    )
-    return overrides
-
-
-def _split_label(change: str) -> tuple[str, str]:
-    if not (found := _LABEL.match(change)):
-        return "", change
-    return " ".join((found[1] or found[2]).split()), change[found.end() :]
-
-
-def _runs_in(cell_folder: Path) -> list[Run]:
-    return [Run(meta.parent) for meta in sorted(cell_folder.glob("*/seed-*/meta.json"))]
+    require(overrides, 'A --change is empty. Use quotes, as in --change "Deep: model.layers=4".')
+    return " ".join((head[1] or head[2]).split()) if head else "", overrides
 
 
 def _folder_of(arm: Arm, condition: Condition, out: Path) -> Path:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from heldout.config import AUTO, Values
+from heldout.analysis.comparison.ladder import MOST_EPOCHS
+from heldout.config import AUTO, LEARNING_RATES
 from heldout.plan import step_limit
 from heldout.runs.study_folder import BASELINE
 from heldout.studies.design import Arm, Cell, Launcher, merged
@@ -15,73 +15,58 @@ from heldout.training import train
 _ON_ONE_CPU = ("accelerator=cpu", "devices=1", "num_nodes=1", "strategy=auto", "precision=auto")
 
 
-class _Size(NamedTuple):
-    asked: Values  # the settings as they were given, with `auto`
-    planned: Values
-    parameters: int  # outside the embeddings
-    steps: int
-    tokens_per_step: int
-    text_tokens: int
+class _Size:
+    """What a job would come to. This trains nothing, and builds its net on the meta device."""
+
+    def __init__(self, overrides: Sequence[str], launcher: Launcher) -> None:
+        from heldout.training.cost import embedding_parameters  # which needs torch
+
+        job = launcher.job(merged(overrides, (f"trainer.{each}" for each in _ON_ONE_CPU)))
+        has_clock = job.config.budget.minutes or job.config.trainer.max_time
+        require(
+            job.config.model_kind == "neural" and not has_clock,
+            "--ladder grows the training tokens of a single net, which no clock may stop. Give the "
+            "first size's length as trainer.max_steps, with budget.minutes=null.",
+        )
+        corpus, config = train.check(job)
+        net, context = config.meta_network(corpus.tokenizer.size), config.context()
+        self.asked, self.planned = job.config.values(), config.values()
+        self.parameters = sum(each.numel() for each in net.parameters()) - embedding_parameters(net)
+        self.text_tokens, self.step_tokens = len(corpus.train), config.sequences_per_step * context
+        self.tokens = (step_limit(config, self.text_tokens, context) or 0) * self.step_tokens
 
 
-class Ladder:
-    """Works out what each cell needs beside its size. It takes a study's cells in their order."""
+def grown_cells(cells: Sequence[Cell], launcher: Launcher) -> Iterator[tuple[list[str], float]]:
+    """Yield each cell's further overrides, and a guess at the factor on its time.
 
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self._first, self._growth = launcher, dict[Arm, _Size](), 1.0
-
-    def grow(self, cell: Cell) -> tuple[list[str], float]:
-        """Return the overrides to add, and the factor by which they grow the training tokens.
-
-        That factor is the baseline's in every arm, so that a change gets no more tokens for being
-        larger.
-        """
-        size, added = self._size(cell.overrides), list[str]()
-        if not cell.smaller:
-            self._first[cell.arm], self._growth = size, 1.0
-        first = self._first[cell.arm]
-        if shape := list(_following_the_width(first, size)):
-            size = self._size(merged(cell.overrides, shape))
-        if cell.smaller and cell.arm.name == BASELINE:
+    Tokens grow as the baseline's parameters do, so that no change gets more for being larger.
+    """
+    firsts, growth = dict[Arm, _Size](), 1.0
+    for cell in cells:
+        size = _Size(cell.overrides, launcher)
+        first = firsts[cell.arm] = firsts[cell.arm] if cell.condition.rung else size
+        if added := list(_following_the_width(first, size)):
+            size = _Size(merged(cell.overrides, added), launcher)
+        if is_baseline := cell.arm.name == BASELINE:
+            before, growth = growth, size.parameters / max(1, first.parameters)
             require(
-                0 < first.parameters * self._growth < size.parameters - 0.5,
+                growth > before or not cell.condition.rung,
                 "Each size of --ladder must have more non-embedding parameters than the one "
                 "before. To vary a setting that is no size, use --across.",
             )
-            self._growth = size.parameters / first.parameters
-        steps = round(first.steps * first.tokens_per_step * self._growth / size.tokens_per_step)
-        if cell.smaller:  # a batch that is `auto` could otherwise change with the length
-            added = [f"trainer.max_steps={steps}", "trainer.max_epochs=null"]
-            added += [f"batch_size={size.planned['batch_size']}", *shape]
-        if cell.arm.name == BASELINE:
-            tokens = steps * size.tokens_per_step
-            log.info(
-                "%s: %s non-embedding parameters, %s steps, %s tokens (%.2g epochs).",
-                *(cell.condition.name, f"{size.parameters:,}", f"{steps:,}", f"{tokens:,}"),
-                tokens / size.text_tokens,
-            )
-        return added, self._growth
-
-    def _size(self, overrides: Sequence[str]) -> _Size:
-        from heldout.training.cost import embedding_parameters  # which needs torch
-
-        job = self._launcher.job(merged(overrides, (f"trainer.{each}" for each in _ON_ONE_CPU)))
-        require(job.config.model_kind == "neural", "--ladder needs a single net in each arm.")
-        require(
-            not (job.config.budget.minutes or job.config.trainer.max_time),
-            "--ladder grows the training tokens, so no clock may end a run. Give the length of the "
-            "first size as trainer.max_steps, with budget.minutes=null and no trainer.max_time.",
-        )
-        corpus, config = train.check(job)
-        network, context = config.meta_network(corpus.tokenizer.size), config.context()
-        return _Size(
-            job.config.values(),
-            config.values(),
-            sum(each.numel() for each in network.parameters()) - embedding_parameters(network),
-            step_limit(config, len(corpus.train), context) or 0,
-            config.sequences_per_step * context,
-            len(corpus.train),
-        )
+        steps = round(first.tokens * growth / size.step_tokens)
+        if is_baseline:
+            epochs = steps * size.step_tokens / size.text_tokens
+            line = f"{size.parameters:,} non-embedding parameters, {steps:,} steps"
+            log.info("%s: %s, %.2f epochs.", cell.condition.name, line, epochs)
+            if epochs > MOST_EPOCHS:
+                log.warning("Above %d epochs, a ladder says nothing of larger sizes.", MOST_EPOCHS)
+        # An `auto` batch could follow the length, and a class's other rates its tuned optimizer.lr.
+        held = ["batch_size", *(() if "optimizer.kind" in size.planned else LEARNING_RATES)]
+        added += [f"++{key}={size.planned[key]}" for key in held if size.planned.get(key)]
+        added += [f"trainer.max_steps={steps}", "trainer.max_epochs=null"]
+        # A small net's time for each token grows about as its width does.
+        yield added if cell.condition.rung else [], growth * math.sqrt(growth)
 
 
 def _following_the_width(first: _Size, size: _Size) -> Iterator[str]:

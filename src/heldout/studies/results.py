@@ -1,6 +1,7 @@
 """Compares the final runs of a study, says what each change did, and writes the study's files."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -67,8 +68,7 @@ def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> St
         for change in changes
     ]
     findings = [finding(results, study.min_effect) for results in by_change]
-    if not changes:
-        findings = [_baseline_finding(each, split) for each in baselines]
+    findings = findings or [_baseline_finding(each, split) for each in baselines]
     fits = scaling(comparisons, [key_of(each) for each in study.ladder]) if study.ladder else []
     findings += [each["sentence"] for each in fits]
     typed = {each.cell.arm.name: each.cell.arm.change for each in cells}
@@ -141,12 +141,9 @@ def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparis
 
 def _architecture(cell: CellRuns) -> str:
     """Name the model. A reader would take "transformer" alone for a standard one."""
-    name = model_label(target := cell.setup.settings["model._target_"])
-    if target == PRETRAINED_NET:
-        return str(cell.setup.settings["init_from"])
-    return (
-        "heldout transformer" if name == "transformer" and target.startswith("heldout.") else name
-    )
+    target, start = map(cell.setup.settings.get, ("model._target_", "init_from"))
+    name = start if target == PRETRAINED_NET else model_label(str(target))
+    return re.sub("^transformer$", "heldout transformer", str(name))
 
 
 def _diverged_in(cell: CellRuns) -> str | None:
@@ -163,7 +160,7 @@ def _trials(cell: CellRuns, search: Search) -> dict[str, Any]:
         "name": cell.cell.arm.name,
         "condition": dict(cell.cell.condition.values),
         "key": search.key,
-        "best": search.value_at(search.best_point),
+        "best": search.value_at(tuning.best_point(search.losses)),
         "chosen": search.chosen,
         "losses": [
             {"value": value, "loss": job.loss if job.run.finished else None}
@@ -174,7 +171,7 @@ def _trials(cell: CellRuns, search: Search) -> dict[str, Any]:
 
 
 def _tuning_notes(cell: CellRuns, search: Search) -> Iterator[str]:
-    name, key, best = cell.cell.name, search.key, search.best_point
+    name, key, best = cell.cell.name, search.key, tuning.best_point(search.losses)
     finite = [loss for loss in search.losses.values() if math.isfinite(loss)]
     if len(finite) > 1 and len(set(finite)) == 1:
         yield (

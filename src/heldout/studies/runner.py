@@ -12,16 +12,7 @@ from heldout.config import Values
 from heldout.runs.folder import Run
 from heldout.runs.study_folder import FinalRun, StudyFolder
 from heldout.studies import tuning
-from heldout.studies.design import (
-    DIVERGED,
-    Cell,
-    Launcher,
-    Setup,
-    Study,
-    StudyJob,
-    key_of,
-    merged,
-)
+from heldout.studies.design import DIVERGED, Cell, Launcher, Setup, Study, StudyJob, key_of, merged
 from heldout.studies.tuning import LEAST_TRIALS, MOST_TRIALS, NARROW, WIDE
 from heldout.support.errors import HeldoutError, log
 from heldout.support.schema import flatten
@@ -44,14 +35,10 @@ class Search:
         return {point: job.loss for point, job in self.trials.items()}
 
     @property
-    def best_point(self) -> int:
-        return tuning.best_point(self.losses)
-
-    @property
     def chosen(self) -> float:
         """The value to go on with. A whole number, such as a width, keeps a tried value."""
-        is_whole = isinstance(self.start, int)
-        return self.value_at(self.best_point if is_whole else tuning.optimum(self.losses))
+        choose = tuning.best_point if isinstance(self.start, int) else tuning.optimum
+        return self.value_at(choose(self.losses))
 
     def value_at(self, point: float) -> float:
         return tuning.value_at(point, self.start)
@@ -63,19 +50,13 @@ class CellRuns:
 
     cell: Cell
     setup: Setup
-    keys: list[str]  # those of --tune for which it gets trials
     inherited: Values = field(default_factory=dict)  # what tuning chose at the size before
     searches: list[Search] = field(default_factory=list)
     finals: list[StudyJob] = field(default_factory=list)
 
     @property
     def stride(self) -> int:
-        return NARROW if self.cell.smaller else WIDE
-
-    @property
-    def work(self) -> float:
-        """Tokens grow as the parameters do, and a small net's time for each about as its width."""
-        return math.pow(self.setup.growth, 1.5)
+        return NARROW if self.cell.condition.rung else WIDE
 
     @property
     def chosen(self) -> Values:
@@ -114,7 +95,7 @@ class CellRuns:
             run=Run(self._folder_for(tuned) / f"seed-{seed}"),
             inputs=self.setup.inputs,
             tries_new_value=is_trial and tuned != self.inherited,
-            work=self.work,
+            work=self.setup.work,
         )
 
     def _folder_for(self, tuned: Values) -> Path:
@@ -122,88 +103,75 @@ class CellRuns:
         return self.cell.folder / (name or _OWN_VALUE_FOLDER)
 
 
-def make_runs(
-    study: Study,
-    cells: Sequence[Cell],
-    setups: Sequence[Setup],
-    folder: StudyFolder,
-    launcher: Launcher,
-) -> list[CellRuns]:
-    """Train whatever the folder still lacks, and return the runs of each arm and condition."""
-    folder.write_final_runs([])
-    folder.write_study(study.to_yaml())
-    folder.write_places(launcher.places())
-    for cell, setup in zip(cells, setups, strict=True):
-        if not cell.runs:
-            cell.write_setup(setup)
-    return _Runner(study, cells, setups, folder, launcher).run()
-
-
-def finished_runs(study: Study, cells: Sequence[Cell], folder: StudyFolder) -> list[CellRuns]:
-    """Return the runs of a stored study if none is left to train, and otherwise [].
-
-    This reads nothing but the folder, so the text and the code may be gone or have changed.
-    """
-    saved = Study.read(folder.study_file) if folder.exists else None
-    setups = [
-        setup
-        for cell in cells
-        if (setup := cell.read_setup()) and setup.overrides in (None, cell.overrides)
-    ]
-    is_same = saved and replace(saved, test=study.test, min_effect=study.min_effect) == study
-    if not is_same or len(setups) < len(cells) or not (finals := folder.final_runs()):
-        return []
-    with suppress(_Unfinished):
-        found = _Runner(study, cells, setups, folder, launcher=None).run()
-        if [job.run.folder for e in found for job in e.finals] == [e.run.folder for e in finals]:
-            return found
-    return []
-
-
 class _Unfinished(Exception):
     """A runner without a launcher has come to a job that is not done."""
 
 
-class _Runner:
+class Runner:
     """Launches jobs in waves. The jobs of a wave are independent, so a cluster runs them at once.
 
     Every decision follows from the saved losses, so a study that is started again takes the same
     path, and passes over the runs that are done.
     """
 
-    def __init__(
-        self,
-        study: Study,
-        cells: Sequence[Cell],
-        setups: Sequence[Setup],
-        folder: StudyFolder,
-        launcher: Launcher | None,
-    ) -> None:
-        self._study, self._folder, self._launcher = study, folder, launcher
-        self._cells = list(map(CellRuns, cells, setups, map(study.keys_to_tune, setups)))
+    def __init__(self, study: Study, cells: Sequence[Cell], folder: StudyFolder) -> None:
+        self._study, self._cells, self._folder = study, cells, folder
+        self._launcher: Launcher | None = None
+
+    def finished_runs(self) -> list[CellRuns]:
+        """Return the runs of a stored study if none is left to train, and otherwise [].
+
+        This reads nothing but the folder, so the text and the code may be gone or have changed.
+        """
+        study, folder = self._study, self._folder
+        saved = Study.read(folder.study_file) if folder.exists else None
+        setups = [
+            setup
+            for cell in self._cells
+            if (setup := cell.read_setup()) and setup.overrides in (None, cell.overrides)
+        ]
+        is_same = saved and replace(saved, test=study.test, min_effect=study.min_effect) == study
+        if is_same and len(setups) == len(self._cells) and (finals := folder.final_runs()):
+            with suppress(_Unfinished):
+                folders = [job.run.folder for each in self._run(setups) for job in each.finals]
+                return self._runs if folders == [each.run.folder for each in finals] else []
+        return []
+
+    def make_runs(self, setups: Sequence[Setup], launcher: Launcher) -> list[CellRuns]:
+        """Train whatever the folder still lacks, and return the runs of each arm and condition."""
+        self._launcher = launcher
+        self._folder.write_final_runs([])
+        self._folder.write_study(self._study.to_yaml())
+        self._folder.write_places(launcher.places())
+        for cell, setup in zip(self._cells, setups, strict=True):
+            if not cell.runs:
+                cell.write_setup(setup)
+        return self._run(setups)
+
+    def _run(self, setups: Sequence[Setup]) -> list[CellRuns]:
+        self._runs, keys = list(map(CellRuns, self._cells, setups)), self._study.tuned_keys(setups)
         self._progress, self._seen, most = _Progress(), set[Path](), 0
-        for each in self._cells:
-            seeds, searches = self._seeds_of(each), len(each.keys)
-            self._progress.plan(seeds + searches * LEAST_TRIALS[each.stride], each.work)
+        for each in self._runs:
+            seeds, searches = self._seeds_of(each), sum(map(each.setup.can_tune, keys))
+            self._progress.plan(seeds + searches * LEAST_TRIALS[each.stride], each.setup.work)
             most += seeds + searches * MOST_TRIALS[each.stride]
-        if launcher:
+        if self._launcher:
             least = self._progress.planned
             runs = f"at least {least} runs, and at most {most}" if least < most else f"{most} runs"
             log.info("This study makes %s.", runs)
 
-    def run(self) -> list[CellRuns]:
-        by_folder = {each.cell.folder: each for each in self._cells}
-        for cells in grouped(self._cells, lambda each: each.cell.condition.rung).values():
-            for each in cells:
-                if each.cell.smaller:
-                    each.inherited = by_folder[each.cell.smaller.folder].chosen
-            for key in self._study.tuned_keys:
-                if tuned := [each for each in cells if key in each.keys]:
+        before: list[CellRuns] = []  # the same arms and conditions, at the size before
+        for cells in grouped(self._runs, lambda each: each.cell.condition.rung).values():
+            for each, smaller in zip(cells, before, strict=False):
+                each.inherited = smaller.chosen
+            before = cells
+            for key in keys:
+                if tuned := [each for each in cells if each.setup.can_tune(key)]:
                     self._tune(tuned, key)
         # The first run of each cell makes its automatic choices, so the others have to wait for it.
-        self._add_finals([each for each in self._cells if not each.keys], seeds=[1])
-        self._add_finals(self._cells, seeds=range(1, self._study.seeds + 1))
-        return self._cells
+        self._add_finals([each for each in self._runs if not each.searches], seeds=[1])
+        self._add_finals(self._runs, seeds=range(1, self._study.seeds + 1))
+        return self._runs
 
     def _seeds_of(self, cell: CellRuns) -> int:
         return 1 if cell.setup.is_ngram else self._study.seeds
@@ -213,7 +181,7 @@ class _Runner:
         self._launch([each.job(each.chosen) for each in cells])
         stride = cells[0].stride
         if stride == WIDE:  # a key that was `auto` has its value only now
-            tuning.require_tunable(key, (each.own_settings for each in self._cells))
+            tuning.require_tunable(key, (each.own_settings for each in self._runs))
         searches = [(each, each.begin_search(key)) for each in cells]
         conditions = grouped(searches, lambda pair: pair[0].cell.condition.name).values()
         while trials := [
@@ -223,12 +191,10 @@ class _Runner:
             for each, search in arms
         ]:
             for each, _, point in trials:
-                self._progress.plan(int(abs(point) > stride), each.work)
+                self._progress.plan(int(abs(point) > stride), each.setup.work)
             self._try(trials)
         if stride == WIDE:
-            self._try(
-                [(e, s, point) for e, s in searches for point in tuning.finer_points(s.losses)]
-            )
+            self._try([(each, s, p) for each, s in searches for p in tuning.finer_points(s.losses)])
 
     def _try(self, trials: Sequence[tuple[CellRuns, Search, int]]) -> None:
         jobs = []
@@ -261,14 +227,14 @@ class _Runner:
                 if not len(each.finals) < seed <= self._seeds_of(each):
                     continue
                 if each.searches and math.isinf(min(each.searches[-1].losses.values())):
-                    self._progress.plan(-1, each.work)
+                    self._progress.plan(-1, each.setup.work)
                     continue
                 each.finals.append(each.job(each.chosen, seed))
                 jobs.append(each.finals[-1])
         if jobs and self._launcher:
             self._folder.write_final_runs(
                 FinalRun(job.run, each.cell.arm.name, dict(each.cell.condition.values))
-                for each in self._cells
+                for each in self._runs
                 for job in each.finals
             )
         self._launch(jobs)

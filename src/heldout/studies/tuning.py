@@ -31,7 +31,8 @@ def require_tunable(key: str, arms: Iterable[Mapping[str, Any]]) -> None:
     """Refuse a key that none of these arms, each given by its dotted settings, can tune."""
     settings = list(arms)
     known = {name: value for each in settings for name, value in each.items()}
-    require(key in known, f"--tune: {schema.unknown_key(key, known, '')}")
+    hint = "To tune an argument of your own class, give it a value in the --change."
+    require(key in known, f"--tune: {schema.unknown_key(key, known, '')}\n{hint}")
     require(
         any(_is_factor(each.get(key)) for each in settings),
         f"--tune multiplies {key}, so it must start as a number above 0, and not as {known[key]}. "
@@ -42,11 +43,11 @@ def require_tunable(key: str, arms: Iterable[Mapping[str, Any]]) -> None:
 def starting_point(settings: Mapping[str, Any], key: str) -> tuple[str, float]:
     """Return the setting on which an arm spends the trials for `key`, and its value.
 
-    An arm may lack that key, or have it turned off. It then tunes its counterpart, such as
-    optimizer.lr for optimizer.matrices.lr, or else lr_scale, so that it gets the same effort.
+    optimizer.matrices.lr takes the place of optimizer.lr, so each stands for the other. An arm that
+    lacks the key, or has it turned off, tunes lr_scale, so that it gets the same effort.
     """
-    counterpart = re.sub(r"^optimizer\.matrices\.", "optimizer.", key)
-    key = next((each for each in (key, counterpart) if _is_factor(settings.get(each))), "lr_scale")
+    keys = [re.sub(r"^optimizer\.(matrices\.)?", f"optimizer.{e}", key) for e in ("matrices.", "")]
+    key = next((each for each in keys if _is_factor(settings.get(each))), "lr_scale")
     require_tunable(key, [settings])
     return key, float(settings[key]) if _REAL_NUMBERS.fullmatch(key) else settings[key]
 

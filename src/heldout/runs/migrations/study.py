@@ -59,11 +59,17 @@ def implied_places(study_file: Path) -> dict[str, tuple[str, str]]:
     return places
 
 
-def implied_overrides(setup_file: Path, runs: list[Run]) -> list[str]:
-    """Return the overrides with which new runs split and score a text as an arm's `runs` did."""
-    runs = [each for each in runs if each.has_config]
-    if not (runs and setup_file.is_file()) or b'"format_version"' in setup_file.read_bytes():
-        return []
-    data = runs[0].config()["data"]
-    version = ["++data.split_version=1"] if data.get("split_version") == 1 else []
-    return version + (["++data.score_repeats=true"] if data["score_repeats"] else [])
+def implied_overrides(baseline: Path, arm: Path) -> list[str]:
+    """Return the overrides with which new runs in an arm's folder are made as version 2's were."""
+    data, optimizer = _released(baseline).get("data", {}), _released(arm).get("optimizer", {})
+    implied = ["++data.split_version=1"] if data.get("split_version") == 1 else []
+    implied += ["++data.score_repeats=true"] if data.get("score_repeats") else []
+    ungrouped = [key for key in config.NO_GROUPS if optimizer.get(key, 0) is None]
+    return implied + [f"++optimizer.{key}=null" for key in ungrouped]
+
+
+def _released(arm: Path) -> dict[str, Any]:
+    """Return the config of one of an arm's runs, if version 2 began that arm."""
+    setup, found = arm / "settings.json", sorted(arm.glob("*/seed-*/config.yaml"))
+    is_released = found and setup.is_file() and b'"format_version"' not in setup.read_bytes()
+    return Run(found[0].parent).config() if is_released else {}
