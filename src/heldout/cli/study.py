@@ -171,7 +171,7 @@ def print_study(result: StudyResult, as_json: bool) -> None:
     for note in summary["notes"]:
         printing.say(f"warning: {note}")
     if result.comparisons:
-        printing.say(f"\nThe tables, the report and study.yaml are in {summary['folder']}.\n")
+        printing.say(f"\nThe tables, the figures and the report are in {summary['folder']}.\n")
     for sentence in summary["findings"]:
         printing.say(sentence)
 

@@ -1,7 +1,7 @@
 """Reads and writes a study's folder. docs/studies.md describes its files."""
 
 import json
-import re
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -20,7 +20,6 @@ from heldout.support.own_files import OwnFiles
 from heldout.support.terminal import heldout_command
 
 BASELINE = "baseline"  # the name of the arm that has no change
-_RESULT_FILES = ("table.md", "table.csv", "table.tex", "report.html")
 
 
 @dataclass(frozen=True)
@@ -65,19 +64,20 @@ class StudyFolder:
     def write_study(self, content: str) -> None:
         """Write study.yaml, and remove the results, which are out of date until the study ends."""
         own = OwnFiles(self.path)
-        set_aside_results(own, self._results_file, _RESULT_FILES)
+        set_aside_results(own, self._results_file)
         own.add([])  # from now on, the folder has a record
         self._results_file.unlink(missing_ok=True)
         for path in self.path.iterdir():
-            if re.sub(r"\.new\d+", "", path.name) in _RESULT_FILES and not own.is_users(path):
+            if files.sha256(os.fsencode(path.name)) in own.hashes and not own.is_users(path):
                 path.unlink(missing_ok=True)
         files.write(self.study_file, content)
 
     def write_result_file(self, name: str, write: Callable[[Path], None]) -> None:
-        """Write a table or the report, beside any file of that name that is the user's."""
+        """Write a table, a figure or the report, beside any file of that name that is the user's."""
         paths = (self.path / name.replace(".", f".new{n}." if n else ".") for n in count())
         write(path := next(each for each in paths if not each.exists()))
-        OwnFiles(self.path).add([path] if path.is_file() else [])
+        # Its name is recorded too, since a copy under another name is the user's.
+        OwnFiles(self.path).add([path, os.fsencode(path.name)] if path.is_file() else [])
         if path.name != name:
             log.warning("%s is yours or was edited, so it stays. The new one is %s.", name, path)
 

@@ -58,6 +58,7 @@ def share_windows(folder: StudyFolder, split: Split) -> None:
 
 
 def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> StudyResult:
+    from heldout.analysis.report import charts, drawing
     from heldout.analysis.report.page import write_report
 
     split: Split = "test" if study.test else "validation"
@@ -85,9 +86,10 @@ def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> St
     }
     folder.write_results(summary)
     if comparisons:
-        for kind, table in ("md", tables.markdown), ("csv", tables.csv_text), ("tex", tables.latex):
-            write = partial(files.write, content=table(comparisons))
-            folder.write_result_file(f"table.{kind}", write)
+        kinds = {"md": tables.markdown, "csv": tables.csv_text, "tex": tables.latex}
+        written = {f"table.{kind}": table(comparisons) for kind, table in kinds.items()}
+        for name, content in (written | drawing.pdfs(charts.overview(comparisons))).items():
+            folder.write_result_file(name, partial(files.write, content=content))
         page = partial(write_report, runs, findings=findings, warnings=warnings)
         folder.write_result_file("report.html", page)
     return StudyResult(comparisons, summary)

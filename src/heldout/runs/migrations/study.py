@@ -30,11 +30,12 @@ def upgrade_setup(
     return config.upgrade_settings(saved) | dict.fromkeys(automatic, "auto")
 
 
-def set_aside_results(own: OwnFiles, results: Path, names: Collection[str]) -> None:
+def set_aside_results(own: OwnFiles, results: Path) -> None:
     """Move a version 2 study's tables and report away. Nothing says whether they were edited."""
     if own.record.exists() or not results.exists():
         return
     (aside := results.with_name("earlier-results")).mkdir(exist_ok=True)
+    names = "table.md", "table.csv", "table.tex", "report.html"
     for file in filter(Path.is_file, map(results.with_name, names)):
         if file.suffix != ".html" or b"<title>heldout report" in file.read_bytes():
             file.rename(aside / file.name)
