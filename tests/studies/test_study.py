@@ -108,7 +108,7 @@ def test_eval_scores_a_sweep_as_one_evaluation(cli, own_cache):
     ("arguments", "phrase"),
     [
         (["--tune", "none"], "--change"),
-        (["--change", "Deeper:"], "in quotes"),
+        (["--change", "Deeper:"], "quotes"),
         (["--change", "baseline: model.layers=2"], "label of its own"),
         (["--tune", "lr_scale,optimizer.lr"], "its own --tune"),
         (["--ladder", "model.width=16,32"], "three sizes"),

@@ -127,7 +127,9 @@ class Study:
         try:
             # A study has five lists. Deep nesting or aliases could take any time and memory.
             events = yaml.parse(text := path.read_bytes())
-            nested = (e for e in events if isinstance(e, yaml.CollectionStartEvent))
+            nested = (
+                e for e in events if isinstance(e, yaml.CollectionStartEvent | yaml.AliasEvent)
+            )
             content: Any = None if next(islice(nested, 6, None), None) else yaml.safe_load(text)
         except yaml.YAMLError as error:
             raise HeldoutError(f"{path} is not valid YAML: {error}") from None
