@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from heldout.analysis.comparison.ladder import MOST_EPOCHS
 from heldout.config import AUTO, LEARNING_RATES
-from heldout.plan import step_limit
+from heldout.plan import step_limit, tokens_per_step
 from heldout.runs.study_folder import BASELINE
 from heldout.studies.design import Arm, Cell, Launcher, merged
 from heldout.support.errors import log, require
@@ -29,11 +29,11 @@ class _Size:
             "first size's length as trainer.max_steps, with budget.minutes=null.",
         )
         corpus, config = train.check(job)
-        net, context = config.meta_network(corpus.tokenizer.size), config.context()
+        net = config.meta_network(corpus.tokenizer.size)
         self.asked, self.planned = job.config.values(), config.values()
         self.parameters = sum(each.numel() for each in net.parameters()) - embedding_parameters(net)
-        self.text_tokens, self.step_tokens = len(corpus.train), config.sequences_per_step * context
-        self.tokens = (step_limit(config, self.text_tokens, context) or 0) * self.step_tokens
+        self.text_tokens, self.step_tokens = len(corpus.train), tokens_per_step(config)
+        self.tokens = (step_limit(config, self.text_tokens) or 0) * self.step_tokens
 
 
 def grown_cells(cells: Sequence[Cell], launcher: Launcher) -> Iterator[tuple[list[str], float]]:
