@@ -182,7 +182,7 @@ def _epochs_for(tokens: int) -> int:
     return max(_USUAL_EPOCHS, min(_MOST_EPOCHS, 1_200_000 // tokens))
 
 
-def step_limit(config: Config, tokens: int, *_: int) -> int | None:
+def step_limit(config: Config, tokens: int) -> int | None:
     """Return the optimizer steps that the limits allow, or None if only a clock ends training."""
     epochs, steps = limits(config)
     per_epoch = steps_per_epoch(tokens, tokens_per_step(config))

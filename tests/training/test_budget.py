@@ -19,7 +19,7 @@ from heldout.models.devices import has_bfloat16
 from heldout.runs.folder import Run
 from heldout.runs.record import RunRecord
 from heldout.support import terminal
-from heldout.training import mixture, optimizers, timing, trainer
+from heldout.training import mixture, muon, timing, trainer
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def repeat(cli, folder, *overrides):
     assert result.code == 0, result.err
 
 
-@pytest.mark.parametrize("tested_seconds", [0.4, 2.5])
+@pytest.mark.parametrize("tested_seconds", [0.4, pytest.param(2.5, marks=pytest.mark.slow)])
 def test_it_ends_on_time_though_the_speed_test_was_wrong(cli, timed, machine, tested_seconds):
     machine.tested_seconds = tested_seconds
     timed(*NET, "budget.minutes=2", "out=run")
@@ -124,7 +124,7 @@ def test_a_faster_machine_gets_a_larger_net_and_typed_settings_stay(timed, machi
     ("native", "slowdown", "settings", "expected"),
     [
         (True, 0.6, ["budget.minutes=0.1"], "bf16-mixed"),
-        (True, 0.6, ["budget.minutes=0.1", "model=transformer"], "bf16-mixed"),
+        (True, 0.6, ["budget.minutes=0.1", "model=llama"], "bf16-mixed"),
         (True, 1.4, ["budget.minutes=0.1"], "32-true"),
         (False, 0.6, ["budget.minutes=0.1"], "32-true"),
         (True, 0.6, ["budget.minutes=0.1", "trainer.precision=32-true"], "32-true"),
@@ -138,13 +138,11 @@ def test_a_time_budget_takes_a_cpus_bfloat16_only_where_it_is_faster(
     if native and not has_bfloat16("cpu"):
         pytest.skip("This CPU has no bfloat16.")
     monkeypatch.setattr(trainer, "has_bfloat16", lambda _: native)
-    in_bfloat16, newton_schulz = set(), optimizers.newton_schulz
+    in_bfloat16, newton_schulz = set(), muon.newton_schulz
     monkeypatch.setattr(
-        optimizers, "newton_schulz", lambda x, half: in_bfloat16.add(half) or newton_schulz(x, half)
+        muon, "newton_schulz", lambda x: in_bfloat16.add(x.itemsize == 2) or newton_schulz(x)
     )
-    net = [
-        each for each in NET if "model=transformer" not in settings or not each.startswith("model")
-    ]
+    net = [each for each in NET if "model=llama" not in settings or not each.startswith("model")]
     timed(*net, *settings, "out=run")
     assert in_bfloat16 == {expected == "bf16-mixed"}
     assert Run("run").record.training.precision == expected

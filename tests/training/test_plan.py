@@ -195,7 +195,7 @@ def test_the_classes_have_the_commands_defaults(planned, net):
     network = heldout.Network(net, text.tokenizer.size)
     module = heldout.LanguageModule(network, text.tokenizer)
     built = {"model": network.arguments | {"head": vars(network.head_settings)}}
-    built["optimizer"] = module.optimizer_settings.model_dump(exclude_none=True)
+    built["optimizer"] = module.optimizer_settings.model_dump(exclude_unset=True)
     assert flatten(built).items() <= command.items()
 
 
