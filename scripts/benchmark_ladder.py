@@ -1,6 +1,6 @@
 """Checks `study --ladder` on real runs, for docs/ladder.md. Run it with .venv/bin/python.
 
-It measures a change whose worth is known, and then predicts each larger size from those before it.
+It measures changes whose worth is known, and then predicts each larger size from those before it.
 """
 
 import argparse
@@ -26,6 +26,21 @@ class Twice(heldout.Block):
         return (super().forward(x) + super().forward(x)) / 2
 
 
+class HalfLoss(torch.nn.Module):
+    """Learns from the first half of a batch, so that the FLOPs of the other half are wasted."""
+
+    def forward(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        half = len(targets) // 2
+        return torch.nn.functional.cross_entropy(logits[:half], targets[:half])
+
+
+# With the baseline's seeds, `Twice` would have the same losses, and the fit would meet no noise.
+WASTEFUL = [
+    f"Twice: +model.block._target_={__name__}.Twice seed=100",
+    f"Half: +loss._target_={__name__}.HalfLoss batch_size=32",
+]
+
+
 def job_in(folder: Path) -> list[str]:
     """Train on WikiText-2's 11 million characters. The runs are short, so they validate on few."""
     train, validation = folder / "train.txt", folder / "validation.txt"
@@ -35,14 +50,12 @@ def job_in(folder: Path) -> list[str]:
     return [*JOB, *text, "sample_tokens=0", f"out={folder / 'ladder'}"]
 
 
-def known_worth(folder: Path) -> None:
-    """With the baseline's seeds, the losses would be equal, and the fit would meet no noise."""
-    change = f"Twice: +model.block._target_={__name__}.Twice seed=100"
+def known_worth(folder: Path, change: str) -> None:
     summary = heldout.study(*job_in(folder), change=change, ladder="model.width=16,24,32")
     print(*summary["findings"], sep="\n")
     for each in compare_folders([summary["folder"]], None, CompareOptions()):
-        [(twice, _)] = each.differences
-        share = each.reference.cost.train_flops / twice.cost.train_flops
+        [(wasteful, _)] = each.differences
+        share = each.reference.cost.train_flops / wasteful.cost.train_flops
         print(f"{each.condition}: the baseline has {share:.3f} of its FLOPs", flush=True)
 
 
@@ -66,7 +79,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        known_worth(folder)
+        for change in WASTEFUL:
+            known_worth(folder, change)
         prediction(folder)
 
 
