@@ -139,18 +139,13 @@ def _model_keys_of_parent(values: dict[str, str]) -> set[str]:
 
 
 def _keys_of_resumed_run(values: dict[str, str]) -> set[str]:
-    run = resumed_run(
-        values.get("out", "").strip("'\""), values.get("resume", "").lower() == "true"
-    )
-    if run is None:
+    out, resume = values.get("out", "").strip("'\""), values.get("resume", "").lower() == "true"
+    if not (run := resumed_run(out, resume)):
         return set()
     config = run.config()
+    keys = flatten(config | {"logger": loggers_by_name(config.get("logger"))})
     callbacks = {f"callbacks.{name}" for name in config.get("callbacks") or ()}
-    return callbacks | {
-        key
-        for key in flatten(config | {"logger": loggers_by_name(config.get("logger"))})
-        if "." in key
-    }
+    return callbacks | {key for key in keys if "." in key}
 
 
 def _force_if_known(override: str, saved: set[str]) -> str:
