@@ -96,12 +96,14 @@ def worth(baseline: Sizes, change: Sizes) -> Worth | None:
 
 def _log_worth(flops: Sequence[Floats], losses: Sequence[Floats]) -> Floats:
     """Return the logarithms of `Worth`'s four values, from points along each arm's curve."""
-    levels = np.linspace(min(each[0] for each in losses), max(each[-1] for each in losses), 50)
+    levels = np.linspace(min(each[0] for each in losses), max(each[-1] for each in losses), 200)
     baseline, change = (
         np.interp(-levels, -own, np.log(costs)) for costs, own in zip(flops, losses, strict=True)
     )
     gaps = baseline - change
-    return np.array([gaps.mean(), gaps[0], gaps[-1], gaps[-1] - gaps[0]])
+    # Each doubling of compute counts alike. Most of the fall in loss is at the smallest sizes.
+    mean = np.average(gaps, weights=abs(np.gradient(baseline + change)) + 1e-12)
+    return np.array([mean, gaps[0], gaps[-1], gaps[-1] - gaps[0]])
 
 
 def predict(arm: Sizes, flops: float) -> Estimate:

@@ -16,8 +16,9 @@ from heldout.analysis.comparison.scored_runs import Job
 from heldout.analysis.formatting import listed, number, one_line, override_value, settings_text
 
 _MAX_LABEL = 48
-# A column of a two-column paper is at least this wide, in \footnotesize and in \scriptsize.
-_COLUMN_EMS, _SMALLER_EMS, _GAP_EMS = 24, 26, 0.4
+# A column of a two-column paper is at least this many ems wide, in each size of type.
+_FONTS = {r"\footnotesize": 24, r"\scriptsize": 26}
+_GAP_EMS = 0.4
 _SYMBOLS = {
     **{char: unicodedata.name(char).split()[-1].lower() for char in "αβγδεζηθικμνξπρστυφχψω"},
     **{char: unicodedata.name(char).split()[-1].title() for char in "ΓΔΘΞΠΣΦΨΩ"},
@@ -51,10 +52,13 @@ class Entry(NamedTuple):
         return self.text[-1].isdigit()
 
 
+Rows = dict[str, list[list[Entry]]]  # for each arm and column, the loss and its difference
+
+
 class PaperTable(NamedTuple):
     title: str  # of the columns
     columns: list[str]
-    rows: dict[str, list[list[Entry]]]  # for each arm and column, the loss and its difference
+    rows: Rows
     legend: str
 
 
@@ -108,7 +112,7 @@ def paper_table(comparisons: Sequence[Comparison]) -> PaperTable:
     order += [name for name, row in named[0].items() if first.has_baseline and not row.difference]
     margins = [_margin(each) for own in comparisons for _, each in own.differences]
     digits = 4 if any(0 < each < 0.001 for each in margins) else 3
-    cells: dict[str, list[list[Entry]]] = {}
+    cells: Rows = {}
     for index, (comparison, rows, source) in enumerate(places):
         own = {job.label: [Entry(_outcome(job))] for job, _ in comparison.unscored if job.arm}
         own |= {name: _entries(row, source, digits) for name, row in rows.items()}
@@ -171,33 +175,24 @@ def _legend(comparisons: Sequence[Comparison], named: Sequence[dict[str, Row]]) 
 def latex(comparisons: Sequence[Comparison]) -> str:
     """Return the table, which needs only booktabs, with the notes as comments."""
     title, columns, rows, legend = paper_table(comparisons)
-    entries = [each for row in rows.values() for cell in row for each in cell if each.is_number]
-    # Bold Computer Modern, for which these widths hold, is wider than most fonts.
-    ems = max([5.5, *(0.6 * len(each.text) + 0.45 * len(each.margin) for each in entries)])
-    # Columns that do not fit side by side continue below, in blocks of one size.
-    blocks = math.ceil(len(columns) / max(1, _SMALLER_EMS // (ems + _GAP_EMS)))
-    count = math.ceil(len(columns) / blocks)
-    left = _COLUMN_EMS - count * (ems + _GAP_EMS)
-    # Names stand beside their numbers if two lines hold them, or if they have much room.
-    longest = 0.55 * max(map(len, rows))
-    is_beside = left >= min(max(5, longest / 2), 10)
-    ems += min(3, max(0, left - longest) / count)
-    taken = count * (ems + _GAP_EMS)
-    name_width, cell_width = rf"\dimexpr\linewidth-{taken + 0.01:.2f}em", f"{ems:.2f}em"
+    count, is_beside, ems, left, font = _layout(len(columns), rows)
+    # The unit is the width of two digits, since a paper's text font may be narrower than its math.
+    taken, em = count * (ems + _GAP_EMS), r"\unitlength"
+    name_width, cell_width = rf"\dimexpr\linewidth-{taken + 0.01:.2f}{em}", f"{ems:.2f}{em}"
     if not is_beside:
-        name_width, cell_width = r"\linewidth", rf"\dimexpr\linewidth/{count}-{_GAP_EMS}em"
+        name_width, cell_width = r"\linewidth", rf"\dimexpr\linewidth/{count}-{_GAP_EMS}{em}"
 
     def across(content: str, span: int = count + is_beside) -> str:
         return rf"\multicolumn{{{span}}}{{@{{}}r@{{}}}}{{{content}}} \\"
 
     def line(name: str, cells: Sequence[str]) -> str:
-        label = name and rf"\Name{{{_escaped(name, max(5, left) if is_beside else 20)}}}"
+        label = name and rf"\Name{{{_escaped(name, left if is_beside else 24)}}}"
         own = " & ".join(rf"\Cell{{{each}}}" for each in [*cells, *[""] * (count - len(cells))])
         return rf"{label} & {own} \\" if is_beside else f"{label and across(label)} {own} \\\\"
 
     lines = [r"\toprule"]
     if title:
-        centred = rf"\parbox{{{taken - _GAP_EMS:.2f}em}}{{\centering {_escaped(title, taken)}}}"
+        centred = rf"\parbox{{{taken - _GAP_EMS:.2f}{em}}}{{\centering {_escaped(title, taken)}}}"
         lines.append("& " * is_beside + across(centred, count))
     for start in range(0, len(columns), count):
         header = [_escaped(each, ems) for each in columns[start : start + count]]
@@ -212,8 +207,8 @@ def latex(comparisons: Sequence[Comparison]) -> str:
         [
             r"% Put this in a table environment, with a caption. It needs \usepackage{booktabs}.",
             *(f"% {one_line(each)}" for each in notes),
-            r"{\footnotesize" if left >= 0 else r"{\scriptsize",
-            rf"\tabcolsep={_GAP_EMS / 2}em \ifdim\linewidth>33em \linewidth=33em \fi",
+            rf"{{{font}\settowidth{em}{{$00$}}%",
+            rf"\tabcolsep={_GAP_EMS / 2}{em}\ifdim\linewidth>33{em}\linewidth=33{em}\fi",
             rf"\def\Name#1{{\parbox[t]{{{name_width}}}{{\raggedright\strut#1\strut}}}}%",
             rf"\def\Cell#1{{\parbox[t]{{{cell_width}}}{{\raggedleft\strut#1\strut}}}}%",
             rf"\begin{{tabular}}{{@{{}}{'l' * is_beside}{'r' * count}@{{}}}}",
@@ -223,6 +218,30 @@ def latex(comparisons: Sequence[Comparison]) -> str:
             "\\end{tabular}}\n",
         ]
     )
+
+
+def _layout(columns: int, rows: Rows) -> tuple[int, bool, float, float, str]:
+    """Return the number of columns side by side, and whether the names stand beside them.
+
+    The ems of a column, the ems that are left for a name, and the size of the type follow.
+    """
+    numbers = [each for row in rows.values() for cell in row for each in cell if each.is_number]
+    widths = (0.6 * len(e.text) + 0.56 * len(e.margin.removeprefix("0")) for e in numbers)
+    ems = max([5.5, *widths])
+    # Columns that do not fit continue below, in blocks of one size.
+    blocks = math.ceil(columns / max(1, max(_FONTS.values()) // (ems + _GAP_EMS)))
+    count = math.ceil(columns / blocks)
+    room = {font: width - count * (ems + _GAP_EMS) for font, width in _FONTS.items()}
+    longest = max(map(_ems, rows))
+    needed = min(10, max(longest / 2, *(_ems(word) for name in rows for word in name.split())))
+    is_beside = max(room.values()) >= needed
+    font = next((each for each in room if room[each] >= needed * is_beside), r"\scriptsize")
+    spare = min(3, max(0, room[font] - longest) / count)
+    return count, is_beside, ems + spare, room[font] - count * spare, font
+
+
+def _ems(text: str) -> float:
+    return sum(0.55 if char.islower() or char in "._/- " else 1 for char in text)
 
 
 def _as_math(entry: Entry) -> str:
@@ -245,8 +264,11 @@ def _escaped(text: str, ems: float) -> str:
         return rf"\ifdefined\Umathchar {char}\else{{[U+{ord(char):X}]}}\fi\allowbreak{{}}"
 
     def word(match: re.Match[str]) -> str:
-        is_wide = sum(0.55 if char.islower() or char in "._/-" else 1 for char in match[0]) > ems
-        pieces = re.findall(r"[a-z]{1,7}[._/=]?|.{1,3}", match[0]) if is_wide else [match[0]]
+        pieces = (
+            re.findall(r"[a-z]{1,7}[._/=]?|.{1,3}", match[0])
+            if _ems(match[0]) > ems
+            else [match[0]]
+        )
         # TeX takes a break with this penalty only where nothing else will do.
         return r"\penalty9999{}".join("".join(map(character, each)) for each in pieces)
 

@@ -99,12 +99,18 @@ def all_tables(comparison: Comparison) -> list[Table]:
 def loss_table(comparison: Comparison) -> Table:
     def described(name: str, settings: dict[str, Any]) -> str:
         text = settings_text(settings)
-        lines = textwrap.wrap(text, 60, break_long_words=False, break_on_hyphens=False)
+        lines = textwrap.wrap(text, 28, break_long_words=False, break_on_hyphens=False)
         return "\n  ".join([name, *lines])
+
+    def own_settings(row: Row) -> dict[str, Any]:
+        """A study's arm lists what it changes, and not also what the other arms do."""
+        usual = comparison.reference.settings if row.first.arm else {}
+        settings = comparison.telling_settings(row, with_hashes=True)
+        return {key: value for key, value in settings.items() if value != usual.get(key)}
 
     rows = [
         [
-            described(row.name + _remark(row), comparison.telling_settings(row, with_hashes=True)),
+            described(row.name + _remark(row), own_settings(row)),
             _loss_text(row.losses),
             number(row.perplexity),
             _difference_text(row.difference),

@@ -125,7 +125,16 @@ def inline_svg(chart: Chart, palette: Palette) -> str:
 
 def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None:
     """Write each chart as PDF and SVG, and the numbers that it shows as CSV."""
-    _replace_own_files(folder, _rendered(charts, palette, _METADATA))
+    contents, own = _rendered(charts, palette, _METADATA), OwnFiles(folder)
+    own.hashes.update(map(files.sha256, contents.values()))
+    if taken := [folder / name for name in contents if own.is_users(folder / name)]:
+        raise HeldoutError(
+            f"--figures would replace {listed(map(str, taken))}, which heldout did not write or "
+            "which has been edited. Name another folder."
+        )
+    own.add(contents.values())
+    for name, content in contents.items():
+        files.write(folder / name, content)
     if not charts:
         log.warning("There are no charts for %s. A chart needs a net, or two models.", folder)
 
@@ -157,20 +166,6 @@ def _rendered(charts: Sequence[Chart], palette: Palette, kinds: Iterable[str]) -
     return contents
 
 
-def _replace_own_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Write these files, unless one would replace what somebody else has written or edited."""
-    own = OwnFiles(folder)
-    own.hashes.update(map(files.sha256, contents.values()))
-    if taken := [folder / name for name in contents if own.is_users(folder / name)]:
-        raise HeldoutError(
-            f"--figures would replace {listed(map(str, taken))}, which heldout did not write or "
-            "which has been edited. Name another folder."
-        )
-    own.add(contents.values())
-    for name, content in contents.items():
-        files.write(folder / name, content)
-
-
 @contextmanager
 def _drawn(chart: Chart, palette: Palette) -> Iterator[Figure]:
     # "default" sets aside the user's matplotlibrc, which may ask for LaTeX.
@@ -200,7 +195,7 @@ def _draw_lines(axes: Axes, chart: Chart, palette: Palette) -> float:
         else:
             axes.plot(*zip(*series.line, strict=True), color=colour, linewidth=look["linewidth"])
             for point in series.points:
-                fill = _THEME["paper"] if point.is_hollow else colour
+                fill = "none" if point.is_hollow else colour
                 axes.plot(point.x, point.y, **look, markerfacecolor=fill)
         if series.marked_x:
             axes.axvline(series.marked_x, color=colour, linestyle=":", linewidth=1)
