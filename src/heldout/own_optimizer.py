@@ -9,7 +9,7 @@ groups keep the stock proportions to them.
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from heldout.support.errors import HeldoutError
+from heldout.support.errors import HeldoutError, require
 from heldout.support.importing import instantiate
 
 if TYPE_CHECKING:
@@ -37,16 +37,22 @@ def with_open_groups(section: Any) -> Any:
 
 def build_own(section: Mapping[str, Any], parameters: list[Any]) -> "Optimizer":
     """Build the class of an `optimizer` section, or that of its `matrices`."""
+    from torch import Tensor
     from torch.optim import Optimizer
 
     own = {k: v for k, v in section.items() if k not in (*SHARED_KEYS, *GROUP_KEYS)}
-    if "kind" not in section:
-        return instantiate(own, "optimizer", Optimizer, parameters)
-    stock, beta1 = {key: own.pop(key) for key in _STOCK_KEYS}, section["momentum"]
-    stock |= {"betas": (beta1, stock["beta2"]), "beta1": beta1, "eps": stock["epsilon"]}
+    name, stock = "optimizer", {}
+    if "kind" in section:
+        stock, beta1 = {key: own.pop(key) for key in _STOCK_KEYS}, section["momentum"]
+        stock |= {"betas": (beta1, stock["beta2"]), "beta1": beta1, "eps": stock["epsilon"]}
     if matrices := own.pop("matrices", None):
-        return instantiate(matrices, "optimizer.matrices", Optimizer, parameters, offered=stock)
-    return instantiate(own, "optimizer", Optimizer, parameters, offered=stock)
+        name, own = "optimizer.matrices", matrices
+    built = instantiate(own, name, Optimizer, parameters, offered=stock)
+    require(
+        all(isinstance(group.get("lr"), float | int | Tensor) for group in built.param_groups),
+        f"{name} must keep a number as `lr` in its defaults, for the schedule to set.",
+    )
+    return built
 
 
 def group_values(section: Mapping[str, Any], stock: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,13 +21,13 @@ from heldout.support.errors import require
 from heldout.support.importing import class_path
 from heldout.training.muon import add_orthogonalised
 
+Weights = Sequence[nn.Parameter]
+
 _EMA_WARM_UP_STEPS = 5
 UNSAVED = "<unsaved>"  # in a checkpoint, this precedes the name of a function or other object
 
 
-def parameter_groups(
-    network: Network, of_loss: Sequence[nn.Parameter] = ()
-) -> dict[str, list[nn.Parameter]]:
+def parameter_groups(network: Network, of_loss: Weights = ()) -> dict[str, list[nn.Parameter]]:
     """Sort the parameters into the matrices inside the net, embedding tables, and the rest."""
     tables: set[Tensor] = {m.weight for m in network.modules() if isinstance(m, nn.Embedding)}
     if network.head.weight is not None:
@@ -42,6 +42,16 @@ def parameter_groups(
     return groups
 
 
+def _groups(network: Network, section: Mapping[str, Any], of_loss: Weights) -> list[Any]:
+    """Return the three groups as torch takes them. The matrices' settings are the defaults."""
+    members = parameter_groups(network, of_loss)
+    groups: dict[str, Any] = {name: {"name": name, "params": members[name]} for name in members}
+    for key, (group, setting) in GROUP_KEYS.items():
+        if section.get(key) is not None:
+            groups[group][setting] = section[key]
+    return [*groups.values()]
+
+
 class MuonAdamW(Optimizer):
     """Muon or the user's own class for the matrices inside a net, and AdamW for the rest."""
 
@@ -54,28 +64,20 @@ class MuonAdamW(Optimizer):
         network: Network,
         settings: OptimizerSettings,
         precision: str = "",
-        of_loss: Sequence[nn.Parameter] = (),
+        of_loss: Weights = (),
     ) -> None:
         on_gpu = next(network.parameters()).is_cuda
         # torch's own Muon always takes bfloat16, which many CPUs emulate 40 times slower.
         self._in_bfloat16 = precision == "bf16-mixed" or (on_gpu and has_bfloat16("cuda"))
-        # For each group: its peak learning rate, its weight decay, and whether Muon trains it.
-        rules = {
-            "matrices": (settings.lr, settings.weight_decay, settings.kind == "muon"),
-            "embeddings": (settings.embedding_lr, settings.embedding_weight_decay, False),
-            "other": (settings.other_lr, 0.0, False),
-        }
-        members = parameter_groups(network, of_loss)
-        groups = [
-            {"name": name, "params": members[name], "lr": lr, "weight_decay": decay, "muon": muon}
-            for name, (lr, decay, muon) in rules.items()
-        ]
+        groups = _groups(network, section := dict(settings), of_loss)
+        groups[0]["muon"] = settings.kind == "muon"
         if settings.matrices:
-            self.matrices = _with_closure(build_own(dict(settings), members["matrices"]))
+            self.matrices = _with_closure(build_own(section, groups[0]["params"]))
             groups[:1] = self.matrices.param_groups
-        super().__init__(
-            groups, {name: getattr(settings, name) for name in ("momentum", "beta2", "epsilon")}
-        )
+        defaults = {
+            key: section[key] for key in ("lr", "weight_decay", "momentum", "beta2", "epsilon")
+        }
+        super().__init__(groups, defaults | {"muon": False})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -184,20 +186,13 @@ def saveable(value: Any) -> Any:
 
 
 def make_optimizer(
-    network: Network,
-    section: Mapping[str, Any],
-    precision: str,
-    of_loss: Sequence[nn.Parameter] = (),
+    network: Network, section: Mapping[str, Any], precision: str, of_loss: Weights = ()
 ) -> Optimizer:
     if "_target_" not in section:
         return MuonAdamW(network, OptimizerSettings.of(section), precision, of_loss)
-    members = parameter_groups(network, of_loss)
-    groups: dict[str, Any] = {name: {"name": name, "params": members[name]} for name in members}
-    given = {key: section[key] for key in GROUP_KEYS if section.get(key) is not None}
-    for key, value in given.items():
-        group, setting = GROUP_KEYS[key]
-        groups[group][setting] = value
-    parameters = [*groups.values()] if given else [*network.parameters(), *of_loss]
+    parameters = [*network.parameters(), *of_loss]
+    if any(section.get(key) is not None for key in GROUP_KEYS):
+        parameters = _groups(network, section, of_loss)
     return _with_closure(build_own(section, parameters))
 
 
@@ -208,17 +203,17 @@ def _with_closure(optimizer: Optimizer) -> Optimizer:
     a closure, such as L-BFGS, runs it itself. In float16, Lightning has run it and passes none.
     """
     own_step: Any = optimizer.step
-    parameters = inspect.signature(own_step).parameters
-    is_required = (
-        "closure" in parameters and parameters["closure"].default is inspect.Parameter.empty
-    )
+    parameters = inspect.signature(own_step).parameters.values()
+    taken = [each for each in parameters if each.name == "closure" or each.kind is each.VAR_KEYWORD]
+    is_required = any(each.name == "closure" and each.default is each.empty for each in taken)
 
     @wraps(own_step)
     def step(_: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         if is_required and closure:
             return own_step(closure=closure)
-        loss = closure and closure()
-        own_step(closure=lambda: loss) if "closure" in parameters else own_step()
+        losses = [loss := closure and closure()]
+        again = {"closure": lambda: losses.pop() if losses else closure and closure()}
+        own_step(**again if taken else {})  # its first call of the closure has been made for it
         return loss
 
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
