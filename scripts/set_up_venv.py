@@ -22,14 +22,20 @@ from typing import Any, NoReturn
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "src"))
 
-from heldout.support import torch_builds  # noqa: E402
+from heldout.support import machine, torch_builds  # noqa: E402
 
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 CLAIM = VENV / "managed-by-run.sh"
 PINS = "scripts/constraints.txt"
-SECONDS_TO_REACH_TORCHS_INDEX = 12
-SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+# A cluster gets the first build for which it names a GPU: Blackwell, one before Turing, one of
+# AMD's, or any other. Builds for CUDA 12 run on the most drivers.
+CLUSTER_BUILDS = [
+    ("cu129", r"(?<![a-z])g?b[123]00(?!\d)|blackwell|rtx.?(50[6-9]0|pro)"),
+    ("cu126", r"(?<![a-z])(tesla)?([vp]100|p40)(?!\d)|gtx.?10|1080|volta|pascal"),
+    (torch_builds.ROCM_BUILD, r"mi[123]\d\d|instinct|gfx\d"),
+    ("cu129", ""),
+]
 
 
 def set_up(version: str, part: str) -> None:
@@ -117,9 +123,8 @@ def prepare_venv() -> None:
         subprocess.call([Path(sys.executable).resolve(), "-m", "venv", VENV])
     else:
         say(f"Bringing {VENV} up to date.")
-    if not PYTHON.exists() or not (
-        python("-c", "import pip", **SILENT) or python("-m", "ensurepip")
-    ):
+    has_pip = PYTHON.exists() and python("-c", "import pip", stderr=subprocess.DEVNULL)
+    if not (has_pip or (PYTHON.exists() and python("-m", "ensurepip"))):
         fail(f"Python could not put pip into {VENV} (see above). On Debian, install python3-venv.")
     pip_settings()
     forget_half_written_packages()
@@ -180,29 +185,18 @@ def choose_build() -> str:
         say("Choosing the macOS build of torch, which serves both the CPU and Apple's GPU.")
         return "macOS"
     gpus = torch_builds.list_gpus()
-    build = torch_builds.best_build(gpus)
+    build, found = torch_builds.best_build(gpus), "Found no GPU that torch supports."
     if gpus:
-        names = " and ".join(dict.fromkeys(gpu.name for gpu in gpus))
-        found = f"Found {names}, with driver {gpus[0].driver}."
-        if build == "cpu":
-            found += " " + torch_builds.why_no_build_fits(gpus[0])
-    elif cluster_has_gpus():
-        # A login node cannot see the driver of the other nodes, so assume an old one.
-        build = min(torch_builds.CUDA_BUILDS.items(), key=lambda each: each[1].oldest_driver)[0]
-        found = "Found no NVIDIA GPU here, but SLURM has nodes with GPUs."
-    else:
-        found = "Found no NVIDIA GPU."
+        found = f"Found {' and '.join(dict.fromkeys(gpu.name for gpu in gpus))}"
+        found += f", with driver {gpus[0].driver}." if gpus[0].driver else "."
+        found += f" {torch_builds.why_no_build_fits(gpus[0])}" if build == "cpu" else ""
+    # A login node sees no driver, only the resources and features of SLURM's nodes.
+    elif nodes := re.findall(r".*gpu.*", machine.output_of("sinfo", "--noheader", "-o", "%G %f")):
+        names = " ".join(nodes).lower()
+        build = next(build for build, name in CLUSTER_BUILDS if re.search(name, names))
+        found = "Found no GPU here, but SLURM has nodes with GPUs."
     say(f"{found} Choosing the {build} build of torch.")
     return build
-
-
-def cluster_has_gpus() -> bool:
-    """Returns whether this machine belongs to a SLURM cluster that has GPUs."""
-    command = ["sinfo", "--noheader", "--format=%G"]
-    try:
-        return b"gpu" in subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=10)
-    except (OSError, subprocess.SubprocessError):
-        return False
 
 
 def install_build(build: str) -> None:
@@ -211,7 +205,7 @@ def install_build(build: str) -> None:
         return
     exact = f"torch=={pinned_torch()}+{build}"
     on_pypi = f"torch==={pinned_torch()}"  # with two equals signs, a +cpu build would match too
-    if has_own_index():
+    if has_pip_setting(r"(extra-)?index-url='[^']") or uses_no_index():
         say("pip is set to a package index of your own, so no other is contacted.")
         for requirement in [exact, on_pypi] if build == torch_builds.PYPI_BUILD else [exact]:
             if pip("install", "--no-deps", requirement, stderr=subprocess.DEVNULL):
@@ -219,16 +213,11 @@ def install_build(build: str) -> None:
     elif build == torch_builds.PYPI_BUILD:
         pip("install", "--no-deps", on_pypi)
     else:
-        index, impatient = torch_builds.index_of(build), ["--timeout=10", "--retries=1"]
-        if not (is_reachable(index) and install_torch_from(index, *impatient)):
+        index, impatient = torch_builds.index_of(build), ["--timeout=6", "--retries=1"]
+        if not install_torch_from(index, *impatient):
             say(f"Could not get torch from {index}, so it comes from PyPI.")
         elif build != "cpu":
             install_torchs_dependencies(index, *impatient)
-
-
-def has_own_index() -> bool:
-    """Returns whether pip is set to look for packages anywhere but PyPI."""
-    return has_pip_setting(r"(extra-)?index-url='[^']") or uses_no_index()
 
 
 def uses_no_index() -> bool:
@@ -250,23 +239,17 @@ def pip_settings() -> str:
     return listing.stdout
 
 
-def is_reachable(index: str) -> bool:
-    """Returns whether the index lists torch. pip asks, so its proxy and TLS settings apply."""
-    query = ["index", "versions", "torch", "--index-url", index, "--timeout=5", "--retries=0"]
-    try:
-        return pip(*query, env=only(index), timeout=SECONDS_TO_REACH_TORCHS_INDEX, **SILENT)
-    except subprocess.TimeoutExpired:
-        return False
-
-
 def install_torch_from(index: str, *options: str) -> bool:
     """Replaces torch by the build on that index. The old one stays if the download fails."""
     # Every build satisfies the pin, so without being forced pip would keep the one that is there.
     replace = ["install", "--force-reinstall", "--no-deps", "--index-url", index, *options]
-    if not pip(*replace, f"torch=={pinned_torch()}", env=only(index)):
+    # pip's own settings could supply another build. It ignores an empty variable, so each of these
+    # gets a harmless value instead.
+    harmless = {"PIP_NO_INDEX": "0", "PIP_EXTRA_INDEX_URL": index, "PIP_FIND_LINKS": ".venv"}
+    if not pip(*replace, f"torch=={pinned_torch()}", env=os.environ | harmless):
         return False
-    # NVIDIA's packages for CUDA 12 and for CUDA 13 overwrite each other's files.
-    leftovers = [info.name.partition("-")[0] for info in installed("nvidia_*")]
+    # The packages for CUDA 12, CUDA 13 and ROCm overwrite each other's files.
+    leftovers = [e.name.partition("-")[0] for e in installed("nvidia_*") + installed("triton*")]
     return not leftovers or pip("uninstall", "--yes", *leftovers)
 
 
@@ -276,13 +259,6 @@ def install_torchs_dependencies(index: str, *options: str) -> bool:
     environment = os.environ | {"PIP_NO_INDEX": "0"}
     source = "--index-url" if uses_no_index() else "--extra-index-url"
     return pip("install", "-c", PINS, source, index, *options, pin, env=environment)
-
-
-def only(index: str) -> dict[str, str]:
-    """Returns an environment in which pip's own settings cannot supply another build of torch."""
-    # pip ignores an empty variable, so each of these gets a harmless value instead.
-    harmless = {"PIP_NO_INDEX": "0", "PIP_EXTRA_INDEX_URL": index, "PIP_FIND_LINKS": ".venv"}
-    return os.environ | harmless
 
 
 def remove_torch_stamps() -> None:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import platform
 import re
 import runpy
 import shutil
@@ -14,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROOT, finish, started, wait_for
 
 from heldout.support.torch_builds import best_build, list_gpus
@@ -26,8 +28,10 @@ PACKAGES = {
     "rich-mirror": ["torch-2.13.0", "torch-2.13.0+cpu", "nvidia_cu130-1"],
     "whl/cpu": ["torch-2.13.0+cpu"],
     "whl/cu126": ["torch-2.13.0+cu126", "nvidia_cu126-1"],
+    "whl/rocm7.2": ["torch-2.13.0+rocm7.2", "triton_rocm-1"],
 }
 NEEDS = {"torch-2.13.0": "nvidia_cu130", "torch-2.13.0+cu126": "nvidia_cu126"}
+NEEDS |= {"torch-2.13.0+rocm7.2": "triton_rocm"}
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 BACKEND = """
 import shutil
@@ -194,7 +198,11 @@ def machine(bare_machine, empty_venv):
         ("Tesla V100, 580.65.06, 7.0", "cu126"),
         (f"{H100}\nGTX 1080, 580.65.06, 6.1", "cu126"),
         ("GRID A100, 535.54.03, [N/A]", "cu126"),
-        ("RTX 5090, 570.86, 12.0", "cpu"),
+        ("RTX 5090, 570.86, 12.0", "cu129"),
+        ("NVIDIA B200, 575.57.08, 10.0", "cu129"),
+        ("NVIDIA H100, 570.86, 9.0", "cu129"),
+        ("Tesla V100, 570.86, 7.0", "cu126"),
+        ("RTX 5090, 565.57, 12.0", "cpu"),
         ("NVIDIA A100, 520.61.05, 8.0", "cpu"),
         ("Tesla K80, 580.65.06, 3.7", "cpu"),
         ("No devices were found", "cpu"),
@@ -206,8 +214,50 @@ def test_the_build_follows_the_driver_and_the_compute_capability(monkeypatch, li
     assert best_build(list_gpus()) == build
 
 
+@pytest.mark.parametrize("processor", ["x86_64", "aarch64"])
+def test_each_gpu_gets_a_build_that_torch_lists_kernels_for(monkeypatch, processor):
+    listed = getattr(torch.cuda, "PYTORCH_RELEASES_CODE_CC", {})
+    if not torch.__version__.startswith("2.13"):
+        pytest.skip("the builds are those of the pinned torch")
+    monkeypatch.setattr(platform, "machine", lambda: processor)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+    for capability in (37, 52, 61, 70, 75, 80, 86, 89, 90, 100, 103, 120, 121):
+        script("nvidia-smi", f"echo 'GPU, 580.65, {capability / 10}'")
+        fitting = {
+            f"cu{cuda.replace('.', '')}"
+            for cuda, kernels in listed.items()
+            if any(
+                torch.cuda._code_compatible_with_device(capability, e) for e in kernels[processor]
+            )
+        }
+        assert set(list_gpus()[0].builds) == fitting - {"cu132"}, capability
+
+
+@pytest.mark.parametrize(
+    ("rocminfo", "versions", "processor", "build"),
+    [
+        ("", [0, 90010], "x86_64", "rocm7.2"),  # a CPU and an MI250, without ROCm's programs
+        ("", [110000], "x86_64", "rocm7.2"),
+        ("  Name:  gfx942", [], "x86_64", "rocm7.2"),
+        ("", [90012], "x86_64", "cpu"),  # the graphics of a Ryzen
+        ("", [90402], "aarch64", "cpu"),
+    ],
+)
+def test_amds_gpus_get_the_rocm_build(monkeypatch, rocminfo, versions, processor, build):
+    script("rocminfo", f"echo '{rocminfo}'")
+    for index, version in enumerate(versions):
+        Path(f"nodes/{index}").mkdir(parents=True)
+        Path(f"nodes/{index}/properties").write_text(
+            f"simd_count 8\ngfx_target_version {version}\n"
+        )
+    monkeypatch.setattr("heldout.support.torch_builds._AMD_DRIVER", Path("nodes"))
+    monkeypatch.setattr(platform, "machine", lambda: processor)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+    assert best_build(list_gpus()) == build
+
+
 def test_a_driver_that_cannot_tell_the_compute_capability_still_lists_its_gpu(monkeypatch):
-    script("nvidia-smi", "case $1 in *compute_cap*) exit 2 ;; esac; echo 'Tesla T4, 470.82.01'")
+    script("nvidia-smi", "case $* in *compute_cap*) exit 2 ;; esac; echo 'Tesla T4, 470.82.01'")
     monkeypatch.setenv("PATH", str(Path("bin").absolute()))
     assert [(gpu.name, gpu.driver) for gpu in list_gpus()] == [("Tesla T4", 470)]
 
@@ -217,11 +267,14 @@ def test_a_driver_that_cannot_tell_the_compute_capability_still_lists_its_gpu(mo
     ("program", "output", "build", "named"),
     [
         ("nvidia-smi", A100_ON_AN_OLD_DRIVER, "cu126", "NVIDIA A100"),
-        ("nvidia-smi", "RTX 5090, 570.86, 12.0", "cpu", "580"),  # the driver that it needs
-        ("sinfo", "(null)\ngpu:a100:4", "cu126", "SLURM"),
-        ("sinfo", "(null)", "cpu", "cpu"),
+        ("nvidia-smi", "RTX 5090, 565.57, 12.0", "cpu", "570"),  # the driver that it needs
+        ("sinfo", "(null) amd\ngpu:a100:4 (null)", "cu129", "SLURM"),
+        ("sinfo", "gpu:4 amd,ib", "cu129", "SLURM"),
+        ("sinfo", "gpu:a100:4 (null)\ngpu:4 skylake,V100", "cu126", "SLURM"),
+        ("sinfo", "gpu:tesla_v100s:4 (null)\ngpu:nvidia_b200:8 (null)", "cu129", "SLURM"),
+        ("sinfo", "gpu:mi250:8(S:0-1) (null)", "rocm7.2", "SLURM"),
+        ("sinfo", "(null) (null)", "cpu", "cpu"),
     ],
-    ids=["old driver", "no build fits", "login node", "cluster without GPUs"],
 )
 def test_the_set_up_says_why_it_chooses_a_build(monkeypatch, capsys, program, output, build, named):
     script(program, f"echo '{output}'")
@@ -255,12 +308,12 @@ def test_without_a_gpu_the_cpu_build_is_installed_once_and_then_updated_in_place
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("listing", "version"),
-    [(H100, "2.13.0"), (A100_ON_AN_OLD_DRIVER, "2.13.0+cu126")],
+    ("program", "listing", "version"),
+    [("nvidia-smi", H100, "2.13.0"), ("rocminfo", "Name: gfx90a", "2.13.0+rocm7.2")],
     ids=["from PyPI", "from torch's index"],
 )
-def test_the_build_that_fits_is_installed_with_its_libraries(machine, listing, version):
-    script("nvidia-smi", f"echo '{listing}'")
+def test_the_build_that_fits_is_installed_with_its_libraries(machine, program, listing, version):
+    script(program, f"echo '{listing}'")
     messages = machine.run("demo").stderr
     assert machine.torch == version
     assert machine.downloads == {"torch", NEEDS[f"torch-{version}"]}
@@ -319,7 +372,7 @@ def test_pypi_serves_when_torchs_index_never_answers(machine):
     machine.server.hangs_on = "/whl/"
     messages = machine.run("demo", PIP_DEFAULT_TIMEOUT="1000", PIP_NO_INDEX="false").stderr
     assert machine.torch == "2.13.0"
-    assert sum("/whl/" in path for path in machine.server.requests) == 1
+    assert sum("/whl/" in path for path in machine.server.requests) == 2  # one retry
     assert "Ready, with the cu130 build" in messages
     assert f"HELDOUT_TORCH_INDEX={machine.url}/whl/cpu ./link" in messages
 

@@ -69,7 +69,7 @@ def machine(monkeypatch):
         (("Tesla V100", 580, "7.0"), ["Tesla V100", "-m pip install", "+cu126"]),
         (("A100", 535, "8.0"), ["too old", "whl/cu126"]),
         (("A100", 470, "8.0"), ["upgrade the driver to 525"]),
-        (("RTX 5090", 570, "12.0"), ["upgrade the driver to 580"]),
+        (("RTX 5090", 570, "12.0"), ["too old", "whl/cu129"]),
         (("Tesla K80", 580, "3.7"), ["knows of no build"]),
         (("H100", 580, "9.0", None), ["built without CUDA", "+cu130"]),
         (("H100", 580, "9.0", "13.0", "Error 802"), ["Error 802"]),
@@ -81,6 +81,16 @@ def test_a_gpu_that_cannot_work_is_named_with_the_fix(machine, gpu, phrases):
         use_cuda(required=True)
     assert all(phrase in str(refusal.value) for phrase in phrases)
     assert not use_cuda(required=False)
+
+
+@pytest.mark.parametrize(("hip", "phrase"), [(None, "without ROCm"), ("7.2", "/dev/kfd")])
+def test_an_amd_gpu_that_cannot_work_is_named_with_the_fix(machine, monkeypatch, hip, phrase):
+    machine(*NEW_DRIVER, build=None)
+    Path("bin/nvidia-smi").write_text("#!/bin/sh\nexit 9\n")
+    monkeypatch.setattr("heldout.support.torch_builds._amd_targets", lambda: ["gfx942"])
+    monkeypatch.setattr(torch.version, "hip", hip)
+    with pytest.raises(heldout.HeldoutError, match=f"(?s){phrase}.*whl/rocm"):
+        use_cuda(required=True)
 
 
 def test_a_command_that_asks_for_such_a_gpu_is_refused(cli, trained, machine):

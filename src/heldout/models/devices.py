@@ -31,7 +31,7 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def use_cuda(required: bool) -> bool:
-    """Return whether torch can run on this machine's CUDA GPUs.
+    """Return whether torch can run on this machine's GPUs. It calls AMD's CUDA GPUs too.
 
     A GPU that is present and unusable is an error if `required`, and otherwise a warning.
     """
@@ -45,7 +45,10 @@ def use_cuda(required: bool) -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or (available and not cause):
         return available
     gpus = torch_builds.list_gpus()
-    if gpus and torch.version.cuda is None:
+    if gpus and torch_builds.ROCM_BUILD in gpus[0].builds:
+        access = "Check that you may use /dev/kfd, as the group `render` may."
+        cause = cause or access if torch.version.hip else "It is built without ROCm."
+    elif gpus and torch.version.cuda is None:
         cause = "It is built without CUDA."
     if cause:
         problem = f"torch {torch.__version__} cannot use this machine's GPU. {cause}\n{_fix(gpus)}"
@@ -69,7 +72,7 @@ def _missing_kernels() -> str | None:
 
 def _fix(gpus: list[torch_builds.GPU]) -> str:
     if not gpus:
-        return "Check the NVIDIA driver."
+        return "Check the GPU's driver."
     if (build := torch_builds.best_build(gpus)) == "cpu":
         return torch_builds.why_no_build_fits(gpus[0])
     command = torch_builds.install_command(build, torch.__version__.partition("+")[0])

@@ -50,12 +50,6 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 1 << 30)
 
 
-def release_freed_memory() -> None:
-    """Have glibc return the blocks that it keeps for reuse, so that they do not count as used."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
-
-
 def memory_bytes(root: Path = Path("/")) -> int:
     """Return the physical memory, or the limit of this job or container where that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
@@ -95,10 +89,9 @@ def available_memory() -> int:
 
 def require_memory(needed: float, what: str, fix: str, available: int | None = None) -> None:
     """Refuse a job that needs more bytes than `available`, by default `available_memory()`."""
-    if available is None:
-        if needed <= available_memory():
-            return
-        release_freed_memory()
+    if available is None and needed > (available := available_memory()):
+        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)  # the blocks that glibc keeps for reuse count as used
         available = available_memory()
     require(
         needed <= available,

@@ -1,72 +1,75 @@
-"""The builds of torch, and which of them fits this machine's NVIDIA GPUs and driver.
+"""The builds of torch, and which of them fits this machine's GPUs and driver.
 
 scripts/set_up_venv.py imports this before anything is installed, so it may use only the standard
 library.
 """
 
 import os
+import platform
 import re
 import shlex
-import subprocess
 import sys
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
+from heldout.support.machine import output_of
 
-@dataclass(frozen=True)
-class GPU:
-    """An NVIDIA GPU, its driver's major version, and its compute capability (86 for 8.6)."""
-
-    name: str
-    driver: int
-    capability: int
-
-
-@dataclass(frozen=True)
-class Build:
-    """A CUDA build of torch: the oldest driver it runs on, and the GPUs it has kernels for."""
-
-    oldest_driver: int
-    capabilities: range
-
-    def fits(self, gpu: GPU) -> bool:
-        return gpu.driver >= self.oldest_driver and gpu.capability in self.capabilities
-
-
-# The first that fits is preferred. Check both constants when the pin of torch changes.
-CUDA_BUILDS = {"cu130": Build(580, range(75, 130)), "cu126": Build(525, range(50, 100))}
+# Each build's oldest driver, and the compute capabilities (86 for 8.6) that it has kernels for on
+# x86-64. The first that fits is preferred. Check these constants when the pin of torch changes.
+_CUDA_BUILDS = {"cu130": (580, range(75, 130)), "cu129": (570, range(75, 130))}
+_CUDA_BUILDS |= {"cu126": (525, range(50, 100))}
+_OLDEST_ON_AARCH64 = 80
 PYPI_BUILD = "cu130"  # what PyPI serves on Linux, under a version with no suffix
+ROCM_BUILD, _ROCM_TARGETS = "rocm7.2", r"gfx(?:908|90a|942|950|1030|110[012]|1151|120[01])\b"
+_AMD_DRIVER = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+class GPU(NamedTuple):
+    name: str
+    driver: int  # NVIDIA's major version
+    builds: dict[str, int]  # those with kernels for it, and the oldest driver that each runs on
 
 
 def list_gpus() -> list[GPU]:
-    """Returns the GPUs that nvidia-smi lists, and none if it is missing or fails."""
-    # Older drivers reject the query for the compute capability. Their GPUs are taken for Turing.
-    for fields in ("name,driver_version,compute_cap", "name,driver_version"):
-        command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
-        try:
-            listing = subprocess.check_output(
-                command, text=True, stderr=subprocess.DEVNULL, timeout=20
-            )
-        except (OSError, subprocess.SubprocessError):
-            continue
-        rows = re.findall(r"^(.+?), (\d+)\.[\d.]+(?:, (\d+)\.(\d))?", listing, re.MULTILINE)
-        return [
-            GPU(name, int(driver), int(major + minor or 75)) for name, driver, major, minor in rows
-        ]
-    return []
+    """Returns the GPUs that nvidia-smi lists, or else those of AMD's that torch can use."""
+    # Older drivers reject the query for the compute capability. Their GPUs are taken for Ampere.
+    query = "nvidia-smi", "--format=csv,noheader"
+    listing = output_of(*query, "--query-gpu=name,driver_version,compute_cap")
+    listing = listing or output_of(*query, "--query-gpu=name,driver_version")
+    rows = re.findall(r"^(.+?), (\d+)\.[\d.]+(?:, (\d+)\.(\d))?", listing, re.MULTILINE)
+    gpus = [GPU(name, int(driver), _builds_for(int(a + b or 80))) for name, driver, a, b in rows]
+    return gpus or [GPU(f"AMD {target}", 0, {ROCM_BUILD: 0}) for target in _amd_targets()]
+
+
+def _builds_for(capability: int) -> dict[str, int]:
+    if platform.machine() == "aarch64" and capability < _OLDEST_ON_AARCH64:
+        return {}
+    return {name: driver for name, (driver, known) in _CUDA_BUILDS.items() if capability in known}
+
+
+def _amd_targets() -> list[str]:
+    """torch brings its own ROCm, so a machine may have only the kernel's driver and no rocminfo."""
+    listing = output_of("rocminfo")  # it follows HSA_OVERRIDE_GFX_VERSION, and works under WSL
+    for node in _AMD_DRIVER.glob("*/properties"):
+        with suppress(OSError, IndexError):  # a job may not read those of GPUs that it lacks
+            version = int(re.findall(r"gfx_target_version (\d+)", node.read_text())[0])
+            listing += f" gfx{version // 10_000}{version // 100 % 100:x}{version % 100:x}"
+    return re.findall(_ROCM_TARGETS, listing) if platform.machine() == "x86_64" else []
 
 
 def best_build(gpus: Sequence[GPU]) -> str:
-    """Returns the name of the CUDA build that fits the most GPUs, or "cpu" if none fits any."""
-    fitted = {name: sum(map(build.fits, gpus)) for name, build in CUDA_BUILDS.items()}
-    return max(fitted, key=fitted.__getitem__) if any(fitted.values()) else "cpu"
+    """Returns the name of the build that fits the most GPUs, or "cpu" if none fits any."""
+    fits = Counter(name for gpu in gpus for name, low in gpu.builds.items() if gpu.driver >= low)
+    return fits.most_common(1)[0][0] if fits else "cpu"
 
 
 def why_no_build_fits(gpu: GPU) -> str:
-    """Returns a sentence for a GPU that no CUDA build fits, with the fix if there is one."""
-    drivers = [b.oldest_driver for b in CUDA_BUILDS.values() if gpu.capability in b.capabilities]
-    if drivers:
-        return f"No build of torch fits: upgrade the driver to {min(drivers)} or newer."
+    """Returns a sentence for a GPU that no build fits, with the fix if there is one."""
+    if gpu.builds:
+        return f"No build of torch fits: upgrade the driver to {min(gpu.builds.values())} or newer."
     return "heldout knows of no build of torch that runs on this GPU."
 
 
