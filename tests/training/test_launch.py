@@ -51,10 +51,11 @@ def test_a_step_on_part_of_an_allocation_has_its_own_size_and_first_node(monkeyp
     variables = {"SLURM_NNODES": "5", "SLURM_NTASKS_PER_NODE": "8", "SLURM_NODELIST": "gpu[01-05]"}
     variables |= {"SLURM_STEP_NUM_NODES": "3", "SLURM_STEP_NODELIST": "gpu[03-04,09]-ib,big7"}
     variables |= {"SLURM_STEP_NUM_TASKS": "12", "SLURM_STEP_TASKS_PER_NODE": "4(x3)"}
+    variables |= {"SLURM_LOCALID": "0", "SLURM_NODEID": "0", "MASTER_ADDR": ""}
     for name, value in (STEP | variables).items():
         monkeypatch.setenv(name, value)
     assert launch.plan_topology("auto", "auto", gpus=0) == launch.Topology("slurm", 3, 4)
-    assert launch.slurm_first_node() == "gpu03-ib"
+    assert launch.slurm_rendezvous()["MASTER_ADDR"] == "gpu03-ib"
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from heldout.training.metrics import LossCurve
 @pytest.mark.parametrize(("first", "last"), [(1, 5), (1, 128), (1, 129), (1, 3000), (300, 1100)])
 def test_the_points_are_the_means_of_stretches_that_cover_every_step(first, last):
     losses, curve = np.random.default_rng(0).random(last + 1), LossCurve()
-    for step in range(first, last + 1):
-        curve.add(step, losses[step])
+    for start in range(first, last + 1, 50):
+        curve.extend({step: losses[step] for step in range(start, min(start + 50, last + 1))})
     stretches = [range(row["first_step"], row["last_step"] + 1) for row in curve.rows()]
     assert [step for each in stretches for step in each] == list(range(first, last + 1))
     assert min(last, 50) <= len(stretches) <= 128

@@ -1,5 +1,6 @@
 """Real CPU processes, over gloo on loopback."""
 
+import json
 import os
 import shutil
 import signal
@@ -142,6 +143,76 @@ def test_a_signal_to_one_rank_stops_all_and_resumes_exactly(train, text_file):
     assert losses("run") == losses("straight")
     train(*settings, "trainer.devices=1", "out=on-one-rank", model="lstm")
     assert losses("on-one-rank")[-1] == pytest.approx(losses("straight")[-1], abs=0.05)
+
+
+# Counts what ten steps read back from tensors, and their collectives.
+# `Centred` has a buffer that each rank changes in its own way.
+COUNT = """
+import collections, json, pathlib, traceback
+import heldout, lightning, torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+READS = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "equal", "_unique2"}
+
+class Counter(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if name in READS or func.namespace == "c10d":
+            files = [each.filename for each in traceback.extract_stack()[:-1]]
+            is_gradient = name == "allreduce_" and not any("process_group" in e for e in files)
+            is_gradient &= any(each.endswith("torch/autograd/graph.py") for each in files)
+            self.seen["gradients" if is_gradient else name] += 1
+        return func(*args, **(kwargs or {}))
+
+class Count(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if (trainer.global_step, batch.micro_batch) == (3, 0):
+            self.counter = Counter().__enter__()
+            self.counter.seen = collections.Counter()
+        if (trainer.global_step, batch.micro_batch) == (13, 0):
+            self.counter.__exit__(None, None, None)
+
+    def on_validation_batch_end(self, trainer, module, *_):
+        found = {name: count / 10 for name, count in self.counter.seen.items()}
+        state = [each.sum().item() for each in module.network.state_dict().values()]
+        file = pathlib.Path(f"{trainer.default_root_dir}-{trainer.global_rank}.json")
+        file.write_text(json.dumps([found, state]))
+
+class Centred(heldout.Transformer):
+    def __init__(self, vocab_size, **settings):
+        super().__init__(vocab_size, **settings)
+        self.register_buffer("mean", torch.zeros(self.width))
+
+    def forward(self, tokens, state=None):
+        hidden, state = super().forward(tokens, state)
+        if self.training:
+            self.mean = 0.9 * self.mean + 0.1 * hidden.detach().mean((0, 1))
+        return hidden if self.training else hidden - self.mean, state
+
+if __name__ == "__main__":
+    import sys
+    for out, overrides in json.loads(sys.argv[1]).items():
+        heldout.train(*overrides, "+callbacks.count._target_=count.Count", f"out={out}")
+"""
+
+
+@pytest.mark.slow
+def test_a_step_reads_no_tensor_and_has_one_collective_besides_the_gradients(text_file, torchrun):
+    plain = job("transformer", text_file, "trainer.max_steps=14", "validation.max_tokens=100")[1:]
+    clocks = ["trainer.max_time=01:00:00:00", "trainer.val_check_interval=00:01:00:00"]
+    jobs = {
+        "timed": [*plain, *clocks, "trainer.accumulate_grad_batches=2", "logger=csv"],
+        "centred": [*plain, "model._target_=count.Centred"],
+    }
+    Path("count.py").write_text(COUNT)
+    finish([*torchrun, "--nproc-per-node=2", "count.py", json.dumps(jobs)])
+    for out in jobs:
+        first, second = (json.loads(Path(f"{out}-{rank}.json").read_text()) for rank in (0, 1))
+        assert first == second  # the counts, and every weight and buffer
+        counts = first[0]
+        assert counts.pop("gradients") >= 1
+        assert (counts.pop("broadcast_", 0) > 0) == (out == "centred")
+        assert counts == {"allreduce_": 1}, out
 
 
 def test_ranks_and_steps_draw_different_dropout_masks():

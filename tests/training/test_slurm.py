@@ -135,7 +135,7 @@ def own_net(text_file):
     Path("mine.py").write_text(OWN_NET)
     Path("slow").touch()
     settings = ["data=custom", f"data.path={text_file}", *TINY["lstm"], "model._target_=mine.Mine"]
-    settings += ["model.dropout=0.2", "trainer.max_steps=200", "trainer.val_check_interval=5"]
+    settings += ["model.dropout=0.2", "trainer.max_steps=150", "trainer.val_check_interval=10"]
     return [*settings, "validation.max_tokens=100"]
 
 
@@ -202,13 +202,13 @@ def test_a_submitit_job_that_exits_in_its_grace_time_comes_back(slurm, own_net, 
     launcher = ["hydra/launcher=submitit_slurm", "hydra.launcher.partition=grace"]
     launcher += ["hydra.launcher.cpus_per_task=2"]  # so that one job of the array runs at a time
 
-    def training():
-        return next((run for run in Run.all_in(Path("all")) if run.metrics()), None)
+    def runs():
+        return [Run(file.parent) for file in Path("all").rglob("metrics.jsonl")]
 
-    Path("all").mkdir()
     with started([*HELDOUT, *command, *own_net, *launcher, "out=all"]) as process:
-        soon(lambda: training() or process.poll() is not None)
-        assert (run := training()), process.communicate()[0]
+        soon(lambda: runs() or process.poll() is not None)
+        assert runs(), process.communicate()[0]
+        [run] = runs()
         preempt()
         wait_for(lambda: run.record.status == "interrupted", 60)
         Path("slow").unlink()
@@ -216,7 +216,7 @@ def test_a_submitit_job_that_exits_in_its_grace_time_comes_back(slurm, own_net, 
     soon(lambda: not output("squeue", "-h"))
     assert state(run.record.job) == ("COMPLETED", 1)
     assert len(run.record.training.resumes) == 1
-    assert all(each.finished for each in Run.all_in(Path("all")))
+    assert all(each.finished for each in runs())
 
 
 def test_scancel_ends_a_submitit_job(slurm, own_net):

@@ -96,7 +96,7 @@ class HydraLauncher:
             self._config = hydra.compose("train", for_hydra(overrides), return_hydra_config=True)
             loader = GlobalHydra.instance().config_loader()
         self._context = HydraContext(loader, Callbacks(self._config))
-        self._embedded, self._launched, self._quiet = embedded, 0, _QuietJobs()
+        self._embedded, self._launched, self._shown = embedded, 0, set[str]()
 
     @property
     def is_local(self) -> bool:
@@ -111,8 +111,8 @@ class HydraLauncher:
             plain: Any = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
         require(
             sweeps.can_launch(plain["trainer"]["devices"], self._config.hydra.launcher._target_),
-            "A study cannot start several ranks for a job by itself. Use one device, or on a "
-            "cluster add hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.",
+            "`study` and `try` cannot start several ranks by themselves. Use one device, or for a "
+            "study on a cluster add hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.",
         )
         found = hydra_app.job_of(moved.with_paths(plain, self._place_of), config.hydra)
         return replace(found, embedded=self._embedded)
@@ -136,12 +136,19 @@ class HydraLauncher:
                 self._launch(jobs)
             return
         for job in jobs:
-            log.addFilter(self._quiet)
+            log.addFilter(self._is_news)
             try:
                 self._launch([job])
             finally:
-                log.removeFilter(self._quiet)
+                log.removeFilter(self._is_news)
             report(job)
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        """Hide the routine messages of dozens of jobs, and show each of their warnings once."""
+        message = record.getMessage()
+        is_new = message not in self._shown
+        self._shown.add(message)
+        return is_new and (record.levelno > logging.INFO or message.startswith("Chosen for"))
 
     def _launch(self, jobs: Sequence[StudyJob]) -> None:
         by_folder = {str(job.run.folder): job for job in jobs}
@@ -184,32 +191,14 @@ class _StudyTask(hydra_app.Task):
         try:
             train.train(replace(self._job(config), inputs=own.inputs))
         except Exception as error:
-            is_other_fault = isinstance(error, HeldoutError | OSError) or _lacks_memory(error)
+            lacks_memory = is_out_of_gpu_memory(error) or is_out_of_host_memory(error)
+            is_other_fault = isinstance(error, HeldoutError | OSError) or lacks_memory
             is_bad_trial = own.tries_new_value and not is_other_fault and run.exists
             if not (isinstance(error, Diverged) or is_bad_trial):
                 raise
             if launch.global_rank() == 0:
                 with run.updating() as record:
                     record.failure = DIVERGED if isinstance(error, Diverged) else repr(error)
-
-
-def _lacks_memory(error: Exception) -> bool:
-    return is_out_of_gpu_memory(error) or is_out_of_host_memory(error)
-
-
-class _QuietJobs(logging.Filter):
-    """Hides the routine messages of dozens of jobs, and shows each of their warnings once."""
-
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        message = record.getMessage()
-        is_wanted = record.levelno > logging.INFO or message.startswith("Chosen for")
-        is_new = message not in self._seen
-        if is_wanted:
-            self._seen.add(message)
-        return is_wanted and is_new
 
 
 @contextmanager
@@ -241,8 +230,8 @@ def _explaining_errors() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException) as error:
         if sweep := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
             raise HeldoutError(  # Hydra would advise --multirun, which a study does not take
-                f"{sweep[1]} has several values. To test each value, give it its own --change. To "
-                "repeat the study at each value, use --across. For seeds, use --seeds N. A list "
-                "is written [A,B]."
+                f"{sweep[1]} has several values. Give one, or write a list as [A,B]. A study tests "
+                "each value with its own --change, or repeats itself at each with --across. For "
+                "its seeds, use --seeds N."
             ) from None
         raise HeldoutError(hydra_app.explain(error)) from None

@@ -54,6 +54,7 @@ class ExactResume(loop.ModuleCallback):
         if stage == "fit":
             module.earlier_steps = max(0, module.steps_done - trainer.global_step)
             module.stock_schedule = None
+            loop.skip_constant_buffers(module)
             self._start(trainer.accumulate_grad_batches)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:

@@ -203,21 +203,12 @@ class NetFit:
             self._record_parent(run, self._parent)
 
         recorder, user_callbacks = RunRecorder(run, config.to_dict()), make_user_callbacks(config)
-        callbacks = job_callbacks(
-            recorder,
-            user_callbacks,
-            deadline=self.deadline,
-            checkpoint_seconds=None if config.trainer.fast_dev_run else config.checkpoint_seconds,
-            val_check_interval=config.trainer.val_check_interval,
-            patience=config.early_stopping.patience,
-            min_delta=config.early_stopping.min_delta,
-            progress_bar=config.trainer.enable_progress_bar,
-        )
+        callbacks = job_callbacks(config, recorder, user_callbacks, self.deadline)
         plugins = [CheckpointIO(self._checkpoint, user_callbacks)]
         with open_loggers(config.logger, run, config.to_dict(), user_callbacks, step) as loggers:
             trainer = make_trainer(self.plan, hardware, callbacks, loggers, plugins)
             with (
-                self._machine.process_group.fitting(trainer),
+                self._machine.process_group.fitting(),
                 self._torch_state(trainer),
                 _explain_errors(),
             ):

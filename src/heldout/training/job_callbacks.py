@@ -1,7 +1,6 @@
 """The callbacks with which `heldout train` saves, validates, stops early and shows its progress."""
 
 import signal
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import lightning
 import torch
 from lightning.pytorch import callbacks as built_in
 
+from heldout.config import Config
 from heldout.nets.base import name_of
 from heldout.runs.folder import Run
 from heldout.runs.identity import only_monitors
@@ -19,7 +19,7 @@ from heldout.support.terminal import ProgressMeter
 from heldout.training import loop
 from heldout.training.batches import Batch
 from heldout.training.metrics import require_finite
-from heldout.training.process_group import Collectives
+from heldout.training.process_group import Collectives, SharedClock
 from heldout.training.run_writer import RunRecorder, source_use
 from heldout.training.runtime import stop_signals
 from heldout.training.schedules import FitLength, MovingEnd, fit_length
@@ -27,33 +27,29 @@ from heldout.training.schedules import FitLength, MovingEnd, fit_length
 _PRECISION_NAMES = {"32-true": "float32", "bf16-mixed": "bfloat16", "16-mixed": "float16"}
 # A source gets a warning beyond this many epochs, if its weight at least doubles their number.
 _MANY_EPOCHS = 4
+_SECONDS_TO_SAVE = 3  # a checkpoint that takes longer stretches the interval in proportion
 
 
 def job_callbacks(
+    config: Config,
     recorder: RunRecorder,
-    user_callbacks: Sequence[lightning.Callback] = (),
-    *,
-    deadline: MovingEnd | None = None,
-    checkpoint_seconds: float | None = None,
-    val_check_interval: int | float | str | dict[Any, int] | None = None,
-    patience: int | None = None,
-    min_delta: float = 0.0,
-    progress_bar: bool = True,
+    user_callbacks: Sequence[lightning.Callback],
+    deadline: MovingEnd | None,
 ) -> list[lightning.Callback]:
-    """Return a job's callbacks, in the order in which they have to run.
-
-    Without `checkpoint_seconds`, as in a fast_dev_run, it neither saves nor follows the deadline.
-    """
-    callbacks: list[lightning.Callback] = []
-    if checkpoint_seconds is not None:
+    """Return a job's callbacks, in the order in which they have to run."""
+    section, stopping = config.trainer, config.early_stopping
+    clock = SharedClock(section.max_time)
+    callbacks: list[lightning.Callback] = [clock]
+    if not section.fast_dev_run:
         # It saves before a step, so no other callback may have begun that step.
-        callbacks.append(CheckpointSaver(recorder.run, checkpoint_seconds))
+        callbacks.append(CheckpointSaver(recorder.run, config.checkpoint_seconds, clock))
         callbacks += [deadline] if deadline else []  # it sets the last step
     has_own_bar = any(isinstance(each, built_in.ProgressBar) for each in user_callbacks)
-    callbacks += [recorder, ProgressLog(recorder, shows_bar=progress_bar and not has_own_bar)]
-    if patience is not None:
-        callbacks.append(EarlyStoppingByHistory(recorder, patience, min_delta))
-    return [*callbacks, ValidationSchedule(val_check_interval or 1.0), *user_callbacks]
+    callbacks += [recorder, ProgressLog(recorder, section.enable_progress_bar and not has_own_bar)]
+    if stopping.patience is not None:
+        callbacks.append(EarlyStoppingByHistory(recorder, stopping.patience, stopping.min_delta))
+    schedule = ValidationSchedule(section.val_check_interval or 1.0, clock)
+    return [*callbacks, schedule, *user_callbacks]
 
 
 class CheckpointSaver(lightning.Callback):
@@ -65,10 +61,10 @@ class CheckpointSaver(lightning.Callback):
     Ranks with no `run` take part in saving, and write nothing.
     """
 
-    def __init__(self, run: Run | None, interval_seconds: float) -> None:
+    def __init__(self, run: Run | None, interval_seconds: float, clock: SharedClock) -> None:
         self._path = run.checkpoint if run else Path()
-        self._interval_seconds = interval_seconds
-        self._signal, self._stopped, self._may_save_in_validation = 0, False, False
+        self._interval_seconds, self._clock = interval_seconds, clock
+        self._stopped = self._may_save_in_validation = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"stopped": self._stopped}
@@ -84,51 +80,46 @@ class CheckpointSaver(lightning.Callback):
             "The ranks found different checkpoints. Put the run folder (out=) on a disk that all "
             "nodes share.",
         )
-        trainer.should_stop = self._stopped  # Lightning forgets that a callback had ended training
+        trainer.should_stop |= self._stopped  # Lightning forgets that a callback had ended training
+        loop.take_over_sigterm(trainer, self._clock.note_signal)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._saved_at = time.monotonic()
         # Another callback may swap the weights for the length of a validation.
         self._may_save_in_validation = all(
             only_monitors(class_path(type(each))) for each in trainer.callbacks
         )
-        # Not earlier: Lightning installs its own handlers just before this hook.
+        # Not earlier: Lightning notes the handlers that it will restore just before this hook.
         for number in stop_signals():
-            signal.signal(number, self._note_signal)
-
-    def _note_signal(self, number: int, frame: Any) -> None:
-        """Only set a flag. Saving in the middle of a step would store parts of two steps."""
-        self._signal = self._signal or number
+            signal.signal(number, self._clock.note_signal)
+        self._due_at = self._clock.read(trainer, afresh=True) + self._interval_seconds
 
     def on_train_batch_start(
         self, trainer: lightning.Trainer, pl_module: Any, batch: Batch, batch_idx: int
     ) -> None:
         if batch.micro_batch == 0:
-            self._save_if(time.monotonic() - self._saved_at >= self._interval_seconds, trainer)
-
-    def on_validation_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        if not trainer.sanity_checking:
-            self._save_if(False, trainer)
+            self._save_if(self._clock.read(trainer) >= self._due_at, trainer)
 
     def on_validation_batch_start(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
         if self._may_save_in_validation:
+            self._clock.read(trainer, afresh=True)
             self._save_if(False, trainer)
 
     def on_train_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self._clock.read(trainer, afresh=True)
         self._save_if(True, trainer)
 
     def _save_if(self, due: bool, trainer: lightning.Trainer) -> None:
-        stop_signal, anywhere_due = Collectives(trainer.world_size).max(self._signal, due)
-        if stop_signal or anywhere_due:
+        if due or self._clock.stop_signal:
             module: Any = trainer.lightning_module
             module.training_metrics.flush(trainer)  # so that a NaN loss is reported with its step
             largest = torch.stack([p.detach().abs().max() for p in module.parameters()]).max()
             require_finite(largest.item(), f"A weight at step {trainer.global_step}")
-            self._stopped = trainer.should_stop
+            self._stopped, began = trainer.should_stop, self._clock.read(trainer, afresh=True)
             trainer.save_checkpoint(self._path, weights_only=False)
-            self._saved_at = time.monotonic()
-        if stop_signal:
-            raise Stopped(stop_signal, trainer.global_step)
+            now = self._clock.read(trainer, afresh=True)
+            self._due_at = now + self._interval_seconds * max(1, (now - began) / _SECONDS_TO_SAVE)
+        if self._clock.stop_signal:
+            raise Stopped(self._clock.stop_signal, trainer.global_step)
 
 
 class ValidationSchedule(lightning.Callback):
@@ -138,19 +129,19 @@ class ValidationSchedule(lightning.Callback):
     the epoch's end, lets each rank go by its own clock, and leaves out the last step.
     """
 
-    def __init__(self, interval: int | float | str | dict[str, int]) -> None:
-        self._interval = interval
+    def __init__(self, interval: int | float | str | dict[Any, int], clock: SharedClock) -> None:
+        self._interval, self._clock = interval, clock
         self._seconds = (
             built_in.Timer(interval).time_remaining() if isinstance(interval, str | dict) else None
         )
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self._length, self._last_step = fit_length(trainer), -1
-        self._validated_at = time.monotonic()
+        self._validated_at = self._clock.read(trainer)
         self.on_train_batch_end(trainer)  # a run may resume with a validation due
 
-    def on_validation_end(self, *_: Any) -> None:
-        self._validated_at = time.monotonic()
+    def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self._validated_at = self._clock.read(trainer, afresh=True)
 
     def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
         step, has_stepped = trainer.global_step, trainer.global_step != self._last_step
@@ -161,8 +152,7 @@ class ValidationSchedule(lightning.Callback):
 
     def _ends_interval(self, trainer: lightning.Trainer) -> bool:
         if isinstance(self._interval, str | dict):
-            is_late = time.monotonic() - self._validated_at >= (self._seconds or 0)
-            return bool(Collectives(trainer.world_size).max(is_late)[0])
+            return self._clock.read(trainer) - self._validated_at >= (self._seconds or 0)
         unit = self._length.steps_per_epoch if isinstance(self._interval, float) else 1
         interval, step = max(1, self._interval * unit), trainer.global_step
         moving_end = self._length.moving_end
@@ -177,9 +167,6 @@ class EarlyStoppingByHistory(lightning.Callback):
     def __init__(self, recorder: RunRecorder, patience: int, min_delta: float) -> None:
         self._recorder, self._patience, self._min_delta = recorder, patience, min_delta
 
-    def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        self.on_validation_end(trainer, pl_module)
-
     def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         lowest, waited = float("inf"), 0
         for row in self._recorder.history:
@@ -188,6 +175,8 @@ class EarlyStoppingByHistory(lightning.Callback):
         if waited >= self._patience and not trainer.should_stop:
             log.info("Stopping early: the loss has not improved in %d validations.", waited)
             trainer.should_stop = True
+
+    on_fit_start = on_validation_end  # a resumed run may have waited long enough already
 
 
 class ProgressLog(lightning.Callback):
@@ -243,11 +232,8 @@ class ProgressLog(lightning.Callback):
     def on_train_end(self, *_: Any) -> None:
         self._meter.close()
 
-    def on_fit_end(self, *_: Any) -> None:
-        self.on_validation_end()  # the recorder may have validated the last step
-
-    def on_exception(self, *_: Any) -> None:
-        self._meter.close()
+    on_fit_end = on_validation_end  # the recorder may have validated the last step
+    on_exception = on_train_end
 
 
 def _log_source_use(trainer: Any, length: FitLength) -> None:

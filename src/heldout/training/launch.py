@@ -154,16 +154,18 @@ def _slurm_topology() -> Topology:
     return Topology("slurm", nodes, tasks // nodes)
 
 
-def slurm_first_node() -> str:
-    """Return the first node of a list such as gpu[03-05,09],big7."""
-    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", "127.0.0.1")
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
-
-
-def slurm_port() -> int:
-    """Return a port that a step's tasks share, and that differs from other steps' ports."""
-    job, number = (int(os.environ.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-    return 15_000 + (job + 101 * number) % 10_000
+def slurm_rendezvous() -> dict[str, str]:
+    """Return the variables by which Lightning connects this task to the others of its step."""
+    env = os.environ
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "127.0.0.1")
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # of gpu[03-05,09],big7
+    job, step = (int(env.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    return {
+        "MASTER_ADDR": env.get("MASTER_ADDR") or first,
+        "MASTER_PORT": env.get("MASTER_PORT") or str(15_000 + (job + 101 * step) % 10_000),
+        "LOCAL_RANK": env["SLURM_LOCALID"],
+        "NODE_RANK": env["SLURM_NODEID"],
+    }
 
 
 def _step_tasks() -> int:

@@ -4,7 +4,7 @@ pyproject.toml limits Lightning to the versions with which this file has been te
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning
@@ -60,6 +60,25 @@ def read_without_tensors(path: Any, weights_only: bool | None) -> dict[str, Any]
     if start is not None:
         path.seek(start)
     return checkpoint
+
+
+def take_over_sigterm(trainer: Any, handler: Callable[[int, Any], None]) -> None:
+    """Replace Lightning's handler, whose flag every step would broadcast and read from the GPU."""
+    trainer._signal_connector._sigterm_notifier_fn = handler
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+
+def skip_constant_buffers(module: Any) -> None:
+    """Have DDP broadcast only those buffers in each step that training may change.
+
+    It changes none in the layers of heldout or transformers. A user's layers and torch's may.
+    """
+    module._ddp_params_and_buffers_to_ignore = [
+        name
+        for prefix, layer in module.named_modules()
+        if type(layer).__module__.startswith(("heldout.", "transformers."))
+        for name, _ in layer.named_buffers(prefix, recurse=False)
+    ]
 
 
 def batch_index(trainer: lightning.Trainer) -> int:

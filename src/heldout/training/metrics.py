@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from typing import Any
 
 import lightning
@@ -89,22 +90,10 @@ class TrainingMetrics(loop.ModuleCallback):
         if trainer.state.fn == "fit":
             self._start(checkpoint["heldout"]["training_metrics"])
 
-    def on_train_start(self, *_: Any) -> None:
-        self._restart_timer()
-
     def on_before_optimizer_step(self, trainer: lightning.Trainer, module: Any, *_: Any) -> None:
         if trainer.loggers:
             gradients = [each.grad for each in module.parameters() if each.grad is not None]
             self._grad_norm = torch.nn.utils.get_total_norm(gradients)
-
-    def on_validation_epoch_start(self, trainer: lightning.Trainer, module: Any) -> None:
-        self.flush(trainer)
-
-    def on_validation_end(self, *_: Any) -> None:
-        self._restart_timer()
-
-    def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
-        self.flush(trainer)
 
     def add_batch(self, index: int, loss: Tensor, tokens: int) -> None:
         self._micro_batches.setdefault(index, (loss, tokens))  # L-BFGS evaluates a batch again
@@ -121,7 +110,7 @@ class TrainingMetrics(loop.ModuleCallback):
         if number % _STEPS_BETWEEN_FLUSHES == 0:
             self.flush(trainer)
 
-    def flush(self, trainer: Any) -> None:
+    def flush(self, trainer: Any, *_: Any) -> None:
         """Read the buffered steps, check them and log them. All ranks must call this together."""
         steps, self._buffer = self._buffer, []
         if not steps:
@@ -135,10 +124,10 @@ class TrainingMetrics(loop.ModuleCallback):
             require_finite(loss, f"The training loss at step {step.number}")
             for sums in self._sums.values():
                 sums.add(loss, step.tokens, seconds)
-            self.loss_curve.add(step.number, loss)
             self._last_step = step.readings
             if trainer.log_every_n_steps and step.number % trainer.log_every_n_steps == 0:
                 self._log(trainer, step.number)
+        self.loss_curve.extend({e.number: loss for e, loss in zip(steps, losses, strict=True)})
 
     def finish_interval(self, trainer: lightning.Trainer) -> dict[str, float | None]:
         """Log a point at a validation, and return the means since the one before."""
@@ -157,8 +146,12 @@ class TrainingMetrics(loop.ModuleCallback):
             "tokens_per_second": sums.tokens / sums.seconds if sums.seconds else None,
         }
 
-    def _restart_timer(self) -> None:
+    def _restart_timer(self, *_: Any) -> None:
         self._timer_start = time.perf_counter()
+
+    # The speed is that of training alone, without the validations.
+    on_train_start = on_validation_end = _restart_timer
+    on_validation_epoch_start = on_train_end = flush
 
 
 class LossCurve:
@@ -171,17 +164,12 @@ class LossCurve:
     def __init__(self, saved: Sequence[Sequence[float]] = ()) -> None:
         self.points = [list(point) for point in saved]
 
-    def add(self, step: int, loss: float) -> None:
-        width = 1 << ((step - 1) // _MAX_CURVE_POINTS).bit_length()
-        has_doubled = step - 1 == _MAX_CURVE_POINTS * width // 2
-        pending: list[list[float]] = [[step, step, loss]]
-        if has_doubled:
-            pending, self.points = self.points + pending, []
-        for first, last, total in pending:
-            if self.points and (self.points[-1][0] - 1) // width == (first - 1) // width:
-                self.points[-1] = [self.points[-1][0], last, self.points[-1][2] + total]
-            else:
-                self.points.append([first, last, total])
+    def extend(self, losses: Mapping[int, float]) -> None:
+        """Add the losses of the next steps, by their numbers."""
+        width = 1 << ((max(losses) - 1) // _MAX_CURVE_POINTS).bit_length()
+        points = [*self.points, *([step, step, loss] for step, loss in losses.items())]
+        groups = (list(each) for _, each in groupby(points, lambda point: (point[0] - 1) // width))
+        self.points = [[each[0][0], each[-1][1], sum(e[2] for e in each)] for each in groups]
 
     def rows(self) -> list[dict[str, float]]:
         """Return the lines of loss_curve.jsonl."""

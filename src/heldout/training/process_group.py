@@ -13,9 +13,10 @@ import lightning
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins import environments
+from lightning.pytorch.callbacks import Timer
 
 from heldout.models.devices import matmul_precision
-from heldout.support.errors import Diverged, HeldoutError, Stopped
+from heldout.support.errors import Diverged, HeldoutError, Stopped, log
 from heldout.training import launch
 
 _SECONDS_TO_EXIT = 60
@@ -41,16 +42,6 @@ def _end_host_groups() -> None:
     _host_groups.clear()
 
 
-def _all_reduce(values: torch.Tensor, operation: Any) -> None:
-    try:
-        dist.all_reduce(values, operation, _host_group())
-    except RuntimeError as error:
-        raise HeldoutError(
-            f"Rank {dist.get_rank()} has lost its connection to the other ranks. Look for the "
-            f"error of the rank that failed first. ({str(error)[:200]})"
-        ) from None
-
-
 @dataclass(frozen=True)
 class Collectives:
     """All-reduce and barrier on the host. All ranks must make the same calls in the same order."""
@@ -58,52 +49,69 @@ class Collectives:
     world_size: int
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
-        values = values.cpu()
-        if self.world_size > 1:
-            _all_reduce(values, dist.ReduceOp.SUM)
-        return values
+        return self._reduce(values.cpu(), dist.ReduceOp.SUM)
 
     def max(self, *values: int) -> list[int]:
-        if self.world_size == 1:
-            return list(values)
-        tensor = torch.tensor(values)
-        _all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor.tolist()
+        return self._reduce(torch.tensor(values), dist.ReduceOp.MAX).tolist()
 
     def barrier(self) -> None:
         self.max(0)
 
+    def _reduce(self, values: torch.Tensor, operation: Any) -> torch.Tensor:
+        try:
+            if self.world_size > 1:
+                dist.all_reduce(values, operation, _host_group())
+        except RuntimeError as error:
+            raise HeldoutError(
+                f"Rank {dist.get_rank()} has lost its connection to the other ranks. Look for the "
+                f"error of the rank that failed first. ({str(error)[:200]})"
+            ) from None
+        return values
 
-class _SlurmStepEnvironment(environments.LightningEnvironment):
-    """Reads the ranks of one srun job step.
 
-    Lightning's SLURMEnvironment reads those of the whole allocation, and on a signal it saves a
-    checkpoint in the middle of an optimizer step.
+class SharedClock(Timer):
+    """The training time and the stop signal, on which the ranks agree once in a step.
+
+    That is one all-reduce on the host. Lightning's own Timer, which this replaces for `max_time`,
+    broadcasts through the GPUs and waits for them.
     """
 
-    creates_processes_externally = True
+    stop_signal = _own_signal = 0
+    _step, _seconds = -1, 0.0
 
     @property
-    def main_address(self) -> str:
-        return os.environ.get("MASTER_ADDR") or launch.slurm_first_node()
+    def state_key(self) -> str:  # a user's own Timer needs that key if there is no max_time
+        return "SharedClock" if self._duration is None else "Timer"
 
-    @property
-    def main_port(self) -> int:
-        return int(os.environ.get("MASTER_PORT") or launch.slurm_port())
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._duration is None else super().state_dict()
 
-    def local_rank(self) -> int:
-        return int(os.environ["SLURM_LOCALID"])
+    def note_signal(self, number: int, frame: Any) -> None:
+        """Only set a flag. Saving in the middle of a step would store parts of two steps."""
+        self._own_signal = self._own_signal or number
 
-    def node_rank(self) -> int:
-        return int(os.environ["SLURM_NODEID"])
+    def read(self, trainer: lightning.Trainer, afresh: bool = False) -> float:
+        """Return the seconds, and update `stop_signal`. All ranks must call this together."""
+        if afresh or self._step != trainer.global_step:
+            own = self._own_signal, round(1000 * self.time_elapsed())
+            self.stop_signal, milliseconds = Collectives(trainer.world_size).max(*own)
+            self._step, self._seconds = trainer.global_step, milliseconds / 1000
+        return self._seconds
+
+    def _check_time_remaining(self, trainer: lightning.Trainer) -> None:
+        if self.read(trainer) >= (self._duration or 0) and not trainer.should_stop:
+            log.info("Stopping: trainer.max_time is up.")
+            trainer.should_stop = True
 
 
 def cluster_environment(topology: launch.Topology) -> Any:
-    if topology.world_size == 1 or topology.launcher == "local":
-        return environments.LightningEnvironment()
-    if topology.launcher == "torchrun":
+    """Never return Lightning's SLURMEnvironment. It reads the ranks of the whole allocation, not
+    of the job step, and on a signal it saves in the middle of an optimizer step."""
+    if topology.world_size > 1 and topology.launcher == "torchrun":
         return environments.TorchElasticEnvironment()
-    return _SlurmStepEnvironment()
+    if topology.world_size > 1 and topology.launcher == "slurm":
+        os.environ.update(launch.slurm_rendezvous())
+    return environments.LightningEnvironment()
 
 
 class ProcessGroup:
@@ -113,27 +121,29 @@ class ProcessGroup:
         self, topology: launch.Topology, trainer: lightning.Trainer, embedded: bool
     ) -> None:
         self._topology, self._embedded, self._has_joined = topology, embedded, False
-        self._first_trainer = self._fitting_trainer = trainer
+        self._strategy: Any = trainer.strategy
         self._collectives = Collectives(topology.world_size)
+        self._children: list[subprocess.Popen[bytes]] = []
 
     @property
     def device(self) -> torch.device:
         """This rank's device, which is known once the ranks have joined."""
-        return self._first_trainer.strategy.root_device
+        return torch.device(self._strategy.root_device)
 
     def join(self, start_local_ranks: bool) -> None:
         """Connect the ranks, and wait for all of them.
 
-        With no launcher, `Trainer.fit` starts the other ranks, unless they are needed before it.
+        With no launcher, the other ranks start only once they are needed, and rank 0 has reported
+        whatever is wrong with the job.
         """
         are_running = start_local_ranks or self._topology.launcher != "local"
         if self._topology.world_size == 1 or self._has_joined or not are_running:
             return
-        strategy: Any = self._first_trainer.strategy
-        if strategy.launcher:
-            strategy.launcher.launch(lambda: None)
+        if self._strategy.launcher:
+            self._strategy.launcher.launch(lambda: None)
+            self._children = getattr(self._strategy.launcher, "procs", [])
         with matmul_precision("high"):  # as in the fit; Lightning reads this setting here
-            strategy.setup_environment()
+            self._strategy.setup_environment()
         self._has_joined = True
         self._collectives.barrier()
 
@@ -145,11 +155,10 @@ class ProcessGroup:
                 dist.destroy_process_group()
 
     @contextmanager
-    def fitting(self, trainer: lightning.Trainer) -> Iterator[None]:
+    def fitting(self) -> Iterator[None]:
         """Wrap a fit, so that all ranks leave together if it is stopped or diverges."""
-        self._fitting_trainer = trainer
-        if dist.is_initialized():
-            self._collectives.barrier()  # on the host, where a lost rank is noticed at once
+        self.join(start_local_ranks=True)
+        self._collectives.barrier()  # on the host, where a lost rank is noticed at once
         try:
             yield
         except (Stopped, Diverged):
@@ -167,7 +176,7 @@ class ProcessGroup:
                 self._exit_without_waiting(error)
             raise
         finally:
-            for child in () if dist.is_initialized() else self._child_processes():
+            for child in () if dist.is_initialized() else self._children:
                 with suppress(subprocess.TimeoutExpired):  # it then ends with its parent
                     child.wait(_SECONDS_TO_EXIT)
 
@@ -175,14 +184,9 @@ class ProcessGroup:
         """Exit ahead of Lightning's own handler, which would wait for ranks that never come."""
 
         def exit_now() -> None:
-            for child in self._child_processes():
+            for child in self._children:
                 child.kill()
             sys.stderr.flush()
             os._exit(2 if isinstance(error, HeldoutError | OSError) else 1)
 
         atexit.register(exit_now)
-
-    def _child_processes(self) -> list[subprocess.Popen[bytes]]:
-        trainers = self._first_trainer, self._fitting_trainer
-        launchers = (each.strategy.launcher for each in trainers)
-        return [child for each in launchers for child in getattr(each, "procs", [])]

@@ -22,6 +22,7 @@ _ROUTINE_MESSAGES = re.compile(
     r"[GTH]PU available|.{,3}Tip: |`Trainer\.fit` stopped|`Trainer\(.*\)` was configured|Loading "
     r"`train_dataloader`|Restor(ing|ed all) states|Initializing distributed|-+\ndistributed_backend"
     r"|LOCAL_RANK: |Using .*Automatic Mixed Precision|\nDetected KeyboardInterrupt"
+    r"|Ignoring `Trainer\(max_time"  # `SharedClock` sees to it
 )
 _IGNORED_WARNINGS = (
     ".*smaller than the logging interval",  # metrics are logged at each validation too

@@ -20,7 +20,7 @@ from heldout.support.errors import require
 from heldout.support.importing import class_of, instantiate
 from heldout.training import loop
 from heldout.training.optimizers import make_optimizer, saveable
-from heldout.training.process_group import Collectives
+from heldout.training.process_group import Collectives, SharedClock
 
 _NEEDS_AN_END = (
     "The scheduler needs to know where training ends. Give the Trainer max_steps or max_epochs"
@@ -66,13 +66,13 @@ def _clock(trainer: Any) -> Clock | None:
     timer = next((each for each in timers if each.time_remaining() is not None), None)
     if timer is None:
         return None
+    allowed = max(1, 1000 * timer._duration)
 
     def clock() -> tuple[float, float]:
-        used = timer.time_elapsed()
-        allowed = round(1000 * (used + (timer.time_remaining() or 0)))
         # Ranks must all take one learning rate, or their weights drift apart.
-        used, allowed = Collectives(trainer.world_size).max(int(1000 * used), allowed)
-        return used, max(1, allowed)
+        if isinstance(timer, SharedClock):
+            return 1000 * timer.read(trainer), allowed
+        return Collectives(trainer.world_size).max(int(1000 * timer.time_elapsed()))[0], allowed
 
     return clock
 

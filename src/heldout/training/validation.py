@@ -9,6 +9,7 @@ import lightning
 import numpy as np
 import safetensors.torch
 import torch
+import torch.distributed as dist
 
 from heldout.config import require_float32_weights
 from heldout.data.corpus import Corpus
@@ -62,8 +63,11 @@ class ExactLoss(loop.ModuleCallback):
         if isinstance(corpus := getattr(trainer.datamodule, "corpus", None), Corpus):
             module.training_texts |= {e.sha256: e for e in corpus.training_texts if e.sha256}
 
-    def on_validation_epoch_start(self, *_: Any) -> None:
+    def on_validation_epoch_start(self, trainer: lightning.Trainer, module: Any) -> None:
         self._scored = []
+        # All ranks must score the model that rank 0 saves, and each has changed its own buffers.
+        if trainer.world_size > 1 and (buffers := list(module.buffers())):
+            dist._broadcast_coalesced(dist.group.WORLD, buffers, 1 << 28)
 
     def on_validation_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any
@@ -88,8 +92,8 @@ class ExactLoss(loop.ModuleCallback):
 
     def validate_outside_the_loop(self, trainer: Any, module: Any) -> HeldOutResult:
         """Validate before or after a fit, where Lightning cannot. All ranks must call this."""
-        batches, device, self._scored = trainer.datamodule.val_dataloader(), module.device, []
-        module.to(trainer.strategy.root_device)
+        batches, device = trainer.datamodule.val_dataloader(), module.device
+        self.on_validation_epoch_start(trainer, module.to(trainer.strategy.root_device))
         with ProgressMeter("Validating", len(batches)) as meter:
             for batch in batches:
                 self.add(module.model, batch)
@@ -100,11 +104,7 @@ class ExactLoss(loop.ModuleCallback):
         log_at_step(trainer, trainer.global_step, metrics)
         return result
 
-    def on_test_epoch_start(self, *_: Any) -> None:
-        self._scored = []
-
-    def on_test_batch_end(self, *args: Any) -> None:
-        self.on_validation_batch_end(*args)
+    on_test_epoch_start, on_test_batch_end = on_validation_epoch_start, on_validation_batch_end
 
     def on_test_epoch_end(self, trainer: lightning.Trainer, module: Any) -> None:
         if not self._scored:
