@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Trains under SLURM, and carries on by itself after preemption or the time limit.
 #
-#   ./run.sh data data=wikitext-2      # once, where there is a network
-#   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 scripts/train.sbatch data=wikitext-2
+#   ./run.sh data data=wikitext-103      # once, where there is a network
+#   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=4 --mem=64G \
+#       scripts/train.sbatch data=wikitext-103 trainer.accelerator=gpu budget.minutes=30
 #
 # Submit it from the checkout, or name the program in HELDOUT. The arguments are overrides.
 # It asks for no GPUs itself, since clusters differ in how they name them.
