@@ -27,6 +27,7 @@ from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log, requ
 from heldout.support.files import sha256
 from heldout.training import results
 from heldout.training.checkpoints import CheckpointIO, read_checkpoint
+from heldout.training.compiling import compile_setting
 from heldout.training.datamodule import TextDataModule
 from heldout.training.initialization import initialize_weights
 from heldout.training.job_callbacks import job_callbacks
@@ -159,6 +160,7 @@ class NetFit:
                 network, corpus, config.init_from, parent.weights if parent else None
             )
         network.require_causal()
+        self._compile = compile_setting(config, corpus, machine.hardware)
         self._module = LanguageModule(
             network,
             corpus.tokenizer,
@@ -168,7 +170,7 @@ class NetFit:
             loss=config.loss,
             window=config.validation.window,
             stride=config.validation.stride,
-            compile=config.compile,
+            compile=self._compile,
             lr_scale=float(config.lr_scale),
         )
 
@@ -237,7 +239,7 @@ class NetFit:
         gpus = [trainer.strategy.root_device] if on_gpu else []
         if on_gpu and torch.cuda.is_initialized():  # by an earlier job of a sweep, perhaps
             torch.cuda.reset_peak_memory_stats(gpus[0])
-        if self.plan.config.compile and not self._machine.embedded:
+        if self._compile and not self._machine.embedded:
             torch.compiler.reset()  # or a sweep's ninth model would exceed the recompile limit
         with training_products(accelerator), torch.random.fork_rng(gpus):
             yield

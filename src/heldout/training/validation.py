@@ -67,7 +67,7 @@ class ExactLoss(loop.ModuleCallback):
         self._scored = []
         # All ranks must score the model that rank 0 saves, and each has changed its own buffers.
         if trainer.world_size > 1 and (buffers := list(module.buffers())):
-            dist._broadcast_coalesced(dist.group.WORLD, buffers, 1 << 28)
+            dist._broadcast_coalesced(dist.group.WORLD, buffers, 1 << 28, src=0)
 
     def on_validation_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any
