@@ -46,6 +46,7 @@ class SimulatedGPU(TorchFunctionMode):
         self.largest_so_far = 0
         self.operations = set()  # the names of the functions that have run on the device
         self.dtypes = set()  # of those functions' results
+        self.rnn_dtypes = set()  # of the inputs of recurrent layers, which decide if cuDNN runs
         # Like a real device, it has a random generator that the CPU's seed does not reach.
         self.generator = torch.Generator()
         self.generator.seed()
@@ -71,6 +72,8 @@ class SimulatedGPU(TorchFunctionMode):
         with self.own_generator(), self.autocast():
             result = self.place(function(*args, **kwargs), device)
         self.operations.add(name)
+        if name in ("lstm", "gru"):
+            self.rnn_dtypes.add(args[0].dtype)
         self.dtypes.update(tensor.dtype for tensor in tensors_in(result))
         return result
 
@@ -237,7 +240,7 @@ def forget_whether_mps_is_available():
 
 
 @contextmanager
-def simulated_gpu(kind="hopper", count=1):
+def simulated_gpu(kind="hopper", count=1, cudnn=92000):
     """Gives this process `count` GPUs of that kind, and yields their `SimulatedGPU`."""
     gpu = SimulatedGPU("mps" if kind == "mps" else "cuda")
     with ExitStack() as stack:
@@ -246,6 +249,7 @@ def simulated_gpu(kind="hopper", count=1):
         # A GPU build of torch would otherwise ask the real driver in each optimizer step.
         stack.enter_context(mock.patch("torch.accelerator.current_accelerator", returning(None)))
         stack.enter_context(mock.patch("torch.backends.cudnn.is_acceptable", returning(False)))
+        stack.enter_context(mock.patch("torch.backends.cudnn.version", returning(cudnn)))
         forget_whether_mps_is_available()
         stack.callback(forget_whether_mps_is_available)
         yield stack.enter_context(gpu)

@@ -25,6 +25,9 @@ SHORT = ["data=custom", "data.path=short.txt", "trainer.max_steps=4"]
 ON_THE_GPU = [*SHORT, "trainer.accelerator=gpu"]
 DROPOUT = ["model.dropout=0.3", "model.embedding_dropout=0.1"]
 ADAPTIVE_SOFTMAX = ["tokenizer=word", "model.head.tied=true", "model.head.cutoffs=[4,12]"]
+STANDARD = [e for e in TINY["transformer"] if "_rows" not in e and "embedding_dropout" not in e]
+SIZES = {net: [*TINY[net], *DROPOUT] for net in NETS}
+SIZES |= {net: [*STANDARD, f"model={net}", "model.dropout=0.3"] for net in ("llama", "gpt2")}
 
 
 @pytest.fixture(autouse=True)
@@ -47,19 +50,57 @@ def loss_on_the_cpu(cli, folder):
         ("transformer", "hopper", "bf16-mixed", torch.bfloat16, []),
         ("lstm", "turing", "16-mixed", torch.float16, ADAPTIVE_SOFTMAX),
         slow("lstm", "hopper", "bf16-mixed", torch.bfloat16, []),
+        slow("llama", "hopper", "bf16-mixed", torch.bfloat16, []),
+        slow("gpt2", "turing", "16-mixed", torch.float16, []),
         slow("transformer", "turing", "16-mixed", torch.float16, ADAPTIVE_SOFTMAX),
     ],
 )
 def test_training_takes_the_gpu_by_itself_and_the_cpu_agrees_with_its_result(
-    train, cli, net, kind, precision, dtype, options
+    cli, net, kind, precision, dtype, options
 ):
     extras = ["trainer.accelerator=auto", "trainer.gradient_clip_val=1", "optimizer.average=0.9"]
+    job = [*SIZES[net], *SHORT, "trainer.max_steps=12", *extras, *options, "out=run"]
     with simulated_gpu(kind) as gpu:
-        train(*SHORT, "trainer.max_steps=12", *DROPOUT, *extras, *options, "out=run", model=net)
+        result = cli("train", *job)
+    assert result.code == 0, result.err
     assert dtype in gpu.dtypes
     assert Run("run").record.training.precision == precision
     assert "simulated" in Run("run").record.training.device
     assert loss_on_the_cpu(cli, "run") == pytest.approx(validation_loss("run"), abs=1e-5)
+
+
+class WithGRU(heldout.Transformer):
+    """Its GRU follows a linear layer, so autocast hands it half precision."""
+
+    def __init__(self, vocab_size, **settings):
+        super().__init__(vocab_size, **settings)
+        self.linear, self.gru = torch.nn.Linear(16, 16), torch.nn.GRU(16, 16, batch_first=True)
+
+    def forward(self, tokens, state=None):
+        return self.gru(self.linear(super().forward(tokens)[0]))[0].float(), None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("net", "cudnn", "hip", "precision", "in_bfloat16"),
+    [
+        ("lstm", 92000, None, "bf16-mixed", True),
+        ("lstm", 91002, None, "bf16-mixed", False),
+        ("lstm", 3005001, "7.2", "bf16-mixed", False),  # the version is MIOpen's
+        ("torch's", 91002, None, "16-mixed", False),
+    ],
+)
+def test_a_recurrent_layer_gets_bfloat16_only_where_its_kernels_take_that(
+    cli, monkeypatch, net, cudnn, hip, precision, in_bfloat16
+):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    own = [*TINY["transformer"], f"model._target_={__name__}.WithGRU"]
+    with simulated_gpu(cudnn=cudnn) as gpu:
+        result = cli("train", *TINY.get(net, own), *ON_THE_GPU, "out=run")
+    assert result.code == 0, result.err
+    assert Run("run").record.training.precision == precision
+    assert gpu.rnn_dtypes
+    assert (torch.bfloat16 in gpu.rnn_dtypes) == in_bfloat16
 
 
 @pytest.mark.parametrize("net", [slow("lstm"), "transformer"])

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from heldout.config import AUTO, Config, TrainerSettings
 from heldout.models.devices import has_bfloat16, use_cuda
+from heldout.nets.lstm import has_bfloat16_rnn
 from heldout.nets.network import Network
 from heldout.plan import Plan, limits
 from heldout.support import schema
@@ -60,7 +61,10 @@ class Hardware:
         # Half precision ruins the gradients of some pretrained models.
         if self.accelerator != "cuda" or plan.config.net_class().gives_logits:
             return "32-true"
-        return "bf16-mixed" if has_bfloat16("cuda") else "16-mixed"
+        # Unlike heldout's LSTM, torch's own recurrent layers would lose cuDNN in bfloat16.
+        layers = () if has_bfloat16_rnn() else plan.config.meta_network().modules()
+        loses_cudnn = any(isinstance(each, torch.nn.RNNBase) for each in layers)
+        return "bf16-mixed" if has_bfloat16("cuda") and not loses_cudnn else "16-mixed"
 
     def require_memory_for(self, meta_network: Network, sequences: int) -> None:
         """Refuse what cannot fit. The estimate is a lower bound, so all that fits is allowed."""
