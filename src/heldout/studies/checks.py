@@ -1,11 +1,10 @@
 """What a study checks before its first run, so that no time goes into a study that cannot end."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from heldout.data.corpus import Corpus
-from heldout.data.texts import Split
 from heldout.runs import identity
 from heldout.runs.code_hashes import hash_modules
 from heldout.runs.study_folder import StudyFolder
@@ -30,9 +29,8 @@ def check_cells(
     study: Study, cells: Sequence[Cell], folder: StudyFolder, launcher: Launcher
 ) -> list[Setup]:
     """Return each cell's setup, after checking that it can be trained and compared."""
-    setups, baseline_texts = [], dict[str, object]()
-    baseline_corpora: dict[str, Corpus] = {}
-    ladder, starts = grown_cells(cells, launcher), []
+    setups, starts, baselines = [], [], dict[str, Corpus]()
+    ladder = grown_cells(cells, launcher)
     for cell in cells:
         try:
             grown, work = next(ladder) if study.ladder else ([], 1.0)
@@ -44,29 +42,20 @@ def check_cells(
                 corpus, planned = train.check(job)
             else:  # a cluster's login node may lack the hardware that jobs ask for
                 corpus = train.with_corpus(job)[1]
-            _require_one_unit(corpus, baseline_corpora.setdefault(cell.condition.name, corpus))
-            splits, begun_with = corpus.splits, _begun_with(cell)
+            _require_verdict(corpus, baselines.setdefault(cell.condition.name, corpus), study.test)
+            begun_with = _begun_with(cell)
             settings = identity.training_fingerprint(config.to_dict(), {}, {})
             del settings["code"]  # it is among the inputs
             setup = Setup(
                 overrides=cell.overrides,
                 directory=str(Path.cwd()),
-                inputs=dict(inputs_of(config, splits, begun_with)),
+                inputs=dict(inputs_of(config, corpus.splits, begun_with)),
                 grown=grown,
                 work=work,
                 **json.loads(files.to_json(settings)),
             )
             # What only a job can fill in is checked once the first run has ended.
             starts.append(planned.values() | dict.fromkeys(planned.open_keys(), 1))
-            held_out = setup.inputs["text.validation"], study.test and setup.inputs.get("text.test")
-            require(
-                baseline_texts.setdefault(cell.condition.name, held_out) == held_out,
-                "Its held-out text differs from the baseline's, so their losses cannot be "
-                "compared. Give the baseline and all changes the same text, with "
-                "data.validation=FILE. To add training text, give it as a source with split=[1,0]. "
-                "To repeat the study on several texts, use --across.",
-            )
-            _require_text_to_judge(splits, "test" if study.test else "validation")
             if cell.runs:
                 _require_same_experiment(cell, setup, begun_with, folder)
         except HeldoutError as error:
@@ -77,8 +66,27 @@ def check_cells(
     return setups
 
 
-def _require_one_unit(corpus: Corpus, baseline: Corpus) -> None:
-    """Different tokenizers are compared in bits per byte, which needs each to keep all the text."""
+def _require_verdict(corpus: Corpus, baseline: Corpus, uses_test: bool) -> None:
+    """Refuse a text or a tokenizer on which an arm could not be compared with the baseline."""
+    for name in ("validation", "test") if uses_test else ("validation",):
+        require(
+            name in corpus.splits,
+            "--test needs a test split. For your own text, start the study with "
+            "data.split=[0.8,0.1,0.1] or data.test=FILE. Finished runs cannot be given one later.",
+        )
+        require(
+            corpus.splits[name].sha256 == baseline.splits[name].sha256,
+            "Its held-out text differs from the baseline's, so their losses cannot be compared. "
+            "Give the baseline and all changes the same text, with data.validation=FILE. To add "
+            "training text, give it as a source with split=[1,0]. To repeat the study on several "
+            "texts, use --across.",
+        )
+    require(
+        (size := corpus.splits[name].bytes) >= MIN_TEXT_BYTES,
+        f"The {name} text has {size:,} bytes, and an interval needs {MIN_TEXT_BYTES:,}, so the "
+        "study could give no verdict. Give more text, or hold out more with data.split.",
+    )
+    # Different tokenizers are compared in bits per byte, which needs each to keep all the text.
     # Words that were found in the same way are compared on those that both vocabularies have.
     settings = corpus.tokenizer_settings
     are_words = settings.kind == "word" and settings == baseline.tokenizer_settings
@@ -91,20 +99,6 @@ def _require_one_unit(corpus: Corpus, baseline: Corpus) -> None:
                 "example as <unk>, so their losses cannot be compared. Use tokenizers that can "
                 "represent any text (char, bpe).",
             )
-
-
-def _require_text_to_judge(splits: Mapping[str, Split], name: str) -> None:
-    require(
-        name in splits,
-        "--test needs a test split. For your own text, start the study with "
-        "data.split=[0.8,0.1,0.1] or data.test=FILE. Finished runs cannot be given one later.",
-    )
-    require(
-        splits[name].bytes >= MIN_TEXT_BYTES,
-        f"The {name} text has {splits[name].bytes:,} bytes, and an interval needs "
-        f"{MIN_TEXT_BYTES:,}, so the study could give no verdict. Give more text, or hold out more "
-        "with data.split.",
-    )
 
 
 def _begun_with(cell: Cell) -> Inputs:

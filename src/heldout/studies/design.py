@@ -67,7 +67,7 @@ class Study:
             require(not re.match("hydra[./]", key), f"All jobs share {key}, so it cannot vary.")
         for key in varied:
             require(
-                [*varied, *changed_keys, *self.tune].count(key) == 1,
+                [*varied, *changed_keys, *(self.tune or ["lr_scale"])].count(key) == 1,
                 f"--ladder or --across varies {key}, so no other flag may set it.",
             )
         require("seed" not in (*varied, *self.tune), "A study varies the seed itself. Use --seeds.")

@@ -77,7 +77,7 @@ def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> St
     warnings = list(dict.fromkeys(note for pair in searches for note in _tuning_notes(*pair)))
     summary = {
         "results": [result for results in by_change for result in results],
-        "scaling": [{"change": typed[each["name"]]} | each for each in fits],
+        "scaling": [{"change": typed.get(each["name"])} | each for each in fits],
         "findings": findings,
         "notes": warnings,
         "trials": [_trials(*pair) for pair in searches],
@@ -126,12 +126,8 @@ def _result(own: CellRuns, baseline: CellRuns, comparisons: Sequence[Comparison]
 
 def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparison, Row]:
     folders = {job.run.folder for job in cell.finals}
-    found = [
-        (comparison, row)
-        for comparison in comparisons
-        for row in comparison.rows
-        if row.first.run.folder in folders
-    ]
+    rows = ((comparison, row) for comparison in comparisons for row in comparison.rows)
+    found = [pair for pair in rows if pair[1].first.run.folder in folders]
     require(
         len(found) == 1,
         f"The seeds of {cell.cell.name} are not repeats of one experiment, so they cannot be "
@@ -198,14 +194,13 @@ def _baseline_finding(cell: CellRuns, split: Split) -> str:
     if where := _diverged_in(cell):
         return f"{subject} {DIVERGED} in {where}."
     loss = fmean(job.run.summary()[split]["loss"] for job in cell.finals)
-    if not cell.searches:
-        return f"{subject} has a {split} loss of {loss:.4f} nats."
-    start, best = cell.searches[0].losses[0], min(cell.searches[-1].losses.values())
     seeds = f"{len(cell.finals)} fresh seed{'s' * (len(cell.finals) > 1)}"
-    return (
-        f"{subject} does best with {settings_text(cell.chosen)}, where its {split} loss is "
-        f"{loss:.4f} nats on {seeds}. In the trials, the loss went from {start:.4f} to {best:.4f}."
-    )
+    outcome = f"has a {split} loss of {loss:.4f} nats on {seeds}"
+    if not cell.searches:
+        return f"{subject} {outcome}."
+    start, best = cell.searches[0].losses[0], min(cell.searches[-1].losses.values())
+    trials = f"In the trials, tuning took the loss from {start:.4f} to {best:.4f}."
+    return f"{subject} does best with {settings_text(cell.chosen)}, where it {outcome}. {trials}"
 
 
 def finding(results: Sequence[Result], min_effect: float | None) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -153,10 +154,10 @@ class Runner:
         self._progress, self._seen, most = _Progress(), set[Path](), 0
         for each in self._runs:
             seeds, searches = self._seeds_of(each), sum(map(each.setup.can_tune, keys))
-            self._progress.plan(seeds + searches * LEAST_TRIALS[each.stride], each.setup.work)
+            self._progress.left[each.setup.work] += seeds + searches * LEAST_TRIALS[each.stride]
             most += seeds + searches * MOST_TRIALS[each.stride]
         if self._launcher:
-            least = self._progress.planned
+            least = self._progress.left.total()
             runs = f"at least {least} runs, and at most {most}" if least < most else f"{most} runs"
             log.info("This study makes %s.", runs)
 
@@ -191,7 +192,7 @@ class Runner:
             for each, search in arms
         ]:
             for each, _, point in trials:
-                self._progress.plan(int(abs(point) > stride), each.setup.work)
+                self._progress.left[each.setup.work] += abs(point) > stride  # beyond the least
             self._try(trials)
         if stride == WIDE:
             self._try([(each, s, p) for each, s in searches for p in tuning.finer_points(s.losses)])
@@ -204,7 +205,7 @@ class Runner:
             if search.key == "lr_scale" or self._is_valid(job):
                 jobs.append(job)
             else:
-                self._progress.plan(-1, job.work)
+                self._progress.left[job.work] -= 1
         self._launch(jobs)
 
     def _is_valid(self, job: StudyJob) -> bool:
@@ -227,7 +228,7 @@ class Runner:
                 if not len(each.finals) < seed <= self._seeds_of(each):
                     continue
                 if each.searches and math.isinf(min(each.searches[-1].losses.values())):
-                    self._progress.plan(-1, each.setup.work)
+                    self._progress.left[each.setup.work] -= 1
                     continue
                 each.finals.append(each.job(each.chosen, seed))
                 jobs.append(each.finals[-1])
@@ -242,10 +243,10 @@ class Runner:
     def _launch(self, jobs: Sequence[StudyJob]) -> None:
         pending = []
         for job in jobs:
-            if job.run.folder in self._seen:  # two points can round to one value
-                self._progress.plan(-1, job.work)
-            elif job.is_done:
-                self._progress.count(job)
+            is_new = job.run.folder not in self._seen  # two points can round to one value
+            if job.is_done or not is_new:
+                self._progress.left[job.work] -= 1
+                self._progress.done += is_new
             else:
                 pending.append(job)
             self._seen.add(job.run.folder)
@@ -259,25 +260,21 @@ class _Progress:
     """Reports each finished job on standard error, with the time that is left."""
 
     def __init__(self) -> None:
-        self.planned = self._done = 0
-        self._work_left = self._work_made = 0.0  # an earlier command's runs are done, and not made
+        self.left = Counter[float]()  # the number of jobs to come, by their work
+        self.done, self._work_made = 0, 0.0  # an earlier command's runs are done, and not made
         self._started = time.monotonic()
 
-    def plan(self, runs: int, work_of_each: float) -> None:
-        self.planned, self._work_left = self.planned + runs, self._work_left + runs * work_of_each
-
-    def count(self, job: StudyJob) -> None:
-        self._done, self._work_left = self._done + 1, self._work_left - job.work
-
     def report(self, job: StudyJob) -> None:
-        self.count(job)
-        self._work_made += job.work
+        self.left[job.work] -= 1
+        self.done, self._work_made = self.done + 1, self._work_made + job.work
         outcome = f"loss {job.loss:.4f}"
         if job.failure:
             outcome = DIVERGED if job.failure == DIVERGED else f"failed with {job.failure}"
-        seconds = (time.monotonic() - self._started) / self._work_made * self._work_left
-        left = f" (about {_duration(seconds)} left)" if self._done < self.planned else ""
-        log.info("[%d/%d] %s: %s%s", self._done, self.planned, job.name, outcome, left)
+        seconds = (time.monotonic() - self._started) / self._work_made * sum(self.left.elements())
+        left = f" (about {_duration(seconds)} left)" if seconds else ""
+        log.info(
+            "[%d/%d] %s: %s%s", self.done, self.done + self.left.total(), job.name, outcome, left
+        )
 
 
 def _duration(seconds: float) -> str:
