@@ -111,6 +111,7 @@ def test_eval_scores_a_sweep_as_one_evaluation(cli, own_cache):
         (["--change", "Deeper:"], "quotes"),
         (["--change", "baseline: model.layers=2"], "label of its own"),
         (["--tune", "lr_scale,optimizer.lr"], "its own --tune"),
+        ([*NO_TABLE, "--across", "lr_scale=1,2"], "--across varies"),
         (["--ladder", "model.width=16,32"], "three sizes"),
         (["--change", "model.widht=32"], "model.width"),
         (["--change", "swiglu"], "not an override"),

@@ -81,5 +81,5 @@ def _following_the_width(first: _Size, size: _Size) -> Iterator[str]:
             if key == "model.heads":  # each has an even width, and each key has as many queries
                 groups = size.planned.get("model.kv_heads") or 1
                 counts = [n for n in range(groups, width + 1, groups) if width % (2 * n) == 0]
-            if counts:
-                yield f"{key}={min(counts, key=lambda count: abs(math.log(count / wanted)))}"
+            best = min(counts, key=lambda count: abs(math.log(count / wanted)), default=1)
+            yield f"{key}={best}"

@@ -1,7 +1,6 @@
 """Compares the final runs of a study, says what each change did, and writes the study's files."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +12,12 @@ from heldout.analysis.comparison.compare import Comparison, Row, compare_runs
 from heldout.analysis.comparison.equal_terms import shared_window
 from heldout.analysis.comparison.grouping import grouped
 from heldout.analysis.comparison.ladder import scaling
-from heldout.analysis.comparison.scored_runs import ScoredRun, load_scored_runs
+from heldout.analysis.comparison.scored_runs import Job, ScoredRun, load_scored_runs
 from heldout.analysis.evaluation import EvalRequest, evaluate, runs_in
 from heldout.analysis.formatting import settings_text
-from heldout.data.hf_models import PRETRAINED_NET
 from heldout.data.reading.layouts import ReadOptions
 from heldout.options import CompareOptions, EvalOptions, ModelOptions, Split
 from heldout.runs.evaluation_log import JointEvaluation
-from heldout.runs.folder import model_label
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies import tuning
 from heldout.studies.design import DIVERGED, Study, key_of
@@ -139,9 +136,8 @@ def _row_of(cell: CellRuns, comparisons: Sequence[Comparison]) -> tuple[Comparis
 
 def _architecture(cell: CellRuns) -> str:
     """Name the model. A reader would take "transformer" alone for a standard one."""
-    target, start = map(cell.setup.settings.get, ("model._target_", "init_from"))
-    name = start if target == PRETRAINED_NET else model_label(str(target))
-    return re.sub("^transformer$", "heldout transformer", str(name))
+    name: str = Job.of(cell.first_run).settings["model"] if cell.first_run else ""
+    return "heldout transformer" if name == "transformer" else name
 
 
 def _diverged_in(cell: CellRuns) -> str | None:

@@ -182,7 +182,7 @@ class Runner:
         self._launch([each.job(each.chosen) for each in cells])
         stride = cells[0].stride
         if stride == WIDE:  # a key that was `auto` has its value only now
-            tuning.require_tunable(key, (each.own_settings for each in self._runs))
+            tuning.require_tunable(key, [each.own_settings for each in self._runs])
         searches = [(each, each.begin_search(key)) for each in cells]
         conditions = grouped(searches, lambda pair: pair[0].cell.condition.name).values()
         while trials := [
@@ -241,15 +241,11 @@ class Runner:
         self._launch(jobs)
 
     def _launch(self, jobs: Sequence[StudyJob]) -> None:
-        pending = []
-        for job in jobs:
-            is_new = job.run.folder not in self._seen  # two points can round to one value
-            if job.is_done or not is_new:
-                self._progress.left[job.work] -= 1
-                self._progress.done += is_new
-            else:
-                pending.append(job)
-            self._seen.add(job.run.folder)
+        new = {job.run.folder: job for job in jobs if job.run.folder not in self._seen}
+        self._seen.update(new)  # two points can round to one value
+        pending = [job for job in new.values() if not job.is_done]
+        self._progress.done += len(new) - len(pending)
+        self._progress.left -= Counter(job.work for job in jobs) - Counter(e.work for e in pending)
         if pending:
             if not self._launcher:
                 raise _Unfinished

@@ -10,7 +10,7 @@ search moves by single points, and so it is over once the best has two neighbour
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,14 +27,13 @@ LEAST_TRIALS, MOST_TRIALS = {WIDE: 3 + 2, NARROW: 3}, {WIDE: 9 + 2, NARROW: 9}
 _REAL_NUMBERS = re.compile(r"lr_scale|.*[._](lr|weight_decay|gradient_clip_val)")
 
 
-def require_tunable(key: str, arms: Iterable[Mapping[str, Any]]) -> None:
+def require_tunable(key: str, arms: Sequence[Mapping[str, Any]]) -> None:
     """Refuse a key that none of these arms, each given by its dotted settings, can tune."""
-    settings = list(arms)
-    known = {name: value for each in settings for name, value in each.items()}
+    known = {name: value for each in arms for name, value in each.items()}
     hint = "To tune an argument of your own class, give it a value in the --change."
     require(key in known, f"--tune: {schema.unknown_key(key, known, '')}\n{hint}")
     require(
-        any(_is_factor(each.get(key)) for each in settings),
+        any(_is_factor(each.get(key)) for each in arms),
         f"--tune multiplies {key}, so it must start as a number above 0, and not as {known[key]}. "
         f"Add an override such as {key}=0.1.",
     )
