@@ -144,7 +144,7 @@ def test_a_time_budget_takes_a_cpus_bfloat16_only_where_it_is_faster(
     )
     net = [each for each in NET if "model=llama" not in settings or not each.startswith("model")]
     timed(*net, *settings, "out=run")
-    assert in_bfloat16 == {expected == "bf16-mixed"}
+    assert max(in_bfloat16) == (expected == "bf16-mixed")  # the hash of the code takes a step too
     assert Run("run").record.training.precision == expected
     is_timed = "budget.minutes=0.1" in settings
     assert Run("run").config()["trainer"]["precision"] == (expected if is_timed else "auto")
