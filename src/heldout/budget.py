@@ -27,6 +27,7 @@ _CLOSING_SECONDS_PER_TOKEN = 5e-7  # to save a validation token's score, or a me
 
 
 class Shape(NamedTuple):
+    parameters: int
     matrix_parameters: int  # these account for most of the work
     reads_per_scored_token: float  # above 1, because validation windows overlap
 

@@ -139,15 +139,13 @@ def useful_gpus(corpus: Corpus) -> int:
 
 
 def warn_of_idle_gpus(config: Config, corpus: Corpus, gpus: int) -> None:
-    if config.batch_size != AUTO or gpus == 1 or config.model_kind == "ngram":
-        return
     if gpus > (useful := useful_gpus(corpus)):
         log.warning(
             "This text cannot use %d GPUs: its %s training tokens keep at most %d busy. Ask for "
             "fewer, give more text, or train several seeds at once, each on its own GPU.",
             *(gpus, f"{len(corpus.train):,}", useful),
         )
-    elif not config.budget.minutes:
+    elif gpus > 1 and config.batch_size == AUTO and not config.budget.minutes:
         log.warning(
             "The usual batch leaves %d GPUs idle. Set budget.minutes, which sizes the net and the "
             "batch for them, or set batch_size.",

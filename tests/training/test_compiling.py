@@ -73,7 +73,7 @@ def test_two_gpus_are_told_of_a_short_text_and_give_up_compiling_together():
     simulator = str(ROOT / "tests/gpu/simulated_gpu.py")
     Path("job.py").write_text(ONE_RANK_FAILS.format(simulator=simulator))
     Path("short.txt").write_text(prose(60))
-    job = [*TINY["transformer"], *JOB, "data=custom", "data.path=short.txt", "batch_size=auto"]
+    job = [*TINY["transformer"], *JOB, "data=custom", "data.path=short.txt"]
     job += ["trainer=ddp", "budget.minutes=5", "out=run"]
     output = finish([sys.executable, "job.py", "train", *job])
     assert output.count(NOTICE) == output.count("cannot use 2 GPUs") == 1

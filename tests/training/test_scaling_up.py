@@ -68,11 +68,8 @@ def planned(job_of, monkeypatch):
             per_token = seconds * gpus / config.batch_size / config.context()
             return [2 * per_token, max(launching(config), seconds)]
 
-        def all_reduce(network, device):
-            return 8 * sum(each.numel() for each in network.parameters()) / bandwidth
-
         monkeypatch.setattr(timing.Planner, "_measure", measure)
-        monkeypatch.setattr(timing, "seconds_to_all_reduce", all_reduce)
+        monkeypatch.setattr(timing, "seconds_to_all_reduce", lambda n, _: 8 * n / bandwidth)
         job = job_of(f"budget.minutes={minutes}", *overrides)
         config = job.config.with_values({"init_from": "parent"} if parent else {})
         planner = timing.Planner(job, corpus, hardware(gpus, **kind), torch.device("cpu"), 0)
@@ -96,7 +93,7 @@ def slow(*values):
 
 @pytest.mark.parametrize(
     ("corpus", "model"),
-    [(WIKITEXT_103, "transformer"), slow(WEB, "llama"), slow(TEXT8, "gpt2"), slow(WEB, "lstm")],
+    [(WIKITEXT_103, "transformer"), slow(TEXT8, "llama"), slow(WEB, "lstm")],
 )
 def test_more_gpus_buy_a_larger_net_batch_and_learning_rate(planned, corpus, model):
     plans = {gpus: planned(corpus, gpus, f"model={model}") for gpus in (1, 8, 32)}

@@ -63,7 +63,7 @@ class CompiledIfPossible:
                 torch.autograd.grad(loss + penalty, trained, allow_unused=True)
             function = compiled
         except Exception as error:  # a fault of the net itself comes again without the compiler
-            cause = " ".join(str(error).split())[:160]
+            cause = " ".join(str(error).partition("\n\n")[0].split())[:200]
         ranks = Collectives(dist.get_world_size() if dist.is_initialized() else 1)
         if ranks.max(int(function is None)) == [0]:
             return function

@@ -111,8 +111,8 @@ class Planner:
         if (key := _net_key(config)) not in self._shapes:
             network = config.meta_network(self._corpus.tokenizer.size)
             model, matrices = self._model(config, network), parameter_groups(network)["matrices"]
-            parameters = sum(each.numel() for each in matrices)
-            self._shapes[key] = Shape(parameters, model.window / model.stride)
+            whole, inner = (sum(p.numel() for p in e) for e in (network.parameters(), matrices))
+            self._shapes[key] = Shape(whole, inner, model.window / model.stride)
         return self._shapes[key]
 
     def _speed(self, config: Config) -> Speed:
@@ -124,8 +124,8 @@ class Planner:
         is_open = config.trainer.precision == AUTO and not config.net_class().gives_logits
         if is_open and self._hardware.has_cpu_bfloat16:
             precisions = ["32-true"] * (net not in self._faster_in_bfloat16) + ["bf16-mixed"]
-        network = config.meta_network(self._corpus.tokenizer.size)
-        shared = seconds_to_all_reduce(network, self._device) if self._ranks > 1 else 0
+        parameters = self._shape(config).parameters
+        shared = seconds_to_all_reduce(parameters, self._device) if self._ranks > 1 else 0
         measured = [shared, *self._measure(config, precisions)]
         nanoseconds = [round(1e9 * each) for each in measured]
         sharing, scoring, *training = (each / 1e9 for each in self._collectives.max(*nanoseconds))
@@ -218,9 +218,8 @@ def seconds_per_step(
     return [float(each) * _OVERHEAD_FACTOR + _OVERHEAD_SECONDS for each in medians]
 
 
-def seconds_to_all_reduce(network: Network, device: torch.device) -> float:
-    """Return the time in which the ranks sum a net's gradients, judged by at most 64 MB of them."""
-    values = sum(each.numel() for each in network.parameters())
+def seconds_to_all_reduce(values: int, device: torch.device) -> float:
+    """Return the time in which the ranks sum so many gradients, judged by at most 64 MB of them."""
     part = torch.zeros(min(values, 1 << 24), device=device)
     for _ in range(3):  # the first ones connect the ranks, and let the slowest catch up
         start = time.perf_counter()
