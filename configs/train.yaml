@@ -53,7 +53,7 @@ early_stopping:
 checkpoint_seconds: 60
 sample_tokens: 300
 context_mixing: auto # for --adapt: auto counts a mixture's text when needed, and true saves the counts
-compile: false
+compile: auto # on a GPU, if the run is long enough to repay it and a compiler works
 
 hydra:
   # heldout writes the run folder itself, after the settings have been checked.
