@@ -27,6 +27,7 @@ from run_folder import RunFolder
 from heldout import HeldoutError
 from heldout.data.named import is_downloaded
 from heldout.models.devices import use_cuda
+from heldout.support.machine import output_of
 
 ROOT = Path(__file__).resolve().parents[1]
 HELDOUT = [sys.executable, "-m", "heldout"]
@@ -218,10 +219,12 @@ def close(found: dict[str, float], tolerance: float) -> Facts:
 
 def describe_machine() -> Facts:
     versions = {"python": sys.version.split()[0], "cuda": torch.version.cuda}
+    versions["rocm"] = torch.version.hip
+    with suppress(RuntimeError):  # a cuDNN that does not suit torch fails the LSTM's check
+        versions["cudnn"] = torch.backends.cudnn.version()
     versions |= {name: metadata.version(name) for name in ("torch", "lightning")}
-    with suppress(OSError, subprocess.SubprocessError):
-        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-        versions["driver"] = subprocess.check_output(query, text=True).partition("\n")[0]
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    versions["driver"] = output_of(*query).partition("\n")[0] or None
     count = torch.cuda.device_count() * torch.cuda.is_available()  # it counts unusable GPUs too
     gpus = [
         {"name": gpu.name, "capability": f"{gpu.major}.{gpu.minor}", "bytes": gpu.total_memory}

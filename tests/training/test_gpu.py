@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import REHEARSAL, losses, metrics, prose
+import torch._dynamo
+from support import REHEARSAL, TINY, losses, metrics, prose
 
 from heldout import LanguageModule
 from heldout.models.neural import NeuralModel
 from heldout.runs.folder import Run
+from heldout.training import compiling
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cpu" if REHEARSAL else "cuda"
@@ -69,11 +71,25 @@ def test_a_compiled_model_saves_and_loads(train, cli, kind, mode):
     )
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_standard_net_is_compiled_by_default_once_that_pays(cli, text_file, monkeypatch, kind):
+    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 0)
+    sizes = [e for e in TINY["transformer"][1:] if "_rows" not in e and "embedding_" not in e]
+    graphs = torch._dynamo.utils.counters["stats"]
+    graphs.clear()
+    result = cli("train", "data=custom", f"data.path={text_file}", f"model={kind}", *sizes, *GPU)
+    assert result.code == 0, result.err
+    assert "without torch.compile" not in result.err
+    assert (graphs["unique_graphs"] > 0) == (DEVICE == "cuda")
+    found = cli("eval", "run", "--json", "--device", "cpu").json()["loss"]
+    assert found == pytest.approx(losses("run")[0][2], abs=1e-4)
+
+
 @only_on_a_gpu
 @pytest.mark.parametrize(
     ("kind", "mode", "call"),
     [
-        ("lstm", "false", "_cudnn_rnn_backward"),
+        ("lstm", "false", "miopen_rnn_backward" if torch.version.hip else "_cudnn_rnn_backward"),
         ("transformer", "reduce-overhead", "cudaGraphLaunch"),
     ],
 )
