@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from heldout.data.settings import DataSettings, TokenizerSettings
-from heldout.own_optimizer import GROUP_KEYS, SHARED_KEYS, with_open_groups
+from heldout.own_optimizer import GROUP_KEYS, PLANNED_KEYS, SHARED_KEYS, with_open_groups
 from heldout.support import schema
 from heldout.support.errors import require
 from heldout.support.schema import (
@@ -44,7 +44,7 @@ DROPOUTS = ("dropout", "input_dropout", "ngram_dropout", "embedding_dropout", "h
 PLANNED = {
     *(f"model.{key}" for key in ("layers", "width", "heads", "hidden", "context", "head.tied")),
     *(f"model.{key}" for key in DROPOUTS),
-    *(f"optimizer.{key}" for key in ("lr", "weight_decay", "epsilon", *GROUP_KEYS)),
+    *(f"optimizer.{key}" for key in ("lr", "weight_decay", "epsilon", *PLANNED_KEYS)),
     *("optimizer.decay_share", "lr_scale", "batch_size", "budget.epochs", "budget.steps"),
     *("trainer.val_check_interval", "validation.max_tokens"),
 }
@@ -292,7 +292,7 @@ class Config(Section):
         is_open = {
             k for k, v in self.optimizer.items() if v == AUTO and f"optimizer.{k}" in PLANNED
         }
-        unknown = set() if "kind" in self.optimizer else is_open - {"decay_share", *GROUP_KEYS}
+        unknown = set() if "kind" in self.optimizer else is_open - {"decay_share", *PLANNED_KEYS}
         require(
             not unknown,
             f"heldout cannot choose for {self.optimizer.get('_target_')}, so give a number for "

@@ -24,6 +24,7 @@ GROUP_KEYS = {
     "other_lr": ("other", "lr"),
     "other_weight_decay": ("other", "weight_decay"),
 }
+PLANNED_KEYS = ("embedding_lr", "embedding_weight_decay", "other_lr")  # other_weight_decay is 0
 _STOCK_KEYS = ("kind", "lr", "weight_decay", "momentum", "beta2", "epsilon")
 
 
@@ -32,7 +33,7 @@ def with_open_groups(section: Any) -> Any:
     if not isinstance(section, Mapping) or "_target_" not in section:
         return section
     in_place_of_adamw = {"kind": "adamw"} if "kind" in section else {}
-    return dict.fromkeys(GROUP_KEYS, "auto") | dict(section) | in_place_of_adamw
+    return dict.fromkeys(PLANNED_KEYS, "auto") | dict(section) | in_place_of_adamw
 
 
 def build_own(section: Mapping[str, Any], parameters: list[Any]) -> "Optimizer":
@@ -56,7 +57,7 @@ def build_own(section: Mapping[str, Any], parameters: list[Any]) -> "Optimizer":
 
 
 def group_values(section: Mapping[str, Any], stock: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what the `GROUP_KEYS` of a class come to, by dotted key, given the stock AdamW's."""
+    """Return what the `PLANNED_KEYS` of a class come to, by dotted key, given the stock AdamW's."""
     if "_target_" not in section:
         return {}
     import torch
@@ -68,9 +69,9 @@ def group_values(section: Mapping[str, Any], stock: Mapping[str, Any]) -> dict[s
     except HeldoutError:  # L-BFGS, for one, refuses groups. Any other fault shows again in training
         own = {}
     if not own.get("lr"):
-        return {f"optimizer.{key}": None for key in GROUP_KEYS}
-    values = {"optimizer.other_weight_decay": 0.0}
-    for key in () if "kind" in section else ("embedding_lr", "embedding_weight_decay", "other_lr"):
+        return {f"optimizer.{key}": None for key in PLANNED_KEYS}
+    values = {}
+    for key in () if "kind" in section else PLANNED_KEYS:
         setting = GROUP_KEYS[key][1]
         proportion = stock[f"optimizer.{key}"] / stock[f"optimizer.{setting}"]
         values[f"optimizer.{key}"] = float(f"{proportion * own.get(setting, 0):.4g}")

@@ -81,9 +81,9 @@ def test_torchs_adamw_and_cross_entropy_give_the_stock_result():
 def test_only_a_section_of_its_own_moves_the_other_groups_with_lr():
     added = parts(optimizer={"kind": "adamw", "lr": 0.0003} | ADAMW)[0].hparams.optimizer
     own = parts(optimizer=partial(torch.optim.AdamW, lr=0.0003))[0].hparams.optimizer
-    keys = "embedding_lr", "other_lr", "embedding_weight_decay", "other_weight_decay"
-    assert [added[key] for key in keys] == [0.015, 0.02, 0.3, 0]
-    assert [own[key] for key in keys] == [0.0015, 0.002, 0.06, 0]  # torch's own decay is 0.01
+    keys = "embedding_lr", "other_lr", "embedding_weight_decay"
+    assert [added[key] for key in keys] == [0.015, 0.02, 0.3]
+    assert [own[key] for key in keys] == [0.0015, 0.002, 0.06]  # torch's own decay is 0.01
 
 
 class NoClosure(torch.optim.SGD):
@@ -160,7 +160,7 @@ def test_a_checkpoint_rebuilds_a_class_and_asks_for_an_instance_again():
 
 
 def test_a_checkpoint_with_one_group_keeps_it():
-    keys = "embedding_lr", "other_lr", "embedding_weight_decay", "other_weight_decay"
+    keys = "embedding_lr", "other_lr", "embedding_weight_decay"
     fitted(optimizer=ADAMW | dict.fromkeys(keys)).trainer.save_checkpoint("a")
     module, data = parts(optimizer=ADAMW)
     own_trainer(Hooks(), max_steps=4, limit_val_batches=0).fit(module, data, ckpt_path="a")

@@ -46,6 +46,7 @@ def _groups(network: Network, section: Mapping[str, Any], of_loss: Weights) -> l
     """Return the three groups as torch takes them. The matrices' settings are the defaults."""
     members = parameter_groups(network, of_loss)
     groups: dict[str, Any] = {name: {"name": name, "params": members[name]} for name in members}
+    section = {"other_weight_decay": 0.0, **section}
     for key, (group, setting) in GROUP_KEYS.items():
         if section.get(key) is not None:
             groups[group][setting] = section[key]

@@ -119,10 +119,8 @@ def make_schedule(
     """Build an optimizer with its scheduler, from those two sections of a configuration."""
     built = make_optimizer(network, optimizer, precision, of_loss)
     settings = OptimizerSettings.of(optimizer)
-    if lr_scale != 1:
-        for group in built.param_groups:
-            require(group.get("lr") is not None, "This optimizer has no lr. Leave lr_scale out.")
-            group["lr"] = group["lr"] * lr_scale
+    for group in built.param_groups:
+        group["lr"] = group["lr"] * lr_scale
     if "_target_" in scheduler:
         arguments, steps = dict(scheduler), length.steps
         interval = arguments.pop("interval", "step")
