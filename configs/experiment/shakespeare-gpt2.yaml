@@ -1,5 +1,6 @@
 # @package _global_
-# nanoGPT's CPU recipe with all of its settings, scored as it is: on disjoint blocks of 64 characters.
+# nanoGPT's CPU recipe, scored as it is: on disjoint blocks of 64 characters. for_model/ turns off
+# GPT-2's biases, as nanoGPT does. With model=llama, it is a usual AdamW recipe for that net.
 defaults:
   - override /data: tinyshakespeare
   - override /model: gpt2
@@ -11,7 +12,6 @@ model:
   width: 128
   heads: 4
   context: 64
-  bias: false
   dropout: 0.0
 optimizer:
   lr: 1.0e-3

@@ -179,7 +179,7 @@ def test_no_plan_adds_anything_and_the_run_works_with_other_commands(cli, job):
     words = " ".join(f"word{number}" for number in range(600))  # enough for an adaptive softmax
     Path("a.txt").write_text(f"{words}\n{prose(150)}{words}\n{prose(30)}")
     text = ["data=custom", "data.path=a.txt", "data.split_by=contiguous", "data.score_repeats=true"]
-    text += ["sample_tokens=2", "model.context=16"]
+    text += ["sample_tokens=2", "model.context=16", "validation.stride=8"]
     assert cli("train", *job.split(), *text, "out=run").code == 0
     weights = safetensors.torch.load_file("run/model.safetensors")
     outside_blocks = {name for name in weights if not name.startswith(("net.blocks", "net.last"))}

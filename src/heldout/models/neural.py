@@ -51,7 +51,6 @@ class NeuralModel:
     """A network and its tokenizer. It always scores in float32, without dropout."""
 
     ignores_window = False
-    precision = "float32"
 
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         self.network, self.tokenizer = network, tokenizer

@@ -36,8 +36,8 @@ class Decoder(Net):
 
     def build_blocks(
         self,
-        attention: partial[nn.Module],
-        mlp: partial[nn.Module],
+        attention: partial[Any],
+        mlp: partial[Any],
         attention_norm: Callable[[], nn.Module],
         mlp_norm: Callable[[], nn.Module],
         **options: Any,
@@ -46,7 +46,9 @@ class Decoder(Net):
         blocks, arguments = nn.ModuleList(), self.preset_arguments
         for index in range(arguments["layers"]):
             stock = {"attention": attention, "mlp": mlp}
-            parts = {key: build_part(key, each, arguments, index) for key, each in stock.items()}
+            parts: dict[str, Any] = {
+                key: build_part(key, each, arguments, index) for key, each in stock.items()
+            }
             if self.dropout:  # as a hook, so that a block of one's own cannot lose it by mistake
                 for part in parts.values():
                     part.register_forward_hook(partial(_drop_output, self.dropout))

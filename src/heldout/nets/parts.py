@@ -5,7 +5,7 @@ Such a part is an `nn.Module` from [batch, time, width] to the same.
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -42,7 +42,7 @@ def settings_that_miss_a_part(section: Mapping[str, Any]) -> list[str]:
 
 
 def build_part(
-    key: str, stock: partial[nn.Module], net_arguments: Mapping[str, Any], layer_index: int
+    key: str, stock: partial[Any], net_arguments: Mapping[str, Any], layer_index: int
 ) -> nn.Module:
     """Build the part that the net's argument `key` describes, or without one the stock part.
 
@@ -51,7 +51,7 @@ def build_part(
     gets a stream of its own, or it would repeat the weights of the layers that follow it.
     """
     if (config := net_arguments.get(key)) is None:
-        return stock()
+        return cast(nn.Module, stock())
     offered = {name: net_arguments[name] for name in _OFFERED} | {"layer_index": layer_index}
     if key == "block":  # for one that builds its own layers
         offered["dropout"] = net_arguments["dropout"]
@@ -79,7 +79,7 @@ def build_part(
 
 
 def _constructor(
-    key: str, config: PartConfig, stock: partial[nn.Module], offered: Mapping[str, Any]
+    key: str, config: PartConfig, stock: partial[Any], offered: Mapping[str, Any]
 ) -> partial[nn.Module]:
     """Check the section `model.KEY`, and return its class with all arguments bound.
 
