@@ -210,7 +210,7 @@ def attempt(folder: str | Path, *overrides: str, note: str = "") -> dict[str, An
     """Run `heldout try` in this process, and return what it prints with --json."""
     from heldout.cli import embedded
 
-    schema.check(note, str, "note")
+    require(isinstance(note, str), "note takes a string.")
     with embedded.in_callers_process():
         set_up_logging()
         return _as_printed(run_attempt(str(folder), [*map(str, overrides)], note, embedded=True))

@@ -96,6 +96,8 @@ def print_attempt(result: dict[str, Any], as_json: bool) -> None:
         place += ", and your files differ from it" * bool(differs and best["code"])
         printing.say(f"The best is attempt {best['attempt']}. {place}.")
         printing.say(f"  {shlex.join(best['overrides']) or 'It has no overrides.'}")
+    else:
+        printing.say("There is no baseline yet. Call again with all of its overrides, or none.")
     printing.say(result["sentence"])
 
 

@@ -12,9 +12,10 @@ from itertools import count
 
 from heldout.analysis.comparison import notes
 from heldout.analysis.comparison.compare import Row, row_of
-from heldout.analysis.comparison.equal_terms import common_unit, obstacle, on_equal_terms
+from heldout.analysis.comparison.equal_terms import common_unit, on_equal_terms
 from heldout.analysis.comparison.scored_runs import load_scored_runs
 from heldout.analysis.formatting import listed
+from heldout.config import Config
 from heldout.job import Job, resolve
 from heldout.runs import identity, moved
 from heldout.runs.code_hashes import hash_source
@@ -26,7 +27,7 @@ from heldout.studies.design import DIVERGED
 from heldout.support import files, importing, trust, user_code
 from heldout.support.errors import Diverged, HeldoutError, log, require
 from heldout.support.schema import flatten
-from heldout.support.terminal import logger_restored
+from heldout.support.terminal import logger_restored, set_up_logging
 from heldout.training import runtime, train
 from heldout.training.inputs import changed_inputs, inputs_of
 
@@ -138,8 +139,6 @@ class Loop:
             is_fresh = len(later) >= sequential.LEAST_SEEDS
             rows, unit = self._rows((own, own.seeds), (best, later if is_fresh else best.seeds))
             a, b = rows
-            if why_not := obstacle(a.runs, b.runs, [*a.runs, *b.runs]):
-                raise HeldoutError(why_not)
             spread = sequential.Spread.pooled(own.losses, best.losses, others)
             of_text = sequential.text_margin(a.losses, b.losses)
             ours, theirs = (each.losses.losses.tolist() for each in rows)
@@ -219,7 +218,10 @@ class Loop:
             redirect_stdout(sys.stderr),  # what a user's code prints must not mix with results
             logger_restored(log),
         ):
-            log.setLevel(logging.ERROR if attempt.seeds else logging.WARNING)
+            set_up_logging()  # a quiet handler leaves the progress bar, as a quiet logger would not
+            log.handlers[0].setLevel(logging.ERROR if attempt.seeds else logging.WARNING)
+            if not attempt.seeds and trust.outside([job.config.model["_target_"]]):
+                _require_given_seed(train.check(job)[1])
             train.train(job)
         files.remove(run.checkpoint)  # a loop makes hundreds of runs, and resumes none
         files.write(own_mark((run.folder / "model.json").read_bytes()), "")
@@ -227,6 +229,19 @@ class Loop:
         require(loss is not None, "Its validation loss is infinite.")
         log.info("%s, seed %d: loss %.4f", attempt.name.capitalize(), seed, loss)
         return loss
+
+
+def _require_given_seed(config: Config) -> None:
+    """A net that set the seed itself could be tuned to lucky weights. A part has its own stream."""
+    import torch
+
+    left = set()
+    with torch.random.fork_rng(devices=[]):
+        for seed in range(2):
+            torch.default_generator.manual_seed(seed)
+            config.meta_network()
+            left.add(torch.initial_seed())
+    require(len(left) > 1, "The net sets its own seed. Remove its call of torch.manual_seed.")
 
 
 def _note_result(attempt: Attempt, row: Row) -> None:
