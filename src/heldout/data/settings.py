@@ -227,10 +227,13 @@ class TokenizerSettings(schema.Section):
     min_count: schema.PositiveInt = 1
     vocab_size: int | None = None
     name: str | None = None  # a pretrained tokenizer's Hub name, folder or file
+    # How BPE splits a text before it merges: heldout's own way, or GPT-2's, which llama.cpp has.
+    pattern: Literal["gpt2"] | None = Field(None, exclude_if=lambda value: value is None)
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         unused = ["min_count", "vocab_size"] if self.kind == "pretrained" else ["name"]
+        unused += [] if self.kind == "bpe" else ["pattern"]
         for key in self.model_dump(exclude_defaults=True).keys() & unused:
             raise HeldoutError(f"tokenizer.{key} does not apply to tokenizer={self.kind}.")
         smallest = 3 if self.kind == "word" else 256

@@ -354,8 +354,10 @@ def _segment_batches(
             if match := _WORD_END.search(text, middle, middle + _SEGMENT_CHARACTERS):
                 end = match.end()
             else:  # no spaces, as in Chinese: only the last two pre-tokens can be cut short
-                _, (offset, _) = pre_tokenizer.pre_tokenize_str(text[start:middle])[-2]
-                end = start + offset
+                spans = pre_tokenizer.pre_tokenize_str(text[start:middle])[1:-1]
+                cuts = (start + offset for _, (offset, _) in spans)
+                # GPT-2's pattern looks past white space, and its pre-tokens may fill a segment.
+                end = max(cuts, key=lambda cut: (not text[cut - 1].isspace(), cut), default=middle)
             batch.append(text[start:end])
             start = end
             if len(batch) == 512:
@@ -375,6 +377,8 @@ def _learn_bpe(train: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
+    if settings.pattern == "gpt2":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=settings.vocab_size or 2048,
