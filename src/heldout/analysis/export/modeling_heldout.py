@@ -5,6 +5,8 @@ This file is copied into an export, with the source files that it imports.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -98,12 +100,17 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         cache: HeldoutCache | None = None,  # the name of `past_key_values` in newer transformers
+        output_hidden_states: bool | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """Return logits [batch, time, vocab] that are normalised log-probabilities.
 
         Padding may stand anywhere. It is skipped, and repeats the logits of the token before it.
+        The hidden states are each block's input, if the net has blocks, and then the net's output.
         """
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        states = len(getattr(self.net, "blocks", ())) + 1 if output_hidden_states else 0
         cache = past_key_values if cache is None else cache
         if not isinstance(cache, HeldoutCache | None):
             raise TypeError("This model takes only a cache that it returned. Leave the first out.")
@@ -111,21 +118,22 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         ids = self._start_as_line_end(input_ids)
         mask = torch.ones_like(ids) if attention_mask is None else attention_mask
         is_token = mask[:, -ids.shape[1] :].bool()  # the mask covers the cached positions too
-        empty = Window(ids[:1, :0])
-        if cache is None:
-            size = len(self.head.bias)  # padding before the first token gets a uniform distribution
+        empty, size = Window(ids[:1, :0]), len(self.head.bias)
+        if cache is None:  # padding before the first token gets a uniform distribution
             uniform = torch.full((len(ids), 1, size), -math.log(size), device=ids.device)
             cache = HeldoutCache([empty] * len(ids), uniform)
 
         if use_cache or (is_token[:, 1:] & ~is_token[:, :-1]).any():
-            log_probs = self._read_without_padding(ids, is_token, cache.windows)
+            outputs = self._read_without_padding(ids, is_token, cache.windows, states)
         else:  # padding on the right cannot reach any token, so the batch is read in one piece
-            log_probs, _ = self._read(ids, Window(ids[:, :0]))
+            outputs, _ = self._read(ids, Window(ids[:, :0]), states)
         # For each position, the last one up to it that holds a token. 0 is the cached one.
         positions = torch.arange(1, ids.shape[1] + 1, device=ids.device)
         latest = (positions * is_token).cummax(1).values
         rows = torch.arange(len(ids), device=ids.device)[:, None]
-        log_probs = torch.cat([cache.last_log_probs, log_probs], 1)[rows, latest]
+        cached = F.pad(cache.last_log_probs, (0, states * self.net.width))
+        outputs = torch.cat([cached, outputs], 1)[rows, latest]
+        log_probs, *hidden = outputs.split([size, *[self.net.width] * states], -1)
         cache.last_log_probs, cache.length = log_probs[:, -1:].clone(), cache.length + ids.shape[1]
 
         logits, loss = F.pad(log_probs, (0, 1), value=-1e30), None
@@ -133,31 +141,39 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
             # With gradient accumulation, Trainer passes `num_items_in_batch` to divide the sum by.
             targets = self._start_as_line_end(labels)
             loss = self.loss_function(logits, targets, self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(loss, logits, cache if use_cache else None)
+        return CausalLMOutputWithPast(
+            loss, logits, cache if use_cache else None, (*hidden,) or None
+        )
 
     def _start_as_line_end(self, ids: Tensor) -> Tensor:
         return ids.masked_fill(ids == self.config.vocab_size - 1, self.config.line_end_id)
 
-    def _read_without_padding(self, ids: Tensor, is_token: Tensor, windows: list[Window]) -> Tensor:
-        """Return log-probabilities [batch, time, vocab], and advance the windows in place."""
+    def _read_without_padding(
+        self, ids: Tensor, is_token: Tensor, windows: list[Window], states: int
+    ) -> Tensor:
+        """Return what `_read` does, and advance the windows in place."""
         # The nets take no mask, so only rows with equally many old and new tokens share a call.
         groups = defaultdict(list)
         for row, count in enumerate(is_token.sum(1).tolist()):
             if count:
                 groups[windows[row].tokens.shape[1], count].append(row)
-        log_probs = torch.zeros(*ids.shape, len(self.head.bias), device=ids.device)
+        columns = len(self.head.bias) + states * self.net.width
+        outputs = torch.zeros(*ids.shape, columns, device=ids.device)
         for (_, count), rows in groups.items():
             chosen = torch.zeros_like(is_token)
             chosen[rows] = is_token[rows]
             before = tree_map(_concatenate, *(windows[row] for row in rows))
-            output, after = self._read(ids[chosen].view(len(rows), count), before)
-            log_probs[chosen] = output.flatten(0, 1)
+            output, after = self._read(ids[chosen].view(len(rows), count), before, states)
+            outputs[chosen] = output.flatten(0, 1)
             for index, row in enumerate(rows):
                 windows[row] = tree_map_only(Tensor, itemgetter(slice(index, index + 1)), after)
-        return log_probs
+        return outputs
 
-    def _read(self, ids: Tensor, window: Window) -> tuple[Tensor, Window]:
-        """Continue `window` with ids [batch, time]. A full window moves on by the stride."""
+    def _read(self, ids: Tensor, window: Window, states: int) -> tuple[Tensor, Window]:
+        """Continue `window` with ids [batch, time]. A full window moves on by the stride.
+
+        Return log-probabilities beside the hidden states: [batch, time, vocab + states * width].
+        """
         outputs = []
         while ids.shape[1]:
             overlap = window.tokens[:, :0]  # what the next window shares with this one, and rereads
@@ -166,15 +182,26 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
                 window = Window(overlap)
             room = self.config.max_seq_len - window.tokens.shape[1]
             new, ids = ids[:, :room], ids[:, room:]
-            hidden, state = self.net(torch.cat([overlap, new], 1), window.state)
+            with _inputs_of(getattr(self.net, "blocks", ()) if states else ()) as inputs:
+                hidden, state = self.net(torch.cat([overlap, new], 1), window.state)
+            kept = [each[:, -new.shape[1] :] for each in [*inputs, hidden][:states]]
             tokens, copying = torch.cat([window.tokens, new], 1), None
             if self.head.pointer:
                 hidden = hidden if window.hidden is None else torch.cat([window.hidden, hidden], 1)
                 copying = self.head.pointer(hidden, tokens, first=window.tokens.shape[1])
             log_probs = self.head.distribution(hidden[:, -new.shape[1] :].flatten(0, 1), copying)
-            outputs.append(log_probs.unflatten(0, new.shape))
+            outputs.append(torch.cat([log_probs.unflatten(0, new.shape), *kept], -1))
             window = Window(tokens, state, hidden if self.head.pointer else None)
         return torch.cat(outputs, 1), window
+
+
+@contextmanager
+def _inputs_of(blocks: Iterable[torch.nn.Module]) -> Iterator[list[Tensor]]:
+    inputs: list[Tensor] = []
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(lambda _, x: inputs.append(x[0])))
+        yield inputs
 
 
 def _concatenate(*rows: Any) -> Any:
