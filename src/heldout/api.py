@@ -10,12 +10,14 @@ from typing import Any, Literal, cast
 from heldout.analysis.comparison.compare import compare_folders
 from heldout.analysis.comparison.tables import as_json
 from heldout.analysis.evaluation import evaluate_string
+from heldout.analysis.export import export, export_net
 from heldout.analysis.prompts import continuations, next_tokens, text_of
 from heldout.analysis.rows import RowScorer
 from heldout.cli.attempt import run_attempt, with_fresh_seeds
 from heldout.data.reading.chats import Chat, is_chat
 from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.segments import Inputs, Segment
+from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.options import (
     CompareOptions,
@@ -28,7 +30,7 @@ from heldout.options import (
     StudyOptions,
 )
 from heldout.runs.folder import Run
-from heldout.runs.loading import adapting, load_model, run_of
+from heldout.runs.loading import adapting, is_checkpoint, load_model, run_of
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window
 from heldout.support import schema
@@ -49,6 +51,17 @@ class Model:
         self._model, self._warned = model, set[str]()
         # The run or pretrained model that `load` read, under which test-set evaluations are logged.
         self._source: Run | str | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, with `encode`, `decode`, `size` and `start_id`."""
+        return self._model.tokenizer
+
+    def export(self, format: str, out: str | Path) -> Path:
+        """Write the model as `heldout export` does, and return the path."""
+        if isinstance(self._source, Run):
+            return export(str(self._source.folder), format, out)
+        return export_net(self._model, format, out)
 
     def adapting(self) -> "Model":
         """Return this model with dynamic evaluation (`--adapt`): it learns from what it reads."""
@@ -153,10 +166,10 @@ def load(
     start_token_text: str | None = None,
     special_tokens: bool = False,
 ) -> Model:
-    """Load a run folder, or `hf:NAME_OR_FOLDER`. The keywords are the flags of `heldout eval`."""
+    """Load a run folder, a .ckpt file or `hf:NAME`. The keywords are `heldout eval`'s flags."""
     options = ModelOptions(device, trust_code, start_token, start_token_text, special_tokens)
     loaded = Model(load_model(str(model), **vars(options)))
-    run = run_of(model)
+    run = None if is_checkpoint(model) else run_of(model)
     loaded._source = Run(run.folder.absolute()) if run else str(model)
     return loaded
 

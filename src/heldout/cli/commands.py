@@ -220,13 +220,16 @@ def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions())
     printing.say(f"  {'saved in':<16} {run.folder}")
 
 
-def export(run: str, /, *, format: Literal["heldout", "transformers", "arpa"], out: str) -> None:
+def export(
+    run: str, /, *, format: Literal["heldout", "transformers", "gguf", "arpa"], out: str
+) -> None:
     """Export a run's model, to share it without its text or to use it in other tools.
 
     Args:
         run: The folder of a finished run.
-        format: heldout for any model, transformers for a neural net, or arpa for an n-gram model.
-        out: The folder to create, or with --format arpa the file.
+        format: heldout for any model, transformers for a neural net, gguf for a Llama or a GPT-2
+            that llama.cpp is to run, or arpa for an n-gram model.
+        out: The folder to create, or with --format gguf or arpa the file.
     """
     from heldout.analysis.export import export
     from heldout.cli import printing

@@ -16,12 +16,17 @@ from heldout.runs.folder import Run
 from heldout.runs.migrations.model import accept_stored_names, stored_end_ids
 from heldout.runs.migrations.words import for_scoring
 from heldout.scoring.model import LanguageModel
-from heldout.support.errors import log, require
+from heldout.support.errors import HeldoutError, log, require
+from heldout.support.trust import ADVICE
 
 
 def run_of(name: str | Path) -> Run | None:
     """Return the run folder that MODEL names, or None for a pretrained model."""
     return None if str(name).startswith(PRETRAINED_PREFIX) else Run.open(name)
+
+
+def is_checkpoint(name: str | Path) -> bool:
+    return Path(name).suffix == ".ckpt" and Path(name).expanduser().is_file()
 
 
 def has_pretrained_tokenizer(name: str | Path) -> bool:
@@ -39,15 +44,20 @@ def load_model(
     start_token_text: str | None = None,
     special_tokens: bool = False,
 ) -> LanguageModel:
-    """Load a run folder's model, or the pretrained model that `hf:NAME` names.
+    """Load the model of a run folder or a checkpoint, or the pretrained one that `hf:NAME` names.
 
     For a pretrained or fine-tuned model, `start_token_text` replaces the start token, and
     `start_token` says which windows begin with it: auto, every or first. `special_tokens` reads a
     pretrained tokenizer's markers as its special tokens, as a run that was trained so always does.
     """
     model: LanguageModel
-    if run := run_of(name):
-        tokenizer = _load_tokenizer(run, start_token_text, special_tokens)
+    if is_checkpoint(name):
+        tokenizer, description, weights = _read_checkpoint(Path(name).expanduser(), trust_code)
+        tokenizer = _with_options(tokenizer, name, start_token_text, special_tokens)
+        model = _load_saved(tokenizer, device, trust_code, description, weights)
+    elif run := run_of(name):
+        tokenizer = for_scoring(run_tokenizer(run), run.record.splits.values())
+        tokenizer = _with_options(tokenizer, name, start_token_text, special_tokens)
         model = run.model(partial(_load_saved, tokenizer, device, trust_code))
         if not run.finished:
             log.warning("%s is unfinished. This is its best model so far.", run.folder)
@@ -87,13 +97,39 @@ def run_tokenizer(run: Run) -> Tokenizer:
     return tokenizer
 
 
-def _load_tokenizer(run: Run, start_token_text: str | None, special_tokens: bool) -> Tokenizer:
-    tokenizer = run_tokenizer(run)
+def _read_checkpoint(path: Path, trust_code: bool) -> tuple[Tokenizer, dict[str, Any], bytes]:
+    """Return the tokenizer, description and weights of a `LanguageModule`'s model."""
+    import safetensors.torch
+    import torch
+
+    from heldout.runs.migrations.checkpoint import upgrade_hyperparameters
+
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=not trust_code)
+        stored = saved["hyper_parameters"] | upgrade_hyperparameters(saved)
+        tokenizer, description = tokenizer_from_json(stored["tokenizer"]), stored["network"]
+    except (PermissionError, MemoryError):  # the file may well be whole
+        raise
+    except Exception as error:  # torch raises a different kind for each way to be damaged
+        raise HeldoutError(
+            f"{path} is not a whole checkpoint of a LanguageModule, or it holds objects that can "
+            f"run code ({type(error).__name__}). Load its run folder instead.\n{ADVICE}"
+        ) from None
+    state = saved["state_dict"]
+    prefix = "average." if any(key.startswith("average.") for key in state) else "network."
+    own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+    copies = {key: each.contiguous().clone() for key, each in own.items()}  # some may be tied
+    return tokenizer, description, safetensors.torch.save(copies)
+
+
+def _with_options(
+    tokenizer: Tokenizer, name: str | Path, start_token_text: str | None, special_tokens: bool
+) -> Tokenizer:
     is_valid = start_token_text is None or tokenizer.start_token_text is not None
-    require(is_valid, f"--start-token-text is for pretrained models, and not {run.folder}.")
+    require(is_valid, f"--start-token-text is for pretrained models, and not {name}.")
     if not isinstance(tokenizer, PretrainedTokenizer):
         require(not special_tokens, "--special-tokens is only for pretrained tokenizers.")
-        return for_scoring(tokenizer, run.record.splits.values())
+        return tokenizer
     changes: dict[str, Any] = {"special_tokens": special_tokens or tokenizer.special_tokens}
     if start_token_text is not None:
         changes["start_id"] = single_token_id(tokenizer, start_token_text)

@@ -60,10 +60,11 @@ def write(run: Run, folder: Path, library: str) -> None:
     config, summary, description = run.config(), run.summary(), run.model_description()
     label = model_label(config["model"]["_target_"])
     origin = f"This {_NAMES.get(label, label)} was trained"
-    start_id, keyword = "`tokenizer.bos_token_id`", ", trust_remote_code=True"
+    start_id, has_code = "`tokenizer.bos_token_id`", (folder / "modeling_heldout.py").exists()
+    keyword = ", trust_remote_code=True" if has_code else ""
     if description.get("class") == PRETRAINED_NET:
         origin = f"This is {public_base_model(run) or 'a pretrained model'}, fine-tuned"
-        start_id, keyword = description["arguments"]["start_id"], ""
+        start_id = description["arguments"]["start_id"]
     flag = " --trust-code" if trust.outside(trust.names_in(description)) else ""
     rows, repeats = [], ""
     for split, result in summary.items():

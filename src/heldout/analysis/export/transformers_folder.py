@@ -8,15 +8,16 @@ from typing import Any
 
 import safetensors.torch
 import tokenizers
+from torch import Tensor
 
-from heldout.data.hf_models import PRETRAINED_NET, import_transformers
+from heldout.analysis.export import standard
+from heldout.data.hf_models import import_transformers
 from heldout.data.tokenizers.pretrained import Conventions, PretrainedTokenizer, rules_sha256
 from heldout.models.neural import NeuralModel
 from heldout.nets.head import Head
-from heldout.nets.parts import PART_KEYS
+from heldout.nets.pretrained import Pretrained
 from heldout.runs.base_model import copy_base_model_files
 from heldout.runs.folder import Run
-from heldout.runs.loading import load_model
 from heldout.support.errors import log, require
 
 _PACKAGE = Path(__file__).parents[2]
@@ -33,25 +34,22 @@ def build_part(key, stock, net_arguments, layer_index):
 '''
 
 
-def write(run: Run, path: Path) -> None:
+def write(model: NeuralModel, path: Path, run: Run | None) -> None:
     """Create the folder `path`, with the model and its tokenizer."""
-    description = run.model_description()
-    net = description["class"]
-    has_own_part = any(map(description["arguments"].get, PART_KEYS))
-    require(
-        net.startswith("heldout.") and not has_own_part,
-        "A net or a part of your own (model._target_, model.block, model.mlp or model.attention) "
-        "needs --format heldout.",
-    )
-    model = load_model(run.folder, "cpu")
-    assert isinstance(model, NeuralModel)
-    if net == PRETRAINED_NET:
+    if isinstance(model.network.net, Pretrained):
         _write_fine_tuned(run, model, path)
-    else:
-        path.mkdir()
-        _write_code(path)
-        _write_tokenizer(model, path)
-        _write_model(model, path)
+        return
+    path.mkdir()
+    departures = standard.departures(model.network)
+    if departures == []:
+        _write_standard(model, path)
+        return
+    if departures:
+        log.warning(
+            "transformers' own %s cannot express %s, so this export needs trust_remote_code=True.",
+            *(type(model.network.net).__name__, ", ".join(departures)),
+        )
+    _write_with_code(model, path)
 
 
 def _write_code(folder: Path) -> None:
@@ -73,34 +71,62 @@ def _copy_source(package: str, module: str, folder: Path) -> None:
             _copy_source(imported_package, imported_module, folder)
 
 
-def _write_tokenizer(model: NeuralModel, folder: Path) -> None:
-    # Other tools want a start token. It is one more id, which the net reads as a line end.
-    # The tokenizer does not add it, since lm-evaluation-harness would then score it.
-    backend = tokenizers.Tokenizer.from_str(model.tokenizer.to_json())
-    start_token = _START_TOKEN
-    while start_token in model.tokenizer.vocabulary:
-        start_token = f"<{start_token}>"
+def _write_tokenizer(model: NeuralModel, start_id: int, folder: Path) -> None:
+    """Write the tokenizer with the start token that other tools want, which is read as a line end.
+
+    The tokenizer does not add that token, since lm-evaluation-harness would then score it.
+    """
+    own, rules = model.tokenizer, json.loads(model.tokenizer.to_json())
+    start_token = piece = own.backend.id_to_token(start_id)
+    if start_id not in {own.start_id, *own.special_ids}:  # a new id, or a byte that no text holds
+        start_token = _START_TOKEN
+        while start_token in own.vocabulary:
+            start_token = f"<{start_token}>"
+        if piece:
+            rules["model"]["vocab"][start_token] = rules["model"]["vocab"].pop(piece)
+    backend = tokenizers.Tokenizer.from_str(json.dumps(rules))
     backend.add_special_tokens([start_token])
-    has_next_id = backend.token_to_id(start_token) == model.network.vocab_size
-    require(has_next_id, "This tokenizer's ids have gaps, so it cannot be given a start token.")
+    has_that_id = backend.token_to_id(start_token) == start_id
+    require(has_that_id, "This tokenizer's ids have gaps, so it cannot be given a start token.")
     backend.save(str(folder / "tokenizer.json"))
     config = {f"{kind}_token": start_token for kind in ("bos", "eos", "pad")} | {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "split_special_tokens": not model.tokenizer.special_tokens,
+        "split_special_tokens": not own.special_tokens,
         "clean_up_tokenization_spaces": False,
         "padding_side": "right",  # so that a start token put before a batch stands next to the text
     }
     _write_json(folder / "tokenizer_config.json", config)
 
 
-def _write_model(model: NeuralModel, folder: Path) -> None:
+def _write_model(
+    config: dict[str, Any], weights: dict[str, Tensor], start_id: int, folder: Path
+) -> None:
+    (folder / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
+    special_ids = {f"{kind}_token_id": start_id for kind in ("bos", "eos", "pad")}
+    _write_json(folder / "config.json", special_ids | config)
+    _write_json(folder / "generation_config.json", special_ids)
+
+
+def _write_standard(model: NeuralModel, folder: Path) -> None:
+    config, weights = standard.layout(model.network)
+    start_id = line_end_id = model.tokenizer.start_id
+    if (spare_id := standard.spare_id(model.tokenizer)) is not None:
+        embedding = weights.get("model.embed_tokens.weight", weights.get("transformer.wte.weight"))
+        assert embedding is not None
+        # A tied output layer keeps the spare token's own row, and so every probability.
+        weights.setdefault("lm_head.weight", embedding.clone())
+        config["tie_word_embeddings"] = False
+        start_id, embedding[spare_id] = spare_id, embedding[line_end_id]
+    _write_tokenizer(model, start_id, folder)
+    # Llama would never train the embedding of a pad token, which here is the start token too.
+    _write_model(config | {"pad_token_id": None}, weights, start_id, folder)
+
+
+def _write_with_code(model: NeuralModel, folder: Path) -> None:
     network, head = model.network, model.network.head
     assert isinstance(head, Head)
-    weights = network.weights() | {"head.weight": head.table().detach().clone()}
-    (folder / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
-    special_ids = {f"{kind}_token_id": network.vocab_size for kind in ("bos", "eos", "pad")}
     classes = {"AutoConfig": "HeldoutConfig", "AutoModelForCausalLM": "HeldoutForCausalLM"}
-    config = special_ids | {
+    config = {
         "model_type": "heldout",
         "architectures": [classes["AutoModelForCausalLM"]],
         "auto_map": {auto: f"modeling_heldout.{ours}" for auto, ours in classes.items()},
@@ -117,21 +143,24 @@ def _write_model(model: NeuralModel, folder: Path) -> None:
         "has_pointer": head.pointer is not None,
         "uncopied_id": model.tokenizer.uncopied_id,
     }
-    _write_json(folder / "config.json", config)
-    _write_json(folder / "generation_config.json", special_ids)
+    weights = network.weights() | {"head.weight": head.table().detach().clone()}
+    _write_code(folder)
+    _write_tokenizer(model, network.vocab_size, folder)
+    _write_model(config, weights, network.vocab_size, folder)
 
 
 def _write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _write_fine_tuned(run: Run, model: NeuralModel, folder: Path) -> None:
+def _write_fine_tuned(run: Run | None, model: NeuralModel, folder: Path) -> None:
     """Create `folder`, with the run's weights and its base model's tokenizer and settings."""
     own = model.tokenizer
     hf_model: Any = model.network.net.get_submodule("model")
     hf_model.save_pretrained(folder)
     base_files = folder / "base_model"
-    copy_base_model_files(str(run.folder.absolute()), base_files)
+    if run:
+        copy_base_model_files(str(run.folder.absolute()), base_files)
     # By now the base model's name may stand for another model.
     file = base_files / "tokenizer.json"
     base = tokenizers.Tokenizer.from_file(str(file)) if file.exists() else None
@@ -142,7 +171,7 @@ def _write_fine_tuned(run: Run, model: NeuralModel, folder: Path) -> None:
         _write_tokenizer_from_config(model, hf_model.config.get_text_config(), folder)
         source = "only config.json's special tokens, since its base model is gone or has changed"
     shutil.rmtree(base_files, ignore_errors=True)
-    if not run.base_model.exists():
+    if not (run and run.base_model.exists()):
         log.warning("The run kept no tokenizer or generation settings. The export has %s.", source)
     assert isinstance(own, PretrainedTokenizer)
     if (conventions := own.conventions).closes_documents:
