@@ -215,7 +215,8 @@ def test_a_submitit_job_that_exits_in_its_grace_time_comes_back(slurm, own_net, 
         assert process.wait(400) == 0, process.communicate()[0]
     soon(lambda: not output("squeue", "-h"))
     assert state(run.record.job) == ("COMPLETED", 1)
-    assert len(run.record.training.resumes) == 1
+    [log] = Path("all").rglob(f"{run.record.job}_0_log.out")
+    assert log.read_text().count("Requeued job") == 1  # by the job, well within its grace time
     assert all(each.finished for each in runs())
 
 

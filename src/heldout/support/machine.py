@@ -26,9 +26,7 @@ def output_of(*command: str) -> str:
 
 
 def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def is_busy() -> bool:
@@ -89,8 +87,9 @@ def available_memory() -> int:
 
 def require_memory(needed: float, what: str, fix: str, available: int | None = None) -> None:
     """Refuse a job that needs more bytes than `available`, by default `available_memory()`."""
-    if available is None and needed > (available := available_memory()):
-        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    if available is None:
+        is_short = sys.platform == "linux" and needed > available_memory()
+        if is_short and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
             libc.malloc_trim(0)  # the blocks that glibc keeps for reuse count as used
         available = available_memory()
     require(

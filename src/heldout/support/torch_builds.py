@@ -21,7 +21,6 @@ from heldout.support.machine import output_of
 # x86-64. The first that fits is preferred. Check these constants when the pin of torch changes.
 _CUDA_BUILDS = {"cu130": (580, range(75, 130)), "cu129": (570, range(75, 130))}
 _CUDA_BUILDS |= {"cu126": (525, range(50, 100))}
-_OLDEST_ON_AARCH64 = 80
 PYPI_BUILD = "cu130"  # what PyPI serves on Linux, under a version with no suffix
 ROCM_BUILD, _ROCM_TARGETS = "rocm7.2", r"gfx(?:908|90a|942|950|1030|110[012]|1151|120[01])\b"
 _AMD_DRIVER = Path("/sys/class/kfd/kfd/topology/nodes")
@@ -45,7 +44,7 @@ def list_gpus() -> list[GPU]:
 
 
 def _builds_for(capability: int) -> dict[str, int]:
-    if platform.machine() == "aarch64" and capability < _OLDEST_ON_AARCH64:
+    if platform.machine() == "aarch64" and capability < 80:  # those builds begin with Ampere
         return {}
     return {name: driver for name, (driver, known) in _CUDA_BUILDS.items() if capability in known}
 

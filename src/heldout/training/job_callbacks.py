@@ -131,9 +131,6 @@ class ValidationSchedule(lightning.Callback):
 
     def __init__(self, interval: int | float | str | dict[Any, int], clock: SharedClock) -> None:
         self._interval, self._clock = interval, clock
-        self._seconds = (
-            built_in.Timer(interval).time_remaining() if isinstance(interval, str | dict) else None
-        )
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self._length, self._last_step = fit_length(trainer), -1
@@ -152,7 +149,8 @@ class ValidationSchedule(lightning.Callback):
 
     def _ends_interval(self, trainer: lightning.Trainer) -> bool:
         if isinstance(self._interval, str | dict):
-            return self._clock.read(trainer) - self._validated_at >= (self._seconds or 0)
+            seconds = built_in.Timer(self._interval).time_remaining() or 0
+            return self._clock.read(trainer) - self._validated_at >= seconds
         unit = self._length.steps_per_epoch if isinstance(self._interval, float) else 1
         interval, step = max(1, self._interval * unit), trainer.global_step
         moving_end = self._length.moving_end
@@ -224,12 +222,12 @@ class ProgressLog(lightning.Callback):
         if self._shows_bar:
             self._meter.advance(0)
 
-    def on_validation_end(self, *_: Any) -> None:
+    def on_validation_end(self, *_: Any, **__: Any) -> None:
         for row in self._recorder.history[self._rows_logged :]:
             log.info("%s", _describe(row, best=row is self._recorder.best and row["step"] > 0))
             self._rows_logged += 1
 
-    def on_train_end(self, *_: Any) -> None:
+    def on_train_end(self, *_: Any, **__: Any) -> None:
         self._meter.close()
 
     on_fit_end = on_validation_end  # the recorder may have validated the last step

@@ -73,7 +73,7 @@ def plan_topology(devices: int | list[int] | Auto, num_nodes: int | Auto, gpus: 
         topology = Topology("local", 1, max(1, gpus) if devices == "auto" else devices)
         needed = (topology.world_size - 1) * _BYTES_PER_RANK
         require_memory(needed, f"Starting {topology.world_size} ranks", "Lower trainer.devices.")
-        granted, nodes = _granted_tasks(), int(os.environ.get("SLURM_NNODES", 1))
+        granted, nodes = (int(os.environ.get(e, 1)) for e in ("SLURM_NTASKS", "SLURM_NNODES"))
         require(
             devices != "auto" or granted == 1 or (topology.world_size > 1 and nodes == 1),
             f"SLURM granted {granted} tasks, but only this one was started. Put srun before the "
@@ -126,10 +126,6 @@ def is_preempted(job: str) -> bool:
     return launcher() == "slurm" and bool(re.search(r"\d", output_of("squeue", *query)))
 
 
-def _granted_tasks() -> int:
-    return int(os.environ.get("SLURM_NTASKS", 1))
-
-
 def _is_slurm_task() -> bool:
     """Tell whether srun started this program, and not a shell in which someone then typed it."""
     if int(os.environ.get("SLURM_STEP_ID", _LAST_ORDINARY_STEP + 1)) > _LAST_ORDINARY_STEP:
@@ -169,7 +165,7 @@ def slurm_rendezvous() -> dict[str, str]:
 
 
 def _step_tasks() -> int:
-    return int(os.environ.get("SLURM_STEP_NUM_TASKS") or _granted_tasks())
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS", "1"))
 
 
 def _has_terminal() -> bool:

@@ -109,10 +109,6 @@ def batches_between_validations(trainer: Any) -> int | None:
     return getattr(trainer, "val_check_batch", None)
 
 
-def is_first_epoch_after_resuming(trainer: lightning.Trainer) -> bool:
-    return bool(trainer.fit_loop.restarting)
-
-
 def step_plateau_schedulers(trainer: lightning.Trainer) -> None:
     trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 

@@ -110,7 +110,7 @@ class TrainingMetrics(loop.ModuleCallback):
         if number % _STEPS_BETWEEN_FLUSHES == 0:
             self.flush(trainer)
 
-    def flush(self, trainer: Any, *_: Any) -> None:
+    def flush(self, trainer: Any, *_: Any, **__: Any) -> None:
         """Read the buffered steps, check them and log them. All ranks must call this together."""
         steps, self._buffer = self._buffer, []
         if not steps:
@@ -146,7 +146,7 @@ class TrainingMetrics(loop.ModuleCallback):
             "tokens_per_second": sums.tokens / sums.seconds if sums.seconds else None,
         }
 
-    def _restart_timer(self, *_: Any) -> None:
+    def _restart_timer(self, *_: Any, **__: Any) -> None:
         self._timer_start = time.perf_counter()
 
     # The speed is that of training alone, without the validations.

@@ -70,8 +70,15 @@ def training_scope(cpu_only: bool = False) -> Iterator[None]:
 
     from heldout.models.devices import cuda_hidden, strict_cuda_check
 
+    handler = logging.StreamHandler(sys.stderr)
+    handler.addFilter(lambda record: not _ROUTINE_MESSAGES.match(record.getMessage()))
     with ExitStack() as stack:
-        _quiet_lightning(stack)
+        for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+            logger = stack.enter_context(logger_restored(logging.getLogger(name)))
+            logger.handlers, logger.propagate = [handler], False
+        stack.enter_context(warnings.catch_warnings())
+        for message in _IGNORED_WARNINGS:
+            warnings.filterwarnings("ignore", message)
         stack.enter_context(strict_cuda_check())
         stack.enter_context(cuda_hidden(cpu_only))
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -82,18 +89,6 @@ def training_scope(cpu_only: bool = False) -> Iterator[None]:
         )
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         yield
-
-
-def _quiet_lightning(stack: ExitStack) -> None:
-    """Hides Lightning's routine messages and warnings until `stack` closes."""
-    handler = logging.StreamHandler(sys.stderr)
-    handler.addFilter(lambda record: not _ROUTINE_MESSAGES.match(record.getMessage()))
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logger = stack.enter_context(logger_restored(logging.getLogger(name)))
-        logger.handlers, logger.propagate = [handler], False
-    stack.enter_context(warnings.catch_warnings())
-    for message in _IGNORED_WARNINGS:
-        warnings.filterwarnings("ignore", message)
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -141,9 +141,8 @@ def make_trainer(
         "enable_checkpointing": any(isinstance(each, ModelCheckpoint) for each in callbacks),
         "enable_model_summary": False,
         "enable_autolog_hparams": False,
+        "check_val_every_n_epoch": 1 if section.val_check_interval is None else None,
     }
-    if section.val_check_interval is not None:
-        defaults["check_val_every_n_epoch"] = None
     given = {
         key: _instantiated(value, f"trainer.{key}")
         for key, value in section

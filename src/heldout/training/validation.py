@@ -63,18 +63,18 @@ class ExactLoss(loop.ModuleCallback):
         if isinstance(corpus := getattr(trainer.datamodule, "corpus", None), Corpus):
             module.training_texts |= {e.sha256: e for e in corpus.training_texts if e.sha256}
 
-    def on_validation_epoch_start(self, trainer: lightning.Trainer, module: Any) -> None:
+    def on_validation_epoch_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self._scored = []
         # All ranks must score the model that rank 0 saves, and each has changed its own buffers.
-        if trainer.world_size > 1 and (buffers := list(module.buffers())):
-            dist._broadcast_coalesced(dist.group.WORLD, buffers, 1 << 28, src=0)
+        if trainer.world_size > 1 and (buffers := list(pl_module.buffers())):
+            dist._broadcast_coalesced(dist.group.WORLD, buffers, 1 << 28, src=0)  # type: ignore
 
     def on_validation_batch_end(
-        self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any
     ) -> None:
         """Score a `TextDataModule` batch that an overridden step did not pass to `super()`."""
         if isinstance(batch, ScoringBatch) and len(self._scored) <= batch_idx:
-            self.add(module.model, batch)
+            self.add(pl_module.model, batch)
 
     def on_validation_epoch_end(self, trainer: lightning.Trainer, module: Any) -> None:
         if trainer.sanity_checking or not self._scored:
@@ -104,7 +104,8 @@ class ExactLoss(loop.ModuleCallback):
         log_at_step(trainer, trainer.global_step, metrics)
         return result
 
-    on_test_epoch_start, on_test_batch_end = on_validation_epoch_start, on_validation_batch_end
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_end = on_validation_batch_end  # type: ignore[assignment]
 
     def on_test_epoch_end(self, trainer: lightning.Trainer, module: Any) -> None:
         if not self._scored:
