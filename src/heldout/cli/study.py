@@ -73,12 +73,12 @@ class _Request:
         self.file: Path | None = None
         self.out: str | None = None
         if arguments and os.path.exists(path := Path(arguments[0]).expanduser()):
-            own, arguments = StudyFolder(path if path.is_dir() else path.parent), arguments[1:]
-            self.file = own.study_file if path.is_dir() else path
+            home, arguments = StudyFolder(path if path.is_dir() else path.parent), arguments[1:]
+            self.file = home.study_file if path.is_dir() else path
             require(
                 self.file.is_file(), f"{path} holds no study.yaml. For a new study, use out=DIR."
             )
-            self.out = str(own.path) if own.exists and self.file == own.study_file else None
+            self.out = str(home.path) if home.exists and self.file == home.study_file else None
         elif arguments and arguments[0].endswith(".yaml"):
             require("=" in arguments[0], f"There is no study file {arguments[0]}.")
         self.trust_code, overrides = False, []
@@ -89,9 +89,8 @@ class _Request:
                 self.trust_code = True
             elif each.lower() != "resume=true":  # a study always continues what its folder holds
                 overrides.append(each)
-        typed = [each for change in options.change for each in split_change(change)[1]]
-        self._typed = [*overrides, *typed, *options.across, *options.ladder]
-        self._typed.append(options.config_dir or "")
+        own = [each for change in options.change for each in split_change(change)[1]]
+        self._typed = [*overrides, *own, *options.across, *options.ladder, options.config_dir or ""]
         flags: dict[str, Any] = {
             "changes" if key == "change" else key: list(value) if type(value) is tuple else value
             for key, value in vars(options).items()

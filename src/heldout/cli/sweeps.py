@@ -81,6 +81,8 @@ def _write_status(context: Any, status: str) -> None:
 def _folder_to_resume(numbered: Path, job: Job, overrides: list[str]) -> Path:
     """Find a job's run by its settings, since its number changes when the sweep's values do."""
     wanted = train.with_corpus(job)[0].config.values() | dict.fromkeys(job.earlier.auto, AUTO)
+    if not any(each.lstrip("+").startswith("compile=") for each in overrides):
+        del wanted["compile"]  # it counts only where the sweep names it
     runs = [run for run in Run.all_in(numbered.parent) if run.has_config and not run.is_evaluation]
     for run in sorted(runs, key=lambda run: run.folder != numbered):
         differing = _differing_keys(wanted, run) - {"out", "resume"}
@@ -120,8 +122,7 @@ class ReportFailures(Callback):
         if any(run.finished for run in Run.all_in(folder)):
             log.info("To rank the jobs: heldout compare %s", shlex.quote(str(folder)))
         if failed:
-            log.error(
-                "%d of %d jobs in %s failed: %s", len(failed), len(jobs), folder, ", ".join(failed)
-            )
+            count = f"{len(failed)} of {len(jobs)} jobs"
+            log.error("%s in %s failed: %s", count, folder, ", ".join(failed))
             raise SystemExit(1)
         raise SweepFinished(folder)
