@@ -66,7 +66,7 @@ def _clock(trainer: Any) -> Clock | None:
     timer = next((each for each in timers if each.time_remaining() is not None), None)
     if timer is None:
         return None
-    allowed = max(1, 1000 * timer._duration)
+    allowed = max(1, 1000 * (timer._duration or 0))
 
     def clock() -> tuple[float, float]:
         # Ranks must all take one learning rate, or their weights drift apart.
