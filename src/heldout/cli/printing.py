@@ -48,7 +48,10 @@ def table(
     from rich.text import Text
 
     cells = [[Text(printable(cell)) for cell in row] for row in rows]
-    widths = [max((row[i].cell_len for row in cells), default=0) for i in range(len(header))]
+    widths = [
+        max((line.cell_len for row in cells for line in row[index].split()), default=0)
+        for index in range(len(header))
+    ]
     is_wide = sum(map(max, widths, map(len, header))) + 2 * len(header) > _TABLE_WIDTH
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, title in enumerate(header):

@@ -140,7 +140,8 @@ def test_an_unclear_difference_says_what_would_settle_it(cli, make_seeds):
     # Power tables give 10 pairs for an effect of one standard deviation, at 80% power.
     assert result["differences"][0]["seeds_needed"] == 10
     assert "About 10 seeds of each" in " ".join(result["notes"])
-    assert "begin with 3" in cli("compare", "s/base0", "s/deep2").out
+    make_seeds("single", [2.0], DEEP)
+    assert "begin with 3" in cli("compare", "s/base0", "single0").out
 
 
 def test_no_number_of_seeds_makes_up_for_a_short_text(cli, make_seeds):

@@ -127,3 +127,10 @@ def test_word_models_are_compared_on_the_words_that_they_know(train):
         own = Run(row["name"]).summary()["validation"]
         assert row["perplexity"] == pytest.approx(own["perplexity_known"])
         assert row["perplexity"] < own["perplexity"] / 1.2
+
+
+def test_a_difference_within_rounding_is_none(cli, make_seeds):
+    make_seeds("s/a", [2.0, 2.5], noise=0)
+    make_seeds("s/b", [2.000002, 2.500002], {"model.layers": 2}, noise=0)
+    [found] = cli("compare", "s", "--baseline", "model.layers=1", "--json").json()["differences"]
+    assert (found["ci95"], found["significant"], found["seeds_needed"]) == ([0, 0], False, None)

@@ -39,6 +39,7 @@ from heldout.scoring.statistics import SeedLosses
 from heldout.support.errors import HeldoutError
 
 NO_CLEAR_DIFFERENCE, NOT_COMPARABLE = "no clear difference", "not comparable"
+_ROUNDING = 1e-5  # the batch size of scoring alone moves a loss by up to this
 
 
 @dataclass(frozen=True)
@@ -269,6 +270,8 @@ def _subtract(row: Row, reference: Row, comparison: Comparison) -> Difference:
         if pieces:
             allowance = pieces.allowance(a, b, (start < pieces.ends) & (pieces.ends <= end))
         interval = statistics.difference_interval(a, b, intervals, paired, allowance)
+        if interval and max(map(abs, interval)) < _ROUNDING:
+            value, interval = 0.0, (0.0, 0.0)
         verdict, seeds_needed = _verdict(value, interval, min_effect), None
         if verdict == NO_CLEAR_DIFFERENCE:
             if interval != (0, 0):

@@ -176,7 +176,7 @@ def _unclear_differences(comparison: Comparison) -> Iterator[str]:
 
 def _how_to_settle(difference: Difference) -> str:
     if difference.interval == (0, 0):
-        return "Their losses are exactly equal, so whatever sets them apart has no effect."
+        return "Their losses are equal up to rounding, so whatever sets them apart has no effect."
     if (seeds := difference.seeds_needed) is None:
         return "One seed cannot show how many seeds would settle it, so begin with 3 of each."
     if seeds == math.inf:

@@ -102,11 +102,8 @@ def loss_table(comparison: Comparison) -> Table:
         lines = textwrap.wrap(text, 28, break_long_words=False, break_on_hyphens=False)
         return "\n  ".join([name, *lines])
 
-    def own_settings(row: Row) -> dict[str, Any]:
-        """A study's arm lists what it changes, and not also what the other arms do."""
-        usual = comparison.reference.settings if row.first.arm else {}
-        settings = comparison.telling_settings(row, with_hashes=True)
-        return {key: value for key, value in settings.items() if value != usual.get(key)}
+    def own_settings(row: Row) -> dict[str, Any]:  # an arm's name stands for them
+        return {} if row.first.arm else comparison.telling_settings(row, with_hashes=True)
 
     rows = [
         [
