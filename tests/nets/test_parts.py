@@ -169,6 +169,7 @@ def test_without_token_shift_an_mlp_sees_only_its_own_position():
         assert torch.allclose(alone, after_others, atol=1e-4) != token_shift
 
 
+@pytest.mark.slow
 def test_the_stock_parts_and_a_copy_of_their_file_train_bit_for_bit_the_same(train, cli):
     job = ["model.layers=2", "model.mlp_ratio=2", "model.attention_dropout=0.1", "budget.steps=4"]
     train(*job, "out=default")
