@@ -8,12 +8,16 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from support import finish, prose, shaken, started, tokenizer_for, wait_for
+from tokenizers import pre_tokenizers
 
 import heldout
+from heldout.analysis.export import gguf_file
 from heldout.models.neural import NeuralModel
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
@@ -29,9 +33,9 @@ UNSEEN = "Жук 龘 ß€ 🦙 " + "antidisestablishmentarianism" * 2 + " " * 3
 SIZES = {"layers": 2, "width": 32, "heads": 4, "context": 64}
 
 
-def random_model(net, kind="char", tokenizer=None, **switches):
-    settings = {"pattern": "gpt2", "vocab_size": 500} if kind == "bpe" else {}
-    tokenizer = tokenizer or tokenizer_for(TEXT, kind, **settings)
+def random_model(net, kind="char", pattern="gpt2", **switches):
+    settings = {"pattern": pattern, "vocab_size": 500} if kind == "bpe" else {}
+    tokenizer = tokenizer_for(TEXT, kind, **settings)
     torch.manual_seed(0)
     network = shaken(heldout.Network(net, tokenizer.size, **SIZES | switches)).eval()
     return heldout.Model(NeuralModel(network, tokenizer))
@@ -116,3 +120,75 @@ def assert_llama_cpp_agrees(model, file, text=TEXT):
 def test_llama_cpp_gives_a_nets_tokens_continuation_and_perplexity(net, kind, switches):
     model = random_model(net, kind, **switches)
     assert_llama_cpp_agrees(model, model.export("gguf", "net.gguf"))
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["GPT2", "SmolLM", "Llama 3"])
+def test_llama_cpp_agrees_with_a_fine_tuned_model(family):
+    transformers = pytest.importorskip("transformers")
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=family == "Llama 3"))
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=family != "Llama 3")
+    first = {
+        "GPT2": [],
+        "SmolLM": [pre_tokenizers.Digits(individual_digits=True)],
+        "Llama 3": [pre_tokenizers.Split(tokenizers.Regex(gguf_file._LLAMA_3), "isolated")],
+    }[family]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*first, as_bytes])
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    options = {"initial_alphabet": as_bytes.alphabet(), "special_tokens": ["<end>"]}
+    backend.train_from_iterator([TEXT], tokenizers.trainers.BpeTrainer(vocab_size=500, **options))
+    special = {"bos_token": "<end>", "eos_token": "<end>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained("hf")
+    sizes = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
+    sizes |= {"num_attention_heads": 4, "max_position_embeddings": 64}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 0}
+    if family == "Llama 3":
+        rope = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 16}
+        rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 100.0}
+        sizes |= {"rope_parameters": rope, "head_dim": 16, "attention_bias": True, "mlp_bias": True}
+    if family != "GPT2":
+        sizes |= {"intermediate_size": 40, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model("gpt2" if family == "GPT2" else "llama", **sizes)
+    shaken(transformers.AutoModelForCausalLM.from_config(config), 0.05).save_pretrained("hf")
+    Path("a.txt").write_text(prose(60))
+    job = ["data=custom", "data.path=a.txt", "trainer.max_steps=1", "sample_tokens=0"]
+    model = heldout.load(heldout.train(*job, "init_from=hf:hf"))
+    assert_llama_cpp_agrees(model, model.export("gguf", "net.gguf"))
+
+
+def test_the_file_holds_the_weights_in_the_order_that_heldout_has_them():
+    model = random_model(heldout.Llama, kv_heads=2)
+    file = gguf.GGUFReader(model.export("gguf", "net.gguf"))
+    tensors, block = {e.name: e.data for e in file.tensors}, model._model.network.net.blocks[1]
+    both = np.concatenate([tensors["blk.1.attn_q.weight"], tensors["blk.1.attn_k.weight"]])
+    np.testing.assert_array_equal(both, block.attention.query_key.weight.detach())
+    down = np.pad(block.mlp.down.weight.detach(), [(0, 0), (0, 8)])  # 88 units become 96
+    np.testing.assert_array_equal(tensors["blk.1.ffn_down.weight"], down)
+    assert file.get_field("tokenizer.ggml.bos_token_id").contents() == model.tokenizer.start_id
+
+
+@pytest.mark.parametrize(
+    ("net", "settings", "named"),
+    [
+        (heldout.Transformer, {}, "model=llama"),
+        (heldout.Llama, {"qk_norm": True, "positions": "none"}, "model.qk_norm, model.positions"),
+        (heldout.GPT2, {"kv_heads": 2}, "model.kv_heads"),
+        (heldout.Llama, {"head": {"cutoffs": [9], "bias": True}}, "cutoffs, model.head.bias"),
+        (heldout.Llama, {"kind": "word"}, "tokenizer=bpe"),
+        (heldout.Llama, {"kind": "bpe", "pattern": None}, "tokenizer.pattern=gpt2"),
+    ],
+)
+def test_what_llama_cpp_cannot_express_is_named(net, settings, named):
+    with pytest.raises(heldout.HeldoutError, match=named):
+        random_model(net, **settings).export("gguf", "net.gguf")
+    assert not any(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "text", [UNSEEN.join(SCRIPTS) * 40, "山\n\n水'll。" * 2000, "\t\t\tab" * 2000], ids=range(3)
+)
+def test_a_long_text_is_cut_only_where_gpt2s_pattern_allows(text):
+    tokenizer = tokenizer_for(text, "bpe", pattern="gpt2")
+    assert tokenizer.encode(text).tolist() == tokenizer.backend.encode(text).ids
+    assert tokenizer.decode(tokenizer.encode("acgt" * 2000)) == "acgt" * 2000

@@ -164,3 +164,17 @@ def test_trainer_takes_the_same_step_with_and_without_accumulation(model, tokeni
         results.append((trainer.train().training_loss, trainer.model.state_dict()))
         assert trainer.evaluate(texts)["eval_loss"] > 0
     assert_close(*results, atol=1e-5, rtol=0)
+
+
+def test_hidden_states_are_each_blocks_input_and_the_nets_output(exported, model, tokenizer):
+    batch = encode(tokenizer, TEXTS[:2], padding_side="left")
+    assert model(**batch).hidden_states is None
+    output = model(**batch, output_hidden_states=True)
+    assert_close(output.logits, model(**batch).logits)
+    own = load_model(exported[0])
+    net, ids = own.network.net, torch.tensor(own.tokenizer.encode(f"\n{TEXTS[1]}"))[None, :16]
+    assert_close(output.hidden_states[-1][1:, :16], net(ids)[0])
+    assert_close(output.hidden_states[-1][0, -3:], net(ids)[0][0, 1:4])  # "the", after padding
+    assert len(output.hidden_states) == len(getattr(net, "blocks", ())) + 1
+    if not net.recurrent:
+        assert_close(output.hidden_states[0][1:, :16], net.input_vectors(ids, None)[0])

@@ -41,6 +41,7 @@ def test_transformers_gives_the_runs_log_probs_and_text_without_heldout(
         train(*settings, "model.head.cutoffs=[9,20]", f"out=run{index}", model=net)
     tiny = ["data=custom", f"data.path={text_file}", "model.width=16", "model.heads=2"]
     tiny += ["model.context=16", "model.kv_heads=1", "budget.steps=12", "sample_tokens=0"]
+    tiny += ["model.qk_norm=true"]  # which takes them outside transformers' own classes
     for index, net in enumerate(["llama", "gpt2"], len(recipes)):
         assert cli("train", f"model={net}", *tiny, f"out=run{index}").code == 0
     folders = [f"e{index}" for index in range(len(recipes) + 2)]
