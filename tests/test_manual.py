@@ -30,9 +30,8 @@ def shortened(command):
     """Return a command that trains for a few steps on a small text, with fewer runs."""
     if command[0] not in ("train", "data", "study"):
         return command
-    replaced = r"data=|data\.path=|budget\.|trainer\.max_steps="
+    replaced = r"data=|data\.path=|budget\.|trainer\.max_steps=|batch_size="
     kept = [each for each in command if not re.match(replaced, each)]
-    kept = [each.replace("24,48,96", "12,24") for each in kept]
     if "--seeds" in kept:  # a flag may be given only once
         del kept[kept.index("--seeds") : kept.index("--seeds") + 2]
     return [kept[0], *SHORT_JOB, *kept[1:], *(FEW_RUNS if command[0] == "study" else [])]
@@ -56,16 +55,22 @@ def test_the_readmes_commands_run(cli, texts):
 
 
 @pytest.mark.slow
-def test_the_tutorial_ends_with_its_table_and_its_plot(cli, texts):
-    [module] = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/test-a-change.md"], re.S)
-    Path("swiglu.py").write_text(module)
+def test_the_tutorials_five_changes_each_reach_the_table(cli, texts):
+    page = PAGES[ROOT / "docs/test-a-change.md"]
+    for name, code in re.findall(r"```python\n# (\w+)\.py\n(.*?)```", page, re.S):
+        assert not re.search(r"\._[a-z]|heldout\.[a-z]", code)  # only public names
+        Path(f"{name}.py").write_text(code)
     results = [cli(*shortened(command)) for command in commands("docs/test-a-change.md")]
-    sys.modules.pop("swiglu", None)
+    for name in ("scale", "more"):
+        sys.modules.pop(name, None)
     assert [each.code for each in results] == [0, 0], [each.err for each in results]
-    assert "SwiGLU" in results[0].out.splitlines()[-1]
-    table = Path("runs/swiglu/table.tex").read_text()
-    assert "swiglu.SwiGLU &" in table  # with no hash of its code after it
-    assert any("compute" in path.name for path in Path("figures").glob("*.pdf"))
+    assert Path("runs/scale/loss-against-compute.pdf").exists()
+    table = Path("runs/five/table.tex").read_text()
+    labels = "baseline", "Residual scale", "Post-norm", "Z-loss", "Soft cap", "Lion"
+    assert all(label in table for label in labels)
+    # Each change does something: with the same seed, all arms learn different weights.
+    weights = {each.read_bytes() for each in Path("runs/five").rglob("seed-1/model.safetensors")}
+    assert len(weights) == len(labels)
 
 
 def test_the_bigram_by_hand_prints_what_its_tutorial_shows(cli, own_cache):
