@@ -4,6 +4,8 @@ import csv
 import json
 import re
 import runpy
+import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -27,6 +29,14 @@ class Block(heldout.Block):
         return {}
 """
 PLAIN = BLOCK.format("super().forward(x)")
+SEEDED = """
+import torch
+
+class Net(heldout.Llama):
+    def __init__(self, vocab_size, **settings):
+        torch.manual_seed(137)
+        super().__init__(vocab_size, **settings)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -117,6 +127,7 @@ def test_every_failure_is_a_row_and_the_loop_goes_on(cli, signal_at):
     assert "future" in attempt(BLOCK.format("x + x.mean(1, keepdim=True)"))["error"]
     assert "mine.py, line 1" in attempt("raise SystemExit")["error"]
     assert "diverged" in attempt(PLAIN, "optimizer.lr=1e9")["error"]
+    assert "own seed" in attempt(PLAIN + SEEDED, "model._target_=mine.Net")["error"]
     with signal_at(3, signal.SIGTERM):
         assert cli("try", "loop", "lr_scale=2").code == 128 + signal.SIGTERM
     Path("mine.py").write_text("import os\nos._exit(9)")
@@ -125,7 +136,7 @@ def test_every_failure_is_a_row_and_the_loop_goes_on(cli, signal_at):
     assert (last["outcome"], last["runs"], last["best"]["attempt"]) == ("discarded", 1, 1)
 
     rows = ledger()
-    assert [row["outcome"] for row in rows] == ["failed", "baseline", *["failed"] * 5, "discarded"]
+    assert [row["outcome"] for row in rows] == ["failed", "baseline", *["failed"] * 6, "discarded"]
     assert "+        return x + x.mean" in Path(rows[2]["diff"]).read_text()
     assert Path(last["best"]["code"], "mine.py").read_text() == PLAIN
     assert sorted(each.name for each in Path().iterdir()) == ["loop", "mine.py", "my.txt"]
@@ -167,3 +178,24 @@ def test_later_seeds_come_from_the_saved_code_and_the_total_from_fresh_ones(
     assert {*decided}.isdisjoint(each.name for each in Path("loop/final").glob("*/seed-*"))
     imports = finish([sys.executable, "-X", "importtime", *HELDOUT[1:], "compare", "loop"])
     assert not re.search(r"\| +torch$", imports, re.M)
+
+
+@pytest.mark.slow
+def test_the_manuals_commands_run(cli, undrawn):
+    page, results = (ROOT / "docs/try.md").read_text("utf-8"), []
+    short = [each for each in NET if not each.startswith(("model=", "+model."))]
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", page, re.S):
+        if language == "python":
+            is_method = block.startswith(" ")
+            Path("mine.py").write_text(PLAIN.partition("    def")[0] * is_method + block)
+            continue
+        for program, *arguments in map(shlex.split, block.splitlines()):
+            if program == "cp":
+                shutil.copy(*arguments)
+            else:
+                results.append(cli(*arguments, *([] if results else short)))
+    assert [each.code for each in results] == [0] * 5, [each.err for each in results]
+    rows = ledger("runs/loop")
+    assert [row["note"] for row in rows] == ["", "parallel attention and MLP", "wider"]
+    assert all(row["loss"] for row in rows)
+    assert "+        return x + self.attention(" in Path(rows[1]["diff"]).read_text()
