@@ -189,7 +189,7 @@ class Loop:
         for index, seed in enumerate(arms[BASELINE].config["seed"] + each for each in _FINAL_SEEDS):
             for arm, attempt in arms.items():
                 run = Run(ledger.final.path / str(attempt.number) / f"seed-{seed}")
-                if not index or self._job(attempt).config.model_kind != "ngram":
+                if not index or len(set(attempt.losses)) > 1:  # no seed changes an n-gram model
                     planned.append((FinalRun(run, arm, {}), seed))
         pending = [(e, seed) for e, seed in planned if not (e.run.finished or e.has_diverged)]
         log.info("The total gain needs %d more runs, on fresh seeds.", len(pending))
