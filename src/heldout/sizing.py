@@ -25,7 +25,7 @@ _FEWEST_TRAINING_TOKENS, _SHORTEST_CONTEXT = 32, 8
 _SHAPE_KEYS = ("model.layers", "model.width", "model.heads", "model.hidden", "model.context")
 
 # The sizes for a time budget, by the millions of training tokens that a net of that size needs.
-_TRANSFORMER_KEYS = ("model.layers", "model.width", "model.context", "batch_size")
+_TRANSFORMER_KEYS: tuple[str, ...] = ("model.layers", "model.width", "model.context", "batch_size")
 _TRANSFORMER_SIZES: dict[float, tuple[int, ...]] = {
     0: (2, 64, 256, 6),
     2.5: (2, 96, 256, 8),
@@ -238,10 +238,14 @@ def with_open_keys(config: Config) -> Config:
     if config.init_from or not config.open_keys():  # a trained net or a saved plan is complete
         return config
     net_class, model = config.net_class(), dict(config.model)
-    stock, stock_section = _stock(net_class)
+    (stock, stock_section), family = _stock(net_class), net_class.family
     if isinstance(head := model.get("head") or {}, dict):  # building the network refuses any other
         model["head"] = {**stock_section["head"], **net_class.head_defaults, **head}
     open_in_stock = [key for key, value in stock_section.items() if value == AUTO]
+    require(
+        not family or "ngram_rows" not in model.keys() - schema.parameters_of(net_class),
+        f"{net_class.__name__} does not take the default net's settings. Add model={family}.",
+    )
     if net_class is stock:
         return config.with_values(
             {"model": model | {k: AUTO for k in open_in_stock if k not in model}}

@@ -272,6 +272,10 @@ def test_auto_means_nothing_to_heldout_in_a_key_that_it_does_not_choose(planned,
     assert cli("train", "optimizer.warmup_steps=auto").refused("'auto'")
 
 
+def test_a_standard_nets_class_under_the_default_file_is_told_which_file_to_take(cli):
+    assert cli("train", "model._target_=heldout.Llama").refused("model=llama")
+
+
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [

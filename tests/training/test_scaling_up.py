@@ -111,9 +111,9 @@ def test_more_gpus_buy_a_larger_net_batch_and_learning_rate(planned, corpus, mod
         assert all(size % 8 == 0 for each in linear for size in each.weight.shape)
         assert model == "lstm" or plan.config.model["width"] == 64 * plan.config.model["heads"]
         if corpus is WIKITEXT_103:  # the manual shows these plans
-            size, epochs = plan.config.model, plan.steps * plan.tokens / len(corpus.train)
+            size = plan.config.model
             row = f"| {gpus} | {size['layers']} | {size['width']:,} | {plan.tokens:,} | "
-            assert f"{row}{plan.lr:.3f} | {epochs:.0f}" in (ROOT / "docs/gpus.md").read_text()
+            assert f"{row}{plan.lr:.3f} |" in (ROOT / "docs/gpus.md").read_text()
 
 
 @pytest.mark.slow

@@ -210,7 +210,7 @@ class MixtureFit:
             planned = self._planner.plan(config, parent, seconds)
             until = round(1 - (seconds_left - seconds) / job.allowed_seconds, 4)
         results.announce(planned, f"member {_name_of(index, config)}")
-        stored = vars(planned) | {"config": planned.config.to_dict()}
+        stored: dict[str, Any] = vars(planned) | {"config": planned.config.to_dict()}
         self._plans.append(MemberPlan(**stored, until=until))
         return True
 
