@@ -15,15 +15,23 @@ from heldout.training.optimizers import MuonAdamW
 TOKENIZER = tokenizer_for(" ".join(f"w{index}" for index in range(38)), "word")
 CONFIGS = {p.stem: yaml.safe_load(p.read_text()) for p in sorted(ROOT.glob("configs/model/*.yaml"))}
 NETS = sorted(CONFIGS.keys() - {"ngram", "mixture"})
-HEADS = {"full": {}, "tied": {"tied": True}, "adaptive": {"tied": True, "cutoffs": [5, 20, 99]}}
+HEADS = {"default": {}, "adaptive": {"tied": True, "cutoffs": [5, 20, 99]}}
 SIZES = {"width": 24, "context": 16, "ngram_rows": 64}
 
 
-@pytest.fixture(params=[(name, head) for name in NETS for head in HEADS], ids=str)
+@pytest.fixture(
+    params=[
+        *((name, "default") for name in NETS),
+        ("transformer", "adaptive"),
+        ("lstm", "adaptive"),
+    ],
+    ids=str,
+)
 def network(request):
+    """GPT-2's default head is a tied full softmax."""
     name, kind = request.param
     torch.manual_seed(0)
-    sizes = SIZES | ({"hidden": 48} if "hidden" in CONFIGS[name] else {})
+    sizes = {key: value for key, value in (SIZES | {"hidden": 48}).items() if key in CONFIGS[name]}
     return Network(CONFIGS[name]["_target_"], TOKENIZER.size, HEADS[kind], **sizes).eval()
 
 

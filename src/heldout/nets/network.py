@@ -4,10 +4,11 @@ import dataclasses
 import inspect
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from functools import partial
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -163,20 +164,13 @@ def net_class(net: Any) -> type[Net]:
     )
 
 
-@contextmanager
-def _with_transformer_defaults(values: Mapping[str, Any] | None) -> Iterator[None]:
+def _with_transformer_defaults(values: Mapping[str, Any] | None) -> AbstractContextManager[Any]:
     """Swap the constructor's defaults, since no argument passes through a user's own signature."""
     if not values:
-        yield
-        return
+        return nullcontext()
     schema.check(values, dict[Literal["context", "word_rows"], int], "model.transformer_defaults")
-    usual = Transformer.__init__.__defaults__
     defaults = schema.checked(Transformer, values, "model.transformer_defaults.", {"vocab_size"})
-    Transformer.__init__.__defaults__ = tuple(defaults.values())
-    try:
-        yield
-    finally:
-        Transformer.__init__.__defaults__ = usual
+    return patch.object(Transformer.__init__, "__defaults__", tuple(defaults.values()))
 
 
 def _checked_arguments(net: type[Net], given: dict[str, Any]) -> dict[str, Any]:
@@ -207,15 +201,13 @@ def _build_net(net: type[Net], vocab_size: int, arguments: Mapping[str, Any]) ->
 
 def _head_settings(given: Mapping[str, Any], net: Net) -> HeadSettings:
     if isinstance(given, Mapping):  # the check refuses anything else
-        given = {
-            **given,
-            **{k: v for k, v in net.head_defaults.items() if given.get(k, "auto") == "auto"},
-        }
+        given = {**net.head_defaults, **given}
     settings: HeadSettings = schema.check(given, HeadSettings, "model.head")
     if net.gives_logits:
         require(not any(given.values()), "A pretrained model keeps its head. Leave model.head out.")
         return HeadSettings(cutoffs=[], pointer=False, bias=False)
-    pointer = not net.recurrent if settings.pointer == "auto" else settings.pointer
+    usual = net.head_defaults.get("pointer", not net.recurrent)
+    pointer = usual if settings.pointer == "auto" else settings.pointer
     require(
         not (pointer and net.recurrent),
         f"model.head.pointer copies from a window of fixed length, and {type(net).__name__} is "
