@@ -365,13 +365,12 @@ def _comparable(config: Mapping[str, Any], corpus: Corpus) -> Values:
         # The same command may have asked for more than a tiny text allowed.
         tokens = len(corpus.train) // accumulation
         values["model.context"], batch_size = fitting_batch(tokens, context, batch_size)
+    per_step = f"auto x {accumulation}" if batch_size == AUTO else batch_size * accumulation
     has_groups = any(values.get(f"optimizer.{key}") is not None for key in GROUP_KEYS)
     return values | {
         "batch_size": batch_size,
         "data.score_repeats": config["data"]["score_repeats"],
-        "sequences in a step": f"auto x {accumulation}"
-        if batch_size == AUTO
-        else batch_size * accumulation,
+        "sequences in a step": per_step,
         "whether budget.minutes is set": values["budget.minutes"] is not None,
         f"any of optimizer.{', '.join(GROUP_KEYS)} is set": has_groups,
     }
