@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs the exports' tests with the oldest and the newest transformers that pyproject.toml allows, or
 # with the versions given as arguments. Each is installed in a temporary folder, with accelerate for
-# the test of Trainer. The tests that need KenLM run if `import kenlm` works.
+# the test of Trainer. The tests that need KenLM run if `import kenlm` works, and those of GGUF if
+# llama.cpp's programs are on the PATH (conda-forge has them, as the package llama.cpp).
 set -eu
 cd "$(dirname "$0")/.."
 python=${HELDOUT_PYTHON:-.venv/bin/python}
@@ -25,5 +26,5 @@ for requirement in "${requirements[@]}"; do
   # The extra that brings the right one has had two names.
   install "$scratch/transformers" --no-warn-conflicts "transformers[kernels,hub-kernels]$requirement"
   "$python" -c 'import transformers; print("==> transformers", transformers.__version__)'
-  "$python" -m pytest -q tests/analysis/export
+  "$python" -m pytest -q -rs tests/analysis/export
 done

@@ -24,16 +24,15 @@ _FILE_TYPES = {
 
 def export(name: str, format: str, out: str | Path) -> Path:
     """Write the model of the run `name` to `out`, which must not exist, and return that path."""
-    run = Run.open(name)
+    run, target = Run.open(name), Path(out).expanduser()
     run.require_finished()
-    description = run.model_description()
-    formats = ["heldout", *_OTHER_FORMATS[description["kind"]]]
+    formats = ["heldout", *_OTHER_FORMATS[run.model_description()["kind"]]]
     require(
         format in formats, f"The model of {name} needs --format {' or --format '.join(formats)}."
     )
-    with _new(out, format) as path:
+    with _new(target, format) as path:
         if format in _OTHER_FORMATS["neural"]:
-            _require_stock(description)
+            _require_stock(run.model_description())
             _write_net(load_model(run.folder, "cpu"), format, path, run)
         else:
             (arpa if format == "arpa" else model_folder).write(run, path)
@@ -43,7 +42,7 @@ def export(name: str, format: str, out: str | Path) -> Path:
         notes = model_card.disclosures(shown)
     for note in notes:
         log.warning("%s", note)
-    return Path(out).expanduser()
+    return target
 
 
 def export_net(model: Any, format: str, out: str | Path) -> Path:
@@ -54,9 +53,9 @@ def export_net(model: Any, format: str, out: str | Path) -> Path:
         "heldout.RunWriter makes a run.",
     )
     _require_stock(model.description())
-    with _new(out, format) as path:
+    with _new(target := Path(out).expanduser(), format) as path:
         _write_net(model, format, path, None)
-    return Path(out).expanduser()
+    return target
 
 
 def _require_stock(description: dict[str, Any]) -> None:
@@ -76,9 +75,8 @@ def _write_net(model: Any, format: str, path: Path, run: Run | None) -> None:
 
 
 @contextmanager
-def _new(out: str | Path, format: str) -> Iterator[Path]:
-    """Yield a path to write to, which becomes `out` once it is whole."""
-    target = Path(out).expanduser()
+def _new(target: Path, format: str) -> Iterator[Path]:
+    """Yield a path to write to, which becomes `target` once it is whole."""
     is_compressed = format == "arpa" and target.suffix.lower() in arpa.COMPRESSIONS
     ending = Path(target.stem if is_compressed else target).suffix.lower()
     allowed = (f".{format}", ".txt" if format == "arpa" else "")

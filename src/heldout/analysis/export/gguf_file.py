@@ -1,6 +1,7 @@
 """Writes a Llama or a GPT-2 as one file for llama.cpp, in float32, from transformers' layout."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from heldout.data.tokenizers.learned import CharTokenizer
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
 from heldout.models.neural import NeuralModel
 from heldout.nets.pretrained import Pretrained
-from heldout.support.errors import require
+from heldout.support.errors import log, require
 
 _BLOCK = 32  # llama-quantize needs rows of a multiple of this length
 # The values that llama.cpp computes as transformers does. The first is transformers' default.
@@ -46,15 +47,23 @@ def write(model: NeuralModel, path: Path) -> None:
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     _add_tokenizer(writer, model.tokenizer, config["vocab_size"])
     if config["model_type"] == "llama":
-        architecture, layers = gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]
-        width, units = config["hidden_size"], config["intermediate_size"]
-        _add_llama_sizes(writer, config)
+        architecture, units = gguf.MODEL_ARCH.LLAMA, config["intermediate_size"]
+        layers, width = config["num_hidden_layers"], config["hidden_size"]
+        writer.add_context_length(config["max_position_embeddings"])
+        writer.add_head_count(config["num_attention_heads"])
+        writer.add_head_count_kv(config["num_key_value_heads"])
+        writer.add_key_length(config["head_dim"])
+        writer.add_value_length(config["head_dim"])
+        writer.add_rope_freq_base(config["rope_theta"])
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     else:
-        architecture, layers = gguf.MODEL_ARCH.GPT2, config["n_layer"]
-        width, units = config["n_embd"], config["n_inner"] or 4 * config["n_embd"]
+        architecture, units = gguf.MODEL_ARCH.GPT2, config["n_inner"] or 4 * config["n_embd"]
+        layers, width = config["n_layer"], config["n_embd"]
         writer.add_context_length(config["n_positions"])
         writer.add_head_count(config["n_head"])
         writer.add_layer_norm_eps(config["layer_norm_epsilon"])
+    if width % _BLOCK:
+        log.warning("llama-quantize needs model.width to be a multiple of %d. F16 works.", _BLOCK)
     idle = -units % _BLOCK  # units with weights of zero, which fill an MLP's last block
     writer.add_feed_forward_length(units + idle)
     writer.add_embedding_length(width)
@@ -72,12 +81,10 @@ def write(model: NeuralModel, path: Path) -> None:
         elif ".ffn_up." in name or ".ffn_gate." in name:
             tensor = F.pad(tensor.t(), (0, idle)).t()
         writer.add_tensor(name, tensor.contiguous().numpy())
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    finally:
-        writer.close()
 
 
 def _layout(model: NeuralModel) -> standard.Layout:
@@ -104,16 +111,6 @@ def _layout(model: NeuralModel) -> standard.Layout:
         scaled = net.model.model.rotary_emb.inv_freq.cpu()
         weights["rope_freqs.weight"] = config["rope_theta"] ** exponents / scaled
     return config, weights
-
-
-def _add_llama_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(config["head_dim"])
-    writer.add_value_length(config["head_dim"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: int) -> None:

@@ -41,15 +41,12 @@ def write(model: NeuralModel, path: Path, run: Run | None) -> None:
         return
     path.mkdir()
     departures = standard.departures(model.network)
-    if departures == []:
-        _write_standard(model, path)
-        return
     if departures:
         log.warning(
             "transformers' own %s cannot express %s, so this export needs trust_remote_code=True.",
             *(type(model.network.net).__name__, ", ".join(departures)),
         )
-    _write_with_code(model, path)
+    (_write_standard if departures == [] else _write_with_code)(model, path)
 
 
 def _write_code(folder: Path) -> None:
