@@ -107,6 +107,7 @@ def test_a_requeued_job_needs_no_trust_after_an_edit(train, signal_at, monkeypat
     assert Run("run").finished
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ignores_an_edit_and_stays_a_seed(train, signal_at, cli, monkeypatch):
     train(*JOB, "out=unbroken")
     with signal_at(1):
