@@ -9,7 +9,6 @@ defaults:
   - logger: null
   - experiment: null
   - optional experiment/for_model@_global_: ${experiment}-${model}
-  - optional tokenizer/for_model@tokenizer: ${tokenizer}-${model}
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

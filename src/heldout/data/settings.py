@@ -227,8 +227,8 @@ class TokenizerSettings(schema.Section):
     min_count: schema.PositiveInt = 1
     vocab_size: int | None = None
     name: str | None = None  # a pretrained tokenizer's Hub name, folder or file
-    # How BPE splits a text before it merges: heldout's own way, or GPT-2's, which llama.cpp has.
-    pattern: Literal["gpt2"] | None = Field(None, exclude_if=lambda value: value is None)
+    # How BPE splits a text: as Qwen 3.5 and llama.cpp do, or in heldout's own way.
+    pattern: Literal["qwen35"] | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

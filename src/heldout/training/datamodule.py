@@ -116,13 +116,18 @@ class TextDataModule(lightning.LightningDataModule):
         self.hparams.update(batch_size=self.batch_size, context=self._training_context())
         self._add_the_texts_of_the_module()
 
-    def follow_rules(self, rules: Mapping[str, Any]) -> None:
+    def follow_rules(self, rules: Mapping[str, Any], tokenizer_sha256: str | None) -> None:
         """Split the text by a checkpoint's rules, or its training text would be held out."""
         data = self.corpus.data_settings
         if data.split_version != rules["split_version"] and data.name in ("custom", "hub"):
             tokenizer = _tokenizer_or_settings(self.hparams["tokenizer"], data.name)
             self.corpus = prepare(data.replace(**rules), tokenizer)
-            self.tokenizer = self.corpus.tokenizer
+        learned = self.corpus.tokenizer_settings
+        if learned.pattern and self.corpus.tokenizer.sha256 != tokenizer_sha256:
+            other = prepare(self.corpus.data_settings, learned.replace(pattern=None))
+            if tokenizer_sha256 in (None, other.tokenizer.sha256):
+                self.corpus = other  # the checkpoint's BPE has the other pattern
+        self.tokenizer = self.corpus.tokenizer
 
     def held_out(self, split: str = "validation") -> HeldOut:
         self._add_the_texts_of_the_module()  # a checkpoint may have brought more since `setup`

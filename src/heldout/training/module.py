@@ -256,7 +256,8 @@ class LanguageModule(lightning.LightningModule):
         data = trainer and trainer.datamodule
         if (rules := data_rules_of(checkpoint)) and hasattr(data, "follow_rules"):
             was_shared = data.tokenizer is self.tokenizer
-            data.follow_rules(rules)  # which learns its tokenizer again, if it had learned it
+            # This learns its tokenizer again, if it had learned it.
+            data.follow_rules(rules, checkpoint["heldout"].get("tokenizer_sha256"))
             if was_shared and data.tokenizer.size == self.tokenizer.size:
                 self.tokenizer = self.model.tokenizer = data.tokenizer
         checkpoint.update(upgrade_checkpoint(checkpoint, accumulation_steps))

@@ -6,6 +6,7 @@ import shutil
 import socket
 import urllib.request
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-from support import finish, prose, shaken, started, tokenizer_for, wait_for
+from support import finish, own_trainer, prose, shaken, started, tokenizer_for, wait_for
 from tokenizers import pre_tokenizers
 
 import heldout
@@ -23,9 +24,9 @@ from heldout.models.neural import NeuralModel
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
 
 SCRIPTS = [
-    "It's 20241 o'clock,  isn't it?\n\n\n  Indented\tand   spaced.\r\n",
+    "It's 20241 o'clock,  isn't it?\n\n\n  Indented\tand   spaced.\r\n(a)!\n \nWE'LL",
     "naïve café ÿ Ġ Ċ ▁ \\n \\x41 ' \" <0x0A> <|start|>",
-    "Привет, мир! Ελληνικά مرحبا بالعالم नमस्ते दुनिया",
+    "Привет, мир! Ελληνικά مرحبا بالعالم नमस्ते दुनिया। สวัสดีครับ",
     "孫悟空道：「師父。」こんにちは 한국어 🙂👍🏽",
 ]
 TEXT = prose(100) + "\n".join(SCRIPTS) * 3
@@ -33,7 +34,7 @@ UNSEEN = "Жук 龘 ß€ 🦙 " + "antidisestablishmentarianism" * 2 + " " * 3
 SIZES = {"layers": 2, "width": 32, "heads": 4, "context": 64}
 
 
-def random_model(net, kind="char", pattern="gpt2", **switches):
+def random_model(net, kind="char", pattern="qwen35", **switches):
     settings = {"pattern": pattern, "vocab_size": 500} if kind == "bpe" else {}
     tokenizer = tokenizer_for(TEXT, kind, **settings)
     torch.manual_seed(0)
@@ -176,7 +177,7 @@ def test_the_file_holds_the_weights_in_the_order_that_heldout_has_them():
         (heldout.GPT2, {"kv_heads": 2}, "model.kv_heads"),
         (heldout.Llama, {"head": {"cutoffs": [9], "bias": True}}, "cutoffs, model.head.bias"),
         (heldout.Llama, {"kind": "word"}, "tokenizer=bpe"),
-        (heldout.Llama, {"kind": "bpe", "pattern": None}, "tokenizer.pattern=gpt2"),
+        (heldout.Llama, {"kind": "bpe", "pattern": None}, "tokenizer.pattern=qwen35"),
     ],
 )
 def test_what_llama_cpp_cannot_express_is_named(net, settings, named):
@@ -188,7 +189,22 @@ def test_what_llama_cpp_cannot_express_is_named(net, settings, named):
 @pytest.mark.parametrize(
     "text", [UNSEEN.join(SCRIPTS) * 40, "山\n\n水'll。" * 2000, "\t\t\tab" * 2000], ids=range(3)
 )
-def test_a_long_text_is_cut_only_where_gpt2s_pattern_allows(text):
-    tokenizer = tokenizer_for(text, "bpe", pattern="gpt2")
+def test_a_long_text_is_cut_only_where_the_pattern_allows(text):
+    tokenizer = tokenizer_for(text, "bpe", pattern="qwen35")
     assert tokenizer.encode(text).tolist() == tokenizer.backend.encode(text).ids
     assert tokenizer.decode(tokenizer.encode("acgt" * 2000)) == "acgt" * 2000
+
+
+@pytest.mark.slow
+def test_a_resumed_fit_keeps_the_pattern_of_its_checkpoint():
+    Path("a.txt").write_text("".join(f"{line} 1984\n" for line in prose(200).splitlines()))
+
+    def fit(steps, checkpoint=None, **keys):
+        data = heldout.TextDataModule(Path("a.txt"), {"kind": "bpe", "vocab_size": 300} | keys, 4)
+        module = heldout.LanguageModule(partial(heldout.Llama, **SIZES), data.tokenizer)
+        trainer = own_trainer(max_steps=steps)
+        trainer.fit(module, data, ckpt_path=checkpoint)
+        trainer.save_checkpoint("a.ckpt")
+        return len(module.tokenizer.encode("198"))
+
+    assert (fit(1), fit(1, pattern=None), fit(2, "a.ckpt")) == (3, 1, 1)

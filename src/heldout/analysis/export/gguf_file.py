@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from heldout.analysis.export import standard
 from heldout.data.tokenizers.base import Tokenizer
-from heldout.data.tokenizers.learned import CharTokenizer
+from heldout.data.tokenizers.learned import QWEN35_PRE_TOKEN, CharTokenizer
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
 from heldout.models.neural import NeuralModel
 from heldout.nets.pretrained import Pretrained
@@ -36,6 +36,7 @@ _LLAMA_3 = (
 _PRE_TOKENIZERS: dict[str, list[dict[str, Any]]] = {
     "gpt-2": [_BYTES],
     "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES],
+    "qwen35": [{"pattern": {"Regex": QWEN35_PRE_TOKEN}}, _BYTES | {"use_regex": False}],
     "llama-bpe": [{"pattern": {"Regex": _LLAMA_3}}, _BYTES | {"use_regex": False}],
 }
 
@@ -162,7 +163,7 @@ def _pre_tokenizer_name(rules: dict[str, Any]) -> str:
     require(
         names and not rules["normalizer"],
         "llama.cpp would cut a text into other tokens than this model's tokenizer does. Train with "
-        "tokenizer=char, or with tokenizer=bpe tokenizer.pattern=gpt2. Of pretrained tokenizers, "
+        "tokenizer=char, or with tokenizer=bpe tokenizer.pattern=qwen35. Of pretrained tokenizers, "
         "those of GPT-2, SmolLM and Llama 3 can be exported.",
     )
     return names[0]

@@ -291,6 +291,11 @@ def _learn_words(train: Path, settings: TokenizerSettings) -> tokenizers.Tokeniz
 _BPE_SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES = 16_000_000, 100_000
 # Pre-tokens have a bounded length and no look-around, so a text can be cut between any two.
 _BPE_PRE_TOKEN = r" ?[\p{L}\p{M}]{1,24}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,24}|\s{1,24}"
+# A GGUF file can only name one of llama.cpp's patterns. This one keeps marks with their letters.
+QWEN35_PRE_TOKEN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # Byte-level BPE writes printable bytes as themselves and the rest as U+0100 onward.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_SYMBOL = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -298,9 +303,9 @@ _BYTE_OF_SYMBOL = {chr(byte): byte for byte in _PRINTABLE} | {
     for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
 }
 _SEGMENT_CHARACTERS = 2048
-_WORD_END = re.compile(r"\S(?=[ \n])")
+_WORD_END = re.compile(r"\S(?= )")
 # The text up to the next _WORD_END. No token spans that, so each such word can be encoded alone.
-_WORD = re.compile(r"\s*\S+(?:[^\S \n]\s*\S*)*|\s+")
+_WORD = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+")
 _MAX_CACHED_BYTES = 1 << 26
 _BYTES_PER_CACHED_WORD = 150  # beside its ids
 
@@ -356,7 +361,7 @@ def _segment_batches(
             else:  # no spaces, as in Chinese: only the last two pre-tokens can be cut short
                 spans = pre_tokenizer.pre_tokenize_str(text[start:middle])[1:-1]
                 cuts = (start + offset for _, (offset, _) in spans)
-                # GPT-2's pattern looks past white space, and its pre-tokens may fill a segment.
+                # Qwen's pattern looks past white space, and its pre-tokens may fill a segment.
                 end = max(cuts, key=lambda cut: (not text[cut - 1].isspace(), cut), default=middle)
             batch.append(text[start:end])
             start = end
@@ -371,14 +376,12 @@ def _segment_batches(
 
 def _learn_bpe(train: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_BPE_PRE_TOKEN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    if settings.pattern == "gpt2":
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    own = pre_tokenizers.Split(Regex(_BPE_PRE_TOKEN), "isolated")
+    splits = [pre_tokenizers.Split(Regex(QWEN35_PRE_TOKEN), "isolated")] if settings.pattern else []
+    # Merges are always learned within heldout's own pre-tokens too. That bounds the trainer's work,
+    # and no token joins a line end to punctuation, which would blur the scores of lines and words.
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, own, as_bytes])
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=settings.vocab_size or 2048,
@@ -392,4 +395,5 @@ def _learn_bpe(train: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer
         sample = (block.decode(errors="ignore") for block in blocks)  # a block may cut a character
     segments = _segment_batches(sample, backend.pre_tokenizer)
     backend.train_from_iterator(chain.from_iterable(segments), trainer)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*(splits or [own]), as_bytes])
     return backend
