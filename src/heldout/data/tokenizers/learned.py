@@ -298,7 +298,7 @@ QWEN35_PRE_TOKEN = (
 )
 # Byte-level BPE writes printable bytes as themselves and the rest as U+0100 onward.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_SYMBOL = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF_SYMBOL = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte
     for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
 }
@@ -316,7 +316,7 @@ class BpeTokenizer(FixedBytesTokenizer):
     kind = "bpe"
 
     def _bytes_of(self, piece: str) -> bytes:
-        return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in piece)
+        return bytes(BYTE_OF_SYMBOL[symbol] for symbol in piece)
 
     def encode(self, text: str) -> Ids:
         return np.concatenate(list(self.encode_stream([text])))
