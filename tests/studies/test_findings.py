@@ -55,7 +55,7 @@ def result(verdict, difference, ci95, cost="at equal cost", diverged=(None, None
         ),
         (
             [result("no clear difference", 0.0, [0.0, 0.0])],
-            "SwiGLU has no effect, and gives exactly the baseline's loss at equal cost.",
+            "SwiGLU has no effect, and gives the baseline's loss up to rounding at equal cost.",
         ),
         (
             [result("diverged", None, None, "", diverged=(None, "1 of 3 seeds"))],

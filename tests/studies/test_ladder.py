@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import prose
+from test_manual import commands
 
 import heldout
 from heldout.runs.folder import Run
@@ -60,6 +61,24 @@ def test_each_size_is_tuned_from_the_one_before(cli):
 
     Path("my.txt").unlink()  # a finished ladder needs nothing but its folder
     assert cli("study", "ladder", "--json").json() == summary
+
+
+@pytest.mark.slow
+def test_the_pages_commands_give_a_multiplier_and_a_prediction(cli):
+    short = [
+        "data=custom",
+        "data.path=my.txt",
+        "trainer=cpu",
+        "batch_size=4",
+        "trainer.max_steps=3",
+    ]
+    flags = ["--tune=none", "--seeds=1", "--json"]
+    alone, changed = (cli(*each, *short, *flags).json() for each in commands("docs/ladder.md"))
+    assert [each["name"] for each in alone["scaling"]] == ["baseline"]
+    assert "next" in alone["scaling"][0]
+    assert "compute_multiplier" in changed["scaling"][0]
+    assert "AdamW" in Path(changed["folder"], "table.tex").read_text("utf-8")
+    assert Path(changed["folder"], "loss-against-compute.pdf").exists()
 
 
 @pytest.mark.slow

@@ -61,10 +61,8 @@ def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> St
     split: Split = "test" if study.test else "validation"
     runs, comparisons = _compared(folder, split)
     baselines, *changes = grouped(cells, lambda each: each.cell.arm).values()
-    by_change = [
-        [_result(*pair, comparisons) for pair in zip(change, baselines, strict=True)]
-        for change in changes
-    ]
+    judge = partial(_result, comparisons=comparisons)
+    by_change = [list(map(judge, change, baselines)) for change in changes]
     findings = [finding(results, study.min_effect) for results in by_change]
     findings = findings or [_baseline_finding(each, split) for each in baselines]
     fits = scaling(comparisons, [key_of(each) for each in study.ladder]) if study.ladder else []
@@ -227,7 +225,7 @@ def _effect(results: Sequence[Result], min_effect: float | None) -> str:
     if first["ci95"] is None:
         return f"cannot be judged ({verdict})"
     if first["ci95"] == [0, 0]:
-        return "has no effect, and gives exactly the baseline's loss"
+        return "has no effect, and gives the baseline's loss up to rounding"
     # The intervals hold together, so the mean of their ends bounds the mean difference.
     difference = fmean(each["difference"] for each in results)
     low, high = (fmean(each["ci95"][end] for each in results) for end in (0, 1))

@@ -9,6 +9,7 @@ from heldout.runs.folder import Run
 from heldout.runs.migrations import config
 from heldout.support.errors import log
 from heldout.support.own_files import OwnFiles
+from heldout.support.schema import flatten
 
 
 def upgrade_study(saved: dict[str, Any]) -> dict[str, Any]:
@@ -62,15 +63,16 @@ def implied_places(study_file: Path) -> dict[str, tuple[str, str]]:
 
 def implied_overrides(baseline: Path, arm: Path) -> list[str]:
     """Return the overrides with which new runs in an arm's folder are made as version 2's were."""
-    data, optimizer = _released(baseline).get("data", {}), _released(arm).get("optimizer", {})
-    implied = ["++data.split_version=1"] if data.get("split_version") == 1 else []
-    implied += ["++data.score_repeats=true"] if data.get("score_repeats") else []
-    ungrouped = [key for key in config.NO_GROUPS if optimizer.get(key, 0) is None]
-    return implied + [f"++optimizer.{key}=null" for key in ungrouped]
+    first, own = _released(baseline), _released(arm)
+    implied = ["++data.split_version=1"] if first.get("data.split_version") == 1 else []
+    implied += ["++data.score_repeats=true"] if first.get("data.score_repeats") else []
+    unset = [f"optimizer.{k}" for k in config.NO_GROUPS if own.get(f"optimizer.{k}", 0) is None]
+    unset += ["tokenizer.pattern"] if (own or first).get("tokenizer.kind") == "bpe" else []
+    return implied + [f"++{key}=null" for key in unset]
 
 
 def _released(arm: Path) -> dict[str, Any]:
-    """Return the config of one of an arm's runs, if version 2 began that arm."""
+    """Return the dotted settings of one of an arm's runs, if version 2 began that arm."""
     setup, found = arm / "settings.json", sorted(arm.glob("*/seed-*/config.yaml"))
     is_released = found and setup.is_file() and b'"format_version"' not in setup.read_bytes()
-    return Run(found[0].parent).config() if is_released else {}
+    return flatten(Run(found[0].parent).config()) if is_released else {}
