@@ -28,12 +28,12 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 CLAIM = VENV / "managed-by-run.sh"
 PINS = "scripts/constraints.txt"
-# A cluster gets the first build for which it names a GPU: Blackwell, one before Turing, one of
+# A cluster gets the first build for which it names a GPU: Blackwell, one before Turing, only
 # AMD's, or any other. Builds for CUDA 12 run on the most drivers.
 CLUSTER_BUILDS = [
     ("cu129", r"(?<![a-z])g?b[123]00(?!\d)|blackwell|rtx.?(50[6-9]0|pro)"),
     ("cu126", r"(?<![a-z])(tesla)?([vp]100|p40)(?!\d)|gtx.?10|1080|volta|pascal"),
-    (torch_builds.ROCM_BUILD, r"mi[123]\d\d|instinct|gfx\d"),
+    (torch_builds.ROCM_BUILD, r"\A(.*(mi[123]\d\d|instinct|gfx\d).*\n?)+\Z"),
     ("cu129", ""),
 ]
 
@@ -192,7 +192,7 @@ def choose_build() -> str:
         found += f" {torch_builds.why_no_build_fits(gpus[0])}" if build == "cpu" else ""
     # A login node sees no driver, only the resources and features of SLURM's nodes.
     elif nodes := re.findall(r".*gpu.*", machine.output_of("sinfo", "--noheader", "-o", "%G %f")):
-        names = " ".join(nodes).lower()
+        names = "\n".join(nodes).lower()
         build = next(build for build, name in CLUSTER_BUILDS if re.search(name, names))
         found = "Found no GPU here, but SLURM has nodes with GPUs."
     say(f"{found} Choosing the {build} build of torch.")

@@ -273,6 +273,7 @@ def test_a_driver_that_cannot_tell_the_compute_capability_still_lists_its_gpu(mo
         ("sinfo", "gpu:a100:4 (null)\ngpu:4 skylake,V100", "cu126", "SLURM"),
         ("sinfo", "gpu:tesla_v100s:4 (null)\ngpu:nvidia_b200:8 (null)", "cu129", "SLURM"),
         ("sinfo", "gpu:mi250:8(S:0-1) (null)", "rocm7.2", "SLURM"),
+        ("sinfo", "gpu:mi250:8 (null)\ngpu:a100:4 (null)", "cu129", "SLURM"),
         ("sinfo", "(null) (null)", "cpu", "cpu"),
     ],
 )

@@ -13,6 +13,6 @@ weight_dropout: 0.0
 head:
   tied: auto # false
   bias: true
-  cutoffs: [512, 1000, 2000, 4000, 8000, 16000, 24000]
+  cutoffs: auto # [512, 1000, 2000, 4000, 8000, 16000, 24000]
   dropout: auto
   pointer: auto

@@ -17,6 +17,6 @@ attention_dropout: 0.0 # on a CPU it turns off the fused kernel
 head:
   tied: auto # false
   bias: true
-  cutoffs: [512, 1000, 2000, 4000, 8000, 16000, 24000]
+  cutoffs: auto # [512, 1000, 2000, 4000, 8000, 16000, 24000]
   dropout: auto
   pointer: auto # lets the head copy a token from the window

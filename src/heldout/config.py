@@ -43,7 +43,7 @@ OPTIMIZER_NAMES = ("optimizer.kind", "optimizer._target_", "optimizer.matrices._
 DROPOUTS = ("dropout", "input_dropout", "ngram_dropout", "embedding_dropout", "head.dropout")
 PLANNED = {
     *(f"model.{key}" for key in ("layers", "width", "heads", "hidden", "context", "head.tied")),
-    *(f"model.{key}" for key in DROPOUTS),
+    *(f"model.{key}" for key in (*DROPOUTS, "head.cutoffs")),
     *(f"optimizer.{key}" for key in ("lr", "weight_decay", "epsilon", *PLANNED_KEYS)),
     *("optimizer.decay_share", "lr_scale", "batch_size", "budget.epochs", "budget.steps"),
     *("trainer.val_check_interval", "validation.max_tokens"),

@@ -22,7 +22,10 @@ TINY_TEXT = 40_000  # tokens
 VALIDATION_TOKENS = 1_000_000  # the most that a validation during training scores
 _FEWEST_TRAINING_TOKENS, _SHORTEST_CONTEXT = 32, 8
 
-_SHAPE_KEYS = ("model.layers", "model.width", "model.heads", "model.hidden", "model.context")
+_USUAL_CONTEXT = 256
+_CUTOFFS, _LARGE_CUTOFFS = (512, 1000, 2000, 4000, 8000, 16000, 24000), (60000, 140000)
+_SHAPE_KEYS = [f"model.{key}" for key in ("layers", "width", "heads", "hidden", "context")]
+_SHAPE_KEYS += ["model.head.cutoffs"]
 
 # The sizes for a time budget, by the millions of training tokens that a net of that size needs.
 _TRANSFORMER_KEYS: tuple[str, ...] = ("model.layers", "model.width", "model.context", "batch_size")
@@ -119,6 +122,9 @@ def growing(
     for millions, row in rows.items():
         size: Values = dict(zip(keys, row, strict=True))
         size["model.head.tied"] = is_large(corpus.tokenizer.size) and not config.init_from
+        if on_gpu:  # a very wide last cluster would cost more than the rest of the net
+            more = [each for each in _LARGE_CUTOFFS if each < corpus.tokenizer.size]
+            size["model.head.cutoffs"] = [*_CUTOFFS, *more]
         least = size.pop("batch_size") * size["model.context"]
         most = min(_LARGEST_BATCH, int(min(millions * 1e6, most_tokens)) // _FEWEST_STEPS)
         grown = min(most, ranks * (GPU_BATCH if on_gpu else least))
@@ -145,12 +151,15 @@ def warn_of_idle_gpus(config: Config, corpus: Corpus, gpus: int) -> None:
             "fewer, give more text, or train several seeds at once, each on its own GPU.",
             *(gpus, f"{len(corpus.train):,}", useful),
         )
-    elif gpus > 1 and config.batch_size == AUTO and not config.budget.minutes:
-        log.warning(
-            "The usual batch leaves %d GPUs idle. Set budget.minutes, which sizes the net and the "
-            "batch for them, or set batch_size.",
-            gpus,
-        )
+    elif gpus > 1 and not (config.batch_size == AUTO and config.budget.minutes):
+        context = written if type(written := config.model.get("context")) is int else _USUAL_CONTEXT
+        batch = default_batch_size(context) if config.batch_size == AUTO else config.batch_size
+        if (tokens := batch * context // gpus) < _BUSY_BATCH // 2:
+            log.warning(
+                "This batch leaves %d GPUs idle, with %s tokens each. Raise batch_size, or set "
+                "budget.minutes and batch_size=auto, which size the net and the batch for them.",
+                *(gpus, f"{tokens:,}"),
+            )
 
 
 def _sized(
@@ -283,6 +292,7 @@ def _received_by_stock_constructor(config: Config) -> Mapping[str, Any]:
 def constructor_defaults(net_class: "type[Net]") -> Values:
     """Return the defaults of a net's constructor, or the stock net's where it has none."""
     values: Values = {"model.head.tied": False, "model.head.dropout": 0.0}
+    values["model.head.cutoffs"] = [*_CUTOFFS]
     for each in (_stock(net_class)[0], net_class):
         for name, parameter in schema.parameters_of(each).items():
             if parameter.default is not parameter.empty:

@@ -20,6 +20,7 @@ def script():
         ("wikitext2-gpu", 600, 38),
         ("wikitext2-gpu model=lstm", 250, 15),
         ("wikitext103-gpu", 800, 95),
+        ("shakespeare-gpu model.context=8192 batch_size=3", 1200, 200),  # the pointer's chunks
         ("default data=wikitext-2 model=llama", 400, 2),
     ],
 )

@@ -1,5 +1,6 @@
 """What a time budget plans for 1, 8 and 32 GPUs. A model of their speed stands in for them."""
 
+import math
 import re
 from itertools import pairwise
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import pytest
 import torch
 from support import ROOT
 
+from heldout import sizing
 from heldout.cli import data
 from heldout.plan import Parent
 from heldout.training import timing
@@ -37,7 +39,10 @@ def launching(config):
 def arithmetic(config, corpus, gpus):
     network = config.meta_network(corpus.tokenizer.size)
     linear = (p for name, p in network.net.named_parameters() if "embedding" not in name)
-    weights = sum(p.numel() for p in linear) + network.net.width * network.head.sizes[0]
+    # By Zipf's law, each cluster's share of the targets goes with the logarithm of its bounds.
+    bounds, whole = network.head.cutoffs[1:], math.log(corpus.tokenizer.size)
+    tails = sum((high - low) * math.log(high / low) / whole for low, high in pairwise(bounds))
+    weights = sum(p.numel() for p in linear) + network.net.width * (bounds[0] + tails)
     return 6 * weights * config.batch_size * network.net.context / gpus / FLOPS
 
 
@@ -180,6 +185,14 @@ def test_heldout_data_says_how_many_gpus_a_text_can_use(cli, text_file):
     result = cli(*job, "trainer.devices=4", "trainer.num_nodes=2")
     assert "can keep busy: 1\n" in result.out
     assert "cannot use 8 GPUs" in result.err
+
+
+def test_a_recipes_batch_may_be_too_small_for_its_gpus(job_of, monkeypatch):
+    warnings, config = [], job_of("experiment=wikitext103-gpu").config
+    monkeypatch.setattr(sizing.log, "warning", lambda _, *values: warnings.append(values))
+    for gpus in 1, 2, 32:
+        sizing.warn_of_idle_gpus(config, WIKITEXT_103, gpus)
+    assert warnings == [(32, "1,024")]
 
 
 @pytest.mark.parametrize(

@@ -230,7 +230,7 @@ class Head(nn.Module):
             own = (numbers == number).nonzero()[:, 0]
             padding = _ROW_MULTIPLE - len(own) % _ROW_MULTIPLE if self.training else 0
             padding = len(targets) - len(own) if is_fixed else padding
-            rows.append(F.pad(own, (0, padding)))
+            rows.append(torch.cat([own, torch.arange(padding, device="cpu") % len(targets)]))
             within.append(F.pad(ranks[own] - cutoff, (0, padding), value=_PADDING))
         device = self.bias.device
         rows, within = ([to_device(each, device) for each in group] for group in (rows, within))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from heldout.nets.tensors import constant, in_chunks, scores_at_once
+from heldout.nets.tensors import constant, in_chunks, scores_at_once, to_device
 
 _SCORE_SCALE = 8.0  # the score of two equal hidden vectors at the start of training
 _SENTINEL_BIAS = 7.0  # with this, the softmax starts with most of the probability
@@ -54,9 +54,10 @@ class _ChunkedCopying(NamedTuple):
     keys: Tensor  # [batch, time, width]
     tokens: Tensor  # [batch, time]
     barred: Tensor | None  # [batch, time]: the tokens that are not copied
-    selected: Tensor  # rising indices into `tokens.flatten()`
+    selected: Tensor  # rising indices into `tokens.flatten()`, on the host, which cuts the chunks
 
     def at(self, index: Tensor | slice) -> "_ChunkedCopying":
+        index = index.cpu() if isinstance(index, Tensor) else index
         return self._replace(selected=self.selected[index])
 
     def mix_targets(self, log_probs: Tensor, targets: Tensor) -> Tensor:
@@ -73,7 +74,8 @@ class _ChunkedCopying(NamedTuple):
 
         def mix_chunk(indices: Tensor, *own: Tensor) -> Tensor:
             row, last = divmod(int(indices[-1]), time)
-            positions, visible = indices % time, (slice(row, row + 1), slice(last + 1))
+            positions = to_device(indices % time, self.keys.device)
+            visible = slice(row, row + 1), slice(last + 1)
             queries = self.queries[row, positions - time][None]
             barred = None if self.barred is None else self.barred[visible]
             keys, tokens = self.keys[visible], self.tokens[visible]
@@ -123,7 +125,7 @@ class Pointer(nn.Module):
         if batch * (time - first) * time <= scores_at_once(hidden):
             distances = _window_distances(first, time, hidden.device)
             return self.attend(queries, keys, tokens, distances, barred)
-        selected = torch.arange(batch * time, device=hidden.device).view(batch, time)[:, first:]
+        selected = torch.arange(batch * time, device="cpu").view(batch, time)[:, first:]
         return _ChunkedCopying(self, queries, keys, tokens, barred, selected)
 
     def attend(

@@ -124,7 +124,7 @@ class ExactResume(loop.ModuleCallback):
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         # Lightning does not step a user's ReduceLROnPlateau after the epoch in which it resumed.
-        self._plateau_step_pending = trainer.fit_loop.restarting
+        self._plateau_step_pending = loop.is_restarting(trainer)
 
 
 def _use_new_learning_rates(checkpoint: Mapping[str, Any], optimizer: Optimizer) -> None:

@@ -37,6 +37,10 @@ def is_fitting(trainer: lightning.Trainer) -> bool:
     return trainer.state.fn == "fit" and not trainer.sanity_checking
 
 
+def is_restarting(trainer: lightning.Trainer) -> bool:
+    return trainer.fit_loop.restarting
+
+
 def log_overridably(module: Any, metrics: Mapping[str, float]) -> None:
     """Log metrics at the end of an evaluation, such that the module's own values replace them.
 

@@ -29,7 +29,7 @@ from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log
 from heldout.support.schema import flatten
 from heldout.training import launch, loop, schedules
 from heldout.training.compiling import COMPILE_SECONDS, compile_setting
-from heldout.training.loss import AUTOCAST_DTYPES, loss_function
+from heldout.training.loss import AUTOCAST_DTYPES, loss_function, make_loss
 from heldout.training.optimizers import MuonAdamW, parameter_groups
 from heldout.training.process_group import Collectives
 from heldout.training.trainer import Hardware
@@ -127,6 +127,8 @@ class Planner:
         parameters = self._shape(config).parameters
         shared = seconds_to_all_reduce(parameters, self._device) if self._ranks > 1 else 0
         measured = [shared, *self._measure(config, precisions)]
+        if self._on_gpu:  # NCCL and the compiler allocate outside of torch's cache
+            torch.cuda.empty_cache()
         nanoseconds = [round(1e9 * each) for each in measured]
         sharing, scoring, *training = (each / 1e9 for each in self._collectives.max(*nanoseconds))
         if training[-1] < _BFLOAT16_WINS * training[0]:
@@ -147,8 +149,7 @@ class Planner:
             network = config.network(vocab_size).to(self._device)
             # DDP keeps a second copy of the gradients, for which a GPU needs room too.
             _buckets = [torch.empty_like(p) for p in network.parameters() if self._ranks > 1]
-            uses_muon = config.optimizer.get("kind") == "muon"
-            training = seconds_per_step(network, text, sequences, precisions, uses_muon, seconds)
+            training = seconds_per_step(network, config, text, sequences, precisions, seconds)
             model = self._model(config, network)
             return [
                 seconds_per_token_read(model, text, sequences, self.budget.is_mixture),
@@ -177,10 +178,10 @@ _OVERHEAD_FACTOR, _OVERHEAD_SECONDS = 1.05, 0.002
 
 def seconds_per_step(
     network: Network,
+    config: Config,
     text: Ids,
     sequences: int,
     precisions: Sequence[str],
-    uses_muon: bool,
     seconds_each: float,
 ) -> list[float]:
     """Train for about `seconds_each` in each precision, and return the time of a step in each.
@@ -189,9 +190,10 @@ def seconds_per_step(
     half of the steps do not count: they allocate memory and compile kernels, and so run slowly.
     """
     device = next(network.parameters()).device
-    section = {"kind": "muon" if uses_muon else "adamw"}
+    section = {"kind": "muon" if config.optimizer.get("kind") == "muon" else "adamw"}
     settings = OptimizerSettings.of(optimizer_for(section, type(network.net), network.vocab_size))
-    compute_loss = loss_function(network, compile=False)
+    own_loss = make_loss(config.loss, network.vocab_size)  # which needs all logits at once
+    compute_loss = loss_function(network, False, own_loss and own_loss.to(device))
     optimizers = [MuonAdamW(network, settings, precision) for precision in precisions]
     for optimizer in optimizers[1:]:
         optimizer.state = optimizers[0].state  # so that the moments are in memory only once
@@ -201,8 +203,8 @@ def seconds_per_step(
     def time_step(precision: str, optimizer: MuonAdamW) -> float:
         start, dtype = time.perf_counter(), AUTOCAST_DTYPES.get(precision)
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
-            loss = compute_loss(network, settings, tokens, None)[0]
-        loss.backward()
+            loss, penalty, _ = compute_loss(network, settings, tokens, None)
+        (loss + penalty).backward()
         optimizer.step()
         optimizer.zero_grad()
         network.head.bias[0].item()  # waits for a GPU to finish
