@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -11,7 +11,7 @@ from heldout.analysis.comparison.compare import compare_folders
 from heldout.analysis.comparison.tables import as_json
 from heldout.analysis.evaluation import evaluate_string
 from heldout.analysis.export import export, export_net
-from heldout.analysis.prompts import continuations, next_tokens, text_of
+from heldout.analysis.prompts import continuations, predict_next, text_of
 from heldout.analysis.rows import RowScorer
 from heldout.cli.attempt import run_attempt, with_fresh_seeds
 from heldout.data.reading.chats import Chat, is_chat
@@ -19,6 +19,7 @@ from heldout.data.reading.layouts import ReadOptions
 from heldout.data.reading.segments import Inputs, Segment
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.adaptive.model import AdaptiveModel
+from heldout.models.predictor import PromptCache
 from heldout.options import (
     CompareOptions,
     EvalOptions,
@@ -51,6 +52,8 @@ class Model:
         self._model, self._warned = model, set[str]()
         # The run or pretrained model that `load` read, under which test-set evaluations are logged.
         self._source: Run | str | None = None
+        # Only `load` sets this: other models may learn, from training or from the prompt itself.
+        self._prompts: PromptCache | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -133,10 +136,16 @@ class Model:
         return chain.from_iterable(scorer.row_batches(inputs))
 
     def next(
-        self, prompt: str | Chat = "", *, top: int = 10, token_healing: bool | None = None
+        self,
+        prompt: str | Chat = "",
+        *,
+        top: int = 10,
+        token_healing: bool | None = None,
+        words: bool = False,
     ) -> dict[str, Any]:
-        """Return the likeliest next tokens, as `heldout next --json` prints them."""
-        return next_tokens(self._model, prompt, NextOptions(top, token_healing))
+        """Return the likeliest next tokens or whole words, as `heldout next --json` prints them."""
+        options = NextOptions(top, token_healing, words)
+        return predict_next(self._prompts or PromptCache(self._model), prompt, options)
 
     def stream(self, prompt: str | Chat = "", **sampling: Any) -> Iterator[str]:
         """Yield the continuation of `prompt` piece by piece.
@@ -153,8 +162,8 @@ class Model:
     def samples(self, prompt: str | Chat, count: int, **sampling: Any) -> list[str]:
         """Return `count` continuations of `prompt`. See `stream` for keywords."""
         schema.check(count, schema.NonNegativeInt, "--samples")
-        samples = continuations(self._model, prompt, SamplingSettings(**sampling))
-        return ["".join(pieces) for pieces in islice(samples, count)]
+        samples = continuations(self._model, prompt, SamplingSettings(**sampling), count)
+        return ["".join(pieces) for pieces in samples]
 
 
 def load(
@@ -171,6 +180,7 @@ def load(
     loaded = Model(load_model(str(model), **vars(options)))
     run = None if is_checkpoint(model) else run_of(model)
     loaded._source = Run(run.folder.absolute()) if run else str(model)
+    loaded._prompts = PromptCache(loaded._model)
     return loaded
 
 

@@ -163,13 +163,15 @@ class RowOptions(ScoringOptions):
 
 @dataclass(frozen=True)
 class NextOptions(Options):
-    """Which tokens `next` shows."""
+    """What `next` shows."""
 
     top: PositiveInt = 10
-    """How many tokens to show."""
+    """How many tokens or words to show."""
     token_healing: bool | None = None
     """Show the tokens that could replace and complete the prompt's last token. By default that is
     done if the model would replace it, as in `generate`. --no-token-healing never does it."""
+    words: bool = False
+    """Show the likeliest completions to the end of a word, in place of single tokens."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT
@@ -75,7 +76,8 @@ def test_generation_stops_at_the_end_token(cli, gpt2_folder):
     model = load_model(name)
     tokenizer, ids = model.tokenizer, []
     for _ in range(6):
-        ids.append(int(model.next_log_probs([tokenizer.start_id, *ids], None)[0].argmax()))
+        log_probs, _ = model.next_log_probs(np.array([[tokenizer.start_id, *ids]]), None)
+        ids.append(int(log_probs.argmax()))
     end_id = next(token for token in ids if token != ids[0])
     shutil.copytree(gpt2_folder, "stops")
     transformers.GenerationConfig(eos_token_id=end_id).save_pretrained("stops")

@@ -119,7 +119,7 @@ def test_a_separator_that_cuts_nothing_is_reported(cli, models):
 
 def bits_of_a_word_boundary(model, text, window, stride):
     """Scores the text with each token after it that begins with white space, or ends the text."""
-    tokenizer, size = model.tokenizer, len(model.next_log_probs([0], None)[0])
+    tokenizer, size = model.tokenizer, model.next_log_probs(np.array([[0]]), None)[0].size
     boundaries = [i for i in range(size) if tokenizer.decode([i])[:1].isspace()]
     sequences = [np.append(tokenizer.encode(text), i) for i in [*boundaries, *tokenizer.end_ids]]
     log_probs = score_sequences(model, sequences, *choose_window(model, window, stride))

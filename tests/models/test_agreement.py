@@ -35,10 +35,10 @@ def test_generate_draws_each_token_from_the_distribution_of_score(model, monkeyp
     ids = iter(model._model.tokenizer.encode(text).tolist())
 
     def draw(log_probs, *_):
-        drawn.append(-log_probs[token := next(ids)])
-        return token
+        drawn.append(-log_probs[0, token := next(ids)])
+        return [token]
 
-    monkeypatch.setattr("heldout.models.sampling.sample_index", draw)
+    monkeypatch.setattr("heldout.models.sampling.sample_indices", draw)
     expected = [row["nats"] for row in model.score_tokens(text)]
     assert model.generate(tokens=len(expected)) == text
     assert drawn == pytest.approx(expected, abs=1e-3)

@@ -112,7 +112,7 @@ def test_a_net_with_a_borrowed_tokenizer_compares_token_for_token(train, cli, gp
     ids = model.tokenizer.encode(scores.text.decode())
     assert ids.max() > 250
     assert (model.network.head.ranks[ids] < 60).all()
-    distribution, _ = model.next_log_probs([model.tokenizer.start_id, *ids[:5].tolist()], None)
+    [distribution], _ = model.next_log_probs(np.array([[model.tokenizer.start_id, *ids[:5]]]), None)
     assert np.exp(distribution).sum() == pytest.approx(1, abs=1e-5)
     assert distribution[ids[5]] == pytest.approx(scores.log_probs[5], abs=1e-5)
     loaded = heldout.LanguageModule.load_from_checkpoint("run/checkpoints/last.ckpt")

@@ -97,7 +97,7 @@ def test_distributions_sum_to_one_and_agree_with_the_scorer(train, test, kind, o
     for token, scored in zip(
         model.tokenizer.encode(test).tolist(), probabilities(model, test), strict=True
     ):
-        log_probs, state = model.next_log_probs([previous], state)
+        [log_probs], state = model.next_log_probs(np.array([[previous]]), state)
         total = np.exp(log_probs).sum()
         assert total == pytest.approx(1, abs=1e-6) or (smoothing == "mle" and total == 0)
         assert math.exp(log_probs[token]) == pytest.approx(scored, rel=1e-5)

@@ -3,19 +3,22 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import chunked, prose, tokenizer_for
 
 import heldout
+from heldout.models.predictor import IncrementalPredictor
 from heldout.models.sampling import (
     Sampler,
     decode_stream,
-    sample_index,
+    sample_indices,
     until_stop,
 )
 from heldout.options import SamplingSettings
 from heldout.runs.loading import load_model
+from heldout.scoring.scorer import score_sequences
 
 KINDS = ["transformer", "lstm", "ngram"]
 
@@ -36,7 +39,9 @@ def test_samples_follow_the_distribution(settings, expected):
         np.array([*np.log([0.2, 0.5]), -np.inf, np.log(0.3)]),
         np.random.default_rng(0),
     )
-    samples = [sample_index(log_probs, SamplingSettings(**settings), random) for _ in range(4000)]
+    samples = sample_indices(
+        np.tile(log_probs, (4000, 1)), SamplingSettings(**settings), [random] * 4000
+    )
     assert (np.bincount(samples, minlength=4) / 4000).tolist() == pytest.approx(expected, abs=0.025)
 
 
@@ -68,9 +73,42 @@ def test_any_prompt_continues_and_a_seed_repeats(cli, trained, kind, prompt):
 def test_the_kv_cache_is_reused_beyond_the_window(trained):
     model, fed = load_model(trained["transformer"]), []
     original = model.next_log_probs
-    model.next_log_probs = lambda tokens, state: fed.append(len(tokens)) or original(tokens, state)
+    model.next_log_probs = lambda tokens, state: fed.append(tokens.size) or original(tokens, state)
     list(Sampler(model, SamplingSettings(tokens=200, seed=0)).generate())
     assert len(fed) == 200 < sum(fed) <= 400
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "mixture", "hf"])
+def test_each_row_of_a_batch_gets_the_distribution_of_score(trained, request, kind):
+    """The rows part, swap and multiply, on both sides of a full window."""
+    name = trained.get(kind) or request.getfixturevalue("gpt2_folder" if kind == "hf" else "mixed")
+    model, random = load_model(f"hf:{name}" if kind == "hf" else name), np.random.default_rng(0)
+    texts, predictor = np.zeros((1, 0), int), IncrementalPredictor(model)
+    predictor.feed([[model.tokenizer.start_id]])
+    for rows, time in [([0], 12), ([0, 0, 0], 1), ([2, 0], 6), ([1, 1, 0], 1), ([2, 1, 0], 14)]:
+        more = random.integers(25, size=(len(rows), time))
+        texts, before, predictor = np.c_[texts[rows], more], predictor, predictor.select(rows)
+        before.feed(np.ones_like(before.log_probs[:, :1], int))  # which must not reach the copy
+        expected = score_sequences(
+            model, [*np.insert(texts, texts.shape[1], 3, 1)], model.window, model.stride
+        )
+        assert predictor.feed(more)[:, 3] == pytest.approx([e[-1] for e in expected], abs=1e-4)
+
+
+def test_a_sample_does_not_depend_on_the_others_and_takes_no_steps_of_its_own(mixed):
+    model, steps = heldout.load(mixed), []
+    original = model._model.next_log_probs
+    model._model.next_log_probs = lambda *given: steps.append(1) or original(*given)
+    many = model.samples("the", 34, tokens=20, seed=0, top_p=0.9)
+    assert len(steps) <= 40
+    assert len(set(many)) > 30
+    assert many[:2] == model.samples("the", 2, tokens=20, seed=0, top_p=0.9)
+
+
+def test_a_stream_leaves_torchs_settings_alone_between_pieces(trained):
+    threads = torch.get_num_threads()
+    for _ in heldout.load(trained["transformer"]).stream(tokens=3):
+        assert (torch.is_grad_enabled(), torch.get_num_threads()) == (True, threads)
 
 
 def test_chat_answers_each_line(cli, trained, monkeypatch):

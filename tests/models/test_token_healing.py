@@ -43,7 +43,7 @@ def test_a_word_is_completed_unless_healing_is_off(cli, models, monkeypatch):
 @pytest.mark.parametrize("prompt", ["the old sparr", "the ", "t"])
 def test_next_weighs_every_token_across_the_prompts_end(cli, models, kind, prompt):
     model = load_model(models[kind])
-    tokenizer, size = model.tokenizer, len(model.next_log_probs([0], None)[0])
+    tokenizer, size = model.tokenizer, model.next_log_probs(np.array([[0]]), None)[0].size
     texts = [tokenizer.decode([token]) for token in range(size)]
     expected = {}
     for cut in range(len(prompt)):
@@ -66,6 +66,24 @@ def test_generation_goes_on_from_the_healed_tokens(models, kind):
     added = model.next("the old", token_healing=True)["tokens"][0]["text"]
     rest = model.generate("the old" + added, **greedy, token_healing=False)
     assert model.generate("the old", **greedy) == added + rest
+
+
+def test_samples_that_heal_in_different_ways_share_a_batch(models):
+    model, settings = (
+        heldout.load(models["transformer"]),
+        {"tokens": 2, "temperature": 3, "seed": 0},
+    )
+    samples = model.samples("the old sparr", 12, **settings)
+    assert samples[0] == model.generate("the old sparr", **settings)
+    assert samples[:5] == model.samples("the old sparr", 5, **settings)
+
+
+@pytest.mark.parametrize("kind", ["transformer", "mixture", "hf"])
+def test_a_word_is_at_least_as_likely_as_its_usual_tokens_say(models, kind):
+    model = heldout.load(models[kind])
+    for each in model.next("the old", words=True, top=3, token_healing=False)["words"]:
+        [row] = model.score(each["text"] + " a", prefix="the old", newline=False)
+        assert math.exp(-row["nats"]) < each["probability"] < 1
 
 
 @pytest.mark.parametrize("prompt", ["the old ", "the old sparr", "the old sparrow"])

@@ -9,7 +9,7 @@ from torch import nn
 
 from heldout import HeldoutError, Net, Network, Transformer
 from heldout.models.neural import NeuralModel
-from heldout.models.sampling import IncrementalPredictor
+from heldout.models.predictor import IncrementalPredictor
 from heldout.support.errors import log
 
 TOKENIZER = tokenizer_for("abcdefghij")
@@ -57,9 +57,10 @@ def test_generation_follows_the_scored_distribution_whatever_the_state(kind):
     network.require_causal()
     tokens = torch.randint(TOKENIZER.size, (70,)).tolist()
     predictor = IncrementalPredictor(NeuralModel(network, TOKENIZER), window=40, stride=20)
-    predictor.feed(tokens[:4])
+    predictor.feed([tokens[:4]])
+    predictor = predictor.select([0, 0])
     for end in range(5, 71):
-        found = predictor.feed(tokens[end - 1 : end])
+        _, found = predictor.feed([tokens[end - 1 : end]] * 2)
         read = lengths[-1]
         start = 0 if end <= 40 else 20 if end <= 60 else 40
         expected = network(torch.tensor([tokens[start:end]]))[0, -1].detach()

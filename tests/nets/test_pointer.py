@@ -66,8 +66,8 @@ def test_scoring_and_generation_give_that_distribution_and_the_same_features(net
 
     state, read = None, 0
     for end in (4, 5, 6, 9):
-        log_probs, state = model.next_log_probs(ids[0, read:end].tolist(), state)
-        generated = [log_probs[ids[0, end]], *model.next_features(log_probs, state)]
+        log_probs, state = model.next_log_probs(ids[:1, read:end], state)
+        generated = [log_probs[0, ids[0, end]], *model.next_features(log_probs, state)[0]]
         np.testing.assert_allclose(generated, found[end - 4], atol=1e-5)
         read = end
 

@@ -83,7 +83,8 @@ def test_the_scorer_equals_a_token_by_token_loop(net, lengths, window, stride, b
         for position, token in enumerate(tokens):
             while position - start >= window:
                 start += stride
-            expected.append(model.next_log_probs(stream[start : position + 1], None)[0][token])
+            inputs = np.array([stream[start : position + 1]])
+            expected.append(model.next_log_probs(inputs, None)[0][0, token])
         np.testing.assert_allclose(log_probs, expected, atol=1e-4)
 
 
@@ -99,7 +100,7 @@ def test_one_window_over_the_whole_text_carries_the_state():
     model, text = MODELS[LSTM], prose(10)
     state, previous, expected = None, TOKENIZER.start_id, []
     for token in TOKENIZER.encode(text).tolist():
-        log_probs, state = model.next_log_probs([previous], state)
+        [log_probs], state = model.next_log_probs(np.array([[previous]]), state)
         expected.append(log_probs[token])
         previous = token
     np.testing.assert_allclose(score_text(model, text, "all").log_probs, expected, atol=1e-4)

@@ -43,7 +43,7 @@ def test_each_source_equals_a_loop_over_the_tokens(model, drawn):
     expected = {name: {"tokens": 0, "nats": 0.0, "unknown_tokens": 0} for name in text.sources}
     tokens, offset, previous, state = tokenizer.encode(text), 0, tokenizer.start_id, None
     for token, length in zip(tokens.tolist(), tokenizer.byte_lengths(text, tokens), strict=True):
-        log_probs, state = model.next_log_probs([previous], state)
+        [log_probs], state = model.next_log_probs(np.array([[previous]]), state)
         offset, previous = offset + int(length), token
         own = expected[source_of_byte[offset - 1]]
         own["tokens"] += 1

@@ -1,4 +1,4 @@
-"""What follows a prompt: samples for `generate` and `chat`, and the next token for `next`."""
+"""What follows a prompt: samples for `generate` and `chat`, and the tokens or words of `next`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +10,9 @@ import numpy as np
 from heldout.data.reading import chats
 from heldout.data.reading.chats import Chat
 from heldout.data.reading.text import normalise
-from heldout.models.sampling import Sampler
+from heldout.models.predictor import PromptCache
+from heldout.models.sampling import Sampler, encode_prompt, heal
+from heldout.models.words import likeliest_words
 from heldout.options import NextOptions, SamplingSettings
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import require_no_nan
@@ -49,41 +51,39 @@ def make_sampler(model: LanguageModel, settings: SamplingSettings) -> Sampler:
 
 
 def continuations(
-    model: LanguageModel, prompt: str | Chat, settings: SamplingSettings
+    model: LanguageModel, prompt: str | Chat, settings: SamplingSettings, number: int = 1
 ) -> Iterator[Iterator[str]]:
-    """Yield one sample after another, without end. Each is a stream of pieces of text."""
-    sampler, text = make_sampler(model, settings), text_of(model, prompt)
-    while True:
-        yield sampler.generate(text)
-        sampler.reset()
+    """Yield that many samples. Each is a stream of pieces of text."""
+    return make_sampler(model, settings).samples(text_of(model, prompt), number)
 
 
-def next_tokens(model: LanguageModel, prompt: str | Chat, options: NextOptions) -> dict[str, Any]:
-    """Return the likeliest next tokens, and the entropy of the whole distribution.
+def predict_next(cache: PromptCache, prompt: str | Chat, options: NextOptions) -> dict[str, Any]:
+    """Return the likeliest words, or the likeliest tokens and the entropy of their distribution.
 
     With token healing the distribution is that of the token across the prompt's end, and a
     token's `text` is what it adds to the prompt.
     """
-    prompt, healing = text_of(model, prompt), options.token_healing
-    tokenizer, sampler = model.tokenizer, Sampler(model, SamplingSettings())
-    choices, log_probs = sampler.healing_choices("" if healing is False else prompt)
-    if choices and healing is None:
-        cut, token = choices[int(log_probs.argmax())]
+    prompt, tokenizer = text_of(cache.model, prompt), cache.model.tokenizer
+    heals, start = options.token_healing is not False, [tokenizer.start_id]
+    if options.words:
+        return {"words": likeliest_words(cache, prompt, options.top, heals)}
+    healing, ids = heal(cache, start, prompt) if heals else None, encode_prompt(tokenizer, prompt)
+    if healing and options.token_healing is None:
+        cut, token = healing.choices[int(healing.log_probs.argmax())]
         # A model that would keep the prompt's last token is asked for the one after it.
-        choices = [] if [*cut.kept_ids, token] == tokenizer.encode(prompt).tolist() else choices
-    if not choices:
-        sampler.append(prompt)
-        log_probs = require_no_nan(sampler.next_log_probs()).astype(np.float64)
+        healing = None if [*cut.kept_ids, token] == ids else healing
+    log_probs = healing.log_probs if healing else cache.after(start + ids).log_probs[0]
+    log_probs = require_no_nan(log_probs).astype(np.float64)
     probs = np.exp(log_probs)
     possible = np.flatnonzero(probs)
     require(len(possible), "This unsmoothed n-gram model never saw that prompt. Try another.")
     likeliest = possible[np.argsort(-log_probs[possible], kind="stable")[: options.top]].tolist()
-    last = sampler.history[-1:]
+    last = ids[-1:] or start
     context = [] if REPLACEMENT_CHARACTER in tokenizer.decode(last) else last
 
     def describe(index: int) -> dict[str, Any]:
-        if choices:
-            cut, token = choices[index]
+        if healing:
+            cut, token = healing.choices[index]
             text = decode_mid_text(tokenizer, [[token]])[0][len(cut.removed_text) :]
         else:
             token = index

@@ -13,7 +13,7 @@ from heldout.data.reading.segments import Inputs, Segment
 from heldout.data.reading.text import normalise
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
-from heldout.models.sampling import IncrementalPredictor
+from heldout.models.predictor import IncrementalPredictor
 from heldout.options import RowOptions
 from heldout.scoring.items import METRICS, Row, ScoredItem, score_items
 from heldout.scoring.model import LanguageModel
@@ -195,7 +195,7 @@ class TrailingSpace:
         for last in np.flatnonzero(ends_word).tolist():
             if last + 1 < first:
                 continue
-            distribution = require_no_nan(predictor.feed(inputs[len(predictor.tokens) : last + 2]))
+            [distribution] = require_no_nan(predictor.feed([inputs[predictor.length : last + 2]]))
             boundary = np.logaddexp.reduce(distribution[self._is_boundary], dtype=np.float64)
             log_probs[last] += boundary
             if boundary > -np.inf:  # otherwise the next token has probability zero, and keeps it

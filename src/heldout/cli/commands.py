@@ -10,7 +10,6 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
@@ -258,8 +257,8 @@ def generate(
     from heldout.cli.model_output import print_samples
 
     require_positive("--", samples=samples)
-    texts = continuations(_load(model, loading, adapt), prompt, sampling)
-    print_samples(prompt, islice(texts, samples), json)
+    texts = continuations(_load(model, loading, adapt), prompt, sampling, samples)
+    print_samples(prompt, texts, json)
 
 
 def next_token(
@@ -272,11 +271,13 @@ def next_token(
     json: Json = False,
     loading: Loading = ModelOptions(),
 ) -> None:
-    """Show the likeliest next tokens."""
-    from heldout.analysis.prompts import next_tokens
-    from heldout.cli.model_output import print_next_tokens
+    """Show the likeliest next tokens or words."""
+    from heldout.analysis.prompts import predict_next
+    from heldout.cli.model_output import print_next
+    from heldout.models.predictor import PromptCache
 
-    print_next_tokens(prompt, next_tokens(_load(model, loading, adapt), prompt, options), json)
+    cache = PromptCache(_load(model, loading, adapt))
+    print_next(prompt, predict_next(cache, prompt, options), json)
 
 
 def chat(

@@ -106,23 +106,23 @@ def _colour(piece: str, nats: float) -> str:
     return f"\x1b[30;48;5;{reached[-1]}m{piece}\x1b[0m" if reached else piece
 
 
-def print_next_tokens(prompt: str, result: Mapping[str, Any], as_json: bool) -> None:
-    """Print the likeliest next tokens as a bar chart."""
+def print_next(prompt: str, result: Mapping[str, Any], as_json: bool) -> None:
+    """Print the likeliest next tokens or words as a bar chart."""
     if as_json:
         return printing.as_json(result)
-    tokens, rows = result["tokens"], []
+    tokens, rows = result.get("words") or result["tokens"], []
     for rank, token in enumerate(tokens, 1):
         text, probability = token["text"].translate(_VISIBLE), token["probability"]
         text = "(part of a character)" if REPLACEMENT_CHARACTER in text else text
         bits, bar = 0.0 - math.log2(probability), _bar(probability / tokens[0]["probability"])
         rows.append([str(rank), text, _percent(probability), f"{bits:.2f}", bar])
     if (rest := 1 - sum(token["probability"] for token in tokens)) > 1e-5:
-        rows.append(["", "all others", _percent(rest)])
+        rows.append(["", "all others", _percent(rest), "", ""])
     printing.heading(as_typed(prompt)[-200:].replace("\n", "↵") + "____\n")
     printing.table(["", "next", "probability", "bits", ""], rows, right=(0, 2, 3))
-    bits = result["entropy_bits"]
-    choices = f"{number(2**bits, 1)} equally likely tokens"
-    printing.say(f"\nEntropy: {bits:.2f} bits, as unsure as among {choices}.")
+    if (bits := result.get("entropy_bits")) is not None:
+        choices = f"{number(2**bits, 1)} equally likely tokens"
+        printing.say(f"\nEntropy: {bits:.2f} bits, as unsure as among {choices}.")
 
 
 def _percent(fraction: float) -> str:

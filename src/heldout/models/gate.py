@@ -26,8 +26,7 @@ _NEW_TOKENS, _REPLAYED_TOKENS, _ONLINE_LEARNING_RATE = 32, 160, 0.015
 class ExpertOutputs:
     """What the experts give for each token of a text, which is all that the gate sees.
 
-    For a next token that is not known yet, `log_probs` has a row for each token in the vocabulary,
-    and the other two have a single row.
+    For a next token that is not known yet, `log_probs` has one more axis in front: the vocabulary.
     """
 
     log_probs: Floats  # [tokens, experts], of the target tokens

@@ -9,7 +9,7 @@ import numpy as np
 
 from heldout.models.gate import ExpertOutputs, Floats, Gate, fit_gate, logsumexp
 from heldout.models.ngram import NgramModel
-from heldout.models.sampling import IncrementalPredictor
+from heldout.models.predictor import IncrementalPredictor
 from heldout.scoring.model import Ids, LogProbs, Mask, SpanModel
 from heldout.scoring.scorer import score_by_spans
 from heldout.support import array_files
@@ -182,24 +182,20 @@ class MixtureModel:
             results.append(logsumexp(self.log_weights(outputs, tokens) + outputs.log_probs))
         return results
 
-    def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
+    def next_log_probs(self, tokens: Ids, state: Any) -> tuple[LogProbs, Any]:
         predictors = state or [IncrementalPredictor(model) for model in self.models]
-        return self.gates.whole.mix(next_expert_outputs(predictors, tokens)), predictors
+        return self.gates.whole.mix(next_expert_outputs(predictors, tokens)).T, predictors
+
+    def select_rows(self, state: Any, rows: list[int]) -> Any:
+        return [each.select(rows) for each in state]
 
 
-def next_expert_outputs(
-    predictors: Sequence[IncrementalPredictor], tokens: Sequence[int]
-) -> ExpertOutputs:
-    """Feed `tokens` to each member's predictor, and return their outputs for the next token."""
-    distributions, features = [], []
-    for each in predictors:
-        distributions.append(each.feed(tokens))
-        features.append(cast(SpanModel, each.model).next_features(distributions[-1], each.state))
-    return ExpertOutputs(
-        np.stack(distributions, axis=1),
-        np.concatenate(features, dtype=np.float32)[None],
-        np.zeros((1, len(predictors)), np.float32),
-    )
+def next_expert_outputs(predictors: Sequence[IncrementalPredictor], tokens: Ids) -> ExpertOutputs:
+    """Feed tokens [rows, time] to each member's predictor, and return their outputs."""
+    log_probs = np.stack([each.feed(tokens) for each in predictors])
+    features = [cast(SpanModel, e.model).next_features(e.log_probs, e.state) for e in predictors]
+    priors = np.zeros((len(tokens), len(predictors)), np.float32)
+    return ExpertOutputs(log_probs.T, np.concatenate(features, 1, dtype=np.float32), priors)
 
 
 def output_columns(models: Sequence[SpanModel]) -> int:

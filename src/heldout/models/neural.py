@@ -1,7 +1,8 @@
 """Scores and samples with a trained network, through the `LanguageModel` protocol."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from heldout.nets.contract import continues_from_state
 from heldout.nets.head import CONFIDENCE_FEATURES, confidence_features
 from heldout.nets.network import Network
 from heldout.nets.pointer import Copying
-from heldout.nets.pretrained import Pretrained
+from heldout.nets.pretrained import Pretrained, select_from_cache
+from heldout.nets.tensors import extended, rows_of
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support import trust, user_code
 from heldout.support.importing import class_path
@@ -24,6 +26,8 @@ _RECURRENT_WINDOW, _RECURRENT_WARM_UP = 2048, 256
 # A recurrent net takes a long window in slices, so that memory does not grow with the window.
 _RECURRENT_SLICE = 256
 _LOGITS_AT_ONCE = 1 << 26
+# Up to this size, a step of generation is too short for a second thread to repay waking it.
+_SMALL_WIDTH, _SMALL_VOCABULARY = 128, 4096
 # A net's description has a version of its own, since it also travels in mixtures and checkpoints.
 _FORMAT_VERSION = 3
 
@@ -42,15 +46,16 @@ def build_network(description: Mapping[str, Any], trust_code: bool) -> Network:
 
 
 class _GenerationState(NamedTuple):
-    tokens: Tensor  # the window so far, [1, time]
+    tokens: Tensor  # the window so far, [rows, time]
     hidden: Tensor | None  # only for a pointer: the net's output at each of those tokens
-    net: Any  # the net's own state, such as a KV cache
+    net: Any  # the net's own state, such as a KV cache. Without one it rereads the window
 
 
 class NeuralModel:
     """A network and its tokenizer. It always scores in float32, without dropout."""
 
     ignores_window = False
+    _stepping_thread: int | None = None
 
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         self.network, self.tokenizer = network, tokenizer
@@ -139,38 +144,74 @@ class NeuralModel:
             results.append(torch.cat([log_probs[:, None], *features], 1))
         return torch.cat(results)
 
-    def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        network, ids = self.network, torch.tensor([tokens], device=self.device)
-        with self._eval_mode():
-            window = torch.cat([state.tokens, ids], 1) if state else ids
-            if self._rereads_window:
-                hidden, net_state = network.hidden_states(window), None
-            else:
-                hidden, net_state = network.net(ids, state.net if state else None)
-                if state and network.head.pointer:
-                    hidden = torch.cat([state.hidden, hidden], 1)
-            copying = network.copying(hidden, window, first=hidden.shape[1] - 1)
-            log_probs = network.head.distribution(hidden[:, -1], copying)[0]
-        kept = hidden if network.head.pointer else None
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Make the settings that `next_log_probs` needs, which it then need not make itself."""
+        network, threads = self.network, torch.get_num_threads()
+        is_small = network.net.width <= _SMALL_WIDTH and network.vocab_size <= _SMALL_VOCABULARY
+        # A user's net may keep a tensor for later, and training cannot use one from inference mode.
+        with self._eval_mode(), nullcontext() if network.code else torch.inference_mode():
+            torch.set_num_threads(1 if is_small else threads)
+            self._stepping_thread = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._stepping_thread = None
+                torch.set_num_threads(threads)
+
+    def next_log_probs(self, tokens: Ids, state: Any) -> tuple[LogProbs, Any]:
+        if self._stepping_thread == threading.get_ident():
+            return self._step(tokens, state)
+        with self.stepping():
+            return self._step(tokens, state)
+
+    def _step(self, tokens: Ids, state: _GenerationState | None) -> tuple[LogProbs, Any]:
+        network, head = self.network, self.network.head
+        ids, pointer = torch.from_numpy(tokens).to(head.bias.device), head.pointer
+        window = torch.cat([state.tokens, ids], 1) if state else ids
+        if not self._keeps_state:
+            hidden, net_state = network.hidden_states(window), None
+        elif state and state.net is not None:
+            hidden, net_state = network.net(ids, state.net)
+            hidden = hidden if state.hidden is None else extended(state.hidden, hidden)
+        else:
+            hidden, net_state = network.net(window, None)
+        log_probs = head.distribution(hidden[:, -1], pointer and pointer.at_end(hidden, window))
+        kept = hidden if pointer else None
         return log_probs.cpu().numpy(), _GenerationState(window, kept, net_state)
 
+    def select_rows(self, state: Any, rows: list[int]) -> Any:
+        indices = torch.tensor(rows, device=self.device)
+        if isinstance(self.network.net, Pretrained):
+            own = select_from_cache(state.net, indices)
+            return _GenerationState(state.tokens[indices], None, own)
+        own = state.net if self._has_batch_first else None
+        return _GenerationState(*rows_of((state.tokens, state.hidden, own), indices))
+
     @cached_property
-    def _rereads_window(self) -> bool:
-        """Whether the net ignores its state, or returns one that does not continue the text."""
-        net = self.network.net
-        if isinstance(net, Pretrained):
-            return False
-        shape, generator = (1, min(net.context, 16)), torch.Generator().manual_seed(0)
+    def _keeps_state(self) -> bool:
+        """Whether the net returns a state that continues the text."""
+        return isinstance(self.network.net, Pretrained) or self._continues()
+
+    @cached_property
+    def _has_batch_first(self) -> bool:
+        return self._continues(torch.tensor([1, 0, 1], device=self.device))
+
+    def _continues(self, rows: Tensor | None = None) -> bool:
+        net, generator = self.network.net, torch.Generator().manual_seed(0)
+        shape = 2, min(net.context, 16)
         tokens = torch.randint(self.network.vocab_size, shape, generator=generator)
-        return not continues_from_state(net, tokens.to(self.device))
+        with self._eval_mode():
+            return continues_from_state(net, tokens.to(self.device), rows)
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
         # The features are those of the head's first softmax, where each tail cluster is one entry.
         probs, head = torch.from_numpy(log_probs).exp(), self.network.head
-        probs = probs if head.ranks is None else probs.scatter(0, head.ranks.cpu(), probs)
-        first, *clusters = probs.split(head.sizes)
-        probs = torch.cat([first, *(each.sum(0, keepdim=True) for each in clusters)])
-        return confidence_features(probs[None], len(first))[0].numpy()
+        if len(head.sizes) > 1:
+            probs = probs if head.ranks is None else probs.index_copy(1, head.ranks.cpu(), probs)
+            first, *clusters = probs.split(head.sizes, 1)
+            probs = torch.cat([first, *(each.sum(1, keepdim=True) for each in clusters)], 1)
+        return confidence_features(probs, head.sizes[0]).numpy()
 
 
 def head_inputs(

@@ -17,6 +17,8 @@ from heldout.support.machine import available_memory
 # An order gets a hash table once it has fewer than this many keys for each look-up in a batch.
 _KEYS_PER_LOOK_UP = 50
 _ROOM_PER_KEY = 64  # in bytes, of which the table takes up to 16
+# In place of a context's index: training never saw it, or the text or sentence is not that long.
+_UNSEEN, _TOO_LONG = -1, -2
 
 
 class NgramModel:
@@ -80,12 +82,18 @@ class NgramModel:
         """Return log-probabilities, and gate features made from each order's backoff weight."""
         weights = np.ones((self.settings.order - 1, inputs.size))  # 1 after an unseen context
         log_probs = self._score(inputs, targets, backoffs_out=weights)
-        seen_contexts = (weights < 1).sum(0) / self.settings.order
-        return np.vstack([log_probs, seen_contexts, np.log(weights + 1e-3) / -2]).T[scored.ravel()]
+        return np.vstack([log_probs, self._features(weights)]).T[scored.ravel()]
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
-        inputs, targets = np.array([state]), np.array([[*state[1:], 0]])
-        return self.log_probs_and_features(inputs, targets, np.ones(inputs.shape, bool))[-1, 1:]
+        weights = np.ones(state.shape)
+        for own, table, contexts in zip(weights, self.tables[1:], state, strict=True):
+            own[contexts >= 0] = table.backoffs[contexts[contexts >= 0]]
+        return self._features(weights).T
+
+    def _features(self, weights: Floats) -> Floats:
+        """Map each order's backoff weights [order - 1, n] to gate features [order, n]."""
+        seen_contexts = (weights < 1).sum(0) / self.settings.order
+        return np.vstack([seen_contexts, np.log(weights + 1e-3) / -2])
 
     def _score(
         self, inputs: Ids, targets: Ids, starts: Ids | int = 0, backoffs_out: Floats | None = None
@@ -133,27 +141,39 @@ class NgramModel:
             self._hash_indexes[order] = HashIndex(keys, slots_per_key=2)
         return self._hash_indexes[order].find(wanted)
 
-    def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        recent = [*(state or []), *tokens][-max(1, self.settings.order - 1) :]
-        if self.tokenizer.kind == "word" and self.tokenizer.start_id in recent:
-            recent = recent[-1 - recent[::-1].index(self.tokenizer.start_id) :]
-        size, unigrams = self.tokenizer.size, self.tables[0]
-        probs = unigrams.weights + np.float64(unigrams.backoffs[0]) / size
-        for length, table in enumerate(self.tables[1 : len(recent) + 1], 1):
-            context = self._index_of(recent[-length:])
-            lower = probs if self.settings.smoothing == "kneser-ney" else np.full(size, 1 / size)
-            if context < 0:
-                probs = lower * (self.settings.smoothing != "mle")
-                continue
-            low, high = np.searchsorted(table.keys, [context * size, (context + 1) * size])
-            probs = lower * table.backoffs[context]
-            probs[table.keys[low:high] % size] += table.weights[low:high]
+    def next_log_probs(self, tokens: Ids, state: Any) -> tuple[LogProbs, Any]:
+        """The state is the index of each order's context, [order - 1, rows]."""
+        size, unigrams, smoothing = self.tokenizer.size, self.tables[0], self.settings.smoothing
+        if state is None:
+            state = np.full((self.settings.order - 1, len(tokens)), _TOO_LONG)
+        for column in tokens[:, -self.settings.order :].T:
+            state = self._contexts_after(state, column)
+        probs = unigrams.weights + np.full((len(tokens), 1), unigrams.backoffs[0], float) / size
+        for table, contexts in zip(self.tables[1:], state, strict=True):
+            [rows] = (contexts >= 0).nonzero()
+            seen = contexts[rows]
+            if smoothing != "kneser-ney":
+                probs[contexts == _UNSEEN], probs[rows] = (smoothing != "mle") / size, 1 / size
+            probs[rows] *= table.backoffs[seen, None]
+            # The n-grams that go on from one context are neighbours in the table.
+            low = table.keys.searchsorted(seen * size)
+            counts = table.keys.searchsorted((seen + 1) * size) - low
+            indices = np.arange(counts.sum()) + (low + counts - counts.cumsum()).repeat(counts)
+            probs[rows.repeat(counts), table.keys[indices] % size] += table.weights[indices]
         with np.errstate(divide="ignore"):
-            return np.asarray(np.log(probs)), recent
+            return np.log(probs), state
 
-    def _index_of(self, ngram: Sequence[int]) -> int:
-        """Return the n-gram's index in its order's table, or -1 if it was never seen."""
-        indices = np.array(ngram[:1])
-        for table, token in zip(self.tables[1:], ngram[1:], strict=False):
-            _, indices = find(table.keys, indices * self.tokenizer.size + token)
-        return int(indices[0]) if len(indices) else -1
+    def _contexts_after(self, contexts: Ids, tokens: Ids) -> Ids:
+        """Return the state after one more token [rows]."""
+        after = np.concatenate([tokens[None], contexts])[:-1]
+        wanted = after[1:] * self.tokenizer.size + tokens
+        for own, table, keys in zip(after[1:], self.tables[1:], wanted, strict=False):
+            indices = table.keys.searchsorted(keys)
+            is_found = table.keys.searchsorted(keys, "right") > indices
+            own[:] = np.where(is_found, indices, np.minimum(own, _UNSEEN))
+        if self.tokenizer.kind == "word":
+            after[1:, tokens == self.tokenizer.start_id] = _TOO_LONG
+        return after
+
+    def select_rows(self, state: Any, rows: list[int]) -> Any:
+        return state[:, rows]

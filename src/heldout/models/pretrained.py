@@ -18,7 +18,7 @@ from heldout.data.hf_models import (
 )
 from heldout.data.tokenizers.pretrained import ForeignTokenizer, single_token_id
 from heldout.models.devices import BatchSplitter, choose_device, exact_float32
-from heldout.nets.pretrained import forward_with_cache, fuse_gelu, is_causal
+from heldout.nets.pretrained import forward_with_cache, fuse_gelu, is_causal, select_from_cache
 from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support.errors import require
 
@@ -129,13 +129,16 @@ class PretrainedModel:
         return self.log_probs(inputs, targets, scored)[:, None]
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
-        return log_probs[:0]  # it is never a mixture's member, so it has no gate features
+        return log_probs[:, :0]  # it is never a mixture's member, so it has no gate features
 
-    def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        require_in_table(max(tokens), self._table_size, "A token of this text")
+    def next_log_probs(self, tokens: Ids, state: Any) -> tuple[LogProbs, Any]:
+        require_in_table(tokens.max(), self._table_size, "A token of this text")
         with exact_float32(self.device):
-            logits, state = self._logits(np.array([tokens]), state, keep=1, use_cache=True)
-            return logits[0, -1].log_softmax(-1).cpu().numpy(), state
+            logits, state = self._logits(tokens, state, keep=1, use_cache=True)
+            return logits[:, -1].log_softmax(-1).cpu().numpy(), state
+
+    def select_rows(self, state: Any, rows: list[int]) -> Any:
+        return select_from_cache(state, torch.tensor(rows, device=self.device))
 
     def _logits(self, ids: Ids, state: Any, keep: int, use_cache: bool) -> tuple[torch.Tensor, Any]:
         """Return the last `keep` positions' logits, [batch, keep, vocabulary], and the state."""

@@ -1,19 +1,19 @@
 """Generates text from any `LanguageModel`."""
 
-import copy
-import math
-import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, takewhile
-from typing import Any, NamedTuple
+from itertools import chain, count, islice, takewhile, tee
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from heldout.data.reading.chats import RenderedChat
 from heldout.data.tokenizers.base import Tokenizer
+from heldout.models.predictor import IncrementalPredictor, PromptCache, many_steps
 from heldout.options import SamplingSettings
-from heldout.scoring.model import CompositeModel, LanguageModel, LogProbs
-from heldout.scoring.scorer import choose_window
+from heldout.scoring.model import LanguageModel, LogProbs
+from heldout.scoring.scorer import require_no_nan
 from heldout.scoring.token_text import (
     REPLACEMENT_CHARACTER,
     decode_mid_text,
@@ -23,6 +23,8 @@ from heldout.scoring.token_text import (
 from heldout.support.errors import log
 
 _MAX_CUT_CHARACTERS = 32
+_BURST_SECONDS = 0.02
+_NO_TOKEN = -1  # what is drawn where every token has a probability of zero
 
 
 class Cut(NamedTuple):
@@ -33,43 +35,16 @@ class Cut(NamedTuple):
     candidates: list[int]  # the tokens whose text begins with `removed_text`
 
 
-class IncrementalPredictor:
-    """Feeds a growing text to a model, and keeps its KV cache or recurrent state between calls.
+class Healing(NamedTuple):
+    """The ways for a prompt's last token to go on. A choice is a cut and one of its candidates."""
 
-    It moves the window as the scorer does, so that both give the same probabilities.
-    """
-
-    def __init__(
-        self, model: LanguageModel, window: int | None = None, stride: int | None = None
-    ) -> None:
-        self.tokens: list[int] = []
-        self.state: Any = None
-        self.model, self._window_start = model, 0
-        # A pretrained model is scored in short windows for speed, and must not forget a prompt.
-        if window is None and model.starts_every_window is not None:
-            window = model.max_window or sys.maxsize
-        self._window, self._stride = choose_window(model, window, stride)
-        if isinstance(model, CompositeModel):  # each member has a predictor of its own
-            self._window = sys.maxsize
-
-    def feed(self, more: Sequence[int]) -> LogProbs:
-        """Append tokens to the text, and return the log-probabilities of the next token."""
-        self.tokens += more
-        if (excess := len(self.tokens) - self._window_start - self._window) > 0:
-            self._window_start += math.ceil(excess / self._stride) * self._stride
-            more, self.state = self.tokens[self._window_start :], None
-        log_probs, self.state = self.model.next_log_probs(more, self.state)
-        return log_probs
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "IncrementalPredictor":
-        """Copy the text and the state, and share the model."""
-        other = copy.copy(self)
-        other.tokens, other.state = list(self.tokens), copy.deepcopy(self.state, memo)
-        return other
+    shared: list[int]  # the tokens that all cuts keep
+    choices: list[tuple[Cut, int]]
+    log_probs: LogProbs  # of the kept tokens and the candidate together, normalised over choices
 
 
 class Sampler:
-    """A text that grows by prompts and sampled tokens, with the model's state kept throughout."""
+    """A text that grows by prompts and sampled tokens."""
 
     def __init__(self, model: LanguageModel, settings: SamplingSettings) -> None:
         self.model, self.settings = model, settings
@@ -78,92 +53,145 @@ class Sampler:
 
     def reset(self) -> None:
         """Start a new text. The random generator is not reset, so the next sample differs."""
-        self.history = [self.model.tokenizer.start_id]
-        self._predictor = IncrementalPredictor(self.model)
+        self.history, self._cache = [self.model.tokenizer.start_id], PromptCache(self.model)
 
     def append(self, text: str) -> None:
         """Add text as context, with no token healing."""
-        ids = self.model.tokenizer.encode(text).tolist()
-        if unknown := ids.count(self.model.tokenizer.unknown_id):
-            log.info("%d of the prompt's words are unknown to this model.", unknown)
-        self.history += ids
+        self.history += encode_prompt(self.model.tokenizer, text)
 
     def generate(self, prompt: str = "") -> Iterator[str]:
         """Add a prompt, and return its continuation piece by piece."""
-        tokenizer, settings = self.model.tokenizer, self.settings
-        samples = islice(self._sample_tokens(), settings.tokens)
-        if settings.token_healing and settings.tokens:
-            choices, log_probs = self.healing_choices(prompt)
-            if choices:
-                cut, token = choices[sample_index(log_probs, settings, self.random)]
-                self.history += [*cut.kept_ids, token]
-                # This token replaces the prompt's last, so it does not count as a new one.
-                ids = chain([token], samples)
-                pieces = decode_stream(tokenizer, mid_text_context(tokenizer), ids)
-                return until_stop(settings.stop, _skip(len(cut.removed_text), pieces))
-        self.append(prompt)
-        return until_stop(settings.stop, decode_stream(tokenizer, self.history[-1:], samples))
+        return next(self.samples(prompt, 1))
 
-    def next_log_probs(self) -> LogProbs:
-        """Return the log-probabilities of the token that follows the text so far."""
-        return self._predictor.feed(self.history[len(self._predictor.tokens) :])
+    def samples(self, prompt: str, number: int) -> Iterator[Iterator[str]]:
+        """Add a prompt, and yield continuations of it. The first one joins `history`.
 
-    def healing_choices(self, prompt: str) -> tuple[list[tuple[Cut, int]], LogProbs]:
-        """Return the ways for a prompt's last token to go on, and their log-probabilities.
-
-        A choice is a cut and one of its candidates. Its probability is that of the kept tokens and
-        the candidate together, normalised over all choices. There are none if the prompt cannot
-        be healed. The caller adds the prompt, or the chosen tokens, to `history`.
+        They are sampled in batches. Each has its own random generator, so none depends on how many
+        there are, or on where another stops.
         """
-        cuts = find_cuts(self.model, prompt)
-        if not cuts:
-            return [], np.zeros(0)
-        # The tokens that all cuts keep go through the model only once.
-        columns = zip(*(cut.kept_ids for cut in cuts), strict=False)
-        shared = [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, columns)]
-        predictor = copy.deepcopy(self._predictor)
-        after_shared = predictor.feed([*self.history[len(predictor.tokens) :], *shared])
-        parts = []
-        for cut in cuts:
-            branch, distribution, kept_log_prob = copy.deepcopy(predictor), after_shared, 0.0
-            for token in cut.kept_ids[len(shared) :]:
-                kept_log_prob += float(distribution[token])
-                distribution = branch.feed([token])
-            parts.append(kept_log_prob + distribution[cut.candidates].astype(np.float64))
-        log_probs = np.concatenate(parts)
-        total = np.logaddexp.reduce(log_probs)
-        if not np.isfinite(total):  # a maximum-likelihood n-gram that never saw the prompt
-            return [], np.zeros(0)
-        # Every choice begins with `shared`, as do the prompt's own tokens.
-        self._predictor = predictor
-        return [(cut, token) for cut in cuts for token in cut.candidates], log_probs - total
+        settings = self.settings
+        heals = settings.token_healing and settings.tokens
+        healing = heal(self._cache, self.history, prompt) if heals else None
+        self.history += healing.shared if healing else encode_prompt(self.model.tokenizer, prompt)
+        start, before = self._cache.after(self.history), self.history[-1:]
+        randoms = chain([self.random], (self.random.spawn(1)[0] for _ in range(number - 1)))
+        randoms, rows = islice(randoms, number), start.rows_at_once(settings.tokens)
+        while batch := list(islice(randoms, rows)):
+            openings: list[list[int]] = [[] for _ in batch]
+            if healing:
+                log_probs = np.tile(healing.log_probs, (len(batch), 1))
+                chosen = [healing.choices[i] for i in sample_indices(log_probs, settings, batch)]
+                openings = [[*cut.kept_ids[len(healing.shared) :], last] for cut, last in chosen]
+            steps = self._steps(start.select([0] * len(batch)), openings, batch)
+            for row, own in enumerate(tee(steps, len(batch))):
+                ids = self._until_end(map(itemgetter(row), own), len(openings[row]))
+                pieces = decode_stream(self.model.tokenizer, before, ids)
+                if healing:  # the opening spells the end of the prompt again
+                    ids = islice(ids, len(openings[row]) - 1, None)
+                    context = mid_text_context(self.model.tokenizer)
+                    pieces = decode_stream(self.model.tokenizer, context, ids)
+                    pieces = _skip(len(chosen[row][0].removed_text), pieces)
+                yield self._in_bursts(until_stop(settings.stop, pieces))
 
-    def _sample_tokens(self) -> Iterator[int]:
-        while True:
-            log_probs = self.next_log_probs()
-            if np.isneginf(log_probs).all():
+    def _steps(
+        self,
+        predictor: IncrementalPredictor,
+        openings: list[list[int]],
+        randoms: list[np.random.Generator],
+    ) -> Iterator[list[int]]:
+        """Yield the next token of every row, without end. Each row begins with its opening."""
+        longest = max(map(len, openings))
+        for step in count():
+            if step < longest:
+                tokens = [
+                    own[step] if step < len(own) else sample_indices(p[None], self.settings, [r])[0]
+                    for own, p, r in zip(openings, predictor.log_probs, randoms, strict=True)
+                ]
+            else:
+                tokens = sample_indices(predictor.log_probs, self.settings, randoms)
+            if randoms[0] is self.random and tokens[0] != _NO_TOKEN:
+                self.history.append(tokens[0])
+            yield tokens
+            predictor.feed([[max(0, token)] for token in tokens])
+
+    def _until_end(self, tokens: Iterator[int], opening: int) -> Iterator[int]:
+        """Yield one sample's tokens. Its opening replaces the prompt's end, and does not count."""
+        yield from islice(tokens, opening)
+        for token in islice(tokens, self.settings.tokens):
+            if token == _NO_TOKEN:
                 log.warning("Stopped: this unsmoothed n-gram model never saw that context.")
                 return
-            token = sample_index(log_probs, self.settings, self.random)
-            self.history.append(token)
             if token in self.model.tokenizer.end_ids and not self.settings.ignore_eos:
                 return
             yield token
 
+    def _in_bursts(self, pieces: Iterator[str]) -> Iterator[str]:
+        """Yield the same pieces, computed a few at a time, since `many_steps` cannot stay on."""
+        while True:
+            burst, end = [], time.monotonic() + _BURST_SECONDS
+            with many_steps(self.model):
+                for piece in pieces:
+                    burst.append(piece)
+                    if time.monotonic() > end:
+                        break
+            if not burst:
+                return
+            yield from burst
 
-def sample_index(
-    log_probs: LogProbs, settings: SamplingSettings, random: np.random.Generator
-) -> int:
-    """Sample from a distribution, after applying the temperature, top-k and top-p."""
+
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    ids: list[int] = tokenizer.encode(text).tolist()
+    if unknown := sum(token == tokenizer.unknown_id for token in ids):
+        log.info("%d of the prompt's words are unknown to this model.", unknown)
+    return ids
+
+
+def heal(cache: PromptCache, history: list[int], prompt: str) -> Healing | None:
+    """Return the ways for a prompt after `history` to go on, or None if it cannot be healed."""
+    cuts = find_cuts(cache.model, prompt)
+    if not cuts:
+        return None
+    columns = zip(*(cut.kept_ids for cut in cuts), strict=False)
+    shared = [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, columns)]
+    after_shared, parts = cache.after(history + shared), []
+    for cut in cuts:
+        rest, kept_log_prob = cut.kept_ids[len(shared) :], 0.0
+        branch = after_shared.select([0]) if rest else after_shared
+        for token in rest:
+            kept_log_prob += float(branch.log_probs[0, token])
+            branch.feed([[token]])
+        parts.append(kept_log_prob + branch.log_probs[0, cut.candidates].astype(np.float64))
+    log_probs = np.concatenate(parts)
+    total = np.logaddexp.reduce(log_probs)
+    if not np.isfinite(total):  # a maximum-likelihood n-gram that never saw the prompt
+        return None
+    return Healing(shared, [(cut, e) for cut in cuts for e in cut.candidates], log_probs - total)
+
+
+def sample_indices(
+    log_probs: LogProbs, settings: SamplingSettings, randoms: Sequence[np.random.Generator]
+) -> list[int]:
+    """Sample from each row [rows, vocabulary], after applying the temperature, top-k and top-p."""
+    highest = log_probs.max(1, keepdims=True)
+    if not np.isfinite(highest).all():
+        is_possible = require_no_nan(highest) > -np.inf
+        drawn = sample_indices(np.where(is_possible, log_probs, 0), settings, randoms)
+        return list(np.where(is_possible[:, 0], drawn, _NO_TOKEN).tolist())
     if settings.temperature == 0:
-        return int(log_probs.argmax())
-    candidates = np.arange(len(log_probs))
-    if settings.top_k or settings.top_p < 1:
-        candidates = np.argsort(-log_probs, kind="stable")[: settings.top_k]
-    logits = log_probs[candidates].astype(np.float64) - log_probs.max()
-    mass = np.cumsum(np.exp(logits / settings.temperature))
-    mass = mass[: np.searchsorted(mass, settings.top_p * mass[-1]) + 1]
-    return int(candidates[np.searchsorted(mass, random.random() * mass[-1], side="right")])
+        return list(log_probs.argmax(1).tolist())
+    is_cut = settings.top_k or settings.top_p < 1
+    # Sorting the values is many times faster than a stable sort of their indices.
+    ordered = np.sort(log_probs)[:, ::-1][:, : settings.top_k] if is_cut else log_probs
+    mass = np.exp(np.subtract(ordered, highest, dtype=float) / settings.temperature).cumsum(1)
+    indices = []
+    for row, own, random in zip(range(len(mass)), mass, randoms, strict=True):
+        total = own[own.searchsorted(settings.top_p * own[-1])] if is_cut else own[-1]
+        index = own.searchsorted(random.random() * total, "right")
+        if is_cut:  # equally likely tokens are in the order of their ids
+            value = ordered[row, index]
+            index = (log_probs[row] == value).nonzero()[0][(ordered[row, :index] == value).sum()]
+        indices.append(int(index))
+    return indices
 
 
 def decode_stream(tokenizer: Tokenizer, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from heldout.nets.base import Net, copy_module, name_of
+from heldout.nets.tensors import rows_of
 from heldout.support.errors import HeldoutError, is_out_of_host_memory, log, require
 from heldout.support.importing import describe_error
 
@@ -61,23 +62,30 @@ def require_contract(original: Net, vocab_size: int) -> None:
             ) from None
 
 
-def continues_from_state(net: Net, tokens: Tensor) -> bool:
-    """Tell whether a net in eval mode gives the same output for `tokens` in pieces as whole."""
+def continues_from_state(net: Net, tokens: Tensor, rows: Tensor | None = None) -> bool:
+    """Tell whether a net in eval mode gives the same output for `tokens` in pieces as whole.
+
+    With `rows`, only those go on after the first piece, so the state must have the batch first.
+    """
     try:
-        return _is_same_in_pieces(net, tokens)
+        return _is_same_in_pieces(net, tokens, rows)
     except Exception:  # a net that was not written for a state can fail on one in any way
         return False
 
 
-def _is_same_in_pieces(net: Net, tokens: Tensor) -> bool:
+def _is_same_in_pieces(net: Net, tokens: Tensor, rows: Tensor | None = None) -> bool:
     """Feed the tokens as generation does: a prompt, single tokens, and a further prompt."""
-    half, outputs, state = max(1, tokens.shape[1] // 2), [], None
-    for piece in filter(Tensor.numel, tokens.tensor_split([half, half + 1, half + 2], 1)):
-        hidden, state = net(piece, state)
+    half = max(1, tokens.shape[1] // 2)
+    hidden, state = net(tokens[:, :half], None)
+    if rows is not None:
+        tokens, hidden, state = rows_of((tokens, hidden, state), rows)
+    outputs = [hidden]
+    for piece in filter(Tensor.numel, tokens[:, half:].tensor_split([1, 2], 1)):
         if state is None:
             return False
+        hidden, state = net(piece, state)
         outputs.append(hidden)
-    return _is_close(torch.cat(outputs, 1), net(tokens, None)[0])
+    return state is not None and _is_close(torch.cat(outputs, 1), net(tokens, None)[0])
 
 
 def _is_close(first: Tensor, second: Tensor) -> bool:

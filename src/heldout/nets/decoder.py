@@ -75,7 +75,7 @@ class Decoder(Net):
         # A replaced part knows nothing of a cache, and even an MLP may look at earlier positions,
         # as a causal convolution or a router with a capacity does. No test on sample inputs can
         # rule that out, so such a net rereads the whole window.
-        rereads = any(self.replaced_parts())
+        rereads = not caches and any(self.replaced_parts())
         if rereads and earlier is not None:
             first_new = earlier.shape[1]
             tokens, earlier = torch.cat([earlier, tokens], dim=1), None
@@ -87,7 +87,8 @@ class Decoder(Net):
         for index, block in enumerate(self.blocks):
             x = block(x, caches[index]) if caches else block(x)
         state = (tokens if rereads else earlier, caches)
-        return self.last_norm(x)[:, first_new:], state if use_cache else None
+        x = self.last_norm(x)
+        return x[:, first_new:] if first_new else x, state if use_cache else None
 
     def replaced_parts(self) -> Iterator[tuple[str, nn.Module]]:
         for block in self.blocks:

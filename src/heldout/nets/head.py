@@ -153,10 +153,12 @@ class Head(nn.Module):
 
     def distribution(self, hidden: Tensor, copying: Copying | None = None) -> Tensor:
         """Return log-probabilities [n, vocab_size] from hidden vectors [n, width]."""
-        first, *tails = (self._logits(hidden, *e).float().log_softmax(-1) for e in self._layers())
-        gates = first[:, self.sizes[0] :].unbind(1)
-        parts = [gate[:, None] + tail for gate, tail in zip(gates, tails, strict=True)]
-        log_probs = torch.cat([first[:, : self.sizes[0]], *parts], 1)
+        log_probs, *tails = [
+            self._logits(hidden, *layer).log_softmax(-1, torch.float32) for layer in self._layers()
+        ]
+        if tails:
+            first, *gates = log_probs.split([self.sizes[0], *[1] * len(tails)], 1)
+            log_probs = torch.cat([first, *map(torch.add, gates, tails)], 1)
         log_probs = log_probs if self.ranks is None else log_probs[:, self.ranks]
         return copying.mix_distribution(log_probs) if copying else log_probs
 

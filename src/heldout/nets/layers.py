@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 from unittest.mock import patch
 
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from heldout.nets.fused import rotate, squared_relu
-from heldout.nets.tensors import SCORES_AT_ONCE, constant, uses_onednn
+from heldout.nets.tensors import SCORES_AT_ONCE, constant, extended, uses_onednn
 from heldout.support.errors import require, require_fraction, require_positive
 
 # What one block remembers of earlier tokens, so that generation runs only the new ones through it,
@@ -61,9 +61,11 @@ class RotaryEmbedding(nn.Module):
             return x
         end, head_width = start + x.shape[2], x.shape[3]
         # The length is a power of two, so that generation needs few tables.
-        matrices = _rotations(1 << (end - 1).bit_length(), head_width, self.base, x.device)
+        table = 1 << (end - 1).bit_length(), head_width, self.base, x.device
+        if start and x.dtype == torch.float32 and not x.requires_grad:  # fewest calls, to generate
+            return (x.view(torch.complex64) * _turns(*table)[start:end]).view(torch.float32)
         pairs = x.transpose(1, 2).unflatten(-1, (-1, 2))
-        return rotate(pairs, matrices[start:end]).flatten(-2).transpose(1, 2)
+        return rotate(pairs, _rotations(*table)[start:end]).flatten(-2).transpose(1, 2)
 
 
 @constant
@@ -73,6 +75,12 @@ def _rotations(length: int, head_width: int, base: float, device: torch.device) 
     angles = torch.arange(length, device=device)[:, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
     return torch.stack([torch.stack([cos, sin], -1), torch.stack([-sin, cos], -1)]).movedim(0, -2)
+
+
+@constant
+def _turns(*table: Any) -> Tensor:
+    """Return the same rotations as complex numbers, [length, head_width / 2]."""
+    return torch.view_as_complex(_rotations(*table)[:, 0, :, 0].contiguous())
 
 
 class Attention(nn.Module):
@@ -126,8 +134,7 @@ class Attention(nn.Module):
         """Map [batch, time, width] to the same."""
         if cache and "keys" in cache:
             queries, keys, values = self.project(x, start=cache["keys"].shape[2])
-            keys = torch.cat([cache["keys"], keys], dim=2)
-            values = torch.cat([cache["values"], values], dim=2)
+            keys, values = extended(cache["keys"], keys), extended(cache["values"], values)
         else:
             queries, keys, values = self.project(x)
         if cache is not None:
@@ -139,21 +146,25 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor, Tensor]:
         """Return rotated queries and keys, and values: [batch, heads or kv_heads, time, width]."""
-        counts = [self.heads, self._kv_heads]
-        values = self.value(x).unflatten(-1, (self._kv_heads, -1)).transpose(1, 2)
-        both = self.query_key(x).unflatten(-1, (sum(counts), -1)).transpose(1, 2)
+        counts, (batch, time, _) = [self.heads, self._kv_heads], x.shape
+        values = self.value(x).view(batch, time, self._kv_heads, -1).transpose(1, 2)
+        both = self.query_key(x).view(batch, time, sum(counts), -1).transpose(1, 2)
         if self._has_qk_norm:  # autocast would give the norms another dtype than their gains have
             queries, keys = both.type_as(self.query_key.weight).split(counts, 1)
             both = torch.cat([self.query_norm(queries), self.key_norm(keys)], 1).type_as(both)
-        both = self.rotary(both, start) if start else self.rotary(both)
+        if start:
+            queries, keys = self.rotary(both, start).split_with_sizes(counts, 1)
+            return queries, keys, values
         # Splitting in the order of memory spares the backward pass a copy.
-        queries, keys = (each.transpose(1, 2) for each in both.transpose(1, 2).split(counts, 2))
-        return queries, keys, values
+        queries, keys = self.rotary(both).transpose(1, 2).split(counts, 2)
+        return queries.transpose(1, 2), keys.transpose(1, 2), values
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Return each position's weighted mean of the values [batch, heads, time, head_width]."""
         dropout = self.attention_dropout if self.training else 0.0
         time, cached = queries.shape[2], keys.shape[2] - queries.shape[2]
+        if cached and time == 1:  # a single new token sees every key
+            return F.scaled_dot_product_attention(queries, keys, values, None, dropout)
         is_short = len(queries) * time * keys.shape[2] <= SCORES_AT_ONCE
         if is_short and uses_onednn(queries):
             # The fused kernel makes many small products, at which oneDNN is slow. Long windows need
@@ -164,8 +175,8 @@ class Attention(nn.Module):
             weights = F.dropout(scores.softmax(-1), dropout)  # [batch * heads, time, cached + time]
             return weights.view(*queries.shape[:3], -1) @ values
         # After a cache, is_causal would align the new queries with the oldest keys.
-        visible = None  # a single new token sees every key
-        if cached and time > 1:
+        visible = None
+        if cached:
             visible = queries.new_ones(time, cached + time, dtype=torch.bool).tril(cached)
         return F.scaled_dot_product_attention(
             queries, keys, values, visible, dropout, is_causal=not cached
@@ -182,6 +193,8 @@ class MLP(nn.Module):
 
     If it is `gated`, the activation of a third layer multiplies the first's output (Shazeer, 2020).
     """
+
+    takes_cache = False
 
     def __init__(
         self,

@@ -33,17 +33,15 @@ class _WholeCopying(NamedTuple):
         """Mix the softmax's log-probabilities [n] of `targets` [n] with those of copying them."""
         softmax_weight, weights = self.weights.split([1, self.weights.shape[-1] - 1], -1)
         is_target = self.tokens[..., 1:] == targets.view(softmax_weight.shape)
-        return _mix(softmax_weight.flatten(), log_probs, (weights * is_target).sum(-1).flatten())
+        copied = (weights * is_target).sum(-1).flatten()
+        return (softmax_weight.flatten() * log_probs.exp() + copied + _TINY).log()
 
     def mix_distribution(self, log_probs: Tensor) -> Tensor:
         """Mix the softmax's log-probabilities [n, vocab_size] with those of copying."""
-        weights, tokens = (each.flatten(0, -2) for each in self)
-        copied = torch.zeros_like(log_probs).scatter_add(1, tokens[:, 1:], weights[:, 1:])
-        return _mix(weights[:, :1], log_probs, copied)
-
-
-def _mix(softmax_weight: Tensor, log_probs: Tensor, copied: Tensor) -> Tensor:
-    return (softmax_weight * log_probs.exp() + copied + _TINY).log()
+        weights, tokens = self.weights.flatten(0, -2), self.tokens.flatten(0, -2)
+        softmax_weight, weights = weights.tensor_split([1], 1)
+        probs = (softmax_weight * log_probs.exp()).scatter_add_(1, tokens[:, 1:], weights)
+        return (probs + _TINY).log()
 
 
 class _ChunkedCopying(NamedTuple):
@@ -127,6 +125,20 @@ class Pointer(nn.Module):
             return self.attend(queries, keys, tokens, distances, barred)
         selected = torch.arange(batch * time, device="cpu").view(batch, time)[:, first:]
         return _ChunkedCopying(self, queries, keys, tokens, barred, selected)
+
+    def at_end(self, hidden: Tensor, tokens: Tensor) -> _WholeCopying:
+        """Point from the last position alone, as generation does, without copying the keys."""
+        _, time, width = hidden.shape
+        keys, last = hidden.split_with_sizes([time - 1, 1], 1)
+        query, scale = F.linear(last, self.query), _SCORE_SCALE / width  # [batch, 1, width]
+        length = 1 << time.bit_length()  # a power of two, so that few tables are needed
+        nearness = _window_distances(length - 1, length, hidden.device).features
+        bias = self.recency * nearness.narrow(2, length - time + 1, time - 1)[0]
+        if self.uncopied_id is not None:
+            bias = torch.where(tokens[:, None, 1:] == self.uncopied_id, -torch.inf, bias)
+        scores = torch.baddbmm(bias, query, keys.mT, alpha=scale)
+        sentinel = torch.add(self.sentinel_bias, query @ self.sentinel, alpha=scale)
+        return _WholeCopying(torch.cat([sentinel, scores.squeeze(1)], 1).softmax(1), tokens)
 
     def attend(
         self, queries: Tensor, keys: Tensor, tokens: Tensor, at: "_Distances", barred: Tensor | None

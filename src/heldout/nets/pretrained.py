@@ -1,5 +1,6 @@
 """A causal model from `transformers` as a net, so that it is fine-tuned by the usual loop."""
 
+import copy
 import inspect
 import json
 from typing import Any
@@ -78,6 +79,16 @@ def forward_with_cache(
         require_memory(4 * logits, what, "Use a shorter --window, or a smaller --batch-size.")
     output = model(input_ids=tokens, use_cache=use_cache, **options)
     return output.logits, (seen, output.get("cache", output.get("past_key_values")))
+
+
+def select_from_cache(state: Any, rows: Tensor) -> Any:
+    """Return a copy of these rows of a state from `forward_with_cache`."""
+    seen, cache = state
+    if not hasattr(cache, "reorder_cache"):
+        return seen[rows], None
+    cache = copy.deepcopy(cache)
+    cache.reorder_cache(rows)
+    return seen[rows], cache
 
 
 def portable_config(config: dict[str, Any]) -> dict[str, Any]:

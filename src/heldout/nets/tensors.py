@@ -1,10 +1,12 @@
 """Keeps a step from waiting for the GPU, repeating work, or holding more than it has to."""
 
+import copy
 from collections.abc import Callable
 from functools import lru_cache, partial, wraps
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -15,6 +17,7 @@ T = TypeVar("T")
 LOGITS_AT_ONCE = 1 << 27
 # The most scores [batch, time, time] that a CPU holds at once, where larger arrays are slower too.
 SCORES_AT_ONCE = 1 << 22
+_SPARE_POSITIONS = 32
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
@@ -32,6 +35,40 @@ def in_chunks(function: Callable[..., Tensor], sizes: int | list[int], *rows: Te
     if torch.is_grad_enabled():
         function = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
     return torch.cat([*map(function, *(each.split(sizes) for each in rows))])
+
+
+def extended(earlier: Tensor, new: Tensor) -> Tensor:
+    """Join two tensors [..., time, width] in time, usually without copying the first.
+
+    The result has spare room behind it, which only the first call that extends it may use.
+    """
+    if new.requires_grad:
+        return torch.cat([earlier, new], -2)
+    start, time = earlier.shape[-2], new.shape[-2]
+    room = vars(earlier).pop("room", None)
+    if room is None or room.shape[-2] < start + time:
+        room = F.pad(earlier, (0, 0, 0, time + _SPARE_POSITIONS))
+    room.narrow(-2, start, time).copy_(new)
+    return _start_of(room, start + time)
+
+
+def _start_of(room: Tensor, time: int) -> Tensor:
+    result = room.narrow(-2, 0, time)
+    vars(result)["room"] = room
+    return result
+
+
+def rows_of(state: Any, rows: Tensor) -> Any:
+    """Return a copy of these rows of every tensor [batch, ...] in nested tuples, lists or dicts."""
+    if isinstance(state, Tensor):
+        if (room := vars(state).get("room")) is not None:
+            return _start_of(room.index_select(0, rows), state.shape[-2])
+        return state.index_select(0, rows)
+    if type(state) is dict:
+        return {key: rows_of(each, rows) for key, each in state.items()}
+    if type(state) in (tuple, list):
+        return type(state)(rows_of(each, rows) for each in state)
+    return copy.deepcopy(state)
 
 
 def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:

@@ -34,11 +34,12 @@ class ShiftedNorm(nn.Module):
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         """Map [batch, time, width] to the same."""
         x = F.layer_norm(x, x.shape[-1:])
-        before = cache.get(self.cache_key) if cache else None
         if cache is not None:
-            cache[self.cache_key] = x[:, -1:]
-        if before is not None:
-            return torch.addcmul(x, torch.cat([before, x[:, :-1]], dim=1), self.share)
+            before, is_single = cache.get(self.cache_key), x.shape[1] == 1
+            cache[self.cache_key] = x if is_single else x[:, -1:]
+            if before is not None:
+                before = before if is_single else torch.cat([before, x[:, :-1]], dim=1)
+                return torch.addcmul(x, before, self.share)
         return add_previous(x, self.share, product_dtype(x) if self.feeds_linear else x.dtype)
 
 

@@ -27,11 +27,15 @@ class _Model(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
 
-    def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        """Feed `tokens` to the model, and return the next token's log-probabilities and a state.
+    def next_log_probs(self, tokens: Ids, state: Any) -> tuple[LogProbs, Any]:
+        """Read tokens [rows, time]. Return the next one's log-probabilities [rows, vocabulary].
 
-        `state` is the KV cache or recurrent state from the previous call, or None at first.
+        `state` is the KV cache or recurrent state that the previous call returned beside them, or
+        None at first. It may be changed in place.
         """
+
+    def select_rows(self, state: Any, rows: list[int]) -> Any:
+        """Return an independent copy of these rows of a state."""
 
 
 class SpanModel(_Model, Protocol):
@@ -54,7 +58,7 @@ class SpanModel(_Model, Protocol):
         """
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
-        """Return the gate features that go with a result of `next_log_probs`."""
+        """Return the gate features [rows, features] that go with a result of `next_log_probs`."""
 
 
 @runtime_checkable

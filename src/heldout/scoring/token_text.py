@@ -78,10 +78,10 @@ def decode_mid_text(tokenizer: Tokenizer, sequences: Sequence[Sequence[int]]) ->
 def vocabulary_texts(model: LanguageModel) -> list[str]:
     """Return the text of every token that the model predicts, in the order of their ids."""
     # A pretrained model can have more outputs than its tokenizer has tokens.
-    log_probs, _ = model.next_log_probs([model.tokenizer.start_id], None)
-    return _decode_vocabulary(model.tokenizer, len(log_probs))
+    log_probs, _ = model.next_log_probs(np.array([[model.tokenizer.start_id]]), None)
+    return decode_vocabulary(model.tokenizer, log_probs.shape[1])
 
 
 @lru_cache(maxsize=2)
-def _decode_vocabulary(tokenizer: Tokenizer, size: int) -> list[str]:
+def decode_vocabulary(tokenizer: Tokenizer, size: int) -> list[str]:
     return decode_mid_text(tokenizer, [[token] for token in range(size)])

@@ -55,7 +55,7 @@ def test_transformers_gives_the_runs_log_probs_and_text_without_heldout(
         np.testing.assert_allclose(log_probs, score_text(model, text).log_probs, atol=1e-4)
         ids = model.tokenizer.encode("the").tolist()
         for token in generated:
-            assert token == model.next_log_probs(ids, None)[0].argmax()
+            assert token == model.next_log_probs(np.array([ids]), None)[0].argmax()
             ids.append(token)
         again = heldout.load(f"hf:{folder}", trust_code=True).score(prose(1) + "zebra")[0]
         ours = heldout.Model(model).score(prose(1) + "zebra")[0]

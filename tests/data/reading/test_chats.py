@@ -110,7 +110,7 @@ def test_a_prompt_of_messages_is_answered(cli, theirs, monkeypatch):
         answers.append(model.generate(chat, **greedy))
         chat.append({"role": "assistant", "content": answers[-1]})
     fed, original = [], PretrainedModel.next_log_probs
-    spy = lambda *given: fed.append(given[1]) or original(*given)  # noqa: E731
+    spy = lambda *given: fed.extend(given[1].tolist()) or original(*given)  # noqa: E731
     monkeypatch.setattr(PretrainedModel, "next_log_probs", spy)
     monkeypatch.setattr(sys, "stdin", io.StringIO("the cat\na fox\n"))
     assert cli("chat", theirs.name, "--tokens", 3, "--temperature", 0).code == 0

@@ -17,7 +17,7 @@ from heldout.models.mixture import Gates, Member, MixtureModel, expert_outputs_o
 from heldout.models.neural import NeuralModel
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
-from heldout.models.sampling import IncrementalPredictor
+from heldout.models.predictor import IncrementalPredictor
 from heldout.runs.folder import Run
 from heldout.runs.loading import adapting, load_model
 from heldout.scoring.scorer import score_by_spans, score_sequences
@@ -106,7 +106,9 @@ def test_a_mixture_scores_as_it_samples(mixed):
     model = load_model(mixed, "cpu")
     tokens, predictor = some_text(model, 16), IncrementalPredictor(model)
     inputs = [model.tokenizer.start_id, *tokens[:-1].tolist()]
-    one_by_one = [predictor.feed([last])[token] for last, token in zip(inputs, tokens, strict=True)]
+    one_by_one = [
+        predictor.feed([[last]])[0, token] for last, token in zip(inputs, tokens, strict=True)
+    ]
     np.testing.assert_allclose(scored(model, tokens)[0], one_by_one, atol=1e-4)
 
 

@@ -16,7 +16,7 @@ from heldout.models.mixture import (
     output_columns,
     require_normalised,
 )
-from heldout.models.sampling import IncrementalPredictor
+from heldout.models.predictor import IncrementalPredictor
 from heldout.scoring.model import Ids, LanguageModel, LogProbs, SpanModel
 from heldout.scoring.scorer import score_by_spans
 from heldout.support.errors import log
@@ -129,17 +129,24 @@ class AdaptiveModel:
         previous = np.pad(np.exp(experts.log_probs[:-1]), ((1, 0), (0, 0)))
         return replace(experts, features=np.c_[experts.features, previous]), mixer
 
-    def next_log_probs(self, tokens: Sequence[int], state: Any) -> tuple[LogProbs, Any]:
-        """The tokens of the first call are the prompt, from which the model learns."""
-        if state is None and len(tokens) <= 1 + STEP_TOKENS:
-            if len(tokens) > 1:  # more than the start token, with which callers probe a model
+    def next_log_probs(self, tokens: Ids, state: Any) -> tuple[LogProbs, Any]:
+        """The first call's one row is the prompt, from which the model learns.
+
+        The state has a predictor for each row, since the caches are not batched.
+        """
+        if state is None and tokens.size <= 1 + STEP_TOKENS:
+            if tokens.size > 1:  # more than the start token, with which callers probe a model
                 log.info("A prompt of up to %d tokens is too short to adapt to.", STEP_TOKENS)
-            state = IncrementalPredictor(self.saved)
+            state = [IncrementalPredictor(self.saved)]
         elif state is None:
-            if not (self._after_prompt and self._after_prompt.tokens == list(tokens)):
-                self._after_prompt = self._learn_from_prompt(tokens)
-            state, tokens = copy.deepcopy(self._after_prompt), []
-        return state.feed(tokens), state
+            if not (self._after_prompt and self._after_prompt.tokens == tokens[0].tolist()):
+                self._after_prompt = self._learn_from_prompt(tokens[0].tolist())
+            state, tokens = [self._after_prompt.select([0])], tokens[:, :0]
+        pairs = zip(state, tokens, strict=True)
+        return np.concatenate([each.feed(row[None]) for each, row in pairs]), state
+
+    def select_rows(self, state: Any, rows: list[int]) -> Any:
+        return [state[row].select([0]) for row in rows]
 
     def _learn_from_prompt(self, prompt: Sequence[int]) -> "AdaptedPredictor":
         """Adapt as in scoring, but with no neural cache, and with a gate fitted to all tokens."""
@@ -173,16 +180,18 @@ class AdaptedPredictor:
         self.tokens: list[int] = []  # the first is the start token
         self._predict(prompt, on_prompt.log_probs[-1])
 
-    def feed(self, tokens: Sequence[int]) -> LogProbs:
-        """Append tokens to the text, and return the log-probabilities of the next token."""
-        for token in tokens:
+    def feed(self, tokens: Ids) -> LogProbs:
+        """Append tokens [1, time], and return the next one's log-probabilities [1, vocabulary]."""
+        for token in tokens[0].tolist():
             self._predict([token], self._experts.log_probs[token])
-        return self._gate.mix(self._experts)
+        return self._gate.mix(self._experts)[None]
 
     def _predict(self, tokens: Sequence[int], last_log_probs: Floats) -> None:
         """Find every expert's distribution after `tokens`, in the order that the gate knows."""
         self.tokens = [*self.tokens, *tokens]
-        members, text = next_expert_outputs(self._predictors, tokens), np.array(self.tokens[1:])
+        members = next_expert_outputs(self._predictors, np.array([tokens]))
+        members = replace(members, log_probs=members.log_probs[:, 0])
+        text = np.array(self.tokens[1:])
         if self._mixture:
             members = replace(members, prior_logits=self._mixture.gates.whole.log_weights(members))
         parts = [members, ngram_cache.next_outputs(text, len(members.log_probs))]
@@ -191,10 +200,10 @@ class AdaptedPredictor:
         experts, previous = ExpertOutputs.concatenate(parts), np.exp(last_log_probs)[None]
         self._experts = replace(experts, features=np.c_[experts.features, previous])
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "AdaptedPredictor":
+    def select(self, rows: list[int]) -> "AdaptedPredictor":
         """Copy the models' states, and share what was learned."""
         other = copy.copy(self)
-        other._predictors = copy.deepcopy(self._predictors, memo)
+        other._predictors = [each.select(rows) for each in self._predictors]
         return other
 
 

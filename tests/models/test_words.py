@@ -1,0 +1,140 @@
+"""`next --words` against a search through every sequence of tokens."""
+
+import json
+import math
+import re
+from collections import Counter
+from functools import cache
+
+import numpy as np
+import pytest
+import tokenizers
+from support import shaken, tokenizer_for
+from tokenizers import decoders, models, pre_tokenizers
+
+import heldout
+from heldout.data.tokenizers.loading import tokenizer_from_json
+from heldout.models.neural import NeuralModel
+from heldout.models.ngram import NgramModel
+from heldout.models.ngram_counts import NgramSettings
+from heldout.scoring.scorer import score_sequences
+
+# In byte-level symbols: Ġ is a space, Ã© is é, and ä¸Ń is 中.
+PIECES = ["Ċ", "Ġ", "a", "b", "ab", "Ġa", "b,", "Ã", "©", "ä¸", "Ń"]
+LONGEST = 7  # tokens; the tests' models make longer words very unlikely
+
+
+@cache
+def subword_model(kind):
+    merges = [("Ġ", "a"), ("a", "b")]
+    backend = tokenizers.Tokenizer(models.BPE({e: i for i, e in enumerate(PIECES)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    tokenizer = tokenizer_from_json(backend.to_str())
+    if kind == "net":
+        network = heldout.Network(heldout.Transformer, len(PIECES), width=8, heads=1, context=8)
+        return NeuralModel(shaken(network), tokenizer)
+    # Several spellings of each word are likely.
+    parts = [[1, 2, 3], [5, 3], [1, 4], [5, 6], [5], [1, 3, 7, 8], [9, 10], [0], [1, 3, 2]]
+    ids = np.concatenate([parts[i] for i in np.random.default_rng(0).integers(9, size=300)])
+    return NgramModel.train(ids, tokenizer, NgramSettings(order=3))
+
+
+def exhaustive(model, kept, tail):
+    """Add up all sequences that spell `tail` and then end a word, each scored as a whole text."""
+    kept_ids, spellings = model.tokenizer.encode(kept).tolist(), model.tokenizer.token_bytes
+    found, total, tail, sequences = Counter(), 0, tail.encode(), [[]]
+    for _ in range(LONGEST):
+        spell = lambda ids: b"".join(spellings[each] for each in ids)  # noqa: E731
+        longer = [[*ids, token] for ids in sequences for token in range(len(spellings))]
+        longer = [e for e in longer if spell(e)[: len(tail)] == tail[: len(spell(e))]]
+        whole = [np.array(kept_ids + ids) for ids in longer]
+        scores, sequences = (
+            score_sequences(model, whole, model.window, model.stride) if whole else [],
+            [],
+        )
+        for ids, log_probs in zip(longer, scores, strict=True):
+            probability, content = math.exp(log_probs[len(kept_ids) :].sum()), spell(ids)
+            total += probability * (len(spell(ids[:-1])) < len(tail) <= len(content))
+            rest = re.sub(rb"(\xc3|\xe4\xb8)\Z", b"", content[len(tail) :]).decode(errors="replace")
+            if word := re.match("[^abé中]*(中|[abé]+(?=[^abé]))", rest):
+                found[word[0]] += probability
+            elif probability > 1e-4 * total:
+                sequences.append(ids)
+    return {text: probability / total for text, probability in found.most_common()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "kept", "tail"),
+    [("ngram", "ab", " "), ("ngram", "a", " a"), ("ngram", "", "中"), ("net", "ab a b ba", " ab")],
+)
+def test_all_spellings_of_a_word_add_up(kind, kept, tail):
+    expected = exhaustive(subword_model(kind), kept, tail)
+    words = heldout.Model(subword_model(kind)).next(kept + tail, words=True, top=6)["words"]
+    found = {each["text"]: each["probability"] for each in words}
+    assert found == pytest.approx(dict([*expected.items()][:6]), rel=2e-3)
+
+
+def counted(text, kind):
+    """A model whose probabilities are those of the text's lines."""
+    tokenizer = tokenizer_for(text, kind)
+    settings = NgramSettings(order=12, smoothing="mle")
+    return heldout.Model(NgramModel.train(tokenizer.encode(text), tokenizer, settings))
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompt", "expected"),
+    [
+        ("word", "the ki", [("ng", "king", 3 / 4), ("n", "kin", 1 / 4)]),
+        ("word", "the kin", [("g", "king", 3 / 4)]),
+        ("word", "the ", [("king", "king", 3 / 6), ("cat's,", "cat's,", 2 / 6)]),
+        ("word", "", [("the", "the", 1)]),
+    ],
+)
+def test_a_word_model_completes_its_own_words(kind, prompt, expected):
+    model = counted("the king\n" * 3 + "the cat's,\n" * 2 + "the kin\n", kind)
+    words = model.next(prompt, words=True, top=len(expected))["words"]
+    assert [tuple(each.values()) for each in words] == [pytest.approx(e) for e in expected]
+
+
+@pytest.mark.parametrize(
+    ("line", "prompt", "text", "word"),
+    [
+        ("I don't, no", "I do", "n't", "don't"),
+        ("to be, or not", "to be", ", or", "or"),
+        ("我们的家", "我们", "的", "的"),
+        ("ไม่มี", "ไ", "ม่", "ม่"),
+        ("यह हिंदी है", "यह ह", "िंदी", "हिंदी"),
+    ],
+)
+def test_where_a_word_ends(line, prompt, text, word):
+    [found] = counted(f"{line}\n" * 9, "char").next(prompt, words=True)["words"]
+    assert found == {"text": text, "word": word, "probability": pytest.approx(1)}
+
+
+@pytest.mark.parametrize("kind", ["transformer", "lstm", "ngram", "mixture"])
+def test_a_word_of_characters_has_the_probability_of_score(cli, trained, mixed, kind):
+    run = trained.get(kind, mixed)
+    words = cli("next", run, "--prompt", "the old q", "--words", "--top", 2, "--json").json()
+    model, text = heldout.load(run), words["words"][0]["text"]
+    rows = model.score([text + end for end in " .\n"], prefix="the old q", newline=False)
+    expected = sum(math.exp(-row["nats"]) for row in rows)
+    assert expected * 0.9999 < words["words"][0]["probability"] < expected * 1.2
+    assert json.dumps(words) == json.dumps(model.next("the old q", words=True, top=2))
+
+
+def test_a_prompt_that_only_grew_is_not_read_again(cli, trained):
+    model, lengths = heldout.load(trained["lstm"]), []
+    original = model._model.next_log_probs
+    model._model.next_log_probs = lambda ids, state: (
+        lengths.append(ids.shape[1]) or original(ids, state)
+    )
+    model.next("the old king sees a", words=True, top=1)
+    lengths.clear()
+    [grown] = model.next("the old king sees a qu", words=True, top=1)["words"]
+    assert max(lengths) == 3
+    [fresh] = heldout.load(trained["lstm"]).next("the old king sees a qu", words=True, top=1)[
+        "words"
+    ]
+    assert grown == pytest.approx(fresh, rel=1e-4)
+    assert "uiet" in cli("next", trained["ngram"], "--prompt", "the q", "--words").out
