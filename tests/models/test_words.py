@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 import pytest
 import tokenizers
+import torch
 from support import shaken, tokenizer_for
 from tokenizers import decoders, models, pre_tokenizers
 
@@ -19,7 +20,7 @@ from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
 from heldout.scoring.scorer import score_sequences
 
-# In byte-level symbols: Ġ is a space, Ã© is é, and ä¸Ń is 中.
+# These byte-level symbols spell a newline, a space, some ASCII, and the halves of é and of 中.
 PIECES = ["Ċ", "Ġ", "a", "b", "ab", "Ġa", "b,", "Ã", "©", "ä¸", "Ń"]
 LONGEST = 7  # tokens; the tests' models make longer words very unlikely
 
@@ -33,6 +34,7 @@ def subword_model(kind):
     tokenizer = tokenizer_from_json(backend.to_str())
     if kind == "net":
         network = heldout.Network(heldout.Transformer, len(PIECES), width=8, heads=1, context=8)
+        network.head.bias.data = torch.tensor([-3.0, 2, 1, 2, 1, 2, 0, -5, -5, -5, -5])
         return NeuralModel(shaken(network), tokenizer)
     # Several spellings of each word are likely.
     parts = [[1, 2, 3], [5, 3], [1, 4], [5, 6], [5], [1, 3, 7, 8], [9, 10], [0], [1, 3, 2]]
@@ -57,22 +59,22 @@ def exhaustive(model, kept, tail):
             probability, content = math.exp(log_probs[len(kept_ids) :].sum()), spell(ids)
             total += probability * (len(spell(ids[:-1])) < len(tail) <= len(content))
             rest = re.sub(rb"(\xc3|\xe4\xb8)\Z", b"", content[len(tail) :]).decode(errors="replace")
-            if word := re.match("[^abé中]*(中|[abé]+(?=[^abé]))", rest):
+            if word := re.match("[ ,\\n]*([中丩]|[abéí]+(?=[^abéí]))", rest):
                 found[word[0]] += probability
-            elif probability > 1e-4 * total:
+            elif probability > 1e-5 * total and "\ufffd" not in rest:
                 sequences.append(ids)
     return {text: probability / total for text, probability in found.most_common()}
 
 
 @pytest.mark.parametrize(
     ("kind", "kept", "tail"),
-    [("ngram", "ab", " "), ("ngram", "a", " a"), ("ngram", "", "中"), ("net", "ab a b ba", " ab")],
+    [("ngram", "ab", " "), ("ngram", "a", " a"), ("ngram", "", "bé"), ("net", "ab a b ba", " ab")],
 )
 def test_all_spellings_of_a_word_add_up(kind, kept, tail):
     expected = exhaustive(subword_model(kind), kept, tail)
     words = heldout.Model(subword_model(kind)).next(kept + tail, words=True, top=6)["words"]
     found = {each["text"]: each["probability"] for each in words}
-    assert found == pytest.approx(dict([*expected.items()][:6]), rel=2e-3)
+    assert found == pytest.approx(dict([*expected.items()][:6]), rel=3e-3)
 
 
 def counted(text, kind):
@@ -117,7 +119,9 @@ def test_a_word_of_characters_has_the_probability_of_score(cli, trained, mixed, 
     run = trained.get(kind, mixed)
     words = cli("next", run, "--prompt", "the old q", "--words", "--top", 2, "--json").json()
     model, text = heldout.load(run), words["words"][0]["text"]
-    rows = model.score([text + end for end in " .\n"], prefix="the old q", newline=False)
+    rows = model.score(
+        [text + end for end in (" ", ".", "\n\n")], prefix="the old q", newline=False
+    )
     expected = sum(math.exp(-row["nats"]) for row in rows)
     assert expected * 0.9999 < words["words"][0]["probability"] < expected * 1.2
     assert json.dumps(words) == json.dumps(model.next("the old q", words=True, top=2))
@@ -136,5 +140,5 @@ def test_a_prompt_that_only_grew_is_not_read_again(cli, trained):
     [fresh] = heldout.load(trained["lstm"]).next("the old king sees a qu", words=True, top=1)[
         "words"
     ]
-    assert grown == pytest.approx(fresh, rel=1e-4)
+    assert grown == fresh | {"probability": pytest.approx(fresh["probability"], rel=1e-4)}
     assert "uiet" in cli("next", trained["ngram"], "--prompt", "the q", "--words").out

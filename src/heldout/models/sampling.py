@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count, islice, takewhile, tee
+from itertools import count, islice, takewhile, tee
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -69,13 +69,13 @@ class Sampler:
         They are sampled in batches. Each has its own random generator, so none depends on how many
         there are, or on where another stops.
         """
-        settings = self.settings
+        settings, tokenizer = self.settings, self.model.tokenizer
         heals = settings.token_healing and settings.tokens
         healing = heal(self._cache, self.history, prompt) if heals else None
-        self.history += healing.shared if healing else encode_prompt(self.model.tokenizer, prompt)
+        self.history += healing.shared if healing else encode_prompt(tokenizer, prompt)
         start, before = self._cache.after(self.history), self.history[-1:]
-        randoms = chain([self.random], (self.random.spawn(1)[0] for _ in range(number - 1)))
-        randoms, rows = islice(randoms, number), start.rows_at_once(settings.tokens)
+        randoms = (self.random.spawn(1)[0] if index else self.random for index in range(number))
+        rows = start.rows_at_once(settings.tokens)
         while batch := list(islice(randoms, rows)):
             openings: list[list[int]] = [[] for _ in batch]
             if healing:
@@ -85,12 +85,12 @@ class Sampler:
             steps = self._steps(start.select([0] * len(batch)), openings, batch)
             for row, own in enumerate(tee(steps, len(batch))):
                 ids = self._until_end(map(itemgetter(row), own), len(openings[row]))
-                pieces = decode_stream(self.model.tokenizer, before, ids)
                 if healing:  # the opening spells the end of the prompt again
                     ids = islice(ids, len(openings[row]) - 1, None)
-                    context = mid_text_context(self.model.tokenizer)
-                    pieces = decode_stream(self.model.tokenizer, context, ids)
+                    pieces = decode_stream(tokenizer, mid_text_context(tokenizer), ids)
                     pieces = _skip(len(chosen[row][0].removed_text), pieces)
+                else:
+                    pieces = decode_stream(tokenizer, before, ids)
                 yield self._in_bursts(until_stop(settings.stop, pieces))
 
     def _steps(

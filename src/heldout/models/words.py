@@ -17,7 +17,7 @@ import numpy as np
 
 from heldout.data.reading.chats import RenderedChat
 from heldout.data.tokenizers.base import Tokenizer
-from heldout.data.tokenizers.learned import _BYTE_OF_SYMBOL as BYTE_OF_SYMBOL
+from heldout.data.tokenizers.learned import BYTE_OF_SYMBOL
 from heldout.models.gate import Floats
 from heldout.models.predictor import IncrementalPredictor, PromptCache, many_steps
 from heldout.models.sampling import encode_prompt
@@ -82,15 +82,17 @@ class _Vocabulary:
         self._order = sorted(np.flatnonzero(self.is_text).tolist(), key=self.spellings.__getitem__)
         self._sorted = [self.spellings[token] for token in self._order]
         # For each kind of word, the tokens whose first character ends it, [vocabulary].
-        firsts = [self.classes(each)[:1] if each else " " for each in self.spellings]
+        firsts = [
+            self.classes(_whole_characters(each)[:1]) if each else " " for each in self.spellings
+        ]
         self.ending = {k: np.array([e not in joins for e in firsts]) for k, joins in _JOINS.items()}
         self.ending["partial"] = np.array([not b"\x80" <= e < b"\xc0" for e in self.spellings])
         self.is_partial = np.array([REPLACEMENT_CHARACTER in text for text in texts])
 
-    def classes(self, content: bytes) -> str:
+    def classes(self, text: str) -> str:
         if self._has_words:  # its own words stay whole
-            return re.sub(r"\s", " ", re.sub(r"\S", "a", _whole_characters(content)))
-        return "".join(map(_class_of, _whole_characters(content)))
+            return re.sub(r"\s", " ", re.sub(r"\S", "a", text))
+        return "".join(map(_class_of, text))
 
     def matching(self, rest: bytes) -> list[int]:
         """Return the tokens that spell a beginning of `rest`, or all of it and perhaps more."""
@@ -160,11 +162,14 @@ class _Search:
         while waiting and len(longer) < size and (probability := children[waiting[-1]]) > least:
             row, token = waiting.pop()
             text = beam[row].text + self.vocabulary.spellings[token]
-            classes = self.vocabulary.classes(text)
+            characters = _whole_characters(text)
+            classes = self.vocabulary.classes(characters)
             # The first word that reaches past the prompt.
             word = next((e for e in _WORD.finditer(classes) if e.end() > self.characters), None)
+            if REPLACEMENT_CHARACTER in characters[self.characters : word.end() if word else None]:
+                continue
             if word and (word.end() < len(classes) or word[0] == "h"):
-                self.found[_whole_characters(text)[: word.end()].encode()] += probability
+                self.found[characters[: word.end()].encode()] += probability
             else:
                 longer.append(_Node(text, probability, word[0][0] if word else "", row, token))
                 least = max(least, probability * _BEAM_RANGE)
@@ -220,7 +225,7 @@ def likeliest_words(
         log.warning("The search was cut short, so likelier words may exist.")
     total, words = search.total if tail else 1.0, []
     for text in filter(search.found.get, listed):
-        *_, word = _WORD.finditer(vocabulary.classes(text))
+        *_, word = _WORD.finditer(vocabulary.classes(text.decode()))
         added = text.decode()[search.characters :]
         if tokenizer.kind == "word":  # which writes no space beside a line end
             added = added.replace(" \n", "\n").replace("\n ", "\n")

@@ -131,15 +131,17 @@ def score_items(
     if not texts:
         return []
     tokenizer, prefixes = model.tokenizer, prefixes or [""] * len(texts)
-    sequences = tokenizer.encode_each([a + b for a, b in zip(prefixes, texts, strict=True)])
+    wholes = [a + b for a, b in zip(prefixes, texts, strict=True)]
+    sequences = tokenizer.encode_each(wholes)
     window, stride = choose_window(model, window, stride, max(1, *map(len, sequences)))
     log_probs = score_sequences(model, sequences, window, stride, batch_size)
     unknown_id = -1 if tokenizer.unknown_id is None else tokenizer.unknown_id
-    # Only the texts that have an unknown token are looked at again.
-    text_of_token = np.repeat(np.arange(len(texts)), list(map(len, sequences)))
-    for index in np.unique(text_of_token[np.concatenate(sequences) == unknown_id]).tolist():
-        penalties = tokenizer.unknown_penalties(prefixes[index] + texts[index], sequences[index])
-        log_probs[index] = log_probs[index] + (0 if penalties is None else penalties)
+    # All texts are asked about at once, as the lines of one text.
+    ends = np.cumsum(list(map(len, sequences)))[:-1]
+    joined = np.insert(np.concatenate(sequences), ends, tokenizer.start_id)
+    if (penalties := tokenizer.unknown_penalties("\n".join(wholes), joined)) is not None:
+        offsets = [0, *(ends + np.arange(1, len(texts))).tolist()]
+        log_probs = [e + penalties[i : i + len(e)] for e, i in zip(log_probs, offsets, strict=True)]
     scored_ids, firsts, scored_prefixes = list(sequences), [0] * len(texts), [""] * len(texts)
     for index, prefix in enumerate(prefixes):
         if prefix:

@@ -114,6 +114,7 @@ def _learn_characters(train: Path, settings: TokenizerSettings) -> tokenizers.To
 # Words
 
 UNKNOWN = "<unk>"
+_LITERAL_UNKNOWN = re.compile(r"<unk>(?<!\S<unk>)(?!\S)")  # a pattern that begins plainly is fast
 # The word tokenizer's <eos>. No typed word can hold white space, so none can collide with it.
 LINE_END = "\n"
 _EXTRA_BYTES_OF_A_PHRASE = 20  # beyond one for each character, as in ten Chinese ones
@@ -125,9 +126,17 @@ _WORD_TOKEN = r"\n|[^\s\x1c-\x1f]+"
 _STARTS = "<s> <bos> <sos> <start> [bos] [sos] [start] [cls] <|startoftext|>"
 _ENDS = "</s> <eos> <end> [eos] [end] [sep] <|endoftext|>"
 _MARKERS = [f"{names} {names.upper()}".split() for names in (_STARTS, _ENDS)]
-_ANY_MARKER = re.compile("|".join(map(re.escape, chain(*_MARKERS))))
+# A pattern for each first character, since a search for one character is several times faster.
+_ANY_MARKER = [
+    re.compile("|".join(re.escape(each) for each in chain(*_MARKERS) if each[0] == first))
+    for first in "<["
+]
 # The text up to its last cut that splits no word, and puts no marker at a seeming end of a line.
 _UP_TO_LAST_CUT = re.compile(r".*(?:\n|[^\s>\]]\s++(?=[^<\[]))", re.DOTALL)
+
+
+def _has_marker(text: str) -> bool:
+    return any(pattern.search(text) for pattern in _ANY_MARKER)
 
 
 def split_words(text: str) -> list[str]:
@@ -192,24 +201,25 @@ class WordTokenizer(Tokenizer):
         self._bounds = state.get("pattern", {}).get("Regex")
 
     def without_bounds(self, text: str) -> str:
-        if not self._bounds or not _ANY_MARKER.search(text):
+        if not self._bounds or not _has_marker(text):
             return text
         return re.sub(self._bounds, lambda bound: " " * len(bound[0]), text, flags=re.MULTILINE)
 
     def unknown_penalties(self, text: str, ids: Ids) -> NDArray[np.float32] | None:
-        if not (is_unknown := ids == self.unknown_id).any():
+        unknown = np.flatnonzero(ids == self.unknown_id)
+        literal = len(_LITERAL_UNKNOWN.findall(text))
+        if len(unknown) == literal:
             return None
-        costs = np.where(is_unknown, math.log(max(1, self.unknown_count)), 0)
-        if UNKNOWN in text or not text.isascii():
-            words = split_words(self.without_bounds(text))
-            for index in np.flatnonzero(is_unknown).tolist():
-                # A phrase in a script without spaces would otherwise cost no more than one word.
-                is_phrase = (
-                    len(words[index].encode()) - len(words[index]) >= _EXTRA_BYTES_OF_A_PHRASE
-                )
-                costs[index] += 2 * math.log(self.size) * is_phrase
-                costs[index] *= words[index] != UNKNOWN
-        return (-costs).astype(np.float32) if costs.any() else None
+        costs = np.full(len(unknown), math.log(max(1, self.unknown_count)))
+        if literal or not text.isascii():
+            words = [*map(split_words(self.without_bounds(text)).__getitem__, unknown.tolist())]
+            # A phrase in a script without spaces would otherwise cost no more than one word.
+            extra_bytes = np.array([len(word.encode()) - len(word) for word in words])
+            costs += 2 * math.log(self.size) * (extra_bytes >= _EXTRA_BYTES_OF_A_PHRASE)
+            costs *= [word != UNKNOWN for word in words]
+        penalties = np.zeros(len(ids), np.float32)
+        penalties[unknown] = -costs
+        return penalties if costs.any() else None
 
     def for_adapting(self) -> "WordTokenizer":
         adapting = copy.copy(self)
@@ -231,7 +241,7 @@ class WordTokenizer(Tokenizer):
     def encode_each(self, texts: Sequence[str]) -> list[Ids]:
         if sum(map(len, texts)) <= _CHARACTERS_PER_TYPE * self.size:
             return super().encode_each(texts)
-        has_markers = _ANY_MARKER.search("".join(texts))
+        has_markers = _has_marker("".join(texts))
         return self._index.encode_each([*map(self.without_bounds, texts)] if has_markers else texts)
 
     @cached_property
@@ -263,7 +273,7 @@ def _learn_words(train: Path, settings: TokenizerSettings) -> tokenizers.Tokeniz
     bounds = re.compile(_bounds_pattern([*chain(*_MARKERS)]), re.MULTILINE)
     for chunk in cut_between_words(_chunks(train)):
         counts.update(split_words(chunk))
-        if _ANY_MARKER.search(chunk):
+        if _has_marker(chunk):
             as_bounds.update(" ".join(bounds.findall(chunk)).split())
         require(
             len(counts) <= _MAX_WORD_TYPES,
