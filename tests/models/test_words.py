@@ -22,7 +22,6 @@ from heldout.scoring.scorer import score_sequences
 
 # These byte-level symbols spell a newline, a space, some ASCII, and the halves of é and of 中.
 PIECES = ["Ċ", "Ġ", "a", "b", "ab", "Ġa", "b,", "Ã", "©", "ä¸", "Ń"]
-LONGEST = 7  # tokens; the tests' models make longer words very unlikely
 
 
 @cache
@@ -43,10 +42,13 @@ def subword_model(kind):
 
 
 def exhaustive(model, kept, tail):
-    """Add up all sequences that spell `tail` and then end a word, each scored as a whole text."""
+    """Add up all sequences that spell `tail` and then end a word, each scored as a whole text.
+
+    Only those whose probability is too small to matter are left unfinished.
+    """
     kept_ids, spellings = model.tokenizer.encode(kept).tolist(), model.tokenizer.token_bytes
     found, total, tail, sequences = Counter(), 0, tail.encode(), [[]]
-    for _ in range(LONGEST):
+    while sequences:
         spell = lambda ids: b"".join(spellings[each] for each in ids)  # noqa: E731
         longer = [[*ids, token] for ids in sequences for token in range(len(spellings))]
         longer = [e for e in longer if spell(e)[: len(tail)] == tail[: len(spell(e))]]

@@ -120,7 +120,8 @@ def print_next(prompt: str, result: Mapping[str, Any], as_json: bool) -> None:
         rows.append(["", "all others", _percent(rest), "", ""])
     printing.heading(as_typed(prompt)[-200:].replace("\n", "↵") + "____\n")
     printing.table(["", "next", "probability", "bits", ""], rows, right=(0, 2, 3))
-    if (bits := result.get("entropy_bits")) is not None:
+    if "entropy_bits" in result:
+        bits = result["entropy_bits"]
         choices = f"{number(2**bits, 1)} equally likely tokens"
         printing.say(f"\nEntropy: {bits:.2f} bits, as unsure as among {choices}.")
 

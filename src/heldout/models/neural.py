@@ -176,7 +176,8 @@ class NeuralModel:
             hidden = hidden if state.hidden is None else extended(state.hidden, hidden)
         else:
             hidden, net_state = network.net(window, None)
-        log_probs = head.distribution(hidden[:, -1], pointer and pointer.at_end(hidden, window))
+        copying = pointer.at_end(hidden, window) if pointer else None
+        log_probs = head.distribution(hidden[:, -1], copying)
         kept = hidden if pointer else None
         return log_probs.cpu().numpy(), _GenerationState(window, kept, net_state)
 

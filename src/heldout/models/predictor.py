@@ -40,7 +40,7 @@ class IncrementalPredictor:
 
     def feed(self, tokens: Ids | Sequence[Sequence[int]]) -> LogProbs:
         """Append tokens [rows, time] to the texts, and return the new `log_probs`."""
-        more = np.asarray(tokens, np.int64)
+        more: Ids = np.asarray(tokens, np.int64)
         self.length += more.shape[1]
         if self._has_window:
             self._tokens = np.concatenate([self._tokens, more], 1)

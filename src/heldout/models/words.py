@@ -224,14 +224,14 @@ def likeliest_words(
     if is_cut_short or search.rows_left <= 0:
         log.warning("The search was cut short, so likelier words may exist.")
     total, words = search.total if tail else 1.0, []
-    for text in filter(search.found.get, listed):
+    for text in sorted(filter(search.found.get, listed), key=lambda e: -search.found[e])[:top]:
         *_, word = _WORD.finditer(vocabulary.classes(text.decode()))
         added = text.decode()[search.characters :]
         if tokenizer.kind == "word":  # which writes no space beside a line end
             added = added.replace(" \n", "\n").replace("\n ", "\n")
         found = {"text": added, "word": text.decode()[word.start() :]}
         words.append(found | {"probability": float(search.found[text] / total)})
-    return sorted(words, key=lambda each: -each["probability"])[:top]
+    return words
 
 
 def _split(tokenizer: Tokenizer, prompt: str, heals: bool) -> tuple[list[int], bytes]:

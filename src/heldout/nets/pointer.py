@@ -34,7 +34,7 @@ class _WholeCopying(NamedTuple):
         softmax_weight, weights = self.weights.split([1, self.weights.shape[-1] - 1], -1)
         is_target = self.tokens[..., 1:] == targets.view(softmax_weight.shape)
         copied = (weights * is_target).sum(-1).flatten()
-        return (softmax_weight.flatten() * log_probs.exp() + copied + _TINY).log()
+        return torch.log(softmax_weight.flatten() * log_probs.exp() + copied + _TINY)
 
     def mix_distribution(self, log_probs: Tensor) -> Tensor:
         """Mix the softmax's log-probabilities [n, vocab_size] with those of copying."""
