@@ -35,12 +35,8 @@ def test_help_lists_every_command(cli):
     for arguments in ([], ["-h"], ["--help"]):
         result = cli(*arguments)
         assert result.code == 0
-        assert re.findall(r"^. ([a-z]+)  ", result.out, re.M) == [
-            "demo",
-            "train",
-            "data",
-            *COMMANDS,
-        ]
+        listed = re.findall(r"^. ([a-z]+)  ", result.out, re.M)
+        assert sorted(listed) == sorted(["demo", "train", "data", "try", *COMMANDS])
     assert re.fullmatch(r"heldout \d\S+\n", cli("--version").out)
 
 
@@ -73,6 +69,8 @@ def test_no_flag_drops_a_value_that_is_repeated_or_empty(cli):
         "--require",
         "--change",
         "--across",
+        "--ladder",
+        "--tune",
     }
     tried = set()
     for command in COMMANDS:

@@ -33,7 +33,7 @@ def machine(monkeypatch):
         machine.used += machine.step_seconds
         return training_step(self, batch)
 
-    def seconds_per_step(network, text, sequences, precisions, *_):
+    def seconds_per_step(network, config, text, sequences, precisions, *_):
         seconds = machine.tested_seconds * machine.slowdowns.get(type(network.net).__name__, 1)
         return [seconds * machine.slowdowns.get(each, 1) for each in precisions]
 
