@@ -50,10 +50,9 @@ def measure(run: str, tokens: int, clock: Callable[[], float]) -> dict[str, floa
     return figures
 
 
-def output_of(*command: object) -> str:
-    environment = os.environ.copy()
-    if command[0] != sys.executable:  # another checkout must import its own source
-        environment.pop("PYTHONPATH", None)
+def output_of(*command: object, is_other: bool = False) -> str:
+    # Another checkout must import its own source.
+    environment = os.environ | {"PYTHONPATH": ""} if is_other else None
     return subprocess.check_output([*map(str, command)], text=True, env=environment)
 
 
@@ -74,8 +73,9 @@ def main() -> None:
     for _ in range(options.rounds):
         for name, python in ("heldout", sys.executable), ("other", options.other):
             if python:
-                figures = json.loads(output_of(python, __file__, *sys.argv[1:], "--measure"))
-                for figure, value in figures.items():
+                arguments = __file__, *sys.argv[1:], "--measure"
+                output = output_of(python, *arguments, is_other=name == "other")
+                for figure, value in json.loads(output).items():
                     results[figure, name].append(value)
         if options.llama_bench:
             program, file = options.llama_bench

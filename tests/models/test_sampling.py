@@ -29,12 +29,14 @@ KINDS = ["transformer", "lstm", "ngram"]
         ({}, [0.2, 0.5, 0.0, 0.3]),
         ({"temperature": 0}, [0, 1, 0, 0]),
         ({"temperature": 0.5}, [4 / 38, 25 / 38, 0, 9 / 38]),
+        ({"temperature": 1e-99}, [0, 1, 0, 0]),
         ({"top_k": 2}, [0, 5 / 8, 0, 3 / 8]),
         ({"top_p": 0.75}, [0, 5 / 8, 0, 3 / 8]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
     ],
 )
-def test_samples_follow_the_distribution(settings, expected):
+def test_samples_follow_the_distribution(settings, expected, monkeypatch):
+    monkeypatch.setattr("heldout.models.sampling._BLOCK", 3)
     log_probs, random = (
         np.array([*np.log([0.2, 0.5]), -np.inf, np.log(0.3)]),
         np.random.default_rng(0),

@@ -13,7 +13,7 @@ from heldout.data.reading.segments import Inputs, Segment
 from heldout.data.reading.text import normalise
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
-from heldout.models.predictor import IncrementalPredictor
+from heldout.models.predictor import IncrementalPredictor, many_steps
 from heldout.options import RowOptions
 from heldout.scoring.items import METRICS, Row, ScoredItem, score_items
 from heldout.scoring.model import LanguageModel
@@ -84,6 +84,10 @@ class RowScorer:
     def rows(self, scored: Iterable[ScoredSegment]) -> Iterator[Row]:
         null_row = dict.fromkeys([*["word"] * (self.options.per == "word"), *METRICS, "text"])
         for segment, item in scored:
+            if item and not segment.records and segment.kept is None:  # the usual case, in short
+                for row in self._rows_of(item):
+                    yield segment.place | row
+                continue
             records = segment.records or [segment]
             shares: list[list[Row]] = [[] for _ in records]
             if item:
@@ -174,7 +178,8 @@ class TrailingSpace:
             return list(items)
         longest = 1 + max((len(item.ids) for item in items), default=0)
         window, stride = choose_window(self._model, self._window, self._stride, longest)
-        return [self._corrected(item, self._new_predictor(window, stride)) for item in items]
+        with many_steps(self._model):
+            return [self._corrected(item, self._new_predictor(window, stride)) for item in items]
 
     def _new_predictor(self, window: int, stride: int) -> IncrementalPredictor:
         """Return a predictor that sees the same context at each position as the scorer did."""

@@ -192,7 +192,7 @@ class MixtureModel:
 
 def next_expert_outputs(predictors: Sequence[IncrementalPredictor], tokens: Ids) -> ExpertOutputs:
     """Feed tokens [rows, time] to each member's predictor, and return their outputs."""
-    log_probs = np.stack([each.feed(tokens) for each in predictors])
+    log_probs = np.stack([each.feed(tokens) for each in predictors], dtype=np.float32)
     features = [cast(SpanModel, e.model).next_features(e.log_probs, e.state) for e in predictors]
     priors = np.zeros((len(tokens), len(predictors)), np.float32)
     return ExpertOutputs(log_probs.T, np.concatenate(features, 1, dtype=np.float32), priors)

@@ -16,7 +16,7 @@ from heldout.support.machine import available_memory
 
 # An order gets a hash table once it has fewer than this many keys for each look-up in a batch.
 _KEYS_PER_LOOK_UP = 50
-_ROOM_PER_KEY = 64  # in bytes, of which the table takes up to 16
+_ROOM_PER_KEY = 64  # in bytes, of which the tables take up to 24
 # In place of a context's index: training never saw it, or the text or sentence is not that long.
 _UNSEEN, _TOO_LONG = -1, -2
 

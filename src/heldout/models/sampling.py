@@ -4,12 +4,13 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice, takewhile, tee
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from heldout.data.reading.chats import RenderedChat
 from heldout.data.tokenizers.base import Tokenizer
+from heldout.models.gate import Floats
 from heldout.models.predictor import IncrementalPredictor, PromptCache, many_steps
 from heldout.options import SamplingSettings
 from heldout.scoring.model import LanguageModel, LogProbs
@@ -23,6 +24,7 @@ from heldout.scoring.token_text import (
 from heldout.support.errors import log
 
 _MAX_CUT_CHARACTERS = 32
+_BLOCK = 1024
 _BURST_SECONDS = 0.02
 _NO_TOKEN = -1  # what is drawn where every token has a probability of zero
 
@@ -182,16 +184,30 @@ def sample_indices(
     is_cut = settings.top_k or settings.top_p < 1
     # Sorting the values is many times faster than a stable sort of their indices.
     ordered = np.sort(log_probs)[:, ::-1][:, : settings.top_k] if is_cut else log_probs
-    mass = np.exp(np.subtract(ordered, highest, dtype=float) / settings.temperature).cumsum(1)
+    temperature = min(max(settings.temperature, 1e-30), 1e30)  # which float32 can hold
+    weights = np.exp(np.subtract(ordered, highest, dtype=np.float32) / temperature)
     indices = []
-    for row, own, random in zip(range(len(mass)), mass, randoms, strict=True):
-        total = own[own.searchsorted(settings.top_p * own[-1])] if is_cut else own[-1]
-        index = own.searchsorted(random.random() * total, "right")
+    for row, (own, random) in enumerate(zip(weights, randoms, strict=True)):
+        if settings.top_p < 1:
+            own = own[: _quantile(own, settings.top_p, "left") + 1]
+        index = _quantile(own, random.random(), "right")
         if is_cut:  # equally likely tokens are in the order of their ids
             value = ordered[row, index]
             index = (log_probs[row] == value).nonzero()[0][(ordered[row, :index] == value).sum()]
         indices.append(int(index))
     return indices
+
+
+def _quantile(weights: Floats, share: float, side: Literal["left", "right"]) -> int:
+    """Return the index at which the running sum of the weights reaches or passes this share."""
+    if len(weights) <= _BLOCK:
+        sums = weights.cumsum(dtype=float)
+        return int(sums.searchsorted(share * sums[-1], side))
+    # A running sum is ten times slower than a plain one, so it is taken within one block only.
+    sums = np.append(0.0, np.add.reduceat(weights, range(0, len(weights), _BLOCK))).cumsum()
+    block = int(sums[1:].searchsorted(target := share * sums[-1], side))
+    within = (target - sums[block]) / (sums[block + 1] - sums[block])
+    return block * _BLOCK + _quantile(weights[block * _BLOCK :][:_BLOCK], within, side)
 
 
 def decode_stream(tokenizer: Tokenizer, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:

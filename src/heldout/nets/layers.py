@@ -241,6 +241,7 @@ class Block(nn.Module):
         mlp: nn.Module,
         attention_norm: nn.Module,
         mlp_norm: nn.Module,
+        *,
         post_norm: bool = False,
     ) -> None:
         super().__init__()

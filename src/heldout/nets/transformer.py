@@ -89,5 +89,6 @@ class Transformer(Decoder):
 
     def input_vectors(self, tokens: Tensor, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
         x, last_tokens = self.embedding.embed(tokens, earlier)
-        x = F.dropout(x, self.dropout, self.training)
-        return locked_dropout(x, self.input_dropout, self.training), last_tokens
+        if self.training:
+            x = locked_dropout(F.dropout(x, self.dropout), self.input_dropout, training=True)
+        return x, last_tokens

@@ -68,6 +68,9 @@ def staged(target: Path) -> Iterator[Path]:
             (partial / target.name).rename(target)
 
 
+_NOT_ASCII = re.compile("[^\0-\x7f]+")
+
+
 def remove_leftover(path: Path) -> None:
     """Remove a partial file, or a staging folder unless a live process is still writing it."""
     from filelock import FileLock
@@ -108,14 +111,13 @@ def to_json_lines(rows: Iterable[dict[str, Any]]) -> str:
 
     def line(row: dict[str, Any]) -> str:
         try:
-            quick = orjson.dumps(row, str)
+            quick = orjson.dumps(row, str).decode()
         except TypeError:  # it takes no integer beyond 64 bits
             return json.dumps(_finite(row), default=str)
-        if quick.isascii():
-            return quick.decode()
-        return json.dumps(orjson.loads(quick), separators=(",", ":"))  # orjson cannot escape
+        # orjson cannot escape what is not ASCII.
+        return quick if quick.isascii() else _NOT_ASCII.sub(lambda e: json.dumps(e[0])[1:-1], quick)
 
-    return "".join(f"{line(row)}\n" for row in rows)
+    return "\n".join([*map(line, rows), ""])
 
 
 def _finite(value: Any) -> Any:

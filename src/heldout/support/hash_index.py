@@ -1,5 +1,7 @@
 """Looks up many integer keys at once: by a binary search, or by a hash index without probing."""
 
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,8 +18,15 @@ class HashIndex:
         self._slots, own = np.zeros(1 << self._bits, np.int32), self._slot_of(keys)
         indices = np.arange(len(keys), dtype=np.int32)
         self._slots[own[::-1].copy()] = indices[::-1].copy()  # the first key keeps its slot
-        shared = own[self._slots.take(own) != indices]
+        losers = np.flatnonzero(self._slots.take(own) != indices)
+        shared = own[losers]
+        self._displaced = losers[keys[losers] != keys[self._slots[shared]]]  # not mere copies
         self._slots[shared] = ~self._slots[shared]
+
+    @cached_property
+    def _of_displaced(self) -> "HashIndex":
+        """A smaller index of the keys whose slot another one has."""
+        return HashIndex(self._keys[self._displaced], slots_per_key=4)
 
     def _slot_of(self, keys: Keys) -> Keys:
         hashes = keys.view(np.uint64) * _GOLDEN_RATIO
@@ -33,12 +42,13 @@ class HashIndex:
         return (found ^ (found >> 31)).astype(np.int64), found < 0
 
     def find(self, wanted: Keys) -> tuple[Keys, Keys]:
-        """Return what the function `find` does. It resolves collisions, so the keys are sorted."""
+        """Return what the function `find` does, in another order."""
         indices, has_collision = self.candidates(wanted)
         is_found = self._keys.take(indices) == wanted
         collided = np.flatnonzero(has_collision & ~is_found)
-        searched, searched_indices = find(self._keys, wanted[collided])
-        is_found[collided[searched]], indices[collided[searched]] = True, searched_indices
+        if len(collided) and len(self._displaced):
+            found, places = self._of_displaced.find(wanted[collided])
+            is_found[collided[found]], indices[collided[found]] = True, self._displaced[places]
         hits = np.flatnonzero(is_found)
         return hits, indices.take(hits)
 
