@@ -70,7 +70,12 @@ def exhaustive(model, kept, tail):
 
 @pytest.mark.parametrize(
     ("kind", "kept", "tail"),
-    [("ngram", "ab", " "), ("ngram", "a", " a"), ("ngram", "", "bé"), ("net", "ab a b ba", " ab")],
+    [
+        ("ngram", "ab", " "),
+        ("ngram", "a", " a"),
+        ("ngram", "", "bé"),
+        pytest.param("net", "ab a b ba", " ab", marks=pytest.mark.slow),
+    ],
 )
 def test_all_spellings_of_a_word_add_up(kind, kept, tail):
     expected = exhaustive(subword_model(kind), kept, tail)
