@@ -257,12 +257,31 @@ def test_a_study_without_a_change_tunes_its_keys_in_turn(cli):
 
 
 @pytest.mark.slow
+def test_the_learning_rates_shown_are_those_used(cli, own_optimizer):
+    keys = [f"--tune={key}" for key in ("optimizer.lr", "lr_scale")]
+    study = ["study", *SHORT, *own_optimizer, "optimizer.lr=1e-4", "lr_scale=2", *keys]
+    rate, scale = cli(*study, "--seeds", "1", "out=study", "--json").json()["trials"]
+    configs = [Run(each).config() for each in runs_in("study")]
+    used = {
+        seed: [e["optimizer"]["lr"] * e["lr_scale"] for e in configs if e["seed"] == seed]
+        for seed in (0, 1)
+    }
+    assert scale["chosen"] != 2
+    assert [rate["chosen"]] == pytest.approx(used[1], rel=0.01)
+    assert all(pytest.approx(each["value"], rel=0.01) in used[0] for each in rate["losses"])
+
+
+@pytest.mark.slow
 def test_a_key_that_one_arm_lacks_gives_both_the_same_trials(cli, own_optimizer):
     study = ["study", *SHORT, *own_optimizer, "optimizer.lr=1", "--tune", "optimizer.factor"]
     study += ["--seeds", "1", "out=study", "--json"]
-    baseline, change = cli(*study, "--change", "+optimizer.factor=0.5").json()["trials"]
-    assert (baseline["key"], change["key"]) == ("lr_scale", "optimizer.factor")
-    assert len(baseline["losses"]) == len(change["losses"])
+    result = cli(*study, "--change", "+optimizer.factor=0.5")
+    trials = result.json()["trials"]
+    # The baseline spends the first round on its learning rate, so the change's is tuned too.
+    assert [each["key"] for each in trials] == ["lr_scale"] * 2 + ["optimizer.factor", "lr_scale"]
+    counts = [len(each["losses"]) for each in trials]
+    assert counts[:2] == counts[2:]
+    assert len(runs_in("study")) <= int(re.search(r"at most (\d+)", result.err)[1])
 
     before = runs_in("study")  # a label can be given later
     assert cli(*study, "--change", "Half & half: +optimizer.factor=0.5").code == 0

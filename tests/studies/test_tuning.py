@@ -58,6 +58,7 @@ def test_a_search_that_starts_near_the_optimum_takes_few_trials(optimum, trials)
         ("optimizer.lr", ("optimizer.lr", 2.0)),
         ("optimizer.matrices.lr", ("optimizer.lr", 2.0)),
         ("optimizer.weight_decay", ("optimizer.matrices.weight_decay", 0.5)),
+        ("optimizer.momentum", ("optimizer.momentum", 0.9)),
         ("loss.weight", ("lr_scale", 1.0)),
         ("optimizer.average", ("lr_scale", 1.0)),
         ("model.width", ("model.width", 48)),
@@ -66,6 +67,7 @@ def test_a_search_that_starts_near_the_optimum_takes_few_trials(optimum, trials)
 def test_an_arm_tunes_the_key_or_its_counterpart_or_else_its_learning_rates(key, start):
     settings = {"lr_scale": 1, "optimizer.lr": 2, "optimizer.average": 0.0, "model.width": 48}
     settings |= {"optimizer.weight_decay": 0.1, "optimizer.matrices.weight_decay": 0.5}
+    settings |= {"optimizer.momentum": 0.9, "optimizer.matrices.momentum": 0.5}
     found = tuning.starting_point(settings, key)
     assert (found, type(found[1])) == (start, type(start[1]))
 

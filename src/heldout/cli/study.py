@@ -191,3 +191,5 @@ def _print_trials(trials: list[dict[str, Any]]) -> None:
     printing.table(header, rows, right=(2, 4, 5, 6))
     if any(each["chosen"] != each["best"] for each in trials):
         printing.say("A chosen value is estimated from the best trial and its two neighbours.")
+    if {"lr_scale", "optimizer.lr"} <= {each["key"] for each in trials}:
+        printing.say("A learning rate includes lr_scale: the trial's, or if chosen, the final one.")

@@ -73,7 +73,7 @@ class StudyFolder:
         files.write(self.study_file, content)
 
     def write_result_file(self, name: str, write: Callable[[Path], None]) -> None:
-        """Write a table, a figure or the report, beside any file of that name that is the user's."""
+        """Write a table, a figure or the report, beside any user's file of that name."""
         paths = (self.path / name.replace(".", f".new{n}." if n else ".") for n in count())
         write(path := next(each for each in paths if not each.exists()))
         # Its name is recorded too, since a copy under another name is the user's.

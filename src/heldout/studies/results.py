@@ -147,13 +147,14 @@ def _diverged_in(cell: CellRuns) -> str | None:
 
 
 def _trials(cell: CellRuns, search: Search) -> dict[str, Any]:
-    jobs = {search.value_at(point): job for point, job in sorted(search.trials.items())}
+    tried = {p: cell.in_effect(search.key, search.value_at(p), search.held) for p in search.trials}
+    jobs = {tried[point]: job for point, job in sorted(search.trials.items())}
     return {
         "name": cell.cell.arm.name,
         "condition": dict(cell.cell.condition.values),
         "key": search.key,
-        "best": search.value_at(tuning.best_point(search.losses)),
-        "chosen": search.chosen,
+        "best": tried[tuning.best_point(search.losses)],
+        "chosen": cell.in_effect(search.key, search.chosen, cell.chosen),
         "losses": [
             {"value": value, "loss": job.loss if job.run.finished else None}
             for value, job in jobs.items()
@@ -172,9 +173,9 @@ def _tuning_notes(cell: CellRuns, search: Search) -> Iterator[str]:
         )
     elif finite and abs(best) == tuning.REACH * cell.stride:
         yield (
-            f"The best {key} of {name}, {search.value_at(best):g}, lies at the limit of the "
-            "search, so that arm may be badly tuned. Run the study again with a starting value "
-            "nearer to that one."
+            f"The best {key} of {name} lay at the limit of the search, so that arm may be badly "
+            f"tuned at {cell.in_effect(key, search.chosen, cell.chosen):g}. Run the study again "
+            "with a starting value nearer to that one."
         )
     for job in search.trials.values():
         if job.failure not in (None, DIVERGED):

@@ -1,6 +1,7 @@
 """Makes the runs of a study: the tuning trials, and then fresh seeds at each best value."""
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -73,6 +74,12 @@ class CellRuns:
     def own_settings(self) -> Values:
         """Those of the first run, since heldout may have chosen a tuned setting's value for it."""
         return flatten(run.config()) if (run := self.first_run) else {}
+
+    def in_effect(self, key: str, value: float, tuned: Values) -> float:
+        """Return a setting's value beside the `tuned` ones. lr_scale multiplies a learning rate."""
+        if "lr_scale" not in self.chosen or not re.fullmatch(r"optimizer\b.*[._]lr", key):
+            return value
+        return float(f"{value * (self.own_settings | tuned)['lr_scale']:.3g}")
 
     def begin_search(self, key: str) -> Search:
         key, start = tuning.starting_point(self.own_settings | self.chosen, key)
@@ -155,6 +162,7 @@ class Runner:
         for each in self._runs:
             seeds, searches = self._seeds_of(each), sum(map(each.setup.can_tune, keys))
             self._progress.left[each.setup.work] += seeds + searches * LEAST_TRIALS[each.stride]
+            searches += bool(keys and self._study.changes and "lr_scale" not in keys)
             most += seeds + searches * MOST_TRIALS[each.stride]
         if self._launcher:
             least = self._progress.left.total()
@@ -169,6 +177,13 @@ class Runner:
             for key in keys:
                 if tuned := [each for each in cells if each.setup.can_tune(key)]:
                     self._tune(tuned, key)
+            # An arm that lacks a key has tuned lr_scale instead, and would win by that alone.
+            nets = [each for each in cells if each.setup.can_tune("lr_scale")]
+            if len({any(e.key == "lr_scale" for e in each.searches) for each in nets}) > 1:
+                self._progress.left.update(
+                    [e.setup.work for e in nets] * LEAST_TRIALS[nets[0].stride]
+                )
+                self._tune(nets, "lr_scale")
         # The first run of each cell makes its automatic choices, so the others have to wait for it.
         self._add_finals([each for each in self._runs if not each.searches], seeds=[1])
         self._add_finals(self._runs, seeds=range(1, self._study.seeds + 1))

@@ -25,6 +25,8 @@ REACH = 4  # the most such strides from the start, which when wide make a factor
 LEAST_TRIALS, MOST_TRIALS = {WIDE: 3 + 2, NARROW: 3}, {WIDE: 9 + 2, NARROW: 9}
 # Other settings that start as a whole number, such as a width, stay one while they are tuned.
 _REAL_NUMBERS = re.compile(r"lr_scale|.*[._](lr|weight_decay|gradient_clip_val)")
+# optimizer.matrices.lr takes the place of optimizer.lr, so each stands for the other.
+_OF_MATRICES = re.compile(r"^optimizer\.(matrices\.)?(?=(lr|weight_decay)$)")
 
 
 def require_tunable(key: str, arms: Sequence[Mapping[str, Any]]) -> None:
@@ -42,10 +44,9 @@ def require_tunable(key: str, arms: Sequence[Mapping[str, Any]]) -> None:
 def starting_point(settings: Mapping[str, Any], key: str) -> tuple[str, float]:
     """Return the setting on which an arm spends the trials for `key`, and its value.
 
-    optimizer.matrices.lr takes the place of optimizer.lr, so each stands for the other. An arm that
-    lacks the key, or has it turned off, tunes lr_scale, so that it gets the same effort.
+    An arm that lacks the key, or has it turned off, tunes lr_scale, and so gets the same effort.
     """
-    keys = [re.sub(r"^optimizer\.(matrices\.)?", f"optimizer.{e}", key) for e in ("matrices.", "")]
+    keys = [_OF_MATRICES.sub(f"optimizer.{each}", key) for each in ("matrices.", "")]
     key = next((each for each in keys if _is_factor(settings.get(each))), "lr_scale")
     require_tunable(key, [settings])
     return key, float(settings[key]) if _REAL_NUMBERS.fullmatch(key) else settings[key]
