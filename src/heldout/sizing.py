@@ -261,7 +261,11 @@ def with_open_keys(config: Config) -> Config:
         )
 
     defaults, taken = inspect.signature(stock).parameters, schema.parameters_of(net_class)
-    received = _received_by_stock_constructor(config)
+    lacking = [key for key in model if key in defaults and key not in taken]
+    received = _received_by_stock_constructor(config, lacking)
+    for key in lacking if issubclass(net_class, stock) else ():
+        if model[key] == received.get(key, defaults[key].default):  # its base gets that anyway
+            del model[key]
     declared = inspect.signature(net_class).parameters if issubclass(net_class, stock) else {}
     for key in open_in_stock:
         default = defaults[key].default
@@ -270,7 +274,7 @@ def with_open_keys(config: Config) -> Config:
             del model[key]
         elif is_passed_on and received and (key not in declared or declared == defaults):
             model.setdefault(key, AUTO)
-    left_over = ", ".join(key for key in model if key in defaults and key not in taken)
+    left_over = ", ".join(key for key in lacking if key in model)
     require(
         not left_over,
         f"{net_class.__name__} does not take {left_over}, which the stock net's YAML file sets. "
@@ -280,9 +284,9 @@ def with_open_keys(config: Config) -> Config:
     return config.with_values({"model": model})
 
 
-def _received_by_stock_constructor(config: Config) -> Mapping[str, Any]:
+def _received_by_stock_constructor(config: Config, lacking: list[str]) -> Mapping[str, Any]:
     """Return the arguments that reach the stock net, or a copy of it, if none is filled in."""
-    written = {key: value for key, value in config.model.items() if value != AUTO}
+    written = {k: v for k, v in config.model.items() if v != AUTO and k not in lacking}
     try:
         return config.with_values({"model": written}).meta_network().net.preset_arguments
     except HeldoutError:  # it needs one of the open settings, or has a fault that shows later

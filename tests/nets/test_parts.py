@@ -21,6 +21,7 @@ from heldout import (
     RotaryEmbedding,
     Transformer,
 )
+from heldout.nets.parts import settings_that_miss_a_part
 from heldout.runs.folder import Run
 from heldout.training.optimizers import parameter_groups
 
@@ -141,6 +142,38 @@ def test_parts_that_change_nothing_give_the_stock_result(net):
     switches = {} if net is Transformer else {"kv_heads": 1, "qk_norm": True}
     same = {"attention": SameAttention, "mlp": SameMLP, "block": PreNorm}
     assert torch.equal(in_training(net, **switches, **same), in_training(net, **switches))
+
+
+class ListingAttention(Attention):
+    def __init__(self, width, heads, attention_dropout):
+        super().__init__(width, heads, attention_dropout)
+
+
+class ListingMLP(MLP):
+    def __init__(self, width, mlp_ratio):
+        super().__init__(width, mlp_ratio)
+
+
+@pytest.mark.parametrize("net", [Llama, GPT2])
+def test_a_subclass_gets_the_switches_that_it_does_not_list(net):
+    own = in_training(net, kv_heads=1, attention=ListingAttention, mlp=ListingMLP)
+    assert torch.equal(own, in_training(net, kv_heads=1))
+    assert not hasattr(MLP(8, 1), "gate")
+
+
+class Narrow(Transformer):
+    def __init__(
+        self, vocab_size, layers=1, width=8, heads=3, context=16, ngram_rows=0, word_rows=0
+    ):
+        super().__init__(
+            vocab_size, layers, width, heads, 3, context, ngram_rows, word_rows=word_rows
+        )
+
+
+def test_a_subclass_of_a_net_need_not_list_a_setting_that_has_its_default(train):
+    job = f"model._target_={__name__}.Narrow", "model.heads=auto", "++trainer.fast_dev_run=true"
+    train(*job)
+    assert train(*job, "model.token_shift=false", ok=False).refused("token_shift")
 
 
 def test_a_block_of_ones_own_gives_what_the_switch_does():
@@ -274,3 +307,28 @@ def test_a_setting_that_misses_the_part_draws_a_warning(train, path, is_missed):
     target = f"+model.mlp._target_={path}"
     said = train(target, "model.mlp_ratio=2", "++trainer.fast_dev_run=true").err
     assert ("model.mlp_ratio" in said) == is_missed
+
+
+class Wrapping(Block):
+    def forward(self, x):
+        return super().forward(x) / 2
+
+
+class Unrotated(Attention):
+    def project(self, x):
+        return [x.unflatten(-1, (self.heads, -1)).transpose(1, 2)] * 3
+
+
+@pytest.mark.parametrize(
+    ("key", "own", "missed"),
+    [
+        ("block", PreNorm, ["post_norm"]),
+        ("block", Wrapping, []),
+        ("block", Halved, []),
+        ("attention", Unrotated, ["qk_norm", "rope_base"]),
+        ("attention", ListingAttention, []),
+    ],
+)
+def test_a_switch_misses_a_subclass_that_replaces_its_code(key, own, missed):
+    section = {key: part(own), "post_norm": True, "qk_norm": True, "rope_base": 100}
+    assert settings_that_miss_a_part(section) == missed

@@ -3,9 +3,11 @@
 Such a part is an `nn.Module` from [batch, time, width] to the same.
 """
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -21,10 +23,16 @@ PartConfig = dict[str, Any] | type[nn.Module]
 # The net's arguments that a part gets if its constructor names them without a default.
 _OFFERED = ("heads", "mlp_ratio", "attention_dropout", "context", "layers")
 # Each stock part, and the settings that configure nothing else.
-_STOCK = {
+_STOCK: dict[str, tuple[Any, tuple[str, ...]]] = {
     "attention": (Attention, ("heads", "attention_dropout", "kv_heads", "qk_norm", "rope_base")),
     "mlp": (MLP, ("mlp_ratio",)),
     "block": (Block, ("attention", "mlp", "post_norm")),
+}
+# The method of a stock part that applies a setting, and the attribute by which it does.
+_APPLIED_IN = {
+    "post_norm": ("forward", "post_norm"),
+    "qk_norm": ("project", "query_norm"),
+    "rope_base": ("project", "rotary"),
 }
 
 
@@ -36,9 +44,18 @@ def settings_that_miss_a_part(section: Mapping[str, Any]) -> list[str]:
             part = class_of(config, f"model.{key}", nn.Module)
             received = _needed(part) | config.keys()
             if issubclass(part, stock):
-                received |= set(names) - set(_OFFERED)
+                received |= {e for e in names if e not in _OFFERED and _applies(part, e)}
             missed += [name for name in names if name in section.keys() - received]
     return missed
+
+
+def _applies(subclass: type, setting: str) -> bool:
+    """Tell whether a subclass's methods mention what applies a setting, or call their base's."""
+    names = _APPLIED_IN.get(setting, ())
+    return all(
+        {method, *names} & {*inspect.unwrap(getattr(subclass, method)).__code__.co_names}
+        for method in (("forward", names[0]) if names else ())
+    )
 
 
 def build_part(
@@ -59,7 +76,11 @@ def build_part(
     before = torch.get_rng_state()
     stock()
     after_stock = torch.get_rng_state()
-    with torch.random.fork_rng(devices=[]):
+    # The keywords that a subclass does not pass on must reach its base all the same.
+    base, own = _STOCK[key][0], cast(type, build.func)
+    defaults = base.__init__.__kwdefaults__ or {}
+    defaults = defaults | stock.keywords if issubclass(own, base) else defaults
+    with torch.random.fork_rng(devices=[]), patch.object(base.__init__, "__kwdefaults__", defaults):
         try:
             torch.set_rng_state(before)
             # A block is built only once, since it may change the modules that it is given.
@@ -72,7 +93,7 @@ def build_part(
             return build()
         except (TypeError, ValueError, AssertionError, AttributeError, NameError) as error:
             raise HeldoutError(
-                f"Cannot build model.{key} ({build.func.__name__}): {describe_error(error)}\nIts "
+                f"Cannot build model.{key} ({own.__name__}): {describe_error(error)}\nIts "
                 "constructor gets the width and then its settings. A subclass of a stock part "
                 "can take **settings and pass them on."
             ) from None
@@ -83,7 +104,7 @@ def _constructor(
 ) -> partial[nn.Module]:
     """Check the section `model.KEY`, and return its class with all arguments bound.
 
-    The keywords of `stock` make the part Llama's, say, and so a subclass gets all of them.
+    The keywords of `stock` make the part Llama's, say, and so a subclass gets those it takes.
     """
     if isinstance(config, type) and issubclass(config, nn.Module):
         part, given = config, {}
@@ -92,8 +113,9 @@ def _constructor(
         given = {name: value for name, value in config.items() if name != "_target_"}
     parameters, offered = parameters_of(part), {**offered, **stock.keywords}
     wanted = _needed(part) | ({"width"} & parameters.keys())
-    if issubclass(part, _STOCK[key][0]):
-        wanted |= stock.keywords.keys()
+    if issubclass(part, base := _STOCK[key][0]):
+        lacking = (base.__init__.__kwdefaults__ or {}).keys() - parameters.keys()
+        wanted |= stock.keywords.keys() - lacking
     settings = {name: value for name, value in offered.items() if name in wanted}
     # The width comes first, under any name, unless the constructor starts with something on offer.
     first = "width" if "width" in parameters else next(iter(parameters), "")
