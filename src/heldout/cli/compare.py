@@ -9,6 +9,9 @@ from heldout.analysis.comparison.notes import all_notes, unmet
 from heldout.cli import printing
 from heldout.support.errors import log
 
+# To leave room for the names, an interval goes below its difference, and a class below its key.
+_BREAKS = re.compile(r"(?<=\d) (?=\[[-+]\d)|(?<=\._target_=)")
+
 
 def print_comparisons(
     comparisons: Sequence[Comparison], format: str | None, required: Sequence[str]
@@ -37,8 +40,10 @@ def print_tables(comparisons: Sequence[Comparison]) -> None:
         if comparison.by:
             printing.heading(comparison.condition)
         for header, rows, numeric in tables.all_tables(comparison):
-            # An interval goes below its difference, to leave room for the names.
-            cells = [[re.sub(r"(?<=\d) (?=\[[-+]\d)", "\n", each) for each in row] for row in rows]
+            cells = [
+                [_BREAKS.sub(lambda at: "\n" if at[0] else "\n    ", e) for e in row]
+                for row in rows
+            ]
             printing.table(header, cells, numeric)
             printing.say()
         for note in [tables.caption(comparison), *all_notes(comparison)]:

@@ -89,6 +89,19 @@ def test_latex_compiles_and_fits_a_column(cli, make_study, conditions):
     assert "Overfull" not in done.stdout
 
 
+def test_an_edit_shows_one_hash_and_a_class_keeps_its_name_whole(cli, make_run):
+    name = "my_parts.NormalisedQueries"
+    for folder in "a", "b":
+        with make_run(folder, 2.0, {"model.attention._target_": name}).updating() as record:
+            record.training.code, record.training.code_files = folder * 8, {"mine": folder * 8}
+    make_run("stock", 2.1, {"model.attention._target_": "heldout.Attention"})
+    printed = cli("compare", "a", "b", "stock").out
+    assert sorted(re.findall(r"(code\S*)=(\w)", printed)) == [("code.mine", e) for e in "ab"]
+    assert printed.count(name) == 2
+    assert "each pair" in printed
+    assert "pair of" not in cli("compare", "a", "b", "stock", "--baseline", "stock").out
+
+
 def test_a_hash_is_shown_only_where_nothing_else_differs(cli, make_run):
     def train_on(text, folder, settings=None):
         run = make_run(folder, 2.0, settings)

@@ -161,7 +161,9 @@ class Comparison:
         )
         plain = without_hashes(own)
         twins = [each for each in shown if with_hashes and without_hashes(each) == plain]
-        return {k: v for k, v in own.items() if k in plain or any(e.get(k) != v for e in twins)}
+        own = {k: v for k, v in own.items() if k in plain or any(e.get(k) != v for e in twins)}
+        names_a_file = any(key.startswith("code.") for key in own)  # `code` sums up all files
+        return {k: v for k, v in own.items() if k != "code" or not names_a_file}
 
     @property
     def text_name(self) -> str:

@@ -160,10 +160,9 @@ def _intervals(comparison: Comparison) -> Iterator[str]:
         needed = statistics.MIN_TEXT_BYTES
         yield f"There is too little text for an interval, which needs {needed:,} bytes."
     elif comparison.intervals > 1:
-        yield (
-            f"The intervals are widened by a Bonferroni correction across {comparison.intervals} "
-            "comparisons. Without a baseline, every pair of rows counts as one comparison."
-        )
+        across = f"{comparison.intervals} comparisons"
+        across += "" if comparison.has_baseline else ", one for each pair of rows"
+        yield f"The intervals are widened by a Bonferroni correction across {across}."
 
 
 def _unclear_differences(comparison: Comparison) -> Iterator[str]:
