@@ -4,7 +4,7 @@ lr: 0.1
 momentum: 0.9
 nesterov: false
 weight_decay: 0.0
-# null leaves those parameters with the settings above. The stock proportions are for AdamW's kin.
+# Optional, for any class. null leaves those parameters with the settings above.
 embedding_lr: null
 embedding_weight_decay: null
 other_lr: null

@@ -93,7 +93,7 @@ def _usual_values(config: Config) -> Values:
     return {
         "model.head.pointer": not config.net_class().recurrent,
         **sizing.constructor_defaults(config.net_class()),
-        **_usual_optimizer(config.optimizer),
+        **(_usual_optimizer(config.optimizer) if "kind" in config.optimizer else _ANY_OPTIMIZER),
         "batch_size": sizing.default_batch_size(config.context()),
         "budget.epochs": _USUAL_EPOCHS,
         "budget.steps": _USUAL_STEPS,
@@ -304,6 +304,7 @@ _FINE_TUNING_LR, _FINE_TUNING_MUON_LR = 1e-5, 1e-4
 _LR_SCALES = ((0, 0.1), (0.1, 0.2), (0.4, 0.4), (2.5, 0.5))
 _LR_SCALE_FOR_NEW_TEXT = 0.6  # there is more to learn, and less to lose
 _RATE_EXPONENT = 0.2  # the best rates grow with this power of the batch: scripts/benchmark_batch.py
+_ANY_OPTIMIZER = {"optimizer.decay_share": 0.7}
 
 
 def _usual_optimizer(section: Mapping[str, Any]) -> Values:
@@ -314,8 +315,7 @@ def _usual_optimizer(section: Mapping[str, Any]) -> Values:
         "optimizer.epsilon": 1e-5,
         "optimizer.weight_decay": 0.05,
         "optimizer.embedding_weight_decay": 0.3,
-        "optimizer.decay_share": 0.7,
-    }
+    } | _ANY_OPTIMIZER
 
 
 def _optimizer_values(section: Mapping[str, Any], net: "type[Net]", vocab_size: int) -> Values:

@@ -86,6 +86,47 @@ def test_only_a_section_of_its_own_moves_the_other_groups_with_lr():
     assert [own[key] for key in keys] == [0.0015, 0.002, 0.06]  # torch's own decay is 0.01
 
 
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [({}, [(0.5, 0.1)]), ({"other_lr": 0.2}, [(0.5, 0.1), (0.5, 0.1), (0.2, 0.1)])],
+)
+def test_a_class_without_betas_gets_only_the_groups_that_its_section_sets(keys, expected):
+    section = {"_target_": "torch.optim.RMSprop", "lr": 0.5, "weight_decay": 0.1}
+    assert groups(fitted(optimizer=section | keys)) == expected
+
+
+class ThreeBetas(torch.optim.AdamW):
+    def __init__(self, params, lr=1e-4, betas=(0.8, 0.9, 0.99), eps=1e-15):
+        first, second, _ = betas
+        super().__init__(params, lr, (first, second), eps)
+
+
+@pytest.mark.parametrize(
+    ("matrices", "expected"),
+    [
+        (torch.optim.Adafactor, {"eps": (None, 1e-3), "weight_decay": 0.05}),
+        (ThreeBetas, {"betas": (0.8, 0.9), "eps": 1e-5}),
+    ],
+)
+def test_a_stock_value_replaces_only_a_default_of_its_shape(matrices, expected):
+    [optimizer] = fitted(optimizer={"matrices": matrices}).trainer.optimizers
+    assert expected.items() <= optimizer.matrices.defaults.items()
+
+
+@pytest.mark.slow
+def test_a_run_states_what_heldout_chose_for_a_class(train):
+    job = "data.path=short.txt", "budget.steps=1"
+    said = train(*job, f"+optimizer.matrices._target_={__name__}.ThreeBetas", "out=run").err
+    for text in said, Path("run/config.yaml").read_text():
+        assert "eps=1e-05 (not 1e-15)" in text
+        assert "betas=" not in text
+
+    Path("own/optimizer").mkdir(parents=True)
+    Path("own/optimizer/mine.yaml").write_text(yaml.safe_dump(ADAMW | STOCK_SETTINGS))
+    said = train(*job, "--config-dir", "own", "optimizer=mine", "out=kin").err
+    assert "optimizer.embedding_lr=0.015" in said
+
+
 class NoClosure(torch.optim.SGD):
     def step(self):
         super().step()
@@ -147,6 +188,17 @@ def test_the_loss_is_trained_on_and_cross_entropy_is_reported():
 def test_a_loss_has_to_give_one_number():
     with pytest.raises(heldout.HeldoutError, match="one number"):
         fitted(loss=partial(torch.nn.CrossEntropyLoss, reduction="none"))
+
+
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [("MSELoss", "size of tensor"), ("CrossEntropyLoss +loss.reduction=none", "one number")],
+)
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_a_loss_that_fails_is_refused_before_training(train, loss, cause):
+    job = f"+loss._target_=torch.nn.{loss}".split()
+    assert train(*job, "data.path=short.txt", "out=run", ok=False).refused(cause)
+    assert not Path("run").exists()
 
 
 def test_a_checkpoint_rebuilds_a_class_and_asks_for_an_instance_again():

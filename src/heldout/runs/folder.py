@@ -197,11 +197,11 @@ class Run:
     def has_config(self) -> bool:
         return self.has(_CONFIG)
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
+    def write_config(self, config: Mapping[str, Any], heading: str = "") -> None:
         if self.has_config and self.exists:  # upgrading the record may need the file that goes
             self.write_record(self.record)
         values = {"format_version": FORMAT_VERSION} | schema.plain(config)
-        self.write(_CONFIG, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        self.write(_CONFIG, heading + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
     def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:
         """Call `load` with the model's description and its weights."""

@@ -32,7 +32,6 @@ from heldout.training.datamodule import TextDataModule
 from heldout.training.initialization import initialize_weights
 from heldout.training.job_callbacks import job_callbacks
 from heldout.training.loggers import check_loggers, open_loggers
-from heldout.training.loss import make_loss
 from heldout.training.module import LanguageModule
 from heldout.training.process_group import ProcessGroup
 from heldout.training.results import Trained
@@ -102,7 +101,6 @@ def _check_net(config: Config) -> None:
     optimizer = optimizer_for(config.optimizer, type(network.net), network.vocab_size)
     any_length = FitLength(1000 if any(config.length) else None, 10, clock=lambda: (0, 1))
     make_schedule(network, any_length, optimizer, config.scheduler)
-    make_loss(config.loss, network.vocab_size)
 
 
 def prepare_net(machine: Machine, job: Job, corpus: Corpus) -> "NetFit":

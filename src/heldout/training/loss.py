@@ -13,8 +13,8 @@ from heldout.nets.embedding import locked_dropout
 from heldout.nets.head import Head
 from heldout.nets.network import Network
 from heldout.nets.tensors import on_host, product_dtype
-from heldout.support.errors import require
-from heldout.support.importing import instantiate
+from heldout.support.errors import HeldoutError, require
+from heldout.support.importing import describe_error, instantiate
 
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -28,6 +28,19 @@ def make_loss(section: Mapping[str, Any] | None, vocab_size: int) -> nn.Module |
     if not section or isinstance(section.get("_target_"), nn.Module):
         return section["_target_"] if section else None
     return instantiate(section, "loss", nn.Module, offered={"vocab_size": vocab_size})
+
+
+def require_usable_loss(section: Mapping[str, Any], vocab_size: int) -> None:
+    """Try the user's loss on random logits, in an instance of its own since it may keep a state."""
+    own: Any = make_loss(section, vocab_size)
+    logits = torch.randn(64, vocab_size, requires_grad=True)
+    try:
+        own(logits, torch.randint(vocab_size, (64,))).backward()
+    except Exception as error:  # a user's code can raise anything
+        raise HeldoutError(
+            f"The loss fails on random logits: {describe_error(error)}\nIts forward must map "
+            "logits [tokens, vocabulary] and targets [tokens] to one number with a gradient."
+        ) from None
 
 
 def loss_function(

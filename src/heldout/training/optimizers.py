@@ -15,7 +15,7 @@ from torch.optim.adamw import adamw
 from heldout.config import OptimizerSettings
 from heldout.models.devices import has_bfloat16
 from heldout.nets.network import Network
-from heldout.own_optimizer import GROUP_KEYS, build_own
+from heldout.own_optimizer import GROUP_KEYS, build_own, has_stock_groups
 from heldout.support import schema
 from heldout.support.errors import require
 from heldout.support.importing import class_path
@@ -46,7 +46,7 @@ def _groups(network: Network, section: Mapping[str, Any], of_loss: Weights) -> l
     """Return the three groups as torch takes them. The matrices' settings are the defaults."""
     members = parameter_groups(network, of_loss)
     groups: dict[str, Any] = {name: {"name": name, "params": members[name]} for name in members}
-    section = {"other_weight_decay": 0.0, **section}
+    section = {"other_weight_decay": 0.0 if has_stock_groups(section) else None, **section}
     for key, (group, setting) in GROUP_KEYS.items():
         if section.get(key) is not None:
             groups[group][setting] = section[key]

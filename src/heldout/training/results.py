@@ -8,6 +8,7 @@ from heldout.analysis.formatting import settings_text
 from heldout.config import Config
 from heldout.data.corpus import Corpus
 from heldout.data.repeats import find_repeats, union
+from heldout.own_optimizer import replaced_defaults
 from heldout.parent import has_same_text, parent_run
 from heldout.plan import Plan
 from heldout.runs import leakage, writing
@@ -34,6 +35,8 @@ def announce(plan: Plan, subject: str) -> None:
     chosen = {k: v for k, v in plan.chosen.items() if not (is_timed and k == "budget.steps")}
     if shown := {key: value for key, value in chosen.items() if key in plan.auto}:
         log.info("Chosen for %s: %s", subject, settings_text(shown))
+    if remark := replaced_defaults(plan.config.optimizer):
+        log.info("%s", remark)
     if lowered := {key: value for key, value in chosen.items() if key not in plan.auto}:
         log.warning("The text is too short for one batch, so it uses %s.", settings_text(lowered))
 
@@ -42,6 +45,8 @@ def announce(plan: Plan, subject: str) -> None:
 def begun(run: Run, plan: Plan, corpus: Corpus) -> Iterator[None]:
     """Write the plan, and mark the run as interrupted or failed if the block raises."""
     writing.begin(run, corpus, plan.config.to_dict())
+    if plan.config.model_kind == "neural" and (remark := replaced_defaults(plan.config.optimizer)):
+        run.write_config(plan.config.to_dict(), f"# {remark}\n")
     with run.updating() as record:
         record.auto, record.chosen, record.ends = plan.auto, plan.chosen, plan.ends
     try:

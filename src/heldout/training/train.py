@@ -100,6 +100,10 @@ def check(job: Job) -> tuple[Corpus, Config]:
 def _require_usable(config: Config, corpus: Corpus) -> None:
     require_enough(corpus.repeats("validation"), "The validation text")
     training_counts.plan(config.to_dict(), corpus)  # which refuses what it cannot count
+    if config.loss and config.model_kind != "ngram":
+        from heldout.training.loss import require_usable_loss
+
+        require_usable_loss(config.loss, corpus.tokenizer.size)
 
 
 def with_corpus(job: Job) -> tuple[Job, Corpus]:
