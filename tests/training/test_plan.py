@@ -203,7 +203,13 @@ def test_config_yaml_is_a_whole_plan_that_holds_no_outputs(train):
     train("out=run")
     saved, record = flatten(Run("run").config()), Run("run").record
     left = {key for key, value in saved.items() if value == "auto"}
-    assert left == {"compile", "context_mixing", "data.split_by", "trainer.precision", "trainer.strategy"}
+    assert left == {
+        "compile",
+        "context_mixing",
+        "data.split_by",
+        "trainer.precision",
+        "trainer.strategy",
+    }
     assert {"optimizer.lr", "lr_scale"} <= set(record.auto) - record.chosen.keys()
     assert "model.width" not in record.auto
 

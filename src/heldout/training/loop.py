@@ -38,7 +38,7 @@ def is_fitting(trainer: lightning.Trainer) -> bool:
 
 
 def is_restarting(trainer: lightning.Trainer) -> bool:
-    return trainer.fit_loop.restarting
+    return bool(trainer.fit_loop.restarting)
 
 
 def log_overridably(module: Any, metrics: Mapping[str, float]) -> None:
