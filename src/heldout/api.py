@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 from heldout.analysis.comparison.compare import compare_folders
 from heldout.analysis.comparison.tables import as_json
 from heldout.analysis.evaluation import evaluate_string
-from heldout.analysis.export import export, export_net
+from heldout.analysis.export import export, stamp_of
 from heldout.analysis.prompts import continuations, predict_next, text_of
 from heldout.analysis.rows import RowScorer
 from heldout.cli.attempt import run_attempt, with_fresh_seeds
@@ -31,7 +31,7 @@ from heldout.options import (
     StudyOptions,
 )
 from heldout.runs.folder import Run
-from heldout.runs.loading import adapting, is_checkpoint, load_model, run_of
+from heldout.runs.loading import adapting, load_model, run_of
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window
 from heldout.support import schema
@@ -50,8 +50,10 @@ class Model:
             "a run, use heldout.load.",
         )
         self._model, self._warned = model, set[str]()
-        # The run or pretrained model that `load` read, under which test-set evaluations are logged.
-        self._source: Run | str | None = None
+        # What `load` read. Test-set evaluations are logged under the run, or else the name.
+        self._run: Run | None = None
+        self._name: str | None = None
+        self._stamp: object = None
         # Only `load` sets this: other models may learn, from training or from the prompt itself.
         self._prompts: PromptCache | None = None
 
@@ -62,17 +64,14 @@ class Model:
 
     def export(self, format: str, out: str | Path) -> Path:
         """Write the model as `heldout export` does, and return the path."""
-        if isinstance(self._source, Run):
-            return export(str(self._source.folder), format, out)
-        return export_net(self._model, format, out)
+        return export(self._model, self._run, format, out, self._stamp)
 
     def adapting(self) -> "Model":
         """Return this model with dynamic evaluation (`--adapt`): it learns from what it reads."""
         if isinstance(self._model, AdaptiveModel):
             return self
-        run = self._source if isinstance(self._source, Run) else None
-        adaptive = Model(adapting(self._model, run))
-        adaptive._source = self._source
+        adaptive = Model(adapting(self._model, self._run))
+        adaptive._run, adaptive._name = self._run, self._name
         return adaptive
 
     def evaluate(
@@ -85,7 +84,7 @@ class Model:
     ) -> dict[str, Any]:
         """Return the metrics that `heldout eval --json` prints for this text."""
         options = EvalOptions(window=window, stride=stride, per=per)
-        return evaluate_string(self._model, text, options, self._source)
+        return evaluate_string(self._model, text, options, self._run or self._name)
 
     def score(
         self,
@@ -177,9 +176,11 @@ def load(
 ) -> Model:
     """Load a run folder, a .ckpt file or `hf:NAME`. The keywords are `heldout eval`'s flags."""
     options = ModelOptions(device, trust_code, start_token, start_token_text, special_tokens)
+    run = run_of(model)
+    is_as_saved = options == ModelOptions(device, trust_code)
+    stamp = stamp_of(run) if is_as_saved else None  # before reading, which a writer may overtake
     loaded = Model(load_model(str(model), **vars(options)))
-    run = None if is_checkpoint(model) else run_of(model)
-    loaded._source = Run(run.folder.absolute()) if run else str(model)
+    loaded._run, loaded._name, loaded._stamp = run and Run(run.folder.absolute()), str(model), stamp
     loaded._prompts = PromptCache(loaded._model)
     return loaded
 

@@ -65,7 +65,7 @@ def read_split(run: Run | None, options: EvalOptions) -> tuple[DocumentText, Eva
     """Return a split of this run or of `--data`, and the options that find its documents."""
     split = options.split_name
     if not run:
-        require(options.data, "For a pretrained model, add --data NAME, --data RUN or --text FILE.")
+        require(options.data, "Only a run has splits. Add --data NAME, --data RUN or --text FILE.")
         return DocumentText(named.read_split(str(options.data), split).decode()), options
     require(not run.is_evaluation, f"{run.folder} holds scores from `eval --out`, and no model.")
     run.require_whole("Name a text, with --text FILE, --data NAME or --data RUN.")

@@ -25,7 +25,7 @@ from heldout.options import EvalOptions, ModelOptions
 from heldout.runs import leakage
 from heldout.runs.evaluation_log import JointEvaluation, record_if_test_text
 from heldout.runs.folder import Run
-from heldout.runs.loading import adapting, has_pretrained_tokenizer, load_model, run_of
+from heldout.runs.loading import adapting, load_model, run_of
 from heldout.runs.study_folder import StudyFolder
 from heldout.runs.writing import save_evaluation
 from heldout.scoring.model import Ids, LanguageModel, LogProbs
@@ -125,16 +125,15 @@ def _with_repeats(
 
 
 def _load_model(request: EvalRequest, run: Run | None) -> LanguageModel:
-    loading = request.loading
+    loading, flags = request.loading, vars(request.loading)
     if request.options.protocol == "hf":
         require(
             loading.start_token != "every" and loading.start_token_text is None,
             "--protocol hf has no start token. Leave out --start-token and --start-token-text.",
         )
         # That recipe calls the tokenizer with its defaults, which match special tokens.
-        special_tokens = loading.special_tokens or has_pretrained_tokenizer(request.model)
-        loading = replace(loading, start_token="first", special_tokens=special_tokens)
-    model = load_model(request.model, **vars(loading))
+        flags = flags | {"start_token": "first", "special_tokens": loading.special_tokens or None}
+    model = load_model(request.model, **flags)
     model.tokenizer.skips_start &= request.options.protocol != "hf"  # which adds no start token
     return adapting(model, run) if request.adapt else model
 

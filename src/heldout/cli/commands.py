@@ -42,7 +42,7 @@ Loading = Annotated[Flags[ModelOptions], Parameter(group="Loading the model")]
 Reading = Annotated[Flags[ReadOptions], Parameter(group="Reading files")]
 
 ModelName = Annotated[
-    str, Parameter(help="A run folder, or a Hugging Face model as hf:NAME_OR_FOLDER.")
+    str, Parameter(help="A run folder, a .ckpt file, or a Hugging Face model as hf:NAME_OR_FOLDER.")
 ]
 Paths = Annotated[str, Parameter(required=True)]
 Runs = Annotated[
@@ -59,6 +59,7 @@ Note = Annotated[str, Parameter(help="What this attempt tries.", allow_leading_h
 Json = Annotated[bool, Parameter(help="Print JSON.")]
 _FORMATS = Group("Output format", validator=cyclopts.validators.mutually_exclusive)
 Format = Annotated[bool, Parameter(group=_FORMATS)]
+ExportFormat = Literal["heldout", "transformers", "gguf", "arpa"]
 Verdict = Literal["better", "worse", "equivalent", "no clear difference"]
 
 
@@ -219,21 +220,23 @@ def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions())
     printing.say(f"  {'saved in':<16} {run.folder}")
 
 
-def export(
-    run: str, /, *, format: Literal["heldout", "transformers", "gguf", "arpa"], out: str
-) -> None:
+def export(run: str, /, *, format: ExportFormat, out: str, trust_code: bool = False) -> None:
     """Export a run's model, to share it without its text or to use it in other tools.
 
     Args:
-        run: The folder of a finished run.
+        run: The folder of a finished run, or a .ckpt file.
         format: heldout for any model, transformers for a neural net, gguf for a Llama or a GPT-2
             that llama.cpp is to run, or arpa for an n-gram model.
         out: The folder to create, or with --format gguf or arpa the file.
+        trust_code: Allow reading a checkpoint that can run code.
     """
     from heldout.analysis.export import export
     from heldout.cli import printing
+    from heldout.runs.loading import load_model, run_of
 
-    printing.say(str(export(run, format, out)))
+    require(not run.startswith("hf:"), "Only a model that heldout trained is exported.")
+    model = None if (saved := run_of(run)) else load_model(run, "cpu", trust_code)
+    printing.say(str(export(model, saved, format, out)))
 
 
 def generate(

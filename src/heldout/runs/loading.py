@@ -21,18 +21,13 @@ from heldout.support.trust import ADVICE
 
 
 def run_of(name: str | Path) -> Run | None:
-    """Return the run folder that MODEL names, or None for a pretrained model."""
-    return None if str(name).startswith(PRETRAINED_PREFIX) else Run.open(name)
-
-
-def is_checkpoint(name: str | Path) -> bool:
-    return Path(name).suffix == ".ckpt" and Path(name).expanduser().is_file()
-
-
-def has_pretrained_tokenizer(name: str | Path) -> bool:
-    """Return whether MODEL can take `special_tokens`, without loading its weights."""
-    run = run_of(name)
-    return run is None or run.tokenizer(tokenizer_from_json).kind == "pretrained"
+    """Return the run folder that MODEL names, or None for a checkpoint or a pretrained model."""
+    if str(name).startswith(PRETRAINED_PREFIX):
+        return None
+    if (path := Path(name).expanduser()).suffix != ".ckpt" or path.is_dir():
+        return Run.open(name)
+    require(path.exists(), f"There is no checkpoint {name}.")
+    return None
 
 
 def load_model(
@@ -42,30 +37,31 @@ def load_model(
     start_token: str = "auto",
     *,
     start_token_text: str | None = None,
-    special_tokens: bool = False,
+    special_tokens: bool | None = False,
 ) -> LanguageModel:
     """Load the model of a run folder or a checkpoint, or the pretrained one that `hf:NAME` names.
 
     For a pretrained or fine-tuned model, `start_token_text` replaces the start token, and
     `start_token` says which windows begin with it: auto, every or first. `special_tokens` reads a
     pretrained tokenizer's markers as its special tokens, as a run that was trained so always does.
+    None does so too, but lets any other tokenizer pass.
     """
     model: LanguageModel
-    if is_checkpoint(name):
-        tokenizer, description, weights = _read_checkpoint(Path(name).expanduser(), trust_code)
-        tokenizer = _with_options(tokenizer, name, start_token_text, special_tokens)
-        model = _load_saved(tokenizer, device, trust_code, description, weights)
-    elif run := run_of(name):
+    if run := run_of(name):
         tokenizer = for_scoring(run_tokenizer(run), run.record.splits.values())
         tokenizer = _with_options(tokenizer, name, start_token_text, special_tokens)
         model = run.model(partial(_load_saved, tokenizer, device, trust_code))
         if not run.finished:
             log.warning("%s is unfinished. This is its best model so far.", run.folder)
-    else:
+    elif str(name).startswith(PRETRAINED_PREFIX):
         from heldout.models.pretrained import PretrainedModel
 
-        source = str(name).removeprefix(PRETRAINED_PREFIX)
-        model = PretrainedModel(source, device, trust_code, start_token_text, special_tokens)
+        source, special = str(name).removeprefix(PRETRAINED_PREFIX), special_tokens is not False
+        model = PretrainedModel(source, device, trust_code, start_token_text, special)
+    else:
+        tokenizer, description, weights = _read_checkpoint(Path(name).expanduser(), trust_code)
+        tokenizer = _with_options(tokenizer, name, start_token_text, special_tokens)
+        model = _load_saved(tokenizer, device, trust_code, description, weights)
     if model.starts_every_window is None:
         require(start_token != "every", f"--start-token is for pretrained models, and not {name}.")
     elif start_token != "auto":
@@ -105,16 +101,16 @@ def _read_checkpoint(path: Path, trust_code: bool) -> tuple[Tokenizer, dict[str,
     from heldout.runs.migrations.checkpoint import upgrade_hyperparameters
 
     try:
+        names = [] if trust_code else torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        require(not names, f"{path} holds {', '.join(names)}, which can run code.\n{ADVICE}")
         saved = torch.load(path, map_location="cpu", weights_only=not trust_code)
         stored = saved["hyper_parameters"] | upgrade_hyperparameters(saved)
         tokenizer, description = tokenizer_from_json(stored["tokenizer"]), stored["network"]
-    except (PermissionError, MemoryError):  # the file may well be whole
+    except (HeldoutError, PermissionError, MemoryError):  # the file may well be whole
         raise
     except Exception as error:  # torch raises a different kind for each way to be damaged
-        raise HeldoutError(
-            f"{path} is not a whole checkpoint of a LanguageModule, or it holds objects that can "
-            f"run code ({type(error).__name__}). Load its run folder instead.\n{ADVICE}"
-        ) from None
+        problem = f"is not a whole checkpoint of a LanguageModule ({type(error).__name__})"
+        raise HeldoutError(f"{path} {problem}. Copy it again, or use its run.") from None
     state = saved["state_dict"]
     prefix = "average." if any(key.startswith("average.") for key in state) else "network."
     own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
@@ -123,14 +119,14 @@ def _read_checkpoint(path: Path, trust_code: bool) -> tuple[Tokenizer, dict[str,
 
 
 def _with_options(
-    tokenizer: Tokenizer, name: str | Path, start_token_text: str | None, special_tokens: bool
+    tokenizer: Tokenizer, name: str | Path, start_token_text: str | None, special: bool | None
 ) -> Tokenizer:
     is_valid = start_token_text is None or tokenizer.start_token_text is not None
     require(is_valid, f"--start-token-text is for pretrained models, and not {name}.")
     if not isinstance(tokenizer, PretrainedTokenizer):
-        require(not special_tokens, "--special-tokens is only for pretrained tokenizers.")
+        require(not special, "--special-tokens is only for pretrained tokenizers.")
         return tokenizer
-    changes: dict[str, Any] = {"special_tokens": special_tokens or tokenizer.special_tokens}
+    changes: dict[str, Any] = {"special_tokens": special is not False or tokenizer.special_tokens}
     if start_token_text is not None:
         changes["start_id"] = single_token_id(tokenizer, start_token_text)
     changed = tokenizer.with_conventions(**changes)

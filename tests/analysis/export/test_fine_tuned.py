@@ -5,10 +5,12 @@ import resource
 import shutil
 from pathlib import Path
 
+import gguf
 import pytest
 import tokenizers
 from support import prose, snapshot
 
+import heldout
 from heldout.cli import main
 from heldout.runs.base_model import save_base_model_files
 from heldout.runs.folder import Run
@@ -97,6 +99,22 @@ def test_a_run_without_a_copy_or_its_base_model_uses_its_config(cli, run, is_rep
     tokenizer = transformers.AutoTokenizer.from_pretrained("out")
     assert (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id) == (1, 2, 0)
     assert tokenizer.chat_template is None
+
+
+def test_a_checkpoint_does_not_blame_its_base_model(cli, run):
+    result = cli("export", run.checkpoint, "--format", "transformers", "--out", "out")
+    assert "Only a run keeps" in result.err
+    assert "gone" not in result.err
+    assert "model_input_names" in json.loads(Path("out/tokenizer_config.json").read_text())
+
+
+def test_a_chosen_start_token_is_exported_or_refused(run):
+    model = heldout.load("run", start_token_text="<turn>")
+    file = gguf.GGUFReader(model.export("gguf", "a.gguf"))
+    assert file.get_field("tokenizer.ggml.bos_token_id").contents() == 3
+    for format in "transformers", "heldout":
+        with pytest.raises(heldout.HeldoutError, match="start token"):
+            model.export(format, "out")
 
 
 def test_an_export_stops_at_the_token_that_closed_documents_in_training(cli, gpt2_folder):

@@ -25,7 +25,7 @@ needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="n
 
 SCRIPTS = [
     "It's 20241 o'clock,  isn't it?\n\n\n  Indented\tand   spaced.\r\n(a)!\n \nWE'LL",
-    "naïve café ÿ Ġ Ċ ▁ \\n \\x41 ' \" <0x0A> <|start|>",
+    "naïve café ÿ Ġ Ċ ▁ \0 \\n \\x41 ' \" <0x0A> <|start|>",
     "Привет, мир! Ελληνικά مرحبا بالعالم नमस्ते दुनिया। สวัสดีครับ",
     "孫悟空道：「師父。」こんにちは 한국어 🙂👍🏽",
 ]

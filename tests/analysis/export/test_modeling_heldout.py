@@ -7,7 +7,7 @@ import torch
 from support import prose
 from torch.testing import assert_close
 
-from heldout.analysis.export import export
+import heldout
 from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_text
 
@@ -29,7 +29,7 @@ def exported(request, trained, tmp_path_factory):
     from heldout.analysis.export.modeling_heldout import HeldoutForCausalLM
 
     run = trained[request.param]
-    folder = export(str(run), "transformers", tmp_path_factory.mktemp("export") / "out")
+    folder = heldout.load(run).export("transformers", tmp_path_factory.mktemp("export") / "out")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     return run, HeldoutForCausalLM.from_pretrained(folder), tokenizer
 

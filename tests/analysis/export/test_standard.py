@@ -1,6 +1,7 @@
 """Llama and GPT-2 as plain transformers folders, and exports from Python."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,14 @@ def test_transformers_own_class_gives_heldouts_log_probs(net, switches, kind, gp
     np.testing.assert_allclose(log_probs[:, 0], expected, atol=1e-5)
     if kind != "word":
         assert tokenizer.decode(ids[0], skip_special_tokens=True) == TEXT
+    # transformers 4 has another default.
+    stored = json.loads((folder / "tokenizer_config.json").read_text())
+    assert stored["model_input_names"] == ["input_ids", "attention_mask"]
+    assert len(tokenizer(TEXT * 20, truncation=True).input_ids) == SIZES["context"]
+    if net is heldout.GPT2 and kind == "bpe":  # its positions end with its context
+        pipeline = transformers.pipeline("text-generation", theirs, tokenizer=tokenizer)
+        [row] = pipeline("the", return_tensors=True, suppress_tokens=[tokenizer.eos_token_id])
+        assert len(row["generated_token_ids"]) == SIZES["context"]
 
 
 def test_a_switch_outside_the_standard_class_is_named(caplog):
@@ -68,6 +77,35 @@ def test_python_exports_a_run_as_the_command_does(cli, trained):
     assert model.tokenizer.decode(model.tokenizer.encode(TEXT)) == TEXT
     with pytest.raises(heldout.HeldoutError, match="--format arpa"):
         model.export("gguf", "c.gguf")
+    with pytest.raises(heldout.HeldoutError, match="below a file"):
+        model.export("arpa", "a.arpa/b/c.arpa")
+
+
+def test_python_exports_the_loaded_model_or_nothing(trained, mixed):
+    model = heldout.load(shutil.copytree(trained["ngram"], "run"))
+    expected = model.export("arpa", "a.arpa").read_bytes()
+    with pytest.raises(heldout.HeldoutError, match="adapts"):
+        heldout.load(trained["lstm"]).adapting().export("transformers", "out")
+    for replacement in None, trained["lstm"]:
+        shutil.rmtree("run", ignore_errors=True)
+        if replacement:
+            shutil.copytree(replacement, "run")
+        assert model.export("arpa", f"{bool(replacement)}.arpa").read_bytes() == expected
+        with pytest.raises(heldout.HeldoutError, match="changed"):
+            model.export("heldout", "out")
+    assert heldout.load(heldout.load(mixed).export("heldout", "out")).score(TEXT)
+
+
+def test_a_net_without_a_run_says_what_it_shows_and_what_it_lacks(caplog):
+    model = random_model(heldout.Llama, tokenizer_for(TEXT, "word"))
+    heldout.Model(model).export("transformers", "out")
+    assert "words of the training text" in caplog.text
+    with pytest.raises(heldout.HeldoutError, match="RunWriter"):
+        heldout.Model(random_model(OwnNet, model.tokenizer)).export("gguf", "own.gguf")
+
+
+class OwnNet(heldout.Llama):
+    pass
 
 
 @pytest.mark.parametrize("kind", ["transformer", "lstm"])
@@ -75,8 +113,22 @@ def test_a_checkpoint_loads_as_its_module_does(trained, kind):
     path = trained[kind] / "checkpoints/last.ckpt"
     module = heldout.LanguageModule.load_from_checkpoint(path)
     assert heldout.load(path).score(TEXT) == heldout.Model(module.model).score(TEXT)
-    with pytest.raises(heldout.HeldoutError, match="Without a run"):
+    with pytest.raises(heldout.HeldoutError, match="--format transformers"):
         heldout.load(path).export("heldout", "out")
+
+
+def test_the_commands_take_a_checkpoint(cli, trained):
+    path = trained["transformer"] / "checkpoints/last.ckpt"
+    Path("a.txt").write_text(TEXT, "utf-8")
+    result = cli("eval", path, "--text", "a.txt", "--json", "--out", "scores").json()
+    assert result["nats"] == pytest.approx(heldout.load(path).evaluate(TEXT)["nats"])
+    assert cli("report", "scores").code == 0
+    assert cli("eval", path, "--text", "a.txt", "--protocol", "hf").code == 0
+    assert cli("score", path, "a.txt", "--adapt").code == 0
+    assert cli("eval", path).refused("--text")
+    assert cli("eval", "nope.ckpt").refused("no checkpoint")
+    assert cli("export", path, "--format", "transformers", "--out", "out").code == 0
+    assert Path("out/model.safetensors").exists()
 
 
 class MakesAFile:
@@ -91,7 +143,10 @@ def test_a_checkpoint_runs_no_code_without_trust(trained):
     saved["hyper_parameters"]["network"]["class"] = "own_net.Net"
     torch.save(saved, "named.ckpt")
     Path("damaged.ckpt").write_text("PK")
-    for name in "pickled.ckpt", "named.ckpt", "damaged.ckpt":
+    with pytest.raises(heldout.HeldoutError, match="not a whole") as refusal:
+        heldout.load("damaged.ckpt")
+    assert "trust" not in str(refusal.value)
+    for name in "pickled.ckpt", "named.ckpt":
         with pytest.raises(heldout.HeldoutError, match="trust_code"):
             heldout.load(name)
     assert not Path("made").exists()

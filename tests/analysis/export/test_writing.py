@@ -10,9 +10,10 @@ from heldout.runs.folder import Run
 
 KILLED_WHILE_WRITING = """
 import os, signal, sys
-from heldout.analysis.export import arpa, export
+from heldout.analysis.export import arpa
+import heldout
 arpa.metered = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-export("run", "arpa", "run/a.arpa")
+heldout.load("run").export("arpa", "run/a.arpa")
 """
 
 
@@ -60,8 +61,8 @@ def test_what_a_killed_export_left_is_cleared(cli, trained):
 
 
 def test_an_export_that_is_still_running_is_not_cleared(cli, trained, monkeypatch):
-    def write_and_lock_the_run(run, path, write=arpa.write):
-        write(run, path)
+    def write_and_lock_the_run(model, path, write=arpa.write):
+        write(model, path)
         with Run("run").locked():
             pass
 

@@ -16,8 +16,6 @@ from xopen import xopen
 
 from heldout.data.tokenizers.base import FixedBytesTokenizer, Tokenizer, byte_piece
 from heldout.models.ngram import NgramModel
-from heldout.runs.folder import Run
-from heldout.runs.loading import load_model
 from heldout.scoring.model import Ids
 from heldout.support.errors import log, require
 from heldout.support.terminal import metered
@@ -40,10 +38,8 @@ class _Order(NamedTuple):
     backoffs: NDArray[np.float32] | None  # of each as a context; the top order has none
 
 
-def write(run: Run, path: Path) -> None:
+def write(model: NgramModel, path: Path) -> None:
     """Create the file `path`, compressed if its ending says so."""
-    model = load_model(run.folder)
-    assert isinstance(model, NgramModel)
     require(model.settings.smoothing == "kneser-ney", "ARPA needs model.smoothing=kneser-ney.")
     tokenizer, orders = model.tokenizer, list(_orders(model))
     names, start = np.array(_spellings(tokenizer), object), tokenizer.start_id

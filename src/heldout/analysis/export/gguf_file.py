@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from heldout.analysis.export import standard
-from heldout.data.tokenizers.base import Tokenizer
+from heldout.data.tokenizers.base import Tokenizer, byte_piece
 from heldout.data.tokenizers.learned import QWEN35_PRE_TOKEN, CharTokenizer
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer
 from heldout.models.neural import NeuralModel
@@ -95,7 +95,7 @@ def _layout(model: NeuralModel) -> standard.Layout:
         require(
             departures == [],
             f"llama.cpp cannot express {reason}. Train a standard model=llama or model=gpt2, or "
-            "export this one with --format heldout.",
+            "export this one with --format transformers.",
         )
         return standard.layout(model.network)
     config = net.model.config.to_dict()
@@ -126,8 +126,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: in
             # It reads a space as ▁, unless they are tokens that it takes out of the text first.
             if content in (b" ", "▁".encode()):
                 tokens[index], types[index] = content.decode(), gguf.TokenType.USER_DEFINED
-            elif len(tokens[index]) > 1:
-                types[index] = gguf.TokenType.BYTE
+            elif len(tokens[index]) > 1 or content == b"\0":  # a NUL would end a C string
+                tokens[index], types[index] = byte_piece(content[0]), gguf.TokenType.BYTE
     else:
         rules = json.loads(tokenizer.to_json())
         writer.add_tokenizer_model("gpt2")

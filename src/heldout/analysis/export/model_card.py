@@ -55,7 +55,7 @@ _VOCABULARIES = {
 }
 
 
-def write(run: Run, folder: Path, library: str) -> None:
+def write(run: Run, folder: Path, library: str, notes: list[str]) -> None:
     """Write the card into `folder`. It names no text and no model that is a local one."""
     config, summary, description = run.config(), run.summary(), run.model_description()
     label = model_label(config["model"]["_target_"])
@@ -87,7 +87,7 @@ def write(run: Run, folder: Path, library: str) -> None:
         rows="\n".join(rows),
         repeats=repeats,
         conditions=window.format(**protocol) + protocol_details_text(protocol),
-        disclosures="".join(f"{each}\n\n" for each in disclosures(run)),
+        disclosures="".join(f"{each}\n\n" for each in notes),
         usage=_USAGES[library].format(start_id=start_id, keyword=keyword, flag=flag),
     )
     (folder / "README.md").write_text(card, "utf-8")
@@ -100,23 +100,22 @@ def _row(name: str, result: Mapping[str, Any], digest: str) -> str:
     )
 
 
-def models_of(run: Run) -> list[dict[str, Any]]:
+def models_of(description: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the descriptions of a mixture's members, or else that of the model itself."""
-    description = run.model_description()
     return [each["model"] for each in description.get("members", ())] or [description]
 
 
-def disclosures(run: Run) -> list[str]:
+def disclosures(description: dict[str, Any], tokenizer_kind: str, export: Path) -> list[str]:
     """Return a sentence for each part of the model that shows some of its text, or its code."""
-    models, notes = models_of(run), []
+    models, notes = models_of(description), []
     if orders := [each["arguments"]["order"] for each in models if each["kind"] == "ngram"]:
         notes.append(
             "An n-gram model is itself made of short pieces of its training text, here of up to "
             f"{max(orders)} tokens, from which passages can be put together again."
         )
-    if note := _VOCABULARIES.get(run.summary()["validation"]["protocol"]["tokenizer"]):
+    if note := _VOCABULARIES.get(tokenizer_kind):
         notes.append(note)
-    code = sorted(each.relative_to(run.folder).as_posix() for each in run.code.rglob("*.py"))
+    code = sorted(each.relative_to(export).as_posix() for each in Run(export).code.rglob("*.py"))
     if code:
         notes.append(f"These source files are copied whole: {', '.join(code)}.")
     return notes

@@ -33,7 +33,7 @@ def write(run: Run, path: Path) -> None:
         export.write_model(description, weights)
         safetensors.safe_open(path / "model.safetensors", "numpy")  # refuses damaged weights
 
-    for model in model_card.models_of(run):
+    for model in model_card.models_of(run.model_description()):
         if trust.outside(trust.names_in(model)):  # heldout's own nets read no file
             _refuse_paths(model["arguments"], "model", run.record.working_directory or ".")
     run.model(write_model)

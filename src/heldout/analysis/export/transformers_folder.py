@@ -23,6 +23,8 @@ from heldout.support.errors import log, require
 _PACKAGE = Path(__file__).parents[2]
 _OWN_IMPORT = re.compile(r"^from heldout\.([\w.]+)\.(\w+) import", re.MULTILINE)
 _START_TOKEN = "<|start|>"
+# transformers 4 would add token_type_ids, which GPT-2 adds to its embeddings and Llama refuses.
+_INPUTS = {"model_input_names": ["input_ids", "attention_mask"]}
 # An export has no replaced parts, so it need not depend on the libraries that check their settings.
 _PARTS_MODULE = '''"""This model has the stock parts."""
 
@@ -37,11 +39,9 @@ def build_part(key, stock, net_arguments, layer_index):
 def write(model: NeuralModel, path: Path, run: Run | None) -> None:
     """Create the folder `path`, with the model and its tokenizer."""
     if isinstance(model.network.net, Pretrained):
-        _write_fine_tuned(run, model, path)
-        return
+        return _write_fine_tuned(run, model, path)
     path.mkdir()
-    departures = standard.departures(model.network)
-    if departures:
+    if departures := standard.departures(model.network):
         log.warning(
             "transformers' own %s cannot express %s, so this export needs trust_remote_code=True.",
             *(type(model.network.net).__name__, ", ".join(departures)),
@@ -68,7 +68,7 @@ def _copy_source(package: str, module: str, folder: Path) -> None:
             _copy_source(imported_package, imported_module, folder)
 
 
-def _write_tokenizer(model: NeuralModel, start_id: int, folder: Path) -> None:
+def _write_tokenizer(model: NeuralModel, start_id: int, folder: Path, **limits: int) -> None:
     """Write the tokenizer with the start token that other tools want, which is read as a line end.
 
     The tokenizer does not add that token, since lm-evaluation-harness would then score it.
@@ -92,16 +92,16 @@ def _write_tokenizer(model: NeuralModel, start_id: int, folder: Path) -> None:
         "clean_up_tokenization_spaces": False,
         "padding_side": "right",  # so that a start token put before a batch stands next to the text
     }
-    _write_json(folder / "tokenizer_config.json", config)
+    _write_json(folder / "tokenizer_config.json", config | _INPUTS | limits)
 
 
 def _write_model(
-    config: dict[str, Any], weights: dict[str, Tensor], start_id: int, folder: Path
+    config: dict[str, Any], weights: dict[str, Tensor], start_id: int, folder: Path, **limits: int
 ) -> None:
     (folder / "model.safetensors").write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
     special_ids = {f"{kind}_token_id": start_id for kind in ("bos", "eos", "pad")}
     _write_json(folder / "config.json", special_ids | config)
-    _write_json(folder / "generation_config.json", special_ids)
+    _write_json(folder / "generation_config.json", special_ids | limits)
 
 
 def _write_standard(model: NeuralModel, folder: Path) -> None:
@@ -114,9 +114,10 @@ def _write_standard(model: NeuralModel, folder: Path) -> None:
         weights.setdefault("lm_head.weight", embedding.clone())
         config["tie_word_embeddings"] = False
         start_id, embedding[spare_id] = spare_id, embedding[line_end_id]
-    _write_tokenizer(model, start_id, folder)
+    context: Any = model.network.net.context  # these classes have no sliding window
+    _write_tokenizer(model, start_id, folder, model_max_length=context)
     # Llama would never train the embedding of a pad token, which here is the start token too.
-    _write_model(config | {"pad_token_id": None}, weights, start_id, folder)
+    _write_model(config | {"pad_token_id": None}, weights, start_id, folder, max_length=context)
 
 
 def _write_with_code(model: NeuralModel, folder: Path) -> None:
@@ -168,7 +169,9 @@ def _write_fine_tuned(run: Run | None, model: NeuralModel, folder: Path) -> None
         _write_tokenizer_from_config(model, hf_model.config.get_text_config(), folder)
         source = "only config.json's special tokens, since its base model is gone or has changed"
     shutil.rmtree(base_files, ignore_errors=True)
-    if not (run and run.base_model.exists()):
+    if not run:
+        log.warning("Only a run keeps its base model's tokenizer and generation settings.")
+    elif not run.base_model.exists():
         log.warning("The run kept no tokenizer or generation settings. The export has %s.", source)
     assert isinstance(own, PretrainedTokenizer)
     if (conventions := own.conventions).closes_documents:
@@ -196,5 +199,5 @@ def _write_tokenizer_from_config(model: NeuralModel, config: Any, folder: Path) 
     # Naming a token of the ordinary vocabulary would change how texts are cut.
     added = backend.get_added_tokens_decoder()
     special = {f"{role}_token": added[i].content for role, i in ids.items() if i in added}
-    tokenizer = import_transformers().PreTrainedTokenizerFast(tokenizer_object=backend, **special)
-    tokenizer.save_pretrained(folder)
+    tokenizer_class = import_transformers().PreTrainedTokenizerFast
+    tokenizer_class(tokenizer_object=backend, **special, **_INPUTS).save_pretrained(folder)

@@ -359,7 +359,8 @@ def _segment_batches(
 ) -> Iterator[list[str]]:
     """Yield batches of short segments of the text, cut where no BPE token can span the cut.
 
-    Encoding one long string is slow, and takes about 100 times its size in memory.
+    Encoding one long string is slow, and takes about 100 times its size in memory. So a pre-token
+    of over 1,000 characters may be cut inside, and then gets other tokens than the library's.
     """
     pending = ""
     for chunk in chunks:
