@@ -51,6 +51,14 @@ def test_a_bend_that_no_power_law_has_is_a_poor_fit():
     assert not scaling.fits_well(arm([3, 2.95, 2.05, 2], flops=flops))
 
 
+def test_a_loss_that_falls_ever_faster_is_a_poor_fit_unless_the_seeds_explain_it():
+    flops, concave = np.array([6.19e8, 2.6e9, 7.42e9]), [2.599, 2.491, 2.317]
+    assert not scaling.fits_well(arm([3, 2.9, 2.6]))
+    assert not scaling.fits_well(arm(concave, [-0.013, 0, 0.013], flops))
+    assert scaling.fits_well(arm(concave, [-0.04, 0, 0.04], flops))
+    assert scaling.fits_well(arm([3, 2.8, 2.6]))
+
+
 @pytest.mark.parametrize(("seeds", "curve"), [(2, power_law), (3, s_curve)])
 def test_the_intervals_hold_the_truth(seeds, curve):
     """Small nets vary more, and a seed brings some of its luck to every size and arm."""

@@ -13,7 +13,7 @@ from heldout.scoring.statistics import Floats, SeedLosses, seed_allowance, t_qua
 
 MIN_SIZES = 3  # the curve has three parameters
 # How far the curve may miss a size beyond the noise of seeds, as a share of the mean step in loss.
-_MOST_MISFIT = 0.15
+_MOST_MISFIT = 0.05
 # Sizes that happen to lie on a line do not show that it goes on. So at least this share of a
 # predicted gain is in doubt.
 _LEAST_DOUBT = 0.4
@@ -45,7 +45,7 @@ class Worth(NamedTuple):
     growth: Estimate  # the last over the one before
 
 
-def fitted(flops: Floats, losses: Floats, at: Floats) -> Floats:
+def fitted(flops: Floats, losses: Floats, at: Floats, least_exponent: float = -1) -> Floats:
     """Fit E + A * flops ** -exponent by least squares, and return its losses `at` these FLOPs."""
 
     def shapes(points: Floats, exponents: Floats) -> Floats:
@@ -54,20 +54,21 @@ def fitted(flops: Floats, losses: Floats, at: Floats) -> Floats:
         return growth / exponents[:, None]
 
     # Given the exponent, the fit is linear. A negative one follows a loss that falls ever faster.
-    exponents = np.linspace(-1, 2, 60)
+    exponents = np.linspace(least_exponent, 2, 60)
     for _ in range(3):
         own = shapes(flops, exponents)
         centred = own - own.mean(1, keepdims=True)
         slopes = centred @ losses / (centred**2).sum(1)
         best = int(np.argmax(slopes * (centred @ losses)))  # it explains the most variance
         exponent, spacing = exponents[best : best + 1], exponents[1] - exponents[0]
-        exponents = exponent + np.linspace(-spacing, spacing, 60)
+        exponents = np.linspace(max(least_exponent, exponent[0] - spacing), exponent[0] + spacing)
     curve: Floats = losses.mean() + slopes[best] * (shapes(at, exponent)[0] - own[best].mean())
     return curve
 
 
 def fits_well(arm: Sizes) -> bool:
-    misses = abs(fitted(arm.flops, arm.means, arm.flops) - arm.means)
+    """Judge by a true power law. With any exponent, a curve passes through any three sizes."""
+    misses = abs(fitted(arm.flops, arm.means, arm.flops, least_exponent=1e-6) - arm.means)
     noise = np.sqrt(np.mean([_variance_of_mean(each) for each in arm.losses]))
     return bool(misses.max() <= 2 * noise + _MOST_MISFIT * abs(np.diff(arm.means)).mean())
 
