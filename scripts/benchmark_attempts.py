@@ -31,7 +31,7 @@ import heldout
 class Block(heldout.Block):
     def __init__(self, width, **settings):
         super().__init__(width, **settings)
-        torch.manual_seed(hash((torch.initial_seed(), {salt})) % 2**32)
+        torch.default_generator.manual_seed(hash((torch.initial_seed(), {salt})) % 2**32)
 """
 
 
@@ -46,7 +46,10 @@ def simulated_loop(random, gains, instability=1):
         own, mean, step, runs = [], truth - gain * spread, "train attempt", 0
         while step.startswith("train"):
             if step == "train best":
-                best.append(random.normal(truth, spread))
+                before = sequential.Spread.pooled(own, best, others)
+                while not before.explains(loss := random.normal(truth, spread), best):
+                    runs += 1  # three in a row would end a call, and the user would repeat it
+                best.append(loss)
             else:
                 own.append(random.normal(mean, spread * instability))
             is_fresh = len(best) - picked_on >= sequential.LEAST_SEEDS

@@ -16,6 +16,8 @@ from filelock import FileLock
 from support import HELDOUT, ROOT, finish, prose, snapshot
 
 import heldout
+from heldout.studies import attempts
+from heldout.support.errors import Diverged
 
 NET = ["model=llama", "+model.block._target_=mine.Block", "trainer.accelerator=cpu"]
 NET += ["model.width=16", "model.layers=1", "model.heads=2", "model.context=8", "batch_size=8"]
@@ -31,6 +33,11 @@ class Block(heldout.Block):
 PLAIN = BLOCK.format("super().forward(x)")
 SEEDED = """
 import torch
+
+class Part(heldout.Block):
+    def __init__(self, *arguments, seed=torch.manual_seed, **settings):
+        seed(7)
+        super().__init__(*arguments, **settings)
 
 class Net(heldout.Llama):
     def __init__(self, vocab_size, **settings):
@@ -84,6 +91,7 @@ def test_a_loop_keeps_a_gain_discards_a_loss_and_inherits_settings(cli, undrawn)
     assert [row["outcome"] for row in rows] == ["baseline", "kept", "discarded", "discarded"]
     assert [row["note"] for row in rows] == ["", "'=SUM(1)\n<b>", "'--fewer", ""]
     assert (rows[1]["overrides"], rows[3]["runs"]) == ("model.order=3", "0")
+    assert rows[3]["loss"] == rows[1]["loss"]
     assert float(rows[1]["ci95_high"]) == kept["ci95"][1]
     assert cli("report", "loop", "--figures", "figures").code == 0
     with Path("figures/attempts.csv").open(newline="") as file:
@@ -99,6 +107,7 @@ def test_a_loop_keeps_a_gain_discards_a_loss_and_inherits_settings(cli, undrawn)
 @pytest.mark.slow
 def test_a_mistake_leaves_no_row_and_harms_nothing(cli):
     assert cli("try", "loop", *NGRAM, "model.ordr=2").refused("model.order")
+    assert cli("try", "loop", "--note", "next").refused("baseline")
     assert cli("try", *NGRAM).refused("folder")
     assert cli("try", ".", *NGRAM).refused("my.txt")
     assert cli("try", "loop", *NGRAM, "--json").json()["attempt"] == 0
@@ -106,11 +115,18 @@ def test_a_mistake_leaves_no_row_and_harms_nothing(cli):
     for override in "seed=1", "validation.window=8", "data.score_repeats=true", "out=other":
         assert cli("try", "loop", override).refused(override.partition("=")[0])
     assert cli("try", "loop", "data.split=[0.5,0.5]").refused("validation text")
+    text = Path("my.txt").read_text()
+    Path("more.txt").write_text(text[-len(text) // 50 :])
+    more = "+data.sources.more.path=more.txt", "+data.sources.more.split=[1,0]"
+    assert cli("try", "loop", *more).refused("% of the validation text")
     with FileLock("loop/.lock"):
         assert cli("try", "loop", "model.order=2").refused("loop")
     Path("my.txt").write_text(prose(1500, seed=1))
     assert cli("try", "loop", "model.order=2").refused("text")
     assert snapshot("loop") == before
+    Path("my.txt").write_text(text)
+    Path("more.txt").write_text(prose(300, seed=2))
+    assert cli("try", "loop", *more, "--json").json()["loss"]
 
 
 @pytest.mark.slow
@@ -128,6 +144,7 @@ def test_every_failure_is_a_row_and_the_loop_goes_on(cli, signal_at):
     assert "mine.py, line 1" in attempt("raise SystemExit")["error"]
     assert "diverged" in attempt(PLAIN, "optimizer.lr=1e9")["error"]
     assert "own seed" in attempt(PLAIN + SEEDED, "model._target_=mine.Net")["error"]
+    assert "own seed" in attempt(PLAIN + SEEDED, "+model.block._target_=mine.Part")["error"]
     with signal_at(3, signal.SIGTERM):
         assert cli("try", "loop", "lr_scale=2").code == 128 + signal.SIGTERM
     Path("mine.py").write_text("import os\nos._exit(9)")
@@ -136,7 +153,7 @@ def test_every_failure_is_a_row_and_the_loop_goes_on(cli, signal_at):
     assert (last["outcome"], last["runs"], last["best"]["attempt"]) == ("discarded", 1, 1)
 
     rows = ledger()
-    assert [row["outcome"] for row in rows] == ["failed", "baseline", *["failed"] * 6, "discarded"]
+    assert [row["outcome"] for row in rows] == ["failed", "baseline", *["failed"] * 7, "discarded"]
     assert "+        return x + x.mean" in Path(rows[2]["diff"]).read_text()
     assert Path(last["best"]["code"], "mine.py").read_text() == PLAIN
     assert sorted(each.name for each in Path().iterdir()) == ["loop", "mine.py", "my.txt"]
@@ -156,7 +173,7 @@ def test_later_seeds_come_from_the_saved_code_and_the_total_from_fresh_ones(
         result = heldout.attempt("loop", f"trainer.max_steps={steps}")
         assert result["outcome"] == "kept"
     del sys.modules["mine"]
-    assert "3.0 times the FLOPs" in result["sentence"]
+    assert re.findall(r"([\d.]+) times the FLOPs", result["sentence"]) == ["3.0", "9.0"]
     picked = json.loads(Path("loop/1/attempt.json").read_text())
     assert len(picked["seeds"]) >= picked["picked_on"] + 2
     assert result["runs"] == len([*Path("loop").glob("[12]/seed-*")]) - picked["picked_on"]
@@ -178,6 +195,47 @@ def test_later_seeds_come_from_the_saved_code_and_the_total_from_fresh_ones(
     assert {*decided}.isdisjoint(each.name for each in Path("loop/final").glob("*/seed-*"))
     imports = finish([sys.executable, "-X", "importtime", *HELDOUT[1:], "compare", "loop"])
     assert not re.search(r"\| +torch$", imports, re.M)
+
+
+@pytest.mark.slow
+def test_a_best_that_has_changed_is_never_charged_to_the_attempt(cli):
+    code = BLOCK.format("super().forward(x) * float(pathlib.Path('gain').read_text())")
+    Path("mine.py").write_text(f"import pathlib\n{code}")
+    Path("gain").write_text("1")
+    heldout.attempt("loop", *NET)
+    assert heldout.attempt("loop", "trainer.max_steps=18", "lr_scale=5")["outcome"] == "kept"
+    assert "mine.py" in heldout.attempt("loop")["sentence"]
+    before = Path("loop/1/attempt.json").read_text()
+    for gain in "0", "crash":
+        Path("gain").write_text(gain)
+        result = cli("try", "loop", "~model.block._target_", "trainer.max_steps=54")
+        assert (result.code, len(ledger()), Path("loop/3").exists()) == (2, 3, False)
+        assert Path("loop/1/attempt.json").read_text() == before
+        assert len([*Path("loop/1").glob("*/summary.json")]) == len(json.loads(before)["seeds"])
+
+
+@pytest.mark.slow
+def test_a_divergence_of_the_best_is_passed_over(monkeypatch):
+    def train(job, real=attempts.train.train):
+        if job.config.seed == 1002:  # the first seed of attempt 1 after it was kept
+            Path(job.config.out).mkdir()
+            raise Diverged("The loss diverged.")
+        return real(job)
+
+    monkeypatch.setattr(attempts.train, "train", train)
+    heldout.attempt("loop", *NGRAM)
+    assert [heldout.attempt("loop", f"model.order={n}")["outcome"] for n in (2, 3)] == ["kept"] * 2
+    assert json.loads(Path("loop/1/attempt.json").read_text())["seeds"][:3] == [1000, 1001, 1003]
+
+
+@pytest.mark.slow
+def test_under_a_clock_only_this_calls_seeds_of_the_best_count():
+    Path("mine.py").write_text(PLAIN)
+    heldout.attempt("loop", *NET, "trainer.max_time=00:00:10:00")
+    result = heldout.attempt("loop", "lr_scale=0.001")
+    assert (result["outcome"], result["runs"]) == ("discarded", 3)
+    fresh = [loss_of(f"loop/0/seed-{n}") for n in (3, 4)]
+    assert result["difference"] == pytest.approx(result["loss"] - np.mean(fresh))
 
 
 @pytest.mark.slow

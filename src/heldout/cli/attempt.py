@@ -10,16 +10,14 @@ from typing import TYPE_CHECKING, Any
 from heldout.analysis.formatting import to_csv
 from heldout.cli import printing
 from heldout.options import CompareOptions, EvalOptions
-from heldout.runs.folder import Run
+from heldout.runs.folder import Run, write_lock
 from heldout.runs.ledger import Attempt, Ledger, own_mark
-from heldout.runs.study_folder import StudyFolder
 from heldout.support import files
 from heldout.support.errors import log, require
 
 if TYPE_CHECKING:
     from heldout.analysis.evaluation import EvalRequest
 
-_SET_BY_TRY = ("out", "resume", "choices_from", "trainer.fast_dev_run")
 _COLUMNS = ("note", "overrides", "against", "difference", "ci95", "unit", "runs", "seconds")
 
 
@@ -33,11 +31,10 @@ def run_attempt(folder: str, arguments: Sequence[str], note: str, embedded: bool
     given = [each for each in arguments if each.lower() != "trust_code=true"]
     trust_code, path = len(given) < len(arguments), Path(folder).expanduser()
     require("=" not in folder or path.is_dir(), f"Name the loop's folder first, before {folder}.")
-    for key in map(key_of, given):
-        require(key not in _SET_BY_TRY, f"`heldout try` sets {key} itself. Leave it out.")
     if not Ledger(path).attempts:
+        require(given or not note, f"{folder} has no baseline yet. Give its overrides first.")
         Run(path).require_unused()
-    with stopping_at_once(), StudyFolder(path).locked():
+    with stopping_at_once(), write_lock(path):
         ledger = Ledger(path)
         loop, inherited = Loop(ledger, trust_code, embedded), []
         # A first call that failed is repeated, unless this one says anew what the baseline is.
@@ -124,7 +121,7 @@ def with_fresh_seeds(
         from heldout.cli.embedded import in_callers_process
         from heldout.studies.attempts import Loop
 
-        with in_callers_process() if embedded else nullcontext(), ledger.final.locked():
+        with in_callers_process() if embedded else nullcontext(), write_lock(ledger.final.path):
             Loop(ledger, trust_code, embedded).train_final_seeds()
     return ledger.results
 

@@ -16,7 +16,7 @@ from heldout.cli.compare import print_tables
 from heldout.cli.launcher import HydraLauncher, axes_of, names_in
 from heldout.options import StudyOptions
 from heldout.runs import moved
-from heldout.runs.folder import Run
+from heldout.runs.folder import Run, write_lock
 from heldout.runs.saved_code import came_with, own_modules, own_modules_of
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies.checks import check_cells, edited_files, require_same_code
@@ -47,11 +47,11 @@ def run_study(
         if runs := runner.finished_runs() if request.file else []:
             if edited := _edited(cells):
                 log.info("These results are from the code in the runs. %s has changed.", edited)
-            stack.enter_context(folder.locked())
+            stack.enter_context(write_lock(folder.path))
         else:
             launcher = request.launcher(cells, folder, embedded)
             setups = check_cells(study, cells, folder, launcher)
-            stack.enter_context(folder.locked())
+            stack.enter_context(write_lock(folder.path))
             try:
                 runs = runner.make_runs(setups, launcher)
             except BaseException:  # an interruption, or a job that failed

@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -142,27 +142,14 @@ class Run:
 
     @contextmanager
     def locked(self, wait_seconds: float = 0) -> Iterator[None]:
-        """Hold the folder's write lock, and first clear what an interrupted writer left.
-
-        The system drops the lock when its holder dies, so a killed job leaves none behind.
-        """
-        self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / _LOCK)
-        try:
-            lock.acquire(timeout=wait_seconds)
-        except Timeout:
-            raise HeldoutError(
-                f"Another job is writing {self.folder}. Wait for it, or name another folder."
-            ) from None
-        try:
+        """Hold the folder's write lock, and first clear what an interrupted writer left."""
+        with write_lock(self.folder, wait_seconds):
             for leftover in list(self.folder.rglob(f".*{files.PARTIAL_SUFFIX}")):
                 files.remove_leftover(leftover)
             if self.is_restartable:
                 for name in (*_FILES, _META):  # meta.json goes last, in case this is stopped too
                     files.remove(self.folder / name)
             yield
-        finally:
-            lock.release()
 
     @property
     def record(self) -> RunRecord:
@@ -313,13 +300,23 @@ class Run:
             problem = "is missing"
         except (ValueError, KeyError, TypeError, SafetensorError, yaml.YAMLError) as error:
             problem = f"is damaged ({type(error).__name__}: {str(error)[:100]})"
-        fix = "The run was changed or not copied whole. Copy it again, or repeat its command."
+        fix = "The folder was changed or not copied whole. Copy it again, or repeat its command."
         if name in ("model.json", "tokenizer.json") and self.exists and self.is_evaluation:
             raise HeldoutError(f"{self.folder} holds scores from `eval --out`, and no model.")
         # The status cannot be read without these two.
         if name not in (_META, _CONFIG) and self.exists and not self.finished:
             fix = f"The run is unfinished. Wait for it, or {self.how_to_finish()}."
         raise HeldoutError(f"{path} {problem}. {fix}")
+
+
+def write_lock(folder: Path, wait_seconds: float = 0) -> AbstractContextManager[object]:
+    """The system drops this lock when its holder dies, so a killed job leaves none behind."""
+    try:
+        return FileLock(folder / _LOCK).acquire(timeout=wait_seconds)  # it makes the folder
+    except Timeout:
+        raise HeldoutError(
+            f"Another job is writing {folder}. Wait for it, or name another folder."
+        ) from None
 
 
 def _parse_yaml(content: bytes) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from heldout.runs.folder import Run
 from heldout.runs.saved_code import read_code, write_code
 from heldout.runs.study_folder import StudyFolder
 from heldout.support import files
-from heldout.support.errors import HeldoutError, require
+from heldout.support.errors import require
 from heldout.support.user_code import Code, encode
 
 _FILE = "attempt.json"
@@ -61,7 +61,7 @@ class Ledger:
         self.path = Path(path).expanduser()
         self.table = self.path / "attempts.csv"
         self.final = StudyFolder(self.path / "final")  # the baseline and the best, on fresh seeds
-        found = [_read(e) for e in self.path.glob(f"*/{_FILE}") if e.parent.name.isdecimal()]
+        found = [_read(e.parent) for e in self.path.glob(f"*/{_FILE}") if e.parent.name.isdecimal()]
         self.attempts = sorted(found, key=lambda each: each.number)
 
     @property
@@ -113,11 +113,9 @@ class Ledger:
         return self.final.path if self.has_total else self.folder(best)
 
 
-def _read(path: Path) -> Attempt:
-    try:
-        return Attempt(**json.loads(path.read_bytes()) | {"number": int(path.parent.name)})
-    except (ValueError, TypeError):
-        raise HeldoutError(f"{path} is damaged. Copy the folder again, whole.") from None
+def _read(folder: Path) -> Attempt:
+    number = {"number": int(folder.name)}
+    return Run(folder).read(_FILE, lambda content: Attempt(**json.loads(content) | number))
 
 
 def own_mark(content: bytes) -> Path:

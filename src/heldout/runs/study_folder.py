@@ -3,19 +3,17 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from heldout.runs.folder import Run
 from heldout.runs.migrations.study import implied_places, set_aside_results
 from heldout.support import files
-from heldout.support.errors import HeldoutError, log, require
+from heldout.support.errors import log, require
 from heldout.support.own_files import OwnFiles
 from heldout.support.terminal import heldout_command
 
@@ -52,15 +50,6 @@ class StudyFolder:
             require(not Run(self.path).exists, f"{self.path} holds a run. Name a new folder.")
             Run(self.path).require_unused()
 
-    def locked(self) -> AbstractContextManager[object]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            return FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise HeldoutError(
-                f"Another command is writing {self.path}. Wait for it, or name another folder."
-            ) from None
-
     def write_study(self, content: str) -> None:
         """Write study.yaml, and remove the results, which are out of date until the study ends."""
         own = OwnFiles(self.path)
@@ -85,11 +74,10 @@ class StudyFolder:
         """Return, for each KEY=PATH in the study's settings, where it led and a hash of that."""
         if not self._places_file.is_file():
             return implied_places(self.study_file) if self.exists else {}
-        try:
-            saved = json.loads(self._places_file.read_bytes())
-            return {each: (str(place), str(digest)) for each, (place, digest) in saved.items()}
-        except (ValueError, TypeError, AttributeError):
-            raise HeldoutError(f"{self._places_file} is damaged. Copy the study again.") from None
+        return Run(self.path).read(
+            self._places_file.name,
+            lambda text: {key: (str(a), str(b)) for key, (a, b) in dict(json.loads(text)).items()},
+        )
 
     def write_places(self, places: Mapping[str, tuple[str, str]]) -> None:
         files.write(self._places_file, files.to_json(places, indent=2) + "\n")

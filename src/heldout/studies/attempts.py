@@ -9,27 +9,30 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from itertools import count
+from unittest.mock import patch
 
 from heldout.analysis.comparison import notes
 from heldout.analysis.comparison.compare import Row, row_of
 from heldout.analysis.comparison.equal_terms import common_unit, on_equal_terms
 from heldout.analysis.comparison.scored_runs import load_scored_runs
 from heldout.analysis.formatting import listed
-from heldout.config import Config
+from heldout.data.corpus import Corpus
+from heldout.data.repeats import find_repeats
 from heldout.job import Job, resolve
-from heldout.runs import identity, moved
+from heldout.runs import identity, leakage, moved
 from heldout.runs.code_hashes import hash_source
 from heldout.runs.folder import Run
 from heldout.runs.ledger import Attempt, Ledger, own_mark
 from heldout.runs.study_folder import BASELINE, FinalRun
 from heldout.studies import sequential
 from heldout.studies.design import DIVERGED
+from heldout.studies.sequential import Spread
 from heldout.support import files, importing, trust, user_code
 from heldout.support.errors import Diverged, HeldoutError, log, require
 from heldout.support.schema import flatten
 from heldout.support.terminal import logger_restored, set_up_logging
 from heldout.training import runtime, train
-from heldout.training.inputs import changed_inputs, inputs_of
+from heldout.training.inputs import Inputs, changed_inputs, inputs_of
 
 # Each attempt has seeds of its own, so no loop can fit itself to any. The fresh ones come last.
 _SEEDS_APART, _FINAL_SEEDS = 1000, range(995, 1000)
@@ -60,15 +63,16 @@ class Loop:
         ledger, started = self._ledger, time.monotonic()
         best = ledger.bests[-1] if ledger.bests else None
         code = user_code.code_on_disk(trust.names_in(job.config.to_dict()))
-        job, inputs = self._with_inputs(job, code, {})
+        job, corpus = train.with_corpus(job)
+        inputs = self._inputs(job, corpus, code, {})
         number = ledger.attempts[-1].number + 1 if ledger.attempts else 0
         config = job.config.to_dict()
-        own = Attempt(number, note, overrides, merged, config, dict(job.groups), inputs)
+        own = Attempt(number, note, overrides, merged, config, dict(job.groups), {**inputs})
         if best:
             own.against = best.number
-            self._require_same_terms(own, best)
+            self._require_same_terms(own, best, corpus)
         ledger.add(own, code)
-        self._training = own.name  # whose code ran last
+        self._training = own  # whose code is running
         files.write(own_mark(self._content(own)), "")
         try:
             if best:
@@ -78,26 +82,28 @@ class Loop:
         except (Exception, SystemExit) as error:  # a user's code can raise anything
             cause = error if isinstance(error, HeldoutError) else importing.describe_error(error)
             own.error = re.sub(rf"{importing.SAVED_PREFIX}\w+[./]", "", str(cause))
+            if self._training is not own:  # which says nothing of this attempt
+                files.remove(ledger.folder(ledger.attempts.pop()))
+                raise HeldoutError(
+                    f"The best, {self._training.name}, no longer trains as it did, so nothing was "
+                    f"judged. {own.error}\nPut back what its code reads, such as a data file or a "
+                    "module that no import statement names. Or begin a loop in a new folder."
+                ) from None
             log.error("%s", own.error)
             reason = re.split(r"\. (?=[A-Z])|\n", own.error)[0].rstrip(".")
-            place = f"in a new seed of {self._training}: " * (self._training != own.name)
-            own.finding = f"has no result ({place}{reason})"
-        finally:
-            own.seconds = round(time.monotonic() - started, 1)
-            ledger.write(own)
+            own.finding = f"has no result ({reason})"
+        own.seconds = round(time.monotonic() - started, 1)
+        ledger.write(own)
         return own
 
-    def _with_inputs(
-        self, job: Job, code: user_code.Code, known: dict[str, str]
-    ) -> tuple[Job, dict[str, str]]:
-        """Prepare the job's text, and hash what it depends on beside the files in `code`."""
-        job, corpus = train.with_corpus(job)
+    def _inputs(self, job: Job, corpus: Corpus, code: user_code.Code, known: Inputs) -> Inputs:
+        """Hash what a job depends on beside the files in `code`."""
         with nullcontext() if self._embedded else runtime.quick_imports():
             inputs = inputs_of(job.config, corpus.splits, known)
         saved = tuple(f"code.{user_code.module_name(path)}." for path in code)
-        return job, {key: each for key, each in inputs.items() if not f"{key}.".startswith(saved)}
+        return {key: each for key, each in inputs.items() if not f"{key}.".startswith(saved)}
 
-    def _require_same_terms(self, own: Attempt, best: Attempt) -> None:
+    def _require_same_terms(self, own: Attempt, best: Attempt, corpus: Corpus) -> None:
         self._require_repeatable(best)
         ours, theirs = flatten(own.config), flatten(best.config)
         changed = [key for key in _FIXED_KEYS if ours[key] != theirs[key]]
@@ -108,9 +114,20 @@ class Loop:
             "text and how it is scored. Leave that change out, or begin a loop in a new folder.\n"
             "To add training text, give it as a source with split=[1,0].",
         )
+        baseline = self._ledger.bests[0]
+        known = leakage.texts_of(self._ledger.run(baseline, baseline.seeds[0]))
+        for name in sorted(corpus.splits.keys() - {"train"}):
+            text = corpus.splits[name].path.read_bytes()
+            seen, old = (find_repeats(text, each) for each in (corpus.training_texts, known))
+            require(
+                seen is None or old is None or (seen & ~old).sum() <= 0.01 * (~old).sum(),
+                f"This attempt trains on over 1% of the {name} text that is new to the baseline. "
+                "Remove that from its training text, or begin a loop in a new folder.",
+            )
 
     def _require_repeatable(self, attempt: Attempt) -> None:
-        now = self._with_inputs(self._job(attempt), self._ledger.code(attempt), attempt.inputs)[1]
+        job, corpus = train.with_corpus(self._job(attempt))
+        now = self._inputs(job, corpus, self._ledger.code(attempt), attempt.inputs)
         require(
             not (changed := changed_inputs(attempt.inputs, now)),
             f"No more seeds of {attempt.name} can be trained, because this has changed: "
@@ -123,35 +140,47 @@ class Loop:
             self._add_seed(own, own)
         [row], _ = self._rows((own, own.seeds))
         _note_result(own, row)
-        spread = sequential.Spread.of(own.losses).share * row.loss
+        spread = Spread.of(own.losses).share * row.loss
         own.finding = f"has a loss of {row.loss:.4f}, with a spread of {spread:.4f} between seeds"
         own.outcome = "baseline"
 
     def _judge(self, own: Attempt, best: Attempt) -> None:
         if self._experiment(own) == self._experiment(best):
             own.difference, own.ci95, own.outcome = 0.0, [0.0, 0.0], "discarded"
-            own.finding = f"has the same code and settings as {best.name}"
+            own.loss, own.bits_per_byte, own.cost = best.loss, best.bits_per_byte, best.cost
+            compared = " and ".join(["settings", *self._ledger.code(own)])
+            own.finding = f"has the same {compared} as {best.name}"
             return
         others = [each.losses for each in self._ledger.attempts if each not in (own, best)]
+        # What fits into a time depends on the machine's load, so only this call's seeds will do.
+        is_timed = best.config["budget"]["minutes"] or best.config["trainer"]["max_time"]
+        stale = len(best.seeds) if is_timed else best.picked_on
         self._add_seed(own, own)
         while True:
-            later = best.seeds[best.picked_on :]
+            later = best.seeds[stale:]
             is_fresh = len(later) >= sequential.LEAST_SEEDS
             rows, unit = self._rows((own, own.seeds), (best, later if is_fresh else best.seeds))
             a, b = rows
-            spread = sequential.Spread.pooled(own.losses, best.losses, others)
+            spread = Spread.pooled(own.losses, best.losses, others)
             of_text = sequential.text_margin(a.losses, b.losses)
             ours, theirs = (each.losses.losses.tolist() for each in rows)
             difference, (low, high), step = sequential.look(ours, theirs, is_fresh, spread, of_text)
-            if step == "kept" or step == "discarded":
+            if step == "train best" or (is_timed and not is_fresh):
+                self._add_seed(best, own, None if is_timed else spread)
+            elif step == "train attempt":
+                self._add_seed(own, own)
+            else:
                 break
-            self._add_seed(best if step == "train best" else own, own)
         _note_result(own, a)
         own.difference, own.ci95, own.unit = difference, [low, high], unit
         own.relative_cost, own.picked_on = notes.cost_phrase(a, b), len(own.seeds)
         verdict = "better" if high < 0 else "worse" if low > 0 else "not clearly better"
         numbers = f"{difference:+.4f} {unit}; 95%: {low:+.4f} to {high:+.4f}"
         own.finding = f"is {verdict} than {best.name} ({numbers}) {own.relative_cost}".rstrip()
+        if (baseline := self._ledger.bests[0]) is not best:  # small steps in cost add up
+            a, b = self._rows((own, own.seeds), (baseline, baseline.seeds))[0]
+            total = notes.cost_phrase(a, b, timed=False)
+            own.finding += f" (against the baseline, {total})" * total.startswith("with")
         own.outcome = step
 
     def _experiment(self, attempt: Attempt) -> object:
@@ -167,17 +196,32 @@ class Loop:
         unit = common_unit(runs)
         return [row_of(group, unit) for group in groups], unit
 
-    def _add_seed(self, attempt: Attempt, call: Attempt) -> None:
-        """Train the next seed of `attempt`, for the call that is judging the attempt `call`."""
+    def _add_seed(self, attempt: Attempt, call: Attempt, spread: Spread | None = None) -> None:
+        """Train the next seed of `attempt`, for the call that is judging the attempt `call`.
+
+        The best may pass over two that diverge, or that `spread` cannot explain.
+        """
         seeds = count(attempt.config["seed"] + attempt.number * _SEEDS_APART)
-        seed = next(each for each in seeds if not self._ledger.run(attempt, each).folder.exists())
-        run, self._training = self._ledger.run(attempt, seed), attempt.name
-        try:
-            attempt.losses.append(self._train(attempt, seed, run))
-        finally:
-            call.runs += run.exists
+        for is_last in [True] if attempt is call else [False, False, True]:
+            seed = next(e for e in seeds if not self._ledger.run(attempt, e).folder.exists())
+            run, self._training = self._ledger.run(attempt, seed), attempt
+            try:
+                loss = self._train(attempt, seed, run)
+                if not spread or spread.explains(loss, attempt.losses):
+                    break
+                files.remove(run.folder)  # so that its result reaches no table
+                run.folder.mkdir()  # but the seed is spent
+                raise Diverged(f"A new seed has a loss of {loss:.4f}, and not {attempt.loss:.4f}.")
+            except Diverged as error:
+                if is_last:
+                    raise
+                log.warning("Seed %d of %s does not count. %s", seed, attempt.name, error)
+            finally:
+                call.runs += run.exists
+        attempt.losses.append(loss)
         attempt.seeds.append(seed)
         self._ledger.write(attempt)
+        self._training = call
 
     def train_final_seeds(self) -> None:
         """Make a study of the baseline and the best, on seeds that have decided nothing."""
@@ -220,28 +264,25 @@ class Loop:
         ):
             set_up_logging()  # a quiet handler leaves the progress bar, as a quiet logger would not
             log.handlers[0].setLevel(logging.ERROR if attempt.seeds else logging.WARNING)
-            if not attempt.seeds and trust.outside([job.config.model["_target_"]]):
-                _require_given_seed(train.check(job)[1])
+            if not attempt.seeds and trust.outside(trust.names_in(job.config.model)):
+                _require_given_seed(job)
             train.train(job)
         files.remove(run.checkpoint)  # a loop makes hundreds of runs, and resumes none
         files.write(own_mark((run.folder / "model.json").read_bytes()), "")
         loss: float = run.summary()["validation"]["loss"]
-        require(loss is not None, "Its validation loss is infinite.")
+        if loss is None:
+            raise Diverged("Its validation loss is infinite.")
         log.info("%s, seed %d: loss %.4f", attempt.name.capitalize(), seed, loss)
         return loss
 
 
-def _require_given_seed(config: Config) -> None:
-    """A net that set the seed itself could be tuned to lucky weights. A part has its own stream."""
-    import torch
-
-    left = set()
-    with torch.random.fork_rng(devices=[]):
-        for seed in range(2):
-            torch.default_generator.manual_seed(seed)
+def _require_given_seed(job: Job) -> None:
+    """A net or a part that set the seed itself could be tuned to lucky weights."""
+    refusal = HeldoutError("The net sets its own seed. Remove its call of torch.manual_seed.")
+    if (config := train.check(job)[1]).model_kind == "neural":
+        # torch.manual_seed makes this call however it was imported. heldout's seeding does not.
+        with patch("torch.cuda.manual_seed_all", side_effect=refusal):
             config.meta_network()
-            left.add(torch.initial_seed())
-    require(len(left) > 1, "The net sets its own seed. Remove its call of torch.manual_seed.")
 
 
 def _note_result(attempt: Attempt, row: Row) -> None:

@@ -60,7 +60,7 @@ class Study:
                 f"{override} is not an override. Write KEY=VALUE, as in model.layers=4.",
             )
             key = key_of(override)
-            require(key not in _SET_BY_THE_STUDY, f"A study sets {key} itself. Leave it out.")
+            require(key not in _SET_BY_THE_STUDY, f"This command sets {key} itself. Leave it out.")
         varied = [key_of(each) for each in (*self.across, *self.ladder)]
         changed_keys = [key_of(each) for each in changed]
         for key in (*changed_keys, *varied):
@@ -183,12 +183,10 @@ class Cell:
         return [Run(meta.parent) for meta in sorted(self.folder.glob("*/seed-*/meta.json"))]
 
     def read_setup(self, asked: Values | None = None, typed: Sequence[str] = ()) -> "Setup | None":
-        if not (file := self.folder / _SETUP_FILE).is_file():
-            return None
-        try:
-            return Setup(**upgrade_setup(json.loads(file.read_bytes()), asked or {}, typed))
-        except (ValueError, KeyError, TypeError):
-            raise HeldoutError(f"{file} is damaged. Copy the study again, whole.") from None
+        def parse(content: bytes) -> Setup:
+            return Setup(**upgrade_setup(json.loads(content), asked or {}, typed))
+
+        return own.read(_SETUP_FILE, parse) if (own := Run(self.folder)).has(_SETUP_FILE) else None
 
     def write_setup(self, setup: "Setup") -> None:
         files.write(self.folder / _SETUP_FILE, files.to_json(setup.model_dump(), indent=2) + "\n")

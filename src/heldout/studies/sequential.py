@@ -40,6 +40,11 @@ class Spread(NamedTuple):
         # The attempt itself may be less stable than those before it.
         return Spread(max(pooled.share, Spread.of(own, best).share), pooled.degrees)
 
+    def explains(self, loss: float, earlier: Losses) -> bool:
+        """Tell whether a new seed is in the prediction interval of earlier ones, up to rounding."""
+        margin = t_quantile(_LEVEL, self.degrees) * self.share * math.sqrt(1 + 1 / len(earlier))
+        return bool(abs(loss / np.mean(earlier) - 1) <= max(margin, 1e-3))
+
 
 class Look(NamedTuple):
     difference: float

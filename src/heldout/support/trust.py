@@ -13,7 +13,7 @@ from typing import Any
 from heldout.support.errors import require
 
 ADVICE = (
-    "If you trust it, add trust_code=true to `train` or `study`, --trust-code to any other "
+    "If you trust it, add trust_code=true to `train`, `study` or `try`, --trust-code to any other "
     "command, or trust_code=True in Python."
 )
 # Each of these is a class right in its module, since a longer path could reach any function.
