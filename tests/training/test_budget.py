@@ -7,7 +7,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import yaml
 from support import HELDOUT, TINY, TINY_MIXTURE, finish, losses, prose, weight_gap
 
 import heldout.job
@@ -16,6 +15,7 @@ from heldout.cli import advice
 from heldout.data.reading import text
 from heldout.models import gate
 from heldout.models.devices import has_bfloat16
+from heldout.nets.head import HeadSettings
 from heldout.runs.folder import Run
 from heldout.runs.record import RunRecord
 from heldout.support import terminal
@@ -213,7 +213,7 @@ def test_a_mixture_resumes_to_the_unbroken_result(cli, timed, signal_at):
     assert weight_gap("run", "straight") == 0
     names = [each.name for each in Run("run").record.members]
     assert names == ["0-ngram", "1-lstm", "2-transformer"]
-    plain = yaml.safe_load(cli("train", "--cfg", "job").out)["model"]["head"]["cutoffs"]
+    plain = list(HeadSettings.cutoffs)
     assert Run("run/members/1-lstm").config()["model"]["head"]["cutoffs"] == plain
     saved = Run("run").summary()["validation"]["loss"]
     assert cli("eval", "run", "--json").json()["loss"] == pytest.approx(saved, abs=1e-5)
