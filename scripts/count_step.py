@@ -28,6 +28,7 @@ from unittest import mock
 
 import hydra
 import torch
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -35,7 +36,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from heldout.cli.hydra_app import job_of, prepare_hydra
+from heldout.cli.hydra_app import explain, job_of, prepare_hydra
 from heldout.config import Config, OptimizerSettings, config_folder
 from heldout.nets.base import copy_module
 from heldout.nets.tensors import to_device
@@ -329,6 +330,8 @@ def main() -> None:
             counts = count(recipe.removeprefix("experiment="), overrides, options.cudnn)
         except HeldoutError as error:
             parser.error(str(error))
+        except HydraException as error:
+            parser.error(explain(error))
         print(json.dumps(counts) if options.json else describe(counts, options.ops), flush=True)
 
 
