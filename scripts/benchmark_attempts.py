@@ -10,6 +10,8 @@ import argparse
 import json
 import os
 import statistics
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -99,7 +101,8 @@ def losses_of(steps):
     seeds = range(steps * 1_000_000, steps * 1_000_000 + SEEDS)
     runs = [Path("seeds", str(seed)) for seed in seeds]
     for seed, run in zip(seeds, runs, strict=True):
-        heldout.train(*arguments, f"seed={seed}", f"out={run}", "resume=true")
+        with redirect_stdout(sys.stderr):  # standard output is for the benchmark's results
+            heldout.train(*arguments, f"seed={seed}", f"out={run}", "resume=true")
     return [json.loads((e / "summary.json").read_text())["validation"]["loss"] for e in runs]
 
 

@@ -176,7 +176,7 @@ def load(
 ) -> Model:
     """Load a run folder, a .ckpt file or `hf:NAME`. The keywords are `heldout eval`'s flags."""
     options = ModelOptions(device, trust_code, start_token, start_token_text, special_tokens)
-    run = run_of(model)
+    run = run_of(str(model))
     is_as_saved = options == ModelOptions(device, trust_code)
     stamp = stamp_of(run) if is_as_saved else None  # before reading, which a writer may overtake
     loaded = Model(load_model(str(model), **vars(options)))
