@@ -199,19 +199,41 @@ def test_later_seeds_come_from_the_saved_code_and_the_total_from_fresh_ones(
 
 @pytest.mark.slow
 def test_a_best_that_has_changed_is_never_charged_to_the_attempt(cli):
-    code = BLOCK.format("super().forward(x) * float(pathlib.Path('gain').read_text())")
+    code = BLOCK.format("super().forward(x) * float(pathlib.Path('.gain').read_text())")
     Path("mine.py").write_text(f"import pathlib\n{code}")
-    Path("gain").write_text("1")
+    Path(".gain").write_text("1")  # hidden, so that only the losses show its edit
     heldout.attempt("loop", *NET)
     assert heldout.attempt("loop", "trainer.max_steps=18", "lr_scale=5")["outcome"] == "kept"
     assert "mine.py" in heldout.attempt("loop")["sentence"]
     before = Path("loop/1/attempt.json").read_text()
     for gain in "0", "crash":
-        Path("gain").write_text(gain)
+        Path(".gain").write_text(gain)
         result = cli("try", "loop", "~model.block._target_", "trainer.max_steps=54")
         assert (result.code, len(ledger()), Path("loop/3").exists()) == (2, 3, False)
         assert Path("loop/1/attempt.json").read_text() == before
         assert len([*Path("loop/1").glob("*/summary.json")]) == len(json.loads(before)["seeds"])
+
+
+@pytest.mark.slow
+def test_the_least_edit_to_a_file_that_the_best_reads_is_refused(cli, monkeypatch):
+    gain = "float(pathlib.Path('gain.txt').read_text()) * importlib.import_module('late').GAIN"
+    code = BLOCK.format(f"print(1, file=open('log.txt', 'a')) or super().forward(x) * {gain}")
+    Path("mine.py").write_text(f"import importlib, pathlib\n{code}")
+    contents = {"gain.txt": "1.0", "late.py": "GAIN = 1.0"}
+    for name, content in contents.items():
+        Path(name).write_text(content)
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert heldout.attempt("loop", *NET)["outcome"] == "baseline"
+    del sys.modules["late"]  # as in a new process
+    assert heldout.attempt("loop", "trainer.max_steps=18", "lr_scale=5")["outcome"] == "kept"
+    for name, content in contents.items():
+        Path(name).write_text(f"{content}001")
+        assert cli("try", "loop", "lr_scale=1").refused(name)
+        assert cli("compare", "loop").refused(name)
+        Path(name).write_text(content)
+    assert heldout.attempt("loop", "lr_scale=0.001")["outcome"] == "discarded"  # the log may grow
+    assert len(ledger()) == 3
+    del sys.modules["late"]
 
 
 @pytest.mark.slow

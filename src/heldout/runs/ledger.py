@@ -29,6 +29,7 @@ class Attempt:
     groups: dict[str, Any]
     inputs: dict[str, str]  # see training/inputs.py; the user's own files are saved instead
     against: int | None = None  # the best before it
+    files_read: dict[str, str] = field(default_factory=dict)  # by its code, each with its hash
     outcome: Literal["baseline", "kept", "discarded", "failed"] = "failed"
     finding: str = "did not end, and was stopped or is still running"
     error: str | None = None

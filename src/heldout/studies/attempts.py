@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 from unittest.mock import patch
 
 from heldout.analysis.comparison import notes
@@ -128,11 +129,12 @@ class Loop:
     def _require_repeatable(self, attempt: Attempt) -> None:
         job, corpus = train.with_corpus(self._job(attempt))
         now = self._inputs(job, corpus, self._ledger.code(attempt), attempt.inputs)
+        edited = [path for path, before in attempt.files_read.items() if _hash_of(path) != before]
         require(
-            not (changed := changed_inputs(attempt.inputs, now)),
+            not (changed := changed_inputs(attempt.inputs, now) + edited),
             f"No more seeds of {attempt.name} can be trained, because this has changed: "
             f"{'; '.join(changed)}.\nPut it back, or begin a loop in a new folder. An edit to try "
-            "belongs in a Python file of your own.",
+            "belongs in a setting, or in a Python file that an import statement names.",
         )
 
     def _record_baseline(self, own: Attempt) -> None:
@@ -258,7 +260,8 @@ class Loop:
     def _train(self, attempt: Attempt, seed: int, run: Run) -> float:
         job = self._job(attempt, seed=seed, out=str(run.folder), sample_tokens=0)
         with (
-            user_code.using(self._ledger.code(attempt), as_copy=True),
+            user_code.noting_reads() as read,
+            user_code.using(code := self._ledger.code(attempt), as_copy=True),
             redirect_stdout(sys.stderr),  # what a user's code prints must not mix with results
             logger_restored(log),
         ):
@@ -267,6 +270,7 @@ class Loop:
             if not attempt.seeds and trust.outside(trust.names_in(job.config.model)):
                 _require_given_seed(job)
             train.train(job)
+        attempt.files_read = {e: _hash_of(e) for e in read - code.keys()} | attempt.files_read
         files.remove(run.checkpoint)  # a loop makes hundreds of runs, and resumes none
         files.write(own_mark((run.folder / "model.json").read_bytes()), "")
         loss: float = run.summary()["validation"]["loss"]
@@ -283,6 +287,10 @@ def _require_given_seed(job: Job) -> None:
         # torch.manual_seed makes this call however it was imported. heldout's seeding does not.
         with patch("torch.cuda.manual_seed_all", side_effect=refusal):
             config.meta_network()
+
+
+def _hash_of(path: str) -> str:
+    return files.sha256(Path(path)) if Path(path).is_file() else "missing"
 
 
 def _note_result(attempt: Attempt, row: Row) -> None:

@@ -7,9 +7,13 @@ two versions of one module can be in use at once, and neither hides the user's p
 import ast
 import builtins
 import importlib.util
+import os
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, all_suffixes
 from pathlib import Path
@@ -30,6 +34,7 @@ _FRAMEWORKS = {"heldout", "torch", "lightning", "numpy", *sys.stdlib_module_name
 # the file only runs once the module is reloaded, which gives it a new spec.
 _running: dict[str, tuple[ModuleSpec | None, bytes]] = {}
 _saved_copies: dict[str, "_SavedCopy"] = {}  # by package name
+_read: ContextVar[set[str] | None] = ContextVar("read", default=None)
 
 
 class Module(NamedTuple):
@@ -153,6 +158,39 @@ def using(code: Code, as_copy: bool = False) -> Iterator[None]:
         yield
     finally:
         importing.module_aliases.reset(token)
+
+
+@contextmanager
+def noting_reads() -> Iterator[set[str]]:
+    """Collect the files below the working folder that saved code opens or runs meanwhile."""
+    _watch_files()
+    token = _read.set(found := set[str]())
+    try:
+        yield found
+    finally:
+        _read.reset(token)
+
+
+@cache  # Python cannot remove an audit hook
+def _watch_files() -> None:
+    sys.addaudithook(_note_read)
+
+
+def _note_read(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in ("open", "exec") or (found := _read.get()) is None:
+        return
+    is_written = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    name = getattr(arguments[0], "co_filename", arguments[0])
+    if is_written or not isinstance(name, str | Path):
+        return
+    # What heldout opens counts as its own reading, even if saved code has called it.
+    frames = traceback.walk_stack(sys._getframe().f_back)
+    callers = (_top(str(frame.f_globals.get("__name__"))) for frame, _ in frames)
+    if next((e for e in callers if e == "heldout" or e in _saved_copies), "") in _saved_copies:
+        path = Path(os.path.relpath(name))
+        is_hidden = any(part.startswith((".", "__pycache__")) for part in path.parts)  # or outside
+        if not is_hidden and path.is_file() and not importing.is_installed(path.absolute()):
+            found.add(path.as_posix())
 
 
 class _SavedCopy(MetaPathFinder, Loader):
