@@ -37,10 +37,11 @@ def test_commands_import_only_what_they_need(trained, text_file):
 
 @pytest.mark.slow
 def test_the_patch_that_spares_lightning_unused_imports_still_works_and_is_still_needed():
-    """When this fails, torchmetrics has changed: mend or drop training/runtime.py's patch."""
+    """When this fails, torchmetrics has changed: mend or drop the patch in `quick_imports`."""
     pytest.importorskip("transformers")
     loaded = "import sys; print({'transformers', 'matplotlib'} & set(sys.modules) or 'neither')"
-    patched = "from heldout.training.runtime import *\nwith quick_imports(): import lightning"
+    patched = "from heldout.training.environment.process_state import quick_imports\n"
+    patched += "with quick_imports(): import lightning"
     assert "neither" in finish([sys.executable, "-c", f"{patched}\n{loaded}"])
     assert {"transformers", "matplotlib"} & set(
         finish([sys.executable, "-c", f"import lightning\n{loaded}"]).split("'")
@@ -70,7 +71,7 @@ def test_imports_run_one_way():
 def test_only_one_module_knows_lightnings_loops():
     internals = r'fit_loop|epoch_loop|val_check_batch|\._trainer\b|\["loops"\]'
     for path in (ROOT / "src/heldout").rglob("*.py"):
-        if path.name != "loop.py" and path.parent.name != "migrations":
+        if path.name != "lightning_internals.py" and path.parent.name != "migrations":
             assert not re.search(internals, path.read_text("utf-8")), path
 
 

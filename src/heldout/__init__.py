@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from heldout.nets.transformer import Transformer
     from heldout.training.datamodule import TextDataModule
     from heldout.training.module import LanguageModule
-    from heldout.training.run_writer import RunWriter
+    from heldout.training.records.run_writer import RunWriter
 
 __all__ = [
     "GPT2",
@@ -56,7 +56,7 @@ _MODULES = {
     "nets.transformer": ("Transformer",),
     "training.datamodule": ("TextDataModule",),
     "training.module": ("LanguageModule",),
-    "training.run_writer": ("RunWriter",),
+    "training.records.run_writer": ("RunWriter",),
 }
 
 

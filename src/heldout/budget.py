@@ -1,6 +1,6 @@
 """What fits into `budget.minutes`: the largest net, and its number of steps.
 
-This is arithmetic on the speeds that it is given. training/timing.py measures them.
+This is arithmetic on the speeds that it is given. training/jobs/time_budget.py measures them.
 """
 
 import math

@@ -284,7 +284,7 @@ def _with_regularisation(
     return config.filled({key: float(value) for key, value in values.items()})
 
 
-# Learning rates. These are the peaks, which training/optim warms up to and then decays.
+# Learning rates. These are the peaks, which training/schedules.py warms up to and then decays.
 
 # Where Muon does better with other values than the usual ones, by net and by vocabulary.
 _FOR_LARGE_VOCABULARY = {"embedding_lr": 0.02, "other_lr": 0.01, "epsilon": 3e-5}

@@ -9,7 +9,7 @@ from support import HELDOUT, ROOT, TINY, finish, losses, prose
 
 import heldout
 from heldout.runs.folder import Run
-from heldout.training import identity
+from heldout.training.records import code_version
 
 ADVICE = "What heldout learns has changed. Raise TRAINING_VERSION, and update the expected values."
 # Dropout stays off, since its masks depend on the processor. The probe covers it.
@@ -37,17 +37,17 @@ LOSSES = {1: {"transformer": (2.697767, 2.343687), "lstm": (2.720934, 2.48857)}}
 def test_a_job_learns_what_its_training_version_says(train, model):
     Path("short.txt").write_text(prose(200))
     train(*PINNED, *JOBS[model], "out=run", model=model)
-    expected = LOSSES[identity.TRAINING_VERSION][model]
+    expected = LOSSES[code_version.TRAINING_VERSION][model]
     assert losses("run")[-1][1:] == pytest.approx(expected, abs=1e-4), ADVICE
-    assert Run("run").record.training.code_files == {"heldout": str(identity.TRAINING_VERSION)}
+    assert Run("run").record.training.code_files == {"heldout": str(code_version.TRAINING_VERSION)}
 
 
 def test_the_probe_gives_the_versions_result_and_leaves_the_random_state_alone():
     before = torch.get_rng_state()
-    result = identity.probe()
+    result = code_version.probe()
     assert torch.equal(torch.get_rng_state(), before)
     # The number of a net's settings may change without the version.
-    assert result == pytest.approx(identity.PROBE_RESULT, rel=5e-6), f"{ADVICE} Now: {result}"
+    assert result == pytest.approx(code_version.PROBE_RESULT, rel=5e-6), f"{ADVICE} Now: {result}"
 
 
 @pytest.mark.parametrize(
@@ -62,8 +62,10 @@ def test_the_probe_gives_the_versions_result_and_leaves_the_random_state_alone()
 )
 def test_an_edit_to_heldout_shows_in_the_version(monkeypatch, name, edited):
     monkeypatch.setattr(name, edited)
-    monkeypatch.setattr(identity, "_PACKAGE", Path())  # hashing the real source takes long
-    assert identity.training_version.__wrapped__().startswith(f"{identity.TRAINING_VERSION}+")
+    monkeypatch.setattr(code_version, "_PACKAGE", Path())  # hashing the real source takes long
+    assert code_version.training_version.__wrapped__().startswith(
+        f"{code_version.TRAINING_VERSION}+"
+    )
 
 
 @pytest.mark.slow
@@ -87,10 +89,10 @@ def test_in_a_checkout_a_refactoring_pools_and_an_edit_does_not(monkeypatch):
 
 
 def test_a_net_that_was_added_to_heldout_counts_by_its_file(monkeypatch):
-    monkeypatch.setattr(identity, "_PACKAGE", Path("heldout"))
+    monkeypatch.setattr(code_version, "_PACKAGE", Path("heldout"))
     Path("heldout/nets").mkdir(parents=True)
     hashes = []
     for source in ("SIZE = 1", "SIZE = 1  # a comment", "SIZE = 2"):
         Path("heldout/nets/mine.py").write_text(source)
-        hashes.append(identity.heldouts_code(["heldout.nets.mine"])["heldout.nets.mine"])
+        hashes.append(code_version.heldouts_code(["heldout.nets.mine"])["heldout.nets.mine"])
     assert hashes[0] == hashes[1] != hashes[2]

@@ -257,7 +257,7 @@ def test_an_edit_is_named_before_anything_trains(cli, monkeypatch):
             interrupt()
 
     with monkeypatch.context() as patch:
-        patch.setattr("heldout.training.run_writer.write_code", write_code)
+        patch.setattr("heldout.training.records.run_writer.write_code", write_code)
         assert cli(*OWN).code == 130
     shutil.copytree("study", "copy")
     write_part(PART.replace("relu", "tanh"))

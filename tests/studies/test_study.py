@@ -304,7 +304,7 @@ def test_an_ngram_arm_and_a_users_config_folder(cli):
 def test_seeds_pool_under_a_time_budget(cli, monkeypatch):
     timings = iter([1e-5, 1e-5, 1.0, 1.0] * 20)  # each timing would lead to another net
     monkeypatch.setattr(
-        "heldout.training.timing.seconds_per_step",
+        "heldout.training.jobs.time_budget.seconds_per_step",
         lambda *args: [next(timings)] * len(args[4]),
     )
     timed = [*DATA, "trainer=cpu", "model.layers=1", "budget.minutes=0.03", "sample_tokens=0"]

@@ -19,7 +19,8 @@ from heldout.nets.head import HeadSettings
 from heldout.runs.folder import Run
 from heldout.runs.record import RunRecord
 from heldout.support import terminal
-from heldout.training import mixture, muon, timing, trainer
+from heldout.training import muon
+from heldout.training.jobs import mixture, time_budget, trainer
 
 
 @pytest.fixture
@@ -38,9 +39,9 @@ def machine(monkeypatch):
         return [seconds * machine.slowdowns.get(each, 1) for each in precisions]
 
     monkeypatch.setattr(LanguageModule, "training_step", step)
-    monkeypatch.setattr(timing, "seconds_per_step", seconds_per_step)
+    monkeypatch.setattr(time_budget, "seconds_per_step", seconds_per_step)
     clock = SimpleNamespace(monotonic=lambda: machine.used, perf_counter=time.perf_counter)
-    for module in (heldout.job, timing):
+    for module in (heldout.job, time_budget):
         monkeypatch.setattr(module, "time", clock)
     return machine
 

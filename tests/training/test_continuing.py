@@ -11,7 +11,7 @@ from support import TINY, TINY_MIXTURE, Hooks, losses, prose, snapshot, weight_g
 from heldout.models import gate
 from heldout.runs.folder import Run
 from heldout.runs.record import Cost
-from heldout.training import mix
+from heldout.training.jobs import mix
 
 QUICK = ["trainer=cpu", "sample_tokens=0"]
 WATCHED = "+callbacks.hooks._target_=support.Hooks"

@@ -10,7 +10,7 @@ from heldout.support import machine
 from heldout.training import batch_order, batches
 from heldout.training.batch_order import WeightedBatchOrder
 from heldout.training.batches import BatchOrder, TrainingLoader
-from heldout.training.mixture import new_ngram
+from heldout.training.jobs.mixture import new_ngram
 
 
 def order_of(tokens, context, weighted, recurrent=False):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from heldout.support import machine
-from heldout.training import launch
+from heldout.training.environment import launchers
 
 SALLOC = {"SLURM_JOB_NAME": "interactive", "SLURM_NNODES": "1", "SLURM_NTASKS": "2"}
 BATCH = SALLOC | {"SLURM_JOB_NAME": "bash", "SLURM_PROCID": "0", "SLURM_TASK_PID": "1"}
@@ -33,17 +33,17 @@ ONE_TASK = {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_TASKS_PER_NODE": "1"}
 def test_a_step_is_told_from_a_shell(monkeypatch, variables, has_terminal, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(launch, "_has_terminal", lambda: has_terminal)
-    assert launch.launcher() == expected
-    assert launch.global_rank() == int(variables.get("SLURM_PROCID", 0))
+    monkeypatch.setattr(launchers, "_has_terminal", lambda: has_terminal)
+    assert launchers.launcher() == expected
+    assert launchers.global_rank() == int(variables.get("SLURM_PROCID", 0))
 
 
 def test_gpus_that_no_task_would_use_draw_a_warning(monkeypatch):
     for name, value in (STEP | ONE_TASK).items():
         monkeypatch.setenv(name, value)
     said = []
-    monkeypatch.setattr(launch.log, "warning", lambda _, *numbers: said.append(numbers))
-    assert [launch.plan_topology("auto", "auto", gpus).world_size for gpus in (1, 4)] == [1, 1]
+    monkeypatch.setattr(launchers.log, "warning", lambda _, *numbers: said.append(numbers))
+    assert [launchers.plan_topology("auto", "auto", gpus).world_size for gpus in (1, 4)] == [1, 1]
     assert said == [(1, 4)]
 
 
@@ -54,8 +54,8 @@ def test_a_step_on_part_of_an_allocation_has_its_own_size_and_first_node(monkeyp
     variables |= {"SLURM_LOCALID": "0", "SLURM_NODEID": "0", "MASTER_ADDR": ""}
     for name, value in (STEP | variables).items():
         monkeypatch.setenv(name, value)
-    assert launch.plan_topology("auto", "auto", gpus=0) == launch.Topology("slurm", 3, 4)
-    assert launch.slurm_rendezvous()["MASTER_ADDR"] == "gpu03-ib"
+    assert launchers.plan_topology("auto", "auto", gpus=0) == launchers.Topology("slurm", 3, 4)
+    assert launchers.slurm_rendezvous()["MASTER_ADDR"] == "gpu03-ib"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import heldout
 from heldout.cli import data
 from heldout.runs.folder import Run
 from heldout.support.schema import flatten
-from heldout.training import train
+from heldout.training.jobs import train
 
 NETS = """
 import heldout

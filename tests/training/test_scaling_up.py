@@ -12,11 +12,11 @@ from support import ROOT
 from heldout import sizing
 from heldout.cli import data
 from heldout.plan import Parent
-from heldout.training import timing
 from heldout.training.compiling import compile_setting
-from heldout.training.launch import Topology
-from heldout.training.process_group import Collectives
-from heldout.training.trainer import Hardware
+from heldout.training.environment.launchers import Topology
+from heldout.training.environment.ranks import Collectives
+from heldout.training.jobs import time_budget
+from heldout.training.jobs.trainer import Hardware
 
 
 def corpus_of(train, validation, vocab_size):
@@ -65,7 +65,7 @@ def job_of(cli, monkeypatch):
 @pytest.fixture
 def planned(job_of, monkeypatch):
     """Plans with the real planner, whose timings come from the model."""
-    monkeypatch.setattr(timing, "Collectives", lambda _: Collectives(1))
+    monkeypatch.setattr(time_budget, "Collectives", lambda _: Collectives(1))
 
     def run(corpus, gpus, *overrides, minutes=30, bandwidth=BYTES_PER_SECOND, parent=None, **kind):
         def measure(planner, config, precisions):
@@ -73,11 +73,11 @@ def planned(job_of, monkeypatch):
             per_token = seconds * gpus / config.batch_size / config.context()
             return [2 * per_token, max(launching(config), seconds)]
 
-        monkeypatch.setattr(timing.Planner, "_measure", measure)
-        monkeypatch.setattr(timing, "seconds_to_all_reduce", lambda n, _: 8 * n / bandwidth)
+        monkeypatch.setattr(time_budget.Planner, "_measure", measure)
+        monkeypatch.setattr(time_budget, "seconds_to_all_reduce", lambda n, _: 8 * n / bandwidth)
         job = job_of(f"budget.minutes={minutes}", *overrides)
         config = job.config.with_values({"init_from": "parent"} if parent else {})
-        planner = timing.Planner(job, corpus, hardware(gpus, **kind), torch.device("cpu"), 0)
+        planner = time_budget.Planner(job, corpus, hardware(gpus, **kind), torch.device("cpu"), 0)
         plan = planner.plan(config, parent, 60 * minutes)
         config, network = plan.config, plan.config.meta_network(corpus.tokenizer.size)
         return SimpleNamespace(

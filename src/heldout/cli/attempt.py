@@ -26,7 +26,7 @@ def run_attempt(folder: str, arguments: Sequence[str], note: str, embedded: bool
     from heldout.cli.launcher import HydraLauncher, names_in
     from heldout.studies.attempts import Loop
     from heldout.studies.design import Study, key_of, merged
-    from heldout.training.runtime import stopping_at_once
+    from heldout.training.environment.process_state import stopping_at_once
 
     given = [each for each in arguments if each.lower() != "trust_code=true"]
     trust_code, path = len(given) < len(arguments), Path(folder).expanduser()

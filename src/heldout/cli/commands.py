@@ -213,7 +213,7 @@ def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions())
         out: A new folder for the mixture.
     """
     from heldout.cli import printing
-    from heldout.training.mix import mix
+    from heldout.training.jobs.mix import mix
 
     run = mix(runs, out, options.device, options.trust_code, _command_line())
     printing.run_result(run)

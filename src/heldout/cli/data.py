@@ -16,7 +16,7 @@ from heldout.data.repeats import Mask, find_repeats
 from heldout.data.texts import Split
 from heldout.job import Job
 from heldout.support.errors import log
-from heldout.training.train import with_corpus
+from heldout.training.jobs.train import with_corpus
 
 _MAX_PARTS = 12
 

@@ -29,7 +29,7 @@ from heldout.runs.folder import Run
 from heldout.support import schema
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log, require
 from heldout.support.terminal import set_up_logging
-from heldout.training import launch
+from heldout.training.environment import launchers
 
 # What train.yaml sets, for a configuration that comes from elsewhere, such as a run's config.yaml.
 _WITHOUT_HYDRAS_FILES = [
@@ -123,7 +123,7 @@ class Task:
     def __call__(self, config: DictConfig) -> float | None:
         """Run one job, and return its validation loss for Hydra's sweepers to minimise."""
         set_up_logging()  # again, since a launcher may run this in another process
-        if launch.global_rank() > 0:
+        if (rank := launchers.global_rank()) > 0:
             log.setLevel(logging.ERROR)
         sys.argv = self.argv  # Lightning starts the other ranks with it, so it needs the command
         try:
@@ -131,15 +131,15 @@ class Task:
             return self._run(plain)
         except (Stopped, HeldoutError, OSError, MemoryError, OmegaConfBaseException) as error:
             # Rank 0 reports what all ranks share, and Lightning would kill it if a child failed.
-            if launch.is_child() and isinstance(error, Stopped | Diverged):
+            if launchers.is_child() and isinstance(error, Stopped | Diverged):
                 return None
             if isinstance(error, Stopped) and (job := _submitit_job()):
                 # The checkpoint is saved. On SIGUSR2, submitit's own handler now requeues the job.
                 # Before 24.05, SLURM would not requeue a preempted job that has exited.
-                is_preempted = launch.global_rank() == 0 and launch.is_preempted(job)
+                is_preempted = rank == 0 and launchers.is_preempted(job)
                 signal.raise_signal(signal.SIGUSR2 if is_preempted else error.signal_number)
                 # Another rank's failure would have SLURM kill rank 0 before it has done that.
-                raise SystemExit(0 if launch.global_rank() else 128 + error.signal_number) from None
+                raise SystemExit(0 if rank else 128 + error.signal_number) from None
             raise ErrorPastHydra(error) from None
 
     def _run(self, config: dict[str, Any]) -> float | None:

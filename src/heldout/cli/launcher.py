@@ -37,7 +37,8 @@ from heldout.support.errors import (
     log,
     require,
 )
-from heldout.training import launch, train
+from heldout.training.environment import launchers
+from heldout.training.jobs import train
 
 _SECONDS_BETWEEN_POLLS = 2
 # Hydra's other settings can name classes, shell commands, packages or environment variables.
@@ -196,7 +197,7 @@ class _StudyTask(hydra_app.Task):
             is_bad_trial = own.tries_new_value and not is_other_fault and run.exists
             if not (isinstance(error, Diverged) or is_bad_trial):
                 raise
-            if launch.global_rank() == 0:
+            if launchers.global_rank() == 0:
                 with run.updating() as record:
                     record.failure = DIVERGED if isinstance(error, Diverged) else repr(error)
 

@@ -26,8 +26,8 @@ from heldout.studies.runner import Runner
 from heldout.support import trust
 from heldout.support.errors import log, require
 from heldout.support.terminal import heldout_command
-from heldout.training.inputs import code_in
-from heldout.training.runtime import stopping_at_once
+from heldout.training.environment.process_state import stopping_at_once
+from heldout.training.records.input_hashes import code_in
 
 
 def run_study(

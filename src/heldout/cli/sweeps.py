@@ -19,7 +19,8 @@ from heldout.runs.study_folder import StudyFolder
 from heldout.support import files
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.schema import flatten
-from heldout.training import launch, train
+from heldout.training.environment import launchers
+from heldout.training.jobs import train
 
 # A launcher may run jobs in other processes, so each leaves its status in this folder of the sweep.
 _STATUS_FOLDER = ".heldout-jobs"
@@ -74,7 +75,7 @@ def run_job(
 
 
 def _write_status(context: Any, status: str) -> None:
-    if launch.global_rank() == 0:
+    if launchers.global_rank() == 0:
         files.write(Path(context.sweep.dir, _STATUS_FOLDER, str(context.job.num)), status)
 
 

@@ -17,8 +17,8 @@ from heldout.runs.folder import Run, model_label
 from heldout.runs.writing import SAMPLE_TOP_P
 from heldout.support.errors import log
 from heldout.support.terminal import heldout_command
-from heldout.training import train as training
-from heldout.training.mix import mix
+from heldout.training.jobs import train as training
+from heldout.training.jobs.mix import mix
 
 _NAMES, _HIGHEST_ORDER = {1: "unigram", 2: "bigram", 3: "trigram"}, 10
 

@@ -3,7 +3,7 @@
 A module counts by its source, without comments and layout, together with every module that it
 imports. An installed package counts as a whole. Code in a script or a notebook counts by the source
 of its own functions and the values that they name, because the rest of a script sets seeds and
-folders. heldout's own code counts by a version number instead (see training/identity.py).
+folders. heldout's own code counts by a version number (see training/records/code_version.py).
 """
 
 import ast

@@ -27,7 +27,7 @@ class Attempt:
     all_overrides: list[str]  # with those that it inherits
     config: dict[str, Any]  # what they gave then, since YAML files may be edited too
     groups: dict[str, Any]
-    inputs: dict[str, str]  # see training/inputs.py; the user's own files are saved instead
+    inputs: dict[str, str]  # see input_hashes.py; the user's own files are saved instead
     against: int | None = None  # the best before it
     files_read: dict[str, str] = field(default_factory=dict)  # by its code, each with its hash
     outcome: Literal["baseline", "kept", "discarded", "failed"] = "failed"

@@ -32,8 +32,9 @@ from heldout.support import files, importing, trust, user_code
 from heldout.support.errors import Diverged, HeldoutError, log, require
 from heldout.support.schema import flatten
 from heldout.support.terminal import logger_restored, set_up_logging
-from heldout.training import runtime, train
-from heldout.training.inputs import Inputs, changed_inputs, inputs_of
+from heldout.training.environment import process_state
+from heldout.training.jobs import train
+from heldout.training.records.input_hashes import Inputs, changed_inputs, inputs_of
 
 # Each attempt has seeds of its own, so no loop can fit itself to any. The fresh ones come last.
 _SEEDS_APART, _FINAL_SEEDS = 1000, range(995, 1000)
@@ -99,7 +100,7 @@ class Loop:
 
     def _inputs(self, job: Job, corpus: Corpus, code: user_code.Code, known: Inputs) -> Inputs:
         """Hash what a job depends on beside the files in `code`."""
-        with nullcontext() if self._embedded else runtime.quick_imports():
+        with nullcontext() if self._embedded else process_state.quick_imports():
             inputs = inputs_of(job.config, corpus.splits, known)
         saved = tuple(f"code.{user_code.module_name(path)}." for path in code)
         return {key: each for key, each in inputs.items() if not f"{key}.".startswith(saved)}

@@ -14,8 +14,8 @@ from heldout.studies.design import Cell, Launcher, Setup, Study, key_of, merged
 from heldout.studies.ladder import grown_cells
 from heldout.support import files, user_code
 from heldout.support.errors import HeldoutError, require
-from heldout.training import train
-from heldout.training.inputs import (
+from heldout.training.jobs import train
+from heldout.training.records.input_hashes import (
     Inputs,
     changed_inputs,
     code_in,

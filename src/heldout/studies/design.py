@@ -201,7 +201,7 @@ class Setup(schema.Section):
     format_version: Literal[3] = 3
     overrides: list[str] | None = None
     directory: str | None = None  # in which its modules were found
-    inputs: dict[str, str] = Field(default={})  # see training/inputs.py
+    inputs: dict[str, str] = Field(default={})  # see training/records/input_hashes.py
     grown: list[str] = Field(default=[])  # the overrides that follow from a ladder's size
     work: float = 1.0  # a guess at a run's time, relative to the ladder's first size
 

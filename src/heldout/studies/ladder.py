@@ -9,7 +9,7 @@ from heldout.plan import step_limit, tokens_per_step
 from heldout.runs.study_folder import BASELINE
 from heldout.studies.design import Arm, Cell, Launcher, merged
 from heldout.support.errors import log, require
-from heldout.training import train
+from heldout.training.jobs import train
 
 # A cluster's login node may lack the hardware that jobs ask for, and a net's size needs none.
 _ON_ONE_CPU = ("accelerator=cpu", "devices=1", "num_nodes=1", "strategy=auto", "precision=auto")
@@ -19,7 +19,7 @@ class _Size:
     """What a job would come to. This trains nothing, and builds its net on the meta device."""
 
     def __init__(self, overrides: Sequence[str], launcher: Launcher) -> None:
-        from heldout.training.cost import embedding_parameters  # which needs torch
+        from heldout.training.records.cost import embedding_parameters  # which needs torch
 
         job = launcher.job(merged(overrides, (f"trainer.{each}" for each in _ON_ONE_CPU)))
         has_clock = job.config.budget.minutes or job.config.trainer.max_time

@@ -18,7 +18,7 @@ from heldout.studies.design import DIVERGED, Cell, Launcher, Setup, Study, Study
 from heldout.studies.tuning import LEAST_TRIALS, MOST_TRIALS, NARROW, WIDE
 from heldout.support.errors import HeldoutError, log
 from heldout.support.schema import flatten
-from heldout.training import train
+from heldout.training.jobs import train
 
 _OWN_VALUE_FOLDER = "default"  # it holds the runs in which the tuned settings have the arm's values
 

@@ -1,1 +1,4 @@
-"""Training with Lightning. Start with module.py, datamodule.py and train.py."""
+"""Training with Lightning. These files work under any Trainer: start with module.py.
+
+`heldout train` is in jobs/.
+"""

@@ -27,16 +27,16 @@ from heldout.runs.folder import Run
 from heldout.runs.migrations.checkpoint import as_lightning_checkpoint
 from heldout.support import files, trust
 from heldout.support.errors import HeldoutError, require
-from heldout.training import loop
+from heldout.training import lightning_internals as internals
 from heldout.training.batches import Batch
+from heldout.training.environment.ranks import Collectives
 from heldout.training.optimizers import UNSAVED
-from heldout.training.process_group import Collectives
 from heldout.training.schedules import Schedule
 
 HiddenState = tuple[Tensor, ...]  # each [rows, ...]
 
 
-class ExactResume(loop.ModuleCallback):
+class ExactResume(internals.ModuleCallback):
     """Keeps a `LanguageModule`'s place in training: across checkpoints, and from fit to fit."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class ExactResume(loop.ModuleCallback):
         if stage == "fit":
             module.earlier_steps = max(0, module.steps_done - trainer.global_step)
             module.stock_schedule = None
-            loop.skip_constant_buffers(module)
+            internals.skip_constant_buffers(module)
             self._start(trainer.accumulate_grad_batches)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -64,10 +64,11 @@ class ExactResume(loop.ModuleCallback):
             "accumulation_steps": self._accumulation_steps,
             "accumulate_grad_batches": trainer.accumulate_grad_batches,  # a callback may change it
             "validated": self._validated_at == trainer.global_step,
-            "validate_every": loop.batches_between_validations(trainer),
+            "validate_every": internals.batches_between_validations(trainer),
             "callback_metrics": {k: float(v) for k, v in metrics if k != "step" and v.numel() == 1},
             # Lightning steps ReduceLROnPlateau after the hooks that save an epoch's checkpoint.
-            "plateau_step_pending": self._plateau_step_pending or loop.is_ending_epoch(checkpoint),
+            "plateau_step_pending": self._plateau_step_pending
+            or internals.is_ending_epoch(checkpoint),
             "schedule": module.stock_schedule and module.stock_schedule.settings,
             "hidden_state": self.recurrent_state.gather(Collectives(trainer.world_size)),
         }
@@ -80,7 +81,7 @@ class ExactResume(loop.ModuleCallback):
         self.recurrent_state = RecurrentState(saved["hidden_state"])
         self._validated_at = step if saved["validated"] else -1
         self._plateau_step_pending = saved["plateau_step_pending"]
-        self._resumed_epoch = loop.rewind(checkpoint, trainer, self._accumulation_steps)
+        self._resumed_epoch = internals.rewind(checkpoint, trainer, self._accumulation_steps)
         self._checkpoint = checkpoint
 
     def restore_schedule(self, trainer: Any, schedule: Schedule) -> None:
@@ -94,7 +95,7 @@ class ExactResume(loop.ModuleCallback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         require(
-            loop.batches_between_validations(trainer) is not None or trainer.world_size == 1,
+            internals.batches_between_validations(trainer) is not None or trainer.world_size == 1,
             "With val_check_interval as a time, each rank goes by its own clock, and they would "
             "wait for each other forever. Give a number of batches.",
         )
@@ -112,7 +113,7 @@ class ExactResume(loop.ModuleCallback):
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self._plateau_step_pending:
-            loop.step_plateau_schedulers(trainer)
+            internals.step_plateau_schedulers(trainer)
         self._plateau_step_pending = False
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
@@ -124,7 +125,7 @@ class ExactResume(loop.ModuleCallback):
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         # Lightning does not step a user's ReduceLROnPlateau after the epoch in which it resumed.
-        self._plateau_step_pending = loop.is_restarting(trainer)
+        self._plateau_step_pending = internals.is_restarting(trainer)
 
 
 def _use_new_learning_rates(checkpoint: Mapping[str, Any], optimizer: Optimizer) -> None:

@@ -13,10 +13,10 @@ from heldout.data.corpus import Corpus
 from heldout.nets.network import Network
 from heldout.plan import step_limit, tokens_per_step
 from heldout.support.errors import log
+from heldout.training.environment.ranks import Collectives
+from heldout.training.jobs.trainer import Hardware
 from heldout.training.loss import LossFunction
 from heldout.training.optimizers import parameter_groups
-from heldout.training.process_group import Collectives
-from heldout.training.trainer import Hardware
 
 # These are assumed, and not measured: what compiling takes, and the share of a step that it saves.
 COMPILE_SECONDS, _SAVING = 60, 0.2

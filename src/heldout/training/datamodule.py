@@ -21,7 +21,7 @@ from heldout.scoring.scorer import plan_spans, scored_count, thin_spans
 from heldout.sizing import VALIDATION_TOKENS, default_batch_size
 from heldout.support import schema
 from heldout.support.errors import require
-from heldout.training import loop
+from heldout.training import lightning_internals as internals
 from heldout.training.batch_order import BatchOrder, WeightedBatchOrder
 from heldout.training.batches import (
     Batch,
@@ -156,7 +156,7 @@ class TextDataModule(lightning.LightningDataModule):
 
         def position() -> tuple[int, int]:
             epoch = 0 if trainer.overfit_batches else trainer.current_epoch
-            return epoch, loop.batch_index(trainer) + 1
+            return epoch, internals.batch_index(trainer) + 1
 
         accumulation_steps = trainer.accumulate_grad_batches
         order = self.batch_order(accumulation_steps)

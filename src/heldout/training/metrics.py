@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from heldout.support.errors import Diverged
-from heldout.training import loop
-from heldout.training.process_group import Collectives
+from heldout.training import lightning_internals as internals
+from heldout.training.environment.ranks import Collectives
 
 _STEPS_BETWEEN_FLUSHES = 50
 _MAX_CURVE_POINTS = 128
@@ -59,7 +59,7 @@ class _BufferedStep:
     readings: dict[str, Any]  # the metrics that are logged as they were at this step
 
 
-class TrainingMetrics(loop.ModuleCallback):
+class TrainingMetrics(internals.ModuleCallback):
     """Sums up and logs the batches that `LanguageModule.training_step` reports."""
 
     def __init__(self) -> None:

@@ -25,7 +25,8 @@ from heldout.scoring.scorer import choose_window
 from heldout.support import schema, trust
 from heldout.support.errors import HeldoutError, require
 from heldout.support.user_code import code_of
-from heldout.training import checkpoints, loop
+from heldout.training import checkpoints
+from heldout.training import lightning_internals as internals
 from heldout.training.batches import Batch, RandomStream, ScoringBatch, token_rows
 from heldout.training.compiling import CompiledIfPossible
 from heldout.training.initialization import mark_word_characters
@@ -149,8 +150,8 @@ class LanguageModule(lightning.LightningModule):
         return log_probs
 
     def configure_callbacks(self) -> list[lightning.Callback]:
-        if trainer := loop.trainer_of(self):  # it may still have those of an earlier call
-            is_ours = loop.ModuleCallback
+        if trainer := internals.trainer_of(self):  # it may still have those of an earlier call
+            is_ours = internals.ModuleCallback
             trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, is_ours)]
         return list(self.bookkeeping)
 
@@ -193,7 +194,9 @@ class LanguageModule(lightning.LightningModule):
 
         share = len(batch.tokens) / batch.global_size  # this rank's fraction of the micro-batch
         tokens = batch.global_size * (batch.tokens.shape[1] - 1)
-        self.training_metrics.add_batch(loop.batch_index(trainer), loss.detach() * share, tokens)
+        self.training_metrics.add_batch(
+            internals.batch_index(trainer), loss.detach() * share, tokens
+        )
         # This is for callbacks that monitor it. `self.log` would cost hundreds of Python calls.
         trainer.callback_metrics["train_loss"] = loss.detach().clone()
         # Ranks may hold unequal shares, and DDP averages their gradients as though they did not.
@@ -238,7 +241,7 @@ class LanguageModule(lightning.LightningModule):
         for name in ("optimizer", "scheduler", "loss"):
             if callable(saved.get(name)):
                 saved[name] = self.init_arguments.get(name)
-        if corpus := getattr(loop.trainer_of(self).datamodule, "corpus", None):
+        if corpus := getattr(internals.trainer_of(self).datamodule, "corpus", None):
             rules = corpus.data_settings.model_dump(include={"split_version", "score_repeats"})
             checkpoint.setdefault("heldout", {})["data_rules"] = rules
         checkpoint.setdefault("heldout", {}).update(
@@ -251,7 +254,7 @@ class LanguageModule(lightning.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require("heldout" in checkpoint, "This checkpoint was not saved from a LanguageModule.")
-        trainer = loop.trainer_of(self)
+        trainer = internals.trainer_of(self)
         accumulation_steps = trainer.accumulate_grad_batches if trainer else 1
         data = trainer and trainer.datamodule
         if (rules := data_rules_of(checkpoint)) and hasattr(data, "follow_rules"):
@@ -272,12 +275,12 @@ class LanguageModule(lightning.LightningModule):
         texts = checkpoint["heldout"].get("training_texts", ())
         self.training_texts = {each["sha256"]: TrainingText(**each) for each in texts}
 
-    @loop.restricted_classmethod
+    @internals.restricted_classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: Any, *args: Any, **kwargs: Any
     ) -> Self:
         """Rebuild the module that saved a checkpoint. Keywords replace its hyperparameters."""
-        stored = loop.read_without_tensors(checkpoint_path, kwargs.get("weights_only"))
+        stored = internals.read_without_tensors(checkpoint_path, kwargs.get("weights_only"))
         require("heldout" in stored, "This checkpoint was not saved from a LanguageModule.")
         upgraded = {} if kwargs.get("hparams_file") else upgrade_hyperparameters(stored)
         with checkpoints.trusting(stored, kwargs):
@@ -350,7 +353,7 @@ def _as_training_batch(batch: Any, trainer: lightning.Trainer) -> Batch:
     return Batch(
         tokens=tokens,
         step=trainer.global_step,
-        micro_batch=loop.batch_index(trainer) % trainer.accumulate_grad_batches,
+        micro_batch=internals.batch_index(trainer) % trainer.accumulate_grad_batches,
         accumulation_steps=1,
         sequences_per_step=trainer.world_size * len(tokens),
         rows=slice(None),

@@ -18,9 +18,9 @@ from heldout.config import OptimizerSettings, SchedulerSettings
 from heldout.nets.network import Network
 from heldout.support.errors import require
 from heldout.support.importing import class_of, instantiate
-from heldout.training import loop
+from heldout.training import lightning_internals as internals
+from heldout.training.environment.ranks import Collectives, SharedClock
 from heldout.training.optimizers import make_optimizer, saveable
-from heldout.training.process_group import Collectives, SharedClock
 
 _NEEDS_AN_END = (
     "The scheduler needs to know where training ends. Give the Trainer max_steps or max_epochs"
@@ -51,7 +51,7 @@ class FitLength:
 
 
 def fit_length(trainer: Any) -> FitLength:
-    batches = min(loop.batches_per_epoch(trainer), sys.maxsize)
+    batches = min(internals.batches_per_epoch(trainer), sys.maxsize)
     steps = trainer.estimated_stepping_batches
     return FitLength(
         steps=int(steps) if 0 < steps < math.inf else None,

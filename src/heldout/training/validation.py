@@ -23,10 +23,10 @@ from heldout.scoring.statistics import loss_interval
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter
-from heldout.training import loop
+from heldout.training import lightning_internals as internals
 from heldout.training.batches import HeldOutText, ScoringBatch, token_rows
+from heldout.training.environment.ranks import Collectives
 from heldout.training.metrics import log_at_step, require_finite
-from heldout.training.process_group import Collectives
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class HeldOutResult:
     log_probs: LogProbs | None  # of each token, or NaN for a repeat, if all that counts was scored
 
 
-class ExactLoss(loop.ModuleCallback):
+class ExactLoss(internals.ModuleCallback):
     """Collects the scores of held-out batches, and logs `val_loss`, `test_loss` and the rest."""
 
     def __init__(self) -> None:
@@ -80,11 +80,11 @@ class ExactLoss(loop.ModuleCallback):
         if trainer.sanity_checking or not self._scored:
             return
         metrics = self._finish_validation(trainer, module).metrics
-        if module.stock_schedule and loop.is_fitting(trainer):
+        if module.stock_schedule and internals.is_fitting(trainer):
             module.stock_schedule.after_validation(metrics["val_loss"])
         # Logging "step" makes it the loggers' x-axis, in place of Lightning's count from 0.
         logged = {k: v for k, v in metrics.items() if k == "step" or k.startswith("val_")}
-        loop.log_overridably(module, logged)
+        internals.log_overridably(module, logged)
 
     def on_validation_end(self, trainer: lightning.Trainer, module: Any) -> None:
         # ModelCheckpoint would otherwise use this stale "step" for {step} in later file names.
@@ -112,7 +112,7 @@ class ExactLoss(loop.ModuleCallback):
             return
         metrics = self._total(Collectives(trainer.world_size)).metrics
         logged = {f"test_{k}": v for k, v in metrics.items() if k not in ("tokens", "capped")}
-        loop.log_overridably(module, logged)
+        internals.log_overridably(module, logged)
         if trainer.is_global_zero and self._text:
             if metrics["capped"]:
                 log.warning("The Trainer limits these results to %d tokens.", metrics["tokens"])

@@ -21,11 +21,12 @@ from heldout.runs.saved_code import write_code
 from heldout.scoring.model import LogProbs
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
-from heldout.training import cost, identity, loop
+from heldout.training import lightning_internals as internals
 from heldout.training.datamodule import TextDataModule
-from heldout.training.inputs import require_same_start
+from heldout.training.environment.process_state import stopping_at_once
 from heldout.training.module import LanguageModule
-from heldout.training.runtime import stopping_at_once
+from heldout.training.records import code_version, cost
+from heldout.training.records.input_hashes import require_same_start
 from heldout.training.schedules import fit_length
 from heldout.training.validation import HeldOutResult
 
@@ -85,7 +86,7 @@ class RunRecorder(lightning.Callback):
 
     def _record_training(self, trainer: Any, module: LanguageModule) -> None:
         """Record this fit's settings, code and text, and how they differ from the checkpoint's."""
-        code_files = identity.code_files(trainer, module)
+        code_files = code_version.code_files(trainer, module)
         splits = {name: each.sha256 for name, each in trainer.datamodule.corpus.splits.items()}
         fingerprint = training_fingerprint(self.config, code_files, splits)
         # What precision=auto comes to can change when a job resumes on other hardware.
@@ -130,7 +131,7 @@ class RunRecorder(lightning.Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         # Copy the weights here: an averaging callback swaps its own in only during validation.
-        if batch_idx == 0 and loop.is_fitting(trainer):
+        if batch_idx == 0 and internals.is_fitting(trainer):
             self._validated_weights = _weights_of(pl_module)
 
     def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
@@ -138,7 +139,7 @@ class RunRecorder(lightning.Callback):
         # A subclass that validates its own batches in its own way leaves no result.
         has_result = validation is not None and validation.metrics["step"] == step
         # With accumulation, Lightning may validate twice between two optimizer steps.
-        if loop.is_fitting(trainer) and has_result and not self._has_row_for(step):
+        if internals.is_fitting(trainer) and has_result and not self._has_row_for(step):
             self._add_row(trainer, pl_module, validation)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
@@ -161,7 +162,7 @@ class RunRecorder(lightning.Callback):
         return bool(self.history and self.history[-1]["step"] == step)
 
     def _add_row(self, trainer: Any, module: LanguageModule, validation: HeldOutResult) -> None:
-        epochs = loop.epochs_done(trainer)
+        epochs = internals.epochs_done(trainer)
         row = {"epoch": int(epochs) if epochs.is_integer() else round(epochs, 4)}
         self.history.append(row | validation.metrics)
         if improved := self.best is self.history[-1]:
@@ -216,11 +217,11 @@ class RunWriter(RunRecorder):
         )
         self.load_state_dict({"history": [], "best_weights": {}})
         # Describe them now, before a checkpoint adds their state to their attributes.
-        self._callbacks = identity.callback_settings(trainer)
+        self._callbacks = code_version.callback_settings(trainer)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         data, run = trainer.datamodule, Run(self.folder)
-        self.config = identity.own_trainer_config(trainer, pl_module, data)
+        self.config = code_version.own_trainer_config(trainer, pl_module, data)
         self.config |= {"callbacks": self._callbacks}
         if not trainer.fast_dev_run:
             self._require_usable_folder(run, trainer)  # on every rank, so that all of them stop

@@ -46,7 +46,7 @@ PROBE_RESULT = (
 )
 _TOLERANCE = 1e-5  # relative; processors draw initial weights that differ in the last bit
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 # The version stands for these modules. A net or optimizer that is added beside them has a hash.
 _BUILT_IN = {
     *(f"heldout.nets.{name}" for name in ("transformer", "lstm", "llama", "gpt2", "pretrained")),

@@ -27,9 +27,10 @@ from heldout.support import terminal, trust, user_code
 from heldout.support.errors import Stopped, log, require
 from heldout.support.machine import keep_freed_memory
 from heldout.support.terminal import heldout_command
-from heldout.training import launch, results, runtime
-from heldout.training.inputs import require_same_inputs
-from heldout.training.ngram import NgramFit, ngram_settings
+from heldout.training.environment import launchers, process_state
+from heldout.training.jobs import run_folder
+from heldout.training.jobs.ngram import NgramFit, ngram_settings
+from heldout.training.records.input_hashes import require_same_inputs
 
 
 class Fit(Protocol):
@@ -37,7 +38,7 @@ class Fit(Protocol):
 
     plan: Plan
 
-    def fit(self, run: Run | None) -> results.Trained | None:
+    def fit(self, run: Run | None) -> run_folder.Trained | None:
         """Train, and save to `run`. Other ranks and a fast_dev_run pass None, and get None."""
 
 
@@ -46,7 +47,7 @@ def train(job: Job) -> Run | None:
 
     The result is None after a fast_dev_run, and on every rank but the first.
     """
-    is_first_rank, saves = launch.global_rank() == 0, not job.config.trainer.fast_dev_run
+    is_first_rank, saves = launchers.global_rank() == 0, not job.config.trainer.fast_dev_run
     resumed = _check_folder(job.config) if saves else None
     if resumed and resumed.finished:
         _revisit(resumed, job, adds_counts=is_first_rank)
@@ -68,16 +69,16 @@ def train(job: Job) -> Run | None:
         with _claimed_folder(job.config, corpus) as run:
             config = ready.plan.config.with_values({"out": str(run.folder)})
             ready.plan = replace(ready.plan, config=config)
-            with results.begun(run, ready.plan, corpus):
+            with run_folder.begun(run, ready.plan, corpus):
                 with run.updating() as record:
                     record.choices, record.job = dict(job.groups), job.submitit_job
                 job.record_time_in(run)
-                results.record_ancestry(run, corpus, config.init_from)
-                with runtime.stopping_at_once():
+                run_folder.record_ancestry(run, corpus, config.init_from)
+                with process_state.stopping_at_once():
                     training_counts.record(run, config.to_dict(), corpus)
                 trained = ready.fit(run)
                 job.record_time_in(run)
-                results.finish(run, config, corpus, trained)
+                run_folder.finish(run, config, corpus, trained)
     return run
 
 
@@ -142,7 +143,7 @@ def _check_folder(config: Config) -> Run | None:
     run = Run(Path(config.out).expanduser()) if config.out else None
     if run and config.resume and run.exists:
         return run
-    if run and not launch.is_child():  # Lightning starts a child after rank 0 has begun to write
+    if run and not launchers.is_child():  # Lightning starts a child after rank 0 has begun to write
         run.require_unused()
     return None
 
@@ -170,11 +171,11 @@ def _process_for(job: Job) -> Iterator[Callable[[Job, Corpus], Fit]]:
         ngram_settings(config)
         yield lambda job, corpus: NgramFit(job.config, corpus)
         return
-    with nullcontext() if job.embedded else runtime.quick_imports():
-        from heldout.training.fit import Machine, prepare_net
-        from heldout.training.mixture import MixtureFit, Nets
+    with nullcontext() if job.embedded else process_state.quick_imports():
+        from heldout.training.jobs.mixture import MixtureFit, Nets
+        from heldout.training.jobs.net import Machine, prepare_net
     with (
-        runtime.training_scope(cpu_only=config.trainer.accelerator == "cpu"),
+        process_state.training_scope(cpu_only=config.trainer.accelerator == "cpu"),
         job.trusting(),
         user_code.using(_inherited_code(job)),
     ):

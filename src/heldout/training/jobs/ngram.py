@@ -13,7 +13,7 @@ from heldout.plan import Plan
 from heldout.runs.folder import Run
 from heldout.runs.record import Cost, Training
 from heldout.support import schema
-from heldout.training.results import Trained
+from heldout.training.jobs.run_folder import Trained
 
 # A sample of the text is evenly spaced stretches. Each joint makes a few n-grams that it never had.
 _MAX_STRETCHES, _MIN_STRETCH_TOKENS = 1000, 250
@@ -21,7 +21,7 @@ _MAX_STRETCHES, _MIN_STRETCH_TOKENS = 1000, 250
 
 def ngram_settings(config: Config) -> NgramSettings:
     if config.trainer.others:  # they have no effect here, but a misspelt one is still wrong
-        from heldout.training.trainer import require_known_arguments
+        from heldout.training.jobs.trainer import require_known_arguments
 
         require_known_arguments(config.trainer)
     return schema.build(NgramSettings, config.model_arguments, "model.")

@@ -21,8 +21,8 @@ from heldout.support import schema
 from heldout.support.errors import HeldoutError, require
 from heldout.support.importing import instantiate
 from heldout.support.machine import require_memory
-from heldout.training.launch import Topology, plan_topology
-from heldout.training.process_group import cluster_environment
+from heldout.training.environment.launchers import Topology, plan_topology
+from heldout.training.environment.ranks import cluster_environment
 
 # Weights, gradients, optimizer moments, the best weights, and a checkpoint of them all.
 _BYTES_PER_PARAMETER = 32

@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import Timer
 
 from heldout.models.devices import matmul_precision
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log
-from heldout.training import launch
+from heldout.training.environment import launchers
 
 _SECONDS_TO_EXIT = 60
 
@@ -104,13 +104,13 @@ class SharedClock(Timer):
             trainer.should_stop = True
 
 
-def cluster_environment(topology: launch.Topology) -> Any:
+def cluster_environment(topology: launchers.Topology) -> Any:
     """Never return Lightning's SLURMEnvironment. It reads the ranks of the whole allocation, not
     of the job step, and on a signal it saves in the middle of an optimizer step."""
     if topology.world_size > 1 and topology.launcher == "torchrun":
         return environments.TorchElasticEnvironment()
     if topology.world_size > 1 and topology.launcher == "slurm":
-        os.environ.update(launch.slurm_rendezvous())
+        os.environ.update(launchers.slurm_rendezvous())
     return environments.LightningEnvironment()
 
 
@@ -118,7 +118,7 @@ class ProcessGroup:
     """The ranks of one job. Before a fit, the strategy of `trainer` starts and connects them."""
 
     def __init__(
-        self, topology: launch.Topology, trainer: lightning.Trainer, embedded: bool
+        self, topology: launchers.Topology, trainer: lightning.Trainer, embedded: bool
     ) -> None:
         self._topology, self._embedded, self._has_joined = topology, embedded, False
         self._strategy: Any = trainer.strategy
@@ -168,7 +168,7 @@ class ProcessGroup:
     @contextmanager
     def ending_all_ranks_on_error(self) -> Iterator[None]:
         """Wrap the whole job, so that an error on this rank alone ends the others too."""
-        launch.exit_with_parent()
+        launchers.exit_with_parent()
         try:
             yield
         except BaseException as error:

@@ -25,20 +25,20 @@ from heldout.runs.record import Continuation
 from heldout.scoring.scorer import choose_window
 from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log, require
 from heldout.support.files import sha256
-from heldout.training import results
 from heldout.training.checkpoints import CheckpointIO, read_checkpoint
 from heldout.training.compiling import compile_setting
 from heldout.training.datamodule import TextDataModule
+from heldout.training.environment.ranks import ProcessGroup
 from heldout.training.initialization import initialize_weights
-from heldout.training.job_callbacks import job_callbacks
+from heldout.training.jobs import run_folder
+from heldout.training.jobs.callbacks import job_callbacks
+from heldout.training.jobs.run_folder import Trained
+from heldout.training.jobs.time_budget import Deadline, Planner
+from heldout.training.jobs.trainer import Hardware, make_trainer, make_user_callbacks
 from heldout.training.loggers import check_loggers, open_loggers
 from heldout.training.module import LanguageModule
-from heldout.training.process_group import ProcessGroup
-from heldout.training.results import Trained
-from heldout.training.run_writer import RunRecorder
+from heldout.training.records.run_writer import RunRecorder
 from heldout.training.schedules import FitLength, make_schedule
-from heldout.training.timing import Deadline, Planner
-from heldout.training.trainer import Hardware, make_trainer, make_user_callbacks
 
 
 class Machine:
@@ -64,7 +64,7 @@ class Machine:
         if self.ranks > 1:  # a net's fault is reported once, before the other ranks start
             self.make_network(smallest.config, corpus).require_causal()
         self.process_group.join(start_local_ranks=True)
-        parent_tokens = results.tokens_to_rescore(job.config, corpus)
+        parent_tokens = run_folder.tokens_to_rescore(job.config, corpus)
         return Planner(job, corpus, self.hardware, self.process_group.device, parent_tokens)
 
     def plan(self, job: Job, config: Config, corpus: Corpus, parent: Parent | None) -> Plan:
@@ -124,7 +124,7 @@ def prepare_net(machine: Machine, job: Job, corpus: Corpus) -> "NetFit":
     planned = job.with_earlier_choices(planned)
     deadline = planner.deadline(planned, closing_seconds) if planner else None
     if not job.resumed:
-        results.announce(planned, "this run")
+        run_folder.announce(planned, "this run")
     return NetFit(machine, planned, corpus, parent, job.earlier.continuation, deadline)
 
 
@@ -228,7 +228,7 @@ class NetFit:
         with run.updating() as record:
             kept = record.continuation = record.continuation or Continuation()
             kept.earlier_tokens, kept.earlier_epochs = facts.tokens, facts.epochs
-            kept.parent_cost, kept.batch_seed = results.spent_on(parent.run), self._batch_seed
+            kept.parent_cost, kept.batch_seed = run_folder.spent_on(parent.run), self._batch_seed
 
     @contextmanager
     def _torch_state(self, trainer: lightning.Trainer) -> Iterator[None]:

@@ -21,7 +21,7 @@ from heldout.scoring.model import LanguageModel, LogProbs
 from heldout.scoring.scorer import score_text
 from heldout.scoring.scores import Scores
 from heldout.support.errors import log
-from heldout.training.runtime import stopping_at_once
+from heldout.training.environment.process_state import stopping_at_once
 
 
 class Trained(NamedTuple):

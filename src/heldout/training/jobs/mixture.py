@@ -24,11 +24,11 @@ from heldout.support import machine as host
 from heldout.support import schema
 from heldout.support.errors import log, require
 from heldout.support.schema import flatten, updated
-from heldout.training import mix, results
-from heldout.training.fit import Machine, NetFit
-from heldout.training.ngram import NgramFit
-from heldout.training.results import Trained
-from heldout.training.runtime import stopping_at_once
+from heldout.training.environment.process_state import stopping_at_once
+from heldout.training.jobs import mix, run_folder
+from heldout.training.jobs.net import Machine, NetFit
+from heldout.training.jobs.ngram import NgramFit
+from heldout.training.jobs.run_folder import Trained
 
 _STOCK_NETS = ("lstm", "transformer")
 _MAX_NETS = 8
@@ -209,7 +209,7 @@ class MixtureFit:
                 return False
             planned = self._planner.plan(config, parent, seconds)
             until = round(1 - (seconds_left - seconds) / job.allowed_seconds, 4)
-        results.announce(planned, f"member {_name_of(index, config)}")
+        run_folder.announce(planned, f"member {_name_of(index, config)}")
         stored: dict[str, Any] = vars(planned) | {"config": planned.config.to_dict()}
         self._plans.append(MemberPlan(**stored, until=until))
         return True
@@ -289,7 +289,7 @@ class MixtureFit:
             self._scored.append(_Scored(run, member, mix.score_member(member, corpus.validation)))
             return
         ready = build()
-        with results.begun(run, ready.plan, corpus):
+        with run_folder.begun(run, ready.plan, corpus):
             trained = ready.train(run) if isinstance(ready, NetFit) else ready.fit(run)
             assert trained is not None
             member = run.model(partial(Member, name, cast(SpanModel, trained.model)))
@@ -297,7 +297,7 @@ class MixtureFit:
                 outputs = mix.score_member(member, corpus.validation)
             if trained.validation_log_probs is None:  # one pass serves the gate and the member
                 trained = Trained(trained.model, outputs[:, 0].copy())
-            results.finish(run, ready.plan.config, corpus, trained)
+            run_folder.finish(run, ready.plan.config, corpus, trained)
         self._scored.append(_Scored(run, member, outputs))
 
     def _mix(self, run: Run) -> Trained:

@@ -16,12 +16,12 @@ from heldout.runs.identity import only_monitors
 from heldout.support.errors import Stopped, log, require
 from heldout.support.importing import class_path
 from heldout.support.terminal import ProgressMeter
-from heldout.training import loop
+from heldout.training import lightning_internals as internals
 from heldout.training.batches import Batch
+from heldout.training.environment.process_state import stop_signals
+from heldout.training.environment.ranks import Collectives, SharedClock
 from heldout.training.metrics import require_finite
-from heldout.training.process_group import Collectives, SharedClock
-from heldout.training.run_writer import RunRecorder, source_use
-from heldout.training.runtime import stop_signals
+from heldout.training.records.run_writer import RunRecorder, source_use
 from heldout.training.schedules import FitLength, MovingEnd, fit_length
 
 _PRECISION_NAMES = {"32-true": "float32", "bf16-mixed": "bfloat16", "16-mixed": "float16"}
@@ -81,7 +81,7 @@ class CheckpointSaver(lightning.Callback):
             "nodes share.",
         )
         trainer.should_stop |= self._stopped  # Lightning forgets that a callback had ended training
-        loop.take_over_sigterm(trainer, self._clock.note_signal)
+        internals.take_over_sigterm(trainer, self._clock.note_signal)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Another callback may swap the weights for the length of a validation.
@@ -144,7 +144,7 @@ class ValidationSchedule(lightning.Callback):
         step, has_stepped = trainer.global_step, trainer.global_step != self._last_step
         end = trainer.max_steps if self._length.moving_end else self._length.steps
         is_due = step > 0 and has_stepped and (step == end or self._ends_interval(trainer))
-        loop.validate_after_this_batch(trainer, is_due)
+        internals.validate_after_this_batch(trainer, is_due)
         self._last_step = step
 
     def _ends_interval(self, trainer: lightning.Trainer) -> bool:

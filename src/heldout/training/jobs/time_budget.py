@@ -27,12 +27,14 @@ from heldout.runs.folder import Run
 from heldout.scoring.scorer import choose_window
 from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log
 from heldout.support.schema import flatten
-from heldout.training import launch, loop, schedules
+from heldout.training import lightning_internals as internals
+from heldout.training import schedules
 from heldout.training.compiling import COMPILE_SECONDS, compile_setting
+from heldout.training.environment import launchers
+from heldout.training.environment.ranks import Collectives
+from heldout.training.jobs.trainer import Hardware
 from heldout.training.loss import AUTOCAST_DTYPES, loss_function, make_loss
 from heldout.training.optimizers import MuonAdamW, parameter_groups
-from heldout.training.process_group import Collectives
-from heldout.training.trainer import Hardware
 
 _TIMING_SHARE = 0.008  # the fraction of the time for timing one size in one precision
 # bfloat16 is taken if its steps need at most the first fraction of float32's time. Below the
@@ -64,7 +66,7 @@ class Planner:
 
     def first_ranks(self, value: float) -> float:
         """Return the first rank's value, to a thousandth."""
-        own = round(1000 * value) if launch.global_rank() == 0 else -(1 << 60)
+        own = round(1000 * value) if launchers.global_rank() == 0 else -(1 << 60)
         return self._collectives.max(own)[0] / 1000
 
     def seconds_left(self) -> float:
@@ -284,7 +286,7 @@ class Deadline(schedules.MovingEnd):
 
     def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self._step_limit = schedules.fit_length(trainer).steps or sys.maxsize
-        loop.set_max_steps(trainer, min(self._step_limit, self.ends[-1][1]))
+        internals.set_max_steps(trainer, min(self._step_limit, self.ends[-1][1]))
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self._next_check = trainer.global_step + 2  # the first steps are slow
@@ -312,4 +314,4 @@ class Deadline(schedules.MovingEnd):
         [new_end] = Collectives(trainer.world_size).max(new_end if trainer.is_global_zero else 0)
         if abs(new_end - end) > _TOLERANCE * end or end < new_end == self._step_limit:
             self.ends.append([step + 1, new_end])  # the next step's learning rate is set already
-            loop.set_max_steps(trainer, new_end)
+            internals.set_max_steps(trainer, new_end)

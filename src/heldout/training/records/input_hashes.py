@@ -31,7 +31,7 @@ def inputs_of(config: Config, splits: Mapping[str, Split], known: Inputs) -> Inp
     found |= {_PARENT: _parent_hash(config.init_from)} if config.init_from else {}
     if config.model_kind == "ngram":  # it runs no other code, and needs no torch
         return found
-    from heldout.training.identity import heldouts_code
+    from heldout.training.records.code_version import heldouts_code
 
     names = [*trust.names_in(substantive_settings(config.to_dict()))]
     modules = {name.rpartition(".")[0] for name in names} | code_in(known).keys()

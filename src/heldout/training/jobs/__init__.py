@@ -1,0 +1,1 @@
+"""`heldout train` and `heldout mix`. Start with train.py."""

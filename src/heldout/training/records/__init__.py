@@ -1,0 +1,1 @@
+"""What a fit records of itself, under the command and under a user's own Trainer alike."""
