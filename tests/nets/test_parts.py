@@ -154,11 +154,12 @@ class ListingMLP(MLP):
         super().__init__(width, mlp_ratio)
 
 
-@pytest.mark.parametrize("net", [Llama, GPT2])
-def test_a_subclass_gets_the_switches_that_it_does_not_list(net):
-    own = in_training(net, kv_heads=1, attention=ListingAttention, mlp=ListingMLP)
-    assert torch.equal(own, in_training(net, kv_heads=1))
-    assert not hasattr(MLP(8, 1), "gate")
+@pytest.mark.parametrize("own", [{"attention": ListingAttention}, {"mlp": ListingMLP}])
+def test_a_subclass_that_cannot_take_the_nets_switches_is_refused(own):
+    assert torch.equal(in_training(Transformer, **own), in_training(Transformer))
+    for net in Llama, GPT2:
+        with pytest.raises(HeldoutError, match=r"\*\*settings"):
+            in_training(net, **own)
 
 
 class Narrow(Transformer):
@@ -309,11 +310,6 @@ def test_a_setting_that_misses_the_part_draws_a_warning(train, path, is_missed):
     assert ("model.mlp_ratio" in said) == is_missed
 
 
-class Wrapping(Block):
-    def forward(self, x):
-        return super().forward(x) / 2
-
-
 class Unrotated(Attention):
     def project(self, x):
         return [x.unflatten(-1, (self.heads, -1)).transpose(1, 2)] * 3
@@ -323,10 +319,12 @@ class Unrotated(Attention):
     ("key", "own", "missed"),
     [
         ("block", PreNorm, ["post_norm"]),
-        ("block", Wrapping, []),
+        ("block", PostNorm, ["post_norm"]),
+        ("block", Told, ["post_norm", "qk_norm", "rope_base"]),
         ("block", Halved, []),
         ("attention", Unrotated, ["qk_norm", "rope_base"]),
-        ("attention", ListingAttention, []),
+        ("attention", SameAttention, []),
+        ("attention", Unmasked, []),
     ],
 )
 def test_a_switch_misses_a_subclass_that_replaces_its_code(key, own, missed):

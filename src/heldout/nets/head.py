@@ -116,8 +116,10 @@ class Head(nn.Module):
             shares = torch.stack([cluster.sum() for cluster in unigram.split(self.sizes)])
             self.gate_bias.copy_(shares[1:].log())
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, weights: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}ranks" in weights:  # only a buffer that exists is loaded
+            self.ranks = torch.arange(len(self.bias), device=self.bias.device)
+        super()._load_from_state_dict(weights, prefix, *args, **kwargs)
         self._ranks_on_host = None
 
     def table(self) -> Tensor:

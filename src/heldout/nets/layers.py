@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
-from unittest.mock import patch
+from typing import Any, Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -36,11 +35,13 @@ def normal_init(std: float) -> Iterator[None]:
         if isinstance(layer, nn.Linear) and layer.bias is not None:
             nn.init.zeros_(layer.bias)
 
-    with (
-        patch.object(nn.Linear, "reset_parameters", reset),
-        patch.object(nn.Embedding, "reset_parameters", reset),
-    ):
+    linear, embedding = cast(Any, (nn.Linear, nn.Embedding))
+    usual = linear.reset_parameters, embedding.reset_parameters
+    linear.reset_parameters = embedding.reset_parameters = reset
+    try:
         yield
+    finally:
+        linear.reset_parameters, embedding.reset_parameters = usual
 
 
 class RotaryEmbedding(nn.Module):

@@ -4,20 +4,18 @@ import dataclasses
 import inspect
 import sys
 import textwrap
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from typing import Any, Literal
-from unittest.mock import patch
 
-import torch
 from torch import Tensor, nn
 
 from heldout.nets.base import Net
 from heldout.nets.contract import require_attributes, require_contract
 from heldout.nets.head import Head, HeadSettings, LogitsHead
 from heldout.nets.layers import Attention
-from heldout.nets.parts import PART_KEYS
+from heldout.nets.parts import STOCK_PARTS
 from heldout.nets.pointer import Copying
 from heldout.nets.tensors import LOGITS_AT_ONCE, SCORES_AT_ONCE
 from heldout.nets.transformer import Transformer
@@ -52,8 +50,9 @@ class Network(nn.Module):
         net = net_class(net.func if isinstance(net, partial) else net)
         self.vocab_size: int = schema.plain(vocab_size)
         schema.check(self.vocab_size, schema.PositiveInt, "vocab_size")
+        defaults = _with_defaults(transformer_defaults) if transformer_defaults else nullcontext()
         # A constructor may print, as nanoGPT's does, and standard output is kept for results.
-        with _with_transformer_defaults(transformer_defaults), redirect_stdout(sys.stderr):
+        with defaults, redirect_stdout(sys.stderr):
             self.arguments = _checked_arguments(net, schema.plain(arguments))
             self.net = _build_net(net, self.vocab_size, self.arguments)
         if transformer_defaults:
@@ -71,7 +70,6 @@ class Network(nn.Module):
             if self.net.gives_logits
             else Head(self.net.embedding, self.net.width, self.head_settings, transform)
         )
-        self.register_load_state_dict_pre_hook(_make_room_for_ranks)
         self._initial_sample = self._sample_weights()
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -164,25 +162,29 @@ def net_class(net: Any) -> type[Net]:
     )
 
 
-def _with_transformer_defaults(values: Mapping[str, Any] | None) -> AbstractContextManager[Any]:
-    """Swap the constructor's defaults, since no argument passes through a user's own signature."""
-    if not values:
-        return nullcontext()
+@contextmanager
+def _with_defaults(values: Mapping[str, Any]) -> Iterator[None]:
+    """Swap `Transformer`'s defaults, since no argument passes through a user's own signature."""
     schema.check(values, dict[Literal["context", "word_rows"], int], "model.transformer_defaults")
     defaults = schema.checked(Transformer, values, "model.transformer_defaults.", {"vocab_size"})
-    return patch.object(Transformer.__init__, "__defaults__", tuple(defaults.values()))
+    usual = Transformer.__init__.__defaults__
+    Transformer.__init__.__defaults__ = tuple(defaults.values())
+    try:
+        yield
+    finally:
+        Transformer.__init__.__defaults__ = usual
 
 
 def _checked_arguments(net: type[Net], given: dict[str, Any]) -> dict[str, Any]:
     """Return the constructor's arguments with its defaults, as a saved run can hold them."""
-    for key in PART_KEYS:
+    for key in STOCK_PARTS:
         if isinstance(part := given.get(key), type):
             given[key] = {"_target_": class_path(part)}
         elif isinstance(part, partial) and isinstance(part.func, type):
             given[key] = {"_target_": class_path(part.func), **schema.plain(part.keywords)}
     arguments = schema.checked(net, given, "model.", supplied={"vocab_size"})
     # A part that is not replaced is no setting of the run.
-    unused = {key for key in PART_KEYS if key not in given and arguments.get(key) is None}
+    unused = {key for key in STOCK_PARTS if key not in given and arguments.get(key) is None}
     return {key: value for key, value in arguments.items() if key not in unused}
 
 
@@ -214,9 +216,3 @@ def _head_settings(given: Mapping[str, Any], net: Net) -> HeadSettings:
         "recurrent and has none. Set model.head.pointer=false.",
     )
     return dataclasses.replace(settings, cutoffs=list(settings.cutoffs), pointer=pointer)
-
-
-def _make_room_for_ranks(network: Network, weights: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Give the head a `ranks` buffer, if the weights that are being loaded hold one."""
-    if f"{prefix}head.ranks" in weights and isinstance(network.head, Head):
-        network.head.ranks = torch.arange(network.vocab_size, device=network.head.bias.device)

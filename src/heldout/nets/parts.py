@@ -3,11 +3,9 @@
 Such a part is an `nn.Module` from [batch, time, width] to the same.
 """
 
-import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -17,45 +15,31 @@ from heldout.support.errors import HeldoutError
 from heldout.support.importing import class_of, describe_error
 from heldout.support.schema import checked, parameters_of
 
-PART_KEYS = ("attention", "mlp", "block")
+STOCK_PARTS: dict[str, type] = {"attention": Attention, "mlp": MLP, "block": Block}
 # A part's section of the configuration: `_target_` and its settings. Python may give just a class.
 PartConfig = dict[str, Any] | type[nn.Module]
 # The net's arguments that a part gets if its constructor names them without a default.
 _OFFERED = ("heads", "mlp_ratio", "attention_dropout", "context", "layers")
-# Each stock part, and the settings that configure nothing else.
-_STOCK: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "attention": (Attention, ("heads", "attention_dropout", "kv_heads", "qk_norm", "rope_base")),
-    "mlp": (MLP, ("mlp_ratio",)),
-    "block": (Block, ("attention", "mlp", "post_norm")),
-}
-# The method of a stock part that applies a setting, and the attribute by which it does.
-_APPLIED_IN = {
-    "post_norm": ("forward", "post_norm"),
-    "qk_norm": ("project", "query_norm"),
-    "rope_base": ("project", "rotary"),
-}
+# The switches that a subclass loses if it replaces `forward` or `project`, which apply them.
+_APPLIED_LATER = {"post_norm", "qk_norm", "rope_base"}
 
 
 def settings_that_miss_a_part(section: Mapping[str, Any]) -> list[str]:
-    """Return the keys of a `model` section that configure only a stock part which it replaces."""
-    missed = []
-    for key, (stock, names) in _STOCK.items():
+    """Return the keys of a `model` section that a stock part applies, and the user's may not."""
+    missed: set[str] = set()
+    for key, stock in STOCK_PARTS.items():
         if isinstance(config := section.get(key), Mapping):
             part = class_of(config, f"model.{key}", nn.Module)
-            received = _needed(part) | config.keys()
+            lost = {*parameters_of(stock)}
             if issubclass(part, stock):
-                received |= {e for e in names if e not in _OFFERED and _applies(part, e)}
-            missed += [name for name in names if name in section.keys() - received]
-    return missed
-
-
-def _applies(subclass: type, setting: str) -> bool:
-    """Tell whether a subclass's methods mention what applies a setting, or call their base's."""
-    names = _APPLIED_IN.get(setting, ())
-    return all(
-        {method, *names} & {*inspect.unwrap(getattr(subclass, method)).__code__.co_names}
-        for method in (("forward", names[0]) if names else ())
-    )
+                methods = vars(stock).keys() & {"forward", "project"}
+                overrides = any(getattr(part, each) is not getattr(stock, each) for each in methods)
+                lost &= {*_OFFERED, *(_APPLIED_LATER if overrides else ())}
+            # A block that does not take the net's attention or MLP loses their settings too.
+            for inner in (lost & STOCK_PARTS.keys()) - _needed(part):
+                lost |= parameters_of(STOCK_PARTS[inner]).keys()
+            missed |= lost - {"width", *_needed(part), *config}
+    return [name for name in section if name in missed]
 
 
 def build_part(
@@ -69,18 +53,14 @@ def build_part(
     """
     if (config := net_arguments.get(key)) is None:
         return cast(nn.Module, stock())
-    offered = {name: net_arguments[name] for name in _OFFERED} | {"layer_index": layer_index}
+    offered = {name: net_arguments[name] for name in ("width", *_OFFERED)}
     if key == "block":  # for one that builds its own layers
         offered["dropout"] = net_arguments["dropout"]
-    build = _constructor(key, config, stock, offered | {"width": net_arguments["width"]})
+    build = _constructor(key, config, stock.keywords, offered | {"layer_index": layer_index})
     before = torch.get_rng_state()
     stock()
     after_stock = torch.get_rng_state()
-    # The keywords that a subclass does not pass on must reach its base all the same.
-    base, own = _STOCK[key][0], cast(type, build.func)
-    defaults = base.__init__.__kwdefaults__ or {}
-    defaults = defaults | stock.keywords if issubclass(own, base) else defaults
-    with torch.random.fork_rng(devices=[]), patch.object(base.__init__, "__kwdefaults__", defaults):
+    with torch.random.fork_rng(devices=[]):
         try:
             torch.set_rng_state(before)
             # A block is built only once, since it may change the modules that it is given.
@@ -93,30 +73,30 @@ def build_part(
             return build()
         except (TypeError, ValueError, AssertionError, AttributeError, NameError) as error:
             raise HeldoutError(
-                f"Cannot build model.{key} ({own.__name__}): {describe_error(error)}\nIts "
+                f"Cannot build model.{key} ({build.func.__name__}): {describe_error(error)}\nIts "
                 "constructor gets the width and then its settings. A subclass of a stock part "
-                "can take **settings and pass them on."
+                "takes (self, width, **settings), and passes them on."
             ) from None
 
 
 def _constructor(
-    key: str, config: PartConfig, stock: partial[Any], offered: Mapping[str, Any]
+    key: str, config: PartConfig, switches: dict[str, Any], offered: dict[str, Any]
 ) -> partial[nn.Module]:
     """Check the section `model.KEY`, and return its class with all arguments bound.
 
-    The keywords of `stock` make the part Llama's, say, and so a subclass gets those it takes.
+    `switches` are the keywords that make the stock part Llama's, say. A subclass gets all of them,
+    and any other part those that it asks for.
     """
     if isinstance(config, type) and issubclass(config, nn.Module):
         part, given = config, {}
     else:
         part = class_of(config, f"model.{key}", nn.Module)
         given = {name: value for name, value in config.items() if name != "_target_"}
-    parameters, offered = parameters_of(part), {**offered, **stock.keywords}
+    parameters, offered = parameters_of(part), offered | switches
     wanted = _needed(part) | ({"width"} & parameters.keys())
-    if issubclass(part, base := _STOCK[key][0]):
-        lacking = (base.__init__.__kwdefaults__ or {}).keys() - parameters.keys()
-        wanted |= stock.keywords.keys() - lacking
     settings = {name: value for name, value in offered.items() if name in wanted}
+    if issubclass(part, STOCK_PARTS[key]):
+        settings |= switches
     # The width comes first, under any name, unless the constructor starts with something on offer.
     first = "width" if "width" in parameters else next(iter(parameters), "")
     # Whether it takes any other key, by **settings, is for the constructor to say.

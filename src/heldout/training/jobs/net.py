@@ -90,8 +90,8 @@ def _check_net(config: Config) -> None:
     for name in settings_that_miss_a_part(config.model):
         if (value := config.model[name]) not in (AUTO, defaults.get(f"model.{name}")):
             log.warning(
-                "model.%s=%s does not reach your part. To receive it, the part's constructor needs "
-                "a parameter %s with no default.",
+                "model.%s=%s may not reach your part. Its constructor needs a parameter %s with no "
+                "default, unless it calls the stock code that applies this setting.",
                 *(name, value, name),
             )
     no_tokenizer: Any = None
