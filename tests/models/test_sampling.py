@@ -16,6 +16,7 @@ from heldout.models.sampling import (
     sample_indices,
     until_stop,
 )
+from heldout.nets.tensors import extended, rows_of
 from heldout.options import SamplingSettings
 from heldout.runs.loading import load_model
 from heldout.scoring.scorer import score_sequences
@@ -70,6 +71,27 @@ def test_any_prompt_continues_and_a_seed_repeats(cli, trained, kind, prompt):
     ]
     assert outputs[0] == outputs[1] != outputs[2]
     assert outputs[0].startswith(prompt)
+
+
+def test_a_large_cache_grows_in_place_and_its_branches_stay_apart():
+    whole = torch.randn(4, 200, 256, generator=torch.Generator().manual_seed(0))
+    cache, buffers = whole[:, :100], set()
+    for time in range(100, 200):
+        before, cache = cache, extended(cache, whole[:, time : time + 1])
+        extended(before, torch.zeros(4, 1, 256))
+        extended(rows_of(cache, torch.tensor([0, 1, 2, 3])), torch.zeros(4, 1, 256))
+        buffers.add(cache.untyped_storage())
+    assert torch.equal(cache, whole)
+    assert len(buffers) < 10
+
+
+@pytest.mark.parametrize("size", [255, 256, 257, 1000])
+def test_each_row_is_sampled_as_a_plain_running_sum_would_be(size):
+    probs = np.random.default_rng(0).dirichlet(np.full(size, 0.3), 50)
+    randoms = [np.random.default_rng(seed) for seed in range(50)]
+    draws = [np.random.default_rng(seed).random() for seed in range(50)]
+    expected = [np.searchsorted(p.cumsum(), draw) for p, draw in zip(probs, draws, strict=True)]
+    assert sample_indices(np.log(probs), SamplingSettings(), randoms) == expected
 
 
 def test_the_kv_cache_is_reused_beyond_the_window(trained):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice, takewhile, tee
 from operator import itemgetter
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.gate import Floats
 from heldout.models.predictor import IncrementalPredictor, PromptCache, many_steps
 from heldout.options import SamplingSettings
-from heldout.scoring.model import LanguageModel, LogProbs
+from heldout.scoring.model import Ids, LanguageModel, LogProbs
 from heldout.scoring.scorer import require_no_nan
 from heldout.scoring.token_text import (
     REPLACEMENT_CHARACTER,
@@ -24,8 +24,8 @@ from heldout.scoring.token_text import (
 from heldout.support.errors import log
 
 _MAX_CUT_CHARACTERS = 32
-_BLOCK = 1024
-_BURST_SECONDS = 0.02
+_BLOCK, _TINY = 256, 1e-12
+_BURST_SECONDS = 0.05
 _NO_TOKEN = -1  # what is drawn where every token has a probability of zero
 
 
@@ -93,7 +93,8 @@ class Sampler:
                     pieces = _skip(len(chosen[row][0].removed_text), pieces)
                 else:
                     pieces = decode_stream(tokenizer, before, ids)
-                yield self._in_bursts(until_stop(settings.stop, pieces))
+                pieces = until_stop(settings.stop, pieces) if settings.stop else pieces
+                yield self._in_bursts(pieces)
 
     def _steps(
         self,
@@ -184,30 +185,37 @@ def sample_indices(
     is_cut = settings.top_k or settings.top_p < 1
     # Sorting the values is many times faster than a stable sort of their indices.
     ordered = np.sort(log_probs)[:, ::-1][:, : settings.top_k] if is_cut else log_probs
-    temperature = min(max(settings.temperature, 1e-30), 1e30)  # which float32 can hold
-    weights = np.exp(np.subtract(ordered, highest, dtype=np.float32) / temperature)
-    indices = []
-    for row, (own, random) in enumerate(zip(weights, randoms, strict=True)):
-        if settings.top_p < 1:
-            own = own[: _quantile(own, settings.top_p, "left") + 1]
-        index = _quantile(own, random.random(), "right")
-        if is_cut:  # equally likely tokens are in the order of their ids
-            value = ordered[row, index]
-            index = (log_probs[row] == value).nonzero()[0][(ordered[row, :index] == value).sum()]
-        indices.append(int(index))
-    return indices
+    if settings.temperature == 1:
+        weights = np.exp(ordered, dtype=np.float32)
+    else:
+        temperature = min(max(settings.temperature, 1e-30), 1e30)  # which float32 can hold
+        weights = np.exp(np.subtract(ordered, highest, dtype=np.float32) / temperature)
+    if settings.top_p < 1:
+        weights *= np.arange(weights.shape[1]) <= _quantiles(weights, settings.top_p)[:, None]
+    indices: list[int] = _quantiles(weights, np.array([[e.random()] for e in randoms])).tolist()
+    if not is_cut:
+        return indices
+    # Equally likely tokens are in the order of their ids.
+    return [
+        int(np.flatnonzero(own == values[index])[np.count_nonzero(values[:index] == values[index])])
+        for own, values, index in zip(log_probs, ordered, indices, strict=True)
+    ]
 
 
-def _quantile(weights: Floats, share: float, side: Literal["left", "right"]) -> int:
-    """Return the index at which the running sum of the weights reaches or passes this share."""
-    if len(weights) <= _BLOCK:
-        sums = weights.cumsum(dtype=float)
-        return int(sums.searchsorted(share * sums[-1], side))
+def _quantiles(weights: Floats, shares: Floats | float) -> Ids:
+    """Return the index at which each row's running sum [rows, n] reaches its share [rows, 1]."""
+    if weights.shape[1] <= _BLOCK:
+        sums = weights.cumsum(1, float)
+        return np.asarray((sums >= shares * sums[:, -1:]).argmax(1))
     # A running sum is ten times slower than a plain one, so it is taken within one block only.
-    sums = np.append(0.0, np.add.reduceat(weights, range(0, len(weights), _BLOCK))).cumsum()
-    block = int(sums[1:].searchsorted(target := share * sums[-1], side))
-    within = (target - sums[block]) / (sums[block + 1] - sums[block])
-    return block * _BLOCK + _quantile(weights[block * _BLOCK :][:_BLOCK], within, side)
+    rows, size = np.arange(len(weights))[:, None], weights.shape[1]
+    totals = np.add.reduceat(weights, np.arange(0, size, _BLOCK), 1)  # [rows, blocks]
+    sums = totals.cumsum(1, float)
+    block = (sums >= (targets := shares * sums[:, -1:])).argmax(1, keepdims=True)
+    columns = block * _BLOCK + np.arange(_BLOCK)
+    within = weights[rows, np.minimum(columns, size - 1)] * (columns < size)
+    shares_within = 1 - (sums[rows, block] - targets) / totals[rows, block]
+    return np.asarray(columns[:, 0] + _quantiles(within, np.maximum(shares_within, _TINY)))
 
 
 def decode_stream(tokenizer: Tokenizer, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:

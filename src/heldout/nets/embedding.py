@@ -58,13 +58,13 @@ class TokenEmbedding(nn.Embedding):
             text = F.pad(tokens, (self.history, 0), value=self.num_embeddings)
         else:
             text = torch.cat([last_tokens, tokens], dim=1)
-        vectors = self(tokens)
-        if self.ngrams is not None or self.words is not None:
+        vectors, ngrams, words = self(tokens), self.ngrams, self.words
+        if ngrams is not None or words is not None:
             hashes = self._hashes(text.unfold(1, self.history + 1, 1).flip(-1))
-        if self.ngrams is not None:
-            vectors = vectors + self._look_up(self.ngrams, hashes[:2]).sum(0)
-        if self.words is not None:
-            vectors = vectors + self._look_up(self.words, hashes[2])
+        if ngrams is not None:
+            vectors = vectors + self._look_up(ngrams, hashes[:2]).sum(0)
+        if words is not None:
+            vectors = vectors + self._look_up(words, hashes[2])
         scale: Tensor | float = _INPUT_SCALE
         if self.training and self.dropout:  # embedding dropout drops every occurrence of an id
             kept = F.dropout(self.weight.new_ones(self.num_embeddings, 1), self.dropout)
@@ -73,10 +73,10 @@ class TokenEmbedding(nn.Embedding):
 
     def _hashes(self, recent: Tensor) -> Tensor:
         """Map ids [batch, time, tokens back] to hashes [2-gram, 3-gram or word, batch, time]."""
-        offsets, factors = _hash_constants(recent.shape[-1], recent.device)
-        terms = (recent + offsets) * factors  # [3, batch, time, tokens back]
+        offsets, factors, thresholds = _hash_constants(recent.shape[-1], recent.device)
+        terms = torch.addcmul(offsets, recent, factors)  # [3, batch, time, tokens back]
         if self.words is not None:  # a word is a token with the run of word characters before it
-            terms[2, ..., 1:].mul_((self.is_in_word[recent[..., 1:]] > 0.5).cumprod(-1))
+            terms.mul_((self.is_in_word[recent] > thresholds).cumprod(-1))
         return terms.sum(-1) % _PRIME
 
     def _look_up(self, table: nn.Embedding, hashes: Tensor) -> Tensor:
@@ -87,13 +87,19 @@ class TokenEmbedding(nn.Embedding):
 
 
 @constant
-def _hash_constants(length: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return what is added to the last ids [length], and their factors [3, 1, 1, length]."""
+def _hash_constants(length: int, device: torch.device) -> tuple[Tensor, ...]:
+    """Return the offset and the factor of each of the last ids, and the `is_in_word` that it needs.
+
+    Each is [2-gram, 3-gram or word, 1, 1, length].
+    """
     bigram = [7_919, 1_000_003, *[0] * (length - 2)]
     trigram = [*bigram[:2], 998_244_353, *bigram[3:]]
     word = [pow(48_271, power, _PRIME) for power in range(1, length + 1)]
     factors = torch.tensor([bigram, trigram, word], device=device)
-    return torch.arange(length, device=device).clamp(max=1), factors[:, None, None]
+    is_earlier = torch.arange(length, device=device) > 0
+    is_word = torch.arange(3, device=device)[:, None] == 2
+    thresholds = torch.where(is_word & is_earlier, 0.5, -1.0)
+    return tuple(each[:, None, None] for each in (factors * is_earlier, factors, thresholds))
 
 
 def _table(rows: int, width: int) -> nn.Embedding | None:

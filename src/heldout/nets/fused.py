@@ -22,7 +22,7 @@ def _by_hand(x: Tensor) -> bool:
 def squared_relu(x: Tensor) -> Tensor:
     if _by_hand(x):
         return _SquaredReLU.apply(x)  # type: ignore[no-any-return]
-    x = F.relu(x)
+    x = x.relu()
     return x * x
 
 

@@ -147,9 +147,8 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor, Tensor]:
         """Return rotated queries and keys, and values: [batch, heads or kv_heads, time, width]."""
-        counts, (batch, time, _) = [self.heads, self._kv_heads], x.shape
-        values = self.value(x).view(batch, time, self._kv_heads, -1).transpose(1, 2)
-        both = self.query_key(x).view(batch, time, sum(counts), -1).transpose(1, 2)
+        counts = [self.heads, self._kv_heads]
+        values, both = _by_head(self.value(x), counts[1]), _by_head(self.query_key(x), sum(counts))
         if self._has_qk_norm:  # autocast would give the norms another dtype than their gains have
             queries, keys = both.type_as(self.query_key.weight).split(counts, 1)
             both = torch.cat([self.query_norm(queries), self.key_norm(keys)], 1).type_as(both)
@@ -182,6 +181,14 @@ class Attention(nn.Module):
         return F.scaled_dot_product_attention(
             queries, keys, values, visible, dropout, is_causal=not cached
         )
+
+
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    """View [batch, time, width] as [batch, heads, time, head_width]."""
+    batch, time, _ = x.shape
+    return (
+        x.view(batch, heads, 1, -1) if time == 1 else x.view(batch, time, heads, -1).transpose(1, 2)
+    )
 
 
 @constant

@@ -41,7 +41,7 @@ class _WholeCopying(NamedTuple):
         weights, tokens = self.weights.flatten(0, -2), self.tokens.flatten(0, -2)
         softmax_weight, weights = weights.tensor_split([1], 1)
         probs = (softmax_weight * log_probs.exp()).scatter_add_(1, tokens[:, 1:], weights)
-        return (probs + _TINY).log()
+        return probs.add_(_TINY).log()
 
 
 class _ChunkedCopying(NamedTuple):

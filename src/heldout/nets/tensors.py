@@ -17,7 +17,7 @@ T = TypeVar("T")
 LOGITS_AT_ONCE = 1 << 27
 # The most scores [batch, time, time] that a CPU holds at once, where larger arrays are slower too.
 SCORES_AT_ONCE = 1 << 22
-_SPARE_POSITIONS = 32
+_SPARE_POSITIONS, _QUICK_TO_COPY = 32, 1 << 15
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
@@ -38,11 +38,11 @@ def in_chunks(function: Callable[..., Tensor], sizes: int | list[int], *rows: Te
 
 
 def extended(earlier: Tensor, new: Tensor) -> Tensor:
-    """Join two tensors [..., time, width] in time, usually without copying the first.
+    """Join two tensors [..., time, width] in time, usually without copying a large first one.
 
     The result has spare room behind it, which only the first call that extends it may use.
     """
-    if new.requires_grad:
+    if new.requires_grad or earlier.numel() < _QUICK_TO_COPY:
         return torch.cat([earlier, new], -2)
     start, time = earlier.shape[-2], new.shape[-2]
     room = vars(earlier).pop("room", None)

@@ -33,7 +33,7 @@ class ShiftedNorm(nn.Module):
 
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         """Map [batch, time, width] to the same."""
-        x = F.layer_norm(x, x.shape[-1:])
+        x = torch.layer_norm(x, x.shape[-1:])
         if cache is not None:
             before, is_single = cache.get(self.cache_key), x.shape[1] == 1
             cache[self.cache_key] = x if is_single else x[:, -1:]
