@@ -1,6 +1,5 @@
 """`budget.minutes` and `model=mixture`. A made-up clock stands in for the machine's speed."""
 
-import itertools
 import shutil
 import time
 from pathlib import Path
@@ -12,15 +11,13 @@ from support import HELDOUT, TINY, TINY_MIXTURE, finish, losses, prose, weight_g
 import heldout.job
 from heldout import LanguageModule
 from heldout.cli import advice
-from heldout.data.reading import text
 from heldout.models import gate
 from heldout.models.devices import has_bfloat16
 from heldout.nets.head import HeadSettings
 from heldout.runs.folder import Run
 from heldout.runs.record import RunRecord
-from heldout.support import terminal
 from heldout.training import muon
-from heldout.training.jobs import mixture, time_budget, trainer
+from heldout.training.jobs import mixture, time_budget, train, trainer
 
 
 @pytest.fixture
@@ -295,13 +292,15 @@ def test_a_net_that_harms_a_timed_mixture_is_left_out(timed, machine, monkeypatc
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 
 
-@pytest.mark.parametrize(("minutes", "phrase"), [(1, "cannot hold"), (60, None)])
-def test_slow_tokenizing_is_reported_before_it_ends(timed, own_cache, monkeypatch, minutes, phrase):
-    monkeypatch.setattr(text, "CHUNK_SIZE", 1000)  # each chunk then takes some seconds
-    monkeypatch.setattr(terminal, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+@pytest.mark.parametrize(("minutes", "warnings"), [(1, 1), (2, 0)])
+def test_slow_tokenizing_is_reported(timed, machine, monkeypatch, minutes, warnings):
+    def slowly(*arguments, prepare=train.prepare):
+        machine.used += 40
+        return prepare(*arguments)
+
+    monkeypatch.setattr(train, "prepare", slowly)
     said = timed("model=ngram", "model.order=2", f"budget.minutes={minutes}").err
-    assert said.count("`heldout data`") == bool(phrase)
-    assert not phrase or said.index(phrase) < said.index("Tokenizing:")
+    assert said.count("`heldout data`") == warnings
 
 
 @pytest.mark.slow

@@ -6,9 +6,8 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
@@ -20,8 +19,6 @@ if TYPE_CHECKING:
 SizedT = TypeVar("SizedT", bound=Sized)
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_forecast_listener = ContextVar[Callable[[str, float], None] | None]("forecasts", default=None)
-_SECONDS_TO_FORECAST = 3.0  # a loop's pace is not known sooner
 _SECONDS_BEFORE_BAR = 0.5
 _SECONDS_BETWEEN_DRAWINGS = 0.25
 _SECONDS_BETWEEN_LINES = 15
@@ -111,24 +108,10 @@ def _is_bar_on_screen() -> bool:
 
 def metered(items: Iterable[SizedT], label: str, total: int | None) -> Iterator[SizedT]:
     """Pass `items` through, counting their lengths toward `total`."""
-    started = time.monotonic()
     with ProgressMeter(label, total) as meter:
         for item in items:
             yield item
             meter.advance(len(item))
-            listener, elapsed = _forecast_listener.get(), time.monotonic() - started
-            if listener and total and 0 < meter.done < total and elapsed > _SECONDS_TO_FORECAST:
-                listener(label, elapsed * (total / meter.done - 1))
-
-
-@contextmanager
-def forecasting(listener: Callable[[str, float], None]) -> Iterator[None]:
-    """Pass the label of each `metered` loop, and the seconds that it still needs, to `listener`."""
-    token = _forecast_listener.set(listener)
-    try:
-        yield
-    finally:
-        _forecast_listener.reset(token)
 
 
 class _StderrHandler(logging.Handler):

@@ -23,7 +23,7 @@ from heldout.runs.migrations.tables import recover_tables
 from heldout.runs.saved_code import codes_in, read_code
 from heldout.scoring.scores import require_enough
 from heldout.sizing import warn_of_idle_gpus
-from heldout.support import terminal, trust, user_code
+from heldout.support import trust, user_code
 from heldout.support.errors import Stopped, log, require
 from heldout.support.machine import keep_freed_memory
 from heldout.support.terminal import heldout_command
@@ -54,8 +54,13 @@ def train(job: Job) -> Run | None:
         return resumed if is_first_rank else None
 
     with _process_for(job) as build:  # wrong settings are refused here, before any work
-        with _warning_if_slow(job):
-            job, corpus = with_corpus(job)
+        seconds_left = job.seconds_left()
+        job, corpus = with_corpus(job)
+        if job.follows_clock and seconds_left > 2 * max(0, job.seconds_left()):
+            log.warning(
+                "Preparing the text took over half of the time that budget.minutes had left. The "
+                "tokens are cached now. Next time, run `heldout data` on a new text first."
+            )
         require_same_inputs(job, corpus.splits)
         if resumed:
             require_same_job(resumed, job.config, corpus)
@@ -214,30 +219,6 @@ def _inherited_code(job: Job) -> user_code.Code:
         if changed := ", ".join(user_code.changed_files(code)):
             log.info("Using the copy of %s in %s, which it was trained with.", changed, run.folder)
     return code
-
-
-@contextmanager
-def _warning_if_slow(job: Job) -> Iterator[None]:
-    """Warn once if a pass over the text, at its pace so far, needs over half of the time left."""
-    has_warned = False
-
-    def check(label: str, needed: float) -> None:
-        nonlocal has_warned
-        left = job.seconds_left()
-        if has_warned or not job.follows_clock or needed < left / 2:
-            return
-        has_warned = True
-        log.warning(
-            "budget.minutes=%g %s. %s will take about %.0f s more, and %.0f s are left. The result "
-            "is cached, so the next run on this text starts at once. To prepare a text outside the "
-            "budget, run `heldout data` with the same data and tokenizer settings first.",
-            job.config.budget.minutes,
-            "cannot hold" if needed > left else "leaves little time for training",
-            *(label, needed, max(0, left)),
-        )
-
-    with terminal.forecasting(check):
-        yield
 
 
 @contextmanager
