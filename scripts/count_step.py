@@ -28,7 +28,6 @@ from unittest import mock
 
 import hydra
 import torch
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -36,7 +35,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from heldout.cli.hydra_app import explain, job_of, prepare_hydra
+from heldout.cli.hydra_app import job_of, prepare_hydra
+from heldout.cli.overrides import explaining_errors
 from heldout.config import Config, OptimizerSettings, config_folder
 from heldout.nets.base import copy_module
 from heldout.nets.tensors import to_device
@@ -327,11 +327,10 @@ def main() -> None:
     cases = [[options.recipe, *options.overrides]] if options.recipe else map(str.split, CASES)
     for recipe, *overrides in cases:
         try:
-            counts = count(recipe.removeprefix("experiment="), overrides, options.cudnn)
+            with explaining_errors():
+                counts = count(recipe.removeprefix("experiment="), overrides, options.cudnn)
         except HeldoutError as error:
             parser.error(str(error))
-        except HydraException as error:
-            parser.error(explain(error))
         print(json.dumps(counts) if options.json else describe(counts, options.ops), flush=True)
 
 

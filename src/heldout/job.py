@@ -34,7 +34,7 @@ from heldout.runs.migrations.config import plan_outputs, upgrade_config
 from heldout.runs.record import MemberPlan, RunRecord
 from heldout.runs.saved_code import own_modules_of
 from heldout.sizing import NAMED_NETS, fitting_batch
-from heldout.support import schema, trust
+from heldout.support import machine, schema, trust
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.schema import flatten, updated
 from heldout.support.terminal import heldout_command
@@ -52,7 +52,7 @@ class Job:
 
     config: Config
     groups: Mapping[str, Any] = field(default_factory=dict)  # the option of each of Hydra's groups
-    embedded: bool = False  # whether `heldout.train` runs it in a user's own process
+    embedded: bool = field(default_factory=machine.EMBEDDED.get)
     submitit_job: str | None = None  # the job's id, which stays the same when it is requeued
     # When its time budget began. For a resumed run, this lies back by the time that it had used.
     started: float = field(default_factory=lambda: time.monotonic())

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,29 +20,30 @@ if TYPE_CHECKING:
 _COLUMNS = ("note", "overrides", "against", "difference", "ci95", "unit", "runs", "seconds")
 
 
-def run_attempt(folder: str, arguments: Sequence[str], note: str, embedded: bool) -> dict[str, Any]:
+def run_attempt(folder: str, arguments: Sequence[str], note: str) -> dict[str, Any]:
     """Make one attempt, and return what `try --json` prints."""
     from heldout.cli.launcher import HydraLauncher, names_in
+    from heldout.cli.overrides import trusts_code
     from heldout.studies.attempts import Loop
     from heldout.studies.design import Study, key_of, merged
     from heldout.training.environment.process_state import stopping_at_once
 
-    given = [each for each in arguments if each.lower() != "trust_code=true"]
-    trust_code, path = len(given) < len(arguments), Path(folder).expanduser()
+    given = [each for each in arguments if key_of(each) != "trust_code"]
+    trust_code, path = trusts_code(arguments), Path(folder).expanduser()
     require("=" not in folder or path.is_dir(), f"Name the loop's folder first, before {folder}.")
     if not Ledger(path).attempts:
         require(given or not note, f"{folder} has no baseline yet. Give its overrides first.")
         Run(path).require_unused()
     with stopping_at_once(), write_lock(path):
         ledger = Ledger(path)
-        loop, inherited = Loop(ledger, trust_code, embedded), []
+        loop, inherited = Loop(ledger, trust_code), []
         # A first call that failed is repeated, unless this one says anew what the baseline is.
         for earlier in ledger.bests[-1:] or ([] if given else ledger.attempts[-1:]):
             inherited = earlier.all_overrides
             loop.require_trusted(earlier, [*names_in(inherited)])
         undone = {key_of(each) for each in given if each[:1] == "~"} & {*map(key_of, inherited)}
         overrides = [each for each in merged(inherited, given) if key_of(each) not in undone]
-        launcher = HydraLauncher(Study(overrides, []), path, {}, trust_code, embedded)
+        launcher = HydraLauncher(Study(overrides, []), path, {}, trust_code)
         require(launcher.is_local, "`heldout try` trains where it is started. Start it with srun.")
         try:
             attempt = loop.attempt(launcher.job(overrides), note, given, overrides)
@@ -102,9 +102,7 @@ def is_loop(path: object) -> bool:
     return isinstance(path, str | Path) and bool(Ledger(path).attempts)
 
 
-def with_fresh_seeds(
-    path: str | Path, split: str | None, trust_code: bool, embedded: bool
-) -> str | Path:
+def with_fresh_seeds(path: str | Path, split: str | None, trust_code: bool) -> str | Path:
     """Return the folder with a loop's total gain, after training what it lacks, or else `path`."""
     if not is_loop(path):
         return path
@@ -118,11 +116,10 @@ def with_fresh_seeds(
     if best is baseline:
         log.info("No attempt has been kept, so there is no gain. These are the baseline's results.")
     elif not ledger.has_total:
-        from heldout.cli.embedded import in_callers_process
         from heldout.studies.attempts import Loop
 
-        with in_callers_process() if embedded else nullcontext(), write_lock(ledger.final.path):
-            Loop(ledger, trust_code, embedded).train_final_seeds()
+        with write_lock(ledger.final.path):
+            Loop(ledger, trust_code).train_final_seeds()
     return ledger.results
 
 
@@ -135,7 +132,7 @@ def evaluate_loop(request: "EvalRequest", title: str, as_json: bool) -> None:
 
     options, loading = request.options, request.loading
     split = None if options.data else options.split
-    folder = str(with_fresh_seeds(request.model, split, loading.trust_code, embedded=False))
+    folder = str(with_fresh_seeds(request.model, split, loading.trust_code))
     runs = runs_in(folder) or []
     if all(own_mark((each.folder / "model.json").read_bytes()).exists() for each in runs):
         loading = replace(loading, trust_code=True)

@@ -152,7 +152,7 @@ def try_(folder: str, /, *overrides: str, note: Note = "", json: Json = False) -
     """
     from heldout.cli.attempt import print_attempt, run_attempt
 
-    print_attempt(run_attempt(folder, overrides, note, embedded=False), json)
+    print_attempt(run_attempt(folder, overrides, note), json)
 
 
 def compare(
@@ -179,7 +179,7 @@ def compare(
 
     formats = {"json": json, "csv": csv, "markdown": markdown, "latex": latex}
     chosen = next((name for name, is_given in formats.items() if is_given), None)
-    folders = [with_fresh_seeds(each, split, trust_code, embedded=False) for each in runs]
+    folders = [with_fresh_seeds(each, split, trust_code) for each in runs]
     print_comparisons(compare_folders(folders, split, options), chosen, require)
 
 
@@ -215,9 +215,7 @@ def mix(*runs: Paths, out: str, options: Flags[DeviceOptions] = DeviceOptions())
     from heldout.cli import printing
     from heldout.training.jobs.mix import mix
 
-    run = mix(runs, out, options.device, options.trust_code, _command_line())
-    printing.run_result(run)
-    printing.say(f"  {'saved in':<16} {run.folder}")
+    printing.saved_run(mix(runs, out, options.device, options.trust_code, _command_line()))
 
 
 def export(run: str, /, *, format: ExportFormat, out: str, trust_code: bool = False) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -16,66 +15,64 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from heldout.cli import data, stored_configs, sweeps, train
-from heldout.cli.overrides import chosen_groups, for_hydra, keys_in_files, typed_keys
+from heldout.cli import data, overrides, stored_configs, sweeps, train
+from heldout.cli.overrides import explaining_errors, for_hydra, values_in
 from heldout.config import AUTO, config_folder
 from heldout.job import Job, resolve
 from heldout.runs.folder import Run
-from heldout.support import schema
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log, require
 from heldout.support.terminal import set_up_logging
 from heldout.training.environment import launchers
 
+_PATH_FLAGS = ("--config-path", "-cp")
 # What train.yaml sets, for a configuration that comes from elsewhere, such as a run's config.yaml.
 _WITHOUT_HYDRAS_FILES = [
     *("hydra.run.dir=.", "hydra.output_subdir=null"),
     *("hydra/job_logging=none", "hydra/hydra_logging=none"),
     "++hydra.callbacks.sweep._target_=heldout.cli.sweeps.ReportFailures",
 ]
-# The sections whose keys the user adds with a +.
-_OPEN_SECTIONS = r"callbacks|data\.sources|loss|model\.(mlp|attention|block)|optimizer\.matrices"
 
 
-def run(command: str, arguments: list[str], embedded: bool = False) -> Path | None:
+def run(command: str, arguments: list[str]) -> Path | None:
     """Run one of the three commands, and return the folder of its run or sweep, if any."""
-    if command == "demo" and not any(each.startswith("experiment=") for each in arguments):
+    if command == "demo" and "experiment" not in values_in(arguments):
         arguments = ["experiment=demo", *arguments]
-    if any(each.startswith(("--config-path", "-cp", "--config-name", "-cn")) for each in arguments):
+    if any(each.startswith((*_PATH_FLAGS, "--config-name", "-cn")) for each in arguments):
         arguments = _for_another_config(arguments)
     arguments = prepare_hydra(arguments)
-    task = Task(command, sys.argv, embedded)
+    task = Task(command, sys.argv)
     application = hydra.main(str(config_folder()), "train", version_base="1.3")(
         update_wrapper(partial(task), Task.__call__)
     )
     try:
-        with _as_hydras_arguments(for_hydra(arguments)):
+        with explaining_errors(), _as_hydras_arguments(for_hydra(arguments)):
             application()
     except sweeps.SweepFinished as finished:
         return finished.folder
-    except (HydraException, OmegaConfBaseException) as error:
-        raise HeldoutError(explain(error)) from None
     return task.folder
 
 
 def _for_another_config(arguments: list[str]) -> list[str]:
     added = [*_WITHOUT_HYDRAS_FILES]
-    if any(each.startswith("out=") and each != "out=null" for each in arguments):
+    if values_in(arguments).get("out", "null") != "null":
         added.append("hydra.sweep.dir=${out}")
-    # Hydra would look for a relative folder inside heldout's package.
-    return added + [
-        os.path.abspath(each) if flag in ("--config-path", "-cp") else each
-        for flag, each in pairwise(["", *arguments])
-    ]
+    for before, each in pairwise(["", *arguments]):
+        # Hydra would look for a relative folder inside heldout's package.
+        flag, _, folder = each.partition("=")
+        if flag in _PATH_FLAGS and folder:
+            added += [flag, os.path.abspath(folder)]
+        else:
+            added.append(os.path.abspath(each) if before in _PATH_FLAGS else each)
+    return added
 
 
 def prepare_hydra(arguments: list[str]) -> list[str]:
     """Register what configs/ needs, and return the arguments with heldout's defaults for SLURM."""
-    stored_configs.watch(arguments)
+    stored_configs.watch(overrides.trusts_code(arguments))
     OmegaConf.register_new_resolver("first", lambda *each: next(filter(None, each)), replace=True)
     OmegaConf.register_new_resolver("unless_timed", _unless_timed, replace=True)
     if "hydra/launcher=submitit_slurm" not in arguments:
@@ -117,7 +114,6 @@ class Task:
 
     command: str
     argv: list[str]
-    embedded: bool
     folder: Path | None = None
 
     def __call__(self, config: DictConfig) -> float | None:
@@ -166,7 +162,7 @@ class Task:
         job = job_of(config | ({"resume": True} if is_requeued else {}), HydraConfig.get())
         if is_requeued:
             job = replace(job, config=job.config.replace(trust_code=True))
-        return replace(job, embedded=self.embedded, submitit_job=job_id)
+        return replace(job, submitit_job=job_id)
 
 
 def job_of(config: dict[str, Any], context: Any) -> Job:
@@ -181,43 +177,13 @@ def job_of(config: dict[str, Any], context: Any) -> Job:
             f"In a YAML file, {group} holds keys, not {option!r}. To choose an option there, write "
             f"`defaults: [{{override /{group}: OPTION}}]`.",
         )
-    in_files = keys_in_files(context) if config.get("init_from") else set()
-    stored, typed = stored_configs.StoredConfigs(), typed_keys(context)
-    return resolve(config, typed, chosen_groups(context), in_files, stored.folder, stored.repeated)
+    in_files = overrides.keys_in_files(context) if config.get("init_from") else set()
+    stored, typed = stored_configs.StoredConfigs(), overrides.typed_keys(context)
+    groups = {group: each for group, each in context.runtime.choices.items() if "/" not in group}
+    return resolve(config, typed, groups, in_files, stored.folder, stored.repeated)
 
 
 def _submitit_job() -> str | None:
     context = HydraConfig.get()
     submitted = context.mode == RunMode.MULTIRUN and "submitit" in context.launcher._target_
     return str(context.job.id) if submitted else None
-
-
-def explain(error: Exception) -> str:
-    message = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0].strip()
-    if isinstance(error, OverrideParseException):
-        key, equals, _ = error.override.partition("=")
-        fix = "Write KEY=VALUE, as in data.path=my.txt."
-        if equals and re.search(r"(?a)[^\w./@+~-]|\.\d+[^\d.]", key):
-            fix = "A name in a key is an ASCII letter, followed by such letters, digits, _ or -."
-        elif equals:
-            fix = "If its value is text, put it in quotes of both kinds: KEY=\"'TEXT'\"."
-        return f"{error.override} is not an override. {fix}"
-    if not (match := re.match(r"Could not override '([\w.]+)'", message)):
-        return message or f"The configuration cannot be read: {error.__cause__}"
-    key = match[1]
-    section, _, name = key.rpartition(".")
-    # OmegaConf's error holds the deepest group of settings that it found.
-    cause: Any = error.__cause__
-    group = cause.parent_node if getattr(cause, "full_key", None) == key else ()
-    if not (known := [str(each) for each in group if each != "hydra"]):
-        if re.match(_OPEN_SECTIONS, section):
-            return f"There is no setting {key} yet. To add it, write +{key}=VALUE."
-        return f"There is no setting {key}. `heldout train --help` lists them."
-    advice = "\nFor your own text, add data=custom." if known == ["name"] else ""
-    if section == "trainer":
-        advice = f"\nFor any other argument of Lightning's Trainer, write ++{key}=VALUE."
-    if section == "model":
-        advice = (
-            "\nIf the setting belongs to another model, choose that model too, as in model=lstm."
-        )
-    return schema.unknown_key(name, known, section and f"{section}.") + advice

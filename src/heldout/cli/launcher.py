@@ -15,15 +15,13 @@ import hydra
 from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import QuotedString
+from hydra.core.override_parser.types import Override, QuotedString
 from hydra.core.plugins import Plugins
-from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from heldout.cli import hydra_app, sweeps
-from heldout.cli.overrides import for_hydra, quoted
+from heldout.cli.overrides import explaining_errors, for_hydra, quoted
 from heldout.config import config_folder
 from heldout.job import Job
 from heldout.runs import moved
@@ -45,10 +43,15 @@ _SECONDS_BETWEEN_POLLS = 2
 _PLAIN_LAUNCHER = re.compile(r"hydra/launcher=\w+|hydra\.launcher\.(?!python)[a-z]\w*=[\w.:,'-]*")
 
 
+def _parsed(arguments: list[str]) -> list[Override]:
+    with explaining_errors():
+        overrides = [each for each in for_hydra(arguments) if each != "-m"]
+        return OverridesParser.create().parse_overrides(overrides)
+
+
 def axes_of(flags: Sequence[str]) -> list[list[Condition]]:
     """Return the values of each --across or --ladder, which are in Hydra's sweep syntax."""
-    with _explaining_errors():  # this also refuses too many, before any is listed
-        parsed = OverridesParser.create().parse_overrides(for_hydra([*flags, "-m"])[:-1])
+    parsed = _parsed([*flags, "-m"])  # this also refuses too many, before any is listed
     axes = []
     for typed, override in zip(flags, parsed, strict=True):
         require(
@@ -67,9 +70,7 @@ def names_in(overrides: Iterable[str]) -> Iterator[str]:
     """Yield what needs trust among a study's overrides: import paths, and ways around those."""
     for each in overrides:
         yield from trust.resolvers_in(each)
-        with _explaining_errors():
-            parsed = OverridesParser.create().parse_overrides(for_hydra([each]))
-        for key, value in ((override.key_or_group, override.value()) for override in parsed):
+        for key, value in ((e.key_or_group, e.value()) for e in _parsed([each])):
             is_elsewhere = ".." in each and (config_folder() / key).is_dir()  # a group's YAML file
             is_hydras = "hydra" in each.partition("=")[0] and not _PLAIN_LAUNCHER.fullmatch(each)
             if is_elsewhere or is_hydras or key == "trust_code":
@@ -79,7 +80,7 @@ def names_in(overrides: Iterable[str]) -> Iterator[str]:
 
 class HydraLauncher:
     def __init__(
-        self, study: Study, out: Path, places: Mapping[str, str], trust_code: bool, embedded: bool
+        self, study: Study, out: Path, places: Mapping[str, str], trust_code: bool
     ) -> None:
         """`places` says where to find what a KEY=PATH in the study's settings stands for."""
         self._places, self._used = places, dict[str, str]()
@@ -91,32 +92,27 @@ class HydraLauncher:
             own.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
         overrides = hydra_app.prepare_hydra([*study.overrides, *own, *self._trust])
         with (
-            _explaining_errors(),
+            explaining_errors(),
             hydra.initialize_config_dir(str(config_folder()), "heldout", version_base="1.3"),
         ):
             self._config = hydra.compose("train", for_hydra(overrides), return_hydra_config=True)
             loader = GlobalHydra.instance().config_loader()
         self._context = HydraContext(loader, Callbacks(self._config))
-        self._embedded, self._launched, self._shown = embedded, 0, set[str]()
+        self._launched, self._shown = 0, set[str]()
 
     @property
     def is_local(self) -> bool:
         return str(self._config.hydra.launcher._target_).endswith(".BasicLauncher")
 
     def job(self, overrides: Sequence[str]) -> Job:
-        with _explaining_errors():
+        with explaining_errors():
             config = self._context.config_loader.load_sweep_config(
                 self._config, self._for_job(overrides)
             )
             job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
             plain: Any = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
-        require(
-            sweeps.can_launch(plain["trainer"]["devices"], self._config.hydra.launcher._target_),
-            "`study` and `try` cannot start several ranks by themselves. Use one device, or for a "
-            "study on a cluster add hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.",
-        )
-        found = hydra_app.job_of(moved.with_paths(plain, self._place_of), config.hydra)
-        return replace(found, embedded=self._embedded)
+        sweeps.require_launchable(plain, self._config.hydra)
+        return hydra_app.job_of(moved.with_paths(plain, self._place_of), config.hydra)
 
     def _place_of(self, key: str, path: str) -> str:
         return self._used.setdefault(f"{key}={path}", self._places.get(f"{key}={path}", path))
@@ -153,7 +149,7 @@ class HydraLauncher:
 
     def _launch(self, jobs: Sequence[StudyJob]) -> None:
         by_folder = {str(job.run.folder): job for job in jobs}
-        task = _StudyTask("train", sys.argv, self._embedded, jobs=by_folder, places=self._places)
+        task = _StudyTask("train", sys.argv, jobs=by_folder, places=self._places)
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=self._context, task_function=task, config=self._config
         )
@@ -222,17 +218,3 @@ def _polling(jobs: Sequence[StudyJob], report: Callable[[StudyJob], None]) -> It
     finally:
         returned.set()
         thread.join()
-
-
-@contextmanager
-def _explaining_errors() -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException) as error:
-        if sweep := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
-            raise HeldoutError(  # Hydra would advise --multirun, which a study does not take
-                f"{sweep[1]} has several values. Give one, or write a list as [A,B]. A study tests "
-                "each value with its own --change, or repeats itself at each with --across. For "
-                "its seeds, use --seeds N."
-            ) from None
-        raise HeldoutError(hydra_app.explain(error)) from None

@@ -1,8 +1,10 @@
-"""Prepares overrides for Hydra, and asks Hydra which keys the user has written."""
+"""Prepares overrides for Hydra, explains its errors, and asks it which keys the user wrote."""
 
 import math
 import os
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,30 +12,43 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString, RangeSweep
+from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from heldout.config import config_folder, defaults_in, loggers_by_name, model_kind
+from heldout.config import config_folder, loggers_by_name
 from heldout.job import resumed_run
-from heldout.parent import parent_run
-from heldout.support.errors import require
-from heldout.support.schema import flatten
+from heldout.support.errors import HeldoutError, require
+from heldout.support.schema import flatten, unknown_key
 
 _PATH_KEYS = {
     *("data.path", "data.validation", "data.test", "data.dataset"),
     *("out", "init_from", "choices_from", "tokenizer.name"),
 }
 _TEXT_KEYS = {
-    "data.column",
-    "data.separator",
-    "data.encoding",
-    "data.delimiter",
-    "data.sheet",
-    "data.configuration",
-    "data.revision",
+    *("data.column", "data.separator", "data.encoding", "data.delimiter", "data.sheet"),
+    *("data.configuration", "data.revision"),
 }
+# The sections whose keys the user adds with a +.
+_OPEN_SECTIONS = r"callbacks|data\.sources|loss|model\.(mlp|attention|block)|optimizer\.matrices"
 _FILE_FLAGS = {"-cp": "--config-path", "-cn": "--config-name", "-cd": "--config-dir"}
 _MAX_DEPTH, _MAX_JOBS = 20, 10_000
+
+
+def values_in(arguments: Iterable[str]) -> dict[str, str]:
+    """Return the text of each override's value. Of two for one key the later holds."""
+    return dict(each.lstrip("+").partition("=")[::2] for each in arguments if "=" in each)
+
+
+def trusts_code(arguments: Iterable[str]) -> bool:
+    return values_in(arguments).get("trust_code", "").lower() == "true"
+
+
+def require_value(override: str) -> str:
+    key, _, value = override.partition("=")
+    require(value, f"{key}= is empty, as an unset shell variable leaves it. For none, write null.")
+    return value
 
 
 def for_hydra(arguments: list[str]) -> list[str]:
@@ -43,14 +58,14 @@ def for_hydra(arguments: list[str]) -> list[str]:
     """
     sweeping = "--multirun" in arguments or "-m" in arguments
     overrides, flags = _overrides_and_flags(arguments)
-    values = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
-    saved = _keys_of_resumed_run(values) | _model_keys_of_parent(values)
+    known = _keys_beyond_configs(values_in(overrides))
     # Hydra cannot set a group to null, which these two are by default.
     overrides = [each for each in overrides if each != "experiment=null"]
     overrides = ["logger=[]" if each == "logger=null" else each for each in overrides]
     for group in (each.removesuffix("=null") for each in overrides if each.endswith("=null")):
         require(not (config_folder() / group).is_dir(), f"{group} cannot be null. Name an option.")
-    overrides = [_quote_free_text(_force_if_known(each, saved), sweeping) for each in overrides]
+    overrides = [f"++{e}" if re.fullmatch(known, e.partition("=")[0]) else e for e in overrides]
+    overrides = [_quote_free_text(each, sweeping) for each in overrides]
     _refuse_absurd(overrides)
     return overrides + flags
 
@@ -122,41 +137,18 @@ def keys_in_files(context: Any) -> set[str]:
     return keys
 
 
-def chosen_groups(context: Any) -> dict[str, Any]:
-    """Return the option that Hydra took for each of heldout's groups, such as model: lstm."""
-    return {group: option for group, option in context.runtime.choices.items() if "/" not in group}
-
-
-def _model_keys_of_parent(values: dict[str, str]) -> set[str]:
-    """Return the `model` keys of the run in init_from, whose kind of model need not be named."""
-    parent = parent_run(values.get("init_from", "").strip("'\""))
-    if not (parent and parent.has_config):
-        return set()
-    model = parent.config()["model"]
-    if model_kind(model) == "mixture":  # one from `heldout mix` has saved none of these keys
-        model = defaults_in("model/mixture")
-    return set(flatten(model, "model."))
-
-
-def _keys_of_resumed_run(values: dict[str, str]) -> set[str]:
+def _keys_beyond_configs(values: dict[str, str]) -> str:
+    """Return a pattern for the keys that need no +, although configs/ may not have them."""
+    patterns = [r"logger\.\w+", r"(loss|optimizer(\.matrices)?)\._target_"]
+    if values.get("init_from", "null") != "null":  # parent.py checks these against the parent's
+        patterns.append(r"model\..+")
     out, resume = values.get("out", "").strip("'\""), values.get("resume", "").lower() == "true"
-    if not (run := resumed_run(out, resume)):
-        return set()
-    config = run.config()
-    keys = flatten(config | {"logger": loggers_by_name(config.get("logger"))})
-    callbacks = {f"callbacks.{name}" for name in config.get("callbacks") or ()}
-    return callbacks | {key for key in keys if "." in key}
-
-
-def _force_if_known(override: str, saved: set[str]) -> str:
-    """Add ++ to a key that is valid, as in a saved run or a logger, though not in configs/."""
-    key = override.partition("=")[0]
-    if key.startswith("~callbacks.") and key[1:] in saved:
-        return f"++{key[1:]}=null"
-    known = key in saved or re.fullmatch(
-        r"logger\.\w+|(loss|optimizer(\.matrices)?)\._target_", key
-    )
-    return f"++{override}" if known else override
+    if run := resumed_run(out, resume):
+        config = run.config()
+        keys = [*flatten(config | {"logger": loggers_by_name(config.get("logger"))})]
+        keys += [f"callbacks.{name}" for name in config.get("callbacks") or ()]
+        patterns += [re.escape(key) for key in keys if "." in key]
+    return "|".join(patterns)
 
 
 def _quote_free_text(override: str, sweeping: bool) -> str:
@@ -164,7 +156,7 @@ def _quote_free_text(override: str, sweeping: bool) -> str:
     name = re.sub(r"^data\.sources\.[^.]+", "data", key.lstrip("+"))
     if not equals or name not in _PATH_KEYS | _TEXT_KEYS:
         return override
-    require(value, f"{key}= is empty, as an unset shell variable leaves it. For none, write null.")
+    require_value(override)
     if name == "out" and value.startswith("~/"):  # Hydra makes a sweep's folder itself
         value = os.path.expanduser(value)
     if name in _PATH_KEYS and os.path.exists(os.path.expanduser(value)):
@@ -193,3 +185,49 @@ def quoted(text: str) -> str:
     # ${...} would expand even in quotes. Backslashes before it are doubled to stay themselves.
     escaped = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
     return QuotedString(escaped, Quote.single).with_quotes()
+
+
+@contextmanager
+def explaining_errors() -> Iterator[None]:
+    """Turn Hydra's errors into messages that give the fix."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise HeldoutError(_explanation(error)) from None
+
+
+def _explanation(error: Exception) -> str:
+    message = str(error).partition("\nConfig search path")[0].partition("\nSee https://")[0].strip()
+    if isinstance(error, OverrideParseException):
+        key, equals, _ = error.override.partition("=")
+        fix = "Write KEY=VALUE, as in data.path=my.txt."
+        if equals and re.search(r"(?a)[^\w./@+~-]|\.\d+[^\d.]", key):
+            fix = "A name in a key is an ASCII letter, followed by such letters, digits, _ or -."
+        elif equals:
+            fix = "If its value is text, put it in quotes of both kinds: KEY=\"'TEXT'\"."
+        return f"{error.override} is not an override. {fix}"
+    if sweep := re.match(r"Ambiguous value for argument '(.*)'", message):
+        return (
+            f"{sweep[1]} has several values. Give one, or write a list as [A,B]. To train with "
+            "each, add --multirun to `train`. A study takes a --change for each, --across, or for "
+            "its seeds --seeds N."
+        )
+    if not (match := re.match(r"Could not override '([\w.]+)'", message)):
+        return message or f"The configuration cannot be read: {error.__cause__}"
+    key = match[1]
+    section, _, name = key.rpartition(".")
+    # OmegaConf's error holds the deepest group of settings that it found.
+    cause: Any = error.__cause__
+    group = cause.parent_node if getattr(cause, "full_key", None) == key else ()
+    if not (known := [str(each) for each in group if each != "hydra"]):
+        if re.match(_OPEN_SECTIONS, section):
+            return f"There is no setting {key} yet. To add it, write +{key}=VALUE."
+        return f"There is no setting {key}. `heldout train --help` lists them."
+    advice = "\nFor your own text, add data=custom." if known == ["name"] else ""
+    if section == "trainer":
+        advice = f"\nFor any other argument of Lightning's Trainer, write ++{key}=VALUE."
+    if section == "model":
+        advice = (
+            "\nIf the setting belongs to another model, choose that model too, as in model=lstm."
+        )
+    return unknown_key(name, known, section and f"{section}.") + advice

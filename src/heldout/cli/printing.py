@@ -66,6 +66,12 @@ def table(
     Console(width=width).print(grid)
 
 
+def saved_run(run: Run) -> None:
+    if "sources" in run_result(run):
+        say()  # the next line is no row of their table
+    say(f"  {'saved in':<16} {run.folder}")
+
+
 def run_result(run: Run) -> dict[str, Any]:
     """Print the validation metrics of a finished run, and return them."""
     summary, rows, record = run.scores("validation").summary(), run.metrics(), run.record

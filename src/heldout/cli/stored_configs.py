@@ -5,7 +5,6 @@ classes that it names are checked when a job imports them.
 """
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,10 +26,9 @@ class StoredConfigs(metaclass=Singleton):
     repeated: Run | None = None  # the run whose config.yaml was read
 
 
-def watch(arguments: list[str]) -> None:
+def watch(trust_code: bool) -> None:
     stored = StoredConfigs()
-    stored.trust_code = any(re.fullmatch(r"(?i)\+*trust_code=true", each) for each in arguments)
-    stored.folder = stored.repeated = None
+    stored.trust_code, stored.folder, stored.repeated = trust_code, None, None
     SourcesRegistry.instance().types["file"] = FileConfigSource
 
 

@@ -14,6 +14,7 @@ from heldout.analysis.formatting import number, settings_text
 from heldout.cli import printing
 from heldout.cli.compare import print_tables
 from heldout.cli.launcher import HydraLauncher, axes_of, names_in
+from heldout.cli.overrides import require_value, trusts_code
 from heldout.options import StudyOptions
 from heldout.runs import moved
 from heldout.runs.folder import Run, write_lock
@@ -30,10 +31,8 @@ from heldout.training.environment.process_state import stopping_at_once
 from heldout.training.records.input_hashes import code_in
 
 
-def run_study(
-    arguments: Sequence[str], options: StudyOptions, embedded: bool = False
-) -> StudyResult:
-    """Run a study, or go on with one. If it is `embedded`, this process is the user's own."""
+def run_study(arguments: Sequence[str], options: StudyOptions) -> StudyResult:
+    """Run a study, or go on with one."""
     request = _Request(arguments, options)
     study = request.study
     folder = StudyFolder(request.out or Run.new(Path("runs"), "study").folder)
@@ -49,7 +48,7 @@ def run_study(
                 log.info("These results are from the code in the runs. %s has changed.", edited)
             stack.enter_context(write_lock(folder.path))
         else:
-            launcher = request.launcher(cells, folder, embedded)
+            launcher = request.launcher(cells, folder)
             setups = check_cells(study, cells, folder, launcher)
             stack.enter_context(write_lock(folder.path))
             try:
@@ -81,13 +80,12 @@ class _Request:
             self.out = str(home.path) if home.exists and self.file == home.study_file else None
         elif arguments and arguments[0].endswith(".yaml"):
             require("=" in arguments[0], f"There is no study file {arguments[0]}.")
-        self.trust_code, overrides = False, []
+        self.trust_code, overrides = trusts_code(arguments), []
         for each in arguments:
             if key_of(each) == "out":
-                self.out = each.partition("=")[2]
-            elif each.lower() == "trust_code=true":
-                self.trust_code = True
-            elif each.lower() != "resume=true":  # a study always continues what its folder holds
+                self.out = None if (out := require_value(each)) == "null" else out
+            # A study always continues what its folder holds.
+            elif key_of(each) != "trust_code" and each.lower() != "resume=true":
                 overrides.append(each)
         own = [each for change in options.change for each in split_change(change)[1]]
         self._typed = [*overrides, *own, *options.across, *options.ladder, options.config_dir or ""]
@@ -121,7 +119,7 @@ class _Request:
         remark = f", whose {own} differs from the one here," if (own := _edited(cells)) else ""
         return trust.only(allowed, f"The study in {folder}{remark}", unless)
 
-    def launcher(self, cells: Sequence[Cell], folder: StudyFolder, embedded: bool) -> HydraLauncher:
+    def launcher(self, cells: Sequence[Cell], folder: StudyFolder) -> HydraLauncher:
         """Check what the study's file names, before Hydra or a job acts on any of it."""
         study, places = self.study, {}
         needs_trust = self.file and not self.trust_code
@@ -138,7 +136,7 @@ class _Request:
                 names += [own] if came_with(stored, place) else []
             with self.trusting(cells, stored):
                 trust.require_trusted(names)
-        return HydraLauncher(study, folder.path, places, self.trust_code, embedded)
+        return HydraLauncher(study, folder.path, places, self.trust_code)
 
     def _places(self, stored: Path) -> dict[str, str]:
         """Find the files that the stored study names. A typed path means just what it says."""

@@ -33,12 +33,17 @@ class SweepFinished(BaseException):
         self.folder = folder
 
 
-def can_launch(devices: Any, launcher: str) -> bool:
-    """Tell whether a job of a sweep can have these devices, given the launcher's class path.
-
-    Each rank that Lightning or torchrun starts would run the whole sweep over again.
-    """
-    return devices == 1 or (isinstance(devices, list) and len(devices) == 1) or "Slurm" in launcher
+def require_launchable(config: dict[str, Any], context: Any) -> None:
+    """Each rank that Lightning or torchrun starts would run the whole sweep over again."""
+    devices = config["trainer"]["devices"]
+    is_single = devices == 1 or (isinstance(devices, list) and len(devices) == 1)
+    require(
+        is_single or "Slurm" in context.launcher._target_,
+        "A sweep, a study or `try` cannot start several ranks by itself. Use one device. For a "
+        "sweep or a study on a cluster, add hydra/launcher=submitit_slurm "
+        "hydra.launcher.tasks_per_node=N.\nOr loop in the shell: "
+        "for s in 0 1 2; do heldout train trainer=ddp seed=$s out=runs/sweep/$s; done",
+    )
 
 
 def run_job(
@@ -48,12 +53,7 @@ def run_job(
 ) -> float | None:
     """Run one job of a sweep, and return its validation loss, or infinity if it fails."""
     context = HydraConfig.get()
-    require(
-        can_launch(config["trainer"]["devices"], context.launcher._target_),
-        "--multirun cannot start several ranks for a job by itself. On a cluster, add "
-        "hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.\nOtherwise loop in the "
-        "shell: for s in 0 1 2; do heldout train trainer=ddp seed=$s out=runs/sweep/$s; done",
-    )
+    require_launchable(config, context)
     log.info("Job %s: %s", context.job.num, " ".join(context.overrides.task))
     numbered = Path(context.runtime.output_dir)
     _write_status(context, "unfinished")

@@ -1,6 +1,5 @@
 """What `train` and `demo` do with a job, and what they print."""
 
-import logging
 import shlex
 import shutil
 import sys
@@ -16,7 +15,7 @@ from heldout.job import Job
 from heldout.runs.folder import Run, model_label
 from heldout.runs.writing import SAMPLE_TOP_P
 from heldout.support.errors import log
-from heldout.support.terminal import heldout_command
+from heldout.support.terminal import heldout_command, silenced
 from heldout.training.jobs import train as training
 from heldout.training.jobs.mix import mix
 
@@ -26,9 +25,7 @@ _NAMES, _HIGHEST_ORDER = {1: "unigram", 2: "bigram", 3: "trigram"}, 10
 def train(job: Job) -> Run | None:
     run = training.train(job)
     if run is not None:
-        if "sources" in printing.run_result(run):
-            say()  # the next line is no row of their table
-        say(f"  {'saved in':<16} {run.folder}")
+        printing.saved_run(run)
         sys.stdout.flush()
         for line in advice.suggestions(run):
             log.info("%s", line)
@@ -96,9 +93,8 @@ def demo(job: Job) -> Run | None:
 def _baselines(job: Job, run: Run) -> dict[str, Run]:
     """Train a unigram, bigram, trigram and the best Kneser-Ney order, inside `run`'s folder."""
     kept: dict[int, Run] = {}
-    lowest, level = float("inf"), log.level
-    log.setLevel(logging.ERROR)  # each would repeat what the main run said of the data
-    try:
+    lowest = float("inf")
+    with silenced():  # each would repeat what the main run said of the data
         for order in range(1, _HIGHEST_ORDER + 1):
             config = job.config.replace(
                 model={"_target_": NGRAM_PATH, "order": order},
@@ -116,8 +112,6 @@ def _baselines(job: Job, run: Run) -> dict[str, Run]:
             if order > 4:
                 shutil.rmtree(kept.pop(order - 1).folder)
             kept[order], lowest = baseline, min(lowest, loss)
-    finally:
-        log.setLevel(level)
     return {_NAMES.get(n, f"{n}-gram (the best order)"): each for n, each in kept.items()}
 
 

@@ -43,10 +43,10 @@ _TEXTS = ("text.validation", "text.test")
 
 
 class Loop:
-    """Trains a ledger's attempts from their saved code. If `embedded`, in a user's own process."""
+    """Trains a ledger's attempts from their saved code."""
 
-    def __init__(self, ledger: Ledger, trust_code: bool, embedded: bool) -> None:
-        self._ledger, self._trust_code, self._embedded = ledger, trust_code, embedded
+    def __init__(self, ledger: Ledger, trust_code: bool) -> None:
+        self._ledger, self._trust_code = ledger, trust_code
 
     def require_trusted(self, attempt: Attempt, names: Sequence[str] = ()) -> None:
         """Refuse a stranger's attempt that names code, in its settings or among `names`."""
@@ -100,7 +100,7 @@ class Loop:
 
     def _inputs(self, job: Job, corpus: Corpus, code: user_code.Code, known: Inputs) -> Inputs:
         """Hash what a job depends on beside the files in `code`."""
-        with nullcontext() if self._embedded else process_state.quick_imports():
+        with nullcontext() if job.embedded else process_state.quick_imports():
             inputs = inputs_of(job.config, corpus.splits, known)
         saved = tuple(f"code.{user_code.module_name(path)}." for path in code)
         return {key: each for key, each in inputs.items() if not f"{key}.".startswith(saved)}
@@ -256,7 +256,7 @@ class Loop:
         for first in (self._ledger.run(attempt, seed) for seed in attempt.seeds[:1]):
             config |= {"choices_from": str(first.folder), "data": moved.data_of(first)}
         job = resolve(config, (), attempt.groups, in_files=flatten(attempt.config))
-        return replace(job, embedded=self._embedded, inputs=attempt.inputs)
+        return replace(job, inputs=attempt.inputs)
 
     def _train(self, attempt: Attempt, seed: int, run: Run) -> float:
         job = self._job(attempt, seed=seed, out=str(run.folder), sample_tokens=0)

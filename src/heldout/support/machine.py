@@ -9,10 +9,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from heldout.support.errors import require
 
+# True while this process is a user's own, in which a function such as `heldout.train` was called.
+EMBEDDED = ContextVar("embedded", default=False)
 # The limits of `ulimit -v` and `ulimit -d`, and what counts against each in /proc/self/status.
 _ULIMITS = {resource.RLIMIT_AS: "VmSize", resource.RLIMIT_DATA: "VmData"}
 
