@@ -288,7 +288,8 @@ def _resuming(
     values |= {"out": composed["out"], "resume": True, "trust_code": composed["trust_code"]}
     values["init_from"] = parent.absolute(config["init_from"], saved["init_from"])
     config = updated(config, values)
-    if any(now[key] != before[key] for key in ("budget.epochs", "budget.steps") if key in typed):
+    lengths = {"budget.epochs", "budget.steps"} & {*typed}
+    if any((now | values).get(key) != before[key] for key in lengths):
         config = _with_new_length(config, typed, record.auto, None)
     _forget(record, [key for key in typed if now.get(key) != AUTO])
     return Job(
@@ -379,12 +380,11 @@ def _comparable(config: Mapping[str, Any], corpus: Corpus) -> Values:
 def _refuse_more_training(run: Run, changed: Mapping[str, list[Any]]) -> None:
     """Refuse a larger budget for a finished run, whose learning rate has decayed to zero."""
     last = (Run.all_in(run.members) or [run])[-1].metrics()[-1]
-    done = {"steps": last["step"], "epochs": last["epoch"], "minutes": 0, "time": 0}
+    done = {"budget.epochs": last["epoch"], "budget.steps": last["step"]}
     for key in (key for key in _LENGTH_KEYS if key in changed):
         before, now = changed[key]
-        before = (
-            done[key.replace("_", ".").rpartition(".")[2]] if before in (None, AUTO) else before
-        )
+        if before in (None, AUTO):
+            before = done.get(key.replace("trainer.max_", "budget."), 0)
         if key == "trainer.max_time" and now:
             more = now
         elif isinstance(now, int | float) and 0 <= before < now:

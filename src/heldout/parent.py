@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
-
 from heldout.config import AUTO, DROPOUTS, Values, defaults_in, model_kind
 from heldout.data import hf_models
 from heldout.data.corpus import Corpus
@@ -20,7 +18,7 @@ from heldout.data.settings import DataSettings
 from heldout.plan import Parent
 from heldout.runs import moved
 from heldout.runs.folder import Run
-from heldout.support import schema
+from heldout.support import array_files, schema
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
 from heldout.support.schema import flatten, updated
@@ -106,7 +104,7 @@ def nets_of(run: Run) -> list[ParentNet]:
     def load(description: Mapping[str, Any], content: bytes) -> list[ParentNet]:
         if description["kind"] != "mixture":
             return [ParentNet(description, content, run)]
-        arrays, nets = safetensors.numpy.load(content), []
+        arrays, nets = array_files.views_of(content), []
         for index, member in enumerate(description["members"]):
             if member["model"]["kind"] == "neural":
                 weights = arrays[f"member.{index}"].tobytes()
@@ -251,7 +249,10 @@ def _data_after(run: Run, data: dict[str, Any], written: Values, is_named: bool)
     """Return the parent's text unless another is named, and split a shared text as it did."""
     saved = run.config()["data"]
     own = {k.removeprefix("data."): v for k, v in written.items() if k.startswith("data.")}
-    if not (is_named or any(key.endswith(("name", "path", "dataset")) for key in own)):
+    # job.py keeps the default corpus beside sources only if they add nothing but training text.
+    only_adds = data.get("sources") and data["name"] != "custom" and "name" not in own
+    has_place = any(key.endswith(("name", "path", "dataset")) for key in own)
+    if not is_named and (only_adds or not has_place):
         run.require_whole("Name the text to train on, as in data=custom data.path=FILE.")
         log.info("No data is named, so training goes on with the text of %s.", run.folder)
         return updated(moved.data_of(run), {"score_repeats": False} | own)

@@ -372,7 +372,7 @@ def _inherited(config: Config, parent: Parent) -> Values:
         ours.get(key) == parent.values.get(key) for key in OPTIMIZER_NAMES
     )
     sections = ("model.", "optimizer.") if is_same else ("model.",)
-    return {key: value for key, value in parent.values.items() if key.startswith(sections)}
+    return {k: v for k, v in parent.values.items() if k.startswith(sections) and v is not None}
 
 
 def _scaled(values: Values, factor: float) -> Values:

@@ -85,6 +85,7 @@ def test_no_flag_drops_a_value_that_is_repeated_or_empty(cli):
     assert tried > {"--text", "--out", "--window", "--column", "--device", "--seeds"}
     assert cli("train", "-cd", "a", "--config-dir=b").refused("--config-dir")
     assert cli("train", "init_from=").refused("init_from", "empty")
+    assert cli("study", "out=", "--change", "seed=1").refused("out", "empty")
 
 
 def test_a_sources_name_is_taken_or_refused_with_the_cause(cli, text_file):

@@ -125,6 +125,7 @@ def test_a_saved_configuration_trains_again(cli, trained):
     assert cli("train", *again).code == 0
     assert Run("again").summary()["validation"] == Run(trained["ngram"]).summary()["validation"]
     assert [path.name for path in Path().iterdir()] == ["again"]
+    assert cli("train", "--config-path=again", "--config-name=config", "out=third").code == 0
 
 
 @pytest.mark.parametrize("recipe", [*RECIPES, "wikitext2-gpu model=lstm"])

@@ -119,6 +119,14 @@ def test_new_text_reports_forgetting_and_its_remedy_works(cli, go, parent):
     assert Run("weighted").config()["data"]["sources"]["old"]["weight"] == 3
 
 
+def test_a_source_that_only_trains_is_added_to_the_parents_text(go, parent):
+    added = ["+data.sources.extra.path=new.txt", "+data.sources.extra.split=[1,0]"]
+    go("init_from=parent", *added, "trainer.max_steps=1", "out=child")
+    ours, theirs = Run("child").record.splits, parent.record.splits
+    assert ours["validation"] == theirs["validation"]
+    assert ours["train"] != theirs["train"]
+
+
 def test_a_parent_that_was_copied_without_its_scores_can_be_continued(go, parent):
     shutil.rmtree("parent/scores")
     Path("parent/summary.json").unlink()

@@ -318,5 +318,22 @@ def test_a_length_that_is_typed_holds_over_a_saved_one(train, cli, signal_at):
     assert [Run(each).metrics()[-1]["step"] for each in ("run", "again")] == [5, 5]
 
 
+def test_auto_on_resuming_stands_for_the_length_that_was_chosen(cli, monkeypatch):
+    Path("a.txt").write_text(prose(12))
+    job = ["data=custom", "data.path=a.txt", "trainer=cpu", "sample_tokens=0", "model.width=8"]
+    heldout.train(*job, "++trainer.limit_train_batches=1", "early_stopping.patience=1", "out=run")
+    monkeypatch.setattr(data, "describe", (jobs := []).append)
+    assert cli("data", "out=run", "resume=true", "budget.steps=auto").code == 0
+    assert jobs[0].config.to_dict()["budget"] == Run("run").config()["budget"]
+
+
+def test_a_parents_optimizer_class_may_have_had_one_group(planned, train):
+    own = ["+optimizer._target_=torch.optim.AdamW", "optimizer.embedding_lr=null"]
+    train(*own, "optimizer.embedding_weight_decay=null", "budget.steps=1", "out=parent")
+    found = planned("init_from=parent", *own)
+    assert found["optimizer.embedding_lr"] is None
+    assert 0 < found["optimizer.lr"] < Run("parent").config()["optimizer"]["lr"]
+
+
 def test_a_stock_recipes_net_gives_way_to_a_parents(planned, trained):
     assert planned("experiment=demo", f"init_from={trained['transformer']}")["model.width"] == 16

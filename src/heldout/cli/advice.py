@@ -10,7 +10,6 @@ from heldout.data.settings import TOKENIZING_KEYS, DataSettings
 from heldout.parent import is_fine_tuning, parent_run
 from heldout.runs.folder import Run
 from heldout.runs.record import ParentValidation
-from heldout.support.files import sha256
 
 _CLEAR_CHANGE = 0.01  # nats per token
 _CLEAR_RISE = 0.02  # nats per token, on the parent's text
@@ -141,19 +140,13 @@ def _forgetting(run: Run, losses: ParentValidation) -> Iterator[str]:
 
 def _sources_of(run: Run, name: str) -> dict[str, dict[str, Any]]:
     """Return the keys that read and split a run's text as it did, by the name of each source."""
-    data = DataSettings(**run.config()["data"])
-    return {
-        _as_key(each): source.model_dump(
-            exclude_defaults=True, exclude={"sources", "score_repeats", *TOKENIZING_KEYS}
-        )
-        for each, source in (data.named_sources() or {name: data}).items()
-    }
-
-
-def _as_key(name: str) -> str:
-    """Return a name that Hydra can parse. A source may be named after a file, such as a(1).txt."""
-    key = re.sub(r"(?a)[^\w-]+|^(?=[\d-])", "_", name)
-    return key if key == name else f"{key}_{sha256(name.encode())[:4]}"
+    data, sources = DataSettings(**run.config()["data"]), {}
+    for number, (own, source) in enumerate((data.named_sources() or {name: data}).items(), 1):
+        # A source may be named after a file, such as a(1).txt, which Hydra cannot parse as a key.
+        key = own if re.fullmatch(r"(?a)[A-Za-z_][\w-]*", own) else f"{name}_text_{number}"
+        whole = {"sources", "score_repeats", *TOKENIZING_KEYS}
+        sources[key] = source.model_dump(exclude_defaults=True, exclude=whole)
+    return sources
 
 
 def _place(keys: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 PARTIAL_SUFFIX = ".partial"
 _OWN_PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial", re.DOTALL)
 _LOCK = ".writing"
+_NOT_ASCII = re.compile("[^\0-\x7f]+")
 # safetensors and tokenizers are written in Rust, and report an errno only in their message.
 _RUST_ERRNO = re.compile(r"\(os error (\d+)\)")
 
@@ -66,9 +67,6 @@ def staged(target: Path) -> Iterator[Path]:
         with FileLock(partial / _LOCK):
             yield partial / target.name
             (partial / target.name).rename(target)
-
-
-_NOT_ASCII = re.compile("[^\0-\x7f]+")
 
 
 def remove_leftover(path: Path) -> None:
