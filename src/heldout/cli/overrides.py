@@ -209,8 +209,8 @@ def _explanation(error: Exception) -> str:
     if sweep := re.match(r"Ambiguous value for argument '(.*)'", message):
         return (
             f"{sweep[1]} has several values. Give one, or write a list as [A,B]. To train with "
-            "each, add --multirun to `train`. A study takes a --change for each, --across, or for "
-            "its seeds --seeds N."
+            "each, add --multirun to `train`. A study tests each value with its own --change, or "
+            "repeats itself at each with --across. For its seeds, use --seeds N."
         )
     if not (match := re.match(r"Could not override '([\w.]+)'", message)):
         return message or f"The configuration cannot be read: {error.__cause__}"
