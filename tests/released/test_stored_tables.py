@@ -24,12 +24,12 @@ def hashes(data, tables=None):
 def stored(data, **then):
     """The record of a run that read the text as the settings in `then` do."""
     splits = hashes(data.replace(**then))
-    return RunRecord(status="finished", kind="training", data=data.label, splits=splits, reader=3)
+    return RunRecord(status="finished", kind="training", data=data.label, splits=splits)
 
 
 def table(content, name="a.csv"):
     Path(name).write_text(content)
-    return DataSettings(path=name)
+    return DataSettings(path=name, split_version=1)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_table_is_read_as_it_was(name, content, then):
 
 def test_so_is_one_table_among_others_in_a_named_source():
     table(TITLED), table(PLAIN, "b.csv")
-    data = DataSettings(sources={"a": {"path": "a.csv"}, "b": {"path": "b.csv"}})
+    data = DataSettings(sources={"a": {"path": "a.csv"}, "b": {"path": "b.csv"}}, split_version=1)
     record = stored(data, column="text")
     assert hashes(data, migration.recover_tables(record, data)) == record.splits
 
@@ -60,7 +60,7 @@ def test_so_is_one_table_among_others_in_a_named_source():
 @pytest.mark.slow
 def test_so_are_two_tables_that_each_need_a_guess_of_their_own():
     table(TITLED), table(f"Source,shop\nMonth,May\nid,review\n{ROWS}", "b.csv")
-    data = DataSettings(sources={"a": {"path": "a.csv"}, "b": {"path": "b.csv"}})
+    data = DataSettings(sources={"a": {"path": "a.csv"}, "b": {"path": "b.csv"}}, split_version=1)
     then = {"a": {"path": "a.csv", "header_row": 2}, "b": {"path": "b.csv", "header_row": 3}}
     record = stored(data, sources=DataSettings(sources=then).sources)
     assert hashes(data, migration.recover_tables(record, data)) == record.splits
@@ -69,7 +69,7 @@ def test_so_are_two_tables_that_each_need_a_guess_of_their_own():
 def test_a_run_that_recorded_them_keeps_its_layouts_unless_a_setting_says_otherwise():
     data = table(TITLED)
     record = stored(data, header_row=2)
-    record.tables, record.reader = dict(migration.recover_tables(record, data)), None
+    record.tables = dict(migration.recover_tables(record, data))
     assert migration.recover_tables(record, data) == record.tables != {}
     assert migration.recover_tables(record, data.replace(header_row=1)) == {}
 

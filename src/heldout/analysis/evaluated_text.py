@@ -14,7 +14,6 @@ from heldout.data.texts import split_texts
 from heldout.options import EvalOptions
 from heldout.runs import moved
 from heldout.runs.folder import Run
-from heldout.runs.migrations.data import reader_hint
 from heldout.runs.migrations.tables import recover_tables
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.machine import require_memory
@@ -94,7 +93,6 @@ def _split_from_source(run: Run, split: str) -> DocumentText:
         "data.split=[0.8,0.1,0.1] or data.test=FILE.\nFor any other file, use --text FILE.",
     )
     fix = "Put the original back, or score the file as it is now with --text FILE."
-    fix += reader_hint(run)
     try:
         data = DataSettings(**moved.data_of(run, split))
         tables = run.record.tables or recover_tables(run.record, data, split)

@@ -157,7 +157,6 @@ class RunRecord(_Stored):
 
     data: str = ""  # the text's name, for tables and messages
     splits: dict[str, str] = {}  # the SHA-256 of each split's text
-    reader: int | None = None  # which code read the data files, where `tables` does not say how
     tables: dict[str, dict[str, dict[str, Any]]] = {}  # how each file was read, by split and file
 
     choices: dict[str, Any] = {}  # the option of each of Hydra's config groups

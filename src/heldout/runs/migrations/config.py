@@ -104,8 +104,6 @@ def _completed(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgrade_data_section(data: Mapping[str, Any]) -> dict[str, Any]:
     """Keep a run's split, and score all of its held-out text, as named corpora still do."""
-    if "split_version" in data:
-        return dict(data)
     if data.get("name") in ("custom", "hub"):
         sources = {name: _read_as_then(keys) for name, keys in data.get("sources", {}).items()}
         return _DATA_RULES | _read_as_then(data) | {"sources": sources}

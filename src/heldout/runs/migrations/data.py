@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from heldout.data.hf_models import PRETRAINED_PREFIX
-from heldout.data.reading.tables import format_of
 from heldout.data.repeats import TrainingText, find_repeats
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.runs.folder import Run
@@ -59,25 +56,10 @@ def for_verdicts(scores: Scores, run: Run, texts_of: Callable[[Run], list[Traini
 
 
 def _parent(run: Run, name: str) -> Run | None:
-    start = run.record.training.start
-    if start and not name.startswith(PRETRAINED_PREFIX):
-        with suppress(HeldoutError, OSError):
+    if start := run.record.training.start:
+        with suppress(HeldoutError, OSError):  # as for hf:NAME, or a parent that is gone
             parent = Run.open(name)
             # Another run may have taken the parent's place, so its weights must match the record.
             if parent.weights_sha256().startswith(start) and not parent.folder.samefile(run.folder):
                 return parent
     return None
-
-
-def reader_hint(run: Run) -> str:
-    """Return why a run's unchanged files may now give another text, or "" if they cannot."""
-    data = run.config()["data"] if run.has_config else {}
-    if run.record.reader not in (1, 2) or data.get("name") not in ("custom", "hub"):
-        return ""
-    places = [Path(str(data[key])) for key in ("path", "validation", "test") if data.get(key)]
-    if places and all(each.is_file() and not format_of(each) for each in places):
-        return ""
-    return (
-        "\nIf the files are unchanged, the cause is that heldout now reads them differently: the "
-        "older release that trained this run could misread a table, or read a linked file twice."
-    )

@@ -32,8 +32,6 @@ _TRAINING_VERSION_1 = """
 
 def upgrade_record(meta: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields of a `RunRecord`, from a run's meta.json and config.yaml as stored."""
-    if meta["format_version"] >= 3:
-        return dict(meta)
     training = dict(meta.get("training", {}))
     if training.get("precision") == "32":
         training["precision"] = "32-true"
@@ -46,7 +44,6 @@ def upgrade_record(meta: Mapping[str, Any], config: Mapping[str, Any]) -> dict[s
         "format_version": 3,
         "training": training,
         "chosen": meta.get("chosen", training.get("chosen", {})),
-        "reader": meta.get("reader") or 1,
         **plan_outputs(config, meta),
     }
 

@@ -39,7 +39,7 @@ def recover_tables(record: RunRecord, data: DataSettings, split: str | None = No
 
     The result is empty if the usual rules give that text, or if no trial does.
     """
-    if not (record.reader or record.tables) or record.data != data.label:
+    if not (record.tables or data.split_version == 1) or record.data != data.label:
         return {}
     wanted = {name: each for name, each in record.splits.items() if split in (None, name)}
 

@@ -172,7 +172,6 @@ def _record_of_mix(runs: Sequence[Run]) -> RunRecord:
         data=first.data,
         # Where the training texts differ, one hash stands for all of them.
         splits={"train": sha256(json.dumps(sorted(hashes["train"])).encode())} | shared,
-        reader=first.reader,
         tables=first.tables,
         chosen=identity.merged([identity.chosen_settings(run) for run in runs]),
         training=training_record(runs),

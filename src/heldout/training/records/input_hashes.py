@@ -15,7 +15,6 @@ from heldout.parent import hf_model_of, parent_run
 from heldout.runs.code_hashes import hash_code, hash_modules
 from heldout.runs.folder import Run
 from heldout.runs.identity import substantive_settings
-from heldout.runs.migrations.data import reader_hint
 from heldout.support import importing, trust
 from heldout.support.errors import require
 from heldout.support.files import sha256
@@ -86,9 +85,7 @@ def require_same_start(run: Run, splits: Mapping[str, Split], init_from: str | N
     now = {f"text.{name}": splits[name].sha256 for name in ("train", "validation")}
     now |= {_PARENT: _parent_hash(init_from)} if init_from and not hf_model_of(init_from) else {}
     changed = changed_inputs({k: v for k, v in recorded_inputs(run).items() if k in now}, now)
-    require_unchanged(
-        changed, run.folder, f"The text was from {run.record.data}.{reader_hint(run)}"
-    )
+    require_unchanged(changed, run.folder, f"The text was from {run.record.data}.")
 
 
 def _parent_hash(init_from: str) -> str:
