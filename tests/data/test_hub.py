@@ -21,6 +21,13 @@ def test_a_hub_data_set_keeps_its_own_splits():
         read_splits(name="hub", dataset="nobody/nothing")
 
 
+def test_small_data_sets_are_told_apart_where_datasets_would_keep_them_in_memory(monkeypatch):
+    monkeypatch.setattr("datasets.config.IN_MEMORY_MAX_SIZE", 1e9)
+    for name in "first", "second":
+        write_files({f"{name}/train.csv": "text\n" + f"{name}\n" * 10})
+        assert read_splits(name="hub", dataset=name)["validation"] == f"{name}\n"
+
+
 @pytest.fixture
 def is_reachable(monkeypatch):
     """Asks a Hub on this machine, at the port that it is given."""

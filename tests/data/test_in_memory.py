@@ -51,3 +51,18 @@ def test_names_and_settings_are_not_text_in_memory():
 def test_records_without_text_are_refused(records):
     with pytest.raises(HeldoutError):
         settings_for(records)
+
+
+def test_chats_in_memory_are_read_through_a_template_as_those_in_a_file():
+    pytest.importorskip("transformers")
+    template = "{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}{% endfor %}"
+    template = json.dumps({"chat_template": template})
+    rows = [{"messages": [{"role": "user", "content": each}]} for each in DOCUMENTS if each]
+    Path("a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for each in None, template:
+        ours, theirs = (
+            split_texts(data, None, each)["train"].read()
+            for data in (settings_for(rows), DataSettings(path="a.jsonl"))
+        )
+        assert ours == theirs
+        assert ours.startswith("[user]") == bool(each)

@@ -17,8 +17,8 @@ import platformdirs
 import xxhash
 from filelock import FileLock
 
+from heldout.support import files
 from heldout.support.errors import log
-from heldout.support.files import PARTIAL_SUFFIX, sha256, write
 
 # Raise this whenever the same input and settings would be cached as different bytes.
 _VERSION = 9
@@ -36,12 +36,12 @@ def cached(kind: str, key: object, build: Callable[[Path], object]) -> Path:
 
     The warnings of `build` are repeated at every later use: text that was left out still is.
     """
-    name = sha256(json.dumps([_VERSION, key], sort_keys=True).encode())[:32]
+    name = files.sha256(json.dumps([_VERSION, key], sort_keys=True).encode())[:32]
     folder = cache_root() / kind / name
     if not is_intact(folder):
         with lock_for(folder):
             if not is_intact(folder):  # another job may have built it meanwhile
-                _build_atomically(folder, build)
+                _build(folder, build)
                 return folder
     for warning in json.loads((folder / _WARNINGS).read_bytes()):
         log.warning("%s", warning)
@@ -63,27 +63,24 @@ def cached_file(name: str, blocks: Iterable[bytes]) -> Path:
         return cached("files", key, lambda new: shutil.copyfile(copy.name, new / name)) / name
 
 
-def _build_atomically(folder: Path, build: Callable[[Path], object]) -> None:
-    shutil.rmtree(folder, ignore_errors=True)  # a damaged copy
-    partial = folder.with_suffix(PARTIAL_SUFFIX)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
+def _build(folder: Path, build: Callable[[Path], object]) -> None:
     warnings = BufferingHandler(sys.maxsize)
     warnings.setLevel("WARNING")
-    log.addHandler(warnings)
-    try:
-        build(partial)
-        (partial / _WARNINGS).write_text(json.dumps([e.getMessage() for e in warnings.buffer]))
+    with files.staged(folder) as new:
+        new.mkdir()
+        log.addHandler(warnings)
+        try:
+            build(new)
+        finally:
+            log.removeHandler(warnings)
+        (new / _WARNINGS).write_text(json.dumps([each.getMessage() for each in warnings.buffer]))
         manifest = {}
-        for path in partial.iterdir():
+        for path in new.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
             manifest[path.name] = [_size_and_times(path), content_hashes([path])]
-        write(partial / _MANIFEST, json.dumps(manifest))
-        partial.rename(folder)
-    finally:
-        log.removeHandler(warnings)
-        shutil.rmtree(partial, ignore_errors=True)
+        files.write(new / _MANIFEST, json.dumps(manifest))
+        files.remove(folder)  # a damaged copy
 
 
 def is_intact(folder: Path) -> bool:
@@ -109,10 +106,10 @@ def lock_for(path: Path) -> FileLock:
     return FileLock(path.with_name(f".{path.name}.lock"))
 
 
-def content_hashes(files: Iterable[Path]) -> list[str]:
+def content_hashes(paths: Iterable[Path]) -> list[str]:
     """Return a hash of each file's content. Sizes and dates can stay the same through an edit."""
     digests = []
-    for path in files:
+    for path in paths:
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
     return digests

@@ -56,7 +56,8 @@ def load(name: str, configuration: str | None, revision: str | None = None) -> A
     if offline:
         datasets.config.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE = True
     try:
-        return datasets.load_dataset(name, configuration, revision=revision)
+        # Its files identify its text in heldout's cache, and a data set in memory has none.
+        return datasets.load_dataset(name, configuration, revision=revision, keep_in_memory=False)
     except Exception as error:  # datasets has no common base class for its errors
         cause = "the Hub cannot be reached and there is no cached copy" if offline else error
         raise HeldoutError(

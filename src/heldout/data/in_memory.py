@@ -13,7 +13,9 @@ from typing import Any
 
 from heldout.data.cache import cached_file
 from heldout.data.hub import by_split_name
-from heldout.data.reading.sources import Records, chunks_of
+from heldout.data.reading.chats import is_chat
+from heldout.data.reading.records import Record
+from heldout.data.reading.sources import Records
 from heldout.data.settings import DataSettings
 from heldout.support import schema
 from heldout.support.errors import require
@@ -55,8 +57,14 @@ def _saved(records: Iterable[Any], column: str | None, name: str) -> Path:
         not records or not all(isinstance(e, str | Path) and os.path.isfile(e) for e in records),
         f'{name} is a list of files, not of documents. To read them, pass {{"path": [...]}}.',
     )
-    texts = chunks_of(Records(lambda: records, name, column))
-    lines = (json.dumps({"text": each}, ensure_ascii=False) + "\n" for each in texts)
+    rows = (_saved_row(e) for e in Records(lambda: records, name, column).records() if e.text)
+    lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
     path = cached_file(_FILE_NAME, map(str.encode, lines))
     require(path.stat().st_size, f"{name} holds no text. Give it some strings, or name its column.")
     return path
+
+
+def _saved_row(record: Record) -> dict[str, Any]:
+    if is_chat(record.value):  # it stays one, since a chat model reads it through its template
+        return {"text": record.value, "tools": record.row.get("tools")}
+    return {"text": record.text}

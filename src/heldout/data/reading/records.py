@@ -30,6 +30,7 @@ class Record(NamedTuple):
     text: str | None  # normalised, or None if the record has no text
     prefix: str  # the text of the prefix column, if there is one
     row: Row
+    value: Any  # of the text column, as the row has it
 
 
 def read_records(
@@ -52,7 +53,7 @@ def read_records(
         if not content:
             empty += 1
             absent += look_up(row, column, _ABSENT) is _ABSENT
-        yield Record(content or None, prefix, row)
+        yield Record(content or None, prefix, row, value)
     if skipped_keys:
         keys = ", ".join(f"{key!r} ({count})" for key, count in skipped_keys.most_common(10))
         log.warning("%s: these keys of the chats' turns were left out: %s.", name, keys)

@@ -163,7 +163,7 @@ def _table_segments(path: Path, source: Files, options: RowOptions) -> Iterator[
         "alone, use --per line.",
     )
     line, groups = 1, defaultdict[tuple[str, ...], list[Segment]](list)
-    for number, (content, prefix, row) in enumerate(table.records(options.prefix_column), 1):
+    for number, (content, prefix, row, _) in enumerate(table.records(options.prefix_column), 1):
         kept = row if options.keeps_all else {k: records.look_up(row, k) for k in options.keep}
         place = {"file": str(path), "document": number}
         parts: list[tuple[dict[str, int], str | None]]

@@ -2,21 +2,20 @@
 
 import json
 import re
-import shutil
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import chain
 from os.path import commonpath
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from heldout.data.cache import cached, cached_bytes, content_hashes
-from heldout.data.reading import records, tables, text
+from heldout.data.cache import cached_bytes, cached_file, content_hashes
+from heldout.data.reading import tables, text
 from heldout.data.reading.layouts import ReadOptions, TableLayout
+from heldout.data.reading.records import LocatedRow, Record, find_text_column, read_records
 from heldout.options import RowOptions
 from heldout.support.errors import HeldoutError, require
 
@@ -130,19 +129,21 @@ class Records:
 
     def by_file(self) -> Iterator[Iterable[Iterable[str]]]:
         """Yields the records as one file, however they are stored."""
+        yield ([each.text] for each in self.records() if each.text)
+
+    def records(self) -> Iterator[Record]:
         [layout] = self.with_layouts(self.layouts).layouts.values()
         column, template = layout.get("column"), layout.get("chat_template")
-        found = records.read_records(self._located_rows(), column, self.name, None, template)
-        yield ([each.text] for each in found if each.text)
+        return read_records(self._located_rows(), column, self.name, None, template)
 
     def with_layouts(self, recorded: Layouts | None = None) -> Self:
         if recorded:
             return replace(self, layouts=recorded)
-        column = records.find_text_column(self._located_rows, self.column, self.name, RowOptions())
+        column = find_text_column(self._located_rows, self.column, self.name, RowOptions())
         layout = TableLayout(column, chat_template=self.chat_template)
         return replace(self, layouts={_OTHER_TABLES: layout.fields()})
 
-    def _located_rows(self) -> Iterator[records.LocatedRow]:
+    def _located_rows(self) -> Iterator[LocatedRow]:
         for number, row in enumerate(self.rows(), 1):
             if not isinstance(row, str | Mapping | None):
                 raise HeldoutError(
@@ -172,15 +173,13 @@ def cached_copy(location: str, options: ReadOptions) -> Path:
 
 @cache  # a sweep's later jobs and the demo's baselines would find the pipe empty
 def _copy(pipe: BinaryIO | Path, is_table: bool, encoding: str | None) -> Path:
-    with tempfile.NamedTemporaryFile() as copy:
-        with pipe.open("rb") if isinstance(pipe, Path) else pipe as stream:
-            shutil.copyfileobj(stream, copy)
-        copy.flush()
-        head = next(text.read_chunks(Path(copy.name), encoding), "")
-        require(is_table or not _JSON_RECORD.match(head), _PIPED_RECORDS)
-        name = f"piped.{tables.extension_of_pipe(head) if is_table else 'txt'}"
-        key = [content_hashes([Path(copy.name)]), name]
-        return cached("piped", key, lambda folder: shutil.copyfile(copy.name, folder / name)) / name
+    with pipe.open("rb") if isinstance(pipe, Path) else pipe as stream:
+        copy = cached_file("piped.txt", iter(partial(stream.read, text.CHUNK_SIZE), b""))
+    head = next(text.read_chunks(copy, encoding), "")
+    if is_table:
+        return cached_file(f"piped.{tables.extension_of_pipe(head)}", text.read_span(copy))
+    require(not _JSON_RECORD.match(head), _PIPED_RECORDS)
+    return copy
 
 
 def chunks_of(source: Source) -> Iterator[str]:
