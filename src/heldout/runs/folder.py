@@ -168,7 +168,7 @@ class Run:
         return upgrade_record(meta, self.read(_CONFIG, _parse_yaml) if self.has_config else {})
 
     def write_record(self, record: RunRecord) -> None:
-        self._write_json(_META, record.model_dump())
+        self.write_json(_META, record.model_dump())
 
     @contextmanager
     def updating(self) -> Iterator[RunRecord]:
@@ -204,7 +204,7 @@ class Run:
     def write_model(
         self, description: Mapping[str, Any], weights: bytes | list[memoryview]
     ) -> None:
-        self._write_json("model.json", convert_code(description, self.code, write_code))
+        self.write_json("model.json", convert_code(description, self.code, write_code))
         self.write("model.safetensors", weights)
 
     def tokenizer(self, load: Callable[[str], T]) -> T:
@@ -235,7 +235,7 @@ class Run:
         return self.read("summary.json", lambda content: dict(json.loads(content)))
 
     def write_summary(self, results: Mapping[str, Any]) -> None:
-        self._write_json("summary.json", results)
+        self.write_json("summary.json", results)
 
     def has_scores(self, split: str) -> bool:
         return self.has(f"scores/{split}.safetensors")
@@ -274,7 +274,7 @@ class Run:
     def write_samples(self, text: str) -> None:
         self.write("samples.txt", text)
 
-    def _write_json(self, name: str, value: Mapping[str, Any]) -> None:
+    def write_json(self, name: str, value: object) -> None:
         self.write(name, files.to_json(value, indent=2) + "\n")
 
     def _write_lines(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:

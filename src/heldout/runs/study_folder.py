@@ -18,6 +18,7 @@ from heldout.support.own_files import OwnFiles
 from heldout.support.terminal import heldout_command
 
 BASELINE = "baseline"  # the name of the arm that has no change
+_FINAL_RUNS, _RESULTS, _PLACES = "final_runs.json", "results.json", "places.json"
 
 
 @dataclass(frozen=True)
@@ -37,25 +38,23 @@ class StudyFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.study_file = self.path / "study.yaml"
-        self._final_runs_file = self.path / "final_runs.json"
-        self._results_file = self.path / "results.json"
-        self._places_file = self.path / "places.json"
+        self._files = Run(self.path)  # which writes atomically, and explains a damaged file
 
     @property
     def exists(self) -> bool:
-        return self._final_runs_file.is_file()  # a user may keep a copy of study.yaml anywhere
+        return self._files.has(_FINAL_RUNS)  # a user may keep a copy of study.yaml anywhere
 
     def require_unused_or_study(self) -> None:
         if not self.exists:
-            require(not Run(self.path).exists, f"{self.path} holds a run. Name a new folder.")
-            Run(self.path).require_unused()
+            require(not self._files.exists, f"{self.path} holds a run. Name a new folder.")
+            self._files.require_unused()
 
     def write_study(self, content: str) -> None:
         """Write study.yaml, and remove the results, which are out of date until the study ends."""
         own = OwnFiles(self.path)
-        set_aside_results(own, self._results_file)
+        set_aside_results(own, self.path / _RESULTS)
         own.add([])  # from now on, the folder has a record
-        self._results_file.unlink(missing_ok=True)
+        (self.path / _RESULTS).unlink(missing_ok=True)
         for path in self.path.iterdir():
             if files.sha256(os.fsencode(path.name)) in own.hashes and not own.is_users(path):
                 path.unlink(missing_ok=True)
@@ -72,40 +71,37 @@ class StudyFolder:
 
     def places(self) -> dict[str, tuple[str, str]]:
         """Return, for each KEY=PATH in the study's settings, where it led and a hash of that."""
-        if not self._places_file.is_file():
+        if not self._files.has(_PLACES):
             return implied_places(self.study_file) if self.exists else {}
-        return Run(self.path).read(
-            self._places_file.name,
-            lambda text: {key: (str(a), str(b)) for key, (a, b) in dict(json.loads(text)).items()},
+        return self._files.read(
+            _PLACES,
+            lambda text: {k: (str(a), str(b)) for k, (a, b) in dict(json.loads(text)).items()},
         )
 
     def write_places(self, places: Mapping[str, tuple[str, str]]) -> None:
-        files.write(self._places_file, files.to_json(places, indent=2) + "\n")
+        self._files.write_json(_PLACES, places)
 
     def min_effect(self) -> float | None:
-        value: float | None = yaml.safe_load(self.study_file.read_bytes()).get("min_effect")
-        return value
+        content = self._files.read(self.study_file.name, lambda text: dict(yaml.safe_load(text)))
+        return content.get("min_effect")
 
     def write_results(self, summary: dict[str, Any]) -> None:
-        files.write(self._results_file, files.to_json(summary, indent=2) + "\n")
+        self._files.write_json(_RESULTS, summary)
 
     def results(self) -> dict[str, Any] | None:
         """Return what `study --json` printed, if the study has ended."""
-        has_ended = self.exists and self._results_file.is_file()
-        return json.loads(self._results_file.read_bytes()) if has_ended else None
+        if not (self.exists and self._files.has(_RESULTS)):
+            return None
+        return self._files.read(_RESULTS, lambda text: dict(json.loads(text)))
 
     def write_final_runs(self, runs: Iterable[FinalRun]) -> None:
         # The paths are relative, so that the folder can be moved.
-        rows = [
-            {"run": each.run.folder.relative_to(self.path).as_posix()}
-            | {"arm": each.arm, "condition": each.condition}
-            for each in runs
-        ]
-        files.write(self._final_runs_file, files.to_json(rows, indent=2) + "\n")
+        rows = [vars(e) | {"run": e.run.folder.relative_to(self.path).as_posix()} for e in runs]
+        self._files.write_json(_FINAL_RUNS, rows)
 
     def final_runs(self) -> list[FinalRun]:
         """Return the final runs, including any that have not begun or have diverged."""
-        rows = json.loads(self._final_runs_file.read_bytes())
+        rows = self._files.read(_FINAL_RUNS, json.loads)
         return [FinalRun(Run(self.path / row["run"]), row["arm"], row["condition"]) for row in rows]
 
     def require_final_runs(self) -> None:
