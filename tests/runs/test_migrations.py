@@ -69,7 +69,8 @@ def test_a_checkpoints_code_hashes_are_upgraded_as_its_runs_are():
     run, stored = Run(LAST / "own-mlp"), stored_meta(LAST / "own-mlp")["training"]
     fingerprint = {f"code.{name}": each for name, each in stored["code_files"].items()}
     fingerprint |= {"code": stored["code"], "model._target_": "heldout.Transformer"}
-    upgraded, now = upgrade_fingerprint(fingerprint), identity.fingerprint_of(run)
+    upgraded = upgrade_fingerprint(fingerprint)
+    now = identity.training_fingerprint(run.config(), run.record.training.code_files, {})
     assert {key: each for key, each in upgraded.items() if key.startswith("code")} == {
         key: each for key, each in now.items() if key.startswith("code")
     }

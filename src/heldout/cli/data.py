@@ -11,7 +11,6 @@ from heldout import sizing
 from heldout.cli import printing
 from heldout.data.cache import cache_root
 from heldout.data.corpus import Corpus
-from heldout.data.inspection import warn_of_flaws
 from heldout.data.repeats import Mask, find_repeats
 from heldout.data.texts import Split
 from heldout.job import Job
@@ -49,7 +48,7 @@ def describe(job: Job) -> None:
     if job.config.trainer.accelerator != "cpu":
         gpus = math.prod(each for each in (devices, nodes) if isinstance(each, int) and each > 0)
         sizing.warn_of_idle_gpus(job.config, corpus, gpus)
-    warn_of_flaws(corpus)
+    corpus.warn_of_flaws()
     log.info("The tokens are cached in %s.", cache_root())
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from heldout.data.cache import cached_bytes
+from heldout.data.cache import cached_bytes, sample_blocks
 from heldout.data.reading.sources import Layouts
+from heldout.data.reading.text import read_verbatim
 from heldout.data.repeats import Mask, TrainingText, find_repeats
 from heldout.data.settings import DataSettings, TokenizerSettings
 from heldout.data.texts import Split, Tables, split_texts
@@ -13,6 +14,9 @@ from heldout.data.tokenizers.learned import learn
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import PretrainedTokenizer, load_tokenizer
 from heldout.support.errors import log, require
+
+_SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES = 1 << 19, 1 << 15  # what the warnings look at
+_LENGTH_OF_A_SUSPICIOUS_WORD = 30  # in bytes, on average
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,11 @@ class Corpus:
 
     @property
     def shares(self) -> dict[str, float]:
-        """Each named source's share of the tokens that a net trains on. They sum to 1."""
-        sizes = {name: end - start for name, (start, end) in self.train_sources.items()}
-        return self.data_settings.shares(sizes)
+        """Each named source's share of training. Its weight defaults to its share of the text."""
+        total = max(1, len(self.train))
+        sizes = {name: (end - start) / total for name, (start, end) in self.train_sources.items()}
+        weights = {name: self.data_settings.weights.get(name, e) for name, e in sizes.items()}
+        return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
     @property
     def label(self) -> str:
@@ -62,6 +68,23 @@ class Corpus:
         """Mark the bytes of a held-out split that do not count, or return None if all do."""
         texts = texts_that_do_not_count(self.training_texts, self.data_settings)
         return find_repeats(self.splits[split].path.read_bytes(), texts) if texts else None
+
+    def warn_of_flaws(self) -> None:
+        """Warn of a tokenizer that does not suit the text, which makes a perplexity mislead."""
+        tokenizer = self.tokenizer
+        blocks = list(sample_blocks(self.splits["train"].path, _SAMPLE_BYTES, _SAMPLE_BLOCK_BYTES))
+        if tokenizer.kind == "word":
+            words = len(b"".join(blocks).decode(errors="ignore").split())
+            if sum(map(len, blocks)) > _LENGTH_OF_A_SUSPICIOUS_WORD * max(1, words):
+                log.warning(
+                    "This text has few spaces, so the word tokenizer takes whole phrases for "
+                    "words. Use tokenizer=char or tokenizer=bpe."
+                )
+        if isinstance(tokenizer, PretrainedTokenizer):
+            for name in ("train", "validation"):  # their tokens may have come from the cache
+                tokenizer.warn_of_markers(read_verbatim(self.splits[name].path))
+            sample = blocks[0].decode(errors="ignore")
+            tokenizer.is_lossless(sample, tokenizer.encode(sample))  # it warns if text is lost
 
 
 def texts_that_do_not_count(texts: list[TrainingText], data: DataSettings) -> list[TrainingText]:

@@ -150,12 +150,6 @@ class DataSettings(schema.Section):
             return [place for source in sources.values() for place in source.locations]
         return [getattr(self, key) for key in _LOCATION_KEYS if getattr(self, key)]
 
-    def shares(self, sizes: Mapping[str, int]) -> dict[str, float]:
-        """Return each source's share of training. Its weight defaults to its share of `sizes`."""
-        total = max(1, sum(sizes.values()))
-        weights = {name: self.weights.get(name, size / total) for name, size in sizes.items()}
-        return {name: weight / sum(weights.values()) for name, weight in weights.items()}
-
     def named_sources(self) -> dict[str, "DataSettings"]:
         """Return the settings of each source, in the order of the text, or {} for a single text.
 

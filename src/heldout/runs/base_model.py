@@ -9,18 +9,10 @@ from heldout.support.errors import HeldoutError
 from heldout.support.files import staged
 
 
-def save_base_model_files(run: Run, init_from: str) -> None:
-    """Fill `run.base_model` from `hf:NAME`, or from the run that `init_from` names.
-
-    It does nothing if the files are already there, if their source is gone, or if the run does not
-    descend from a pretrained model.
-    """
-    if not run.base_model.exists():
-        copy_base_model_files(init_from, run.base_model)
-
-
 def copy_base_model_files(source: str, target: Path) -> None:
     """Create the folder `target` from `hf:NAME` or a fine-tuned run, if the files can be found."""
+    if target.exists():  # by now the name may stand for another model
+        return
     if source.startswith(PRETRAINED_PREFIX):
         _save_from_pretrained(source.removeprefix(PRETRAINED_PREFIX), target)
         return

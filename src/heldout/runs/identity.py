@@ -141,12 +141,6 @@ def training_fingerprint(
     return settings | {"code": hash_of_code(code_files)} | flatten(code_files, "code.") | texts
 
 
-def fingerprint_of(run: Run) -> dict[str, Any]:
-    """Return the training fingerprint that a run's folder states."""
-    training, splits = run.record.training, run.record.splits
-    return training_fingerprint(run.config(), training.code_files, splits) | {"code": training.code}
-
-
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
     """Return [old, new] for each key that differs between two training fingerprints."""
     return {

@@ -33,9 +33,9 @@ def with_ancestors(corpus: Corpus, resumed: Run | None, parent: Run | str | None
 
 
 def record_training(run: Run, corpus: Corpus) -> None:
-    """Save the sketches of a run that begins, and say what is known of its repeats."""
+    """Save the sketches of a run that begins, and warn of the repeats that will count."""
     if not run.has(SKETCHES):
-        write_texts(run, [text.with_sketch() for text in (corpus.training_text, *corpus.ancestors)])
+        write_texts(run, corpus.training_texts)
     if corpus.data_settings.score_repeats:
         seen = find_repeats(corpus.splits["validation"].path.read_bytes(), corpus.training_texts)
         if seen is not None and seen.mean() >= _NOTABLE_SHARE:
@@ -44,20 +44,16 @@ def record_training(run: Run, corpus: Corpus) -> None:
                 "data.score_repeats=true it counts, so the result rewards memorising."
             )
         return
-    if (repeats := corpus.repeats("validation")) is not None and repeats.mean() >= _NOTABLE_SHARE:
-        log.info(
-            f"{repeats.mean():.1%} of the validation text repeats training text, and is left out."
-        )
-    for text in (each for each in corpus.ancestors if not each.sha256):
-        # A run's text is likely to be used again, and a pretrained model's is never known.
-        say = log.info if str(text.origin).startswith(PRETRAINED_PREFIX) else log.warning
-        say(f"The training text of {text.origin} is unknown, so repeats of it stay in the loss.")
-    sampled = [e for e in corpus.ancestors if e.sha256 and not (e.sketch and e.sketch.is_whole)]
-    for text in (each for each in sampled if not each.path()):
-        log.warning(
-            f"The training text of {text.origin} is gone or has changed, so short repeats of it "
-            "may stay in the loss. To find them all, put that text back."
-        )
+    for text in corpus.ancestors:
+        if not text.sha256:
+            # A run's text is likely to be used again, and a pretrained model's is never known.
+            say = log.info if str(text.origin).startswith(PRETRAINED_PREFIX) else log.warning
+            say(f"The training text of {text.origin} is unknown, so its repeats stay in the loss.")
+        elif not (text.sketch and text.sketch.is_whole) and not text.path():
+            log.warning(
+                f"The training text of {text.origin} is gone or has changed, so short repeats of "
+                "it may stay in the loss. To find them all, put that text back."
+            )
 
 
 def record_mixture(mixture: Run, members: Sequence[Run]) -> None:
@@ -94,7 +90,7 @@ def _distinct(texts: Iterable[TrainingText]) -> list[TrainingText]:
 
 def write_texts(run: Run, texts: Iterable[TrainingText]) -> None:
     """Save the texts' sketches, and what is needed to find the texts again."""
-    texts = _distinct(texts)
+    texts = [text.with_sketch() for text in _distinct(texts)]
     size = SKETCH_SIZE * _FULL_SIZE_SKETCHES // max(_FULL_SIZE_SKETCHES, len(texts))
     listed, arrays = [], dict[str, Any]()
     for index, text in enumerate(texts):
@@ -109,9 +105,7 @@ def write_texts(run: Run, texts: Iterable[TrainingText]) -> None:
 def _parse(content: bytes) -> list[TrainingText]:
     arrays, texts = safetensors.numpy.load(content), []
     for index, listed in enumerate(map(upgrade_training_text, json.loads(bytes(arrays["texts"])))):
-        spans, lines = arrays.get(f"{index}.spans"), arrays.get(f"{index}.lines")
-        sketch = (
-            None if spans is None or lines is None else Sketch(spans, lines, **listed["sketch"])
-        )
-        texts.append(dataclasses.replace(TrainingText(**listed), sketch=sketch))
+        own = {key.split(".")[1]: e for key, e in arrays.items() if key.startswith(f"{index}.")}
+        sketch = Sketch(**own, **listed["sketch"]) if own else None
+        texts.append(TrainingText(**listed | {"sketch": sketch}))
     return texts

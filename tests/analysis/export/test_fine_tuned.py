@@ -12,7 +12,7 @@ from support import prose, snapshot
 
 import heldout
 from heldout.cli import main
-from heldout.runs.base_model import save_base_model_files
+from heldout.runs.base_model import copy_base_model_files
 from heldout.runs.folder import Run
 
 transformers = pytest.importorskip("transformers")
@@ -134,14 +134,14 @@ def test_the_files_pass_from_run_to_run_and_are_never_replaced(run, trained):
         return {path.name: content for path, content in snapshot(run.base_model).items()}
 
     expected = files(run)
-    save_base_model_files(Run("child"), "run")
+    copy_base_model_files("run", Run("child").base_model)
     shutil.rmtree(run.base_model)
-    save_base_model_files(Run("child-of-copyless"), "run")
+    copy_base_model_files("run", Run("child-of-copyless").base_model)
     Path("base/chat_template.jinja").write_text("changed")
-    save_base_model_files(Run("child"), "hf:base")
+    copy_base_model_files("hf:base", Run("child").base_model)
     assert files(Run("child")) == files(Run("child-of-copyless")) == expected
     for source in (str(trained["lstm"]), "gone", f"hf:{Path.cwd()}/gone"):
-        save_base_model_files(Run("other"), source)
+        copy_base_model_files(source, Run("other").base_model)
     assert not Run("other").base_model.exists()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from heldout.runs.folder import Run
-from heldout.runs.identity import fingerprint_of
+from heldout.runs.identity import training_fingerprint
 from heldout.runs.migrations.config import NO_GROUPS
 from heldout.runs.migrations.model import upgrade_description
 from heldout.runs.migrations.record import upgrade_fingerprint
@@ -80,7 +80,9 @@ def as_lightning_checkpoint(checkpoint: dict[str, Any], run: Run) -> dict[str, A
         return checkpoint
     training, step = run.record.training, checkpoint["heldout"]["steps_done"]
     resumes = [each.model_dump() for each in training.resumes]
-    recorder = checkpoint["recorder"] | {"course": fingerprint_of(run), "resumes": resumes}
+    course = training_fingerprint(run.config(), training.code_files, run.record.splits)
+    course["code"] = training.code
+    recorder = checkpoint["recorder"] | {"course": course, "resumes": resumes}
     validated = any(row["step"] == step for row in recorder["history"])
 
     # Its batches were whole optimizer steps.

@@ -12,7 +12,7 @@ from heldout.own_optimizer import replaced_defaults
 from heldout.parent import has_same_text, parent_run
 from heldout.plan import Plan
 from heldout.runs import leakage, writing
-from heldout.runs.base_model import save_base_model_files
+from heldout.runs.base_model import copy_base_model_files
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model
 from heldout.runs.record import Continuation, Cost, ParentValidation
@@ -80,7 +80,7 @@ def record_ancestry(run: Run, corpus: Corpus, init_from: str | None) -> None:
             digest = parent.weights_sha256()
             record.continuation = Continuation(parent_sha256=digest, parent_cost=spent_on(parent))
     if init_from:
-        save_base_model_files(run, init_from)
+        copy_base_model_files(init_from, run.base_model)
 
 
 def spent_on(run: Run | None) -> Cost:

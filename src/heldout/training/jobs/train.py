@@ -8,7 +8,6 @@ from typing import Protocol
 
 from heldout.config import Config
 from heldout.data.corpus import Corpus, prepare
-from heldout.data.inspection import warn_of_flaws
 from heldout.data.settings import TokenizerSettings
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
@@ -224,7 +223,7 @@ def _inherited_code(job: Job) -> user_code.Code:
 @contextmanager
 def _claimed_folder(config: Config, corpus: Corpus) -> Iterator[Run]:
     """Lock the job's folder, which is a new one under runs/ if `out` names none."""
-    warn_of_flaws(corpus)
+    corpus.warn_of_flaws()
     label = model_label(config.model["_target_"])
     run = Run(Path(config.out).expanduser()) if config.out else Run.new(Path("runs"), label)
     with run.locked():
