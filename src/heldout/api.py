@@ -1,13 +1,7 @@
 """The public Python API: loading, scoring, generating, training and comparing."""
 
 import json
-import os
-import signal
-import sys
-import threading
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import fields
 from itertools import chain
 from pathlib import Path
@@ -41,10 +35,8 @@ from heldout.runs.loading import adapting, load_model, run_of
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window
 from heldout.support import schema
-from heldout.support.errors import HeldoutError, Stopped, log, require
+from heldout.support.errors import require
 from heldout.support.files import to_json
-from heldout.support.machine import EMBEDDED
-from heldout.support.terminal import logger_restored, set_up_logging
 
 
 class Model:
@@ -197,15 +189,9 @@ def train(*overrides: str) -> Path | None:
 
     The result is None after a fast_dev_run, and on every rank but the first.
     """
-    from heldout.cli import hydra_app
+    from heldout.cli import embedded
 
-    try:
-        with _in_callers_process():
-            return hydra_app.run("train", [*map(str, overrides)])
-    except SystemExit as end:  # Hydra's way to end: after --help, a wrong flag or a failed sweep
-        if end.code:
-            raise HeldoutError("Training failed, for the reason printed above.") from None
-        return None
+    return embedded.train([*map(str, overrides)])
 
 
 def study(
@@ -223,19 +209,22 @@ def study(
 
     The keywords are its flags, and None leaves a flag out. `tune="none"` turns tuning off.
     """
+    from heldout.cli import embedded
     from heldout.cli.study import run_study
 
     flags: Any = {"change": change, "across": across, "ladder": ladder, "tune": tune}
     flags["config_dir"] = None if config_dir is None else str(config_dir)
     options = StudyOptions(seeds=seeds, test=test, min_effect=min_effect, **flags)
-    with _in_callers_process():
+    with embedded.in_callers_process():
         return _as_printed(run_study([*map(str, overrides)], options).summary)
 
 
 def attempt(folder: str | Path, *overrides: str, note: str = "") -> dict[str, Any]:
     """Run `heldout try` in this process, and return what it prints with --json."""
+    from heldout.cli import embedded
+
     require(isinstance(note, str), "note takes a string.")
-    with _in_callers_process():
+    with embedded.in_callers_process():
         return _as_printed(run_attempt(str(folder), [*map(str, overrides)], note))
 
 
@@ -252,40 +241,12 @@ def compare(
     schema.check(split, Split | None, "split")
     named = None if baseline is None else str(baseline)
     options = CompareOptions(named, by, best_of, min_effect=min_effect)
-    with _in_callers_process() if any(map(is_loop, runs)) else nullcontext():
-        folders = [with_fresh_seeds(each, split, trust_code) for each in runs]
-    return _as_printed(as_json(compare_folders(folders, split, options)))
+    if any(map(is_loop, runs)):  # its total gain may need training
+        from heldout.cli import embedded
 
-
-@contextmanager
-def _in_callers_process() -> Iterator[None]:
-    """Let heldout train in the caller's process, and leave that process as it was."""
-    from unittest.mock import patch
-
-    from hydra.core.config_store import ConfigStore
-    from hydra.core.singleton import Singleton
-
-    state = Singleton.get_state()  # the caller may be a Hydra application too
-    shared = {kind: each for kind, each in state["instances"].items() if kind is ConfigStore}
-    try:
-        with (
-            logger_restored(log),
-            warnings.catch_warnings(),
-            patch.dict(os.environ),
-            patch.object(sys, "excepthook", sys.excepthook),  # W&B sets its own
-            ExitStack() as stack,
-        ):
-            set_up_logging()
-            stack.callback(EMBEDDED.reset, EMBEDDED.set(True))
-            stack.callback(Singleton.set_state, state)
-            Singleton.set_state(state | {"instances": shared})
-            if threading.current_thread() is threading.main_thread():
-                # Lightning leaves it ignored after a Ctrl-C. It puts the other handlers back.
-                stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
-            yield
-    except Stopped as stop:  # the checkpoint is saved, and the signal now does what it would have
-        signal.raise_signal(stop.signal_number)
-        raise KeyboardInterrupt from None
+        with embedded.in_callers_process():
+            runs = tuple(with_fresh_seeds(each, split, trust_code) for each in runs)
+    return _as_printed(as_json(compare_folders(runs, split, options)))
 
 
 def _listed(texts: str | Iterable[str | Chat], count: int) -> list[str | Chat]:
