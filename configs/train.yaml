@@ -19,7 +19,7 @@ out: null # a new folder under runs/
 resume: false
 init_from: null
 choices_from: null # a run whose automatic choices this one repeats
-trust_code: false # lets init_from load a net from outside heldout
+trust_code: false # lets a stored run or study run code from outside heldout
 
 batch_size: auto # sequences over all ranks; usually 2,048 tokens, in 8 to 32 sequences
 lr_scale: auto # multiplies every learning rate; 1, or less for a net that is trained already

@@ -113,8 +113,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_map_of_the_code_names_files_that_exist():
-    page = PAGES[ROOT / "docs/contributing.md"].split("## Where to look")[1].split("## A callback")
-    paths = re.findall(r"`([\w/]+(?:\.py|\.sh|/))`", page[0])
+    page = PAGES[ROOT / "docs/contributing.md"].split("## Where to look")[1]
+    paths = re.findall(r"`([\w/]+(?:\.py|\.sh|/))`", page)
     assert "plan.py" in paths
     found = [*ROOT.glob("src/heldout/**/*"), *(ROOT / path for path in paths)]
     assert not [

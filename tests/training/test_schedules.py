@@ -109,20 +109,38 @@ def test_sgd_takes_the_step_of_the_textbook():
         torch.testing.assert_close(new, old - (0.1 if old.ndim == 2 else 0.3) * old.grad)
 
 
-def test_the_contributors_examples_train(train, monkeypatch):
-    guide = (ROOT / "docs/contributing.md").read_text("utf-8")
-    for block in guide.split("```")[1::2]:
-        _, first, content = block.split("\n", 2)
-        if first.startswith("# ") and first.endswith((".py", ".yaml")):
-            Path(first[2:]).parent.mkdir(parents=True, exist_ok=True)
-            Path(first[2:]).write_text(content)
+def test_the_manuals_callback_trains(train, monkeypatch):
+    page = (ROOT / "docs/configuration.md").read_text("utf-8")
+    code, command = page.split("\n## Callbacks\n")[1].split("```")[1:4:2]
+    Path("freeze.py").write_text(code.removeprefix("python\n"))
     monkeypatch.syspath_prepend(Path.cwd())
-    commands = [line.split()[2:] for line in guide.splitlines() if "./run.sh train" in line]
-    frozen, signed = (
-        train(*command, "data.path=short.txt", f"out={out}")
-        for out, command in zip("ab", commands, strict=True)
-    )
+    frozen = train(*command.split()[3:], "data.path=short.txt", "out=a")
     assert "Froze the embedding at step 8" in frozen.out
+
+
+SIGN_DESCENT = """
+import torch
+
+
+class SignDescent(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    def step(self, closure):
+        loss = closure()
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None:
+                weight.data.sub_(weight.grad.sign(), alpha=self.param_groups[0]["lr"])
+        return loss
+"""
+
+
+def test_an_optimizer_of_ones_own_trains_from_its_yaml_file(train, monkeypatch):
+    Path("sign_descent.py").write_text(SIGN_DESCENT)
+    Path("mine/optimizer").mkdir(parents=True)
+    Path("mine/optimizer/sign.yaml").write_text("_target_: sign_descent.SignDescent\nlr: 0.01\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    signed = train("--config-dir", "mine", "optimizer=sign", "data.path=short.txt", "out=b")
     assert "sign_descent" in Run("b").record.training.code_files
     assert losses("b")[-1][2] < losses("b")[0][2], signed.err
 
