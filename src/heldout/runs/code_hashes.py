@@ -21,7 +21,6 @@ from typing import Any
 
 from heldout.support import user_code
 from heldout.support.files import sha256
-from heldout.support.importing import search_current_directory_for
 
 _MAX_DEPTH = 12
 # Objects of these classes hold the state of a run, and not its settings.
@@ -47,10 +46,8 @@ def name_with_hash(value: object) -> str:
 
 def hash_modules(names: Iterable[str]) -> dict[str, str]:
     """Return a hash of each of these modules, and of each that they import in turn."""
-    hashes, wanted = {}, set(names) - {user_code.SCRIPT}
-    for name in wanted:
-        search_current_directory_for(name)
-    for name, file, source in user_code.reachable(wanted):
+    hashes = {}
+    for name, file, source in user_code.reachable(set(names) - {user_code.SCRIPT}):
         if source is not None:
             hashes[name] = hash_source(source)
         elif listing := _pip_record(package := name.partition(".")[0]):

@@ -30,10 +30,9 @@ def read_code(folder: Path) -> dict[str, str]:
     return {each.relative_to(folder).as_posix(): _text_of(each) for each in paths}
 
 
-def codes_in(description: Mapping[str, Any]) -> list[Code]:
-    """Return the code of each net in a model's description."""
-    nets = [each["model"] for each in description.get("members", ())] or [description]
-    return [each["code"] for each in nets if "code" in each]
+def models_of(description: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return the descriptions of a mixture's members, or else that of the model itself."""
+    return [each["model"] for each in description.get("members", ())] or [description]
 
 
 def read_checked_code(folder: Path, hashes: Mapping[str, str]) -> dict[str, str]:

@@ -63,8 +63,6 @@ def code_of(classes: Iterable[type], paths: Iterable[str]) -> dict[str, str]:
 
 def code_on_disk(paths: Iterable[str]) -> dict[str, str]:
     """Return the files behind these dotted names as they are now, whatever has been imported."""
-    for path in (paths := list(paths)):
-        importing.search_current_directory_for(path)
     importlib.invalidate_caches()
     imported = dict(_running)
     _running.clear()
@@ -81,6 +79,8 @@ def encode(text: str) -> bytes:
 def reachable(names: Iterable[str]) -> list[Module]:
     """Find these modules, and all that the user's own among them import, but run none."""
     found, seen, waiting = [], set[str](), set(names)
+    for name in waiting:
+        importing.search_current_directory_for(name)
     while waiting:
         seen.add(name := waiting.pop())
         waiting.add(name.rpartition(".")[0] or name)  # importing a module runs its parents

@@ -98,7 +98,8 @@ def test_a_run_without_a_copy_or_its_base_model_uses_its_config(cli, run, is_rep
     assert "is gone or has changed" in export(cli).err
     tokenizer = transformers.AutoTokenizer.from_pretrained("out")
     assert (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id) == (1, 2, 0)
-    assert tokenizer.chat_template is None
+    assert tokenizer.chat_template == TEMPLATE
+    assert tokenizer("a").input_ids[0] == tokenizer.bos_token_id  # as a Llama expects
 
 
 def test_a_checkpoint_does_not_blame_its_base_model(cli, run):
@@ -106,6 +107,13 @@ def test_a_checkpoint_does_not_blame_its_base_model(cli, run):
     assert "Only a run keeps" in result.err
     assert "gone" not in result.err
     assert "model_input_names" in json.loads(Path("out/tokenizer_config.json").read_text())
+
+
+def test_an_export_leaves_the_loaded_tokenizer_as_it_was(run):
+    model = heldout.load(run.checkpoint)
+    before = model.tokenizer.to_json()
+    model.export("transformers", "out")
+    assert model.tokenizer.to_json() == before
 
 
 def test_a_chosen_start_token_is_exported_or_refused(run):

@@ -8,6 +8,7 @@ from heldout.analysis.formatting import number, protocol_details_text, repeats_t
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.data.named import CORPORA
 from heldout.runs.folder import Run, model_label
+from heldout.runs.saved_code import models_of
 from heldout.support import trust
 
 _CARD = """---
@@ -98,11 +99,6 @@ def _row(name: str, result: Mapping[str, Any], digest: str) -> str:
         f"| {name} | {result['tokens']:,} | {number(result['loss'], 4)} "
         f"| {number(result['perplexity'])} | {number(result['bits_per_byte'], 4)} | {digest} |"
     )
-
-
-def models_of(description: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the descriptions of a mixture's members, or else that of the model itself."""
-    return [each["model"] for each in description.get("members", ())] or [description]
 
 
 def disclosures(description: dict[str, Any], tokenizer_kind: str, export: Path) -> list[str]:

@@ -16,6 +16,7 @@ from heldout.runs import training_counts
 from heldout.runs.base_model import copy_base_model_files
 from heldout.runs.folder import Run
 from heldout.runs.record import RunRecord, Training, TrainingCounts
+from heldout.runs.saved_code import models_of
 from heldout.support import trust
 from heldout.support.errors import require
 
@@ -33,7 +34,7 @@ def write(run: Run, path: Path) -> None:
         export.write_model(description, weights)
         safetensors.safe_open(path / "model.safetensors", "numpy")  # refuses damaged weights
 
-    for model in model_card.models_of(run.model_description()):
+    for model in models_of(run.model_description()):
         if trust.outside(trust.names_in(model)):  # heldout's own nets read no file
             _refuse_paths(model["arguments"], "model", run.record.working_directory or ".")
     run.model(write_model)

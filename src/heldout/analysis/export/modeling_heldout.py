@@ -73,10 +73,7 @@ class HeldoutForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc
         vocab_size = config.vocab_size - 1
         nets = {net.__name__: net for net in (Transformer, Llama, GPT2, LSTM)}
         self.net: Net = nets[config.net](vocab_size, **config.arguments)
-        settings = HeadSettings(
-            cutoffs=config.cutoffs, pointer=config.has_pointer, bias=config.has_bias
-        )
-        self.head = Head(self.net.embedding, self.net.width, settings)
+        self.head = Head(self.net.embedding, self.net.width, HeadSettings(**config.head))
         if self.head.pointer:
             self.head.pointer.uncopied_id = config.uncopied_id
         self.head.ranks = torch.arange(vocab_size) if config.has_ranks else None

@@ -19,7 +19,7 @@ from heldout.runs import leakage, training_counts
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import run_tokenizer
 from heldout.runs.migrations.tables import recover_tables
-from heldout.runs.saved_code import codes_in, read_code
+from heldout.runs.saved_code import models_of, read_code
 from heldout.scoring.scores import require_enough
 from heldout.sizing import warn_of_idle_gpus
 from heldout.support import trust, user_code
@@ -206,7 +206,7 @@ def _inherited_code(job: Job) -> user_code.Code:
         codes = [read_code(each.code) for each in Run.all_in(run.members) or [run]]
     if not (run and run.checkpoint.exists()) and (parent := parent_run(job.config.init_from)):
         run = run or parent
-        codes += parent.model(lambda description, _: codes_in(description))
+        codes += parent.model(lambda saved, _: [each.get("code", {}) for each in models_of(saved)])
     code = {path: text for each in codes for path, text in each.items()}
     if run and code:
         require(
