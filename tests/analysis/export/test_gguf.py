@@ -158,6 +158,15 @@ def test_llama_cpp_agrees_with_a_fine_tuned_model(family):
     assert_llama_cpp_agrees(model, model.export("gguf", "net.gguf"))
 
 
+def test_half_precision_weights_are_written_in_float32():
+    model = random_model(heldout.GPT2)
+    model._model.network.bfloat16()
+    file = gguf.GGUFReader(model.export("gguf", "net.gguf"))
+    assert {each.data.dtype.name for each in file.tensors} == {"float32"}
+    end_id = file.get_field("tokenizer.ggml.eos_token_id").contents()
+    assert end_id == model.tokenizer.vocabulary["<0xFF>"]
+
+
 def test_the_file_holds_the_weights_in_the_order_that_heldout_has_them():
     model = random_model(heldout.Llama, kv_heads=2)
     file = gguf.GGUFReader(model.export("gguf", "net.gguf"))

@@ -63,6 +63,16 @@ def test_transformers_own_class_gives_heldouts_log_probs(net, switches, kind, gp
         assert len(row["generated_token_ids"]) == SIZES["context"]
 
 
+def test_a_run_that_reads_markers_keeps_its_line_ends(gpt2_folder):
+    transformers = pytest.importorskip("transformers")
+    own = load_tokenizer(str(gpt2_folder)).with_conventions(special_tokens=True)
+    folder = heldout.Model(random_model(heldout.Llama, own)).export("transformers", "out")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    ids = tokenizer("a\nĊ<|endoftext|>").input_ids
+    assert ids == own.encode("a\nĊ<|endoftext|>").tolist()
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "a\nĊ"
+
+
 def test_a_switch_outside_the_standard_class_is_named(caplog):
     model = random_model(heldout.Llama, tokenizer_for(TEXT), post_norm=True)
     folder = heldout.Model(model).export("transformers", "out")

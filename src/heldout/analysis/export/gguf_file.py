@@ -106,7 +106,7 @@ def _layout(model: NeuralModel) -> standard.Layout:
             f"--format gguf needs {key} to be {' or '.join(map(str, values))}, and this model has "
             f"{config.get(key)}. Use --format transformers, and llama.cpp's convert_hf_to_gguf.py.",
         )
-    weights = {name: each.detach().cpu() for name, each in net.model.named_parameters()}
+    weights = {name: each.detach().cpu().float() for name, each in net.model.named_parameters()}
     if config.get("rope_type", "default") != "default":  # llama.cpp divides the frequencies by this
         exponents = torch.arange(0, config["head_dim"], 2) / -config["head_dim"]
         scaled = net.model.model.rotary_emb.inv_freq.cpu()
@@ -140,8 +140,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: in
     writer.add_add_bos_token(True)  # heldout reads this token before every prompt
     end_ids = tokenizer.conventions.end_ids if isinstance(tokenizer, PretrainedTokenizer) else ()
     if not end_ids:  # llama.cpp would stop at the id 11
-        spare = standard.spare_id(tokenizer)
-        end_ids = (min(tokenizer.special_ids, default=vocab_size - 1) if spare is None else spare,)
+        spare = standard.spare_id(tokenizer) or vocab_size - 1
+        end_ids = (min(tokenizer.special_ids - {tokenizer.unknown_id}, default=spare),)
     roles = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
     for add, end_id in zip(roles, end_ids, strict=False):
         add(end_id)

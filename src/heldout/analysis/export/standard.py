@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from tokenizers.models import BPE
 from torch import Tensor
 
 from heldout.data.tokenizers.base import Tokenizer, byte_piece
@@ -39,11 +40,13 @@ def spare_id(tokenizer: Tokenizer) -> int | None:
 
     A new id will not do: without a bias, the output layer could not give it a probability of zero.
     """
-    if piece := {"char": byte_piece(0xFF), "bpe": "\xff"}.get(tokenizer.kind):
-        return tokenizer.vocabulary[piece]  # UTF-8 never uses this byte
-    if tokenizer.special_tokens or tokenizer.chat_template:
-        return None
-    return min(tokenizer.special_ids - {tokenizer.unknown_id}, default=None)
+    markers = tokenizer.special_ids - {tokenizer.unknown_id}
+    if markers and not (tokenizer.special_tokens or tokenizer.chat_template):
+        return min(markers)
+    # UTF-8 never uses the byte 0xFF, which a BPE spells in one of two ways.
+    ids = (tokenizer.vocabulary[e] for e in ("\xff", byte_piece(0xFF)) if e in tokenizer.vocabulary)
+    is_bpe = isinstance(tokenizer.backend.model, BPE)
+    return next((each for each in ids if is_bpe and tokenizer.decode([each]) == "\ufffd"), None)
 
 
 def layout(network: Network) -> Layout:
@@ -53,7 +56,8 @@ def layout(network: Network) -> Layout:
     if not is_tied:
         weights["lm_head.weight"] = network.head.get_parameter("weight")
     config |= {"vocab_size": network.vocab_size, "tie_word_embeddings": is_tied, "dtype": "float32"}
-    return config, {k: v.detach().to("cpu", copy=True).contiguous() for k, v in weights.items()}
+    copies = {k: v.detach().to("cpu", torch.float32, copy=True) for k, v in weights.items()}
+    return config, {name: each.contiguous() for name, each in copies.items()}
 
 
 def _llama(network: Network) -> Layout:
