@@ -116,10 +116,11 @@ class Head(nn.Module):
             shares = torch.stack([cluster.sum() for cluster in unigram.split(self.sizes)])
             self.gate_bias.copy_(shares[1:].log())
 
-    def _load_from_state_dict(self, weights: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        weights, prefix, *_ = args
         if f"{prefix}ranks" in weights:  # only a buffer that exists is loaded
             self.ranks = torch.arange(len(self.bias), device=self.bias.device)
-        super()._load_from_state_dict(weights, prefix, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)
         self._ranks_on_host = None
 
     def table(self) -> Tensor:
