@@ -264,7 +264,7 @@ class Config(Section):
     checkpoint_seconds: NonNegativeFloat
     sample_tokens: NonNegativeInt
     context_mixing: bool | Auto
-    callbacks: dict[str, Any] | None
+    callbacks: dict[str, dict[str, Any] | None] | None
     logger: Annotated[dict[str, Any] | None, BeforeValidator(loggers_by_name)] = None
 
     @model_validator(mode="after")
@@ -274,6 +274,8 @@ class Config(Section):
             "vocab_size" not in self.model,
             "The model takes its vocabulary from the tokenizer. Set tokenizer.vocab_size instead.",
         )
+        for name, keys in (self.callbacks or {}).items():  # an n-gram's job never builds them
+            require(not keys or "_target_" in keys, f"Add +callbacks.{name}._target_=MODULE.CLASS.")
         require(self.out or not self.resume, "resume=true needs out=DIR, the run to continue.")
         require(
             self.compile != "reduce-overhead" or self.trainer.accumulate_grad_batches == 1,

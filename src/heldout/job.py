@@ -154,6 +154,7 @@ def _starting(
         config = updated(config, {"data.name": "custom"})
     if config.get("init_from"):
         config = parent.merged(config, {*typed, *in_files})
+        groups = {**groups, **parent.inherited_groups(config, typed)}
     job = Job(schema.build(Config, config), groups, earlier=earlier, replays=replays)
     return _with_choices_from(job) if job.config.choices_from and not repeated else job
 
@@ -279,7 +280,7 @@ def _resuming(
         config = _with_value_of(composed, key.split("."), config)
 
     before, now = flatten(saved), flatten(config)
-    is_same_model = now["model._target_"] == before["model._target_"]  # another is refused later
+    is_same_model = now.get("model._target_") == before["model._target_"]  # or it is refused
     chosen_then = [key for key in record.auto if key in before and is_same_model]
     values = {key: before[key] for key in chosen_then if now.get(key) == AUTO}
     if "optimizer.lr" in typed and parent.is_fine_tuning(saved):  # it has one rate for all weights
@@ -307,9 +308,7 @@ def _has_option(run: Run, group: str, option: Any, composed: Mapping[str, Any]) 
         return False
     if group not in composed:  # an experiment
         return bool(run.record.choices.get(group, option) == option)
-    saved, new = run.config()[group], composed[group]
-    is_same_kind = all(saved.get(key) == new.get(key) for key in ("_target_", "kind", "name"))
-    return is_same_kind or run.record.choices.get(group) == option
+    return parent.has_same_kind(run, group, composed) or run.record.choices.get(group) == option
 
 
 def _with_value_of(source: Any, path: list[str], target: Any) -> dict[str, Any]:

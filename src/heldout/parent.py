@@ -164,6 +164,21 @@ def merged(config: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
     return updated(config, defaults)
 
 
+def inherited_groups(config: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
+    """Return the parent's option of each of Hydra's groups that a merged config has from it."""
+    if not (run := parent_run(config["init_from"])):
+        return {}
+    theirs = run.record.choices
+    groups = (each for each in (*_KEY_OF_GROUP, "data") if each in theirs and each not in typed)
+    return {group: theirs[group] for group in groups if has_same_kind(run, group, config)}
+
+
+def has_same_kind(run: Run, group: str, config: Mapping[str, Any]) -> bool:
+    """Tell whether a section names the same class, algorithm or corpus as the run's."""
+    saved = run.config()[group]
+    return all(saved.get(key) == config[group].get(key) for key in ("_target_", "kind", "name"))
+
+
 def _training_settings_of(net: ParentNet, config: Mapping[str, Any]) -> Values:
     """Return the settings with which a net was trained, as far as they suit the new run."""
     saved = flatten(net.run.config()) if net.run else {}

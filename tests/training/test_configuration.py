@@ -42,6 +42,7 @@ RECIPES = sorted(path.stem for path in ROOT.glob("configs/experiment/*.yaml"))
         ("trainer.max_time=soon", "DD:HH:MM:SS"),
         ("trainer.max_steps=-1", "trainer.max_steps"),
         ("+callbacks.a.patience=1", "+callbacks.a._target_="),
+        ("model=ngram +callbacks.a.patience=1", "+callbacks.a._target_="),
         ("+callbacks.a._target_=no.Such", "PYTHONPATH"),
         ("+callbacks.a._target_=pathlib.Path", "callbacks.a._target_"),
         ("+callbacks.a._target_=lightning.pytorch.callbacks.EarlyStopping", "'monitor'"),

@@ -48,6 +48,7 @@ def test_it_goes_on_with_the_parents_text_and_optimizer_on_other_batches(cli, go
     result = go("init_from=parent", "trainer.max_steps=30", WATCHED, "out=child")
     child, hooks = Run("child"), Hooks.last
     assert child.record.splits == parent.record.splits
+    assert child.record.choices.items() >= {("model", "lstm"), ("data", "custom")}
     assert child.config()["optimizer"]["weight_decay"] == 0.1
     assert hooks.batches[0].shape == seen[0].shape
     assert not any(torch.equal(*pair) for pair in zip(hooks.batches, seen, strict=True))

@@ -35,7 +35,7 @@ class SweepFinished(BaseException):
 
 def require_launchable(config: dict[str, Any], context: Any) -> None:
     """Each rank that Lightning or torchrun starts would run the whole sweep over again."""
-    devices = config["trainer"]["devices"]
+    devices = flatten(config).get("trainer.devices", 1)
     is_single = devices == 1 or (isinstance(devices, list) and len(devices) == 1)
     require(
         is_single or "Slurm" in context.launcher._target_,
