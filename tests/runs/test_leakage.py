@@ -143,6 +143,18 @@ def test_a_parents_text_that_is_gone_is_found_by_its_sketch(cli, family, own_cac
     assert result("child")["repeated_tokens"] == 2400
 
 
+def test_a_parents_text_that_was_moved_with_it_is_searched_whole(cli, own_cache):
+    Path("project").mkdir()
+    Path("project/old.txt").write_text(old := lines(60_000, 0))  # too many for its sketch
+    data = splits(lines(300, 1), "".join(old[n * 24 :][:24] + lines(1, n + 2) for n in range(50)))
+    parent = ["data.path=project/old.txt", "data.validation=train.txt", "out=project/run"]
+    assert cli("train", *ONE_STEP, *parent).code == 0
+    shutil.move("project", "elsewhere")
+    shutil.rmtree(own_cache)
+    assert cli("train", *ONE_STEP, *data, "init_from=elsewhere/run", "out=child").code == 0
+    assert Run("child").scores("validation").repeats[::24].tolist() == [True, False] * 50
+
+
 def test_a_named_corpus_is_scored_whole_unless_an_ancestor_saw_its_validation_text(cli):
     assert (
         cli(

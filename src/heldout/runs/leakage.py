@@ -4,9 +4,9 @@ Those are the run's own training split, its ancestors' (through `init_from`) and
 `heldout mix`, its members'. A run folder keeps a sketch of each, and never the text.
 """
 
-import dataclasses
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import safetensors.numpy
 from heldout.data.corpus import Corpus
 from heldout.data.hf_models import PRETRAINED_PREFIX
 from heldout.data.repeats import SKETCH_SIZE, Sketch, TrainingText, find_repeats
+from heldout.runs import moved
 from heldout.runs.folder import SKETCHES, Run
 from heldout.runs.migrations.data import training_texts, upgrade_training_text
 from heldout.support.errors import log
@@ -29,7 +30,7 @@ def with_ancestors(corpus: Corpus, resumed: Run | None, parent: Run | str | None
         texts = [text for text in resumed.read(SKETCHES, _parse) if text.origin]
     else:
         texts = _inherited_from(parent) if isinstance(parent, Run) else [TrainingText(parent)]
-    return dataclasses.replace(corpus, ancestors=[text for text in texts if text.origin])
+    return replace(corpus, ancestors=[text for text in texts if text.origin])
 
 
 def record_training(run: Run, corpus: Corpus) -> None:
@@ -60,7 +61,7 @@ def record_mixture(mixture: Run, members: Sequence[Run]) -> None:
     """Give a mixture, whose record is written, the sketches of all its members."""
     own_sha256 = mixture.record.splits["train"]
     texts = [text for member in members for text in _inherited_from(member)]
-    own = [dataclasses.replace(text, origin=None) for text in texts if text.sha256 == own_sha256]
+    own = [replace(text, origin=None) for text in texts if text.sha256 == own_sha256]
     write_texts(mixture, [*own, *texts])
 
 
@@ -77,8 +78,14 @@ def texts_of(run: Run) -> list[TrainingText]:
     return _distinct(training_texts(run, texts_of))
 
 
+def located_texts_of(run: Run) -> Iterator[TrainingText]:
+    """Yield the run's texts, its own with the paths that give it now, if it was moved."""
+    for text in texts_of(run):
+        yield replace(text, data=moved.data_of(run)) if text.data and not text.origin else text
+
+
 def _inherited_from(parent: Run) -> list[TrainingText]:
-    return [text.inherited_from(str(parent.folder)) for text in texts_of(parent)]
+    return [text.inherited_from(str(parent.folder)) for text in located_texts_of(parent)]
 
 
 def _distinct(texts: Iterable[TrainingText]) -> list[TrainingText]:
@@ -105,7 +112,9 @@ def write_texts(run: Run, texts: Iterable[TrainingText]) -> None:
 def _parse(content: bytes) -> list[TrainingText]:
     arrays, texts = safetensors.numpy.load(content), []
     for index, listed in enumerate(map(upgrade_training_text, json.loads(bytes(arrays["texts"])))):
-        own = {key.split(".")[1]: e for key, e in arrays.items() if key.startswith(f"{index}.")}
-        sketch = Sketch(**own, **listed["sketch"]) if own else None
-        texts.append(TrainingText(**listed | {"sketch": sketch}))
+        spans, lines = arrays.get(f"{index}.spans"), arrays.get(f"{index}.lines")
+        sketch = (
+            None if spans is None or lines is None else Sketch(spans, lines, **listed["sketch"])
+        )
+        texts.append(replace(TrainingText(**listed), sketch=sketch))
     return texts

@@ -91,7 +91,7 @@ def load(run: Run, tokenizer: Tokenizer) -> "ContextModel | None":
     assert planned is not None
 
     def count() -> bytes:
-        texts = (each for each in leakage.texts_of(run) if each.sha256 == planned.text_sha256)
+        texts = (e for e in leakage.located_texts_of(run) if e.sha256 == planned.text_sha256)
         if not (path := next(filter(None, (each.path() for each in texts)), None)):
             raise FileNotFoundError
         return _count(planned, Split(path, planned.text_sha256).tokens(tokenizer), tokenizer)
