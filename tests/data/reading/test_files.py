@@ -62,6 +62,13 @@ def test_other_usual_names_of_splits(names):
     assert read_splits(path="s") == {"train": "a\n", "validation": "b\n", "test": "c\n"}
 
 
+def test_the_one_file_that_held_out_ones_are_named_after_is_their_training_split():
+    write_files({"s/wiki.txt": "a", "s/wiki_valid.txt": "b", "s/wiki_test.txt": "c"})
+    assert read_splits(path="s") == {"train": "a\n", "validation": "b\n", "test": "c\n"}
+    write_files({"n/diary.txt": "a", "n/blood test.txt": "b", "v": "v"})
+    assert read_splits(path="n", validation="v")["train"] == "b\na\n"
+
+
 def test_programs_are_no_splits_though_their_folders_may_be():
     write_files({"p/train.py": "a", "p/eval.py": "b", "p/test/x.py": "c", "v": "v"})
     assert read_splits(path="p", validation="v")["train"] == "b\nc\na\n"

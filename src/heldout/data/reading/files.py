@@ -174,6 +174,11 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
         if (entry := entries[file]) or not file.name.lower().startswith(_DOCUMENTATION_FILES):
             named.setdefault(split_named_by(entry.name) if entry else "", {})[file] = entry or file
     training, others = named.pop("train"), named.pop("")
+    held_out = {file: entry for each in named.values() for file, entry in each.items()}
+    if len(others) == 1 and not training:  # reviews.csv is the training split of reviews_test.csv
+        stem = next(iter(others)).name.partition(".")[0]
+        if all(stem in entry.name for entry in held_out.values()):
+            training, others = others, {}
     _require_one_version(set(training.values()))
     if training and named and not others:
         log.info(
@@ -181,7 +186,6 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
         )
         return {"train": tuple(training)} | {k: tuple(v) for k, v in named.items()} | found
 
-    held_out = {file: entry for each in named.values() for file, entry in each.items()}
     beside_training = {entry.parent for entry in training.values()}
     fix = (
         "Name the splits (data.path=, data.validation=, data.test=), or take all files as one text "
