@@ -11,10 +11,10 @@ import torch
 
 import heldout
 from heldout.analysis.comparison.compare import compare_folders
-from heldout.analysis.comparison.ladder import sizes_of
 from heldout.data.named import read_split
 from heldout.options import CompareOptions
 from heldout.scoring.scaling import MIN_SIZES, predict
+from heldout.studies.ladder import sizes_of
 
 JOB = ["model=llama", "model.context=64", "batch_size=16", "trainer.max_steps=60", "trainer=cpu"]
 

@@ -261,6 +261,19 @@ def test_under_a_clock_only_this_calls_seeds_of_the_best_count():
 
 
 @pytest.mark.slow
+def test_an_lstm_is_judged_with_the_window_of_the_transformer_before_it(cli):
+    shared = [each for each in NET if not each.startswith(("model", "+model", "lr_scale"))]
+    heldout.attempt("loop", *shared, "model=llama", "model.width=16", "model.context=8")
+    result = heldout.attempt("loop", "model=lstm", "trainer.max_steps=40")
+    assert result["outcome"] == "kept"
+    runs = Path("loop/1").glob("seed-*")
+    flags = "--window", 8, "--stride", 4, "--json"
+    losses = [cli("eval", each, *flags).json()["loss"] for each in runs]
+    assert result["loss"] == pytest.approx(np.mean(losses))
+    assert heldout.compare("loop")["differences"][0]["verdict"] == "better"
+
+
+@pytest.mark.slow
 def test_the_manuals_commands_run(cli, undrawn):
     page, results = (ROOT / "docs/try.md").read_text("utf-8"), []
     short = [each for each in NET if not each.startswith(("model=", "+model."))]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from heldout.analysis.comparison.scored_runs import runs_and_studies_in
+from heldout.analysis.comparison.equal_terms import shared_window
+from heldout.analysis.comparison.scored_runs import ScoredRun, runs_and_studies_in
 from heldout.analysis.evaluated_text import owner_of_split, read_files, read_split
 from heldout.data import named
 from heldout.data.corpus import texts_that_do_not_count
@@ -21,7 +22,7 @@ from heldout.data.repeats import find_repeats, union
 from heldout.data.settings import DataSettings
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
-from heldout.options import EvalOptions, ModelOptions
+from heldout.options import EvalOptions, ModelOptions, Split
 from heldout.runs import leakage
 from heldout.runs.evaluation_log import JointEvaluation, record_if_test_text
 from heldout.runs.folder import Run
@@ -49,7 +50,7 @@ class EvalRequest:
     model: str
     options: EvalOptions
     loading: ModelOptions
-    reading: ReadOptions
+    reading: ReadOptions = field(default_factory=ReadOptions)
     adapt: bool = False
     out: str | None = None
     command: str = ""  # as it was typed, which `out` records
@@ -159,12 +160,7 @@ def _save_in_run(run: Run, split: str, scores: Scores) -> None:
 
 def runs_in(path: str) -> list[Run] | None:
     """Return the finished runs below a folder, and of a study its final ones. A run gives None."""
-    folder = Path(path).expanduser()
-    if (study := StudyFolder(folder)).exists:
-        study.require_final_runs()
-    if Run(folder).exists or not (
-        found := [study] if study.exists else [*runs_and_studies_in(folder)]
-    ):
+    if not (found := runs_and_studies_in(Path(path).expanduser())):
         return None
     runs = [each for each in found if isinstance(each, Run)]
     for study in (each for each in found if isinstance(each, StudyFolder)):
@@ -191,14 +187,15 @@ def evaluate_together(request: EvalRequest, runs: Sequence[Run]) -> list[dict[st
     return results
 
 
-def score_test_split(study: StudyFolder) -> None:
-    """Save the test scores of a study's final runs, unless they all have them already."""
-    runs = runs_in(str(study.path)) if study.comparable_runs() else None
-    if runs and not all(run.has_scores("test") for run in runs):
-        log.info("Scoring %d runs on the test split.", len(runs))
-        loading = ModelOptions(trust_code=True)  # within the study's own limit
-        request = EvalRequest(str(study.path), EvalOptions(split="test"), loading, ReadOptions())
-        evaluate_together(request, runs)
+def share_window(
+    runs: Sequence[ScoredRun], trust_code: bool, joint: JointEvaluation | None = None
+) -> None:
+    """Score these runs with a window that they share, where their own would bar a verdict."""
+    (window, stride), lacking = shared_window(runs)
+    for each in lacking:
+        log.info("Scoring %s with window %d, which all arms share.", each.name, window)
+        options = EvalOptions(split=cast(Split, each.split), window=window, stride=stride)
+        evaluate(EvalRequest(each.name, options, ModelOptions(trust_code=trust_code)), joint)
 
 
 # Scoring the text.

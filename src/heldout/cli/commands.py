@@ -196,11 +196,11 @@ def report(
         out: The page to write.
         figures: Also write each chart to this folder as PDF and SVG, with a CSV file.
     """
-    from heldout.analysis.report.page import report_folders
+    from heldout.analysis.report.page import write_report
     from heldout.cli import printing
 
     page, folder = Path(out).expanduser(), Path(figures).expanduser() if figures else None
-    report_folders(runs, split, options, page, folder)
+    write_report(runs, page, split, options, folder)
     for written in filter(None, [page, folder]):
         printing.say(str(written))
 

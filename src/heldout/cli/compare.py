@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from heldout.analysis.comparison import tables
+from heldout.analysis.comparison import paper, tables
 from heldout.analysis.comparison.compare import Comparison
 from heldout.analysis.comparison.notes import all_notes, unmet
 from heldout.cli import printing
@@ -23,7 +23,7 @@ def print_comparisons(
     elif format == "markdown":
         print(tables.markdown(comparisons), end="")
     elif format:
-        print({"csv": tables.csv_text, "latex": tables.latex}[format](comparisons), end="")
+        print({"csv": tables.csv_text, "latex": paper.latex}[format](comparisons), end="")
         for each in comparisons:
             for note in all_notes(each):
                 log.info("%s%s", f"{each.condition}: " if each.by else "", note)

@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
-from heldout.analysis.evaluation import score_test_split
 from heldout.analysis.formatting import number, settings_text
 from heldout.cli import printing
 from heldout.cli.compare import print_tables
@@ -22,7 +21,7 @@ from heldout.runs.saved_code import came_with, own_modules, own_modules_of
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies.checks import check_cells, edited_files, require_same_code
 from heldout.studies.design import Cell, Study, conditions_of, key_of, merged, split_change
-from heldout.studies.results import StudyResult, conclude, share_windows
+from heldout.studies.results import StudyResult, conclude, score_final_runs
 from heldout.studies.runner import Runner
 from heldout.support import trust
 from heldout.support.errors import log, require
@@ -58,9 +57,7 @@ def run_study(arguments: Sequence[str], options: StudyOptions) -> StudyResult:
                 log.info("To continue: %s", heldout_command("study", folder.study_file, *trusted))
                 raise
         with request.trusting(cells, folder.path, unless=is_new):
-            if study.test:
-                score_test_split(folder)
-            share_windows(folder, "test" if study.test else "validation")
+            score_final_runs(folder, "test" if study.test else "validation")
         folder.write_study(study.to_yaml())
         return conclude(study, runs, folder)
 

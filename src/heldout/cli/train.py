@@ -54,12 +54,10 @@ def demo(job: Job) -> Run | None:
             models[f"{ngram_name.split()[0]} + {label}"] = _mixed(run, ngram)
         names.append("mixture")  # the report describes a mixture's members itself
 
-    from heldout.analysis.comparison.scored_runs import load_scored_runs
     from heldout.analysis.report.page import write_report
 
-    scored = load_scored_runs([str(each.folder) for each in models.values()])
-    named_runs = [replace(each, arm=name) for each, name in zip(scored, names, strict=True)]
-    write_report(named_runs, run.report, headline=named_runs[names.index(label)])
+    named_runs = {each.folder: name for each, name in zip(models.values(), names, strict=True)}
+    write_report([*named_runs], run.report, names=named_runs, headline=run.folder)
     printing.heading(f"A sample, learned from {job.config.data.label}")
     say(run.samples().strip("\n"))
     printing.heading("Compared with n-gram models, which only count (lower is better)")

@@ -15,7 +15,8 @@ from unittest.mock import patch
 from heldout.analysis.comparison import notes
 from heldout.analysis.comparison.compare import Row, row_of
 from heldout.analysis.comparison.equal_terms import common_unit, on_equal_terms
-from heldout.analysis.comparison.scored_runs import load_scored_runs
+from heldout.analysis.comparison.scored_runs import ScoredRun, load_scored_runs
+from heldout.analysis.evaluation import share_window
 from heldout.analysis.formatting import listed
 from heldout.data.corpus import Corpus
 from heldout.data.repeats import find_repeats
@@ -182,8 +183,8 @@ class Loop:
         own.finding = f"is {verdict} than {best.name} ({numbers}) {own.relative_cost}".rstrip()
         if (baseline := self._ledger.bests[0]) is not best:  # small steps in cost add up
             a, b = self._rows((own, own.seeds), (baseline, baseline.seeds))[0]
-            total = notes.cost_phrase(a, b, timed=False)
-            own.finding += f" (against the baseline, {total})" * total.startswith("with")
+            if total := notes.unequal_cost(a, b, timed=False):
+                own.finding += f" (against the baseline, {total})"
         own.outcome = step
 
     def _experiment(self, attempt: Attempt) -> object:
@@ -194,10 +195,17 @@ class Loop:
     def _rows(self, *sides: tuple[Attempt, Sequence[int]]) -> tuple[list[Row], str]:
         """Return these seeds of each attempt as a row of `compare`, and the unit of the losses."""
         folders = [[self._ledger.run(each, n).folder for n in seeds] for each, seeds in sides]
-        runs = on_equal_terms(load_scored_runs([each for side in folders for each in side]))
+        runs = on_equal_terms(self._scored_alike([each for side in folders for each in side]))
         groups = [[each for each in runs if each.run.folder in side] for side in folders]
         unit = common_unit(runs)
         return [row_of(group, unit) for group in groups], unit
+
+    def _scored_alike(self, folders: Sequence[Path]) -> list[ScoredRun]:
+        """Load these runs. An LSTM must not win by its longer window, so they get a shared one."""
+        runs = load_scored_runs(folders)
+        are_own = all(own_mark((each / "model.json").read_bytes()).exists() for each in folders)
+        share_window(runs, trust_code=self._trust_code or are_own)
+        return runs
 
     def _add_seed(self, attempt: Attempt, call: Attempt, spread: Spread | None = None) -> None:
         """Train the next seed of `attempt`, for the call that is judging the attempt `call`.
@@ -249,6 +257,8 @@ class Loop:
             except Diverged:
                 with final.run.updating() as record:
                     record.failure = DIVERGED
+        if finished := [final.run.folder for final, _ in planned if final.run.finished]:
+            self._scored_alike(finished)
 
     def _job(self, attempt: Attempt, **values: object) -> Job:
         """Return a job that repeats the automatic choices of the attempt's first run."""

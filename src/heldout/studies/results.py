@@ -7,20 +7,18 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from heldout.analysis.comparison import notes, tables
+from heldout.analysis.comparison import notes, paper, tables
 from heldout.analysis.comparison.compare import Comparison, Row, compare_runs
-from heldout.analysis.comparison.equal_terms import shared_window
 from heldout.analysis.comparison.grouping import grouped
-from heldout.analysis.comparison.ladder import scaling
-from heldout.analysis.comparison.scored_runs import Job, ScoredRun, load_scored_runs
-from heldout.analysis.evaluation import EvalRequest, evaluate, runs_in
+from heldout.analysis.comparison.scored_runs import Job, load_scored_runs
+from heldout.analysis.evaluation import EvalRequest, evaluate_together, runs_in, share_window
 from heldout.analysis.formatting import settings_text
-from heldout.data.reading.layouts import ReadOptions
 from heldout.options import CompareOptions, EvalOptions, ModelOptions, Split
 from heldout.runs.evaluation_log import JointEvaluation
 from heldout.runs.study_folder import StudyFolder
 from heldout.studies import tuning
 from heldout.studies.design import DIVERGED, Study, key_of
+from heldout.studies.ladder import scaling
 from heldout.studies.runner import CellRuns, Search
 from heldout.support import files
 from heldout.support.errors import log, require
@@ -35,23 +33,22 @@ class StudyResult:
     summary: dict[str, Any]  # what `study --json` prints
 
 
-def _compared(folder: StudyFolder, split: Split) -> tuple[list[ScoredRun], list[Comparison]]:
+def _compared(folder: StudyFolder, split: Split) -> list[Comparison]:
     runs = load_scored_runs([folder.path], split) if folder.comparable_runs() else []
-    return runs, compare_runs(runs, CompareOptions()) if runs else []
+    return compare_runs(runs, CompareOptions()) if runs else []
 
 
-def share_windows(folder: StudyFolder, split: Split) -> None:
-    """Score the final runs with a window that they share, where their own would bar a verdict."""
-    joint = None
-    for comparison in _compared(folder, split)[1]:
-        (window, stride), lacking = shared_window(comparison.runs)
-        for each in lacking:
-            # The test split's record must count this as part of the study's one evaluation.
-            joint = joint or JointEvaluation.of(folder.path, runs_in(str(folder.path)) or [])
-            log.info("Scoring %s with window %d, which all arms share.", each.name, window)
-            options = EvalOptions(split=split, window=window, stride=stride)
-            loading = ModelOptions(trust_code=True)  # within the study's own limit
-            evaluate(EvalRequest(each.name, options, loading, ReadOptions()), joint)
+def score_final_runs(folder: StudyFolder, split: Split) -> None:
+    """Save the scores that the verdicts still lack. The caller limits which code is trusted."""
+    joint = None  # on the test split, all of this counts as one evaluation
+    if split == "test" and folder.comparable_runs() and (runs := runs_in(str(folder.path))):
+        joint = JointEvaluation.of(folder.path, runs)
+        if not all(run.has_scores(split) for run in runs):
+            log.info("Scoring %d runs on the test split.", len(runs))
+            options, loading = EvalOptions(split=split), ModelOptions(trust_code=True)
+            evaluate_together(EvalRequest(str(folder.path), options, loading), runs)
+    for comparison in _compared(folder, split):
+        share_window(comparison.runs, trust_code=True, joint=joint)
 
 
 def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> StudyResult:
@@ -59,7 +56,7 @@ def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> St
     from heldout.analysis.report.page import write_report
 
     split: Split = "test" if study.test else "validation"
-    runs, comparisons = _compared(folder, split)
+    comparisons = _compared(folder, split)
     baselines, *changes = grouped(cells, lambda each: each.cell.arm).values()
     judge = partial(_result, comparisons=comparisons)
     by_change = [list(map(judge, change, baselines)) for change in changes]
@@ -69,24 +66,23 @@ def conclude(study: Study, cells: Sequence[CellRuns], folder: StudyFolder) -> St
     findings += [each["sentence"] for each in fits]
     typed = {each.cell.arm.name: each.cell.arm.change for each in cells}
     searches = [(each, search) for each in cells for search in each.searches]
-    warnings = list(dict.fromkeys(note for pair in searches for note in _tuning_notes(*pair)))
     summary = {
         "results": [result for results in by_change for result in results],
         "scaling": [{"change": typed.get(each["name"])} | each for each in fits],
         "findings": findings,
-        "notes": warnings,
+        "notes": list(dict.fromkeys(note for pair in searches for note in _tuning_notes(*pair))),
         "trials": [_trials(*pair) for pair in searches],
         "split": split,
         "folder": str(folder.path),
     }
     folder.write_results(summary)
     if comparisons:
-        kinds = {"md": tables.markdown, "csv": tables.csv_text, "tex": tables.latex}
+        kinds = {"md": tables.markdown, "csv": tables.csv_text, "tex": paper.latex}
         written = {f"table.{kind}": table(comparisons) for kind, table in kinds.items()}
-        for name, content in (written | drawing.pdfs(charts.overview(comparisons))).items():
+        figures = drawing.rendered(charts.overview(comparisons), drawing.Palette(), ["pdf"])
+        for name, content in (written | figures).items():
             folder.write_result_file(name, partial(files.write, content=content))
-        page = partial(write_report, runs, findings=findings, warnings=warnings)
-        folder.write_result_file("report.html", page)
+        folder.write_result_file("report.html", partial(write_report, [folder.path], split=split))
     return StudyResult(comparisons, summary)
 
 

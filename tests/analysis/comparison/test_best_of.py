@@ -1,5 +1,6 @@
 """`--best-of`, and the notes on tuning that was not fair."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,17 @@ def test_a_row_that_lost_a_seed_gets_no_verdict(cli, make_seeds, make_run, undra
     assert cli(*required).code == 1
     assert cli("report", "s").code == 0
     assert 'class="warning">There is no verdict' in Path("report.html").read_text("utf-8")
+
+
+def test_a_lost_seed_is_noticed_among_runs_that_score_end_tokens(cli, make_run):
+    for layers in (1, 2):
+        run = make_run(f"s/{layers}", 3 - layers, {"model.layers": layers})
+        scores = run.scores("validation")
+        protocol = replace(scores.protocol, end_token=True)
+        run.write_scores("validation", replace(scores, protocol=protocol))
+    make_run("s/lost", 9.0, {"model.layers": 2}, seed=1, status="failed")
+    [found] = cli("compare", "s", "--json").json()["differences"]
+    assert found["verdict"] == "not comparable"
 
 
 def test_a_setting_with_no_effect_is_not_blamed_on_a_short_text(cli, make_run):

@@ -54,3 +54,21 @@ def test_require_fails_for_a_crashed_run_that_was_named(cli, make_seeds, make_ru
     make_run("crashed", 9.0, {"model.layers": 3}, status="failed")
     flags = "--baseline", "s/a0", "--require", "better"
     assert [cli("compare", *each, *flags).code for each in (["s"], ["s", "crashed"])] == [0, 1]
+
+
+def test_require_fails_for_a_condition_under_which_the_baseline_diverged(cli, make_study):
+    losses = {("baseline", 16): 2.0, ("mine", 16): 1.0, ("baseline", 32): None, ("mine", 32): 1.0}
+    study = make_study([(arm, {"model.width": w}, e, 1e9) for (arm, w), e in losses.items()])
+    assert cli("compare", study.path, "--require", "better").code == 1
+
+
+def test_a_crashed_run_stands_beside_those_on_its_own_text(cli, make_run, undrawn):
+    make_run("runs/a", 2.0)
+    make_run("runs/b", 1.0, DEEP)
+    make_run("runs/c", 2.0, text="law")
+    make_run("runs/d", 9.0, DEEP, text="law", status="failed")
+    groups = heldout.compare("runs")["groups"]
+    assert [[job["name"] for job in each["unscored"]] for each in groups] == [[], ["runs/d"]]
+    # Named one by one, these runs would be refused, since one is alone on its text.
+    assert cli("report", "runs").code == 0
+    assert "heldout compare runs<" in Path("report.html").read_text("utf-8")

@@ -75,21 +75,21 @@ def test_every_breakdown_equals_a_loop_over_the_tokens(window, stride):
     ]:
         assert len(categories) > 2
         for category in categories:
-            own = [gap for i, gap in enumerate(gaps) if belongs(category.name, i)]
-            assert category.size == len(own)
-            assert category.difference == pytest.approx(sum(own) / len(own))
+            own = [gap for i, gap in enumerate(gaps) if belongs(category.x, i)]
+            assert category.more["tokens"] == len(own)
+            assert category.y == pytest.approx(sum(own) / len(own))
             assert (category.interval is None) == (len(own) < 100)
-        assert sum(each.size for each in categories) == len(text)
-        assert sum(each.contribution for each in categories) == pytest.approx(np.mean(gaps))
+        assert sum(each.more["tokens"] for each in categories) == len(text)
+        assert sum(each.more["contribution"] for each in categories) == pytest.approx(np.mean(gaps))
 
 
 def test_a_word_is_counted_without_the_space_before_it():
     tokens = ["a", " b", " a", "\n", "a", " Ünï", " 7"]
     change, baseline = (scores_of(tokens, e, tokenizer="word") for e in (range(7), [0] * 7))
     difference = between([change], [baseline])
-    by_frequency = [(each.name, each.difference) for each in difference.by_frequency()]
+    by_frequency = [(each.x, each.y) for each in difference.by_frequency()]
     assert by_frequency == [("1", (1 + 3 + 5 + 6) / 4), ("2 to 9", (0 + 2 + 4) / 3)]
-    by_kind = {each.name: each.size for each in difference.by_kind()}
+    by_kind = {each.x: each.more["tokens"] for each in difference.by_kind()}
     assert by_kind == {
         "capital letter": 1,
         "first letter of a word": 4,
@@ -121,7 +121,7 @@ def test_the_intervals_cover_the_truth_together_and_find_a_planted_gain():
         difference = between(
             [scores_of(text, 5 + gain + noise)], [scores_of(text, [5] * len(text))]
         )
-        intervals = {each.name: each.interval for each in difference.by_kind() if each.interval}
+        intervals = {each.x: each.interval for each in difference.by_kind() if each.interval}
         truth = defaultdict(float, space=-0.3)
         covered += all(low <= truth[name] <= high for name, (low, high) in intervals.items())
         found += intervals["space"][1] < 0

@@ -146,7 +146,8 @@ def test_a_study_across_experiments_has_its_figures_of_compute_and_tuning(make_s
     compute, tuning = charts.overview(compare_folders([study.path], None, CompareOptions()))
     assert [[point.x for point in each.points] for each in compute.series] == [[1e9, 9e9]]
     assert [(point.x, point.y) for point in tuning.series[0].points] == [(0.3, 3.2), (1, 3.0)]
-    assert [*drawing.pdfs([compute, tuning])] == ["loss-against-compute.pdf", "tuning-lr-scale.pdf"]
+    written = drawing.rendered([compute, tuning], drawing.Palette(), ["pdf"])
+    assert [*written] == ["loss-against-compute.pdf", "tuning-lr-scale.pdf"]
 
 
 def test_a_running_job_is_marked_and_has_a_curve_within_its_first_epoch(cli, stages, undrawn):

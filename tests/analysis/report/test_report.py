@@ -100,9 +100,8 @@ def test_the_worked_example_is_a_passage_of_the_text_with_its_own_probabilities(
     probabilities[8:14] = [1 / 2, 1 / 8, 1 / 4, 1 / 4, 1, 1 / 16]
     example = passages.worked_example(scores_of(np.log(probabilities), text))
     assert example.before == "one two "
-    assert [token for token, _ in example.tokens] == list("abcdef")
-    assert [probability for _, probability in example.tokens] == pytest.approx(probabilities[8:14])
-    assert example.perplexity == pytest.approx(4)
+    assert example.tokens == list("abcdef")
+    assert example.losses == pytest.approx(-np.log(probabilities[8:14]))
 
 
 def test_the_page_explains_its_result_and_folds_hashes_away(cli, make_run, undrawn):
@@ -113,6 +112,8 @@ def test_the_page_explains_its_result_and_folds_hashes_away(cli, make_run, undra
     shown, _, folded = Page("report.html").text.partition("Methods")
     assert "A token here is one character." in shown
     assert "Lower is better" in shown
+    [(loss, perplexity)] = re.findall(r"perplexity is e([\d.]+) = ([\d.]+)\.", shown)
+    assert (float(loss), float(perplexity)) == pytest.approx((2, math.exp(2)), abs=0.01)
     assert "code=e1855048" in folded
     assert "e1855048" not in shown
 

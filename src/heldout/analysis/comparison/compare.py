@@ -206,8 +206,8 @@ def _ranked(part: Part, options: CompareOptions) -> Comparison:
     kept, tuning_notes = keep_best([row.runs for row in rows], options.best_of)
     rows = [row for row in rows if any(row.runs is group for group in kept)]
     jobs = runs[0].unscored
-    for key in options.by:
-        jobs = [job for job in jobs if job.setting(key) in (part.by[key], None)]
+    for key, value in part.by.items():
+        jobs = [job for job in jobs if job.setting(key) in (value, None)]
     shown = settings_to_show([*(row.first for row in rows), *jobs], always=options.best_of)
     unscored = list(zip(jobs, shown[len(rows) :], strict=True))
     arms = [row.first.arm for row in rows if row.first.arm]

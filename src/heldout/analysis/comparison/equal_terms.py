@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from heldout.analysis.commands import unused_folder_beside
+from heldout.analysis.comparison.commands import eval_command, unused_folder_beside
 from heldout.analysis.comparison.grouping import SeedGroup, differing_keys
 from heldout.analysis.comparison.scored_runs import ScoredRun
 from heldout.analysis.formatting import listed
@@ -98,8 +98,8 @@ def obstacle(a: SeedGroup, b: SeedGroup, runs: Sequence[ScoredRun]) -> str | Non
     """Say why two rows of a comparison of `runs` get no verdict, and how to get one."""
     reasons = [*_unlike_its_settings(a), *_unlike_its_settings(b), *_unlike_options(a[0], b[0])]
     if _windows_differ(a[0], b[0]):
-        options, lacking = shared_window(runs)
-        commands = (f"`{each.eval_command(_flags(*options), save=True)}`" for each in lacking)
+        spans, lacking = shared_window(runs)
+        commands = (f"`{eval_command(each, spans)}`" for each in lacking)
         reasons.append(
             "The windows or strides differ, and more context alone lowers a loss. To score all "
             f"alike, run {listed(commands)}."
@@ -177,10 +177,6 @@ def shared_window(runs: Sequence[ScoredRun]) -> tuple[tuple[int, int], list[Scor
     return (window, -negative_stride), [each for each in nets if not has_it(each)]
 
 
-def _flags(window: int, stride: int) -> list[str]:
-    return ["--window", str(window), "--stride", str(stride)]
-
-
 def _require_same_text(runs: Sequence[ScoredRun]) -> None:
     first = runs[0]
     for other in runs:
@@ -203,11 +199,11 @@ def _require_same_text(runs: Sequence[ScoredRun]) -> None:
 def _how_to_equal_end_tokens(runs: Sequence[ScoredRun]) -> str:
     spans, commands, names = shared_window(runs)[0], [], []
     for each in runs:
-        options = ["--no-end-token"] if each.scores.document_ends else []
-        if each.window_and_stride not in (spans, (None, None)):
-            options += _flags(*spans)
-        commands += [each.eval_command(options, save=True)] if options else []
-        moves = options and each.run.is_evaluation
+        has_ends = bool(each.scores.document_ends)
+        other_spans = None if each.window_and_stride in (spans, (None, None)) else spans
+        if is_new := has_ends or other_spans:
+            commands.append(eval_command(each, other_spans, no_end_token=has_ends))
+        moves = is_new and each.run.is_evaluation
         names.append(unused_folder_beside(each.run) if moves else each.name)
     split = ["--split", "test"] if any(each.split == "test" for each in runs) else []
     commands.append(heldout_command("compare", *names, *split))

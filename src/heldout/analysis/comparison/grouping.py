@@ -139,7 +139,9 @@ def comparable(value: Any) -> str:
 
 def differing_keys(a: Job, b: Job) -> set[str]:
     ours, theirs = a.settings, b.settings
-    return {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
+    keys = {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
+    are_scored = isinstance(a, ScoredRun) and isinstance(b, ScoredRun)
+    return keys if are_scored else keys.difference(PROTOCOL_SETTINGS)
 
 
 def unexplained_keys(a: Job, b: Job, named: Sequence[str]) -> set[str]:

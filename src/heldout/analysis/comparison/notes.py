@@ -67,8 +67,9 @@ def unmet(comparisons: Sequence[Comparison], verdicts: Sequence[str]) -> list[st
         for row, difference in each.differences:
             if difference.verdict not in verdicts:
                 failures.append(f"{row.name}{place}: {difference.verdict}")
-        failures += [f"{job.name}: {job.outcome}" for job, _ in each.unscored if job.was_named]
-    return failures
+    # Where the baseline failed under a condition, no comparison lists its jobs.
+    named = [job for job in comparisons[0].reference.first.unscored if job.was_named]
+    return [*failures, *(f"{job.name}: {job.outcome}" for job in named)]
 
 
 def _obstacles(comparison: Comparison) -> Iterator[str]:
@@ -191,12 +192,12 @@ def _how_to_settle(difference: Difference) -> str:
 def _unequal_costs(comparison: Comparison) -> Iterator[str]:
     reference = comparison.reference
     unequal = [
-        f"{row.name} was trained {cost_phrase(row, reference)}"
+        f"{row.name} was trained {phrase}"
         for row in comparison.rows
         # Nobody takes an n-gram to cost what a net does.
         if (row.first.family == "ngram") == (reference.first.family == "ngram")
         and not (row.difference and row.difference.obstacle)
-        and _cost_differences(row, reference)
+        and (phrase := unequal_cost(row, reference))
     ]
     if unequal:
         yield (
@@ -213,12 +214,10 @@ def _pretraining(comparison: Comparison) -> Iterator[str]:
         yield f"The cost of {listed(tuned)} leaves out pretraining, whose cost is not known."
 
 
-def cost_phrase(row: Row, reference: Row, timed: bool = True) -> str:
-    """Return "at equal cost", or a phrase such as "with 23% more FLOPs", or "" if it is unknown."""
-    if differences := _cost_differences(row, reference, timed):
-        *first, last = differences
-        return f"with {', '.join(first)} and {last}" if first else f"with {last}"
-    return "at equal cost" if row.cost.train_flops and reference.cost.train_flops else ""
+def cost_phrase(row: Row, reference: Row) -> str:
+    """Return "at equal cost", or how the costs differ, or "" if they are unknown."""
+    is_known = row.cost.train_flops and reference.cost.train_flops
+    return unequal_cost(row, reference) or ("at equal cost" if is_known else "")
 
 
 def non_embedding_parameters(cost: Cost) -> int | None:
@@ -226,7 +225,8 @@ def non_embedding_parameters(cost: Cost) -> int | None:
     return None if total is None or embedding is None else total - embedding
 
 
-def _cost_differences(row: Row, reference: Row, timed: bool = True) -> list[str]:
+def unequal_cost(row: Row, reference: Row, timed: bool = True) -> str:
+    """Return a phrase such as "with 23% more FLOPs", or "" if no cost is known to differ."""
     a, b = row.cost, reference.cost
     size = _ratio_phrase(a.parameters, b.parameters, "parameters")
     phrases = [
@@ -239,7 +239,8 @@ def _cost_differences(row: Row, reference: Row, timed: bool = True) -> list[str]
     if not size:  # large embedding tables would hide a difference in the layers, which count most
         layers = non_embedding_parameters(a), non_embedding_parameters(b)
         phrases.append(_ratio_phrase(*layers, "non-embedding parameters"))
-    return [each for each in phrases if each]
+    *first, last = [each for each in phrases if each] or [""]
+    return f"with {', '.join(first)} and {last}" if first else last and f"with {last}"
 
 
 def _times_differ(a: Row, b: Row) -> bool:

@@ -11,14 +11,12 @@ from typing import NamedTuple
 
 from heldout.analysis.comparison.compare import Comparison, Difference, Row
 from heldout.analysis.comparison.grouping import grouped
-from heldout.analysis.comparison.notes import all_notes, cost_phrase
-from heldout.analysis.comparison.scored_runs import Job
+from heldout.analysis.comparison.notes import all_notes, unequal_cost
 from heldout.analysis.formatting import listed, number, one_line, override_value, settings_text
 
 _MAX_LABEL = 48
-# A column of a two-column paper is at least this many ems wide, in each size of type.
-_FONTS = {r"\footnotesize": 24, r"\scriptsize": 26}
-_GAP_EMS = 0.4
+# In ems at \scriptsize: the narrowest column of a two-column paper, and the least room for a name.
+_LINE, _NAME, _GAP = 26, 6, 0.4
 _SYMBOLS = {
     **{char: unicodedata.name(char).split()[-1].lower() for char in "αβγδεζηθικμνξπρστυφχψω"},
     **{char: unicodedata.name(char).split()[-1].title() for char in "ΓΔΘΞΠΣΦΨΩ"},
@@ -114,7 +112,11 @@ def paper_table(comparisons: Sequence[Comparison]) -> PaperTable:
     digits = 4 if any(0 < each < 0.001 for each in margins) else 3
     cells: Rows = {}
     for index, (comparison, rows, source) in enumerate(places):
-        own = {job.label: [Entry(_outcome(job))] for job, _ in comparison.unscored if job.arm}
+        own = {
+            job.arm: [Entry("diverged" if job.record.failure else job.outcome)]
+            for job, _ in comparison.unscored
+            if job.arm
+        }
         own |= {name: _entries(row, source, digits) for name, row in rows.items()}
         for name, entries in own.items():
             cells.setdefault(name, [[] for _ in places])[index] = entries
@@ -123,10 +125,6 @@ def paper_table(comparisons: Sequence[Comparison]) -> PaperTable:
         columns = ["loss", "difference"] if first.differences else ["loss"]
         cells = {name: [own[:1], own[1:]][: len(columns)] for name, [own] in cells.items()}
     return PaperTable(title, columns, cells, " ".join(_legend(comparisons, named)))
-
-
-def _outcome(job: Job) -> str:
-    return "diverged" if job.record.failure == "diverged" else job.outcome
 
 
 def _margin(difference: Difference) -> float:
@@ -167,7 +165,7 @@ def _legend(comparisons: Sequence[Comparison], named: Sequence[dict[str, Row]]) 
         name: f"{name} was trained {phrase}{f' at {each.condition}' * bool(each.by)}."
         for each, own in zip(comparisons, named, strict=True)
         for name, row in own.items()
-        if (phrase := cost_phrase(row, each.reference, timed=False)).startswith("with")
+        if (phrase := unequal_cost(row, each.reference, timed=False))
     }
     yield from costs.values()
 
@@ -175,24 +173,33 @@ def _legend(comparisons: Sequence[Comparison], named: Sequence[dict[str, Row]]) 
 def latex(comparisons: Sequence[Comparison]) -> str:
     """Return the table, which needs only booktabs, with the notes as comments."""
     title, columns, rows, legend = paper_table(comparisons)
-    count, is_beside, ems, left, font = _layout(len(columns), rows)
+    numbers = [e for row in rows.values() for cell in row for e in cell if e.is_number]
+    ems = max(
+        5.5,
+        *(0.57 * len(each.text + each.margin) - _GAP for each in numbers),
+        *(min(8, _ems(word)) for word in " ".join(columns).split()),
+    )
+    # Columns that do not fit continue below, in blocks of one size.
+    count = math.ceil(len(columns) / math.ceil(len(columns) / (_LINE // (ems + _GAP))))
+    taken = count * (ems + _GAP)
+    is_beside, font = _LINE - taken >= _NAME, r"\footnotesize" if taken < 15 else r"\scriptsize"
     # The unit is the width of two digits, since a paper's text font may be narrower than its math.
-    taken, em = count * (ems + _GAP_EMS), r"\unitlength"
+    em = r"\unitlength"
     name_width, cell_width = rf"\dimexpr\linewidth-{taken + 0.01:.2f}{em}", f"{ems:.2f}{em}"
     if not is_beside:
-        name_width, cell_width = r"\linewidth", rf"\dimexpr\linewidth/{count}-{_GAP_EMS}{em}"
+        name_width, cell_width = r"\linewidth", rf"\dimexpr\linewidth/{count}-{_GAP}{em}"
 
     def across(content: str, span: int = count + is_beside) -> str:
         return rf"\multicolumn{{{span}}}{{@{{}}r@{{}}}}{{{content}}} \\"
 
     def line(name: str, cells: Sequence[str]) -> str:
-        label = name and rf"\Name{{{_escaped(name, left if is_beside else 24)}}}"
+        label = name and rf"\Name{{{_escaped(name, max(_NAME, 20 - taken))}}}"
         own = " & ".join(rf"\Cell{{{each}}}" for each in [*cells, *[""] * (count - len(cells))])
         return rf"{label} & {own} \\" if is_beside else f"{label and across(label)} {own} \\\\"
 
     lines = [r"\toprule"]
     if title:
-        centred = rf"\parbox{{{taken - _GAP_EMS:.2f}{em}}}{{\centering {_escaped(title, taken)}}}"
+        centred = rf"\parbox{{{taken - _GAP:.2f}{em}}}{{\centering {_escaped(title, taken)}}}"
         lines.append("& " * is_beside + across(centred, count))
     for start in range(0, len(columns), count):
         header = [_escaped(each, ems) for each in columns[start : start + count]]
@@ -208,36 +215,16 @@ def latex(comparisons: Sequence[Comparison]) -> str:
             r"% Put this in a table environment, with a caption. It needs \usepackage{booktabs}.",
             *(f"% {one_line(each)}" for each in notes),
             rf"{{{font}\settowidth{em}{{$00$}}%",
-            rf"\tabcolsep={_GAP_EMS / 2}{em}\ifdim\linewidth>33{em}\linewidth=33{em}\fi",
+            rf"\tabcolsep={_GAP / 2}{em}\ifdim\linewidth>33{em}\linewidth=33{em}\fi",
             rf"\def\Name#1{{\parbox[t]{{{name_width}}}{{\raggedright\strut#1\strut}}}}%",
             rf"\def\Cell#1{{\parbox[t]{{{cell_width}}}{{\raggedleft\strut#1\strut}}}}%",
             rf"\begin{{tabular}}{{@{{}}{'l' * is_beside}{'r' * count}@{{}}}}",
             *lines,
             r"\bottomrule\addlinespace",
-            across(rf"\parbox{{\linewidth}}{{\raggedright\scriptsize {_escaped(legend, 24)}}}"),
+            across(rf"\parbox{{\linewidth}}{{\raggedright\scriptsize {_escaped(legend, 20)}}}"),
             "\\end{tabular}}\n",
         ]
     )
-
-
-def _layout(columns: int, rows: Rows) -> tuple[int, bool, float, float, str]:
-    """Return the number of columns side by side, and whether the names stand beside them.
-
-    The ems of a column, the ems that are left for a name, and the size of the type follow.
-    """
-    numbers = [each for row in rows.values() for cell in row for each in cell if each.is_number]
-    widths = (0.6 * len(e.text) + 0.56 * len(e.margin.removeprefix("0")) for e in numbers)
-    ems = max([5.5, *widths])
-    # Columns that do not fit continue below, in blocks of one size.
-    blocks = math.ceil(columns / max(1, max(_FONTS.values()) // (ems + _GAP_EMS)))
-    count = math.ceil(columns / blocks)
-    room = {font: width - count * (ems + _GAP_EMS) for font, width in _FONTS.items()}
-    longest = max(map(_ems, rows))
-    needed = min(10, max(longest / 2, *(_ems(word) for name in rows for word in name.split())))
-    is_beside = max(room.values()) >= needed
-    font = next((each for each in room if room[each] >= needed * is_beside), r"\scriptsize")
-    spare = min(3, max(0, room[font] - longest) / count)
-    return count, is_beside, ems + spare, room[font] - count * spare, font
 
 
 def _ems(text: str) -> float:
@@ -264,11 +251,9 @@ def _escaped(text: str, ems: float) -> str:
         return rf"\ifdefined\Umathchar {char}\else{{[U+{ord(char):X}]}}\fi\allowbreak{{}}"
 
     def word(match: re.Match[str]) -> str:
-        pieces = (
-            re.findall(r"[a-z]{1,7}[._/=]?|.{1,3}", match[0])
-            if _ems(match[0]) > ems
-            else [match[0]]
-        )
+        if _ems(match[0]) <= ems:
+            return "".join(map(character, match[0]))
+        pieces = re.findall(r"[a-z]{1,7}[._/=]?|.{1,3}", match[0])
         # TeX takes a break with this penalty only where nothing else will do.
         return r"\penalty9999{}".join("".join(map(character, each)) for each in pieces)
 

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from heldout.analysis.commands import eval_command
 from heldout.data.hf_models import PRETRAINED_NET, PRETRAINED_PREFIX
 from heldout.runs.folder import Run, model_label
 from heldout.runs.identity import compared_settings, net_weight_hashes
@@ -17,15 +16,13 @@ from heldout.scoring.protocol import ScoringProtocol
 from heldout.scoring.scores import Scores
 from heldout.support.errors import log, require
 from heldout.support.files import sha256, to_json
-
-ModelFamily = Literal["net", "ngram", "mixture", "pretrained"]
+from heldout.support.terminal import heldout_command
 
 # The settings that come from how a model was scored, and not from how it was trained.
 PROTOCOL_SETTINGS = (
     *("adapt", "per", "start_token", "start_token_text"),
     *("special_tokens", "end_token"),
 )
-_FAMILIES: dict[str, ModelFamily] = {"ngram": "ngram", "mixture": "mixture"}
 _GROUP_NAMES = {"data": "data.name", "tokenizer": "tokenizer.kind"}
 
 
@@ -36,17 +33,22 @@ class Job:
     run: Run
     record: RunRecord
     model_class: str
-    family: ModelFamily
+    family: str  # net, ngram, mixture or pretrained
     settings: dict[str, Any]  # by dotted key, without the seed
     seed: int | None  # None where no seed can change the model
-    was_named: bool = field(default=True, kw_only=True)  # false if it was found in a folder
-    arm: str | None = field(default=None, kw_only=True)  # the name that its study gives its row
+    _: KW_ONLY
+    was_named: bool = True  # false if it was found in a folder
+    arm: str | None = None  # the name that its study gives its row
+    study: StudyFolder | None = None  # the study that was named, and that it was loaded from
 
     @staticmethod
     def of(run: Run) -> "Job":
         settings = compared_settings(run)
         target, seed = settings.pop("model._target_"), settings.pop("seed", None)
-        family, label = _family(target), model_label(target)
+        family = "pretrained" if target.startswith(PRETRAINED_PREFIX) else "net"
+        label = model_label(target)
+        if label in ("ngram", "mixture") and target.startswith("heldout."):  # and not a user's net
+            family = label
         if target == PRETRAINED_NET:
             label += f":{settings['tokenizer.name']}"
         if family == "ngram":
@@ -112,7 +114,6 @@ class ScoredRun(Job):
     scores: Scores
     progress: Progress | None = None  # of a running job, whose scores are its best so far
     unscored: Sequence[Job] = ()  # the jobs that were loaded with it, and have no result
-    study: StudyFolder | None = None  # the study that it was loaded from
 
     @property
     def protocol(self) -> ScoringProtocol:
@@ -163,12 +164,6 @@ class ScoredRun(Job):
 
     def with_scores(self, scores: Scores) -> "ScoredRun":
         return replace(self, scores=scores, settings=self.settings | _protocol_settings(scores))
-
-    def eval_command(self, options: Sequence[str] = (), save: bool = False) -> str:
-        """Return the command that scores this text again, with more options."""
-        if self.protocol.no_end_token and not self.run.is_evaluation:
-            options = [*options, "--no-end-token"]
-        return eval_command(self.run, self.split, options, save)
 
     def other_scores(self) -> list[Scores]:
         """Return the scores of this text that `eval` saved in the run, with other options."""
@@ -253,8 +248,16 @@ def why_unscored(job: Job) -> str:
     )
 
 
-def runs_and_studies_in(folder: Path) -> Iterator[Run | StudyFolder]:
-    """Yield those at any depth below a folder, but not the runs inside them, such as members."""
+def runs_and_studies_in(folder: Path) -> list[Run | StudyFolder]:
+    """Return what a folder stands for: the study that it is, or what is below it. A run has []."""
+    if (study := StudyFolder(folder)).exists:
+        study.require_final_runs()
+        return [study]
+    return [] if Run(folder).exists else list(_below(folder))
+
+
+def _below(folder: Path) -> Iterator[Run | StudyFolder]:
+    """Look at any depth, but not inside a run or a study, whose own runs are parts of it."""
     children = (each for each in folder.glob("[!.]*") if each.is_dir())
     for child in sorted(children, key=lambda each: (len(each.name), each.name)):
         if (study := StudyFolder(child)).exists:
@@ -262,39 +265,36 @@ def runs_and_studies_in(folder: Path) -> Iterator[Run | StudyFolder]:
         elif (run := Run(child)).exists:
             yield from [] if run.is_export else [run]
         elif not any(map(child.samefile, child.absolute().parents)):  # a link may lead back up
-            yield from runs_and_studies_in(child)
+            yield from _below(child)
 
 
 def _load_folder(folder: Path, split: str | None) -> Iterator[Job]:
-    if (study := StudyFolder(folder)).exists:
-        study.require_final_runs()
-        yield from _load_study(study, split, study=study)
-    elif Run(folder).exists or not (found := list(runs_and_studies_in(folder))):
+    if not (found := runs_and_studies_in(folder)):
         yield _load(Run.open(folder), split)
-    else:
-        for each in found:
-            if isinstance(each, StudyFolder):  # its baseline is not that of the runs around it
-                yield from _load_study(each, split, was_named=False)
-            elif each.has_config:
-                yield _load(each, split, was_named=False)
-            else:
-                log.warning("Leaving out %s, which has no config.yaml.", each.folder)
+    for each in found:
+        if isinstance(each, StudyFolder):
+            yield from _load_study(each, split, was_named=each.path == folder)
+        elif each.has_config:
+            yield replace(_load(each, split), was_named=False)
+        else:
+            log.warning("Leaving out %s, which has no config.yaml.", each.folder)
 
 
-def _load_study(folder: StudyFolder, split: str | None, **fields: Any) -> Iterator[Job]:
+def _load_study(folder: StudyFolder, split: str | None, was_named: bool) -> Iterator[Job]:
     """Load a study's final runs, each with its arm and its condition."""
     comparable = {each.run.folder for each in folder.comparable_runs()}
+    study = folder if was_named else None  # its baseline is not that of the runs around it
     for final in folder.final_runs():
         if final.has_diverged or final.run.folder in comparable:
-            job = _load(final.run, split, **fields)
-            # A group such as `data` is no setting otherwise.
-            yield replace(job, settings=job.settings | final.condition, arm=final.arm)
+            job = _load(final.run, split)
+            settings = job.settings | final.condition  # a group such as `data` is none otherwise
+            yield replace(job, settings=settings, arm=final.arm, was_named=was_named, study=study)
 
 
-def _load(run: Run, split: str | None, was_named: bool = True, **fields: Any) -> Job:
+def _load(run: Run, split: str | None) -> Job:
     """Return a job with its scores, which for a running one are those of its best validation."""
     run.require_whole("Score it with `heldout eval MODEL --text FILE --out DIR`, and compare that.")
-    job, progress = replace(Job.of(run), was_named=was_named), None
+    job, progress = Job.of(run), None
     split = job.record.split or split or "validation"
     if run.finished:
         scores = _saved_scores(run, split)
@@ -304,8 +304,7 @@ def _load(run: Run, split: str | None, was_named: bool = True, **fields: Any) ->
         scores, progress = best, Progress(run.metrics()[-1]["step"], steps)
     else:
         return job
-    loaded = ScoredRun(**vars(job), split=split, scores=scores, progress=progress, **fields)
-    return loaded.with_scores(scores)
+    return ScoredRun(**vars(job), split=split, scores=scores, progress=progress).with_scores(scores)
 
 
 def _is_training(job: Job) -> bool:
@@ -325,17 +324,10 @@ def _saved_scores(run: Run, split: str) -> Scores:
     near = [s for each in wanted for s in saved if (s.protocol.name, s.protocol.variant) == each]
     require(
         near,
-        f"{run.folder} has no test scores. `{eval_command(run, split)}` saves them. Give that "
-        "command the folder of a sweep or a study to score all of its runs.",
+        f"{run.folder} has no test scores. `{heldout_command('eval', run.folder)} --split test` "
+        "saves them. Give that command the folder of a sweep or a study to score all of its runs.",
     )
     return near[0]
-
-
-def _family(target: str) -> ModelFamily:
-    if target.startswith(PRETRAINED_PREFIX):
-        return "pretrained"
-    # A user's own net may have any name, NgramModel included.
-    return _FAMILIES.get(model_label(target), "net") if target.startswith("heldout.") else "net"
 
 
 def _protocol_settings(scores: Scores) -> dict[str, Any]:

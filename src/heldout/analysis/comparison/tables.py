@@ -10,7 +10,6 @@ from heldout.analysis.comparison.compare import Comparison, Difference, Row
 from heldout.analysis.comparison.grouping import without_hashes
 from heldout.analysis.comparison.notes import all_notes, non_embedding_parameters
 from heldout.analysis.comparison.paper import Entry, paper_table
-from heldout.analysis.comparison.paper import latex as latex
 from heldout.analysis.formatting import Table, number, one_line, settings_text, to_csv
 from heldout.scoring.statistics import SeedLosses
 from heldout.support.terminal import printable

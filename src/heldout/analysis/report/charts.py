@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from heldout.analysis.comparison.compare import Comparison, Difference, Row
-from heldout.analysis.comparison.equal_terms import BITS_PER_BYTE
+from heldout.analysis.comparison.equal_terms import BITS_PER_BYTE, NATS_PER_TOKEN
 from heldout.analysis.comparison.grouping import grouped
 from heldout.analysis.formatting import settings_text
-from heldout.analysis.report.differences import Category, loss_by_position
+from heldout.analysis.report.differences import loss_by_position
 from heldout.analysis.report.drawing import MAX_SERIES, Chart, Curve, Point, Series
 from heldout.runs.folder import Run
+from heldout.runs.ledger import Ledger
 from heldout.scoring.scaling import MIN_SIZES, fitted
 
 COMPUTE = "loss-against-compute"
@@ -198,19 +199,11 @@ def sources(comparison: Comparison) -> Chart | None:
     return _difference_chart(name, title, caption, "source", comparison.unit, points)
 
 
-def breakdowns(
-    comparison: Comparison, changes: Sequence[tuple[Row, Mapping[str, Sequence[Category]]]]
-) -> list[Chart]:
-    """Return the difference from the baseline in each group of tokens that has an interval."""
-    unit, found = comparison.unit, []
-    size = "bytes" if unit == BITS_PER_BYTE else "tokens"
-
-    def point(each: Category) -> Point:
-        more = {size: each.size, "contribution": each.contribution}
-        return Point(each.name, each.difference, each.interval, more)
-
+def breakdowns(unit: str, changes: Mapping[str, Mapping[str, Sequence[Point]]]) -> list[Chart]:
+    """Return each change's difference in each group of tokens that has an interval."""
+    found = []
     for name, (title, label) in _BREAKDOWNS.items():
-        points = {row.name: [point(e) for e in own[name] if e.interval] for row, own in changes}
+        points = {row: [e for e in own[name] if e.interval] for row, own in changes.items()}
         found.append(_difference_chart(f"difference-by-{name}", title, "", label, unit, points))
     return [chart for chart in found if chart]
 
@@ -321,3 +314,29 @@ def _keys_that_change_compute(comparisons: Sequence[Comparison]) -> set[str]:
     # Beside a key that is known to set the size, another one names a variant.
     sizes = [keys for keys in least if any(key.startswith(_SIZES) for key in keys)]
     return set().union(*(sizes or least))
+
+
+def attempts(ledger: Ledger) -> Chart:
+    """Return the loss of each attempt of `heldout try`, and that of the best so far."""
+    per_byte = any(each.unit == BITS_PER_BYTE for each in ledger.attempts)
+    losses = {e.number: e.bits_per_byte if per_byte else e.loss for e in ledger.attempts}
+    bests = [(each.number, losses[each.number] or 0) for each in ledger.bests]
+    # A bad attempt would flatten the rest, so it stands at the top edge, with those that failed.
+    top = bests[0][1] + max(bests[0][1] - bests[-1][1], 0.03 * bests[0][1])
+    points: dict[str, list[Point]] = {"kept": [], "discarded": [], "failed": []}
+    for each in ledger.attempts:
+        loss = losses[each.number]
+        more = {"measured": loss, "note": each.note}
+        point = Point(each.number, min(loss or top, top), more=more, is_hollow=(loss or top) >= top)
+        points.get(each.outcome, points["kept"]).append(point)
+    ends = [*(number for number, _ in bests[1:]), ledger.attempts[-1].number]
+    steps = [(x, y) for (start, y), end in zip(bests, ends, strict=True) for x in (start, end)]
+    return Chart(
+        "attempts",
+        "Every attempt, and the best so far",
+        "A hollow point is higher than it is drawn, or has no loss. An attempt is kept for its "
+        "seeds' low loss, so the line is a little optimistic.",
+        "attempt",
+        f"loss ({BITS_PER_BYTE if per_byte else NATS_PER_TOKEN})",
+        [Series(name, own, line=steps * (name == "kept")) for name, own in points.items() if own],
+    )

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from heldout.analysis.comparison.pieces import Pieces
+from heldout.analysis.report.drawing import Point
 from heldout.scoring import statistics
 from heldout.scoring.scores import Scores
 from heldout.scoring.statistics import Floats, SeedLosses
@@ -26,17 +26,6 @@ _KINDS = (
     *("punctuation", "other symbol", "space", "line break"),
 )
 _CAPITAL, _FIRST_LETTER, _LATER_LETTER, _DIGIT, _PUNCTUATION, _SYMBOL, _SPACE, _LINE = range(8)
-
-
-@dataclass(frozen=True)
-class Category:
-    """The pieces that have something in common, such as all digits."""
-
-    name: str
-    size: int  # in tokens, or in bytes if the tokenizers differ
-    difference: float  # for each of those
-    interval: tuple[float, float] | None
-    contribution: float  # to the difference on the whole text
 
 
 class TextDifference(Pieces):
@@ -55,25 +44,25 @@ class TextDifference(Pieces):
         paired: bool = False,
     ) -> None:
         super().__init__(change, baseline, per_byte)
-        self._wholes, self._paired = wholes, paired
+        self._wholes, self._paired, self._per_byte = wholes, paired, per_byte
         # Positions are those of a side that has a window.
         self._scores = baseline[0] if baseline[0].protocol.window else change[0]
 
-    def breakdowns(self) -> dict[str, list[Category]]:
+    def breakdowns(self) -> dict[str, list[Point]]:
         return {
             "frequency": self.by_frequency(),
             "position": self.by_position(),
             "character": self.by_kind(),
         }
 
-    def by_frequency(self) -> list[Category]:
+    def by_frequency(self) -> list[Point]:
         """Group the pieces by how often they occur in this text, in powers of ten."""
         distinct, ids = self._distinct
         if self._scores.protocol.tokenizer == "word":  # the spaces before a word are no part of it
             ids = np.unique([each.lstrip(" \t") for each in distinct], return_inverse=True)[1][ids]
         return self._by_range(np.bincount(ids)[ids], [1, 2, *(10**n for n in range(1, 12))])
 
-    def by_position(self) -> list[Category]:
+    def by_position(self) -> list[Point]:
         """Group the pieces by their position in the window. N-gram models have no window."""
         window, stride = self._scores.protocol.window, self._scores.protocol.stride
         positions = window_positions(self._scores)
@@ -86,7 +75,7 @@ class TextDifference(Pieces):
         counts = self.totals(self._scores, np.ones(len(positions))).astype(np.int64)
         return self._by_range(positions[counts.cumsum() - counts], [*starts, window + 1])
 
-    def by_kind(self) -> list[Category]:
+    def by_kind(self) -> list[Point]:
         """Group the pieces by the kind of their first character other than white space."""
         distinct, ids = self._distinct
         kinds = np.array([_kind(each) for each in distinct])[ids]
@@ -103,12 +92,12 @@ class TextDifference(Pieces):
         ids = np.fromiter((index.setdefault(each, len(index)) for each in self.texts()), np.int64)
         return list(index), ids
 
-    def _by_range(self, values: Indices, edges: Sequence[int]) -> list[Category]:
+    def _by_range(self, values: Indices, edges: Sequence[int]) -> list[Point]:
         names = [f"{a:,}" if a + 1 == b else f"{a:,} to {b - 1:,}" for a, b in pairwise(edges)]
         return self._categories(np.searchsorted(edges, values, side="right") - 1, names)
 
-    def _categories(self, index: Indices, names: Sequence[str]) -> list[Category]:
-        """Return the categories that occur. Their intervals hold together, at 95%."""
+    def _categories(self, index: Indices, names: Sequence[str]) -> list[Point]:
+        """Return the difference in each category that occurs, with intervals that hold together."""
         edges, blocks = self._scores.block_slices()
         shape = len(names), blocks
         cells = index * blocks + np.searchsorted(edges[1:-1], self.ends) % blocks
@@ -133,7 +122,8 @@ class TextDifference(Pieces):
                     change, baseline, tested, self._paired, allowance
                 )
             contribution = difference * size / float(sizes.sum())
-            categories.append(Category(names[each], size, difference, interval, contribution))
+            more = {"bytes" if self._per_byte else "tokens": size, "contribution": contribution}
+            categories.append(Point(names[each], difference, interval, more))
         return categories
 
 

@@ -16,7 +16,7 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import LogFormatterSciNotation, LogLocator, MaxNLocator, NullFormatter
 
 from heldout.analysis.formatting import listed, to_csv
 from heldout.support import files
@@ -41,6 +41,7 @@ _STYLE = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
+    "axes.formatter.min_exponent": 4,
     "grid.color": _THEME["rule"],
     "legend.frameon": False,
     "savefig.transparent": True,
@@ -102,9 +103,6 @@ class Palette:
     def __init__(self, names: Iterable[str] = ()) -> None:
         self._numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
 
-    def colour(self, name: str) -> str:
-        return str(self.look(name)["color"])
-
     def look(self, name: str) -> dict[str, Any]:
         """Return the keywords with which matplotlib draws the series of this name."""
         number = self._numbers.setdefault(name, len(self._numbers))
@@ -125,7 +123,7 @@ def inline_svg(chart: Chart, palette: Palette) -> str:
 
 def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None:
     """Write each chart as PDF and SVG, and the numbers that it shows as CSV."""
-    contents, own = _rendered(charts, palette, _METADATA), OwnFiles(folder)
+    contents, own = rendered(charts, palette, ["svg", "pdf", "csv"]), OwnFiles(folder)
     own.hashes.update(map(files.sha256, contents.values()))
     if taken := [folder / name for name in contents if own.is_users(folder / name)]:
         raise HeldoutError(
@@ -139,12 +137,8 @@ def write_files(charts: Sequence[Chart], folder: Path, palette: Palette) -> None
         log.warning("There are no charts for %s. A chart needs a net, or two models.", folder)
 
 
-def pdfs(charts: Sequence[Chart]) -> dict[str, bytes]:
-    contents = _rendered(charts, Palette(), ["pdf"])
-    return {name: content for name, content in contents.items() if name.endswith(".pdf")}
-
-
-def _rendered(charts: Sequence[Chart], palette: Palette, kinds: Iterable[str]) -> dict[str, bytes]:
+def rendered(charts: Sequence[Chart], palette: Palette, kinds: Sequence[str]) -> dict[str, bytes]:
+    """Return each chart's files by their names. `kinds` holds any of pdf, svg and csv."""
     uses, contents = Counter[str](), dict[str, bytes]()
     for chart in charts:
         uses[key := chart.name.lower()] += 1  # a file system may ignore case
@@ -152,18 +146,21 @@ def _rendered(charts: Sequence[Chart], palette: Palette, kinds: Iterable[str]) -
         with warnings.catch_warnings(record=True) as caught, _drawn(chart, palette) as figure:
             warnings.simplefilter("always")
             for kind in kinds:
-                contents[f"{name}.{kind}"] = _saved(figure, kind)
+                contents[f"{name}.{kind}"] = _csv(chart) if kind == "csv" else _saved(figure, kind)
         if any("Glyph" in str(each.message) for each in caught):
             log.warning("%s.pdf shows boxes for characters that its font lacks. Use the SVG.", name)
-        rows = [
-            {"model": series.name, chart.x_label: point.x, chart.y_label: point.y}
-            | dict(zip(("ci95_low", "ci95_high"), point.interval or (), strict=False))
-            | dict(point.more)
-            for series in chart.series
-            for point in series.points
-        ]
-        contents[f"{name}.csv"] = to_csv(rows).encode()
     return contents
+
+
+def _csv(chart: Chart) -> bytes:
+    rows = [
+        {"model": series.name, chart.x_label: point.x, chart.y_label: point.y}
+        | dict(zip(("ci95_low", "ci95_high"), point.interval or (), strict=False))
+        | dict(point.more)
+        for series in chart.series
+        for point in series.points
+    ]
+    return to_csv(rows).encode()
 
 
 @contextmanager
@@ -187,7 +184,7 @@ def _draw_lines(axes: Axes, chart: Chart, palette: Palette) -> float:
     """Draw each series as a line, and return the height in inches that the axes need."""
     for series in chart.series:
         x, y = [point.x for point in series.points], [point.y for point in series.points]
-        look, colour = palette.look(series.name), palette.colour(series.name)
+        colour = (look := palette.look(series.name))["color"]
         if series.is_background:
             axes.plot(x, y, "--", color=colour, alpha=0.6, linewidth=1)
         elif series.line is None:
@@ -205,7 +202,7 @@ def _draw_lines(axes: Axes, chart: Chart, palette: Palette) -> float:
         low, high = axes.get_xlim()
         steps = next(steps for ratio, steps in _LOG_TICKS.items() if high > ratio * low)
         axes.xaxis.set_major_locator(LogLocator(subs=steps))
-        axes.xaxis.set_major_formatter(FuncFormatter(_power_of_ten))
+        axes.xaxis.set_major_formatter(LogFormatterSciNotation(minor_thresholds=(math.inf,) * 2))
         axes.xaxis.set_minor_formatter(NullFormatter())
     return 2.9
 
@@ -234,14 +231,14 @@ def _draw_intervals(axes: Axes, chart: Chart, palette: Palette) -> float:
     axes.axvline(0, color=_THEME["ink"], linewidth=0.8)
     for index, series in enumerate(chart.series):
         shift = 0.7 * ((index + 0.5) / len(chart.series) - 0.5) * (crowding > 1)
-        colour = palette.colour(series.name)
+        colour = (look := palette.look(series.name))["color"]
         for point in series.points:
             row = categories.index(str(point.x)) + shift
             if point.interval:
                 axes.plot(point.interval, [row] * 2, "|-", color=colour, lw=1.2)
             is_clear = point.interval and not point.interval[0] <= 0 <= point.interval[1]
             fill = colour if is_clear else _THEME["paper"]
-            axes.plot(point.y, row, **palette.look(series.name), markerfacecolor=fill)
+            axes.plot(point.y, row, **look, markerfacecolor=fill)
     labels = [_literal(name, _CATEGORY_COLUMNS) for name in categories]
     axes.set_yticks(range(len(labels)), labels)
     # Beside long category names, the axis is too short for its name and its unit on one line.
@@ -274,11 +271,3 @@ def _add_legend(figure: Figure, chart: Chart, palette: Palette) -> float:
 def _literal(text: str, columns: int = 60) -> str:
     """Wrap a label, and keep matplotlib from reading its dollar signs as a formula."""
     return textwrap.fill(printable(text), columns, max_lines=4).replace("$", r"\$")
-
-
-def _power_of_ten(value: float, _position: int) -> str:
-    if 0.001 <= value <= 1000:
-        return f"{value:g}"
-    digit, exponent = f"{value:.0e}".split("e")
-    raised = str(int(exponent)).translate(str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"))
-    return f"10{raised}" if digit == "1" else f"{digit}×10{raised}"

@@ -2,19 +2,18 @@
 
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from heldout.analysis import commands
-from heldout.analysis.comparison import notes, tables
+from heldout.analysis.comparison import commands, notes, tables
 from heldout.analysis.comparison.compare import Comparison, Row, compare_runs, seed_losses
 from heldout.analysis.comparison.equal_terms import BITS_PER_BYTE, NATS_PER_TOKEN
 from heldout.analysis.comparison.paper import labels
-from heldout.analysis.comparison.scored_runs import ScoredRun, load_scored_runs
+from heldout.analysis.comparison.scored_runs import load_scored_runs
 from heldout.analysis.formatting import (
     Table,
     member_table,
@@ -24,9 +23,9 @@ from heldout.analysis.formatting import (
     settings_text,
     source_results,
 )
-from heldout.analysis.report import attempts, charts, drawing, passages
+from heldout.analysis.report import charts, drawing, passages
 from heldout.analysis.report.differences import MIN_PIECES, TextDifference
-from heldout.analysis.report.drawing import MAX_SERIES, Chart, Palette
+from heldout.analysis.report.drawing import MAX_SERIES, Palette
 from heldout.options import CompareOptions
 from heldout.runs.ledger import Ledger
 from heldout.scoring import statistics
@@ -38,24 +37,57 @@ from heldout.support.terminal import heldout_command, printable
 _MAX_FINDINGS = 6  # more are easier to read in the tables
 
 
-def report_folders(
+def write_report(
     paths: Sequence[str | Path],
-    split: str | None,
-    options: CompareOptions,
     path: Path,
+    split: str | None = None,
+    options: CompareOptions | None = None,
     figures: Path | None = None,
+    *,
+    names: Mapping[Path, str] | None = None,
+    headline: Path | None = None,
 ) -> None:
-    """Write the report on these folders. It begins with a study's findings, or a loop's ledger."""
+    """Write one self-contained HTML page on these folders, and its charts into `figures`.
+
+    The page begins with a study's findings, or a loop's ledger. It then explains the result of the
+    run in `headline`, or else of the best row on the first text. `names` labels runs by folder.
+    """
     _check_paths(path, figures)
+    options = options or CompareOptions()
     loops = {each: ledger for each in paths if (ledger := Ledger(each)).attempts}
     folders = [loops[each].results if each in loops else each for each in paths]
     runs = load_scored_runs(folders, split, options.baseline)
+    runs = [replace(each, arm=names[each.run.folder]) for each in runs] if names else runs
     study = (len(paths) == 1 and runs[0].study and runs[0].study.results()) or {}
     # A study's own sentences hold only for the comparison that it made.
     is_as_studied = not options.arguments() and study.get("split") == runs[0].split
-    findings = study["findings"] if is_as_studied else []
-    warnings, ledgers = study.get("notes", []), [*loops.values()]
-    write_report(runs, path, options, figures, findings, warnings=warnings, ledgers=ledgers)
+    flags = [*options.arguments(), *(["--split", "test"] if split == "test" else [])]
+    compared = compare_runs(runs, options)
+    has_overview = len(compared) > 1 and compared[0].has_baseline
+    sections = [Section(each, with_differences=not has_overview) for each in compared]
+    comparisons = [section.comparison for section in sections]
+    overview = charts.overview(comparisons, with_differences=has_overview)
+    palette = Palette(row.name for each in comparisons for row in [each.reference, *each.rows])
+    progress = [charts.attempts(each) for each in loops.values()]
+    page = _template(palette).render(
+        findings=study["findings"] if is_as_studied else _findings(comparisons),
+        warnings=study.get("notes", []),
+        loops=zip(loops.values(), progress, strict=True),
+        overview=overview,
+        headline=Headline(comparisons, headline),
+        sections=sections,
+        compare_command=runs[1:] and heldout_command("compare", *folders, *flags),
+    )
+    if figures:  # first, since they may be refused
+        own = [  # with file names such as training-model-width-96
+            replace(chart, name=charts.file_name(chart.name, each.comparison.condition))
+            for each in sections
+            for chart in [*each.charts, *each.breakdowns]
+        ]
+        drawing.write_files([*progress, *overview, *own], figures, palette)
+        if comparisons[1:] and not any(each.name == charts.COMPUTE for each in overview):
+            log.info("There is no %s: it needs unequal FLOPs on one text.", charts.COMPUTE)
+    files.write(path, printable(page))
 
 
 def _check_paths(page: Path, figures: Path | None) -> None:
@@ -77,48 +109,6 @@ def _check_paths(page: Path, figures: Path | None) -> None:
         require(not is_file, f"--figures takes a folder, and {figures} is not one.")
 
 
-def write_report(
-    runs: Sequence[ScoredRun],
-    path: Path,
-    options: CompareOptions | None = None,
-    figures: Path | None = None,
-    findings: Sequence[str] = (),
-    *,
-    warnings: Sequence[str] = (),
-    ledgers: Sequence[Ledger] = (),
-    headline: ScoredRun | None = None,
-) -> None:
-    """Write one self-contained HTML page, and its charts into the folder `figures`.
-
-    The page opens with the sentences in `findings` and `warnings`. It then explains the result of
-    `headline`, which by default is the best row on the first text.
-    """
-    options = options or CompareOptions()
-    compared = compare_runs(runs, options)
-    has_overview = len(compared) > 1 and compared[0].has_baseline
-    sections = [Section(each, with_differences=not has_overview) for each in compared]
-    comparisons = [section.comparison for section in sections]
-    overview = charts.overview(comparisons, with_differences=has_overview)
-    palette = Palette(row.name for each in comparisons for row in [each.reference, *each.rows])
-    progress = [attempts.progress(each) for each in ledgers]
-    page = _template(palette).render(
-        findings=findings or _findings(comparisons),
-        warnings=warnings,
-        loops=zip(ledgers, progress, strict=True),
-        overview=overview,
-        headline=Headline(comparisons, headline),
-        sections=sections,
-        compare_command=_compare_command(runs, options),
-    )
-    if figures:  # first, since they may be refused
-        drawing.write_files(
-            [*progress, *overview, *_named_by_condition(sections)], figures, palette
-        )
-        if comparisons[1:] and not any(each.name == charts.COMPUTE for each in overview):
-            log.info("There is no %s: it needs unequal FLOPs on one text.", charts.COMPUTE)
-    files.write(path, printable(page))
-
-
 class Section:
     """What the page shows of one comparison. Its chart of differences may stand elsewhere."""
 
@@ -138,7 +128,7 @@ class Section:
         self.charts = [chart for chart in drawn if chart]
 
         self.changes: list[tuple[Row, passages.ChangeText]] = []  # where each change helps
-        breakdowns, reference = [], comparison.reference
+        breakdowns, reference = {}, comparison.reference
         judged = [
             (r, d) for r, d in comparison.differences if not d.obstacle and math.isfinite(d.value)
         ]
@@ -148,8 +138,8 @@ class Section:
             # One at a time, as it is as long as the text.
             split = TextDifference(change, baseline, wholes, per_byte, difference.paired_seeds)
             self.changes.append((row, passages.ChangeText(split)))
-            breakdowns.append((row, split.breakdowns()))
-        self.breakdowns = charts.breakdowns(comparison, breakdowns)
+            breakdowns[row.name] = split.breakdowns()
+        self.breakdowns = charts.breakdowns(comparison.unit, breakdowns)
 
 
 def _member_tables(comparison: Comparison) -> Iterator[tuple[Row, Table]]:
@@ -192,11 +182,11 @@ def _findings(comparisons: Sequence[Comparison]) -> list[str]:
 
 
 class Headline:
-    """The one model whose result the page explains: that of `run`, or else the best."""
+    """The one model whose result the page explains: that in `folder`, or else the best."""
 
-    def __init__(self, comparisons: Sequence[Comparison], run: ScoredRun | None) -> None:
+    def __init__(self, comparisons: Sequence[Comparison], folder: Path | None) -> None:
         rows = [(each, row) for each in comparisons for row in each.rows]
-        named = [(each, row) for each, row in rows if run and run.name == row.first.name]
+        named = [(each, row) for each, row in rows if row.first.run.folder == folder]
         alike = [pair for pair in rows if pair[0].scale == comparisons[0].scale]
         self.comparison, self.row = min(named or alike, key=lambda pair: pair[1].losses.mean)
         seeds = [each.scores for each in self.row.runs]
@@ -220,25 +210,6 @@ def _summary(row: Row, seeds: Sequence[Scores]) -> dict[str, Any]:
     return summary
 
 
-def _compare_command(runs: Sequence[ScoredRun], options: CompareOptions) -> str | None:
-    """Return the command that prints the report's tables."""
-    if len(runs) < 2:
-        return None
-    split = ["--split", "test"] if any(each.split == "test" for each in runs) else []
-    # Only a study's folder knows its arms and conditions.
-    names = dict.fromkeys(str(each.study.path) if each.study else each.name for each in runs)
-    names |= dict.fromkeys(job.name for job in runs[0].unscored if not runs[0].study)
-    return heldout_command("compare", *names, *options.arguments(), *split)
-
-
-def _eval_command(scored: ScoredRun) -> str | None:
-    """Return the command that gives this run's result again."""
-    window, stride = scored.window_and_stride
-    has_options = window and not scored.run.is_evaluation
-    options = ["--window", str(window), "--stride", str(stride)] if has_options else []
-    return None if scored.progress else scored.eval_command(options)
-
-
 def _template(palette: Palette) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -250,22 +221,16 @@ def _template(palette: Palette) -> jinja2.Template:
     environment.tests["finite"] = math.isfinite
     environment.globals.update(
         number=number,
+        exp=exp,
         settings_text=settings_text,
         repeats_text=repeats_text,
         protocol_details_text=protocol_details_text,
         heldout_command=heldout_command,
-        eval_command=_eval_command,
+        eval_command=commands.eval_command,
         train_command=commands.train_command,
-        colour=palette.colour,
+        palette=palette,
         inline_svg=lambda chart: drawing.inline_svg(chart, palette),
         min_pieces=MIN_PIECES,
         max_series=MAX_SERIES,
     )
     return environment.get_template("page.html")
-
-
-def _named_by_condition(sections: Sequence[Section]) -> Iterator[Chart]:
-    """Yield the comparisons' charts, with file names such as training-model-width-96."""
-    for section in sections:
-        for chart in [*section.charts, *section.breakdowns]:
-            yield replace(chart, name=charts.file_name(chart.name, section.comparison.condition))

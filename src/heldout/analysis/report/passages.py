@@ -1,7 +1,7 @@
 """Picks the passages that the report shows, with a value for each of their tokens."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,7 @@ _OPENING_BYTES, _PASSAGE_BYTES, _PASSAGES = 700, 120, 6
 _EXAMPLE_TOKENS, _EXAMPLE_SEARCH, _EXAMPLE_CONTEXT = 6, 5000, 24
 
 
-@dataclass(frozen=True)
-class Passage:
+class Passage(NamedTuple):
     """Consecutive tokens of a scored text. One that is left out of the loss has the value 0."""
 
     offset: int  # in bytes
@@ -71,24 +70,12 @@ def by_surprisal(scores: Scores) -> Passages:
     return Passages(pieces, pieces.sides[0][0] / math.log(2), _PASSAGES)
 
 
-@dataclass(frozen=True)
-class WorkedExample:
+class WorkedExample(NamedTuple):
     """A few tokens, from which a reader can work out a perplexity by hand."""
 
     before: str
-    tokens: list[tuple[str, float]]  # text, and the probability that the model gave it
-
-    @property
-    def losses(self) -> list[float]:
-        return [-math.log(probability) for _, probability in self.tokens]
-
-    @property
-    def loss(self) -> float:
-        return sum(self.losses) / len(self.tokens)
-
-    @property
-    def perplexity(self) -> float:
-        return math.exp(self.loss)
+    tokens: list[str]
+    losses: list[float]
 
 
 def worked_example(scores: Scores) -> WorkedExample | None:
@@ -111,7 +98,6 @@ def worked_example(scores: Scores) -> WorkedExample | None:
     if not math.isfinite(typical):
         return None
     start = min(range(len(texts) - length + 1), key=faults)
-    tokens = [(printable(texts[i]), math.exp(log_probs[i])) for i in range(start, start + length)]
-    if not all(probability for _, probability in tokens):  # too small for a float
-        return None
-    return WorkedExample(printable("".join(texts[:start])[-_EXAMPLE_CONTEXT:]), tokens)
+    before = printable("".join(texts[:start])[-_EXAMPLE_CONTEXT:])
+    part = slice(start, start + length)
+    return WorkedExample(before, [*map(printable, texts[part])], [-e for e in log_probs[part]])

@@ -8,21 +8,25 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
+from heldout.analysis.comparison.scored_runs import ScoredRun
 from heldout.runs.folder import Run
 from heldout.support.terminal import heldout_command
 
 
-def eval_command(run: Run, split: str, options: Sequence[str] = (), save: bool = False) -> str:
-    """Return the command that scores this folder's model on its text again, with more options.
-
-    With `save`, the command for an `eval --out` folder writes a new folder beside it.
-    """
-    if run.is_evaluation:
-        return _recorded_command(
-            run, [*options, *(["--out", unused_folder_beside(run)] if save else [])]
-        )
-    split_option = [] if split == "validation" else ["--split", split]
-    return heldout_command("eval", str(run.folder), *options, *split_option)
+def eval_command(
+    scored: ScoredRun, spans: tuple[int, int] | None = None, no_end_token: bool = False
+) -> str:
+    """Return the command that gives these scores again, or others with a window and a stride."""
+    run, is_new = scored.run, spans or no_end_token
+    window, stride = spans or (scored.window_and_stride if scored.has_other_window else (0, 0))
+    options = ["--window", str(window), "--stride", str(stride)] if window else []
+    if no_end_token or (scored.protocol.no_end_token and not run.is_evaluation):
+        options.append("--no-end-token")
+    if run.is_evaluation:  # such a folder holds one result, so another goes beside it
+        out = ["--out", unused_folder_beside(run)] if is_new else []
+        return _recorded_command(run, [*options, *out])
+    split = [] if scored.split == "validation" else ["--split", scored.split]
+    return heldout_command("eval", run.folder, *options, *split)
 
 
 def train_command(run: Run) -> str | None:

@@ -3,9 +3,9 @@
 import pytest
 
 from heldout.analysis.comparison.compare import compare_folders
-from heldout.analysis.comparison.ladder import scaling
 from heldout.options import CompareOptions
 from heldout.runs.folder import Run
+from heldout.studies.ladder import scaling
 
 FLOPS = [1e9, 4e9, 16e9]
 
