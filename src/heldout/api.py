@@ -119,7 +119,7 @@ class Model:
             Segment({}, text_of(self._model, text, False) or "\n", text_of(self._model, prefix))
             for text, prefix in zip(texts, prefixes, strict=True)
         ]
-        return list(scorer.rows(scorer.score(segments)))
+        return list(scorer.rows(*scorer.score(segments))) if segments else []
 
     def score_files(self, *files: str | Path, **flags: Any) -> Iterator[dict[str, Any]]:
         """Yield the rows of `heldout score`.

@@ -112,6 +112,17 @@ def test_a_bad_record_names_its_line_after_the_rows_before_it(score):
     assert [json.loads(line)["text"] for line in result.out.splitlines()] == ["a", "b"]
 
 
+def test_rows_keep_their_order_when_many_groups_are_scored_at_once(score, monkeypatch):
+    lines = prose(30).splitlines()
+    Path("a.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in lines))
+    expected = score("a.jsonl").out
+    monkeypatch.setattr("heldout.analysis.rows._NGRAM_GROUP_CHARACTERS", 100)
+    assert score("a.jsonl").out == expected
+    Path("a.jsonl").write_text(Path("a.jsonl").read_text() + "{\n")
+    result = score("a.jsonl")
+    assert (result.code, result.out) == (2, expected)
+
+
 def test_a_piped_table(score, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"id,b\n7,x"))))
     [row] = score("-", "--column", "b", "--keep", "id").rows()

@@ -181,11 +181,11 @@ def test_many_lines_through_hash_tables_score_as_each_does_by_search(monkeypatch
         NgramModel.train(tokenizer.encode(prose(300)), tokenizer, settings) for _ in "ab"
     )
     together = score_items(hashed, lines)
-    assert hashed._hash_indexes
+    assert any(hashed._hash_indexes.values())
     monkeypatch.setattr(ngram, "available_memory", lambda: 0)
     for item, line in zip(together, lines, strict=True):
         assert item.log_probs.tolist() == score_items(searched, [line])[0].log_probs.tolist()
-    assert not searched._hash_indexes
+    assert not any(searched._hash_indexes.values())
 
 
 def test_a_limit_on_the_tokens_takes_the_end_of_each_source(cli):

@@ -40,9 +40,9 @@ def test_a_tokens_text_is_what_it_completes(models, prefix, text):
     own, pretrained = (score_items(each, [text], prefixes=[prefix])[0] for each in models)
     decode = codecs.getincrementaldecoder("utf-8")().decode
     completed = [decode(own.tokenizer.token_bytes[token]) for token in own.ids]
-    rows = list(own.token_rows())
+    rows = own.token_rows({})
     assert [row["text"] for row in rows] == completed[own.first_scored :]
-    assert list(pretrained.token_rows()) == rows
+    assert pretrained.token_rows({}) == rows
 
 
 def test_saved_scores_of_a_pretrained_tokenizer_follow_the_same_rule():

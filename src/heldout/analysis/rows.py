@@ -2,32 +2,36 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, chain, groupby, starmap
 from operator import itemgetter
+from typing import Any, TypeVar
 
 import numpy as np
 
-from heldout.data.reading.segments import Inputs, Segment
+from heldout.data.reading.segments import METRICS, Inputs, Segment
 from heldout.data.reading.text import normalise
 from heldout.models.adaptive.model import AdaptiveModel
 from heldout.models.mixture import MixtureModel
+from heldout.models.ngram import NgramModel
 from heldout.models.predictor import IncrementalPredictor, many_steps
 from heldout.options import RowOptions
-from heldout.scoring.items import METRICS, Row, ScoredItem, score_items
+from heldout.scoring.items import Row, ScoredItem, ScoredItems, score_items
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, choose_window, require_no_nan
 from heldout.scoring.scores import exp
 from heldout.scoring.token_text import vocabulary_texts
-from heldout.support.errors import log, require
+from heldout.support.errors import HeldoutError, log, require
 from heldout.support.terminal import ProgressMeter
 
-ScoredSegment = tuple[Segment, ScoredItem | None]  # None for a record that has no text
+T = TypeVar("T")
 
-_OUTPUT_KEY = re.compile(f"(input_)*(file|document|part|line|word|text|{'|'.join(METRICS)})")
 # Enough lines to batch by length, and few enough that the first rows come soon.
 _GROUP_CHARACTERS, _NGRAM_GROUP_CHARACTERS = 1 << 16, 1 << 20
+_THREADS = 2  # for an n-gram model. Its NumPy calls use one core each, and release the GIL
 
 
 class RowScorer:
@@ -42,70 +46,69 @@ class RowScorer:
         if options.trailing_space:
             self._trailing_space = TrailingSpace(model, options.window, options.stride)
 
+    def row_batches(self, inputs: Inputs, show_progress: bool = True) -> Iterator[Iterable[Row]]:
+        """Yield the rows of the input files in their order, as many at a time as are ready."""
+        batches = starmap(self.rows, self.score_inputs(inputs, show_progress))
+        if not self.options.group:
+            return batches
+        by_file = groupby(chain.from_iterable(batches), itemgetter("file"))
+        return (sorted(rows, key=itemgetter("document")) for _, rows in by_file)
+
     def score_inputs(
         self, inputs: Inputs, show_progress: bool = True
-    ) -> Iterator[list[ScoredSegment]]:
+    ) -> Iterator[tuple[Sequence[Segment], ScoredItems]]:
         """Stream the input files through the model, a group of segments at a time."""
         characters = _NGRAM_GROUP_CHARACTERS if self.model.ignores_window else _GROUP_CHARACTERS
         template = self.model.tokenizer.chat_template
         sources = [replace(each, chat_template=template) for each in inputs.sources]
+        groups = filter(None, replace(inputs, sources=sources).groups(characters))
+        # Threads read ahead, and a pipe's next line may wait for the answer to this one.
+        has_threads = isinstance(self.model, NgramModel) and inputs.are_files
         with ProgressMeter("Scoring", size := inputs.size) as meter:
-            for group in replace(inputs, sources=sources).groups(characters):
-                yield self.score(group)
+            for group, items in (_map_in_threads if has_threads else map)(self.score, groups):
+                yield group, items
                 if show_progress:
-                    meter.advance(sum(len(e.text or "") for e in group) if size else len(group))
+                    meter.advance(sum(map(len, items.texts)) if size else len(group))
 
-    def score(self, group: Sequence[Segment]) -> list[ScoredSegment]:
-        options, with_text = self.options, [each for each in group if each.text is not None]
-        texts = [each.text or "" for each in with_text]
+    def score(self, group: Sequence[Segment]) -> tuple[Sequence[Segment], ScoredItems]:
+        options, texts = self.options, [each.text or "" for each in group]
         texts = texts if options.newline else [each.removesuffix("\n") for each in texts]
-        prefixes = [each.prefix or self._prefix for each in with_text]
+        prefixes = [each.prefix or self._prefix if each.text else "" for each in group]
         spans = options.window, options.stride, options.batch_size
         items = score_items(self.model, texts, *spans, prefixes)
         # A word model has no tokens for spaces, so a space changes none of its results.
         ignored = None if self.model.tokenizer.kind == "word" else ""
-        if overlap := next(filter(None, (e.scored_prefix.strip(ignored) for e in items)), None):
+        if overlap := next((e for e in items.scored_prefixes if e and e.strip(ignored)), None):
             self._warn_once(
                 "A token straddles the prefix and the text, so the prefix's %r is scored too. "
                 "End the prefix with a whole word, and begin the text with the space.",
-                overlap,
+                overlap.strip(ignored),
             )
-        scored = iter(self._trailing_space.apply(items) if self._trailing_space else items)
-        return [(each, None if each.text is None else next(scored)) for each in group]
+        return group, items
 
-    def row_batches(self, inputs: Inputs, show_progress: bool = True) -> Iterator[Iterator[Row]]:
-        """Yield the rows of the input files in their order, as many at a time as are ready."""
-        batches = map(self.rows, self.score_inputs(inputs, show_progress))
-        if not self.options.group:
-            return batches
-        by_file = groupby(chain.from_iterable(batches), itemgetter("file"))
-        return (iter(sorted(rows, key=itemgetter("document"))) for _, rows in by_file)
-
-    def rows(self, scored: Iterable[ScoredSegment]) -> Iterator[Row]:
-        null_row = dict.fromkeys([*["word"] * (self.options.per == "word"), *METRICS, "text"])
-        for segment, item in scored:
-            if item and not segment.records and segment.kept is None:  # the usual case, in short
-                for row in self._rows_of(item):
-                    yield segment.place | row
-                continue
-            records = segment.records or [segment]
-            shares: list[list[Row]] = [[] for _ in records]
-            if item:
-                shares = self._shares(records, item) if segment.records else [self._rows_of(item)]
-            for record, rows in zip(records, shares, strict=True):
-                place = record.place
-                if record.kept is not None:  # then a record with no text gets a row too
-                    place = place | {kept_column_name(k): v for k, v in record.kept.items()}
-                    rows = rows or [null_row]
-                for row in rows:
-                    yield place | row
+    def rows(self, group: Sequence[Segment], items: ScoredItems) -> Iterator[Row]:
+        options = self.options
+        null_row = dict.fromkeys([*["word"] * (options.per == "word"), *METRICS, "text"])
+        is_total = options.per in ("line", "document")
+        totals = items.rows([each.place for each in group]) if is_total else []
+        for index, segment in enumerate(group):
+            if segment.records:
+                shares = self._shares(segment.records, items[index])
+                for record, rows in zip(segment.records, shares, strict=True):
+                    yield from (record.place | row for row in rows or [null_row])
+            elif is_total and segment.text:
+                yield totals[index]
+            elif segment.text and (rows := self._parts(items[index], segment.place)):
+                yield from rows
+            elif options.keep:
+                yield segment.place | null_row
 
     def _shares(self, records: Sequence[Segment], item: ScoredItem) -> list[list[Row]]:
         """Deal the rows of a running text out to its records. A space goes with what follows it."""
         # Positions count the characters that are not white space, which every kind of row keeps.
         ends = list(accumulate(_count_visible(each.text or "") for each in records))
         position, shares = -_count_visible(item.scored_prefix), [list[Row]() for _ in records]
-        for row in item.token_rows() if self.options.per == "token" else item.word_rows():
+        for row in self._parts(item, {}) if item.text else ():
             shares[bisect_right(ends, min(max(0, position), ends[-1] - 1))].append(row)
             position += _count_visible(row["text"])
         if self.options.per in ("word", "token"):
@@ -113,13 +116,12 @@ class RowScorer:
         pairs = zip(records, shares, strict=True)
         return [[_total(record.text, rows)] if record.text else [] for record, rows in pairs]
 
-    def _rows_of(self, item: ScoredItem) -> list[Row]:
-        if self.options.per in ("line", "document"):
-            return [item.row()]
+    def _parts(self, item: ScoredItem, place: Row) -> list[Row]:
+        """Return the rows of an item's tokens or words."""
         if self.options.per == "token":
-            return list(item.token_rows())
-        rows = list(item.word_rows())
-        if self.options.newline and rows and rows[-1]["word"]:
+            return item.token_rows(place)
+        rows = (self._trailing_space.apply(item) if self._trailing_space else item).word_rows(place)
+        if item.text.endswith("\n") and rows and rows[-1]["word"]:
             self._warn_once(
                 "This model has no token for the newline alone after %r, so that word's surprisal "
                 "may include it. --no-newline leaves it out.",
@@ -131,6 +133,22 @@ class RowScorer:
         if message not in self._warned:
             self._warned.add(message)
             log.warning(message, value)
+
+
+def _map_in_threads(function: Callable[[Any], T], values: Iterable[Any]) -> Iterator[T]:
+    """Yield what `map` does, and work on the next few values meanwhile."""
+    pending = deque[Future[T]]()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            for value in values:
+                pending.append(pool.submit(function, value))
+                if len(pending) > _THREADS:
+                    yield pending[0].result()
+                    pending.popleft()
+        except HeldoutError:  # the rows before a bad record come first
+            yield from map(Future.result, pending)
+            raise
+        yield from map(Future.result, pending)
 
 
 def _count_visible(text: str) -> int:
@@ -146,11 +164,6 @@ def _total(text: str, rows: Sequence[Row]) -> Row:
         size = sum(row["bits"] / row["bits_per_byte"] for row in rows)
         total["bits_per_byte"] = total["bits"] / size
     return total | {"text": text}
-
-
-def kept_column_name(key: str) -> str:
-    """Return the name of a `--keep` column, which is `input_NAME` if a row has that key."""
-    return f"input_{key}" if _OUTPUT_KEY.fullmatch(key) else key
 
 
 class TrailingSpace:
@@ -172,14 +185,13 @@ class TrailingSpace:
         self._ends_in_space = np.array([text[-1:].isspace() for text in texts])
         self._is_boundary[end_ids] = self._ends_in_space[end_ids] = True
 
-    def apply(self, items: Sequence[ScoredItem]) -> list[ScoredItem]:
-        """Return the items with corrected `log_probs`, for their `word_rows`."""
+    def apply(self, item: ScoredItem) -> ScoredItem:
+        """Return the item with corrected `log_probs`, for its `word_rows`."""
         if self._is_boundary.all():  # every token is a whole word
-            return list(items)
-        longest = 1 + max((len(item.ids) for item in items), default=0)
-        window, stride = choose_window(self._model, self._window, self._stride, longest)
+            return item
+        window, stride = choose_window(self._model, self._window, self._stride, 1 + len(item.ids))
         with many_steps(self._model):
-            return [self._corrected(item, self._new_predictor(window, stride)) for item in items]
+            return self._corrected(item, self._new_predictor(window, stride))
 
     def _new_predictor(self, window: int, stride: int) -> IncrementalPredictor:
         """Return a predictor that sees the same context at each position as the scorer did."""

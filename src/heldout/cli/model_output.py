@@ -13,12 +13,12 @@ from typing import Any
 
 from heldout.analysis.formatting import escape_formula, number
 from heldout.analysis.prompts import answer, as_typed
-from heldout.analysis.rows import RowScorer, kept_column_name
+from heldout.analysis.rows import RowScorer
 from heldout.cli import printing
 from heldout.data.reading.chats import Chat
-from heldout.data.reading.segments import Inputs
+from heldout.data.reading.segments import METRICS, Inputs, kept_column_name
 from heldout.models.sampling import Sampler
-from heldout.scoring.items import METRICS, ScoredItem
+from heldout.scoring.items import ScoredItem
 from heldout.scoring.token_text import REPLACEMENT_CHARACTER
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import to_json, to_json_lines
@@ -38,8 +38,9 @@ def print_rows(scorer: RowScorer, inputs: Inputs, as_json: bool, as_csv: bool) -
     if per == "token" and on_terminal and not wants_rows:
         legend = (_colour(f" {bits}+ ", bits * math.log(2)) for bits, _ in _COLOURS)
         print("bits of surprisal:", *legend, file=sys.stderr)
-        for scored in scorer.score_inputs(inputs, show_progress=False):
-            print(end="".join(_coloured_text(e) + "\n" for _, e in scored if e), flush=True)
+        for group, items in scorer.score_inputs(inputs, show_progress=False):
+            texts = (_coloured_text(items[at]) for at, each in enumerate(group) if each.text)
+            print(end="".join(each + "\n" for each in texts), flush=True)
         return
     if header := _csv_header(inputs) if as_csv else None:
         if hasattr(sys.stdout, "reconfigure"):
@@ -49,7 +50,7 @@ def print_rows(scorer: RowScorer, inputs: Inputs, as_json: bool, as_csv: bool) -
             if stat.S_ISREG(status.st_mode) and not status.st_size:
                 sys.stdout.write("\N{BYTE ORDER MARK}")
         _write_csv([header], on_terminal)
-    for rows in scorer.row_batches(inputs, show_progress=not on_terminal):
+    for rows in map(iter, scorer.row_batches(inputs, show_progress=not on_terminal)):
         if header:
             _write_csv((map(row.get, header) for row in rows), on_terminal)
         else:
@@ -92,7 +93,7 @@ def _csv_header(inputs: Inputs) -> list[str]:
 
 def _coloured_text(item: ScoredItem) -> str:
     parts, nats = [], 0.0
-    for row in item.token_rows():
+    for row in item.token_rows({}):
         nats += row["nats"]  # a character made of several tokens shows their sum
         if row["text"]:
             piece = _colour(printable(row["text"]).replace("\n", "↵"), nats)

@@ -1,12 +1,14 @@
 """Scores and samples with n-gram tables, through the `LanguageModel` protocol, without torch."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from heldout.data.tokenizers.base import Tokenizer
+from heldout.data.tokenizers.base import Packed, Tokenizer
 from heldout.models.gate import Floats
 from heldout.models.ngram_counts import NgramSettings, Table, build_tables
 from heldout.scoring.model import Ids, LogProbs, Mask
@@ -14,11 +16,12 @@ from heldout.support import array_files
 from heldout.support.hash_index import HashIndex, find
 from heldout.support.machine import available_memory
 
-# An order gets a hash table once it has fewer than this many keys for each look-up in a batch.
-_KEYS_PER_LOOK_UP = 50
+# An order gets a hash table once its searches have cost as much as building one would.
+_KEYS_PER_SEARCH = 20
 _ROOM_PER_KEY = 64  # in bytes, of which the tables take up to 24
 # In place of a context's index: training never saw it, or the text or sentence is not that long.
 _UNSEEN, _TOO_LONG = -1, -2
+_THIS_AND_NEXT = np.array([[0], [1]])
 
 
 class NgramModel:
@@ -33,7 +36,8 @@ class NgramModel:
     def __init__(self, tables: list[Table], tokenizer: Tokenizer, settings: NgramSettings) -> None:
         self.tables, self.tokenizer, self.settings = tables, tokenizer, settings
         self.stride = self.window - settings.order + 1
-        self._hash_indexes: dict[int, HashIndex] = {}  # each order's, once it is needed
+        self._hash_indexes: dict[int, HashIndex | None] = {}  # each order's, once it pays
+        self._look_ups = Counter[int]()
 
     @staticmethod
     def train(
@@ -72,11 +76,11 @@ class NgramModel:
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
         return self._score(inputs, targets)[scored.ravel()]
 
-    def log_probs_of_texts(self, tokens: Ids, starts: Ids) -> LogProbs:
-        """Score texts packed end to end, which needs no padding. `starts` holds their offsets."""
-        inputs = np.roll(tokens, 1).astype(np.int64)
+    def log_probs_of_texts(self, texts: Packed) -> LogProbs:
+        starts = texts.bounds[texts.bounds < len(texts.values)]
+        inputs = np.concatenate([[0], texts.values[:-1]], dtype=np.int64)
         inputs[starts] = self.tokenizer.start_id
-        return self._score(inputs[None], tokens[None], starts=starts)
+        return self._score(inputs[None], texts.values[None], starts=starts)
 
     def log_probs_and_features(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
         """Return log-probabilities, and gate features made from each order's backoff weight."""
@@ -111,11 +115,19 @@ class NgramModel:
         at: Ids | slice = slice(None)
         contexts = inputs.ravel()
         # Whether a position has a context of this order's length, seen or not.
-        is_long_enough = np.ones(len(targets), bool)
+        is_long_enough, found = np.ones(len(targets), bool), np.zeros(0, int)
         for order, table in enumerate(self.tables[1:], 2):
-            hits, indices = self._look_up(order, contexts * size + targets[at])
             backoffs = table.backoffs.take(contexts)
-            found = hits if isinstance(at, slice) else at.take(hits)
+            if isinstance(at, slice):
+                found, indices = self._look_up(order, contexts * size + targets)
+            else:  # an n-gram can only have been seen if it was without its first token too
+                has_suffix = np.zeros(len(targets), bool)
+                has_suffix[found] = True
+                tried = np.flatnonzero(has_suffix.take(at))
+                found = at.take(tried)
+                wanted = contexts.take(tried) * size + targets.take(found)
+                hits, indices = self._look_up(order, wanted)
+                found = found.take(hits)
             if smoothing == "kneser-ney":
                 probs[at] *= backoffs
             else:
@@ -134,34 +146,53 @@ class NgramModel:
     def _look_up(self, order: int, wanted: Ids) -> tuple[Ids, Ids]:
         """Return what `find` does, through a hash table if it pays and there is room for one."""
         keys = self.tables[order - 1].keys
-        if order not in self._hash_indexes:
-            pays = 0 < len(keys) < _KEYS_PER_LOOK_UP * len(wanted)
-            if not pays or _ROOM_PER_KEY * len(keys) > available_memory():
-                return find(keys, wanted)
-            self._hash_indexes[order] = HashIndex(keys, slots_per_key=2)
-        return self._hash_indexes[order].find(wanted)
+        self._look_ups[order] += len(wanted)
+        pays = 0 < len(keys) < _KEYS_PER_SEARCH * self._look_ups[order]
+        if pays and order not in self._hash_indexes:
+            self._hash_indexes[order] = None  # so that another thread does not build it too
+            if _ROOM_PER_KEY * len(keys) < available_memory():
+                self._hash_indexes[order] = HashIndex(keys, slots_per_key=2)
+        index = self._hash_indexes.get(order)
+        return index.find(wanted) if index else find(keys, wanted)
 
     def next_log_probs(self, tokens: Ids, state: Any) -> tuple[LogProbs, Any]:
         """The state is the index of each order's context, [order - 1, rows]."""
-        size, unigrams, smoothing = self.tokenizer.size, self.tables[0], self.settings.smoothing
+        size, smoothing = self.tokenizer.size, self.settings.smoothing
         if state is None:
             state = np.full((self.settings.order - 1, len(tokens)), _TOO_LONG)
         for column in tokens[:, -self.settings.order :].T:
             state = self._contexts_after(state, column)
-        probs = unigrams.weights + np.full((len(tokens), 1), unigrams.backoffs[0], float) / size
-        for table, contexts in zip(self.tables[1:], state, strict=True):
-            [rows] = (contexts >= 0).nonzero()
-            seen = contexts[rows]
-            if smoothing != "kneser-ney":
-                probs[contexts == _UNSEEN], probs[rows] = (smoothing != "mle") / size, 1 / size
-            probs[rows] *= table.backoffs[seen, None]
-            # The n-grams that go on from one context are neighbours in the table.
-            low = table.keys.searchsorted(seen * size)
-            counts = table.keys.searchsorted((seen + 1) * size) - low
-            indices = np.arange(counts.sum()) + (low + counts - counts.cumsum()).repeat(counts)
-            probs[rows.repeat(counts), table.keys[indices] % size] += table.weights[indices]
+        # From the highest order down, `scales` is the share that is left for the orders below.
+        counted, scales, parts = state.copy(), np.ones(len(tokens)), []
+        if smoothing != "kneser-ney":  # only the longest context counts
+            counted[:-1][state[1:] != _TOO_LONG] = _TOO_LONG
+            scales[(counted == _UNSEEN).any(0)] = smoothing != "mle"
+        for table, contexts in zip(self.tables[:0:-1], counted[::-1], strict=True):
+            if len(rows := (contexts >= 0).nonzero()[0]):
+                seen, own = contexts[rows], scales[rows]
+                # The n-grams that go on from one context are neighbours in the table.
+                low, high = table.keys.searchsorted((seen + _THIS_AND_NEXT) * size)
+                counts = high - low
+                indices = (high - counts.cumsum()).repeat(counts)
+                indices += np.arange(len(indices))
+                places = table.keys.take(indices) + ((rows - seen) * size).repeat(counts)
+                parts.append((places, table.weights.take(indices) * own.repeat(counts)))
+                scales[rows] = own * table.backoffs[seen]
+        # There are only two passes over [rows, vocabulary], in float32 unless it would underflow.
+        dtype = np.float32 if scales.min() > 1e-25 else np.float64
+        probs = scales.astype(dtype)[:, None] * self._lowest_order
+        for places, weights in parts:
+            np.add.at(probs.ravel(), places, weights.astype(dtype))
         with np.errstate(divide="ignore"):
-            return np.log(probs), state
+            return np.log(probs, out=probs), state
+
+    @cached_property
+    def _lowest_order(self) -> Floats:
+        """The distribution [vocabulary] that a context backs off to in the end."""
+        size, unigrams = self.tokenizer.size, self.tables[0]
+        if self.settings.smoothing != "kneser-ney" and self.settings.order > 1:
+            return np.full(size, 1 / size, np.float32)
+        return np.asarray(unigrams.weights + unigrams.backoffs[0] / size)
 
     def _contexts_after(self, contexts: Ids, tokens: Ids) -> Ids:
         """Return the state after one more token [rows]."""

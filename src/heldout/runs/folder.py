@@ -1,10 +1,12 @@
 """Reads and writes a run folder. docs/run-folder.md describes its files."""
 
 import json
+import mmap
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -193,7 +195,9 @@ class Run:
     def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:
         """Call `load` with the model's description and its weights."""
         description = convert_code(self.model_description(), self.code, read_checked_code)
-        return self.read("model.safetensors", lambda weights: load(description, weights))
+        # An n-gram model is large, and uses its arrays where they lie.
+        read = _mapped if description["kind"] == "ngram" else Path.read_bytes
+        return self.read("model.safetensors", partial(load, description), read)
 
     def weights_sha256(self) -> str:
         return files.sha256(self.folder / "model.safetensors")
@@ -291,11 +295,13 @@ class Run:
     def write(self, name: str, content: str | bytes | list[memoryview]) -> None:
         files.write(self.folder / name, content)
 
-    def read(self, name: str, parse: Callable[[bytes], T]) -> T:
+    def read(
+        self, name: str, parse: Callable[[bytes], T], read: Callable[[Path], Any] = Path.read_bytes
+    ) -> T:
         """Parse one of the folder's files, and say what to do if it is missing or damaged."""
         path = self.folder / name
         try:
-            return parse(path.read_bytes())
+            return parse(read(path))
         except FileNotFoundError:
             problem = "is missing"
         except (ValueError, KeyError, TypeError, SafetensorError, yaml.YAMLError) as error:
@@ -317,6 +323,11 @@ def write_lock(folder: Path, wait_seconds: float = 0) -> AbstractContextManager[
         raise HeldoutError(
             f"Another job is writing {folder}. Wait for it, or name another folder."
         ) from None
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _parse_yaml(content: bytes) -> dict[str, Any]:

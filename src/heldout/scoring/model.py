@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.data.tokenizers.base import Tokenizer
+from heldout.data.tokenizers.base import Packed, Tokenizer
 
 Ids = NDArray[np.integer]
 Mask = NDArray[np.bool_]
@@ -65,8 +65,8 @@ class SpanModel(_Model, Protocol):
 class PackedModel(Protocol):
     """A model that scores many texts packed end to end, which needs no padding."""
 
-    def log_probs_of_texts(self, tokens: Ids, starts: Ids) -> LogProbs:
-        """Return every token's log-probability. `starts` holds the offset of each text."""
+    def log_probs_of_texts(self, texts: Packed) -> LogProbs:
+        """Return every token's log-probability, with each text scored alone."""
 
 
 @runtime_checkable

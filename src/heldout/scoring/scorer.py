@@ -6,13 +6,14 @@ batches of them, and returns the log-probabilities with the protocol that they w
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise, starmap
+from itertools import starmap
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from heldout.data.documents import DocumentText
+from heldout.data.tokenizers.base import Packed
 from heldout.scoring.model import (
     CompositeModel,
     Ids,
@@ -36,7 +37,7 @@ Spans = NDArray[np.int64]
 START, FIRST, END = range(3)
 
 
-def plan_spans(lengths: Sequence[int], window: int, stride: int) -> Spans:
+def plan_spans(lengths: Sequence[int] | Ids, window: int, stride: int) -> Spans:
     """Return the spans for texts of these lengths, packed end to end. No span covers two texts.
 
     With window 4 and stride 2, seven tokens give (0, 0, 4), (2, 4, 6) and (4, 6, 7).
@@ -132,18 +133,14 @@ def score_sequences(
     window: int,
     stride: int,
     batch_size: int | None = None,
-) -> list[LogProbs]:
+) -> Packed:
     """Return the log-probability of every token, with each sequence scored alone."""
     if isinstance(model, CompositeModel):
-        return model.score_sequences(sequences, window, stride, batch_size)
-    lengths = np.array([len(each) for each in sequences])
-    is_worth_packing = len(sequences) > 1 and 0 < lengths.sum() <= _MAX_PACKED_TOKENS
-    if is_worth_packing and isinstance(model, PackedModel):
-        ends = np.cumsum(lengths)
-        starts = (ends - lengths)[lengths > 0]
-        flat = model.log_probs_of_texts(np.concatenate(sequences), starts).astype(np.float32)
-        return [flat[start:end] for start, end in pairwise([0, *ends.tolist()])]
-    return score_by_spans(model, sequences, window, stride, batch_size)
+        return Packed.of(model.score_sequences(sequences, window, stride, batch_size))
+    packed = Packed.of(sequences)
+    if isinstance(model, PackedModel) and 0 < len(packed.values) <= _MAX_PACKED_TOKENS:
+        return Packed(model.log_probs_of_texts(packed).astype(np.float32), packed.bounds)
+    return score_by_spans(model, packed, window, stride, batch_size)
 
 
 def score_by_spans(
@@ -154,14 +151,13 @@ def score_by_spans(
     batch_size: int | None = None,
     start_id: int | None = None,
     with_features: bool = False,
-) -> list[LogProbs]:
+) -> Packed:
     """Score each sequence alone, in batches of sliding windows.
 
     Each result is [tokens], or with the gate features [tokens, 1 + features].
     """
-    lengths = [len(sequence) for sequence in sequences]
-    tokens = sequences[0] if len(sequences) == 1 else np.concatenate(sequences)
-    starts = np.cumsum(lengths) - lengths
+    packed = Packed.of(sequences)
+    tokens, starts, lengths = packed.values, packed.bounds[:-1], np.diff(packed.bounds)
     start_id = model.tokenizer.start_id if start_id is None else start_id
     score_batch = model.log_probs_and_features if with_features else model.log_probs
     result = np.zeros((0, 1) if with_features else 0, np.float32)
@@ -174,7 +170,7 @@ def score_by_spans(
                 result = np.full((len(tokens), *values.shape[1:]), np.nan, np.float32)
             result[positions] = values
             meter.advance(scored_count(spans))
-    return [result[start : start + size] for start, size in zip(starts, lengths, strict=True)]
+    return Packed(result, packed.bounds)
 
 
 def require_no_nan(log_probs: LogProbs) -> LogProbs:

@@ -70,6 +70,8 @@ def resample(nats: Floats, sizes: Floats) -> Floats | None:
 
 def loss_interval(nats: Floats, tokens: Floats) -> tuple[float, float] | None:
     """Return a 95% interval for one model's loss, from each block's nats and token count."""
+    if not tokens.any():
+        return None
     return mean_interval(SeedLosses.of([(nats, tokens)], seed_matters=False))
 
 

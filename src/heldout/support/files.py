@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 PARTIAL_SUFFIX = ".partial"
 _OWN_PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial", re.DOTALL)
 _LOCK = ".writing"
-_NOT_ASCII = re.compile("[^\0-\x7f]+")
+_BEYOND_16_BITS = re.compile(rb"\\U(.{8})")
 # safetensors and tokenizers are written in Rust, and report an errno only in their message.
 _RUST_ERRNO = re.compile(r"\(os error (\d+)\)")
 
@@ -107,15 +107,22 @@ def to_json_lines(rows: Iterable[dict[str, Any]]) -> str:
     """Return one line of ASCII JSON for each row. A table's dates and decimals become text."""
     import orjson
 
-    def line(row: dict[str, Any]) -> str:
+    def line(row: dict[str, Any]) -> bytes:
         try:
-            quick = orjson.dumps(row, str).decode()
+            quick = orjson.dumps(row, str)
         except TypeError:  # it takes no integer beyond 64 bits
-            return json.dumps(_finite(row), default=str)
-        # orjson cannot escape what is not ASCII.
-        return quick if quick.isascii() else _NOT_ASCII.sub(lambda e: json.dumps(e[0])[1:-1], quick)
+            return json.dumps(_finite(row), default=str).encode()
+        return quick if quick.isascii() else _escaped(quick)
 
-    return "\n".join([*map(line, rows), ""])
+    return b"\n".join([*map(line, rows), b""]).decode()
+
+
+def _escaped(content: bytes) -> bytes:
+    """Escape what is not ASCII, which orjson cannot: with Python's escapes, rewritten as JSON's."""
+    # JSON has no zero byte, so one can stand in for an escaped backslash.
+    content = content.replace(b"\\\\", b"\0").decode().encode("ascii", "backslashreplace")
+    content = _BEYOND_16_BITS.sub(lambda e: json.dumps(chr(int(e[1], 16)))[1:-1].encode(), content)
+    return content.replace(b"\\x", b"\\u00").replace(b"\0", b"\\\\")
 
 
 def _finite(value: Any) -> Any:

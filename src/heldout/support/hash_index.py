@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 Keys = NDArray[np.integer]  # 64-bit integers
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_KEYS_AT_ONCE = 1 << 15  # so few that their slots stay in the CPU's cache
 
 
 class HashIndex:
@@ -15,13 +16,16 @@ class HashIndex:
 
     def __init__(self, keys: Keys, slots_per_key: int) -> None:
         self._keys, self._bits = keys, (slots_per_key * len(keys)).bit_length()
-        self._slots, own = np.zeros(1 << self._bits, np.int32), self._slot_of(keys)
-        indices = np.arange(len(keys), dtype=np.int32)
-        self._slots[own[::-1].copy()] = indices[::-1].copy()  # the first key keeps its slot
-        losers = np.flatnonzero(self._slots.take(own) != indices)
-        shared = own[losers]
-        self._displaced = losers[keys[losers] != keys[self._slots[shared]]]  # not mere copies
-        self._slots[shared] = ~self._slots[shared]
+        self._slots, displaced = np.full(1 << self._bits, len(keys) - 1, np.int32), []
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            own = self._slot_of(keys[start : start + _KEYS_AT_ONCE])
+            indices = np.arange(start, start + len(own), dtype=np.int32)
+            np.minimum.at(self._slots, own, indices)  # the first key keeps its slot
+            losers = np.flatnonzero(self._slots.take(own) != indices) + start
+            winners, _ = self.candidates(lost := keys.take(losers))
+            self._slots[self._slot_of(lost)] = ~winners
+            displaced.append(losers[lost != keys.take(winners)])  # not mere copies
+        self._displaced = np.concatenate(displaced)
 
     @cached_property
     def _of_displaced(self) -> "HashIndex":

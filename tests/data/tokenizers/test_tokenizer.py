@@ -127,3 +127,12 @@ def test_many_texts_get_the_words_of_each_alone(texts):
     texts += [KNOWN.replace(" ", "b "), KNOWN.replace(" ", "\0 ")]
     expected = [tokenizer.encode(text).tolist() for text in texts]
     assert [ids.tolist() for ids in tokenizer.encode_each(texts)] == expected
+
+
+@given(st.lists(TEXTS | st.text("a \t\n\xa0", max_size=6), min_size=1, max_size=5))
+def test_many_texts_are_as_lossless_as_each_alone(texts):
+    tokenizer = tokenizer_for("a aa the cat <unk>\n", "word")
+    encoded = tokenizer.encode_for_scoring(texts)
+    expected = [tokenizer.encode(text) for text in texts]
+    assert [ids.tolist() for ids in encoded.ids] == [ids.tolist() for ids in expected]
+    assert encoded.is_lossless == [*map(tokenizer.is_lossless, texts, expected)]

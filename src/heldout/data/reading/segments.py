@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 from heldout.data.reading import records, sources, tables, text
 from heldout.data.reading.chats import RenderedChat
@@ -20,19 +20,29 @@ from heldout.data.reading.sources import Files
 from heldout.options import EvalOptions, RowOptions
 from heldout.support.errors import HeldoutError, log, require
 
+METRICS = (
+    *("tokens", "nats", "perplexity", "unknown_tokens", "zero_probability_tokens"),
+    *("bits", "bits_per_byte"),
+)
 _MAX_GROUP_SEGMENTS = 1 << 13
 _SAMPLE_RECORDS = 50
+_OUTPUT_KEY = re.compile(f"(input_)*(file|document|part|line|word|text|{'|'.join(METRICS)})")
 _LEADING_BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 
 
-class Segment(NamedTuple):
+@dataclass(slots=True)
+class Segment:
     """One line or document to score, with its location in its file."""
 
-    place: dict[str, Any]  # `file`, and `line` or `document` or both
+    place: Row  # `file`, `line` or `document` or both, and the columns of --keep
     text: str | None  # with its final newline. None for a record that has no text
     prefix: str = ""  # context that is given to the model and not scored
-    kept: Row | None = None  # the columns that --keep copies to the output
     records: Sequence["Segment"] = ()  # with --group, those whose texts are joined in this one
+
+
+def kept_column_name(key: str) -> str:
+    """Return the name of a `--keep` column, which is `input_NAME` if a row has that key."""
+    return f"input_{key}" if _OUTPUT_KEY.fullmatch(key) else key
 
 
 @dataclass(frozen=True)
@@ -54,11 +64,16 @@ class Inputs:
         return any(source.is_table(path) for source in self.sources for path in source.files)
 
     @property
+    def are_files(self) -> bool:
+        """Whether there is no pipe among them."""
+        return all(path.is_file() for source in self.sources for path in source.files)
+
+    @property
     def size(self) -> int | None:
         """The approximate number of characters to score, or None if only reading can tell."""
         files = [path for source in self.sources for path in source.files]
         is_packed = any(path.suffix.lower() in tables.COMPRESSION_EXTENSIONS for path in files)
-        if self.has_tables or is_packed or not all(map(Path.is_file, files)):
+        if self.has_tables or is_packed or not self.are_files:
             return None
         return sum(path.stat().st_size for path in files) // self.options.shard_numbers[1]
 
@@ -74,9 +89,9 @@ class Inputs:
                 is_typed = source.files == (text.STDIN,) and source.is_one_text
                 for batch in _segments_of(source, self.options):
                     has_text = has_text or any(each.text for each in batch)
-                    place, last = batch[-1][:2]
+                    place, last = batch[-1].place, batch[-1].text
                     is_cut = is_cut or bool(last and place.get("part", place["document"]) > 1)
-                    size += len(str(batch[0].kept or ""))  # the lines of a record share it
+                    size += len(str(place))  # the lines of a record share its kept columns
                     for each in batch[(index - 1 - count) % total :: total]:
                         group.append(each)
                         size += len(each.text or "") + len(each.prefix)
@@ -165,6 +180,7 @@ def _table_segments(path: Path, source: Files, options: RowOptions) -> Iterator[
     line, groups = 1, defaultdict[tuple[str, ...], list[Segment]](list)
     for number, (content, prefix, row, _) in enumerate(table.records(options.prefix_column), 1):
         kept = row if options.keeps_all else {k: records.look_up(row, k) for k in options.keep}
+        kept = {kept_column_name(key): value for key, value in kept.items()}
         place = {"file": str(path), "document": number}
         parts: list[tuple[dict[str, int], str | None]]
         if options.group:
@@ -174,7 +190,7 @@ def _table_segments(path: Path, source: Files, options: RowOptions) -> Iterator[
                 not content or (all(key) and not all(map(is_missing_value, key))),
                 f"{table.name}: record {number} has no value for --group. Fill in every row.",
             )
-            groups[key].append(Segment(place, content and content.strip(), kept=kept))
+            groups[key].append(Segment(place | kept, content and content.strip()))
             continue
         if isinstance(content, RenderedChat):  # an answer is never cut off from its question
             parts, line = [({"line": line} if options.per != "document" else {}, content)], line + 1
@@ -187,7 +203,7 @@ def _table_segments(path: Path, source: Files, options: RowOptions) -> Iterator[
             found = _documents([content or ""], options.separator, has_blocks=False)
             parts = [({"part": n} if options.separator else {}, each) for n, each in found]
         parts = parts or [({}, None)]  # a record with no text still gets its row of output
-        yield [Segment(place | numbers, each, prefix, kept or None) for numbers, each in parts]
+        yield [Segment(place | numbers | kept, each, prefix) for numbers, each in parts]
     for members in groups.values():  # a group's records may lie anywhere in the table
         joined = " ".join(each.text for each in members if each.text)
         yield [Segment({}, joined or None, records=members)]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,34 @@ from heldout.support.errors import require
 from heldout.support.files import sha256
 
 Ids = NDArray[np.integer]
+
+
+class Packed(Sequence[NDArray[Any]]):
+    """Many arrays laid end to end, so that one NumPy call serves them all."""
+
+    def __init__(self, values: NDArray[Any], bounds: Ids) -> None:
+        self.values, self.bounds = values, bounds  # `bounds` is [arrays + 1], from 0 up
+
+    @staticmethod
+    def of(arrays: Sequence[NDArray[Any]]) -> "Packed":
+        if isinstance(arrays, Packed):
+            return arrays
+        values = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        return Packed(values, np.cumsum([0, *map(len, arrays)]))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.values[self.bounds[:-1][index] : self.bounds[1:][index]]
+
+
+class Encoded(NamedTuple):
+    """Texts' tokens, with what `is_lossless` and `unknown_penalties` say of them."""
+
+    ids: Packed
+    is_lossless: list[bool]  # for each text; never if it has an unknown token
+    penalties: NDArray[np.float32] | None = None  # [tokens]
 
 
 class Tokenizer(ABC):
@@ -59,8 +87,16 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str) -> Ids: ...
 
-    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
+    def encode_each(self, texts: Sequence[str]) -> Sequence[Ids]:
         return [self.encode(text) for text in texts]
+
+    def encode_for_scoring(self, texts: Sequence[str]) -> Encoded:
+        sequences, unknown = self.encode_each(texts), self.unknown_id
+        is_lossless = [
+            (unknown is None or unknown not in ids) and self.is_lossless(text, ids)
+            for text, ids in zip(texts, sequences, strict=True)
+        ]
+        return Encoded(Packed.of(sequences), is_lossless)
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
         """Yield the ids of the joined chunks, which do not depend on where they were cut."""

@@ -27,6 +27,7 @@ from heldout.data.cache import sample_blocks
 from heldout.data.reading.text import read_verbatim, require_record_fits
 from heldout.data.settings import TokenizerSettings
 from heldout.data.tokenizers.base import (
+    Encoded,
     FixedBytesTokenizer,
     Ids,
     Tokenizer,
@@ -34,7 +35,7 @@ from heldout.data.tokenizers.base import (
     code_points,
     count_of,
 )
-from heldout.data.tokenizers.word_index import WordIndex
+from heldout.data.tokenizers.word_index import UNKNOWN_PHRASE, WordIndex
 from heldout.support.errors import require
 from heldout.support.terminal import metered
 
@@ -114,11 +115,8 @@ def _learn_characters(train: Path, settings: TokenizerSettings) -> tokenizers.To
 # Words
 
 UNKNOWN = "<unk>"
-_LITERAL_UNKNOWN = re.compile(r"<unk>(?<!\S<unk>)(?!\S)")  # a pattern that begins plainly is fast
 # The word tokenizer's <eos>. No typed word can hold white space, so none can collide with it.
 LINE_END = "\n"
-_EXTRA_BYTES_OF_A_PHRASE = 20  # beyond one for each character, as in ten Chinese ones
-_CHARACTERS_PER_TYPE = 10  # of the vocabulary; on a longer text, building a `WordIndex` pays off
 _MAX_WORD_TYPES = 5_000_000
 # Python's white space has four separators (1C to 1F) that the library's lacks.
 _WORD_TOKEN = r"\n|[^\s\x1c-\x1f]+"
@@ -206,20 +204,7 @@ class WordTokenizer(Tokenizer):
         return re.sub(self._bounds, lambda bound: " " * len(bound[0]), text, flags=re.MULTILINE)
 
     def unknown_penalties(self, text: str, ids: Ids) -> NDArray[np.float32] | None:
-        unknown = np.flatnonzero(ids == self.unknown_id)
-        literal = len(_LITERAL_UNKNOWN.findall(text))
-        if len(unknown) == literal:
-            return None
-        costs = np.full(len(unknown), math.log(max(1, self.unknown_count)))
-        if literal or not text.isascii():
-            words = [*map(split_words(self.without_bounds(text)).__getitem__, unknown.tolist())]
-            # A phrase in a script without spaces would otherwise cost no more than one word.
-            extra_bytes = np.array([len(word.encode()) - len(word) for word in words])
-            costs += 2 * math.log(self.size) * (extra_bytes >= _EXTRA_BYTES_OF_A_PHRASE)
-            costs *= [word != UNKNOWN for word in words]
-        penalties = np.zeros(len(ids), np.float32)
-        penalties[unknown] = -costs
-        return penalties if costs.any() else None
+        return self.encode_for_scoring([text]).penalties if self.unknown_id in ids else None
 
     def for_adapting(self) -> "WordTokenizer":
         adapting = copy.copy(self)
@@ -238,19 +223,29 @@ class WordTokenizer(Tokenizer):
         ids = map(self.vocabulary.get, words, repeat(self.unknown_id))
         return np.fromiter(ids, np.int32, len(words))
 
-    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
-        if sum(map(len, texts)) <= _CHARACTERS_PER_TYPE * self.size:
-            return super().encode_each(texts)
-        has_markers = _has_marker("".join(texts))
-        return self._index.encode_each([*map(self.without_bounds, texts)] if has_markers else texts)
+    def encode_each(self, texts: Sequence[str]) -> Sequence[Ids]:
+        return self.encode_for_scoring(texts).ids
+
+    def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
+        return (self.encode_each([chunk])[0] for chunk in cut_between_words(chunks))
+
+    def encode_for_scoring(self, texts: Sequence[str]) -> Encoded:
+        ids, is_lossless = self._index.look_up(texts)
+        # The vocabulary has no markers of bounds, so only a text with unknown words can have any.
+        if (ids.values < 0).any() and _has_marker("".join(texts)):
+            ids, is_lossless = self._index.look_up([*map(self.without_bounds, texts)])
+        unknown, penalties = np.flatnonzero(ids.values < 0), np.zeros(len(ids.values), np.float32)
+        # A phrase in a script without spaces would otherwise cost no more than one word.
+        of_phrases = 2 * math.log(self.size) * (ids.values[unknown] == UNKNOWN_PHRASE)
+        penalties[unknown] = -math.log(max(1, self.unknown_count)) - of_phrases
+        ids.values[unknown] = self.unknown_id
+        unknown_before = np.flatnonzero(ids.values == self.unknown_id).searchsorted(ids.bounds)
+        is_lossless &= np.diff(unknown_before) == 0
+        return Encoded(ids, is_lossless.tolist(), penalties if penalties[unknown].any() else None)
 
     @cached_property
     def _index(self) -> WordIndex:
-        return WordIndex(self.vocabulary, self.pieces, self.unknown_id)
-
-    def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
-        for chunk in cut_between_words(chunks):
-            yield from self._index.encode_each([self.without_bounds(chunk)])
+        return WordIndex(self.vocabulary, self.pieces)
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self.pieces[i] for i in ids).replace(" \n", "\n").replace("\n ", "\n")

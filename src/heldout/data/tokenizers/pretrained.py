@@ -200,7 +200,7 @@ class PretrainedTokenizer(ForeignTokenizer):
         self.warn_of_markers([text])
         return np.concatenate([ids for ids, _ in self._encode_text(text)])
 
-    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
+    def encode_each(self, texts: Sequence[str]) -> Sequence[Ids]:
         if max(map(len, texts), default=0) > _WINDOW:
             return super().encode_each(texts)
         self.warn_of_markers(texts)

@@ -1,62 +1,76 @@
-"""Looks up all the words of a long text at once, with no Python string made for any of them."""
+"""Looks up all the words of many texts at once, with no Python string made for any of them."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from heldout.data.tokenizers.base import Ids
+from heldout.data.tokenizers.base import Ids, Packed
 from heldout.support.hash_index import HashIndex
 
-# What str.split takes for white space, beside the space and the line end.
-_OTHER_SPACES = "\t\v\f\r\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000"
-_OTHER_SPACES += "".join(map(chr, range(0x2000, 0x200B)))
-_BYTE_MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
-_LONGEST_PACKED_WORD = 15  # bytes: a word and its length fill two 64-bit numbers
+# In place of an id. A phrase is a long word in a script without spaces.
+UNKNOWN_WORD, UNKNOWN_PHRASE = -1, -2
+_EXTRA_BYTES_OF_A_PHRASE = 20  # beyond one for each character, as in ten Chinese ones
+# What str.split takes for white space, beyond ASCII.
+_WIDE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000"
+_WIDE_SPACES += "".join(map(chr, range(0x2000, 0x200B)))
+# A word's key is its first 16 bytes. It is padded with 0xFF, which UTF-8 never uses.
+_WIDTH = 16
+_PADDING = np.triu(np.full((_WIDTH + 1, _WIDTH), 0xFF, np.uint8)).view(np.uint64)  # by length
 
 
 class WordIndex:
-    """A vectorized hash table from words to ids. It keys each word by two 64-bit numbers."""
+    """A vectorized hash table from words to ids."""
 
-    def __init__(self, vocabulary: Mapping[str, int], pieces: Sequence[str], unknown: int) -> None:
-        self._vocabulary, self._unknown = vocabulary, unknown
+    def __init__(self, vocabulary: Mapping[str, int], pieces: Sequence[str]) -> None:
         lengths = np.array([len(piece.encode()) for piece in pieces])
-        starts = np.cumsum(lengths) - lengths
-        self._low, self._high = _pack_words("".join(pieces).encode(), starts, lengths)
-        self._slots = HashIndex(self._low ^ (self._high * np.uint64(31)), slots_per_key=8)
+        keys = _keys_of("".join(pieces).encode(), np.cumsum(lengths) - lengths, lengths)
+        self._vocabulary, self._keys = vocabulary, keys
+        self._slots = HashIndex(_hashes_of(keys), slots_per_key=8)
 
-    def encode_each(self, texts: Sequence[str]) -> list[Ids]:
+    def look_up(self, texts: Sequence[str]) -> tuple[Packed, NDArray[np.bool_]]:
+        """Return each text's ids, and whether its only spaces are single ones between words."""
         as_bytes = [text.encode() for text in texts]
-        text_ends = np.cumsum([len(each) + 1 for each in as_bytes])
-        content, non_ascii = b" ".join(as_bytes), "".join(e for e in texts if not e.isascii())
-        for space in _OTHER_SPACES:
-            if ord(space) in content if space.isascii() else space in non_ascii:
-                content = content.replace(space.encode(), b" " * len(space.encode()))
-        padded = np.frombuffer(b" " + content + b" ", np.uint8)
-        is_line_end = padded == ord("\n")
-        is_break = is_line_end | (padded == ord(" "))
+        # The offsets of the spaces that are put around the texts.
+        joints = np.cumsum([0, *map(len, as_bytes)]) + np.arange(len(texts) + 1)
+        content, non_ascii = b" ".join([b"", *as_bytes, b""]), [e for e in texts if not e.isascii()]
+        for space in filter("".join(non_ascii).__contains__, _WIDE_SPACES):
+            content = content.replace(space.encode(), b" " * len(space.encode()))
+        codes = np.frombuffer(content, np.uint8)
+        is_break = (codes - ord("\t") < 5) | (codes - ord("\x1c") < 5)  # ASCII's white space
+        is_space = is_break & (codes != ord("\n"))
         # A token is a line end, or a run of bytes between two breaks.
-        is_edge, is_token = is_break[1:] | is_break[:-1], padded[1:-1] != ord(" ")
-        starts = np.flatnonzero(is_token & is_edge[:-1])
-        ends = np.flatnonzero(is_token & is_edge[1:]) + 1
-        low, high = _pack_words(content, starts, ends - starts)
-        ids, is_shared = self._slots.candidates(low ^ (high * np.uint64(31)))
-        is_wrong = (self._low.take(ids) != low) | (self._high.take(ids) != high)
-        is_long = ends - starts > _LONGEST_PACKED_WORD
-        ids[is_wrong] = self._unknown
+        is_edge, is_token = is_break[1:] | is_break[:-1], ~is_space
+        starts = np.flatnonzero(is_token[1:] & is_edge) + 1
+        ends = np.flatnonzero(is_token[:-1] & is_edge) + 1
+        ids = Packed(self._ids_of(content, starts, ends), np.searchsorted(starts, joints))
+
+        is_space[joints] = False
+        is_space[1:-1] &= is_break[:-2] | is_break[2:] | (codes[1:-1] != ord(" "))
+        return ids, ~np.logical_or.reduceat(is_space, joints[:-1])
+
+    def _ids_of(self, content: bytes, starts: Ids, ends: Ids) -> Ids:
+        keys = _keys_of(content, starts, lengths := ends - starts)
+        ids, is_shared = self._slots.candidates(_hashes_of(keys))
+        is_wrong = (self._keys.take(ids, axis=0) != keys).view(np.uint16)[:, 0] != 0
+        ids[is_wrong] = UNKNOWN_WORD
         # The dictionary looks up long words, and misses in a slot that several words share.
-        rest = np.flatnonzero(is_long | (is_wrong & is_shared))
+        rest = np.flatnonzero((lengths >= _WIDTH) | (is_wrong & is_shared))
         spans = zip(starts[rest].tolist(), ends[rest].tolist(), strict=True)
-        ids[rest] = [self._vocabulary.get(content[a:b].decode(), self._unknown) for a, b in spans]
-        cuts = np.searchsorted(starts, text_ends).tolist()
-        return [ids[start:end] for start, end in zip([0, *cuts], cuts, strict=False)]
+        words = [content[start:end].decode() for start, end in spans]
+        ids[rest] = [self._vocabulary.get(word, UNKNOWN_WORD) for word in words]
+        is_phrase = lengths[rest] - np.fromiter(map(len, words), int) >= _EXTRA_BYTES_OF_A_PHRASE
+        ids[rest[is_phrase & (ids[rest] == UNKNOWN_WORD)]] = UNKNOWN_PHRASE
+        return ids
 
 
-def _pack_words(content: bytes, starts: Ids, lengths: Ids) -> tuple[Ids, Ids]:
-    """Return two uint64 for each word: its first 8 bytes, and its next 7 with its length."""
-    content += bytes(16)
-    from_each_byte = np.ndarray(len(content) - 7, "<u8", content, strides=(1,))
-    low = from_each_byte[starts] & _BYTE_MASKS.take(lengths, mode="clip")
-    high, long = np.minimum(lengths, 255).astype(np.uint64), np.flatnonzero(lengths > 8)
-    rest = from_each_byte[starts[long] + 8] & _BYTE_MASKS.take(lengths[long] - 8, mode="clip")
-    high[long] |= rest << np.uint64(8)
-    return low, high
+def _keys_of(content: bytes, starts: Ids, lengths: Ids) -> Ids:
+    """Return the words' keys, as [words, 2] 64-bit numbers."""
+    from_each_byte = np.ndarray(len(content), f"V{_WIDTH}", content + bytes(_WIDTH), strides=(1,))
+    keys: Ids = from_each_byte[starts].view(np.uint64).reshape(-1, 2)
+    keys |= _PADDING.take(lengths, axis=0, mode="clip")
+    return keys
+
+
+def _hashes_of(keys: Ids) -> Ids:
+    return keys[:, 0] ^ (keys[:, 1] * np.uint64(31))
