@@ -42,8 +42,8 @@ from heldout.nets.base import copy_module
 from heldout.nets.tensors import to_device
 from heldout.plan import plan
 from heldout.support.errors import HeldoutError, require
+from heldout.training.environment.hardware import Hardware
 from heldout.training.environment.launchers import plan_topology
-from heldout.training.jobs.trainer import Hardware
 from heldout.training.loss import AUTOCAST_DTYPES, loss_function
 from heldout.training.optimizers import make_optimizer, update_ema
 

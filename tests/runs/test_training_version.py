@@ -53,7 +53,7 @@ def test_the_probe_gives_the_versions_result_and_leaves_the_random_state_alone()
 @pytest.mark.parametrize(
     ("name", "edited"),
     [
-        ("heldout.training.muon._A", 3.44),
+        ("heldout.training.optimizers._A", 3.44),
         ("heldout.nets.embedding._INIT_STD", 0.5),
         ("heldout.nets.lstm.locked_dropout", lambda x, *_: x),
         ("heldout.nets.transformer.MLP.forward", lambda self, x: x),
@@ -75,7 +75,7 @@ def test_in_a_checkout_a_refactoring_pools_and_an_edit_does_not(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "src")
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     Path("a.txt").write_text(prose(15))
-    file = Path("src/heldout/training/muon.py")
+    file = Path("src/heldout/training/optimizers.py")
     source = file.read_text("utf-8")
     edits = [("", ""), ("_NEWTON_SCHULZ_STEPS", "_ITERATIONS"), ("3.4445", "3")]
     for seed, (old, new) in enumerate(edits):

@@ -16,8 +16,9 @@ from heldout.models.devices import has_bfloat16
 from heldout.nets.head import HeadSettings
 from heldout.runs.folder import Run
 from heldout.runs.record import RunRecord
-from heldout.training import muon
-from heldout.training.jobs import mixture, time_budget, train, trainer
+from heldout.training import optimizers
+from heldout.training.environment import hardware
+from heldout.training.jobs import mixture, time_budget, train
 
 
 @pytest.fixture
@@ -135,10 +136,10 @@ def test_a_time_budget_takes_a_cpus_bfloat16_only_where_it_is_faster(
     machine.slowdowns = {"bf16-mixed": slowdown}
     if native and not has_bfloat16("cpu"):
         pytest.skip("This CPU has no bfloat16.")
-    monkeypatch.setattr(trainer, "has_bfloat16", lambda _: native)
-    in_bfloat16, newton_schulz = set(), muon.newton_schulz
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: native)
+    in_bfloat16, newton_schulz = set(), optimizers.newton_schulz
     monkeypatch.setattr(
-        muon, "newton_schulz", lambda x: in_bfloat16.add(x.itemsize == 2) or newton_schulz(x)
+        optimizers, "newton_schulz", lambda x: in_bfloat16.add(x.itemsize == 2) or newton_schulz(x)
     )
     net = [each for each in NET if "model=llama" not in settings or not each.startswith("model")]
     timed(*net, *settings, "out=run")
@@ -155,7 +156,7 @@ def test_resuming_without_bfloat16_is_recorded(timed, machine, monkeypatch, sign
     machine.slowdowns = {"bf16-mixed": 0.6}
     with signal_at(5):
         timed(*NET, "budget.minutes=0.3", "out=run", code=143)
-    monkeypatch.setattr(trainer, "has_bfloat16", lambda _: False)
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: False)
     timed("out=run", "resume=true", *typed)
     [resume] = Run("run").record.training.resumes
     assert resume.changes == {"trainer.precision": ["bf16-mixed", "32-true"]}

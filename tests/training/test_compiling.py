@@ -9,7 +9,7 @@ from gpu.simulated_gpu import simulated_gpu
 from support import ROOT, TINY, finish, prose, weight_gap
 
 from heldout.runs.folder import Run
-from heldout.training import compiling
+from heldout.training.environment import hardware
 
 pytestmark = [
     pytest.mark.slow,
@@ -40,7 +40,7 @@ def compiler(calls, fails_in):
 
 
 def test_the_result_is_that_of_plain_training_whether_or_not_the_compiler_works(train, monkeypatch):
-    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 0)
+    monkeypatch.setattr(hardware, "COMPILE_SECONDS", 0)
     with simulated_gpu():
         train(*JOB, "compile=false", "out=plain")
         for fails_in in ("nothing", "forward", "backward"):
@@ -54,7 +54,7 @@ def test_the_result_is_that_of_plain_training_whether_or_not_the_compiler_works(
 
 ONE_RANK_FAILS = """
 import os, runpy, torch
-from heldout.training import compiling
+from heldout.training.environment import hardware
 
 def compile(function, **_):
     def compiled(*arguments):
@@ -63,7 +63,7 @@ def compile(function, **_):
         return function(*arguments)
     return compiled
 
-torch.compile, compiling.COMPILE_SECONDS = compile, 0
+torch.compile, hardware.COMPILE_SECONDS = compile, 0
 with runpy.run_path({simulator!r})["simulated_gpu"](count=2):
     runpy.run_module("heldout", run_name="__main__")
 """

@@ -10,7 +10,7 @@ from support import REHEARSAL, TINY, losses, metrics, prose
 from heldout import LanguageModule
 from heldout.models.neural import NeuralModel
 from heldout.runs.folder import Run
-from heldout.training import compiling
+from heldout.training.environment import hardware
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cpu" if REHEARSAL else "cuda"
@@ -73,7 +73,7 @@ def test_a_compiled_model_saves_and_loads(train, cli, kind, mode):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_a_standard_net_is_compiled_by_default_once_that_pays(cli, text_file, monkeypatch, kind):
-    monkeypatch.setattr(compiling, "COMPILE_SECONDS", 0)
+    monkeypatch.setattr(hardware, "COMPILE_SECONDS", 0)
     sizes = [e for e in TINY["transformer"][1:] if "_rows" not in e and "embedding_" not in e]
     graphs = torch._dynamo.utils.counters["stats"]
     graphs.clear()

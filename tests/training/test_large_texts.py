@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from heldout.support import machine
-from heldout.training import batch_order, batches
-from heldout.training.batch_order import WeightedBatchOrder
-from heldout.training.batches import BatchOrder, TrainingLoader
+from heldout.training import batches
+from heldout.training.batches import BatchOrder, TrainingLoader, WeightedBatchOrder
 from heldout.training.jobs.mixture import new_ngram
 
 
@@ -38,7 +37,7 @@ def test_a_rank_holds_only_four_bytes_for_each_window(weighted):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_resuming_anywhere_gives_the_whole_epochs_batches(monkeypatch, weighted, recurrent):
     monkeypatch.setattr(batches, "_STEPS_AT_ONCE", 7)
-    monkeypatch.setattr(batch_order, "_MANY_PASSAGES", 0)
+    monkeypatch.setattr(batches, "_MANY_PASSAGES", 0)
     expected = order_of(800, 5, weighted, recurrent).starts(1)[3:] % 800
     order = order_of(800, 5, weighted, recurrent)
     order.starts(2)
@@ -47,7 +46,7 @@ def test_resuming_anywhere_gives_the_whole_epochs_batches(monkeypatch, weighted,
 
 
 def test_a_large_source_supplies_each_token_once_before_it_repeats_any(monkeypatch):
-    monkeypatch.setattr(batch_order, "_MANY_PASSAGES", 0)
+    monkeypatch.setattr(batches, "_MANY_PASSAGES", 0)
     order = order_of(800, 5, weighted=True)
     starts = order.starts(0).ravel()
     first, second = starts[starts < 200].reshape(2, 40)

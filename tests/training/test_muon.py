@@ -8,9 +8,8 @@ from support import shaken
 from heldout import Network, Transformer
 from heldout.config import OptimizerSettings
 from heldout.plan import optimizer_for
-from heldout.training.batch_order import BatchOrder
-from heldout.training.muon import add_orthogonalised
-from heldout.training.optimizers import MuonAdamW
+from heldout.training.batches import BatchOrder
+from heldout.training.optimizers import MuonAdamW, add_orthogonalised
 
 
 def steps_for(updates, dtype=torch.float32):

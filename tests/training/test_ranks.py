@@ -159,7 +159,7 @@ class Counter(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name in READS or func.namespace == "c10d":
             files = [each.filename for each in traceback.extract_stack()[:-1]]
-            is_gradient = name == "allreduce_" and not any("process_group" in e for e in files)
+            is_gradient = name == "allreduce_" and not any("ranks.py" in e for e in files)
             is_gradient &= any(each.endswith("torch/autograd/graph.py") for each in files)
             self.seen["gradients" if is_gradient else name] += 1
         return func(*args, **(kwargs or {}))
@@ -213,6 +213,35 @@ def test_a_step_reads_no_tensor_and_has_one_collective_besides_the_gradients(tex
         assert counts.pop("gradients") >= 1
         assert (counts.pop("broadcast_", 0) > 0) == (out == "centred")
         assert counts == {"allreduce_": 1}, out
+
+
+# So small a net has one bucket of gradients, and DDP would leave its graph whole.
+COMPILED = """
+import functools, sys
+import heldout, torch, torch.distributed as dist
+
+dist._DEFAULT_FIRST_BUCKET_BYTES = 1000
+torch.compile = functools.partial(torch.compile, backend="aot_eager")  # it needs no C++ compiler
+for compile in ("false", "true"):
+    heldout.train(*sys.argv[1:], f"compile={compile}", f"out={compile}-run")
+    dist.barrier()
+counters = torch._dynamo.utils.counters
+assert counters["stats"]["unique_graphs"] == 1 < counters["aot_autograd"]["ok"], counters
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_compiled_ranks_learn_what_plain_ones_do(torchrun):
+    Path("short.txt").write_text(prose(60))
+    Path("script.py").write_text(COMPILED)
+    settings = ["tokenizer=word", "model.head.cutoffs=[4,12]", "batch_size=5"]
+    settings += ["trainer.max_steps=4", "trainer.accumulate_grad_batches=2"]
+    ddp = "{_target_:lightning.pytorch.strategies.DDPStrategy,bucket_cap_mb:0.01}"
+    arguments = job("transformer", "short.txt", *settings, f"trainer.strategy={ddp}")[1:]
+    finish([*torchrun, "--nproc-per-node=2", "script.py", *arguments])
+    assert_same_course("false-run", "true-run")
+    assert weight_gap("false-run", "true-run") < 1e-4
 
 
 def test_ranks_and_steps_draw_different_dropout_masks():

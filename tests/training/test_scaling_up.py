@@ -12,11 +12,10 @@ from support import ROOT
 from heldout import sizing
 from heldout.cli import data
 from heldout.plan import Parent
-from heldout.training.compiling import compile_setting
+from heldout.training.environment.hardware import Hardware
 from heldout.training.environment.launchers import Topology
-from heldout.training.environment.ranks import Collectives
+from heldout.training.environment.ranks import Machine
 from heldout.training.jobs import time_budget
-from heldout.training.jobs.trainer import Hardware
 
 
 def corpus_of(train, validation, vocab_size):
@@ -65,7 +64,7 @@ def job_of(cli, monkeypatch):
 @pytest.fixture
 def planned(job_of, monkeypatch):
     """Plans with the real planner, whose timings come from the model."""
-    monkeypatch.setattr(time_budget, "Collectives", lambda _: Collectives(1))
+    monkeypatch.setattr(time_budget, "gather", lambda value, _: [value])
 
     def run(corpus, gpus, *overrides, minutes=30, bandwidth=BYTES_PER_SECOND, parent=None, **kind):
         def measure(planner, config, precisions):
@@ -77,8 +76,8 @@ def planned(job_of, monkeypatch):
         monkeypatch.setattr(time_budget, "seconds_to_all_reduce", lambda n, _: 8 * n / bandwidth)
         job = job_of(f"budget.minutes={minutes}", *overrides)
         config = job.config.with_values({"init_from": "parent"} if parent else {})
-        planner = time_budget.Planner(job, corpus, hardware(gpus, **kind), torch.device("cpu"), 0)
-        plan = planner.plan(config, parent, 60 * minutes)
+        machine = Machine(hardware(gpus, **kind), SimpleNamespace(root_device="cpu"), False)
+        plan = time_budget.Planner(job, corpus, machine).plan(config, parent, 60 * minutes)
         config, network = plan.config, plan.config.meta_network(corpus.tokenizer.size)
         return SimpleNamespace(
             config=config,
@@ -169,13 +168,14 @@ def test_one_cpu_keeps_its_sizes_and_rates_however_fast_it_is(planned):
 def test_auto_compiles_only_a_long_run_on_a_gpu(job_of):
     config = job_of("experiment=text8-gpu", "compile=auto").config
 
-    def setting(accelerator="cuda", **values):
-        return compile_setting(config.with_values(values), TEXT8, hardware(1, accelerator))
+    def setting(accelerator="cuda", nets=1, **values):
+        return hardware(1, accelerator).compile_setting(config.with_values(values), TEXT8, nets)
 
     assert setting() == "auto"
     assert setting("cpu") is setting("mps") is setting(compile=False) is False
     assert setting(**{"budget.steps": 500}) is False
     assert setting(**{"budget.minutes": 2}) is False
+    assert [setting(nets=each, **{"budget.minutes": 6}) for each in (1, 4)] == ["auto", False]
     assert setting(**{"trainer.max_time": "00:00:02:00"}) is False
     assert setting("cpu", compile=True) is True
 

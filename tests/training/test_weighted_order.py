@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heldout.support.errors import HeldoutError
-from heldout.training.batch_order import WeightedBatchOrder
-from heldout.training.batches import TrainingLoader
+from heldout.training.batches import TrainingLoader, WeightedBatchOrder
 
 SPANS = {"large": (0, 9000), "small": (9000, 9960), "tiny": (9960, 9967)}
 SHARES = {"large": 0.3, "small": 0.6, "tiny": 0.1}

@@ -9,6 +9,7 @@ import io
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from heldout.support import files, trust
 from heldout.support.errors import HeldoutError, require
 from heldout.training import lightning_internals as internals
 from heldout.training.batches import Batch
-from heldout.training.environment.ranks import Collectives
+from heldout.training.environment.ranks import gather
 from heldout.training.optimizers import UNSAVED
 from heldout.training.schedules import Schedule
 
@@ -70,7 +71,7 @@ class ExactResume(internals.ModuleCallback):
             "plateau_step_pending": self._plateau_step_pending
             or internals.is_ending_epoch(checkpoint),
             "schedule": module.stock_schedule and module.stock_schedule.settings,
-            "hidden_state": self.recurrent_state.gather(Collectives(trainer.world_size)),
+            "hidden_state": self.recurrent_state.of_all_ranks(trainer.world_size),
         }
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
@@ -175,16 +176,17 @@ class RecurrentState:
         self._finished |= {index: saved for (_, index), saved in self._unfinished.items()}
         self._unfinished = {}
 
-    def gather(self, collectives: Collectives) -> list[Tensor]:
+    def of_all_ranks(self, ranks: int) -> list[Tensor]:
         """Return the rows of all ranks, so that any number of ranks can resume from them."""
         if not self._finished:
             return self._from_checkpoint
         batch, state = next(iter(self._finished.values()))
         whole = [t.new_zeros(batch.sequences_per_step, *t.shape[1:], device="cpu") for t in state]
-        for batch, state in self._finished.values():
-            for target, tensor in zip(whole, state, strict=True):
-                target[batch.rows] = tensor.cpu()
-        return [collectives.sum(tensor) for tensor in whole]
+        own = [(batch.rows, [t.cpu() for t in state]) for batch, state in self._finished.values()]
+        for rows, parts in chain(*gather(own, ranks)):
+            for target, part in zip(whole, parts, strict=True):
+                target[rows] = part
+        return whole
 
 
 # Rebuilding a module from a checkpoint.

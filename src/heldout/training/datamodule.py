@@ -16,20 +16,22 @@ from heldout.data.corpus import Corpus, prepare
 from heldout.data.settings import DataSettings, TokenizerSettings
 from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
+from heldout.runs.record import SourceUse
 from heldout.scoring.held_out import HeldOut
 from heldout.scoring.scorer import plan_spans, scored_count, thin_spans
 from heldout.sizing import VALIDATION_TOKENS, default_batch_size
 from heldout.support import schema
 from heldout.support.errors import require
 from heldout.training import lightning_internals as internals
-from heldout.training.batch_order import BatchOrder, WeightedBatchOrder
 from heldout.training.batches import (
     Batch,
+    BatchOrder,
     HeldOutText,
     RandomStream,
     ResumableTrainingLoader,
     ScoringLoader,
     TrainingLoader,
+    WeightedBatchOrder,
     shard_spans,
 )
 from heldout.training.module import LanguageModule
@@ -202,6 +204,20 @@ class TextDataModule(lightning.LightningDataModule):
                 corpus.train_sources, corpus.shares, context, sequences, sequential, seed
             )
         return BatchOrder(len(corpus.train), context, sequences, sequential, seed)
+
+    def source_use(self, steps: int) -> dict[str, SourceUse]:
+        """Return each weighted source's share, tokens and epochs after `steps` steps of a fit."""
+        if not self.corpus.is_weighted:
+            return {}
+        assert self.trainer
+        order: Any = self.batch_order(self.trainer.accumulate_grad_batches)
+        shares, tokens = self.corpus.shares, order.tokens_by_source(steps)
+        return {
+            name: SourceUse(
+                share=shares[name], tokens=tokens[name], epochs=tokens[name] / (end - start)
+            )
+            for name, (start, end) in self.corpus.train_sources.items()
+        }
 
     def _scoring_loader(self, name: str, split: HeldOut, limit: int | None = None) -> ScoringLoader:
         trainer, module = self._running_trainer(), self._language_module()

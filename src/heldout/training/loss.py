@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from heldout.config import AUTO
 from heldout.config import OptimizerSettings as Settings
 from heldout.nets.embedding import locked_dropout
 from heldout.nets.head import Head
 from heldout.nets.network import Network
 from heldout.nets.tensors import on_host, product_dtype
-from heldout.support.errors import HeldoutError, require
+from heldout.support.errors import HeldoutError, log, require
 from heldout.support.importing import describe_error, instantiate
+from heldout.training.environment.ranks import gather
 
 AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -46,6 +49,8 @@ def require_usable_loss(section: Mapping[str, Any], vocab_size: int) -> None:
 def loss_function(
     network: Network, compile: bool | str, own_loss: nn.Module | None = None
 ) -> LossFunction:
+    if compile == AUTO:
+        return _CompiledIfPossible(own_loss)
     loss = _Loss(own_loss, compile)
     if compile:  # the compiler would unroll a recurrent net over time, and lose cuDNN
         name = "of_head" if network.net.recurrent else "of_network"
@@ -101,3 +106,35 @@ class _Loss:
         if settings.temporal_penalty and hidden.shape[1] > 1:
             penalty += settings.temporal_penalty * hidden.diff(dim=1).square().mean()
         return loss, penalty
+
+
+@dataclass(eq=False)
+class _CompiledIfPossible:
+    """A loss function that is compiled if its first batch is on a GPU, and every rank can."""
+
+    own: nn.Module | None
+    chosen: LossFunction | None = None
+
+    def __call__(self, network: Network, settings: Settings, tokens: Tensor, state: Any) -> Result:
+        if self.chosen is None:
+            compiled = tokens.is_cuda and self._tried(network, settings, tokens, state)
+            self.chosen = compiled or _Loss(self.own, compile=False)
+        return self.chosen(network, settings, tokens, state)
+
+    def _tried(
+        self, network: Network, settings: Settings, tokens: Tensor, state: Any
+    ) -> LossFunction | None:
+        """Compile both passes, by running them without touching gradients or the random state."""
+        cause = None
+        try:
+            with torch.random.fork_rng([tokens.device]):
+                compiled = loss_function(network, True, self.own)
+                loss, penalty, _ = compiled(network, settings, tokens, state)
+                trained = [each for each in network.parameters() if each.requires_grad]
+                torch.autograd.grad(loss + penalty, trained, allow_unused=True)
+        except Exception as error:  # a fault of the net itself comes again without the compiler
+            cause = " ".join(describe_error(error).partition("\n\n")[0].split())[:200]
+        causes = gather(cause, dist.get_world_size() if dist.is_initialized() else 1)
+        if cause := next(filter(None, causes), None):
+            log.info("Training without torch.compile, which does not work here: %s", cause)
+        return None if cause else compiled

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from heldout.support.errors import Diverged
 from heldout.training import lightning_internals as internals
-from heldout.training.environment.ranks import Collectives
+from heldout.training.environment.ranks import gather
 
 _STEPS_BETWEEN_FLUSHES = 50
 _MAX_CURVE_POINTS = 128
@@ -95,8 +95,9 @@ class TrainingMetrics(internals.ModuleCallback):
             gradients = [each.grad for each in module.parameters() if each.grad is not None]
             self._grad_norm = torch.nn.utils.get_total_norm(gradients)
 
-    def add_batch(self, index: int, loss: Tensor, tokens: int) -> None:
-        self._micro_batches.setdefault(index, (loss, tokens))  # L-BFGS evaluates a batch again
+    def add_batch(self, trainer: lightning.Trainer, loss: Tensor, tokens: int) -> None:
+        # Only the first call counts, since L-BFGS evaluates a batch again.
+        self._micro_batches.setdefault(internals.batch_index(trainer), (loss, tokens))
 
     def finish_step(self, trainer: lightning.Trainer, number: int) -> None:
         if not self._micro_batches:  # a subclass has a training_step of its own
@@ -115,8 +116,8 @@ class TrainingMetrics(internals.ModuleCallback):
         steps, self._buffer = self._buffer, []
         if not steps:
             return
-        shares = torch.stack([step.loss for step in steps]).cpu().double()
-        losses = Collectives(trainer.world_size).sum(shares).tolist()
+        shares = torch.stack([step.loss for step in steps]).tolist()
+        losses = [sum(each) for each in zip(*gather(shares, trainer.world_size), strict=True)]
         seconds = (time.perf_counter() - self._timer_start) / len(steps)
         self._restart_timer()
         self.recent_loss = sum(losses) / len(losses)

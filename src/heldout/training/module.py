@@ -14,6 +14,7 @@ from heldout.data.tokenizers.base import Tokenizer
 from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.neural import NeuralModel
 from heldout.nets.base import Net, copy_module
+from heldout.nets.embedding import TokenEmbedding
 from heldout.nets.network import Network
 from heldout.own_optimizer import GROUP_KEYS
 from heldout.plan import optimizer_for
@@ -28,8 +29,6 @@ from heldout.support.user_code import code_of
 from heldout.training import checkpoints
 from heldout.training import lightning_internals as internals
 from heldout.training.batches import Batch, RandomStream, ScoringBatch, token_rows
-from heldout.training.compiling import CompiledIfPossible
-from heldout.training.initialization import mark_word_characters
 from heldout.training.loss import loss_function, make_loss
 from heldout.training.metrics import TrainingMetrics
 from heldout.training.optimizers import (
@@ -104,7 +103,7 @@ class LanguageModule(lightning.LightningModule):
         self.seed, self.tokenizer = numbers.seed, _as_tokenizer(tokenizer)
         self.network = network = _as_network(network, self.tokenizer)
         accept_stored_names(network)
-        mark_word_characters(network, self.tokenizer)
+        _mark_word_characters(network, self.tokenizer)
 
         self._optimizer_keys = optimizer_for(
             self._given_optimizer, type(network.net), network.vocab_size
@@ -119,8 +118,7 @@ class LanguageModule(lightning.LightningModule):
         self.own_loss = (
             None if UNSAVED in str(loss_keys) else make_loss(loss_keys, network.vocab_size)
         )
-        build = functools.partial(loss_function, network, own_loss=self.own_loss)
-        self._loss_function = CompiledIfPossible(build) if compile == "auto" else build(compile)
+        self._loss_function = loss_function(network, compile, self.own_loss)
         self._sections = sections
         # The user's source files, which the run keeps. Only the net's are needed to load its model.
         self.code = code_of([], trust.names_in(sections)) | network.code
@@ -194,9 +192,7 @@ class LanguageModule(lightning.LightningModule):
 
         share = len(batch.tokens) / batch.global_size  # this rank's fraction of the micro-batch
         tokens = batch.global_size * (batch.tokens.shape[1] - 1)
-        self.training_metrics.add_batch(
-            internals.batch_index(trainer), loss.detach() * share, tokens
-        )
+        self.training_metrics.add_batch(trainer, loss.detach() * share, tokens)
         # This is for callbacks that monitor it. `self.log` would cost hundreds of Python calls.
         trainer.callback_metrics["train_loss"] = loss.detach().clone()
         # Ranks may hold unequal shares, and DDP averages their gradients as though they did not.
@@ -340,6 +336,17 @@ def _as_network(network: Any, tokenizer: Tokenizer) -> Network:
         f"{tokenizer.size}. Build the network with tokenizer.size.",
     )
     return network
+
+
+def _mark_word_characters(network: Network, tokenizer: Tokenizer) -> None:
+    """Tell an embedding of the word so far which tokens continue a word."""
+    for each in network.modules():
+        if isinstance(each, TokenEmbedding) and each.words is not None and tokenizer.kind != "word":
+            texts = tokenizer.decode_each([[token] for token in range(tokenizer.size)])
+            marks = [
+                text.isalnum() or text in ("'", "\N{RIGHT SINGLE QUOTATION MARK}") for text in texts
+            ]
+            each.is_in_word[: len(marks)] = torch.tensor(marks)
 
 
 def _as_training_batch(batch: Any, trainer: lightning.Trainer) -> Batch:

@@ -19,7 +19,7 @@ from heldout.nets.network import Network
 from heldout.support.errors import require
 from heldout.support.importing import class_of, instantiate
 from heldout.training import lightning_internals as internals
-from heldout.training.environment.ranks import Collectives, SharedClock
+from heldout.training.environment.ranks import SharedClock, gather
 from heldout.training.optimizers import make_optimizer, saveable
 
 _NEEDS_AN_END = (
@@ -72,7 +72,7 @@ def _clock(trainer: Any) -> Clock | None:
         # Ranks must all take one learning rate, or their weights drift apart.
         if isinstance(timer, SharedClock):
             return 1000 * timer.read(trainer), allowed
-        return Collectives(trainer.world_size).max(int(1000 * timer.time_elapsed()))[0], allowed
+        return max(gather(int(1000 * timer.time_elapsed()), trainer.world_size)), allowed
 
     return clock
 

@@ -8,7 +8,6 @@ from typing import Any
 import lightning
 import numpy as np
 import safetensors.torch
-import torch
 import torch.distributed as dist
 
 from heldout.config import require_float32_weights
@@ -25,7 +24,7 @@ from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter
 from heldout.training import lightning_internals as internals
 from heldout.training.batches import HeldOutText, ScoringBatch, token_rows
-from heldout.training.environment.ranks import Collectives
+from heldout.training.environment.ranks import gather
 from heldout.training.metrics import log_at_step, require_finite
 
 
@@ -110,7 +109,7 @@ class ExactLoss(internals.ModuleCallback):
     def on_test_epoch_end(self, trainer: lightning.Trainer, module: Any) -> None:
         if not self._scored:
             return
-        metrics = self._total(Collectives(trainer.world_size)).metrics
+        metrics = self._total(trainer.world_size).metrics
         logged = {f"test_{k}": v for k, v in metrics.items() if k not in ("tokens", "capped")}
         internals.log_overridably(module, logged)
         if trainer.is_global_zero and self._text:
@@ -120,24 +119,24 @@ class ExactLoss(internals.ModuleCallback):
             record_test_evaluation(self._text.sha256, "trainer.test", sha256(weights))
 
     def _finish_validation(self, trainer: lightning.Trainer, module: Any) -> HeldOutResult:
-        total, step = self._total(Collectives(trainer.world_size)), trainer.global_step
+        total, step = self._total(trainer.world_size), trainer.global_step
         require_finite(total.metrics["loss"], f"The validation loss at step {step}")
         metrics = {"step": step} | module.training_metrics.finish_interval(trainer)
         metrics |= {f"val_{name}": value for name, value in total.metrics.items()}
         self.last_validation = HeldOutResult(metrics, total.log_probs)
         return self.last_validation
 
-    def _total(self, collectives: Collectives) -> HeldOutResult:
+    def _total(self, ranks: int) -> HeldOutResult:
         """Sum the loss over all batches and ranks in float64. All ranks must call this."""
-        text, scored, self._scored = self._text, self._scored, []
+        scored = [batch for own in gather(self._scored, ranks) for batch in own]
+        text, self._scored = self._text, []
         counted = [text.split.counted_scores(*each) for each in scored] if text else scored
-        nats = -sum(values.sum(dtype=np.float64) for _, values in counted)
+        nats = -sum(float(values.sum(dtype=np.float64)) for _, values in counted)
         tokens = sum(len(values) for _, values in counted)
-        nats, tokens = collectives.sum(torch.tensor([nats, tokens], dtype=torch.float64)).tolist()
-        metrics = {"loss": nats / tokens, "perplexity": exp(nats / tokens), "tokens": int(tokens)}
+        metrics = {"loss": nats / tokens, "perplexity": exp(nats / tokens), "tokens": tokens}
         metrics["capped"] = text is not None and tokens < int(text.split.counted.sum())
         if text is None:
-            if collectives.world_size > 1:
+            if ranks > 1:
                 warnings.warn(
                     "Lightning's sampler repeats rows of your DataLoader to even out the ranks, so "
                     "this loss may not be exact. A TextDataModule scores each token once.",
@@ -151,13 +150,11 @@ class ExactLoss(internals.ModuleCallback):
         )
         log_probs = None
         if not metrics["capped"]:
-            sums = np.zeros((2, len(text.split.tokens)), np.float32)  # each score, and its count
+            log_probs = np.full(len(text.split.tokens), np.nan, np.float32)
             for positions, values in scored:
-                sums[0, positions], sums[1, positions] = values, 1
-            values, is_scored = collectives.sum(torch.from_numpy(sums)).numpy()
-            log_probs = np.where(is_scored, values, np.float32("nan"))
+                log_probs[positions] = values
         if text.split.source_blocks:
-            metrics |= _source_metrics(text.split, counted, collectives)
+            metrics |= _source_metrics(text.split, counted)
         return HeldOutResult(metrics, log_probs)
 
 
@@ -182,17 +179,15 @@ def score_batch(model: SpanModel, batch: Any) -> tuple[Ids, LogProbs]:
     return score_spans(model, tokens, spans, model.tokenizer.start_id)
 
 
-def _source_metrics(
-    text: HeldOut, scored: Iterable[tuple[Ids, LogProbs]], collectives: Collectives
-) -> dict[str, float]:
-    """Sum each block of each source over all ranks. A source that went unscored is left out."""
+def _source_metrics(text: HeldOut, scored: Iterable[tuple[Ids, LogProbs]]) -> dict[str, float]:
+    """Sum each block of each source. A source that went unscored is left out."""
     starts = np.concatenate(list(text.source_blocks.values()))
     sums = np.zeros((2, len(starts)))  # [nats and tokens, blocks]
     for positions, values in scored:
         block = np.searchsorted(starts, positions, side="right") - 1
         sums[0] -= np.bincount(block, values, len(starts))
         sums[1] += np.bincount(block, minlength=len(starts))
-    sums, metrics = collectives.sum(torch.from_numpy(sums)).numpy(), {}
+    metrics = {}
     for name, blocks in text.source_blocks.items():
         (nats, tokens), sums = np.split(sums, [len(blocks)], axis=1)
         if tokens.any():

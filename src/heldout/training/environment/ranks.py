@@ -4,20 +4,21 @@ import atexit
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import lightning
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins import environments
 from lightning.pytorch.callbacks import Timer
 
 from heldout.models.devices import matmul_precision
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log
 from heldout.training.environment import launchers
+from heldout.training.environment.hardware import Hardware
+
+T = TypeVar("T")
 
 _SECONDS_TO_EXIT = 60
 
@@ -42,31 +43,23 @@ def _end_host_groups() -> None:
     _host_groups.clear()
 
 
-@dataclass(frozen=True)
-class Collectives:
-    """All-reduce and barrier on the host. All ranks must make the same calls in the same order."""
+def gather(value: T, ranks: int) -> list[T]:
+    """Return every rank's value, in the order of the ranks. All of them must call this together."""
+    values = [value] * ranks
+    if ranks > 1:
+        _on_host(dist.all_gather_object, values, value)
+    return values
 
-    world_size: int
 
-    def sum(self, values: torch.Tensor) -> torch.Tensor:
-        return self._reduce(values.cpu(), dist.ReduceOp.SUM)
-
-    def max(self, *values: int) -> list[int]:
-        return self._reduce(torch.tensor(values), dist.ReduceOp.MAX).tolist()
-
-    def barrier(self) -> None:
-        self.max(0)
-
-    def _reduce(self, values: torch.Tensor, operation: Any) -> torch.Tensor:
-        try:
-            if self.world_size > 1:
-                dist.all_reduce(values, operation, _host_group())
-        except RuntimeError as error:
-            raise HeldoutError(
-                f"Rank {dist.get_rank()} has lost its connection to the other ranks. Look for the "
-                f"error of the rank that failed first. ({str(error)[:200]})"
-            ) from None
-        return values
+def _on_host(collective: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        with torch.inference_mode(False):  # gloo's own threads write to the tensors
+            collective(*arguments, group=_host_group())
+    except RuntimeError as error:
+        raise HeldoutError(
+            f"Rank {dist.get_rank()} has lost its connection to the other ranks. Look for the "
+            f"error of the rank that failed first. ({str(error)[:200]})"
+        ) from None
 
 
 class SharedClock(Timer):
@@ -93,8 +86,10 @@ class SharedClock(Timer):
     def read(self, trainer: lightning.Trainer, afresh: bool = False) -> float:
         """Return the seconds, and update `stop_signal`. All ranks must call this together."""
         if afresh or self._step != trainer.global_step:
-            own = self._own_signal, round(1000 * self.time_elapsed())
-            self.stop_signal, milliseconds = Collectives(trainer.world_size).max(*own)
+            shared = torch.tensor([self._own_signal, round(1000 * self.time_elapsed())])
+            if trainer.world_size > 1:  # `gather` would take two collectives
+                _on_host(dist.all_reduce, shared, dist.ReduceOp.MAX)
+            self.stop_signal, milliseconds = shared.tolist()
             self._step, self._seconds = trainer.global_step, milliseconds / 1000
         return self._seconds
 
@@ -104,25 +99,12 @@ class SharedClock(Timer):
             trainer.should_stop = True
 
 
-def cluster_environment(topology: launchers.Topology) -> Any:
-    """Never return Lightning's SLURMEnvironment. It reads the ranks of the whole allocation, not
-    of the job step, and on a signal it saves in the middle of an optimizer step."""
-    if topology.world_size > 1 and topology.launcher == "torchrun":
-        return environments.TorchElasticEnvironment()
-    if topology.world_size > 1 and topology.launcher == "slurm":
-        os.environ.update(launchers.slurm_rendezvous())
-    return environments.LightningEnvironment()
+class Machine:
+    """A job's hardware and its ranks. Before a fit, a Trainer's `strategy` starts those."""
 
-
-class ProcessGroup:
-    """The ranks of one job. Before a fit, the strategy of `trainer` starts and connects them."""
-
-    def __init__(
-        self, topology: launchers.Topology, trainer: lightning.Trainer, embedded: bool
-    ) -> None:
-        self._topology, self._embedded, self._has_joined = topology, embedded, False
-        self._strategy: Any = trainer.strategy
-        self._collectives = Collectives(topology.world_size)
+    def __init__(self, hardware: Hardware, strategy: Any, embedded: bool) -> None:
+        self.hardware, self.ranks, self.embedded = hardware, hardware.ranks, embedded
+        self._strategy, self._has_joined = strategy, False
         self._children: list[subprocess.Popen[bytes]] = []
 
     @property
@@ -136,8 +118,8 @@ class ProcessGroup:
         With no launcher, the other ranks start only once they are needed, and rank 0 has reported
         whatever is wrong with the job.
         """
-        are_running = start_local_ranks or self._topology.launcher != "local"
-        if self._topology.world_size == 1 or self._has_joined or not are_running:
+        are_running = start_local_ranks or self.hardware.topology.launcher != "local"
+        if self.ranks == 1 or self._has_joined or not are_running:
             return
         if self._strategy.launcher:
             self._strategy.launcher.launch(lambda: None)
@@ -145,20 +127,20 @@ class ProcessGroup:
         with matmul_precision("high"):  # as in the fit; Lightning reads this setting here
             self._strategy.setup_environment()
         self._has_joined = True
-        self._collectives.barrier()
+        gather(None, self.ranks)
 
     def leave(self) -> None:
-        if self._topology.world_size > 1:
+        if self.ranks > 1:
             # A launcher may kill every rank when one exits, so rank 0 must have written by then.
-            self._collectives.barrier()
-            if not self._embedded:  # NCCL's ranks wait for each other here, or else at exit
+            gather(None, self.ranks)
+            if not self.embedded:  # NCCL's ranks wait for each other here, or else at exit
                 dist.destroy_process_group()
 
     @contextmanager
     def fitting(self) -> Iterator[None]:
         """Wrap a fit, so that all ranks leave together if it is stopped or diverges."""
         self.join(start_local_ranks=True)
-        self._collectives.barrier()  # on the host, where a lost rank is noticed at once
+        gather(None, self.ranks)  # a barrier on the host, where a lost rank is noticed at once
         try:
             yield
         except (Stopped, Diverged):
@@ -172,7 +154,7 @@ class ProcessGroup:
         try:
             yield
         except BaseException as error:
-            if dist.is_initialized() and not self._embedded:
+            if dist.is_initialized() and not self.embedded:
                 self._exit_without_waiting(error)
             raise
         finally:

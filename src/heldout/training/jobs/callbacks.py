@@ -18,10 +18,11 @@ from heldout.support.importing import class_path
 from heldout.support.terminal import ProgressMeter
 from heldout.training import lightning_internals as internals
 from heldout.training.batches import Batch
+from heldout.training.datamodule import TextDataModule
 from heldout.training.environment.process_state import stop_signals
-from heldout.training.environment.ranks import Collectives, SharedClock
+from heldout.training.environment.ranks import SharedClock, gather
 from heldout.training.metrics import require_finite
-from heldout.training.records.run_writer import RunRecorder, source_use
+from heldout.training.records.run_writer import RunRecorder
 from heldout.training.schedules import FitLength, MovingEnd, fit_length
 
 _PRECISION_NAMES = {"32-true": "float32", "bf16-mixed": "bfloat16", "16-mixed": "float16"}
@@ -73,10 +74,8 @@ class CheckpointSaver(lightning.Callback):
         self._stopped = state_dict["stopped"]
 
     def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
-        steps = pl_module.steps_done
-        highest, lowest = Collectives(trainer.world_size).max(steps, -steps)
         require(
-            highest == -lowest,
+            len(set(gather(pl_module.steps_done, trainer.world_size))) == 1,
             "The ranks found different checkpoints. Put the run folder (out=) on a disk that all "
             "nodes share.",
         )
@@ -187,7 +186,7 @@ class ProgressLog(lightning.Callback):
         self._recorder, self._shows_bar = recorder, shows_bar
         self._meter = ProgressMeter("Training", None)
 
-    def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         training, self._length = self._recorder.training, fit_length(trainer)
         length = "until its time is up"
         if steps := self._length.steps:
@@ -204,7 +203,7 @@ class ProgressLog(lightning.Callback):
         history = self._recorder.history
         self._rows_logged = len(history) if history and history[-1]["step"] else 0
         self.on_validation_end()
-        _log_source_use(trainer, self._length)
+        _log_source_use(trainer.datamodule, self._length)
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self._meter = ProgressMeter("Training", self._length.steps, trainer.global_step)
@@ -234,16 +233,16 @@ class ProgressLog(lightning.Callback):
     on_exception = on_train_end
 
 
-def _log_source_use(trainer: Any, length: FitLength) -> None:
+def _log_source_use(data: TextDataModule, length: FitLength) -> None:
     """Say how many epochs of each source the weights make, and warn of much repetition."""
-    if not (sources := source_use(trainer, length.steps or length.steps_per_epoch)):
+    if not (sources := data.source_use(length.steps or length.steps_per_epoch)):
         return
     log.info("With these weights, %s trains on:", "the run" if length.steps else "each epoch")
     width = max(map(len, sources))
     for name, each in sources.items():
         use = f"{each.share:6.1%} of the tokens, {each.epochs:.3g} epochs of its text"
         log.info("    %s  %s", name.ljust(width), use)
-    overall = sum(e.tokens for e in sources.values()) / len(trainer.datamodule.corpus.train)
+    overall = sum(e.tokens for e in sources.values()) / len(data.corpus.train)
     for name, each in sources.items():
         if each.epochs > max(_MANY_EPOCHS, 2 * overall):
             log.warning(

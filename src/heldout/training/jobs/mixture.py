@@ -25,10 +25,12 @@ from heldout.support import schema
 from heldout.support.errors import log, require
 from heldout.support.schema import flatten, updated
 from heldout.training.environment.process_state import stopping_at_once
+from heldout.training.environment.ranks import gather
 from heldout.training.jobs import mix, run_folder
-from heldout.training.jobs.net import Machine, NetFit
+from heldout.training.jobs.net import NetFit
 from heldout.training.jobs.ngram import NgramFit
 from heldout.training.jobs.run_folder import Trained
+from heldout.training.jobs.time_budget import Planner
 
 _STOCK_NETS = ("lstm", "transformer")
 _MAX_NETS = 8
@@ -124,14 +126,15 @@ class _Scored(NamedTuple):
 class MixtureFit:
     """Every rank trains each net. The first rank also counts the n-gram and fits the gates."""
 
-    def __init__(self, machine: Machine, job: Job, corpus: Corpus) -> None:
-        self._machine, self._job, self._corpus = machine, job, corpus
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._machine = planner, planner.machine
+        self._job, self._corpus = job, corpus = planner.job, planner.corpus
         self._nets = nets = Nets(job)
         self.plan = Plan(self._job.config)  # it keeps its `auto`s, which each net fills in anew
         self._plans = [each.model_copy() for each in self._job.earlier.member_plans]
         self._scored: list[_Scored] = []
         mix.require_mixable_text(corpus.validation, 1 + len(nets.sections))
-        self._planner = machine.planner(job, nets.configs[0], corpus)
+        planner.start_ranks(nets.configs[0])
         self._new_ngram = new_ngram(corpus, job.allowed_seconds)
 
     def fit(self, run: Run | None) -> Trained | None:
@@ -148,7 +151,7 @@ class MixtureFit:
         while index < len(self._plans) or self._plan_another_net():
             self._train_net(index, run)
             index += 1
-        self._machine.process_group.leave()
+        self._machine.leave()
         return self._mix(run) if run else None
 
     def _ngram_sections(self) -> list[dict[str, Any]]:
@@ -202,7 +205,7 @@ class MixtureFit:
             return False
         config, parent, until = self._request(index), self._parent(index), None
         if not is_timed:
-            planned = self._machine.plan(job, config, self._corpus, parent)
+            planned = self._planner.plan_without_budget(config, parent)
         else:
             seconds_left = self._planner.seconds_left()
             if (seconds := self._share_of_time(index, config, seconds_left)) is None:
@@ -217,8 +220,8 @@ class MixtureFit:
     def _share_of_time(self, index: int, config: Config, seconds_left: float) -> float | None:
         """Return the seconds for the next net, or None if it would not pay for its time."""
         planner, budget = self._planner, self._planner.budget
-        written = planner.first_ranks(sum(len(each.member.weights) for each in self._scored))
-        seconds = seconds_left - budget.closing_seconds(index + 2, round(written))
+        written = gather(sum(len(e.member.weights) for e in self._scored), self._machine.ranks)[0]
+        seconds = seconds_left - budget.closing_seconds(index + 2, written)
         for earlier in range(index if budget.parent_tokens else 0):
             seconds -= budget.seconds_for_parent_text(self._planned(earlier).config)
         if not self._nets.are_open:
@@ -267,14 +270,14 @@ class MixtureFit:
             deadline.run = run
         earlier = member.record.continuation if member and member.exists else None
         parent = self._nets.parent_net(index)
-        build = partial(NetFit, self._machine, planned, self._corpus, parent, earlier, deadline)
+        build = partial(NetFit, self._planner, planned, parent, earlier, deadline)
         if run and member:
             self._save_plans(run)
             self._add(member, build)
             self._plans[index].ends = member.record.ends  # it takes these steps if it is repeated
             self._save_plans(run)
         elif not is_finished:
-            build().train(None)
+            build().fit(None)
 
     def _save_plans(self, run: Run) -> None:
         with run.updating() as record:
@@ -285,12 +288,12 @@ class MixtureFit:
         """Train a member unless it has finished, and score the validation text with it."""
         name, corpus = run.folder.name, self._corpus
         if run.finished:
-            [member] = mix.members_of(run, name, str(self._machine.process_group.device), True)
+            [member] = mix.members_of(run, name, str(self._machine.device), True)
             self._scored.append(_Scored(run, member, mix.score_member(member, corpus.validation)))
             return
         ready = build()
         with run_folder.begun(run, ready.plan, corpus):
-            trained = ready.train(run) if isinstance(ready, NetFit) else ready.fit(run)
+            trained = ready.fit(run)
             assert trained is not None
             member = run.model(partial(Member, name, cast(SpanModel, trained.model)))
             with stopping_at_once():

@@ -5,83 +5,63 @@ from contextlib import contextmanager
 from typing import Any
 
 import lightning
+import numpy as np
+import safetensors.torch
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import Timer
 
 from heldout import sizing
 from heldout.config import AUTO, Config
 from heldout.data.corpus import Corpus
+from heldout.data.hf_models import PRETRAINED_PREFIX, HfModel
+from heldout.data.tokenizers.base import Ids
 from heldout.job import Job, resumed_run
 from heldout.models.devices import training_products
 from heldout.models.neural import NeuralModel
+from heldout.nets.head import Head
 from heldout.nets.network import Network
 from heldout.nets.parts import settings_that_miss_a_part
 from heldout.parent import ParentNet, hf_model_of, nets_of
-from heldout.plan import Parent, Plan, optimizer_for, plan
+from heldout.plan import Plan, optimizer_for
 from heldout.runs import training_counts
 from heldout.runs.folder import Run
+from heldout.runs.migrations.model import accept_stored_names
 from heldout.runs.record import Continuation
 from heldout.scoring.scorer import choose_window
 from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log, require
 from heldout.support.files import sha256
 from heldout.training.checkpoints import CheckpointIO, read_checkpoint
-from heldout.training.compiling import compile_setting
 from heldout.training.datamodule import TextDataModule
-from heldout.training.environment.ranks import ProcessGroup
-from heldout.training.initialization import initialize_weights
+from heldout.training.environment.hardware import Hardware
+from heldout.training.environment.ranks import Machine
 from heldout.training.jobs import run_folder
 from heldout.training.jobs.callbacks import job_callbacks
 from heldout.training.jobs.run_folder import Trained
 from heldout.training.jobs.time_budget import Deadline, Planner
-from heldout.training.jobs.trainer import Hardware, make_trainer, make_user_callbacks
-from heldout.training.loggers import check_loggers, open_loggers
+from heldout.training.jobs.trainer import (
+    check_loggers,
+    make_trainer,
+    make_user_callbacks,
+    open_loggers,
+)
 from heldout.training.module import LanguageModule
 from heldout.training.records.run_writer import RunRecorder
 from heldout.training.schedules import FitLength, make_schedule
 
 
-class Machine:
-    """The hardware and the ranks on which a job trains its `nets`.
-
-    Making one refuses whatever is wrong with their settings, before any text is read.
-    """
-
-    def __init__(self, job: Job, nets: Sequence[Config]) -> None:
-        self.embedded = job.embedded
-        self.hardware = Hardware.choose(job.config.trainer, job.embedded)
-        self.ranks = self.hardware.topology.world_size
-        for config in nets:
-            _check_net(config)
-        check_loggers(job.config.logger)
-        # This Trainer never fits. It lets Lightning check its arguments, and can start the ranks.
-        unused = make_trainer(Plan(nets[0]), self.hardware, make_user_callbacks(job.config))
-        self.process_group = ProcessGroup(self.hardware.topology, unused, job.embedded)
-
-    def planner(self, job: Job, config: Config, corpus: Corpus) -> Planner:
-        """Start all ranks, which have to agree on a plan, and return their planner."""
-        smallest = plan(config, corpus, self.ranks)  # it refuses a text that is too short
-        if self.ranks > 1:  # a net's fault is reported once, before the other ranks start
-            self.make_network(smallest.config, corpus).require_causal()
-        self.process_group.join(start_local_ranks=True)
-        parent_tokens = run_folder.tokens_to_rescore(job.config, corpus)
-        return Planner(job, corpus, self.hardware, self.process_group.device, parent_tokens)
-
-    def plan(self, job: Job, config: Config, corpus: Corpus, parent: Parent | None) -> Plan:
-        """Plan a net without a time budget. If only trainer.max_time ends it, time a few steps."""
-        planned = plan(config, corpus, self.ranks, parent)
-        if any(config.length) or not (config.trainer.max_time and config.open_keys()):
-            return planned
-        seconds = Timer(config.trainer.max_time).time_remaining() or 0
-        usual = planned.config.with_values({"trainer.precision": self.hardware.precision(planned)})
-        steps = self.planner(job, config, corpus).estimate(usual, parent, seconds).steps
-        return plan(config, corpus, self.ranks, parent, expected_steps=steps)
-
-    def make_network(self, config: Config, corpus: Corpus) -> Network:
-        vocab_size, sequences = corpus.tokenizer.size, int(config.batch_size) // self.ranks
-        self.hardware.require_memory_for(config.meta_network(vocab_size), sequences)
-        torch.default_generator.manual_seed(config.seed)
-        return config.network(vocab_size)
+def machine_for(job: Job, nets: Sequence[Config]) -> Machine:
+    """Refuse whatever is wrong with the settings of a job's `nets`, before any text is read."""
+    hardware = Hardware.choose(job.config.trainer, job.embedded)
+    require(
+        hardware.ranks == 1 or "-" not in job.config.data.locations,
+        "Several ranks cannot share standard input. Name a file in data.path.",
+    )
+    for config in nets:
+        _check_net(config)
+    check_loggers(job.config.logger)
+    # This Trainer never fits. It lets Lightning check its arguments, and can start the ranks.
+    unused = make_trainer(Plan(nets[0]), hardware, make_user_callbacks(job.config))
+    return Machine(hardware, unused.strategy, job.embedded)
 
 
 def _check_net(config: Config) -> None:
@@ -103,29 +83,30 @@ def _check_net(config: Config) -> None:
     make_schedule(network, any_length, optimizer, config.scheduler)
 
 
-def prepare_net(machine: Machine, job: Job, corpus: Corpus) -> "NetFit":
+def prepare_net(planner: Planner) -> "NetFit":
     """Plan and build a job's only net."""
-    config, parent = job.config, None
+    job, config, parent = planner.job, planner.job.config, None
     # Once there is a checkpoint, the parent is not needed, and may be gone.
     if config.init_from and not hf_model_of(config.init_from) and not _run_with_checkpoint(config):
         [parent] = nets_of(Run.open(config.init_from))
-    facts = parent.for_plan(corpus) if parent else None
+    facts = parent.for_plan(planner.corpus) if parent else None
 
-    planner = machine.planner(job, config, corpus) if job.follows_clock else None
-    closing_seconds = planner.budget.closing_seconds() if planner else 0
-    if planner and not job.earlier.ends:  # one that resumes or copies a plan needs no timing
+    closing_seconds = planner.budget.closing_seconds()
+    if job.follows_clock:
+        planner.start_ranks(config)
+    if job.follows_clock and not job.earlier.ends:  # one that resumes or copies a plan is not timed
         planner.warn_if_too_short([planner.estimate(config, facts, 0)], closing_seconds)
         seconds = planner.seconds_left() - closing_seconds
         if config.context_mixing is True:
             seconds -= training_counts.SHARE_OF_BUDGET * job.allowed_seconds
         planned = planner.plan(config, facts, seconds)
     else:
-        planned = machine.plan(job, config, corpus, facts)
+        planned = planner.plan_without_budget(config, facts)
     planned = job.with_earlier_choices(planned)
-    deadline = planner.deadline(planned, closing_seconds) if planner else None
+    deadline = planner.deadline(planned, closing_seconds) if job.follows_clock else None
     if not job.resumed:
         run_folder.announce(planned, "this run")
-    return NetFit(machine, planned, corpus, parent, job.earlier.continuation, deadline)
+    return NetFit(planner, planned, parent, job.earlier.continuation, deadline)
 
 
 def _run_with_checkpoint(config: Config) -> Run | None:
@@ -138,27 +119,26 @@ class NetFit:
 
     def __init__(
         self,
-        machine: Machine,
+        planner: Planner,
         planned: Plan,
-        corpus: Corpus,
         parent: ParentNet | None,
         earlier: Continuation | None,
         deadline: Deadline | None,
     ) -> None:
         """`earlier` is what a run that this one resumes or repeats knew of the parent."""
-        self.plan, self._machine, config = planned, machine, planned.config
+        self.plan, self._machine = planned, planner.machine
+        config, corpus = planned.config, planner.corpus
+        self._is_member = planner.job.config.model_kind == "mixture"
         self.deadline = deadline or (Deadline(planned.ends) if planned.ends else None)
         resumed = _run_with_checkpoint(config)
         self._checkpoint = read_checkpoint(resumed) if resumed else None
         self._checkpoint_path = resumed.checkpoint if resumed else None
 
-        network = machine.make_network(config, corpus)
+        network = self._machine.hardware.new_network(config, corpus.tokenizer.size)
         if not (config.init_from and resumed):
-            initialize_weights(
-                network, corpus, config.init_from, parent.weights if parent else None
-            )
+            _initialize_weights(network, corpus, config.init_from, parent)
         network.require_causal()
-        self._compile = compile_setting(config, corpus, machine.hardware)
+        self._compile = planner.compile_setting(config)
         self._module = LanguageModule(
             network,
             corpus.tokenizer,
@@ -184,17 +164,12 @@ class NetFit:
             seed=config.seed + (self._batch_seed << 32),
             max_validation_tokens=max_tokens,
         )
-        machine.process_group.join(start_local_ranks=False)
+        self._machine.join(start_local_ranks=False)
 
     def fit(self, run: Run | None) -> Trained | None:
-        """Train a job's only net. Other ranks and a fast_dev_run pass None, and get None."""
-        if self.deadline:
+        """Train, and save to `run`. Other ranks and a fast_dev_run pass None, and get None."""
+        if self.deadline and not self._is_member:
             self.deadline.run = run
-        trained = self.train(run)
-        self._machine.process_group.leave()
-        return trained
-
-    def train(self, run: Run | None) -> Trained | None:
         config, hardware = self.plan.config, self._machine.hardware
         step = self._checkpoint["global_step"] if self._checkpoint else 0
         if self._checkpoint:
@@ -207,13 +182,11 @@ class NetFit:
         plugins = [CheckpointIO(self._checkpoint, user_callbacks)]
         with open_loggers(config.logger, run, config.to_dict(), user_callbacks, step) as loggers:
             trainer = make_trainer(self.plan, hardware, callbacks, loggers, plugins)
-            with (
-                self._machine.process_group.fitting(),
-                self._torch_state(trainer),
-                _explain_errors(),
-            ):
+            with self._machine.fitting(), self._torch_state(trainer), _explain_errors():
                 trainer.fit(self._module, datamodule=self._data, ckpt_path=self._checkpoint_path)
 
+        if not self._is_member:
+            self._machine.leave()
         if run is None:
             return None
         with run.updating() as record:
@@ -267,3 +240,60 @@ def _explain_errors() -> Iterator[None]:
     except SystemExit as error:  # this is Lightning's answer to Ctrl-C before the first step
         is_interrupt = isinstance(error.__context__, KeyboardInterrupt)
         raise (KeyboardInterrupt() if is_interrupt else error) from None
+
+
+# The weights that training starts from: a saved net's, a pretrained model's, or new ones.
+
+_TOKENS_FOR_UNIGRAM_COUNTS = 10_000_000
+
+
+def _initialize_weights(
+    network: Network, corpus: Corpus, init_from: str | None, parent: ParentNet | None
+) -> None:
+    if parent:
+        accept_stored_names(network)
+        weights, own = safetensors.torch.load(parent.weights), network.state_dict()
+        if (name := "net.positions.weight") in own.keys() & weights.keys():
+            # model.context may have changed. Any further positions keep their random start.
+            weights[name] = torch.cat(
+                [weights[name][: len(own[name])], own[name][len(weights[name]) :]]
+            )
+        network.load_weights(weights)
+    elif init_from:
+        _load_pretrained(network, corpus, init_from)
+    elif isinstance(network.head, Head):  # the net keeps its random weights
+        counts = torch.from_numpy(_unigram_counts(corpus, network.vocab_size))
+        ids_follow_frequency = corpus.tokenizer.kind != "pretrained"
+        network.head.init_from_unigram_counts(counts, ids_follow_frequency)
+
+
+def _unigram_counts(corpus: Corpus, vocab_size: int) -> Ids:
+    """Count the tokens at the start of the text, or of each source in proportion to its weight."""
+    total = min(len(corpus.train), _TOKENS_FOR_UNIGRAM_COUNTS)
+    if not corpus.is_weighted:
+        return np.bincount(corpus.train[:total], minlength=vocab_size)
+    counts = np.zeros(vocab_size)
+    for name, (start, end) in corpus.train_sources.items():
+        tokens = corpus.train[start:end][:total]
+        scale = corpus.shares[name] * total / max(1, len(tokens))
+        counts += scale * np.bincount(tokens, minlength=vocab_size)
+    return counts.round().astype(np.int64)
+
+
+def _load_pretrained(network: Network, corpus: Corpus, init_from: str) -> None:
+    from heldout.nets.pretrained import is_causal
+
+    hf_model = HfModel(init_from.removeprefix(PRETRAINED_PREFIX))
+    loaded = hf_model.model()
+    require(is_causal(loaded), hf_model.not_causal_message)
+    require(
+        max(corpus.train.max(), corpus.validation.max()) < network.net.width,
+        f"The tokenizer of {init_from} gives this text ids that its model does not have.",
+    )
+    inner, weights = network.net.get_submodule("model"), loaded.state_dict()
+    inner.load_state_dict(weights)
+    require(
+        all(torch.equal(weights[name], own) for name, own in inner.state_dict().items()),
+        f"The config.json of {init_from} ties weights that differ. Set tie_word_embeddings to "
+        "false in a copy of it.",
+    )

@@ -11,6 +11,7 @@ import lightning
 import numpy as np
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import Timer
 
 from heldout import sizing
 from heldout.budget import Budget, Estimate, Overhead, Shape, Speed
@@ -29,10 +30,9 @@ from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log
 from heldout.support.schema import flatten
 from heldout.training import lightning_internals as internals
 from heldout.training import schedules
-from heldout.training.compiling import COMPILE_SECONDS, compile_setting
-from heldout.training.environment import launchers
-from heldout.training.environment.ranks import Collectives
-from heldout.training.jobs.trainer import Hardware
+from heldout.training.environment.hardware import COMPILE_SECONDS
+from heldout.training.environment.ranks import Machine, gather
+from heldout.training.jobs.run_folder import tokens_to_rescore
 from heldout.training.loss import AUTOCAST_DTYPES, loss_function, make_loss
 from heldout.training.optimizers import MuonAdamW, parameter_groups
 
@@ -45,53 +45,69 @@ _LATE = 1.1  # a run that needs this multiple of its budget says so before it tr
 
 
 class Planner:
-    """Plans nets for a job's time budget, by timing them.
+    """Plans a job's nets, and times them if the clock limits their training.
 
     Its methods are collective: all ranks must make the same calls, and get the same answers.
     """
 
-    def __init__(
-        self, job: Job, corpus: Corpus, hardware: Hardware, device: torch.device, parent_tokens: int
-    ) -> None:
-        self._job, self._corpus, self._hardware, self._device = job, corpus, hardware, device
-        self._ranks, self._on_gpu = hardware.topology.world_size, hardware.accelerator == "cuda"
-        self._collectives = Collectives(self._ranks)
+    def __init__(self, job: Job, corpus: Corpus, machine: Machine, nets: int = 1) -> None:
+        """So many `nets` share the time budget."""
+        self.job, self.corpus, self.machine, self._nets = job, corpus, machine, nets
+        self._hardware, self._ranks = machine.hardware, machine.ranks
+        self._on_gpu = machine.hardware.accelerator == "cuda"
         self._shapes: dict[str, Shape] = {}
         self._speeds: dict[tuple[str, int | str], Speed] = {}
         self._faster_in_bfloat16: set[str] = set()
+        rescored = tokens_to_rescore(job.config, corpus)
         is_mixture = job.config.model_kind == "mixture"
         self.budget = Budget(
-            corpus, self._ranks, self._shape, self._speed, parent_tokens, is_mixture, self._on_gpu
+            corpus, self._ranks, self._shape, self._speed, rescored, is_mixture, self._on_gpu
         )
 
-    def first_ranks(self, value: float) -> float:
-        """Return the first rank's value, to a thousandth."""
-        own = round(1000 * value) if launchers.global_rank() == 0 else -(1 << 60)
-        return self._collectives.max(own)[0] / 1000
+    def start_ranks(self, config: Config) -> None:
+        """Start all ranks, which have to agree on any timing."""
+        smallest = plan(config, self.corpus, self._ranks).config  # it refuses too short a text
+        if self._ranks > 1:  # a net's fault is reported once, before the other ranks start
+            self._hardware.new_network(smallest, self.corpus.tokenizer.size).require_causal()
+        self.machine.join(start_local_ranks=True)
 
     def seconds_left(self) -> float:
-        return self.first_ranks(self._job.seconds_left())
+        return gather(self.job.seconds_left(), self._ranks)[0]
+
+    def compile_setting(self, config: Config) -> bool | str:
+        return self._hardware.compile_setting(config, self.corpus, self._nets)
 
     def estimate(self, config: Config, parent: Parent | None, seconds: float) -> Estimate:
-        sizes = sizes_for_budget(config, self._corpus, self._ranks, parent, self._on_gpu)
+        sizes = sizes_for_budget(config, self.corpus, self._ranks, parent, self._on_gpu)
         return self.budget.largest(seconds, sizes)
 
     def plan(self, config: Config, parent: Parent | None, seconds: float) -> Plan:
         best = self.estimate(config, parent, seconds)
         sized = self.budget.with_timed_values(best.config)
-        return plan(config, self._corpus, self._ranks, parent, sized, best.steps)
+        return plan(config, self.corpus, self._ranks, parent, sized, best.steps)
+
+    def plan_without_budget(self, config: Config, parent: Parent | None) -> Plan:
+        """Plan a net by its limits. If only trainer.max_time ends it, time a few steps."""
+        planned = plan(config, self.corpus, self._ranks, parent)
+        if any(config.length) or not (config.trainer.max_time and config.open_keys()):
+            return planned
+        self.start_ranks(config)
+        seconds = Timer(config.trainer.max_time).time_remaining() or 0
+        usual = planned.config.with_values({"trainer.precision": self._hardware.precision(planned)})
+        steps = self.estimate(usual, parent, seconds).steps
+        return plan(config, self.corpus, self._ranks, parent, expected_steps=steps)
 
     def deadline(self, planned: Plan, reserved_seconds: float) -> "Deadline":
         """Return the callback that ends a planned run with `reserved_seconds` to spare."""
         overhead = self.budget.overhead(planned.config, reserved_seconds)
-        return Deadline(planned.ends or [], self._job, overhead)
+        return Deadline(planned.ends or [], self.job, overhead)
 
     def warn_if_too_short(self, smallest: Sequence[Estimate], other_seconds: float) -> None:
         """Say why the budget cannot hold, if even the shortest training of these nets overruns."""
         needed = other_seconds + sum(
             (e.steps + e.scoring_steps) * e.seconds_per_step for e in smallest
         )
-        allowed = self._job.allowed_seconds
+        allowed = self.job.allowed_seconds
         used = allowed - self.seconds_left()
         if used + needed > _LATE * allowed and needed < _UNUSABLE_SECONDS:
             remedy = "Run it again, now that the tokens are cached, or give it more minutes."
@@ -101,17 +117,17 @@ class Planner:
                 "budget.minutes=%g cannot hold, and leaves next to no time for training. Starting "
                 "and preparing the text took %.0f s, and a few steps, scoring %s validation tokens "
                 "and saving will take about %.0f s more. %s",
-                *(allowed / 60, used, f"{len(self._corpus.validation):,}", needed, remedy),
+                *(allowed / 60, used, f"{len(self.corpus.validation):,}", needed, remedy),
             )
 
     def _model(self, config: Config, network: Network) -> NeuralModel:
-        model, validation = NeuralModel(network, self._corpus.tokenizer), config.validation
+        model, validation = NeuralModel(network, self.corpus.tokenizer), config.validation
         model.window, model.stride = choose_window(model, validation.window, validation.stride)
         return model
 
     def _shape(self, config: Config) -> Shape:
         if (key := _net_key(config)) not in self._shapes:
-            network = config.meta_network(self._corpus.tokenizer.size)
+            network = config.meta_network(self.corpus.tokenizer.size)
             model, matrices = self._model(config, network), parameter_groups(network)["matrices"]
             whole, inner = (sum(p.numel() for p in e) for e in (network.parameters(), matrices))
             self._shapes[key] = Shape(whole, inner, model.window / model.stride)
@@ -127,28 +143,26 @@ class Planner:
         if is_open and self._hardware.has_cpu_bfloat16:
             precisions = ["32-true"] * (net not in self._faster_in_bfloat16) + ["bf16-mixed"]
         parameters = self._shape(config).parameters
-        shared = seconds_to_all_reduce(parameters, self._device) if self._ranks > 1 else 0
+        shared = seconds_to_all_reduce(parameters, self.machine.device) if self._ranks > 1 else 0
         measured = [shared, *self._measure(config, precisions)]
         if self._on_gpu:  # NCCL and the compiler allocate outside of torch's cache
             torch.cuda.empty_cache()
-        nanoseconds = [round(1e9 * each) for each in measured]
-        sharing, scoring, *training = (each / 1e9 for each in self._collectives.max(*nanoseconds))
+        sharing, scoring, *training = np.max(gather(measured, self._ranks), axis=0).tolist()
         if training[-1] < _BFLOAT16_WINS * training[0]:
             self._faster_in_bfloat16.add(net)
         best = -1 if training[-1] <= _BFLOAT16_PAYS * training[0] else 0
         precision = precisions[best] if self._hardware.accelerator == "cpu" else AUTO
-        compiles = self._on_gpu and bool(compile_setting(config, self._corpus, self._hardware))
+        compiles = self._on_gpu and bool(self.compile_setting(config))
         batch = training[best] + sharing / config.trainer.accumulate_grad_batches
         self._speeds[key] = Speed(batch, scoring, precision, COMPILE_SECONDS * compiles)
         return self._speeds[key]
 
     def _measure(self, config: Config, precisions: Sequence[Any]) -> list[float]:
         """Return the seconds to read a token in scoring, and those of a step in each precision."""
-        sequences, text = math.ceil(int(config.batch_size) / self._ranks), self._corpus.train
-        vocab_size, seconds = self._corpus.tokenizer.size, _TIMING_SHARE * self._job.allowed_seconds
+        sequences, text = math.ceil(int(config.batch_size) / self._ranks), self.corpus.train
+        vocab_size, seconds = self.corpus.tokenizer.size, _TIMING_SHARE * self.job.allowed_seconds
         try:
-            self._hardware.require_memory_for(config.meta_network(vocab_size), sequences)
-            network = config.network(vocab_size).to(self._device)
+            network = self._hardware.new_network(config, vocab_size).to(self.machine.device)
             # DDP keeps a second copy of the gradients, for which a GPU needs room too.
             _buckets = [torch.empty_like(p) for p in network.parameters() if self._ranks > 1]
             training = seconds_per_step(network, config, text, sequences, precisions, seconds)
@@ -309,9 +323,8 @@ class Deadline(schedules.MovingEnd):
             return
         seconds_per_step = (now - first_time) / (step - first_step)
         affordable = self._overhead.steps_within(self._job.seconds_left(), seconds_per_step)
+        affordable = gather(affordable, trainer.world_size)[0]  # all follow the first rank's clock
         new_end = min(self._step_limit, step + max(2, affordable))
-        # Every rank follows the clock of the first.
-        [new_end] = Collectives(trainer.world_size).max(new_end if trainer.is_global_zero else 0)
         if abs(new_end - end) > _TOLERANCE * end or end < new_end == self._step_limit:
             self.ends.append([step + 1, new_end])  # the next step's learning rate is set already
             internals.set_max_steps(trainer, new_end)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from heldout.config import Config
 from heldout.data.corpus import Corpus, prepare
@@ -14,7 +14,7 @@ from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.data.tokenizers.pretrained import load_tokenizer
 from heldout.job import Job, require_same_job
 from heldout.parent import has_same_text, hf_model_of, nets_of, parent_run
-from heldout.plan import Plan, plan
+from heldout.plan import plan
 from heldout.runs import leakage, training_counts
 from heldout.runs.folder import Run, model_label
 from heldout.runs.loading import run_tokenizer
@@ -31,14 +31,9 @@ from heldout.training.jobs import run_folder
 from heldout.training.jobs.ngram import NgramFit, ngram_settings
 from heldout.training.records.input_hashes import require_same_inputs
 
-
-class Fit(Protocol):
-    """A model that is planned and built: a net, an n-gram model or a mixture."""
-
-    plan: Plan
-
-    def fit(self, run: Run | None) -> run_folder.Trained | None:
-        """Train, and save to `run`. Other ranks and a fast_dev_run pass None, and get None."""
+if TYPE_CHECKING:
+    from heldout.training.jobs.mixture import MixtureFit
+    from heldout.training.jobs.net import NetFit
 
 
 def train(job: Job) -> Run | None:
@@ -166,7 +161,7 @@ def _revisit(run: Run, job: Job, adds_counts: bool) -> None:
 
 
 @contextmanager
-def _process_for(job: Job) -> Iterator[Callable[[Job, Corpus], Fit]]:
+def _process_for(job: Job) -> Iterator[Callable[[Job, Corpus], "NetFit | NgramFit | MixtureFit"]]:
     """Check the job and set the process up for it. Yield what plans and builds its model."""
     config = job.config
     if not job.embedded:
@@ -177,25 +172,23 @@ def _process_for(job: Job) -> Iterator[Callable[[Job, Corpus], Fit]]:
         return
     with nullcontext() if job.embedded else process_state.quick_imports():
         from heldout.training.jobs.mixture import MixtureFit, Nets
-        from heldout.training.jobs.net import Machine, prepare_net
+        from heldout.training.jobs.net import machine_for, prepare_net
+        from heldout.training.jobs.time_budget import Planner
     with (
         process_state.training_scope(cpu_only=config.trainer.accelerator == "cpu"),
         job.trusting(),
         user_code.using(_inherited_code(job)),
     ):
         is_mixture = config.model_kind == "mixture"
-        machine = Machine(job, Nets(job).configs if is_mixture else [config])
-        require(
-            machine.ranks == 1 or "-" not in config.data.locations,
-            "Several ranks cannot share standard input. Name a file in data.path.",
-        )
+        machine = machine_for(job, nets := Nets(job).configs if is_mixture else [config])
 
-        def build(job: Job, corpus: Corpus) -> Fit:
+        def build(job: Job, corpus: Corpus) -> "NetFit | MixtureFit":
             if machine.hardware.accelerator == "cuda":
                 warn_of_idle_gpus(job.config, corpus, machine.ranks)
-            return (MixtureFit if is_mixture else prepare_net)(machine, job, corpus)
+            planner = Planner(job, corpus, machine, len(nets))
+            return MixtureFit(planner) if is_mixture else prepare_net(planner)
 
-        with machine.process_group.ending_all_ranks_on_error():
+        with machine.ending_all_ranks_on_error():
             yield build
 
 

@@ -1,101 +1,34 @@
-"""Chooses a job's accelerator, ranks and precision, and builds Lightning's Trainer for them."""
+"""Builds Lightning's Trainer for a job, with the user's callbacks and loggers."""
 
+import csv
 import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import lightning
-import torch
+from lightning.fabric.plugins import environments
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import (
+    DeviceStatsMonitor,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    ProgressBar,
+)
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.strategies import DDPStrategy
 
-from heldout.config import AUTO, Config, TrainerSettings
-from heldout.models.devices import has_bfloat16, use_cuda
-from heldout.nets.lstm import has_bfloat16_rnn
-from heldout.nets.network import Network
+from heldout.config import Config, TrainerSettings
 from heldout.plan import Plan, limits
+from heldout.runs.folder import Run
 from heldout.support import schema
-from heldout.support.errors import HeldoutError, require
-from heldout.support.importing import instantiate
-from heldout.support.machine import require_memory
-from heldout.training.environment.launchers import Topology, plan_topology
-from heldout.training.environment.ranks import cluster_environment
-
-# Weights, gradients, optimizer moments, the best weights, and a checkpoint of them all.
-_BYTES_PER_PARAMETER = 32
-
-
-@dataclass(frozen=True)
-class Hardware:
-    accelerator: str
-    topology: Topology
-    first_gpu: int  # the index of the first GPU that the job uses, if it uses any
-
-    @staticmethod
-    def choose(section: TrainerSettings, embedded: bool) -> "Hardware":
-        accelerator = _choose_accelerator(section.accelerator)
-        gpus = torch.cuda.device_count() if accelerator == "cuda" else int(accelerator == "mps")
-        devices: Any = section.devices
-        topology = plan_topology(devices, section.num_nodes, gpus)
-        require(
-            not (embedded and topology.launcher == "local" and topology.world_size > 1),
-            "heldout.train cannot start other ranks, which would run your whole program again. "
-            "Use the command `heldout train`, or start your script with torchrun.",
-        )
-        return Hardware(accelerator, topology, devices[0] if isinstance(devices, list) else 0)
-
-    @property
-    def has_cpu_bfloat16(self) -> bool:
-        is_one_machine = self.topology.nodes == 1  # the CPUs of several may differ
-        return self.accelerator == "cpu" and is_one_machine and has_bfloat16("cpu")
-
-    def precision(self, plan: Plan) -> Any:
-        """Return the precision of training, as Lightning's Trainer takes it."""
-        # One that a time budget chose for a CPU does not follow the run to other hardware.
-        has_moved = "trainer.precision" in plan.chosen and not self.has_cpu_bfloat16
-        if plan.config.trainer.precision != AUTO and not has_moved:
-            return plan.config.trainer.precision
-        # Half precision ruins the gradients of some pretrained models.
-        if self.accelerator != "cuda" or plan.config.net_class().gives_logits:
-            return "32-true"
-        # Unlike heldout's LSTM, torch's own recurrent layers would lose cuDNN in bfloat16.
-        layers = () if has_bfloat16_rnn() else plan.config.meta_network().modules()
-        loses_cudnn = any(isinstance(each, torch.nn.RNNBase) for each in layers)
-        return "bf16-mixed" if has_bfloat16("cuda") and not loses_cudnn else "16-mixed"
-
-    def require_memory_for(self, meta_network: Network, sequences: int) -> None:
-        """Refuse what cannot fit. The estimate is a lower bound, so all that fits is allowed."""
-        net, parameters = meta_network.net, sum(each.numel() for each in meta_network.parameters())
-        activations = meta_network.activations(sequences, net.context, self.accelerator == "cpu")
-        smaller = "Lower model.width, model.layers or model.context"
-        if net.gives_logits:
-            smaller = "Start from a smaller model, lower model.context"
-        what = f"Training {parameters:,} parameters on {sequences} sequences at once"
-        fix = f"{smaller}, or halve batch_size and double trainer.accumulate_grad_batches."
-        on_host = parameters * _BYTES_PER_PARAMETER + activations * 8
-        if self.accelerator == "cuda":
-            gpu_bytes = torch.cuda.get_device_properties(self.first_gpu).total_memory
-            require_memory(parameters * 12 + activations * 2, what, fix, gpu_bytes)
-            on_host = parameters * 8  # the first weights, and the best ones
-        require_memory(on_host * self.topology.ranks_per_node, what, fix)
-
-
-def _choose_accelerator(requested: str) -> str:
-    if requested == "cpu":
-        return "cpu"
-    if requested != "mps" and use_cuda(required=requested != "auto"):
-        return "cuda"
-    if requested in ("gpu", "mps") and torch.backends.mps.is_available():
-        return "mps"
-    require(
-        requested == "auto",
-        f"A GPU was asked for, and torch {torch.__version__} finds none. Check the driver and "
-        "CUDA_VISIBLE_DEVICES, or use trainer=cpu.",
-    )
-    return "cpu"
+from heldout.support.errors import HeldoutError, log, require
+from heldout.support.importing import class_of, instantiate, require_known_keys
+from heldout.training.environment.hardware import Hardware
+from heldout.training.environment.launchers import Topology, slurm_rendezvous
 
 
 def require_known_arguments(section: TrainerSettings) -> None:
@@ -157,7 +90,7 @@ def make_trainer(
         else topology.ranks_per_node,
         "num_nodes": topology.nodes,
         "strategy": _strategy(section, topology),
-        "plugins": [*own_plugins, *plugins, cluster_environment(topology)],
+        "plugins": [*own_plugins, *plugins, _cluster_environment(topology)],
         "precision": hardware.precision(plan),
         "max_epochs": epochs or -1,
         "max_steps": steps or -1,
@@ -182,8 +115,98 @@ def _strategy(section: TrainerSettings, topology: Topology) -> Any:
     return "ddp" if section.strategy == "auto" else section.strategy
 
 
+def _cluster_environment(topology: Topology) -> Any:
+    """Never return Lightning's SLURMEnvironment. It reads the ranks of the whole allocation, not
+    of the job step, and on a signal it saves in the middle of an optimizer step."""
+    if topology.world_size > 1 and topology.launcher == "torchrun":
+        return environments.TorchElasticEnvironment()
+    if topology.world_size > 1 and topology.launcher == "slurm":
+        os.environ.update(slurm_rendezvous())
+    return environments.LightningEnvironment()
+
+
 def _instantiated(value: Any, name: str) -> Any:
     if isinstance(value, list):
         return [_instantiated(item, name) for item in value]
     is_object = isinstance(value, Mapping) and "_target_" in value
     return instantiate(value, name, object) if is_object else value
+
+
+# Loggers. Each job has its own log, which it continues when it resumes.
+
+_CSV = {"_target_": "lightning.pytorch.loggers.CSVLogger", "save_dir": None}
+_CSV |= {"name": "csv", "version": ""}
+
+
+def check_loggers(sections: Mapping[str, Any] | None) -> None:
+    for name, section in (sections or {}).items():
+        target = class_of(section, f"logger.{name}", Logger)
+        require_known_keys(target, section, f"logger.{name}")
+
+
+@contextmanager
+def open_loggers(
+    sections: Mapping[str, Any] | None,
+    run: Run | None,
+    config: dict[str, Any],
+    callbacks: Sequence[lightning.Callback],
+    step: int,
+) -> Iterator[list[Logger]]:
+    """Open the loggers for a fit that starts at `step`. Without a `run`, nothing is written."""
+    sections = sections or {}
+    needs_one = any(isinstance(c, LearningRateMonitor | DeviceStatsMonitor) for c in callbacks)
+    if needs_one and not sections:
+        log.info("A callback needs a logger, so this run uses logger=csv.")
+        sections = {"csv": _CSV}
+    if run is None:  # the other ranks need one too, or such a callback refuses to start
+        yield [CSVLogger("")] if sections else []
+        return
+    with ExitStack() as stack:
+        yield [
+            _open_logger(section, f"logger.{name}", run, step, config, stack)
+            for name, section in sections.items()
+        ]
+
+
+def _open_logger(
+    section: Mapping[str, Any],
+    name: str,
+    run: Run,
+    step: int,
+    config: dict[str, Any],
+    stack: ExitStack,
+) -> Logger:
+    target, keys = class_of(section, name, Logger), dict(section)
+    if keys.get("save_dir", "") is None:
+        keys["save_dir"] = str(run.folder)
+    elif keys.get("version") == "":  # other runs may log to that folder too
+        keys["version"] = run.record.id
+    if issubclass(target, TensorBoardLogger) and step:
+        keys.setdefault("purge_step", step + 1)  # drops events logged after the checkpoint
+    if issubclass(target, WandbLogger) and not (keys.get("id") or keys.get("version")):
+        keys |= {"id": run.record.id, "name": keys.get("name") or str(run.folder)}
+    logger = instantiate(keys, name, Logger)  # type: ignore[type-abstract]
+    if isinstance(logger, WandbLogger):
+        import wandb
+
+        if wandb.run is None:  # else the logger joins the user's live run, which is theirs to end
+            stack.callback(lambda: wandb.finish(int(sys.exception() is not None)))
+    if isinstance(logger, CSVLogger):
+        _restore_csv_rows(logger, step)
+    logger.log_hyperparams(config)
+    return logger
+
+
+def _restore_csv_rows(logger: CSVLogger, last_step: int) -> None:
+    """Log the rows up to `last_step` again, because CSVLogger deletes the file that it finds."""
+    path = Path(logger.log_dir, "metrics.csv")
+    if not path.exists():
+        return
+    with path.open(newline="", encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if row.get("step")]
+    for name in ("metrics.csv", "hparams.yaml"):
+        path.with_name(name).unlink(missing_ok=True)
+    for row in rows:
+        if last_step and (step := int(float(row.pop("step")))) <= last_step:
+            logger.log_metrics({key: float(value) for key, value in row.items() if value}, step)
+    logger.save()

@@ -65,16 +65,11 @@ def _fused_kernels() -> dict[Any, Callable[..., int]]:
         matrices = sum(int(np.prod(each)) for each in weights if len(each) == 2)
         return 2 * int(np.prod(inputs[:-1])) * matrices
 
-    def lstm_layer(
-        inputs: Shape, input_weight: Shape, own_weight: Shape, *_: Any, **__: Any
-    ) -> int:
-        return recurrent(inputs, [input_weight, own_weight])
-
     aten = torch.ops.aten
     return {
         aten._scaled_dot_product_flash_attention_for_cpu: attention,
         aten._scaled_dot_product_attention_math_for_mps: attention,
-        aten.mkldnn_rnn_layer: lstm_layer,
+        aten.mkldnn_rnn_layer: lambda inputs, *rest, **_: recurrent(inputs, rest[:2]),
         aten._cudnn_rnn: recurrent,
         aten.miopen_rnn: recurrent,
         aten._lstm_mps: lambda inputs, _, weights, *__, **___: recurrent(inputs, weights),

@@ -1,9 +1,11 @@
 """The callbacks that record each validation, the best weights, and how a run was trained."""
 
 import copy
+import inspect
 import platform
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +15,29 @@ import torch
 
 from heldout.models.neural import NeuralModel
 from heldout.nets.base import copy_module
+from heldout.own_optimizer import SHARED_KEYS
 from heldout.runs import leakage, writing
+from heldout.runs.code_hashes import hash_code, name_with_hash
 from heldout.runs.folder import SCORES_SO_FAR, Run
-from heldout.runs.identity import changes, invalidates_validation, training_fingerprint
-from heldout.runs.record import Cost, Resume, SourceUse, Training
+from heldout.runs.identity import (
+    changes,
+    invalidates_validation,
+    only_monitors,
+    training_fingerprint,
+)
+from heldout.runs.record import Cost, Resume, Training
 from heldout.runs.saved_code import write_code
 from heldout.scoring.model import LogProbs
 from heldout.support.errors import log, require
 from heldout.support.files import sha256
+from heldout.support.importing import class_path
 from heldout.training import lightning_internals as internals
 from heldout.training.datamodule import TextDataModule
 from heldout.training.environment.process_state import stopping_at_once
 from heldout.training.module import LanguageModule
-from heldout.training.records import code_version, cost
+from heldout.training.optimizers import UNSAVED
+from heldout.training.records import cost
+from heldout.training.records.code_version import heldouts_code
 from heldout.training.records.input_hashes import require_same_start
 from heldout.training.schedules import fit_length
 from heldout.training.validation import HeldOutResult
@@ -86,7 +98,7 @@ class RunRecorder(lightning.Callback):
 
     def _record_training(self, trainer: Any, module: LanguageModule) -> None:
         """Record this fit's settings, code and text, and how they differ from the checkpoint's."""
-        code_files = code_version.code_files(trainer, module)
+        code_files = _code_files(trainer, module)
         splits = {name: each.sha256 for name, each in trainer.datamodule.corpus.splits.items()}
         fingerprint = training_fingerprint(self.config, code_files, splits)
         # What precision=auto comes to can change when a job resumes on other hardware.
@@ -179,7 +191,7 @@ class RunRecorder(lightning.Callback):
         steps = module.steps_done - module.earlier_steps  # a resuming Trainer has none yet
         with self.run.updating() as record:
             record.training = self.training.model_copy()
-            record.training.sources = source_use(trainer, steps)
+            record.training.sources = trainer.datamodule.source_use(steps)
             record.set_cost(self._cost(module, steps))
         if with_model:
             weights = safetensors.torch.save(self._best_weights)
@@ -217,11 +229,11 @@ class RunWriter(RunRecorder):
         )
         self.load_state_dict({"history": [], "best_weights": {}})
         # Describe them now, before a checkpoint adds their state to their attributes.
-        self._callbacks = code_version.callback_settings(trainer)
+        self._callbacks = _callback_settings(trainer)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         data, run = trainer.datamodule, Run(self.folder)
-        self.config = code_version.own_trainer_config(trainer, pl_module, data)
+        self.config = _own_trainer_config(trainer, pl_module, data)
         self.config |= {"callbacks": self._callbacks}
         if not trainer.fast_dev_run:
             self._require_usable_folder(run, trainer)  # on every rank, so that all of them stop
@@ -263,21 +275,6 @@ class RunWriter(RunRecorder):
         self._lock.close()
 
 
-def source_use(trainer: Any, steps: int) -> dict[str, SourceUse]:
-    """Return each source's share, tokens and epochs after `steps` steps, or {} without weights."""
-    data = trainer.datamodule
-    if not data.corpus.is_weighted:
-        return {}
-    order = data.batch_order(trainer.accumulate_grad_batches)
-    shares, tokens = data.corpus.shares, order.tokens_by_source(steps)
-    return {
-        name: SourceUse(
-            share=shares[name], tokens=tokens[name], epochs=tokens[name] / (end - start)
-        )
-        for name, (start, end) in data.corpus.train_sources.items()
-    }
-
-
 def _weights_of(module: LanguageModule) -> dict[str, torch.Tensor]:
     weights = module.model.network.weights()
     # torch's pruning stores each pruned weight as NAME_orig and NAME_mask.
@@ -285,3 +282,112 @@ def _weights_of(module: LanguageModule) -> dict[str, torch.Tensor]:
         if (original := mask.removesuffix("_mask") + "_orig") in weights:
             weights[mask.removesuffix("_mask")] = weights.pop(original) * weights.pop(mask)
     return weights
+
+
+def _code_files(trainer: Any, module: LanguageModule) -> dict[str, str]:
+    """Return heldout's training version, and hashes of the other code that decides the result."""
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    inner = [each.matrices for each in trainer.optimizers if getattr(each, "matrices", None)]
+    objects = [*module.modules(), trainer.datamodule, *trainer.optimizers, *inner, *schedulers]
+    objects += [*_training_callbacks(trainer), trainer.precision_plugin]
+    # A function may be set on one of them, as in place of a method.
+    held = [value for each in objects for value in vars(each).values()]
+    functions = [each for each in held if inspect.isroutine(each) or isinstance(each, partial)]
+    parts = {type(each).__module__ for each in (*module.network.modules(), *trainer.optimizers)}
+    return heldouts_code(parts) | hash_code([*map(type, objects), *functions])
+
+
+def _training_callbacks(trainer: Any) -> list[lightning.Callback]:
+    return [each for each in trainer.callbacks if not only_monitors(class_path(type(each)))]
+
+
+# The settings of a user's own Trainer.
+
+_TRAINER_KEYS = (
+    *("max_epochs", "max_steps", "min_epochs", "min_steps", "val_check_interval", "precision"),
+    *("check_val_every_n_epoch", "accumulate_grad_batches", "gradient_clip_val"),
+    *("gradient_clip_algorithm", "limit_train_batches", "limit_val_batches", "overfit_batches"),
+)
+
+
+def _callback_settings(trainer: Any) -> dict[str, Any]:
+    """Return the `callbacks` section, before a checkpoint adds state to their attributes."""
+    sections: dict[str, Any] = {}
+    for each in _training_callbacks(trainer):
+        name = type(each).__name__
+        sections[name + f"-{len(sections)}" * (name in sections)] = _settings_of(each)
+    return sections
+
+
+def _own_trainer_config(
+    trainer: Any, module: LanguageModule, data: TextDataModule
+) -> dict[str, Any]:
+    """Return the config.yaml of a fit under a user's own Trainer, except its callbacks."""
+    description, cap = module.model.description(), data.max_validation_tokens
+    sections: dict[str, Any] = {
+        "data": data.corpus.data_settings.model_dump(),
+        "tokenizer": data.corpus.tokenizer_settings.model_dump(),
+        "model": {"_target_": description["class"], **description["arguments"]}
+        | {"head": description["head"]},
+        **_optimizer_and_scheduler(trainer, module),
+        "trainer": {key: getattr(trainer, key, None) for key in _TRAINER_KEYS},
+        "validation": {key: module.init_arguments[key] for key in ("window", "stride")}
+        | {"max_tokens": cap if cap and cap < len(data.corpus.validation) else None},
+        "batch_size": data.batch_size,
+        "lr_scale": module.init_arguments["lr_scale"],
+        "seed": module.seed,
+    }
+    if loss := module.init_arguments.get("loss"):
+        sections["loss"] = _settings_of(module.own_loss) if UNSAVED in str(loss) else loss
+    sections |= _additions("module", module, LanguageModule(module.network, module.tokenizer))
+    sections |= _additions("datamodule", data, TextDataModule(data.corpus))
+    if data.context not in (None, module.network.net.context):
+        sections["datamodule"] = sections.get("datamodule", {}) | {"context": data.context}
+    if frozen := [name for name, p in module.network.named_parameters() if not p.requires_grad]:
+        sections["frozen"] = frozen
+    return sections
+
+
+def _additions(name: str, given: Any, plain: Any) -> dict[str, Any]:
+    """Return a section for the attributes that `given` has and the `plain` instance lacks."""
+    ours = {*vars(plain), *plain.hparams, "_hparams", "_hparams_initial", "_hparams_name"}
+    added = {k: v for k, v in (vars(given) | dict(given.hparams)).items() if k not in ours}
+    if not (added := _as_settings(added)) and type(given) is type(plain):
+        return {}
+    return {name: {"_target_": class_path(type(given))} | added}
+
+
+def _optimizer_and_scheduler(trainer: Any, module: LanguageModule) -> dict[str, Any]:
+    given = {key: module.init_arguments[key] for key in ("optimizer", "scheduler")}
+    if module.stock_schedule is not None and UNSAVED not in str(given):
+        return given
+    # A subclass has built them itself, or their settings hold objects such as a lambda.
+    [first, *_], configs = trainer.optimizers, trainer.lr_scheduler_configs
+    shared = {key: getattr(module.optimizer_settings, key) for key in SHARED_KEYS}
+    groups = [_as_settings(group) for group in first.param_groups]
+    optimizer = {"_target_": class_path(type(first))} | shared
+    optimizer |= groups[0] if len(groups) == 1 else {"groups": dict(enumerate(groups))}
+    scheduler: dict[str, Any] = {"_target_": None}
+    if configs:
+        scheduler = _settings_of(configs[0].scheduler) | {"interval": configs[0].interval}
+    return {"optimizer": optimizer, "scheduler": scheduler}
+
+
+def _settings_of(instance: object) -> dict[str, Any]:
+    """Describe an object by its attributes, since its constructor's arguments are not kept."""
+    of_torch = vars(torch.nn.Module()) if isinstance(instance, torch.nn.Module) else {}
+    own = {key: value for key, value in vars(instance).items() if key not in of_torch}
+    return {"_target_": class_path(type(instance))} | _as_settings(own)
+
+
+def _as_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    def is_plain(value: Any) -> bool:
+        if type(value) in (dict, list, tuple):
+            return all(map(is_plain, value.items() if type(value) is dict else value))
+        return value is None or type(value) in (bool, int, float, str)
+
+    return {
+        key: value if is_plain(value) else name_with_hash(value)
+        for key, value in values.items()
+        if key not in ("seed", "params", "log", "log_dict")  # Lightning sets the last two
+    }
