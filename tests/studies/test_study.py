@@ -213,7 +213,9 @@ def test_bad_trials_do_not_end_a_study(cli, own_optimizer):
     assert any("LinAlgError" in note for note in summary["notes"])
     assert (diverging["verdict"], diverging["difference"]) == ("worse", None)
     assert summary["findings"][1].endswith("optimizer.lr=1e9 diverged in every tuning trial.")
+    assert "| optimizer.lr=1e9 | diverged |" in Path("study/table.md").read_text("utf-8")
     before = snapshot("study/optimizer.lr-1e9")
+    Path("my.txt").unlink()  # a finished study needs nothing but its folder
     assert cli("study", "study").code == 0
     assert snapshot("study/optimizer.lr-1e9") == before
 

@@ -65,6 +65,12 @@ class CellRuns:
         return self.inherited | {each.key: each.chosen for each in self.searches}
 
     @property
+    def hopeless_trials(self) -> list[StudyJob]:
+        """The last search's trials, if none of them gave a loss. The arm then has no final runs."""
+        trials = [*self.searches[-1].trials.values()] if self.searches else []
+        return trials if all(math.isinf(job.loss) for job in trials) else []
+
+    @property
     def first_run(self) -> Run | None:
         """The run whose automatic choices all others repeat."""
         runs = Run.all_in(self._folder_for(self.inherited))
@@ -141,8 +147,9 @@ class Runner:
         is_same = saved and replace(saved, test=study.test, min_effect=study.min_effect) == study
         if is_same and len(setups) == len(self._cells) and (finals := folder.final_runs()):
             with suppress(_Unfinished):
-                folders = [job.run.folder for each in self._run(setups) for job in each.finals]
-                return self._runs if folders == [each.run.folder for each in finals] else []
+                own = [e.run.folder for c in self._run(setups) for e in c.finals if not e.failure]
+                stored = [each.run.folder for each in finals if not each.has_diverged]
+                return self._runs if own == stored else []
         return []
 
     def make_runs(self, setups: Sequence[Setup], launcher: Launcher) -> list[CellRuns]:
@@ -242,7 +249,7 @@ class Runner:
             for each in cells:
                 if not len(each.finals) < seed <= self._seeds_of(each):
                     continue
-                if each.searches and math.isinf(min(each.searches[-1].losses.values())):
+                if each.hopeless_trials:
                     self._progress.left[each.setup.work] -= 1
                     continue
                 each.finals.append(each.job(each.chosen, seed))
@@ -251,7 +258,8 @@ class Runner:
             self._folder.write_final_runs(
                 FinalRun(job.run, each.cell.arm.name, dict(each.cell.condition.values))
                 for each in self._runs
-                for job in each.finals
+                # Without a trial in their place, the tables would pass over an arm that diverged.
+                for job in each.finals or [e for e in each.hopeless_trials if e.failure][:1]
             )
         self._launch(jobs)
 
