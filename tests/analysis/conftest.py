@@ -11,7 +11,7 @@ from heldout import LanguageModule
 from heldout.cli import main
 from heldout.runs.folder import Run
 from heldout.runs.study_folder import FinalRun, StudyFolder
-from heldout.scoring.scores import ScoredSource
+from heldout.scoring.scores import SourceRange
 from heldout.support import schema
 from heldout.support.files import sha256
 
@@ -66,7 +66,7 @@ def make_run(stages):
             start, end = index * size, (index + 1) * size
             ranges = {"byte_start": start, "byte_end": end, "token_start": start, "token_end": end}
             if name:
-                sources.append(ScoredSource(name, **ranges, unknown_tokens=0, known_nats=None))
+                sources.append(SourceRange(name, **ranges))
         scores = dataclasses.replace(
             original,
             text=content,

@@ -16,7 +16,7 @@ from support import CASES, ROOT, prose
 import heldout
 from heldout.runs.folder import Run
 from heldout.runs.loading import load_model
-from heldout.scoring.items import score_items
+from heldout.scoring.items import ScoredTexts
 from heldout.support.files import to_json_lines
 
 
@@ -149,8 +149,8 @@ def test_a_mixtures_validation_lines_get_the_other_halfs_weights(mixed):
     assert pooled["protocol"]["mixing"] == "cross-fitted"
     for gate in (model.gates.second, model.gates.first):
         model.gates = dataclasses.replace(model.gates, whole=gate)
-        items = score_items(model, text.splitlines(keepends=True))
-        halves.append([value for item in items for value in item.log_probs.tolist()])
+        lines = text.splitlines(keepends=True)
+        halves.append(ScoredTexts(model, lines, [""] * len(lines)).log_probs.values.tolist())
     [cut] = model.gates.cuts  # the middle of the tokens that are no repeats
     assert cut == pytest.approx(len(text) / 2, rel=0.05)
     middle = len(text[:cut].rstrip())

@@ -16,7 +16,7 @@ from heldout.models import ngram, ngram_counts
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings, count_ngrams
 from heldout.runs.loading import load_model
-from heldout.scoring.items import score_items
+from heldout.scoring.items import ScoredTexts
 from heldout.scoring.scorer import score_text
 from heldout.support import machine
 
@@ -180,11 +180,11 @@ def test_many_lines_through_hash_tables_score_as_each_does_by_search(monkeypatch
     hashed, searched = (
         NgramModel.train(tokenizer.encode(prose(300)), tokenizer, settings) for _ in "ab"
     )
-    together = score_items(hashed, lines)
+    together = ScoredTexts(hashed, lines, [""] * len(lines)).log_probs
     assert any(hashed._hash_indexes.values())
     monkeypatch.setattr(ngram, "available_memory", lambda: 0)
-    for item, line in zip(together, lines, strict=True):
-        assert item.log_probs.tolist() == score_items(searched, [line])[0].log_probs.tolist()
+    for log_probs, line in zip(together, lines, strict=True):
+        assert log_probs.tolist() == ScoredTexts(searched, [line], [""]).log_probs[0].tolist()
     assert not any(searched._hash_indexes.values())
 
 

@@ -10,7 +10,7 @@ from support import ROOT
 import heldout
 from heldout.runs.folder import Run
 from heldout.scoring.protocol import ScoringProtocol
-from heldout.scoring.scores import Scores, unknown_fields
+from heldout.scoring.scores import Scores
 
 PROTOCOL = ScoringProtocol("", "", "word", None, None, "float32")
 
@@ -19,11 +19,8 @@ def scores_of(tokens, probabilities):
     """The id of <unk> is 0."""
     with np.errstate(divide="ignore"):
         log_probs = np.log(probabilities, dtype=np.float32)
-    totals = unknown_fields(np.array(tokens), log_probs, 0)
-    lengths = np.ones(len(tokens), int)
-    return Scores(
-        b"a" * len(tokens), log_probs, lengths, lossless=False, protocol=PROTOCOL, **totals
-    )
+    text, lengths = b"a" * len(tokens), np.ones(len(tokens), int)
+    return Scores(text, log_probs, lengths, False, PROTOCOL, is_unknown=np.array(tokens) == 0)
 
 
 @pytest.mark.parametrize(
@@ -75,9 +72,7 @@ def test_the_bootstrap_resamples_whole_documents_of_the_text_that_counts():
     sizes, losses = [3000, 900, 2000, 1500, 700, 1200, 4000], [1, 2, 3, 4, 5, 6, 7]
     log_probs = -np.repeat(losses, sizes).astype(np.float32)
     text, lengths = b"a" * sum(sizes), np.ones(sum(sizes), int)
-    scores = Scores(
-        text, log_probs, lengths, 0, True, PROTOCOL, unit_ends=np.cumsum(sizes).tolist()
-    )
+    scores = Scores(text, log_probs, lengths, True, PROTOCOL, unit_ends=np.cumsum(sizes).tolist())
     nats, tokens, _ = scores.blocks()
     assert (tokens.tolist(), (nats / tokens).tolist()) == (sizes, losses)
     nats, tokens, sizes_left = scores.without(np.arange(len(text)) >= len(text) - 3000).blocks()

@@ -106,7 +106,7 @@ END, START = 1, 2
 def test_tokens_at_a_boundary(tokens, byte_lengths, source_ends, expected):
     tokenizer = SimpleNamespace(start_id=START, end_ids={END})
     found = find_source_ranges(source_ends, np.array(tokens), np.array(byte_lengths), tokenizer)
-    assert [tuple(vars(each).values()) for each in found] == expected
+    assert [tuple(vars(each).values())[:5] for each in found] == expected
 
 
 def test_each_source_keeps_the_ends_of_its_own_documents():

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from heldout.scoring.scores import ScoredSource, Scores
+from heldout.scoring.scores import Scores, SourceRange
 from heldout.scoring.statistics import (
     SeedLosses,
     block_count,
@@ -164,11 +164,11 @@ def test_sources_of_unequal_difficulty_do_not_widen_the_interval(sizes):
     random, ends, covered = np.random.default_rng(7), np.cumsum(sizes).tolist(), []
     means = np.repeat(np.arange(len(sizes)) * 2 + 3, sizes)
     spans = list(itertools.pairwise([0, *ends]))
-    sources = [ScoredSource(str(span), *span, *span, 0, None) for span in spans]
+    sources = [SourceRange(str(span), *span, *span) for span in spans]
     for _ in range(TRIALS):
         losses = means + np.concatenate([correlated(random, size) for size in sizes])
         lengths = np.ones(ends[-1], int)
-        scores = Scores(b"x" * ends[-1], -losses, lengths, 0, True, None, sources=sources)
+        scores = Scores(b"x" * ends[-1], -losses, lengths, True, None, sources=sources)
         nats, tokens, text_bytes = scores.blocks()
         low, high = loss_interval(nats, tokens)
         covered.append(low < means.mean() < high)

@@ -11,7 +11,7 @@ from support import tokenizer_for
 from heldout.data.tokenizers.pretrained import load_tokenizer
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
-from heldout.scoring.items import score_items
+from heldout.scoring.items import ScoredTexts
 from heldout.scoring.token_text import token_texts
 
 # 们 and 仪 differ in their last byte, so one token ends 我 and begins either of them.
@@ -37,12 +37,12 @@ def models(request, tmp_path_factory):
 @example("", "我们明天去")
 @example("我", "们 我仪")
 def test_a_tokens_text_is_what_it_completes(models, prefix, text):
-    own, pretrained = (score_items(each, [text], prefixes=[prefix])[0] for each in models)
+    own, pretrained = (ScoredTexts(each, [text], [prefix]) for each in models)
     decode = codecs.getincrementaldecoder("utf-8")().decode
-    completed = [decode(own.tokenizer.token_bytes[token]) for token in own.ids]
-    rows = own.token_rows({})
-    assert [row["text"] for row in rows] == completed[own.first_scored :]
-    assert pretrained.token_rows({}) == rows
+    completed = [decode(own.tokenizer.token_bytes[token]) for token in own.ids[0]]
+    rows = own.token_rows(0, {})
+    assert [row["text"] for row in rows] == completed[own.firsts[0] :]
+    assert pretrained.token_rows(0, {}) == rows
 
 
 def test_saved_scores_of_a_pretrained_tokenizer_follow_the_same_rule():

@@ -19,7 +19,7 @@ from heldout.models.mixture import MixtureModel
 from heldout.models.ngram import NgramModel
 from heldout.models.predictor import IncrementalPredictor, many_steps
 from heldout.options import RowOptions
-from heldout.scoring.items import Row, ScoredItem, ScoredItems, score_items
+from heldout.scoring.items import Row, ScoredTexts
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window, choose_window, require_no_nan
 from heldout.scoring.scores import exp
@@ -56,7 +56,7 @@ class RowScorer:
 
     def score_inputs(
         self, inputs: Inputs, show_progress: bool = True
-    ) -> Iterator[tuple[Sequence[Segment], ScoredItems]]:
+    ) -> Iterator[tuple[Sequence[Segment], ScoredTexts]]:
         """Stream the input files through the model, a group of segments at a time."""
         characters = _NGRAM_GROUP_CHARACTERS if self.model.ignores_window else _GROUP_CHARACTERS
         template = self.model.tokenizer.chat_template
@@ -70,15 +70,15 @@ class RowScorer:
                 if show_progress:
                     meter.advance(sum(map(len, items.texts)) if size else len(group))
 
-    def score(self, group: Sequence[Segment]) -> tuple[Sequence[Segment], ScoredItems]:
+    def score(self, group: Sequence[Segment]) -> tuple[Sequence[Segment], ScoredTexts]:
         options, texts = self.options, [each.text or "" for each in group]
         texts = texts if options.newline else [each.removesuffix("\n") for each in texts]
         prefixes = [each.prefix or self._prefix if each.text else "" for each in group]
         spans = options.window, options.stride, options.batch_size
-        items = score_items(self.model, texts, *spans, prefixes)
+        items = ScoredTexts(self.model, texts, prefixes, *spans)
         # A word model has no tokens for spaces, so a space changes none of its results.
         ignored = None if self.model.tokenizer.kind == "word" else ""
-        if overlap := next((e for e in items.scored_prefixes if e and e.strip(ignored)), None):
+        if overlap := next((e for e in items.overlaps if e and e.strip(ignored)), None):
             self._warn_once(
                 "A token straddles the prefix and the text, so the prefix's %r is scored too. "
                 "End the prefix with a whole word, and begin the text with the space.",
@@ -86,29 +86,29 @@ class RowScorer:
             )
         return group, items
 
-    def rows(self, group: Sequence[Segment], items: ScoredItems) -> Iterator[Row]:
+    def rows(self, group: Sequence[Segment], items: ScoredTexts) -> Iterator[Row]:
         options = self.options
         null_row = dict.fromkeys([*["word"] * (options.per == "word"), *METRICS, "text"])
         is_total = options.per in ("line", "document")
         totals = items.rows([each.place for each in group]) if is_total else []
-        for index, segment in enumerate(group):
+        for at, segment in enumerate(group):
             if segment.records:
-                shares = self._shares(segment.records, items[index])
+                shares = self._shares(segment.records, items, at)
                 for record, rows in zip(segment.records, shares, strict=True):
                     yield from (record.place | row for row in rows or [null_row])
             elif is_total and segment.text:
-                yield totals[index]
-            elif segment.text and (rows := self._parts(items[index], segment.place)):
+                yield totals[at]
+            elif segment.text and (rows := self._parts(items, at, segment.place)):
                 yield from rows
             elif options.keep:
                 yield segment.place | null_row
 
-    def _shares(self, records: Sequence[Segment], item: ScoredItem) -> list[list[Row]]:
+    def _shares(self, records: Sequence[Segment], items: ScoredTexts, at: int) -> list[list[Row]]:
         """Deal the rows of a running text out to its records. A space goes with what follows it."""
         # Positions count the characters that are not white space, which every kind of row keeps.
         ends = list(accumulate(_count_visible(each.text or "") for each in records))
-        position, shares = -_count_visible(item.scored_prefix), [list[Row]() for _ in records]
-        for row in self._parts(item, {}) if item.text else ():
+        position, shares = -_count_visible(items.overlaps[at]), [list[Row]() for _ in records]
+        for row in self._parts(items, at, {}):
             shares[bisect_right(ends, min(max(0, position), ends[-1] - 1))].append(row)
             position += _count_visible(row["text"])
         if self.options.per in ("word", "token"):
@@ -116,12 +116,14 @@ class RowScorer:
         pairs = zip(records, shares, strict=True)
         return [[_total(record.text, rows)] if record.text else [] for record, rows in pairs]
 
-    def _parts(self, item: ScoredItem, place: Row) -> list[Row]:
-        """Return the rows of an item's tokens or words."""
+    def _parts(self, items: ScoredTexts, at: int, place: Row) -> list[Row]:
+        """Return the rows of one text's tokens or words."""
         if self.options.per == "token":
-            return item.token_rows(place)
-        rows = (self._trailing_space.apply(item) if self._trailing_space else item).word_rows(place)
-        if item.text.endswith("\n") and rows and rows[-1]["word"]:
+            return items.token_rows(at, place)
+        if self._trailing_space:
+            self._trailing_space.correct(items, at)
+        rows = items.word_rows(at, place)
+        if items.texts[at].endswith("\n") and rows and rows[-1]["word"]:
             self._warn_once(
                 "This model has no token for the newline alone after %r, so that word's surprisal "
                 "may include it. --no-newline leaves it out.",
@@ -185,40 +187,35 @@ class TrailingSpace:
         self._ends_in_space = np.array([text[-1:].isspace() for text in texts])
         self._is_boundary[end_ids] = self._ends_in_space[end_ids] = True
 
-    def apply(self, item: ScoredItem) -> ScoredItem:
-        """Return the item with corrected `log_probs`, for its `word_rows`."""
+    def correct(self, items: ScoredTexts, at: int) -> None:
+        """Change one text's `log_probs`, for its `word_rows`."""
         if self._is_boundary.all():  # every token is a whole word
-            return item
-        window, stride = choose_window(self._model, self._window, self._stride, 1 + len(item.ids))
+            return
+        text, ids, first = items.texts[at], items.ids[at], items.firsts[at]
+        self._require_boundary_tokens(items.wholes[at][-1 - len(text) :])
+        inputs, predictor = [items.tokenizer.start_id, *ids.tolist()], self._new_predictor(len(ids))
+        # [tokens]: whether a word ends with this token, and the next token pays for that.
+        ends_word = ~self._ends_in_space[ids] & np.append(self._is_boundary[ids[1:]], True)
+        log_probs = np.append(items.log_probs[at], 0.0)
         with many_steps(self._model):
-            return self._corrected(item, self._new_predictor(window, stride))
+            for last in filter(ends_word.__getitem__, range(max(0, first - 1), len(ids))):
+                [after] = require_no_nan(predictor.feed([inputs[predictor.length : last + 2]]))
+                boundary = np.logaddexp.reduce(after[self._is_boundary], dtype=np.float64)
+                log_probs[last] += boundary
+                if boundary > -np.inf:  # otherwise the next token has probability zero, as before
+                    log_probs[last + 1] -= boundary
+        # Rounding can leave a token that is nearly certain a little above probability one.
+        items.log_probs[at][:] = np.minimum(0.0, log_probs[:-1])
 
-    def _new_predictor(self, window: int, stride: int) -> IncrementalPredictor:
+    def _new_predictor(self, tokens: int) -> IncrementalPredictor:
         """Return a predictor that sees the same context at each position as the scorer did."""
+        window, stride = choose_window(self._model, self._window, self._stride, 1 + tokens)
         if not isinstance(self._model, MixtureModel):
             return IncrementalPredictor(self._model, window, stride)
         predictor = IncrementalPredictor(self._model)
         members = zip(self._model.models, self._model.windows(window, stride), strict=True)
         predictor.state = [IncrementalPredictor(member, *spans) for member, spans in members]
         return predictor
-
-    def _corrected(self, item: ScoredItem, predictor: IncrementalPredictor) -> ScoredItem:
-        self._require_boundary_tokens(item.prefix[-1:] + item.text)
-        ids, first = item.ids, item.first_scored
-        inputs = [item.tokenizer.start_id, *ids.tolist()]
-        # [tokens]: whether a word ends with this token, and the next token pays for that.
-        ends_word = ~self._ends_in_space[ids] & np.append(self._is_boundary[ids[1:]], True)
-        log_probs = np.concatenate([np.zeros(first), item.log_probs, [0.0]])  # [tokens + 1]
-        for last in np.flatnonzero(ends_word).tolist():
-            if last + 1 < first:
-                continue
-            [distribution] = require_no_nan(predictor.feed([inputs[predictor.length : last + 2]]))
-            boundary = np.logaddexp.reduce(distribution[self._is_boundary], dtype=np.float64)
-            log_probs[last] += boundary
-            if boundary > -np.inf:  # otherwise the next token has probability zero, and keeps it
-                log_probs[last + 1] -= boundary
-        # Rounding can leave a token that is nearly certain a little above probability one.
-        return item._replace(log_probs=np.minimum(0.0, log_probs[first:-1]))
 
     def _require_boundary_tokens(self, text: str) -> None:
         for space in set(re.findall(r"\S(\s)", text)):

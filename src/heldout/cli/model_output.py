@@ -18,7 +18,7 @@ from heldout.cli import printing
 from heldout.data.reading.chats import Chat
 from heldout.data.reading.segments import METRICS, Inputs, kept_column_name
 from heldout.models.sampling import Sampler
-from heldout.scoring.items import ScoredItem
+from heldout.scoring.items import Row
 from heldout.scoring.token_text import REPLACEMENT_CHARACTER
 from heldout.support.errors import HeldoutError, log, require
 from heldout.support.files import to_json, to_json_lines
@@ -39,8 +39,8 @@ def print_rows(scorer: RowScorer, inputs: Inputs, as_json: bool, as_csv: bool) -
         legend = (_colour(f" {bits}+ ", bits * math.log(2)) for bits, _ in _COLOURS)
         print("bits of surprisal:", *legend, file=sys.stderr)
         for group, items in scorer.score_inputs(inputs, show_progress=False):
-            texts = (_coloured_text(items[at]) for at, each in enumerate(group) if each.text)
-            print(end="".join(each + "\n" for each in texts), flush=True)
+            texts = (items.token_rows(at, {}) for at, each in enumerate(group) if each.text)
+            print(end="".join(_coloured_text(each) + "\n" for each in texts), flush=True)
         return
     if header := _csv_header(inputs) if as_csv else None:
         if hasattr(sys.stdout, "reconfigure"):
@@ -91,9 +91,9 @@ def _csv_header(inputs: Inputs) -> list[str]:
     return [*location, *(kept_column_name(key) for key in kept), *results]
 
 
-def _coloured_text(item: ScoredItem) -> str:
+def _coloured_text(token_rows: Iterable[Row]) -> str:
     parts, nats = [], 0.0
-    for row in item.token_rows({}):
+    for row in token_rows:
         nats += row["nats"]  # a character made of several tokens shows their sum
         if row["text"]:
             piece = _colour(printable(row["text"]).replace("\n", "↵"), nats)

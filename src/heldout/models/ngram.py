@@ -3,7 +3,6 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,11 +46,7 @@ class NgramModel:
         sources: Sequence[tuple[int, float]] = (),
     ) -> "NgramModel":
         """Count all of `tokens`. Weighted `sources` give each one's length and share."""
-        sentences = tokenizer.kind == "word"
-        tables = build_tables(
-            tokens, tokenizer.size, tokenizer.start_id, sentences, settings, sources
-        )
-        return NgramModel(tables, tokenizer, settings)
+        return NgramModel(build_tables(tokens, tokenizer, settings, sources), tokenizer, settings)
 
     @staticmethod
     def load(description: Mapping[str, Any], weights: bytes, tokenizer: Tokenizer) -> "NgramModel":
@@ -77,6 +72,7 @@ class NgramModel:
         return self._score(inputs, targets)[scored.ravel()]
 
     def log_probs_of_texts(self, texts: Packed) -> LogProbs:
+        """Return every token's log-probability, with each text scored alone."""
         starts = texts.bounds[texts.bounds < len(texts.values)]
         inputs = np.concatenate([[0], texts.values[:-1]], dtype=np.int64)
         inputs[starts] = self.tokenizer.start_id
@@ -164,7 +160,9 @@ class NgramModel:
             state = self._contexts_after(state, column)
         # From the highest order down, `scales` is the share that is left for the orders below.
         counted, scales, parts = state.copy(), np.ones(len(tokens)), []
-        if smoothing != "kneser-ney":  # only the longest context counts
+        lowest = self.tables[0].weights + self.tables[0].backoffs[0] / size  # [vocabulary]
+        if smoothing != "kneser-ney" and len(state):  # only the longest context counts
+            lowest[:] = 1 / size
             counted[:-1][state[1:] != _TOO_LONG] = _TOO_LONG
             scales[(counted == _UNSEEN).any(0)] = smoothing != "mle"
         for table, contexts in zip(self.tables[:0:-1], counted[::-1], strict=True):
@@ -180,19 +178,11 @@ class NgramModel:
                 scales[rows] = own * table.backoffs[seen]
         # There are only two passes over [rows, vocabulary], in float32 unless it would underflow.
         dtype = np.float32 if scales.min() > 1e-25 else np.float64
-        probs = scales.astype(dtype)[:, None] * self._lowest_order
+        probs = scales.astype(dtype)[:, None] * lowest
         for places, weights in parts:
             np.add.at(probs.ravel(), places, weights.astype(dtype))
         with np.errstate(divide="ignore"):
             return np.log(probs, out=probs), state
-
-    @cached_property
-    def _lowest_order(self) -> Floats:
-        """The distribution [vocabulary] that a context backs off to in the end."""
-        size, unigrams = self.tokenizer.size, self.tables[0]
-        if self.settings.smoothing != "kneser-ney" and self.settings.order > 1:
-            return np.full(size, 1 / size, np.float32)
-        return np.asarray(unigrams.weights + unigrams.backoffs[0] / size)
 
     def _contexts_after(self, contexts: Ids, tokens: Ids) -> Ids:
         """Return the state after one more token [rows]."""

@@ -19,6 +19,7 @@ from typing import Annotated, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from heldout.data.tokenizers.base import Tokenizer
 from heldout.models.gate import Floats
 from heldout.scoring.model import Ids, Mask
 from heldout.support.errors import log
@@ -58,21 +59,17 @@ class Counts(NamedTuple):
 
 
 def build_tables(
-    tokens: Ids,
-    vocab_size: int,
-    start_id: int,
-    sentences: bool,
-    settings: NgramSettings,
-    sources: Sequence[tuple[int, float]] = (),
+    tokens: Ids, tokenizer: Tokenizer, settings: NgramSettings, sources: Sequence[tuple[int, float]]
 ) -> list[Table]:
     """Count and smooth every order, and return their tables from unigrams up.
 
-    With `sentences`, a line end is both </s> and the next <s>, and no n-gram reaches past it.
+    Among words, a line end is both </s> and the next <s>, and no n-gram reaches past it.
 
     Weighted `sources` give each one's length and share. An n-gram's count and its discount are then
     both scaled by the mean weight of its occurrences. Repeating a source instead would remove the
     rare n-grams, from which Kneser-Ney estimates the unseen ones.
     """
+    vocab_size, start_id, sentences = tokenizer.size, tokenizer.start_id, tokenizer.kind == "word"
     orders = count_ngrams(tokens, vocab_size, start_id, sentences, settings.order)
     sizes = [len(each.keys) for each in orders]
     _require_room(6 * sum(sizes) + 8 * max(sizes))  # weights and backoffs take the counts' place

@@ -3,16 +3,15 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise, repeat
+from itertools import compress, count, pairwise, repeat
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.data.tokenizers.base import Packed, Tokenizer
-from heldout.scoring.model import Ids, LanguageModel, LogProbs, Mask
+from heldout.data.tokenizers.base import Tokenizer
+from heldout.scoring.model import Ids, LanguageModel
 from heldout.scoring.scorer import Window, choose_window, score_sequences
 from heldout.scoring.scores import exp
 from heldout.scoring.token_text import is_inside_character, token_ends, token_texts
@@ -23,33 +22,57 @@ Row = dict[str, Any]
 _NATS_PER_BIT = math.log(2)
 
 
-class ScoredItem(NamedTuple):
-    """One line or document, scored after a prefix that is only context."""
+class ScoredTexts:
+    """Scores each text alone. Its prefix is joined to it with no space, and is only context.
 
-    prefix: str
-    text: str
-    ids: Ids  # of the prefix and the text, tokenized together
-    first_scored: int  # the index in `ids` of the first token that reaches into the text
-    log_probs: LogProbs  # of ids[first_scored:]
-    tokenizer: Tokenizer
-    scored_prefix: str  # the end of the prefix, if the first scored token begins inside it
-    is_lossless: bool
+    The results lie end to end, since a NumPy call takes about as long as an n-gram's whole line.
+    """
 
-    def token_rows(self, place: Row) -> list[Row]:
-        """Return a row for each token. A split character is in the text of its last token."""
-        content, offsets = self._scored_bytes()
+    def __init__(
+        self,
+        model: LanguageModel,
+        texts: Sequence[str],
+        prefixes: Sequence[str],
+        window: Window = None,
+        stride: int | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        self.tokenizer, self.texts = model.tokenizer, texts
+        self.wholes = list(map(add, prefixes, texts))
+        self.ids, self._is_lossless, penalties = self.tokenizer.encode_for_scoring(self.wholes)
+        longest = int(np.diff(self.ids.bounds).max(initial=1))
+        window, stride = choose_window(model, window, stride, longest)
+        self.log_probs = score_sequences(model, self.ids, window, stride, batch_size)
+        if penalties is not None:
+            self.log_probs.values += penalties
+        # The index of each text's first token, and the end of the prefix if that begins inside it.
+        self.firsts, self.overlaps = [0] * len(texts), [""] * len(texts)
+        for at in compress(count(), prefixes):
+            found = _first_after(self.tokenizer, prefixes[at], texts[at], self.ids[at])
+            self.firsts[at], self.overlaps[at] = found
+
+    def rows(self, places: Iterable[Row]) -> list[Row]:
+        """Return a row for each whole text."""
+        columns = zip(self.overlaps, self.texts, self._is_lossless, strict=True)
+        sizes = [is_lossless and len((a + b).encode()) for a, b, is_lossless in columns]
+        texts, bounds = [text.removesuffix("\n") for text in self.texts], self.ids.bounds
+        return self._rows(places, texts, sizes, bounds[:-1] + self.firsts, bounds[1:])
+
+    def token_rows(self, at: int, place: Row) -> list[Row]:
+        """Return a row for each token of a text. A split character is in its last token's row."""
+        content, offsets = self._scored_bytes(at)
         texts = list(token_texts(content, np.diff(offsets)))
         is_whole = np.array([not is_inside_character(content, each) for each in offsets.tolist()])
         sizes = np.array([len(text.encode()) for text in texts]) * (is_whole[:-1] & is_whole[1:])
-        return self._rows(repeat(place), texts, sizes, np.arange(len(offsets)))
+        return self._part_rows(at, repeat(place), texts, sizes, np.arange(len(offsets)))
 
-    def word_rows(self, place: Row) -> list[Row]:
-        """Return a row for each word, which sums its tokens and the white space before it.
+    def word_rows(self, at: int, place: Row) -> list[Row]:
+        """Return a row for each word of a text, which sums its tokens and the space before it.
 
         The white space after the last word has a row with no text.
         """
-        content, offsets = self._scored_bytes()
-        whole = self.tokenizer.without_bounds(self.prefix + self.text).encode()
+        content, offsets = self._scored_bytes(at)
+        whole = self.tokenizer.without_bounds(self.wholes[at]).encode()
         content = whole[len(whole) - len(content) :]
         words = re.findall(r"\s*+\S+", content.decode().rstrip())
         word_ends = np.cumsum([len(word.encode()) for word in words], dtype=np.int64)
@@ -63,113 +86,53 @@ class ScoredItem(NamedTuple):
                     "surprisal of their own. Use --per token."
                 )
         places = (place | {"word": number} for number in [*range(1, len(words) + 1), None])
-        rows = self._rows(places, [*map(str.strip, words), ""], np.diff(offsets[bounds]), bounds)
-        return [row for row in rows if row["tokens"]]
+        texts, sizes = [*map(str.strip, words), ""], np.diff(offsets[bounds])
+        return [row for row in self._part_rows(at, places, texts, sizes, bounds) if row["tokens"]]
 
-    def _rows(self, places: Iterable[Row], texts: list[str], sizes: Ids, bounds: Ids) -> list[Row]:
-        ids, spans = self.ids[self.first_scored :], np.c_[bounds[:-1], bounds[1:]]
-        is_unknown, sizes = ids == self.tokenizer.unknown_id, sizes * self.is_lossless
-        return _rows(places, texts, sizes.tolist(), self.log_probs, is_unknown, spans)
-
-    def _scored_bytes(self) -> tuple[bytes, Ids]:
-        """Return the bytes that the scored tokens cover, and the tokens' bounds [tokens + 1].
+    def _scored_bytes(self, at: int) -> tuple[bytes, Ids]:
+        """Return the bytes that a text's scored tokens cover, and their bounds [tokens + 1].
 
         The bytes begin with a whole character, even if the first token begins inside it.
         """
-        whole, content = self.prefix + self.text, (self.scored_prefix + self.text).encode()
-        ends = token_ends(self.tokenizer, whole, self.ids)[self.first_scored :]
+        whole, content = self.wholes[at], (self.overlaps[at] + self.texts[at]).encode()
+        ends = token_ends(self.tokenizer, whole, self.ids[at])[self.firsts[at] :]
         return content, np.append(0, ends - (len(whole.encode()) - len(content)))
 
+    def _part_rows(
+        self, at: int, places: Iterable[Row], texts: list[str], sizes: Ids, bounds: Ids
+    ) -> list[Row]:
+        first = self.ids.bounds[at] + self.firsts[at]
+        sizes, bounds = sizes * self._is_lossless[at], first + bounds
+        return self._rows(places, texts, sizes.tolist(), bounds[:-1], bounds[1:]) if texts else []
 
-@dataclass(frozen=True)
-class ScoredItems:
-    """Many `ScoredItem`s as columns, since an n-gram scores a line faster than one is made."""
+    def _rows(
+        self, places: Iterable[Row], texts: list[str], sizes: Sequence[int], starts: Ids, ends: Ids
+    ) -> list[Row]:
+        """Return a row for each range of tokens. A size is in bytes, or 0 if it is not lossless."""
+        span, edges = slice(starts[0], ends[-1]), np.array([starts, ends]).T.ravel() - starts[0]
 
-    prefixes: Sequence[str]
-    texts: Sequence[str]
-    ids: Packed
-    first_scored: Ids
-    log_probs: Packed  # of all `ids`
-    tokenizer: Tokenizer
-    scored_prefixes: Sequence[str]
-    is_lossless: Sequence[bool]
+        def sums(values: NDArray[Any], dtype: type) -> Any:
+            totals = np.add.reduceat(np.append(values, False), edges, dtype=dtype)[::2]
+            return np.where(ends > starts, totals, 0).tolist()
 
-    def __getitem__(self, index: int) -> ScoredItem:
-        first = int(self.first_scored[index])
-        return ScoredItem(
-            *(self.prefixes[index], self.texts[index], self.ids[index]),
-            *(first, self.log_probs[index][first:], self.tokenizer),
-            *(self.scored_prefixes[index], self.is_lossless[index]),
-        )
-
-    def rows(self, places: Iterable[Row]) -> list[Row]:
-        """Return a row for each whole text."""
-        columns = zip(self.scored_prefixes, self.texts, self.is_lossless, strict=True)
-        sizes = [is_lossless and len((a + b).encode()) for a, b, is_lossless in columns]
-        texts, bounds = [text.removesuffix("\n") for text in self.texts], self.ids.bounds
-        is_unknown = self.ids.values == self.tokenizer.unknown_id
-        spans = np.c_[bounds[:-1] + self.first_scored, bounds[1:]]
-        return _rows(places, texts, sizes, self.log_probs.values, is_unknown, spans)
-
-
-def _rows(
-    places: Iterable[Row],
-    texts: Iterable[str],
-    sizes: Iterable[int],
-    log_probs: LogProbs,
-    is_unknown: Mask,
-    spans: Ids,
-) -> list[Row]:
-    """Return a row for each of the spans [rows, 2] of tokens, which begins with its place.
-
-    A size is in bytes, and 0 if the tokens do not decode to the text exactly.
-    """
-    counts = spans[:, 1] - spans[:, 0]
-
-    def sums(values: NDArray[Any], dtype: type) -> Any:
-        totals = np.add.reduceat(np.append(values, False), spans.ravel(), dtype=dtype)[::2]
-        return np.where(counts > 0, totals, 0).tolist()
-
-    totals = sums(0 - log_probs, np.float64), sums(is_unknown, int), sums(log_probs == -np.inf, int)
-    columns = zip(places, texts, sizes, counts.tolist(), *totals, strict=False)
-    return [
-        {
-            **place,
-            "tokens": tokens,
-            "nats": nats,
-            "perplexity": exp(nats / tokens) if tokens else None,
-            "unknown_tokens": unknown,
-            "zero_probability_tokens": zeros,
-            "bits": nats / _NATS_PER_BIT,
-            "bits_per_byte": nats / _NATS_PER_BIT / size if size else None,
-            "text": text,
-        }
-        for place, text, size, tokens, nats, unknown, zeros in columns
-    ]
-
-
-def score_items(
-    model: LanguageModel,
-    texts: Sequence[str],
-    window: Window = None,
-    stride: int | None = None,
-    batch_size: int | None = None,
-    prefixes: Sequence[str] | None = None,
-) -> ScoredItems:
-    """Score each text alone. Its prefix is joined to it with no space, and is not scored."""
-    tokenizer, prefixes = model.tokenizer, prefixes or [""] * len(texts)
-    ids, is_lossless, penalties = tokenizer.encode_for_scoring([*map(add, prefixes, texts)])
-    window, stride = choose_window(model, window, stride, int(np.diff(ids.bounds).max(initial=1)))
-    log_probs = score_sequences(model, ids, window, stride, batch_size)
-    if penalties is not None:
-        log_probs.values = log_probs.values + penalties
-    firsts, overlaps = np.zeros(len(texts), int), [""] * len(texts)
-    for index, prefix in enumerate(prefixes):
-        if prefix:
-            firsts[index], overlaps[index] = _first_after(
-                tokenizer, prefix, texts[index], ids[index]
-            )
-    return ScoredItems(prefixes, texts, ids, firsts, log_probs, tokenizer, overlaps, is_lossless)
+        losses, unknown_id = 0 - self.log_probs.values[span], self.tokenizer.unknown_id
+        is_unknown = self.ids.values[span] == (-1 if unknown_id is None else unknown_id)
+        totals = sums(losses, float), sums(is_unknown, int), sums(losses == np.inf, int)
+        columns = zip(places, texts, sizes, (ends - starts).tolist(), *totals, strict=False)
+        return [
+            {
+                **place,
+                "tokens": tokens,
+                "nats": nats,
+                "perplexity": exp(nats / tokens) if tokens else None,
+                "unknown_tokens": unknown,
+                "zero_probability_tokens": zeros,
+                "bits": nats / _NATS_PER_BIT,
+                "bits_per_byte": nats / _NATS_PER_BIT / size if size else None,
+                "text": text,
+            }
+            for place, text, size, tokens, nats, unknown, zeros in columns
+        ]
 
 
 def _first_after(tokenizer: Tokenizer, prefix: str, text: str, ids: Ids) -> tuple[int, str]:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from heldout.data.tokenizers.base import Packed, Tokenizer
+from heldout.data.tokenizers.base import Tokenizer
 
 Ids = NDArray[np.integer]
 Mask = NDArray[np.bool_]
@@ -59,14 +59,6 @@ class SpanModel(_Model, Protocol):
 
     def next_features(self, log_probs: LogProbs, state: Any) -> LogProbs:
         """Return the gate features [rows, features] that go with a result of `next_log_probs`."""
-
-
-@runtime_checkable
-class PackedModel(Protocol):
-    """A model that scores many texts packed end to end, which needs no padding."""
-
-    def log_probs_of_texts(self, texts: Packed) -> LogProbs:
-        """Return every token's log-probability, with each text scored alone."""
 
 
 @runtime_checkable

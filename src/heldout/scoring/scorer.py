@@ -14,17 +14,9 @@ from numpy.typing import NDArray
 
 from heldout.data.documents import DocumentText
 from heldout.data.tokenizers.base import Packed
-from heldout.scoring.model import (
-    CompositeModel,
-    Ids,
-    LanguageModel,
-    LogProbs,
-    Mask,
-    PackedModel,
-    SpanModel,
-)
+from heldout.scoring.model import CompositeModel, Ids, LanguageModel, LogProbs, Mask, SpanModel
 from heldout.scoring.protocol import ScoringProtocol
-from heldout.scoring.scores import Scores, unknown_fields, with_sources
+from heldout.scoring.scores import Scores, find_source_ranges
 from heldout.support.errors import HeldoutError, require
 from heldout.support.files import sha256
 from heldout.support.terminal import ProgressMeter
@@ -138,7 +130,8 @@ def score_sequences(
     if isinstance(model, CompositeModel):
         return Packed.of(model.score_sequences(sequences, window, stride, batch_size))
     packed = Packed.of(sequences)
-    if isinstance(model, PackedModel) and 0 < len(packed.values) <= _MAX_PACKED_TOKENS:
+    # An n-gram model scores texts end to end, which needs no padding.
+    if hasattr(model, "log_probs_of_texts") and 0 < len(packed.values) <= _MAX_PACKED_TOKENS:
         return Packed(model.log_probs_of_texts(packed).astype(np.float32), packed.bounds)
     return score_by_spans(model, packed, window, stride, batch_size)
 
@@ -205,10 +198,12 @@ def make_scores(
     window: int,
     stride: int,
     items: Sequence[tuple[str, Ids]] = (),
+    scored: Mask | None = None,
 ) -> Scores:
     """Combine the log-probabilities of a text's tokens with the text and the protocol.
 
     `items` are the parts of the text with their tokens, if each part was tokenized alone.
+    `scored` marks the tokens that have a result, if some have none.
     """
     tokenizer, content, every = model.tokenizer, text.encode(), model.starts_every_window
     ends, items = text.ends if tokenizer.closes_documents else (), items or [(text, tokens)]
@@ -230,17 +225,21 @@ def make_scores(
         revision=tokenizer.revision,
         **(model.protocol_fields(tokens) if isinstance(model, CompositeModel) else {}),
     )
-    scores = Scores(
+    byte_lengths = np.concatenate([*starmap(tokenizer.byte_lengths, items)])
+    if scored is not None:  # a token's bytes go to the next scored one, so that offsets stay true
+        tokens, log_probs = tokens[scored], log_probs[scored]
+        byte_lengths = np.diff(np.cumsum(byte_lengths, dtype=np.int64)[scored], prepend=0)
+    return Scores(
         text=content,
         log_probs=log_probs,
-        byte_lengths=np.concatenate([*starmap(tokenizer.byte_lengths, items)]),
-        lossless=all(starmap(tokenizer.is_lossless, items)),
+        byte_lengths=byte_lengths,
+        lossless=scored is None and all(starmap(tokenizer.is_lossless, items)),
         protocol=protocol,
         document_ends=ends,
+        sources=find_source_ranges(text.sources, tokens, byte_lengths, tokenizer),
         unit_ends=text.unit_ends,
-        **unknown_fields(tokens, log_probs, tokenizer.unknown_id),
+        is_unknown=None if tokenizer.unknown_id is None else tokens == tokenizer.unknown_id,
     )
-    return with_sources(scores, text.sources, tokens, tokenizer)
 
 
 def score_as_hf(
@@ -268,15 +267,7 @@ def score_as_hf(
         min(len(tokens), window) > 1, "--protocol hf needs a text and window of 2 tokens or more."
     )
     [rest] = score_by_spans(model, [tokens[1:]], window - 1, stride, batch_size, int(tokens[0]))
-    scores = make_scores(model, text, tokens, np.insert(rest, 0, np.nan), window, stride)
-    scored = ~np.isnan(scores.log_probs)
-    scores = replace(
-        scores,
-        log_probs=scores.log_probs[scored],
-        # An unscored token's bytes go to the next scored one, so that offsets stay true.
-        byte_lengths=np.diff(scores.byte_ends()[scored], prepend=0),
-        lossless=False,
-        protocol=replace(scores.protocol, name="hf", start_token=None, start_token_text=None),
-        **unknown_fields(tokens[scored], scores.log_probs[scored], model.tokenizer.unknown_id),
-    )
-    return with_sources(scores, text.sources, tokens[scored], model.tokenizer)
+    log_probs = np.insert(rest, 0, np.nan)
+    scores = make_scores(model, text, tokens, log_probs, window, stride, (), ~np.isnan(log_probs))
+    protocol = replace(scores.protocol, name="hf", start_token=None, start_token_text=None)
+    return replace(scores, protocol=protocol)

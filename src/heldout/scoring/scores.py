@@ -21,7 +21,7 @@ from heldout.scoring.protocol import ScoringProtocol
 from heldout.support.errors import HeldoutError
 from heldout.support.files import sha256
 
-_SLICE = 1 << 22  # tokens or characters handled at once, to bound the temporary arrays
+_SLICE = 1 << 22  # characters handled at once, to bound the temporary arrays
 _MIN_BYTES = 200
 _ENDS, _MASKS = ("document_ends", "unit_ends"), ("is_unknown", "repeats")
 
@@ -39,6 +39,8 @@ class SourceRange:
     byte_end: int
     token_start: int
     token_end: int
+    unknown_tokens: int = 0  # these two are as in `Scores`
+    known_nats: float | None = None
 
     @property
     def tokens(self) -> slice:
@@ -47,14 +49,6 @@ class SourceRange:
     def own_byte_ends(self, byte_ends: Ids) -> Ids:
         """Return where its tokens end in its own text, given where all tokens end in the whole."""
         return byte_ends[self.tokens] - self.byte_start
-
-
-@dataclass(frozen=True)
-class ScoredSource(SourceRange):
-    """A source's range, with the two totals that need the token ids, which are not saved."""
-
-    unknown_tokens: int
-    known_nats: float | None
 
 
 @dataclass(frozen=True)
@@ -67,16 +61,17 @@ class Scores:
     text: bytes  # UTF-8
     log_probs: LogProbs  # [tokens], natural logarithms
     byte_lengths: Ids  # [tokens], the bytes of the text that each token stands for
-    unknown_tokens: int  # among all tokens
     lossless: bool  # whether the tokens spell out the text exactly
     protocol: ScoringProtocol
-    known_nats: float | None = None  # the negative log-likelihood of all but the unknown tokens
     document_ends: Sequence[int] = ()  # the character offsets at which an end token was scored
-    sources: Sequence[ScoredSource] = ()  # empty unless the text has several named sources
+    sources: Sequence[SourceRange] = ()  # empty unless the text has several named sources
     unit_ends: Sequence[int] = ()  # the byte offsets at which its documents or passages end
     is_unknown: Mask | None = None  # [tokens]
     repeats: Mask | None = None  # [bytes], which the model was trained on, if that was looked up
     left_out: Mask | None = None  # [bytes]
+    # Without `is_unknown`, these totals may stand in for it. The second is of the other tokens.
+    unknown_tokens: int = 0
+    known_nats: float | None = None
 
     @cached_property
     def counted(self) -> Mask:
@@ -152,16 +147,12 @@ class Scores:
     def blocks(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
         """Return the nats, tokens and bytes that count in each block of the bootstrap."""
         edges, count = self.block_slices()
-        nats, tokens, offset = np.zeros(count), np.zeros(count), 0
-        for start in range(0, len(self.log_probs), _SLICE):
-            part = slice(start, start + _SLICE)
-            ends = offset + np.cumsum(self.byte_lengths[part], dtype=np.int64)
-            block = np.searchsorted(edges[1:-1], ends[self.counted[part]]) % count
-            nats -= np.bincount(block, self.log_probs[part][self.counted[part]], count)
-            tokens += np.bincount(block, minlength=count)
-            offset = int(ends[-1])
-        sizes = np.diff(counted_before(edges, self.left_out))
-        return nats, tokens, sizes.reshape(-1, count).sum(0, dtype=np.float64)
+        cuts = np.searchsorted(self.byte_ends(), edges[1:-1], side="right")
+        slices = zip(np.split(self.log_probs, cuts), np.split(self.counted, cuts), strict=True)
+        totals = [(0.0 - own.sum(dtype=np.float64, where=mask), mask.sum()) for own, mask in slices]
+        table = np.c_[totals, np.diff(counted_before(edges, self.left_out))]  # [slices, 3]
+        nats, tokens, sizes = table.reshape(-1, count, 3).sum(0).T
+        return nats, tokens, sizes
 
     def block_slices(self) -> tuple[NDArray[np.int64], int]:
         source_ends = [each.byte_end for each in self.sources] or [len(self.text)]
@@ -186,9 +177,11 @@ class Scores:
         """Return the counts, and the ratios, which are None if too little text is left."""
         nats, tokens, size, words = self.nats, self.tokens, self.counted_bytes, self._words()
         unknown, known_nats = self.unknown_tokens, self.known_nats if self.unknown_tokens else nats
-        if self.is_unknown is not None and self.left_out is not None:
-            totals = unknown_totals(self.is_unknown[self.counted], self.log_probs[self.counted])
-            unknown, known_nats = totals["unknown_tokens"], totals["known_nats"]
+        if self.is_unknown is not None:
+            # Not the total less the unknown tokens' share, since both can be infinite.
+            is_known = self.counted & ~self.is_unknown
+            unknown = tokens - int(np.count_nonzero(is_known))
+            known_nats = 0.0 - float(self.log_probs.sum(dtype=np.float64, where=is_known))
         has_known = known_nats is not None and tokens > unknown
         loss, interval = nats / max(1, tokens), statistics.loss_interval(*self.blocks()[:2])
         ratios = {
@@ -257,7 +250,7 @@ class Scores:
             log_probs=arrays["log_probs"],
             byte_lengths=arrays["byte_lengths"],
             protocol=ScoringProtocol(**metadata.pop("protocol")),
-            sources=[ScoredSource(**each) for each in metadata.pop("sources", ())],
+            sources=[SourceRange(**each) for each in metadata.pop("sources", ())],
             **{name: arrays[name].tolist() for name in _ENDS if name in arrays},
             **{name: arrays[name] for name in _MASKS if name in arrays},
             **metadata,
@@ -287,7 +280,7 @@ def on_shared_text(results: Sequence[Scores]) -> list[Scores]:
     """Return the results for one text, over the part that is new and known to all of the models."""
     # A literal <unk> is a word like any other, unless it stands for more words in one vocabulary.
     differ = len({each.protocol.tokenizer_sha256 for each in results}) > 1
-    unknown = (each.unknown_words(differ) for each in results if each.unknown_tokens)
+    unknown = (each.unknown_words(differ) for each in results if each.is_unknown is not None)
     left_out = union([*(each.repeats for each in results), *unknown])
     unit_ends = max((each.unit_ends for each in results), key=len)
     return [replace(each, unit_ends=unit_ends).without(left_out) for each in results]
@@ -335,34 +328,6 @@ def find_source_ranges(
             ranges.append(SourceRange(name, byte_start, byte_end, token_start, token_end))
             byte_start, token_start = byte_end, token_end
     return ranges
-
-
-def with_sources(
-    scores: Scores, source_ends: Mapping[str, int], tokens: Ids, tokenizer: Tokenizer
-) -> Scores:
-    """Return the scores of `tokens`, marked with the sources that end at these byte offsets."""
-    sources = []
-    for each in find_source_ranges(source_ends, tokens, scores.byte_lengths, tokenizer):
-        is_unknown = _part(scores.is_unknown, each.tokens)
-        totals = unknown_totals(is_unknown, scores.log_probs[each.tokens])
-        sources.append(ScoredSource(**vars(each), **totals))
-    return replace(scores, sources=sources)
-
-
-def unknown_fields(tokens: Ids, log_probs: LogProbs, unknown_id: int | None) -> dict[str, Any]:
-    """Return the fields of the `Scores` for these tokens that describe the unknown ones."""
-    is_unknown = None if unknown_id is None else tokens == unknown_id
-    return {"is_unknown": is_unknown} | unknown_totals(is_unknown, log_probs)
-
-
-def unknown_totals(is_unknown: Mask | None, log_probs: LogProbs) -> dict[str, Any]:
-    if is_unknown is None:
-        return {"unknown_tokens": 0, "known_nats": None}
-    return {
-        "unknown_tokens": int(np.count_nonzero(is_unknown)),
-        # Not the total less the unknown tokens' share, since both can be infinite.
-        "known_nats": 0.0 - float(log_probs.sum(dtype=np.float64, where=~is_unknown)),
-    }
 
 
 def exp(value: float) -> float:

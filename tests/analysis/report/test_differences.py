@@ -28,7 +28,7 @@ def scores_of(tokens, losses, window=None, stride=None, tokenizer="char"):
     tokens = [each if isinstance(each, bytes) else each.encode() for each in tokens]
     protocol = ScoringProtocol("", "", tokenizer, window, stride, "float32")
     lengths = np.array([len(each) for each in tokens])
-    return Scores(b"".join(tokens), -np.array(losses, np.float32), lengths, 0, True, protocol)
+    return Scores(b"".join(tokens), -np.array(losses, np.float32), lengths, True, protocol)
 
 
 def between(change, baseline, per_byte=False):

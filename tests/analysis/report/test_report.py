@@ -32,7 +32,7 @@ class Page(HTMLParser):
 
 def scores_of(log_probs, text, window=None, stride=None):
     protocol = ScoringProtocol("", "", "char", window, stride, "float32")
-    return Scores(text, np.array(log_probs, np.float32), np.ones(len(text), int), 0, True, protocol)
+    return Scores(text, np.array(log_probs, np.float32), np.ones(len(text), int), True, protocol)
 
 
 def test_the_page_is_whole_offline_and_its_commands_work(cli, trained):

@@ -132,7 +132,7 @@ def test_many_texts_get_the_words_of_each_alone(texts):
 @given(st.lists(TEXTS | st.text("a \t\n\xa0", max_size=6), min_size=1, max_size=5))
 def test_many_texts_are_as_lossless_as_each_alone(texts):
     tokenizer = tokenizer_for("a aa the cat <unk>\n", "word")
-    encoded = tokenizer.encode_for_scoring(texts)
+    sequences, is_lossless, _ = tokenizer.encode_for_scoring(texts)
     expected = [tokenizer.encode(text) for text in texts]
-    assert [ids.tolist() for ids in encoded.ids] == [ids.tolist() for ids in expected]
-    assert encoded.is_lossless == [*map(tokenizer.is_lossless, texts, expected)]
+    assert [ids.tolist() for ids in sequences] == [ids.tolist() for ids in expected]
+    assert is_lossless == [*map(tokenizer.is_lossless, texts, expected)]

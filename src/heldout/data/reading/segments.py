@@ -15,7 +15,6 @@ from heldout.data.reading import records, sources, tables, text
 from heldout.data.reading.chats import RenderedChat
 from heldout.data.reading.files import find_files
 from heldout.data.reading.layouts import ReadOptions, count_words, is_missing_value
-from heldout.data.reading.records import Row
 from heldout.data.reading.sources import Files
 from heldout.options import EvalOptions, RowOptions
 from heldout.support.errors import HeldoutError, log, require
@@ -34,7 +33,7 @@ _LEADING_BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 class Segment:
     """One line or document to score, with its location in its file."""
 
-    place: Row  # `file`, `line` or `document` or both, and the columns of --keep
+    place: dict[str, Any]  # `file`, `line` or `document` or both, and the columns of --keep
     text: str | None  # with its final newline. None for a record that has no text
     prefix: str = ""  # context that is given to the model and not scored
     records: Sequence["Segment"] = ()  # with --group, those whose texts are joined in this one

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from heldout.support.errors import require
 from heldout.support.files import sha256
 
 Ids = NDArray[np.integer]
+Penalties = NDArray[np.float32] | None
 
 
 class Packed(Sequence[NDArray[Any]]):
@@ -30,16 +31,8 @@ class Packed(Sequence[NDArray[Any]]):
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int) -> NDArray[Any]:  # type: ignore[override]
         return self.values[self.bounds[:-1][index] : self.bounds[1:][index]]
-
-
-class Encoded(NamedTuple):
-    """Texts' tokens, with what `is_lossless` and `unknown_penalties` say of them."""
-
-    ids: Packed
-    is_lossless: list[bool]  # for each text; never if it has an unknown token
-    penalties: NDArray[np.float32] | None = None  # [tokens]
 
 
 class Tokenizer(ABC):
@@ -90,13 +83,14 @@ class Tokenizer(ABC):
     def encode_each(self, texts: Sequence[str]) -> Sequence[Ids]:
         return [self.encode(text) for text in texts]
 
-    def encode_for_scoring(self, texts: Sequence[str]) -> Encoded:
+    def encode_for_scoring(self, texts: Sequence[str]) -> tuple[Packed, list[bool], Penalties]:
+        """Return the texts' ids, whether each is lossless and known, and `unknown_penalties`."""
         sequences, unknown = self.encode_each(texts), self.unknown_id
         is_lossless = [
             (unknown is None or unknown not in ids) and self.is_lossless(text, ids)
             for text, ids in zip(texts, sequences, strict=True)
         ]
-        return Encoded(Packed.of(sequences), is_lossless)
+        return Packed.of(sequences), is_lossless, None
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
         """Yield the ids of the joined chunks, which do not depend on where they were cut."""
@@ -124,7 +118,7 @@ class Tokenizer(ABC):
         """Return the text with spaces for the <s> and </s> that a word model has no tokens for."""
         return text
 
-    def unknown_penalties(self, text: str, ids: Ids) -> NDArray[np.float32] | None:
+    def unknown_penalties(self, text: str, ids: Ids) -> Penalties:
         """Return the [tokens] amounts to add to the log-probabilities, or None if all are zero.
 
         A model predicts only that a word is unknown. Which word it is, is taken as a uniform choice

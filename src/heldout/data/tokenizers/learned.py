@@ -19,7 +19,6 @@ from pathlib import Path
 
 import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 from tokenizers.processors import TemplateProcessing
 
@@ -27,9 +26,10 @@ from heldout.data.cache import sample_blocks
 from heldout.data.reading.text import read_verbatim, require_record_fits
 from heldout.data.settings import TokenizerSettings
 from heldout.data.tokenizers.base import (
-    Encoded,
     FixedBytesTokenizer,
     Ids,
+    Packed,
+    Penalties,
     Tokenizer,
     byte_piece,
     code_points,
@@ -203,8 +203,8 @@ class WordTokenizer(Tokenizer):
             return text
         return re.sub(self._bounds, lambda bound: " " * len(bound[0]), text, flags=re.MULTILINE)
 
-    def unknown_penalties(self, text: str, ids: Ids) -> NDArray[np.float32] | None:
-        return self.encode_for_scoring([text]).penalties if self.unknown_id in ids else None
+    def unknown_penalties(self, text: str, ids: Ids) -> Penalties:
+        return self.encode_for_scoring([text])[2] if self.unknown_id in ids else None
 
     def for_adapting(self) -> "WordTokenizer":
         adapting = copy.copy(self)
@@ -224,12 +224,12 @@ class WordTokenizer(Tokenizer):
         return np.fromiter(ids, np.int32, len(words))
 
     def encode_each(self, texts: Sequence[str]) -> Sequence[Ids]:
-        return self.encode_for_scoring(texts).ids
+        return self.encode_for_scoring(texts)[0]
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
         return (self.encode_each([chunk])[0] for chunk in cut_between_words(chunks))
 
-    def encode_for_scoring(self, texts: Sequence[str]) -> Encoded:
+    def encode_for_scoring(self, texts: Sequence[str]) -> tuple[Packed, list[bool], Penalties]:
         ids, is_lossless = self._index.look_up(texts)
         # The vocabulary has no markers of bounds, so only a text with unknown words can have any.
         if (ids.values < 0).any() and _has_marker("".join(texts)):
@@ -241,7 +241,7 @@ class WordTokenizer(Tokenizer):
         ids.values[unknown] = self.unknown_id
         unknown_before = np.flatnonzero(ids.values == self.unknown_id).searchsorted(ids.bounds)
         is_lossless &= np.diff(unknown_before) == 0
-        return Encoded(ids, is_lossless.tolist(), penalties if penalties[unknown].any() else None)
+        return ids, is_lossless.tolist(), penalties if penalties[unknown].any() else None
 
     @cached_property
     def _index(self) -> WordIndex:
@@ -257,9 +257,7 @@ class WordTokenizer(Tokenizer):
         return np.fromiter((len(match[0].encode()) for match in matches), np.uint32, len(ids))
 
     def is_lossless(self, text: str, ids: Ids) -> bool:
-        lines = self.without_bounds(text).split("\n")
-        is_single_spaced = all(" ".join(line.split()) == line for line in lines)
-        return is_single_spaced and self.unknown_id not in ids
+        return self.unknown_id not in ids and self.decode(ids.tolist()) == text
 
 
 def _learn_words(train: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:

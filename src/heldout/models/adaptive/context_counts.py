@@ -118,7 +118,7 @@ def context_hashes(inputs: Ids, texts: Sequence[str]) -> Hashes:
     """
     text = _Text(inputs, texts)
     contexts = (each for kind in (_characters, _words, _lines) for each in kind(text))
-    return np.stack([(_hash(*parts) >> np.uint64(32)).astype(np.uint32) for parts in contexts])
+    return np.stack([(hash_of(*parts) >> np.uint64(32)).astype(np.uint32) for parts in contexts])
 
 
 class _Text:
@@ -131,7 +131,7 @@ class _Text:
         self.shape = self.map(lambda t: ord(_shape_of(t)))
         # The word so far in lower case, or outside a word the latest character.
         letters = self.positions - _last_position(~self.is_letter)
-        self.word = _Suffixes(self.folded).hashes(np.maximum(letters, 1))
+        self.word = Suffixes(self.folded).hashes(np.maximum(letters, 1))
 
     def map(self, function: Callable[[str], int]) -> _Values:
         values: _Values = np.array([function(each) for each in self._texts])[self.inputs]
@@ -139,25 +139,25 @@ class _Text:
 
 
 def _characters(text: _Text) -> Iterator[tuple[_Values, ...]]:
-    suffixes = _Suffixes(text.inputs)
+    suffixes = Suffixes(text.inputs)
     for order in _ORDERS:
         yield (suffixes.hashes(order),)
     # These ignore case, and read a run of white space as one space.
-    is_kept = ~(text.is_space & _previous(text.is_space))
-    folded = _Suffixes(text.folded[is_kept])
+    is_kept = ~(text.is_space & previous(text.is_space))
+    folded = Suffixes(text.folded[is_kept])
     for order in (3, 7):
         yield (folded.hashes(order)[np.cumsum(is_kept) - 1],)
     # These read a run of one class of characters as one, so "Hello, 42" is "Aa, 0".
-    is_kept = text.shape != _previous(text.shape)
-    shapes = _Suffixes(text.shape[is_kept])
+    is_kept = text.shape != previous(text.shape)
+    shapes = Suffixes(text.shape[is_kept])
     short, long = (shapes.hashes(order)[np.cumsum(is_kept) - 1] for order in (4, 8))
     yield from [(short,), (long,), (short, text.word)]
     yield (*_latest_followers(suffixes.hashes(2), text.inputs), text.inputs)
 
 
 def _words(text: _Text) -> Iterator[tuple[_Values, ...]]:
-    word, has_ended = text.word, ~text.is_letter & _previous(text.is_letter)
-    first, second, third = (_latest(_previous(word), has_ended, back) for back in (1, 2, 3))
+    word, has_ended = text.word, ~text.is_letter & previous(text.is_letter)
+    first, second, third = (_latest(previous(word), has_ended, back) for back in (1, 2, 3))
     yield from [(word,), (word, first), (word, first, second), (word, second), (word, third)]
     yield word, _latest(text.inputs, ~text.is_letter & ~text.is_space)  # the last punctuation
     yield (*_latest_followers(word, text.inputs), text.inputs)
@@ -174,12 +174,12 @@ def _lines(text: _Text) -> Iterator[tuple[_Values, ...]]:
 
     # The next indentation follows from the last one, and from how that line began and ended.
     last_visible = _last_position(~text.is_space)
-    begins_line = ~text.is_space & (_previous(last_visible) <= newline)
-    indents = _hash(column, _latest(column, begins_line), inputs[last_visible])
-    yield np.where(last_visible <= newline, indents, _hash(inputs)), _latest(inputs, begins_line)
+    begins_line = ~text.is_space & (previous(last_visible) <= newline)
+    indents = hash_of(column, _latest(column, begins_line), inputs[last_visible])
+    yield np.where(last_visible <= newline, indents, hash_of(inputs)), _latest(inputs, begins_line)
 
     is_quote = text.map(lambda t: t in ('"', "'", "`"))
-    last_quote = _latest(_hash(inputs, _previous(text.is_space)), is_quote)
+    last_quote = _latest(hash_of(inputs, previous(text.is_space)), is_quote)
     yield _open_bracket(text), last_quote, text.shape
 
 
@@ -199,17 +199,17 @@ def _latest_followers(context: _Values, inputs: Ids) -> Iterator[_Values]:
     ordered, followers = context[order], np.roll(inputs, -1)[order]
     for back in (1, 2):
         result = np.empty_like(inputs)
-        result[order] = np.where(_previous(ordered, back) == ordered, _previous(followers, back), 0)
+        result[order] = np.where(previous(ordered, back) == ordered, previous(followers, back), 0)
         yield result
 
 
-class _Suffixes:
+class Suffixes:
     """Hashes the last few values up to each position, by a polynomial rolling hash."""
 
     def __init__(self, values: _Values) -> None:
         powers = np.cumprod(np.full(len(values), _MULTIPLIER))
         self._inverse_powers = np.cumprod(np.full(len(values), _INVERSE))
-        self._sums = np.append(np.uint64(0), np.cumsum(_hash(values) * powers))
+        self._sums = np.append(np.uint64(0), np.cumsum(hash_of(values) * powers))
 
     def hashes(self, lengths: int | Ids) -> _Values:
         starts = np.maximum(np.arange(1, len(self._sums)) - lengths, 0)
@@ -217,7 +217,7 @@ class _Suffixes:
         return result
 
 
-def _hash(*parts: _Values) -> _Values:
+def hash_of(*parts: _Values) -> _Values:
     result = np.ones(len(parts[0]), np.uint64)
     for part in parts:
         result += part.astype(np.uint64)
@@ -232,7 +232,7 @@ def _shape_of(text: str) -> str:
     return "0" if text.isdigit() else text[:1] or " "
 
 
-def _previous(values: _Values, back: int = 1) -> _Values:
+def previous(values: _Values, back: int = 1) -> _Values:
     return np.append(np.zeros(back, values.dtype), values)[: len(values)]
 
 

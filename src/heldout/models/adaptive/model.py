@@ -52,7 +52,6 @@ class AdaptiveModel:
         self._models = self._mixture.models if self._mixture else [cast(SpanModel, model)]
         require_normalised(self._models[0], "This model")
         self._nets = [each for each in self._models if _is_net(each)]
-        self._after_prompt: AdaptedPredictor | None = None  # kept for further samples
         self.tokenizer = model.tokenizer.for_adapting()
         self.window, self.stride, self.max_window = model.window, model.stride, model.max_window
         self.ignores_window = model.ignores_window
@@ -139,9 +138,7 @@ class AdaptiveModel:
                 log.info("A prompt of up to %d tokens is too short to adapt to.", STEP_TOKENS)
             state = [IncrementalPredictor(self.saved)]
         elif state is None:
-            if not (self._after_prompt and self._after_prompt.tokens == tokens[0].tolist()):
-                self._after_prompt = self._learn_from_prompt(tokens[0].tolist())
-            state, tokens = [self._after_prompt.select([0])], tokens[:, :0]
+            state, tokens = [self._learn_from_prompt(tokens[0].tolist())], tokens[:, :0]
         pairs = zip(state, tokens, strict=True)
         return np.concatenate([each.feed(row[None]) for each, row in pairs]), state
 

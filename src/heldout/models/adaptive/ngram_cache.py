@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from heldout.models.adaptive.context_counts import Suffixes, hash_of, previous
 from heldout.models.gate import ExpertOutputs, Floats
 from heldout.scoring.model import Ids
 
@@ -13,7 +14,6 @@ from heldout.scoring.model import Ids
 CONTEXT_LENGTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 # and one unigram expert for each of these numbers of latest tokens.
 UNIGRAM_WINDOWS = (64, 512, 4096)
-_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def expert_outputs(tokens: Ids) -> ExpertOutputs:
@@ -48,16 +48,8 @@ def _context_hashes(tokens: Ids) -> Iterator[NDArray[np.uint64]]:
 
     A collision only merges two counts.
     """
-    contexts = np.zeros(len(tokens), np.uint64)
-    for length in range(1, max(CONTEXT_LENGTHS) + 1):
-        contexts = np.append(np.uint64(0), _extend_hash(contexts, tokens)[:-1])
-        if length in CONTEXT_LENGTHS:
-            yield contexts
-
-
-def _extend_hash(hashes: NDArray[np.uint64], tokens: Ids) -> NDArray[np.uint64]:
-    ids = tokens.astype(np.uint64) + np.uint64(1)
-    return np.asarray((hashes ^ (hashes >> np.uint64(29)) ^ ids) * _HASH_MULTIPLIER)
+    suffixes = Suffixes(tokens)
+    return (previous(suffixes.hashes(length)) for length in CONTEXT_LENGTHS)
 
 
 def _ngram_expert(
@@ -67,7 +59,7 @@ def _ngram_expert(
 
     The n-th occurrence of a context counts n times, which favours the latest.
     """
-    same_context, same_pair = _Groups(contexts), _Groups(_extend_hash(contexts, tokens))
+    same_context, same_pair = _Groups(contexts), _Groups(hash_of(contexts, tokens))
     count = same_context.earlier_sum(np.ones(len(tokens), np.int64))
     hits = same_pair.earlier_sum(count + 1)
     with np.errstate(invalid="ignore"):
