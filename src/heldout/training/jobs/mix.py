@@ -87,8 +87,8 @@ def require_mixable_text(validation: Ids, members: int, columns: int | None = No
 
 def score_member(member: Member, validation: Ids) -> LogProbs:
     """Return [tokens, 1 + features]: each token's log-probability, then the gate's features."""
-    model = member.model
-    return score_by_spans(model, [validation], model.window, model.stride, with_features=True)[0]
+    model, window, stride = member.model, member.model.window, member.model.stride
+    return score_by_spans(model, [validation], window, stride, with_features=True).values
 
 
 def fit_mixture(
