@@ -31,10 +31,13 @@ ABLATIONS = {
         SPRINT,
         ["model.ngram_rows=0", "optimizer.embedding_lr=0.002", "optimizer.decay_share=0.1"],
     ),
-    "B": ([*PLAIN, "trainer=cpu", "batch_size=16", "trainer.max_steps=600"], ["optimizer=adamw"]),
+    "B": (
+        [*PLAIN, "trainer=cpu", "batch_size=16", "trainer.max_steps=600"],
+        ["optimizer=adamw", "model.token_shift=false"],
+    ),
     "C": (
         ["experiment=wikitext2-sprint", "trainer=cpu", "trainer.max_steps=200"],
-        ["optimizer.epsilon=1e-10", "model.head.tied=false"],
+        ["optimizer.epsilon=1e-10", "model.head.tied=false", "model.head.bias=false"],
     ),
 }
 
