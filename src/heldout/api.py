@@ -35,7 +35,7 @@ from heldout.runs.loading import adapting, load_model, run_of
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import Window
 from heldout.support import schema
-from heldout.support.errors import require
+from heldout.support.errors import HeldoutError, require
 from heldout.support.files import to_json
 
 
@@ -151,7 +151,7 @@ class Model:
         The keywords are `tokens`, `temperature`, `top_k`, `top_p`, `seed`, `stop`, `token_healing`
         and `ignore_eos`, as for `heldout generate`.
         """
-        return next(continuations(self._model, prompt, SamplingSettings(**sampling)))
+        return next(continuations(self._model, prompt, _settings(sampling)))
 
     def generate(self, prompt: str | Chat = "", **sampling: Any) -> str:
         """Return the continuation of `prompt`, without the prompt. See `stream` for keywords."""
@@ -160,8 +160,15 @@ class Model:
     def samples(self, prompt: str | Chat, count: int, **sampling: Any) -> list[str]:
         """Return `count` continuations of `prompt`. See `stream` for keywords."""
         schema.check(count, schema.NonNegativeInt, "--samples")
-        samples = continuations(self._model, prompt, SamplingSettings(**sampling), count)
+        samples = continuations(self._model, prompt, _settings(sampling), count)
         return ["".join(pieces) for pieces in samples]
+
+
+def _settings(sampling: dict[str, Any]) -> SamplingSettings:
+    names = [each.name for each in fields(SamplingSettings)]
+    for unknown in sampling.keys() - names:
+        raise HeldoutError(schema.unknown_key(unknown, names, ""))
+    return SamplingSettings(**sampling)
 
 
 def load(

@@ -173,6 +173,10 @@ class NextOptions(Options):
     words: bool = False
     """Show the likeliest completions to the end of a word, in place of single tokens."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not self.words or self.top <= 1000, "With --words, --top can be at most 1000.")
+
 
 @dataclass(frozen=True)
 class SamplingSettings(Options):

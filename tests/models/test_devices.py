@@ -4,13 +4,14 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from threading import Event, Thread
 
 import pytest
 import torch
 from support import TINY, finish
 
 import heldout
-from heldout.models.devices import use_cuda
+from heldout.models.devices import exact_float32, use_cuda
 from heldout.runs.folder import Run
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
@@ -212,3 +213,19 @@ for setting in [
 
 def test_scoring_is_float32_under_a_users_settings_and_leaves_them_alone(trained):
     finish([sys.executable, "-c", SETTINGS_OF_A_USER, trained["lstm"]])
+
+
+def test_threads_that_overlap_leave_torchs_settings_as_they_were():
+    before, entered, left = torch.backends.cudnn.conv.fp32_precision, Event(), Event()
+
+    def second():
+        with exact_float32(torch.device("cpu")):
+            entered.set()
+            left.wait()
+
+    with exact_float32(torch.device("cpu")):
+        (thread := Thread(target=second)).start()
+        entered.wait(0.1)
+    left.set()
+    thread.join()
+    assert torch.backends.cudnn.conv.fp32_precision == before != "ieee"

@@ -13,6 +13,7 @@ from heldout.models.predictor import IncrementalPredictor
 from heldout.models.sampling import (
     Sampler,
     decode_stream,
+    decoding_context,
     sample_indices,
     until_stop,
 )
@@ -53,7 +54,10 @@ def test_a_stream_never_splits_a_character(kind):
     tokenizer = tokenizer_for(prose(5), kind)
     ids = tokenizer.encode("a😀中é").tolist()
     assert list(decode_stream(tokenizer, ids[:1], ids)) == ["a", "😀", "中", "é"]
-    assert "".join(decode_stream(tokenizer, ids[1:5], ids[:-1])) == "a😀中"
+    assert (
+        "".join(decode_stream(tokenizer, decoding_context(tokenizer, "😀", ids[1:5]), ids[:-1]))
+        == "a😀中"
+    )
 
 
 def test_words_are_spaced():

@@ -114,3 +114,7 @@ def test_special_tokens_and_split_characters_are_left_alone(models):
     assert not any(end_id in cut.candidates for cut in cuts)
     assert find_cuts(model, "the<|endoftext|>") == find_cuts(model, "the 😀") == []
     assert all(end_id in cut.kept_ids for cut in find_cuts(model, "<|endoftext|>the"))
+
+
+def test_a_replacement_character_is_not_taken_for_part_of_another(models):
+    assert find_cuts(load_model(models["ngram"]), "caf\ufffd") == []

@@ -1,5 +1,6 @@
 """`next --words` against a search through every sequence of tokens."""
 
+import copy
 import json
 import math
 import re
@@ -18,6 +19,7 @@ from heldout.data.tokenizers.loading import tokenizer_from_json
 from heldout.models.neural import NeuralModel
 from heldout.models.ngram import NgramModel
 from heldout.models.ngram_counts import NgramSettings
+from heldout.models.predictor import PromptCache
 from heldout.scoring.scorer import score_sequences
 
 # These byte-level symbols spell a newline, a space, some ASCII, and the halves of é and of 中.
@@ -149,3 +151,55 @@ def test_a_prompt_that_only_grew_is_not_read_again(cli, trained):
     ]
     assert grown == fresh | {"probability": pytest.approx(fresh["probability"], rel=1e-4)}
     assert "uiet" in cli("next", trained["ngram"], "--prompt", "the q", "--words").out
+
+
+@pytest.mark.parametrize("words", [True, False])
+def test_typing_and_deleting_read_only_the_end_of_a_prompt(words):
+    model, lengths = heldout.Model(copy.copy(subword_model("ngram"))), []
+    model._prompts, original = PromptCache(model._model), model._model.next_log_probs
+    model._model.next_log_probs = lambda ids, state: (
+        lengths.append(ids.shape[1]) or original(ids, state)
+    )
+    text = "ab a b, ba ab " * 30
+    for end in [200, *range(201, 300), *range(299, 280, -1)]:
+        found = model.next(text[:end], words=words, top=2)
+        assert found == heldout.Model(subword_model("ngram")).next(text[:end], words=words, top=2)
+    # The first prompt, and the second if it changes the first one's last token.
+    assert sum(length > 70 for length in lengths) <= 2
+
+
+def test_a_prompt_with_millions_of_spellings_gives_true_probabilities():
+    """In a unigram model, the prompt does not matter."""
+    pieces = ["-", "--", "---", "a", "b", "Ġ", "Ċ"]
+    backend = tokenizers.Tokenizer(models.BPE({e: i for i, e in enumerate(pieces)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    ids = np.repeat(np.arange(7), [4, 4, 4, 40, 20, 20, 8])
+    settings = NgramSettings(order=1, smoothing="mle")
+    model = heldout.Model(NgramModel.train(ids, tokenizer_from_json(backend.to_str()), settings))
+    found = model.next("-" * 30 + "a", words=True, top=2)
+    assert not found["cut_short"]
+    # The letter, and then anything but a letter.
+    assert found["words"][0] == {"text": "a", "word": "aa", "probability": pytest.approx(0.4 * 0.4)}
+
+
+def test_unknown_words_keep_their_share_after_a_space():
+    text = "the king\n" * 3 + "the cat\n" + "the dog\n"
+    tokenizer, settings = (
+        tokenizer_for(text, "word", min_count=2),
+        NgramSettings(order=2, smoothing="mle"),
+    )
+    model = heldout.Model(NgramModel.train(tokenizer.encode(text), tokenizer, settings))
+    [found] = model.next("the ", words=True, top=1)["words"]
+    assert (found["text"], found["probability"]) == ("king", pytest.approx(3 / 5))
+    assert model.next("the ", top=1)["tokens"][0]["text"] == "king"
+    assert model.generate("the ", tokens=1, temperature=0) == "king"
+    assert model.generate("the", tokens=1, temperature=0) == " king"
+
+
+def test_absurd_options_are_refused():
+    model = counted("the king\n", "word")
+    with pytest.raises(heldout.HeldoutError, match="--top"):
+        model.next("the", words=True, top=10**6)
+    with pytest.raises(heldout.HeldoutError, match="max_tokens"):
+        model.generate("the", max_tokens=3)

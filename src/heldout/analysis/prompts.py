@@ -11,12 +11,12 @@ from heldout.data.reading import chats
 from heldout.data.reading.chats import Chat
 from heldout.data.reading.text import normalise
 from heldout.models.predictor import PromptCache
-from heldout.models.sampling import Sampler, encode_prompt, heal
+from heldout.models.sampling import Sampler, decoding_context, encode_prompt, heal
 from heldout.models.words import likeliest_words
 from heldout.options import NextOptions, SamplingSettings
 from heldout.scoring.model import LanguageModel
 from heldout.scoring.scorer import require_no_nan
-from heldout.scoring.token_text import REPLACEMENT_CHARACTER, decode_mid_text
+from heldout.scoring.token_text import decode_mid_text
 from heldout.support.errors import require
 
 
@@ -66,7 +66,7 @@ def predict_next(cache: PromptCache, prompt: str | Chat, options: NextOptions) -
     prompt, tokenizer = text_of(cache.model, prompt), cache.model.tokenizer
     heals, start = options.token_healing is not False, [tokenizer.start_id]
     if options.words:
-        return {"words": likeliest_words(cache, prompt, options.top, heals)}
+        return likeliest_words(cache, prompt, options.top, heals)
     healing, ids = heal(cache, start, prompt) if heals else None, encode_prompt(tokenizer, prompt)
     if healing and options.token_healing is None:
         cut, token = healing.choices[int(healing.log_probs.argmax())]
@@ -78,8 +78,7 @@ def predict_next(cache: PromptCache, prompt: str | Chat, options: NextOptions) -
     possible = np.flatnonzero(probs)
     require(len(possible), "This unsmoothed n-gram model never saw that prompt. Try another.")
     likeliest = possible[np.argsort(-log_probs[possible], kind="stable")[: options.top]].tolist()
-    last = ids[-1:] or start
-    context = [] if REPLACEMENT_CHARACTER in tokenizer.decode(last) else last
+    context = decoding_context(tokenizer, prompt, start + ids)
 
     def describe(index: int) -> dict[str, Any]:
         if healing:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,6 +16,8 @@ from heldout.scoring.model import Ids, LogProbs, Mask
 from heldout.support import torch_builds
 from heldout.support.errors import HeldoutError, is_out_of_gpu_memory, log, require
 
+# torch's switches belong to the whole process, and two threads would restore each other's values.
+_SETTINGS_LOCK = threading.RLock()
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
@@ -147,6 +150,7 @@ def exact_float32(device: torch.device) -> Iterator[None]:
     backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
     with (
+        _SETTINGS_LOCK,
         matmul_precision("highest"),
         _ieee([cudnn.conv, cudnn.rnn, mkldnn.conv, mkldnn.rnn]),
         torch.no_grad(),

@@ -102,15 +102,15 @@ class NeuralModel:
     @contextmanager
     def _eval_mode(self) -> Iterator[None]:
         """Switch to eval mode and exact float32, and back: a callback may score in mid-training."""
-        training = [module for module in self.network.modules() if module.training]
-        if training:
-            self.network.eval()
-        try:
-            with exact_float32(self.device):
+        with exact_float32(self.device):  # which also keeps other threads out
+            training = [module for module in self.network.modules() if module.training]
+            if training:
+                self.network.eval()
+            try:
                 yield
-        finally:
-            for module in training:
-                module.training = True
+            finally:
+                for module in training:
+                    module.training = True
 
     def log_probs(self, inputs: Ids, targets: Ids, scored: Mask) -> LogProbs:
         return self._splitter.score(partial(self._score, False), inputs, targets, scored)[:, 0]
@@ -147,10 +147,11 @@ class NeuralModel:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Make the settings that `next_log_probs` needs, which it then need not make itself."""
-        network, threads = self.network, torch.get_num_threads()
+        network = self.network
         is_small = network.net.width <= _SMALL_WIDTH and network.vocab_size <= _SMALL_VOCABULARY
         # A user's net may keep a tensor for later, and training cannot use one from inference mode.
         with self._eval_mode(), nullcontext() if network.code else torch.inference_mode():
+            threads = torch.get_num_threads()
             torch.set_num_threads(1 if is_small else threads)
             self._stepping_thread = threading.get_ident()
             try:

@@ -12,7 +12,7 @@ import numpy as np
 from heldout.scoring.model import CompositeModel, Ids, LanguageModel, LogProbs
 from heldout.scoring.scorer import choose_window
 
-_MAX_ROWS = 32
+_MAX_ROWS, _TOKENS_BACK = 32, 32
 _MAX_CACHED_TOKENS = 1 << 13  # over all rows, in a pretrained model's large KV cache
 
 
@@ -73,22 +73,28 @@ class IncrementalPredictor:
 
 
 class PromptCache:
-    """Keeps the model's state after the last two prompts, so that a longer one goes on from it."""
+    """Keeps the model's state after the last prompt, for the next one to go on from.
+
+    It also keeps one from some tokens back, since typing can change or delete the last ones.
+    """
 
     def __init__(self, model: LanguageModel) -> None:
         self.model = model
-        self._known: list[tuple[list[int], IncrementalPredictor]] = []
+        self._known: list[tuple[list[int], IncrementalPredictor]] = []  # from short to long
 
     def after(self, ids: list[int]) -> IncrementalPredictor:
         """Return a predictor that has read `ids`. It is kept, so `select` from it to go on."""
-        found = [each for known, each in self._known if known == ids[: len(known)]]
-        before = max(found, key=lambda each: each.length, default=None)
-        if before and before.length == len(ids):
-            return before
-        predictor = before.select([0]) if before else IncrementalPredictor(self.model)
-        predictor.feed([ids[predictor.length :]])
-        self._known = [*self._known[-1:], (list(ids), predictor)]
-        return predictor
+        known = [each for each in self._known if each[0] == ids[: len(each[0])]]
+        # The first prompt is read whole, since an adaptive model learns from what it reads first.
+        back = len(ids) - _TOKENS_BACK if self._known else 0
+        for end in back, len(ids):
+            if end > (len(known[-1][0]) if known else 0):
+                predictor = known[-1][1].select([0]) if known else IncrementalPredictor(self.model)
+                predictor.feed([ids[predictor.length : end]])
+                known.append((ids[:end], predictor))
+        earlier = [each for each in known[:-1] if len(each[0]) <= back] or known[:-1][:1]
+        self._known = [*earlier[-1:], known[-1]]
+        return known[-1][1]
 
 
 @contextmanager

@@ -75,7 +75,8 @@ class Sampler:
         heals = settings.token_healing and settings.tokens
         healing = heal(self._cache, self.history, prompt) if heals else None
         self.history += healing.shared if healing else encode_prompt(tokenizer, prompt)
-        start, before = self._cache.after(self.history), self.history[-1:]
+        start = self._cache.after(self.history)
+        before = decoding_context(tokenizer, prompt, self.history)
         randoms = (self.random.spawn(1)[0] if index else self.random for index in range(number))
         rows = start.rows_at_once(settings.tokens)
         while batch := list(islice(randoms, rows)):
@@ -218,10 +219,14 @@ def _quantiles(weights: Floats, shares: Floats | float) -> Ids:
     return np.asarray(columns[:, 0] + _quantiles(within, np.maximum(shares_within, _TINY)))
 
 
-def decode_stream(tokenizer: Tokenizer, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
+def decoding_context(tokenizer: Tokenizer, prompt: str, ids: list[int]) -> list[int]:
+    """Return the tokens after which a prompt's continuation decodes with the right first space."""
+    has_space = tokenizer.kind == "word" and prompt[-1:].isspace()  # which no token stands for
+    return [] if has_space or REPLACEMENT_CHARACTER in tokenizer.decode(ids[-1:]) else ids[-1:]
+
+
+def decode_stream(tokenizer: Tokenizer, context: list[int], ids: Iterable[int]) -> Iterator[str]:
     """Yield the text of `ids` as they come. A token that splits a character waits for the rest."""
-    # Decoding after the tokens `before` puts the right space between words.
-    context = [] if REPLACEMENT_CHARACTER in tokenizer.decode(before) else list(before)
     pending: list[int] = []
     text = ""
     for token in ids:
@@ -282,7 +287,9 @@ def find_cuts(model: LanguageModel, prompt: str) -> list[Cut]:
     cuts = []
     for kept_ids, kept_text in zip(beginnings, kept_texts, strict=True):
         removed = whole[len(kept_text) :]
-        if removed and whole.startswith(kept_text) and kept_ids[:fixed] == tuple(ids[:fixed]):
+        # Every token that holds part of a character decodes to U+FFFD, and so would match it.
+        is_text = removed and REPLACEMENT_CHARACTER not in removed
+        if is_text and whole.startswith(kept_text) and kept_ids[:fixed] == tuple(ids[:fixed]):
             cuts.append(Cut(kept_ids, removed, [i for i in tokens if texts[i].startswith(removed)]))
     # The prompt's own tokens must remain a choice. They are not if the last is part of a character.
     has_own = ids and any(c.kept_ids == tuple(ids[:-1]) and ids[-1] in c.candidates for c in cuts)

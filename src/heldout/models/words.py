@@ -21,6 +21,7 @@ from heldout.data.tokenizers.learned import BYTE_OF_SYMBOL
 from heldout.models.gate import Floats
 from heldout.models.predictor import IncrementalPredictor, PromptCache, many_steps
 from heldout.models.sampling import encode_prompt
+from heldout.scoring.model import LogProbs
 from heldout.scoring.scorer import require_no_nan
 from heldout.scoring.token_text import REPLACEMENT_CHARACTER, decode_mid_text, decode_vocabulary
 from heldout.support.errors import log, require
@@ -36,6 +37,7 @@ _ROWS, _ROWS_PER_WORD = 4000, 400  # a search's limit, since text such as DNA ha
 # A sequence of subwords must have this share of the last listed word's probability to bring a new
 # word into the list, and this share of a listed word's to be added to it.
 _TO_ENTER, _TO_COUNT = 0.1, 1e-4
+_SPELLINGS = 16  # of one beginning of the prompt, since a row of dashes has millions
 _BEAM_RANGE = 0.02  # what is less likely than this share of a beam's best waits for another beam
 
 
@@ -109,8 +111,7 @@ class _Node(NamedTuple):
     text: bytes
     probability: float
     kind: str = ""  # the class of the first letter of its unfinished word, if it has one
-    row: int = 0  # of the text that it continues, in the beam before
-    token: int = 0
+    tokens: tuple[int, ...] = ()
 
 
 class _Search:
@@ -121,37 +122,62 @@ class _Search:
     """
 
     def __init__(
-        self, vocabulary: _Vocabulary, prompt: bytes, top: int, listed: dict[bytes, float]
+        self,
+        start: IncrementalPredictor,
+        vocabulary: _Vocabulary,
+        prompt: bytes,
+        top: int,
+        listed: dict[bytes, float],
     ) -> None:
-        self.vocabulary, self.prompt, self.top, self.listed = vocabulary, prompt, top, listed
-        self.characters = len(_whole_characters(prompt))
+        self.start, self.vocabulary, self.prompt = start, vocabulary, prompt
+        self.top, self.listed, self.characters = top, listed, len(_whole_characters(prompt))
         self.rows_left = _ROWS + _ROWS_PER_WORD * top
         self.found = defaultdict[bytes, float](float)  # each whole text's probability
         self.total = self.threshold = 0.0  # `total` is that of all the texts that have the prompt
+        self._next_ranking: float = top
+        # For each length of a beginning of the prompt, its likeliest spellings' probabilities.
+        self._spellings = defaultdict[int, list[float]](lambda: [0.0] * _SPELLINGS)
+        self._last, self._last_rows = start, dict[tuple[int, ...], int]()
 
     def best(self, number: int) -> list[bytes]:
         return heapq.nlargest(number, self.found, key=self.found.__getitem__)
 
-    def explore(self, predictor: IncrementalPredictor, beam: list[_Node], depth: int = 0) -> None:
-        """Follow the texts that the predictor has read."""
-        children = np.exp(require_no_nan(predictor.log_probs), dtype=float)  # [rows, vocabulary]
+    def explore(self, beam: list[_Node]) -> None:
+        """Follow these texts, which have equally many tokens."""
+        children = np.exp(require_no_nan(self._read(beam)), dtype=float)  # [rows, vocabulary]
         children *= np.array([[node.probability] for node in beam])
         for node, own in zip(beam, children, strict=True):
             self._settle(node, own)
-        if not self.listed and len(self.found) >= self.top:
+        if not self.listed and len(self.found) >= self._next_ranking:
             share = _TO_ENTER if self.vocabulary.has_subwords else 1
             self.threshold = share * self.found[self.best(self.top)[-1]]
+            self._next_ranking = 1.02 * len(self.found)  # an earlier threshold is still safe
         children *= self.vocabulary.is_text
         rows, tokens = (children > self.threshold).nonzero()
-        order = np.argsort(children[rows, tokens])
+        order, depth = np.argsort(children[rows, tokens]), len(beam[0].tokens)
         waiting = list(zip(rows[order].tolist(), tokens[order].tolist(), strict=True))
-        while longer := self._next_beam(beam, children, waiting, predictor.rows_at_once(depth + 1)):
+        while longer := self._next_beam(
+            beam, children, waiting, self.start.rows_at_once(depth + 1)
+        ):
             if depth == _MAX_TOKENS or self.rows_left <= 0:
                 return
             self.rows_left -= len(longer)
-            branch = predictor.select([node.row for node in longer])
-            branch.feed([[node.token] for node in longer])
-            self.explore(branch, longer, depth + 1)
+            self.explore(longer)
+
+    def _read(self, beam: list[_Node]) -> LogProbs:
+        """Return the log-probabilities [rows, vocabulary] after each text.
+
+        A KV cache can be large, so only the last beam's is kept. Backtracking reads anew.
+        """
+        if not beam[0].tokens:
+            return self.start.log_probs
+        if all(node.tokens[:-1] in self._last_rows for node in beam):
+            self._last = self._last.select([self._last_rows[node.tokens[:-1]] for node in beam])
+            unread = [node.tokens[-1:] for node in beam]
+        else:
+            self._last, unread = self.start.select([0] * len(beam)), [e.tokens for e in beam]
+        self._last_rows = {node.tokens: row for row, node in enumerate(beam)}
+        return self._last.feed(unread)
 
     def _next_beam(
         self, beam: list[_Node], children: Floats, waiting: list[tuple[int, int]], size: int
@@ -171,17 +197,22 @@ class _Search:
             if word and (word.end() < len(classes) or word[0] == "h"):
                 self.found[characters[: word.end()].encode()] += probability
             else:
-                longer.append(_Node(text, probability, word[0][0] if word else "", row, token))
+                kind = word[0][0] if word else ""
+                longer.append(_Node(text, probability, kind, (*beam[row].tokens, token)))
                 least = max(least, probability * _BEAM_RANGE)
         return longer
 
     def _settle(self, node: _Node, children: Floats) -> None:
         """Count the next tokens that end a word at once. Zero those, and all that lead nowhere."""
         vocabulary, text, targets = self.vocabulary, node.text, self.listed
-        if (missing := len(self.prompt) - len(text)) > 0:
-            tokens = vocabulary.matching(self.prompt[len(text) :])
-            reaching = [each for each in tokens if len(vocabulary.spellings[each]) >= missing]
-            self.total += children[reaching].sum()
+        if len(text) < len(self.prompt):
+            for token in vocabulary.matching(self.prompt[len(text) :]):
+                length = len(text) + len(vocabulary.spellings[token])
+                if length <= len(self.prompt):
+                    # Spellings of one text go on much alike, so the likeliest stand for all.
+                    heap = self._spellings[length]
+                    children[token] *= heapq.heappushpop(heap, children[token]) < children[token]
+                self.total += children[token] * (length >= len(self.prompt))
             targets = targets or {self.prompt: 0.0}
         elif node.kind:
             whole = _whole_characters(text).encode()
@@ -203,27 +234,31 @@ class _Search:
 
 def likeliest_words(
     prompts: PromptCache, prompt: str, top: int, heals: bool = True
-) -> list[dict[str, Any]]:
-    """Return the `text`, the `word` and the `probability` of each of the likeliest completions."""
+) -> dict[str, Any]:
+    """Return the likeliest completions as `words`, and whether the search was `cut_short`."""
     tokenizer = prompts.model.tokenizer
     with many_steps(prompts.model):
         ids, tail = _split(tokenizer, prompt, heals)
         start = prompts.after([tokenizer.start_id, *ids])
         vocabulary = _vocabulary_of(tokenizer, start.log_probs.shape[1])
         before = re.split(r"\s", tokenizer.decode(ids[-_MAX_TOKENS:]))[-1].encode()
-        search = _Search(vocabulary, before + tail, top, {})
-        search.explore(start, [_Node(before, 1.0)])
+        search = _Search(start, vocabulary, before + tail, top, {})
+        search.explore([_Node(before, 1.0)])
         listed, is_cut_short = search.best(2 * top), search.rows_left <= 0
         if listed and vocabulary.has_subwords:  # add up the less likely spellings too
             floors = {text: _TO_COUNT * search.found[text] for text in listed}
-            search = _Search(vocabulary, before + tail, top, floors)
-            search.explore(start, [_Node(before, 1.0)])
+            search = _Search(start, vocabulary, before + tail, top, floors)
+            search.explore([_Node(before, 1.0)])
     if heals and not listed:  # as when no word of a word model begins like the prompt's last
         return likeliest_words(prompts, prompt, top, heals=False)
     require(listed, "This model finds no word after that prompt. Try another.")
-    if is_cut_short or search.rows_left <= 0:
-        log.warning("The search was cut short, so likelier words may exist.")
-    total, words = search.total if tail else 1.0, []
+    if is_cut_short := is_cut_short or search.rows_left <= 0:
+        log.warning(
+            "The search was cut short: it may miss words, and part of a word's probability."
+        )
+    # Any token of a word model can follow a space, even one that stands for an unknown word.
+    is_open = not tail or (tokenizer.kind == "word" and tail == b" ")
+    total, words = 1.0 if is_open else search.total, []
     for text in sorted(filter(search.found.get, listed), key=lambda e: -search.found[e])[:top]:
         *_, word = _WORD.finditer(vocabulary.classes(text.decode()))
         added = text.decode()[search.characters :]
@@ -231,7 +266,7 @@ def likeliest_words(
             added = added.replace(" \n", "\n").replace("\n ", "\n")
         found = {"text": added, "word": text.decode()[word.start() :]}
         words.append(found | {"probability": float(search.found[text] / total)})
-    return words
+    return {"words": words, "cut_short": is_cut_short}
 
 
 def _split(tokenizer: Tokenizer, prompt: str, heals: bool) -> tuple[list[int], bytes]:
