@@ -25,6 +25,7 @@ from heldout.scoring.scorer import Window, choose_window, require_no_nan
 from heldout.scoring.scores import exp
 from heldout.scoring.token_text import vocabulary_texts
 from heldout.support.errors import HeldoutError, log, require
+from heldout.support.machine import cores
 from heldout.support.terminal import ProgressMeter
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class RowScorer:
         sources = [replace(each, chat_template=template) for each in inputs.sources]
         groups = filter(None, replace(inputs, sources=sources).groups(characters))
         # Threads read ahead, and a pipe's next line may wait for the answer to this one.
-        has_threads = isinstance(self.model, NgramModel) and inputs.are_files
+        has_threads = isinstance(self.model, NgramModel) and inputs.are_files and cores() > 1
         with ProgressMeter("Scoring", size := inputs.size) as meter:
             for group, items in (_map_in_threads if has_threads else map)(self.score, groups):
                 yield group, items

@@ -26,6 +26,7 @@ def main() -> NoReturn:
         # last one at exit, would take a fifth of a quick command's time.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would search every package
     sys.exit(run(sys.argv[1:]))
 
 

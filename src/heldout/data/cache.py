@@ -10,12 +10,12 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import platformdirs
 import xxhash
-from filelock import FileLock
 
 from heldout.support import files
 from heldout.support.errors import log
@@ -101,7 +101,9 @@ def _size_and_times(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def lock_for(path: Path) -> FileLock:
+def lock_for(path: Path) -> AbstractContextManager[object]:
+    from filelock import FileLock
+
     path.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(path.with_name(f".{path.name}.lock"))
 

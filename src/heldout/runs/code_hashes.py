@@ -15,7 +15,6 @@ import textwrap
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from importlib import metadata
 from types import CodeType
 from typing import Any
 
@@ -69,6 +68,8 @@ def _normalised(source: str | bytes) -> str:
 @functools.cache
 def _pip_record(package: str) -> str:
     """Return the names and hashes of an installed package's Python files, as pip recorded them."""
+    from importlib import metadata
+
     names = metadata.packages_distributions().get(package, [])
     listings = [metadata.distribution(name).read_text("RECORD") or "" for name in names]
     lines = (line for listing in listings for line in listing.splitlines())

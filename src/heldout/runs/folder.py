@@ -1,7 +1,6 @@
 """Reads and writes a run folder. docs/run-folder.md describes its files."""
 
 import json
-import mmap
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -10,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import yaml
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from heldout.runs.migrations.config import upgrade_config
@@ -192,11 +191,11 @@ class Run:
         values = {"format_version": FORMAT_VERSION} | schema.plain(config)
         self.write(_CONFIG, heading + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
-    def model(self, load: Callable[[dict[str, Any], bytes], T]) -> T:
-        """Call `load` with the model's description and its weights."""
+    def model(self, load: Callable[[dict[str, Any], bytes], T], map_ngrams: bool = False) -> T:
+        """Call `load` with the model's description and its weights, which may be memory-mapped."""
         description = convert_code(self.model_description(), self.code, read_checked_code)
-        # An n-gram model is large, and uses its arrays where they lie.
-        read = _mapped if description["kind"] == "ngram" else Path.read_bytes
+        is_mapped = map_ngrams and description["kind"] == "ngram"
+        read: Any = partial(np.memmap, mode="r") if is_mapped else Path.read_bytes
         return self.read("model.safetensors", partial(load, description), read)
 
     def weights_sha256(self) -> str:
@@ -317,17 +316,14 @@ class Run:
 
 def write_lock(folder: Path, wait_seconds: float = 0) -> AbstractContextManager[object]:
     """The system drops this lock when its holder dies, so a killed job leaves none behind."""
+    from filelock import FileLock, Timeout
+
     try:
         return FileLock(folder / _LOCK).acquire(timeout=wait_seconds)  # it makes the folder
     except Timeout:
         raise HeldoutError(
             f"Another job is writing {folder}. Wait for it, or name another folder."
         ) from None
-
-
-def _mapped(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _parse_yaml(content: bytes) -> dict[str, Any]:

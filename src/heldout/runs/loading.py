@@ -50,7 +50,7 @@ def load_model(
     if run := run_of(name):
         tokenizer = for_scoring(run_tokenizer(run), run.record.splits.values())
         tokenizer = _with_options(tokenizer, name, start_token_text, special_tokens)
-        model = run.model(partial(_load_saved, tokenizer, device, trust_code))
+        model = run.model(partial(_load_saved, tokenizer, device, trust_code), map_ngrams=True)
         if not run.finished:
             log.warning("%s is unfinished. This is its best model so far.", run.folder)
     elif str(name).startswith(PRETRAINED_PREFIX):

@@ -48,9 +48,8 @@ def _block_multiplicities(count: int) -> Floats:
 
 def effective_count(sizes: Floats) -> int:
     """Return how many equal blocks tell as much as these, of which some may be long documents."""
-    return max(
-        _FEWEST_FILLED_BLOCKS, round(sizes.sum() ** 2 / max(1, (sizes**2).sum()))
-    )  # Kish's formula
+    count = sizes.sum() ** 2 / max(1, (sizes**2).sum())  # Kish's formula
+    return max(_FEWEST_FILLED_BLOCKS, round(count))
 
 
 def resample(nats: Floats, sizes: Floats) -> Floats | None:

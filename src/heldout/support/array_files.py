@@ -41,7 +41,7 @@ def views_of(content: bytes) -> dict[str, NDArray[Any]]:
     start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
     if start > len(content):
         raise ValueError("its header is incomplete")
-    entries = dict(json.loads(content[_LENGTH_BYTES:start]))
+    entries = dict(json.loads(bytes(content[_LENGTH_BYTES:start])))
     entries.pop("__metadata__", None)
     data = np.frombuffer(content, np.uint8, offset=start)
     if len(data) != max((entry["data_offsets"][1] for entry in entries.values()), default=0):

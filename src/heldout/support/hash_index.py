@@ -1,7 +1,5 @@
 """Looks up many integer keys at once: by a binary search, or by a hash index without probing."""
 
-from functools import cached_property
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,11 +24,8 @@ class HashIndex:
             self._slots[self._slot_of(lost)] = ~winners
             displaced.append(losers[lost != keys.take(winners)])  # not mere copies
         self._displaced = np.concatenate(displaced)
-
-    @cached_property
-    def _of_displaced(self) -> "HashIndex":
-        """A smaller index of the keys whose slot another one has."""
-        return HashIndex(self._keys[self._displaced], slots_per_key=4)
+        if len(self._displaced):  # the keys whose slot another one has get a smaller index
+            self._of_displaced: HashIndex = HashIndex(keys[self._displaced], slots_per_key=4)
 
     def _slot_of(self, keys: Keys) -> Keys:
         hashes = keys.view(np.uint64) * _GOLDEN_RATIO

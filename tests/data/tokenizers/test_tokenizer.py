@@ -82,7 +82,7 @@ def test_sentence_markers_are_the_bounds_of_a_line(marked):
     assert tokenizer.sha256 == expected.sha256
     ids = tokenizer.encode(text)
     assert ids.tolist() == expected.encode(plain).tolist() == tokenizer.backend.encode(text).ids
-    assert np.concatenate(tokenizer.encode_each(text.splitlines(True))).tolist() == ids.tolist()
+    assert tokenizer.encode_for_scoring(text.splitlines(True))[0].values.tolist() == ids.tolist()
     assert tokenizer.byte_lengths(text, ids).sum() == len(text)
     assert not tokenizer.is_lossless(text, ids)
 
@@ -126,7 +126,7 @@ def test_many_texts_get_the_words_of_each_alone(texts):
     tokenizer, texts = tokenizer_for(KNOWN, "word"), [*texts, KNOWN * 9, SPACES.join("ab")]
     texts += [KNOWN.replace(" ", "b "), KNOWN.replace(" ", "\0 ")]
     expected = [tokenizer.encode(text).tolist() for text in texts]
-    assert [ids.tolist() for ids in tokenizer.encode_each(texts)] == expected
+    assert [ids.tolist() for ids in tokenizer.encode_for_scoring(texts)[0]] == expected
 
 
 @given(st.lists(TEXTS | st.text("a \t\n\xa0", max_size=6), min_size=1, max_size=5))

@@ -52,6 +52,7 @@ class Tokenizer(ABC):
     chat_template: str | None = None
     skips_start = False  # whether a start token that begins a text is the one that heldout adds
     revision: str | None = None  # the commit of a model on the Hub
+    rules_sha256: str | None = None  # of merges and normalizer, unless the vocabulary settles them
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend  # of the `tokenizers` library, or `transformers` for an hf: model
@@ -66,11 +67,6 @@ class Tokenizer(ABC):
     def sha256(self) -> str:
         """A hash of the vocabulary. The file's layout may change with the library's version."""
         return sha256("\0".join([self.kind, *self.pieces]).encode())
-
-    @cached_property
-    def rules_sha256(self) -> str | None:
-        """A hash of the merges and normalizer, or None where the vocabulary determines them."""
-        return None
 
     @cached_property
     def start_id(self) -> int:

@@ -223,11 +223,8 @@ class WordTokenizer(Tokenizer):
         ids = map(self.vocabulary.get, words, repeat(self.unknown_id))
         return np.fromiter(ids, np.int32, len(words))
 
-    def encode_each(self, texts: Sequence[str]) -> Sequence[Ids]:
-        return self.encode_for_scoring(texts)[0]
-
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
-        return (self.encode_each([chunk])[0] for chunk in cut_between_words(chunks))
+        return (self.encode_for_scoring([each])[0].values for each in cut_between_words(chunks))
 
     def encode_for_scoring(self, texts: Sequence[str]) -> tuple[Packed, list[bool], Penalties]:
         ids, is_lossless = self._index.look_up(texts)
@@ -334,8 +331,7 @@ class BpeTokenizer(FixedBytesTokenizer):
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Ids]:
         # Most words of a long text have occurred before, and a look-up is faster than the library.
-        cache: dict[str, bytes] = {}
-        cached_bytes = 0
+        cache, cached_bytes = dict[str, bytes](), 0
         for batch in _segment_batches(chunks, self.backend.pre_tokenizer):
             if cached_bytes > _MAX_CACHED_BYTES:
                 cache, cached_bytes = {}, 0

@@ -101,7 +101,7 @@ class ForeignTokenizer(Tokenizer):
         return sha256("\0".join(self.pieces).encode())
 
     @cached_property
-    def rules_sha256(self) -> str | None:
+    def rules_sha256(self) -> str | None:  # type: ignore[override]
         return rules_sha256(self._fast) if self._fast else None
 
     def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
