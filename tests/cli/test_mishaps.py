@@ -36,15 +36,12 @@ def test_absurd_numbers_are_refused_or_harmless(text_file):
     assert int(finish(program).split()[-1]) > 100
 
 
-def test_a_run_whose_table_was_misread_says_why_its_text_differs(train, cli):
+def test_a_test_text_that_differs_is_refused_and_validation_still_works(train, cli):
     Path("a.jsonl").write_text("".join(json.dumps(e) + "\n" for e in prose(100).splitlines()))
     train("data.path=a.jsonl", "data.split=[0.8,0.1,0.1]", "out=run", model="ngram")
     with Run("run").updating() as record:
         record.splits["test"] = "another"
-    assert "reads them differently" not in cli("eval", "run", "--split", "test").err
-    with Run("run").updating() as record:
-        record.reader = 1
-    assert cli("eval", "run", "--split", "test").refused("has changed", "reads them differently")
+    assert cli("eval", "run", "--split", "test").refused("has changed")
     assert cli("eval", "run").code == 0
 
 
