@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import TINY, prose
+from support import TINY, TINY_MIXTURE, prose
 
 from heldout.runs.folder import Run
 
@@ -75,3 +75,14 @@ def test_a_mixture_shows_the_values_that_its_nets_used(cli, train):
     shown = rows["mixture"]["settings"]
     assert shown["batch_size"] == used["batch_size"] != "auto"
     assert shown["optimizer.weight_decay"] == used["optimizer"]["weight_decay"] != 0.05
+
+
+def test_a_failed_seed_of_a_mixture_bars_its_verdict(cli, train, text_file, signal_at):
+    job = "train", "data=custom", f"data.path={text_file}", *TINY_MIXTURE, "budget.steps=3"
+    assert cli(*job, "seed=0", "out=s/0").code == 0
+    with signal_at(1, None), pytest.raises(ZeroDivisionError):
+        cli(*job, "seed=1", "out=s/1")
+    train("out=s/ngram", model="ngram")
+    [found] = cli("compare", "s", "--json").json()["differences"]
+    assert found["verdict"] == "not comparable"
+    assert "s/1" in found["obstacle"]

@@ -11,8 +11,9 @@ from dataclasses import replace
 
 from heldout.analysis.comparison.commands import eval_command, unused_folder_beside
 from heldout.analysis.comparison.grouping import SeedGroup, differing_keys
-from heldout.analysis.comparison.scored_runs import ScoredRun
+from heldout.analysis.comparison.scored_runs import Job, ScoredRun
 from heldout.analysis.formatting import listed
+from heldout.runs.identity import substantive_settings
 from heldout.runs.leakage import texts_of
 from heldout.runs.migrations.data import for_verdicts
 from heldout.scoring.scores import Scores, is_enough, on_shared_text
@@ -116,7 +117,7 @@ def _unlike_its_settings(row: SeedGroup) -> Iterator[str]:
             f"end. Wait for it, or {first.run.how_to_finish()}."
         )
     failed = [job for job in first.unscored if job.has_failed and job.seed not in seeds]
-    if names := listed(job.name for job in failed if not differing_keys(first, job)):
+    if names := listed(job.name for job in failed if _is_seed_of(job, first)):
         yield (
             f"A seed of {first.label} failed ({names}), and the others alone would flatter it. "
             "If it diverged, lower the learning rate. Otherwise train it again."
@@ -126,6 +127,13 @@ def _unlike_its_settings(row: SeedGroup) -> Iterator[str]:
             f"Training did not improve {names}, which kept its parent's model. Train it with a "
             "lower lr_scale, or compare the parent."
         )
+
+
+def _is_seed_of(job: Job, run: ScoredRun) -> bool:
+    if job.family == run.family == "mixture":  # a failed one has recorded little but its config
+        a, b = (substantive_settings(each.run.config()) | {"seed": None} for each in (job, run))
+        return a == b
+    return not differing_keys(run, job)
 
 
 def _unlike_options(a: ScoredRun, b: ScoredRun) -> Iterator[str]:
