@@ -315,3 +315,25 @@ def test_tasks_of_srun_inside_salloc_train_one_run_or_all_end(train, text_file):
         assert other.wait(60) == 0
     train("out=one")
     assert_same_course("one", "two")
+
+
+SIGNAL_IN_VALIDATION = """
+import signal, lightning
+from heldout.training.validation import ExactLoss
+
+class Send(lightning.Callback):
+    def setup(self, trainer, module, stage):
+        if trainer.global_rank == 1:
+            total = ExactLoss._total
+            ExactLoss._total = lambda *a: signal.raise_signal(signal.SIGUSR1) or total(*a)
+"""
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_rank_before_the_first_step_stops_all(train):
+    train("out=parent", model="lstm")
+    Path("sending.py").write_text(SIGNAL_IN_VALIDATION)
+    ranks = "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2", "budget.steps=2"
+    own = "init_from=parent", "+callbacks.s._target_=sending.Send", "out=run"
+    assert "Traceback" not in finish([*HELDOUT, "train", *ranks, *own], 128 + signal.SIGUSR1)
+    assert Run("run").record.status == "interrupted"

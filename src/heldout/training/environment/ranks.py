@@ -17,6 +17,7 @@ from heldout.models.devices import matmul_precision
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log
 from heldout.training.environment import launchers
 from heldout.training.environment.hardware import Hardware
+from heldout.training.environment.process_state import stopping_at_once
 
 T = TypeVar("T")
 
@@ -60,6 +61,16 @@ def _on_host(collective: Callable[..., Any], *arguments: Any) -> None:
             f"Rank {dist.get_rank()} has lost its connection to the other ranks. Look for the "
             f"error of the rank that failed first. ({str(error)[:200]})"
         ) from None
+
+
+@contextmanager
+def stopping_together(ranks: int) -> Iterator[None]:
+    """Stop at once on one rank. Several finish the block first, since it has collectives."""
+    received = [0]
+    with stopping_at_once(lambda n, _: received.append(n)) if ranks > 1 else stopping_at_once():
+        yield
+    if number := max(gather(max(received), ranks)):
+        raise Stopped(number)
 
 
 class SharedClock(Timer):

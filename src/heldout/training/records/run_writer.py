@@ -33,7 +33,7 @@ from heldout.support.files import sha256
 from heldout.support.importing import class_path
 from heldout.training import lightning_internals as internals
 from heldout.training.datamodule import TextDataModule
-from heldout.training.environment.process_state import stopping_at_once
+from heldout.training.environment.ranks import stopping_together
 from heldout.training.module import LanguageModule
 from heldout.training.optimizers import UNSAVED
 from heldout.training.records import cost
@@ -93,7 +93,7 @@ class RunRecorder(lightning.Callback):
         if is_new and is_trained and not trainer.fast_dev_run:
             # A trained model is validated first, so that the gain shows, and so that it is kept if
             # no step beats it. There is nothing to save yet, so a signal need not wait.
-            with stopping_at_once() if has_parent else nullcontext():
+            with stopping_together(trainer.world_size) if has_parent else nullcontext():
                 self._validate(trainer, pl_module, _weights_of(pl_module))
 
     def _record_training(self, trainer: Any, module: LanguageModule) -> None:
