@@ -69,6 +69,26 @@ def test_the_one_file_that_held_out_ones_are_named_after_is_their_training_split
     assert read_splits(path="n", validation="v")["train"] == "b\na\n"
 
 
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        ("reviews.txt tweets.txt", "reviews_test.txt tweets_test.txt"),
+        ("reviews.txt", "reviews_test.txt test.txt"),
+        ("reviews.txt notes.txt", "reviews_test.txt"),
+        ("Reviews.txt", "TestReviews.txt reviews-test-set-2.txt"),
+        ("reviews_v2.txt", "reviews_test_v2.txt"),
+        ("评论.txt", "评论_test.txt"),
+        ("mail/1.txt mail/2.txt", "mail_test/1.txt"),
+        ("x/mail.txt y/notes.txt", "x/mail_test.txt"),
+        ("a.txt dev_diary.txt", ""),
+        ("x/blood.txt y/blood_test.txt", ""),
+    ],
+)
+def test_a_held_out_file_beside_its_namesake_is_not_trained_on(trained, held_out):
+    write_files({f"s/{name}": name for name in f"{trained} {held_out}".split()} | {"v": "v"})
+    assert sorted(read_splits(path="s", validation="v")["train"].split()) == sorted(trained.split())
+
+
 def test_programs_are_no_splits_though_their_folders_may_be():
     write_files({"p/train.py": "a", "p/eval.py": "b", "p/test/x.py": "c", "v": "v"})
     assert read_splits(path="p", validation="v")["train"] == "b\nc\na\n"

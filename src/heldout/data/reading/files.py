@@ -7,7 +7,7 @@ import shlex
 import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import filterfalse
 from pathlib import Path
 
@@ -140,9 +140,29 @@ def split_named_by(name: str) -> str:
     """Returns the split that a file name mentions, such as "validation" for dev.txt, or nothing."""
     if _PROGRAM.fullmatch(Path(name).suffix.lower()):
         return ""
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    words = _words(name)
     splits = [split for split, word in _SPLIT_WORDS.items() if any(map(word.fullmatch, words))]
     return splits[0] if len(splits) == 1 else ""
+
+
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(map(str.casefold, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W_a-zA-Z]+", name)))
+
+
+def _namesakes(files: Iterable[Path], held_out: Iterable[Path]) -> dict[Path, Path]:
+    """Finds the files or folders that held-out ones are named after, as reviews_test.csv is."""
+    names = set()
+    for entry in held_out:
+        words = tuple(filterfalse(split_named_by, _words(entry.name.partition(".")[0])))
+        names |= {(entry.parent, words[:end]) for end in range(1, len(words) + 1)}
+
+    @cache
+    def namesake(path: Path) -> Path | None:
+        if (path.parent, _words(path.name.partition(".")[0])) in names:
+            return path
+        return namesake(path.parent) if path.name else None
+
+    return {file: found for file in files if names and (found := namesake(file))}
 
 
 def named_files(location: str, split_of: Callable[[str], str]) -> dict[Path, Path | None]:
@@ -175,15 +195,13 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
             named.setdefault(split_named_by(entry.name) if entry else "", {})[file] = entry or file
     training, others = named.pop("train"), named.pop("")
     held_out = {file: entry for each in named.values() for file, entry in each.items()}
-    if len(others) == 1 and not training:  # reviews.csv is the training split of reviews_test.csv
-        stem = next(iter(others)).name.partition(".")[0]
-        if all(stem in entry.name for entry in held_out.values()):
-            training, others = others, {}
+    namesakes = _namesakes(others, set(held_out.values()))
+    if not training and namesakes.keys() == others.keys():
+        training, others = namesakes, {}
     _require_one_version(set(training.values()))
     if training and named and not others:
-        log.info(
-            "Taking the files in %s as ready-made splits: train, %s.", location, ", ".join(named)
-        )
+        splits = ", ".join(f"{name} ({min(each.values()).name})" for name, each in named.items())
+        log.info("Taking the files in %s as ready-made splits: train, %s.", location, splits)
         return {"train": tuple(training)} | {k: tuple(v) for k, v in named.items()} | found
 
     beside_training = {entry.parent for entry in training.values()}
@@ -197,7 +215,8 @@ def files_by_split(locations: Mapping[str, str]) -> dict[str, tuple[Path, ...]]:
         f"{location} has files named like ready-made splits, and others such as "
         f"{[each.name for each in others][:3]}.\n{fix}",
     )
-    # A word such as "dev" in a longer name means a split only beside a training split.
+    # A word such as "dev" in a longer name means a split only beside a training split or namesake.
+    beside_training |= {entry.parent for entry in namesakes.values()}
     left_out = {
         file: entry
         for file, entry in held_out.items()
