@@ -154,12 +154,31 @@ class ListingMLP(MLP):
         super().__init__(width, mlp_ratio)
 
 
-@pytest.mark.parametrize("own", [{"attention": ListingAttention}, {"mlp": ListingMLP}])
-def test_a_subclass_that_cannot_take_the_nets_switches_is_refused(own):
-    assert torch.equal(in_training(Transformer, **own), in_training(Transformer))
-    for net in Llama, GPT2:
-        with pytest.raises(HeldoutError, match=r"\*\*settings"):
-            in_training(net, **own)
+class Swallowing(Attention):
+    def __init__(self, width, heads, attention_dropout, **unused):
+        super().__init__(width, heads, attention_dropout)
+
+
+class ListingBlock(Block):
+    def __init__(self, width, attention, mlp, attention_norm, mlp_norm):
+        super().__init__(width, attention, mlp, attention_norm, mlp_norm)
+
+
+class Ungated(MLP):
+    def __init__(self, width, mlp_ratio):
+        super().__init__(width, mlp_ratio, gated=False)
+
+
+@pytest.mark.parametrize("net", [Llama, GPT2])
+@pytest.mark.parametrize("attention", [ListingAttention, Swallowing])
+def test_a_subclass_gets_the_switches_that_it_does_not_pass_on(net, attention):
+    switches = {"kv_heads": 1, "qk_norm": True, "post_norm": True}
+    own = in_training(net, **switches, attention=attention, mlp=ListingMLP, block=ListingBlock)
+    assert torch.equal(own, in_training(net, **switches))
+
+
+def test_a_switch_that_a_subclass_sets_itself_holds():
+    assert not hasattr(Llama(10, mlp=Ungated).blocks[0].mlp, "gate")
 
 
 class Narrow(Transformer):

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, cast
+from functools import wraps
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from heldout.support.errors import require, require_fraction, require_positive
 # such as the attention's "keys" and "values". It starts empty, and the block updates it in place.
 KVCache = dict[str, Tensor]
 NormKind = Literal["rms", "layer"]
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 def make_norm(kind: NormKind, width: int, bias: bool = False) -> nn.Module:
@@ -42,6 +44,16 @@ def normal_init(std: float) -> Iterator[None]:
         yield
     finally:
         linear.reset_parameters, embedding.reset_parameters = usual
+
+
+def _with_switches(constructor: Constructor) -> Constructor:
+    """Add the net's switches that a subclass does not pass on, which `build_part` has attached."""
+
+    @wraps(constructor)
+    def construct(self: nn.Module, *arguments: Any, **keywords: Any) -> None:
+        constructor(self, *arguments, **vars(self).pop("net_switches", {}) | keywords)
+
+    return cast(Constructor, construct)
 
 
 class RotaryEmbedding(nn.Module):
@@ -96,6 +108,7 @@ class Attention(nn.Module):
 
     takes_cache = True
 
+    @_with_switches
     def __init__(
         self,
         width: int,
@@ -204,6 +217,7 @@ class MLP(nn.Module):
 
     takes_cache = False
 
+    @_with_switches
     def __init__(
         self,
         width: int,
@@ -242,6 +256,7 @@ class Block(nn.Module):
     outputs. Only this class itself is given a KV cache, so a subclass defines `forward(self, x)`.
     """
 
+    @_with_switches
     def __init__(
         self,
         width: int,

@@ -73,8 +73,8 @@ def build_part(
             return build()
         except (TypeError, ValueError, AssertionError, AttributeError, NameError) as error:
             raise HeldoutError(
-                f"Cannot build model.{key} ({build.func.__name__}): {describe_error(error)}\nIts "
-                "constructor gets the width and then its settings. A subclass of a stock part "
+                f"Cannot build model.{key} ({build.args[0].__name__}): {describe_error(error)}\n"
+                "Its constructor gets the width and then its settings. A subclass of a stock part "
                 "takes (self, width, **settings), and passes them on."
             ) from None
 
@@ -84,8 +84,8 @@ def _constructor(
 ) -> partial[nn.Module]:
     """Check the section `model.KEY`, and return its class with all arguments bound.
 
-    `switches` are the keywords that make the stock part Llama's, say. A subclass gets all of them,
-    and any other part those that it asks for.
+    `switches` are the keywords that make the stock part Llama's, say. A subclass gets those that it
+    can take, and any other part those that it asks for.
     """
     if isinstance(config, type) and issubclass(config, nn.Module):
         part, given = config, {}
@@ -95,14 +95,26 @@ def _constructor(
     parameters, offered = parameters_of(part), offered | switches
     wanted = _needed(part) | ({"width"} & parameters.keys())
     settings = {name: value for name, value in offered.items() if name in wanted}
-    if issubclass(part, STOCK_PARTS[key]):
-        settings |= switches
+    for_base = {}
+    if issubclass(part, stock := STOCK_PARTS[key]):
+        settings |= {name: value for name, value in switches.items() if name in parameters}
+        for_base = {name: switches[name] for name in switches.keys() - _needed(stock)}
     # The width comes first, under any name, unless the constructor starts with something on offer.
     first = "width" if "width" in parameters else next(iter(parameters), "")
     # Whether it takes any other key, by **settings, is for the constructor to say.
     named = {name: value for name, value in given.items() if name in parameters}
     checked(part, named, f"model.{key}.", supplied=(settings.keys() - given.keys()) | {first})
-    return partial(part, *([] if first in offered else [offered["width"]]), **settings | given)
+    width = [] if first in offered else [offered["width"]]
+    return partial(_construct, part, for_base, *width, **settings | given)
+
+
+def _construct(part: Any, switches: dict[str, Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Call `part`. The switches reach its stock base class, whatever its constructor passes on."""
+    module = part.__new__(part)
+    if switches:
+        vars(module)["net_switches"] = switches
+    part.__init__(module, *arguments, **keywords)
+    return module
 
 
 def _needed(part: type) -> set[str]:
