@@ -325,15 +325,16 @@ class Send(lightning.Callback):
     def setup(self, trainer, module, stage):
         if trainer.global_rank == 1:
             total = ExactLoss._total
-            ExactLoss._total = lambda *a: signal.raise_signal(signal.SIGUSR1) or total(*a)
+            ExactLoss._total = lambda *a: signal.raise_signal(NUMBER) or total(*a)
 """
 
 
 @pytest.mark.slow
-def test_a_signal_to_one_rank_before_the_first_step_stops_all(train):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_to_one_rank_before_the_first_step_stops_all(train, number):
     train("out=parent", model="lstm")
-    Path("sending.py").write_text(SIGNAL_IN_VALIDATION)
+    Path("sending.py").write_text(f"{SIGNAL_IN_VALIDATION}\nNUMBER = {number:d}")
     ranks = "trainer=ddp", "trainer.accelerator=cpu", "trainer.devices=2", "budget.steps=2"
     own = "init_from=parent", "+callbacks.s._target_=sending.Send", "out=run"
-    assert "Traceback" not in finish([*HELDOUT, "train", *ranks, *own], 128 + signal.SIGUSR1)
+    assert "Traceback" not in finish([*HELDOUT, "train", *ranks, *own], 128 + number)
     assert Run("run").record.status == "interrupted"

@@ -97,13 +97,13 @@ def stop_signals() -> list[signal.Signals]:
     return [getattr(signal, name) for name in _STOP_SIGNALS if is_main and hasattr(signal, name)]
 
 
-def _raise_stopped(number: int, frame: Any) -> None:
-    raise Stopped(number)
-
-
 @contextmanager
-def stopping_at_once(stop: Any = _raise_stopped) -> Iterator[None]:
+def stopping_at_once() -> Iterator[None]:
     """Raise `Stopped` as soon as a signal arrives. Use it where there is no checkpoint to save."""
+
+    def stop(number: int, frame: Any) -> None:
+        raise Stopped(number)
+
     with ExitStack() as stack:
         for number in stop_signals():
             if signal.getsignal(number) == signal.SIG_DFL:

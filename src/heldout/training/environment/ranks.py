@@ -2,10 +2,11 @@
 
 import atexit
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import lightning
@@ -17,7 +18,7 @@ from heldout.models.devices import matmul_precision
 from heldout.support.errors import Diverged, HeldoutError, Stopped, log
 from heldout.training.environment import launchers
 from heldout.training.environment.hardware import Hardware
-from heldout.training.environment.process_state import stopping_at_once
+from heldout.training.environment.process_state import stop_signals, stopping_at_once
 
 T = TypeVar("T")
 
@@ -67,7 +68,10 @@ def _on_host(collective: Callable[..., Any], *arguments: Any) -> None:
 def stopping_together(ranks: int) -> Iterator[None]:
     """Stop at once on one rank. Several finish the block first, since it has collectives."""
     received = [0]
-    with stopping_at_once(lambda n, _: received.append(n)) if ranks > 1 else stopping_at_once():
+    with stopping_at_once(), ExitStack() as stack:
+        for each in stop_signals() if ranks > 1 else ():
+            usual = signal.signal(each, lambda number, _: received.append(number))
+            stack.callback(signal.signal, each, usual)
         yield
     if number := max(gather(max(received), ranks)):
         raise Stopped(number)
