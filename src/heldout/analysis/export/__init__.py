@@ -37,7 +37,9 @@ def export(model: Any, run: Run | None, format: str, out: str | Path, stamp: obj
     require(run or hasattr(model, "network"), "Only a model that heldout trained is exported.")
     description = run.model_description() if run and not model else model.description()
     formats = ["heldout"] * bool(run) + _OTHER_FORMATS[description["kind"]]
-    require(format in formats, f"This model needs --format {' or --format '.join(formats)}.")
+    # Only some nets fit GGUF, so it is not advised.
+    advice = " or ".join(f"--format {each}" for each in formats if each != "gguf")
+    require(format in formats, f"This model cannot be written as {format}. Use {advice}.")
     if format in _OTHER_FORMATS["neural"]:
         _require_stock(description, run)
     if model and format in ("arpa", "gguf"):  # these hold nothing but the model
